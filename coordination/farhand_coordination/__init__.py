@@ -1,0 +1,1 @@
+"""The coordination service and its agent."""

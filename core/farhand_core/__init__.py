@@ -1,0 +1,1 @@
+"""What clients and daemons share: names, dtypes, errors, ops and transport."""

@@ -1,0 +1,137 @@
+"""Every error that Farhand raises, and its form on the wire.
+
+Each class derives from `FarhandError` and from the built-in that NumPy users already catch.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from farhand_protos.v1 import common_pb2
+
+
+class FarhandError(Exception):
+    """The base of all Farhand errors. `task` names the task at fault, where there is one."""
+
+    def __init__(self, message: str = "", *, task: str | None = None) -> None:
+        Exception.__init__(self, message)
+        self.task = task
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)
+
+
+class InvalidArgumentError(FarhandError, ValueError):
+    """A shape, name or value that the call can't take."""
+
+
+class InvalidTypeError(FarhandError, TypeError):
+    """A dtype or Python type that the call can't take."""
+
+
+class OutOfRangeError(FarhandError, IndexError):
+    """An index outside the tensor, or one that makes no sense for it."""
+
+
+class AxisError(FarhandError, np.exceptions.AxisError):
+    """An axis that the tensor doesn't have. Both a `ValueError` and an `IndexError`."""
+
+
+class NumericOverflowError(FarhandError, OverflowError):
+    """A Python number that doesn't fit the dtype that it meets."""
+
+
+class LinAlgError(FarhandError, np.linalg.LinAlgError):
+    """A matrix that is singular, not positive definite or otherwise unfit."""
+
+
+class OutOfMemoryError(FarhandError, MemoryError):
+    """A result that would take a worker past its memory limit."""
+
+
+class LimitExceededError(FarhandError, ValueError):
+    """A request past one of the stated limits."""
+
+
+class NotFoundError(FarhandError, LookupError):
+    """An op, key or variable that doesn't exist."""
+
+
+class AlreadyExistsError(FarhandError, ValueError):
+    """A key or name that is taken."""
+
+
+class FailedPreconditionError(FarhandError, RuntimeError):
+    """A call that the object's state rules out, such as an op in a closed session."""
+
+
+class UnsupportedError(FarhandError, NotImplementedError):
+    """A valid request that this op or device has no implementation for."""
+
+
+class DeadlineExceededError(FarhandError, TimeoutError):
+    """A wait that ran out of time."""
+
+
+class CancelledError(FarhandError, RuntimeError):
+    """Work that was cancelled before it finished."""
+
+
+class AbortedError(FarhandError, RuntimeError):
+    """Work that ended because another task failed or reported an error."""
+
+
+class UnavailableError(FarhandError, ConnectionError):
+    """An address that can't be reached, or can't be listened on."""
+
+
+class WorkerLostError(UnavailableError):
+    """A task died, restarted or was removed, and the tensors that it held are gone."""
+
+
+class AuthenticationError(FarhandError, PermissionError):
+    """A missing or refused token."""
+
+
+class InternalError(FarhandError, RuntimeError):
+    """A kernel or daemon failed in a way that no other class describes."""
+
+
+_BY_NAME = {
+    name: kind
+    for name, kind in list(globals().items())
+    if isinstance(kind, type) and issubclass(kind, FarhandError)
+}
+
+# Most specific first: NumPy's own errors are also ValueErrors.
+_BY_BUILTIN: tuple[tuple[type[Exception], type[FarhandError]], ...] = (
+    (np.linalg.LinAlgError, LinAlgError),
+    (np.exceptions.AxisError, AxisError),
+    (MemoryError, OutOfMemoryError),
+    (OverflowError, NumericOverflowError),
+    (IndexError, OutOfRangeError),
+    (TypeError, InvalidTypeError),
+    (ValueError, InvalidArgumentError),
+    (NotImplementedError, UnsupportedError),
+)
+
+
+def translate(error: Exception, context: str = "") -> FarhandError:
+    """Returns a new Farhand error that the same `except` clauses catch, after `context: `."""
+    prefix = f"{context}: " if context else ""
+    if isinstance(error, FarhandError):
+        return type(error)(f"{prefix}{error}", task=error.task)
+    for builtin, kind in _BY_BUILTIN:
+        if isinstance(error, builtin):
+            return kind(f"{prefix}{error}")
+    return InternalError(f"{prefix}{type(error).__name__}: {error}")
+
+
+def to_proto(error: FarhandError) -> common_pb2.Error:
+    kind = next(base for base in type(error).__mro__ if base in _BY_NAME.values())
+    message = str(error).encode(errors="backslashreplace").decode()
+    return common_pb2.Error(kind=kind.__name__, message=message, task=error.task)
+
+
+def from_proto(error: common_pb2.Error) -> FarhandError:
+    return _BY_NAME.get(error.kind, FarhandError)(error.message, task=error.task or None)

@@ -1,0 +1,16 @@
+"""The stated limits of the data path. Past each, a request gets a `LimitExceededError`."""
+
+MAX_RANK = 64
+"""Axes of a tensor. This is NumPy's own limit."""
+
+MAX_OPERANDS = 65_536
+"""Operands of one op, and results of one op."""
+
+MAX_MESSAGE_BYTES = 64 << 20
+"""One gRPC message, such as a batch of ops. Tensors are not bound by it: they go in chunks."""
+
+MAX_TEMPLATES = 65_536
+"""Distinct ops, with their attributes, that one session may have defined on a worker at once."""
+
+MAX_SESSIONS = 256
+"""Sessions on one worker, unless `--max-sessions` says otherwise."""

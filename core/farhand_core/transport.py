@@ -1,0 +1,141 @@
+"""gRPC channels and servers, set up so that a dead peer is noticed and a busy one is not."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from dataclasses import dataclass, field
+
+import grpc
+
+from farhand_core import auth
+from farhand_core.addresses import Address
+from farhand_core.errors import FarhandError, InvalidArgumentError, UnavailableError
+from farhand_core.limits import MAX_MESSAGE_BYTES
+from farhand_core.tls import TLS, channel_credentials, server_credentials
+
+DEFAULT_HEARTBEAT_TIMEOUT = 10.0
+
+Options = list[tuple[str, int | str]]
+
+
+@dataclass(frozen=True)
+class Dialer:
+    """How this process calls others: its credentials, and how long a peer may stay silent."""
+
+    token: str | None = field(default=None, repr=False)
+    tls: TLS | None = None
+    heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
+
+    def channel(self, address: Address) -> grpc.Channel:
+        # The scheme keeps a host that is named like one of gRPC's own, such as "unix", a host.
+        target = f"dns:///{address}"
+        if self.tls is None:
+            return grpc.insecure_channel(target, self.options())
+        return grpc.secure_channel(target, channel_credentials(self.tls), self.options())
+
+    def metadata(self, address: Address) -> tuple[tuple[str, str], ...]:
+        return auth.call_metadata(address, self.token)
+
+    def options(self) -> Options:
+        options: Options = [
+            *_shared_options(self.heartbeat_timeout),
+            ("grpc.enable_http_proxy", int(os.environ.get("FARHAND_USE_PROXY") == "1")),
+            # Otherwise channels to one address share a connection, and its backoff.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_retries", 0),
+            ("grpc.service_config_disable_resolution", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+            ("grpc.dns_min_time_between_resolutions_ms", 500),
+            # Despite its name, this is the time allowed for one connection attempt.
+            ("grpc.min_reconnect_backoff_ms", _ms(self.heartbeat_timeout)),
+        ]
+        if self.tls and self.tls.server_name:
+            options.append(("grpc.ssl_target_name_override", self.tls.server_name))
+        return options
+
+
+def server_options(heartbeat_timeout: float) -> Options:
+    return [
+        *_shared_options(heartbeat_timeout),
+        ("grpc.so_reuseport", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", 10),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def _shared_options(heartbeat_timeout: float) -> Options:
+    # gRPC's own threads answer pings, so a kernel that holds the GIL doesn't look dead.
+    # An unanswered ping takes half of the heartbeat timeout; reconnecting gets the rest.
+    return [
+        ("grpc.keepalive_time_ms", _ms(min(1.0, heartbeat_timeout / 4))),
+        ("grpc.keepalive_timeout_ms", _ms(heartbeat_timeout / 2)),
+        ("grpc.http2.ping_timeout_ms", _ms(heartbeat_timeout / 2)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ]
+
+
+def listen(server: grpc.Server | grpc.aio.Server, address: Address, tls: TLS | None) -> Address:
+    """Binds `server` to `address` and returns it, with a port of 0 filled in."""
+    try:
+        _check_bindable(address)
+        if tls is None:
+            port = server.add_insecure_port(str(address))
+        else:
+            port = server.add_secure_port(str(address), server_credentials(tls))
+    except OSError as error:
+        raise UnavailableError(f"can't listen on {address}: {error.strerror}") from None
+    except RuntimeError:
+        hint = "; check that the TLS key matches the certificate" if tls else ""
+        raise UnavailableError(f"can't listen on {address}{hint}") from None
+    return address._replace(port=port)
+
+
+def _check_bindable(address: Address) -> None:
+    """Raises the system's reason where gRPC would give none, or settle for one address family."""
+    family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(where)
+
+
+def check_seconds(name: str, seconds: float) -> float:
+    """Returns `seconds` if it is a positive duration that gRPC and locks can both take."""
+    if not isinstance(seconds, int | float) or not 0 < seconds <= 1e6:
+        raise InvalidArgumentError(
+            f"{name} is a number of seconds above 0 and up to a million, not {seconds!r}"
+        )
+    return float(seconds)
+
+
+def explain(error: grpc.RpcError, address: Address) -> FarhandError:
+    """Returns the error to show for a call to `address` that ended in a gRPC status."""
+    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+        return auth.refused(address)
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return UnavailableError(f"{address} answers, but is not the kind of daemon expected")
+    return UnavailableError(f"can't reach {address}: {_reason(error)}")
+
+
+def was_refused(error: grpc.RpcError) -> bool:
+    """Tells whether the host answered that nothing listens on the port."""
+    return "connection refused" in _reason(error).lower()
+
+
+def went_silent(error: grpc.RpcError) -> bool:
+    """Tells whether the call ended because pings went unanswered."""
+    return re.search(r"time(d )?out", _reason(error).lower()) is not None
+
+
+def _reason(error: grpc.RpcError) -> str:
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "no answer in time"
+    return (error.details() or "the connection broke").rpartition("last error: ")[2]
+
+
+def _ms(seconds: float) -> int:
+    return max(1, int(seconds * 1000))

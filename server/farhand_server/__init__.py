@@ -1,0 +1,1 @@
+"""The worker daemon: it holds tensors for client sessions and runs their ops."""
