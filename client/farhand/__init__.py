@@ -1,0 +1,26 @@
+"""Farhand: NumPy on other machines."""
+
+from farhand import errors
+from farhand._creation import asarray
+from farhand._device import Device, TensorHandle
+from farhand._fetch import fetch
+from farhand._operation import Operation, apply_op
+from farhand._scope import device, set_default_device
+from farhand._tensor import Tensor
+from farhand_core.specs import TensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Device",
+    "Operation",
+    "Tensor",
+    "TensorHandle",
+    "TensorSpec",
+    "apply_op",
+    "asarray",
+    "device",
+    "errors",
+    "fetch",
+    "set_default_device",
+]

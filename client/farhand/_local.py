@@ -1,0 +1,65 @@
+"""The device of the calling process, where ops run at once and fail at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from farhand._device import Device, Operand, TensorHandle
+from farhand_core.dtypes import Array, as_dtype
+from farhand_core.errors import translate
+from farhand_core.names import LOCAL_TASK
+from farhand_core.ops.plan import Plan
+from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+
+class LocalHandle(TensorHandle):
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array, spec: TensorSpec | None = None) -> None:
+        """Takes `array` over: nobody else may write to it."""
+        super().__init__(
+            LOCAL, spec if spec and spec.known else TensorSpec(array.shape, array.dtype)
+        )
+        self.array = array
+
+
+class LocalDevice(Device):
+    def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
+        specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
+        plan = _plan(op, tuple(specs), tuple(attrs.items()))
+        values = [x.array if isinstance(x, LocalHandle) else x for x in operands]
+        try:
+            with np.errstate(all="ignore"):
+                arrays = plan.run(values, donate and plan.can_overwrite(values))
+        except Exception as error:
+            raise translate(error, op.name) from error
+        handles = tuple(map(LocalHandle, arrays, plan.results))
+        return handles[0] if plan.single else handles
+
+    def _upload(self, array: Array) -> TensorHandle:
+        return LocalHandle(np.array(array, dtype=as_dtype(array.dtype), order="C"))
+
+    def _download(self, handles: Sequence[LocalHandle]) -> Callable[[], list[Array]]:
+        return lambda: [handle.array.copy() for handle in handles]
+
+    def _copy_in(self, handle: TensorHandle) -> TensorHandle:
+        return LocalHandle(handle.device._download([handle])()[0], handle.spec)
+
+    def _copy_out(self, handle: LocalHandle, target: Device) -> TensorHandle:
+        return target._upload(handle.array)
+
+    def __reduce__(self) -> str:
+        return "LOCAL"
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(op: OpDef, specs: tuple[TensorSpec, ...], attrs: tuple[tuple[str, Any], ...]) -> Plan:
+    return Plan(op, specs, dict(attrs), np)
+
+
+LOCAL = LocalDevice(LOCAL_TASK.device())

@@ -1,0 +1,101 @@
+"""Ops by name: the explicit form of what the array functions do."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any, Self
+
+import numpy as np
+
+from farhand._dispatch import dispatch
+from farhand._scope import DeviceLike, resolve
+from farhand._tensor import Tensor, as_operand
+from farhand_core.dtypes import as_dtype
+from farhand_core.errors import InvalidTypeError, NotFoundError
+from farhand_core.ops.registry import OPS, OpDef
+
+
+def apply_op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+    """Runs the op registered as `name`. Returns a tensor, or a tuple if the op has several."""
+    return _run(_find(name), inputs, {key: _frozen(key, attrs[key]) for key in attrs}, None)
+
+
+class Operation:
+    """One op, put together step by step and reusable. Every setter returns the operation.
+
+    >>> op = Operation("reshape").add_input([1, 2, 3, 4]).set_attr("shape", (2, 2))
+    >>> op.execute().shape
+    (2, 2)
+    """
+
+    def __init__(self, name: str) -> None:
+        self._op = _find(name)
+        self._inputs: list[Any] = []
+        self._attrs: dict[str, Any] = {}
+        self._device: DeviceLike | None = None
+
+    @property
+    def name(self) -> str:
+        return self._op.name
+
+    def add_input(self, value: Any) -> Self:
+        """Appends a tensor, array or Python scalar. It is read at each `execute`."""
+        self._inputs.append(value)
+        return self
+
+    def add_inputs(self, *values: Any) -> Self:
+        self._inputs += values
+        return self
+
+    def set_attr(self, name: str, value: Any) -> Self:
+        self._attrs[name] = _frozen(name, value)
+        return self
+
+    def set_device(self, device: DeviceLike | None) -> Self:
+        """Pins the op to a device. With `None`, it is placed like any other."""
+        self._device = None if device is None else resolve(device)
+        return self
+
+    def execute(self) -> Any:
+        """Starts the op. Returns a tensor, or a tuple if the op has several results."""
+        return _run(self._op, tuple(self._inputs), dict(self._attrs), self._device)
+
+    def clear(self) -> Self:
+        """Drops the inputs. The attributes and the device stay, ready for the next ones."""
+        self._inputs.clear()
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Operation {self.name} with {len(self._inputs)} inputs, {self._attrs}>"
+
+
+def _find(name: str) -> OpDef:
+    if name not in OPS:
+        close = difflib.get_close_matches(str(name), OPS)
+        hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise NotFoundError(f"no op named {name!r} is registered{hint}")
+    return OPS[name]
+
+
+def _run(
+    op: OpDef, inputs: tuple[Any, ...], attrs: dict[str, Any], device: DeviceLike | None
+) -> Any:
+    operands = [as_operand(value) for value in inputs]
+    result = dispatch(op, operands, attrs, None if device is None else resolve(device))
+    return tuple(map(Tensor, result)) if isinstance(result, tuple) else Tensor(result)
+
+
+def _frozen(name: str, value: Any) -> Any:
+    """Returns an attribute in the hashable form in which it is cached and sent."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(_frozen(name, item) for item in value)
+    if isinstance(value, np.dtype | type):
+        return as_dtype(value)
+    raise InvalidTypeError(
+        f"the attribute {name!r} is a {type(value).__name__}; attributes are None, bools, ints, "
+        "floats, strings, dtypes and tuples of those"
+    )

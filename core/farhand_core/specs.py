@@ -1,0 +1,83 @@
+"""What is known of a tensor without its values."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from farhand_core.dtypes import DType, as_dtype
+from farhand_core.errors import InvalidArgumentError, LimitExceededError
+from farhand_core.limits import MAX_RANK
+
+
+class TensorSpec:
+    """A shape and a dtype. A size of `None` is one that only running the op can tell.
+
+    Equal specs are the same object, so a signature made of them hashes at the speed of a pointer.
+
+    Attributes:
+        known: Whether every size is known.
+        size: The number of elements, taking unknown sizes as 0.
+        weak: For the spec of a Python scalar, its type; NumPy lets those adapt to an array's dtype.
+    """
+
+    __slots__ = ("__weakref__", "dtype", "known", "nbytes", "ndim", "shape", "size", "weak")
+
+    shape: tuple[Any, ...]
+    dtype: DType
+    ndim: int
+    known: bool
+    size: int
+    nbytes: int
+    weak: type | None
+
+    def __new__(cls, shape: Iterable[int | None], dtype: Any) -> TensorSpec:
+        shape = tuple([None if size is None else operator.index(size) for size in shape])
+        key = shape, as_dtype(dtype)
+        with _interning:
+            spec = _interned.get(key)
+            if spec is None:
+                spec = _interned[key] = _build(*key, weak=None)
+        return spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorSpec, (self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        if self.weak:
+            return f"Python {self.weak.__name__}"
+        return f"TensorSpec({self.shape}, {self.dtype.name})"
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        """Tells whether `shape` agrees with every size that is known."""
+        return len(shape) == self.ndim and all(
+            mine in (None, size) for mine, size in zip(self.shape, shape, strict=True)
+        )
+
+
+def _build(shape: tuple[int | None, ...], dtype: DType, *, weak: type | None) -> TensorSpec:
+    if len(shape) > MAX_RANK:
+        raise LimitExceededError(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+    if any(size is not None and size < 0 for size in shape):
+        raise InvalidArgumentError(f"the shape {shape} has a negative size")
+    if math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
+        raise LimitExceededError(f"the shape {shape} is too big for any array")
+    spec = object.__new__(TensorSpec)
+    spec.shape, spec.dtype, spec.weak = shape, dtype, weak
+    spec.ndim = len(shape)
+    spec.known = None not in shape
+    spec.size = math.prod(size or 0 for size in shape)
+    spec.nbytes = spec.size * dtype.itemsize
+    return spec
+
+
+_interned: weakref.WeakValueDictionary[Any, TensorSpec] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+SCALAR_SPECS: dict[type, TensorSpec] = {
+    kind: _build((), as_dtype(kind), weak=kind) for kind in (bool, int, float, complex)
+}

@@ -1,0 +1,67 @@
+"""Helpers that many tests share."""
+
+import datetime
+import ipaddress
+import socket
+import time
+from types import SimpleNamespace
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+W0 = "/job:worker/task:0"
+W1 = "/job:worker/task:1"
+
+
+def wait_until(predicate, timeout=20.0):
+    """Returns the first true value of `predicate()`, or fails at the deadline."""
+    deadline = time.monotonic() + timeout
+    while not (value := predicate()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {predicate}"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def make_certificates(folder):
+    """Writes a new authority and a loopback certificate. Returns the paths `ca`, `cert`, `key`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    now = datetime.datetime.now(datetime.UTC)
+
+    def signed(name, public_key, extension):
+        def common_name(text):
+            return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+
+        return (
+            x509.CertificateBuilder()
+            .subject_name(common_name(name))
+            .issuer_name(common_name("test authority"))
+            .public_key(public_key)
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - datetime.timedelta(days=1))
+            .not_valid_after(now + datetime.timedelta(days=1))
+            .add_extension(extension, critical=False)
+            .sign(ca_key, hashes.SHA256())
+            .public_bytes(serialization.Encoding.PEM)
+        )
+
+    hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    files = {
+        "ca": signed("test authority", ca_key.public_key(), x509.BasicConstraints(True, None)),
+        "cert": signed("farhand", key.public_key(), x509.SubjectAlternativeName(hosts)),
+        "key": key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        ),
+    }
+    for name, pem in files.items():
+        (folder / f"{name}.pem").write_bytes(pem)
+    return SimpleNamespace(**{name: str(folder / f"{name}.pem") for name in files})
