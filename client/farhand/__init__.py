@@ -4,6 +4,10 @@ from farhand import errors
 from farhand._creation import asarray
 from farhand._device import Device, TensorHandle
 from farhand._fetch import fetch
+from farhand._names_arrays import *
+from farhand._names_autodiff import *
+from farhand._names_maths import *
+from farhand._names_nn import *
 from farhand._operation import Operation, apply_op
 from farhand._scope import device, set_default_device
 from farhand._tensor import Tensor

@@ -130,7 +130,7 @@ def translate(error: Exception, context: str = "") -> FarhandError:
 def to_proto(error: FarhandError) -> common_pb2.Error:
     kind = next(base for base in type(error).__mro__ if base in _BY_NAME.values())
     message = str(error).encode(errors="backslashreplace").decode()
-    return common_pb2.Error(kind=kind.__name__, message=message, task=error.task)
+    return common_pb2.Error(kind=kind.__name__, message=message, task=error.task or "")
 
 
 def from_proto(error: common_pb2.Error) -> FarhandError:

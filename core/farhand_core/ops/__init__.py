@@ -1,5 +1,7 @@
 """The ops, one module to a family. Importing this package registers them all."""
 
-from farhand_core.ops import copies, elementwise, views
+import importlib
+import pkgutil
 
-__all__ = ["copies", "elementwise", "views"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

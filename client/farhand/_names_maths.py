@@ -1,0 +1,1 @@
+"""Public names, until the package root lists them."""
