@@ -1,0 +1,156 @@
+"""The coordinator daemon: its configuration, and its life from start to signal."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from farhand_coordination.service import Service, Term, TokenCheck, first_of
+from farhand_coordination.stores import Deposed, Store
+from farhand_core import auth, transport
+from farhand_core.addresses import Address
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
+from farhand_core.names import TaskName
+from farhand_core.tls import TLS
+from farhand_protos.v1 import coordination_pb2, coordination_pb2_grpc
+
+SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
+
+_STOP_SECONDS = 1.0
+
+_log = logging.getLogger("farhand.coordinator")
+
+
+@dataclass(frozen=True)
+class CoordinatorConfig:
+    """How to run a coordinator. With neither `state_dir` nor `store`, state ends with it.
+
+    Attributes:
+        listen: The `host:port` to serve on. Port 0 takes a free one.
+        token: What callers must present. On loopback, by default, the user's own.
+        no_auth: Whether to let anyone in.
+        heartbeat_timeout: For how many seconds a task may be silent before it is lost.
+        state_dir: A folder in which to keep state, in SQLite.
+        store: `etcd://host:port[,host:port...][/prefix]`, to keep state in etcd. Coordinators
+            with the same store elect a leader. `etcds://` is the same over TLS.
+        store_tls: The authority and client certificate for `etcds://`, if not those of `tls`.
+        cluster_spec: The file of a cluster spec, whose tasks `wait_for_all_tasks` waits for.
+    """
+
+    listen: str
+    token: str | None = field(default=None, repr=False)
+    no_auth: bool = False
+    tls: TLS | None = None
+    heartbeat_timeout: float = transport.DEFAULT_HEARTBEAT_TIMEOUT
+    state_dir: str | None = None
+    store: str | None = None
+    store_tls: TLS | None = None
+    cluster_spec: str | None = None
+
+
+def serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
+    """Runs a coordinator on the main thread until SIGTERM or SIGINT.
+
+    Calls `ready` with the bound address once agents can connect. Raises a `FarhandError` for a
+    bad configuration, a taken port or a store that can't be used.
+    """
+    _allow_many_connections()
+    asyncio.run(_until_signal(config, ready))
+
+
+async def _until_signal(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await first_of(_serve(config, ready), stop.wait())
+
+
+async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
+    listen = Address.parse(config.listen)
+    heartbeat_timeout = transport.check_seconds("heartbeat_timeout", config.heartbeat_timeout)
+    token = auth.server_token(listen, config.token, no_auth=config.no_auth)
+    expected = _expected_tasks(config)
+    store = _choose_store(config)
+
+    service, checks = Service(), health.aio.HealthServicer()
+    server = grpc.aio.server(
+        interceptors=[TokenCheck(token)], options=transport.server_options(heartbeat_timeout)
+    )
+    coordination_pb2_grpc.add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+
+    async with contextlib.AsyncExitStack() as cleanup:
+        address = transport.listen(server, listen, config.tls)
+        cleanup.push_async_callback(store.close)
+        await store.open()
+        await server.start()
+        # Agents have been hung up on by then. Stopping with no grace would make their gRPC log.
+        cleanup.push_async_callback(server.stop, _STOP_SECONDS)
+        ready(address)
+        while True:
+            # The process is healthy as a standby too. The service's own name tells who leads.
+            await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.NOT_SERVING)
+            service.term = await _begin_term(store, heartbeat_timeout, expected)
+            await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+            try:
+                await service.term.run()
+            except Deposed as reason:
+                _log.info("standing by: %s", reason)
+            finally:
+                service.term = None
+
+
+async def _begin_term(store: Store, heartbeat_timeout: float, expected: Sequence[TaskName]) -> Term:
+    records = await store.lead()
+    try:
+        term = Term(store, records, heartbeat_timeout, expected)
+    except (DecodeError, InvalidArgumentError) as error:
+        raise FailedPreconditionError(
+            f"the coordinator's stored state is damaged: {error}"
+        ) from None
+    _log.info("leading, with %d stored records", len(records))
+    return term
+
+
+def _choose_store(config: CoordinatorConfig) -> Store:
+    if config.state_dir and config.store:
+        raise InvalidArgumentError("give --state-dir or --store, not both")
+    if config.state_dir:
+        from farhand_coordination.stores.sqlite import SqliteStore
+
+        return SqliteStore(config.state_dir)
+    if config.store:
+        from farhand_coordination.stores.etcd import EtcdStore
+
+        return EtcdStore(config.store, config.store_tls or config.tls, config.heartbeat_timeout)
+    _log.info("keeping keys in memory only; --state-dir would keep them across restarts")
+    return Store()
+
+
+def _expected_tasks(config: CoordinatorConfig) -> list[TaskName]:
+    if not config.cluster_spec:
+        return []
+    from farhand_core.cluster_spec import ClusterSpec
+
+    return list(ClusterSpec.from_file(config.cluster_spec).tasks)
+
+
+def _allow_many_connections() -> None:
+    """Each agent takes a file descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,85 @@
+"""The key-value store's contents. Each write returns the changes to save with its receipt."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping
+
+from farhand_coordination import values
+from farhand_coordination.limits import MAX_KEYS, MAX_LIST_BYTES, MAX_STORE_BYTES
+from farhand_coordination.machines.instructions import Change, Erase, Write, section
+from farhand_core.errors import AlreadyExistsError, FailedPreconditionError, LimitExceededError
+from farhand_protos.v1 import coordination_pb2 as pb
+
+_SECTION = "keys/"
+
+
+class Keys:
+    def __init__(self, records: Mapping[str, bytes]) -> None:
+        self._records = dict(section(records, _SECTION))
+        self._sorted = sorted(self._records)
+        self._bytes = sum(map(self._size, self._sorted))
+
+    def get(self, key: str) -> pb.KeyValue | None:
+        return pb.KeyValue.FromString(self._records[key]) if key in self._records else None
+
+    def entries(self, prefix: str) -> dict[str, pb.KeyValue]:
+        keys = self._sorted[self._under(prefix)] if prefix else self._sorted
+        size = sum(map(self._size, keys))
+        if size > MAX_LIST_BYTES:
+            raise LimitExceededError(
+                f"the {len(keys)} keys under {prefix!r} hold {size} bytes, and one list returns "
+                f"at most {MAX_LIST_BYTES}; use a longer prefix"
+            )
+        return {key: pb.KeyValue.FromString(self._records[key]) for key in keys}
+
+    def put(self, key: str, value: pb.KeyValue, *, overwrite: bool) -> list[Change]:
+        values.check_size(key, value)
+        is_new = key not in self._records
+        if not is_new and not overwrite:
+            raise AlreadyExistsError(f"the key {key!r} exists; pass overwrite=True to replace it")
+        if is_new and len(self._records) >= MAX_KEYS:
+            raise LimitExceededError(
+                f"can't add {key!r}: the store has its limit of {MAX_KEYS} keys"
+            )
+        value.DiscardUnknownFields()
+        record = value.SerializeToString()
+        total = self._bytes - (0 if is_new else self._size(key)) + len(key.encode()) + len(record)
+        if total > MAX_STORE_BYTES:
+            raise LimitExceededError(
+                f"can't write {key!r}: the store would pass its limit of {MAX_STORE_BYTES} bytes"
+            )
+        if is_new:
+            bisect.insort(self._sorted, key)
+        self._records[key] = record
+        self._bytes = total
+        return [Write(_SECTION + key, record)]
+
+    def increment(self, key: str, amount: int) -> list[Change]:
+        value = self.get(key)
+        current = 0 if value is None else values.from_proto(value)
+        if not isinstance(current, int):
+            raise FailedPreconditionError(
+                f"can't increment {key!r}: it holds {type(current).__name__}, not an integer"
+            )
+        total = values.check_integer(current + amount, f"{key!r} plus {amount}")
+        return self.put(key, pb.KeyValue(integer=total), overwrite=True)
+
+    def delete(self, key: str) -> list[Change]:
+        self._remove(self._under(key))
+        if key in self._records:
+            position = bisect.bisect_left(self._sorted, key)
+            self._remove(slice(position, position + 1))
+        return [Erase.one(_SECTION + key), Erase.under(_SECTION + key)]
+
+    def _remove(self, positions: slice) -> None:
+        for key in self._sorted[positions]:
+            self._bytes -= self._size(key)
+            del self._records[key]
+        del self._sorted[positions]
+
+    def _under(self, prefix: str) -> slice:
+        return slice(*(bisect.bisect_left(self._sorted, bound) for bound in Erase.under(prefix)))
+
+    def _size(self, key: str) -> int:
+        return len(key.encode()) + len(self._records[key])

@@ -1,0 +1,164 @@
+"""Who is in the cluster, in which incarnation and state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+from farhand_coordination import members
+from farhand_coordination.limits import MAX_ERROR_BYTES, MAX_MEMBER_BYTES, MAX_MEMBERS
+from farhand_coordination.machines.instructions import Erase, Save, Write, section
+from farhand_core import errors
+from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
+from farhand_core.names import TaskName, check_job
+from farhand_protos.v1 import common_pb2
+from farhand_protos.v1 import coordination_pb2 as pb
+
+_SECTION = "members/"
+
+
+class Roster:
+    """The latest incarnation of every task. Each change gets the next `version`, and is saved."""
+
+    def __init__(
+        self,
+        records: Mapping[str, bytes],
+        save: Callable[[Save], None],
+        *,
+        first_version: int,
+        return_by: float,
+    ) -> None:
+        stored = [pb.StoredMember.FromString(record) for _, record in section(records, _SECTION)]
+        stored.sort(key=lambda entry: entry.changed)
+        self._save = save
+        # In order of last change, so that recent changes are found without a scan.
+        self._entries = {TaskName.parse(entry.member.task): entry for entry in stored}
+        self._return_by = {task: return_by for task in self._entries if self.is_alive(task)}
+        self.version = max([first_version, *(entry.changed for entry in stored)])
+
+    def __iter__(self) -> Iterator[TaskName]:
+        return iter(self._entries)
+
+    def __contains__(self, task: TaskName) -> bool:
+        return task in self._entries
+
+    def __getitem__(self, task: TaskName) -> pb.StoredMember:
+        return self._entries[task]
+
+    def is_alive(self, task: TaskName) -> bool:
+        return task in self._entries and self._entries[task].member.state == pb.Member.ALIVE
+
+    def changed_since(self, version: int) -> list[pb.Member]:
+        newest_first = reversed(self._entries.values())
+        return [e.member for e in itertools.takewhile(lambda e: e.changed > version, newest_first)]
+
+    def is_superseded(self, task: TaskName, incarnation: int, joined: int) -> bool:
+        """Tells whether another incarnation has registered since this one first did."""
+        entry = self._entries.get(task)
+        return (
+            entry is not None
+            and entry.member.incarnation != incarnation
+            and 0 < joined < entry.joined
+        )
+
+    def join(self, task: TaskName, member: pb.Member, joined: int) -> None:
+        """Registers a new incarnation, or welcomes back the current one."""
+        self._return_by.pop(task, None)
+        entry = pb.StoredMember(member=member, joined=joined or self.version + 1)
+        known = self._entries.get(task)
+        if known is None:
+            self._make_room()
+        elif known.member.incarnation == member.incarnation:
+            entry.joined = known.joined
+            entry.member.preempted |= known.member.preempted
+            if known.member.state == pb.Member.FAILED or known.member == entry.member:
+                return
+        self.version = max(self.version, entry.joined - 1)
+        self._record(task, entry)
+
+    def expect_back(self, task: TaskName, by: float) -> None:
+        if self.is_alive(task):
+            self._return_by[task] = by
+
+    def expire(self, now: float) -> list[TaskName]:
+        """Marks as lost, and returns, the tasks that didn't come back in time."""
+        overdue = [task for task, deadline in self._return_by.items() if deadline <= now]
+        for task in overdue:
+            error = WorkerLostError(f"{task} died or stopped answering", task=str(task))
+            self.end(task, pb.Member.LOST, errors.to_proto(error))
+        return overdue
+
+    def end(
+        self,
+        task: TaskName,
+        state: pb.Member.State.ValueType,
+        error: common_pb2.Error | None = None,
+    ) -> None:
+        """Records why a live task is no longer one. The first cause is the one kept."""
+        if not self.is_alive(task):
+            return
+        self._return_by.pop(task, None)
+        entry = self._entries[task]
+        entry.member.state = state
+        if error is not None:
+            entry.member.error.CopyFrom(_shortened(error, task))
+        self._record(task, entry)
+
+    def mark_preempted(self, task: TaskName) -> None:
+        entry = self._entries[task]
+        if not entry.member.preempted:
+            entry.member.preempted = True
+            self._record(task, entry)
+
+    def _record(self, task: TaskName, entry: pb.StoredMember) -> None:
+        self.version += 1
+        entry.changed = self.version
+        self._entries.pop(task, None)
+        self._entries[task] = entry
+        self._save(Save((Write(_key(task), entry.SerializeToString()),)))
+
+    def _make_room(self) -> None:
+        if len(self._entries) < MAX_MEMBERS:
+            return
+        ended = (pb.Member.LEFT, pb.Member.LOST)
+        oldest = next((t for t, e in self._entries.items() if e.member.state in ended), None)
+        if oldest is None:
+            raise LimitExceededError(f"the cluster already has its limit of {MAX_MEMBERS} tasks")
+        del self._entries[oldest]
+        self._save(Save((Erase.one(_key(oldest)),)))
+
+
+def checked(offered: pb.Member) -> tuple[TaskName, pb.Member]:
+    """Returns a registration in the form that is kept, which every agent can decode."""
+    task = TaskName.parse(offered.task)
+    check_job(task.job)
+    if offered.incarnation == 0:
+        raise InvalidArgumentError(f"{task} needs an incarnation other than 0")
+    member = pb.Member(
+        task=str(task),
+        incarnation=offered.incarnation,
+        address=offered.address,
+        external_address=offered.external_address,
+        devices=offered.devices,
+        state=pb.Member.ALIVE,
+        preempted=offered.preempted,
+    )
+    if member.ByteSize() > MAX_MEMBER_BYTES:
+        raise LimitExceededError(
+            f"{task} registers with {member.ByteSize()} bytes; the limit is {MAX_MEMBER_BYTES}"
+        )
+    members.from_proto(member)
+    # An agent repeats its report, in case this coordinator started without the last one's state.
+    if offered.HasField("error"):
+        member.state = pb.Member.FAILED
+        member.error.CopyFrom(_shortened(offered.error, task))
+    return task, member
+
+
+def _shortened(error: common_pb2.Error, task: TaskName) -> common_pb2.Error:
+    message = error.message.encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
+    return common_pb2.Error(kind=error.kind[:64], message=message, task=str(task))
+
+
+def _key(task: TaskName) -> str:
+    return _SECTION + str(task).removeprefix("/")
