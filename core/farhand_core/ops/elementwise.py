@@ -1,28 +1,256 @@
-"""Ops that map elements to elements, with broadcasting."""
+"""Ops that map elements to elements, with broadcasting.
+
+In a derivative, `v` is the tangent or gradient to be scaled. An operand of a binary op may be a
+Python scalar, which must meet a tensor before it meets `xp`: alone it would become a float64.
+"""
 
 from __future__ import annotations
 
-import numpy as np
+import cmath
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
-from farhand_core.ops.registry import OpDef, register
-from farhand_core.specs import TensorSpec
-
-
-def _ufunc(name: str) -> OpDef:
-    def infer(*operands: TensorSpec) -> TensorSpec:
-        kinds = [x.weak if x.weak in (int, float, complex) else x.dtype for x in operands]
-        dtype = getattr(np, name).resolve_dtypes((*kinds, None))[-1]
-        return TensorSpec(np.broadcast_shapes(*(x.shape for x in operands)), dtype)
-
-    return register(
-        OpDef(
-            name=name,
-            infer=infer,
-            kernel=lambda xp, *operands: getattr(xp, name)(*operands),
-            in_place=lambda xp, *operands: getattr(xp, name)(*operands, out=operands[0]),
-        )
-    )
+from farhand_core.ops import loops
+from farhand_core.ops.broadcasting import Partial, elementwise
+from farhand_core.ops.calculus import conj, is_complex, nonzero
+from farhand_core.ops.operands import common_dtype
+from farhand_core.ops.promotion import real_of
+from farhand_core.ops.registry import RESULT, Namespace, OpDef
+from farhand_core.specs import SCALAR_SPECS
 
 
-ADD = _ufunc("add")
-MULTIPLY = _ufunc("multiply")
+def _from_operand(times: Callable[..., Any]) -> Partial:
+    """The derivative of a unary op, as `times(xp, v, x)`."""
+    return Partial(lambda xp, v, out, x: times(xp, v, x), (0,))
+
+
+def _from_result(times: Callable[..., Any]) -> Partial:
+    """The derivative of a unary op, as `times(xp, v, out)`."""
+    return Partial(lambda xp, v, out, x: times(xp, v, out), (RESULT,))
+
+
+def _self_adjoint(times: Callable[..., Any], reads: tuple[int, ...] = ()) -> Partial:
+    """A derivative that is the same in both modes, for complex numbers too."""
+    return Partial(times, reads, transposed=times)
+
+
+_ONE = _self_adjoint(lambda xp, v, *_: v)
+_MINUS_ONE = _self_adjoint(lambda xp, v, *_: -v)
+
+# Arithmetic
+
+
+def _pow_by_base(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
+    # `x ** 0` is constant even at 0, where the general formula gives 0 * inf.
+    if not isinstance(y, int | float | complex):
+        y = xp.astype(y, v.dtype, copy=False)
+        return v * y * x ** (xp.where((y == 0) & (x == 0), 1, y) - 1)
+    if y in (0, 1):
+        return v * y
+    return v * y * (x if y == 2 else x ** (y - 1))
+
+
+def _pow_by_exponent(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
+    # `0 ** y` is constant too, so the logarithm of 0 counts as 0.
+    if not isinstance(x, int | float | complex):
+        return v * out * xp.log(nonzero(xp, xp.astype(x, out.dtype, copy=False)))
+    logarithm = cmath.log(x or 1)
+    if is_complex(out):
+        return v * out * logarithm
+    return v * out * (math.nan if logarithm.imag else logarithm.real)
+
+
+ADD = elementwise("add", _ONE, _ONE)
+SUBTRACT = elementwise("subtract", _ONE, _MINUS_ONE)
+NEGATIVE = elementwise("negative", _MINUS_ONE)
+POSITIVE = elementwise("positive", _ONE)
+MULTIPLY = elementwise(
+    "multiply",
+    Partial(lambda xp, v, out, x, y: v * y, (1,)),
+    Partial(lambda xp, v, out, x, y: v * x, (0,)),
+)
+DIVIDE = elementwise(
+    "divide",
+    Partial(lambda xp, v, out, x, y: v / y, (1,)),
+    Partial(lambda xp, v, out, x, y: -v * out / y, (1, RESULT)),
+)
+FLOOR_DIVIDE = elementwise("floor_divide", None, None, loop=loops.floor_divide)
+REMAINDER = elementwise("remainder", _ONE, Partial(lambda xp, v, out, x, y: -v * (x // y), (0, 1)))
+POW = elementwise(
+    "pow",
+    Partial(_pow_by_base, (0, 1)),
+    Partial(_pow_by_exponent, (0, RESULT)),
+    ufunc="power",
+    loop=loops.pow,
+)
+RECIPROCAL = elementwise("reciprocal", _from_result(lambda xp, v, out: -v * out * out))
+SQUARE = elementwise("square", _from_operand(lambda xp, v, x: v * 2 * x))
+SQRT = elementwise("sqrt", _from_result(lambda xp, v, out: v / (2 * out)))
+HYPOT = elementwise(
+    "hypot",
+    Partial(lambda xp, v, out, x, y: v * (x / nonzero(xp, out)), (0, RESULT)),
+    Partial(lambda xp, v, out, x, y: v * (y / nonzero(xp, out)), (1, RESULT)),
+)
+
+# Exponentials and logarithms
+
+EXP = elementwise("exp", _from_result(lambda xp, v, out: v * out))
+EXPM1 = elementwise("expm1", _from_operand(lambda xp, v, x: v * xp.exp(x)))
+LOG = elementwise("log", _from_operand(lambda xp, v, x: v / x))
+LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: v / (1 + x)))
+LOG2 = elementwise("log2", _from_operand(lambda xp, v, x: v / (x * math.log(2))))
+LOG10 = elementwise("log10", _from_operand(lambda xp, v, x: v / (x * math.log(10))))
+LOGADDEXP = elementwise(
+    "logaddexp",
+    Partial(lambda xp, v, out, x, y: v * xp.exp(x - out), (0, RESULT)),
+    Partial(lambda xp, v, out, x, y: v * xp.exp(y - out), (1, RESULT)),
+)
+
+# Trigonometric and hyperbolic functions
+
+
+def _over_squared_length(xp: Namespace, v: Any, side: Any, x: Any, y: Any) -> Any:
+    length = xp.hypot(x, y)
+    return v * (side / length / length)
+
+
+SIN = elementwise("sin", _from_operand(lambda xp, v, x: v * xp.cos(x)))
+COS = elementwise("cos", _from_operand(lambda xp, v, x: -v * xp.sin(x)))
+TAN = elementwise("tan", _from_result(lambda xp, v, out: v * (1 + out * out)))
+ASIN = elementwise("asin", _from_operand(lambda xp, v, x: v / xp.sqrt(1 - x * x)), ufunc="arcsin")
+ACOS = elementwise("acos", _from_operand(lambda xp, v, x: -v / xp.sqrt(1 - x * x)), ufunc="arccos")
+ATAN = elementwise("atan", _from_operand(lambda xp, v, x: v / (1 + x * x)), ufunc="arctan")
+ATAN2 = elementwise(
+    "atan2",
+    Partial(lambda xp, v, out, y, x: _over_squared_length(xp, v, x, x, y), (0, 1)),
+    Partial(lambda xp, v, out, y, x: -_over_squared_length(xp, v, y, x, y), (0, 1)),
+    ufunc="arctan2",
+)
+SINH = elementwise("sinh", _from_operand(lambda xp, v, x: v * xp.cosh(x)))
+COSH = elementwise("cosh", _from_operand(lambda xp, v, x: v * xp.sinh(x)))
+TANH = elementwise("tanh", _from_result(lambda xp, v, out: xp.apply_op("tanh_slope", v, out)))
+ASINH = elementwise("asinh", _from_result(lambda xp, v, out: v / xp.cosh(out)), ufunc="arcsinh")
+ACOSH = elementwise("acosh", _from_result(lambda xp, v, out: v / xp.sinh(out)), ufunc="arccosh")
+ATANH = elementwise("atanh", _from_operand(lambda xp, v, x: v / (1 - x * x)), ufunc="arctanh")
+
+# `g * (1 - y * y)` as one op, since every tanh layer's backward pass needs it.
+TANH_SLOPE = elementwise(
+    "tanh_slope",
+    Partial(lambda xp, v, out, g, y: xp.apply_op("tanh_slope", v, y), (1,)),
+    Partial(lambda xp, v, out, g, y: v * -2 * g * y, (0, 1)),
+    dtype=lambda g, y: common_dtype(g, y, SCALAR_SPECS[int]),
+    loop=loops.tanh_slope,
+)
+
+# Signs and the parts of complex numbers
+
+
+def _abs_tangent(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
+    scaled = v * conj(xp, xp.sign(x))
+    return xp.real(scaled) if is_complex(x) else scaled
+
+
+def _sign_tangent(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
+    if not is_complex(x):
+        return xp.zeros_like(v)
+    # Only the part of `v` across the direction of `x` turns it.
+    return (v - out * xp.real(v * xp.conj(out))) / xp.where(x == 0, math.inf, xp.abs(x))
+
+
+ABS = elementwise(
+    "abs",
+    Partial(_abs_tangent, (0,), transposed=lambda xp, g, out, x: g * xp.sign(x)),
+    ufunc="absolute",
+)
+SIGN = elementwise("sign", _self_adjoint(_sign_tangent, (0, RESULT)))
+COPYSIGN = elementwise(
+    "copysign", Partial(lambda xp, v, out, x, y: v * xp.sign(x) * xp.sign(out), (0, RESULT)), None
+)
+CONJ = elementwise("conj", _self_adjoint(lambda xp, v, out, x: conj(xp, v)), ufunc="conjugate")
+REAL = elementwise(
+    "real",
+    Partial(lambda xp, v, out, x: xp.real(v), transposed=lambda xp, g, out, x: g),
+    dtype=lambda x: real_of(x.dtype),
+    loop=loops.real,
+)
+IMAG = elementwise(
+    "imag",
+    Partial(lambda xp, v, out, x: xp.imag(v), transposed=lambda xp, g, out, x: g * 1j),
+    dtype=lambda x: real_of(x.dtype),
+    loop=loops.imag,
+)
+
+# Rounding
+
+CEIL = elementwise("ceil", None)
+FLOOR = elementwise("floor", None)
+TRUNC = elementwise("trunc", None)
+ROUND = elementwise("round", None, dtype=lambda x: x.dtype, loop=loops.round)
+ROUND_DECIMALS = elementwise(
+    "round_decimals", None, None, dtype=loops.round_decimals_dtype, loop=loops.round_decimals
+)
+NEXTAFTER = elementwise("nextafter", _ONE, None)
+
+# Choosing among operands
+
+
+def _if_chosen(position: int) -> Partial:
+    """The derivative of `maximum` or `minimum`. Operands that tie get half each."""
+
+    def times(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
+        mine, other = operands[position], operands[1 - position]
+        return xp.where(out == other, xp.where(out == mine, v / 2, 0), v)
+
+    return Partial(times, (0, 1, RESULT))
+
+
+def _clip(name: str, ends: str) -> OpDef:
+    """Registers a `clip` with the bounds that `ends` lists: "min", "max" or "min max"."""
+    count = 1 + len(ends.split())
+
+    def partial(position: int) -> Partial:
+        # The first operand that equals the result is the one that it varies with.
+        def times(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
+            for earlier in operands[:position]:
+                v = xp.where(out == earlier, 0, v)
+            return v if position == count - 1 else xp.where(out == operands[position], v, 0)
+
+        return Partial(times, (*range(min(position + 1, count - 1)), RESULT))
+
+    loop = functools.partial(loops.clip, ends=ends)
+    return elementwise(name, *map(partial, range(count)), dtype=loops.clip_dtype, loop=loop)
+
+
+MAXIMUM = elementwise("maximum", _if_chosen(0), _if_chosen(1))
+MINIMUM = elementwise("minimum", _if_chosen(0), _if_chosen(1))
+CLIP = _clip("clip", "min max")
+CLIP_MIN = _clip("clip_min", "min")
+CLIP_MAX = _clip("clip_max", "max")
+
+# Comparisons and tests
+
+EQUAL = elementwise("equal", None, None)
+NOT_EQUAL = elementwise("not_equal", None, None)
+LESS = elementwise("less", None, None)
+LESS_EQUAL = elementwise("less_equal", None, None)
+GREATER = elementwise("greater", None, None)
+GREATER_EQUAL = elementwise("greater_equal", None, None)
+ISFINITE = elementwise("isfinite", None)
+ISINF = elementwise("isinf", None)
+ISNAN = elementwise("isnan", None)
+SIGNBIT = elementwise("signbit", None)
+
+# Logic and bits
+
+LOGICAL_AND = elementwise("logical_and", None, None)
+LOGICAL_OR = elementwise("logical_or", None, None)
+LOGICAL_XOR = elementwise("logical_xor", None, None)
+LOGICAL_NOT = elementwise("logical_not", None)
+BITWISE_AND = elementwise("bitwise_and", None, None)
+BITWISE_OR = elementwise("bitwise_or", None, None)
+BITWISE_XOR = elementwise("bitwise_xor", None, None)
+BITWISE_INVERT = elementwise("bitwise_invert", None, ufunc="invert")
+BITWISE_LEFT_SHIFT = elementwise("bitwise_left_shift", None, None, ufunc="left_shift")
+BITWISE_RIGHT_SHIFT = elementwise("bitwise_right_shift", None, None, ufunc="right_shift")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from numpy import ndarray
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
-from farhand_core.ops.registry import Attrs, Namespace, OpDef
+from farhand_core.ops.registry import Attrs, Namespace, OpDef, Specialized
 from farhand_core.specs import TensorSpec
 
 
@@ -22,7 +24,7 @@ class Plan:
         nbytes: The memory that the results need, as far as it is known beforehand.
     """
 
-    __slots__ = ("_in_place", "_kernel", "_xp", "nbytes", "results", "single")
+    __slots__ = ("_aliases", "_in_place", "_kernel", "_xp", "nbytes", "results", "single")
 
     def __init__(
         self, op: OpDef, operands: Sequence[TensorSpec], attrs: Attrs, xp: Namespace
@@ -30,12 +32,17 @@ class Plan:
         results = op.result_specs(operands, attrs)
         self.single = isinstance(results, TensorSpec)
         self.results = (results,) if isinstance(results, TensorSpec) else results
-        self.nbytes = 0 if op.aliases else sum(spec.nbytes for spec in self.results)
+        self.nbytes = 0 if op.aliases is True else sum(spec.nbytes for spec in self.results)
+        self._aliases = functools.partial(op.aliases, **attrs) if callable(op.aliases) else None
         self._xp = xp
-        self._kernel = functools.partial(op.kernel, xp, **attrs)
+        self._kernel = _bind(op.kernel, xp, operands, attrs)
         self._in_place = None
         if op.in_place and results is operands[0]:
-            self._in_place = functools.partial(op.in_place, xp, **attrs)
+            self._in_place = _bind(op.in_place, xp, operands, attrs)
+
+    def needs(self, operands: list[Any]) -> int:
+        """Returns the memory that the results of these very operands need."""
+        return 0 if self._aliases and self._aliases(*operands) else self.nbytes
 
     def can_overwrite(self, operands: list[Any]) -> bool:
         """Tells whether `run` can reuse the first operand, whose one holder has given it up."""
@@ -50,10 +57,14 @@ class Plan:
 
     def run(self, operands: list[Any], overwrite: bool = False) -> Sequence[Array]:
         kernel = self._in_place if overwrite and self._in_place else self._kernel
-        if self.single:
-            return (self._checked(kernel(*operands), self.results[0]),)
-        arrays = kernel(*operands)
-        return [self._checked(*pair) for pair in zip(arrays, self.results, strict=True)]
+        result = kernel(*operands)
+        if not self.single:
+            return [self._checked(*pair) for pair in zip(result, self.results, strict=True)]
+        spec = self.results[0]
+        # The common case, spelled out because a call would cost as much as a small kernel.
+        if type(result) is ndarray and result.dtype is spec.dtype and result.shape == spec.shape:
+            return (result,)
+        return (self._checked(result, spec),)
 
     def _checked(self, result: Any, spec: TensorSpec) -> Array:
         array: Array = self._xp.asarray(result)
@@ -65,3 +76,11 @@ class Plan:
                 f"but the shape rule promised {spec.dtype} of shape {spec.shape}"
             )
         return array
+
+
+def _bind(
+    kernel: Callable[..., Any], xp: Namespace, operands: Sequence[TensorSpec], attrs: Attrs
+) -> Callable[..., Any]:
+    if isinstance(kernel, Specialized):
+        return kernel.choose(xp, *operands, **attrs)
+    return functools.partial(kernel, xp, **attrs)

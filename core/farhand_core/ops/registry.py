@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from farhand_core.errors import AlreadyExistsError, NotFoundError, translate
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 Namespace: TypeAlias = Any
 """An array module: NumPy or CuPy for a kernel, `farhand` for a derivative rule."""
@@ -40,6 +40,21 @@ class Pullback(NamedTuple):
     reads: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Specialized:
+    """A kernel that makes its decisions once for each signature, instead of at every call.
+
+    Attributes:
+        choose: `choose(xp, *specs, **attrs)` returns a function of the operands alone.
+    """
+
+    choose: Callable[..., Callable[..., Any]]
+
+    def __call__(self, xp: Namespace, *operands: Any, **attrs: Any) -> Any:
+        specs = [SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in operands]
+        return self.choose(xp, *specs, **attrs)(*operands)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpDef:
     """One op: its shape rule, kernel and derivatives.
@@ -50,10 +65,11 @@ class OpDef:
         infer: `infer(*specs, **attrs)` returns the result's `TensorSpec`, or a tuple of them, and
             raises for operands that don't fit. Clients and workers both cache it by signature.
         kernel: `kernel(xp, *operands, **attrs)` returns an array or a tuple of them. It never
-            writes to an operand.
+            writes to an operand. It may be `Specialized`, and so may `in_place`.
         in_place: Like `kernel`, but may overwrite its first operand, which is C-contiguous and
             has the result's shape and dtype.
         aliases: Whether the result shares its first operand's memory and so needs none.
+            Where that depends on the layout, `aliases(*operands, **attrs)` tells.
         vjp: A `Pullback` for each operand, or `None` for one that the result doesn't vary with.
             An op with any number of operands gives a function of (position, count) instead.
             Without `vjp`, differentiating the op is an error.
@@ -68,7 +84,7 @@ class OpDef:
     infer: Callable[..., TensorSpec | tuple[TensorSpec, ...]]
     kernel: Callable[..., Any]
     in_place: Callable[..., Any] | None = None
-    aliases: bool = False
+    aliases: bool | Callable[..., bool] = False
     vjp: Sequence[Pullback | None] | Callable[[int, int], Pullback | None] | None = None
     jvp: Callable[..., Any] | None = None
     linear: bool = False

@@ -1,0 +1,85 @@
+"""Products of matrices, vectors and tensors."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import farhand
+from farhand._options import TensorLike, as_int, as_ints, as_tensor
+from farhand._tensor import Tensor, apply
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.limits import MAX_RANK
+from farhand_core.ops.contractions import EINSUM, TENSORDOT
+from farhand_core.ops.products import MATMUL, VECDOT
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+
+
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Returns `x1 @ x2`. Stacks of matrices broadcast, and a vector's axis is dropped."""
+    return apply(MATMUL, x1, x2)
+
+
+def matrix_transpose(x: TensorLike, /) -> Tensor:
+    """Returns a view of `x` with its last two axes swapped."""
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise InvalidArgumentError(
+            f"matrix_transpose: needs at least 2 axes, but got the shape {x.shape}"
+        )
+    return farhand.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """Returns the sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
+    return apply(VECDOT, x1, x2, axis=as_int(axis, "the axis"))
+
+
+def tensordot(
+    x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[int | Sequence[int]] = 2
+) -> Tensor:
+    """Sums products over pairs of axes. The result has the other axes of `x1`, then of `x2`.
+
+    Args:
+        axes: A count N, to pair the last N axes of `x1` with the first N of `x2`; or the axes of
+            `x1` and those of `x2` that they pair with.
+    """
+    if isinstance(axes, Sequence):
+        if len(axes) != 2:
+            raise InvalidArgumentError(f"tensordot: axes is a count or a pair, not {axes!r}")
+        left, right = (as_ints(side, "an axis") for side in axes)
+    else:
+        count = as_int(axes, "axes")
+        if not 0 <= count <= MAX_RANK:
+            raise InvalidArgumentError(f"tensordot: can't sum over {count} axes")
+        left, right = tuple(range(-count, 0)), tuple(range(count))
+    return apply(TENSORDOT, x1, x2, left=left, right=right)
+
+
+def einsum(subscripts: str | TensorLike, /, *operands: Any, optimize: Any = True) -> Tensor:
+    """Sums products of `operands` as NumPy's `einsum` does, and returns a new tensor.
+
+    >>> einsum("ij,kj->ik", [[1, 2]], [[3, 4]]).shape
+    (1, 1)
+
+    The form `einsum(a, [0, 1], b, [2, 1], [0, 2])` works too. `optimize` is accepted and has no
+    effect: a large product is always taken in a good order, which is planned once.
+    """
+    if not isinstance(subscripts, str):
+        arguments = [subscripts, *operands]
+        output = "->" + _spelled(arguments.pop()) if len(arguments) % 2 else ""
+        subscripts = ",".join(map(_spelled, arguments[1::2])) + output
+        operands = tuple(arguments[::2])
+    return apply(EINSUM, *operands, subscripts=str(subscripts))
+
+
+def _spelled(labels: Any) -> str:
+    """Returns a list of numbered axes as subscripts."""
+    if not isinstance(labels, Sequence):
+        raise InvalidTypeError("einsum: give a string first, or a list of axes after each operand")
+    numbers = [label if label is ... else as_int(label, "a subscript") for label in labels]
+    if any(number is not ... and not 0 <= number < len(_LETTERS) for number in numbers):
+        raise InvalidArgumentError(f"einsum: subscripts run from 0 to 51, unlike {labels}")
+    return "".join("..." if number is ... else _LETTERS[number] for number in numbers)

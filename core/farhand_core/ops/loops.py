@@ -1,0 +1,110 @@
+"""Elementwise loops for which NumPy has no ufunc, or one that departs from the standard.
+
+Each function takes the namespace and the operands' specs, and returns a `Loop`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from farhand_core.dtypes import DType
+from farhand_core.errors import InvalidTypeError
+from farhand_core.ops.broadcasting import Loop
+from farhand_core.ops.operands import check_python_ints, common_dtype
+from farhand_core.ops.promotion import accumulator, is_integral, require_real
+from farhand_core.ops.registry import Namespace
+from farhand_core.specs import TensorSpec
+
+
+def _loop(function: Callable[..., Any]) -> Loop:
+    """Gives `function` the `out` argument of a ufunc."""
+
+    def loop(*operands: Any, out: Any = None) -> Any:
+        if out is None:
+            return function(*operands)
+        out[...] = function(*operands)
+        return out
+
+    return loop
+
+
+def real(xp: Namespace, x: TensorSpec) -> Loop:
+    return _loop(lambda x: x.real.copy())
+
+
+def imag(xp: Namespace, x: TensorSpec) -> Loop:
+    return _loop(lambda x: x.imag.copy() if x.dtype.kind == "c" else xp.zeros_like(x))
+
+
+def round(xp: Namespace, x: TensorSpec) -> Loop:
+    loop: Loop = _loop(xp.copy) if is_integral(x.dtype) else xp.rint
+    return loop
+
+
+def round_decimals(xp: Namespace, x: TensorSpec, decimals: TensorSpec) -> Loop:
+    wide = accumulator(x.dtype)
+    return _loop(lambda x, decimals: xp.round(xp.asarray(x, wide), int(decimals)).astype(x.dtype))
+
+
+def round_decimals_dtype(x: TensorSpec, decimals: TensorSpec) -> DType:
+    check_python_ints(decimals)
+    if x.dtype.kind == "b":
+        raise InvalidTypeError("not defined for bool")
+    return x.dtype
+
+
+def floor_divide(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
+    """With an infinite operand, the standard takes the true quotient: `inf // 2` is `inf`."""
+
+    def of_floats(x: Any, y: Any) -> Any:
+        floored, quotient = xp.floor_divide(x, y), xp.divide(x, y)
+        x, y = xp.asarray(x, quotient.dtype), xp.asarray(y, quotient.dtype)
+        return xp.where(xp.isinf(x) | xp.isinf(y), quotient, floored)
+
+    loop: Loop = xp.floor_divide if is_integral(common_dtype(x, y)) else _loop(of_floats)
+    return loop
+
+
+def pow(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
+    """NumPy takes `x ** 0.5` for `sqrt(x)`, which is wrong for `-0.0` and `-inf`."""
+    dtype = common_dtype(x, y)
+
+    def power(x: Any, y: Any, out: Any = None) -> Any:
+        result = xp.power(x, y, out=out)
+        if dtype.kind == "f" and xp.any(y == 0.5):
+            x = xp.asarray(x, dtype)
+            mistaken = (y == 0.5) & ((x == 0) | xp.isinf(x))
+            result = xp.asarray(result)
+            xp.copyto(result, xp.abs(x), where=mistaken)
+        return result
+
+    def power_of_scalar(x: Any, y: Any, out: Any = None) -> Any:
+        return power(x, y, out) if y == 0.5 else xp.power(x, y, out=out)
+
+    return power_of_scalar if y.weak else power
+
+
+def clip(xp: Namespace, x: TensorSpec, *bounds: TensorSpec, ends: str) -> Loop:
+    """`ends` is "min", "max" or "min max": which bounds there are."""
+    names = ends.split()
+
+    def clipped(x: Any, *bounds: Any) -> Any:
+        given = dict(zip(names, bounds, strict=True))
+        return xp.clip(x, given.get("min"), given.get("max")).astype(dtype, copy=False)
+
+    dtype = clip_dtype(x, *bounds)
+    return _loop(clipped)
+
+
+def clip_dtype(x: TensorSpec, *bounds: TensorSpec) -> DType:
+    """Floats keep their dtype, as the standard says. Integers promote, lest a bound wrap around."""
+    require_real(x, *bounds)
+    return common_dtype(x, *bounds) if is_integral(x.dtype) or x.weak else x.dtype
+
+
+def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
+    def loop(v: Any, y: Any, out: Any = None) -> Any:
+        return xp.multiply(v, 1 - y * y, out=out)
+
+    return loop

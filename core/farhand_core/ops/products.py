@@ -1,0 +1,221 @@
+"""Products of matrices and of vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from farhand_core.dtypes import DType, bool_
+from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.calculus import conj, total
+from farhand_core.ops.operands import broadcast, common_dtype
+from farhand_core.ops.promotion import accumulator, require_tensors
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.specs import TensorSpec
+
+
+def multilinear(name: str) -> Callable[..., Any]:
+    """Returns the `jvp` of the op `name`, which is linear in each operand while the rest stay."""
+
+    def jvp(xp: Namespace, tangents: Sequence[Any], out: Any, *operands: Any, **attrs: Any) -> Any:
+        return total(
+            xp.apply_op(name, *operands[:position], tangent, *operands[position + 1 :], **attrs)
+            for position, tangent in enumerate(tangents)
+            if tangent is not None
+        )
+
+    return jvp
+
+
+def in_dtype(
+    xp: Namespace, product: Callable[..., Any], dtype: DType, operands: Sequence[TensorSpec]
+) -> Callable[..., Any]:
+    """Returns `product`, made to compute in `dtype`, or in float32 where that is narrower."""
+    wide = accumulator(dtype)
+    if all(x.dtype == wide and not x.weak for x in operands):
+        return product
+    return lambda *arrays: xp.asarray(product(*(xp.asarray(x, wide) for x in arrays)), dtype)
+
+
+def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    require_tensors(a, b, ndim=1)
+    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise InvalidArgumentError(f"inner sizes differ, {a.shape} and {b.shape}")
+    try:
+        stack = broadcast(a.shape[:-2], b.shape[:-2])
+    except InvalidArgumentError:
+        raise InvalidArgumentError(f"the stacks {a.shape} and {b.shape} don't broadcast") from None
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    return TensorSpec((*stack, *a.shape[-2:-1], *columns), common_dtype(a, b))
+
+
+def _matmul_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 1:
+        return g[..., None] * conj(xp, b)
+    if a.ndim == 1:
+        return xp.vecdot(b, g[..., None, :])
+    return xp.apply_op("matmul_adjoint_right", g, b)
+
+
+def _matmul_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
+    if a.ndim == 1:
+        return conj(xp, a) * g if b.ndim == 1 else conj(xp, a)[:, None] * g[..., None, :]
+    if b.ndim == 1:
+        return xp.apply_op("matmul_adjoint_left", a, g[..., None])[..., 0]
+    if b.ndim == 2 < a.ndim:
+        # One product over all the rows, instead of a matrix for each of the stack and their sum.
+        rows = math.prod(a.shape[:-1])
+        a, g = xp.reshape(a, (rows, a.shape[-1])), xp.reshape(g, (rows, g.shape[-1]))
+    return xp.apply_op("matmul_adjoint_left", a, g)
+
+
+MATMUL = register(
+    OpDef(
+        name="matmul",
+        infer=_matmul_infer,
+        kernel=Specialized(lambda xp, a, b: in_dtype(xp, xp.matmul, common_dtype(a, b), (a, b))),
+        vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
+        jvp=multilinear("matmul"),
+    )
+)
+
+
+def _transposed(x: TensorSpec) -> TensorSpec:
+    return TensorSpec((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
+
+
+def _adjoint(x: Any) -> Any:
+    return (x.conj() if x.dtype.kind == "c" else x).swapaxes(-1, -2)
+
+
+def _adjoint_left_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    require_tensors(a, b, ndim=2)
+    return _matmul_infer(_transposed(a), b)
+
+
+def _adjoint_right_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    require_tensors(a, b, ndim=2)
+    return _matmul_infer(a, _transposed(b))
+
+
+def _product(function: Callable[..., Any]) -> Specialized:
+    return Specialized(lambda xp, a, b: in_dtype(xp, function, common_dtype(a, b), (a, b)))
+
+
+# `conj(a).mT @ b` and `a @ conj(b).mT`, so that each gradient of a matmul is one op.
+MATMUL_ADJOINT_LEFT = register(
+    OpDef(
+        name="matmul_adjoint_left",
+        infer=_adjoint_left_infer,
+        kernel=_product(lambda a, b: _adjoint(a) @ b),
+        vjp=[
+            Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
+            Pullback(lambda xp, g, out, a, b: a @ g, (0,)),
+        ],
+        jvp=multilinear("matmul_adjoint_left"),
+    )
+)
+
+MATMUL_ADJOINT_RIGHT = register(
+    OpDef(
+        name="matmul_adjoint_right",
+        infer=_adjoint_right_infer,
+        kernel=_product(lambda a, b: a @ _adjoint(b)),
+        vjp=[
+            Pullback(lambda xp, g, out, a, b: g @ b, (1,)),
+            Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),
+        ],
+        jvp=multilinear("matmul_adjoint_right"),
+    )
+)
+
+
+def _from_the_end(a: Any, b: Any, axis: int) -> tuple[int, int]:
+    """Returns where the vectors lie in each operand, as negative axes."""
+    for x in (a, b):
+        if not -x.ndim <= axis < x.ndim:
+            raise AxisError(f"axis {axis} is out of range for the shape {x.shape}")
+    return axis % a.ndim - a.ndim, axis % b.ndim - b.ndim
+
+
+def _stack_of_vectors(a: TensorSpec, b: TensorSpec, axis: int) -> tuple[Any, ...]:
+    """Returns the shape that the axes other than `axis` broadcast to."""
+    require_tensors(a, b, ndim=1)
+    in_a, in_b = _from_the_end(a, b, axis)
+    rest_of_a, rest_of_b = list(a.shape), list(b.shape)
+    if rest_of_a.pop(in_a) != rest_of_b.pop(in_b):
+        raise InvalidArgumentError(f"the sizes along axis {axis} differ, {a.shape} and {b.shape}")
+    try:
+        return broadcast(tuple(rest_of_a), tuple(rest_of_b))
+    except InvalidArgumentError:
+        raise InvalidArgumentError(f"the shapes {a.shape} and {b.shape} don't broadcast") from None
+
+
+def _vecdot(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callable[..., Any]:
+    def product(a: Any, b: Any) -> Any:
+        rows, columns = xp.moveaxis(a, axis, -1), xp.moveaxis(b, axis, -1)
+        return (_adjoint(rows[..., None]) @ columns[..., None])[..., 0, 0]
+
+    return in_dtype(xp, product, common_dtype(a, b), (a, b))
+
+
+def _scaled_vectors(xp: Namespace, scale: Any, vectors: Any, target: Any, axis: int) -> Any:
+    """Returns `vectors` times `scale`, with the vectors lying where those of `target` do."""
+    in_vectors, in_target = _from_the_end(vectors, target, axis)
+    if in_vectors == in_target == -1:
+        return scale[..., None] * vectors
+    return xp.moveaxis(scale[..., None] * xp.moveaxis(vectors, in_vectors, -1), -1, in_target)
+
+
+def _vecdot_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
+    return _scaled_vectors(xp, conj(xp, g), b, a, axis)
+
+
+def _vecdot_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
+    return _scaled_vectors(xp, g, a, b, axis)
+
+
+VECDOT = register(
+    OpDef(
+        name="vecdot",
+        infer=lambda a, b, *, axis: TensorSpec(_stack_of_vectors(a, b, axis), common_dtype(a, b)),
+        kernel=Specialized(_vecdot),
+        vjp=[Pullback(_vecdot_by_left, (1,)), Pullback(_vecdot_by_right, (0,))],
+        jvp=multilinear("vecdot"),
+    )
+)
+
+
+def _cross_infer(a: TensorSpec, b: TensorSpec, *, axis: int) -> TensorSpec:
+    _stack_of_vectors(a, b, axis)
+    if axis >= 0 and a.ndim != b.ndim:
+        raise AxisError(f"axis {axis} differs between {a.shape} and {b.shape}; count from the end")
+    if a.shape[axis] != 3:
+        raise InvalidArgumentError(f"needs vectors of size 3, but got {a.shape} and {b.shape}")
+    if common_dtype(a, b) == bool_:
+        raise InvalidTypeError("not defined for bool")
+    return TensorSpec(broadcast(a.shape, b.shape), common_dtype(a, b))
+
+
+def _cross(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callable[..., Any]:
+    return in_dtype(xp, lambda a, b: xp.cross(a, b, axis=axis), common_dtype(a, b), (a, b))
+
+
+def _cross_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
+    return xp.apply_op("cross", conj(xp, b), g, axis=axis)
+
+
+def _cross_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
+    return xp.apply_op("cross", g, conj(xp, a), axis=axis)
+
+
+CROSS = register(
+    OpDef(
+        name="cross",
+        infer=_cross_infer,
+        kernel=Specialized(_cross),
+        vjp=[Pullback(_cross_by_left, (1,)), Pullback(_cross_by_right, (0,))],
+        jvp=multilinear("cross"),
+    )
+)

@@ -1,0 +1,82 @@
+"""Dtype and axis rules that the mathematical ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from farhand_core.dtypes import DType, bfloat16, complex64, float16, float32, float64
+from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
+from farhand_core.specs import TensorSpec
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+
+def is_integral(dtype: DType) -> bool:
+    """Tells whether `dtype` is bool or an integer."""
+    return dtype.kind in "biu"
+
+
+def inexact(dtype: DType) -> DType:
+    """Returns the dtype of a mean or an inverse: float64 for bools and integers."""
+    return float64 if is_integral(dtype) else dtype
+
+
+def accumulator(dtype: DType) -> DType:
+    """Returns the dtype to compute in. Added up in bfloat16, a thousand ones make 256."""
+    return float32 if dtype in (float16, bfloat16) else dtype
+
+
+def real_of(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    return np.result_type(accumulator(inexact(dtype)), complex64)
+
+
+def require_real(*operands: TensorSpec) -> None:
+    for x in operands:
+        if x.dtype.kind == "c":
+            raise InvalidTypeError(f"needs real numbers, not {x.dtype}")
+
+
+def require_tensors(*operands: TensorSpec, ndim: int) -> None:
+    for x in operands:
+        if x.ndim < ndim:
+            axes = "1 axis" if ndim == 1 else f"{ndim} axes"
+            raise InvalidArgumentError(f"needs at least {axes}, but got the shape {x.shape}")
+
+
+def listed(items: Iterable[Any]) -> str:
+    """Returns "a, b and c"."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def axis_of(shape: tuple[int, ...], axis: int) -> int:
+    """Returns `axis` counted from the front."""
+    if not isinstance(axis, int):
+        raise InvalidTypeError(f"an axis is an int, not {axis!r}")
+    if not -len(shape) <= axis < len(shape):
+        raise AxisError(f"axis {axis} is out of range for the shape {shape}")
+    return axis % len(shape)
+
+
+def axes_of(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
+    """Returns the axes that `axis` names, counted from the front. `None` names them all."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    axes = tuple(axis_of(shape, one) for one in (axis if isinstance(axis, tuple) else (axis,)))
+    if len(set(axes)) < len(axes):
+        raise InvalidArgumentError(f"{axis} names an axis of the shape {shape} twice")
+    return axes
+
+
+# Older names of two helpers in `operands`.
+from farhand_core.ops.operands import broadcast as broadcast  # noqa: E402
+from farhand_core.ops.operands import common_dtype  # noqa: E402
+
+promoted = common_dtype
