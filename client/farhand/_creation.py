@@ -1,15 +1,267 @@
-"""Functions that make tensors."""
+"""Functions that make tensors.
+
+Each puts its result on `device`, else on the device of the enclosing scope, else on the default
+device. Those that are given a tensor put it on `device`, else on that tensor's.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import numbers
+from typing import Any, Literal
 
-from farhand._conversion import to_array
-from farhand._scope import DeviceLike, creation_device
-from farhand._tensor import Tensor
-from farhand_core.dtypes import as_dtype
+import numpy as np
+
+from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
+from farhand._dispatch import dispatch
+from farhand._manipulation import broadcast_to, reshape, stack
+from farhand._protocols import DLPACK_CPU
+from farhand._scope import DeviceLike, creation_device, resolve
+from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
+from farhand_core.dtypes import SUPPORTED, DType, as_dtype, complex128, float64, int64
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.copies import ASTYPE
+from farhand_core.ops.creation import ARANGE, EYE, FULL, LINSPACE, TRIL, TRIU, arange_length
+from farhand_core.ops.operands import check_castable
+from farhand_core.ops.registry import OpDef
 
 
-def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
-    array = to_array(obj, None if dtype is None else as_dtype(dtype))
+def asarray(
+    obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None, copy: bool | None = None
+) -> Tensor:
+    """Returns `obj` as a tensor: a number, nested lists, an array, a buffer or a tensor.
+
+    Anything but a tensor is always copied, so changing it afterwards doesn't change the result.
+    A tensor that already has the dtype and device is returned itself, unless `copy` is true.
+    With `copy=False`, needing a copy is a `ValueError`.
+    """
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Tensor):
+        return converted(obj, dtype, device, copy)
+    if copy is False:
+        raise InvalidArgumentError(
+            f"asarray: a tensor can't share the memory of a {type(obj).__name__}; allow a copy"
+        )
+    if holds_tensors(obj):
+        return converted(_stacked(obj, dtype), dtype, device, None)
+    if isinstance(obj, np.ndarray) and dtype is not None and obj.dtype.name in SUPPORTED:
+        # Casting on the device spares this process a second copy of a large array.
+        check_castable(obj.dtype, dtype)
+        return converted(asarray(obj, device=device), dtype, None, None)
+    array = to_array(obj, dtype)
     return Tensor(creation_device(device)._upload(array))
+
+
+def _stacked(nested: Any, dtype: DType | None) -> Any:
+    """Joins nested lists that hold tensors, without fetching those."""
+    if holds_tensors(nested):
+        return stack([_stacked(item, dtype) for item in nested])
+    if isinstance(nested, Tensor):
+        return converted(nested, dtype, None, None)
+    return nested if dtype is None else to_array(nested, dtype)
+
+
+def converted(
+    x: Tensor, dtype: DType | None, device: DeviceLike | None, copy: bool | None
+) -> Tensor:
+    """Returns `x` with a dtype and on a device, where `None` means its own."""
+    target = x.device if device is None else resolve(device)
+    dtype = x.dtype if dtype is None else dtype
+    if dtype == x.dtype and target is x.device:
+        return x.copy() if copy else x
+    if copy is False:
+        raise InvalidArgumentError(
+            f"making {dtype} on {target} from {x.dtype} on {x.device} needs a copy"
+        )
+    check_castable(x.dtype, dtype)
+    # The narrower of the two dtypes is the one that travels.
+    if dtype.itemsize > x.dtype.itemsize:
+        x = x.to_device(target)
+    if dtype != x.dtype:
+        x = Tensor(dispatch(ASTYPE, [x.handle], {"dtype": dtype}, x.device))
+    return x.to_device(target)
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    """Returns another library's array as a tensor. Anything but a tensor has to be copied."""
+    if isinstance(x, Tensor):
+        return converted(x, None, device, copy)
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__; try asarray")
+    if copy is False:
+        raise BufferError(f"a tensor can't share the memory of a {type(x).__name__}; allow a copy")
+    if not isinstance(x, np.ndarray):
+        on_cpu = tuple(x.__dlpack_device__()) == DLPACK_CPU
+        x = np.from_dlpack(x) if on_cpu else np.from_dlpack(x, device="cpu")
+    return asarray(x, device=device)
+
+
+def _create(op: OpDef, operands: list[Any], device: DeviceLike | None, **attrs: Any) -> Tensor:
+    return Tensor(dispatch(op, operands, attrs, None if device is None else resolve(device)))
+
+
+def _filled(fill: Any, shape: Ints, dtype: Any, device: DeviceLike | None) -> Tensor:
+    dtype = float64 if dtype is None else as_dtype(dtype)
+    return _create(FULL, [fill], device, shape=to_ints(shape, "a size"), dtype=dtype)
+
+
+def zeros(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    """Returns a tensor of zeros, of float64 by default."""
+    return _filled(0, shape, dtype, device)
+
+
+def ones(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    """Returns a tensor of ones, of float64 by default."""
+    return _filled(1, shape, dtype, device)
+
+
+def empty(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    """Returns a tensor to be filled in. It starts as zeros, since a worker's memory is shared."""
+    return _filled(0, shape, dtype, device)
+
+
+def full(
+    shape: Ints, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None
+) -> Tensor:
+    """Returns a tensor filled with `fill_value`, of that value's dtype by default."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(fill_value, Tensor) or holds_tensors(fill_value):
+        fill_value = as_tensor(fill_value)
+        return _filled(
+            fill_value.handle, shape, fill_value.dtype if dtype is None else dtype, device
+        )
+    array = to_array(fill_value, dtype)
+    if array.ndim == 0:
+        check_storable(fill_value, array.dtype)
+        return _filled(array.item(), shape, array.dtype, device)
+    return _filled(asarray(array, device=device).handle, shape, array.dtype, device)
+
+
+def _like(x: Any, dtype: Any, device: DeviceLike | None) -> dict[str, Any]:
+    """Returns the arguments that make a tensor like `x`."""
+    if holds_tensors(x):
+        x = as_tensor(x)
+    if not isinstance(x, Tensor):
+        x = to_array(x)
+    elif device is None:
+        device = x.device
+    return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device}
+
+
+def zeros_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    """Returns zeros with the shape of `x`, and by default its dtype and device."""
+    return zeros(**_like(x, dtype, device))
+
+
+def ones_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    """Returns ones with the shape of `x`, and by default its dtype and device."""
+    return ones(**_like(x, dtype, device))
+
+
+def empty_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    """Returns a tensor to be filled in, with the shape of `x` and by default its dtype and device."""
+    return empty(**_like(x, dtype, device))
+
+
+def full_like(
+    x: Any, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None
+) -> Tensor:
+    """Returns `fill_value` in the shape of `x`, and by default with its dtype and device."""
+    return full(fill_value=fill_value, **_like(x, dtype, device))
+
+
+def arange(
+    start: Any,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    """Returns the values from `start` up to but not including `stop`, `step` apart.
+
+    With one argument, that is `stop`. The dtype is int64 if all are integers, or else float64.
+    """
+    if stop is None:
+        start, stop = 0, start
+    bounds = [_real(start), _real(stop), _real(1 if step is None else step)]
+    if dtype is None:
+        exact = all(type(bound) is int and bound >> 63 in (0, -1) for bound in bounds)
+        dtype = int64 if exact else float64
+    dtype, length = as_dtype(dtype), arange_length(*bounds)
+    if length:
+        check_storable(bounds[0], dtype)
+    return _create(ARANGE, bounds, device, length=length, dtype=dtype)
+
+
+def _real(value: Any) -> int | float:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"arange: needs real numbers, not a {type(value).__name__}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """Returns `num` evenly spaced values from `start` to `stop`, or without `endpoint`, toward it."""
+    given = [x if isinstance(x, Tensor) else to_array(x, _wide(x)) for x in (start, stop)]
+    if dtype is None:
+        dtype = complex128 if any(x.dtype.kind == "c" for x in given) else float64
+    bounds = [as_operand(x if isinstance(x, Tensor) or x.ndim else x.item()) for x in given]
+    attrs = {"num": to_int(num, "num"), "endpoint": bool(endpoint), "dtype": as_dtype(dtype)}
+    return _create(LINSPACE, bounds, device, **attrs)
+
+
+def _wide(value: Any) -> DType | None:
+    """Returns float64 for a Python int, which may be too large for any integer dtype."""
+    return float64 if type(value) is int else None
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    """Returns a matrix of zeros with ones on a diagonal, `k` places above the main one."""
+    rows = to_int(n_rows, "a size")
+    columns = rows if n_cols is None else to_int(n_cols, "a size")
+    dtype = float64 if dtype is None else as_dtype(dtype)
+    return _create(EYE, [to_int(k, "k")], device, rows=rows, columns=columns, dtype=dtype)
+
+
+def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """Returns a grid of coordinates for each vector. "xy" swaps the first two axes of "ij"."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
+    vectors = [as_tensor(x) for x in arrays]
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].size for axis in axes]
+    return tuple(
+        broadcast_to(reshape(vector, (vector.size,) + (1,) * (len(axes) - axis - 1)), shape).copy()
+        for vector, axis in zip(vectors, axes, strict=True)
+    )
+
+
+def tril(x: Any, /, *, k: int = 0) -> Tensor:
+    """Returns each matrix with zeros above a diagonal, `k` places above the main one."""
+    return apply(TRIL, x, to_int(k, "k"))
+
+
+def triu(x: Any, /, *, k: int = 0) -> Tensor:
+    """Returns each matrix with zeros below a diagonal, `k` places above the main one."""
+    return apply(TRIU, x, to_int(k, "k"))

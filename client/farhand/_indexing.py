@@ -1,43 +1,97 @@
-"""Turns the key of `x[key]` into the attributes and operands of an op."""
+"""Turns the key of `x[key]` into the pattern and operands of an op."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
-from farhand_core.errors import OutOfRangeError, translate
+import numpy as np
+
+import farhand
+from farhand._conversion import leaf_types, to_array
+from farhand_core.dtypes import Array
+from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.views import Pattern
 
+Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
+"""A pattern, its operands, and whether the key is basic: ints, slices, `None` and `...` alone."""
 
-def parse_basic(key: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Pattern, list[int]]:
-    """Reads a key made of ints, slices, `None` and `...`, and checks it against `shape`."""
-    indexed = sum(entry is not None and entry is not ... for entry in key)
-    if indexed > len(shape):
-        raise OutOfRangeError(f"{indexed} indices are too many for the shape {shape}")
-    if sum(entry is ... for entry in key) > 1:
-        raise OutOfRangeError("an index can have only one ellipsis ('...')")
+_BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
+
+# A NumPy mask up to this size travels as positions, so that the result's shape is known without
+# asking the worker. Past it, the positions would take too many more bytes than the mask.
+_SMALL_MASK = 1 << 20
+
+
+def parse(key: Any, shape: tuple[int, ...]) -> Parsed:
+    """Reads a key, and checks all of it that this process can see against `shape`."""
+    if type(key) is int and shape:
+        return ("index",), [_position(key, 0, shape[0])], True
+    entries = key if isinstance(key, tuple) else (key,)
+    basic = _BASIC_TYPES.issuperset(map(type, entries))
+    if not basic:
+        entries = tuple(map(_converted, entries))
+        basic = _BASIC_TYPES.issuperset(map(type, entries))
+    spare = _spare_axes(entries, shape)
     pattern: list[Any] = []
-    positions = []
+    operands: list[Any] = []
     axis = 0
-    for entry in key:
+    for entry in entries:
         if entry is None:
             pattern.append(None)
         elif entry is ...:
-            pattern += ["all"] * (len(shape) - indexed)
-            axis += len(shape) - indexed
-        elif isinstance(entry, slice):
+            pattern += ["all"] * spare if spare or basic else ["gap"]
+            axis += spare
+        elif type(entry) is slice:
             taken = _slice_range(entry, shape[axis])
             if taken == range(shape[axis]):
                 pattern.append("all")
             else:
                 pattern.append((len(taken), taken.step if len(taken) > 1 else 1))
-                positions.append(taken.start if taken else 0)
+                operands.append(taken.start if taken else 0)
             axis += 1
         else:
-            pattern.append("index")
-            positions.append(_position(entry, axis, shape[axis]))
-            axis += 1
-    return tuple(pattern), positions
+            indices = _checked(entry, axis, shape)
+            pattern += ["index"] * len(indices)
+            operands += indices
+            axis += _axes_covered(entry)
+    return tuple(pattern), operands, basic
+
+
+def _converted(entry: Any) -> Any:
+    """Returns a key's entry as a basic one, a tensor or a NumPy array."""
+    if type(entry) in _BASIC_TYPES or isinstance(entry, farhand.Tensor):
+        return entry
+    if hasattr(entry, "__index__") and not isinstance(entry, bool | np.bool_ | np.ndarray):
+        return operator.index(entry)
+    if any(issubclass(kind, farhand.Tensor) for kind in leaf_types(entry)):
+        return farhand.asarray(entry)
+    try:
+        array = to_array(entry)
+    except InvalidTypeError as error:
+        raise OutOfRangeError(f"a {type(entry).__name__} is not a valid index: {error}") from None
+    if array.size == 0 and not isinstance(entry, np.ndarray):
+        return array.astype(np.int64)
+    return array
+
+
+def _spare_axes(entries: tuple[Any, ...], shape: tuple[int, ...]) -> int:
+    """Returns how many axes no entry covers."""
+    indexed = ellipses = 0
+    for entry in entries:
+        if entry is ...:
+            ellipses += 1
+        elif entry is not None:
+            indexed += _axes_covered(entry)
+    if ellipses > 1:
+        raise OutOfRangeError("an index can have only one ellipsis ('...')")
+    if indexed > len(shape):
+        raise OutOfRangeError(f"{indexed} indices are too many for the shape {shape}")
+    return len(shape) - indexed
+
+
+def _axes_covered(entry: Any) -> int:
+    return 1 if type(entry) in _BASIC_TYPES or entry.dtype.kind != "b" else int(entry.ndim)
 
 
 def _slice_range(entry: slice, size: int) -> range:
@@ -47,11 +101,28 @@ def _slice_range(entry: slice, size: int) -> range:
         raise translate(error) from None
 
 
-def _position(entry: Any, axis: int, size: int) -> int:
-    try:
-        position = operator.index(entry)
-    except TypeError:
-        raise OutOfRangeError(f"{entry!r} is not a valid index") from None
+def _checked(entry: Any, axis: int, shape: tuple[int, ...]) -> list[Any]:
+    """Returns the operands for an int, an array or a tensor that indexes from `axis` on."""
+    if type(entry) is int:
+        return [_position(entry, axis, shape[axis])]
+    if entry.dtype.kind not in "biu":
+        raise OutOfRangeError(f"indices must be integers or booleans, not {entry.dtype}")
+    if not isinstance(entry, np.ndarray):
+        return [entry]
+    if entry.dtype.kind != "b":
+        check_bounds(entry, axis, shape[axis])
+    elif entry.ndim and entry.size <= _SMALL_MASK and entry.shape == shape[axis:][: entry.ndim]:
+        return list(entry.nonzero())
+    return [entry]
+
+
+def check_bounds(indices: Array, axis: int, size: int) -> None:
+    if indices.size:
+        _position(int(indices.min()), axis, size)
+        _position(int(indices.max()), axis, size)
+
+
+def _position(position: int, axis: int, size: int) -> int:
     if not -size <= position < size:
         raise OutOfRangeError(f"index {position} is out of bounds for axis {axis} with size {size}")
     return position % size

@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+import farhand
 from farhand import _views
-from farhand._conversion import to_array
+from farhand._conversion import check_storable, leaf_types, to_array
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
-from farhand._indexing import parse_basic
+from farhand._indexing import parse
 from farhand._local import LOCAL
+from farhand._methods import NumPyMethods
+from farhand._protocols import Protocols
 from farhand._scope import DeviceLike, resolve
 from farhand._views import Step, View
 from farhand_core.dtypes import Array, DType
-from farhand_core.ops import elementwise
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import elementwise, products
 from farhand_core.ops.copies import COPY, TO_DEVICE
+from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.registry import OpDef
-from farhand_core.ops.views import GETITEM
+from farhand_core.ops.views import GETITEM, Pattern
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 
-class Tensor:
-    """An array on a device. Ops on it return at once; reading its values waits for them."""
+class Tensor(NumPyMethods, Protocols):
+    """An array on a device. Ops on it return at once; reading its values waits for them.
+
+    Make one with `asarray` or another creation function, not by calling this class.
+    """
 
     # A tensor either holds a handle, or has a source that supplies one: a `View`, or anything
     # else with `read()`, `spec` and `device`.
     __slots__ = ("__weakref__", "_handle", "_source", "_view_values")
+
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, handle: TensorHandle | None, _source: Any = None) -> None:
         self._handle = handle
@@ -43,23 +56,28 @@ class Tensor:
 
     @property
     def device(self) -> Device:
+        """Where the values live."""
         return (self._handle or self._source).device
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._spec.shape
+        """The size of each axis."""
+        return (self._handle or self._source).spec.shape
 
     @property
     def dtype(self) -> DType:
-        return self._spec.dtype
+        """The type of the elements, as a NumPy dtype."""
+        return (self._handle or self._source).spec.dtype
 
     @property
     def ndim(self) -> int:
-        return self._spec.ndim
+        """The number of axes."""
+        return (self._handle or self._source).spec.ndim
 
     @property
     def size(self) -> int:
-        return self._spec.size
+        """The number of elements."""
+        return (self._handle or self._source).spec.size
 
     def numpy(self) -> Array:
         """Waits for the values and returns them as an array of the caller's own."""
@@ -68,51 +86,246 @@ class Tensor:
 
     def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
         """Returns this tensor on `device`. Workers copy to each other directly."""
+        if stream is not None:
+            raise InvalidArgumentError(f"to_device: devices have no streams, but got {stream!r}")
         target = resolve(device)
         if target is self.device:
             return self
         return Tensor(dispatch(TO_DEVICE, [self.handle], {}, target))
 
-    def __getitem__(self, key: Any) -> Tensor:
-        key = key if isinstance(key, tuple) else (key,)
-        pattern, positions = parse_basic(key, self.shape)
+    def copy(self) -> Tensor:
+        """Returns the same values on the same device, out of reach of writes to this tensor."""
+        handle = self.handle
+        return Tensor(dispatch(COPY, [handle], {}, handle.device))
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise InvalidTypeError("a 0-d tensor has no len()")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if self.ndim == 0:
+            raise InvalidTypeError("a 0-d tensor can't be iterated over")
+        return map(self.__getitem__, range(self.shape[0]))
+
+    def __contains__(self, value: Any) -> bool:
+        return _is_operand(value) and bool((self == value).any())
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        shape = self.shape
+        pattern, operands, basic = parse(key, shape)
+        if not basic:
+            indices = [_brought_for(self, index) for index in operands]
+            return apply(GATHER, self, *indices, pattern=pattern)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
-        if len(key) == self.ndim == pattern.count("index"):
-            return apply(GETITEM, self, *positions, pattern=pattern, copy=True)
-        return self._view(GETITEM, *positions, pattern=pattern, copy=False)
+        if pattern.count("index") == len(shape) == (len(key) if isinstance(key, tuple) else 1):
+            return apply(GETITEM, self, *operands, pattern=pattern, copy=True)
+        return self._view(GETITEM, *operands, pattern=pattern, copy=False)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pattern, positions = parse_basic(key if isinstance(key, tuple) else (key,), self.shape)
-        parent = self._source.step if self._source else None
-        step = Step(parent, GETITEM, positions, {"pattern": pattern, "copy": False})
-        _views.write(self._root, step, self._detached(value))
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        pattern, operands, basic = parse(key, self.shape)
+        if not basic:
+            self._scatter(pattern, operands, value, accumulate=False)
+            return
+        step = Step(self._step, GETITEM, operands, {"pattern": pattern, "copy": False})
+        # `x[i] += v` ends by assigning the view to the place that it has already written to.
+        own_view = isinstance(value, Tensor) and value._root is self._root and value._step
+        if not (own_view and step.repeats(own_view)):
+            _views.write(self._root, step, self._storable(value))
 
-    def __add__(self, other: Any) -> Tensor:
-        return apply(elementwise.ADD, self, other)
+    def __neg__(self) -> Tensor:
+        return apply(elementwise.NEGATIVE, self)
 
-    def __mul__(self, other: Any) -> Tensor:
-        return apply(elementwise.MULTIPLY, self, other)
+    def __pos__(self) -> Tensor:
+        return apply(elementwise.POSITIVE, self)
 
-    def __iadd__(self, other: Any) -> Tensor:
-        return self._update(elementwise.ADD, other)
+    def __abs__(self) -> Tensor:
+        return apply(elementwise.ABS, self)
+
+    def __invert__(self) -> Tensor:
+        return apply(elementwise.BITWISE_INVERT, self)
+
+    def __eq__(self, other: Any, /) -> Tensor:  # type: ignore[override]
+        return _operate(elementwise.EQUAL, self, other)
+
+    def __ne__(self, other: Any, /) -> Tensor:  # type: ignore[override]
+        return _operate(elementwise.NOT_EQUAL, self, other)
+
+    def __lt__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.LESS, self, other)
+
+    def __le__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.LESS_EQUAL, self, other)
+
+    def __gt__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.GREATER, self, other)
+
+    def __ge__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.GREATER_EQUAL, self, other)
+
+    def __add__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.ADD, self, other)
+
+    def __radd__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.ADD, self, other)
+
+    def __iadd__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.ADD, self, other)
+
+    def __sub__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.SUBTRACT, self, other)
+
+    def __rsub__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.SUBTRACT, self, other)
+
+    def __isub__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.SUBTRACT, self, other)
+
+    def __mul__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.MULTIPLY, self, other)
+
+    def __rmul__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.MULTIPLY, self, other)
+
+    def __imul__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.MULTIPLY, self, other)
+
+    def __truediv__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.DIVIDE, self, other)
+
+    def __rtruediv__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.DIVIDE, self, other)
+
+    def __itruediv__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.DIVIDE, self, other)
+
+    def __floordiv__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.FLOOR_DIVIDE, self, other)
+
+    def __rfloordiv__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.FLOOR_DIVIDE, self, other)
+
+    def __ifloordiv__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.FLOOR_DIVIDE, self, other)
+
+    def __mod__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.REMAINDER, self, other)
+
+    def __rmod__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.REMAINDER, self, other)
+
+    def __imod__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.REMAINDER, self, other)
+
+    def __pow__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.POW, self, other)
+
+    def __rpow__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.POW, self, other)
+
+    def __ipow__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.POW, self, other)
+
+    def __matmul__(self, other: Any, /) -> Tensor:
+        return _operate(products.MATMUL, self, other)
+
+    def __rmatmul__(self, other: Any, /) -> Tensor:
+        return _reflect(products.MATMUL, self, other)
+
+    def __imatmul__(self, other: Any, /) -> Tensor:
+        return _in_place(products.MATMUL, self, other)
+
+    def __and__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_AND, self, other)
+
+    def __rand__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_AND, self, other)
+
+    def __iand__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.BITWISE_AND, self, other)
+
+    def __or__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_OR, self, other)
+
+    def __ror__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_OR, self, other)
+
+    def __ior__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.BITWISE_OR, self, other)
+
+    def __xor__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_XOR, self, other)
+
+    def __rxor__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_XOR, self, other)
+
+    def __ixor__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.BITWISE_XOR, self, other)
+
+    def __lshift__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_LEFT_SHIFT, self, other)
+
+    def __rlshift__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_LEFT_SHIFT, self, other)
+
+    def __ilshift__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.BITWISE_LEFT_SHIFT, self, other)
+
+    def __rshift__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_RIGHT_SHIFT, self, other)
+
+    def __rrshift__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_RIGHT_SHIFT, self, other)
+
+    def __irshift__(self, other: Any, /) -> Tensor:
+        return _in_place(elementwise.BITWISE_RIGHT_SHIFT, self, other)
+
+    def __divmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
+        return (self // other, self % other) if _is_operand(other) else NotImplemented
+
+    def __rdivmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
+        return (other // self, other % self) if _is_operand(other) else NotImplemented
 
     @property
     def _root(self) -> Tensor:
-        return self._source.root if self._source else self
+        return self._source.root if type(self._source) is View else self  # type: ignore[return-value]
+
+    @property
+    def _step(self) -> Step | None:
+        """The last op on the way from the root, if this tensor is a view."""
+        return self._source.step if type(self._source) is View else None
 
     def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
         """Applies a view op, so that the result and this tensor see each other's writes."""
-        return Tensor(None, View(self._root, self._source, op, list(positions), attrs))
+        source = self._source
+        root = source.root if source else self
+        return Tensor(None, View(root, source, op, list(positions), attrs))
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         """Replaces this tensor's values with `op(self, *others)`."""
         operands = [self._detached(other) for other in others]
+        _views.check_update(op, self._spec, operands, attrs)
         if self._source is None:
             _views.update(self, op, operands, attrs)
         else:
-            result = dispatch(op, [self.handle, *operands], attrs, self._root.device)
-            _views.write(self._root, self._source.step, _views.fitted(op, result, self._spec))
+            _views.update_view(self._source, op, operands, attrs)
         return self
+
+    def _scatter(self, pattern: Pattern, indices: list[Any], value: Any, accumulate: bool) -> None:
+        """Writes or adds `value` at integer arrays or masks."""
+        operands = [self._storable(value), *(self._detached(index) for index in indices)]
+        path, positions = self._step.path() if self._step else ((), [])
+        operands[1:1] = positions
+        attrs = {"path": path, "pattern": pattern, "accumulate": accumulate}
+        _views.update(self._root, SCATTER, operands, attrs)
+
+    def _storable(self, value: Any) -> Operand:
+        """Returns `value` as an operand to be written into this tensor."""
+        if type(value) in SCALAR_SPECS:
+            check_storable(value, self.dtype)
+        elif not isinstance(value, Tensor) and not holds_tensors(value):
+            value = to_array(value, self.dtype)
+        return self._detached(value)
 
     def _detached(self, value: Any) -> Operand:
         """Returns `value` as an operand that leaves this tensor's memory free to be overwritten."""
@@ -127,9 +340,23 @@ def as_operand(value: Any) -> Operand:
     if type(value) in SCALAR_SPECS:
         scalar: Operand = value
         return scalar
+    return as_tensor(value).handle
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Returns an argument as a tensor. Data from this process stays here until an op needs it."""
     if isinstance(value, Tensor):
-        return value.handle
-    return LOCAL._upload(to_array(value))
+        return value
+    if holds_tensors(value):
+        return farhand.asarray(value)
+    return Tensor(LOCAL._upload(to_array(value)))
+
+
+def holds_tensors(value: Any) -> bool:
+    """Tells whether `value` is a list or tuple with a tensor somewhere in it."""
+    return isinstance(value, list | tuple) and any(
+        issubclass(kind, Tensor) for kind in leaf_types(value)
+    )
 
 
 def apply(op: OpDef, /, *operands: Any, **attrs: Any) -> Tensor:
@@ -143,3 +370,42 @@ def apply(op: OpDef, /, *operands: Any, **attrs: Any) -> Tensor:
 def apply_many(op: OpDef, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
     """Runs an op that has a tuple of results."""
     return tuple(map(Tensor, dispatch(op, [as_operand(x) for x in operands], attrs)))
+
+
+def _is_operand(value: Any) -> bool:
+    """Tells whether an operator should take `value`, or else give its type a turn."""
+    if isinstance(value, Tensor | int | float | complex | list | tuple | range):
+        return True
+    return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
+
+
+def _operate(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
+    if isinstance(other, Tensor):
+        other = other._handle or other.handle
+    elif type(other) not in SCALAR_SPECS:
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        other = as_operand(other)
+    return Tensor(dispatch(op, [tensor._handle or tensor.handle, other], {}))
+
+
+def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
+    if type(other) not in SCALAR_SPECS:
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        other = as_operand(other)
+    return Tensor(dispatch(op, [other, tensor._handle or tensor.handle], {}))
+
+
+def _in_place(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
+    if type(other) is int and op is not elementwise.DIVIDE:
+        check_storable(other, tensor.dtype)
+    elif not _is_operand(other):
+        return NotImplemented  # type: ignore[no-any-return]
+    try:
+        return tensor._update(op, other)
+    except (InvalidArgumentError, InvalidTypeError):
+        # Where we give a 0-d tensor NumPy gives a scalar, whose `total /= n` makes a new one.
+        if tensor._handle is not None and tensor.ndim == 0:
+            return _operate(op, tensor, other)
+        raise

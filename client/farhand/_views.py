@@ -7,6 +7,7 @@ A root counts as C-contiguous, however its array happens to be laid out on its d
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import threading
@@ -17,11 +18,12 @@ import numpy as np
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._scope import current_scope
+from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.registry import Attrs, OpDef
-from farhand_core.ops.views import ASSIGN, Path, steps
-from farhand_core.specs import TensorSpec
+from farhand_core.ops.views import ASSIGN, BROADCAST_TO, COMPLEX_PART, WRITABLE, Path, steps
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # Two threads that write to one tensor would otherwise both start from its old value.
 _writing = threading.RLock()
@@ -29,13 +31,13 @@ _writing = threading.RLock()
 
 class Root(Protocol):
     _handle: Any
-    _view_values: dict[Step, TensorHandle] | None
+    _view_values: Any  # a dict from steps to handles, once there has been a view
 
 
 class Step:
     """One view op, applied to what `parent` gives, or else to the root."""
 
-    __slots__ = ("attrs", "device", "op", "parent", "positions", "spec")
+    __slots__ = ("attrs", "device", "op", "parent", "positions", "spec", "strides")
 
     spec: TensorSpec
     device: Device
@@ -45,6 +47,16 @@ class Step:
         self.op = op
         self.positions = positions
         self.attrs = attrs
+        self.strides: tuple[int, ...] | None = None  # worked out when a reshape first asks
+
+    def repeats(self, other: Step) -> bool:
+        """Tells whether `other` takes the same part of the same parent."""
+        return (
+            self.parent is other.parent
+            and self.op is other.op
+            and self.positions == other.positions
+            and self.attrs == other.attrs
+        )
 
     def path(self) -> tuple[Path, list[int]]:
         """Returns the whole chain from the root, as `assign` takes it."""
@@ -61,51 +73,41 @@ class Step:
 class View:
     """Where a view's values come from, and where its writes go."""
 
-    __slots__ = ("root", "step")
+    # `__del__` holds a C callable, since a Ctrl-C inside a Python finalizer would be swallowed.
+    __slots__ = ("__del__", "device", "root", "spec", "step")
 
     def __init__(
         self, root: Root, parent: View | None, op: OpDef, positions: list[int], attrs: Attrs
-    ):
+    ) -> None:
         self.root = root
         self.step = step = Step(parent.step if parent else None, op, positions, attrs)
-        values = _values_of(root)
-        value = dispatch(op, [parent.read() if parent else root._handle, *positions], attrs)
-        step.spec, step.device = value.spec, value.device
-        values[step] = value
-
-    @property
-    def spec(self) -> TensorSpec:
-        return self.step.spec
-
-    @property
-    def device(self) -> Device:
-        return self.step.device
+        if root._view_values is None:
+            root._view_values = {}
+        self.__del__ = functools.partial(root._view_values.pop, step, None)
+        whole = root._handle
+        value = dispatch(op, [parent.read() if parent else whole, *positions], attrs)
+        self.spec = step.spec = value.spec
+        self.device = step.device = value.device
+        _remember(root, whole, step, value)
 
     def read(self) -> TensorHandle:
-        return _read(self.root, self.step)
-
-    def __del__(self) -> None:
-        if values := self.root._view_values:
-            values.pop(self.step, None)
+        return self.root._view_values.get(self.step) or _compute(self.root, self.step)
 
 
-def _values_of(root: Root) -> dict[Step, TensorHandle]:
-    """Returns the root's cache. Take it before the root's handle: a write then can't outdate it."""
-    values = root._view_values
-    if values is None:
-        values = root._view_values = {}
-    return values
-
-
-def _read(root: Root, step: Step) -> TensorHandle:
-    values = _values_of(root)
-    value = values.get(step)
-    if value is None:
-        value = root._handle
-        for op, positions, attrs in steps(*step.path()):
-            value = dispatch(op, [value, *positions], attrs, step.device)
-        values[step] = value
+def _compute(root: Root, step: Step) -> TensorHandle:
+    value: TensorHandle
+    value = whole = root._handle
+    for op, positions, attrs in steps(*step.path()):
+        value = dispatch(op, [value, *positions], attrs, step.device)
+    _remember(root, whole, step, value)
     return value
+
+
+def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) -> None:
+    """Caches a value that was taken from `whole`, unless another thread has written since."""
+    root._view_values[step] = value
+    if root._handle is not whole:
+        root._view_values.pop(step, None)
 
 
 def write(root: Root, step: Step | None, value: Operand) -> None:
@@ -115,10 +117,12 @@ def write(root: Root, step: Step | None, value: Operand) -> None:
 
 
 def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
-    """Points `root` at `op(root, *operands)`, computed where it lives and, if possible, in place."""
+    """Points `root` at `op(root, *operands)`, computed where it lives and, if possible, in place.
+
+    The result must fit in the root's place, which `check_update` checks.
+    """
     with _writing:
-        stale = list(root._view_values or ())
-        root._view_values = None
+        stale = _forget_views(root)
         # The two references are the root's and the argument of `getrefcount`.
         donate = sys.getrefcount(root._handle) == 2
         old = root._handle
@@ -126,39 +130,104 @@ def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None
             old._copies = None
         result = dispatch(op, [old, *operands], attrs, old.device, donate)
         root._handle = fitted(op, result, old.spec)
-        root._view_values = None
+        _forget_views(root)
         # A tape may have ended by the time that a view is next read, so it sees the reads now.
         if current_scope().interpreter is not None:
             for step in stale:
-                _read(root, step)
+                _compute(root, step)
+
+
+def _forget_views(root: Root) -> list[Step]:
+    """Drops the cached values of the root's views, and returns which there were."""
+    if not root._view_values:
+        return []
+    cached = list(root._view_values)
+    root._view_values.clear()
+    return cached
+
+
+def update_view(view: View, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
+    """Writes `op(view, *operands)` over the part of its root that `view` shows."""
+    with _writing:
+        result = dispatch(op, [view.read(), *operands], attrs, view.root._handle.device)
+        write(view.root, view.step, fitted(op, result, view.spec))
+
+
+def check_update(op: OpDef, target: TensorSpec, operands: list[Operand], attrs: Attrs) -> None:
+    """Raises unless `op(target, *operands)` can take the place of `target`.
+
+    This comes before the op runs, because by then the target's memory has been given up.
+    """
+    specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
+    _check_update(op, (target, *specs), tuple(attrs.items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_update(
+    op: OpDef, specs: tuple[TensorSpec, ...], attrs: tuple[tuple[str, Any], ...]
+) -> None:
+    result = op.result_specs(specs, dict(attrs))
+    assert isinstance(result, TensorSpec)
+    _check_fit(op, result, specs[0])
+
+
+def _check_fit(op: OpDef, result: TensorSpec, target: TensorSpec) -> None:
+    if result.shape != target.shape:
+        raise InvalidArgumentError(
+            f"{op.name}: a result of shape {result.shape} doesn't fit in place of {target.shape}"
+        )
+    floats = result.dtype.kind in "fV" and target.dtype.kind in "fV"  # bfloat16 is of kind "V"
+    if not floats and not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise InvalidTypeError(
+            f"{op.name}: a result of {result.dtype} can't be stored in place of {target.dtype}"
+        )
 
 
 def fitted(op: OpDef, result: TensorHandle, target: TensorSpec) -> TensorHandle:
     """Casts the result of an in-place operator to its target's dtype, as far as NumPy would."""
     if result.spec is target:
         return result
-    if result.shape != target.shape:
-        raise InvalidArgumentError(
-            f"{op.name}: a result of shape {result.shape} doesn't fit in place of {target.shape}"
-        )
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise InvalidTypeError(
-            f"{op.name}: a result of {result.dtype} can't be stored in place of {target.dtype}"
-        )
+    _check_fit(op, result.spec, target)
     cast: TensorHandle = dispatch(ASTYPE, [result], {"dtype": target.dtype}, result.device)
     return cast
 
 
 def reshapes_in_place(view: View, shape: tuple[int, ...]) -> bool:
     """Tells whether NumPy could give `view` a new shape without copying it."""
-    # Only the strides matter, so the probe has no memory behind it and is never read.
-    sizes = view.root._handle.shape
-    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    probe = np.lib.stride_tricks.as_strided(np.empty(1, np.int8), sizes, strides)
-    for op, positions, attrs in steps(*view.step.path()):
-        probe = op.kernel(np, probe, *positions, **attrs)
+    strides = _strides(view.root._handle.shape, view.step)
+    return strides is not None and _can_reshape(view.spec.shape, strides, shape)
+
+
+def _strides(root_shape: tuple[int, ...], last: Step) -> tuple[int, ...] | None:
+    """Returns the strides, in elements, that NumPy's view would have, if they can be told."""
+    pending = []
+    step: Step | None = last
+    while step is not None and step.strides is None:
+        if step.op not in WRITABLE and step.op is not BROADCAST_TO:
+            return None
+        pending.append(step)
+        step = step.parent
+    for step in reversed(pending):
+        if step.parent is None:
+            dense = [math.prod(root_shape[axis + 1 :]) for axis in range(len(root_shape))]
+            probe = _probe(root_shape, tuple(dense))
+        else:
+            probe = _probe(step.parent.spec.shape, step.parent.strides)
+        if step.op is not COMPLEX_PART:
+            probe = step.op.kernel(np, probe, *step.positions, **step.attrs)
+        step.strides = probe.strides
+    return last.strides
+
+
+@functools.lru_cache(maxsize=4096)
+def _can_reshape(old: tuple[int, ...], strides: tuple[int, ...], new: tuple[int, ...]) -> bool:
     try:
-        probe.reshape(shape, copy=False)
+        _probe(old, strides).reshape(new, copy=False)
     except ValueError:
         return False
     return True
+
+
+def _probe(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Array:
+    """Returns an array with a layout but no memory behind it. It must never be read."""
+    return np.lib.stride_tricks.as_strided(np.empty(1, np.int8), shape, strides)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from farhand_core.ops.registry import OpDef, Pullback, register
+from farhand_core.dtypes import Array, DType
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 _UNCHANGED = [Pullback(lambda xp, g, out, x, **attrs: g)]
@@ -17,11 +18,20 @@ COPY = register(
     )
 )
 
+
+def _astype(xp: Namespace, x: Array, *, dtype: DType) -> Array:
+    x = xp.asarray(x)
+    # The gradient of a real operand is the real part of its complex result's.
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = x.real
+    return x.astype(dtype)
+
+
 ASTYPE = register(
     OpDef(
         name="astype",
         infer=lambda x, *, dtype: TensorSpec(x.shape, dtype),
-        kernel=lambda xp, x, *, dtype: xp.asarray(x).astype(dtype),
+        kernel=_astype,
         vjp=_UNCHANGED,
         linear=True,
     )

@@ -8,53 +8,80 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
-from farhand_core.dtypes import Array
+from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.operands import check_assignable, check_python_ints, check_tensor
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
 from farhand_core.specs import TensorSpec
 
-Pattern: TypeAlias = tuple[Literal["all", "index"] | tuple[int, int] | None, ...]
+Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[int, int] | None, ...]
 """A basic index without its positions, which travel as operands so that a loop reuses one op.
 
 "all" keeps an axis, `None` adds one, "index" takes an operand and drops an axis, and
 `(count, step)` takes an operand as the start of a slice. Axes left over at the end are kept.
+"gap" is an ellipsis that stands for no axes, which matters only between index arrays.
 """
 
 Path: TypeAlias = tuple[tuple[str, tuple[tuple[str, Any], ...], int], ...]
+
+_FIXED_ENTRIES = {"all": slice(None), "gap": ..., None: None}
+
+
+def entry_size(entry: Any, size: int) -> int:
+    """Returns how much of an axis the pattern entry "all" or `(count, step)` keeps."""
+    if entry == "all":
+        return size
+    count, step = map(operator.index, entry)
+    if step == 0 or (count > 0 and (count - 1) * abs(step) >= size):
+        raise OutOfRangeError(f"{count} steps of {step} don't fit an axis of size {size}")
+    return count
+
+
+def numpy_key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Puts a pattern and its operands back together."""
+    remaining = iter(operands)
+    key: list[Any] = []
+    for entry in pattern:
+        if entry == "index":
+            key.append(next(remaining))
+        elif isinstance(entry, tuple):
+            count, step = entry
+            start = next(remaining)
+            stop = start + count * step
+            key.append(slice(start, stop if stop >= 0 else None, step))
+        else:
+            key.append(_FIXED_ENTRIES[entry])
+    return tuple(key)
 
 
 def _getitem_infer(
     x: TensorSpec, *positions: TensorSpec, pattern: Pattern, copy: bool
 ) -> TensorSpec:
+    check_tensor(x)
+    check_python_ints(*positions)
+    if "gap" in pattern or len(positions) != sum(entry not in (None, "all") for entry in pattern):
+        raise InvalidArgumentError(f"{len(positions)} positions don't fit the pattern {pattern}")
     indexed = sum(entry is not None for entry in pattern)
     if indexed > x.ndim:
         raise OutOfRangeError(f"{indexed} indices are too many for the shape {x.shape}")
     sizes = iter(x.shape)
     shape = []
     for entry in pattern:
-        size = 1 if entry is None else next(sizes)
-        if entry != "index":
-            shape.append(entry[0] if isinstance(entry, tuple) else size)
+        if entry is None:
+            shape.append(1)
+        elif entry == "index":
+            next(sizes)
+        else:
+            shape.append(entry_size(entry, next(sizes)))
     return TensorSpec((*shape, *sizes), x.dtype)
 
 
 def _getitem(xp: Namespace, x: Array, *positions: int, pattern: Pattern, copy: bool) -> Array:
-    starts = iter(positions)
-    key: list[Any] = []
-    for entry in pattern:
-        if isinstance(entry, tuple):
-            count, step = entry
-            start = next(starts)
-            stop = start + count * step
-            key.append(slice(start, stop if stop >= 0 else None, step))
-        elif entry == "index":
-            key.append(next(starts))
-        else:
-            key.append(slice(None) if entry == "all" else None)
-    view = x[(*key, ...)]
+    view = x[(*numpy_key(pattern, positions), ...)]
     return view.copy() if copy else view
 
 
@@ -78,6 +105,7 @@ GETITEM = register(
 
 
 def _permute_infer(x: TensorSpec, *, axes: tuple[int, ...]) -> TensorSpec:
+    check_tensor(x)
     if sorted(axes) != list(range(x.ndim)):
         raise InvalidArgumentError(f"{axes} is not an order of the axes of the shape {x.shape}")
     return TensorSpec([x.shape[axis] for axis in axes], x.dtype)
@@ -100,6 +128,7 @@ PERMUTE_DIMS = register(
 
 
 def _reshape_infer(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
+    check_tensor(x)
     given = math.prod(size for size in shape if size != -1)
     if shape.count(-1) == 1 and given > 0 and x.size % given == 0:
         return TensorSpec([x.size // given if size == -1 else size for size in shape], x.dtype)
@@ -110,16 +139,63 @@ def _reshape_infer(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
     return TensorSpec(shape, x.dtype)
 
 
-# Not marked as aliasing: the array may be laid out so that NumPy has to copy it.
 RESHAPE = register(
     OpDef(
         name="reshape",
         infer=_reshape_infer,
         kernel=lambda xp, x, *, shape: x.reshape(shape),
+        aliases=lambda x, *, shape: x.flags.c_contiguous,
         vjp=[Pullback(lambda xp, g, out, x, *, shape: xp.reshape(g, x.shape))],
         linear=True,
     )
 )
+
+
+def _broadcast_infer(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
+    result = TensorSpec(map(operator.index, shape), x.dtype)
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise InvalidArgumentError(f"the shape {x.shape} doesn't broadcast to {shape}")
+    return result
+
+
+BROADCAST_TO = register(
+    OpDef(
+        name="broadcast_to",
+        infer=_broadcast_infer,
+        kernel=lambda xp, x, *, shape: xp.broadcast_to(xp.asarray(x), shape),
+        aliases=True,
+        vjp=[Pullback(lambda xp, g, out, x, *, shape: g)],
+        linear=True,
+    )
+)
+
+
+def _part_infer(x: TensorSpec, *, imaginary: bool) -> TensorSpec:
+    check_tensor(x)
+    if x.dtype.kind != "c":
+        raise InvalidTypeError(f"needs complex values, not {x.dtype}")
+    return TensorSpec(x.shape, float32 if x.dtype == complex64 else float64)
+
+
+def _part_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, imaginary: bool) -> Any:
+    path = (("complex_part", (("imaginary", imaginary),), 0),)
+    return xp.apply_op("assign", xp.zeros(x.shape, dtype=x.dtype), g, path=path)
+
+
+COMPLEX_PART = register(
+    OpDef(
+        name="complex_part",
+        infer=_part_infer,
+        kernel=lambda xp, x, *, imaginary: x.imag if imaginary else x.real,
+        aliases=True,
+        vjp=[Pullback(_part_vjp)],
+        linear=True,
+    )
+)
+
+WRITABLE = frozenset({GETITEM, PERMUTE_DIMS, RESHAPE, COMPLEX_PART})
+"""The view ops that a path may hold. A view made by any other op is read-only."""
 
 
 def steps(
@@ -131,36 +207,40 @@ def steps(
         yield lookup(name), list(itertools.islice(remaining, count)), dict(attrs)
 
 
-def _assign_infer(
-    x: TensorSpec, value: TensorSpec, *positions: TensorSpec, path: Path
-) -> TensorSpec:
+def path_operands(path: Path) -> int:
+    """Returns how many Python ints `path` takes."""
+    return sum(count for _, _, count in path)
+
+
+def spec_at(path: Path, x: TensorSpec, positions: Sequence[TensorSpec]) -> TensorSpec:
+    """Returns the spec of the part of `x` that a write along `path` reaches."""
+    check_tensor(x)
     target: Any = x
     for op, operands, attrs in steps(path, positions):
-        if op not in (GETITEM, PERMUTE_DIMS, RESHAPE):
-            raise InvalidArgumentError(f"can't write through {op.name}")
+        if op not in WRITABLE:
+            raise InvalidArgumentError(f"the result of {op.name} is read-only; write to a copy")
         target = op.infer(target, *operands, **attrs)
-    check_assignable(value, target)
+    spec: TensorSpec = target
+    return spec
+
+
+def view_at(xp: Namespace, path: Path, x: Array, positions: Sequence[int]) -> Array:
+    """Returns the part of `x` that `path` leads to. It is a view if `x` is C-contiguous."""
+    for op, operands, attrs in steps(path, positions):
+        x = op.kernel(xp, x, *operands, **attrs)
     return x
 
 
-def check_assignable(value: TensorSpec, target: TensorSpec) -> None:
-    """Raises unless `value` can be written over all of `target`."""
-    pairs = itertools.zip_longest(reversed(value.shape), reversed(target.shape), fillvalue=1)
-    if any(size not in (1, wanted) for size, wanted in pairs):
-        raise InvalidArgumentError(
-            f"a value of shape {value.shape} doesn't broadcast to the shape {target.shape}"
-        )
-    if value.dtype.kind == "c" and target.dtype.kind not in "cb":
-        raise InvalidTypeError(
-            f"writing complex values to {target.dtype} would drop a part of them"
-        )
+def _assign_infer(
+    x: TensorSpec, value: TensorSpec, *positions: TensorSpec, path: Path
+) -> TensorSpec:
+    target = spec_at(path, x, positions)
+    check_assignable(value, target.shape, target.dtype)
+    return x
 
 
 def _assign_in_place(xp: Namespace, x: Array, value: Any, *positions: int, path: Path) -> Array:
-    target = x
-    for op, operands, attrs in steps(path, positions):
-        target = op.kernel(xp, target, *operands, **attrs)
-    target[...] = value
+    view_at(xp, path, x, positions)[...] = value
     return x
 
 
@@ -175,7 +255,8 @@ def _assign_vjp(position: int, count: int) -> Pullback | None:
     ) -> Any:
         for op, operands, attrs in steps(path, positions):
             g = xp.apply_op(op.name, g, *operands, **attrs)
-        return g
+        # Unlike broadcasting, assignment lets a value have more axes than its target.
+        return g[(None,) * (value.ndim - g.ndim)] if value.ndim > g.ndim else g
 
     return Pullback((kept, written)[position]) if position < 2 else None
 

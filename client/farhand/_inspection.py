@@ -1,0 +1,61 @@
+"""The Array API's inspection namespace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from farhand import _scope
+from farhand._data_types import isdtype
+from farhand._device import Device
+from farhand._local import LOCAL
+from farhand_core.dtypes import SUPPORTED, DType, bfloat16, complex128, float16, float64, int64
+from farhand_core.limits import MAX_RANK
+
+
+class NamespaceInfo:
+    """What this library and its devices can do. Every device has the same dtypes."""
+
+    def capabilities(self) -> dict[str, Any]:
+        """Returns which of the standard's optional features there are."""
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
+
+    def default_device(self) -> Device:
+        """Returns where a new tensor would go: the scope's device, or else the default."""
+        return _scope.creation_device(None)
+
+    def devices(self) -> tuple[Device, ...]:
+        """Returns the local device, and those of the default session."""
+        session: Any = _scope.sessions[-1] if _scope.sessions else None
+        remote = map(_scope.resolve, session.devices() if session else ())
+        return tuple(dict.fromkeys((LOCAL, *remote)))
+
+    def default_dtypes(self, *, device: _scope.DeviceLike | None = None) -> dict[str, DType]:
+        """Returns the dtype that each kind of value gets when none is asked for."""
+        _check(device)
+        return {
+            "real floating": float64,
+            "complex floating": complex128,
+            "integral": int64,
+            "indexing": int64,
+        }
+
+    def dtypes(
+        self, *, device: _scope.DeviceLike | None = None, kind: str | tuple[str, ...] | None = None
+    ) -> dict[str, DType]:
+        """Returns the standard's dtypes of a kind by name. It has no 16-bit floats, though we do."""
+        _check(device)
+        return {
+            name: dtype
+            for name, dtype in SUPPORTED.items()
+            if dtype not in (float16, bfloat16) and (kind is None or isdtype(dtype, kind))
+        }
+
+
+def _check(device: _scope.DeviceLike | None) -> None:
+    if device is not None:
+        _scope.resolve(device)
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    """Returns an object that tells of Farhand's capabilities, devices and dtypes."""
+    return NamespaceInfo()

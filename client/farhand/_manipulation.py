@@ -1,0 +1,200 @@
+"""Functions that rearrange tensors. They give a view wherever NumPy does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
+from farhand._tensor import Tensor, apply, as_tensor
+from farhand._views import View, reshapes_in_place
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.manipulation import CONCAT, PAD, REPEAT, ROLL, STACK, TILE
+from farhand_core.ops.operands import axis_index, axis_indices, broadcast
+from farhand_core.ops.views import BROADCAST_TO, GETITEM, PERMUTE_DIMS, RESHAPE
+
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+
+
+def _axes(axes: Ints, ndim: int) -> tuple[int, ...]:
+    return axis_indices(to_ints(axes, "an axis"), ndim)
+
+
+def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
+    """Returns the values in a new shape, where one size may be -1.
+
+    The result is a view unless `copy` is true, or `x` is a view whose layout rules that out.
+    In that case `copy=False` is a `ValueError`.
+    """
+    tensor, sizes = as_tensor(x), to_ints(shape, "a size")
+    source = tensor._source
+    if not copy and (type(source) is not View or reshapes_in_place(source, sizes)):
+        return tensor._view(RESHAPE, shape=sizes)
+    result = apply(RESHAPE, tensor, shape=sizes)
+    if copy is False:
+        raise InvalidArgumentError(
+            f"reshape: this view of shape {x.shape} needs a copy for {sizes}"
+        )
+    # A reshape alone may share its operand's memory, and so keep all of a view's root alive.
+    return result.copy() if copy and source else result
+
+
+def permute_dims(x: Any, /, axes: Ints) -> Tensor:
+    """Returns a view with the axes in the given order."""
+    tensor = as_tensor(x)
+    return tensor._view(PERMUTE_DIMS, axes=_axes(axes, tensor.ndim))
+
+
+def moveaxis(x: Any, source: Ints, destination: Ints, /) -> Tensor:
+    """Returns a view with some axes moved, and the others in their old order."""
+    tensor = as_tensor(x)
+    moved, places = _axes(source, tensor.ndim), _axes(destination, tensor.ndim)
+    if len(moved) != len(places):
+        raise InvalidArgumentError(f"moveaxis: can't move the axes {source} to {destination}")
+    order = [axis for axis in range(tensor.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return tensor._view(PERMUTE_DIMS, axes=tuple(order))
+
+
+def expand_dims(x: Any, /, axis: Ints = 0) -> Tensor:
+    """Returns a view with axes of size 1 at the given positions of the result."""
+    tensor, given = as_tensor(x), to_ints(axis, "an axis")
+    ndim = tensor.ndim + len(given)
+    added = axis_indices(given, ndim)
+    pattern = tuple([None if position in added else "all" for position in range(ndim)])
+    return tensor._view(GETITEM, pattern=pattern, copy=False)
+
+
+def squeeze(x: Any, /, axis: Ints | None = None) -> Tensor:
+    """Returns a view without the given axes of size 1, or else without any."""
+    tensor = as_tensor(x)
+    single = [position for position, size in enumerate(tensor.shape) if size == 1]
+    dropped = single if axis is None else _axes(axis, tensor.ndim)
+    if not set(dropped) <= set(single):
+        raise InvalidArgumentError(f"squeeze: axis {axis} of {tensor.shape} is not of size 1")
+    return tensor[*(0 if axis in dropped else slice(None) for axis in range(tensor.ndim)), ...]
+
+
+def flip(x: Any, /, *, axis: Ints | None = None) -> Tensor:
+    """Returns a view that runs backward along `axis`, or else along all axes."""
+    tensor = as_tensor(x)
+    axes = range(tensor.ndim)
+    flipped = axes if axis is None else _axes(axis, tensor.ndim)
+    return tensor[*(slice(None, None, -1 if axis in flipped else 1) for axis in axes), ...]
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """Returns a view of each slice along `axis`."""
+    tensor = as_tensor(x)
+    axis = axis_index(to_int(axis, "an axis"), tensor.ndim)
+    before = (slice(None),) * axis
+    return tuple(tensor[*before, position] for position in range(tensor.shape[axis]))
+
+
+def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    """Returns the shape that `shapes` broadcast to. `None` is a size that isn't known."""
+    given = [shape if isinstance(shape, tuple | list) else (shape,) for shape in shapes]
+    if any(size is not None and to_int(size, "a size") < 0 for shape in given for size in shape):
+        raise InvalidArgumentError(f"broadcast_shapes: {shapes} has a negative size")
+    return broadcast(*given)
+
+
+def broadcast_to(x: Any, /, shape: Ints) -> Tensor:
+    """Returns a read-only view that repeats `x` to fill `shape`, and takes no memory."""
+    return as_tensor(x)._view(BROADCAST_TO, shape=to_ints(shape, "a size"))
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+    """Returns the tensors broadcast to one shape. Those that had to grow are read-only views."""
+    tensors = [as_tensor(x) for x in arrays]
+    shape: Any = broadcast(*(x.shape for x in tensors))
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
+
+
+def concat(arrays: Iterable[Any], /, *, axis: int | None = 0) -> Tensor:
+    """Joins tensors along an axis that they have, or with `axis=None`, end to end when flat."""
+    if axis is None:
+        return apply(CONCAT, *(as_tensor(x).ravel() for x in arrays), axis=0)
+    return apply(CONCAT, *arrays, axis=to_int(axis, "an axis"))
+
+
+def stack(arrays: Iterable[Any], /, *, axis: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    return apply(STACK, *arrays, axis=to_int(axis, "an axis"))
+
+
+def roll(x: Any, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
+    """Shifts elements along `axis`, or else through the flat tensor, wrapping around the end."""
+    tensor, shifts = as_tensor(x), to_ints(shift, "a shift")
+    if axis is None:
+        return apply(ROLL, tensor, sum(shifts), axes=None)
+    axes = to_ints(axis, "an axis")
+    if len(shifts) == 1:
+        shifts *= len(axes)
+    elif len(axes) == 1:
+        axes *= len(shifts)
+    return apply(ROLL, tensor, *shifts, axes=axes)
+
+
+def tile(x: Any, repetitions: Ints, /) -> Tensor:
+    """Repeats the whole of `x` along each axis, counted from the last."""
+    tensor, counts = as_tensor(x), to_ints(repetitions, "a count")
+    return apply(TILE, tensor, repetitions=(1,) * (tensor.ndim - len(counts)) + counts)
+
+
+def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
+    """Repeats each slice along `axis`, or else each element of the flat tensor.
+
+    `repeats` is one count for all, or a count for each. If it is a tensor, the call waits for it.
+    """
+    tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
+    axis = axis_index(0 if axis is None else to_int(axis, "an axis"), tensor.ndim)
+    counts = repeats if isinstance(repeats, Tensor) else to_array(repeats)
+    if counts.size == 0:
+        return apply(REPEAT, tensor, counts.astype(np.int64), axis=axis, total=0)
+    if counts.dtype.kind not in "iu":
+        raise InvalidTypeError(f"repeat: the counts must be integers, not {counts.dtype}")
+    total, least = counts.sum(), counts.min()
+    if least < 0:
+        raise InvalidArgumentError(f"repeat: the count {least} is negative")
+    if counts.size == 1 and counts.ndim <= 1:
+        return apply(REPEAT, tensor, int(total), axis=axis, total=int(total) * tensor.shape[axis])
+    return apply(REPEAT, tensor, counts, axis=axis, total=int(total))
+
+
+def pad(
+    x: Any, /, pad_width: Any, mode: PadMode = "constant", *, constant_values: Any = 0
+) -> Tensor:
+    """Extends each axis at both ends, as NumPy's `pad` does.
+
+    `pad_width` and `constant_values` are one number, one `(before, after)` pair, or a pair for
+    each axis. The modes other than "constant" take the new values from `x`: its edge, its mirror
+    image without or with the edge, or its other end.
+    """
+    tensor = as_tensor(x)
+    widths = tuple(to_ints(pair, "a width") for pair in _pairs(pad_width, tensor.ndim))
+    if isinstance(constant_values, Tensor) or np.ndim(constant_values) == 0:
+        if mode != "constant" and (isinstance(constant_values, Tensor) or constant_values != 0):
+            raise InvalidArgumentError(f"pad: the mode {mode!r} takes no constant_values")
+        check_storable(constant_values, tensor.dtype)
+        return apply(PAD, tensor, constant_values, widths=widths, mode=mode)
+    for axis, fills in enumerate(_pairs(constant_values, tensor.ndim)):
+        before, after = widths[axis]
+        for pair, fill in zip(((before, 0), (0, after)), fills, strict=True):
+            one_side = [pair if other == axis else (0, 0) for other in range(tensor.ndim)]
+            tensor = pad(tensor, one_side, mode, constant_values=fill)
+    return tensor
+
+
+def _pairs(values: Any, ndim: int) -> list[list[Any]]:
+    array = to_array(values)
+    if array.size == 0 == ndim:
+        return []
+    try:
+        pairs: list[list[Any]] = np.broadcast_to(array, (ndim, 2)).tolist()
+    except ValueError:
+        raise InvalidArgumentError(f"pad: {values} is not a pair for each of {ndim} axes") from None
+    return pairs

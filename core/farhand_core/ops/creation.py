@@ -1,0 +1,151 @@
+"""Ops that make a tensor from a few numbers, so that no data has to travel."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from farhand_core.dtypes import Array, DType, Scalar
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.operands import check_assignable, check_castable, check_python_ints
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.specs import TensorSpec
+
+
+def _full_infer(fill: TensorSpec, *, shape: tuple[int, ...], dtype: DType) -> TensorSpec:
+    result = TensorSpec(map(operator.index, shape), dtype)
+    check_assignable(fill, shape, result.dtype)
+    return result
+
+
+def _full(xp: Namespace, fill: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
+    if isinstance(fill, int) and fill == 0:
+        return xp.zeros(shape, dtype=dtype)  # pages that are never touched cost nothing
+    result = xp.empty(shape, dtype=dtype)
+    result[...] = fill
+    return result
+
+
+FULL = register(
+    OpDef(
+        name="full",
+        infer=_full_infer,
+        kernel=_full,
+        vjp=[Pullback(lambda xp, g, out, fill, **attrs: g)],
+        linear=True,
+    )
+)
+
+
+def arange_length(start: float, stop: float, step: float) -> int:
+    """Returns how many values NumPy's `arange` gives."""
+    if step == 0:
+        raise InvalidArgumentError("arange: the step can't be zero")
+    steps = (stop - start) / step
+    if not math.isfinite(steps):
+        raise InvalidArgumentError(f"arange: can't count from {start} to {stop} by {step}")
+    if steps == 0 and stop != start:  # the quotient underflowed, and kept only its sign
+        return int(math.copysign(1, steps) > 0)
+    return max(math.ceil(steps), 0)
+
+
+def _arange_infer(*bounds: TensorSpec, length: int, dtype: DType) -> TensorSpec:
+    if len(bounds) != 3 or any(bound.weak not in (int, float) for bound in bounds):
+        raise InvalidTypeError(f"needs three real Python numbers, not {bounds}")
+    if dtype.kind == "b" and length > 2:
+        raise InvalidTypeError(f"bool has two values, not {length}")
+    return TensorSpec((operator.index(length),), dtype)
+
+
+def _arange(
+    xp: Namespace, start: float, stop: float, step: float, *, length: int, dtype: DType
+) -> Any:
+    # The memory limit was checked against `length`, so the bounds must not ask for more.
+    if arange_length(start, stop, step) != length:
+        raise InvalidArgumentError(f"{start} to {stop} by {step} doesn't give {length} values")
+    return xp.arange(start, stop, step, dtype=dtype)
+
+
+ARANGE = register(OpDef(name="arange", infer=_arange_infer, kernel=_arange, vjp=[None] * 3))
+
+
+def _linspace_infer(
+    start: TensorSpec, stop: TensorSpec, *, num: int, endpoint: bool, dtype: DType
+) -> TensorSpec:
+    for bound in start, stop:
+        if bound.ndim:
+            raise InvalidArgumentError(f"each bound is one number, not of shape {bound.shape}")
+        check_castable(bound.dtype, dtype)
+    return TensorSpec((operator.index(num),), dtype)
+
+
+def _linspace(xp: Namespace, *bounds: Any, num: int, endpoint: bool, dtype: DType) -> Any:
+    start, stop = (xp.asarray(bound, dtype=_widest(bound)) for bound in bounds)
+    return xp.linspace(start, stop, num, endpoint=endpoint, dtype=dtype)
+
+
+def _widest(bound: Array | Scalar) -> type:
+    kind = bound.dtype.kind if hasattr(bound, "dtype") else None
+    return complex if kind == "c" or isinstance(bound, complex) else float
+
+
+def _linspace_pullback(start: int, stop: int) -> Pullback:
+    return Pullback(
+        lambda xp, g, out, *bounds, **attrs: g * xp.apply_op("linspace", start, stop, **attrs)
+    )
+
+
+LINSPACE = register(
+    OpDef(
+        name="linspace",
+        infer=_linspace_infer,
+        kernel=_linspace,
+        vjp=[_linspace_pullback(1, 0), _linspace_pullback(0, 1)],
+        linear=True,
+    )
+)
+
+
+def _eye_infer(k: TensorSpec, *, rows: int, columns: int, dtype: DType) -> TensorSpec:
+    check_python_ints(k)
+    return TensorSpec(map(operator.index, (rows, columns)), dtype)
+
+
+EYE = register(
+    OpDef(
+        name="eye",
+        infer=_eye_infer,
+        kernel=lambda xp, k, *, rows, columns, dtype: xp.eye(rows, columns, k, dtype=dtype),
+        vjp=[None],
+    )
+)
+
+
+def _triangle_infer(x: TensorSpec, k: TensorSpec) -> TensorSpec:
+    check_python_ints(k)
+    if x.ndim < 2:
+        raise InvalidArgumentError(f"needs a matrix or a stack of them, not the shape {x.shape}")
+    return x
+
+
+def _triangle(name: str) -> OpDef:
+    def kernel(xp: Namespace, x: Array, k: int) -> Any:
+        if x.size == 0:  # NumPy would still build a mask as large as one matrix
+            return x.copy()
+        reach = max(x.shape[-2:])
+        return getattr(xp, name)(x, min(max(k, -reach), reach))
+
+    return register(
+        OpDef(
+            name=name,
+            infer=_triangle_infer,
+            kernel=kernel,
+            vjp=[Pullback(lambda xp, g, out, x, k: xp.apply_op(name, g, k)), None],
+            linear=True,
+        )
+    )
+
+
+TRIL = _triangle("tril")
+TRIU = _triangle("triu")

@@ -1,0 +1,279 @@
+"""Indexing with integer arrays and masks: `gather` reads and `scatter` writes.
+
+They take the patterns of `views`, where "index" now stands for a Python int, a tensor of
+integers or a mask. A mask covers as many axes as it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from farhand_core.dtypes import Array, bfloat16, float16
+from farhand_core.errors import InvalidArgumentError, OutOfRangeError
+from farhand_core.ops.operands import (
+    axis_index,
+    broadcast,
+    check_assignable,
+    check_integers,
+    check_python_ints,
+    check_tensor,
+)
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.views import (
+    Path,
+    Pattern,
+    entry_size,
+    numpy_key,
+    path_operands,
+    spec_at,
+    view_at,
+)
+from farhand_core.specs import TensorSpec
+
+
+def _selected_shape(
+    x: TensorSpec, pattern: Pattern, indices: Sequence[TensorSpec]
+) -> tuple[int | None, ...]:
+    """Returns the shape of `x[key]`. Only a mask's values can tell how much it selects."""
+    check_tensor(x)
+    if len(indices) != sum(entry not in (None, "all", "gap") for entry in pattern):
+        raise InvalidArgumentError(f"{len(indices)} indices don't fit the pattern {pattern}")
+    remaining = iter(indices)
+    sizes = list(x.shape)
+    kept: list[int | None] = []
+    index_shapes = []
+    place = 0
+    for number, entry in enumerate(pattern):
+        if entry is None:
+            kept.append(1)
+        elif entry == "index":
+            # The indices' axes go where the indices stand, or in front if something parts them.
+            if not index_shapes:
+                place = len(kept)
+            elif pattern[number - 1] != "index":
+                place = 0
+            index_shapes.append(_index_shape(next(remaining), sizes, x))
+        elif entry != "gap":
+            if entry != "all":
+                check_python_ints(next(remaining))
+            kept.append(entry_size(entry, *_take_axes(sizes, 1, x)))
+    try:
+        selected = broadcast(*index_shapes)
+    except InvalidArgumentError as error:
+        raise OutOfRangeError(f"as indices, {error}") from None
+    return (*kept[:place], *selected, *kept[place:], *sizes)
+
+
+def _take_axes(sizes: list[int], count: int, x: TensorSpec) -> tuple[int, ...]:
+    if count > len(sizes):
+        raise OutOfRangeError(f"there are too many indices for the shape {x.shape}")
+    return tuple(sizes.pop(0) for _ in range(count))
+
+
+def _index_shape(index: TensorSpec, sizes: list[int], x: TensorSpec) -> tuple[int | None, ...]:
+    """Takes the axes that `index` covers off `sizes`, and returns the shape of what it selects."""
+    if index.dtype.kind in "iu":
+        _take_axes(sizes, 1, x)
+        return index.shape
+    if index.dtype.kind != "b":
+        raise OutOfRangeError(f"indices must be integers or booleans, not {index.dtype}")
+    covered = _take_axes(sizes, index.ndim, x)
+    # NumPy lets an axis of size 0 in a mask stand for any size.
+    if any(size not in (0, wanted) for size, wanted in zip(index.shape, covered, strict=True)):
+        raise OutOfRangeError(f"a mask of shape {index.shape} doesn't match the sizes {covered}")
+    return (None if index.size else 0,)
+
+
+def _gather(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> Array:
+    selected: Array = x[numpy_key(pattern, indices)]
+    return selected
+
+
+def _gather_vjp(xp: Namespace, g: Any, out: Any, x: Any, *indices: Any, pattern: Pattern) -> Any:
+    return scatter_into_zeros(xp, x.shape, g, indices, pattern)
+
+
+def scatter_into_zeros(
+    xp: Namespace, shape: tuple[int, ...], g: Any, indices: Sequence[Any], pattern: Pattern
+) -> Any:
+    """Returns the gradient of a tensor of `shape`, given that of what was gathered from it."""
+    zeros = xp.zeros(shape, dtype=g.dtype)
+    return xp.apply_op("scatter", zeros, g, *indices, path=(), pattern=pattern, accumulate=True)
+
+
+def _first_only(rule: Any) -> Any:
+    """Returns the `vjp` of an op that varies with its first operand, and reads the others."""
+    return lambda position, count: None if position else Pullback(rule, tuple(range(1, count)))
+
+
+GATHER = register(
+    OpDef(
+        name="gather",
+        infer=lambda x, *indices, pattern: TensorSpec(
+            _selected_shape(x, pattern, indices), x.dtype
+        ),
+        kernel=_gather,
+        vjp=_first_only(_gather_vjp),
+        linear=True,
+    )
+)
+
+
+def _scatter_infer(
+    x: TensorSpec,
+    value: TensorSpec,
+    *operands: TensorSpec,
+    path: Path,
+    pattern: Pattern,
+    accumulate: bool,
+) -> TensorSpec:
+    split = path_operands(path)
+    target = spec_at(path, x, operands[:split])
+    check_assignable(value, _selected_shape(target, pattern, operands[split:]), target.dtype)
+    return x
+
+
+def _scatter_in_place(
+    xp: Namespace,
+    x: Array,
+    value: Any,
+    *operands: Any,
+    path: Path,
+    pattern: Pattern,
+    accumulate: bool,
+) -> Array:
+    split = path_operands(path)
+    target = view_at(xp, path, x, operands[:split])
+    key = numpy_key(pattern, operands[split:])
+    value = xp.asarray(value, dtype=target.dtype)
+    while value.ndim and value.shape[0] == 1:
+        value = value[0, ...]
+    if accumulate and not _only_masks(operands[split:]):
+        xp.add.at(target, key, value)
+    elif accumulate:
+        target[key] += value
+    else:
+        target[key] = value
+    return x
+
+
+def _only_masks(indices: Sequence[Any]) -> bool:
+    """Tells whether `indices` are sure to select no element twice."""
+    return all(isinstance(index, int) or index.dtype.kind == "b" for index in indices)
+
+
+def _scatter_vjp(position: int, count: int) -> Pullback | None:
+    def kept(xp: Namespace, g: Any, out: Any, x: Any, value: Any, *rest: Any, **attrs: Any) -> Any:
+        return g if attrs["accumulate"] else xp.apply_op("scatter", g, 0, *rest, **attrs)
+
+    def written(
+        xp: Namespace, g: Any, out: Any, x: Any, value: Any, *rest: Any, **attrs: Any
+    ) -> Any:
+        return xp.apply_op("unscatter", g, *rest, shape=value.shape, **attrs)
+
+    return Pullback((kept, written)[position], tuple(range(2, count))) if position < 2 else None
+
+
+# `scatter(x, value, *positions, *indices)` writes `value` at the indices, within the part of `x`
+# that `path` and its positions lead to. Where indices repeat the last write stays, unless
+# `accumulate` is set, which adds each value to what is there.
+SCATTER = register(
+    OpDef(
+        name="scatter",
+        infer=_scatter_infer,
+        kernel=lambda xp, x, *rest, **attrs: _scatter_in_place(
+            xp, x.copy(order="C"), *rest, **attrs
+        ),
+        in_place=_scatter_in_place,
+        vjp=_scatter_vjp,
+        linear=True,
+    )
+)
+
+
+def _unscatter_infer(
+    g: TensorSpec, *operands: TensorSpec, shape: tuple[int, ...], **attrs: Any
+) -> TensorSpec:
+    value = TensorSpec(shape, spec_at(attrs["path"], g, operands).dtype)
+    _scatter_infer(g, value, *operands, **attrs)
+    return value
+
+
+def _unscatter(
+    xp: Namespace,
+    g: Array,
+    *operands: Any,
+    shape: tuple[int, ...],
+    path: Path,
+    pattern: Pattern,
+    accumulate: bool,
+) -> Array:
+    split = path_operands(path)
+    source = view_at(xp, path, g, operands[:split])
+    key = numpy_key(pattern, operands[split:])
+    selected = xp.asarray(source[key])
+    if not accumulate and not _only_masks(operands[split:]):
+        order = xp.arange(selected.size).reshape(selected.shape)
+        last_writer = xp.empty(source.shape, dtype=order.dtype)
+        last_writer[key] = order
+        selected = xp.where(last_writer[key] == order, selected, xp.zeros((), dtype=source.dtype))
+    padded = ((1,) * selected.ndim + shape)[len(shape) :]
+    stretched = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    wide = xp.float32 if source.dtype in (float16, bfloat16) else source.dtype
+    total: Array = xp.asarray(selected.sum(axis=stretched, dtype=wide), dtype=source.dtype)
+    return total.reshape(shape)
+
+
+def _unscatter_vjp(
+    xp: Namespace, g: Any, out: Any, x: Any, *operands: Any, shape: tuple[int, ...], **attrs: Any
+) -> Any:
+    return xp.apply_op("scatter", xp.zeros(x.shape, dtype=x.dtype), g, *operands, **attrs)
+
+
+# The gradient of the value that a `scatter` wrote. A gather and a sum would do, but with a mask
+# the shape between the two is unknown, and a backward pass must not wait to learn it.
+UNSCATTER = register(
+    OpDef(
+        name="unscatter",
+        infer=_unscatter_infer,
+        kernel=_unscatter,
+        vjp=_first_only(_unscatter_vjp),
+        linear=True,
+    )
+)
+
+
+def _along_infer(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec:
+    axis = axis_index(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise InvalidArgumentError(
+            f"indices of shape {indices.shape} need as many axes as the shape {x.shape}"
+        )
+    try:
+        check_integers(indices, "indices")
+        shape = broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
+    except (TypeError, ValueError) as error:
+        raise OutOfRangeError(str(error)) from None
+    return TensorSpec(shape, x.dtype)
+
+
+def _along_vjp(xp: Namespace, g: Any, out: Any, x: Any, indices: Any, *, axis: int) -> Any:
+    key = [
+        indices
+        if other == axis % x.ndim
+        else xp.reshape(xp.arange(size), (size,) + (1,) * (x.ndim - other - 1))
+        for other, size in enumerate(x.shape)
+    ]
+    return scatter_into_zeros(xp, x.shape, g, key, ("index",) * x.ndim)
+
+
+TAKE_ALONG_AXIS = register(
+    OpDef(
+        name="take_along_axis",
+        infer=_along_infer,
+        kernel=lambda xp, x, indices, *, axis: xp.take_along_axis(x, indices, axis),
+        vjp=_first_only(_along_vjp),
+        linear=True,
+    )
+)

@@ -1,0 +1,252 @@
+"""Ops that join, repeat, shift and pad tensors. Those that give views are in `views`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from farhand_core.dtypes import Array, DType
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.gathers import scatter_into_zeros
+from farhand_core.ops.operands import (
+    axis_index,
+    check_assignable,
+    check_integers,
+    check_python_ints,
+    check_tensor,
+    common_dtype,
+)
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.specs import TensorSpec
+
+Widths = tuple[tuple[int, int], ...]
+
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def _with_size(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _along(axis: int, entry: Any) -> tuple[Any, ...]:
+    return (*(slice(None),) * axis, entry)
+
+
+def _joined_dtype(parts: tuple[Any, ...]) -> DType:
+    """Returns the dtype of a join, where a Python scalar counts as a tensor of its own dtype."""
+    if not parts:
+        raise InvalidArgumentError("needs at least one tensor")
+    dtypes = {part.dtype for part in parts}
+    if len(dtypes) == 1:
+        dtype: DType = dtypes.pop()
+        return dtype
+    return common_dtype(*(TensorSpec((), dtype) for dtype in dtypes))
+
+
+def _concat_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
+    dtype = _joined_dtype(parts)
+    first = parts[0]
+    axis = axis_index(axis, first.ndim)
+    for part in parts:
+        if (
+            part.ndim != first.ndim
+            or _with_size(part.shape, axis, first.shape[axis]) != first.shape
+        ):
+            raise InvalidArgumentError(
+                f"the shapes {first.shape} and {part.shape} may differ only along axis {axis}"
+            )
+    return TensorSpec(_with_size(first.shape, axis, sum(x.shape[axis] for x in parts)), dtype)
+
+
+def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
+    return xp.concatenate(parts, axis=axis, dtype=_joined_dtype(parts), casting="unsafe")
+
+
+def _concat_vjp(position: int, count: int) -> Pullback:
+    def rule(xp: Namespace, g: Any, out: Any, *parts: Any, axis: int) -> Any:
+        start = sum(part.shape[axis] for part in parts[:position])
+        return g[_along(axis % g.ndim, slice(start, start + parts[position].shape[axis]))]
+
+    return Pullback(rule)
+
+
+CONCAT = register(
+    OpDef(name="concat", infer=_concat_infer, kernel=_concat, vjp=_concat_vjp, linear=True)
+)
+
+
+def _stack_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
+    dtype = _joined_dtype(parts)
+    shape = parts[0].shape
+    for part in parts:
+        if part.shape != shape:
+            raise InvalidArgumentError(f"needs equal shapes, not {shape} and {part.shape}")
+    axis = axis_index(axis, len(shape) + 1)
+    return TensorSpec((*shape[:axis], len(parts), *shape[axis:]), dtype)
+
+
+def _stack(xp: Namespace, *parts: Any, axis: int) -> Any:
+    arrays = tuple(map(xp.asarray, parts))
+    return xp.stack(arrays, axis=axis, dtype=_joined_dtype(arrays), casting="unsafe")
+
+
+def _stack_vjp(position: int, count: int) -> Pullback:
+    return Pullback(lambda xp, g, out, *parts, axis: g[_along(axis % g.ndim, position)])
+
+
+STACK = register(
+    OpDef(name="stack", infer=_stack_infer, kernel=_stack, vjp=_stack_vjp, linear=True)
+)
+
+
+def _roll_infer(x: TensorSpec, *shifts: TensorSpec, axes: tuple[int, ...] | None) -> TensorSpec:
+    check_tensor(x)
+    check_python_ints(*shifts)
+    if len(shifts) != (1 if axes is None else len(axes)):
+        raise InvalidArgumentError(f"{len(shifts)} shifts don't match the axes {axes}")
+    for axis in axes or ():
+        axis_index(axis, x.ndim)
+    return x
+
+
+def _roll(xp: Namespace, x: Array, *shifts: int, axes: tuple[int, ...] | None) -> Any:
+    return xp.roll(x, shifts, axes) if shifts else x.copy()
+
+
+def _roll_vjp(xp: Namespace, g: Any, out: Any, x: Any, *shifts: int, axes: Any) -> Any:
+    return xp.apply_op("roll", g, *(-shift for shift in shifts), axes=axes)
+
+
+ROLL = register(
+    OpDef(
+        name="roll",
+        infer=_roll_infer,
+        kernel=_roll,
+        vjp=lambda position, count: None if position else Pullback(_roll_vjp),
+        linear=True,
+    )
+)
+
+
+def _tile_infer(x: TensorSpec, *, repetitions: tuple[int, ...]) -> TensorSpec:
+    if len(repetitions) < x.ndim or any(count < 0 for count in repetitions):
+        raise InvalidArgumentError(f"can't tile the shape {x.shape} {repetitions} times")
+    shape = (1,) * (len(repetitions) - x.ndim) + x.shape
+    return TensorSpec(map(operator.mul, shape, repetitions), x.dtype)
+
+
+def _tile_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, repetitions: tuple[int, ...]) -> Any:
+    shape = (1,) * (len(repetitions) - x.ndim) + x.shape
+    tiles = xp.reshape(g, [size for pair in zip(repetitions, shape, strict=True) for size in pair])
+    return xp.reshape(xp.sum(tiles, axis=tuple(range(0, tiles.ndim, 2))), x.shape)
+
+
+TILE = register(
+    OpDef(
+        name="tile",
+        infer=_tile_infer,
+        kernel=lambda xp, x, *, repetitions: xp.tile(x, repetitions),
+        vjp=[Pullback(_tile_vjp)],
+        linear=True,
+    )
+)
+
+
+def _repeat_infer(x: TensorSpec, counts: TensorSpec, *, axis: int, total: int) -> TensorSpec:
+    axis = axis_index(axis, x.ndim)
+    check_integers(counts, "the counts")
+    if counts.shape not in ((), (1,), (x.shape[axis],)):
+        raise InvalidArgumentError(
+            f"counts of shape {counts.shape} don't match an axis of size {x.shape[axis]}"
+        )
+    return TensorSpec(_with_size(x.shape, axis, operator.index(total)), x.dtype)
+
+
+def _repeat(xp: Namespace, x: Array, counts: Any, *, axis: int, total: int) -> Any:
+    counts = xp.asarray(counts).astype(xp.int64)
+    # The memory limit was checked against `total`. Summing as floats can't wrap around.
+    if xp.broadcast_to(counts, (x.shape[axis],)).sum(dtype=xp.float64) != total:
+        raise InvalidArgumentError(f"the counts don't add up to {total}")
+    return xp.repeat(x, int(counts) if counts.ndim == 0 else counts, axis=axis)
+
+
+def _repeat_vjp(
+    xp: Namespace, g: Any, out: Any, x: Any, counts: Any, *, axis: int, total: int
+) -> Any:
+    origins = xp.apply_op("repeat", xp.arange(x.shape[axis]), counts, axis=0, total=total)
+    return _summed_by_origin(xp, g, origins, axis % x.ndim, x.shape[axis])
+
+
+def _summed_by_origin(xp: Namespace, g: Any, origins: Any, axis: int, size: int) -> Any:
+    """Adds up the slices of `g` along `axis` that are copies of one slice of the operand."""
+    pattern: Any = ("all",) * axis + ("index",)
+    return scatter_into_zeros(xp, _with_size(g.shape, axis, size), g, [origins], pattern)
+
+
+REPEAT = register(
+    OpDef(
+        name="repeat",
+        infer=_repeat_infer,
+        kernel=_repeat,
+        vjp=[Pullback(_repeat_vjp, reads=(1,)), None],
+        linear=True,
+    )
+)
+
+
+def _pad_infer(x: TensorSpec, fill: TensorSpec, *, widths: Widths, mode: str) -> TensorSpec:
+    check_tensor(x)
+    check_assignable(fill, (), x.dtype)
+    if mode not in PAD_MODES:
+        raise InvalidArgumentError(f"the mode is one of {', '.join(PAD_MODES)}, not {mode!r}")
+    if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):
+        raise InvalidArgumentError(f"can't pad the shape {x.shape} by {widths}")
+    shape = []
+    for size, (before, after) in zip(x.shape, widths, strict=True):
+        if size == 0 and before + after > 0 and mode != "constant":
+            raise InvalidArgumentError(f"the mode {mode!r} can't extend an empty axis")
+        shape.append(before + size + after)
+    return TensorSpec(shape, x.dtype)
+
+
+def _interior(shape: tuple[int, ...], widths: Widths) -> tuple[slice, ...]:
+    pairs = zip(shape, widths, strict=True)
+    return tuple(slice(before, before + size) for size, (before, _) in pairs)
+
+
+def _pad(xp: Namespace, x: Array, fill: Any, *, widths: Widths, mode: str) -> Any:
+    if mode != "constant" and x.ndim:
+        return xp.pad(x, widths, mode=mode)
+    shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
+    padded = xp.empty(shape, dtype=x.dtype)
+    padded[...] = fill
+    padded[_interior(x.shape, widths)] = x
+    return padded
+
+
+def _pad_vjp(
+    xp: Namespace, g: Any, out: Any, x: Any, fill: Any, *, widths: Widths, mode: str
+) -> Any:
+    if mode == "constant":
+        return g[_interior(x.shape, widths)]
+    for axis, (size, pair) in enumerate(zip(x.shape, widths, strict=True)):
+        if any(pair):
+            origins = xp.apply_op("pad", xp.arange(size), 0, widths=(pair,), mode=mode)
+            g = _summed_by_origin(xp, g, origins, axis, size)
+    return g
+
+
+def _pad_fill_vjp(xp: Namespace, g: Any, out: Any, x: Any, fill: Any, **attrs: Any) -> Any:
+    border = xp.apply_op("pad", xp.zeros(x.shape, dtype=xp.bool), True, **attrs)
+    return xp.where(border, g, 0)
+
+
+PAD = register(
+    OpDef(
+        name="pad",
+        infer=_pad_infer,
+        kernel=_pad,
+        vjp=[Pullback(_pad_vjp), Pullback(_pad_fill_vjp)],
+        linear=True,
+    )
+)

@@ -1,0 +1,181 @@
+"""Ops that find, choose and count elements."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from farhand_core.dtypes import Array, bfloat16, bool_, float64, int64
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.operands import (
+    axis_index,
+    axis_indices,
+    broadcast,
+    check_castable,
+    check_integers,
+    common_dtype,
+)
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+
+def comparable(xp: Namespace, x: Any) -> Array:
+    """Returns `x` in a dtype that NumPy can order, which it can't always do for bfloat16."""
+    array: Array = xp.asarray(x)
+    return array.astype(xp.float32) if array.dtype == bfloat16 else array
+
+
+def _counts_spec(x: TensorSpec, axes: tuple[int, ...] | None, keepdims: bool) -> TensorSpec:
+    reduced = range(x.ndim) if axes is None else axis_indices(axes, x.ndim)
+    sizes = list(enumerate(x.shape))
+    if keepdims:
+        return TensorSpec([1 if axis in reduced else size for axis, size in sizes], int64)
+    return TensorSpec([size for axis, size in sizes if axis not in reduced], int64)
+
+
+def _position_of_extreme(name: str) -> OpDef:
+    def infer(x: TensorSpec, *, axis: int | None, keepdims: bool) -> TensorSpec:
+        if (x.size if axis is None else x.shape[axis_index(axis, x.ndim)]) == 0:
+            raise InvalidArgumentError(f"the shape {x.shape} leaves nothing to choose from")
+        return _counts_spec(x, None if axis is None else (axis,), keepdims)
+
+    def kernel(xp: Namespace, x: Array, *, axis: int | None, keepdims: bool) -> Any:
+        return getattr(comparable(xp, x), name)(axis=axis, keepdims=keepdims)
+
+    return register(OpDef(name=name, infer=infer, kernel=kernel, vjp=[None]))
+
+
+ARGMAX = _position_of_extreme("argmax")
+ARGMIN = _position_of_extreme("argmin")
+
+
+def _count_nonzero(xp: Namespace, x: Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> Any:
+    if axes is None and not keepdims:
+        return xp.count_nonzero(comparable(xp, x))
+    return (xp.asarray(x) != 0).sum(axis=axes, dtype=int64, keepdims=keepdims)
+
+
+COUNT_NONZERO = register(
+    OpDef(
+        name="count_nonzero",
+        infer=lambda x, *, axes, keepdims: _counts_spec(x, axes, keepdims),
+        kernel=_count_nonzero,
+        vjp=[None],
+    )
+)
+
+
+def _nonzero_infer(x: TensorSpec) -> tuple[TensorSpec, ...]:
+    if x.ndim == 0:
+        raise InvalidArgumentError("needs at least one axis, but the shape is ()")
+    return (TensorSpec((None,), int64),) * x.ndim
+
+
+NONZERO = register(
+    OpDef(
+        name="nonzero",
+        infer=_nonzero_infer,
+        kernel=lambda xp, x: xp.nonzero(comparable(xp, x)),
+        vjp=[None],
+    )
+)
+
+
+def _searchsorted_infer(
+    x: TensorSpec, values: TensorSpec, sorter: TensorSpec | None = None, *, side: str
+) -> TensorSpec:
+    if side not in ("left", "right"):
+        raise InvalidArgumentError(f"the side is 'left' or 'right', not {side!r}")
+    if x.ndim != 1:
+        raise InvalidArgumentError(f"searches a tensor with one axis, not the shape {x.shape}")
+    if sorter is not None:
+        check_integers(sorter, "the sorter")
+        if sorter.shape != x.shape:
+            raise InvalidArgumentError(f"a sorter of shape {sorter.shape} can't sort {x.shape}")
+    return TensorSpec(values.shape, int64)
+
+
+def _searchsorted(
+    xp: Namespace, x: Array, values: Any, sorter: Array | None = None, *, side: str
+) -> Any:
+    order = None if sorter is None else sorter.astype(int64, copy=False)
+    return xp.searchsorted(comparable(xp, x), comparable(xp, values), side=side, sorter=order)
+
+
+SEARCHSORTED = register(
+    OpDef(
+        name="searchsorted",
+        infer=_searchsorted_infer,
+        kernel=_searchsorted,
+        vjp=lambda position, count: None,
+    )
+)
+
+
+def _where_infer(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    return TensorSpec(broadcast(condition.shape, x1.shape, x2.shape), common_dtype(x1, x2))
+
+
+def _where(xp: Namespace, condition: Any, x1: Any, x2: Any) -> Any:
+    dtype = getattr(x1, "dtype", None)
+    if dtype is None or dtype is not getattr(x2, "dtype", None):
+        # Left to itself, NumPy's `where` wraps around a Python int that doesn't fit.
+        dtype = common_dtype(*map(_dtype_spec, (x1, x2)))
+        x1, x2 = xp.asarray(x1, dtype=dtype), xp.asarray(x2, dtype=dtype)
+    return xp.where(xp.asarray(condition, dtype=bool_), x1, x2)
+
+
+def _dtype_spec(x: Any) -> TensorSpec:
+    return SCALAR_SPECS.get(type(x)) or TensorSpec((), x.dtype)
+
+
+WHERE = register(
+    OpDef(
+        name="where",
+        infer=_where_infer,
+        kernel=_where,
+        vjp=[
+            None,
+            Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, g, 0), reads=(0,)),
+            Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, 0, g), reads=(0,)),
+        ],
+        linear=True,
+    )
+)
+
+
+def _bincount_infer(x: TensorSpec, weights: TensorSpec | None = None, *, length: int) -> TensorSpec:
+    if x.dtype != bool_:
+        check_integers(x, "the values")
+    if x.ndim != 1:
+        raise InvalidArgumentError(f"counts a tensor with one axis, not the shape {x.shape}")
+    if weights is not None:
+        check_castable(weights.dtype, float64)
+        if weights.shape != x.shape:
+            raise InvalidArgumentError(f"weights of shape {weights.shape} don't match {x.shape}")
+    return TensorSpec((operator.index(length),), int64 if weights is None else float64)
+
+
+def _bincount(xp: Namespace, x: Array, weights: Array | None = None, *, length: int) -> Any:
+    if x.size == 0:
+        return xp.zeros(length, dtype=int64 if weights is None else float64)
+    # The memory limit was checked against `length`, and NumPy would grow the result past it.
+    if int(x.max()) >= length:
+        raise InvalidArgumentError(f"the value {x.max()} is past the last of {length} bins")
+    weights = None if weights is None else weights.astype(float64, copy=False)
+    return xp.bincount(x.astype(int64, copy=False), weights, minlength=length)
+
+
+def _bincount_vjp(xp: Namespace, g: Any, out: Any, x: Any, weights: Any, *, length: int) -> Any:
+    return g[xp.astype(x, int64, copy=False)]
+
+
+BINCOUNT = register(
+    OpDef(
+        name="bincount",
+        infer=_bincount_infer,
+        kernel=_bincount,
+        vjp=lambda position, count: Pullback(_bincount_vjp, reads=(0,)) if position else None,
+        linear=True,
+    )
+)
