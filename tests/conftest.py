@@ -1,9 +1,92 @@
+"""Real clusters for tests, and the checks that no test leaks a process, thread or remote tensor."""
+
+import gc
+import os
+import threading
+
+import psutil
 import pytest
 
 import farhand as fh
+from tests.support import PS, W0, W1, wait_until
+
+# Threads that live as long as the process, by design.
+LASTING_THREADS = ("farhand-kernel", "tqdm_monitor")
 
 
-@pytest.fixture(params=["local"])
-def device(request):
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(tmp_path_factory):
+    """Keeps the developer's token and cluster out of the tests, and the tests' out of theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        for name in list(os.environ):
+            if name.startswith("FARHAND_") or name == "TF_CONFIG":
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks():
+    """Fixtures of a wider scope are set up before this one, so what they start doesn't count."""
+    threads, processes = _threads(), _processes()
+    yield
+    wait_until(lambda: not _threads() - threads, explain=lambda: _threads() - threads)
+    wait_until(lambda: not _processes() - processes, explain=lambda: _processes() - processes)
+
+
+def _threads():
+    return {t for t in threading.enumerate() if not t.name.startswith(LASTING_THREADS)}
+
+
+def _processes():
+    return set(psutil.Process().children())
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two workers and a ps, shared by all tests. A test that harms a worker starts its own."""
+    with fh.LocalCluster({"worker": 2, "ps": 1}) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def _module_session(cluster):
+    with fh.connect(cluster) as session:
+        session.devices()
+        yield session
+
+
+@pytest.fixture
+def session(_module_session, request):
+    """The default session. The test fails if it leaves a tensor, or an unread error, behind."""
+    session = _module_session
+    before = _live_tensors(session)
+    yield session
+    fh.set_default_device(None)
+    session.copy_policy = "silent"
+    session.sync()
+    if not request.node.stash.get(FAILED, False) and _live_tensors(session) > before:
+        gc.collect()
+        wait_until(lambda: _live_tensors(session) <= before, 5, explain=lambda: "tensors leaked")
+
+
+def _live_tensors(session):
+    return sum(session.stats(task).live_tensors for task in (W0, W1, PS))
+
+
+@pytest.fixture(params=["local", "remote"])
+def device(request, session):
     """Runs a test with the local device as the default, and again with a worker."""
-    yield fh.asarray(0).device
+    fh.set_default_device(W0 if request.param == "remote" else None)
+    return fh.asarray(0).device
+
+
+FAILED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Notes a failure, whose traceback keeps the test's tensors alive."""
+    if call.excinfo is not None:
+        item.stash[FAILED] = True
+    return (yield)

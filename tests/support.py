@@ -12,13 +12,16 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 W0 = "/job:worker/task:0"
 W1 = "/job:worker/task:1"
+PS = "/job:ps/task:0"
 
 
-def wait_until(predicate, timeout=20.0):
+def wait_until(predicate, timeout=20.0, explain=None):
     """Returns the first true value of `predicate()`, or fails at the deadline."""
     deadline = time.monotonic() + timeout
     while not (value := predicate()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {predicate}"
+        assert time.monotonic() < deadline, (
+            f"after {timeout} s: {explain() if explain else predicate}"
+        )
         time.sleep(0.01)
     return value
 

@@ -3,7 +3,13 @@
 from farhand import errors
 from farhand._creation import asarray
 from farhand._device import Device, TensorHandle
+from farhand._connect import connect
 from farhand._fetch import fetch
+from farhand._local_cluster import LocalCluster
+from farhand._manager import ImmediateExecutionDistributedManager
+from farhand._session import Session
+from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.tls import TLS
 from farhand._names_arrays import *
 from farhand._names_autodiff import *
 from farhand._names_maths import *

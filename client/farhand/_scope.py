@@ -26,8 +26,6 @@ One that holds on to the first operand must pass `donate` on as false.
 class DeviceSource(Protocol):
     """An open session, as placement sees it."""
 
-    copy_policy: CopyPolicy
-
     def _resolve(self, name: DeviceName) -> Device: ...
 
 
@@ -120,6 +118,11 @@ def forget(session: DeviceSource) -> None:
     """Takes a session that is closing out of the defaults."""
     if session in sessions:
         sessions.remove(session)
+    clear_default_device(session)
+
+
+def clear_default_device(session: DeviceSource) -> None:
+    """Makes the local device the default again, if the default is one of this session's."""
     if _default._owner is session:
         set_default_device(None)
 

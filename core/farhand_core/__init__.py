@@ -1,1 +1,7 @@
 """What clients and daemons share: names, dtypes, errors, ops and transport."""
+
+import os
+
+# gRPC reads this as it loads. Left alone, it logs every broken connection and every fork, all of
+# which Farhand either mends or reports as an error.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")

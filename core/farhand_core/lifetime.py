@@ -1,12 +1,40 @@
-"""When a daemon stops: on a signal, or when the process that launched it is gone."""
+"""A daemon's life as a process: how a launcher starts it, and when it stops."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import math
 import os
+import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from farhand_core.addresses import Address
+from farhand_core.errors import FarhandError
+from farhand_core.tls import TLS
+
+Config = TypeVar("Config")
+Item = TypeVar("Item")
+
+_SIGNAL_POLL = 0.1
+
+
+def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item:
+    """Takes the next item. Unlike a bare `get`, this notices a signal that any thread caught.
+
+    Raises `queue.Empty` once `time.monotonic()` passes `deadline`.
+    """
+    while True:
+        try:
+            return items.get(timeout=_SIGNAL_POLL)
+        except queue.Empty:
+            if time.monotonic() >= deadline:
+                raise
 
 
 def on_stop_signal(stop: Callable[[], None]) -> None:
@@ -24,3 +52,38 @@ def end_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, name="farhand-lifeline", daemon=True).start()
+
+
+def serve_for_launcher(
+    configure: Callable[..., Config], serve: Callable[[Config, Callable[[Address], None]], None]
+) -> NoReturn:
+    """Runs a daemon whose settings come as a line of JSON, and which ends with its parent.
+
+    The one line of standard output is the address, once it is ready, or else why it failed.
+    """
+    report = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # plugins may print
+    fields: dict[str, Any] = json.loads(sys.stdin.readline() or sys.exit())
+    for name, value in fields.items():
+        if name.endswith("tls") and value is not None:
+            fields[name] = TLS(**value)
+    end_with_parent()
+    try:
+        serve(configure(**fields), lambda address: _tell(report, address=str(address)))
+    except FarhandError as error:
+        _tell(report, kind=type(error).__name__, message=str(error))
+        leave(1)
+    leave(0)
+
+
+def leave(status: int) -> NoReturn:
+    """Ends a daemon at once. An orderly exit would wait for, or trip over, a running kernel."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+def _tell(report: Any, **fields: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps(fields), file=report)

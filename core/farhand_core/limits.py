@@ -14,3 +14,6 @@ MAX_TEMPLATES = 65_536
 
 MAX_SESSIONS = 256
 """Sessions on one worker, unless `--max-sessions` says otherwise."""
+
+MAX_QUEUED_BYTES = 256 << 20
+"""Batches that one session has sent and a worker has not run. Clients stay far below it."""

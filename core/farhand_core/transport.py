@@ -13,11 +13,16 @@ from farhand_core import auth
 from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError, InvalidArgumentError, UnavailableError
 from farhand_core.limits import MAX_MESSAGE_BYTES
+from farhand_core.stream import Break
 from farhand_core.tls import TLS, channel_credentials, server_credentials
 
 DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 
+RETRY_PAUSE = 0.02
+
 Options = list[tuple[str, int | str]]
+
+_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Dialer:
             ("grpc.max_reconnect_backoff_ms", 500),
             ("grpc.dns_min_time_between_resolutions_ms", 500),
             # Despite its name, this is the time allowed for one connection attempt.
-            ("grpc.min_reconnect_backoff_ms", _ms(self.heartbeat_timeout)),
+            ("grpc.min_reconnect_backoff_ms", _ms(self.heartbeat_timeout / 2)),
         ]
         if self.tls and self.tls.server_name:
             options.append(("grpc.ssl_target_name_override", self.tls.server_name))
@@ -121,14 +126,17 @@ def explain(error: grpc.RpcError, address: Address) -> FarhandError:
     return UnavailableError(f"can't reach {address}: {_reason(error)}")
 
 
-def was_refused(error: grpc.RpcError) -> bool:
-    """Tells whether the host answered that nothing listens on the port."""
-    return "connection refused" in _reason(error).lower()
+def classify(error: grpc.RpcError) -> Break:
+    """Tells how a call's connection ended. gRPC gives one code for all three, so this reads text."""
+    reason = _reason(error).lower()
+    if "connection refused" in reason:
+        return Break.REFUSED
+    return Break.SILENT if re.search(r"time(d )?out", reason) else Break.CUT
 
 
-def went_silent(error: grpc.RpcError) -> bool:
-    """Tells whether the call ended because pings went unanswered."""
-    return re.search(r"time(d )?out", _reason(error).lower()) is not None
+def is_transient(error: grpc.RpcError) -> bool:
+    """Tells whether the same call might succeed on a new connection."""
+    return error.code() in _TRANSIENT
 
 
 def _reason(error: grpc.RpcError) -> str:

@@ -1,0 +1,103 @@
+"""`connect`: from a description of a cluster to a session."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from farhand._local_cluster import LocalCluster
+from farhand._manager import CONNECT_TIMEOUT, SpecLike, as_spec
+from farhand._scope import CopyPolicy
+from farhand._session import Session
+from farhand_coordination.agent import Agent
+from farhand_coordination.members import Member
+from farhand_core import tls as tls_settings
+from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.names import TaskName
+from farhand_core.tls import TLS
+from farhand_core.transport import Dialer, check_seconds
+
+_SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
+
+
+def connect(
+    target: LocalCluster | SpecLike | None = None,
+    *,
+    token: str | None = None,
+    tls: TLS | None = None,
+    timeout: float = CONNECT_TIMEOUT,
+    keep_alive_secs: float = 60.0,
+    heartbeat_timeout: float | None = None,
+    task: str | None = None,
+    copy_policy: CopyPolicy = "silent",
+    synchronous: bool | None = None,
+) -> Session:
+    """Opens a session, which is the process's default until it is closed.
+
+    Args:
+        target: A `LocalCluster`, a coordinator's "host:port", or a `ClusterSpec`, its dict or its
+            file. By default, `FARHAND_COORDINATOR`, or else `TF_CONFIG`.
+        token: By default `FARHAND_TOKEN`, or for loopback addresses the user's own.
+        tls: By default, what the `FARHAND_TLS_*` variables say.
+        timeout: How long to wait for the coordinator, or for a spec's workers, to come up.
+        keep_alive_secs: How long workers keep this session's tensors while it is out of reach.
+        heartbeat_timeout: How long a worker may be silent before it is lost. By default the
+            coordinator's setting, or else 10 seconds.
+        task: A name under which this process joins the cluster, for barriers and the like.
+        copy_policy: See `Session.copy_policy`.
+        synchronous: Whether each op waits and raises at its own line, for debugging.
+            By default, whether `FARHAND_SYNCHRONOUS` is 1.
+    """
+    check_seconds("timeout", timeout)
+    check_seconds("keep_alive_secs", keep_alive_secs)
+    if not isinstance(tls, TLS | None):
+        raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
+    if isinstance(target, LocalCluster):
+        target, token, tls = target.address, token or target.token, tls or target._tls
+    else:
+        tls = tls or tls_settings.from_environment()
+    where = _locate(target)
+    dialer = Dialer(token, tls)
+    if heartbeat_timeout is not None:
+        dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
+    if synchronous is None:
+        synchronous = os.environ.get("FARHAND_SYNCHRONOUS") == "1"
+
+    with contextlib.ExitStack() as on_failure:
+        agent = None
+        if isinstance(where, str):
+            member = None if task is None else Member(TaskName.parse(task))
+            agent = on_failure.enter_context(Agent(where, dialer, member=member))
+            agent.start(timeout)
+            if heartbeat_timeout is None:
+                dialer = Dialer(token, tls, agent.heartbeat_timeout)
+        elif task is not None:
+            raise InvalidArgumentError("task= joins through a coordinator, and a spec has none")
+        session = Session(
+            agent,
+            dialer,
+            keep_alive_secs=keep_alive_secs,
+            copy_policy=copy_policy,
+            synchronous=synchronous,
+        )
+        on_failure.push(session)
+        if isinstance(where, ClusterSpec):
+            session.manager.set_or_update_server_def(where, timeout=timeout)
+        on_failure.pop_all()
+    return session
+
+
+def _locate(target: SpecLike | None) -> str | ClusterSpec:
+    """Returns a coordinator's address, or a spec."""
+    if target is None:
+        found = os.environ.get("FARHAND_COORDINATOR") or ClusterSpec.from_environment()
+        if found is None:
+            raise InvalidArgumentError(
+                "connect() needs a cluster: pass a LocalCluster, a coordinator's 'host:port' or "
+                "a spec, or set FARHAND_COORDINATOR or TF_CONFIG"
+            )
+        return found
+    if isinstance(target, str) and not target.lower().endswith(_SPEC_SUFFIXES):
+        return as_spec(target) if os.path.isfile(target) else target
+    return as_spec(target)

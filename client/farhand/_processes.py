@@ -1,0 +1,121 @@
+"""Daemons as child processes that can't outlive this one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import selectors
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from farhand_core.addresses import Address
+from farhand_core.errors import DeadlineExceededError, UnavailableError, from_proto
+from farhand_protos.v1 import common_pb2
+
+_START_SECONDS = 120.0
+_STOP_SECONDS = 3.0
+_POLL = 0.1
+
+_daemons: weakref.WeakSet[Daemon] = weakref.WeakSet()
+
+
+class Daemon:
+    """Runs a module that calls `lifetime.serve_for_launcher`.
+
+    The daemon stops when its standard input closes, which even a parent that is killed can't fail
+    to do. It has a process session of its own, so Ctrl-C in a terminal or notebook leaves it be.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        settings: Mapping[str, Any],
+        name: str,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name = name
+        # -P keeps files in the current folder from shadowing the standard library.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env={**os.environ, **(environment or {})},
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._input: Any = self._process.stdin
+        self._output: Any = self._process.stdout
+        _daemons.add(self)
+        self._input.write(json.dumps(settings, default=os.fspath).encode() + b"\n")
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._close_pipes()
+
+    def _close_pipes(self) -> None:
+        self._input.close()
+        self._output.close()
+
+    def _read_report(self) -> Address:
+        line = self._output.readline()
+        if not line:
+            raise UnavailableError(
+                f"{self.name} exited with status {self._process.wait()} at start"
+            )
+        report = json.loads(line)
+        if "address" not in report:
+            message = f"{self.name} didn't start: {report['message']}"
+            raise from_proto(common_pb2.Error(kind=report["kind"], message=message))
+        return Address.parse(report["address"])
+
+
+def wait_until_ready(daemons: Iterable[Daemon]) -> dict[Daemon, Address]:
+    """Returns where each daemon listens, or raises as soon as any of them fails."""
+    deadline = time.monotonic() + _START_SECONDS
+    addresses = {}
+    with selectors.DefaultSelector() as starting:
+        for daemon in daemons:
+            starting.register(daemon._output, selectors.EVENT_READ, daemon)
+        while pending := starting.get_map():
+            if time.monotonic() > deadline:
+                names = ", ".join(key.data.name for key in pending.values())
+                raise DeadlineExceededError(f"{names} didn't start within {_START_SECONDS:g} s")
+            for key, _ in starting.select(_POLL):
+                starting.unregister(key.fileobj)
+                addresses[key.data] = key.data._read_report()
+    return addresses
+
+
+def stop(daemons: Iterable[Daemon]) -> None:
+    """Asks the daemons to stop, and kills those that are frozen or too busy to."""
+    daemons = list(daemons)
+    for daemon in daemons:
+        daemon._process.terminate()
+    deadline = time.monotonic() + _STOP_SECONDS
+    try:
+        for daemon in daemons:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                daemon._process.wait(max(0.0, deadline - time.monotonic()))
+    finally:
+        for daemon in daemons:
+            daemon.kill()
+
+
+def _let_go_after_fork() -> None:
+    """Keeps a forked child from holding the daemons' lifelines open."""
+    for daemon in _daemons:
+        daemon._close_pipes()
+
+
+os.register_at_fork(after_in_child=_let_go_after_fork)

@@ -1,0 +1,1 @@
+"""Devices on other machines: the client's end of the worker protocol."""

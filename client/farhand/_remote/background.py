@@ -1,0 +1,35 @@
+"""Blocking gRPC calls run on threads of their own.
+
+A `KeyboardInterrupt` that lands inside grpcio's Python code can leave one of its locks held.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from farhand_core.lifetime import wait_for
+
+Result = TypeVar("Result")
+
+
+def start(work: Callable[[], Result]) -> Callable[[], Result]:
+    """Starts `work`. Returns a function that waits for its result, or raises what it raised."""
+    outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put((work(), None))
+        except Exception as error:
+            outcome.put((None, error))
+
+    def wait() -> Result:
+        result, error = wait_for(outcome)
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    threading.Thread(target=run, name="farhand-background", daemon=True).start()
+    return wait

@@ -1,0 +1,97 @@
+"""The work that waits to go to one worker, and when it leaves."""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+from farhand_core.stream import Outbox
+from farhand_core.wire import COMMAND
+from farhand_protos.v1 import worker_pb2 as pb
+
+BATCH_WORDS = 6144  # about a thousand ops
+BATCH_BYTES = 1 << 20
+WINDOW_WORDS = 32 * BATCH_WORDS
+WINDOW_BYTES = 32 * BATCH_BYTES
+
+_IDLE_BATCHES = 2  # while fewer are unexecuted, the worker may be about to run dry
+
+
+class Sealed(NamedTuple):
+    batch: pb.Batch
+    nbytes: int
+    pins: list[object]  # kept alive until the batch has run
+
+
+class Batches:
+    """Instructions gather in `code` until they are sealed, and are then kept until they have run.
+
+    Ops and releases extend `code` without the lock. One `+=` or `append` on a list is atomic, so
+    neither another thread nor Ctrl-C can split an instruction.
+    """
+
+    def __init__(self) -> None:
+        self.code: list[int] = []
+        self._lock = threading.Lock()
+        self._commands: list[pb.Command] = []
+        self._pins: list[object] = []
+        self._nbytes = 0
+        self._urgent = False
+        self._outbox: Outbox[Sealed] = Outbox()
+        self._sent_words = 0
+        self._sent_bytes = 0
+
+    def add_command(self, command: pb.Command, *, urgent: bool, nbytes: int, pin: object) -> None:
+        with self._lock:
+            self._pins.append(pin)
+            self._commands.append(command)
+            self._nbytes += nbytes
+            self._urgent |= urgent
+            self.code += (COMMAND, len(self._commands) - 1)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.code) >= BATCH_WORDS or self._nbytes >= BATCH_BYTES
+
+    @property
+    def has_room(self) -> bool:
+        """Tells whether a submitter may go on, or must wait for the sender or the worker."""
+        in_window = self._sent_words < WINDOW_WORDS and self._sent_bytes < WINDOW_BYTES
+        return in_window and not self.is_full
+
+    @property
+    def is_due(self) -> bool:
+        """Tells whether what has gathered should leave now, as opposed to growing."""
+        return len(self._outbox) < _IDLE_BATCHES or self._urgent or self.is_full
+
+    def seal(self) -> None:
+        """Makes a numbered batch of what has gathered, if anything has."""
+        with self._lock:
+            count = len(self.code)
+            if not count:
+                return
+            number = self._outbox.last + 1
+            batch = pb.Batch(number=number, code=self.code[:count], commands=self._commands)
+            del self.code[:count]
+            self._outbox.add(Sealed(batch, self._nbytes, self._pins))
+            self._sent_words += count
+            self._sent_bytes += self._nbytes
+            self._commands, self._pins, self._nbytes, self._urgent = [], [], 0, False
+
+    def after(self, number: int) -> list[Sealed]:
+        with self._lock:
+            return self._outbox.after(number)
+
+    def executed(self, number: int) -> None:
+        with self._lock:
+            for sealed in self._outbox.acknowledge(number):
+                self._sent_words -= len(sealed.batch.code)
+                self._sent_bytes -= sealed.nbytes
+                sealed.pins.clear()
+
+    def discard(self) -> bool:
+        """Drops all that has not run. Tells whether there was more in it than releases."""
+        self.seal()
+        work = any(max(sealed.batch.code) >= 0 for sealed in self.after(0))
+        self.executed(self._outbox.last)
+        return work

@@ -1,0 +1,186 @@
+"""A session's links: at most one to each task, opened when first needed and again after a loss."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from queue import Empty
+
+from farhand._remote import probe
+from farhand._remote.device import RemoteDevice
+from farhand._remote.failures import Failures
+from farhand._remote.link import Link
+from farhand._remote.roster import Roster
+from farhand._scope import DeviceSource
+from farhand_coordination.members import Member
+from farhand_core.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    FarhandError,
+    InvalidArgumentError,
+    WorkerLostError,
+)
+from farhand_core.names import DeviceName, TaskName
+from farhand_core.transfers import Route
+from farhand_core.transport import Dialer
+from farhand_protos.v1 import worker_pb2 as pb
+
+_GOODBYE_SECONDS = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Connection:
+    """A link, the member that it was opened for, and the devices behind it."""
+
+    member: Member
+    link: Link
+    devices: list[RemoteDevice]
+
+
+class Connections:
+    def __init__(
+        self, owner: DeviceSource, dialer: Dialer, keep_alive_secs: float, *, synchronous: bool
+    ) -> None:
+        self.dialer = dialer
+        self.keep_alive_secs = keep_alive_secs
+        self.failures = Failures()
+        self.roster = Roster(None)
+        self.closed = False
+        self.owner = owner
+        self._synchronous = synchronous
+        self._latest: dict[TaskName, Connection] = {}  # a lost one stays until it is replaced
+        self._opening: dict[TaskName, threading.Lock] = {}
+        self._resolved: dict[DeviceName, RemoteDevice] = {}
+
+    def resolve(self, name: DeviceName) -> RemoteDevice:
+        device = self._resolved.get(name)
+        if device is None or device._retired:
+            devices = self.to(self.find(name)).devices
+            device = next((device for device in devices if name.matches(device._name)), None)
+            if device is None:
+                offered = ", ".join(map(str, devices))
+                raise InvalidArgumentError(f"no device matches {name}; that task has {offered}")
+            self._resolved[name] = device
+        return device
+
+    def find(self, name: DeviceName) -> TaskName:
+        self.check_open()
+        return self.roster.find(name)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise FailedPreconditionError("the session is closed")
+
+    def to(self, task: TaskName) -> Connection:
+        """Returns the live connection to `task`, opening one if need be."""
+        with self._opening.setdefault(task, threading.Lock()):
+            if (current := self.live().get(task)) is None:
+                current = self._reach(task)
+                self.adopt(current)
+            return current
+
+    def live(self) -> dict[TaskName, Connection]:
+        return {task: c for task, c in self._latest.copy().items() if c.link.failure is None}
+
+    def open(self, member: Member, lease: float, deadline: float = math.inf) -> Connection:
+        """Connects to a worker. The session doesn't use the connection until it adopts it."""
+        route = Route(str(member.task), probe.choose_address(member, self.dialer), self.dialer)
+        attach = pb.Attach(
+            session=secrets.token_hex(16),
+            task=route.task,
+            keep_alive_secs=lease,
+            heartbeat_timeout=self.dialer.heartbeat_timeout,
+        )
+        link = Link(route, attach, self.failures, synchronous=self._synchronous, on_end=self._ended)
+        link.open(deadline)
+        devices: list[RemoteDevice] = []
+        for info in link.info.devices:
+            name = DeviceName.parse(f"{member.task}/device:{info.name}")
+            RemoteDevice(name, self.owner, link, str(member.address), devices)
+        return Connection(member, link, devices)
+
+    def adopt(self, connection: Connection) -> None:
+        link, previous = connection.link, self._latest.get(connection.member.task)
+        self._latest[connection.member.task] = connection
+        if previous and previous.link.info.incarnation != link.info.incarnation:
+            previous.link.restarted()
+        if self.closed:
+            hang_up([connection], FailedPreconditionError("the session is closed"))
+        if link.failure is not None:  # it ended before `_ended` could find it
+            self._ended(link)
+
+    def drop(self, task: TaskName, error: FarhandError) -> None:
+        """Ends the connection to a task that is no longer in the session, or not as it was."""
+        if connection := self._latest.get(task):
+            hang_up([connection], error)
+            del self._latest[task]
+
+    def follow(self, members: Mapping[TaskName, Member]) -> None:
+        """Ends the links to processes that the coordinator says have been replaced."""
+        for task, connection in self._latest.copy().items():
+            # The coordinator's news can be older than the link's.
+            known = (connection.link.info.incarnation, connection.member.incarnation)
+            if self.roster.agent and task in members and members[task].incarnation not in known:
+                connection.link.restarted()
+
+    def drain(self, deadline: float = math.inf) -> None:
+        """Waits until every worker has run, or been lost with, all that was queued for it."""
+        waits = [(task, connection.link.sync()) for task, connection in self.live().items()]
+        for task, wait in waits:
+            try:
+                wait(deadline)
+            except Empty:
+                raise DeadlineExceededError(f"{task} is still at work", task=str(task)) from None
+
+    def close(self) -> None:
+        self.closed = True
+        hang_up(self._latest.copy().values(), FailedPreconditionError("the session is closed"))
+
+    def _reach(self, task: TaskName) -> Connection:
+        """Opens a connection, with a second try if the coordinator has news of the task."""
+        member = self.roster.members().get(task)
+        try:
+            return self._open_if_alive(task, member)
+        except (WorkerLostError, InvalidArgumentError):
+            self.roster.refresh()
+            if (latest := self.roster.members().get(task)) == member:
+                raise
+        return self._open_if_alive(task, latest)
+
+    def _open_if_alive(self, task: TaskName, member: Member | None) -> Connection:
+        if member is None:
+            raise WorkerLostError(f"{task} was removed from the cluster", task=str(task))
+        # A probe costs less than the timeout that a dead worker would, and finds one that thawed.
+        if not member.alive and not self.is_alive(member):
+            why = f": {member.error}" if member.error else ""
+            raise WorkerLostError(f"{task} is not running ({member.state}){why}", task=str(task))
+        return self.open(member, self.keep_alive_secs)
+
+    def is_alive(self, member: Member) -> bool:
+        address = probe.choose_address(member, self.dialer)
+        return probe.is_alive(address, self.dialer, str(member.task))
+
+    def _ended(self, link: Link) -> None:
+        """Retires a link's devices, and frees the workers that wait for copies from it."""
+        connections = list(self._latest.copy().values())
+        ended = [connection for connection in connections if connection.link is link]
+        for connection in ended:
+            for device in connection.devices:
+                device._retired = True
+        if ended and not self.closed:
+            news = pb.Command(peer_lost=pb.PeerLost(session=link.session, failure=link.failure))
+            for connection in self.live().values():
+                connection.link.submit(news, urgent=True)
+
+
+def hang_up(connections: Iterable[Connection], error: FarhandError) -> None:
+    links = [connection.link for connection in connections]
+    for link in links:
+        link.end(error)
+    deadline = time.monotonic() + _GOODBYE_SECONDS
+    for link in links:
+        link.join(deadline)

@@ -1,0 +1,162 @@
+"""A device of a worker, as one session sees it. Its `_execute` is the fast path."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from farhand._call_sites import call_site
+from farhand._device import Device, Operand, TensorHandle
+from farhand._remote import moves
+from farhand._remote.handles import Claim, RemoteHandle
+from farhand._remote.link import Link
+from farhand._scope import DeviceSource
+from farhand_core import wire
+from farhand_core.dtypes import Array
+from farhand_core.errors import LimitExceededError
+from farhand_core.limits import MAX_OPERANDS
+from farhand_core.names import DeviceName
+from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.wire import SCALAR_WRITERS
+from farhand_protos.v1 import worker_pb2 as pb
+
+_MAX_SIGNATURES = 4096
+_OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Call:
+    """What an op's signature decides, and so needs working out only once."""
+
+    template: Claim
+    results: TensorSpec | tuple[TensorSpec, ...]
+    only_result: TensorSpec | None  # set in the usual case: one result, of a known shape
+
+
+class RemoteDevice(Device):
+    """Belongs to one link, so to one process. A task that restarts gets new device objects."""
+
+    _is_remote = True
+
+    def __init__(
+        self,
+        name: DeviceName,
+        owner: DeviceSource,
+        link: Link,
+        peer_address: str,
+        siblings: list[RemoteDevice],
+    ) -> None:
+        """Adds itself to `siblings`, the worker's devices in the worker's order."""
+        super().__init__(name, owner)
+        self._source = owner
+        self._link = link
+        self._peer_address = peer_address
+        self._number = len(siblings)
+        siblings.append(self)
+        self._cpu = siblings[0]
+        self._code = link.batches.code
+        self._enqueue = self._code.append
+        self._calls: dict[tuple[Any, ...], _Call] = {}
+        self._templates: weakref.WeakValueDictionary[Any, Claim] = weakref.WeakValueDictionary()
+
+    def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
+        signature = [op, donate, *attrs.items()] if attrs else [op, donate]
+        words = [0, call_site(_OWN_FRAMES)]
+        for x in operands:
+            if type(x) is RemoteHandle:
+                signature.append(x.spec)
+                words.append(x.id)
+            else:
+                signature.append(SCALAR_SPECS[type(x)])
+                words += SCALAR_WRITERS[type(x)](x)
+        key = tuple(signature)
+        call = self._calls.get(key) or self._prepare(key, op, operands, attrs, donate)
+        words[0] = call.template.id
+        if call.only_result is None:
+            return self._execute_general(call, words)
+        result = RemoteHandle(self, call.only_result)
+        words.append(result.id)
+        code = self._code
+        code += words
+        if len(code) > self._link.mark:
+            self._link.attend()
+        return result
+
+    def _execute_general(self, call: _Call, words: list[int]) -> Any:
+        """Finishes `_execute` for an op with several results, or with shapes that values decide."""
+        specs = call.results if isinstance(call.results, tuple) else (call.results,)
+        results = tuple([RemoteHandle(self, spec) for spec in specs])
+        self._code.extend(words + [result.id for result in results])
+        self._link.attend()
+        if not all(spec.known for spec in specs):
+            for result, spec in zip(results, self._describe(results), strict=True):
+                result.spec = spec
+        return results if isinstance(call.results, tuple) else results[0]
+
+    def _prepare(
+        self, key: tuple[Any, ...], op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool
+    ) -> _Call:
+        """Infers the results of a new signature, and defines its template if that is new too."""
+        specs = key[len(key) - len(operands) :]
+        results = op.result_specs(specs, attrs)
+        count = len(results) if isinstance(results, tuple) else 1
+        if max(count, len(specs)) > MAX_OPERANDS:
+            raise LimitExceededError(
+                f"{op.name}: an op has at most {MAX_OPERANDS} operands or results"
+            )
+        kinds = tuple([wire.OPERAND_KINDS[spec.weak] for spec in specs])
+        template_key = op, donate, tuple(attrs.items()), kinds, count
+        template = self._templates.get(template_key)
+        if template is None:
+            template = Claim(self._link)
+            define = pb.Define(
+                id=template.id,
+                op=op.name,
+                attrs={name: wire.encode_attribute(value) for name, value in attrs.items()},
+                operands=kinds,
+                results=count,
+                device=self._number,
+                donate=donate,
+            )
+            self._link.submit(pb.Command(define=define), nbytes=define.ByteSize())
+            self._templates[template_key] = template
+        if len(self._calls) >= _MAX_SIGNATURES:
+            self._calls.clear()  # which releases the templates, once no thread is using them
+        usual = results if isinstance(results, TensorSpec) and results.known else None
+        call = self._calls[key] = _Call(template, results, usual)
+        return call
+
+    def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
+        return list(map(wire.decode_spec, moves.describe(self._link, handles)))
+
+    def _upload(self, array: Array) -> TensorHandle:
+        handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
+        moves.upload(array, handle)
+        return self._move_in(handle)
+
+    def _download(self, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
+        return moves.download(self._link, list(map(self._cpu._move_in, handles)))
+
+    def _copy_in(self, handle: TensorHandle) -> TensorHandle:
+        if not isinstance(handle, RemoteHandle) or handle.device._owner is not self._owner:
+            return super()._copy_in(handle)
+        if handle.device._link is not self._link:
+            source, handle = handle, RemoteHandle(self._cpu, handle.spec)
+            moves.copy(source.device._cpu._move_in(source), handle)
+        return self._move_in(handle)
+
+    def _move_in(self, handle: RemoteHandle) -> RemoteHandle:
+        """Returns a value of this worker's on this device. Only the CPU's leave the worker."""
+        if handle.device is self:
+            return handle
+        moved = RemoteHandle(self, handle.spec)
+        move = pb.Move(id=moved.id, source=handle.id, site=call_site(0), device=self._number)
+        self._link.submit(pb.Command(move=move))
+        self._link.attend()
+        return moved
+
+    def _successor(self) -> Device:
+        return self._source._resolve(self._name)

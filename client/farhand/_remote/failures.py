@@ -1,0 +1,64 @@
+"""Failures that came back from workers, and which of them the user has yet to see."""
+
+from __future__ import annotations
+
+import collections
+import threading
+
+from farhand import _call_sites
+from farhand_core.errors import FarhandError, WorkerLostError, from_proto
+from farhand_protos.v1 import worker_pb2 as pb
+
+_REMEMBERED = 10_000
+_LISTED = 5
+
+
+class Failures:
+    """One session's failures. Each is raised by every read of it, or else once by `sync`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._unread: dict[int, pb.Failure] = {}
+        # A failure can be read from one worker before the worker where it arose has reported it.
+        self._read: collections.OrderedDict[int, None] = collections.OrderedDict()
+
+    def report(self, failure: pb.Failure) -> None:
+        with self._lock:
+            if failure.origin not in self._read and len(self._unread) < _REMEMBERED:
+                self._unread[failure.origin] = pb.Failure.FromString(failure.SerializeToString())
+
+    def read(self, failure: pb.Failure) -> FarhandError:
+        """Returns the error to raise for `failure`, which `sync` then has no need to raise."""
+        with self._lock:
+            self._unread.pop(failure.origin, None)
+            self._read[failure.origin] = None
+            if len(self._read) > _REMEMBERED:
+                self._read.popitem(last=False)
+            if failure.error.kind == WorkerLostError.__name__:
+                # One loss shows up in many places, and is one piece of news.
+                task = failure.error.task
+                self._unread = {id: f for id, f in self._unread.items() if f.error.task != task}
+        return as_error(failure)
+
+    def take_unread(self) -> FarhandError | None:
+        """Returns the earliest failure that nobody has read, with notes on the rest."""
+        with self._lock:
+            unread, self._unread = self._unread, {}
+        if not unread:
+            return None
+        first, *others = (unread[origin] for origin in sorted(unread))
+        error = as_error(first)
+        for other in others[:_LISTED]:
+            error.add_note(f"Also failed: {as_error(other)}")
+        if len(others) > _LISTED:
+            error.add_note(f"So did {len(others) - _LISTED} more.")
+        return error
+
+
+def as_error(failure: pb.Failure) -> FarhandError:
+    error = from_proto(failure.error)
+    if failure.op:
+        line = _call_sites.describe(failure.site)
+        where = f"{failure.op} on {failure.device}" + (f", called at {line}" if line else "")
+        error.args = (f"{error}\n  in {where}",)
+    return error

@@ -1,0 +1,48 @@
+"""Ids that a worker holds something under, for as long as an object here is alive."""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import TYPE_CHECKING
+
+from farhand._device import TensorHandle
+from farhand._remote.ids import new_id
+from farhand._remote.link import Link
+from farhand_core.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from farhand._remote.device import RemoteDevice
+
+# In both classes, `__del__` is a slot that holds `code.append` bound to the release instruction.
+# The finalizer thus takes no lock and runs no bytecode. A Ctrl-C that landed in a `__del__`
+# written in Python would be swallowed, and the release with it.
+
+
+class RemoteHandle(TensorHandle):
+    """A value in a worker's memory, which may not have been computed yet."""
+
+    __slots__ = ("__del__", "id")
+
+    device: RemoteDevice
+
+    def __init__(self, device: RemoteDevice, spec: TensorSpec) -> None:
+        # This runs for every op, so it does the base class's work itself.
+        self.device = device
+        self.spec = spec
+        self._copies = None
+        self._is_snapshot = False
+        self.id = id = new_id()
+        self.__del__ = MethodType(device._enqueue, -id)
+
+    def wait(self) -> None:
+        self.device._describe([self])
+
+
+class Claim:
+    """The id of a template or an export."""
+
+    __slots__ = ("__del__", "__weakref__", "id")
+
+    def __init__(self, link: Link) -> None:
+        self.id = new_id()
+        self.__del__ = MethodType(link.batches.code.append, -self.id)

@@ -1,0 +1,331 @@
+"""One session's stream to one worker process, from its opening until it is lost for good."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import grpc
+
+from farhand._remote import background
+from farhand._remote.batches import BATCH_WORDS, Batches
+from farhand._remote.failures import Failures
+from farhand._remote.ids import new_id
+from farhand._remote.probe import probe
+from farhand_core import transport
+from farhand_core.errors import (
+    CancelledError,
+    FailedPreconditionError,
+    FarhandError,
+    WorkerLostError,
+    from_proto,
+    to_proto,
+    translate,
+)
+from farhand_core.lifetime import wait_for
+from farhand_core.stream import Break, Inbox, Outage
+from farhand_core.transfers import Route, Transfer
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_protos.v1.worker_pb2_grpc import WorkerStub
+
+_LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+class Link:
+    """Sends instructions in order, exactly once, across any number of connections.
+
+    Users' threads only append to the queue and wait on `SimpleQueue`s, so Ctrl-C can't leave
+    anything half done. One thread of gRPC's sends, and one of the link's own receives.
+
+    Attributes:
+        mark: Whoever takes `batches.code` past this length must call `attend`.
+        failure: Why the link is over, once it is.
+    """
+
+    def __init__(
+        self,
+        route: Route,
+        attach: pb.Attach,
+        failures: Failures,
+        *,
+        synchronous: bool,
+        on_end: Callable[[Link], None],
+    ) -> None:
+        self.route = route
+        self.session = attach.session
+        self.failures = failures
+        self.batches = Batches()
+        self.mark = 0
+        self.info = pb.WorkerInfo()
+        self.failure: pb.Failure | None = None
+        self._attach = attach
+        self._synchronous = synchronous
+        self._on_end = on_end
+        self._pid = os.getpid()
+        self._inbox = Inbox()
+        self._outage = Outage(route.dialer.heartbeat_timeout)
+        self._may_restart = False
+        self._ending = threading.Lock()
+        self._wake: SimpleQueue[None] = SimpleQueue()  # the current connection's sender waits here
+        self._waiters: dict[int, SimpleQueue[Any]] = {}  # by request; each gets `None` at the end
+        self._blocked: set[SimpleQueue[None]] = set()  # those who wait for a change of any kind
+        self._transfers: set[Transfer] = set()
+        _links.add(self)
+        self._thread = threading.Thread(target=self._run, name="farhand-link", daemon=True)
+
+    # For any thread
+
+    def open(self, deadline: float) -> None:
+        """Connects, and raises if the worker refuses or can't be reached."""
+        try:
+            self._thread.start()
+            self._wait_until(lambda: self._attach.resume, deadline)
+        except Empty:
+            self.end(self._lost(f"is lost: can't reach {self.route.address}: no answer in time"))
+        except BaseException:
+            self.end(CancelledError("connecting was interrupted"))
+            raise
+        if not self._attach.resume:
+            self.join(deadline)
+            self.check()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.error()
+
+    def error(self) -> FarhandError:
+        """Returns the error to raise, once the link is over."""
+        assert self.failure is not None
+        if self._may_restart:
+            with contextlib.suppress(FarhandError):
+                if (
+                    probe(self.route.address, self.route.dialer).incarnation
+                    != self.info.incarnation
+                ):
+                    self.restarted()
+        return self.failures.read(self.failure)
+
+    def submit(
+        self, command: pb.Command, *, urgent: bool = False, nbytes: int = 0, pin: object = None
+    ) -> None:
+        """Queues a command. `pin` is kept alive until it has run."""
+        self._check_process()
+        self.batches.add_command(command, urgent=urgent, nbytes=nbytes, pin=pin)
+        if urgent:
+            self._wake.put(None)
+
+    def attend(self) -> None:
+        """Gets what was queued moving, and waits if the worker is too far behind."""
+        self._check_process()
+        if self._synchronous:
+            self.sync()()
+            self.check()
+            if error := self.failures.take_unread():
+                raise error
+        elif self.failure is not None:
+            self._discard(self.failure)
+        else:
+            self.mark = BATCH_WORDS
+            self._wake.put(None)
+            if not self.batches.has_room:
+                self._wait_until(lambda: self.batches.has_room)
+
+    def request(self, id: int, command: pb.Command) -> Callable[..., pb.Result | None]:
+        """Sends a command. Returns a function that waits for its result, or the link's end."""
+        answer: SimpleQueue[pb.Result | None] = SimpleQueue()
+        self._waiters[id] = answer
+        self.submit(command, urgent=True)
+        if self.failure is not None:
+            self._waiters.pop(id, None)
+            answer.put(None)
+        return lambda deadline=math.inf: wait_for(answer, deadline)
+
+    def sync(self) -> Callable[..., pb.Result | None]:
+        id = new_id()
+        return self.request(id, pb.Command(sync=pb.Sync(request=id)))
+
+    def start_transfer(
+        self, transfer: Transfer, direction: Callable[[Transfer], pb.Failure | None]
+    ) -> Callable[[], pb.Failure | None]:
+        """Runs a transfer that ends when the link does. Returns a function that waits for it."""
+
+        def run() -> pb.Failure | None:
+            try:
+                self._transfers.add(transfer)
+                return self.failure or direction(transfer)
+            except ValueError:  # the channel was closed under it
+                if self.failure is None:
+                    raise
+                return self.failure
+            finally:
+                self._transfers.discard(transfer)
+
+        return background.start(run)
+
+    def end(self, error: FarhandError) -> None:
+        """Fails all that waits or is yet to come with `error`, and has the worker let go."""
+        with self._ending:
+            if self.failure is not None:
+                return
+            self.failure = pb.Failure(error=to_proto(error), origin=new_id())
+        self._discard(self.failure)
+        self._on_end(self)
+        for transfer in self._transfers.copy():
+            transfer.abort(self.failure)
+        self._wake.put(None)
+        self._notify()
+        for request in self._waiters.copy():
+            self._answer(request, None)
+
+    def restarted(self) -> None:
+        """Notes that another process has become the task, which is now the best explanation."""
+        error = self._lost("restarted, and the tensors that it held are gone")
+        self.end(error)
+        self._may_restart = False
+        if self.failure and self.failure.error.kind == WorkerLostError.__name__:
+            self.failure = pb.Failure(error=to_proto(error), origin=self.failure.origin)
+
+    def join(self, deadline: float) -> None:
+        """After `end`, gives the worker until `deadline` to take its leave, then hangs up."""
+        if self._attach.resume:
+            self._thread.join(max(0.0, deadline - time.monotonic()))
+        self.route.channel.close()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise FailedPreconditionError(
+                f"this session belongs to process {self._pid}, and can't be used after a fork. "
+                "Start the child with the 'spawn' method, and connect there"
+            )
+
+    def _discard(self, failure: pb.Failure) -> None:
+        self.mark = 0
+        if self.batches.discard() and failure.error.kind == WorkerLostError.__name__:
+            self.failures.report(failure)
+
+    def _wait_until(self, condition: Callable[[], bool], deadline: float = math.inf) -> None:
+        changes: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._blocked.add(changes)
+            while self.failure is None and not condition():
+                wait_for(changes, deadline)
+        finally:
+            self._blocked.discard(changes)
+
+    def _notify(self) -> None:
+        for changes in self._blocked.copy():
+            changes.put(None)
+
+    def _answer(self, request: int, result: pb.Result | None) -> None:
+        if answer := self._waiters.pop(request, None):
+            answer.put(result)
+
+    # The sending thread
+
+    def _requests(self, wake: SimpleQueue[None]) -> Iterator[pb.Batch]:
+        """Yields the messages of one connection, which lasts while `wake` is the current one."""
+        yield pb.Batch(attach=self._attach)
+        sent = acknowledged = 0
+        while self._wake is wake and self.failure is None:
+            if self.batches.is_due:
+                self.mark = 0
+                self.batches.seal()
+                self._notify()
+            if unsent := self.batches.after(sent):
+                batch = unsent[0].batch
+                sent = batch.number
+                batch.acknowledged = acknowledged = self._inbox.last
+                yield batch
+                continue
+            try:
+                wake.get(timeout=_LINGER)
+                while not wake.empty():
+                    wake.get()
+            except Empty:
+                if acknowledged < self._inbox.last:
+                    acknowledged = self._inbox.last
+                    yield pb.Batch(acknowledged=acknowledged)
+        if self.failure is not None:
+            yield pb.Batch(close=True)
+
+    # The receiving thread
+
+    def _run(self) -> None:
+        try:
+            while self.failure is None:
+                try:
+                    self._converse()
+                except grpc.RpcError as error:
+                    self._consider(error)
+                    time.sleep(transport.RETRY_PAUSE)
+        except Exception as error:
+            self.end(translate(error))
+        finally:
+            self.route.channel.close()
+
+    def _converse(self) -> None:
+        """Runs one connection until it breaks or the session is over."""
+        wake = self._wake
+        stub = WorkerStub(self.route.channel)
+        call: Any = stub.Run(self._requests(wake), metadata=self.route.metadata)
+        try:
+            for reply in call:
+                self._receive(reply)
+        finally:
+            self._wake = SimpleQueue()
+            wake.put(None)
+            call.cancel()
+        self.end(self._lost("ended the session"))
+
+    def _receive(self, reply: pb.Reply) -> None:
+        if self._inbox.accept(reply.number):
+            for failure in reply.failures:
+                self.failures.report(failure)
+            self.batches.executed(reply.executed)
+            for result in reply.results:
+                self._answer(result.request, result)
+            if self.batches.code:
+                self._wake.put(None)
+        elif reply.HasField("attached"):
+            self.info = reply.attached
+            self._attach.incarnation = self.info.incarnation
+            self._attach.resume = True
+            self._outage.end()
+        elif reply.HasField("ended"):
+            error = from_proto(reply.ended)
+            if not isinstance(error, WorkerLostError):
+                error = translate(error, str(self.route.address))
+            self.end(error)
+        self._notify()
+
+    def _consider(self, error: grpc.RpcError) -> None:
+        """Ends the link, unless another connection is worth a try."""
+        cause = transport.explain(error, self.route.address)
+        if not transport.is_transient(error):
+            self.end(self._lost(f"is lost: {cause}") if self._attach.resume else cause)
+        elif self._outage.is_final(how := transport.classify(error), time.monotonic()):
+            self._may_restart = how is Break.REFUSED and self._attach.resume
+            self.end(self._lost(f"is lost: {cause}"))
+
+    def _lost(self, what_happened: str) -> WorkerLostError:
+        return WorkerLostError(f"{self.route.task} {what_happened}", task=self.route.task)
+
+
+def _stop_ops_after_fork() -> None:
+    """Sends a forked child's very first op to `attend`, which refuses it."""
+    for link in _links:
+        link.mark = 0
+
+
+os.register_at_fork(after_in_child=_stop_ops_after_fork)

@@ -1,0 +1,160 @@
+"""Getting tensors to a worker's CPU, back from it, and from one worker's to another's."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from farhand._call_sites import call_site
+from farhand._remote.handles import Claim, RemoteHandle
+from farhand._remote.ids import new_id
+from farhand._remote.link import Link
+from farhand_core import wire
+from farhand_core.dtypes import Array
+from farhand_core.errors import CancelledError, to_proto
+from farhand_core.transfers import Transfer
+from farhand_protos.v1 import worker_pb2 as pb
+
+_REPLY_BYTES = 4 << 20
+_TENSOR_OVERHEAD = 64
+_ABANDONED = pb.Failure(error=to_proto(CancelledError("the transfer was abandoned")))
+
+
+def upload(array: Array, target: RemoteHandle) -> None:
+    """Returns once `array` is copied: into the batch if it is small, or else to the worker."""
+    link = target.device._link
+    if array.nbytes <= wire.INLINE_BYTES:
+        tensor = wire.encode_array(array.astype(target.dtype, copy=False))
+        put = pb.Put(id=target.id, tensor=tensor, site=call_site(0))
+        link.submit(pb.Command(put=put), nbytes=array.nbytes + _TENSOR_OVERHEAD)
+        link.attend()
+    else:
+        allocate = pb.Allocate(
+            id=target.id, tensor=wire.encode_spec(target.spec), site=call_site(0)
+        )
+        link.submit(pb.Command(allocate=allocate), urgent=True)
+        _Bulk(link, target.id, array, Transfer.write).wait()
+
+
+def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
+    """Asks for the values. Returns a function that waits for them."""
+    waits = [
+        _fetch(link, group) if group[0].spec.nbytes <= wire.INLINE_BYTES else _read(link, group[0])
+        for group in _groups(handles)
+    ]
+    return lambda: [array for wait in waits for array in wait()]
+
+
+def describe(link: Link, handles: Sequence[RemoteHandle]) -> Sequence[pb.TensorData]:
+    """Waits for the values to be computed, and returns their shapes and dtypes."""
+    return _ask(link, handles, describe_only=True)()
+
+
+def copy(source: RemoteHandle, target: RemoteHandle) -> None:
+    """Has the target's worker read the source from its peer.
+
+    The export is queued before the receive that waits for it. Every receive thus waits only for
+    work that was queued earlier, so no order of copies from any threads can deadlock.
+    """
+    sender, receiver = source.device._link, target.device._link
+    export = _export(sender, source)
+    if sender.failure is not None:
+        receiver.submit(pb.Command(fail=pb.Fail(id=target.id, failure=sender.failure)))
+    else:
+        receive = pb.Receive(
+            id=target.id,
+            tensor=wire.encode_spec(target.spec),
+            site=call_site(0),
+            task=sender.route.task,
+            address=source.device._peer_address,
+            source=_ticket(sender, export.id),
+        )
+        receiver.submit(pb.Command(receive=receive), urgent=True, nbytes=256, pin=export)
+    sender.attend()
+    receiver.attend()
+
+
+def _groups(handles: Sequence[RemoteHandle]) -> Iterator[list[RemoteHandle]]:
+    """Splits `handles` into large ones, each alone, and runs of small ones that fit a reply."""
+    group: list[RemoteHandle] = []
+    room = 0
+    for handle in handles:
+        nbytes = handle.spec.nbytes
+        cost = nbytes + _TENSOR_OVERHEAD if nbytes <= wire.INLINE_BYTES else _REPLY_BYTES
+        if cost > room:
+            if group:
+                yield group
+            group, room = [], _REPLY_BYTES
+        group.append(handle)
+        room -= cost
+    if group:
+        yield group
+
+
+def _ask(
+    link: Link, handles: Sequence[RemoteHandle], *, describe_only: bool = False
+) -> Callable[[], Sequence[pb.TensorData]]:
+    fetch = pb.Fetch(request=new_id(), ids=[h.id for h in handles], describe_only=describe_only)
+    answer = link.request(fetch.request, pb.Command(fetch=fetch))
+
+    def wait() -> Sequence[pb.TensorData]:
+        result = answer()
+        if result is None:
+            raise link.error()
+        if result.HasField("failure"):
+            raise link.failures.read(result.failure)
+        return result.tensors
+
+    return wait
+
+
+def _fetch(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
+    tensors = _ask(link, handles)
+    return lambda: list(map(wire.decode_array, tensors()))
+
+
+def _read(link: Link, handle: RemoteHandle) -> Callable[[], list[Array]]:
+    array = np.empty(handle.shape, handle.dtype)
+    export = _export(link, handle)
+    bulk = _Bulk(link, export.id, array, Transfer.read, pin=export)
+    return lambda: [bulk.wait()]
+
+
+def _export(link: Link, handle: RemoteHandle) -> Claim:
+    export = Claim(link)
+    link.submit(pb.Command(export=pb.Export(id=export.id, source=handle.id)), urgent=True)
+    return export
+
+
+def _ticket(link: Link, id: int) -> pb.Transfer:
+    return pb.Transfer(incarnation=link.info.incarnation, session=link.session, id=id)
+
+
+class _Bulk:
+    """A transfer between this process and a worker. Dropping it unfinished abandons it."""
+
+    def __init__(
+        self,
+        link: Link,
+        id: int,
+        array: Array,
+        direction: Callable[[Transfer], pb.Failure | None],
+        pin: object = None,
+    ) -> None:
+        self._link = link
+        self._array = array
+        self._pin = pin
+        transfer = Transfer(link.route, _ticket(link, id), array)
+        self._outcome = link.start_transfer(transfer, direction)
+        self._abandon = weakref.finalize(self, transfer.abort, _ABANDONED)
+
+    def wait(self) -> Array:
+        try:
+            failure = self._outcome()
+        finally:
+            self._abandon()
+        if failure is not None:
+            raise self._link.failures.read(self._link.failure or failure)
+        return self._array

@@ -1,0 +1,172 @@
+"""`Session`: this process's use of one cluster."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import math
+import os
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Self, get_args
+
+from farhand import _scope
+from farhand._call_sites import stack_level
+from farhand._device import Device
+from farhand._manager import ImmediateExecutionDistributedManager
+from farhand._remote import background
+from farhand._remote.connections import Connections
+from farhand._remote.roster import Roster
+from farhand._scope import CopyPolicy
+from farhand_coordination.agent import Agent
+from farhand_core.errors import DeadlineExceededError, InvalidArgumentError, WorkerLostError
+from farhand_core.names import DeviceName
+from farhand_core.transport import Dialer, check_seconds
+from farhand_protos.v1 import worker_pb2 as pb
+
+_EXIT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """One worker's figures, over all of its sessions and devices.
+
+    Attributes:
+        live_bytes: The memory under its tensors. A buffer that views share counts once.
+    """
+
+    live_tensors: int
+    live_bytes: int
+    ops_executed: int
+    memory_limit: int
+    sessions: int
+
+
+class Session:
+    """What `connect` returns. It is the process's default until it is closed.
+
+    Any thread may use it. Leaving its `with` block closes it.
+    """
+
+    def __init__(
+        self,
+        agent: Agent | None,
+        dialer: Dialer,
+        *,
+        keep_alive_secs: float,
+        copy_policy: CopyPolicy,
+        synchronous: bool,
+    ) -> None:
+        self.copy_policy = copy_policy
+        self._agent = agent
+        self._pid = os.getpid()
+        self._connections = Connections(self, dialer, keep_alive_secs, synchronous=synchronous)
+        self._manager = ImmediateExecutionDistributedManager(self._connections, agent)
+        if agent is not None:
+            self._connections.roster = Roster(agent)
+            agent.watch(self._connections.follow)
+        _scope.sessions.append(self)
+        atexit.register(self._close_at_exit)
+
+    @property
+    def manager(self) -> ImmediateExecutionDistributedManager:
+        return self._manager
+
+    @property
+    def copy_policy(self) -> CopyPolicy:
+        """What happens when an op needs an operand from another device.
+
+        It is copied ("silent"), copied with a warning ("warn"), or refused ("explicit").
+        """
+        return self._copy_policy
+
+    @copy_policy.setter
+    def copy_policy(self, policy: CopyPolicy) -> None:
+        if policy not in get_args(CopyPolicy):
+            raise InvalidArgumentError(
+                f"copy_policy is one of {get_args(CopyPolicy)}, not {policy!r}"
+            )
+        self._copy_policy = policy
+
+    def devices(self) -> list[Device]:
+        """Returns the devices of every worker that is up, sorted by task."""
+        connections = self._connections
+        connections.check_open()
+        connections.roster.refresh()
+        tasks = [task for task, member in connections.roster.members().items() if member.alive]
+        devices: list[Device] = []
+        for wait in [background.start(functools.partial(connections.to, task)) for task in tasks]:
+            with contextlib.suppress(WorkerLostError):
+                devices += wait().devices
+        return devices
+
+    def sync(self, *, timeout: float | None = None) -> None:
+        """Waits for all queued work, then raises the earliest error that nobody has read."""
+        self._connections.check_open()
+        seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
+        self._connections.drain(time.monotonic() + seconds)
+        if error := self._connections.failures.take_unread():
+            raise error
+
+    def cancel(self) -> None:
+        """Drops the ops that have not started, whose results then raise `CancelledError`.
+
+        It returns at once. Tensors that exist stay, and a kernel that is running finishes.
+        """
+        for connection in self._connections.live().values():
+            connection.link.submit(pb.Command(cancel=pb.Cancel()), urgent=True)
+
+    def stats(self, task: str | Device) -> WorkerStats:
+        """Returns a worker's figures, once it has run what this session has queued for it."""
+        link = self._connections.to(self._connections.find(DeviceName.parse(str(task)))).link
+        result = link.sync()()
+        if result is None:
+            raise link.error()
+        return WorkerStats(
+            live_tensors=result.info.live_tensors,
+            live_bytes=sum(device.live_bytes for device in result.info.devices),
+            ops_executed=result.info.ops_executed,
+            memory_limit=sum(device.memory_limit for device in result.info.devices),
+            sessions=result.info.sessions,
+        )
+
+    def close(self) -> None:
+        """Lets queued work finish, warns of errors that nobody read, and frees every tensor."""
+        self._close(patience=math.inf)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._close(patience=math.inf if kind is None else 0)
+
+    def __repr__(self) -> str:
+        if self._connections.closed:
+            return "<Session, closed>"
+        return f"<Session with {len(self._connections.roster.members())} workers>"
+
+    def _resolve(self, name: DeviceName) -> Device:
+        return self._connections.resolve(name)
+
+    def _close_at_exit(self) -> None:
+        self._close(patience=_EXIT_SECONDS)
+
+    def _close(self, patience: float) -> None:
+        if self._connections.closed or os.getpid() != self._pid:
+            _scope.forget(self)
+            return
+        try:
+            if patience:
+                with contextlib.suppress(DeadlineExceededError):
+                    self._connections.drain(time.monotonic() + patience)
+        finally:
+            _scope.forget(self)
+            atexit.unregister(self._close_at_exit)
+            self._connections.close()
+            if self._agent is not None:
+                self._agent.close()
+        if patience and (error := self._connections.failures.take_unread()):
+            text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+            warnings.warn(f"nobody read this error: {text}", RuntimeWarning, stack_level())

@@ -1,0 +1,76 @@
+"""A large array as a series of `Chunk` messages.
+
+Protobuf would copy each chunk twice more at each end, so those that hold data are framed by hand.
+On the wire they are ordinary `Chunk`s.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from farhand_core.dtypes import Array
+from farhand_core.errors import InvalidArgumentError
+from farhand_protos.v1 import worker_pb2 as pb
+
+CHUNK_BYTES = 1 << 20
+
+_DATA_TAG = 0x0A  # field 1, length-delimited
+
+
+def split(array: Array, offset: int = 0) -> Iterator[bytes]:
+    """Yields serialised chunks of `array` from byte `offset` on, never copying all of it."""
+    for block in _blocks(array):
+        if offset < block.nbytes:
+            native = np.ascontiguousarray(block, block.dtype.newbyteorder("="))
+            data = bytes_of(native)[offset:]
+            yield b"".join((_header(len(data)), data))
+        offset = max(0, offset - block.nbytes)
+
+
+def parse(message: bytes) -> memoryview | pb.Chunk:
+    """Returns the data in a serialised chunk, without copying it, or else the chunk."""
+    if message and message[0] == _DATA_TAG:
+        for start in range(2, 7):
+            if message.startswith(_header(max(0, len(message) - start))):
+                return memoryview(message)[start:]
+    chunk = pb.Chunk.FromString(message)
+    return memoryview(chunk.data) if chunk.HasField("data") else chunk
+
+
+def bytes_of(array: Array) -> memoryview:
+    """Returns the memory of a C-contiguous array. Not every dtype can be a buffer by itself."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def write(target: memoryview, offset: int, data: memoryview) -> int:
+    """Copies `data` to `offset` and returns the offset after it."""
+    end = offset + len(data)
+    if end > len(target):
+        raise InvalidArgumentError(f"{end} bytes came for a tensor of {len(target)}")
+    # NumPy lets go of the GIL for this, where a slice assignment would not.
+    np.copyto(np.asarray(target[offset:end]), np.asarray(data))
+    return end
+
+
+def _blocks(array: Array) -> Iterator[Array]:
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    row_bytes = array.itemsize * math.prod(array.shape[1:])
+    if row_bytes > CHUNK_BYTES:
+        for row in array:
+            yield from _blocks(row)
+    else:
+        rows = CHUNK_BYTES // row_bytes
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows]
+
+
+def _header(length: int) -> bytes:
+    header = bytearray([_DATA_TAG])
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length])

@@ -1,0 +1,129 @@
+"""Scalars, attributes and small tensors, to and from the worker protocol."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from farhand_core import dtypes
+from farhand_core.dtypes import Array
+from farhand_core.errors import InvalidArgumentError, NumericOverflowError
+from farhand_core.specs import TensorSpec
+from farhand_protos.v1 import worker_pb2 as pb
+
+COMMAND = 0
+"""The word that stands before a command's index in `Batch.code`."""
+
+INLINE_BYTES = 256 << 10
+"""Tensors up to this size ride in a batch or a reply. Larger ones get a call of their own."""
+
+_WIDE = -(1 << 63)
+_WORD = struct.Struct("<q")
+_DOUBLE = struct.Struct("<d")
+
+
+def _int_words(value: int) -> Sequence[int]:
+    if _WIDE < value < -_WIDE:
+        return (value,)
+    count = value.bit_length() // 64 + 1
+    limbs = struct.unpack(f"<{count}q", value.to_bytes(8 * count, "little", signed=True))
+    return (_WIDE, count, *limbs)
+
+
+def _read_int(words: Iterator[int]) -> int:
+    word = next(words)
+    if word != _WIDE:
+        return word
+    count = next(words)
+    limbs = struct.pack(f"<{count}q", *itertools.islice(words, count))
+    return int.from_bytes(limbs, "little", signed=True)
+
+
+def _float_words(value: float) -> tuple[int, ...]:
+    return _WORD.unpack(_DOUBLE.pack(value))
+
+
+def _read_float(words: Iterator[int]) -> float:
+    value: float = _DOUBLE.unpack(_WORD.pack(next(words)))[0]
+    return value
+
+
+SCALAR_WRITERS: dict[type, Callable[[Any], Sequence[int]]] = {
+    bool: lambda value: (int(value),),
+    int: _int_words,
+    float: _float_words,
+    complex: lambda value: _float_words(value.real) + _float_words(value.imag),
+}
+
+SCALAR_READERS: dict[int, Callable[[Iterator[int]], Any]] = {
+    pb.OPERAND_KIND_BOOL: lambda words: bool(next(words)),
+    pb.OPERAND_KIND_INT: _read_int,
+    pb.OPERAND_KIND_FLOAT: _read_float,
+    pb.OPERAND_KIND_COMPLEX: lambda words: complex(_read_float(words), _read_float(words)),
+}
+
+OPERAND_KINDS: dict[type | None, pb.OperandKind.ValueType] = {
+    None: pb.OPERAND_KIND_TENSOR,
+    bool: pb.OPERAND_KIND_BOOL,
+    int: pb.OPERAND_KIND_INT,
+    float: pb.OPERAND_KIND_FLOAT,
+    complex: pb.OPERAND_KIND_COMPLEX,
+}
+"""By `TensorSpec.weak`."""
+
+
+def encode_attribute(value: Any) -> pb.Attribute:
+    match value:
+        case None:
+            return pb.Attribute()
+        case bool() | np.bool_():
+            return pb.Attribute(boolean=bool(value))
+        case int() | np.integer():
+            if not _WIDE <= value < -_WIDE:
+                raise NumericOverflowError(f"the attribute {value} doesn't fit in 64 bits")
+            return pb.Attribute(integer=int(value))
+        case float() | np.floating():
+            return pb.Attribute(real=float(value))
+        case str():
+            return pb.Attribute(text=value)
+        case tuple():
+            return pb.Attribute(tuple=pb.Attribute.Tuple(items=map(encode_attribute, value)))
+    return pb.Attribute(dtype=dtypes.name_of(dtypes.as_dtype(value)))
+
+
+def decode_attribute(attribute: pb.Attribute) -> Any:
+    match kind := attribute.WhichOneof("kind"):
+        case None:
+            return None
+        case "dtype":
+            return dtypes.from_name(attribute.dtype)
+        case "tuple":
+            return tuple(map(decode_attribute, attribute.tuple.items))
+    return getattr(attribute, kind)
+
+
+def encode_spec(like: TensorSpec | Array) -> pb.TensorData:
+    return pb.TensorData(dtype=dtypes.name_of(like.dtype), shape=like.shape)
+
+
+def decode_spec(tensor: pb.TensorData) -> TensorSpec:
+    return TensorSpec(tensor.shape, dtypes.from_name(tensor.dtype))
+
+
+def encode_array(array: Array) -> pb.TensorData:
+    return pb.TensorData(dtype=dtypes.name_of(array.dtype), shape=array.shape, data=array.tobytes())
+
+
+def decode_array(tensor: pb.TensorData) -> Array:
+    """Returns a writable array that owns its memory."""
+    dtype, shape, data = dtypes.from_name(tensor.dtype), tuple(tensor.shape), tensor.data
+    try:
+        if min(shape, default=0) >= 0:
+            return np.frombuffer(data, dtype).reshape(shape).copy()
+    except ValueError:
+        pass
+    raise InvalidArgumentError(f"{len(data)} bytes don't make {dtype} of shape {shape}")

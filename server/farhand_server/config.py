@@ -1,0 +1,41 @@
+"""A worker's settings. Each is also a flag of `farhand worker`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from farhand_core.limits import MAX_SESSIONS
+from farhand_core.tls import TLS
+from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """How to run one worker.
+
+    Attributes:
+        advertise: The address at which peers reach it, if that isn't `listen`.
+        advertise_external: A second address, for clients outside the peers' network.
+        coordinator: One address, or several joined by commas.
+        memory_limit: Bytes, or text like "4GiB". By default, most of the cgroup's or the machine's.
+        threads: For large kernels. By default, one for each core that the process may use.
+        plugins: Modules to import, which register custom ops.
+        heartbeat_timeout: How long a client may stay silent before its lease starts to run.
+    """
+
+    job: str = "worker"
+    task: int = 0
+    replica: int = 0
+    listen: str = "127.0.0.1:0"
+    advertise: str | None = None
+    advertise_external: str | None = None
+    coordinator: str | None = None
+    token: str | None = field(default=None, repr=False)
+    no_auth: bool = False
+    tls: TLS | None = None
+    memory_limit: int | str | None = None
+    threads: int | None = None
+    plugins: Sequence[str] = ()
+    heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
+    max_sessions: int = MAX_SESSIONS

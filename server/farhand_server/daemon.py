@@ -1,0 +1,143 @@
+"""Starts a worker, keeps it registered, and stops it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import logging
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+import grpc
+import threadpoolctl
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from farhand_coordination.agent import Agent
+from farhand_coordination.members import Member
+from farhand_core import auth, lifetime, transport
+from farhand_core.addresses import Address
+from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
+from farhand_core.names import TaskName, check_job
+from farhand_core.ops.threads import set_thread_count
+from farhand_core.plugins import load_plugins
+from farhand_core.sizes import parse_size
+from farhand_server import devices, machine
+from farhand_server.config import WorkerConfig
+from farhand_server.directory import Directory
+from farhand_server.service import SERVICE_NAME, TokenCheck, WorkerService
+from farhand_server.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# With the default of 5 ms, one busy session starves the threads that serve the others.
+_SWITCH_INTERVAL = 0.0002
+
+# Every open call holds a thread, and they are made only as needed. Past this, calls are refused.
+_MAX_CALLS = 8192
+
+_GOODBYE_SECONDS = 0.5
+
+
+def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
+    """Runs a worker until SIGTERM or SIGINT. Calls `ready` once clients can find it."""
+    outcomes: queue.SimpleQueue[FarhandError | None] = queue.SimpleQueue()
+    lifetime.on_stop_signal(lambda: outcomes.put(None))
+    listen = Address.parse(config.listen)
+    token = auth.server_token(listen, config.token, no_auth=config.no_auth)
+    heartbeat_timeout = transport.check_seconds("heartbeat_timeout", config.heartbeat_timeout)
+    dialer = transport.Dialer(config.token, config.tls, heartbeat_timeout)
+    directory = Directory()
+    worker = _make_worker(config, dialer, directory)
+
+    server, checks = _make_server(worker, token, heartbeat_timeout)
+    bound = transport.listen(server, listen, config.tls)
+    if config.coordinator:
+        superseded = AbortedError(f"another process has registered as {worker.task}")
+        directory.agent = Agent(
+            config.coordinator,
+            dialer,
+            member=_member(worker, config, bound),
+            on_superseded=lambda: outcomes.put(superseded),
+        )
+
+    def announce() -> None:
+        try:
+            if directory.agent:
+                log.info("registering with the coordinator at %s", config.coordinator)
+                directory.agent.start(timeout=None)
+        except FarhandError as error:
+            outcomes.put(error)
+        else:
+            for service in ("", SERVICE_NAME):
+                checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+            ready(bound)
+
+    server.start()
+    try:
+        threading.Thread(target=announce, name="farhand-announce", daemon=True).start()
+        if error := lifetime.wait_for(outcomes):
+            raise error
+    finally:
+        checks.enter_graceful_shutdown()
+        worker.shut_down()
+        stopped = server.stop(_GOODBYE_SECONDS)
+        if directory.agent:
+            directory.agent.close()
+        stopped.wait(2 * _GOODBYE_SECONDS)
+
+
+def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Directory) -> Worker:
+    task = TaskName.parse(str(TaskName(check_job(config.job), config.replica, config.task)))
+    limit = config.memory_limit
+    memory_limit = machine.default_memory_limit() if limit is None else parse_size(limit)
+    for name, count in (("threads", config.threads), ("max_sessions", config.max_sessions)):
+        if count is not None and count < 1:
+            raise InvalidArgumentError(f"{name} is 1 or more, not {count}")
+    load_plugins(config.plugins)
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    set_thread_count(config.threads or machine.core_count())
+    if config.threads and not machine.blas_threads_are_set():
+        threadpoolctl.threadpool_limits(config.threads)
+    return Worker(
+        task, devices.discover(task, memory_limit), dialer, directory, config.max_sessions
+    )
+
+
+def _make_server(
+    worker: Worker, token: str | None, heartbeat_timeout: float
+) -> tuple[grpc.Server, health.HealthServicer]:
+    server = grpc.server(
+        concurrent.futures.ThreadPoolExecutor(_MAX_CALLS, thread_name_prefix="farhand-call"),
+        handlers=[WorkerService(worker).handler()],
+        interceptors=[TokenCheck(token)],
+        options=transport.server_options(heartbeat_timeout),
+        maximum_concurrent_rpcs=_MAX_CALLS,
+    )
+    checks = health.HealthServicer()
+    checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(services, server)
+    return server, checks
+
+
+def _member(worker: Worker, config: WorkerConfig, bound: Address) -> Member:
+    own = bound._replace(host=socket.gethostname()) if bound.is_wildcard else bound
+    external = config.advertise_external
+    return Member(
+        task=worker.task,
+        incarnation=worker.incarnation,
+        address=_advertised(config.advertise, bound) if config.advertise else own,
+        external_address=_advertised(external, bound) if external else None,
+        devices=tuple(device.name for device in worker.describe().devices),
+    )
+
+
+def _advertised(text: str, bound: Address) -> Address:
+    address = Address.parse(text)
+    if address.is_wildcard:
+        raise InvalidArgumentError(f"nobody can dial {address}: advertise a name or an interface")
+    return address._replace(port=address.port or bound.port)

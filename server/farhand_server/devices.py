@@ -1,0 +1,74 @@
+"""A worker's devices: its CPU, and each card that CuPy can use."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from farhand_core.dtypes import Array
+from farhand_core.names import DeviceName, TaskName
+from farhand_core.ops.registry import Namespace
+from farhand_core.specs import TensorSpec
+from farhand_server.memory import Memory
+
+log = logging.getLogger(__name__)
+
+_CARD_SHARE = 0.9  # the rest is for kernels' temporaries and CUDA's libraries
+
+
+class Device:
+    """The host's CPU. Kernels get `xp` as their array module."""
+
+    def __init__(self, name: DeviceName, memory: Memory, xp: Namespace = np) -> None:
+        self.name = name
+        self.memory = memory
+        self.xp = xp
+
+    def activate(self) -> None:
+        """Makes this the device on which the calling thread's kernels run."""
+
+    def allocate(self, spec: TensorSpec) -> Array:
+        with self.memory.reserved(spec.nbytes):
+            array = self.xp.zeros(spec.shape, spec.dtype)  # never another session's old bytes
+        return self.memory.track(array)
+
+    def copy_in(self, array: Any) -> Array:
+        """Returns a copy on this device of an array on another."""
+        with self.memory.reserved(array.nbytes):
+            copy = self._copy(array)
+        return self.memory.track(copy)
+
+    def _copy(self, array: Any) -> Any:
+        return array.copy() if isinstance(array, np.ndarray) else array.get()
+
+
+class Card(Device):
+    def activate(self) -> None:
+        self.xp.cuda.Device(self.name.index).use()
+
+    def _copy(self, array: Any) -> Any:
+        return self.xp.array(array)
+
+
+def discover(task: TaskName, memory_limit: int) -> list[Device]:
+    """Returns the CPU, then the cards."""
+    return [Device(task.device(), Memory(memory_limit)), *_cards(task)]
+
+
+def _cards(task: TaskName) -> list[Device]:
+    try:
+        import cupy
+    except ImportError:
+        return []
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+        sizes = [cupy.cuda.runtime.getDeviceProperties(i)["totalGlobalMem"] for i in range(count)]
+    except RuntimeError as error:
+        log.info("CuPy is installed, but finds no card: %s", error)
+        return []
+    return [
+        Card(task.device("GPU", index), Memory(int(_CARD_SHARE * size)), cupy)
+        for index, size in enumerate(sizes)
+    ]

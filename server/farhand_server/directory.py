@@ -1,0 +1,32 @@
+"""Where a worker may find its peers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from farhand_core.addresses import Address
+from farhand_core.errors import WorkerLostError
+from farhand_core.names import TaskName
+from farhand_protos.v1 import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from farhand_coordination.agent import Agent
+
+
+class Directory:
+    """With a coordinator, only registered addresses are dialled. Without, the client's are."""
+
+    def __init__(self) -> None:
+        self.agent: Agent | None = None
+
+    def find(self, copy: pb.Receive) -> Address:
+        if self.agent is None:
+            return Address.parse(copy.address)
+        task = TaskName.parse(copy.task)
+        member = self.agent.members().get(task)
+        if member is None or member.incarnation != copy.source.incarnation:
+            # The client may have heard of the peer a moment before this worker did.
+            member = self.agent.task_states(timeout=self.agent.heartbeat_timeout).get(task)
+        if member is None or member.address is None:
+            raise WorkerLostError(f"{task} is not registered with the coordinator", task=str(task))
+        return member.address

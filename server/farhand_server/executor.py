@@ -1,0 +1,217 @@
+"""Runs one session's instructions, in order."""
+
+from __future__ import annotations
+
+import operator
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from farhand_core import wire
+from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError, from_proto
+from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.devices import Device
+from farhand_server.peers import Peers
+from farhand_server.templates import Template
+from farhand_server.values import UNKNOWN, Failed, Rendezvous, Upload, unwrap
+
+_FAILURES_PER_REPLY = 256
+_CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
+
+
+class Host(Protocol):
+    """The worker, as an executor sees it."""
+
+    devices: list[Device]
+    ops_executed: int
+
+    def describe(self) -> pb.WorkerInfo: ...
+
+
+class Executor:
+    """Holds a session's values. One thread calls `run`; others may call `interrupt` and `stop`.
+
+    A failed op leaves a failure in its results and the rest goes on. Only a batch that can't be
+    read raises, which ends the session.
+    """
+
+    def __init__(self, host: Host, peers: Peers, send: Callable[[pb.Reply], None]) -> None:
+        self.values: dict[int, Any] = {}
+        self.rendezvous = Rendezvous()
+        self._host = host
+        self._peers = peers
+        self._send = send
+        self._templates: dict[int, Template] = {}
+        self._cpu = self._active = host.devices[0]
+        self._reply = pb.Reply()
+        self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
+        self._cancels_lock = threading.Lock()
+
+    def run(self, batch: pb.Batch) -> None:
+        values, templates = self.values, self._templates
+        words = iter(list(batch.code))
+        try:
+            for word in words:
+                if word > 0:
+                    self._run_op(templates[word], words)
+                elif word < 0:
+                    self.rendezvous.withdraw(-word)
+                    if values.pop(-word, None) is None:
+                        templates.pop(-word, None)
+                else:
+                    self._run_command(batch.commands[next(words)])
+                    # Someone is waiting for a result, and the rest of the batch may take long.
+                    if self._reply.results and operator.length_hint(words):
+                        self._flush()
+        except KeyError as error:
+            raise InvalidArgumentError(f"no template has the id {error}") from None
+        except (StopIteration, IndexError, struct.error):
+            raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
+        self._reply.executed = batch.number
+        self._flush()
+
+    def interrupt(self, command: pb.Command) -> None:
+        """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
+        if command.HasField("cancel"):
+            self._count_cancel(+1)
+        elif command.HasField("peer_lost"):
+            self._peers.lose(command.peer_lost.session, command.peer_lost.failure)
+
+    def stop(self) -> None:
+        """Makes all remaining work fail quickly."""
+        self._count_cancel(+1)
+        self.rendezvous.close()
+
+    def close(self) -> None:
+        self.values.clear()
+        self._templates.clear()
+        self.rendezvous.close()
+        self._peers.close()
+
+    def _run_op(self, template: Template, words: Iterator[int]) -> None:
+        site = next(words)
+        operands, signature = template.read(words, self.values)
+        count = template.result_count
+        ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
+        device = template.device
+        try:
+            if self._cancels_ahead:
+                unwrap(_CANCELLED)
+            if device is not self._active:
+                self._activate(device)
+            arrays = template.run(operands, signature)
+            self._host.ops_executed += 1
+            for id, array in zip(ids, arrays, strict=False):
+                self.values[id] = device.memory.track(array)
+        except Exception as error:
+            failed = self._failed(error, ids[0] if ids else 0, template.name, device, site)
+            self.values.update(dict.fromkeys(ids, failed))
+
+    def _run_command(self, command: pb.Command) -> None:
+        match command.WhichOneof("kind"):
+            case "fetch":
+                self._fetch(command.fetch)
+            case "sync":
+                self._reply.results.add(request=command.sync.request, info=self._host.describe())
+            case "define":
+                self._define(command.define)
+            case "put":
+                self._produce("asarray", command.put, self._cpu, self._put)
+            case "allocate":
+                value = self._produce("asarray", command.allocate, self._cpu, self._allocate)
+                self.rendezvous.offer(command.allocate.id, Upload(value))
+            case "export":
+                value = self.values.get(command.export.source, UNKNOWN)
+                self.rendezvous.offer(command.export.id, value)
+            case "receive":
+                self._produce("to_device", command.receive, self._cpu, self._receive)
+            case "move":
+                self._produce("to_device", command.move, self._device(command.move), self._move)
+            case "fail":
+                self.values[command.fail.id] = Failed(_detached(command.fail.failure))
+            case "cancel":
+                self._count_cancel(-1)
+            case "peer_lost":
+                self._peers.hang_up(command.peer_lost.session)
+            case _:
+                raise InvalidArgumentError("a command is of a kind that this worker doesn't know")
+
+    def _define(self, define: pb.Define) -> None:
+        if len(self._templates) >= MAX_TEMPLATES:
+            raise LimitExceededError(f"a session has at most {MAX_TEMPLATES} templates at once")
+        self._templates[define.id] = Template(define, self._device(define))
+
+    def _fetch(self, fetch: pb.Fetch) -> None:
+        result = self._reply.results.add(request=fetch.request)
+        try:
+            arrays = [unwrap(self.values.get(id, UNKNOWN)) for id in fetch.ids]
+            if fetch.describe_only:
+                result.tensors.extend(map(wire.encode_spec, arrays))
+            elif sum(array.nbytes for array in arrays) > MAX_MESSAGE_BYTES // 2:
+                raise LimitExceededError("the tensors are too large for a reply; export them")
+            else:
+                result.tensors.extend(map(wire.encode_array, arrays))
+        except Exception as error:
+            result.failure.CopyFrom(Failed.because(error).failure)
+
+    def _produce(self, op: str, command: Any, device: Device, make: Callable[[Any], Any]) -> Any:
+        """Stores what `make` returns for a command, or the failure that it raises."""
+        try:
+            self._activate(device)
+            value = make(command)
+        except Exception as error:
+            value = self._failed(error, command.id, op, device, command.site)
+        self.values[command.id] = value
+        return value
+
+    def _put(self, put: pb.Put) -> Any:
+        return self._cpu.memory.track(wire.decode_array(put.tensor))
+
+    def _allocate(self, allocate: pb.Allocate) -> Any:
+        return self._cpu.allocate(wire.decode_spec(allocate.tensor))
+
+    def _move(self, move: pb.Move) -> Any:
+        return self._active.copy_in(unwrap(self.values.get(move.source, UNKNOWN)))
+
+    def _receive(self, receive: pb.Receive) -> Any:
+        array = self._cpu.allocate(wire.decode_spec(receive.tensor))
+        failure = self._peers.receive(receive, array)
+        if failure is None:
+            return array
+        if failure.origin or failure.error.kind == CancelledError.__name__:
+            raise Failed(_detached(failure))
+        raise from_proto(failure.error)  # it arose in the copy itself
+
+    def _failed(self, error: Exception, id: int, op: str, device: Device, site: int) -> Failed:
+        """Returns the value for results that met `error`, and reports it unless it is inherited."""
+        failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
+        if not isinstance(error, Failed):
+            self._reply.failures.append(failed.failure)
+        if len(self._reply.failures) >= _FAILURES_PER_REPLY:
+            self._flush()
+        return failed
+
+    def _device(self, command: pb.Define | pb.Move) -> Device:
+        if command.device >= len(self._host.devices):
+            raise InvalidArgumentError(f"this worker has no device number {command.device}")
+        return self._host.devices[command.device]
+
+    def _activate(self, device: Device) -> None:
+        device.activate()
+        self._active = device
+
+    def _count_cancel(self, change: int) -> None:
+        with self._cancels_lock:
+            self._cancels_ahead += change
+            self._peers.suspend(_CANCELLED.failure if self._cancels_ahead else None)
+
+    def _flush(self) -> None:
+        reply, self._reply = self._reply, pb.Reply()
+        self._send(reply)
+
+
+def _detached(failure: pb.Failure) -> pb.Failure:
+    """Returns a copy that doesn't keep the message around it in memory."""
+    return pb.Failure.FromString(failure.SerializeToString())

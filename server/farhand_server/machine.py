@@ -1,0 +1,55 @@
+"""What this machine, and this process's share of it, has to offer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+BLAS_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+_DEFAULT_SHARE = 0.8  # the rest is for kernels' temporaries and the interpreter
+
+
+def core_count() -> int:
+    """Returns how many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def blas_threads_are_set() -> bool:
+    return any(os.environ.get(name) for name in BLAS_THREAD_VARIABLES)
+
+
+def default_memory_limit() -> int:
+    """Returns most of what this process's cgroup allows, or else of the machine's memory."""
+    import psutil
+
+    return int(_DEFAULT_SHARE * min([psutil.virtual_memory().total, *cgroup_limits()]))
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Yields the memory limit of this process's cgroup and of each above it, version 1 or 2."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            mount, name = "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            mount, name = "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                yield int((root / mount / folder / name).read_text())

@@ -1,0 +1,129 @@
+"""One client's session on this worker: its queue, its stream and its lease."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from farhand_core.errors import FarhandError, LimitExceededError, to_proto, translate
+from farhand_core.limits import MAX_QUEUED_BYTES
+from farhand_core.stream import Inbox, Outbox
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.executor import Executor, Host
+from farhand_server.peers import Peers
+
+log = logging.getLogger(__name__)
+
+Stream: TypeAlias = "queue.SimpleQueue[pb.Reply | None]"
+"""The replies for one `Run` call. `None` ends the call."""
+
+
+class Session:
+    """Outlives any one connection: the lease runs only while no stream is attached."""
+
+    def __init__(
+        self, host: Host, peers: Peers, keep_alive_secs: float, on_end: Callable[[], object]
+    ) -> None:
+        self.executor = Executor(host, peers, self._send)
+        self._keep_alive_secs = keep_alive_secs
+        self._on_end = on_end
+        self._lock = threading.RLock()
+        self._inbox = Inbox()
+        self._outbox: Outbox[pb.Reply] = Outbox()
+        self._batches: queue.SimpleQueue[tuple[pb.Batch, int] | None] = queue.SimpleQueue()
+        self._queued_bytes = 0
+        self._stream: Stream | None = None
+        self._lease: threading.Timer | None = None
+        self._ended = False
+        threading.Thread(target=self._execute, name="farhand-executor", daemon=True).start()
+
+    def attach(self) -> Stream:
+        """Returns a stream that replaces any other, starting with the replies that may be lost."""
+        stream: Stream = queue.SimpleQueue()
+        with self._lock:
+            self._let_go()
+            self._stream = stream
+            for reply in self._outbox.after(0):
+                stream.put(reply)
+            if self._ended:
+                self._let_go()
+        return stream
+
+    def detach(self, stream: Stream) -> None:
+        with self._lock:
+            if stream is self._stream:
+                self._let_go()
+                self._lease = threading.Timer(self._keep_alive_secs, self._expire)
+                self._lease.daemon = True
+                self._lease.start()
+
+    def receive(self, batch: pb.Batch, nbytes: int) -> None:
+        """Queues a batch, unless it has been seen before. Raises if it breaks the protocol."""
+        with self._lock:
+            self._outbox.acknowledge(batch.acknowledged)
+            if self._inbox.accept(batch.number):
+                self._queued_bytes += nbytes
+                if self._queued_bytes > MAX_QUEUED_BYTES:
+                    raise LimitExceededError(f"over {MAX_QUEUED_BYTES} bytes of work are queued")
+                for command in batch.commands:
+                    self.executor.interrupt(command)
+                self._batches.put((batch, nbytes))
+        if batch.close:
+            self.end()
+
+    def end(self, error: FarhandError | None = None) -> None:
+        """Drops the queued work and frees the tensors. The client is told `error`, if any."""
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = True
+            self._on_end()
+            if error and self._stream:
+                self._stream.put(pb.Reply(ended=to_proto(error)))
+            self._let_go()
+        self.executor.stop()
+        self._batches.put(None)
+
+    def reject(self, error: Exception) -> None:
+        """Ends the session over a batch that can't be run."""
+        refusal = translate(error, "malformed batch")
+        log.warning("ending a session: %r", str(refusal))
+        self.end(refusal)
+
+    def _let_go(self) -> None:
+        if self._stream:
+            self._stream.put(None)
+        if self._lease:
+            self._lease.cancel()
+        self._stream = self._lease = None
+
+    def _expire(self) -> None:
+        with self._lock:
+            if self._lease is threading.current_thread():
+                log.info("a session's lease of %g s ran out", self._keep_alive_secs)
+                self.end()
+
+    def _send(self, reply: pb.Reply) -> None:
+        with self._lock:
+            reply.number = self._outbox.last + 1
+            self._outbox.add(reply)
+            if self._stream:
+                self._stream.put(reply)
+
+    def _execute(self) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                while (work := self._batches.get()) and not self._ended:
+                    self.executor.run(work[0])
+                    with self._lock:
+                        self._queued_bytes -= work[1]
+        except Exception as error:
+            self.reject(error)
+        finally:
+            self.end()  # even a kernel that raises SystemExit must not leave the client waiting
+            self.executor.close()

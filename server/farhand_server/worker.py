@@ -1,0 +1,93 @@
+"""A worker's state: who it is, its devices and its sessions."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+import threading
+
+from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
+from farhand_core.names import TaskName
+from farhand_core.transport import Dialer, check_seconds
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.devices import Device
+from farhand_server.directory import Directory
+from farhand_server.peers import Peers
+from farhand_server.session import Session
+
+
+class Worker:
+    def __init__(
+        self,
+        task: TaskName,
+        devices: list[Device],
+        dialer: Dialer,
+        directory: Directory,
+        max_sessions: int,
+    ) -> None:
+        self.task = task
+        self.incarnation = secrets.randbits(63) or 1
+        self.devices = devices
+        self.ops_executed = 0
+        self._dialer = dialer
+        self._directory = directory
+        self._max_sessions = max_sessions
+        self._sessions: dict[str, Session] = {}
+        self._opening = threading.Lock()
+
+    def describe(self) -> pb.WorkerInfo:
+        sessions = list(self._sessions.values())
+        return pb.WorkerInfo(
+            task=str(self.task),
+            incarnation=self.incarnation,
+            devices=[
+                pb.DeviceInfo(
+                    name=f"{device.name.type}:{device.name.index}",
+                    live_bytes=device.memory.used,
+                    memory_limit=device.memory.limit,
+                )
+                for device in self.devices
+            ],
+            sessions=len(sessions),
+            live_tensors=sum(len(session.executor.values) for session in sessions),
+            ops_executed=self.ops_executed,
+        )
+
+    def open(self, attach: pb.Attach) -> Session:
+        """Returns the session that a new stream asks for, made afresh unless it is resuming."""
+        if attach.task != str(self.task):
+            raise InvalidArgumentError(f"the worker there is {self.task}, not {attach.task}")
+        with self._opening:
+            if attach.resume or attach.session in self._sessions:
+                return self.find(attach.session, attach.incarnation or self.incarnation)
+            if len(self._sessions) >= self._max_sessions:
+                raise LimitExceededError(
+                    f"{self.task} has its {self._max_sessions} sessions already; "
+                    "close one, or raise --max-sessions"
+                )
+            name = attach.session
+            timeout = check_seconds("heartbeat_timeout", attach.heartbeat_timeout)
+            session = self._sessions[name] = Session(
+                self,
+                Peers(
+                    dataclasses.replace(self._dialer, heartbeat_timeout=timeout), self._directory
+                ),
+                check_seconds("keep_alive_secs", attach.keep_alive_secs),
+                on_end=lambda: self._sessions.pop(name, None),
+            )
+            return session
+
+    def find(self, name: str, incarnation: int) -> Session:
+        if incarnation != self.incarnation:
+            raise self.lost("restarted, and the tensors that it held are gone")
+        if (session := self._sessions.get(name)) is None:
+            raise self.lost("has freed this session's tensors: it was closed, or its lease ran out")
+        return session
+
+    def lost(self, what_happened: str) -> WorkerLostError:
+        return WorkerLostError(f"{self.task} {what_happened}", task=str(self.task))
+
+    def shut_down(self) -> None:
+        """Tells every client, so that none has to find out by reconnecting."""
+        for session in list(self._sessions.values()):
+            session.end(self.lost("was shut down"))
