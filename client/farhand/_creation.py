@@ -158,7 +158,7 @@ def ones_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None)
 
 
 def empty_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
-    """Returns a tensor to be filled in, with the shape of `x` and by default its dtype and device."""
+    """Returns a tensor to fill in, with the shape of `x` and by default its dtype and device."""
     return empty(**_like(x, dtype, device))
 
 
@@ -212,7 +212,7 @@ def linspace(
     device: DeviceLike | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """Returns `num` evenly spaced values from `start` to `stop`, or without `endpoint`, toward it."""
+    """Returns `num` evenly spaced values from `start` to `stop`, which `endpoint` includes."""
     given = [x if isinstance(x, Tensor) else to_array(x, _wide(x)) for x in (start, stop)]
     if dtype is None:
         dtype = complex128 if any(x.dtype.kind == "c" for x in given) else float64

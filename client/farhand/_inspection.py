@@ -42,7 +42,7 @@ class NamespaceInfo:
     def dtypes(
         self, *, device: _scope.DeviceLike | None = None, kind: str | tuple[str, ...] | None = None
     ) -> dict[str, DType]:
-        """Returns the standard's dtypes of a kind by name. It has no 16-bit floats, though we do."""
+        """Returns the standard's dtypes of a kind by name. 16-bit floats are not among them."""
         _check(device)
         return {
             name: dtype

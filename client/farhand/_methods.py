@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import farhand
 from farhand._conversion import Ints, to_int
 from farhand_core.dtypes import as_dtype
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS
 
@@ -31,7 +32,11 @@ class NumPyMethods:
     @property
     def mT(self: Any) -> Tensor:
         """A view with the last two axes swapped."""
-        return farhand.matrix_transpose(self)
+        ndim = self.ndim
+        if ndim < 2:
+            raise InvalidArgumentError(f"mT: needs at least 2 axes, but got the shape {self.shape}")
+        view: Tensor = self._view(PERMUTE_DIMS, axes=(*range(ndim - 2), ndim - 1, ndim - 2))
+        return view
 
     @property
     def real(self: Any) -> Tensor:

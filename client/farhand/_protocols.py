@@ -105,14 +105,14 @@ class Protocols:
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from farhand._numpy_ufuncs import call_ufunc
+        from farhand._numpy.ufuncs import call_ufunc
 
         return call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        from farhand._numpy_functions import call_function
+        from farhand._numpy.functions import call_function
 
         if not all(issubclass(kind, Protocols | np.ndarray) for kind in types):
             return NotImplemented

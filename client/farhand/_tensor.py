@@ -115,8 +115,7 @@ class Tensor(NumPyMethods, Protocols):
         shape = self.shape
         pattern, operands, basic = parse(key, shape)
         if not basic:
-            indices = [_brought_for(self, index) for index in operands]
-            return apply(GATHER, self, *indices, pattern=pattern)
+            return apply(GATHER, self, *operands, pattern=pattern)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
         if pattern.count("index") == len(shape) == (len(key) if isinstance(key, tuple) else 1):
             return apply(GETITEM, self, *operands, pattern=pattern, copy=True)
