@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand_core.dtypes import SUPPORTED
+from farhand_core.dtypes import BUILTIN, load_bfloat16
 
-ALL_DTYPES = list(SUPPORTED.values())
+ALL_DTYPES = [*BUILTIN.values(), load_bfloat16()]
 INTEGER_DTYPES = [dtype for dtype in ALL_DTYPES if dtype.kind in "iu"]
 FLOAT_DTYPES = [fh.bfloat16, fh.float16, fh.float32, fh.float64]
 COMPLEX_DTYPES = [fh.complex64, fh.complex128]

@@ -1,5 +1,7 @@
 """Farhand: NumPy on other machines."""
 
+import typing
+
 from farhand import errors
 from farhand._creation import asarray
 from farhand._device import Device, TensorHandle
@@ -8,6 +10,7 @@ from farhand._fetch import fetch
 from farhand._local_cluster import LocalCluster
 from farhand._manager import ImmediateExecutionDistributedManager
 from farhand._session import Session
+from farhand_core import dtypes
 from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.tls import TLS
 from farhand._names_arrays import *
@@ -20,6 +23,16 @@ from farhand._tensor import Tensor
 from farhand_core.specs import TensorSpec
 
 __version__ = "0.1.0"
+
+if typing.TYPE_CHECKING:
+    bfloat16: dtypes.DType
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "bfloat16":
+            return dtypes.load_bfloat16()
+        raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+
 
 __all__ = [
     "Device",

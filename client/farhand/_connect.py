@@ -54,7 +54,8 @@ def connect(
     if not isinstance(tls, TLS | None):
         raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
     if isinstance(target, LocalCluster):
-        target, token, tls = target.address, token or target.token, tls or target._tls
+        token, tls = token or target.token, tls or target._tls
+        target = target.address
     else:
         tls = tls or tls_settings.from_environment()
     where = _locate(target)

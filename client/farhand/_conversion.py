@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from farhand_core.dtypes import SUPPORTED, Array, DType, as_dtype
+from farhand_core.dtypes import BUILTIN, Array, DType, as_dtype
 from farhand_core.errors import InvalidTypeError, NumericOverflowError, translate
 from farhand_core.limits import MAX_RANK
 from farhand_core.ops.operands import check_castable
@@ -19,7 +19,7 @@ Ints: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
 
 _INTEGER_RANGES = {
     dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
-    for dtype in SUPPORTED.values()
+    for dtype in BUILTIN.values()
     if dtype.kind in "iu"
 }
 

@@ -17,7 +17,7 @@ from farhand._manipulation import broadcast_to, reshape, stack
 from farhand._protocols import DLPACK_CPU
 from farhand._scope import DeviceLike, creation_device, resolve
 from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
-from farhand_core.dtypes import SUPPORTED, DType, as_dtype, complex128, float64, int64
+from farhand_core.dtypes import BUILTIN, DType, as_dtype, complex128, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.creation import ARANGE, EYE, FULL, LINSPACE, TRIL, TRIU, arange_length
@@ -43,7 +43,7 @@ def asarray(
         )
     if holds_tensors(obj):
         return converted(_stacked(obj, dtype), dtype, device, None)
-    if isinstance(obj, np.ndarray) and dtype is not None and obj.dtype.name in SUPPORTED:
+    if isinstance(obj, np.ndarray) and dtype is not None and (obj.dtype.name in BUILTIN or is_bfloat16(obj.dtype)):
         # Casting on the device spares this process a second copy of a large array.
         check_castable(obj.dtype, dtype)
         return converted(asarray(obj, device=device), dtype, None, None)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from farhand._creation import converted
 from farhand._scope import DeviceLike
 from farhand._tensor import Tensor, apply, as_tensor
-from farhand_core.dtypes import DType, as_dtype
+from farhand_core import dtypes
+from farhand_core.dtypes import DType, as_dtype, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.operands import check_castable, common_dtype
@@ -91,7 +91,7 @@ def finfo(type: Any, /) -> FloatInfo:
     dtype = _dtype_of(type)
     if dtype.kind not in "fVc":
         raise InvalidArgumentError(f"finfo: {dtype} is not a floating dtype; try iinfo")
-    info = ml_dtypes.finfo(dtype)
+    info = dtypes.finfo(dtype)
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return FloatInfo(info.bits, *limits, dtype=as_dtype(info.dtype))  # type: ignore[misc]
 
@@ -120,4 +120,4 @@ def isdtype(dtype: Any, kind: Any) -> bool:
         return bool(dtype == np.dtype(kind))
     if kind not in _KINDS:
         raise InvalidArgumentError(f"isdtype: the kind is one of {list(_KINDS)}, not {kind!r}")
-    return dtype.kind in _KINDS[kind] and (dtype.kind != "V" or dtype == ml_dtypes.bfloat16)
+    return dtype.kind in _KINDS[kind] and (dtype.kind != "V" or is_bfloat16(dtype))

@@ -8,7 +8,7 @@ from farhand import _scope
 from farhand._data_types import isdtype
 from farhand._device import Device
 from farhand._local import LOCAL
-from farhand_core.dtypes import SUPPORTED, DType, bfloat16, complex128, float16, float64, int64
+from farhand_core.dtypes import BUILTIN, DType, complex128, float16, float64, int64
 from farhand_core.limits import MAX_RANK
 
 
@@ -46,8 +46,8 @@ class NamespaceInfo:
         _check(device)
         return {
             name: dtype
-            for name, dtype in SUPPORTED.items()
-            if dtype not in (float16, bfloat16) and (kind is None or isdtype(dtype, kind))
+            for name, dtype in BUILTIN.items()
+            if dtype != float16 and (kind is None or isdtype(dtype, kind))
         }
 
 

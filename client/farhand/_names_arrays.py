@@ -53,8 +53,8 @@ from farhand._searching import (
 )
 from farhand._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 from farhand._sorting import argsort, sort
+from farhand_core.dtypes import bool_ as bool
 from farhand_core.dtypes import (
-    bfloat16,
     complex64,
     complex128,
     float16,
@@ -69,7 +69,6 @@ from farhand_core.dtypes import (
     uint32,
     uint64,
 )
-from farhand_core.dtypes import bool_ as bool
 
 __array_api_version__ = "2025.12"
 
@@ -84,7 +83,6 @@ __all__ = [
     "argsort",
     "asarray",
     "astype",
-    "bfloat16",
     "bincount",
     "bool",
     "broadcast_arrays",

@@ -9,7 +9,7 @@ import numpy as np
 
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import execute
-from farhand_core.dtypes import Array, bfloat16
+from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.ops.gathers import GATHER
 
 if TYPE_CHECKING:
@@ -73,4 +73,4 @@ def _fetch_at(handle: TensorHandle, indices: tuple[Array, ...]) -> Array:
 
 def _fetch(handle: TensorHandle) -> Array:
     array = handle.device._download([handle])()[0]
-    return array.astype(np.float32) if array.dtype == bfloat16 else array
+    return array.astype(np.float32) if is_bfloat16(array.dtype) else array

@@ -49,8 +49,8 @@ class Daemon:
             start_new_session=True,
         )
         self.pid = self._process.pid
-        self._input: Any = self._process.stdin
-        self._output: Any = self._process.stdout
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
         _daemons.add(self)
         self._input.write(json.dumps(settings, default=os.fspath).encode() + b"\n")
 

@@ -12,7 +12,7 @@ import numpy as np
 import farhand
 from farhand import _printing
 from farhand._local import LocalHandle
-from farhand_core.dtypes import Array, bfloat16
+from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ class Protocols:
             raise BufferError(f"tensors export to the CPU, {DLPACK_CPU}, not to {dl_device}")
         if stream is not None:
             raise InvalidArgumentError(f"__dlpack__: the CPU has no streams, but got {stream!r}")
-        if self.dtype == bfloat16:
+        if is_bfloat16(self.dtype):
             raise BufferError("bfloat16 can't be exported; call .astype(farhand.float32) first")
         if copy is not False:
             return self.numpy().__dlpack__(max_version=max_version)

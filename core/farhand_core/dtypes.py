@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from farhand_core.errors import InvalidTypeError
@@ -22,26 +22,50 @@ uint8: DType = np.dtype("uint8")
 uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
-SUPPORTED: dict[str, DType] = {
+BUILTIN: dict[str, DType] = {
     dtype.name: dtype
     for dtype in (
         *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
-        *(bfloat16, float16, float32, float64, complex64, complex128),
+        *(float16, float32, float64, complex64, complex128),
     )
 }
+"""All but bfloat16, whose module takes longer to import than a cluster takes to start."""
 
-_NAMES = {dtype: name for name, dtype in SUPPORTED.items()}
+FLOATING: set[DType] = {float16, float32, float64, complex64, complex128}
+"""The real and complex floating dtypes. bfloat16 joins before any tensor can have it."""
+
+_NAMES = {dtype: name for name, dtype in BUILTIN.items()}
+
+
+@functools.cache
+def load_bfloat16() -> DType:
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    FLOATING.add(dtype)
+    _NAMES[dtype] = "bfloat16"
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def is_half(dtype: DType) -> bool:
+    """Tells whether `dtype` is one of the two 16-bit floats."""
+    return dtype == float16 or is_bfloat16(dtype)
 
 
 def as_dtype(like: Any) -> DType:
     """Returns the supported dtype that `like` stands for, in native byte order."""
+    if isinstance(like, str) and like == "bfloat16":
+        return load_bfloat16()
     try:
         dtype = np.dtype(like)
     except (TypeError, ValueError):
@@ -50,11 +74,22 @@ def as_dtype(like: Any) -> DType:
 
 
 def from_name(name: str) -> DType:
-    if name not in SUPPORTED:
-        raise InvalidTypeError(f"tensors can't hold {name!r}; use one of {', '.join(SUPPORTED)}")
-    return SUPPORTED[name]
+    if name in BUILTIN:
+        return BUILTIN[name]
+    if name == "bfloat16":
+        return load_bfloat16()
+    raise InvalidTypeError(f"tensors can't hold {name!r}; use {', '.join(BUILTIN)} or bfloat16")
 
 
 def name_of(dtype: DType) -> str:
     """Returns `dtype.name`, which NumPy takes microseconds to work out."""
     return _NAMES[dtype]
+
+
+def finfo(dtype: DType) -> Any:
+    """Returns NumPy's `finfo`, or its like for bfloat16."""
+    if is_bfloat16(dtype):
+        import ml_dtypes
+
+        return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return np.finfo(dtype)

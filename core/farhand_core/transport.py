@@ -127,7 +127,7 @@ def explain(error: grpc.RpcError, address: Address) -> FarhandError:
 
 
 def classify(error: grpc.RpcError) -> Break:
-    """Tells how a call's connection ended. gRPC gives one code for all three, so this reads text."""
+    """Tells how a connection ended. gRPC gives one code for all three, so this reads its text."""
     reason = _reason(error).lower()
     if "connection refused" in reason:
         return Break.REFUSED

@@ -8,7 +8,6 @@ from farhand_core.dtypes import Array
 from farhand_core.transfers import Route, Transfer
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
-
 from farhand_server.directory import Directory
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from farhand_core.dtypes import Array, bfloat16, float16
+from farhand_core.dtypes import Array, is_half
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.operands import (
     axis_index,
@@ -220,7 +220,7 @@ def _unscatter(
         selected = xp.where(last_writer[key] == order, selected, xp.zeros((), dtype=source.dtype))
     padded = ((1,) * selected.ndim + shape)[len(shape) :]
     stretched = tuple(axis for axis, size in enumerate(padded) if size == 1)
-    wide = xp.float32 if source.dtype in (float16, bfloat16) else source.dtype
+    wide = xp.float32 if is_half(source.dtype) else source.dtype
     total: Array = xp.asarray(selected.sum(axis=stretched, dtype=wide), dtype=source.dtype)
     return total.reshape(shape)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from farhand_core.dtypes import DType, as_dtype, bfloat16, float32
+from farhand_core.dtypes import DType, as_dtype, float32, is_bfloat16
 from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
 from farhand_core.specs import TensorSpec
 
@@ -46,7 +46,7 @@ def common_dtype(*operands: TensorSpec) -> DType:
     dtypes = {x.dtype for x in operands if not x.weak}
     scalars = [x.weak() for x in operands if x.weak]
     # NumPy knows only some of bfloat16's promotions. The others go by way of float32.
-    if bfloat16 in dtypes:
+    if (bfloat16 := next(filter(is_bfloat16, dtypes), None)) is not None:
         narrow = all(dtype == bfloat16 or dtype.itemsize == 1 for dtype in dtypes)
         if narrow and not any(isinstance(scalar, complex) for scalar in scalars):
             return bfloat16

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farhand_core.dtypes import DType, bfloat16, complex64, float16, float32, float64
+from farhand_core.dtypes import DType, complex64, float32, float64, is_half
 from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
 from farhand_core.specs import TensorSpec
 
@@ -26,7 +26,7 @@ def inexact(dtype: DType) -> DType:
 
 def accumulator(dtype: DType) -> DType:
     """Returns the dtype to compute in. Added up in bfloat16, a thousand ones make 256."""
-    return float32 if dtype in (float16, bfloat16) else dtype
+    return float32 if is_half(dtype) else dtype
 
 
 def real_of(dtype: DType) -> DType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from farhand_core.dtypes import Array, bfloat16, bool_, float64, int64
+from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.operands import (
     axis_index,
@@ -22,7 +22,7 @@ from farhand_core.specs import SCALAR_SPECS, TensorSpec
 def comparable(xp: Namespace, x: Any) -> Array:
     """Returns `x` in a dtype that NumPy can order, which it can't always do for bfloat16."""
     array: Array = xp.asarray(x)
-    return array.astype(xp.float32) if array.dtype == bfloat16 else array
+    return array.astype(xp.float32) if is_bfloat16(array.dtype) else array
 
 
 def _counts_spec(x: TensorSpec, axes: tuple[int, ...] | None, keepdims: bool) -> TensorSpec:
