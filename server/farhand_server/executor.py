@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from farhand_core import wire
 from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError, from_proto
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
+from farhand_core.ops import cells
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.peers import Peers
@@ -186,6 +187,8 @@ class Executor:
 
     def _failed(self, error: Exception, id: int, op: str, device: Device, site: int) -> Failed:
         """Returns the value for results that met `error`, and reports it unless it is inherited."""
+        if isinstance(error, Failed) and cells.is_update(op):
+            error = _skipped_update(error)
         failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
         if not isinstance(error, Failed):
             self._reply.failures.append(failed.failure)
@@ -210,6 +213,15 @@ class Executor:
     def _flush(self) -> None:
         reply, self._reply = self._reply, pb.Reply()
         self._send(reply)
+
+
+def _skipped_update(inherited: Failed) -> Exception:
+    """Returns a failure of the update's own. Nobody reads an update, so it would go unnoticed."""
+    cause = from_proto(inherited.failure.error)
+    if isinstance(cause, CancelledError):
+        return inherited
+    origin = inherited.failure.op or "an operand"
+    return type(cause)(f"the update was skipped because {origin} failed: {cause}", task=cause.task)
 
 
 def _detached(failure: pb.Failure) -> pb.Failure:

@@ -68,7 +68,7 @@ class Template:
             SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
         ]
         attrs = {name: wire.decode_attribute(value) for name, value in self._define.attrs.items()}
-        plan = Plan(lookup(self.name), specs, attrs, self.device.xp)
+        plan = Plan(lookup(self.name), specs, attrs, self.device.xp, self.device.memory)
         if len(plan.results) != self.result_count:
             raise InvalidArgumentError(
                 f"the op has {len(plan.results)} results, not {self.result_count}"

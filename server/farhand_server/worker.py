@@ -8,6 +8,7 @@ import threading
 
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
 from farhand_core.names import TaskName
+from farhand_core.ops import cells
 from farhand_core.transport import Dialer, check_seconds
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
@@ -49,7 +50,7 @@ class Worker:
                 for device in self.devices
             ],
             sessions=len(sessions),
-            live_tensors=sum(len(session.executor.values) for session in sessions),
+            live_tensors=cells.shared_count() + sum(len(s.executor.values) for s in sessions),
             ops_executed=self.ops_executed,
         )
 

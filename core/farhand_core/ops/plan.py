@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
+from farhand_core.ops.cells import UNLIMITED, Ledger, StatefulOp, checked
 from farhand_core.ops.registry import Attrs, Namespace, OpDef, Specialized
 from farhand_core.specs import TensorSpec
 
@@ -24,17 +25,25 @@ class Plan:
         nbytes: The memory that the results need, as far as it is known beforehand.
     """
 
-    __slots__ = ("_aliases", "_in_place", "_kernel", "_xp", "nbytes", "results", "single")
+    __slots__ = ("_aliases", "_as_value", "_in_place", "_kernel", "nbytes", "results", "single")
 
     def __init__(
-        self, op: OpDef, operands: Sequence[TensorSpec], attrs: Attrs, xp: Namespace
+        self,
+        op: OpDef,
+        operands: Sequence[TensorSpec],
+        attrs: Attrs,
+        xp: Namespace,
+        ledger: Ledger = UNLIMITED,
     ) -> None:
         results = op.result_specs(operands, attrs)
         self.single = isinstance(results, TensorSpec)
         self.results = (results,) if isinstance(results, TensorSpec) else results
         self.nbytes = 0 if op.aliases is True else sum(spec.nbytes for spec in self.results)
         self._aliases = functools.partial(op.aliases, **attrs) if callable(op.aliases) else None
-        self._xp = xp
+        self._as_value: Callable[[Any], Any] = xp.asarray
+        if isinstance(op, StatefulOp) and op.makes_cell:
+            self._as_value = checked
+            attrs = {**attrs, "ledger": ledger}
         self._kernel = _bind(op.kernel, xp, operands, attrs)
         self._in_place = None
         if op.in_place and results is operands[0]:
@@ -67,7 +76,7 @@ class Plan:
         return (self._checked(result, spec),)
 
     def _checked(self, result: Any, spec: TensorSpec) -> Array:
-        array: Array = self._xp.asarray(result)
+        array: Array = self._as_value(result)
         if array.dtype != spec.dtype or (
             array.shape != spec.shape and not spec.admits(array.shape)
         ):

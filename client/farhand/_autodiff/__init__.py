@@ -1,0 +1,1 @@
+"""Derivatives: tapes and accumulators, which are interpreters over the ops' own rules."""

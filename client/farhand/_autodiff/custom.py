@@ -1,0 +1,156 @@
+"""Changing what derivatives see: `stop_gradient` and `custom_gradient`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from farhand._autodiff.recorder import Backward, Recorder, recorders
+from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
+from farhand._autodiff.values import as_tensor, renamed
+from farhand._device import Device, Operand, TensorHandle
+from farhand._tensor import Tensor
+from farhand._trees import leaves, map_leaves
+from farhand._variable import Variable
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.identities import STOP_GRADIENT
+from farhand_core.ops.registry import Attrs, OpDef
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """Returns the same values as constants, for a tensor or a nest of them. Nothing is copied."""
+    return map_leaves(lambda leaf: renamed(as_tensor(leaf), STOP_GRADIENT), x)
+
+
+def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+    """Decorates a function that returns `(result, backward)`, to give it a gradient of its own.
+
+    >>> @custom_gradient
+    ... def clip_gradient(x):
+    ...     return x, lambda g: farhand.clip(g, -1, 1)
+
+    `backward` takes the gradient of each tensor in the result. It returns a gradient, or `None`,
+    for each leaf of the positional arguments. Keyword arguments are constants.
+
+    If `f` reads variables, `backward` must take a keyword `variables`, the list of them, and
+    return `(argument gradients, variable gradients)`. Forward mode is derived from `backward`.
+    """
+    name = getattr(f, "__name__", "custom_gradient")
+
+    @functools.wraps(f)
+    def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
+        args = map_leaves(lambda x: x.read() if isinstance(x, Variable) else x, args)
+        inputs = [x.handle if isinstance(x, Tensor) else None for x in leaves(args)]
+        with _Survey(inputs) as survey:
+            returned = f(*args, **kwargs)
+        if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
+            raise InvalidTypeError(f"{name} must return (result, backward function)")
+        call = _Call(name, returned[1], inputs, survey)
+        result = stop_gradient(returned[0])
+        handles = [leaf.handle for leaf in leaves(result)]
+        operands = [*filter(None, inputs), *(v._cell for v in survey.variables), *survey.captured]
+        # Outermost first, so that what an accumulator computes here is seen by those around it.
+        for recorder in reversed(list(recorders())):
+            recorder._record_call(name, operands, handles, call.backward)
+        return result
+
+    return with_custom_gradient
+
+
+class _Survey(Recorder):
+    """Finds what a function depends on besides its arguments."""
+
+    def __init__(self, inputs: Sequence[TensorHandle | None]) -> None:
+        super().__init__()
+        self.variables: dict[Variable, None] = {}
+        self.captured: dict[TensorHandle, None] = {}
+        self._known = weakref.WeakSet(filter(None, inputs))
+
+    def _note_variable(self, variable: Variable) -> None:
+        self._known.add(variable._cell)
+        if variable.dtype in DIFFERENTIABLE:
+            self.variables[variable] = None
+
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        for x, rule in zip(operands, pullbacks(op, len(operands)), strict=False):
+            if rule and isinstance(x, TensorHandle) and x not in self._known:
+                self.captured[x] = None
+        result = self._pass_on(op, operands, attrs, device, donate)
+        self._known.update(result if type(result) is tuple else [result])
+        return result
+
+    def _record_call(
+        self,
+        name: str,
+        operands: Sequence[TensorHandle],
+        results: Sequence[TensorHandle],
+        backward: Backward,
+    ) -> None:
+        """Adds nothing: the ops of an inner custom gradient have passed through here already."""
+
+
+class _Call:
+    """Adapts a user's backward function to the operands that recorders are told of."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        inputs: Sequence[TensorHandle | None],
+        survey: _Survey,
+    ) -> None:
+        self._name = name
+        self._function = function
+        self._is_tensor = [handle is not None for handle in inputs]
+        self._variables = list(survey.variables)
+        if self._variables and not _takes_variables(function):
+            raise InvalidTypeError(
+                f"{name} reads variables, so its backward function must take a keyword argument "
+                "`variables` and return (argument gradients, variable gradients)"
+            )
+
+    def backward(
+        self, gradients: Sequence[Tensor], positions: Sequence[int]
+    ) -> list[Tensor | None]:
+        if max(positions, default=-1) >= sum(self._is_tensor) + len(self._variables):
+            raise InvalidArgumentError(
+                f"{self._name} uses a tensor that is being differentiated but is not among its "
+                "positional arguments; pass it as one, or through stop_gradient"
+            )
+        upstream = [Tensor(g.handle) for g in gradients]
+        for_variables = []
+        if self._variables:
+            returned = self._function(*upstream, variables=list(self._variables))
+            if not isinstance(returned, tuple | list) or len(returned) != 2:
+                raise InvalidArgumentError(
+                    f"the backward function of {self._name} must return "
+                    "(argument gradients, variable gradients)"
+                )
+            for_inputs = leaves(returned[0])
+            for_variables = self._counted(leaves(returned[1]), len(self._variables), "variables")
+        else:
+            for_inputs = leaves(self._function(*upstream))
+        # Arguments that aren't tensors may be left out, or given a placeholder.
+        if len(for_inputs) != sum(self._is_tensor):
+            self._counted(for_inputs, len(self._is_tensor), "arguments")
+            for_inputs = [g for g, kept in zip(for_inputs, self._is_tensor, strict=True) if kept]
+        wanted = [(for_inputs + for_variables)[position] for position in positions]
+        return [None if g is None else as_tensor(g) for g in wanted]
+
+    def _counted(self, gradients: list[Any], count: int, owners: str) -> list[Any]:
+        if len(gradients) != count:
+            raise InvalidArgumentError(
+                f"the backward function of {self._name} returned {len(gradients)} gradients "
+                f"for {count} {owners}"
+            )
+        return gradients
+
+
+def _takes_variables(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.name == "variables" or p.kind is p.VAR_KEYWORD for p in parameters)

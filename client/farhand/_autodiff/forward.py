@@ -1,0 +1,203 @@
+"""Forward mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+from weakref import ref
+
+import farhand
+from farhand._autodiff.recorder import Backward, Recorder, running_on
+from farhand._autodiff.rules import (
+    DIFFERENTIABLE,
+    MISSING,
+    as_gradient,
+    as_tangent,
+    moved,
+    no_rule_error,
+    pullbacks,
+    zeros,
+)
+from farhand._autodiff.tape import GradientTape, Unconnected
+from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import dispatch
+from farhand._tensor import Tensor
+from farhand._trees import with_leaves
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.copies import TO_DEVICE
+from farhand_core.ops.registry import Attrs, OpDef
+
+Tangent: TypeAlias = TensorHandle | str
+"""A tangent, or the name of the op without a rule that stands in its way.
+
+That is an error only if someone asks, since the op may be off to the side of what is wanted.
+"""
+
+
+class ForwardAccumulator(Recorder):
+    """Computes a Jacobian-vector product beside each op of a `with` block.
+
+    >>> x = farhand.asarray(3.0)
+    >>> with ForwardAccumulator(x, 1.0) as accumulator:
+    ...     y = x * x
+    >>> float(accumulator.jvp(y))
+    6.0
+
+    Args:
+        primals: A tensor or variable, or nested lists, tuples and dicts of them.
+        tangents: The direction in which each of them moves, in the same form.
+    """
+
+    def __init__(self, primals: Any, tangents: Any) -> None:
+        super().__init__()
+        # Each key removes its entry when its handle dies, so a tangent goes with its value.
+        self._tangents: dict[ref[TensorHandle], Tangent] = {}
+        self._forget = self._tangents.pop
+        tensors = tensor_leaves("ForwardAccumulator", primals)
+        directions = matching_leaves("tangents", primals, tangents)
+        for primal, direction in zip(tensors, directions, strict=True):
+            handle = followed_handle(primal)
+            if handle.dtype not in DIFFERENTIABLE:
+                raise InvalidTypeError(f"a primal must be float or complex, not {handle.dtype}")
+            if ref(handle) in self._tangents:
+                raise InvalidArgumentError("a primal is given twice; add its tangents up instead")
+            tangent = seed_for("tangent", direction, handle.spec, handle.device)
+            self._tangents[ref(handle, self._forget)] = tangent.handle
+
+    def __del__(self) -> None:
+        # The keys' callbacks refer to the table, a cycle that would otherwise wait for the GC.
+        if hasattr(self, "_tangents"):
+            self._tangents.clear()
+
+    def jvp(self, primals: Any, unconnected_gradients: Unconnected = "none") -> Any:
+        """Returns the tangent of each tensor in `primals`, which has already been computed.
+
+        One that doesn't depend on the accumulator's primals gets `None`, or zeros with "zero".
+        """
+        if unconnected_gradients not in ("none", "zero"):
+            raise InvalidArgumentError(
+                f"jvp: unconnected_gradients is 'none' or 'zero', not {unconnected_gradients!r}"
+            )
+        found: list[Tensor | None] = []
+        for tensor in tensor_leaves("jvp", primals):
+            tangent = self._tangents.get(ref(followed_handle(tensor)))
+            if isinstance(tangent, str):
+                raise no_rule_error(tangent)
+            if tangent is not None:
+                found.append(Tensor(tangent))
+            elif unconnected_gradients == "zero":
+                found.append(zeros(tensor._spec, tensor.device))
+            else:
+                found.append(None)
+        return with_leaves(primals, found)
+
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        rules = pullbacks(op, len(operands))
+        tangents = [
+            self._tangents.get(ref(x)) if rule and isinstance(x, TensorHandle) else None
+            for x, rule in zip(operands, rules, strict=False)
+        ]
+        if not self._recording or not any(tangents):
+            return self._pass_on(op, operands, attrs, device, donate)
+        result = self._pass_on(op, operands, attrs, device, donate and op.linear and not op.jvp)
+        results = result if type(result) is tuple else (result,)
+        if not any(part.dtype in DIFFERENTIABLE for part in results):
+            return result
+        obstacle = _obstacle(tangents)
+        has_rule = op.jvp or (op.linear and op.vjp)
+        if not has_rule and any(t and r is MISSING for t, r in zip(tangents, rules, strict=False)):
+            obstacle = op.name
+        with running_on(results[0].device, self.below):
+            pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
+            self._keep(op.name, results, pushed or [obstacle] * len(results))
+        return result
+
+    def _record_call(
+        self,
+        name: str,
+        operands: Sequence[TensorHandle],
+        results: Sequence[TensorHandle],
+        backward: Backward,
+    ) -> None:
+        tangents = [self._tangents.get(ref(operand)) for operand in operands]
+        if not any(tangents) or not results:
+            return
+        obstacle = _obstacle(tangents)
+        with running_on(results[0].device, self.below):
+            pushed = _transposed(name, backward, results, tangents) if obstacle is None else None
+            self._keep(name, results, pushed or [obstacle] * len(results))
+
+    def _keep(
+        self, name: str, results: Sequence[TensorHandle], tangents: Sequence[Tensor | str | None]
+    ) -> None:
+        for result, tangent in zip(results, tangents, strict=True):
+            if tangent is not None and result.dtype in DIFFERENTIABLE:
+                self._tangents[ref(result, self._forget)] = (
+                    tangent
+                    if isinstance(tangent, str)
+                    else as_tangent(name, moved(tangent, result.device), result.spec)
+                )
+
+
+def _obstacle(tangents: Sequence[Tangent | None]) -> str | None:
+    return next((tangent for tangent in tangents if isinstance(tangent, str)), None)
+
+
+def _push(
+    op: OpDef, operands: list[Operand], attrs: Attrs, result: Any, tangents: Sequence[Any]
+) -> Sequence[Tensor | None]:
+    """Returns the tangent of each of an op's results."""
+    several = type(result) is tuple
+    results = result if several else (result,)
+    device = results[0].device
+    rules = pullbacks(op, len(operands))
+    if op is TO_DEVICE:
+        return [moved(Tensor(tangents[0]), device)]
+
+    def here(x: Any) -> Any:
+        return moved(Tensor(x), device) if isinstance(x, TensorHandle) else x
+
+    if op.linear and op.jvp is None:
+        inputs = [
+            here(tangent or (_zero_like(x) if rule else x))
+            for x, rule, tangent in zip(operands, rules, tangents, strict=False)
+        ]
+        pushed = dispatch(op, [x.handle if isinstance(x, Tensor) else x for x in inputs], attrs)
+        return [Tensor(part) for part in (pushed if several else (pushed,))]
+
+    out = tuple(map(Tensor, result)) if several else Tensor(result)
+    values = [here(x) for x in operands]
+    if op.jvp is not None:
+        pushed = op.jvp(farhand, tuple(map(here, tangents)), out, *values, **attrs)
+        return pushed if several else [pushed]
+
+    def backward(gradients: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor | None]:
+        g = tuple(gradients) if several else gradients[0]
+        wanted = filter(None, (rules[position] for position in positions))
+        return [pullback.rule(farhand, g, out, *values, **attrs) for pullback in wanted]
+
+    return _transposed(op.name, backward, results, tangents)
+
+
+def _zero_like(operand: Operand) -> Operand:
+    return zeros(operand.spec).handle if isinstance(operand, TensorHandle) else type(operand)(0)
+
+
+def _transposed(
+    name: str, backward: Backward, results: Sequence[TensorHandle], tangents: Sequence[Any]
+) -> list[Tensor | None]:
+    """Derives tangents from a reverse rule: it is linear, so its own reverse is the forward rule."""
+    positions = [position for position, tangent in enumerate(tangents) if tangent is not None]
+    stand_ins = [farhand.ones(result.shape, dtype=result.dtype) for result in results]
+    targets, seeds = [], []
+    with GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([x for x in stand_ins if x.dtype in DIFFERENTIABLE])
+        for position, g in zip(positions, backward(stand_ins, positions), strict=True):
+            if g is not None:
+                targets.append(as_gradient(name, g, tangents[position].spec))
+                seeds.append(Tensor(tangents[position]))
+    pushed: list[Tensor | None] = tape.gradient(targets, stand_ins, seeds)
+    return pushed

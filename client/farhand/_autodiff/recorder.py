@@ -1,0 +1,98 @@
+"""What tapes and forward accumulators have in common."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import execute
+from farhand._scope import Interpreter, Scope, current_scope, entered
+from farhand._tensor import Tensor
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
+from farhand_core.ops.registry import Attrs, OpDef
+
+if TYPE_CHECKING:
+    from farhand._variable import Variable
+
+Backward: TypeAlias = Callable[[Sequence[Tensor], Sequence[int]], Sequence[Tensor | None]]
+"""Takes the gradients of a call's results, and the positions of the operands that need one.
+
+Returns a gradient, or `None`, for each of those positions.
+"""
+
+
+class Recorder(abc.ABC):
+    """An interpreter that follows some handles through the ops of a `with` block.
+
+    Attributes:
+        below: The interpreter that was current on entry. It sees every op that this one does,
+            and this one's own work too, which is all there is to nesting.
+    """
+
+    def __init__(self) -> None:
+        self.below: Interpreter | None = None
+        self._block: contextlib.AbstractContextManager[None] | None = None
+        self._recording = False
+
+    def __enter__(self) -> Self:
+        if self._block is not None:
+            raise InvalidArgumentError(f"this {type(self).__name__} is already active")
+        outer = current_scope()
+        self.below = outer.interpreter
+        self._block = entered(Scope(outer.name, outer.device, self._interpret))
+        self._block.__enter__()
+        self._recording = True
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        block, self._block = self._block, None
+        if block is None:
+            raise FailedPreconditionError(f"this {type(self).__name__} is not active")
+        self._recording = False
+        block.__exit__(*error)
+
+    @abc.abstractmethod
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any: ...
+
+    @abc.abstractmethod
+    def _record_call(
+        self,
+        name: str,
+        operands: Sequence[TensorHandle],
+        results: Sequence[TensorHandle],
+        backward: Backward,
+    ) -> None:
+        """Notes that `results` came from `operands` by way of something other than one op."""
+
+    def _note_variable(self, variable: Variable) -> None:  # noqa: B027
+        """Hears that `variable` is about to be read."""
+
+    def _pass_on(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        return (self.below or execute)(op, operands, attrs, device, donate)
+
+
+def recorders() -> Iterator[Recorder]:
+    """Yields the recorders that would see an op now, innermost first.
+
+    The search passes through any other interpreter whose object has a `below`.
+    """
+    interpreter = current_scope().interpreter
+    while interpreter is not None:
+        owner = getattr(interpreter, "__self__", interpreter)
+        if isinstance(owner, Recorder) and owner._recording:
+            yield owner
+        interpreter = getattr(owner, "below", None)
+
+
+def running_on(
+    device: Device | None, interpreter: Interpreter | None
+) -> contextlib.AbstractContextManager[None]:
+    """Replaces the whole scope, for the ops of derivative rules."""
+    return entered(Scope(device and device._name, device, interpreter))

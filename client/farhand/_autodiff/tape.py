@@ -1,0 +1,308 @@
+"""Reverse mode."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeAlias
+from weakref import ref
+
+import farhand
+from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNode
+from farhand._autodiff.recorder import Backward, Recorder, running_on
+from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
+from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
+from farhand._call_sites import stack_level
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import execute
+from farhand._scope import Interpreter, current_scope
+from farhand._sparse import SparseGradient
+from farhand._tensor import Tensor
+from farhand._trees import with_leaves
+from farhand._variable import Variable
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.registry import RESULT, Attrs, OpDef
+
+Unconnected: TypeAlias = Literal["none", "zero"]
+
+
+class GradientTape(Recorder):
+    """Records the ops of a `with` block, to differentiate them afterwards.
+
+    >>> x = farhand.asarray(3.0)
+    >>> with GradientTape() as tape:
+    ...     tape.watch(x)
+    ...     y = x * x
+    >>> float(tape.gradient(y, x))
+    6.0
+
+    A tape is for one thread at a time.
+
+    Args:
+        persistent: Whether the tape can be asked more than once. Otherwise it frees what it
+            holds as the backward pass goes.
+        watch_accessed_variables: Whether to watch each variable that the block reads.
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        super().__init__()
+        self._persistent = persistent
+        self._watches_variables = watch_accessed_variables
+        self._spent = False
+        # Each key removes its entry when its handle dies, and a node that has no entry and no
+        # children goes too. So work that can no longer reach a target holds no memory.
+        self._nodes: dict[ref[TensorHandle], Node] = {}
+        self._forget = self._nodes.pop
+        self._watched: dict[int, tuple[ref[Tensor], Node]] = {}  # by the id of the tensor
+        self._variables: dict[Variable, None] = {}
+
+    def __del__(self) -> None:
+        # The keys' callbacks refer to the table, a cycle that would otherwise wait for the GC.
+        if hasattr(self, "_nodes"):
+            self._nodes.clear()
+
+    def watch(self, tensors: Any) -> None:
+        """Follows a tensor or variable, or nested lists, tuples and dicts of them.
+
+        Gradients are with respect to the value that a tensor has now, whatever is written later.
+        """
+        for tensor in tensor_leaves("watch", tensors):
+            if tensor.dtype not in DIFFERENTIABLE:
+                warnings.warn(
+                    f"a tensor of {tensor.dtype} has no gradient, so watching it does nothing",
+                    stacklevel=stack_level(),
+                )
+            elif isinstance(tensor, Variable):
+                self._watch_variable(tensor)
+            else:
+                self._watched[id(tensor)] = ref(tensor), self._follow(tensor.handle)
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """Returns the variables that this tape watches, in the order in which it met them."""
+        return tuple(self._variables)
+
+    @contextlib.contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """Hides the ops of a `with` block from this tape."""
+        was_recording, self._recording = self._recording, False
+        try:
+            yield
+        finally:
+            self._recording = was_recording
+
+    def reset(self) -> None:
+        """Forgets all that was watched and recorded, as if the tape were new."""
+        self._nodes.clear()
+        self._watched.clear()
+        self._variables.clear()
+        self._spent = False
+        self._recording = self._block is not None
+
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Unconnected = "none",
+    ) -> Any:
+        """Returns the gradient of `target` for each of `sources`, on that source's device.
+
+        Args:
+            target: A tensor, or a nest of them. All their elements are summed.
+            sources: A tensor or variable, or a nest of them. The result has the same form.
+            output_gradients: The weights of that sum, in the form of `target`. `None` means ones.
+            unconnected_gradients: What a source gets if the target doesn't depend on it:
+                "none" for `None`, or "zero" for zeros.
+        """
+        self._check("gradient", unconnected_gradients)
+        targets = tensor_leaves("gradient", target)
+        wanted = tensor_leaves("gradient", sources)
+        seeds = [None] * len(targets)
+        if output_gradients is not None:
+            seeds = matching_leaves("output_gradients", target, output_gradients)
+        gradients = self._backward(targets, wanted, seeds, release=not self._persistent)
+        if unconnected_gradients == "zero":
+            pairs = zip(gradients, wanted, strict=True)
+            gradients = [zeros(x._spec, x.device) if g is None else g for g, x in pairs]
+        return with_leaves(sources, gradients)
+
+    def jacobian(
+        self, target: Tensor, sources: Any, unconnected_gradients: Unconnected = "none"
+    ) -> Any:
+        """Returns the derivatives of each element of `target`, shaped `target.shape + x.shape`.
+
+        It costs one backward pass for each element. The arguments are those of `gradient`.
+        """
+        self._check("jacobian", unconnected_gradients)
+        if not isinstance(target, Tensor) or target.dtype.kind == "c":
+            raise InvalidTypeError("jacobian: the target must be one tensor, and not complex")
+        wanted = tensor_leaves("jacobian", sources)
+        with contextlib.nullcontext() if self._persistent else self.stop_recording():
+            rows = [self._backward([target], wanted, [seed], False) for seed in _basis(target)]
+        if not self._persistent:
+            self._release()
+        jacobians: list[Tensor | None] = []
+        for index, source in enumerate(wanted):
+            column: list[Any] = [row[index] for row in rows]
+            shape = target.shape + source.shape
+            with farhand.device(source.device):
+                if column and column[0] is not None:
+                    jacobians.append(farhand.reshape(farhand.stack(column), shape))
+                elif unconnected_gradients == "zero" or not column:
+                    jacobians.append(farhand.zeros(shape, dtype=source.dtype))
+                else:
+                    jacobians.append(None)
+        return with_leaves(sources, jacobians)
+
+    def _check(self, method: str, unconnected: Unconnected) -> None:
+        if self._spent:
+            raise FailedPreconditionError(
+                f"{method}: this tape has been used; GradientTape(persistent=True) can be reused"
+            )
+        if unconnected not in ("none", "zero"):
+            raise InvalidArgumentError(
+                f"{method}: unconnected_gradients is 'none' or 'zero', not {unconnected!r}"
+            )
+
+    def _backward(
+        self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
+    ) -> list[Tensor | None]:
+        walk, nodes = self._plan(targets, sources, seeds)
+        if release:
+            self._release()
+        interpreter = self._backward_interpreter()
+        found = walk.run(interpreter)
+        return [_own(found.get(node), interpreter) if node else None for node in nodes]
+
+    def _plan(
+        self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
+    ) -> tuple[BackwardPass, list[Node | None]]:
+        """Returns a seeded backward pass, and the node of each source."""
+        starts = [
+            (self._follow(followed_handle(target)), seed)
+            for target, seed in zip(targets, seeds, strict=True)
+            if target.dtype in DIFFERENTIABLE
+        ]
+        nodes = [self._source_node(source) for source in sources]
+        walk = BackwardPass([node for node, _ in starts], set(filter(None, nodes)))
+        for node, seed in starts:
+            with running_on(node.device, self._backward_interpreter()):
+                if seed is not None:
+                    walk.add(node, seed_for("output gradient", seed, node.spec, node.device), "")
+                elif node in walk.needed:
+                    walk.add(node, farhand.ones(node.spec.shape, dtype=node.spec.dtype), "")
+        return walk, nodes
+
+    def _backward_interpreter(self) -> Interpreter | None:
+        interpreter = current_scope().interpreter
+        if interpreter == self._interpret and not self._persistent:
+            return self.below
+        return interpreter
+
+    def _release(self) -> None:
+        self._nodes.clear()
+        self._watched.clear()
+        self._spent = True
+        self._recording = False
+
+    def _source_node(self, source: Tensor) -> Node | None:
+        watched = self._watched.get(id(source))
+        if watched is not None and watched[0]() is source:
+            return watched[1]
+        return self._nodes.get(ref(followed_handle(source)))
+
+    def _follow(self, handle: TensorHandle) -> Node:
+        node = self._nodes.get(ref(handle))
+        if node is None:
+            node = Node("watch", handle.spec, handle.device)
+            self._nodes[ref(handle, self._forget)] = node
+        return node
+
+    def _watch_variable(self, variable: Variable) -> None:
+        self._variables[variable] = None
+        self._follow(variable._cell)
+
+    def _note_variable(self, variable: Variable) -> None:
+        if self._watches_variables and variable.dtype in DIFFERENTIABLE:
+            self._watch_variable(variable)
+
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        if not self._recording:
+            return self._pass_on(op, operands, attrs, device, donate)
+        nodes = self._nodes
+        rules = pullbacks(op, len(operands))
+        edges = []
+        reads: tuple[int, ...] = ()
+        arguments: list[Any] = [None]
+        for operand, pullback in zip(operands, rules):  # noqa: B905
+            if isinstance(operand, TensorHandle):
+                arguments.append(operand.spec)
+                if pullback is not None and (parent := nodes.get(ref(operand))) is not None:
+                    edges.append((parent, pullback.rule))
+                    reads += pullback.reads
+            else:
+                arguments.append(operand)
+        result = (self.below or execute)(op, operands, attrs, device, donate and 0 not in reads)
+        if not edges:
+            return result
+
+        if type(result) is tuple:
+            if not result:
+                return result
+            node = OpNode(op.name, tuple([part.spec for part in result]), result[0].device, edges)
+            arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else node.spec
+            self._follow_parts(node, result)
+        elif result.spec.dtype in DIFFERENTIABLE:
+            node = OpNode(op.name, result.spec, result.device, edges)
+            arguments[0] = Tensor(result) if RESULT in reads else result.spec
+            nodes[ref(result, self._forget)] = node
+        else:
+            return result
+        for position in reads:
+            if position != RESULT and isinstance(operand := operands[position], TensorHandle):
+                arguments[position + 1] = Tensor(operand)
+        node.arguments = arguments
+        node.attrs = attrs
+        return result
+
+    def _record_call(
+        self,
+        name: str,
+        operands: Sequence[TensorHandle],
+        results: Sequence[TensorHandle],
+        backward: Backward,
+    ) -> None:
+        parents = [self._nodes.get(ref(operand)) for operand in operands]
+        edges = [(parent, position) for position, parent in enumerate(parents) if parent]
+        if edges and results:
+            node = CallNode(name, tuple(part.spec for part in results), results[0].device, edges)
+            node.backward = backward
+            self._follow_parts(node, results)
+
+    def _follow_parts(self, whole: Node, parts: Sequence[TensorHandle]) -> None:
+        for index, part in enumerate(parts):
+            if part.dtype in DIFFERENTIABLE:
+                node = PartNode(whole.name, part.spec, part.device, [(whole, index)])
+                self._nodes[ref(part, self._forget)] = node
+
+
+def _own(gradient: Tensor | None, interpreter: Interpreter | None) -> Tensor | None:
+    """Returns a tensor that the caller can write to without changing any other gradient."""
+    if isinstance(gradient, SparseGradient):
+        sparse = SparseGradient(gradient.indices, gradient.values, gradient.shape)
+        if interpreter is not None:
+            sparse._source.read()  # an outer tape may have ended by the time this is first used
+        return sparse
+    return None if gradient is None else Tensor(gradient.handle)
+
+
+def _basis(like: Tensor) -> Iterator[Tensor]:
+    """Yields each tensor that has a single 1 among zeros."""
+    places = farhand.reshape(farhand.arange(like.size, device=like.device), like.shape)
+    for place in range(like.size):
+        with farhand.device(like.device):
+            seed = farhand.astype(farhand.equal(places, place), like.dtype)
+        yield seed

@@ -1,0 +1,79 @@
+"""Checks and conversions for the nests of values that users pass to derivative functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import farhand
+from farhand._autodiff.rules import moved
+from farhand._device import Device, TensorHandle
+from farhand._dispatch import dispatch
+from farhand._tensor import Tensor
+from farhand._trees import leaves
+from farhand._variable import Variable
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.identities import IDENTITY
+from farhand_core.ops.registry import OpDef
+from farhand_core.specs import TensorSpec
+
+
+def followed_handle(tensor: Tensor) -> TensorHandle:
+    """Returns the handle that stands for `tensor`: for a variable, the one behind all its reads."""
+    return tensor._cell if isinstance(tensor, Variable) else tensor.handle
+
+
+def as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else farhand.asarray(value)
+
+
+def renamed(tensor: Tensor, op: OpDef = IDENTITY) -> Tensor:
+    """Returns the same value under a new handle, where it already is."""
+    handle = tensor.handle
+    result = dispatch(op, [handle], {}, handle.device)
+    result._is_snapshot = handle._is_snapshot
+    return Tensor(result)
+
+
+def tensor_leaves(caller: str, tree: Any) -> list[Tensor]:
+    found = leaves(tree)
+    for leaf in found:
+        if not isinstance(leaf, Tensor):
+            raise InvalidTypeError(
+                f"{caller}: expected tensors or variables, but got a {type(leaf).__name__}"
+            )
+    return found
+
+
+def matching_leaves(role: str, form: Any, tree: Any) -> list[Any]:
+    """Returns the parts of `tree` that lie where `form` has leaves, matching dicts by key."""
+    if isinstance(form, dict):
+        if not isinstance(tree, dict) or tree.keys() != form.keys():
+            raise InvalidArgumentError(f"{role}: expected a dict with the keys {list(form)}")
+        pairs = [(form[key], tree[key]) for key in form]
+    elif isinstance(form, list | tuple):
+        if not isinstance(tree, list | tuple) or len(tree) != len(form):
+            raise InvalidArgumentError(f"{role}: expected a list or tuple of {len(form)}")
+        pairs = list(zip(form, tree, strict=True))
+    elif isinstance(tree, list | tuple) and len(tree) == 1 and isinstance(tree[0], Tensor):
+        return [tree[0]]
+    else:
+        return [tree]
+    return [leaf for pair in pairs for leaf in matching_leaves(role, *pair)]
+
+
+def seed_for(role: str, value: Any, spec: TensorSpec, device: Device) -> Tensor:
+    """Returns a tangent or an output gradient with the dtype and device of what it belongs to."""
+    tensor = Tensor(value.handle) if isinstance(value, Tensor) else None
+    if tensor is None:
+        tensor = farhand.asarray(value, device=device)
+    if tensor.shape != spec.shape:
+        raise InvalidArgumentError(
+            f"the {role} has the shape {tensor.shape}, but its tensor has the shape {spec.shape}"
+        )
+    if tensor.dtype.kind == "c" and spec.dtype.kind != "c":
+        raise InvalidTypeError(f"the {role} is complex, but its tensor is {spec.dtype}")
+    tensor = moved(tensor, device)
+    if tensor.dtype == spec.dtype:
+        return tensor
+    with farhand.device(device):
+        return farhand.astype(tensor, spec.dtype)

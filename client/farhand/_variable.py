@@ -1,0 +1,176 @@
+"""`Variable`: mutable state that stays on one device."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import farhand
+from farhand._autodiff.recorder import recorders
+from farhand._device import Operand, TensorHandle
+from farhand._dispatch import dispatch
+from farhand._frozen import frozen_view
+from farhand._indexing import parse
+from farhand._scope import DeviceLike, current_scope
+from farhand._sparse import SparseGradient
+from farhand._tensor import Tensor, as_operand
+from farhand._views import Step
+from farhand_core.dtypes import DType
+from farhand_core.ops import elementwise
+from farhand_core.ops import variables as ops
+from farhand_core.ops.gathers import SCATTER
+from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.views import ASSIGN, GETITEM, Pattern
+
+
+class Variable(Tensor):
+    """A tensor's worth of mutable state on one device, usable wherever a tensor is.
+
+    Each use reads a snapshot, which later updates don't change. Updates are atomic, run where the
+    variable lives and return at once. One that fails leaves the variable as it was, and the
+    session's `sync()` raises its error. Tapes watch variables without being asked.
+
+    Args:
+        value: The first value, which fixes the shape and dtype.
+        shared_name: Makes the variable its worker's, so that every session that gives this name
+            gets the same one, until `delete()`. If it exists already, it keeps its value.
+        dtype: What to cast `value` to.
+        device: Where it lives. By default that is the `device` scope, or else where `value` is.
+    """
+
+    __slots__ = ("_cell", "_shared_name")
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        value: Any,
+        *,
+        shared_name: str | None = None,
+        dtype: Any = None,
+        device: DeviceLike | None = None,
+    ) -> None:
+        first = farhand.asarray(value, dtype=dtype, device=device or current_scope().resolve())
+        cell = dispatch(ops.CREATE, [first.handle], {"shared_name": shared_name}, first.device)
+        if shared_name is not None:
+            cell.wait()  # so that a clash raises here, and other sessions find it from now on
+        self._hold(cell, shared_name)
+
+    def _hold(self, cell: TensorHandle, shared_name: str | None) -> None:
+        # The cell's handle gives the spec and the device. `handle` reads it.
+        super().__init__(None, cell)
+        self._cell = cell
+        self._shared_name = shared_name
+
+    @property
+    def shared_name(self) -> str | None:
+        """The name under which sessions share this variable, if they do."""
+        return self._shared_name
+
+    @property
+    def handle(self) -> TensorHandle:
+        """A new snapshot of the value."""
+        return self._snapshot(ops.READ, [self._cell])
+
+    def read(self) -> Tensor:
+        """Returns the value as it is now, on the variable's device. Nothing is copied."""
+        return Tensor(self.handle)
+
+    def assign(self, value: Any) -> Self:
+        """Sets the value. `value` must broadcast to the variable's shape."""
+        return self._change(ops.ASSIGN, [self._operand(value)])
+
+    def assign_add(self, value: Any) -> Self:
+        """Adds `value` in one atomic step."""
+        if isinstance(value, SparseGradient) and value.shape == self.shape:
+            return self.scatter_add(value.indices, value.values)
+        return self._change(ops.ASSIGN_ADD, [self._operand(value)])
+
+    def assign_sub(self, value: Any) -> Self:
+        """Subtracts `value` in one atomic step."""
+        if isinstance(value, SparseGradient) and value.shape == self.shape:
+            with farhand.device(value.device):
+                return self.assign_add(-value)
+        return self._change(ops.ASSIGN_SUB, [self._operand(value)])
+
+    def scatter_add(self, indices: Any, updates: Any) -> Self:
+        """Adds each row of `updates` to the row that `indices` names, in one atomic step.
+
+        Rows that are named twice get both updates. No other row is touched.
+        """
+        return self._change(ops.SCATTER_ADD, [self._operand(indices), self._operand(updates)])
+
+    def delete(self) -> None:
+        """Frees the value and any shared name, for every session, and waits until that is done."""
+        dispatch(ops.DELETE, [self._cell], {}, self.device).wait()
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        pattern, operands, basic = parse(key, self.shape)
+        if not basic and pattern == ("index",) and operands[0].dtype.kind in "iu":
+            return self._read_rows(operands[0])
+        # The part is taken where the variable lives, so that only it travels.
+        with farhand.device(self.device):
+            part = super().__getitem__(key)
+        part.handle._is_snapshot = True
+        return part
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        pattern, operands, basic = parse(key, self.shape)
+        if basic:
+            step = Step(None, GETITEM, operands, {"pattern": pattern, "copy": False})
+            path, positions = step.path()
+            self._apply(ASSIGN, [self._storable(value), *positions], {"path": path})
+        else:
+            self._scatter(pattern, operands, value, accumulate=False)
+
+    def __copy__(self) -> Variable:
+        return Variable(self, device=self.device)
+
+    def __deepcopy__(self, memo: object) -> Variable:
+        return self.__copy__()
+
+    def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
+        return frozen_view(self, op, positions, attrs)
+
+    def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Self:
+        if op is elementwise.ADD:
+            return self.assign_add(*others)
+        if op is elementwise.SUBTRACT:
+            return self.assign_sub(*others)
+        return self._apply(op, list(map(self._operand, others)), attrs)
+
+    def _scatter(self, pattern: Pattern, indices: list[Any], value: Any, accumulate: bool) -> None:
+        operands = [self._storable(value), *map(self._operand, indices)]
+        self._apply(SCATTER, operands, {"path": (), "pattern": pattern, "accumulate": accumulate})
+
+    def _apply(self, op: OpDef, operands: list[Operand], attrs: Attrs) -> Self:
+        return self._change(ops.APPLY, operands, op=op.name, attrs=tuple(attrs.items()))
+
+    def _change(self, update: OpDef, operands: list[Operand], /, **attrs: Any) -> Self:
+        cell = self._cell
+        dispatch(update, [cell, *operands], attrs, cell.device)
+        return self
+
+    def _operand(self, value: Any) -> Operand:
+        """Sends data from this process straight to the variable's device."""
+        if isinstance(value, Tensor) or type(value) in (bool, int, float, complex):
+            return as_operand(value)
+        return farhand.asarray(value, device=self.device).handle
+
+    def _read_rows(self, indices: Any) -> Tensor:
+        if not isinstance(indices, Tensor):
+            indices = farhand.asarray(indices, device=self.device)
+        return Tensor(self._snapshot(ops.READ_ROWS, [self._cell, indices.handle]))
+
+    def _snapshot(self, op: OpDef, operands: list[Operand]) -> TensorHandle:
+        for recorder in recorders():
+            recorder._note_variable(self)
+        snapshot: TensorHandle = dispatch(op, operands, {}, self._cell.device)
+        snapshot._is_snapshot = True
+        return snapshot
+
+    def _slot(self, name: str, dtype: DType, *, scalar: bool = False) -> Variable:
+        """Returns zeroed state beside this variable, which is shared if the variable is."""
+        attrs = {"name": name, "scalar": scalar, "dtype": dtype}
+        slot = object.__new__(Variable)
+        slot._hold(dispatch(ops.SLOT, [self._cell], attrs, self.device), None)
+        return slot

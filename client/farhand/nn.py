@@ -1,0 +1,265 @@
+"""The layers and losses of neural networks, as functions. All have derivatives in both modes.
+
+Images are laid out as (batch, height, width, channels).
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import farhand
+from farhand import random
+from farhand._tensor import Tensor, apply
+from farhand._variable import Variable
+from farhand_core import dtypes
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import activations
+from farhand_core.ops.convolutions import CONV2D
+from farhand_core.ops.pooling import MAX_POOL2D
+from farhand_core.ops.promotion import accumulator, inexact, is_integral
+from farhand_core.ops.rows import TAKE_ROWS
+from farhand_core.ops.windows import Padding, Pair
+
+__all__ = [
+    "conv2d",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "max_pool2d",
+    "relu",
+    "sigmoid",
+    "softmax",
+]
+
+_Ints: TypeAlias = int | Sequence[int]
+_PaddingLike: TypeAlias = Literal["valid", "same"] | int | Sequence[_Ints]
+
+
+def relu(x: Tensor, /) -> Tensor:
+    """Returns `max(x, 0)`. Its derivative at 0 is 0."""
+    return apply(activations.RELU, x)
+
+
+def sigmoid(x: Tensor, /) -> Tensor:
+    """Returns `1 / (1 + exp(-x))`, without overflow."""
+    return apply(activations.SIGMOID, x)
+
+
+def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
+    """Returns `x` times the standard normal distribution function of `x`.
+
+    With `approximate`, that function is estimated by a tanh. The exact one is quick only on a
+    device that has SciPy.
+    """
+    x = _value(x)
+    if approximate:
+        return 0.5 * x * (1 + farhand.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+    return x * apply(activations.NORMAL_CDF, x)
+
+
+def softmax(x: Tensor, /, axis: _Ints = -1) -> Tensor:
+    """Returns `exp(x)`, scaled to add up to 1 along `axis`, without overflow."""
+    return apply(activations.SOFTMAX, x, axis=_ints("axis", axis))
+
+
+def log_softmax(x: Tensor, /, axis: _Ints = -1) -> Tensor:
+    """Returns `log(softmax(x))`, which stays finite where the softmax itself rounds to 0."""
+    return apply(activations.LOG_SOFTMAX, x, axis=_ints("axis", axis))
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, /, *, reduction: Literal["mean", "sum", "none"] = "mean"
+) -> Tensor:
+    """Returns the cross-entropy between `labels` and `softmax(logits)`.
+
+    Args:
+        logits: Scores, with the classes along the last axis.
+        labels: A class number for each row of scores, or floats in the shape of `logits` that
+            give each class's probability.
+        reduction: Whether to return the "mean" of the rows' losses, their "sum", or "none": each.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise InvalidArgumentError(
+            f"cross_entropy: reduction is 'mean', 'sum' or 'none', not {reduction!r}"
+        )
+    logits = _value(logits)
+    labels = _value(labels, beside=logits)
+    if is_integral(labels.dtype):
+        losses = apply(activations.CROSS_ENTROPY, logits, labels)
+    elif labels.shape == logits.shape:
+        logs = log_softmax(logits)
+        # A class that is masked out with -inf, and that nobody wants, costs nothing.
+        logs = farhand.where(farhand.isinf(logs) & (labels == 0), 0, logs)
+        losses = -farhand.sum(labels * logs, axis=-1)
+    else:
+        raise InvalidArgumentError(
+            f"cross_entropy: labels of {labels.dtype} are probabilities, and need the logits' "
+            f"shape {logits.shape}, not {labels.shape}; class numbers must be integers"
+        )
+    if reduction == "none":
+        return losses
+    return farhand.mean(losses) if reduction == "mean" else farhand.sum(losses)
+
+
+def layer_norm(
+    x: Tensor,
+    /,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    axis: _Ints = -1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Gives `x` the mean 0 and the variance 1 along `axis`, then applies `weight` and `bias`.
+
+    `eps` is added to the variance. Half-precision input is normalised in float32.
+    """
+    x = _value(x)
+    if x.dtype.kind == "c":
+        raise InvalidTypeError(f"layer_norm: needs real numbers, not {x.dtype}")
+    axes = _ints("axis", axis)
+    dtype = inexact(x.dtype)
+    wide = farhand.astype(x, accumulator(dtype), copy=False)
+    centred = wide - farhand.mean(wide, axis=axes, keepdims=True)
+    variance = farhand.mean(farhand.square(centred), axis=axes, keepdims=True)
+    result = farhand.astype(centred / farhand.sqrt(variance + eps), dtype, copy=False)
+    if weight is not None:
+        result = result * weight
+    return result if bias is None else result + bias
+
+
+def embedding(table: Tensor, ids: Tensor, /) -> Tensor:
+    """Returns `table[ids]`: a row of the table for each id.
+
+    A table that is a `Variable` is looked up where it lives, so only those rows travel, and its
+    gradient is a `SparseGradient` of the same rows.
+    """
+    if isinstance(table, Variable):
+        return table._read_rows(ids)
+    return apply(TAKE_ROWS, table, ids)
+
+
+def conv2d(
+    x: Tensor,
+    filters: Tensor,
+    /,
+    bias: Tensor | None = None,
+    *,
+    stride: _Ints = 1,
+    padding: _PaddingLike = "valid",
+    dilation: _Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides filters over images, without flipping them.
+
+    Args:
+        x: Images of shape (batch, height, width, channels).
+        filters: Of shape (height, width, channels / groups, channels out).
+        bias: Added to each pixel of the result.
+        stride: The step between windows: one int, or (down, across).
+        padding: Zeros around the images. "valid" is none, and "same" keeps their size when the
+            stride is 1. Otherwise one int, (rows, columns) or ((top, bottom), (left, right)).
+        dilation: The step between a filter's taps.
+        groups: Into how many independent groups the channels in and out are split.
+    """
+    x = _value(x)
+    filters = _value(filters, beside=x)
+    strides, dilations = _pair("stride", stride), _pair("dilation", dilation)
+    spans = [(size - 1) * step + 1 for size, step in zip(filters.shape, dilations, strict=False)]
+    result = apply(
+        CONV2D,
+        x,
+        filters,
+        stride=strides,
+        padding=_margins(padding, x.shape, spans, strides),
+        dilation=dilations,
+        groups=_ints("groups", [groups])[0],
+    )
+    return result if bias is None else result + bias
+
+
+def max_pool2d(
+    x: Tensor, /, size: _Ints = 2, *, stride: _Ints | None = None, padding: _PaddingLike = "valid"
+) -> Tensor:
+    """Returns the largest pixel of each window, for each channel.
+
+    `stride` is the window's `size` by default. The rest is as for `conv2d`, but padding never wins.
+    """
+    x = _value(x)
+    sizes = _pair("size", size)
+    strides = sizes if stride is None else _pair("stride", stride)
+    margins = _margins(padding, x.shape, sizes, strides)
+    return apply(MAX_POOL2D, x, size=sizes, stride=strides, padding=margins)
+
+
+def dropout(
+    x: Tensor,
+    /,
+    rate: float = 0.5,
+    *,
+    training: bool = True,
+    seed: int | random.Generator | None = None,
+) -> Tensor:
+    """Zeroes each element with the chance `rate`, and scales the rest to keep the mean.
+
+    Without `training`, it returns the values as they are. `seed` is as in `farhand.random`.
+    """
+    if not 0 <= rate <= 1:
+        raise InvalidArgumentError(f"dropout: the rate must be from 0 to 1, not {rate}")
+    x = _value(x)
+    if not training or rate == 0:
+        return x
+    device = random._beside(x, None)
+    kept = random.uniform(x.shape, dtype=dtypes.float32, device=device, seed=seed) >= float(rate)
+    return farhand.where(kept, x * (1 / (1 - float(rate)) if rate < 1 else 0.0), 0)
+
+
+def _value(x: Any, beside: Tensor | None = None) -> Tensor:
+    """Returns a tensor that is the same at each use, which a variable need not be."""
+    if isinstance(x, Tensor):
+        return x.read() if isinstance(x, Variable) else x
+    return farhand.asarray(x, device=random._beside(beside, None))
+
+
+def _ints(name: str, value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    except TypeError:
+        raise InvalidTypeError(f"{name} is given in ints, not as {value!r}") from None
+
+
+def _pair(name: str, value: Any) -> Pair:
+    ints = _ints(name, value)
+    if len(ints) not in (1, 2):
+        raise InvalidArgumentError(f"{name} is one int or two, not {value!r}")
+    return ints[0], ints[-1]
+
+
+def _margins(
+    padding: _PaddingLike, shape: tuple[int, ...], spans: Sequence[int], strides: Pair
+) -> Padding:
+    if not isinstance(padding, str):
+        both = padding if isinstance(padding, Sequence) else (padding, padding)
+        if len(both) == 2:
+            return _pair("padding", both[0]), _pair("padding", both[1])
+    elif padding in ("same", "valid"):
+        # The shape rule has better words for images, filters or strides that make no sense.
+        if padding == "valid" or len(shape) != 4 or len(spans) != 2 or min(strides) < 1:
+            return (0, 0), (0, 0)
+        rows, columns = map(_same_margins, shape[1:3], spans, strides)
+        return rows, columns
+    raise InvalidArgumentError(
+        "padding is 'valid', 'same', an int, (rows, columns) or ((top, bottom), (left, right)), "
+        f"not {padding!r}"
+    )
+
+
+def _same_margins(length: int, span: int, stride: int) -> Pair:
+    total = max(span - 1 - (length - 1) % stride, 0)
+    return total // 2, total - total // 2

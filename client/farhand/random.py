@@ -1,0 +1,192 @@
+"""Seeded random tensors, made on the device that will hold them.
+
+A seed gives the same numbers on every device. Each function takes a `seed`, which is an int for
+one repeatable draw, a `Generator` for that stream's next draw, or `None` for the next draw of
+the process's own stream.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import operator
+import secrets
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import farhand
+from farhand._dispatch import dispatch
+from farhand._scope import DeviceLike, creation_device, current_scope
+from farhand._tensor import Tensor, apply
+from farhand_core import dtypes
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import random as ops
+from farhand_core.ops.registry import OpDef
+from farhand_core.ops.rows import TAKE_ROWS
+
+__all__ = ["Generator", "bernoulli", "integers", "normal", "permutation", "seed", "uniform"]
+
+_Shape: TypeAlias = int | Sequence[int]
+
+
+class Generator:
+    """A stream of draws. Two streams with one seed give the same tensors, call for call.
+
+    Args:
+        seed: A whole number that isn't negative, or `None` for one from the operating system.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        seed = secrets.randbits(128) if seed is None else _whole("a seed", seed)
+        if seed < 0:
+            raise InvalidArgumentError(f"a seed can't be negative, but is {seed}")
+        # Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor.
+        self._key = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
+        self._numbers = itertools.count()
+
+    def _next_draw(self) -> list[Any]:
+        """Returns the first two operands of a random op."""
+        return [self._key, next(self._numbers)]
+
+
+_Seed: TypeAlias = int | Generator | None
+
+_default = Generator()
+
+
+def seed(seed: int | None = None, /) -> None:
+    """Restarts the stream that this process draws from when a call names no seed."""
+    global _default
+    _default = Generator(seed)
+
+
+def uniform(
+    shape: _Shape = (),
+    *,
+    low: float | Tensor = 0.0,
+    high: float | Tensor = 1.0,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    seed: _Seed = None,
+) -> Tensor:
+    """Returns numbers spread evenly from `low` up to `high`. The dtype is float64 by default."""
+    unit = _draw(ops.UNIFORM, shape, dtypes.float64 if dtype is None else dtype, device, seed)
+    with farhand.device(unit.device):
+        return _stretched(unit, low, high - low)
+
+
+def normal(
+    shape: _Shape = (),
+    *,
+    loc: float | Tensor = 0.0,
+    scale: float | Tensor = 1.0,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    seed: _Seed = None,
+) -> Tensor:
+    """Returns normal numbers with the mean `loc` and the standard deviation `scale`.
+
+    The dtype is float64 by default. Gradients reach a `loc` or `scale` that is a tensor.
+    """
+    if isinstance(scale, int | float) and not scale >= 0:
+        raise InvalidArgumentError(f"normal: scale can't be negative, but is {scale}")
+    unit = _draw(ops.NORMAL, shape, dtypes.float64 if dtype is None else dtype, device, seed)
+    with farhand.device(unit.device):
+        return _stretched(unit, loc, scale)
+
+
+def integers(
+    low: int,
+    high: int | None = None,
+    shape: _Shape = (),
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    seed: _Seed = None,
+) -> Tensor:
+    """Returns integers from `low` up to but without `high`, or from 0 if only one is given.
+
+    The dtype is int64 by default.
+    """
+    bounds = [_whole("a bound", bound) for bound in ((0, low) if high is None else (low, high))]
+    dtype = dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
+    if bounds[0] >= bounds[1]:
+        raise InvalidArgumentError(f"integers: none lie from {bounds[0]} up to {bounds[1]}")
+    if dtype.kind in "iu":
+        limits = farhand.iinfo(dtype)
+        if bounds[0] < limits.min or bounds[1] > limits.max + 1:
+            raise InvalidArgumentError(f"integers: {bounds[0]} to {bounds[1]} doesn't fit {dtype}")
+    return _draw(ops.INTEGERS, shape, dtype, device, seed, *bounds)
+
+
+def bernoulli(
+    p: float | Tensor = 0.5,
+    shape: _Shape | None = None,
+    *,
+    device: DeviceLike | None = None,
+    seed: _Seed = None,
+) -> Tensor:
+    """Returns bools that are each true with the chance `p`. The shape is that of `p` by default."""
+    if isinstance(p, int | float) and not 0 <= p <= 1:
+        raise InvalidArgumentError(f"bernoulli: p must be from 0 to 1, not {p}")
+    if shape is None:
+        shape = getattr(p, "shape", ())
+    unit = uniform(shape, device=_beside(p, device), seed=seed)
+    with farhand.device(unit.device):
+        return _in_shape(farhand.less(unit, p), unit)
+
+
+def permutation(
+    x: int | Tensor, /, *, device: DeviceLike | None = None, seed: _Seed = None
+) -> Tensor:
+    """Returns the numbers below `x` in a random order, or else the rows of the tensor `x`."""
+    if not isinstance(x, Tensor) and hasattr(x, "__len__"):
+        x = farhand.asarray(x, device=device)
+    if not isinstance(x, Tensor):
+        return _draw(ops.PERMUTATION, _whole("a length", x), dtypes.int64, device, seed)
+    if x.ndim == 0:
+        raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
+    order = _draw(ops.PERMUTATION, x.shape[0], dtypes.int64, _beside(x, device), seed)
+    with farhand.device(order.device):
+        return apply(TAKE_ROWS, x, order)
+
+
+def _draw(
+    op: OpDef, shape: _Shape, dtype: Any, device: DeviceLike | None, seed: _Seed, *bounds: int
+) -> Tensor:
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    attrs = {"shape": tuple(_whole("a size", n) for n in sizes), "dtype": dtypes.as_dtype(dtype)}
+    stream = _default if seed is None else seed if isinstance(seed, Generator) else Generator(seed)
+    return Tensor(dispatch(op, [*stream._next_draw(), *bounds], attrs, creation_device(device)))
+
+
+def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:
+    """Returns where to draw numbers that will meet `x`: with it, unless something says otherwise."""
+    if device is None and current_scope().name is None and isinstance(x, Tensor):
+        return x.device
+    return device
+
+
+def _stretched(unit: Tensor, start: Any, scale: Any) -> Tensor:
+    result = unit
+    if not isinstance(scale, int | float) or scale != 1:
+        result = result * scale
+    if not isinstance(start, int | float) or start != 0:
+        result = result + start
+    return farhand.astype(_in_shape(result, unit), unit.dtype, copy=False)
+
+
+def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
+    """Refuses parameters that broadcast the draw, since elements would then share their numbers."""
+    if result.shape != unit.shape:
+        raise InvalidArgumentError(
+            f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
+        )
+    return result
+
+
+def _whole(role: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidTypeError(f"{role} must be an int, not {value!r}") from None

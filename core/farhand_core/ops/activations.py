@@ -1,0 +1,206 @@
+"""Activations and losses whose plain formulas would overflow or lose precision."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from farhand_core.dtypes import Array, DType
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.promotion import accumulator, axes_of, inexact, require_real
+from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.specs import TensorSpec
+
+
+def _float_infer(x: TensorSpec) -> TensorSpec:
+    require_real(x)
+    return TensorSpec(x.shape, inexact(x.dtype))
+
+
+def _in_floats(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Has `kernel` work on floats of at least single precision."""
+
+    def widened(xp: Namespace, x: Any, *rest: Any, **attrs: Any) -> Any:
+        x = xp.asarray(x)
+        dtype = inexact(x.dtype)
+        result = kernel(xp, x.astype(accumulator(dtype), copy=False), *rest, **attrs)
+        return xp.asarray(result).astype(dtype, copy=False)
+
+    return widened
+
+
+def _symmetric(
+    name: str,
+    infer: Callable[..., TensorSpec],
+    kernel: Callable[..., Any],
+    rule: Callable[..., Any],
+    reads: int = RESULT,
+) -> OpDef:
+    """Registers an op of one operand whose Jacobian is symmetric, so one rule serves both modes."""
+    return register(
+        OpDef(
+            name=name,
+            infer=infer,
+            kernel=kernel,
+            vjp=[Pullback(rule, (reads,))],
+            jvp=lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
+        )
+    )
+
+
+def _relu_infer(x: TensorSpec) -> TensorSpec:
+    require_real(x)
+    return TensorSpec(x.shape, x.dtype)
+
+
+def _relu(xp: Namespace, x: Any) -> Any:
+    x = xp.asarray(x)
+    return xp.maximum(x, x.dtype.type(0))
+
+
+RELU = _symmetric("relu", _relu_infer, _relu, lambda xp, g, out, x: xp.where(out > 0, g, 0))
+
+
+def _sigmoid(xp: Namespace, x: Array) -> Any:
+    small = xp.exp(-xp.abs(x))
+    return xp.where(x < 0, small, 1) / (1 + small)
+
+
+SIGMOID = _symmetric(
+    "sigmoid", _float_infer, _in_floats(_sigmoid), lambda xp, g, out, x: g * (out * (1 - out))
+)
+
+
+@functools.cache
+def _cdf_function(xp: Namespace) -> Callable[[Array], Any]:
+    try:
+        special = importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
+    except ImportError:
+        erfc = np.vectorize(math.erfc, otypes=[float])
+        return lambda x: 0.5 * erfc(x.astype(float) * -math.sqrt(0.5))
+    cdf: Callable[[Array], Any] = special.ndtr
+    return cdf
+
+
+NORMAL_CDF = _symmetric(
+    "normal_cdf",
+    _float_infer,
+    _in_floats(lambda xp, x: _cdf_function(xp)(x)),
+    lambda xp, g, out, x: g * (xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
+    reads=0,
+)
+
+
+def _softmax_infer(x: TensorSpec, *, axis: tuple[int, ...]) -> TensorSpec:
+    axes_of(x.shape, axis)
+    return _float_infer(x)
+
+
+def _shifted(xp: Namespace, x: Array, axis: tuple[int, ...]) -> Any:
+    return x - x.max(axis=axis, keepdims=True) if x.size else x
+
+
+def _softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...]) -> Any:
+    weights = xp.exp(_shifted(xp, x, axis))
+    weights /= weights.sum(axis=axis, keepdims=True)
+    return weights
+
+
+def _log_softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...]) -> Any:
+    shifted = _shifted(xp, x, axis)
+    return shifted - xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+
+
+def _softmax_rule(xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...]) -> Any:
+    return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
+
+
+def _log_softmax_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...]) -> Any:
+    return g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)
+
+
+def _log_softmax_jvp(
+    xp: Namespace, tangents: Any, out: Any, x: Any, *, axis: tuple[int, ...]
+) -> Any:
+    return tangents[0] - xp.sum(xp.exp(out) * tangents[0], axis=axis, keepdims=True)
+
+
+SOFTMAX = _symmetric("softmax", _softmax_infer, _in_floats(_softmax), _softmax_rule)
+
+LOG_SOFTMAX = register(
+    OpDef(
+        name="log_softmax",
+        infer=_softmax_infer,
+        kernel=_in_floats(_log_softmax),
+        vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
+        jvp=_log_softmax_jvp,
+    )
+)
+
+
+def _check_labels(labels: TensorSpec) -> None:
+    if labels.dtype.kind not in "iu":
+        raise InvalidTypeError(f"labels must be integers, not {labels.dtype}")
+
+
+def _one_hot_infer(labels: TensorSpec, *, classes: int, dtype: DType) -> TensorSpec:
+    _check_labels(labels)
+    return TensorSpec((*labels.shape, classes), dtype)
+
+
+def _one_hot(xp: Namespace, labels: Any, *, classes: int, dtype: DType) -> Any:
+    return (xp.asarray(labels)[..., None] == xp.arange(classes)).astype(dtype)
+
+
+ONE_HOT = register(OpDef(name="one_hot", infer=_one_hot_infer, kernel=_one_hot))
+
+
+def _cross_entropy_infer(logits: TensorSpec, labels: TensorSpec) -> TensorSpec:
+    _check_labels(labels)
+    if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
+        raise InvalidArgumentError(
+            f"needs a label for each row of logits, but got labels of shape {labels.shape} "
+            f"for logits of shape {logits.shape}"
+        )
+    return TensorSpec(labels.shape, _float_infer(logits).dtype)
+
+
+def _cross_entropy(xp: Namespace, logits: Array, labels: Any) -> Any:
+    labels = xp.asarray(labels)
+    classes = logits.shape[-1]
+    for extreme in (int(labels.min()), int(labels.max())) if labels.size else ():
+        if not 0 <= extreme < classes:
+            raise OutOfRangeError(f"the label {extreme} is out of bounds for {classes} classes")
+    shifted = _shifted(xp, logits, (-1,))
+    chosen = xp.take_along_axis(shifted, labels.astype("int64")[..., None], axis=-1)
+    return xp.log(xp.exp(shifted).sum(axis=-1)) - chosen[..., 0]
+
+
+def _excess(xp: Namespace, logits: Any, labels: Any) -> Any:
+    """Returns each class's probability, less 1 for the right class."""
+    wanted = xp.apply_op("one_hot", labels, classes=logits.shape[-1], dtype=logits.dtype)
+    return xp.apply_op("softmax", logits, axis=(-1,)) - wanted
+
+
+def _cross_entropy_vjp(xp: Namespace, g: Any, out: Any, logits: Any, labels: Any) -> Any:
+    return g[..., None] * _excess(xp, logits, labels)
+
+
+def _cross_entropy_jvp(xp: Namespace, tangents: Any, out: Any, logits: Any, labels: Any) -> Any:
+    return xp.sum(tangents[0] * _excess(xp, logits, labels), axis=-1)
+
+
+CROSS_ENTROPY = register(
+    OpDef(
+        name="cross_entropy",
+        infer=_cross_entropy_infer,
+        kernel=_in_floats(_cross_entropy),
+        vjp=[Pullback(_cross_entropy_vjp, (0, 1)), None],
+        jvp=_cross_entropy_jvp,
+    )
+)

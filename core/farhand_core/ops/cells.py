@@ -1,0 +1,187 @@
+"""The mutable state behind a variable, and this process's table of shared ones."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+from farhand_core.dtypes import Array, DType
+from farhand_core.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InvalidTypeError,
+    LimitExceededError,
+    NotFoundError,
+)
+from farhand_core.ops.registry import OPS, OpDef
+
+MAX_SHARED_VARIABLES = 65_536
+"""Variables with a `shared_name` on one worker."""
+
+_MAX_SLOTS = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StatefulOp(OpDef):
+    """An op that touches a cell, so that its calls must not be merged, dropped or reordered.
+
+    Attributes:
+        makes_cell: Whether the result is a cell. The kernel then takes the device's `Ledger`
+            as the keyword `ledger`.
+        updates: Whether it runs for its effect. Nobody reads such an op's result, so its failure
+            is reported even when it is inherited from an operand.
+    """
+
+    makes_cell: bool = False
+    updates: bool = False
+
+
+class Ledger(Protocol):
+    """A device's memory accounting. Both methods raise when the limit would be passed."""
+
+    def track(self, array: Array) -> Array: ...
+
+    def reserved(self, nbytes: int) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Unlimited:
+    def track(self, array: Array) -> Array:
+        return array
+
+    def reserved(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+UNLIMITED: Ledger = _Unlimited()
+
+
+class Cell:
+    """Holds a variable's array. It sits among a device's values, where an array otherwise would.
+
+    A read hands out the array itself, and an update copies it first if anyone else still has it.
+    Sessions run on threads of their own, so both happen under `lock`.
+    """
+
+    # To memory accounting a cell is an empty array. What it holds is counted on its own.
+    base = None
+    nbytes = 0
+
+    def __init__(self, array: Array, ledger: Ledger, shared_name: str | None = None) -> None:
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.ledger = ledger
+        self.shared_name = shared_name
+        self.lock = threading.RLock()
+        self._array: Array | None = array
+        self._slots: dict[str, Cell] = {}
+        if array.base is not None:
+            self.writable()  # a view would keep all of its base in memory
+
+    def read(self) -> Array:
+        if self._array is None:
+            raise FailedPreconditionError(f"{self} has been deleted")
+        return self._array
+
+    def writable(self) -> Array:
+        """Returns the array, for a caller who holds `lock` to overwrite."""
+        array = self.read()
+        # The three references are the cell's, this function's and the argument of `getrefcount`.
+        # NumPy points every view at the array that owns the memory, so views count too.
+        if sys.getrefcount(array) > 3 or array.base is not None or not array.flags.c_contiguous:
+            with self.ledger.reserved(array.nbytes):
+                array = array.copy(order="C")
+            self._array = self.ledger.track(array)
+        return array
+
+    def replace(self, array: Array) -> None:
+        """Takes an array of the same shape and dtype, which is already counted, without copying."""
+        self.read()
+        self._array = array
+
+    def slot(self, xp: Any, name: str, shape: tuple[int, ...], dtype: DType) -> Cell:
+        """Returns zeroed state to keep beside this cell. A shared cell shares that too."""
+        self.read()
+        slot = self._slots.get(name)
+        if slot is None:
+            if len(self._slots) >= _MAX_SLOTS:
+                raise LimitExceededError(f"a variable has at most {_MAX_SLOTS} pieces of state")
+            with self.ledger.reserved(self.read().size * dtype.itemsize if shape else 0):
+                array = xp.zeros(shape, dtype)
+            slot = Cell(self.ledger.track(array), self.ledger)
+            if self.shared_name is not None:
+                self._slots[name] = slot
+        slot.check_fits(shape, dtype)
+        return slot
+
+    def check_fits(self, shape: tuple[int, ...], dtype: DType) -> None:
+        if (shape, dtype) != (self.shape, self.dtype):
+            raise AlreadyExistsError(
+                f"{self} exists as {self.dtype} of shape {self.shape}, not {dtype} of shape {shape}"
+            )
+
+    def delete(self) -> None:
+        with _sharing, self.lock:
+            if self._array is None:
+                raise NotFoundError(f"{self} has been deleted already")
+            if self.shared_name is not None:
+                del _shared[self.shared_name]
+            for cell in (self, *self._slots.values()):
+                cell._array = None
+            self._slots.clear()
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidTypeError("only the variable ops take a variable's handle; read it first")
+
+    def __str__(self) -> str:
+        if self.shared_name is None:
+            return "the variable"
+        return f"the shared variable {self.shared_name!r}"
+
+
+_shared: dict[str, Cell] = {}
+_sharing = threading.Lock()
+
+
+def attach(name: str, initial: Array, ledger: Ledger) -> Cell:
+    """Returns the shared cell of that name, which starts as `initial` if it is new."""
+    with _sharing:
+        cell = _shared.get(name)
+        if cell is None:
+            if len(_shared) >= MAX_SHARED_VARIABLES:
+                raise LimitExceededError(
+                    f"a worker has at most {MAX_SHARED_VARIABLES} shared variables; delete some"
+                )
+            cell = _shared[name] = Cell(initial, ledger, name)
+    if cell.ledger is not ledger:
+        raise AlreadyExistsError(f"{cell} exists on another device of this task")
+    cell.check_fits(initial.shape, initial.dtype)
+    return cell
+
+
+def is_update(name: str) -> bool:
+    op = OPS.get(name)
+    return isinstance(op, StatefulOp) and op.updates
+
+
+def shared_count() -> int:
+    return len(_shared)
+
+
+def checked(operand: Any) -> Cell:
+    """Returns an operand that must be a cell, whatever a client has sent."""
+    if type(operand) is not Cell:
+        raise InvalidTypeError("expected a variable's handle, but got a tensor's")
+    return operand
+
+
+@contextlib.contextmanager
+def locked(*operands: Any) -> Iterator[None]:
+    """Holds several cells at once. One order for all callers rules out a deadlock."""
+    with contextlib.ExitStack() as stack:
+        for cell in sorted(map(checked, operands), key=id):
+            stack.enter_context(cell.lock)
+        yield

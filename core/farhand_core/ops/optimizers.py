@@ -1,0 +1,170 @@
+"""Optimiser steps, each one atomic update of a variable and its state.
+
+The last operand is optional: row numbers, for a gradient that covers only those rows.
+Only those rows of the variable and its state then change.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from farhand_core.dtypes import Array, DType, int64
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.cells import Cell, checked, locked
+from farhand_core.ops.promotion import accumulator, is_integral, real_of
+from farhand_core.ops.registry import Namespace
+from farhand_core.ops.rows import rows_spec, summed_rows
+from farhand_core.ops.variables import check_fits, update_op
+from farhand_core.specs import TensorSpec
+
+
+def mean_dtype(dtype: DType) -> DType:
+    """Returns the dtype of a running mean of gradients. Half precision would lose small ones."""
+    return accumulator(dtype)
+
+
+def square_dtype(dtype: DType) -> DType:
+    return real_of(accumulator(dtype))
+
+
+def _check_step(
+    cell: TensorSpec, g: TensorSpec, indices: TensorSpec | None, *settings: TensorSpec
+) -> None:
+    if is_integral(cell.dtype):
+        raise InvalidTypeError(f"a variable of {cell.dtype} can't be trained")
+    target = cell if indices is None else rows_spec(cell, indices)
+    if g.shape != target.shape:
+        raise InvalidArgumentError(f"the gradient has the shape {g.shape}, not {target.shape}")
+    check_fits(g, target)
+    for setting in settings:
+        if setting.shape != () or setting.dtype.kind == "c":
+            raise InvalidArgumentError(f"a setting such as a rate is a real scalar, not {setting}")
+
+
+def _check_state(state: TensorSpec, shape: tuple[int, ...], dtype: DType) -> None:
+    if state is not TensorSpec(shape, dtype):
+        raise InvalidArgumentError(f"the state is a {state}, not {dtype} of shape {shape}")
+
+
+def _touched(xp: Namespace, cell: Cell, g: Any, indices: Any) -> tuple[Any, Array]:
+    """Returns the key of the part of `cell` that changes, and that part's gradient."""
+    g = xp.asarray(g, dtype=mean_dtype(checked(cell).dtype))
+    return (..., g) if indices is None else summed_rows(xp, indices, g, cell.shape[0])
+
+
+def _descend(xp: Namespace, array: Array, key: Any, change: Array) -> None:
+    if key is ...:
+        xp.subtract(array, change, out=array, casting="unsafe")
+    else:
+        array[key] = array[key] - change
+
+
+def _check_sgd(
+    cell: TensorSpec,
+    g: TensorSpec,
+    rate: TensorSpec,
+    decay: TensorSpec,
+    indices: TensorSpec | None = None,
+) -> None:
+    _check_step(cell, g, indices, rate, decay)
+
+
+def _sgd(xp: Namespace, cell: Cell, g: Any, rate: Any, decay: Any, indices: Any = None) -> None:
+    key, g = _touched(xp, cell, g, indices)
+    with cell.lock:
+        if decay:
+            g = g + float(decay) * cell.read()[key]
+        _descend(xp, cell.writable(), key, float(rate) * g)
+
+
+def _check_momentum(
+    cell: TensorSpec,
+    velocity: TensorSpec,
+    g: TensorSpec,
+    rate: TensorSpec,
+    decay: TensorSpec,
+    momentum: TensorSpec,
+    indices: TensorSpec | None = None,
+    *,
+    nesterov: bool,
+) -> None:
+    _check_step(cell, g, indices, rate, decay, momentum)
+    _check_state(velocity, cell.shape, mean_dtype(cell.dtype))
+
+
+def _momentum(
+    xp: Namespace,
+    cell: Cell,
+    velocity: Cell,
+    g: Any,
+    rate: Any,
+    decay: Any,
+    momentum: Any,
+    indices: Any = None,
+    *,
+    nesterov: bool,
+) -> None:
+    key, g = _touched(xp, cell, g, indices)
+    with locked(cell, velocity):
+        weights, velocities = cell.writable(), velocity.writable()
+        if decay:
+            g = g + float(decay) * weights[key]
+        new_velocity = float(momentum) * velocities[key] + g
+        direction = g + float(momentum) * new_velocity if nesterov else new_velocity
+        _descend(xp, weights, key, float(rate) * direction)
+        velocities[key] = new_velocity
+        del weights, velocities  # or whoever takes the locks next would find them shared
+
+
+def _check_adam(
+    cell: TensorSpec,
+    mean: TensorSpec,
+    square: TensorSpec,
+    steps: TensorSpec,
+    g: TensorSpec,
+    rate: TensorSpec,
+    decay: TensorSpec,
+    beta_1: TensorSpec,
+    beta_2: TensorSpec,
+    epsilon: TensorSpec,
+    indices: TensorSpec | None = None,
+) -> None:
+    _check_step(cell, g, indices, rate, decay, beta_1, beta_2, epsilon)
+    _check_state(mean, cell.shape, mean_dtype(cell.dtype))
+    _check_state(square, cell.shape, square_dtype(cell.dtype))
+    _check_state(steps, (), int64)
+
+
+def _adam(
+    xp: Namespace,
+    cell: Cell,
+    mean: Cell,
+    square: Cell,
+    steps: Cell,
+    g: Any,
+    rate: Any,
+    decay: Any,
+    beta_1: Any,
+    beta_2: Any,
+    epsilon: Any,
+    indices: Any = None,
+) -> None:
+    key, g = _touched(xp, cell, g, indices)
+    rate, beta_1, beta_2 = float(rate), float(beta_1), float(beta_2)
+    with locked(cell, mean, square, steps):
+        weights, means, squares, counter = (c.writable() for c in (cell, mean, square, steps))
+        count = int(counter) + 1
+        new_mean = beta_1 * means[key] + (1 - beta_1) * g
+        new_square = beta_2 * squares[key] + (1 - beta_2) * (g * g.conj()).real
+        spread = xp.sqrt(new_square / (1 - beta_2**count)) + float(epsilon)
+        change = rate / (1 - beta_1**count) * new_mean / spread
+        if decay:
+            change = change + rate * float(decay) * weights[key]
+        _descend(xp, weights, key, change)
+        means[key], squares[key], counter[...] = new_mean, new_square, count
+        del weights, means, squares, counter  # or the locks' next holder would find them shared
+
+
+SGD_STEP = update_op("sgd_step", _check_sgd, _sgd)
+MOMENTUM_STEP = update_op("momentum_step", _check_momentum, _momentum)
+ADAM_STEP = update_op("adam_step", _check_adam, _adam)

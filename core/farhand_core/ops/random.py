@@ -1,0 +1,87 @@
+"""Ops that make random numbers.
+
+Each is a pure function of its first two operands: a stream's key, and the number of the draw.
+They may be integer tensors, so that a graph can take new ones at each call. The numbers come
+from NumPy on the host even for a card, which makes them the same on every device.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from farhand_core import dtypes
+from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.registry import Namespace, OpDef, register
+from farhand_core.specs import TensorSpec
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RandomOp(OpDef):
+    """An op whose first two operands say where in which stream its numbers come from."""
+
+
+def _random_op(
+    name: str, check_dtype: Callable[[DType], None], draw: Callable[..., Array], integers: int = 0
+) -> OpDef:
+    def infer(*operands: TensorSpec, shape: tuple[int, ...], dtype: DType) -> TensorSpec:
+        if len(operands) != 2 + integers:
+            raise InvalidTypeError(f"takes {2 + integers} operands, not {len(operands)}")
+        for x in operands:
+            if x.shape != () or x.dtype.kind not in "iu":
+                raise InvalidTypeError(f"needs an integer, not a {x}")
+        result = TensorSpec(map(operator.index, shape), dtype)
+        check_dtype(result.dtype)
+        return result
+
+    def kernel(xp: Namespace, key: Any, number: Any, *rest: Any, **attrs: Any) -> Any:
+        generator = np.random.Generator(np.random.PCG64([int(key), int(number)]))
+        return xp.asarray(draw(generator, *map(int, rest), **attrs))
+
+    return register(RandomOp(name=name, infer=infer, kernel=kernel))
+
+
+def _check_float(dtype: DType) -> None:
+    if dtype.kind != "f" and not is_bfloat16(dtype):
+        raise InvalidTypeError(f"needs a real floating-point dtype, not {dtype}")
+
+
+def _check_integer(dtype: DType) -> None:
+    if dtype.kind not in "iu":
+        raise InvalidTypeError(f"needs an integer dtype, not {dtype}")
+
+
+def _uniform(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
+    if dtype in (float32, float64):
+        return generator.random(shape, dtype)
+    # Rounding a finer number could give 1, so these are drawn at the dtype's own precision.
+    steps = 2 << dtypes.finfo(dtype).nmant
+    return (generator.integers(steps, size=shape, dtype="int16") / float32.type(steps)).astype(
+        dtype
+    )
+
+
+def _normal(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
+    drawn = generator.standard_normal(shape, float64 if dtype == float64 else float32)
+    return drawn.astype(dtype, copy=False)
+
+
+def _integers(generator: Any, low: int, high: int, *, shape: tuple[int, ...], dtype: DType) -> Any:
+    return generator.integers(low, high, shape, dtype)
+
+
+def _permutation(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
+    if len(shape) != 1:
+        raise InvalidArgumentError(f"a permutation has one axis, not the shape {shape}")
+    return generator.permutation(np.arange(shape[0], dtype=int64)).astype(dtype, copy=False)
+
+
+UNIFORM = _random_op("random_uniform", _check_float, _uniform)
+NORMAL = _random_op("random_normal", _check_float, _normal)
+INTEGERS = _random_op("random_integers", _check_integer, _integers, integers=2)
+PERMUTATION = _random_op("random_permutation", _check_integer, _permutation)

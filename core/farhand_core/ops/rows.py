@@ -1,0 +1,87 @@
+"""Taking rows by number, and its transpose. Embeddings and sparse gradients are made of these."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from farhand_core.dtypes import Array
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.specs import TensorSpec
+
+
+def rows_spec(table: TensorSpec, indices: TensorSpec) -> TensorSpec:
+    """Returns the spec of `table[indices]`."""
+    if table.ndim == 0:
+        raise InvalidArgumentError("a tensor without axes has no rows")
+    if indices.dtype.kind not in "iu":
+        raise InvalidTypeError(f"row numbers must be integers, not {indices.dtype}")
+    return TensorSpec(indices.shape + table.shape[1:], table.dtype)
+
+
+def row_numbers(xp: Namespace, indices: Any, count: int) -> Array:
+    """Returns `indices` counted from the start. CuPy would wrap bad ones, so this checks them."""
+    numbers: Array = xp.asarray(indices)
+    if numbers.size:
+        for extreme in (int(numbers.min()), int(numbers.max())):
+            if not -count <= extreme < count:
+                raise OutOfRangeError(f"row {extreme} is out of bounds for {count} rows")
+    return numbers.astype("int64") % max(count, 1)
+
+
+def take_rows(xp: Namespace, table: Array, indices: Any) -> Array:
+    rows: Array = xp.take(table, row_numbers(xp, indices, len(table)), axis=0)
+    return rows
+
+
+def summed_rows(xp: Namespace, indices: Any, rows: Array, count: int) -> tuple[Array, Array]:
+    """Returns each row number once, with the sum of the rows that were given for it."""
+    numbers = row_numbers(xp, indices, count)
+    rows = rows.reshape(numbers.size, *rows.shape[numbers.ndim :])
+    distinct, places = xp.unique(numbers.reshape(-1), return_inverse=True)
+    sums = xp.zeros((len(distinct), *rows.shape[1:]), rows.dtype)
+    xp.add.at(sums, places, rows)
+    return distinct, sums
+
+
+def _spread_infer(rows: TensorSpec, indices: TensorSpec, *, count: int) -> TensorSpec:
+    table = TensorSpec((count, *rows.shape[indices.ndim :]), rows.dtype)
+    if rows_spec(table, indices).shape != rows.shape:
+        raise InvalidArgumentError(f"{rows.shape} is not a row for each of {indices.shape} indices")
+    return table
+
+
+def _spread(xp: Namespace, rows: Any, indices: Any, *, count: int) -> Array:
+    numbers, sums = summed_rows(xp, indices, xp.asarray(rows), count)
+    table: Array = xp.zeros((count, *sums.shape[1:]), sums.dtype)
+    table[numbers] = sums
+    return table
+
+
+def _take_vjp(xp: Namespace, g: Any, out: Any, table: Any, indices: Any) -> Any:
+    return xp.apply_op("spread_rows", g, indices, count=table.shape[0])
+
+
+def _spread_vjp(xp: Namespace, g: Any, out: Any, rows: Any, indices: Any, *, count: int) -> Any:
+    return xp.apply_op("take_rows", g, indices)
+
+
+TAKE_ROWS = register(
+    OpDef(
+        name="take_rows",
+        infer=rows_spec,
+        kernel=take_rows,
+        vjp=[Pullback(_take_vjp, reads=(1,)), None],
+        linear=True,
+    )
+)
+
+SPREAD_ROWS = register(
+    OpDef(
+        name="spread_rows",
+        infer=_spread_infer,
+        kernel=_spread,
+        vjp=[Pullback(_spread_vjp, reads=(1,)), None],
+        linear=True,
+    )
+)

@@ -1,0 +1,233 @@
+"""Ops on variables. Their first operand is a `Cell`, whose spec is that of its value.
+
+An update does all that can fail before its first write, so a failure leaves the variable as it
+was. Its result is an empty tensor, which is there to carry that failure.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from farhand_core.dtypes import Array, DType, bool_
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import cells
+from farhand_core.ops.cells import Cell, Ledger, StatefulOp, checked
+from farhand_core.ops.operands import check_tensor
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
+from farhand_core.ops.rows import row_numbers, rows_spec, summed_rows, take_rows
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+MAX_NAME_LENGTH = 1024
+
+# bfloat16 is of NumPy's kind "V".
+_KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}
+
+
+def check_fits(value: TensorSpec, target: TensorSpec) -> None:
+    """Raises unless `value` broadcasts to `target` and keeps its meaning in that dtype."""
+    pairs = zip(reversed(value.shape), reversed(target.shape), strict=False)
+    if value.ndim > target.ndim or any(size not in (1, wanted) for size, wanted in pairs):
+        raise InvalidArgumentError(
+            f"a value of shape {value.shape} doesn't broadcast to the shape {target.shape}"
+        )
+    if _KIND_RANK[value.dtype.kind] > _KIND_RANK[target.dtype.kind]:
+        raise InvalidTypeError(
+            f"a variable of {target.dtype} can't take values of {value.dtype}; cast them first"
+        )
+
+
+def _check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"a name is a string, not a {type(name).__name__}")
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise InvalidArgumentError(f"a name has 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
+
+
+def _create_infer(value: TensorSpec, *, shared_name: str | None) -> TensorSpec:
+    check_tensor(value)
+    if shared_name is not None:
+        _check_name(shared_name)
+    return value
+
+
+def _create(xp: Namespace, value: Array, *, shared_name: str | None, ledger: Ledger) -> Cell:
+    value = xp.asarray(value)
+    return Cell(value, ledger) if shared_name is None else cells.attach(shared_name, value, ledger)
+
+
+CREATE = register(
+    StatefulOp(
+        name="variable",
+        infer=_create_infer,
+        kernel=_create,
+        aliases=True,
+        vjp=[None],
+        makes_cell=True,
+    )
+)
+
+
+def _slot_infer(cell: TensorSpec, *, name: str, scalar: bool, dtype: DType) -> TensorSpec:
+    _check_name(name)
+    return TensorSpec(() if scalar else cell.shape, dtype)
+
+
+def _slot(
+    xp: Namespace, cell: Cell, *, name: str, scalar: bool, dtype: DType, ledger: Ledger
+) -> Cell:
+    with checked(cell).lock:
+        return cell.slot(xp, name, () if scalar else cell.shape, dtype)
+
+
+SLOT = register(
+    StatefulOp(
+        name="variable_slot",
+        infer=_slot_infer,
+        kernel=_slot,
+        aliases=True,
+        vjp=[None],
+        makes_cell=True,
+    )
+)
+
+
+def _read(xp: Namespace, cell: Cell) -> Array:
+    with checked(cell).lock:
+        return cell.read()
+
+
+READ = register(
+    StatefulOp(
+        name="read_variable",
+        infer=lambda cell: TensorSpec(cell.shape, cell.dtype),
+        kernel=_read,
+        aliases=True,
+        vjp=[Pullback(lambda xp, g, out, cell: g)],
+        jvp=lambda xp, tangents, out, cell: tangents[0],
+    )
+)
+
+
+def _read_rows(xp: Namespace, cell: Cell, indices: Any) -> Array:
+    with checked(cell).lock:
+        return take_rows(xp, cell.read(), indices)
+
+
+def _read_rows_vjp(xp: Namespace, g: Any, out: Any, cell: Any, indices: Any) -> Any:
+    return xp.SparseGradient(indices, g, cell.shape)
+
+
+READ_ROWS = register(
+    StatefulOp(
+        name="read_variable_rows",
+        infer=rows_spec,
+        kernel=_read_rows,
+        vjp=[Pullback(_read_rows_vjp, reads=(1,)), None],
+        jvp=lambda xp, tangents, out, cell, indices: xp.apply_op("take_rows", tangents[0], indices),
+    )
+)
+
+
+_DONE = TensorSpec((0,), bool_)
+
+
+@functools.cache
+def _done(xp: Namespace) -> Any:
+    return xp.zeros(_DONE.shape, _DONE.dtype)
+
+
+def update_op(name: str, check: Callable[..., None], update: Callable[..., None]) -> OpDef:
+    """Registers an op that changes cells, given a check of its operands' specs."""
+
+    def infer(*operands: TensorSpec, **attrs: Any) -> TensorSpec:
+        check(*operands, **attrs)
+        return _DONE
+
+    def kernel(xp: Namespace, *operands: Any, **attrs: Any) -> Any:
+        update(xp, *operands, **attrs)
+        return _done(xp)
+
+    return register(StatefulOp(name=name, infer=infer, kernel=kernel, updates=True))
+
+
+def _check_assign(cell: TensorSpec, value: TensorSpec) -> None:
+    check_fits(value, cell)
+
+
+def _assign(xp: Namespace, cell: Cell, value: Any) -> None:
+    value = xp.asarray(value, dtype=checked(cell).dtype)
+    with cell.lock:
+        if value.shape == cell.shape and value.base is None:
+            cell.replace(cell.ledger.track(value))
+        else:
+            cell.writable()[...] = value
+
+
+def _check_add(cell: TensorSpec, value: TensorSpec) -> None:
+    if cell.dtype == bool_:
+        raise InvalidTypeError("a variable of bool can be assigned, but not added to")
+    check_fits(value, cell)
+
+
+def _accumulator(ufunc: str) -> Callable[..., None]:
+    def accumulate(xp: Namespace, cell: Cell, value: Any) -> None:
+        value = xp.asarray(value, dtype=checked(cell).dtype)
+        with cell.lock:
+            array = cell.writable()
+            getattr(xp, ufunc)(array, value, out=array)
+            del array  # or whoever takes the lock next would find the array shared
+
+    return accumulate
+
+
+def _check_scatter(cell: TensorSpec, indices: TensorSpec, rows: TensorSpec) -> None:
+    _check_add(rows_spec(cell, indices), rows)
+
+
+def _scatter_add(xp: Namespace, cell: Cell, indices: Any, rows: Any) -> None:
+    count = checked(cell).shape[0]
+    numbers = row_numbers(xp, indices, count)
+    rows = xp.broadcast_to(xp.asarray(rows, dtype=cell.dtype), numbers.shape + cell.shape[1:])
+    numbers, sums = summed_rows(xp, numbers, rows, count)
+    with cell.lock:
+        cell.writable()[numbers] += sums
+
+
+# These check their indices before they write, so they can work on the variable's own memory.
+_WRITES = ("assign", "scatter")
+
+
+def _check_apply(
+    cell: TensorSpec, *operands: TensorSpec, op: str, attrs: tuple[tuple[str, Any], ...]
+) -> None:
+    inner = lookup(op)
+    result = None if isinstance(inner, StatefulOp) else inner.infer(cell, *operands, **dict(attrs))
+    if not isinstance(result, TensorSpec):
+        raise InvalidArgumentError(f"{op} doesn't compute one new value from an old one")
+    check_fits(result, cell)
+
+
+def _apply(
+    xp: Namespace, cell: Cell, *operands: Any, op: str, attrs: tuple[tuple[str, Any], ...]
+) -> None:
+    inner = lookup(op)
+    operands = tuple(x if type(x) in SCALAR_SPECS else xp.asarray(x) for x in operands)
+    with checked(cell).lock:
+        if op in _WRITES and inner.in_place:
+            inner.in_place(xp, cell.writable(), *operands, **dict(attrs))
+        else:
+            with cell.ledger.reserved(cell.read().nbytes):
+                result = inner.kernel(xp, cell.read(), *operands, **dict(attrs))
+            _assign(xp, cell, result)
+
+
+ASSIGN = update_op("assign_variable", _check_assign, _assign)
+ASSIGN_ADD = update_op("assign_add", _check_add, _accumulator("add"))
+ASSIGN_SUB = update_op("assign_sub", _check_add, _accumulator("subtract"))
+SCATTER_ADD = update_op("scatter_add", _check_scatter, _scatter_add)
+DELETE = update_op("delete_variable", check_tensor, lambda xp, cell: checked(cell).delete())
+
+APPLY = update_op("update_variable", _check_apply, _apply)
+"""Sets a variable to `op(variable, *operands, **attrs)` in one step, as in `v *= 2`."""
