@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures Farhand beside a peer in the same run; `make bench` runs all."""
