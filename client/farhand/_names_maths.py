@@ -1,5 +1,6 @@
 """Public names, until the package root lists them."""
 
+from farhand import fft, linalg
 from farhand._elementwise import (
     abs,
     acos,
@@ -118,6 +119,7 @@ __all__ = [
     "equal",
     "exp",
     "expm1",
+    "fft",
     "floor",
     "floor_divide",
     "greater",
@@ -129,6 +131,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "log",
     "log1p",
     "log2",

@@ -1,0 +1,282 @@
+"""Linear algebra, on matrices or stacks of them: the last two axes hold each matrix.
+
+A function that can fail on its values waits for its status, so that `except LinAlgError` around
+the call works as it does with NumPy. Inside `deferred_errors()` it returns at once.
+
+Bools and integers are taken as float64 wherever the result is not a sum of products.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+import farhand
+from farhand._options import AxesLike, TensorLike, as_axes, as_float, as_int, as_tensor
+from farhand._products import matmul, matrix_transpose, tensordot, vecdot
+from farhand._status import confirmed, deferred_errors
+from farhand._tensor import Tensor, apply, apply_many
+from farhand_core.errors import InvalidArgumentError, LinAlgError, translate
+from farhand_core.ops import decompositions, matrices, products, reductions
+from farhand_core.ops.promotion import accumulator, axes_of, inexact
+
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cross",
+    "deferred_errors",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
+    """Returns the lower triangular L with `L @ conj(L).mT == x`, or with `upper` its adjoint.
+
+    Only that triangle of `x` is read. Raises `LinAlgError` unless `x` is positive definite.
+    """
+    return confirmed(apply(decompositions.CHOLESKY, x, upper=bool(upper)))
+
+
+def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """Returns the cross products of the vectors of size 3 along `axis`."""
+    return apply(products.CROSS, x1, x2, axis=as_int(axis, "the axis"))
+
+
+def det(x: TensorLike, /) -> Tensor:
+    """Returns the determinant. For large matrices, `slogdet` is safe from overflow."""
+    return apply(matrices.DET, x)
+
+
+def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
+    """Returns a copy of the diagonal that lies `offset` places above the main one."""
+    return apply(matrices.DIAGONAL, x, offset=as_int(offset, "offset"))
+
+
+def eig(x: TensorLike, /) -> EigResult:
+    """Returns the eigenvalues, in no order, and unit eigenvectors as columns. Both are complex."""
+    values, vectors = apply_many(decompositions.EIG, x)
+    return EigResult(confirmed(values), vectors)
+
+
+def eigh(x: TensorLike, /) -> EigResult:
+    """Returns the ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
+
+    Only the lower triangle is read.
+    """
+    values, vectors = apply_many(decompositions.EIGH, x)
+    return EigResult(confirmed(values), vectors)
+
+
+def eigvals(x: TensorLike, /) -> Tensor:
+    """Returns the eigenvalues, as complex numbers in no order."""
+    return confirmed(apply(decompositions.EIGVALS, x))
+
+
+def eigvalsh(x: TensorLike, /) -> Tensor:
+    """Returns the ascending eigenvalues of a Hermitian matrix, from its lower triangle."""
+    return confirmed(apply(decompositions.EIGVALSH, x))
+
+
+def inv(x: TensorLike, /) -> Tensor:
+    """Returns the inverse. Raises `LinAlgError` if `x` is singular."""
+    return confirmed(apply(matrices.INV, x))
+
+
+def matrix_norm(
+    x: TensorLike, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
+) -> Tensor:
+    """Returns a norm of each matrix.
+
+    Args:
+        ord: "fro" for the root of the sum of squares, or "nuc" for the sum of singular values.
+            1, 2 and `inf` give the largest column sum of magnitudes, singular value and row sum.
+            Their negatives give the smallest.
+    """
+    x = _matrices("matrix_norm", x)
+    if ord == "fro":
+        return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
+    if ord in ("nuc", 2, -2):
+        lengths = svdvals(x)
+    elif ord in (1, -1, math.inf, -math.inf):
+        lengths = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
+    else:
+        raise InvalidArgumentError(
+            f"matrix_norm: ord is 'fro', 'nuc', 1, 2, inf or a negative of those, not {ord!r}"
+        )
+    outer_order = 1 if ord == "nuc" else math.copysign(math.inf, float(ord))
+    norms = vector_norm(lengths, axis=-1, ord=outer_order)
+    return norms[..., None, None] if keepdims else norms
+
+
+def matrix_power(x: TensorLike, n: int, /) -> Tensor:
+    """Returns `x` multiplied by itself `n` times. A negative `n` takes the inverse first."""
+    x, n = _matrices("matrix_power", x, square=True), as_int(n, "the exponent")
+    if n == 0:
+        identity = farhand.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return farhand.zeros_like(x) + identity
+    square = inv(x) if n < 0 else x
+    result = Tensor(square.handle)
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result
+        if bit == "1":
+            result = result @ square
+    return result
+
+
+def matrix_rank(x: TensorLike, /, *, rtol: float | Tensor | None = None) -> Tensor:
+    """Counts the singular values above `rtol` times the largest.
+
+    The default `rtol` is the longer side of the matrix times the dtype's epsilon.
+    """
+    x = _matrices("matrix_rank", x)
+    values = svdvals(x)
+    rtol = _tolerance(x, rtol)
+    cutoff = values[..., :1] * (rtol if isinstance(rtol, float) else rtol[..., None])
+    return farhand.sum(values > cutoff, axis=-1)
+
+
+def norm(
+    x: TensorLike,
+    /,
+    ord: float | Literal["fro", "nuc"] | None = None,
+    axis: AxesLike = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """As in NumPy: `matrix_norm` over two axes if `ord` is given, and otherwise `vector_norm`."""
+    if ord is None:
+        return vector_norm(x, axis=axis, keepdims=keepdims)
+    x = as_tensor(x)
+    axes = axes_of(x.shape, as_axes(axis))
+    if len(axes) == 1 and not isinstance(ord, str):
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2:
+        raise InvalidArgumentError(f"norm: no norm {ord!r} covers the axes {axes} of {x.shape}")
+    norms = matrix_norm(farhand.moveaxis(x, axes, (-2, -1)), ord=ord)
+    return farhand.expand_dims(norms, axes) if keepdims else norms
+
+
+def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Returns the matrix of the products `x1[i] * x2[j]` of two vectors."""
+    x1, x2 = as_tensor(x1), as_tensor(x2)
+    if x1.ndim != 1 or x2.ndim != 1:
+        raise InvalidArgumentError(f"outer: needs two vectors, but got {x1.shape} and {x2.shape}")
+    return x1[:, None] * x2
+
+
+def pinv(x: TensorLike, /, *, rtol: float | Tensor | None = None) -> Tensor:
+    """Returns the pseudo-inverse, counting singular values as `matrix_rank` does."""
+    x = _matrices("pinv", x)
+    return confirmed(apply(matrices.PINV, x, _tolerance(x, rtol)))
+
+
+def qr(x: TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+    """Factors `x` into Q, with orthonormal columns, and upper triangular R.
+
+    With "complete", Q is square. Otherwise it has no more columns than `x`.
+    """
+    return QRResult(*apply_many(decompositions.QR, x, mode=str(mode)))
+
+
+def slogdet(x: TensorLike, /) -> SlogdetResult:
+    """Returns the determinant's sign and the logarithm of its magnitude: 0 and -inf if singular."""
+    return SlogdetResult(*apply_many(matrices.SLOGDET, x))
+
+
+def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Returns the y with `x1 @ y == x2`. Raises `LinAlgError` if `x1` is singular.
+
+    `x2` is one vector if it has one axis, and otherwise a stack of matrices.
+    """
+    return confirmed(apply(matrices.SOLVE, x1, x2))
+
+
+def svd(x: TensorLike, /, full_matrices: bool = True) -> SVDResult:
+    """Factors `x` into orthonormal columns U, descending singular values S and rows Vh.
+
+    With `full_matrices`, U and Vh are square. Raises `LinAlgError` unless `x` is finite.
+    """
+    u, s, vh = apply_many(decompositions.SVD, x, full_matrices=bool(full_matrices))
+    return SVDResult(u, confirmed(s), vh)
+
+
+def svdvals(x: TensorLike, /) -> Tensor:
+    """Returns the singular values, descending. Raises `LinAlgError` unless `x` is finite."""
+    return confirmed(apply(decompositions.SVDVALS, x))
+
+
+def trace(x: TensorLike, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    """Adds up the diagonal that lies `offset` places above the main one, as `sum` would."""
+    return farhand.sum(diagonal(_matrices("trace", x), offset=offset), axis=-1, dtype=dtype)
+
+
+def vector_norm(
+    x: TensorLike, /, *, axis: AxesLike = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
+    """Returns `sum(abs(x) ** ord) ** (1 / ord)` over `axis`, or over all axes.
+
+    An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
+    """
+    ord = as_float(ord, "ord")
+    return apply(reductions.VECTOR_NORM, x, axis=as_axes(axis), keepdims=bool(keepdims), ord=ord)
+
+
+def _matrices(function: str, x: TensorLike, *, square: bool = False) -> Tensor:
+    """Checks the operand of a function that takes several ops, so that an error names it."""
+    x = as_tensor(x)
+    try:
+        (matrices.require_square if square else matrices.require_matrices)(x._spec)
+    except LinAlgError as error:
+        raise translate(error, function) from None
+    return x
+
+
+def _tolerance(x: Tensor, rtol: float | Tensor | None) -> float | Tensor:
+    if rtol is None:
+        return max(x.shape[-2:]) * float(np.finfo(accumulator(inexact(x.dtype))).eps)
+    return float(rtol) if isinstance(rtol, int | float) else as_tensor(rtol)

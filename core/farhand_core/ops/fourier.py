@@ -1,0 +1,119 @@
+"""Discrete Fourier transforms.
+
+Every op takes `axes`, their `sizes` and `norm`. A size is the length of the signal, to which the
+operand is cut or padded; `None` takes it from the operand. Real transforms halve the last axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.calculus import filled, sliced
+from farhand_core.ops.promotion import (
+    accumulator,
+    axes_of,
+    complex_of,
+    inexact,
+    real_of,
+    require_real,
+)
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.specs import TensorSpec
+
+Kind: TypeAlias = Literal["complex", "from real", "to real"]
+Sizes: TypeAlias = tuple[int | None, ...]
+
+_OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+"""The scaling under which the inverse transform is the adjoint of the forward one."""
+
+
+def _lengths(kind: Kind, shape: tuple[int, ...], axes: tuple[int, ...], sizes: Sizes) -> list[int]:
+    """Returns the signal's length along each of `axes`."""
+    if len(sizes) != len(axes):
+        raise InvalidArgumentError(f"the sizes {sizes} don't match the axes {axes}")
+    defaults = [shape[axis] for axis in axes_of(shape, tuple(axes))]
+    if kind != "complex" and not axes:
+        raise InvalidArgumentError(f"needs an axis to transform, but has none of the shape {shape}")
+    if kind == "to real":
+        defaults[-1] = 2 * (defaults[-1] - 1)
+    lengths = [own if size is None else size for own, size in zip(defaults, sizes, strict=True)]
+    if min(lengths, default=1) < 1:
+        raise InvalidArgumentError(
+            f"a signal has at least one point along each axis, not {tuple(lengths)}"
+        )
+    return lengths
+
+
+def _resized(xp: Namespace, x: Any, shape: tuple[int, ...]) -> Any:
+    for axis, size in enumerate(shape):
+        if x.shape[axis] > size:
+            x = sliced(x, axis, 0, size)
+        elif x.shape[axis] < size:
+            x = xp.concat([x, filled(xp, x, axis, size - x.shape[axis], 0)], axis=axis)
+    return x
+
+
+def _mirrored_twice(xp: Namespace, half: Any, axis: int, length: int) -> Any:
+    """Doubles the frequencies that stand for their mirror images too."""
+    stop = (length + 1) // 2
+    parts = [
+        sliced(half, axis, 0, 1),
+        2 * sliced(half, axis, 1, stop),
+        sliced(half, axis, stop, None),
+    ]
+    return xp.concat(parts, axis=axis)
+
+
+def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
+    """Registers NumPy's transform `name` as an op. The op `adjoint` runs it backward."""
+
+    def infer(x: TensorSpec, *, axes: tuple[int, ...], sizes: Sizes, norm: str) -> TensorSpec:
+        if norm not in _OPPOSITE:
+            raise InvalidArgumentError(f"norm is 'backward', 'ortho' or 'forward', not {norm!r}")
+        shape = list(x.shape)
+        for axis, length in zip(axes, _lengths(kind, x.shape, axes, sizes), strict=True):
+            shape[axis] = length
+        if kind == "from real":
+            require_real(x)
+            shape[axes[-1]] = shape[axes[-1]] // 2 + 1
+        dtype = complex_of(x.dtype)
+        return TensorSpec(shape, real_of(dtype) if kind == "to real" else dtype)
+
+    def kernel(xp: Namespace, x: Any, *, axes: tuple[int, ...], sizes: Sizes, norm: str) -> Any:
+        x = xp.asarray(x)
+        result = infer(x, axes=axes, sizes=sizes, norm=norm)
+        if x.size == 0:
+            return xp.zeros(result.shape, result.dtype)
+        x = xp.asarray(x, accumulator(inexact(x.dtype)))
+        lengths = _lengths(kind, x.shape, axes, sizes)
+        transform: Callable[..., Any] = getattr(xp.fft, name)
+        if name.endswith("n"):
+            return xp.asarray(transform(x, lengths, axes, norm), result.dtype)
+        return xp.asarray(transform(x, *lengths, *axes, norm), result.dtype)
+
+    def vjp(
+        xp: Namespace, g: Any, out: Any, x: Any, *, axes: tuple[int, ...], sizes: Sizes, norm: str
+    ) -> Any:
+        lengths = _lengths(kind, x.shape, axes, sizes)
+        gradient = xp.apply_op(adjoint, g, axes=axes, sizes=lengths, norm=_OPPOSITE[norm])
+        if kind == "from real":
+            gradient = xp.real(gradient)
+        if kind == "to real":
+            gradient = _mirrored_twice(xp, gradient, axes[-1], lengths[-1])
+        return _resized(xp, gradient, x.shape)
+
+    return register(OpDef(name=name, infer=infer, kernel=kernel, vjp=[Pullback(vjp)], linear=True))
+
+
+FFT = _transform("fft", "complex", adjoint="ifft")
+IFFT = _transform("ifft", "complex", adjoint="fft")
+RFFT = _transform("rfft", "from real", adjoint="ifft")
+IRFFT = _transform("irfft", "to real", adjoint="rfft")
+HFFT = _transform("hfft", "to real", adjoint="ihfft")
+IHFFT = _transform("ihfft", "from real", adjoint="fft")
+FFTN = _transform("fftn", "complex", adjoint="ifftn")
+IFFTN = _transform("ifftn", "complex", adjoint="fftn")
+RFFTN = _transform("rfftn", "from real", adjoint="ifftn")
+IRFFTN = _transform("irfftn", "to real", adjoint="rfftn")

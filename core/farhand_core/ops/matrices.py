@@ -1,0 +1,271 @@
+"""Ops on stacks of matrices: linear systems, inverses, determinants and diagonals.
+
+Derivative rules name these ops through `apply_op`, since the public functions wait for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from farhand_core.dtypes import Array, DType
+from farhand_core.errors import InvalidArgumentError, LinAlgError
+from farhand_core.ops.calculus import adjoint, conj, is_complex, total
+from farhand_core.ops.operands import broadcast, common_dtype
+from farhand_core.ops.promotion import accumulator, inexact, real_of, require_real
+from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.specs import TensorSpec
+
+
+def require_matrices(a: TensorSpec) -> DType:
+    """Returns the dtype of what is computed from the matrices `a`."""
+    if a.ndim < 2:
+        raise LinAlgError(f"needs a matrix or a stack of them, but got the shape {a.shape}")
+    return inexact(a.dtype)
+
+
+def require_square(a: TensorSpec) -> DType:
+    dtype = require_matrices(a)
+    if a.shape[-2] != a.shape[-1]:
+        raise LinAlgError(f"needs square matrices, but got the shape {a.shape}")
+    return dtype
+
+
+def require_finite(xp: Namespace, a: Array) -> Array:
+    """Guards the SVD, which LAPACK may never finish if the matrix holds an infinity."""
+    if not xp.isfinite(a).all():
+        raise LinAlgError("the matrix holds an infinity or a NaN")
+    return a
+
+
+def lapack(
+    name: str, infer: Callable[..., Any], compute: Callable[..., Any], **derivatives: Any
+) -> OpDef:
+    """Registers an op whose kernel `compute` needs operands of single precision or more."""
+
+    def choose(xp: Namespace, *operands: TensorSpec, **attrs: Any) -> Callable[..., Any]:
+        results = infer(*operands, **attrs)
+
+        def kernel(*arrays: Any) -> Any:
+            wide = [
+                xp.asarray(array, accumulator(inexact(spec.dtype)))
+                for array, spec in zip(arrays, operands, strict=True)
+            ]
+            values = compute(xp, *wide, **attrs)
+            if isinstance(results, TensorSpec):
+                return _owned(xp, values, results)
+            return [_owned(xp, *pair) for pair in zip(values, results, strict=True)]
+
+        return kernel
+
+    return register(OpDef(name=name, infer=infer, kernel=Specialized(choose), **derivatives))
+
+
+def _owned(xp: Namespace, value: Any, spec: TensorSpec) -> Any:
+    array = xp.asarray(value, spec.dtype)
+    return array if array.base is None else array.copy()
+
+
+def same_square(a: TensorSpec, **attrs: Any) -> TensorSpec:
+    return TensorSpec(a.shape, require_square(a))
+
+
+def _solve_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    require_square(a)
+    if b.ndim == 0 or b.shape[-2 if b.ndim > 1 else 0] != a.shape[-1]:
+        raise InvalidArgumentError(
+            f"the right side of {a.shape} is a vector of size {a.shape[-1]} or matrices with that "
+            f"many rows, not {b.shape}"
+        )
+    stack = broadcast(a.shape[:-2], b.shape[:-2])
+    dtype = common_dtype(*(TensorSpec((), inexact(x.dtype)) for x in (a, b)))
+    return TensorSpec((*stack, *b.shape[-2:]), dtype)
+
+
+def _solve_by_matrix(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 1:
+        g, out = g[..., None], out[..., None]
+    return -xp.apply_op("matmul_adjoint_right", xp.apply_op("solve", adjoint(xp, a), g), out)
+
+
+def _solve_by_right_side(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 1 < g.ndim:
+        return xp.apply_op("solve", adjoint(xp, a), g[..., None])[..., 0]
+    return xp.apply_op("solve", adjoint(xp, a), g)
+
+
+def _solve_jvp(xp: Namespace, tangents: Sequence[Any], out: Any, a: Any, b: Any) -> Any:
+    da, db = tangents
+    if da is None:
+        return xp.apply_op("solve", a, db)
+    if b.ndim > 1:
+        return xp.apply_op("solve", a, total([db, -(da @ out)]))
+    column = None if db is None else db[:, None]
+    return xp.apply_op("solve", a, total([column, -(da @ out[..., None])]))[..., 0]
+
+
+SOLVE = lapack(
+    "solve",
+    _solve_infer,
+    lambda xp, a, b: xp.linalg.solve(a, b),
+    vjp=[Pullback(_solve_by_matrix, (0, RESULT)), Pullback(_solve_by_right_side, (0,))],
+    jvp=_solve_jvp,
+)
+
+
+def _inv_vjp(xp: Namespace, g: Any, out: Any, *operands: Any) -> Any:
+    return -xp.apply_op("matmul_adjoint_right", xp.apply_op("matmul_adjoint_left", out, g), out)
+
+
+INV = lapack(
+    "inv",
+    same_square,
+    lambda xp, a: xp.linalg.inv(a),
+    vjp=[Pullback(_inv_vjp, (RESULT,))],
+    jvp=lambda xp, tangents, out, a: -(out @ tangents[0] @ out),
+)
+
+
+def _pinv_infer(a: TensorSpec, rtol: TensorSpec) -> TensorSpec:
+    dtype = require_matrices(a)
+    require_real(rtol)
+    if broadcast(a.shape[:-2], rtol.shape) != a.shape[:-2]:
+        raise InvalidArgumentError(f"rtol of shape {rtol.shape} doesn't fit the stack {a.shape}")
+    return TensorSpec((*a.shape[:-2], a.shape[-1], a.shape[-2]), dtype)
+
+
+def _pinv_vjp(xp: Namespace, g: Any, out: Any, a: Any, rtol: Any) -> Any:
+    """Golub and Pereyra's formula, which holds while the rank stays the same."""
+    g_h, out_h = adjoint(xp, g), adjoint(xp, out)
+    left = g_h @ out @ out_h
+    right = out_h @ (out @ g_h)
+    return _inv_vjp(xp, g, out) + (left - a @ (out @ left)) + (right - right @ out @ a)
+
+
+PINV = lapack(
+    "pinv",
+    _pinv_infer,
+    lambda xp, a, rtol: xp.linalg.pinv(require_finite(xp, a), rtol),
+    vjp=[Pullback(_pinv_vjp, (0, RESULT)), None],
+)
+
+
+def _inner(xp: Namespace, a: Any, b: Any) -> Any:
+    return xp.sum(a * b, axis=(-2, -1))
+
+
+def _det_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
+    return g[..., None, None] * conj(xp, xp.apply_op("cofactors", a))
+
+
+DET = lapack(
+    "det",
+    lambda a: TensorSpec(a.shape[:-2], require_square(a)),
+    lambda xp, a: xp.linalg.det(a),
+    vjp=[Pullback(_det_vjp, (0,))],
+    jvp=lambda xp, tangents, out, a: _inner(xp, xp.apply_op("cofactors", a), tangents[0]),
+)
+
+
+def _cofactors(xp: Namespace, a: Array) -> Any:
+    determinant = xp.linalg.det(a)[..., None, None]
+    if (determinant != 0).all():
+        return determinant * xp.linalg.inv(a).swapaxes(-1, -2)
+    # A singular matrix has no inverse, but each singular value still has a product of the others.
+    u, s, vh = xp.linalg.svd(require_finite(xp, a))
+    others = xp.where(xp.eye(s.shape[-1], dtype=np.bool), 1, s[..., None, :]).prod(axis=-1)
+    phase = (xp.linalg.det(u) * xp.linalg.det(vh))[..., None, None]
+    return phase * ((u * others[..., None, :]) @ vh).conj()
+
+
+def _cofactors_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
+    inverse = adjoint(xp, xp.apply_op("inv", a))
+    weight = _inner(xp, g, conj(xp, out))[..., None, None]
+    return weight * inverse - inverse @ xp.matrix_transpose(g) @ conj(xp, out)
+
+
+# The derivative of the determinant.
+COFACTORS = lapack(
+    "cofactors", same_square, _cofactors, vjp=[Pullback(_cofactors_vjp, (0, RESULT))]
+)
+
+
+def _slogdet_infer(a: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    dtype = require_square(a)
+    return TensorSpec(a.shape[:-2], dtype), TensorSpec(a.shape[:-2], real_of(dtype))
+
+
+def _slogdet_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
+    g_sign, weight = g
+    if is_complex(a):
+        weight = weight + 1j * xp.imag(g_sign * xp.conj(out[0]))
+    return weight[..., None, None] * adjoint(xp, xp.apply_op("inv", a))
+
+
+def _slogdet_jvp(xp: Namespace, tangents: Sequence[Any], out: Any, a: Any) -> Any:
+    change = xp.linalg.trace(xp.apply_op("solve", a, tangents[0]))
+    if is_complex(a):
+        return 1j * xp.imag(change) * out[0], xp.real(change)
+    return xp.zeros_like(change), change
+
+
+SLOGDET = lapack(
+    "slogdet",
+    _slogdet_infer,
+    lambda xp, a: xp.linalg.slogdet(a),
+    vjp=[Pullback(_slogdet_vjp, (0, RESULT))],
+    jvp=_slogdet_jvp,
+)
+
+
+def _diagonal_infer(a: TensorSpec, *, offset: int) -> TensorSpec:
+    require_matrices(a)
+    rows, columns = a.shape[-2:]
+    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    return TensorSpec((*a.shape[:-2], length), a.dtype)
+
+
+def _diagonal_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, offset: int) -> Any:
+    return xp.apply_op("on_diagonal", g, offset=offset, size=a.shape[-2:])
+
+
+def _on_diagonal_infer(x: TensorSpec, *, offset: int, size: tuple[int, int]) -> TensorSpec:
+    result = TensorSpec((*x.shape[:-1], *size), x.dtype)
+    if _diagonal_infer(result, offset=offset).shape != x.shape:
+        raise InvalidArgumentError(f"{x.shape} doesn't fit diagonal {offset} of the shape {size}")
+    return result
+
+
+def _on_diagonal(xp: Namespace, x: Array, *, offset: int, size: tuple[int, int]) -> Any:
+    result = xp.zeros((*x.shape[:-1], *size), x.dtype)
+    steps = xp.arange(x.shape[-1])
+    result[..., steps - min(offset, 0), steps + max(offset, 0)] = x
+    return result
+
+
+def _on_diagonal_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, offset: int, size: Any) -> Any:
+    return xp.linalg.diagonal(g, offset=offset)
+
+
+DIAGONAL = register(
+    OpDef(
+        name="diagonal",
+        infer=_diagonal_infer,
+        kernel=lambda xp, a, *, offset: a.diagonal(offset, -2, -1).copy(),
+        vjp=[Pullback(_diagonal_vjp)],
+        linear=True,
+    )
+)
+
+# The transpose of `diagonal`: matrices of zeros, with `x` on one diagonal.
+ON_DIAGONAL = register(
+    OpDef(
+        name="on_diagonal",
+        infer=_on_diagonal_infer,
+        kernel=_on_diagonal,
+        vjp=[Pullback(_on_diagonal_vjp)],
+        linear=True,
+    )
+)
