@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from farhand._options import TensorLike, as_int
+from farhand._conversion import to_int
+from farhand._options import TensorLike
 from farhand._tensor import Tensor, apply
 from farhand_core.ops import elementwise as ops
 from farhand_core.ops.copies import COPY
@@ -297,7 +298,7 @@ def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places, in the same dtype. Halves go to the even neighbour."""
     if decimals == 0:
         return apply(ops.ROUND, x)
-    return apply(ops.ROUND_DECIMALS, x, as_int(decimals, "decimals"))
+    return apply(ops.ROUND_DECIMALS, x, to_int(decimals, "decimals"))
 
 
 def sign(x: TensorLike, /) -> Tensor:

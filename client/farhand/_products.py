@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import farhand
-from farhand._options import TensorLike, as_int, as_ints, as_tensor
-from farhand._tensor import Tensor, apply
+from farhand._conversion import to_int, to_ints
+from farhand._options import TensorLike
+from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.limits import MAX_RANK
 from farhand_core.ops.contractions import EINSUM, TENSORDOT
@@ -34,7 +35,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
 
 def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """Returns the sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
-    return apply(VECDOT, x1, x2, axis=as_int(axis, "the axis"))
+    return apply(VECDOT, x1, x2, axis=to_int(axis, "the axis"))
 
 
 def tensordot(
@@ -49,9 +50,9 @@ def tensordot(
     if isinstance(axes, Sequence):
         if len(axes) != 2:
             raise InvalidArgumentError(f"tensordot: axes is a count or a pair, not {axes!r}")
-        left, right = (as_ints(side, "an axis") for side in axes)
+        left, right = (to_ints(side, "an axis") for side in axes)
     else:
-        count = as_int(axes, "axes")
+        count = to_int(axes, "axes")
         if not 0 <= count <= MAX_RANK:
             raise InvalidArgumentError(f"tensordot: can't sum over {count} axes")
         left, right = tuple(range(-count, 0)), tuple(range(count))
@@ -79,7 +80,7 @@ def _spelled(labels: Any) -> str:
     """Returns a list of numbered axes as subscripts."""
     if not isinstance(labels, Sequence):
         raise InvalidTypeError("einsum: give a string first, or a list of axes after each operand")
-    numbers = [label if label is ... else as_int(label, "a subscript") for label in labels]
+    numbers = [label if label is ... else to_int(label, "a subscript") for label in labels]
     if any(number is not ... and not 0 <= number < len(_LETTERS) for number in numbers):
         raise InvalidArgumentError(f"einsum: subscripts run from 0 to 51, unlike {labels}")
     return "".join("..." if number is ... else _LETTERS[number] for number in numbers)

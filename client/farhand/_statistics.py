@@ -9,12 +9,13 @@ from __future__ import annotations
 from typing import Any
 
 import farhand
-from farhand._options import AxesLike, TensorLike, as_axes, as_float, as_int, as_tensor
-from farhand._tensor import Tensor, apply
+from farhand._conversion import to_int
+from farhand._options import AxesLike, TensorLike, to_axes, to_float
+from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import DType, as_dtype
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import cumulative, reductions
-from farhand_core.ops.promotion import axis_of
+from farhand_core.ops.operands import axis_index
 from farhand_core.ops.registry import OpDef
 
 
@@ -23,7 +24,7 @@ def sum(
 ) -> Tensor:
     """Adds up elements, in `dtype` if given. Otherwise bools and integers widen to 64 bits."""
     return apply(
-        reductions.SUM, x, axis=as_axes(axis), keepdims=bool(keepdims), dtype=_optional(dtype)
+        reductions.SUM, x, axis=to_axes(axis), keepdims=bool(keepdims), dtype=_optional(dtype)
     )
 
 
@@ -32,28 +33,28 @@ def prod(
 ) -> Tensor:
     """Multiplies elements, in `dtype` if given. Otherwise bools and integers widen to 64 bits."""
     return apply(
-        reductions.PROD, x, axis=as_axes(axis), keepdims=bool(keepdims), dtype=_optional(dtype)
+        reductions.PROD, x, axis=to_axes(axis), keepdims=bool(keepdims), dtype=_optional(dtype)
     )
 
 
 def mean(x: TensorLike, /, axis: AxesLike = None, *, keepdims: bool = False) -> Tensor:
     """Returns the arithmetic mean. Integers give float64, and no elements give NaN."""
-    return apply(reductions.MEAN, x, axis=as_axes(axis), keepdims=bool(keepdims))
+    return apply(reductions.MEAN, x, axis=to_axes(axis), keepdims=bool(keepdims))
 
 
 def median(x: TensorLike, /, axis: AxesLike = None, *, keepdims: bool = False) -> Tensor:
     """Returns the middle value, or the mean of the middle two. Any NaN makes it NaN."""
-    return apply(reductions.MEDIAN, x, axis=as_axes(axis), keepdims=bool(keepdims))
+    return apply(reductions.MEDIAN, x, axis=to_axes(axis), keepdims=bool(keepdims))
 
 
 def max(x: TensorLike, /, axis: AxesLike = None, *, keepdims: bool = False) -> Tensor:
     """Returns the largest element, or NaN if there is one. An empty axis is a `ValueError`."""
-    return apply(reductions.MAX, x, axis=as_axes(axis), keepdims=bool(keepdims))
+    return apply(reductions.MAX, x, axis=to_axes(axis), keepdims=bool(keepdims))
 
 
 def min(x: TensorLike, /, axis: AxesLike = None, *, keepdims: bool = False) -> Tensor:
     """Returns the smallest element, or NaN if there is one. An empty axis is a `ValueError`."""
-    return apply(reductions.MIN, x, axis=as_axes(axis), keepdims=bool(keepdims))
+    return apply(reductions.MIN, x, axis=to_axes(axis), keepdims=bool(keepdims))
 
 
 def var(
@@ -71,7 +72,7 @@ def var(
     """
     correction = _correction(correction, ddof)
     return apply(
-        reductions.VAR, x, axis=as_axes(axis), keepdims=bool(keepdims), correction=correction
+        reductions.VAR, x, axis=to_axes(axis), keepdims=bool(keepdims), correction=correction
     )
 
 
@@ -87,18 +88,18 @@ def std(
     """Returns the standard deviation, which is the square root of `var` with the same options."""
     correction = _correction(correction, ddof)
     return apply(
-        reductions.STD, x, axis=as_axes(axis), keepdims=bool(keepdims), correction=correction
+        reductions.STD, x, axis=to_axes(axis), keepdims=bool(keepdims), correction=correction
     )
 
 
 def all(x: TensorLike, /, axis: AxesLike = None, *, keepdims: bool = False) -> Tensor:
     """Tells whether every element is true or nonzero. That holds for no elements."""
-    return apply(reductions.ALL, x, axis=as_axes(axis), keepdims=bool(keepdims))
+    return apply(reductions.ALL, x, axis=to_axes(axis), keepdims=bool(keepdims))
 
 
 def any(x: TensorLike, /, axis: AxesLike = None, *, keepdims: bool = False) -> Tensor:
     """Tells whether at least one element is true or nonzero."""
-    return apply(reductions.ANY, x, axis=as_axes(axis), keepdims=bool(keepdims))
+    return apply(reductions.ANY, x, axis=to_axes(axis), keepdims=bool(keepdims))
 
 
 def cumulative_sum(
@@ -134,7 +135,7 @@ def diff(
 
     `prepend` and `append` are first joined to `x`. A scalar stands for one slice of that value.
     """
-    n, axis = as_int(n, "n"), as_int(axis, "the axis")
+    n, axis = to_int(n, "n"), to_int(axis, "the axis")
     if prepend is not None or append is not None:
         x = as_tensor(x)
         parts = [_edge(part, x, axis) for part in (prepend, x, append) if part is not None]
@@ -149,14 +150,14 @@ def _optional(dtype: Any) -> DType | None:
 def _correction(correction: float, ddof: float) -> float:
     if correction and ddof:
         raise InvalidArgumentError("correction and ddof are the same option; give only one")
-    return as_float(correction or ddof, "correction")
+    return to_float(correction or ddof, "correction")
 
 
 def _cumulative(op: OpDef, x: TensorLike, axis: int | None, dtype: Any, initial: bool) -> Tensor:
     x = as_tensor(x)
     if axis is None and x.ndim > 1:
         raise InvalidArgumentError(f"{op.name}: the shape {x.shape} needs an axis to be named")
-    axis = 0 if axis is None else as_int(axis, "the axis")
+    axis = 0 if axis is None else to_int(axis, "the axis")
     vector = x if x.ndim else x[None]
     return apply(op, vector, axis=axis, dtype=_optional(dtype), include_initial=bool(initial))
 
@@ -164,7 +165,7 @@ def _cumulative(op: OpDef, x: TensorLike, axis: int | None, dtype: Any, initial:
 def _edge(part: TensorLike, x: Tensor, axis: int) -> Tensor:
     """Returns something that `diff` is to join to `x`, with a scalar made into a slice."""
     shape = list(x.shape)
-    shape[axis_of(x.shape, axis)] = 1
+    shape[axis_index(axis, x.ndim)] = 1
     if isinstance(part, int | float | complex):
         dtype = farhand.result_type(x, part)
         return farhand.full(tuple(shape), part, dtype=dtype, device=x.device)

@@ -11,13 +11,15 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import farhand
-from farhand._options import AxesLike, TensorLike, as_axes, as_float, as_int, as_ints, as_tensor
+from farhand._conversion import to_int, to_ints
+from farhand._options import AxesLike, TensorLike, to_axes, to_float
 from farhand._scope import DeviceLike
-from farhand._tensor import Tensor, apply
+from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import as_dtype, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import fourier
-from farhand_core.ops.promotion import axes_of, axis_of, is_integral
+from farhand_core.ops.operands import axis_index
+from farhand_core.ops.promotion import axes_of, is_integral
 from farhand_core.ops.registry import OpDef
 
 __all__ = [
@@ -164,28 +166,28 @@ def ifftshift(x: TensorLike, /, axes: AxesLike = None) -> Tensor:
 
 
 def _along_one(op: OpDef, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
-    size = None if n is None else as_int(n, "n")
+    size = None if n is None else to_int(n, "n")
     return apply(
-        op, x, axes=(as_int(axis, "the axis"),), sizes=(size,), norm=str(norm or "backward")
+        op, x, axes=(to_int(axis, "the axis"),), sizes=(size,), norm=str(norm or "backward")
     )
 
 
 def _along_several(op: OpDef, x: TensorLike, s: Sizes, axes: AxesLike, norm: Norm) -> Tensor:
     x = as_tensor(x)
-    given = None if s is None else as_ints(s, "a size")
+    given = None if s is None else to_ints(s, "a size")
     if axes is None:
         axes = range(-(x.ndim if given is None else len(given)), 0)
-    axes = as_ints(axes, "an axis")
+    axes = to_ints(axes, "an axis")
     sizes: list[int | None] = [None] * len(axes) if given is None else list(given)
     # A size of -1 is the operand's own, even for the axis that a real transform halves.
     for index, (size, axis) in enumerate(zip(sizes, axes, strict=False)):
         if size == -1:
-            sizes[index] = x.shape[axis_of(x.shape, axis)]
+            sizes[index] = x.shape[axis_index(axis, x.ndim)]
     return apply(op, x, axes=axes, sizes=tuple(sizes), norm=str(norm or "backward"))
 
 
 def _frequency_step(function: str, n: int, d: float, dtype: Any) -> float:
-    if as_int(n, "n") < 1 or as_float(d, "d") == 0:
+    if to_int(n, "n") < 1 or to_float(d, "d") == 0:
         raise InvalidArgumentError(f"{function}: needs n > 0 and d != 0, but got n={n} and d={d}")
     if dtype is not None and is_integral(as_dtype(dtype)):
         raise InvalidTypeError(f"{function}: frequencies are floats, not {as_dtype(dtype)}")
@@ -193,7 +195,7 @@ def _frequency_step(function: str, n: int, d: float, dtype: Any) -> float:
 
 
 def _rolled_halfway(x: Tensor, axes: AxesLike, direction: int) -> Tensor:
-    axes = axes_of(x.shape, as_axes(axes))
+    axes = axes_of(x.shape, to_axes(axes))
     if not axes:
         return Tensor(x.handle)
     return farhand.roll(x, tuple(direction * (x.shape[axis] // 2) for axis in axes), axis=axes)

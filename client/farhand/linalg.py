@@ -14,10 +14,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import farhand
-from farhand._options import AxesLike, TensorLike, as_axes, as_float, as_int, as_tensor
+from farhand._conversion import to_int
+from farhand._options import AxesLike, TensorLike, to_axes, to_float
 from farhand._products import matmul, matrix_transpose, tensordot, vecdot
 from farhand._status import confirmed, deferred_errors
-from farhand._tensor import Tensor, apply, apply_many
+from farhand._tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, LinAlgError, translate
 from farhand_core.ops import decompositions, matrices, products, reductions
 from farhand_core.ops.promotion import accumulator, axes_of, inexact
@@ -85,7 +86,7 @@ def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
 
 def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """Returns the cross products of the vectors of size 3 along `axis`."""
-    return apply(products.CROSS, x1, x2, axis=as_int(axis, "the axis"))
+    return apply(products.CROSS, x1, x2, axis=to_int(axis, "the axis"))
 
 
 def det(x: TensorLike, /) -> Tensor:
@@ -95,7 +96,7 @@ def det(x: TensorLike, /) -> Tensor:
 
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
     """Returns a copy of the diagonal that lies `offset` places above the main one."""
-    return apply(matrices.DIAGONAL, x, offset=as_int(offset, "offset"))
+    return apply(matrices.DIAGONAL, x, offset=to_int(offset, "offset"))
 
 
 def eig(x: TensorLike, /) -> EigResult:
@@ -156,7 +157,7 @@ def matrix_norm(
 
 def matrix_power(x: TensorLike, n: int, /) -> Tensor:
     """Returns `x` multiplied by itself `n` times. A negative `n` takes the inverse first."""
-    x, n = _matrices("matrix_power", x, square=True), as_int(n, "the exponent")
+    x, n = _matrices("matrix_power", x, square=True), to_int(n, "the exponent")
     if n == 0:
         identity = farhand.eye(x.shape[-1], dtype=x.dtype, device=x.device)
         return farhand.zeros_like(x) + identity
@@ -192,7 +193,7 @@ def norm(
     if ord is None:
         return vector_norm(x, axis=axis, keepdims=keepdims)
     x = as_tensor(x)
-    axes = axes_of(x.shape, as_axes(axis))
+    axes = axes_of(x.shape, to_axes(axis))
     if len(axes) == 1 and not isinstance(ord, str):
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
@@ -262,8 +263,8 @@ def vector_norm(
 
     An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
     """
-    ord = as_float(ord, "ord")
-    return apply(reductions.VECTOR_NORM, x, axis=as_axes(axis), keepdims=bool(keepdims), ord=ord)
+    ord = to_float(ord, "ord")
+    return apply(reductions.VECTOR_NORM, x, axis=to_axes(axis), keepdims=bool(keepdims), ord=ord)
 
 
 def _matrices(function: str, x: TensorLike, *, square: bool = False) -> Tensor:

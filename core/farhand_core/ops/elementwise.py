@@ -45,7 +45,7 @@ _MINUS_ONE = _self_adjoint(lambda xp, v, *_: -v)
 def _pow_by_base(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
     # `x ** 0` is constant even at 0, where the general formula gives 0 * inf.
     if not isinstance(y, int | float | complex):
-        y = xp.astype(y, v.dtype, copy=False)
+        y = xp.astype(y, out.dtype, copy=False)
         return v * y * x ** (xp.where((y == 0) & (x == 0), 1, y) - 1)
     if y in (0, 1):
         return v * y

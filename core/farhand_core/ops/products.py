@@ -9,7 +9,7 @@ from typing import Any
 from farhand_core.dtypes import DType, bool_
 from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, total
-from farhand_core.ops.operands import broadcast, common_dtype
+from farhand_core.ops.operands import axis_index, broadcast, common_dtype
 from farhand_core.ops.promotion import accumulator, require_tensors
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
@@ -133,10 +133,7 @@ MATMUL_ADJOINT_RIGHT = register(
 
 def _from_the_end(a: Any, b: Any, axis: int) -> tuple[int, int]:
     """Returns where the vectors lie in each operand, as negative axes."""
-    for x in (a, b):
-        if not -x.ndim <= axis < x.ndim:
-            raise AxisError(f"axis {axis} is out of range for the shape {x.shape}")
-    return axis % a.ndim - a.ndim, axis % b.ndim - b.ndim
+    return axis_index(axis, a.ndim) - a.ndim, axis_index(axis, b.ndim) - b.ndim
 
 
 def _stack_of_vectors(a: TensorSpec, b: TensorSpec, axis: int) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farhand_core.dtypes import DType, complex64, float32, float64, is_half
-from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.operands import axis_indices
 from farhand_core.specs import TensorSpec
 
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -56,27 +57,8 @@ def listed(items: Iterable[Any]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def axis_of(shape: tuple[int, ...], axis: int) -> int:
-    """Returns `axis` counted from the front."""
-    if not isinstance(axis, int):
-        raise InvalidTypeError(f"an axis is an int, not {axis!r}")
-    if not -len(shape) <= axis < len(shape):
-        raise AxisError(f"axis {axis} is out of range for the shape {shape}")
-    return axis % len(shape)
-
-
 def axes_of(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
     """Returns the axes that `axis` names, counted from the front. `None` names them all."""
     if axis is None:
         return tuple(range(len(shape)))
-    axes = tuple(axis_of(shape, one) for one in (axis if isinstance(axis, tuple) else (axis,)))
-    if len(set(axes)) < len(axes):
-        raise InvalidArgumentError(f"{axis} names an axis of the shape {shape} twice")
-    return axes
-
-
-# Older names of two helpers in `operands`.
-from farhand_core.ops.operands import broadcast as broadcast  # noqa: E402
-from farhand_core.ops.operands import common_dtype  # noqa: E402
-
-promoted = common_dtype
+    return axis_indices(axis if isinstance(axis, tuple) else (axis,), len(shape))
