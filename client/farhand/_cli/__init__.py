@@ -1,0 +1,59 @@
+"""The `farhand` command.
+
+A worker keeps whatever is imported here for as long as it lives. So what only one command needs,
+such as rich or the coordinator's state machines, is imported by that command as it runs.
+"""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import farhand
+from farhand._cli import daemons, health, status, up
+from farhand._cli.output import report
+from farhand_core.errors import FarhandError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they can show local variables, and one of those is the token
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(up.up)
+app.command()(daemons.worker)
+app.command()(daemons.coordinator)
+app.command()(status.status)
+app.command()(health.health)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"farhand {farhand.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _farhand(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Farhand is NumPy on other machines. These commands start a cluster and look at it.
+
+    \b
+    Example:
+      farhand up --workers 2
+      farhand status
+    """
+
+
+def main() -> NoReturn:
+    try:
+        app(prog_name="farhand")
+    except FarhandError as error:
+        report(error)
+        sys.exit(1)
+    sys.exit(0)

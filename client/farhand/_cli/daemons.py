@@ -1,0 +1,177 @@
+"""`farhand worker` and `farhand coordinator`."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, NoReturn
+
+from farhand._cli import flags
+from farhand._cli.flags import flag
+from farhand._cli.output import LogLevel, report, start_logging
+from farhand_core import lifetime
+from farhand_core.addresses import Address
+from farhand_core.errors import FarhandError
+from farhand_core.limits import MAX_SESSIONS
+from farhand_core.names import TaskName
+from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+
+log = logging.getLogger("farhand")
+
+
+def worker(
+    job: Annotated[str, flag("job", "NAME", "The job that this task is in.")] = "worker",
+    task: Annotated[int, flag("task", "N", "Its number within the job.", min=0)] = 0,
+    replica: Annotated[int, flag("replica", "N", "Its replica number.", min=0)] = 0,
+    listen: Annotated[
+        str | None,
+        flag(
+            "listen",
+            "HOST:PORT",
+            f"Where to serve. By default {flags.WORKER_ADDRESS}, "
+            "or with a coordinator a free loopback port.",
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        flag("advertise", "HOST:PORT", "The address that peers dial, if it isn't --listen."),
+    ] = None,
+    advertise_external: Annotated[
+        str | None,
+        flag(
+            "advertise-external",
+            "HOST:PORT",
+            "A second address for clients outside the peers' network, such as a published port.",
+        ),
+    ] = None,
+    coordinator: flags.Coordinator = None,
+    memory_limit: flags.MemoryLimit = None,
+    threads: flags.Threads = None,
+    plugins: flags.Plugins = None,
+    max_sessions: Annotated[
+        int, flag("max-sessions", "N", "How many clients it serves at once.")
+    ] = MAX_SESSIONS,
+    heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
+    token: flags.Token = None,
+    no_auth: flags.NoAuth = False,
+    tls_ca: flags.TlsCa = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_mutual: flags.TlsMutual = False,
+    tls_server_name: flags.TlsServerName = None,
+    log_level: flags.Level = LogLevel.INFO,
+) -> None:
+    """Run a worker, which holds tensors and runs ops.
+
+    \b
+    Example:
+      export FARHAND_TOKEN=...
+      farhand worker --task 0 --listen 0.0.0.0:7471 --coordinator head:7470
+    """
+    from farhand_server.config import WorkerConfig
+    from farhand_server.daemon import serve
+
+    start_logging(log_level)
+    config = WorkerConfig(
+        job=job,
+        task=task,
+        replica=replica,
+        listen=listen or ("127.0.0.1:0" if coordinator else flags.WORKER_ADDRESS),
+        advertise=advertise,
+        advertise_external=advertise_external,
+        coordinator=coordinator,
+        token=token,
+        no_auth=no_auth,
+        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual),
+        memory_limit=memory_limit,
+        threads=threads,
+        plugins=flags.modules(plugins),
+        heartbeat_timeout=heartbeat_timeout,
+        max_sessions=max_sessions,
+    )
+    _run(str(TaskName(job, replica, task)), partial(serve, config), no_auth=no_auth)
+
+
+def coordinator(
+    listen: Annotated[
+        str, flag("listen", "HOST:PORT", "Where to serve.")
+    ] = flags.COORDINATOR_ADDRESS,
+    state_dir: Annotated[
+        str | None, flag("state-dir", "FOLDER", "Keep state across restarts there, in SQLite.")
+    ] = None,
+    store: Annotated[
+        str | None,
+        flag(
+            "store",
+            "URL",
+            "Keep state in etcd://HOST:PORT[,HOST:PORT...][/PREFIX], or etcds:// for TLS. "
+            "Coordinators with the same store elect a leader.",
+        ),
+    ] = None,
+    cluster_spec: Annotated[
+        str | None,
+        flag("cluster-spec", "FILE", "The tasks that wait_for_all_tasks waits for."),
+    ] = None,
+    heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
+    token: flags.Token = None,
+    no_auth: flags.NoAuth = False,
+    tls_ca: flags.TlsCa = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_mutual: flags.TlsMutual = False,
+    tls_server_name: flags.TlsServerName = None,
+    store_tls_ca: Annotated[
+        str | None, flag("store-tls-ca", "FILE", "For etcds://, in place of --tls-ca.")
+    ] = None,
+    store_tls_cert: Annotated[
+        str | None, flag("store-tls-cert", "FILE", "For etcds://, in place of --tls-cert.")
+    ] = None,
+    store_tls_key: Annotated[
+        str | None, flag("store-tls-key", "FILE", "For etcds://, in place of --tls-key.")
+    ] = None,
+    store_tls_server_name: Annotated[
+        str | None,
+        flag("store-tls-server-name", "NAME", "For etcds://, in place of --tls-server-name."),
+    ] = None,
+    log_level: flags.Level = LogLevel.INFO,
+) -> None:
+    """Run a coordinator, which knows the cluster's members.
+
+    It also serves shared keys and barriers. No tensor passes through it.
+
+    \b
+    Example:
+      export FARHAND_TOKEN=...
+      farhand coordinator --listen 0.0.0.0:7470 --state-dir /var/lib/farhand
+    """
+    from farhand_coordination.daemon import CoordinatorConfig, serve
+
+    start_logging(log_level)
+    config = CoordinatorConfig(
+        listen=listen,
+        token=token,
+        no_auth=no_auth,
+        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual),
+        heartbeat_timeout=heartbeat_timeout,
+        state_dir=state_dir,
+        store=store,
+        store_tls=flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name),
+        cluster_spec=cluster_spec,
+    )
+    _run("the coordinator", partial(serve, config), no_auth=no_auth)
+
+
+def _run(
+    name: str, serve: Callable[[Callable[[Address], None]], None], *, no_auth: bool
+) -> NoReturn:
+    def ready(address: Address) -> None:
+        if no_auth:
+            log.warning("anyone who can reach %s is let in, without a token", address)
+        log.info("%s is listening on %s", name, address)
+
+    try:
+        serve(ready)
+    except FarhandError as error:
+        report(error)
+        lifetime.leave(1)
+    log.info("%s has stopped", name)
+    lifetime.leave(0)

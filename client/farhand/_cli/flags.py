@@ -1,0 +1,89 @@
+"""The flags that several commands share, and the rule that gives every flag its variable."""
+
+from typing import Annotated, Any
+
+import typer
+
+from farhand._cli.output import LogLevel
+from farhand_core.tls import TLS
+
+COORDINATOR_PORT = 7470
+COORDINATOR_ADDRESS = f"127.0.0.1:{COORDINATOR_PORT}"
+WORKER_ADDRESS = "127.0.0.1:7471"
+
+
+def flag(name: str, metavar: str | None, help: str, **settings: Any) -> Any:
+    """Declares `--some-name`, which falls back on the variable `FARHAND_SOME_NAME`."""
+    variable = f"FARHAND_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", metavar=metavar, help=help, envvar=variable, **settings)
+
+
+Coordinator = Annotated[
+    str | None,
+    flag("coordinator", "HOST:PORT", "The coordinator, or several joined by commas."),
+]
+Token = Annotated[
+    str | None,
+    flag(
+        "token",
+        "TEXT",
+        "The cluster's secret. Prefer the variable, since other users can see flags. "
+        "On loopback the default is your own, from ~/.config/farhand/token.",
+    ),
+]
+NoAuth = Annotated[bool, flag("no-auth", None, "Let in anyone who can reach the port.")]
+HeartbeatTimeout = Annotated[
+    float, flag("heartbeat-timeout", "SECONDS", "How long a peer may be silent before it is lost.")
+]
+Level = Annotated[
+    LogLevel, flag("log-level", None, "How much to log to standard error.", case_sensitive=False)
+]
+
+MemoryLimit = Annotated[
+    str | None,
+    flag(
+        "memory-limit",
+        "SIZE",
+        "The most that a worker's tensors may take, like 4GiB. "
+        "By default, its share of 80% of the cgroup's or the machine's memory.",
+    ),
+]
+Threads = Annotated[
+    int | None,
+    flag("threads", "N", "Threads for large kernels. By default, a worker's share of the cores."),
+]
+Plugins = Annotated[
+    list[str] | None,
+    flag("plugin", "MODULE", "A module that registers custom ops. Repeat it, or use commas."),
+]
+
+TlsCa = Annotated[
+    str | None, flag("tls-ca", "FILE", "The authority that signed the peers' certificates.")
+]
+TlsCert = Annotated[str | None, flag("tls-cert", "FILE", "This process's certificate, in PEM.")]
+TlsKey = Annotated[str | None, flag("tls-key", "FILE", "The private key of --tls-cert.")]
+TlsMutual = Annotated[
+    bool, flag("tls-mutual", None, "Require of callers a certificate signed by --tls-ca.")
+]
+TlsServerName = Annotated[
+    str | None,
+    flag("tls-server-name", "NAME", "The name to expect in certificates, if not the host dialled."),
+]
+
+
+def tls(
+    ca: str | None,
+    cert: str | None,
+    key: str | None,
+    server_name: str | None = None,
+    *,
+    mutual: bool = False,
+) -> TLS | None:
+    """Any one of the flags turns TLS on, so half a setup is an error and never plain text."""
+    if not (ca or cert or key or server_name or mutual):
+        return None
+    return TLS(ca=ca, cert=cert, key=key, server_name=server_name, mutual=mutual)
+
+
+def modules(plugins: list[str] | None) -> list[str]:
+    return " ".join(plugins or ()).replace(",", " ").split()

@@ -1,0 +1,89 @@
+"""Asking a cluster how each of its tasks is doing. It opens no session, and every wait is short."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from farhand._remote import background
+from farhand._remote.probe import choose_address, probe
+from farhand_coordination.agent import Agent
+from farhand_coordination.members import Member
+from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
+from farhand_core.transport import Dialer
+
+BUSY = "busy"
+UNREACHABLE = "unreachable"
+
+
+@dataclass
+class DeviceStatus:
+    name: str
+    live_bytes: int | None = None
+    memory_limit: int | None = None
+
+
+@dataclass
+class TaskStatus:
+    """One task, as `farhand status --json` gives it. A figure that isn't known is `None`."""
+
+    task: str
+    state: str
+    address: str | None
+    external_address: str | None
+    preempted: bool
+    error: str | None
+    devices: list[DeviceStatus] = field(default_factory=list)
+    sessions: int | None = None
+    live_tensors: int | None = None
+    ops_executed: int | None = None
+
+
+def survey(cluster: str | ClusterSpec, dialer: Dialer, timeout: float) -> list[TaskStatus]:
+    """Asks all the workers at once, so that any number of frozen ones cost the time of one."""
+    members = _members(cluster, dialer, timeout)
+    waits = [background.start(functools.partial(_ask, member, dialer)) for member in members]
+    return [wait() for wait in waits]
+
+
+def _members(cluster: str | ClusterSpec, dialer: Dialer, timeout: float) -> Iterable[Member]:
+    if isinstance(cluster, ClusterSpec):
+        return [Member(task, 0, address) for task, address in cluster.tasks.items()]
+    with Agent(cluster, dialer) as agent:
+        agent.start(timeout)
+        return agent.task_states(timeout=timeout).values()
+
+
+def _ask(member: Member, dialer: Dialer) -> TaskStatus:
+    status = TaskStatus(
+        task=str(member.task),
+        state=member.state.value,
+        address=_text(member.address),
+        external_address=_text(member.external_address),
+        preempted=member.preempted,
+        error=_text(member.error),
+        devices=[DeviceStatus(name) for name in member.devices],
+    )
+    if not member.alive or member.address is None:
+        return status
+    try:
+        address = choose_address(member, dialer)
+        info = probe(address, dialer)
+        if info.task != status.task:
+            raise UnavailableError(f"the worker at {address} is {info.task}")
+    except DeadlineExceededError:
+        status.state = BUSY
+    except FarhandError as error:
+        status.state, status.error = UNREACHABLE, str(error)
+    else:
+        status.devices = [DeviceStatus(d.name, d.live_bytes, d.memory_limit) for d in info.devices]
+        status.sessions = info.sessions
+        status.live_tensors = info.live_tensors
+        status.ops_executed = info.ops_executed
+    return status
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

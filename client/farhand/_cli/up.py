@@ -1,0 +1,61 @@
+"""`farhand up`."""
+
+import queue
+from typing import Annotated
+
+from farhand._cli import flags
+from farhand._cli.flags import flag
+from farhand._local_cluster import LocalCluster
+from farhand_core import auth, lifetime
+from farhand_core.addresses import Address
+from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+
+
+def up(
+    workers: Annotated[int, flag("workers", "N", 'Tasks in the job "worker".', min=0)] = 2,
+    ps: Annotated[int, flag("ps", "N", 'Tasks in the job "ps".', min=0)] = 0,
+    port: Annotated[
+        int, flag("port", "PORT", "The coordinator's. 0 takes a free one.", min=0, max=65535)
+    ] = flags.COORDINATOR_PORT,
+    memory_limit: flags.MemoryLimit = None,
+    threads: flags.Threads = None,
+    plugins: flags.Plugins = None,
+    heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
+    token: flags.Token = None,
+) -> None:
+    """Run a whole cluster on this machine, until Ctrl-C.
+
+    \b
+    Example:
+      farhand up --workers 4 --ps 1
+    """
+    stops: queue.SimpleQueue[None] = queue.SimpleQueue()
+    lifetime.on_stop_signal(lambda: stops.put(None))
+    with LocalCluster(
+        {"worker": workers, "ps": ps},
+        port=port,
+        # The user's own by default, so that their clients need only the address.
+        token=auth.server_token(Address("127.0.0.1", port), token),
+        memory_limit=memory_limit,
+        threads=threads,
+        plugins=flags.modules(plugins),
+        heartbeat_timeout=heartbeat_timeout,
+    ) as cluster:
+        print(_welcome(cluster), flush=True)
+        lifetime.wait_for(stops)
+
+
+def _welcome(cluster: LocalCluster) -> str:
+    tasks = [
+        f"  {task} on {address}, process {cluster.pid(str(task))}"
+        for task, address in cluster.spec.tasks.items()
+    ]
+    lines = [
+        f"The coordinator is listening on {cluster.address}",
+        *tasks,
+        "",
+        f'Connect:  farhand.connect("{cluster.address}")',
+        f"Look:     farhand status {cluster.address}",
+        "Stop:     Ctrl-C",
+    ]
+    return "\n".join(lines)
