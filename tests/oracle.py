@@ -81,3 +81,26 @@ def _as_tensors(value):
     if type(value) in (tuple, list):
         return type(value)(map(_as_tensors, value))
     return fh.asarray(value) if isinstance(value, np.ndarray) else value
+
+
+def random_cases(count, seed=0):
+    """Yields `count` generators, each with a dtype. Every dtype has its turn."""
+    for number in range(count):
+        yield np.random.default_rng([seed, number]), ALL_DTYPES[number % len(ALL_DTYPES)]
+
+
+def random_axis(rng, ndim):
+    """Returns an axis, counted from either end. One in ten is out of range."""
+    if ndim == 0 or rng.random() < 0.1:
+        return pick(rng, [ndim + 1, -ndim - 2])
+    return int(rng.integers(-ndim, ndim))
+
+
+def random_axes(rng, ndim):
+    """Returns some distinct axes, counted from either end."""
+    axes = rng.permutation(ndim)[: rng.integers(ndim + 1)]
+    return tuple(int(axis) - ndim * int(rng.integers(2)) for axis in axes)
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]

@@ -43,7 +43,11 @@ def asarray(
         )
     if holds_tensors(obj):
         return converted(_stacked(obj, dtype), dtype, device, None)
-    if isinstance(obj, np.ndarray) and dtype is not None and (obj.dtype.name in BUILTIN or is_bfloat16(obj.dtype)):
+    if (
+        isinstance(obj, np.ndarray)
+        and dtype is not None
+        and (obj.dtype.name in BUILTIN or is_bfloat16(obj.dtype))
+    ):
         # Casting on the device spares this process a second copy of a large array.
         check_castable(obj.dtype, dtype)
         return converted(asarray(obj, device=device), dtype, None, None)
