@@ -1,8 +1,4 @@
-"""The `farhand` command.
-
-A worker keeps whatever is imported here for as long as it lives. So what only one command needs,
-such as rich or the coordinator's state machines, is imported by that command as it runs.
-"""
+"""The `farhand` command."""
 
 import sys
 from typing import Annotated, NoReturn
@@ -11,7 +7,7 @@ import typer
 
 import farhand
 from farhand._cli import daemons, health, status, up
-from farhand._cli.output import report
+from farhand_core.console import report
 from farhand_core.errors import FarhandError
 
 app = typer.Typer(

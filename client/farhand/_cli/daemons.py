@@ -1,21 +1,15 @@
 """`farhand worker` and `farhand coordinator`."""
 
-import logging
-from collections.abc import Callable
 from functools import partial
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand._cli.output import LogLevel, report, start_logging
-from farhand_core import lifetime
-from farhand_core.addresses import Address
-from farhand_core.errors import FarhandError
+from farhand_core.console import LogLevel, run_daemon
 from farhand_core.limits import MAX_SESSIONS
-from farhand_core.names import TaskName
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
-
-log = logging.getLogger("farhand")
+from farhand_server import foreground
+from farhand_server.config import WorkerConfig
 
 
 def worker(
@@ -67,10 +61,6 @@ def worker(
       export FARHAND_TOKEN=...
       farhand worker --task 0 --listen 0.0.0.0:7471 --coordinator head:7470
     """
-    from farhand_server.config import WorkerConfig
-    from farhand_server.daemon import serve
-
-    start_logging(log_level)
     config = WorkerConfig(
         job=job,
         task=task,
@@ -88,7 +78,7 @@ def worker(
         heartbeat_timeout=heartbeat_timeout,
         max_sessions=max_sessions,
     )
-    _run(str(TaskName(job, replica, task)), partial(serve, config), no_auth=no_auth)
+    foreground.become_worker(config, log_level)
 
 
 def coordinator(
@@ -145,7 +135,6 @@ def coordinator(
     """
     from farhand_coordination.daemon import CoordinatorConfig, serve
 
-    start_logging(log_level)
     config = CoordinatorConfig(
         listen=listen,
         token=token,
@@ -157,21 +146,4 @@ def coordinator(
         store_tls=flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name),
         cluster_spec=cluster_spec,
     )
-    _run("the coordinator", partial(serve, config), no_auth=no_auth)
-
-
-def _run(
-    name: str, serve: Callable[[Callable[[Address], None]], None], *, no_auth: bool
-) -> NoReturn:
-    def ready(address: Address) -> None:
-        if no_auth:
-            log.warning("anyone who can reach %s is let in, without a token", address)
-        log.info("%s is listening on %s", name, address)
-
-    try:
-        serve(ready)
-    except FarhandError as error:
-        report(error)
-        lifetime.leave(1)
-    log.info("%s has stopped", name)
-    lifetime.leave(0)
+    run_daemon("the coordinator", partial(serve, config), log_level, no_auth=no_auth)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from farhand._cli.output import LogLevel
+from farhand_core.console import LogLevel
 from farhand_core.tls import TLS
 
 COORDINATOR_PORT = 7470

@@ -8,11 +8,11 @@ import typer
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand._cli.output import printable
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
 from farhand._connect import _locate
 from farhand_coordination.members import TaskState
 from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.console import printable
 from farhand_core.errors import UnavailableError
 from farhand_core.sizes import format_size
 from farhand_core.transport import Dialer, check_seconds

@@ -1,6 +1,8 @@
 """`farhand up`."""
 
+import os
 import queue
+import sys
 from typing import Annotated
 
 from farhand._cli import flags
@@ -29,6 +31,8 @@ def up(
     Example:
       farhand up --workers 4 --ps 1
     """
+    if plugins:
+        sys.path.append(os.getcwd())
     stops: queue.SimpleQueue[None] = queue.SimpleQueue()
     lifetime.on_stop_signal(lambda: stops.put(None))
     with LocalCluster(

@@ -1,0 +1,49 @@
+"""The process that `farhand worker` turns into, once it has read its flags.
+
+The client and the flag parser would add a fifth to an idle worker's memory, and Python can't
+unload them. So the command replaces itself with a fresh interpreter that imports only the server.
+The process id stays, so supervisors and signals see no difference.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+from functools import partial
+from typing import NoReturn
+
+from farhand_core.console import LogLevel, run_daemon
+from farhand_core.names import TaskName
+from farhand_core.tls import TLS
+from farhand_server.config import WorkerConfig
+
+# The settings include the token, which must stay out of the arguments that every user can see.
+_SETTINGS = "_FARHAND_WORKER_SETTINGS"
+
+
+def become_worker(config: WorkerConfig, level: LogLevel) -> NoReturn:
+    settings = json.dumps({"config": dataclasses.asdict(config), "level": level})
+    label = ("farhand", "worker", _name(config))  # only for `ps` to show
+    # -P keeps files in the current folder from shadowing the standard library.
+    command = [sys.executable, "-P", "-m", __name__, *label]
+    os.execve(sys.executable, command, {**os.environ, _SETTINGS: settings})
+
+
+def _main() -> NoReturn:
+    from farhand_server.daemon import serve
+
+    settings = json.loads(os.environ.pop(_SETTINGS))
+    tls = settings["config"].pop("tls")
+    config = WorkerConfig(**settings["config"], tls=tls and TLS(**tls))
+    if config.plugins:
+        sys.path.append(os.getcwd())
+    level = LogLevel(settings["level"])
+    run_daemon(_name(config), partial(serve, config), level, no_auth=config.no_auth)
+
+
+def _name(config: WorkerConfig) -> str:
+    return str(TaskName(config.job, config.replica, config.task))
+
+
+if __name__ == "__main__":
+    _main()
