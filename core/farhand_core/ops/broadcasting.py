@@ -13,7 +13,7 @@ from farhand_core.errors import InvalidTypeError
 from farhand_core.ops import threads
 from farhand_core.ops.calculus import conj, total
 from farhand_core.ops.operands import broadcast
-from farhand_core.ops.promotion import listed
+from farhand_core.ops.promotion import listed, require_count
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
@@ -54,8 +54,7 @@ def elementwise(
     ufunc = ufunc or name
 
     def infer(*operands: TensorSpec) -> TensorSpec:
-        if len(operands) != len(partials):
-            raise InvalidTypeError(f"takes {len(partials)} operands, not {len(operands)}")
+        require_count(len(partials), len(operands))
         shape = broadcast(*(x.shape for x in operands))
         return TensorSpec(shape, dtype(*operands) if dtype else ufunc_dtype(ufunc, *operands))
 

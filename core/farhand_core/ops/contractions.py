@@ -15,7 +15,7 @@ from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.ops.calculus import conj, reshaped
 from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.products import in_dtype, multilinear
-from farhand_core.ops.promotion import axes_of, listed
+from farhand_core.ops.promotion import axes_of, listed, require_count
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
@@ -48,8 +48,7 @@ def _check_term(term: str) -> str:
 def _parse(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> Equation:
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     terms = [_check_term(term) for term in left.split(",")]
-    if len(terms) != len(shapes):
-        raise InvalidArgumentError(f"{subscripts!r} takes {len(terms)} operands, not {len(shapes)}")
+    require_count(len(terms), len(shapes))
 
     unnamed = []
     for term, shape in zip(terms, shapes, strict=True):

@@ -97,7 +97,7 @@ HYPOT = elementwise(
 # Exponentials and logarithms
 
 EXP = elementwise("exp", _from_result(lambda xp, v, out: v * out))
-EXPM1 = elementwise("expm1", _from_operand(lambda xp, v, x: v * xp.exp(x)))
+EXPM1 = elementwise("expm1", _from_operand(lambda xp, v, x: v * xp.exp(x)), loop=loops.expm1)
 LOG = elementwise("log", _from_operand(lambda xp, v, x: v / x))
 LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: v / (1 + x)))
 LOG2 = elementwise("log2", _from_operand(lambda xp, v, x: v / (x * math.log(2))))

@@ -66,6 +66,18 @@ def floor_divide(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
     return loop
 
 
+def expm1(xp: Namespace, x: TensorSpec) -> Loop:
+    """NumPy's complex `expm1` turns infinities into NaN, where its `exp` follows the standard."""
+
+    def of_complex(x: Any) -> Any:
+        result = xp.expm1(x)
+        ordinary = xp.isfinite(x) & xp.isfinite(result)
+        return result if ordinary.all() else xp.where(ordinary, result, xp.exp(x) - 1)
+
+    loop: Loop = _loop(of_complex) if x.dtype.kind == "c" else xp.expm1
+    return loop
+
+
 def pow(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
     """NumPy takes `x ** 0.5` for `sqrt(x)`, which is wrong for `-0.0` and `-inf`."""
     dtype = common_dtype(x, y)

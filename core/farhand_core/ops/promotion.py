@@ -57,6 +57,12 @@ def listed(items: Iterable[Any]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def require_count(expected: int, given: int) -> None:
+    if given != expected:
+        operands = "1 operand" if expected == 1 else f"{expected} operands"
+        raise InvalidArgumentError(f"takes {operands}, not {given}")
+
+
 def axes_of(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
     """Returns the axes that `axis` names, counted from the front. `None` names them all."""
     if axis is None:
