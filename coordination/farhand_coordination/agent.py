@@ -7,7 +7,6 @@ import math
 import os
 import signal as signals
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
@@ -72,7 +71,7 @@ class Agent:
         self._pid = os.getpid()
         self._on_superseded = on_superseded
         self._sleepers: set[SimpleQueue[bool]] = set()
-        self._preemptions: weakref.WeakSet[Preemption] = weakref.WeakSet()
+        self._preemption: Preemption | None = None
         self._link = Link(
             target,
             dialer,
@@ -101,8 +100,8 @@ class Agent:
         if os.getpid() != self._pid:
             return
         self._link.close()
-        for preemption in list(self._preemptions):
-            preemption.close()
+        if self._preemption is not None:
+            self._preemption._retire()
         self._watches.close()
         atexit.unregister(self.close)
 
@@ -166,13 +165,14 @@ class Agent:
         """
         deadline = _deadline(timeout)
         group = None if tasks is None else Group.of(_listed(tasks))
-        before = self.task_states(timeout=timeout)
+        self._call(Call(sync=Call.Sync()), timeout, "wait_for_all_tasks")
+        before = self.members()
         group = group or Group.of(self._link.expected_tasks or "/")
         changes: SimpleQueue[bool] = SimpleQueue()
         try:
             self._sleepers.add(changes)
             while True:
-                self._link.check_open()
+                self._link.check_open(waiting=True)
                 found = _among(self.members(), group)
                 _raise_new_failure(found, before)
                 missing = _missing(found, group)
@@ -250,7 +250,8 @@ class Agent:
         """Prepares `tasks` to agree on a step at which to save, when any of them gets `signal`.
 
         `tasks` defaults as for `barrier`, and each of them must call this. `timeout` bounds the
-        agreement. With `signal=None`, notice is given only by `Preemption.notify`.
+        agreement. With `signal=None`, notice is given only by `Preemption.notify`. A second
+        call replaces the first.
         """
         from farhand_coordination.preemption import Preemption
 
@@ -275,9 +276,10 @@ class Agent:
 
         self._check_process()
         self._link.check_open()
-        preemption = Preemption(self, group, signal, announce=announce, highest=highest)
-        self._preemptions.add(preemption)
-        return preemption
+        if self._preemption is not None:
+            self._preemption._retire()
+        self._preemption = Preemption(self, group, signal, announce=announce, highest=highest)
+        return self._preemption
 
     # Keys
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import resource
 import signal
@@ -28,6 +29,7 @@ SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_
 
 _STOP_SECONDS = 1.0
 
+_Health = health_pb2.HealthCheckResponse
 _log = logging.getLogger("farhand.coordinator")
 
 
@@ -79,8 +81,8 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
     listen = Address.parse(config.listen)
     heartbeat_timeout = transport.check_seconds("heartbeat_timeout", config.heartbeat_timeout)
     token = auth.server_token(listen, config.token, no_auth=config.no_auth)
-    expected = _expected_tasks(config)
     store = _choose_store(config)
+    begin_term = functools.partial(_begin_term, store, heartbeat_timeout, _expected_tasks(config))
 
     service, checks = Service(), health.aio.HealthServicer()
     server = grpc.aio.server(
@@ -93,23 +95,29 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
 
     async with contextlib.AsyncExitStack() as cleanup:
         address = transport.listen(server, listen, config.tls)
-        cleanup.push_async_callback(store.close)
+        cleanup.push_async_callback(store.aclose)
         await store.open()
+
+        async def set_term(term: Term | None) -> None:
+            # The process is healthy as a standby too. The service's own name tells who leads.
+            service.term = term
+            await checks.set(SERVICE_NAME, _Health.SERVING if term else _Health.NOT_SERVING)
+
+        # A sole writer loads its state first, so that it is never ready and then found damaged.
+        await set_term(None if store.is_shared else await begin_term())
         await server.start()
         # Agents have been hung up on by then. Stopping with no grace would make their gRPC log.
         cleanup.push_async_callback(server.stop, _STOP_SECONDS)
         ready(address)
         while True:
-            # The process is healthy as a standby too. The service's own name tells who leads.
-            await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.NOT_SERVING)
-            service.term = await _begin_term(store, heartbeat_timeout, expected)
-            await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+            term = service.term or await begin_term()
+            await set_term(term)
             try:
-                await service.term.run()
+                await term.run()
             except Deposed as reason:
                 _log.info("standing by: %s", reason)
             finally:
-                service.term = None
+                await set_term(None)
 
 
 async def _begin_term(store: Store, heartbeat_timeout: float, expected: Sequence[TaskName]) -> Term:

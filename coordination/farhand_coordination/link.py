@@ -1,7 +1,8 @@
 """An agent's connection: one stream at a time, to whichever coordinator leads.
 
-Only the link's own thread touches gRPC while calls are made. Callers wait on plain queues, which
-Ctrl-C can interrupt at any point without leaving a lock held.
+Callers never touch gRPC and take no locks. They use only single dict and queue operations, so
+Ctrl-C, or a signal handler that calls the agent, can land anywhere. Where two threads could miss
+each other, each writes its own part before it reads the other's.
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import logging
 import random
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -35,31 +37,31 @@ from farhand_protos.v1 import coordination_pb2_grpc
 
 T = TypeVar("T")
 Refusal = pb.CoordinatorMessage.Refusal
-Outbox = SimpleQueue[pb.AgentMessage | None]
+# The number of a call to send, a message to send as it is, or `None` for the end.
+Outbox = SimpleQueue[int | pb.AgentMessage | None]
+
+_log = logging.getLogger("farhand.agent")
 
 _GOODBYE_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS = 0.02
-# A signal that lands on another thread doesn't wake the main one, so waits are cut into slices.
-_SLICE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 0.5
+# A signal that lands on another thread doesn't wake the main one, so its waits come in slices.
+_SLICE_SECONDS = 0.1
 
 
-class _Call(NamedTuple):
+@dataclasses.dataclass
+class _Call:
     request: pb.AgentCall
     deadline: float
     answer: SimpleQueue[pb.CallResult | FarhandError]
-
-    def message(self) -> pb.AgentMessage:
-        message = pb.AgentMessage(call=self.request)
-        if message.call.arrive.HasField("timeout"):
-            message.call.arrive.timeout = max(0.0, self.deadline - time.monotonic())
-        return message
+    sent_through: Outbox | None = None
 
 
 class Link:
     """Keeps an agent attached, and repeats its unanswered calls on each new stream.
 
     `on_change` is called when the members may have changed or the link has ended, and
-    `on_superseded` when another incarnation takes the task. Both run on the link's thread.
+    `on_superseded` when another incarnation has taken the task. Neither may block.
     """
 
     def __init__(
@@ -80,16 +82,14 @@ class Link:
         self._hello = pb.AgentMessage.Hello(agent=secrets.randbits(64), member=member)
         self.view = MemberView()
         self.expected_tasks: list[TaskName] = []
-        self.ended: FarhandError | None = None
 
-        self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._calls: dict[int, _Call] = {}
         self._stream: Any = None
-        self._outbox: Outbox = SimpleQueue()
-        self._attached = False
+        self._outbox: Outbox | None = None  # Set while attached.
         self._ever_attached = False
         self._problems = {a: f"can't reach {a}: no answer in time" for a in self._addresses}
+        self._ended: FarhandError | None = None
         self._first_answer: SimpleQueue[FarhandError | bool] = SimpleQueue()
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="farhand-agent", daemon=True)
@@ -100,13 +100,19 @@ class Link:
 
     def outage(self) -> str | None:
         """Returns what is wrong with each address, unless a coordinator is attached."""
-        return None if self._attached else "; ".join(self._problems.values())
+        return "; ".join(self._problems.values()) if self._outbox is None else None
 
     def register_with(self, news: pb.Member) -> None:
         """Adds to what later streams register, for a coordinator that has lost its state."""
-        with self._lock:
-            if not self._hello.member.HasField("error"):
-                self._hello.member.MergeFrom(news)
+        if not self._hello.member.HasField("error"):
+            self._hello.member.MergeFrom(news)
+
+    def check_open(self, *, waiting: bool = False) -> None:
+        """Raises the reason why the link has ended. Closing cancels a call that was `waiting`."""
+        if isinstance(self._ended, CancelledError) and not waiting:
+            raise FailedPreconditionError("the coordination agent is closed")
+        if self._ended is not None:
+            raise errors.translate(self._ended)
 
     def check_unstarted(self) -> None:
         self.check_open()
@@ -119,31 +125,22 @@ class Link:
         if answer is None:
             raise UnavailableError(f"no coordinator answered: {'; '.join(self._problems.values())}")
         if isinstance(answer, FarhandError):
-            raise answer
-
-    def check_open(self) -> None:
-        if self.ended is not None:
-            raise errors.translate(self.ended)
+            raise errors.translate(answer)
 
     def call(self, request: pb.AgentCall, deadline: float, grace: float) -> pb.CallResult | None:
         """Returns the result, or `None` if there is none by `grace` seconds after the deadline."""
-        if self._thread.ident is None:
-            self.check_open()
-            raise FailedPreconditionError("the coordination agent has not been started")
         call = _Call(request, deadline, SimpleQueue())
+        number = request.number = next(self._numbers)
         try:
-            with self._lock:
-                self.check_open()
-                request.number = next(self._numbers)
-                request.unanswered.extend(self._calls)
-                self._calls[request.number] = call
-                if self._attached:
-                    self._outbox.put(call.message())
+            self._calls[number] = call
+            self.check_open()
+            if self._thread.ident is None:
+                raise FailedPreconditionError("the coordination agent has not been started")
+            self._send(number)
             answer = take(call.answer, deadline + grace)
         finally:
-            with self._lock:
-                if self._calls.pop(request.number, None) and self._attached:
-                    self._outbox.put(pb.AgentMessage(abandon=request.number))
+            if self._calls.pop(number, None):
+                self._send(pb.AgentMessage(abandon=number))
         if isinstance(answer, FarhandError):
             raise errors.translate(answer)
         if answer is not None and answer.HasField("error"):
@@ -151,125 +148,115 @@ class Link:
         return answer
 
     def close(self) -> None:
-        self._end(
-            FailedPreconditionError("the coordination agent is closed"),
-            for_waiters=CancelledError("the coordination agent was closed during the call"),
-        )
-        if not self._thread.is_alive():
+        self._end(CancelledError("the coordination agent was closed during the call"))
+        if not self._thread.is_alive() or self._thread is threading.current_thread():
             return
-        if self._attached:
+        if self._outbox is not None:
             self._thread.join(_GOODBYE_SECONDS)
         if (stream := self._stream) is not None:
             stream.cancel()
         self._thread.join()
 
-    def _end(self, reason: FarhandError, for_waiters: FarhandError | None = None) -> None:
-        with self._lock:
-            self.ended = self.ended or reason
-            self._outbox.put(pb.AgentMessage(leave=pb.AgentMessage.Leave()))
-            self._outbox.put(None)
-            for call in self._calls.values():
-                call.answer.put(for_waiters or reason)
-            self._calls.clear()
-        self._first_answer.put(for_waiters or reason)
+    def _send(self, item: int | pb.AgentMessage | None) -> None:
+        if (outbox := self._outbox) is not None:
+            outbox.put(item)
+
+    def _end(self, reason: FarhandError) -> None:
+        self._ended = self._ended or reason
+        self._send(pb.AgentMessage(leave=pb.AgentMessage.Leave()))
+        self._send(None)
+        for call in self._calls.copy().values():
+            call.answer.put(self._ended)
+        self._first_answer.put(self._ended)
         self._wake.put(True)
         self._on_change()
+
+    def _requests(self, outbox: Outbox) -> Iterator[pb.AgentMessage]:
+        """Yields one stream's messages, on a thread of gRPC's."""
+        while (item := outbox.get()) is not None:
+            if not isinstance(item, int):
+                yield item
+            elif (call := self._calls.get(item)) and call.sent_through is not outbox:
+                call.sent_through = outbox
+                message = pb.AgentMessage(call=call.request)
+                message.call.unanswered.extend(n for n in self._calls.copy() if n < item)
+                if message.call.arrive.HasField("timeout"):
+                    message.call.arrive.timeout = max(0.0, call.deadline - time.monotonic())
+                yield message
 
     # The link's thread
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE_SECONDS
         try:
-            while self.ended is None:
+            while self._ended is None:
                 for address in self._addresses:
-                    if self.ended is None and self._visit(address):
+                    if self._ended is None and self._visit(address):
                         pause = _FIRST_PAUSE_SECONDS
                 # The jitter keeps a whole cluster from knocking at the same moment.
                 take(self._wake, time.monotonic() + pause * random.uniform(0.5, 1))
-                pause = min(pause * 1.5, 0.5, self.heartbeat_timeout / 8)
+                pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS, self.heartbeat_timeout / 8)
         except Exception as error:
             self._end(errors.translate(error))
 
     def _visit(self, address: Address) -> bool:
         """Stays with one coordinator for as long as it serves. Tells whether it did at all."""
-        served = False
+        served, refusal = False, None
+        outbox: Outbox = SimpleQueue()
         try:
-            with self._open_stream(address) as stream:
+            with self._open_stream(address, outbox) as stream:
                 for message in stream:
-                    if message.HasField("refusal"):
-                        break
-                    served = True
-                    self._receive(message)
-                else:
-                    self._problems[address] = f"{address} ended the stream"
-                    return served
+                    match message.WhichOneof("kind"):
+                        case "reply":
+                            if call := self._calls.pop(message.reply.number, None):
+                                call.answer.put(message.reply.result)
+                        case "members":
+                            self.view.apply(message.members)
+                            self._on_change()
+                        case "welcome":
+                            served = True
+                            self._welcomed(address, message.welcome, outbox)
+                        case "refusal":
+                            refusal = message.refusal
+                            break
         except grpc.RpcError as error:
-            self._note_failure(address, error)
+            self._failed(address, error)
             return served
-        return self._refused(address, message.refusal) or served
+        if refusal is None:
+            self._note(address, f"{address} ended the stream")
+            return served
+        return self._refused(address, refusal) or served
 
     @contextlib.contextmanager
-    def _open_stream(self, address: Address) -> Iterator[Iterator[pb.CoordinatorMessage]]:
-        outbox: Outbox = SimpleQueue()
+    def _open_stream(
+        self, address: Address, outbox: Outbox
+    ) -> Iterator[Iterator[pb.CoordinatorMessage]]:
         self._hello.heartbeat_timeout = self.heartbeat_timeout
         outbox.put(pb.AgentMessage(hello=self._hello))
-        with contextlib.ExitStack() as cleanup:
-            channel = cleanup.enter_context(self._dialer.channel(address))
-            cleanup.callback(outbox.put, None)
-            cleanup.callback(self._detach)
-            stream = coordination_pb2_grpc.CoordinatorStub(channel).Attach(
-                iter(outbox.get, None), metadata=self._dialer.metadata(address)
+        with self._dialer.channel(address) as channel:
+            stream = self._stream = coordination_pb2_grpc.CoordinatorStub(channel).Attach(
+                self._requests(outbox), metadata=self._dialer.metadata(address)
             )
-            cleanup.callback(stream.cancel)
-            with self._lock:
-                self._stream, self._outbox = stream, outbox
-            if self.ended is not None:
+            try:
+                if self._ended is not None:
+                    stream.cancel()
+                yield stream
+            finally:
+                self._stream = self._outbox = None
                 stream.cancel()
-            with self._patience(stream):
-                first = list(itertools.islice(stream, 1))
-            yield itertools.chain(first, stream)
+                outbox.put(None)
 
-    @contextlib.contextmanager
-    def _patience(self, stream: Any) -> Iterator[None]:
-        """Gives up early on a silent address when there are others, one of which may lead."""
-        if len(self._addresses) == 1:
-            yield
-            return
-        timer = threading.Timer(max(1.0, self.heartbeat_timeout / 4), stream.cancel)
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
-
-    def _detach(self) -> None:
-        with self._lock:
-            self._attached = False
-            self._stream = None
-
-    def _receive(self, message: pb.CoordinatorMessage) -> None:
-        match message.WhichOneof("kind"):
-            case "reply":
-                with self._lock:
-                    call = self._calls.pop(message.reply.number, None)
-                if call is not None:
-                    call.answer.put(message.reply.result)
-            case "members":
-                self.view.apply(message.members)
-                self._on_change()
-            case "welcome":
-                self._welcomed(message.welcome)
-
-    def _welcomed(self, welcome: pb.CoordinatorMessage.Welcome) -> None:
+    def _welcomed(
+        self, address: Address, welcome: pb.CoordinatorMessage.Welcome, outbox: Outbox
+    ) -> None:
         self._hello.joined = welcome.joined
         self.expected_tasks = [TaskName.parse(task) for task in welcome.expected_tasks]
         self.view.apply(welcome.members)
-        with self._lock:
-            self._attached = True
-            for call in self._calls.values():
-                self._outbox.put(call.message())
+        self._outbox = outbox
+        for number in self._calls.copy():
+            outbox.put(number)
+        self._problems[address] = f"the connection to {address} broke"
+        _log.info("attached to the coordinator at %s", address)
         if not self._ever_attached:
             self._ever_attached = True
             self._first_answer.put(True)
@@ -281,27 +268,30 @@ class Link:
             self._dialer = dataclasses.replace(self._dialer, heartbeat_timeout=timeout)
             return self._visit(address)
         if refusal.reason == Refusal.STANDBY:
-            self._problems[address] = f"{address} is a standby, not the leader"
+            self._note(address, f"{address} is a standby, not the leader")
             return False
         error = errors.from_proto(refusal.error)
-        self._problems[address] = f"{address} refused: {error}"
-        if refusal.reason == Refusal.SUPERSEDED and self.ended is None:
-            self._on_superseded()
+        self._note(address, f"{address} refused: {error}")
+        if refusal.reason == Refusal.SUPERSEDED and self._ended is None:
             self._end(error)
+            self._on_superseded()
         elif not self._ever_attached:
             self._end(error)
         return False
 
-    def _note_failure(self, address: Address, error: grpc.RpcError) -> None:
-        code = error.code()
+    def _failed(self, address: Address, error: grpc.RpcError) -> None:
         problem = transport.explain(error, address)
-        silent = code is grpc.StatusCode.CANCELLED
-        self._problems[address] = f"can't reach {address}: no answer" if silent else str(problem)
+        self._note(address, str(problem))
         # Waiting won't mend a wrong token or port. Once attached, though, the agent outlasts a
         # coordinator that was restarted with the wrong flags.
-        is_mistake = code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED)
-        if is_mistake and not self._ever_attached:
+        mistakes = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED)
+        if error.code() in mistakes and not self._ever_attached:
             self._end(problem)
+
+    def _note(self, address: Address, problem: str) -> None:
+        if self._ended is None and self._problems[address] != problem:
+            self._problems[address] = problem
+            _log.info("looking for the coordinator: %s", problem)
 
 
 def take(queue: SimpleQueue[T], deadline: float) -> T | None:

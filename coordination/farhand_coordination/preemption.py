@@ -60,7 +60,7 @@ class Preemption:
         self._error: FarhandError | None = None
         self._reached = False
         self._closed = False
-        self._events: SimpleQueue[Literal["own notice", "notice", "close"]] = SimpleQueue()
+        self._events: SimpleQueue[Literal["own notice", "notice", "retire"]] = SimpleQueue()
         self._agreed: SimpleQueue[bool] = SimpleQueue()
 
         self._signal = signal_number
@@ -104,14 +104,19 @@ class Preemption:
         return True
 
     def close(self) -> None:
-        """Stops taking part, and gives the signal its earlier meaning."""
-        if self._closed or os.getpid() != self._pid:
-            return
+        """Gives the signal its earlier meaning.
+
+        The task still offers its last step while its agent is open, so slower ones aren't kept
+        waiting by one that has finished.
+        """
         self._closed = True
-        self._watch.stop()
-        self._events.put("close")
         if threading.current_thread() is threading.main_thread():
             self._restore_handler()
+
+    def _retire(self) -> None:
+        self.close()
+        self._watch.stop()
+        self._events.put("retire")
         # An agreement under way goes on, for the others' sake, until it ends or the agent closes.
         self._thread.join(0.5)
 
@@ -144,7 +149,7 @@ class Preemption:
     def _run(self) -> None:
         event = self._events.get()
         self._watch.stop()
-        if event == "close":
+        if event == "retire":
             return
         with self._lock:
             self._agreeing = True

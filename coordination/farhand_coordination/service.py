@@ -5,20 +5,24 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from farhand_coordination.machines.coordinator import Coordinator, Refusal
-from farhand_coordination.machines.instructions import HangUp, Instruction, Save, Send
+from farhand_coordination.machines.instructions import HangUp, Instruction, Log, Save, Send
 from farhand_coordination.stores import Store
 from farhand_core import auth
 from farhand_core.names import TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Context = grpc.aio.ServicerContext[pb.AgentMessage, pb.CoordinatorMessage]
+
+_log = logging.getLogger("farhand.coordinator")
 
 _TICK_SECONDS = 0.05
 _LONGEST_TICK_SECONDS = 0.5
@@ -34,6 +38,7 @@ class Term:
         heartbeat_timeout: float,
         expected: Sequence[TaskName],
     ) -> None:
+        self.is_over = False
         self._store = store
         self._last_tick = time.monotonic()
         self._elapsed = 0.0
@@ -54,6 +59,7 @@ class Term:
         try:
             await first_of(self._carry_out(), self._keep_time(), self._store.keep_leading())
         finally:
+            self.is_over = True
             for outbox in self._outboxes.values():
                 outbox.put_nowait(None)
 
@@ -62,8 +68,13 @@ class Term:
         outbox = self._outboxes[stream] = asyncio.Queue()
 
         async def listen() -> None:
-            async for request in requests:
-                self._submit(self._machine.receive(stream, request, self._now()))
+            try:
+                async for request in requests:
+                    self._submit(self._machine.receive(stream, request, self._now()))
+            except DecodeError:
+                context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
+                context.set_details("a message on the stream is not an AgentMessage")
+            # The agent has no more to say, but what it is owed still goes out first.
             self._submit([*self._machine.disconnect(stream, self._now()), HangUp(stream)])
             await asyncio.Event().wait()
 
@@ -92,7 +103,9 @@ class Term:
             batch, self._backlog = self._backlog, []
             await self._store.commit([each for each in batch if isinstance(each, Save)])
             for each in batch:
-                if not isinstance(each, Save) and (outbox := self._outboxes.get(each.stream)):
+                if isinstance(each, Log):
+                    _log.info("%s", each.text)
+                elif not isinstance(each, Save) and (outbox := self._outboxes.get(each.stream)):
                     outbox.put_nowait(each.message if isinstance(each, Send) else None)
 
     async def _keep_time(self) -> None:
@@ -113,7 +126,7 @@ class Service:
         self.term: Term | None = None
 
     async def Attach(self, requests: AsyncIterator[pb.AgentMessage], context: Context) -> None:
-        if self.term is None:
+        if self.term is None or self.term.is_over:
             await context.write(pb.CoordinatorMessage(refusal=Refusal(reason=Refusal.STANDBY)))
         else:
             await self.term.attach(requests, context)

@@ -49,7 +49,7 @@ class Watches:
         self._read = read
         self._active: set[Watch] = set()
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may close the agent.
         self._thread: threading.Thread | None = None
         self._closed = False
 

@@ -43,6 +43,7 @@ class ClusterSpec:
         jobs = _stripped(mapping.items())
         self._current_task = None
         if _is_tf_config(jobs):
+            _check_no_job_outside(jobs)
             self._current_task = _current_task(jobs.get("task"))
             jobs = _stripped(jobs["cluster"].items())
         self._tasks = dict(sorted(_read_jobs(jobs)))
@@ -54,13 +55,16 @@ class ClusterSpec:
         path = Path(path)
         load = {".yaml": _load_yaml, ".yml": _load_yaml, ".toml": _load_toml}
         try:
-            return cls(load.get(path.suffix.lower(), _load_json)(path.read_bytes()))
+            spec = cls(load.get(path.suffix.lower(), _load_json)(path.read_bytes()) or {})
         except OSError as error:
             raise InvalidArgumentError(
                 f"can't read the cluster spec {path}: {error.strerror}"
             ) from None
         except (ValueError, InvalidTypeError, RecursionError) as error:
             raise InvalidArgumentError(f"in the cluster spec {path}: {error}") from None
+        if not spec.tasks:
+            raise InvalidArgumentError(f"in the cluster spec {path}: there are no tasks")
+        return spec
 
     @classmethod
     def from_environment(cls) -> ClusterSpec | None:
@@ -116,6 +120,13 @@ def _is_tf_config(top: Mapping[Any, Any]) -> bool:
     """Tells `TF_CONFIG`'s "cluster", which holds jobs, from a job of that name."""
     cluster = top.get("cluster")
     return isinstance(cluster, Mapping) and all(_number(key) is None for key in cluster)
+
+
+def _check_no_job_outside(config: Mapping[Any, Any]) -> None:
+    """Launchers add keys of their own to `TF_CONFIG`. A list, though, is a misplaced job."""
+    for key, value in config.items():
+        if isinstance(value, list | tuple):
+            raise InvalidArgumentError(f"{key!r} is beside 'cluster'; a job belongs inside it")
 
 
 def _current_task(task: Any) -> TaskName | None:
@@ -200,7 +211,8 @@ def _load_json(content: bytes | str) -> Any:
     try:
         return json.loads(content, object_pairs_hook=_stripped)
     except json.JSONDecodeError as error:
-        raise InvalidArgumentError(f"not valid JSON: {error}") from None
+        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+        raise InvalidArgumentError(f"not valid JSON: {error}, near {near!r}") from None
 
 
 def _load_toml(content: bytes) -> Any:
@@ -236,4 +248,6 @@ def _load_yaml(content: bytes) -> Any:
     try:
         return yaml.load(content, Loader)
     except yaml.YAMLError as error:
-        raise InvalidArgumentError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split())
+        hint = " (an IPv6 address needs quotes)" if re.search(rb"\s\[[\w:.]+\]:", content) else ""
+        raise InvalidArgumentError(f"not valid YAML: {reason}{hint}") from None

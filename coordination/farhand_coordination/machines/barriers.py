@@ -92,6 +92,8 @@ class Barriers:
         """Counts `task` in. Raises if the mistake is the caller's alone."""
         if len(request.tasks) > MAX_MEMBERS:
             raise LimitExceededError(f"at most {MAX_MEMBERS} tasks can be named in one call")
+        if not request.timeout >= 0:
+            raise InvalidArgumentError(f"a timeout is 0 seconds or more, not {request.timeout}")
         group = Group.of(request.tasks) if request.tasks else self._default_group(task.job)
         place = _place(request, group)
         self._check_caller(task, place, group)
@@ -146,8 +148,9 @@ class Barriers:
             if arrival := current.arrived.get(task):
                 self.withdraw(arrival.call)
                 self._conclude([arrival.call], _failure(self._loss(current.place, task)))
-            current.missing.discard(task)
-            self._pass_if_complete(current)
+            if not self._roster.is_alive(task):
+                current.missing.discard(task)
+                self._pass_if_complete(current)
 
     def hold(self, held: bool) -> None:
         """While held, no round passes, because the roster may lack tasks that belong in it."""

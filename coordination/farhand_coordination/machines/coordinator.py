@@ -67,14 +67,14 @@ class Coordinator:
         self._heartbeat_timeout = heartbeat_timeout
         self._expected = [str(task) for task in expected]
         self._instructions: list[Instruction] = []
-        save = self._instructions.append
+        instruct = self._instructions.append
         self._provisional = True
         self._provisional_until = now + heartbeat_timeout
         self._roster = roster.Roster(
-            records, save, first_version=first_version, return_by=self._provisional_until
+            records, instruct, first_version=first_version, return_by=self._provisional_until
         )
         self._keys = Keys(records)
-        self._receipts = Receipts(records, save, now)
+        self._receipts = Receipts(records, instruct, now)
         self._barriers = Barriers(self._roster, expected, self._conclude)
         self._by_stream: dict[int, _Peer] = {}
         self._by_agent: dict[int, _Peer] = {}
@@ -163,9 +163,11 @@ class Coordinator:
         if rival := self._by_task.get(task):
             self._detach(rival)
             self._refuse(rival.stream, Refusal.SUPERSEDED, _superseded(task))
-        if joined and task not in self._roster and self._provisional:
-            # An earlier coordinator knew this task, so its state is gone and more will return.
-            self._barriers.hold(True)
+        if task not in self._roster:
+            self._roster.make_room(attached=self._by_task)
+            if joined and self._provisional:
+                # An earlier coordinator knew this task, so its state is gone and more will return.
+                self._barriers.hold(True)
         was_alive = self._roster.is_alive(task)
         restarted = was_alive and self._roster[task].member.incarnation != member.incarnation
         self._roster.join(task, member, joined)

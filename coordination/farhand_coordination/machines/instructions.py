@@ -50,7 +50,11 @@ class HangUp(NamedTuple):
     stream: int
 
 
-Instruction = Save | Send | HangUp
+class Log(NamedTuple):
+    text: str
+
+
+Instruction = Save | Send | HangUp | Log
 
 
 class CallId(NamedTuple):

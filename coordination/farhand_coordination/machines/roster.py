@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 from farhand_coordination import members
 from farhand_coordination.limits import MAX_ERROR_BYTES, MAX_MEMBER_BYTES, MAX_MEMBERS
-from farhand_coordination.machines.instructions import Erase, Save, Write, section
+from farhand_coordination.machines.instructions import Erase, Instruction, Log, Save, Write, section
 from farhand_core import errors
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
 from farhand_core.names import TaskName, check_job
@@ -23,14 +23,14 @@ class Roster:
     def __init__(
         self,
         records: Mapping[str, bytes],
-        save: Callable[[Save], None],
+        instruct: Callable[[Instruction], None],
         *,
         first_version: int,
         return_by: float,
     ) -> None:
         stored = [pb.StoredMember.FromString(record) for _, record in section(records, _SECTION)]
         stored.sort(key=lambda entry: entry.changed)
-        self._save = save
+        self._instruct = instruct
         # In order of last change, so that recent changes are found without a scan.
         self._entries = {TaskName.parse(entry.member.task): entry for entry in stored}
         self._return_by = {task: return_by for task in self._entries if self.is_alive(task)}
@@ -61,14 +61,23 @@ class Roster:
             and 0 < joined < entry.joined
         )
 
+    def make_room(self, attached: Container[TaskName]) -> None:
+        """Forgets the task that ended longest ago, if there is no space for one more."""
+        if len(self._entries) < MAX_MEMBERS:
+            return
+        gone = (task for task in self._entries if not self.is_alive(task) and task not in attached)
+        oldest = next(gone, None)
+        if oldest is None:
+            raise LimitExceededError(f"the cluster already has its limit of {MAX_MEMBERS} tasks")
+        del self._entries[oldest]
+        self._instruct(Save((Erase.one(_key(oldest)),)))
+
     def join(self, task: TaskName, member: pb.Member, joined: int) -> None:
         """Registers a new incarnation, or welcomes back the current one."""
         self._return_by.pop(task, None)
         entry = pb.StoredMember(member=member, joined=joined or self.version + 1)
         known = self._entries.get(task)
-        if known is None:
-            self._make_room()
-        elif known.member.incarnation == member.incarnation:
+        if known is not None and known.member.incarnation == member.incarnation:
             entry.joined = known.joined
             entry.member.preempted |= known.member.preempted
             if known.member.state == pb.Member.FAILED or known.member == entry.member:
@@ -115,17 +124,9 @@ class Roster:
         entry.changed = self.version
         self._entries.pop(task, None)
         self._entries[task] = entry
-        self._save(Save((Write(_key(task), entry.SerializeToString()),)))
-
-    def _make_room(self) -> None:
-        if len(self._entries) < MAX_MEMBERS:
-            return
-        ended = (pb.Member.LEFT, pb.Member.LOST)
-        oldest = next((t for t, e in self._entries.items() if e.member.state in ended), None)
-        if oldest is None:
-            raise LimitExceededError(f"the cluster already has its limit of {MAX_MEMBERS} tasks")
-        del self._entries[oldest]
-        self._save(Save((Erase.one(_key(oldest)),)))
+        self._instruct(Save((Write(_key(task), entry.SerializeToString()),)))
+        state = pb.Member.State.Name(entry.member.state).lower()
+        self._instruct(Log(f"{task}: {state}{', preempted' if entry.member.preempted else ''}"))
 
 
 def checked(offered: pb.Member) -> tuple[TaskName, pb.Member]:

@@ -26,6 +26,9 @@ class Deposed(Exception):
 class Store:
     """The interface of a store. As it stands, it is the one that keeps nothing."""
 
+    is_shared = False
+    """Whether several coordinators may use it, so that `lead` can take any length of time."""
+
     async def open(self) -> None:
         """Raises a `FarhandError` if the store can't be used."""
 
@@ -43,5 +46,5 @@ class Store:
         It returns only to a leader, even for no saves, so what is said next isn't stale.
         """
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Lets go of the store, so that another coordinator can lead at once."""

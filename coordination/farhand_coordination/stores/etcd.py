@@ -46,6 +46,8 @@ _TRANSACTION_BYTES = 1 << 20
 
 
 class EtcdStore(Store):
+    is_shared = True
+
     def __init__(self, url: str, tls: TLS | None, heartbeat_timeout: float) -> None:
         match = _URL.fullmatch(url.strip())
         if match is None:
@@ -118,10 +120,10 @@ class EtcdStore(Store):
         if time.monotonic() >= self._leads_until:
             raise Deposed("the lease in etcd has ended")
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         with contextlib.suppress(UnavailableError):
             await self._resign()
-        await self._etcd.close()
+        await self._etcd.aclose()
 
     async def _campaign(self) -> bool:
         timeout = self._lease_seconds
@@ -157,9 +159,9 @@ class EtcdStore(Store):
         if self._renewal is not None:
             self._renewal.cancel()
         self._leads_until = 0.0
-        lease, self._lease = self._lease, 0
-        if lease:
-            await self._etcd.revoke(lease, 1.0)
+        if self._lease:
+            await self._etcd.revoke(self._lease, 1.0)
+            self._lease = 0
 
     async def _load(self) -> dict[str, bytes]:
         start, end = (bound.encode() for bound in Erase.under(f"{self._prefix}/state"))
@@ -231,7 +233,7 @@ class _Endpoints:
                 if error.code() is not grpc.StatusCode.NOT_FOUND:
                     raise
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for channel in self._channels:
             await channel.close(None)
 

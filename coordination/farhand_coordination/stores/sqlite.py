@@ -40,7 +40,7 @@ class SqliteStore(Store):
         if saves:
             await self._run(lambda: self._commit(saves))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._run(self._close)
         self._thread.shutdown()
 

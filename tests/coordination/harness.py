@@ -1,0 +1,226 @@
+"""Real coordinators, agents, scripts and etcd servers, all of which end with the test."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+from farhand_coordination.agent import Agent
+from farhand_coordination.members import Member
+from farhand_core.addresses import Address
+from farhand_core.names import TaskName
+from farhand_core.transport import Dialer
+from tests.support import free_port, wait_until
+
+TOKEN = "a-token-for-tests"
+
+_SCRIPT_START = f"""
+import os, signal, sys, time
+from farhand_coordination.agent import Agent
+from farhand_coordination.members import Member
+from farhand_core.errors import *
+from farhand_core.names import TaskName
+from farhand_core.transport import Dialer
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+agent = Agent(sys.argv[1], Dialer({TOKEN!r}), member=Member(TaskName.parse(sys.argv[2])))
+agent.start(30)
+"""
+
+
+def task(index, job="w"):
+    return TaskName(job, 0, index)
+
+
+class Process(subprocess.Popen):
+    def __init__(self, *arguments):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        super().__init__([sys.executable, "-u", *arguments], text=True, **pipes)
+
+    def tell(self, line=""):
+        print(line, file=self.stdin, flush=True)
+
+    def hear(self):
+        line = self.stdout.readline()
+        assert line, self.stderr.read()
+        return line.strip()
+
+    def freeze(self):
+        self.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self.send_signal(signal.SIGCONT)
+
+    def end(self):
+        self.kill()
+        self.wait()
+
+
+class CoordinatorProcess(Process):
+    def __init__(self, **config):
+        super().__init__("-m", "farhand_coordination")
+        self.config = {"listen": "127.0.0.1:0", "token": TOKEN} | config
+        self.tell(json.dumps(self.config))
+        self.report = json.loads(self.hear())
+        self.address = self.report.get("address")
+
+
+class Etcd(subprocess.Popen):
+    def __init__(self, folder, name, peers, *flags, port=None, scheme="http"):
+        self.port = port or free_port()
+        self._status = f"http://127.0.0.1:{free_port()}"
+        settings = {
+            "name": name,
+            "data-dir": folder / name,
+            "heartbeat-interval": 30,
+            "election-timeout": 300 if len(peers) > 1 else 150,
+            "listen-client-urls": f"{scheme}://127.0.0.1:{self.port}",
+            "advertise-client-urls": f"{scheme}://127.0.0.1:{self.port}",
+            "listen-peer-urls": peers[name],
+            "initial-advertise-peer-urls": peers[name],
+            "initial-cluster": ",".join(f"{name}={url}" for name, url in peers.items()),
+            "listen-metrics-urls": self._status,
+        }
+        command = ["etcd", *(f"--{flag}={value}" for flag, value in settings.items()), *flags]
+        super().__init__(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def status(self, page):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with (
+            contextlib.suppress(OSError),
+            direct.open(f"{self._status}/{page}", timeout=5) as reply,
+        ):
+            return reply.read().decode()
+        return ""
+
+
+class Harness(contextlib.ExitStack):
+    def __init__(self):
+        super().__init__()
+        self._pool = self.enter_context(ThreadPoolExecutor(16))
+
+    def background(self, function, *arguments, **options):
+        return self._pool.submit(function, *arguments, **options)
+
+    def coordinator(self, **config):
+        return self._own(CoordinatorProcess(**config))
+
+    def restart(self, coordinator, **changes):
+        coordinator.end()
+        again = self.coordinator(**coordinator.config | {"listen": coordinator.address} | changes)
+        assert again.address, again.report
+        return again
+
+    def agent(self, target, name=None, *, tls=None, on_superseded=None, timeout=30, **member):
+        agent = Agent(
+            getattr(target, "address", target),
+            Dialer(TOKEN, tls),
+            member=Member(name, **member) if name else None,
+            on_superseded=on_superseded,
+        )
+        self.enter_context(agent).start(timeout)
+        return agent
+
+    def agents(self, target, count):
+        return [self.agent(target, task(index)) for index in range(count)]
+
+    def script(self, target, name, code="input()"):
+        """Runs `code` in a new process, in which `agent` has registered as `name`."""
+        program = _SCRIPT_START + "print('started')\n" + textwrap.dedent(code)
+        process = self._own(Process("-c", program, getattr(target, "address", target), str(name)))
+        assert process.hear() == "started"
+        return process
+
+    def etcd(self, folder, *flags, **options):
+        return self.etcd_cluster(folder, 1, *flags, **options)[0]
+
+    def etcd_cluster(self, folder, size, *flags, **options):
+        peers = {f"m{index}": f"http://127.0.0.1:{free_port()}" for index in range(size)}
+        servers = [self._own(Etcd(folder, name, peers, *flags, **options)) for name in peers]
+        wait_until(lambda: all('"true"' in server.status("health") for server in servers))
+        return servers
+
+    def _own(self, process):
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+
+class Relay:
+    """Forwards TCP connections to a server, and can cut them or drop the server's replies."""
+
+    def __init__(self, server):
+        self._server = Address.parse(server)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.deaf = False
+        self._sockets = []
+        self._threads = []
+        self._spawn(self._accept)
+
+    def cut(self):
+        for each in list(self._sockets):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        self.deaf = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._threads[0].join()
+        self.cut()
+        for thread in self._threads:
+            thread.join()
+        for each in (self._listener, *self._sockets):
+            each.close()
+
+    def _spawn(self, function, *arguments):
+        self._threads.append(threading.Thread(target=function, args=arguments, daemon=True))
+        self._threads[-1].start()
+
+    def _accept(self):
+        while True:
+            try:
+                near, _ = self._listener.accept()
+            except OSError:
+                return
+            try:
+                far = socket.create_connection(self._server)
+            except OSError:
+                near.close()
+                continue
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets += (near, far)
+            self._spawn(self._pump, near, far, False)
+            self._spawn(self._pump, far, near, True)
+
+    def _pump(self, source, sink, is_reply):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                if not (is_reply and self.deaf):
+                    sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+def wait_until_blocked(*agents):
+    """Returns once the coordinator has the call that each agent is making on another thread."""
+    for agent in agents:
+        wait_until(lambda agent=agent: agent._link._calls)
+        agent.task_states()
+
+
+def state_of(agent, name):
+    member = agent.members().get(name)
+    return member and member.state
