@@ -1,0 +1,81 @@
+# A coordinator, two workers and a ps.
+#
+#   export FARHAND_TOKEN=$(openssl rand -hex 32)
+#   docker compose up --build --wait
+#   farhand status 127.0.0.1:7470          # a client on the host
+#   docker compose run --rm client         # the digits demo, from inside
+#
+# Each worker has two addresses. Its peers dial the service's name (--advertise), and clients on
+# the host dial the published port (--advertise-external).
+
+x-farhand: &farhand
+  build: .
+  environment: &environment
+    FARHAND_TOKEN: ${FARHAND_TOKEN:?set it to a secret, such as the output of openssl rand -hex 32}
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-timing: &timing
+  interval: 5s
+  timeout: 10s
+  retries: 3
+  start_period: 30s
+
+x-worker: &worker
+  <<: *farhand
+  restart: unless-stopped
+  depends_on: [coordinator]
+  healthcheck:
+    <<: *timing
+    test: [CMD, farhand, health, "127.0.0.1:7471"]
+
+services:
+  coordinator:
+    <<: *farhand
+    restart: unless-stopped
+    command: coordinator --listen 0.0.0.0:7470 --state-dir /var/lib/farhand
+    ports: ["127.0.0.1:7470:7470"]
+    volumes: ["state:/var/lib/farhand"]
+    healthcheck:
+      <<: *timing
+      test: [CMD, farhand, health, "127.0.0.1:7470"]
+
+  worker-0:
+    <<: *worker
+    command: >-
+      worker --job worker --task 0 --coordinator coordinator:7470 --listen 0.0.0.0:7471
+      --advertise worker-0:7471 --advertise-external 127.0.0.1:7471
+    ports: ["127.0.0.1:7471:7471"]
+
+  worker-1:
+    <<: *worker
+    command: >-
+      worker --job worker --task 1 --coordinator coordinator:7470 --listen 0.0.0.0:7471
+      --advertise worker-1:7471 --advertise-external 127.0.0.1:7472
+    ports: ["127.0.0.1:7472:7471"]
+
+  ps-0:
+    <<: *worker
+    command: >-
+      worker --job ps --task 0 --coordinator coordinator:7470 --listen 0.0.0.0:7471
+      --advertise ps-0:7471 --advertise-external 127.0.0.1:7473
+    ports: ["127.0.0.1:7473:7471"]
+
+  client:
+    <<: *farhand
+    profiles: [client]
+    build:
+      context: .
+      args: {EXTRAS: demo}
+    entrypoint: [python]
+    command: [examples/digits.py]
+    environment:
+      <<: *environment
+      FARHAND_COORDINATOR: coordinator:7470
+    depends_on:
+      worker-0: {condition: service_healthy}
+      worker-1: {condition: service_healthy}
+
+volumes:
+  state:
