@@ -10,8 +10,10 @@ import farhand
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
 from farhand._frozen import Frozen
-from farhand._tensor import Tensor, as_tensor
+from farhand._tensor import Tensor, as_operand, as_tensor
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops import elementwise
+from farhand_core.ops.registry import OpDef
 from farhand_core.ops.rows import SPREAD_ROWS, rows_spec
 from farhand_core.specs import TensorSpec
 
@@ -52,19 +54,19 @@ class SparseGradient(Frozen):
         return Frozen(self._source.values)
 
     def __neg__(self) -> Tensor:
-        return self._with_values(-self.values)
+        return self._scaled(elementwise.NEGATIVE)
 
     def __mul__(self, other: Any, /) -> Tensor:
-        return (
-            self._with_values(self.values * other) if _is_scalar(other) else super().__mul__(other)
-        )
+        if _is_scalar(other):
+            return self._scaled(elementwise.MULTIPLY, other)
+        return super().__mul__(other)
 
     def __rmul__(self, other: Any, /) -> Tensor:
-        return self * other
+        return self.__mul__(other)
 
     def __truediv__(self, other: Any, /) -> Tensor:
         if _is_scalar(other):
-            return self._with_values(self.values / other)
+            return self._scaled(elementwise.DIVIDE, other)
         return super().__truediv__(other)
 
     def __add__(self, other: Any, /) -> Tensor:
@@ -80,8 +82,10 @@ class SparseGradient(Frozen):
                 values.append(farhand.reshape(rows, (count, *self.shape[1:])))
             return SparseGradient(farhand.concat(indices), farhand.concat(values), self.shape)
 
-    def _with_values(self, values: Tensor) -> SparseGradient:
-        return SparseGradient(self.indices, values, self.shape)
+    def _scaled(self, op: OpDef, *scalars: Any) -> SparseGradient:
+        """Applies `op` where the rows are, which is where their variable will want them."""
+        values = dispatch(op, [self._source.values, *map(as_operand, scalars)], {}, self.device)
+        return SparseGradient(self.indices, Tensor(values), self.shape)
 
 
 class _Rows:

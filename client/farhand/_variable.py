@@ -88,8 +88,7 @@ class Variable(Tensor):
     def assign_sub(self, value: Any) -> Self:
         """Subtracts `value` in one atomic step."""
         if isinstance(value, SparseGradient) and value.shape == self.shape:
-            with farhand.device(value.device):
-                return self.assign_add(-value)
+            return self.assign_add(-value)
         return self._change(ops.ASSIGN_SUB, [self._operand(value)])
 
     def scatter_add(self, indices: Any, updates: Any) -> Self:

@@ -161,7 +161,7 @@ def _draw(
 
 
 def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:
-    """Returns where to draw numbers that will meet `x`: with it, unless something says otherwise."""
+    """Returns where to make a tensor that will meet `x`: with it, unless told otherwise."""
     if device is None and current_scope().name is None and isinstance(x, Tensor):
         return x.device
     return device

@@ -189,7 +189,7 @@ def _zero_like(operand: Operand) -> Operand:
 def _transposed(
     name: str, backward: Backward, results: Sequence[TensorHandle], tangents: Sequence[Any]
 ) -> list[Tensor | None]:
-    """Derives tangents from a reverse rule: it is linear, so its own reverse is the forward rule."""
+    """Derives tangents from a reverse rule, which is linear: its own reverse is forward mode."""
     positions = [position for position, tangent in enumerate(tangents) if tangent is not None]
     stand_ins = [farhand.ones(result.shape, dtype=result.dtype) for result in results]
     targets, seeds = [], []

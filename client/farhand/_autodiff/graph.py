@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import farhand
@@ -15,7 +15,6 @@ from farhand._scope import Interpreter
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor
 from farhand_core.ops.registry import Attrs
-from farhand_core.specs import TensorSpec
 
 _next_number = itertools.count().__next__
 _by_number = operator.attrgetter("number")

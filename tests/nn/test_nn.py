@@ -1,0 +1,196 @@
+"""Holds `farhand.nn` to SciPy and scikit-learn."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import signal, special, stats
+from sklearn.metrics import log_loss
+
+import farhand as fh
+from farhand import nn
+from farhand_core.ops import activations, convolutions
+
+rng = np.random.default_rng(0)
+WIDE = np.array([[-1000, -30, -2, 0], [1e-3, 0.5, 30, 1000]])
+
+
+@pytest.mark.parametrize(
+    ("ours", "reference"),
+    [
+        (nn.relu, lambda x: np.clip(x, 0, None)),
+        (nn.sigmoid, special.expit),
+        (nn.gelu, lambda x: x * special.erfc(-x / np.sqrt(2)) / 2),
+        (nn.softmax, lambda x: special.softmax(x, -1)),
+        (lambda x: nn.softmax(x, axis=(0, 1)), special.softmax),
+        (lambda x: nn.log_softmax(x, 0), lambda x: special.log_softmax(x, 0)),
+        (lambda x: nn.layer_norm(x, eps=0), lambda x: stats.zscore(x, -1)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("dtype", "rtol"),
+    [(fh.float64, 1e-9), (fh.float32, 1e-5), (fh.float16, 3e-3), (fh.bfloat16, 2e-2)],
+)
+def test_activations(device, ours, reference, dtype, rtol):
+    x = WIDE.astype(dtype)
+    result = ours(fh.asarray(x))
+    assert result.dtype == dtype
+    atol = max(float(fh.finfo(dtype).smallest_normal), rtol**3 * 100)
+    assert_allclose(result.numpy().astype(float), reference(x.astype(float)), rtol, atol)
+
+
+def test_gelu_without_scipy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.special", None)
+    assert_allclose(activations._cdf_function.__wrapped__(np)(WIDE), special.ndtr(WIDE))
+
+
+def test_approximate_gelu_is_close():
+    x = fh.linspace(-6, 6, 101)
+    assert 1e-5 < fh.max(fh.abs(nn.gelu(x, approximate=True) - nn.gelu(x))) < 1e-3
+
+
+def test_awkward_inputs():
+    assert_array_equal(nn.relu(fh.asarray([-1, 2])), [0, 2], strict=True)
+    assert np.isnan(nn.relu(fh.asarray(np.nan)).numpy())
+    assert nn.sigmoid(fh.asarray(0)) == 0.5
+    assert_array_equal(nn.softmax(fh.asarray([0, -np.inf])), [1, 0])
+    assert nn.softmax(fh.ones((2, 0))).numpy().shape == (2, 0)
+    assert nn.conv2d(fh.ones((0, 3, 3, 1)), fh.ones((2, 2, 1, 4))).numpy().shape == (0, 2, 2, 4)
+
+
+def test_layer_norm_with_weights_over_two_axes():
+    x, weight, bias = rng.normal(size=(2, 3, 4)), rng.normal(size=(3, 4)), rng.normal(size=4)
+    wanted = stats.zscore(x.reshape(2, 12), -1).reshape(x.shape) * weight + bias
+    assert_allclose(nn.layer_norm(x, weight, bias, axis=(1, 2), eps=0), wanted)
+    fh.check_gradients(nn.layer_norm, (x, weight, bias))
+
+
+def test_cross_entropy(device):
+    logits, labels = rng.normal(size=(6, 3)), np.array([0, 1, 2, 2, 1, 0])
+    wanted = log_loss(labels, special.softmax(logits, -1))
+    for form in (labels, labels.astype(np.uint8), np.eye(3)[labels]):
+        assert_allclose(nn.cross_entropy(logits, form), wanted)
+        assert_allclose(nn.cross_entropy(logits, form, reduction="sum"), 6 * wanted)
+        assert nn.cross_entropy(logits, form, reduction="none").shape == (6,)
+    fh.check_gradients(nn.cross_entropy, (logits, np.eye(3)[labels]))
+
+
+@pytest.mark.parametrize("label", [1, [0.0, 1.0, 0.0]])
+def test_cross_entropy_at_the_extremes(label):
+    loss, gradient = fh.value_and_grad(nn.cross_entropy)(np.array([1e4, 0, -np.inf]), label)
+    assert loss == 1e4
+    assert_array_equal(gradient, [1, -1, 0])
+
+
+@pytest.mark.parametrize("make", [fh.asarray, fh.Variable])
+def test_embedding(device, make):
+    table, ids = rng.normal(size=(5, 2)), np.array([[4, 0], [4, -2]])
+    assert_array_equal(nn.embedding(make(table), ids), table[ids])
+    assert_array_equal(nn.embedding(make(table), 3), table[3])
+    with pytest.raises(IndexError, match="row 5"):
+        nn.embedding(make(table), [5]).numpy()
+
+
+def correlated(x, filters, stride, padding, dilation, groups):
+    x = np.pad(x, ((0, 0), *padding, (0, 0)))
+    spans = (np.array(filters.shape[:2]) - 1) * dilation + 1
+    spread = np.zeros((*spans, *filters.shape[2:]))
+    spread[:: dilation[0], :: dilation[1]] = filters
+    channels = [
+        signal.correlate(part, kernel[None], "valid", "direct")
+        for part, kernels in zip(np.split(x, groups, 3), np.split(spread, groups, 3), strict=True)
+        for kernel in np.moveaxis(kernels, 3, 0)
+    ]
+    return np.concatenate(channels, 3)[:, :: stride[0], :: stride[1]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_conv2d(device, seed):
+    draw = np.random.default_rng(seed)
+    size, stride, dilation = (tuple(pair) for pair in draw.integers(1, 4, (3, 2)).tolist())
+    groups, inputs, outputs = draw.integers(1, 4, 3).tolist()
+    options = {"stride": stride, "padding": draw.integers(5, size=(2, 2)).tolist()}
+    options |= {"dilation": dilation, "groups": groups}
+    x = draw.normal(size=(2, 7, 8, groups * inputs))
+    filters = draw.normal(size=(*size, inputs, groups * outputs))
+    assert_allclose(nn.conv2d(x, filters, **options), correlated(x, filters, **options), atol=1e-12)
+
+
+def test_conv2d_takes_a_large_batch_in_parts(monkeypatch):
+    def loss(x, filters):
+        return fh.sum(nn.conv2d(x, filters, padding=1) ** 2)
+
+    args = rng.normal(size=(5, 4, 4, 2)), rng.normal(size=(3, 3, 2, 3))
+    whole = fh.grad(loss, (0, 1))(*args)
+    monkeypatch.setattr(convolutions, "_PART_ELEMENTS", 600)
+    for ours, wanted in zip(fh.grad(loss, (0, 1))(*args), whole, strict=True):
+        assert_allclose(ours, wanted)
+
+
+def test_same_padding():
+    for length, size, stride in itertools.product([1, 5, 6], [1, 2, 3], [1, 2, 4]):
+        x = fh.ones((1, length, length, 1))
+        wanted = (1, *[-(-length // stride)] * 2, 1)
+        assert nn.max_pool2d(x, size, stride=stride, padding="same").shape == wanted
+    ends = nn.conv2d(fh.ones((1, 1, 3, 1)), fh.ones((1, 2, 1, 1)), padding="same")
+    assert_array_equal(ends[0, 0, :, 0], [2, 2, 1])
+
+
+@pytest.mark.parametrize("dtype", [fh.float32, fh.bfloat16, fh.int8])
+def test_max_pool2d(device, dtype):
+    x = rng.integers(-100, -1, (2, 5, 6, 3))
+    padded = np.pad(x, ((0, 0), (1, 1), (0, 1), (0, 0)), constant_values=-128)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), axis=(1, 2))
+    pooled = nn.max_pool2d(x.astype(dtype), (3, 2), stride=(2, 1), padding=(1, (0, 1)))
+    assert_array_equal(pooled.numpy(), windows[:, ::2].max(axis=(4, 5)).astype(dtype), strict=True)
+
+
+def test_a_tie_in_a_pool_gives_its_gradient_to_the_first():
+    gradient = fh.grad(lambda x: fh.sum(nn.max_pool2d(x)))(np.ones((1, 2, 2, 1)))
+    assert_array_equal(gradient[0, ..., 0], [[1, 0], [0, 0]])
+
+
+def test_dropout(device):
+    x = fh.ones(20_000, dtype=fh.float16)
+    dropped, pullback = fh.vjp(lambda x: nn.dropout(x, 0.75, seed=1), x)
+    assert dropped.dtype == x.dtype
+    assert set(dropped.tolist()) == {0, 4}
+    assert abs(np.mean(dropped.numpy() == 0) - 0.75) < 0.015
+    assert_array_equal(pullback(x)[0], dropped)
+    assert_array_equal(nn.dropout(x, 0.75, seed=1), dropped)
+    assert fh.any(nn.dropout(x) != nn.dropout(x))
+    assert fh.all(nn.dropout(x, training=False) == 1)
+    assert not fh.any(nn.dropout(x * np.inf, 1))
+
+
+IMAGES, FILTERS = np.ones((1, 4, 4, 2)), np.ones((3, 3, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nn.softmax(IMAGES, 4), np.exceptions.AxisError, "softmax"),
+        (lambda: nn.relu(IMAGES * 1j), TypeError, "real"),
+        (lambda: nn.cross_entropy(WIDE, [0, 4]), IndexError, "label 4"),
+        (lambda: nn.cross_entropy(WIDE, [0, -1]), IndexError, "label -1"),
+        (lambda: nn.cross_entropy(WIDE, [0]), ValueError, "a label for each row"),
+        (lambda: nn.cross_entropy(WIDE, [0.0, 1.0]), ValueError, "must be integers"),
+        (lambda: nn.cross_entropy(WIDE, [0, 1], reduction="max"), ValueError, "reduction"),
+        (lambda: nn.embedding(WIDE, [True]), TypeError, "integers"),
+        (lambda: nn.conv2d(IMAGES[0], FILTERS, padding="same"), ValueError, "batch, height"),
+        (lambda: nn.conv2d(IMAGES, FILTERS[0]), ValueError, "channels in"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, groups=2), ValueError, "groups=2"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, dilation=2), ValueError, "doesn't fit"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, stride=0, padding="same"), ValueError, "stride"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, stride=1.5), TypeError, "stride"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, padding="full"), ValueError, "padding"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, padding=-1), ValueError, "negative"),
+        (lambda: nn.max_pool2d(IMAGES, 2, padding=2), ValueError, "holds no pixel"),
+        (lambda: nn.dropout(IMAGES, 1.5), ValueError, "rate"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

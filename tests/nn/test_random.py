@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import farhand as fh
+from farhand import random
+from farhand._remote.device import RemoteDevice
+from tests.support import W0, W1
+
+DRAWS = [
+    lambda **options: random.uniform((2, 50), low=-1, high=3, **options),
+    lambda **options: random.normal(100, dtype=fh.float32, **options),
+    lambda **options: random.integers(-5, 1 << 40, (100,), **options),
+    lambda **options: random.bernoulli(0.3, 100, **options),
+    lambda **options: random.permutation(100, **options),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_seed_gives_the_same_numbers_on_every_task(session, monkeypatch, draw):
+    monkeypatch.setattr(RemoteDevice, "_upload", lambda *_: pytest.fail("made in this process"))
+    here = draw(seed=7)
+    for task in (W0, W1):
+        there = draw(seed=7, device=task)
+        assert there.device == fh.zeros(1, device=task).device
+        assert_array_equal(there, here, strict=True)
+    assert fh.any(draw(seed=8) != here)
+
+
+def test_streams():
+    def three(**options):
+        return [random.normal(4, **options).tolist() for _ in range(3)]
+
+    random.seed(2**100)
+    first = three()
+    assert first[0] != first[1] != first[2]
+    assert three(seed=random.Generator(2**100)) == first
+    assert three(seed=2**100) == [first[0]] * 3
+    random.seed()
+    assert three() != first
+
+
+def test_seeded_numbers_stay_what_they_were():
+    assert random.integers(1000, shape=4, seed=0).tolist() == [690, 998, 629, 510]
+    assert_allclose(random.normal(2, seed=0), [0.8717492958645635, 0.05578999337221609])
+
+
+def test_distributions():
+    stream = random.Generator(0)
+    count = 20_000
+    uniform = random.uniform(count, low=2, high=5, seed=stream).numpy()
+    normal = random.normal(count, loc=2, scale=3, seed=stream).numpy()
+    assert stats.kstest(uniform, stats.uniform(2, 3).cdf).pvalue > 0.001
+    assert stats.kstest(normal, stats.norm(2, 3).cdf).pvalue > 0.001
+    assert abs(np.corrcoef(uniform, normal)[0, 1]) < 0.03
+    dice = np.bincount(random.integers(1, 7, count, dtype=fh.uint8, seed=stream).numpy())
+    assert len(dice) == 7 and dice[0] == 0 and stats.chisquare(dice[1:]).pvalue > 0.001
+    coins = random.bernoulli(fh.asarray([0, 0.25, 1]), (count, 3), seed=stream)
+    assert_allclose(coins.numpy().mean(axis=0), [0, 0.25, 1], atol=0.015)
+
+
+@pytest.mark.parametrize("dtype", [fh.bfloat16, fh.float16, fh.float32, fh.float64])
+def test_dtypes(dtype):
+    unit = random.uniform(20_000, dtype=dtype, seed=0)
+    assert 0 <= fh.min(unit) < 0.01 and 0.99 < fh.max(unit) < 1
+    for scalar in (random.uniform(dtype=dtype), random.normal(loc=fh.asarray(1.0), dtype=dtype)):
+        assert (scalar.shape, scalar.dtype) == ((), dtype)
+
+
+def test_permutation_of_rows_stays_with_them(session):
+    rows = fh.reshape(fh.arange(40, device=W1), (20, 2))
+    shuffled = random.permutation(rows, seed=0)
+    assert shuffled.device == rows.device and fh.any(shuffled != rows)
+    assert sorted(shuffled.tolist()) == rows.tolist()
+
+
+def test_gradients_reach_the_parameters():
+    fh.check_gradients(
+        lambda a, b: random.normal((2, 3), loc=a, scale=b, seed=0), (np.ones(3), 2.0)
+    )
+
+
+def test_the_ops_take_their_place_in_a_stream_from_tensors_too(device):
+    def draw(number):
+        return fh.apply_op("random_normal", 5, number, shape=(3,), dtype=fh.float32)
+
+    assert_array_equal(draw(fh.asarray(9)), draw(9))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: random.normal(-1), ValueError, "negative size"),
+        (lambda: random.normal(0.0), TypeError, "size"),
+        (lambda: random.normal(2, scale=-1), ValueError, "scale"),
+        (lambda: random.normal(2, loc=fh.ones((3, 2))), ValueError, "don't fit"),
+        (lambda: random.uniform(2, dtype=fh.int32), TypeError, "floating"),
+        (lambda: random.uniform(2, seed=-1), ValueError, "seed"),
+        (lambda: random.seed("text"), TypeError, "seed"),
+        (lambda: random.integers(3, 3), ValueError, "none lie"),
+        (lambda: random.integers(257, dtype=fh.uint8), ValueError, "uint8"),
+        (lambda: random.integers(3, dtype=fh.float32), TypeError, "integer"),
+        (lambda: random.bernoulli(2), ValueError, "from 0 to 1"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
