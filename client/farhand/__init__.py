@@ -18,7 +18,9 @@ from farhand._names_autodiff import *
 from farhand._names_maths import *
 from farhand._names_nn import *
 from farhand._operation import Operation, apply_op
-from farhand._scope import device, set_default_device
+from farhand._custom_devices import CustomDevice, CustomHandle, register_custom_device, unregister_custom_device
+from farhand._parallel import ParallelDevice
+from farhand._scope import device, find_device, set_default_device
 from farhand._tensor import Tensor
 from farhand_core.specs import TensorSpec
 

@@ -58,7 +58,7 @@ def connect(
         target = target.address
     else:
         tls = tls or tls_settings.from_environment()
-    where = _locate(target)
+    where = locate(target)
     dialer = Dialer(token, tls)
     if heartbeat_timeout is not None:
         dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
@@ -89,7 +89,7 @@ def connect(
     return session
 
 
-def _locate(target: SpecLike | None) -> str | ClusterSpec:
+def locate(target: SpecLike | None) -> str | ClusterSpec:
     """Returns a coordinator's address, or a spec."""
     if target is None:
         found = os.environ.get("FARHAND_COORDINATOR") or ClusterSpec.from_environment()

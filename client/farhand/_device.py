@@ -39,6 +39,10 @@ class TensorHandle:
     def wait(self) -> None:
         """Waits until the value is computed, without fetching it. Raises if computing it failed."""
 
+    def summarize(self) -> str | None:
+        """Returns what `repr` shows in place of the values, if anything."""
+        return None
+
     def __reduce__(self) -> Any:
         raise TypeError("a TensorHandle can't be copied or pickled; fetch its tensor with .numpy()")
 
@@ -52,7 +56,10 @@ Operand: TypeAlias = TensorHandle | Scalar
 class Device(abc.ABC):
     """A place where tensors live and ops run. `str(device)` is its full name."""
 
+    defers_errors = False
+
     _is_remote = False
+    _is_custom = False
 
     _retired = False
     """Whether the process behind this object is gone. `_successor` finds its replacement."""

@@ -49,9 +49,15 @@ def execute(
 
 def _execute_across(op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None) -> Any:
     handles = [operand for operand in operands if isinstance(operand, TensorHandle)]
-    device = device or max(handles, key=_attraction).device
+    customs = {handle.device for handle in handles if handle.device._is_custom}
+    if len(customs) > 1:
+        names = " and ".join(sorted(map(str, customs)))
+        raise InvalidArgumentError(f"{op.name} has operands on several custom devices: {names}")
+    device = device or (customs.pop() if customs else max(handles, key=_attraction).device)
     if op is TO_DEVICE:
         return device._copy_in(handles[0])
+    if device._is_custom:  # it takes operands from wherever they are
+        return device._execute(op, operands, attrs, False)
     # Operands that don't fit should fail before any of them has moved.
     op.result_specs(
         [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands], attrs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from farhand._scope import DeviceLike, resolve
 from farhand._tensor import Tensor, as_operand
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidTypeError, NotFoundError
-from farhand_core.ops.registry import OPS, OpDef
+from farhand_core.ops.registry import OPS, Attrs, OpDef
 
 
 def apply_op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -34,9 +35,24 @@ class Operation:
         self._attrs: dict[str, Any] = {}
         self._device: DeviceLike | None = None
 
+    @classmethod
+    def _of(cls, op: OpDef, inputs: list[Any], attrs: Attrs) -> Self:
+        operation = cls.__new__(cls)
+        operation._op, operation._inputs, operation._attrs = op, inputs, dict(attrs)
+        operation._device = None
+        return operation
+
     @property
     def name(self) -> str:
         return self._op.name
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return tuple(self._inputs)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return dict(self._attrs)
 
     def add_input(self, value: Any) -> Self:
         """Appends a tensor, array or Python scalar. It is read at each `execute`."""
@@ -60,6 +76,10 @@ class Operation:
         """Starts the op. Returns a tensor, or a tuple if the op has several results."""
         return _run(self._op, tuple(self._inputs), dict(self._attrs), self._device)
 
+    def execute_on(self, device: DeviceLike, inputs: Sequence[Any]) -> Any:
+        """Starts the same op with other inputs on another device, as a custom device does."""
+        return _run(self._op, inputs, self.attrs, device)
+
     def clear(self) -> Self:
         """Drops the inputs. The attributes and the device stay, ready for the next ones."""
         self._inputs.clear()
@@ -78,7 +98,7 @@ def _find(name: str) -> OpDef:
 
 
 def _run(
-    op: OpDef, inputs: tuple[Any, ...], attrs: dict[str, Any], device: DeviceLike | None
+    op: OpDef, inputs: Sequence[Any], attrs: dict[str, Any], device: DeviceLike | None
 ) -> Any:
     operands = [as_operand(value) for value in inputs]
     result = dispatch(op, operands, attrs, None if device is None else resolve(device))

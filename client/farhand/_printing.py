@@ -34,7 +34,7 @@ def describe(tensor: Tensor) -> str:
 def show_values(tensor: Tensor) -> str:
     """Returns the values as NumPy prints them, or else what `repr` has to say."""
     try:
-        if tensor.ndim == 0:
+        if tensor.ndim == 0 and not tensor.device._is_custom:
             return str(tensor.numpy())
         return _format(tensor.handle, separator=" ", prefix="")
     except Exception:
@@ -42,6 +42,8 @@ def show_values(tensor: Tensor) -> str:
 
 
 def _format(handle: TensorHandle, *, separator: str, prefix: str) -> str:
+    if (summary := handle.summarize()) is not None:
+        return summary
     options = np.get_printoptions()
     if handle.spec.size <= options["threshold"]:
         return np.array2string(_fetch(handle), separator=separator, prefix=prefix)

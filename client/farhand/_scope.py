@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeAlias
 
 from farhand._device import Device, Operand
 from farhand._local import LOCAL
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
-from farhand_core.names import LOCAL_JOB, LOCAL_TASK, DeviceName
+from farhand_core.names import LOCAL_JOB, DeviceName
 from farhand_core.ops.registry import Attrs, OpDef
 
 CopyPolicy: TypeAlias = Literal["silent", "warn", "explicit"]
@@ -32,7 +33,7 @@ class DeviceSource(Protocol):
 class Scope:
     """The context of the ops of one thread or coroutine. Entering a scope makes a new one."""
 
-    __slots__ = ("device", "interpreter", "name")
+    __slots__ = ("depth", "device", "interpreter", "name")
 
     def __init__(
         self, name: DeviceName | None, device: Device | None, interpreter: Interpreter | None
@@ -40,6 +41,7 @@ class Scope:
         self.name = name
         self.device = device  # what `name` last resolved to
         self.interpreter = interpreter
+        self.depth = 0
 
     def resolve(self) -> Device | None:
         """Returns the device that this scope asks for, if any."""
@@ -56,19 +58,30 @@ current_scope = _scope.get
 sessions: list[DeviceSource] = []
 """The open sessions. The last is the default."""
 
+custom_devices: weakref.WeakValueDictionary[DeviceName, Device] = weakref.WeakValueDictionary()
+
 _default: Device = LOCAL
 
 
-@contextlib.contextmanager
-def entered(scope: Scope) -> Iterator[None]:
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        in_order = current_scope() is scope
-        _scope.reset(token)
-    if not in_order:
-        raise FailedPreconditionError("scopes must be left in the reverse order of entering them")
+class entered:
+    """Makes a scope the current one for a `with` block."""
+
+    __slots__ = ("_outer", "_scope")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._outer = current_scope()
+        self._scope.depth = self._outer.depth + 1
+        _scope.set(self._scope)
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        innermost = current_scope()
+        if innermost.depth >= self._scope.depth:  # or else an outer scope has been left already
+            _scope.set(self._outer)
+        if innermost is not self._scope and kind is None:
+            raise FailedPreconditionError("scopes must be left in the reverse order of entry")
 
 
 def device(name: DeviceLike | None) -> contextlib.AbstractContextManager[None]:
@@ -109,6 +122,11 @@ def resolve(like: DeviceLike) -> Device:
     return _resolve_name(_within(current_scope(), like))
 
 
+def find_device(name: DeviceLike, /) -> Device:
+    """Returns the device that a whole or partial name stands for, or raises if there is none."""
+    return resolve(name)
+
+
 def creation_device(like: DeviceLike | None) -> Device:
     """Returns where a new tensor goes: `like`, else the scope's device, else the default."""
     return (current_scope().resolve() or default_device()) if like is None else resolve(like)
@@ -129,7 +147,7 @@ def clear_default_device(session: DeviceSource) -> None:
 
 def _within(outer: Scope, text: str) -> DeviceName:
     name = DeviceName.parse(text)
-    if outer.name is None or name.job == LOCAL_JOB:
+    if outer.name is None or name.job == LOCAL_JOB or outer.name in custom_devices:
         return name
     return outer.name.refined(name)
 
@@ -139,9 +157,14 @@ def _resolve_name(name: DeviceName) -> Device:
         home = _default._name
         name = DeviceName(home.job, home.replica, home.task).refined(name)
     if name.job == LOCAL_JOB:
-        if not name.matches(LOCAL._name):
-            raise InvalidArgumentError(f"there is no device {name}; {LOCAL_TASK} has only {LOCAL}")
-        return LOCAL
+        if name.matches(LOCAL._name):
+            return LOCAL
+        here = [LOCAL, *custom_devices.values()]
+        for candidate in here:
+            if name.matches(candidate._name):
+                return candidate
+        offered = ", ".join(map(str, here))
+        raise InvalidArgumentError(f"there is no device {name}; this process has {offered}")
     if not sessions:
         raise InvalidArgumentError(
             f"there is no device {name}: without farhand.connect(...), the only one is {LOCAL}"

@@ -27,6 +27,6 @@ def deferred_errors() -> Iterator[None]:
 
 def confirmed(result: Tensor) -> Tensor:
     """Returns `result` once it is known not to have failed, unless errors are deferred."""
-    if not _deferred.get():
+    if not (_deferred.get() or result.device.defers_errors):
         result.handle.wait()
     return result

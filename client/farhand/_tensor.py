@@ -16,7 +16,7 @@ from farhand._indexing import parse
 from farhand._local import LOCAL
 from farhand._methods import NumPyMethods
 from farhand._protocols import Protocols
-from farhand._scope import DeviceLike, resolve
+from farhand._scope import DeviceLike, current_scope, resolve
 from farhand._views import Step, View
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -31,7 +31,8 @@ from farhand_core.specs import SCALAR_SPECS, TensorSpec
 class Tensor(NumPyMethods, Protocols):
     """An array on a device. Ops on it return at once; reading its values waits for them.
 
-    Make one with `asarray` or another creation function, not by calling this class.
+    Make one with `asarray` or another creation function. `Tensor(handle)` points a new tensor at
+    a value that exists.
     """
 
     # A tensor either holds a handle, or has a source that supplies one: a `View`, or anything
@@ -331,24 +332,38 @@ class Tensor(NumPyMethods, Protocols):
         if isinstance(value, Tensor) and value._root is self._root:
             copy: TensorHandle = dispatch(COPY, [value.handle], {}, value.device)
             return copy
-        return as_operand(value)
+        if type(value) in SCALAR_SPECS or isinstance(value, Tensor):
+            return as_operand(value)
+        return _sent(value, self._root.device)
 
 
-def as_operand(value: Any) -> Operand:
-    """Returns a Python scalar as it is, and anything else as a handle."""
+def as_operand(value: Any, operands: tuple[Any, ...] = ()) -> Operand:
+    """Returns a Python scalar as it is, and anything else as a handle.
+
+    Given all the op's `operands`, data from this process goes straight to where it will run.
+    """
     if type(value) in SCALAR_SPECS:
         scalar: Operand = value
         return scalar
-    return as_tensor(value).handle
+    if isinstance(value, Tensor):
+        return value.handle
+    if not operands:
+        return _sent(value, LOCAL)
+    tensors = [x for x in operands if isinstance(x, Tensor) and x.device._is_remote]
+    largest = max(tensors, key=lambda x: x._spec.nbytes).device if tensors else LOCAL
+    return _sent(value, current_scope().resolve() or largest)
+
+
+def _sent(data: Any, device: Device) -> TensorHandle:
+    """Uploads an array or a list. That spares it a local copy, and the session's copy policy."""
+    if holds_tensors(data):
+        return farhand.asarray(data).handle
+    return (device if device._is_remote and not device._retired else LOCAL)._upload(to_array(data))
 
 
 def as_tensor(value: Any) -> Tensor:
     """Returns an argument as a tensor. Data from this process stays here until an op needs it."""
-    if isinstance(value, Tensor):
-        return value
-    if holds_tensors(value):
-        return farhand.asarray(value)
-    return Tensor(LOCAL._upload(to_array(value)))
+    return value if isinstance(value, Tensor) else Tensor(_sent(value, LOCAL))
 
 
 def holds_tensors(value: Any) -> bool:
@@ -362,13 +377,13 @@ def apply(op: OpDef, /, *operands: Any, **attrs: Any) -> Tensor:
     """Runs an op that has one result."""
     handles = []
     for x in operands:
-        handles.append(x._handle if type(x) is Tensor and x._handle else as_operand(x))
+        handles.append(x._handle if type(x) is Tensor and x._handle else as_operand(x, operands))
     return Tensor(dispatch(op, handles, attrs))
 
 
 def apply_many(op: OpDef, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
     """Runs an op that has a tuple of results."""
-    return tuple(map(Tensor, dispatch(op, [as_operand(x) for x in operands], attrs)))
+    return tuple(map(Tensor, dispatch(op, [as_operand(x, operands) for x in operands], attrs)))
 
 
 def _is_operand(value: Any) -> bool:
@@ -384,7 +399,7 @@ def _operate(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
     elif type(other) not in SCALAR_SPECS:
         if not _is_operand(other):
             return NotImplemented  # type: ignore[no-any-return]
-        other = as_operand(other)
+        other = as_operand(other, (tensor,))
     return Tensor(dispatch(op, [tensor._handle or tensor.handle, other], {}))
 
 
@@ -392,13 +407,16 @@ def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
     if type(other) not in SCALAR_SPECS:
         if not _is_operand(other):
             return NotImplemented  # type: ignore[no-any-return]
-        other = as_operand(other)
+        other = as_operand(other, (tensor,))
     return Tensor(dispatch(op, [other, tensor._handle or tensor.handle], {}))
 
 
 def _in_place(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
     if type(other) is int and op is not elementwise.DIVIDE:
+        # A kernel that found these out would already have been given the tensor's memory.
         check_storable(other, tensor.dtype)
+        if op is elementwise.POW and other < 0 and tensor.dtype.kind in "iu":
+            raise InvalidArgumentError(f"pow: integers can't be raised to the power {other}")
     elif not _is_operand(other):
         return NotImplemented  # type: ignore[no-any-return]
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import farhand
 from farhand._autodiff.recorder import Backward, running_on
-from farhand._autodiff.rules import MISSING, as_gradient, moved, no_rule_error, zeros
+from farhand._autodiff.rules import MISSING, as_gradient, moved, moved_back, no_rule_error, zeros
 from farhand._device import Device
 from farhand._scope import Interpreter
 from farhand._sparse import SparseGradient
@@ -148,7 +148,7 @@ class BackwardPass:
             pairs = zip(g, node.spec, strict=True)
             g = tuple(zeros(spec) if part is None else part for part, spec in pairs)
         elif (g._handle or g._source).device is not node.device:
-            g = moved(g, node.device)
+            g = moved_back(g, node.device)
         if node in self._sources:
             found[node] = g
         node.pull(g, self)
@@ -173,4 +173,4 @@ def _sum(first: Tensor, second: Tensor, home: Device) -> Tensor:
     with farhand.device(device):
         if isinstance(first, SparseGradient) and isinstance(second, SparseGradient):
             return first + second
-        return farhand.add(moved(first, device), moved(second, device))
+        return farhand.add(moved_back(first, device), moved_back(second, device))

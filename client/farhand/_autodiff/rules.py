@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import farhand
+from farhand._custom_devices import CustomDevice
 from farhand._device import Device, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._scope import current_scope
@@ -54,6 +55,14 @@ def moved(tensor: Tensor, device: Device) -> Tensor:
     if handle._copies and id(device) in handle._copies and current_scope().interpreter is None:
         return Tensor(handle._copies[id(device)])
     return Tensor(dispatch(TO_DEVICE, [handle], {}, device))
+
+
+def moved_back(gradient: Tensor, device: Device) -> Tensor:
+    """Returns a gradient on the device of its value. A custom device decides how it leaves."""
+    source = gradient.device
+    if isinstance(source, CustomDevice) and source is not device:
+        gradient = source.gradient_from_device(gradient, device)
+    return moved(gradient, device)
 
 
 def zeros(spec: TensorSpec, device: Device | None = None) -> Tensor:

@@ -9,7 +9,7 @@ import typer
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
-from farhand._connect import _locate
+from farhand._connect import locate
 from farhand_coordination.members import TaskState
 from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.console import printable
@@ -50,7 +50,7 @@ def status(
       farhand status cluster.json --json
     """
     if cluster is not None:
-        where = _locate(cluster)
+        where = locate(cluster)
     else:
         where = coordinator or ClusterSpec.from_environment() or flags.COORDINATOR_ADDRESS
     dialer = Dialer(token, flags.tls(tls_ca, tls_cert, tls_key, tls_server_name))

@@ -1,0 +1,154 @@
+"""`ParallelDevice`: many devices driven as one. It uses nothing but Farhand's public names."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import farhand as fh
+from farhand._custom_devices import CustomDevice, CustomHandle
+from farhand.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
+
+_Block = contextlib.AbstractContextManager[None]
+_open_blocks: contextvars.ContextVar[tuple[_Block, ...]] = contextvars.ContextVar(
+    "farhand_parallel_blocks", default=()
+)
+
+
+class _Components(CustomHandle):
+    """One value for each component device. They share a dtype, and their shapes may differ."""
+
+    def __init__(self, device: ParallelDevice, tensors: Sequence[fh.Tensor]) -> None:
+        self.handles = [tensor.handle for tensor in tensors]
+        dtypes = {handle.dtype for handle in self.handles}
+        if len(dtypes) > 1:
+            listed = ", ".join(handle.dtype.name for handle in self.handles)
+            raise InvalidTypeError(f"the components of a tensor need one dtype, not {listed}")
+        super().__init__(device, *dtypes)
+
+    def tensors(self) -> list[fh.Tensor]:
+        return [fh.Tensor(handle) for handle in self.handles]
+
+    def compute_shape(self) -> Sequence[int | None] | None:
+        shapes = {handle.spec.shape for handle in self.handles}
+        if None in shapes or len(set(map(len, shapes))) > 1:
+            return None
+        return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+
+    def summarize(self) -> str:
+        return "{" + ",\n ".join(f"{tensor.device}: {tensor}" for tensor in self.tensors()) + "}"
+
+    def wait(self) -> None:
+        for handle in self.handles:
+            handle.wait()
+
+
+class ParallelDevice(CustomDevice):
+    """Runs each op once on every component device, each with its own share of the operands.
+
+    Use it as a `with` block, or wherever a device is named. Plain tensors and scalars go to every
+    component, and their gradients are summed. A `Variable` made here has a separate value on each.
+    Components meet only in `farhand.collectives`.
+    """
+
+    defers_errors = True  # every component starts before any is waited for
+
+    def __init__(self, devices: Sequence[fh.Device | str]) -> None:
+        if isinstance(devices, str) or not devices:
+            raise InvalidArgumentError(
+                f"a parallel device needs a list of devices, not {devices!r}"
+            )
+        self._components = tuple(map(fh.find_device, devices))
+        super().__init__()
+
+    @property
+    def components(self) -> tuple[fh.Device, ...]:
+        return self._components
+
+    @property
+    def device_ids(self) -> fh.Tensor:
+        """An int32 scalar that is 0 on the first component, 1 on the next, and so on."""
+        ids = [fh.full((), i, dtype=fh.int32, device=d) for i, d in enumerate(self._components)]
+        return fh.Tensor(_Components(self, ids))
+
+    def pack(self, tensors: Sequence[Any]) -> fh.Tensor:
+        """Makes one tensor of a tensor or array for each component. A variable gives its value."""
+        if len(tensors) != len(self._components):
+            raise InvalidArgumentError(
+                f"pack: {self} has {len(self._components)} components, but got {len(tensors)} values"
+            )
+        if any(isinstance(tensor, fh.Tensor) and tensor.device is self for tensor in tensors):
+            raise InvalidArgumentError(f"pack: a value is packed on {self} already")
+
+        @fh.custom_gradient
+        def pack(*parts: fh.Tensor) -> Any:
+            return fh.Tensor(_Components(self, parts)), self.unpack
+
+        pairs = zip(tensors, self._components, strict=True)
+        packed: fh.Tensor = pack(*(fh.asarray(tensor, device=device) for tensor, device in pairs))
+        return packed
+
+    def unpack(self, tensor: fh.Tensor) -> tuple[fh.Tensor, ...]:
+        """Returns the tensor's value on each component."""
+        if not isinstance(tensor, fh.Tensor) or tensor.device is not self:
+            where = tensor.device if isinstance(tensor, fh.Tensor) else "no device"
+            raise InvalidArgumentError(f"unpack: the value is on {where}, not on {self}")
+
+        @fh.custom_gradient
+        def unpack(packed: Any) -> Any:
+            return tuple(packed.handle.tensors()), lambda *gradients: self.pack(gradients)
+
+        return tuple(unpack(tensor))
+
+    def __enter__(self) -> Self:
+        block = fh.device(self)
+        block.__enter__()
+        _open_blocks.set((*_open_blocks.get(), block))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        *outer, block = _open_blocks.get()
+        _open_blocks.set(tuple(outer))
+        block.__exit__(*exception)
+
+    def execute(self, operation: fh.Operation) -> CustomHandle | tuple[CustomHandle, ...]:
+        count = len(self._components)
+        shares = [
+            x.tensors() if isinstance(x, _Components) else [x] * count for x in operation.inputs
+        ]
+        if operation.name in fh.collectives.__all__:
+            pairs = zip(shares[0], self._components, strict=True)
+            ranks = [fh.asarray(share, device=device) for share, device in pairs]
+            results = getattr(fh.collectives, operation.name)(ranks, **operation.attrs)
+        else:
+            results = [
+                operation.execute_on(device, [share[index] for share in shares])
+                for index, device in enumerate(self._components)
+            ]
+        if isinstance(results[0], tuple):
+            return tuple(_Components(self, parts) for parts in zip(*results, strict=True))
+        return _Components(self, results)
+
+    def copy_to_device(self, tensor: fh.Tensor) -> CustomHandle:
+        return _Components(self, [tensor.to_device(device) for device in self._components])
+
+    def copy_from_device(self, handle: _Components) -> fh.Tensor:
+        if len(handle.handles) > 1:
+            raise UnsupportedError(
+                f"a tensor on {self} has {len(handle.handles)} values, so it can't be read or "
+                "moved as one; unpack it first"
+            )
+        return handle.tensors()[0]
+
+    def gradient_from_device(self, gradient: fh.Tensor, device: fh.Device) -> fh.Tensor:
+        parts = [
+            part.device.gradient_from_device(part, device)
+            if isinstance(part.device, CustomDevice)
+            else part.to_device(device)
+            for part in self.unpack(gradient)
+        ]
+        with fh.device(device):
+            return functools.reduce(fh.add, parts)

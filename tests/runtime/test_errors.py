@@ -1,0 +1,86 @@
+"""A failure is a value: it follows the data, names the user's line and spares the rest."""
+
+import inspect
+import warnings
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from tests.support import W0, W1
+
+
+def failing(task=W0):
+    """Returns a tensor whose op fails on the worker, and the line that made it."""
+    x, beyond = fh.ones(3, device=task), fh.asarray([7], device=task)
+    return x[beyond], f"{__file__}:{inspect.currentframe().f_lineno}"
+
+
+def test_shapes_and_dtypes_are_checked_at_the_call(session):
+    x = fh.ones((2, 3), device=W0)
+    with pytest.raises(ValueError, match=r"matmul.*\(2, 3\).*\(4, 5\)"):
+        x @ fh.ones((4, 5), device=W1)
+    with pytest.raises(TypeError, match=r"bitwise_and.*float64"):
+        x & x
+    with pytest.raises(TypeError, match=r"datetime64.*float32"):
+        fh.zeros(1, dtype="datetime64[s]", device=W0)
+
+
+def test_a_read_names_the_op_the_device_and_the_line(session):
+    bad, line = failing()
+    for _ in range(2):
+        with pytest.raises(IndexError) as caught:
+            bad.numpy()
+        assert isinstance(caught.value, fh.errors.FarhandError)
+        assert f"gather on {bad.device}, called at {line}" in str(caught.value)
+    del caught
+
+
+@pytest.mark.parametrize("size", [1, 1_000_000])
+def test_dependents_inherit_it_on_any_worker_and_the_rest_goes_on(session, size):
+    bad, line = failing()
+    good = fh.ones(2, device=W0) + 1
+    far = (bad + fh.ones(size, device=W0)).to_device(W1) * 2
+    with pytest.raises(IndexError, match=line):
+        far.numpy()
+    assert good.to_device(W1).tolist() == [2, 2]
+
+
+def test_sync_raises_an_unread_error_once(session):
+    _, line = failing()
+    failing(W1)
+    with pytest.raises(IndexError, match=line) as caught:
+        session.sync()
+    assert "task:1" in caught.value.__notes__[0]
+    session.sync()
+
+
+def test_close_warns_of_an_unread_error_only(cluster):
+    with pytest.warns(RuntimeWarning, match="nobody read") as caught, fh.connect(cluster):
+        _, line = failing()
+    assert line in str(caught[0].message)
+    with warnings.catch_warnings(action="error"), fh.connect(cluster), pytest.raises(IndexError):
+        failing()[0].numpy()
+
+
+def test_synchronous_mode_raises_at_the_line(cluster):
+    with fh.connect(cluster, synchronous=True):
+        with pytest.raises(IndexError):
+            failing()
+        assert (fh.ones(2, device=W0).to_device(W1) + 1).tolist() == [2, 2]
+
+
+def test_floating_point_trouble_is_quiet_everywhere(device):
+    with warnings.catch_warnings(action="error"):
+        assert np.isinf((fh.ones(1) / 0).numpy()).all()
+
+
+def test_a_closed_session_says_so(cluster):
+    with fh.connect(cluster) as session:
+        fh.set_default_device(W0)
+        x = fh.ones(2)
+    for use in (x.numpy, lambda: (x + 1).numpy(), session.sync, lambda: session.stats(W0)):
+        with pytest.raises(RuntimeError, match="session is closed"):
+            use()
+    assert "localhost" in str(fh.ones(1).device)
+    session.close()

@@ -1,0 +1,135 @@
+"""A worker counts its tensors, frees them, and refuses to pass its limit."""
+
+import concurrent.futures
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand_core.sizes import parse_size
+from farhand_server.machine import cgroup_limits
+from tests.support import W0, W1, wait_until
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def small_cluster():
+    with fh.LocalCluster(2, memory_limit="64MiB") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def small(small_cluster):
+    with fh.connect(small_cluster) as session:
+        wait_until(lambda: not any(session.stats(task).live_bytes for task in (W0, W1)))
+        yield session
+
+
+def mebibytes(count, task=W0):
+    return fh.ones(count * MIB, dtype=fh.uint8, device=task)
+
+
+def test_past_the_limit_every_way_in_fails_and_the_worker_lives(small):
+    kept = mebibytes(40)
+    attempts = [
+        lambda: kept + 1,
+        lambda: fh.zeros(1 << 50, device=W0),
+        lambda: fh.asarray(np.ones(40 * MIB, np.uint8), device=W0),
+        lambda: mebibytes(40, W1).to_device(W0),
+        lambda: fh.nonzero(kept[: 8 * MIB])[0],
+        lambda: fh.reshape(fh.broadcast_to(kept, (1 << 20, 40 * MIB)), (-1,)),
+    ]
+    for attempt in attempts:
+        with pytest.raises(MemoryError, match=r"40.0 MiB of 64.0 MiB.*--memory-limit"):
+            attempt().handle.wait()
+    assert int(kept[-1]) == 1
+    assert small.stats(W0).live_bytes == 40 * MIB
+
+
+def test_many_small_tensors_meet_the_limit_too(small):
+    tensors = [fh.ones(4096, device=W0) for _ in range(2100)]
+    with pytest.raises(MemoryError):
+        small.sync()
+    assert small.stats(W0).live_bytes == 64 * MIB
+    assert tensors[0].numpy().sum() == 4096
+
+
+def test_views_count_their_buffer_once(small):
+    x = mebibytes(48)
+    views = [x[1:], fh.reshape(x, (48, -1)).T, fh.broadcast_to(x, (9, 48 * MIB))]
+    small.sync()
+    assert small.stats(W0).live_bytes == 48 * MIB
+    del x
+    assert small.stats(W0).live_bytes == 48 * MIB
+    views.clear()
+    assert small.stats(W0).live_bytes == 0
+
+
+def test_releases_take_effect_in_order(small):
+    x = mebibytes(24)
+    for _ in range(20):
+        x = x + 1
+    for _ in range(3):
+        y = fh.asarray(np.ones(30 * MIB, np.uint8), device=W0)
+        del y
+    assert int(x[0]) == 21
+
+
+def test_a_release_goes_alone_and_closing_frees_the_rest(small, small_cluster):
+    with fh.connect(small_cluster):
+        dropped, kept = mebibytes(2), mebibytes(1)
+        kept.handle.wait()
+        del dropped
+        wait_until(lambda: small.stats(W0).live_bytes == MIB)
+    wait_until(lambda: small.stats(W0).live_bytes == 0)
+
+
+def test_more_signatures_than_the_client_caches(small):
+    x = fh.arange(5000, device=W0)
+    assert fh.fetch([x[:n].sum() for n in range(5000)]) == [n * (n - 1) // 2 for n in range(5000)]
+
+
+def test_threads_share_a_session_and_a_tensor(session):
+    shared = fh.zeros(8, dtype=fh.int64, device=W0)
+
+    def work(index):
+        x = fh.zeros((), dtype=fh.int64, device=(W0, W1)[index % 2])
+        for step in range(600):
+            x = x + index
+            shared[index] += 1
+            if step % 50 == 0:
+                x = x.to_device((W0, W1)[(step // 50 + index) % 2])
+        return int(x)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [600 * index for index in range(8)]
+    assert shared.tolist() == [600] * 8
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"), [(5, 5), (2e9, 2 * 10**9), ("1.5 KiB", 1536), ("4gb", 4 * 10**9)]
+)
+def test_sizes(text, nbytes):
+    assert parse_size(text) == nbytes
+
+
+@pytest.mark.parametrize("text", ["", "lots", "-1", "0", "1,5GB", float("nan"), True])
+def test_bad_sizes(text):
+    with pytest.raises(ValueError, match="512MiB"):
+        parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/pod/box", {"pod/memory.max": "1000", "pod/box/memory.max": "max"}),
+        ("4:cpu,memory:/outside/view", {"memory/memory.limit_in_bytes": "1000"}),
+    ],
+)
+def test_the_cgroup_limit_is_found(tmp_path, line, files):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": line, **contents}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(cgroup_limits(tmp_path)) == [1000]
