@@ -1,9 +1,11 @@
 import operator
+import types
 
 import numpy as np
 import pytest
 
 import farhand as fh
+from farhand_core.ops.gathers import GATHER
 from tests.oracle import (
     assert_same,
     check,
@@ -148,6 +150,28 @@ def test_a_bad_value_raises_at_the_call_and_loses_nothing(key, value, error):
 def test_a_tensor_index_out_of_range_is_an_index_error():
     with pytest.raises(IndexError, match="out of bounds"):
         fh.arange(3)[fh.asarray([1, 3])].numpy()
+
+
+def test_kernels_check_bounds_for_an_array_module_that_would_wrap_around():
+    class Unchecked(np.ndarray):
+        def __getitem__(self, key):
+            return "selected"
+
+    def gather(columns):
+        x, mask = np.zeros((2, 2, 5)).view(Unchecked), np.eye(2, dtype=bool)
+        pattern = (None, "index", "index")
+        return GATHER.kernel(types.SimpleNamespace(), x, mask, np.array(columns), pattern=pattern)
+
+    assert gather([4, -5]) == "selected"
+    with pytest.raises(IndexError, match="axis 2 with size 5"):
+        gather([0, 5])
+
+
+def test_data_from_this_process_is_not_a_copy_between_devices(session):
+    session.copy_policy = "explicit"
+    x = fh.zeros(3, device=W1)
+    x[[0, 2]] = np.array([1, 2])
+    assert (np.ones(2) + x[[2, 0]] * [2, 1]).tolist() == [5, 2]
 
 
 def test_keys_of_other_types():

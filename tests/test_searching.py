@@ -42,7 +42,8 @@ def test_where():
         condition = random_array(rng, x.shape[1:], pick(rng, [fh.bool, fh.float32]))
         other = pick(rng, [True, 2, 0.5, 1j, np.int8(1), np.ones(x.shape[-1:], np.float32), x])
         check(fh.where, np.where, condition, x, other)
-        check(fh.where, np.where, condition, other, x)
+        if x.dtype != fh.bfloat16:  # which NumPy widens here, though not in `0.5 * x`
+            check(fh.where, np.where, condition, other, x)
     check(fh.where, np.where, np.array([True, False]), 1, 0.5)
 
 

@@ -1,6 +1,8 @@
 import copy
 import operator
+import os
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -74,6 +76,10 @@ def test_an_in_place_operator_that_fails_loses_nothing():
     ):
         with pytest.raises(error):
             x += other
+    signed = fh.ones(2, dtype=fh.int8)
+    with pytest.raises(ValueError, match="power"):
+        signed **= -1
+    assert_same(signed, np.ones(2, np.int8))
     assert_same(x, np.ones(2, np.uint8))
 
 
@@ -242,3 +248,15 @@ def test_repr_shows_an_error_and_does_not_raise_it():
     failed = fh.zeros(2000, device=W0)[fh.full(2000, 2000, device=W0)]
     for text in repr(failed), str(failed), repr(failed[:2]), str(failed[0]):
         assert "out of bounds" in text and "dtype=float64" in text
+
+
+@pytest.mark.parametrize("device", ["local"], indirect=True)
+def test_repr_of_a_tensor_that_is_gone():
+    with fh.LocalCluster(2) as cluster, fh.connect(cluster):
+        lost, closed = fh.zeros(2000, device=W0), fh.zeros(2, device=W1)
+        view = lost[:5]
+        lost[0] = 1
+        lost.handle.wait()
+        os.kill(cluster.pid(W0), signal.SIGKILL)
+        assert "WorkerLostError" in repr(lost) and "WorkerLostError" in repr(view)
+    assert "closed" in repr(closed) and "shape=(2,)" in repr(closed)

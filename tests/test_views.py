@@ -27,7 +27,7 @@ def random_view(rng, shape):
             lambda xp, x: xp.moveaxis(x, axes, tuple(range(len(axes)))),
             lambda xp, x: xp.reshape(x, merged),
             lambda xp, x: xp.reshape(x, shape[::-1]),
-            lambda xp, x: xp.flip(x, axis=axes),
+            lambda xp, x: xp.flip(x, axis=axes) if ndim else x,
             lambda xp, x: xp.expand_dims(x, axis=-1),
             lambda xp, x: xp.squeeze(x),
             lambda xp, x: x.real,

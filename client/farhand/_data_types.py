@@ -92,8 +92,14 @@ def finfo(type: Any, /) -> FloatInfo:
     if dtype.kind not in "fVc":
         raise InvalidArgumentError(f"finfo: {dtype} is not a floating dtype; try iinfo")
     info = dtypes.finfo(dtype)
-    limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
-    return FloatInfo(info.bits, *limits, dtype=as_dtype(info.dtype))  # type: ignore[misc]
+    return FloatInfo(
+        bits=info.bits,
+        eps=float(info.eps),
+        max=float(info.max),
+        min=float(info.min),
+        smallest_normal=float(info.smallest_normal),
+        dtype=as_dtype(info.dtype),
+    )
 
 
 def iinfo(type: Any, /) -> IntegerInfo:

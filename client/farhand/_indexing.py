@@ -9,8 +9,8 @@ import numpy as np
 
 import farhand
 from farhand._conversion import leaf_types, to_array
-from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
+from farhand_core.ops.gathers import check_bounds, checked_position
 from farhand_core.ops.views import Pattern
 
 Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
@@ -26,7 +26,7 @@ _SMALL_MASK = 1 << 20
 def parse(key: Any, shape: tuple[int, ...]) -> Parsed:
     """Reads a key, and checks all of it that this process can see against `shape`."""
     if type(key) is int and shape:
-        return ("index",), [_position(key, 0, shape[0])], True
+        return ("index",), [checked_position(key, 0, shape[0])], True
     entries = key if isinstance(key, tuple) else (key,)
     basic = _BASIC_TYPES.issuperset(map(type, entries))
     if not basic:
@@ -104,7 +104,7 @@ def _slice_range(entry: slice, size: int) -> range:
 def _checked(entry: Any, axis: int, shape: tuple[int, ...]) -> list[Any]:
     """Returns the operands for an int, an array or a tensor that indexes from `axis` on."""
     if type(entry) is int:
-        return [_position(entry, axis, shape[axis])]
+        return [checked_position(entry, axis, shape[axis])]
     if entry.dtype.kind not in "biu":
         raise OutOfRangeError(f"indices must be integers or booleans, not {entry.dtype}")
     if not isinstance(entry, np.ndarray):
@@ -114,15 +114,3 @@ def _checked(entry: Any, axis: int, shape: tuple[int, ...]) -> list[Any]:
     elif entry.ndim and entry.size <= _SMALL_MASK and entry.shape == shape[axis:][: entry.ndim]:
         return list(entry.nonzero())
     return [entry]
-
-
-def check_bounds(indices: Array, axis: int, size: int) -> None:
-    if indices.size:
-        _position(int(indices.min()), axis, size)
-        _position(int(indices.max()), axis, size)
-
-
-def _position(position: int, axis: int, size: int) -> int:
-    if not -size <= position < size:
-        raise OutOfRangeError(f"index {position} is out of bounds for axis {axis} with size {size}")
-    return position % size

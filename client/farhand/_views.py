@@ -76,6 +76,8 @@ class View:
     # `__del__` holds a C callable, since a Ctrl-C inside a Python finalizer would be swallowed.
     __slots__ = ("__del__", "device", "root", "spec", "step")
 
+    step: Step
+
     def __init__(
         self, root: Root, parent: View | None, op: OpDef, positions: list[int], attrs: Attrs
     ) -> None:
@@ -91,7 +93,8 @@ class View:
         _remember(root, whole, step, value)
 
     def read(self) -> TensorHandle:
-        return self.root._view_values.get(self.step) or _compute(self.root, self.step)
+        cached: TensorHandle | None = self.root._view_values.get(self.step)
+        return cached or _compute(self.root, self.step)
 
 
 def _compute(root: Root, step: Step) -> TensorHandle:

@@ -95,7 +95,12 @@ def _stored(ufunc: np.ufunc, result: Tensor, out: Any) -> Any:
 
 
 def _at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:
-    if ufunc is np.add and isinstance(target, Tensor) and target._handle is not None:
+    # Our scatter casts the values and then adds, which for floats into integers isn't NumPy's way.
+    if (
+        ufunc is np.add
+        and isinstance(target, Tensor)
+        and (target.dtype.kind not in "biu" or as_tensor(values[0]).dtype.kind in "biu")
+    ):
         pattern, indices, _ = parse(key, target.shape)
         target._scatter(pattern, indices, values[0], accumulate=True)
     else:

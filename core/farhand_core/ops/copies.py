@@ -24,7 +24,8 @@ def _astype(xp: Namespace, x: Array, *, dtype: DType) -> Array:
     # The gradient of a real operand is the real part of its complex result's.
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         x = x.real
-    return x.astype(dtype)
+    cast: Array = x.astype(dtype)
+    return cast
 
 
 ASTYPE = register(

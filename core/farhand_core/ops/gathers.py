@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array, is_half
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.operands import (
@@ -42,7 +44,7 @@ def _selected_shape(
     remaining = iter(indices)
     sizes = list(x.shape)
     kept: list[int | None] = []
-    index_shapes = []
+    index_shapes: list[tuple[int | None, ...]] = []
     place = 0
     for number, entry in enumerate(pattern):
         if entry is None:
@@ -85,8 +87,35 @@ def _index_shape(index: TensorSpec, sizes: list[int], x: TensorSpec) -> tuple[in
     return (None if index.size else 0,)
 
 
+def _key(xp: Namespace, x: Array, pattern: Pattern, indices: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns the key for `x`, having checked its bounds if `xp` won't: CuPy wraps around."""
+    key = numpy_key(pattern, indices)
+    if xp is not np:
+        axis = 0
+        for entry in key:
+            kind = entry.dtype.kind if hasattr(entry, "dtype") else None
+            if kind in ("i", "u"):
+                check_bounds(entry, axis, x.shape[axis])
+            if entry is not None and entry is not ... and not isinstance(entry, bool):
+                axis += entry.ndim if kind == "b" else 1
+    return key
+
+
+def check_bounds(indices: Array, axis: int, size: int) -> None:
+    if indices.size:
+        checked_position(int(indices.min()), axis, size)
+        checked_position(int(indices.max()), axis, size)
+
+
+def checked_position(position: int, axis: int, size: int) -> int:
+    """Returns `position` counted from the front."""
+    if not -size <= position < size:
+        raise OutOfRangeError(f"index {position} is out of bounds for axis {axis} with size {size}")
+    return position % size
+
+
 def _gather(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> Array:
-    selected: Array = x[numpy_key(pattern, indices)]
+    selected: Array = x[_key(xp, x, pattern, indices)]
     return selected
 
 
@@ -145,7 +174,7 @@ def _scatter_in_place(
 ) -> Array:
     split = path_operands(path)
     target = view_at(xp, path, x, operands[:split])
-    key = numpy_key(pattern, operands[split:])
+    key = _key(xp, target, pattern, operands[split:])
     value = xp.asarray(value, dtype=target.dtype)
     while value.ndim and value.shape[0] == 1:
         value = value[0, ...]
@@ -211,7 +240,7 @@ def _unscatter(
 ) -> Array:
     split = path_operands(path)
     source = view_at(xp, path, g, operands[:split])
-    key = numpy_key(pattern, operands[split:])
+    key = _key(xp, source, pattern, operands[split:])
     selected = xp.asarray(source[key])
     if not accumulate and not _only_masks(operands[split:]):
         order = xp.arange(selected.size).reshape(selected.shape)
@@ -258,6 +287,12 @@ def _along_infer(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec
     return TensorSpec(shape, x.dtype)
 
 
+def _take_along_axis(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Any:
+    if xp is not np:
+        check_bounds(indices, axis, x.shape[axis])
+    return xp.take_along_axis(x, indices, axis)
+
+
 def _along_vjp(xp: Namespace, g: Any, out: Any, x: Any, indices: Any, *, axis: int) -> Any:
     key = [
         indices
@@ -272,7 +307,7 @@ TAKE_ALONG_AXIS = register(
     OpDef(
         name="take_along_axis",
         infer=_along_infer,
-        kernel=lambda xp, x, indices, *, axis: xp.take_along_axis(x, indices, axis),
+        kernel=_take_along_axis,
         vjp=_first_only(_along_vjp),
         linear=True,
     )

@@ -107,7 +107,7 @@ SEARCHSORTED = register(
         name="searchsorted",
         infer=_searchsorted_infer,
         kernel=_searchsorted,
-        vjp=lambda position, count: None,
+        vjp=[None, None, None],
     )
 )
 
