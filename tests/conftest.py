@@ -10,8 +10,8 @@ import pytest
 import farhand as fh
 from tests.support import PS, W0, W1, wait_until
 
-# Threads that live as long as the process, by design.
-LASTING_THREADS = ("farhand-kernel", "tqdm_monitor")
+# Threads that start on first need, and then last as long as the process or a shared session.
+LASTING_THREADS = ("farhand-kernel", "farhand-watch")
 
 
 @pytest.fixture(scope="session", autouse=True)

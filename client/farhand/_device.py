@@ -91,6 +91,10 @@ class Device(abc.ABC):
         """Copies a value to a device that knows no better way than through this process."""
         return target._upload(self._download([handle])()[0])
 
+    def _is_sound(self, copy: TensorHandle) -> bool:
+        """Tells whether a remembered copy on this device may be used again."""
+        return True
+
     def _successor(self) -> Device:
         return self
 

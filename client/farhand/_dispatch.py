@@ -77,7 +77,7 @@ def _bring(op: OpDef, handle: TensorHandle, device: Device) -> TensorHandle:
     if handle._copies is None:
         handle._copies = {}
     copies = handle._copies
-    if id(device) not in copies:
+    if id(device) not in copies or not device._is_sound(copies[id(device)]):
         copies[id(device)] = device._copy_in(handle)
     return copies[id(device)]
 

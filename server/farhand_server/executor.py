@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import struct
 import threading
@@ -47,12 +48,15 @@ class Executor:
         self._templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
         self._reply = pb.Reply()
+        self._code: list[int] = []  # of the batch that is running
+        self._words = iter(self._code)
         self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
         self._cancels_lock = threading.Lock()
 
     def run(self, batch: pb.Batch) -> None:
         values, templates = self.values, self._templates
-        words = iter(list(batch.code))
+        self._code = list(batch.code)
+        self._words = words = iter(self._code)
         try:
             for word in words:
                 if word > 0:
@@ -102,13 +106,19 @@ class Executor:
                 unwrap(_CANCELLED)
             if device is not self._active:
                 self._activate(device)
-            arrays = template.run(operands, signature)
+            arrays = template.run(operands, signature, self._is_spent)
             self._host.ops_executed += 1
             for id, array in zip(ids, arrays, strict=False):
                 self.values[id] = device.memory.track(array)
         except Exception as error:
             failed = self._failed(error, ids[0] if ids else 0, template.name, device, site)
             self.values.update(dict.fromkeys(ids, failed))
+
+    def _is_spent(self, value: Any) -> bool:
+        """Tells whether `value` is among the releases that follow the running op."""
+        rest = self._code[len(self._code) - operator.length_hint(self._words) :]
+        releases = itertools.takewhile(lambda word: word < 0, rest)
+        return any(self.values.get(-word) is value for word in releases)
 
     def _run_command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):

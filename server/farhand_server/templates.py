@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from farhand_core import wire
@@ -54,12 +54,18 @@ class Template:
                 operands.append(read_scalar(words))
         return operands, signature
 
-    def run(self, operands: list[Any], signature: tuple[Any, ...]) -> Sequence[Array]:
+    def run(
+        self, operands: list[Any], signature: tuple[Any, ...], is_spent: Callable[[Any], bool]
+    ) -> Sequence[Array]:
+        """Runs the op. `is_spent` tells whether an operand is about to be released."""
         plan = self._plans.get(signature) or self._plan(operands, signature)
         if self._donate and plan.can_overwrite(operands):
             return plan.run(operands, True)
         if plan.nbytes <= _RESERVE_ABOVE:
             return plan.run(operands)
+        # As in NumPy, `a * b + c` adds into the temporary that holds the product.
+        if plan.can_overwrite(operands) and is_spent(operands[0]):
+            return plan.run(operands, True)
         with self.device.memory.reserved(plan.needs(operands)):
             return plan.run(operands)
 

@@ -76,6 +76,13 @@ def test_releases_take_effect_in_order(small):
     assert int(x[0]) == 21
 
 
+def test_a_temporary_is_reused_and_a_named_tensor_is_not(small):
+    x = fh.full(1 << 20, -np.inf, device=W0)
+    doubled = x * 2
+    roots = [(x * 2) ** 0.5, doubled**0.5]
+    assert [float(t[-1]) for t in (x, doubled, *roots)] == [-np.inf, -np.inf, np.inf, np.inf]
+
+
 def test_a_release_goes_alone_and_closing_frees_the_rest(small, small_cluster):
     with fh.connect(small_cluster):
         dropped, kept = mebibytes(2), mebibytes(1)

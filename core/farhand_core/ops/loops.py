@@ -83,13 +83,10 @@ def pow(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
     dtype = common_dtype(x, y)
 
     def power(x: Any, y: Any, out: Any = None) -> Any:
-        result = xp.power(x, y, out=out)
         if dtype.kind == "f" and xp.any(y == 0.5):
             x = xp.asarray(x, dtype)
-            mistaken = (y == 0.5) & ((x == 0) | xp.isinf(x))
-            result = xp.asarray(result)
-            xp.copyto(result, xp.abs(x), where=mistaken)
-        return result
+            x = xp.where((y == 0.5) & ((x == 0) | xp.isinf(x)), xp.abs(x), x)
+        return xp.power(x, y, out=out)
 
     def power_of_scalar(x: Any, y: Any, out: Any = None) -> Any:
         return power(x, y, out) if y == 0.5 else xp.power(x, y, out=out)

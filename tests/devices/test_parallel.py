@@ -1,0 +1,130 @@
+"""`ParallelDevice`."""
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from tests.support import PS, W0, W1
+
+
+@pytest.fixture
+def parallel(session):
+    return fh.ParallelDevice([W0, W1])
+
+
+def parts(tensor):
+    return [part.tolist() for part in tensor.device.unpack(tensor)]
+
+
+def test_each_component_computes_on_its_own_device(parallel):
+    with parallel:
+        y = parallel.pack([[1, 2], fh.asarray([3, 4], device=PS)]) * 10 + parallel.device_ids
+    assert (y.shape, parallel.device_ids.dtype) == ((2,), fh.int32)
+    assert parts(y) == [[10, 20], [31, 41]]
+    assert tuple(part.device for part in parallel.unpack(y)) == parallel.components
+    assert "task:1/device:CPU:0: [31 41]" in repr(y)
+
+
+def test_plain_values_broadcast_and_a_scope_inside_leaves_the_device(parallel):
+    plain = fh.asarray([1.0], device=PS)
+    with parallel:
+        assert parts(plain + np.ones(1) + fh.asarray([1.0]) + 1) == [[4], [4]]
+        with fh.device(W1):
+            assert (plain + 1).device == fh.find_device(W1)
+
+
+def test_writes_change_neither_what_was_packed_nor_what_was_unpacked(parallel):
+    first = fh.zeros(2, device=W0)
+    x = parallel.pack([first, np.ones(2)])
+    taken = parallel.unpack(x)[0]
+    x[0] += 5
+    taken[1] = first[1] = 9
+    assert parts(x) == [[5, 0], [6, 1]]
+
+
+def test_variables_are_separate_on_each_component(parallel):
+    with parallel:
+        v = fh.Variable(20.0)
+    v.assign_add(parallel.pack([3.0, -2.0]))
+    assert parts(v) == [23, 18]
+    fh.optim.SGD(1.0, momentum=0.5).apply(parallel.pack([1.0, 2.0]), v)
+    assert parts(v) == [22, 16]
+
+
+def test_components_may_differ_in_shape_and_rank(parallel):
+    ragged = parallel.pack([np.ones((2, 3)), np.ones((4, 3))])
+    assert ragged.shape == (None, 3)
+    assert parts(fh.sum(ragged * 2, axis=0)) == [[4] * 3, [8] * 3]
+    assert parts(ragged[1:, 0]) == [[1], [1, 1, 1]]
+    mixed = parallel.pack([np.ones(2), np.ones((2, 2))])
+    assert parts(fh.sum(mixed + 1)) == [4, 8]
+
+
+@pytest.mark.parametrize("rows", [(3, 3), (2, 5)], ids=["even", "uneven"])
+def test_a_plain_variable_gets_the_sum_of_the_gradients(parallel, rows):
+    rng = np.random.default_rng(0)
+    shards = [rng.normal(size=(count, 4)) for count in rows]
+    w, b = fh.Variable(rng.normal(size=(4, 2)), device=PS), fh.Variable(np.ones(2))
+
+    def loss(x):
+        return fh.mean(fh.tanh(x @ w + b) ** 2 * b)
+
+    with fh.GradientTape(persistent=True) as tape:
+        together, apart = loss(parallel.pack(shards)), sum(map(loss, shards))
+    for got, wanted, source in zip(
+        tape.gradient(together, [w, b]), tape.gradient(apart, [w, b]), [w, b], strict=True
+    ):
+        assert got.device == source.device
+        np.testing.assert_allclose(got.numpy(), wanted.numpy())
+
+
+def test_both_modes_pass_through_pack_and_unpack_to_second_order(parallel):
+    def f(a, b, shared):
+        first, second = parallel.unpack(fh.sin(parallel.pack([a, b])) * shared)
+        return first * second
+
+    fh.check_gradients(f, [np.array([0.1, 0.2]), np.array([0.3, 0.4]), np.array(2.0)], order=2)
+
+
+def test_nesting(session):
+    inner = [fh.ParallelDevice([W0, W1]), fh.ParallelDevice([PS, "/job:localhost"])]
+    outer = fh.ParallelDevice(inner)
+    scale = fh.Variable(10.0)
+    with fh.GradientTape() as tape, outer:
+        y = outer.pack([inner[0].pack([1.0, 2.0]), inner[1].pack([3.0, 4.0])]) * scale
+    assert [parts(half) for half in outer.unpack(y)] == [[10, 20], [30, 40]]
+    assert float(tape.gradient(y, scale)) == 10
+
+
+def test_one_components_failure_spares_the_others_and_the_device(parallel):
+    inverses = parallel.unpack(fh.linalg.inv(parallel.pack([np.zeros((2, 2)), np.eye(2)])))
+    with pytest.raises(np.linalg.LinAlgError, match="task:0"):
+        inverses[0].numpy()
+    assert inverses[1].tolist() == [[1, 0], [0, 1]]
+    assert parts(parallel.device_ids + 1) == [1, 2]
+
+
+def test_mistakes_name_their_cause(parallel):
+    x = parallel.device_ids
+    with pytest.raises(ValueError, match="2 components, but got 3"):
+        parallel.pack([1, 2, 3])
+    with pytest.raises(ValueError, match="already"):
+        parallel.pack([x, x])
+    with pytest.raises(TypeError, match="int64, float64"):
+        parallel.pack([1, 2.0])
+    with pytest.raises(ValueError, match="not on"):
+        parallel.unpack(fh.ones(1))
+    for leave in (x.numpy, lambda: x.to_device(W0)):
+        with pytest.raises(NotImplementedError, match="unpack it first"):
+            leave()
+    with pytest.raises(ValueError, match="list of devices"):
+        fh.ParallelDevice(W0)
+    assert fh.ParallelDevice([W0]).device_ids.tolist() == 0
+
+
+def test_it_follows_a_restarted_worker():
+    with fh.LocalCluster(2) as cluster, fh.connect(cluster):
+        parallel, plain = fh.ParallelDevice([W0, W1]), fh.ones(())
+        assert parts(parallel.device_ids + plain) == [1, 2]
+        cluster.restart(W1)
+        assert parts(parallel.device_ids + plain) == [1, 2]
