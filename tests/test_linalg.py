@@ -52,7 +52,7 @@ def test_functions_of_square_matrices_match_numpy(device, name, options):
         ("svd", {}),
         ("svd", {"full_matrices": False}),
         ("svdvals", {}),
-        ("pinv", {"rtol": None}),
+        ("pinv", {"rtol": 1e-5}),
         ("pinv", {"rtol": 0.3}),
         ("matrix_rank", {}),
         ("matrix_rank", {"rtol": 0.3}),
@@ -71,6 +71,11 @@ def test_functions_of_any_matrix_match_numpy(device, name, options):
 def test_empty_matrices_have_rank_zero(device):
     assert_same(fh.linalg.matrix_rank(fh.ones((2, 0, 3))), np.zeros(2, np.int64))
     assert_same(fh.linalg.pinv(fh.ones((2, 0, 3))), np.zeros((2, 3, 0)))
+
+
+def test_the_default_tolerance_suits_the_dtype(device):
+    for dtype in (fh.float32, fh.float64):
+        compare("pinv", np.diag([1, 1e-9]).astype(dtype), rtol=None)
 
 
 def test_each_matrix_may_have_its_own_tolerance(device):
