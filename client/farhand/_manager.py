@@ -116,14 +116,18 @@ class ImmediateExecutionDistributedManager:
                         cause = str(error).removeprefix(f"{member.task} is lost: ")
                         raise UnavailableError(f"{member.task}: {cause}", task=error.task) from None
             if abandoned.is_set():
-                hang_up(opened.copy(), CancelledError("connecting was abandoned"))
+                abandon()
+
+        def abandon() -> None:
+            abandoned.set()
+            links = [connection.link for connection in opened.copy()]
+            hang_up(links, CancelledError("connecting was abandoned"))
 
         try:
             for wait in [background.start(functools.partial(open_one, m)) for m in members]:
                 wait()
         except BaseException:
-            abandoned.set()
-            hang_up(opened.copy(), CancelledError("connecting was abandoned"))
+            abandon()
             raise
         return opened
 

@@ -24,7 +24,6 @@ from farhand_coordination.agent import Agent
 from farhand_core.errors import DeadlineExceededError, InvalidArgumentError, WorkerLostError
 from farhand_core.names import DeviceName
 from farhand_core.transport import Dialer, check_seconds
-from farhand_protos.v1 import worker_pb2 as pb
 
 _EXIT_SECONDS = 2.0
 
@@ -116,7 +115,7 @@ class Session:
         It returns at once. Tensors that exist stay, and a kernel that is running finishes.
         """
         for connection in self._connections.live().values():
-            connection.link.submit(pb.Command(cancel=pb.Cancel()), urgent=True)
+            connection.link.cancel()
 
     def stats(self, task: str | Device) -> WorkerStats:
         """Returns a worker's figures, once it has run what this session has queued for it."""
@@ -154,19 +153,21 @@ class Session:
         self._close(patience=_EXIT_SECONDS)
 
     def _close(self, patience: float) -> None:
-        if self._connections.closed or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
             _scope.forget(self)
             return
+        if self._connections.closed:
+            patience = 0  # there is at most the rest of a close that Ctrl-C cut short
         try:
             if patience:
                 with contextlib.suppress(DeadlineExceededError):
                     self._connections.drain(time.monotonic() + patience)
         finally:
             _scope.forget(self)
-            atexit.unregister(self._close_at_exit)
             self._connections.close()
             if self._agent is not None:
                 self._agent.close()
+            atexit.unregister(self._close_at_exit)
         if patience and (error := self._connections.failures.take_unread()):
             text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
             warnings.warn(f"nobody read this error: {text}", RuntimeWarning, stack_level())

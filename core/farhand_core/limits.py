@@ -6,6 +6,9 @@ MAX_RANK = 64
 MAX_OPERANDS = 65_536
 """Operands of one op, and results of one op."""
 
+MAX_ATTRIBUTE_BYTES = 4 << 20
+"""The attributes of one op, as a client sends them. With this, every batch fits in a message."""
+
 MAX_MESSAGE_BYTES = 64 << 20
 """One gRPC message, such as a batch of ops. Tensors are not bound by it: they go in chunks."""
 

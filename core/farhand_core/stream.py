@@ -86,9 +86,13 @@ class Outage:
         """Notes that the peer answered."""
         self._deadline = None
 
-    def is_final(self, how: Break, now: float) -> bool:
-        """Notes a break, and tells whether to give up."""
-        if self._deadline is None:
+    def is_final(self, how: Break, began: float, now: float) -> bool:
+        """Notes the break of a call that was made at `began`, and tells whether to give up."""
+        # A call that waits for a long op gets no answer, but it lasts only while pings do.
+        in_touch = max(0.0, now - began - (self._timeout / 2 if how is Break.SILENT else 0))
+        if self._deadline is not None and in_touch < self._timeout:
+            self._deadline += in_touch
+        else:
             # Silence takes half of the timeout to notice, and so does each attempt that meets it.
             # Stopping a little short keeps one more such attempt from starting.
             self._deadline = now + self._timeout * (0.45 if how is Break.SILENT else 0.95)

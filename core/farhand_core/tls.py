@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 import os
+import re
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
+from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
+
+_DIAGNOSIS_SECONDS = 1.0
+
+# What gRPC says of a handshake that this end gave up, and what to tell the user.
+_HANDSHAKE_FAILURES = {
+    "WRONG_VERSION_NUMBER": "it doesn't use TLS, and this process does",
+    "Hostname Verification|Peer name": (
+        "its certificate is for another name. Dial a name that it lists, or set server_name"
+    ),
+    "certificate has expired|not yet valid": "its certificate is out of date, or a clock is wrong",
+    "CERTIFICATE_VERIFY_FAILED|signature failure": (
+        "its certificate isn't signed by an authority that this process trusts. Check the CA"
+    ),
+    "create security handshaker": "this process's key doesn't match its certificate",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +76,48 @@ def server_credentials(tls: TLS) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials(
         [(key, cert)], _read(tls.ca) if tls.mutual else None, require_client_auth=tls.mutual
     )
+
+
+def diagnose(tls: TLS | None, address: Address, reason: str) -> str | None:
+    """Tells what is wrong with TLS, if anything, given gRPC's reason for a failed connection."""
+    for pattern, problem in _HANDSHAKE_FAILURES.items():
+        if re.search(pattern, reason):
+            return problem
+    if not _turns_away(tls, address):
+        return None
+    if tls is None:
+        return "it uses TLS, and this process doesn't. Pass tls=, or set FARHAND_TLS_CA"
+    if tls.cert is None:
+        return "it requires a client certificate. Give this process a certificate and its key"
+    return "it refused this process's certificate, which its own CA must have signed"
+
+
+def _turns_away(tls: TLS | None, address: Address) -> bool:
+    """Tells whether `address` speaks TLS, and refuses a caller with these settings.
+
+    Such a server just hangs up, and gRPC can't tell that from a cut. This shakes hands to find out.
+    It sends no token and no data, so it has no need to check who answers.
+    """
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    shook_hands = False
+    try:
+        if tls and tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password="")
+        with (
+            socket.create_connection(address, _DIAGNOSIS_SECONDS) as plain,
+            context.wrap_socket(plain) as secure,
+        ):
+            shook_hands = True
+            # Under TLS 1.3 the verdict comes later: HTTP/2's first frame, or the end.
+            return tls is None or not secure.recv(1)
+    except TimeoutError:
+        return False
+    except OSError:
+        return shook_hands
 
 
 def _read(path: str | os.PathLike[str] | None) -> bytes | None:

@@ -13,7 +13,7 @@ import grpc
 from farhand_core import chunks, transport
 from farhand_core.addresses import Address
 from farhand_core.dtypes import Array
-from farhand_core.errors import InternalError, WorkerLostError, to_proto
+from farhand_core.errors import AuthenticationError, InternalError, WorkerLostError, to_proto
 from farhand_core.stream import Outage
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -35,6 +35,12 @@ class Route:
         self.write: Any = self.channel.stream_unary(
             f"{_SERVICE}/Write", response_deserializer=pb.WriteResponse.FromString
         )
+        self.is_proven = False  # whether TLS is known not to stand in the way
+
+    def tls_mismatch(self, error: grpc.RpcError) -> AuthenticationError | None:
+        """Returns why no call can ever succeed, if TLS is why. Only the first failure can be so."""
+        is_first, self.is_proven = not self.is_proven, True
+        return self.dialer.tls_mismatch(error, self.address) if is_first else None
 
 
 class Transfer:
@@ -65,6 +71,7 @@ class Transfer:
 
     def _persist(self, attempt: Callable[[], pb.Failure | None]) -> pb.Failure | None:
         while self._aborted is None:
+            began = time.monotonic()
             try:
                 return attempt()
             except grpc.FutureCancelledError:
@@ -72,17 +79,19 @@ class Transfer:
             except grpc.RpcError as error:
                 # gRPC's error is the call itself, whose traceback would keep the array alive.
                 error.__traceback__ = None
-                if self._aborted is None and (failure := self._give_up(error)):
+                if self._aborted is None and (failure := self._give_up(error, began)):
                     return failure
                 time.sleep(transport.RETRY_PAUSE)
             finally:
                 self._watch(None)
         return self._aborted
 
-    def _give_up(self, error: grpc.RpcError) -> pb.Failure | None:
+    def _give_up(self, error: grpc.RpcError, began: float) -> pb.Failure | None:
         cause = transport.explain(error, self._route.address)
-        if transport.is_transient(error):
-            if not self._outage.is_final(transport.classify(error), time.monotonic()):
+        if mismatch := self._route.tls_mismatch(error):
+            cause = mismatch
+        elif transport.is_transient(error):
+            if not self._outage.is_final(transport.classify(error), began, time.monotonic()):
                 return None
             cause = WorkerLostError(f"{self._route.task} is lost: {cause}", task=self._route.task)
         return pb.Failure(error=to_proto(cause))
@@ -102,6 +111,7 @@ class Transfer:
             if isinstance(chunk, pb.Chunk):
                 return chunk.failure
             ticket.offset = chunks.write(target, ticket.offset, chunk)
+            self._route.is_proven = True
             self._outage.end()
         return self._unless_complete(ticket.offset)
 

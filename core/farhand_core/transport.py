@@ -11,10 +11,15 @@ import grpc
 
 from farhand_core import auth
 from farhand_core.addresses import Address
-from farhand_core.errors import FarhandError, InvalidArgumentError, UnavailableError
+from farhand_core.errors import (
+    AuthenticationError,
+    FarhandError,
+    InvalidArgumentError,
+    UnavailableError,
+)
 from farhand_core.limits import MAX_MESSAGE_BYTES
 from farhand_core.stream import Break
-from farhand_core.tls import TLS, channel_credentials, server_credentials
+from farhand_core.tls import TLS, channel_credentials, diagnose, server_credentials
 
 DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 
@@ -42,6 +47,13 @@ class Dialer:
 
     def metadata(self, address: Address) -> tuple[tuple[str, str], ...]:
         return auth.call_metadata(address, self.token)
+
+    def tls_mismatch(self, error: grpc.RpcError, address: Address) -> AuthenticationError | None:
+        """Returns the error for a first connection that failed over TLS, which no retry mends."""
+        if classify(error) is not Break.CUT or "failed to connect" not in (error.details() or ""):
+            return None
+        problem = diagnose(self.tls, address, _reason(error))
+        return AuthenticationError(f"TLS with {address} failed: {problem}") if problem else None
 
     def options(self) -> Options:
         options: Options = [
@@ -142,7 +154,8 @@ def is_transient(error: grpc.RpcError) -> bool:
 def _reason(error: grpc.RpcError) -> str:
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer in time"
-    return (error.details() or "the connection broke").rpartition("last error: ")[2]
+    reason = (error.details() or "the connection broke").rpartition("last error: ")[2]
+    return re.sub(r"^[A-Z_]+: (ipv[46]:\S+: )?", "", reason)
 
 
 def _ms(seconds: float) -> int:

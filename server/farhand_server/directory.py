@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from farhand_core.addresses import Address
-from farhand_core.errors import WorkerLostError
+from farhand_core.errors import DeadlineExceededError, WorkerLostError
 from farhand_core.names import TaskName
 from farhand_protos.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:
     from farhand_coordination.agent import Agent
+
+_REFRESH_SECONDS = 2.0
 
 
 class Directory:
@@ -26,7 +29,10 @@ class Directory:
         member = self.agent.members().get(task)
         if member is None or member.incarnation != copy.source.incarnation:
             # The client may have heard of the peer a moment before this worker did.
-            member = self.agent.task_states(timeout=self.agent.heartbeat_timeout).get(task)
+            # While the coordinator is down, the last address known is the one to try.
+            patience = _REFRESH_SECONDS if member else self.agent.heartbeat_timeout
+            with contextlib.suppress(DeadlineExceededError):
+                member = self.agent.task_states(timeout=patience).get(task)
         if member is None or member.address is None:
             raise WorkerLostError(f"{task} is not registered with the coordinator", task=str(task))
         return member.address

@@ -36,9 +36,12 @@ class Peers:
                 return failure
             self._current = session, transfer
         try:
-            return transfer.read()
+            failure = transfer.read()
         finally:
             self._current = None
+        if failure and not failure.origin:
+            self.hang_up(session)  # or the next copy would meet this channel's last error
+        return failure
 
     def lose(self, session: str, failure: pb.Failure) -> None:
         """Fails the receive in progress, and all later ones, that read from a peer's session."""

@@ -80,6 +80,8 @@ class WorkerService:
                 upload.received = max(upload.received, offset)
             return pb.WriteResponse(received=upload.received)
         except Exception as error:
+            # gRPC keeps the error of a broken call, whose traceback would keep the tensor alive.
+            error.__traceback__ = None
             return pb.WriteResponse(failure=Failed.because(error).failure)
 
     def _meet(self, transfer: pb.Transfer, context: grpc.ServicerContext) -> Any:

@@ -43,11 +43,14 @@ class Batches:
 
     def add_command(self, command: pb.Command, *, urgent: bool, nbytes: int, pin: object) -> None:
         with self._lock:
-            self._pins.append(pin)
-            self._commands.append(command)
+            index = len(self._commands)
+            # No calls from here on, since Ctrl-C lands after one. The worker acts on some commands
+            # as they arrive, so one that `code` never reaches would not be harmless.
+            self._pins += (pin,)
+            self._commands += (command,)
             self._nbytes += nbytes
             self._urgent |= urgent
-            self.code += (COMMAND, len(self._commands) - 1)
+            self.code += (COMMAND, index)
 
     @property
     def is_full(self) -> bool:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from queue import Empty
 
 from farhand._remote import probe
 from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import Failures
-from farhand._remote.link import Link
+from farhand._remote.link import Link, forked
 from farhand._remote.roster import Roster
 from farhand._scope import DeviceSource
 from farhand_coordination.members import Member
@@ -52,6 +53,8 @@ class Connections:
         self.closed = False
         self.owner = owner
         self._synchronous = synchronous
+        self._pid = os.getpid()
+        self._links: set[Link] = set()  # with those that are still opening, or still hanging up
         self._latest: dict[TaskName, Connection] = {}  # a lost one stays until it is replaced
         self._opening: dict[TaskName, threading.Lock] = {}
         self._resolved: dict[DeviceName, RemoteDevice] = {}
@@ -72,6 +75,8 @@ class Connections:
         return self.roster.find(name)
 
     def check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise forked(self._pid)
         if self.closed:
             raise FailedPreconditionError("the session is closed")
 
@@ -96,6 +101,9 @@ class Connections:
             heartbeat_timeout=self.dialer.heartbeat_timeout,
         )
         link = Link(route, attach, self.failures, synchronous=self._synchronous, on_end=self._ended)
+        self._links -= {old for old in self._links.copy() if old.is_finished}
+        self._links.add(link)
+        self.check_open()
         link.open(deadline)
         devices: list[RemoteDevice] = []
         for info in link.info.devices:
@@ -108,15 +116,13 @@ class Connections:
         self._latest[connection.member.task] = connection
         if previous and previous.link.info.incarnation != link.info.incarnation:
             previous.link.restarted()
-        if self.closed:
-            hang_up([connection], FailedPreconditionError("the session is closed"))
         if link.failure is not None:  # it ended before `_ended` could find it
             self._ended(link)
 
     def drop(self, task: TaskName, error: FarhandError) -> None:
         """Ends the connection to a task that is no longer in the session, or not as it was."""
         if connection := self._latest.get(task):
-            hang_up([connection], error)
+            hang_up([connection.link], error)
             del self._latest[task]
 
     def follow(self, members: Mapping[TaskName, Member]) -> None:
@@ -138,7 +144,7 @@ class Connections:
 
     def close(self) -> None:
         self.closed = True
-        hang_up(self._latest.copy().values(), FailedPreconditionError("the session is closed"))
+        hang_up(self._links.copy(), FailedPreconditionError("the session is closed"))
 
     def _reach(self, task: TaskName) -> Connection:
         """Opens a connection, with a second try if the coordinator has news of the task."""
@@ -177,8 +183,7 @@ class Connections:
                 connection.link.submit(news, urgent=True)
 
 
-def hang_up(connections: Iterable[Connection], error: FarhandError) -> None:
-    links = [connection.link for connection in connections]
+def hang_up(links: Collection[Link], error: FarhandError) -> None:
     for link in links:
         link.end(error)
     deadline = time.monotonic() + _GOODBYE_SECONDS

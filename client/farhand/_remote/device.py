@@ -16,7 +16,7 @@ from farhand._scope import DeviceSource
 from farhand_core import wire
 from farhand_core.dtypes import Array
 from farhand_core.errors import LimitExceededError
-from farhand_core.limits import MAX_OPERANDS
+from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.names import DeviceName
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -121,7 +121,12 @@ class RemoteDevice(Device):
                 device=self._number,
                 donate=donate,
             )
-            self._link.submit(pb.Command(define=define), nbytes=define.ByteSize())
+            if (nbytes := define.ByteSize()) > MAX_ATTRIBUTE_BYTES:
+                raise LimitExceededError(
+                    f"{op.name}: an op's attributes take at most {MAX_ATTRIBUTE_BYTES} bytes, "
+                    f"not {nbytes}. Pass large data as a tensor"
+                )
+            self._link.submit(pb.Command(define=define), nbytes=nbytes)
             self._templates[template_key] = template
         if len(self._calls) >= _MAX_SIGNATURES:
             self._calls.clear()  # which releases the templates, once no thread is using them
@@ -147,6 +152,9 @@ class RemoteDevice(Device):
             source, handle = handle, RemoteHandle(self._cpu, handle.spec)
             moves.copy(source.device._cpu._move_in(source), handle)
         return self._move_in(handle)
+
+    def _is_sound(self, copy: TensorHandle) -> bool:
+        return isinstance(copy, RemoteHandle) and copy.id > self._link.doubt
 
     def _move_in(self, handle: RemoteHandle) -> RemoteHandle:
         """Returns a value of this worker's on this device. Only the CPU's leave the worker."""

@@ -49,6 +49,8 @@ class Link:
     Attributes:
         mark: Whoever takes `batches.code` past this length must call `attend`.
         failure: Why the link is over, once it is.
+        is_finished: Whether its connection is closed as well.
+        doubt: A copy to this worker with a lower id may have failed, or been cancelled.
     """
 
     def __init__(
@@ -67,6 +69,8 @@ class Link:
         self.mark = 0
         self.info = pb.WorkerInfo()
         self.failure: pb.Failure | None = None
+        self.is_finished = False
+        self.doubt = 0
         self._attach = attach
         self._synchronous = synchronous
         self._on_end = on_end
@@ -104,6 +108,10 @@ class Link:
 
     def error(self) -> FarhandError:
         """Returns the error to raise, once the link is over."""
+        return self.failures.read(self.cause())
+
+    def cause(self) -> pb.Failure:
+        """Returns why the link is over, having looked whether a dead worker has come back."""
         assert self.failure is not None
         if self._may_restart:
             with contextlib.suppress(FarhandError):
@@ -112,7 +120,7 @@ class Link:
                     != self.info.incarnation
                 ):
                     self.restarted()
-        return self.failures.read(self.failure)
+        return self.failure
 
     def submit(
         self, command: pb.Command, *, urgent: bool = False, nbytes: int = 0, pin: object = None
@@ -153,6 +161,10 @@ class Link:
         id = new_id()
         return self.request(id, pb.Command(sync=pb.Sync(request=id)))
 
+    def cancel(self) -> None:
+        self.submit(pb.Command(cancel=pb.Cancel()), urgent=True)
+        self.doubt = new_id()
+
     def start_transfer(
         self, transfer: Transfer, direction: Callable[[Transfer], pb.Failure | None]
     ) -> Callable[[], pb.Failure | None]:
@@ -177,6 +189,11 @@ class Link:
             if self.failure is not None:
                 return
             self.failure = pb.Failure(error=to_proto(error), origin=new_id())
+        self._wind_up()
+
+    def _wind_up(self) -> None:
+        """The link's thread does this again as it exits, in case Ctrl-C cut it short in `end`."""
+        assert self.failure is not None
         self._discard(self.failure)
         self._on_end(self)
         for transfer in self._transfers.copy():
@@ -196,7 +213,7 @@ class Link:
 
     def join(self, deadline: float) -> None:
         """After `end`, gives the worker until `deadline` to take its leave, then hangs up."""
-        if self._attach.resume:
+        if self._attach.resume and self._thread.is_alive():
             self._thread.join(max(0.0, deadline - time.monotonic()))
         self.route.channel.close()
         if self._thread.is_alive():
@@ -204,10 +221,7 @@ class Link:
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
-            raise FailedPreconditionError(
-                f"this session belongs to process {self._pid}, and can't be used after a fork. "
-                "Start the child with the 'spawn' method, and connect there"
-            )
+            raise forked(self._pid)
 
     def _discard(self, failure: pb.Failure) -> None:
         self.mark = 0
@@ -264,15 +278,18 @@ class Link:
     def _run(self) -> None:
         try:
             while self.failure is None:
+                began = time.monotonic()
                 try:
                     self._converse()
                 except grpc.RpcError as error:
-                    self._consider(error)
+                    self._consider(error, began)
                     time.sleep(transport.RETRY_PAUSE)
         except Exception as error:
             self.end(translate(error))
         finally:
+            self._wind_up()
             self.route.channel.close()
+            self.is_finished = True
 
     def _converse(self) -> None:
         """Runs one connection until it breaks or the session is over."""
@@ -292,6 +309,8 @@ class Link:
         if self._inbox.accept(reply.number):
             for failure in reply.failures:
                 self.failures.report(failure)
+                if failure.op in ("asarray", "to_device"):
+                    self.doubt = new_id()
             self.batches.executed(reply.executed)
             for result in reply.results:
                 self._answer(result.request, result)
@@ -300,7 +319,7 @@ class Link:
         elif reply.HasField("attached"):
             self.info = reply.attached
             self._attach.incarnation = self.info.incarnation
-            self._attach.resume = True
+            self._attach.resume = self.route.is_proven = True
             self._outage.end()
         elif reply.HasField("ended"):
             error = from_proto(reply.ended)
@@ -309,17 +328,26 @@ class Link:
             self.end(error)
         self._notify()
 
-    def _consider(self, error: grpc.RpcError) -> None:
+    def _consider(self, error: grpc.RpcError, began: float) -> None:
         """Ends the link, unless another connection is worth a try."""
         cause = transport.explain(error, self.route.address)
-        if not transport.is_transient(error):
+        if mismatch := self.route.tls_mismatch(error):
+            self.end(mismatch)
+        elif not transport.is_transient(error):
             self.end(self._lost(f"is lost: {cause}") if self._attach.resume else cause)
-        elif self._outage.is_final(how := transport.classify(error), time.monotonic()):
+        elif self._outage.is_final(how := transport.classify(error), began, time.monotonic()):
             self._may_restart = how is Break.REFUSED and self._attach.resume
             self.end(self._lost(f"is lost: {cause}"))
 
     def _lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.route.task} {what_happened}", task=self.route.task)
+
+
+def forked(parent: int) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"this session belongs to process {parent}, and can't be used after a fork. "
+        "Start the child with the 'spawn' method, and connect there"
+    )
 
 
 def _stop_ops_after_fork() -> None:

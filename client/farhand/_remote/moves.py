@@ -61,7 +61,7 @@ def copy(source: RemoteHandle, target: RemoteHandle) -> None:
     sender, receiver = source.device._link, target.device._link
     export = _export(sender, source)
     if sender.failure is not None:
-        receiver.submit(pb.Command(fail=pb.Fail(id=target.id, failure=sender.failure)))
+        receiver.submit(pb.Command(fail=pb.Fail(id=target.id, failure=sender.cause())))
     else:
         receive = pb.Receive(
             id=target.id,
@@ -156,5 +156,5 @@ class _Bulk:
         finally:
             self._abandon()
         if failure is not None:
-            raise self._link.failures.read(self._link.failure or failure)
+            raise self._link.error() if self._link.failure else self._link.failures.read(failure)
         return self._array

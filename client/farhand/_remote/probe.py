@@ -72,4 +72,4 @@ def _describe(address: Address, dialer: transport.Dialer) -> pb.WorkerInfo:
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise DeadlineExceededError(f"{address} is too busy to answer") from None
-            raise transport.explain(error, address) from None
+            raise dialer.tls_mismatch(error, address) or transport.explain(error, address) from None

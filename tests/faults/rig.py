@@ -1,0 +1,187 @@
+"""Daemons that a test may kill, freeze and move, and the means to time what follows."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+import farhand as fh
+from farhand import _processes
+from tests.faults import plugin
+from tests.faults.relay import Relay
+from tests.support import wait_until
+
+ROOT = Path(__file__).parents[2]
+TOKEN = "faults"
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
+
+SHORT = 1.0
+"""The heartbeat timeout of the tests that have to wait one out."""
+
+GRACE = 2.0
+"""How long a loss may take to show, on top of the heartbeat timeout if it is a silent one."""
+
+
+def full_name(task):
+    return f"/job:worker/replica:0/task:{task}"
+
+
+def large(mebibytes=8):
+    """Returns an array that travels in chunks, and in which a misplaced one would show."""
+    return np.arange(mebibytes << 17, dtype=np.int64)
+
+
+class Process:
+    """A worker or a coordinator. Others dial `address`, which is its relay's if it has one."""
+
+    def __init__(self, module, settings, relay=None):
+        self.relay = relay
+        self.settings = {"listen": "127.0.0.1:0", "token": TOKEN, **settings}
+        if tls := self.settings.get("tls"):
+            self.settings["tls"] = dataclasses.asdict(tls)
+        self._module = module
+        self.launch()
+
+    @property
+    def address(self):
+        return self.relay.address if self.relay else self.settings["listen"]
+
+    def launch(self):
+        self.daemon = _processes.Daemon(self._module, self.settings, self._module, ENVIRONMENT)
+
+    def wait(self):
+        self.settings["listen"] = str(_processes.wait_until_ready([self.daemon])[self.daemon])
+        if self.relay:
+            self.relay.target = self.settings["listen"]
+        return self
+
+    def kill(self):
+        """Its relay stops listening too, as the process's own port does."""
+        self.daemon.kill()
+        if self.relay:
+            self.relay.close()
+
+    def restart(self, *, move=False):
+        self.daemon.kill()
+        if move:
+            self.settings["listen"] = "127.0.0.1:0"
+        self.launch()
+        self.wait()
+
+    def stop(self):
+        _processes.stop([self.daemon])
+
+    def freeze(self):
+        os.kill(self.daemon.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self.daemon.pid, signal.SIGCONT)
+
+
+class Rig(contextlib.ExitStack):
+    """Starts daemons and sessions, and ends them all when it is left."""
+
+    def __init__(self):
+        super().__init__()
+        self.workers = []
+        self.coordinator = None
+
+    def start(self, count, *, coordinator=False, relayed=False, **settings):
+        """Adds `count` workers, and returns them. `settings` are those of `WorkerConfig`."""
+        if coordinator:
+            shared = {key: settings[key] for key in ("heartbeat_timeout", "tls") if key in settings}
+            if coordinator is not True:
+                shared |= coordinator
+            self.coordinator = self._launch("farhand_coordination", shared).wait()
+        settings = {"plugins": [plugin.__name__], "threads": 1, **settings}
+        if self.coordinator:
+            settings["coordinator"] = self.coordinator.address
+        for _ in range(count):
+            relay = self.relay() if relayed else None
+            own = {"task": len(self.workers), "advertise": relay and relay.address}
+            self.workers.append(self._launch("farhand_server", own | settings, relay))
+        return [worker.wait() for worker in self.workers[len(self.workers) - count :]]
+
+    def relay(self, target=None):
+        return self.enter_context(contextlib.closing(Relay(target)))
+
+    @property
+    def spec(self):
+        return {"worker": [worker.address for worker in self.workers]}
+
+    @property
+    def target(self):
+        return self.coordinator.address if self.coordinator else self.spec
+
+    def connect(self, target=None, **options):
+        """Returns a session that is dropped, without waiting for its work, with the rig."""
+        session = fh.connect(target or self.target, **{"token": TOKEN, **options})
+        self.callback(session.__exit__, GeneratorExit)
+        return session
+
+    def script(self, source, **options):
+        """Starts a client in a process of its own. `connect()` there connects to this rig."""
+        prelude = f"""
+            import os, sys
+            import numpy as np
+            import farhand as fh
+            import tests.faults.plugin
+            W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
+            def connect(**options):
+                return fh.connect({self.target!r}, token={TOKEN!r}, **options)
+        """
+        process = subprocess.Popen(
+            [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(source)],
+            env=os.environ | ENVIRONMENT,
+            text=True,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options,
+        )
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+    def _launch(self, module, settings, relay=None):
+        process = Process(module, settings, relay)
+        self.callback(process.kill)
+        return process
+
+
+class Gate:
+    """`gate(x)` is an op that returns `x`, but not until the gate is opened."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+
+    def __call__(self, x):
+        return fh.apply_op("gate", x, folder=str(self.folder))
+
+    def wait_until_reached(self):
+        wait_until((self.folder / "reached").exists)
+
+    def open(self):
+        (self.folder / "open").touch()
+
+
+def meanwhile(function, *arguments):
+    """Returns the future of a call that runs on a thread of its own."""
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return future
+
+
+@contextlib.contextmanager
+def within(seconds):
+    start = time.monotonic()
+    yield
+    took = time.monotonic() - start
+    assert took < seconds, f"it took {took:.2f} s"
