@@ -60,13 +60,13 @@ def host_agents(address: str, token: str, indices: range, orders: Connection) ->
 
     def arrive(agent: Agent, start: float) -> float:
         time.sleep(max(0.0, start - time.monotonic()))
-        agent.barrier("all", timeout=60)
+        agent.barrier("all", timeout=30)
         return time.monotonic()
 
     orders.send("loaded")
     orders.recv()
     for agent in agents:
-        agent.start(timeout=120)
+        agent.start(timeout=30)
     with ThreadPoolExecutor(len(agents)) as pool:
         while (start := orders.recv()) is not None:
             orders.send(max(pool.map(arrive, agents, [start] * len(agents))))
@@ -75,11 +75,17 @@ def host_agents(address: str, token: str, indices: range, orders: Connection) ->
 
 @contextlib.contextmanager
 def coordinator(token: str) -> Iterator[tuple[str, psutil.Process]]:
+    # Linux shares the CPU out by session. In this one, the coordinator's few threads would queue
+    # behind thousands of agents' threads, as they never do on a machine of their own.
     command = [sys.executable, "-m", "farhand_coordination"]
     with (
         tempfile.TemporaryDirectory() as state_dir,
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
         ) as child,
     ):
         assert child.stdin is not None and child.stdout is not None
@@ -135,7 +141,7 @@ def measure(count: int, hold_seconds: float, barriers: int) -> Result:
         began = time.monotonic()
         for pipe in pipes:
             pipe.send("join")
-        observer.wait_for_all_tasks({"agent": count})
+        observer.wait_for_all_tasks({"agent": count}, timeout=120)
         join_seconds = time.monotonic() - began
 
         idle_cpu = process.cpu_percent(interval=hold_seconds)

@@ -45,6 +45,7 @@ _log = logging.getLogger("farhand.agent")
 _GOODBYE_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
+_PAUSE_PER_MEMBER = 0.002  # A large cluster spreads its return over more time.
 # A signal that lands on another thread doesn't wake the main one, so its waits come in slices.
 _SLICE_SECONDS = 0.1
 
@@ -192,10 +193,12 @@ class Link:
             while self._ended is None:
                 for address in self._addresses:
                     if self._ended is None and self._visit(address):
-                        pause = _FIRST_PAUSE_SECONDS
+                        pause = max(_FIRST_PAUSE_SECONDS, _PAUSE_PER_MEMBER * len(self.view))
+                pause = min(pause, self.heartbeat_timeout / 4)
                 # The jitter keeps a whole cluster from knocking at the same moment.
                 take(self._wake, time.monotonic() + pause * random.uniform(0.5, 1))
-                pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS, self.heartbeat_timeout / 8)
+                longest = max(_LONGEST_PAUSE_SECONDS, _PAUSE_PER_MEMBER * len(self.view))
+                pause = min(pause * 1.5, longest)
         except Exception as error:
             self._end(errors.translate(error))
 
@@ -282,11 +285,14 @@ class Link:
     def _failed(self, address: Address, error: grpc.RpcError) -> None:
         problem = transport.explain(error, address)
         self._note(address, str(problem))
-        # Waiting won't mend a wrong token or port. Once attached, though, the agent outlasts a
-        # coordinator that was restarted with the wrong flags.
-        mistakes = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED)
-        if error.code() in mistakes and not self._ever_attached:
+        # Waiting won't mend a wrong token, port or certificate. Once attached, though, the agent
+        # outlasts a coordinator that was restarted with the wrong flags.
+        if self._ever_attached:
+            return
+        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
             self._end(problem)
+        elif mismatch := self._dialer.tls_mismatch(error, address):
+            self._end(mismatch)
 
     def _note(self, address: Address, problem: str) -> None:
         if self._ended is None and self._problems[address] != problem:

@@ -95,6 +95,9 @@ class MemberView:
         self._decoded: dict[str, tuple[pb.Member, Member]] = {}
         self._unconfirmed: set[str] = set()
 
+    def __len__(self) -> int:
+        return len(self._records)
+
     def apply(self, update: pb.MemberUpdate) -> None:
         changed = {member.task: member for member in update.members}
         if update.complete:

@@ -128,8 +128,6 @@ def test_tls_lets_in_only_those_that_it_should(harness, tmp_path, mutual):
     refused = [None, TLS(ca=theirs.ca)]
     if mutual:
         refused += [TLS(ca=ours.ca), TLS(ca=ours.ca, cert=theirs.cert, key=theirs.key)]
-    for attempt in [
-        harness.background(harness.agent, coordinator, tls=t, timeout=0.5) for t in refused
-    ]:
-        with pytest.raises(errors.UnavailableError, match=coordinator.address):
-            attempt.result()
+    for tls in refused:
+        with pytest.raises(errors.AuthenticationError, match=coordinator.address):
+            harness.agent(coordinator, tls=tls)

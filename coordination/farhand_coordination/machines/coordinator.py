@@ -28,8 +28,8 @@ from farhand_protos.v1 import coordination_pb2 as pb
 Refusal = pb.CoordinatorMessage.Refusal
 
 # Telling n agents of each of n changes would take n squared messages. The pause between
-# broadcasts grows with the audience instead, which caps them at 2,000 messages a second.
-_BROADCAST_PAUSE_PER_AGENT = 0.0005
+# broadcasts grows with the audience instead, which caps them at 1,000 messages a second.
+_BROADCAST_PAUSE_PER_AGENT = 0.001
 
 
 @dataclass
