@@ -9,7 +9,7 @@ from typing import Any
 import farhand
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
-from farhand._frozen import Frozen
+from farhand._read_only import ReadOnlyTensor
 from farhand._tensor import Tensor, as_operand, as_tensor
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import elementwise
@@ -18,7 +18,7 @@ from farhand_core.ops.rows import SPREAD_ROWS, rows_spec
 from farhand_core.specs import TensorSpec
 
 
-class SparseGradient(Frozen):
+class SparseGradient(ReadOnlyTensor):
     """A tensor that is zero but for some rows. An embedding gives its variable one of these.
 
     Optimisers, `assign_add` and `assign_sub` touch only those rows. Negating it, scaling it by a
@@ -46,12 +46,12 @@ class SparseGradient(Frozen):
     @property
     def indices(self) -> Tensor:
         """The numbers of the rows that aren't zero."""
-        return Frozen(self._source.indices)
+        return ReadOnlyTensor(self._source.indices)
 
     @property
     def values(self) -> Tensor:
         """The row for each of `indices`."""
-        return Frozen(self._source.values)
+        return ReadOnlyTensor(self._source.values)
 
     def __neg__(self) -> Tensor:
         return self._scaled(elementwise.NEGATIVE)

@@ -8,8 +8,8 @@ import farhand
 from farhand._autodiff.recorder import recorders
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
-from farhand._frozen import frozen_view
 from farhand._indexing import parse
+from farhand._read_only import read_only_view
 from farhand._scope import DeviceLike, current_scope
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor, as_operand
@@ -75,6 +75,10 @@ class Variable(Tensor):
         """Returns the value as it is now, on the variable's device. Nothing is copied."""
         return Tensor(self.handle)
 
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
+        """Returns a snapshot on `device`. The variable stays where it is."""
+        return self.read().to_device(device, stream=stream)
+
     def assign(self, value: Any) -> Self:
         """Sets the value. `value` must broadcast to the variable's shape."""
         return self._change(ops.ASSIGN, [self._operand(value)])
@@ -121,6 +125,10 @@ class Variable(Tensor):
         else:
             self._scatter(pattern, operands, value, accumulate=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle outlives the session, so it holds the value and names no device.
+        return Variable, (self.numpy(),)
+
     def __copy__(self) -> Variable:
         return Variable(self, device=self.device)
 
@@ -128,7 +136,7 @@ class Variable(Tensor):
         return self.__copy__()
 
     def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
-        return frozen_view(self, op, positions, attrs)
+        return read_only_view(self, op, positions, attrs)
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Self:
         if op is elementwise.ADD:

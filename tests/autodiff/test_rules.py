@@ -96,7 +96,7 @@ def test_the_backward_pass_never_waits_on_a_worker(name, session, monkeypatch):
 
 @pytest.mark.parametrize("read", [lambda x: x, lambda x: fh.nn.embedding(x, [2, 0, 2])])
 def test_variable_reads(read, device):
-    """Each derivative through a variable equals the one through a tensor, which is checked above."""
+    """Each derivative through a variable equals that through a tensor, checked above."""
     rng = np.random.default_rng(0)
     value, direction = rng.standard_normal((2, 4, 3))
 

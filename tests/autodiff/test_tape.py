@@ -72,9 +72,8 @@ def test_a_persistent_tape_records_its_own_backward_pass():
 
 def test_nested_tapes(device):
     x = fh.Variable(2.0)
-    with fh.GradientTape() as outer:
-        with fh.GradientTape() as inner:
-            slope = inner.gradient(x**3, x)
+    with fh.GradientTape() as outer, fh.GradientTape() as inner:
+        slope = inner.gradient(x**3, x)
     assert (slope, outer.gradient(slope, x)) == (12, 12)
 
 

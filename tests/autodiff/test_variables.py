@@ -1,5 +1,6 @@
 import copy
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -36,16 +37,15 @@ def test_operators_and_indexing_update_it_as_they_would_an_array(device):
         x[1, 1:] -= 3
         x[[0, 1], [2, 0]] = [7, 8]
         x[x > 21] = 0
-    assert isinstance(x := v, fh.Variable)
-    assert_array_equal(x, array)
+    assert_array_equal(v, array)
 
 
 def test_reads_are_snapshots(device):
     first = fh.zeros((2, 2))
     v = fh.Variable(first)
-    snapshot, row, turned = v.read(), v[0], v.T
+    snapshots = first, v.read(), v[0], v.T, v.to_device(device)
     v.assign_add(1)
-    for earlier in (first, snapshot, row, turned):
+    for earlier in snapshots:
         assert not fh.any(earlier)
     written = v.read()
     written += 5
@@ -84,6 +84,8 @@ def test_it_hashes_by_identity_and_copies_apart():
     twin = copy.deepcopy(v).assign(0)
     assert {v: "v", twin: "twin"}[v] == "v"
     assert_array_equal(v, [1, 2])
+    assert_array_equal(pickle.loads(pickle.dumps(v)).assign_add(1), [2, 3])
+    assert "Variable" in repr(v)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ Flat: TypeAlias = Callable[..., list[Tensor]]
 """A function from float or complex tensors to a list of them."""
 
 # The step and tolerance that suit the least precise result.
-_SETTINGS: dict[DType, tuple[float, float]] = {
+_SETTINGS = {
     "float64": (1e-6, 1e-5),
     "complex128": (1e-6, 1e-5),
     "float32": (2e-3, 1e-2),

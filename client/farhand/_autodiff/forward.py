@@ -22,6 +22,7 @@ from farhand._autodiff.tape import GradientTape, Unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
+from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -102,7 +103,9 @@ class ForwardAccumulator(Recorder):
         ]
         if not self._recording or not any(tangents):
             return self._pass_on(op, operands, attrs, device, donate)
-        result = self._pass_on(op, operands, attrs, device, donate and op.linear and not op.jvp)
+        # Only a linear op's tangent can do without the value of the first operand.
+        donate = donate and op.linear and op.jvp is None and rules[0] is not None
+        result = self._pass_on(op, operands, attrs, device, donate)
         results = result if type(result) is tuple else (result,)
         if not any(part.dtype in DIFFERENTIABLE for part in results):
             return result
@@ -110,7 +113,7 @@ class ForwardAccumulator(Recorder):
         has_rule = op.jvp or (op.linear and op.vjp)
         if not has_rule and any(t and r is MISSING for t, r in zip(tangents, rules, strict=False)):
             obstacle = op.name
-        with running_on(results[0].device, self.below):
+        with running_on(results[0].device, self.below), deferred_errors():
             pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
             self._keep(op.name, results, pushed or [obstacle] * len(results))
         return result
@@ -126,7 +129,7 @@ class ForwardAccumulator(Recorder):
         if not any(tangents) or not results:
             return
         obstacle = _obstacle(tangents)
-        with running_on(results[0].device, self.below):
+        with running_on(results[0].device, self.below), deferred_errors():
             pushed = _transposed(name, backward, results, tangents) if obstacle is None else None
             self._keep(name, results, pushed or [obstacle] * len(results))
 
@@ -191,7 +194,7 @@ def _transposed(
 ) -> list[Tensor | None]:
     """Derives tangents from a reverse rule, which is linear: its own reverse is forward mode."""
     positions = [position for position, tangent in enumerate(tangents) if tangent is not None]
-    stand_ins = [farhand.ones(result.shape, dtype=result.dtype) for result in results]
+    stand_ins = [farhand.ones(y.shape, dtype=y.dtype, device=y.device) for y in results]
     targets, seeds = [], []
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([x for x in stand_ins if x.dtype in DIFFERENTIABLE])

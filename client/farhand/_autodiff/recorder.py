@@ -92,7 +92,7 @@ def recorders() -> Iterator[Recorder]:
 
 
 def running_on(
-    device: Device | None, interpreter: Interpreter | None
+    device: Device, interpreter: Interpreter | None
 ) -> contextlib.AbstractContextManager[None]:
     """Replaces the whole scope, for the ops of derivative rules."""
-    return entered(Scope(device and device._name, device, interpreter))
+    return entered(Scope(device._name, device, interpreter))

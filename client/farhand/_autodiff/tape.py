@@ -18,6 +18,7 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
 from farhand._scope import Interpreter, current_scope
 from farhand._sparse import SparseGradient
+from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand._variable import Variable
@@ -172,7 +173,8 @@ class GradientTape(Recorder):
         if release:
             self._release()
         interpreter = self._backward_interpreter()
-        found = walk.run(interpreter)
+        with deferred_errors():
+            found = walk.run(interpreter)
         return [_own(found.get(node), interpreter) if node else None for node in nodes]
 
     def _plan(

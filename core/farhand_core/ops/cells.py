@@ -106,7 +106,7 @@ class Cell:
         """Returns zeroed state to keep beside this cell. A shared cell shares that too."""
         self.read()
         slot = self._slots.get(name)
-        if slot is None:
+        if slot is None or slot._array is None:
             if len(self._slots) >= _MAX_SLOTS:
                 raise LimitExceededError(f"a variable has at most {_MAX_SLOTS} pieces of state")
             with self.ledger.reserved(self.read().size * dtype.itemsize if shape else 0):

@@ -26,7 +26,8 @@ def row_numbers(xp: Namespace, indices: Any, count: int) -> Array:
         for extreme in (int(numbers.min()), int(numbers.max())):
             if not -count <= extreme < count:
                 raise OutOfRangeError(f"row {extreme} is out of bounds for {count} rows")
-    return numbers.astype("int64") % max(count, 1)
+    numbers = numbers.astype("int64") % max(count, 1)
+    return numbers
 
 
 def take_rows(xp: Namespace, table: Array, indices: Any) -> Array:

@@ -16,6 +16,7 @@ Padding: TypeAlias = tuple[Pair, Pair]
 """The (top, bottom) and (left, right) margins."""
 
 Shape: TypeAlias = tuple[int, ...]
+Key: TypeAlias = tuple[Any, ...]
 
 
 class Window(NamedTuple):
@@ -30,8 +31,9 @@ class Window(NamedTuple):
             raise InvalidArgumentError(
                 f"images have the shape (batch, height, width, channels), not {shape}"
             )
-        for name, pair in zip(self._fields, self, strict=True):
-            if name != "padding" and min(map(operator.index, pair)) < 1:
+        steps = {"size": self.size, "stride": self.stride, "dilation": self.dilation}
+        for name, pair in steps.items():
+            if min(map(operator.index, pair)) < 1:
                 raise InvalidArgumentError(f"the window's {name} must be positive, not {pair}")
         if min(map(operator.index, itertools.chain(*self.padding))) < 0:
             raise InvalidArgumentError(f"padding can't be negative, but is {self.padding}")
@@ -46,7 +48,7 @@ class Window(NamedTuple):
             counts.append(room // stride + 1)
         return counts[0], counts[1]
 
-    def taps(self, shape: Shape) -> Iterator[tuple[int, tuple[slice, ...], tuple[slice, ...]]]:
+    def taps(self, shape: Shape) -> Iterator[tuple[int, Key, Key]]:
         """Yields each place in the window, in row-major order, with two keys of equal shape.
 
         The first key picks the windows in which that place is inside the image, and the second

@@ -11,7 +11,7 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.registry import OpDef
 
 
-class Frozen(Tensor):
+class ReadOnlyTensor(Tensor):
     """A part of a variable's value, or a sparse gradient.
 
     In-place operators give a new tensor, as they do for a Python number.
@@ -26,18 +26,20 @@ class Frozen(Tensor):
         _refuse_write()
 
     def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
-        return frozen_view(self, op, positions, attrs)
+        return read_only_view(self, op, positions, attrs)
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         result = dispatch(op, [self.handle, *map(as_operand, others)], attrs)
         return Tensor(fitted(op, result, self._spec))
 
 
-def frozen_view(tensor: Tensor, op: OpDef, positions: tuple[int, ...], attrs: Any) -> Frozen:
+def read_only_view(
+    tensor: Tensor, op: OpDef, positions: tuple[int, ...], attrs: Any
+) -> ReadOnlyTensor:
     whole = tensor.handle
     part = dispatch(op, [whole, *positions], attrs)
     part._is_snapshot = whole._is_snapshot
-    return Frozen(part)
+    return ReadOnlyTensor(part)
 
 
 def _refuse_write() -> NoReturn:
