@@ -51,6 +51,7 @@ def test_an_empty_signal_is_padded_with_zeros(device):
 def test_frequencies_match_numpy(device, name):
     for n in (1, 2, 7, 8):
         compare(name, n, d=0.1)
+    assert_same(getattr(fh.fft, name)(np.uint8(200)), getattr(np.fft, name)(200))
     frequencies = getattr(fh.fft, name)(4, dtype=fh.float32)
     assert (frequencies.dtype, frequencies.device) == (fh.float32, device)
 

@@ -50,7 +50,7 @@ def test_large_updates_in_place_match_numpy(device):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_large_reductions_match_numpy(device, shape):
+def test_large_reductions_match_numpy(shape):
     x = 1 + normal(shape).astype(np.float64) / 1000
     tensor = fh.asarray(x)
     for axis in {None, 0, -1, tuple(range(1, x.ndim))}:
@@ -61,6 +61,13 @@ def test_large_reductions_match_numpy(device, shape):
     for order in (0, 1, 2, np.inf):
         norm = fh.linalg.vector_norm(tensor, ord=order)
         assert_same(norm, np.linalg.vector_norm(x, ord=order), rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [fh.bool, fh.int8, fh.bfloat16, fh.complex64])
+def test_large_reductions_keep_their_dtype_rules(device, dtype):
+    ones = fh.ones((1024, 1024), dtype=dtype)
+    for reduce, expected in [(fh.sum, 1 << 20), (fh.mean, 1), (fh.var, 0), (fh.max, 1)]:
+        assert_same(reduce(ones), np.array(expected, reduce(ones[:1]).dtype))
 
 
 def test_results_do_not_depend_on_the_thread_count():

@@ -141,6 +141,7 @@ def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: Any = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Returns the frequency of each result of `fft`, for `n` samples that lie `d` apart."""
+    n = to_int(n, "n")
     step = _frequency_step("fftfreq", n, d, dtype)
     cycles = farhand.arange(n // 2, n // 2 + n, device=device) % n - n // 2
     return farhand.astype(cycles * step, float64 if dtype is None else dtype, copy=False)
@@ -150,6 +151,7 @@ def rfftfreq(
     n: int, /, d: float = 1.0, *, dtype: Any = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Returns the frequency of each result of `rfft`, for `n` samples that lie `d` apart."""
+    n = to_int(n, "n")
     step = _frequency_step("rfftfreq", n, d, dtype)
     cycles = farhand.arange(n // 2 + 1, device=device)
     return farhand.astype(cycles * step, float64 if dtype is None else dtype, copy=False)
@@ -187,11 +189,11 @@ def _along_several(op: OpDef, x: TensorLike, s: Sizes, axes: AxesLike, norm: Nor
 
 
 def _frequency_step(function: str, n: int, d: float, dtype: Any) -> float:
-    if to_int(n, "n") < 1 or to_float(d, "d") == 0:
+    if n < 1 or to_float(d, "d") == 0:
         raise InvalidArgumentError(f"{function}: needs n > 0 and d != 0, but got n={n} and d={d}")
     if dtype is not None and is_integral(as_dtype(dtype)):
         raise InvalidTypeError(f"{function}: frequencies are floats, not {as_dtype(dtype)}")
-    return float(1 / (n * float(d)))
+    return 1 / (n * float(d))
 
 
 def _rolled_halfway(x: Tensor, axes: AxesLike, direction: int) -> Tensor:

@@ -72,7 +72,7 @@ def elementwise(
             return choose(xp, *operands)
         if threads.is_large(xp, operands[0]):
             return lambda *values: threads.map_blocks(run, values, values[0])
-        return lambda *values: run(*values, values[0])
+        return lambda *values: run(*values, out=values[0])
 
     def jvp(xp: Namespace, tangents: Sequence[Any], out: Any, *operands: Any) -> Any:
         return total(

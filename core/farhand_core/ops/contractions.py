@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand_core.errors import InvalidArgumentError, LimitExceededError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExceededError
 from farhand_core.ops.calculus import conj, reshaped
 from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.products import in_dtype, multilinear
-from farhand_core.ops.promotion import axes_of, listed, require_count
+from farhand_core.ops.promotion import axes_of, differ, listed, require_count
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
@@ -86,9 +86,11 @@ def _sizes(subscripts: str, inputs: list[str], shapes: Sequence[tuple[int, ...]]
     sizes: dict[str, int] = {}
     for term, shape in zip(inputs, shapes, strict=True):
         for letter, size in zip(term, shape, strict=True):
-            if sizes.get(letter, 1) == 1:
+            if letter not in sizes or (sizes[letter] in (1, None) and size != 1):
                 sizes[letter] = size
-            if size not in (1, sizes[letter]) or size != shape[term.index(letter)]:
+            if (size != 1 and differ(size, sizes[letter])) or differ(
+                size, shape[term.index(letter)]
+            ):
                 axes = f"the axes {letter!r}" if letter in subscripts else "the axes under '...'"
                 raise InvalidArgumentError(f"{axes} of {subscripts!r} differ in {listed(shapes)}")
     return sizes
@@ -99,14 +101,16 @@ def _unshared(
 ) -> str:
     """Gives each axis that broadcasts a letter of its own. A sum over one element is harmless."""
     letters = [
-        letter if size == sizes[letter] else next(spare)
+        next(spare) if size == 1 != sizes[letter] else letter
         for letter, size in zip(term, shape, strict=True)
     ]
-    sizes.update(zip(letters, shape, strict=True))
+    sizes.update(dict.fromkeys(set(letters) - set(term), 1))
     return "".join(letters)
 
 
 def _equation(subscripts: str, operands: Sequence[Any]) -> Equation:
+    if not isinstance(subscripts, str):
+        raise InvalidTypeError(f"subscripts are a string, not {subscripts!r}")
     return _parse(subscripts, tuple(getattr(x, "shape", ()) for x in operands))
 
 
@@ -128,7 +132,7 @@ def _einsum(xp: Namespace, *operands: TensorSpec, subscripts: str) -> Callable[.
         # With one operand and nothing to sum, that was a view.
         return result.copy() if len(inputs) == 1 and set(inputs[0]) == set(output) else result
 
-    return in_dtype(xp, product, common_dtype(*operands), operands)
+    return in_dtype(xp, product, operands)
 
 
 def _gradient(xp: Namespace, g: Any, position: int, operands: Sequence[Any], eq: Equation) -> Any:
@@ -180,7 +184,8 @@ def _tensordot_infer(
     a: TensorSpec, b: TensorSpec, *, left: tuple[int, ...], right: tuple[int, ...]
 ) -> TensorSpec:
     in_a, in_b = axes_of(a.shape, tuple(left)), axes_of(b.shape, tuple(right))
-    if [a.shape[axis] for axis in in_a] != [b.shape[axis] for axis in in_b]:
+    pairs = [(a.shape[i], b.shape[j]) for i, j in zip(in_a, in_b, strict=False)]
+    if len(in_a) != len(in_b) or any(differ(*pair) for pair in pairs):
         raise InvalidArgumentError(f"the axes {left} of {a.shape} and {right} of {b.shape} differ")
     rest_of_a = [size for axis, size in enumerate(a.shape) if axis not in in_a]
     rest_of_b = [size for axis, size in enumerate(b.shape) if axis not in in_b]
@@ -190,7 +195,7 @@ def _tensordot_infer(
 def _tensordot(
     xp: Namespace, a: TensorSpec, b: TensorSpec, *, left: tuple[int, ...], right: tuple[int, ...]
 ) -> Callable[..., Any]:
-    return in_dtype(xp, lambda a, b: xp.tensordot(a, b, (left, right)), common_dtype(a, b), (a, b))
+    return in_dtype(xp, lambda a, b: xp.tensordot(a, b, (left, right)), (a, b))
 
 
 def _tensordot_vjp(position: int, count: int) -> Pullback:

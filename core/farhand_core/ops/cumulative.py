@@ -10,7 +10,7 @@ from farhand_core.dtypes import DType, as_dtype, int64, uint64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, filled, sliced
 from farhand_core.ops.operands import axis_index
-from farhand_core.ops.promotion import accumulator, require_tensors
+from farhand_core.ops.promotion import accumulator, grown, require_tensors
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
@@ -29,7 +29,7 @@ def _cumulative_infer(
     x: TensorSpec, *, axis: int, dtype: DType | None = None, include_initial: bool = False
 ) -> TensorSpec:
     shape = list(x.shape)
-    shape[axis_index(axis, x.ndim)] += bool(include_initial)
+    shape[axis] = grown(shape[axis_index(axis, x.ndim)], bool(include_initial))
     return TensorSpec(shape, total_dtype(x, dtype))
 
 
@@ -146,7 +146,7 @@ def _diff_infer(x: TensorSpec, *, axis: int, n: int) -> TensorSpec:
     if n < 0:
         raise InvalidArgumentError(f"n counts differences, so it can't be {n}")
     shape = list(x.shape)
-    shape[axis] = max(shape[axis_index(axis, x.ndim)] - n, 0)
+    shape[axis] = grown(shape[axis_index(axis, x.ndim)], -n)
     return TensorSpec(shape, x.dtype)
 
 

@@ -19,7 +19,7 @@ from farhand_core.ops.matrices import (
     require_square,
     same_square,
 )
-from farhand_core.ops.promotion import complex_of, real_of
+from farhand_core.ops.promotion import complex_of, real_of, smaller
 from farhand_core.ops.registry import RESULT, Namespace, Pullback
 from farhand_core.specs import TensorSpec
 
@@ -96,7 +96,7 @@ def _qr_infer(a: TensorSpec, *, mode: str) -> tuple[TensorSpec, TensorSpec]:
     if mode not in ("reduced", "complete"):
         raise InvalidArgumentError(f"mode is 'reduced' or 'complete', not {mode!r}")
     *stack, rows, columns = a.shape
-    inner = rows if mode == "complete" else min(rows, columns)
+    inner = rows if mode == "complete" else smaller(rows, columns)
     return TensorSpec((*stack, rows, inner), dtype), TensorSpec((*stack, inner, columns), dtype)
 
 
@@ -206,7 +206,7 @@ EIGVALS = lapack(
 def _svd_infer(a: TensorSpec, *, full_matrices: bool) -> tuple[TensorSpec, ...]:
     dtype = require_matrices(a)
     *stack, rows, columns = a.shape
-    rank = min(rows, columns)
+    rank = smaller(rows, columns)
     return (
         TensorSpec((*stack, rows, rows if full_matrices else rank), dtype),
         TensorSpec((*stack, rank), real_of(dtype)),

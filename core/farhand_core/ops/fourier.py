@@ -29,17 +29,17 @@ _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 """The scaling under which the inverse transform is the adjoint of the forward one."""
 
 
-def _lengths(kind: Kind, shape: tuple[int, ...], axes: tuple[int, ...], sizes: Sizes) -> list[int]:
+def _lengths(kind: Kind, shape: tuple[Any, ...], axes: tuple[int, ...], sizes: Sizes) -> list[Any]:
     """Returns the signal's length along each of `axes`."""
     if len(sizes) != len(axes):
         raise InvalidArgumentError(f"the sizes {sizes} don't match the axes {axes}")
     defaults = [shape[axis] for axis in axes_of(shape, tuple(axes))]
     if kind != "complex" and not axes:
         raise InvalidArgumentError(f"needs an axis to transform, but has none of the shape {shape}")
-    if kind == "to real":
+    if kind == "to real" and defaults[-1] is not None:
         defaults[-1] = 2 * (defaults[-1] - 1)
     lengths = [own if size is None else size for own, size in zip(defaults, sizes, strict=True)]
-    if min(lengths, default=1) < 1:
+    if any(length is not None and length < 1 for length in lengths):
         raise InvalidArgumentError(
             f"a signal has at least one point along each axis, not {tuple(lengths)}"
         )
@@ -68,16 +68,20 @@ def _mirrored_twice(xp: Namespace, half: Any, axis: int, length: int) -> Any:
 
 def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
     """Registers NumPy's transform `name` as an op. The op `adjoint` runs it backward."""
+    several = name.endswith("n")
 
     def infer(x: TensorSpec, *, axes: tuple[int, ...], sizes: Sizes, norm: str) -> TensorSpec:
         if norm not in _OPPOSITE:
             raise InvalidArgumentError(f"norm is 'backward', 'ortho' or 'forward', not {norm!r}")
+        if len(axes) != 1 and not several:
+            raise InvalidArgumentError(f"transforms one axis, not the axes {axes}")
         shape = list(x.shape)
         for axis, length in zip(axes, _lengths(kind, x.shape, axes, sizes), strict=True):
             shape[axis] = length
         if kind == "from real":
             require_real(x)
-            shape[axes[-1]] = shape[axes[-1]] // 2 + 1
+            length = shape[axes[-1]]
+            shape[axes[-1]] = None if length is None else length // 2 + 1
         dtype = complex_of(x.dtype)
         return TensorSpec(shape, real_of(dtype) if kind == "to real" else dtype)
 
@@ -89,7 +93,7 @@ def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
         x = xp.asarray(x, accumulator(inexact(x.dtype)))
         lengths = _lengths(kind, x.shape, axes, sizes)
         transform: Callable[..., Any] = getattr(xp.fft, name)
-        if name.endswith("n"):
+        if several:
             return xp.asarray(transform(x, lengths, axes, norm), result.dtype)
         return xp.asarray(transform(x, *lengths, *axes, norm), result.dtype)
 

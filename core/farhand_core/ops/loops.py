@@ -83,7 +83,7 @@ def pow(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
     dtype = common_dtype(x, y)
 
     def power(x: Any, y: Any, out: Any = None) -> Any:
-        if dtype.kind == "f" and xp.any(y == 0.5):
+        if dtype.kind == "f" and xp.asarray(y == 0.5).any():
             x = xp.asarray(x, dtype)
             x = xp.where((y == 0.5) & ((x == 0) | xp.isinf(x)), xp.abs(x), x)
         return xp.power(x, y, out=out)

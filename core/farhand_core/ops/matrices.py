@@ -14,7 +14,15 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, LinAlgError
 from farhand_core.ops.calculus import adjoint, conj, is_complex, total
 from farhand_core.ops.operands import broadcast, common_dtype
-from farhand_core.ops.promotion import accumulator, inexact, real_of, require_real
+from farhand_core.ops.promotion import (
+    accumulator,
+    differ,
+    grown,
+    inexact,
+    real_of,
+    require_real,
+    smaller,
+)
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
@@ -28,7 +36,7 @@ def require_matrices(a: TensorSpec) -> DType:
 
 def require_square(a: TensorSpec) -> DType:
     dtype = require_matrices(a)
-    if a.shape[-2] != a.shape[-1]:
+    if differ(*a.shape[-2:]):
         raise LinAlgError(f"needs square matrices, but got the shape {a.shape}")
     return dtype
 
@@ -74,7 +82,7 @@ def same_square(a: TensorSpec, **attrs: Any) -> TensorSpec:
 
 def _solve_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     require_square(a)
-    if b.ndim == 0 or b.shape[-2 if b.ndim > 1 else 0] != a.shape[-1]:
+    if b.ndim == 0 or differ(b.shape[-2 if b.ndim > 1 else 0], a.shape[-1]):
         raise InvalidArgumentError(
             f"the right side of {a.shape} is a vector of size {a.shape[-1]} or matrices with that "
             f"many rows, not {b.shape}"
@@ -131,7 +139,8 @@ INV = lapack(
 def _pinv_infer(a: TensorSpec, rtol: TensorSpec) -> TensorSpec:
     dtype = require_matrices(a)
     require_real(rtol)
-    if broadcast(a.shape[:-2], rtol.shape) != a.shape[:-2]:
+    stack = broadcast(a.shape[:-2], rtol.shape)
+    if len(stack) > a.ndim - 2 or any(map(differ, stack, a.shape)):
         raise InvalidArgumentError(f"rtol of shape {rtol.shape} doesn't fit the stack {a.shape}")
     return TensorSpec((*a.shape[:-2], a.shape[-1], a.shape[-2]), dtype)
 
@@ -223,7 +232,7 @@ SLOGDET = lapack(
 def _diagonal_infer(a: TensorSpec, *, offset: int) -> TensorSpec:
     require_matrices(a)
     rows, columns = a.shape[-2:]
-    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    length = smaller(grown(rows, min(offset, 0)), grown(columns, -max(offset, 0)))
     return TensorSpec((*a.shape[:-2], length), a.dtype)
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farhand_core.dtypes import DType, bool_
+from farhand_core.dtypes import bool_
 from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, total
 from farhand_core.ops.operands import axis_index, broadcast, common_dtype
-from farhand_core.ops.promotion import accumulator, require_tensors
+from farhand_core.ops.promotion import accumulator, differ, require_tensors
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
@@ -29,18 +30,23 @@ def multilinear(name: str) -> Callable[..., Any]:
 
 
 def in_dtype(
-    xp: Namespace, product: Callable[..., Any], dtype: DType, operands: Sequence[TensorSpec]
+    xp: Namespace, product: Callable[..., Any], operands: Sequence[TensorSpec]
 ) -> Callable[..., Any]:
-    """Returns `product`, made to compute in `dtype`, or in float32 where that is narrower."""
+    """Returns `product`, made to compute in the operands' common dtype, or at least float32."""
+    dtype = common_dtype(*operands)
     wide = accumulator(dtype)
     if all(x.dtype == wide and not x.weak for x in operands):
         return product
     return lambda *arrays: xp.asarray(product(*(xp.asarray(x, wide) for x in arrays)), dtype)
 
 
+def _product(function: Callable[..., Any]) -> Specialized:
+    return Specialized(lambda xp, a, b: in_dtype(xp, function, (a, b)))
+
+
 def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     require_tensors(a, b, ndim=1)
-    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+    if differ(a.shape[-1], b.shape[-2 if b.ndim > 1 else 0]):
         raise InvalidArgumentError(f"inner sizes differ, {a.shape} and {b.shape}")
     try:
         stack = broadcast(a.shape[:-2], b.shape[:-2])
@@ -74,7 +80,7 @@ MATMUL = register(
     OpDef(
         name="matmul",
         infer=_matmul_infer,
-        kernel=Specialized(lambda xp, a, b: in_dtype(xp, xp.matmul, common_dtype(a, b), (a, b))),
+        kernel=_product(operator.matmul),
         vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
         jvp=multilinear("matmul"),
     )
@@ -97,10 +103,6 @@ def _adjoint_left_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
 def _adjoint_right_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     require_tensors(a, b, ndim=2)
     return _matmul_infer(a, _transposed(b))
-
-
-def _product(function: Callable[..., Any]) -> Specialized:
-    return Specialized(lambda xp, a, b: in_dtype(xp, function, common_dtype(a, b), (a, b)))
 
 
 # `conj(a).mT @ b` and `a @ conj(b).mT`, so that each gradient of a matmul is one op.
@@ -141,7 +143,7 @@ def _stack_of_vectors(a: TensorSpec, b: TensorSpec, axis: int) -> tuple[Any, ...
     require_tensors(a, b, ndim=1)
     in_a, in_b = _from_the_end(a, b, axis)
     rest_of_a, rest_of_b = list(a.shape), list(b.shape)
-    if rest_of_a.pop(in_a) != rest_of_b.pop(in_b):
+    if differ(rest_of_a.pop(in_a), rest_of_b.pop(in_b)):
         raise InvalidArgumentError(f"the sizes along axis {axis} differ, {a.shape} and {b.shape}")
     try:
         return broadcast(tuple(rest_of_a), tuple(rest_of_b))
@@ -154,7 +156,7 @@ def _vecdot(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callab
         rows, columns = xp.moveaxis(a, axis, -1), xp.moveaxis(b, axis, -1)
         return (_adjoint(rows[..., None]) @ columns[..., None])[..., 0, 0]
 
-    return in_dtype(xp, product, common_dtype(a, b), (a, b))
+    return in_dtype(xp, product, (a, b))
 
 
 def _scaled_vectors(xp: Namespace, scale: Any, vectors: Any, target: Any, axis: int) -> Any:
@@ -188,7 +190,7 @@ def _cross_infer(a: TensorSpec, b: TensorSpec, *, axis: int) -> TensorSpec:
     _stack_of_vectors(a, b, axis)
     if axis >= 0 and a.ndim != b.ndim:
         raise AxisError(f"axis {axis} differs between {a.shape} and {b.shape}; count from the end")
-    if a.shape[axis] != 3:
+    if differ(a.shape[axis], 3) or differ(b.shape[axis], 3):
         raise InvalidArgumentError(f"needs vectors of size 3, but got {a.shape} and {b.shape}")
     if common_dtype(a, b) == bool_:
         raise InvalidTypeError("not defined for bool")
@@ -196,7 +198,7 @@ def _cross_infer(a: TensorSpec, b: TensorSpec, *, axis: int) -> TensorSpec:
 
 
 def _cross(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callable[..., Any]:
-    return in_dtype(xp, lambda a, b: xp.cross(a, b, axis=axis), common_dtype(a, b), (a, b))
+    return in_dtype(xp, lambda a, b: xp.cross(a, b, axis=axis), (a, b))
 
 
 def _cross_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:

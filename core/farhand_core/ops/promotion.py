@@ -1,4 +1,4 @@
-"""Dtype and axis rules that the mathematical ops share."""
+"""Rules for dtypes, sizes and axes that the mathematical ops share."""
 
 from __future__ import annotations
 
@@ -61,6 +61,20 @@ def require_count(expected: int, given: int) -> None:
     if given != expected:
         operands = "1 operand" if expected == 1 else f"{expected} operands"
         raise InvalidArgumentError(f"takes {operands}, not {given}")
+
+
+def differ(size: int | None, other: int | None) -> bool:
+    """Tells whether two sizes are known to differ."""
+    return size is not None and other is not None and size != other
+
+
+def smaller(size: int | None, other: int | None) -> int | None:
+    return None if size is None or other is None else min(size, other)
+
+
+def grown(size: int | None, change: int) -> int | None:
+    """Returns `size + change`, but no less than 0."""
+    return None if size is None else max(size + change, 0)
 
 
 def axes_of(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:

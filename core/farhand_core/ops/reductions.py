@@ -22,23 +22,25 @@ class Extent(NamedTuple):
 
     Attributes:
         axes: The reduced axes, counted from the front.
-        length: How many elements go into each one of the result.
+        length: How many elements go into each one of the result, if the sizes are known.
         kept: The result's shape, with the reduced axes kept as 1.
         shape: The result's shape.
     """
 
     axes: tuple[int, ...]
-    length: int
+    length: Any
     kept: tuple[int, ...]
     shape: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=1024)
-def _extent(shape: tuple[int, ...], axis: Axes, keepdims: bool) -> Extent:
+def _extent(shape: tuple[Any, ...], axis: Axes, keepdims: bool) -> Extent:
     axes = axes_of(shape, axis)
     kept = tuple(1 if index in axes else size for index, size in enumerate(shape))
     dropped = tuple(size for index, size in enumerate(shape) if index not in axes)
-    return Extent(axes, math.prod(shape[i] for i in axes), kept, kept if keepdims else dropped)
+    sizes = [shape[index] for index in axes]
+    length = None if None in sizes else math.prod(sizes)
+    return Extent(axes, length, kept, kept if keepdims else dropped)
 
 
 def _reduction(
