@@ -2,7 +2,7 @@
 
 import typing
 
-from farhand import errors
+from farhand import collectives, errors
 from farhand._creation import asarray
 from farhand._device import Device, TensorHandle
 from farhand._connect import connect

@@ -9,6 +9,7 @@ from farhand._call_sites import stack_level
 from farhand._device import Device, Operand, TensorHandle
 from farhand._scope import current_scope, default_device
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS
@@ -49,6 +50,10 @@ def execute(
 
 def _execute_across(op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None) -> Any:
     handles = [operand for operand in operands if isinstance(operand, TensorHandle)]
+    if isinstance(op, GroupOp):
+        from farhand._remote.groups import execute_group
+
+        return execute_group(op, handles, attrs)
     customs = {handle.device for handle in handles if handle.device._is_custom}
     if len(customs) > 1:
         names = " and ".join(sorted(map(str, customs)))

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from weakref import ref
 
 import farhand
+from farhand._autodiff import groups
 from farhand._autodiff.recorder import Backward, Recorder, running_on
 from farhand._autodiff.rules import (
     DIFFERENTIABLE,
@@ -26,6 +27,7 @@ from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.registry import Attrs, OpDef
 
@@ -157,6 +159,8 @@ def _push(
     results = result if several else (result,)
     device = results[0].device
     rules = pullbacks(op, len(operands))
+    if isinstance(op, GroupOp):
+        return groups.push(op, operands, attrs, tangents)
     if op is TO_DEVICE:
         return [moved(Tensor(tangents[0]), device)]
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from weakref import ref
 
 import farhand
+from farhand._autodiff import groups
 from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNode
 from farhand._autodiff.recorder import Backward, Recorder, running_on
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
@@ -23,6 +24,7 @@ from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand._variable import Variable
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.registry import RESULT, Attrs, OpDef
 
 Unconnected: TypeAlias = Literal["none", "zero"]
@@ -253,6 +255,10 @@ class GradientTape(Recorder):
 
         if type(result) is tuple:
             if not result:
+                return result
+            if isinstance(op, GroupOp):
+                ranks: list[Any] = operands
+                self._record_call(op.name, ranks, result, groups.backward(op, ranks, attrs))
                 return result
             node = OpNode(op.name, tuple([part.spec for part in result]), result[0].device, edges)
             arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else node.spec

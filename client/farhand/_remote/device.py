@@ -18,6 +18,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import LimitExceededError
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.names import DeviceName
+from farhand_core.ops.collectives import CollectiveOp
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.wire import SCALAR_WRITERS
@@ -102,6 +103,8 @@ class RemoteDevice(Device):
         """Infers the results of a new signature, and defines its template if that is new too."""
         specs = key[len(key) - len(operands) :]
         results = op.result_specs(specs, attrs)
+        if type(op) is CollectiveOp:  # on a worker it is a group of one, so its shape is known
+            results = TensorSpec(specs[0].shape, results.dtype)  # type: ignore[union-attr]
         count = len(results) if isinstance(results, tuple) else 1
         if max(count, len(specs)) > MAX_OPERANDS:
             raise LimitExceededError(

@@ -1,0 +1,168 @@
+"""Collectives: ops in which every rank of a group gives a tensor and gets one.
+
+Each function takes either of two things.
+
+- A list with a tensor for each rank. It returns a list, each result on its rank's device.
+  Workers exchange the data directly, and the call returns at once.
+- One tensor. On a `ParallelDevice`, its components are the ranks. After `enable_collective_ops`,
+  it is this process's part. Otherwise it is a group of one.
+
+`group` and `key` are for multi-client mode. `group` lists the ranks that take part, in order, and
+is by default all of them. Calls match by their order within a group and a key, so threads that run
+collectives at the same time each need a `key` of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+from farhand._conversion import to_int, to_ints
+from farhand._dispatch import dispatch
+from farhand._tensor import Tensor, as_tensor
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import collectives as ops
+
+__all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
+
+_Reduction: TypeAlias = Literal["sum", "mean", "min", "max", "product"]
+_Ranks: TypeAlias = list[Tensor] | tuple[Tensor, ...]
+_Group: TypeAlias = Sequence[int] | None
+_Key: TypeAlias = str | int | None
+
+
+@overload
+def all_reduce(
+    x: Tensor, /, op: _Reduction = ..., *, group: _Group = ..., key: _Key = ...
+) -> Tensor: ...
+@overload
+def all_reduce(x: _Ranks, /, op: _Reduction = ...) -> list[Tensor]: ...
+def all_reduce(x: Any, /, op: _Reduction = "sum", *, group: _Group = None, key: _Key = None) -> Any:
+    """Gives every rank the elementwise reduction of all their tensors, the same to the last bit.
+
+    >>> [float(total) for total in all_reduce([farhand.asarray(1.0), farhand.asarray(2.0)])]
+    [3.0, 3.0]
+
+    The dtype stays, except that the mean of integers is float64.
+    """
+    return _run(ops.ALL_REDUCE, x, group, key, op=_reduction(op))
+
+
+@overload
+def all_gather(
+    x: Tensor, /, *, axis: int = ..., size: int | None = ..., group: _Group = ..., key: _Key = ...
+) -> Tensor: ...
+@overload
+def all_gather(x: _Ranks, /, *, axis: int = ..., size: int | None = ...) -> list[Tensor]: ...
+def all_gather(
+    x: Any, /, *, axis: int = 0, size: int | None = None, group: _Group = None, key: _Key = None
+) -> Any:
+    """Gives every rank all their tensors, joined along `axis`. To stack them, pass `x[None]`.
+
+    The tensors have one shape, unless they are the uneven shares that `reduce_scatter` makes of
+    an axis. Then `size` is the length that the axis had.
+    """
+    return _run(ops.ALL_GATHER, x, group, key, axis=to_int(axis, "axis"), size=_size(size))
+
+
+@overload
+def reduce_scatter(
+    x: Tensor, /, op: _Reduction = ..., *, axis: int = ..., group: _Group = ..., key: _Key = ...
+) -> Tensor: ...
+@overload
+def reduce_scatter(x: _Ranks, /, op: _Reduction = ..., *, axis: int = ...) -> list[Tensor]: ...
+def reduce_scatter(
+    x: Any, /, op: _Reduction = "sum", *, axis: int = 0, group: _Group = None, key: _Key = None
+) -> Any:
+    """Reduces as `all_reduce` does, and gives each rank its share along `axis`.
+
+    If the length doesn't divide, the first ranks get one more, as in `numpy.array_split`.
+    """
+    return _run(ops.REDUCE_SCATTER, x, group, key, op=_reduction(op), axis=to_int(axis, "axis"))
+
+
+@overload
+def broadcast(x: Tensor, /, root: int = ..., *, group: _Group = ..., key: _Key = ...) -> Tensor: ...
+@overload
+def broadcast(x: _Ranks, /, root: int = ...) -> list[Tensor]: ...
+def broadcast(x: Any, /, root: int = 0, *, group: _Group = None, key: _Key = None) -> Any:
+    """Gives every rank the tensor of the rank at place `root` in the group.
+
+    The others' tensors must have its shape and dtype. Their values don't matter.
+    """
+    return _run(ops.BROADCAST, x, group, key, root=to_int(root, "root"))
+
+
+@overload
+def all_to_all(
+    x: Tensor,
+    /,
+    *,
+    split_axis: int = ...,
+    concat_axis: int = ...,
+    size: int | None = ...,
+    group: _Group = ...,
+    key: _Key = ...,
+) -> Tensor: ...
+@overload
+def all_to_all(
+    x: _Ranks, /, *, split_axis: int = ..., concat_axis: int = ..., size: int | None = ...
+) -> list[Tensor]: ...
+def all_to_all(
+    x: Any,
+    /,
+    *,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+    size: int | None = None,
+    group: _Group = None,
+    key: _Key = None,
+) -> Any:
+    """Cuts each tensor into shares along `split_axis`, and joins each rank's along `concat_axis`.
+
+    Shares are as in `reduce_scatter`. To undo a call whose shares were uneven, swap the axes and
+    give the length that was split as `size`.
+    """
+    return _run(
+        ops.ALL_TO_ALL,
+        x,
+        group,
+        key,
+        split_axis=to_int(split_axis, "split_axis"),
+        concat_axis=to_int(concat_axis, "concat_axis"),
+        size=_size(size),
+    )
+
+
+def _run(
+    forms: tuple[ops.CollectiveOp, ops.GroupOp], x: Any, group: _Group, key: _Key, **attrs: Any
+) -> Any:
+    for_one, for_all = forms
+    if not isinstance(key, str | int | None):
+        raise InvalidTypeError(f"{for_one.name}: a key is a string or an integer, not {key!r}")
+    if isinstance(x, list | tuple):
+        if group is not None or not x or not all(isinstance(part, Tensor) for part in x):
+            raise InvalidArgumentError(
+                f"{for_one.name}: a list is the whole group, so it needs a tensor for each rank "
+                "and no group=. For one rank's values, pass farhand.asarray(values)"
+            )
+        return list(map(Tensor, dispatch(for_all, [part.handle for part in x], attrs)))
+    if group is not None:
+        attrs["group"] = to_ints(group, "a rank of the group")
+    if key is not None:
+        attrs["key"] = str(key)
+    if ops.join_group is not None:
+        from farhand._multi_client import take_part
+
+        return take_part(for_one, as_tensor(x), attrs)
+    return Tensor(dispatch(for_one, [as_tensor(x).handle], attrs))
+
+
+def _reduction(op: str) -> str:
+    if not isinstance(op, str):
+        raise InvalidTypeError(f"op is one of {', '.join(ops.UFUNCS)}, not {op!r}")
+    return "product" if op == "prod" else op
+
+
+def _size(size: int | None) -> int | None:
+    return None if size is None else to_int(size, "size")
