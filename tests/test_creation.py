@@ -164,6 +164,7 @@ def test_ranges(device):
         options = {"dtype": pick(rng, [None, dtype]), "endpoint": rng.random() < 0.5}
         check(fh.linspace, np.linspace, bounds[0], 9, int(rng.integers(6)), **options)
     check(fh.linspace, np.linspace, 1j, np.asarray(2.0), 4)
+    check(fh.linspace, np.linspace, 0, np.float32(2), 5)
     check(fh.arange, np.arange, np.int64(3))
 
 

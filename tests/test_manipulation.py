@@ -115,6 +115,7 @@ def test_arrays_and_lists_are_taken_as_tensors():
         (lambda x: fh.concat([x, x.T]), ValueError, r"\(2, 3\) and \(3, 2\)"),
         (lambda x: fh.tile(x, -1), ValueError, "tile"),
         (lambda x: fh.repeat(x, -1), ValueError, "negative"),
+        (lambda x: fh.repeat(x, [2**63 - 1] * 2, axis=0), ValueError, "too big"),
         (lambda x: fh.repeat(x, 1.5), TypeError, "integers"),
         (lambda x: fh.pad(x, -1), ValueError, "pad"),
         (lambda x: fh.pad(x, 1.5), TypeError, "integer"),
@@ -125,6 +126,11 @@ def test_arrays_and_lists_are_taken_as_tensors():
 def test_bad_arguments_raise_at_the_call(call, error, words):
     with pytest.raises(error, match=words):
         call(fh.ones((2, 3)))
+
+
+def test_a_huge_int_does_not_change_the_dtype_of_a_stack():
+    with pytest.raises(OverflowError):
+        fh.stack([fh.asarray(1), 2**63]).numpy()
 
 
 def test_a_kernel_makes_no_more_than_its_shape_rule_announced():

@@ -212,6 +212,8 @@ def test_no_write_by_numpy_is_lost():
 def test_a_masked_array_is_refused():
     with pytest.raises(TypeError, match="mask"):
         fh.ones(1) + np.ma.masked_array([1], [True])
+    with pytest.raises(TypeError, match="mask"):
+        fh.ones(1)[np.ma.masked_array([0], [True])]
 
 
 def test_conversion_to_numpy():

@@ -71,7 +71,7 @@ def test_bincount():
 
 def test_sorting():
     for rng, x in arrays(60, min_ndim=1):
-        axis = random_axis(rng, x.ndim)
+        axis = pick(rng, [None, random_axis(rng, x.ndim)])
         check(fh.sort, np.sort, x, axis=axis, stable=rng.random() < 0.5)
         check(fh.argsort, np.argsort, x, axis=axis, stable=True)
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from tests.oracle import assert_same, pick, random_array, random_axes, random_shape
+from tests.oracle import assert_same, pick, random_array, random_axes, random_cases, random_shape
 from tests.random_keys import advanced_key, basic_key
+from tests.support import W0
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -153,14 +154,28 @@ def test_parts_of_complex_values_can_be_assigned():
     assert z.tolist() == [1 + 3j, 2]
 
 
-def test_a_long_chain_of_views_can_be_read_and_written():
-    x = fh.arange(3000)
+def test_slices_of_slices_are_merged_into_the_right_one():
+    for rng, _ in random_cases(200):
+        array = random_array(rng, random_shape(rng, min_size=3))
+        tensor = fh.asarray(array)
+        ours, theirs = tensor, array
+        for _ in range(3):
+            key = basic_key(rng, theirs.shape)
+            ours, theirs = ours[key], np.asarray(theirs[key])
+        ours += 100
+        theirs += 100
+        assert_same((tensor, ours), (array, theirs))
+
+
+def test_a_write_through_a_long_chain_of_views_takes_no_more_ops(session):
+    x = fh.zeros((200, 200), device=W0)
     rest = x
-    for _ in range(2999):
-        rest = rest[1:]
-    rest[0] = -1
-    assert rest.tolist() == [-1]
-    assert x[-2:].tolist() == [2998, -1]
+    before = session.stats(W0).ops_executed
+    for _ in range(199):
+        rest = rest[1:, 1:]
+        rest += 1
+    assert x[-1, -2:].tolist() == [198, 199]
+    assert session.stats(W0).ops_executed - before < 5 * 200
 
 
 def test_threads_lose_none_of_each_others_writes():

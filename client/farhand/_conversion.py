@@ -26,9 +26,7 @@ _INTEGER_RANGES = {
 
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """Returns `data` as an array of a supported dtype. It may share memory with `data`."""
-    masked = sys.modules.get("numpy.ma")
-    if masked and any(issubclass(kind, masked.MaskedArray) for kind in leaf_types(data)):
-        raise InvalidTypeError("a masked array would lose its mask; call .filled(value) first")
+    refuse_masked(data)
     try:
         # Asked for floats at once, NumPy would parse strings and turn None into NaN.
         array = np.asarray(data)
@@ -43,6 +41,12 @@ def to_array(data: Any, dtype: DType | None = None) -> Array:
         raise translate(error) from None
     as_dtype(array.dtype)
     return array
+
+
+def refuse_masked(data: Any) -> None:
+    masked = sys.modules.get("numpy.ma")
+    if masked and any(issubclass(kind, masked.MaskedArray) for kind in leaf_types(data)):
+        raise InvalidTypeError("a masked array would lose its mask; call .filled(value) first")
 
 
 def _check_numbers(array: Array, dtype: DType | None) -> None:

@@ -12,17 +12,19 @@ from typing import Any, Literal
 import numpy as np
 
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
+from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
 from farhand._manipulation import broadcast_to, reshape, stack
 from farhand._protocols import DLPACK_CPU
 from farhand._scope import DeviceLike, creation_device, resolve
-from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
-from farhand_core.dtypes import BUILTIN, DType, as_dtype, complex128, float64, int64, is_bfloat16
+from farhand._tensor import Tensor, apply, as_tensor, holds_tensors
+from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.creation import ARANGE, EYE, FULL, LINSPACE, TRIL, TRIU, arange_length
-from farhand_core.ops.operands import check_castable
+from farhand_core.ops.operands import check_castable, common_dtype
 from farhand_core.ops.registry import OpDef
+from farhand_core.specs import SCALAR_SPECS
 
 
 def asarray(
@@ -217,17 +219,14 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """Returns `num` evenly spaced values from `start` to `stop`, which `endpoint` includes."""
-    given = [x if isinstance(x, Tensor) else to_array(x, _wide(x)) for x in (start, stop)]
+    bounds = [
+        x if type(x) in SCALAR_SPECS else asarray(x, device=device).handle for x in (start, stop)
+    ]
     if dtype is None:
-        dtype = complex128 if any(x.dtype.kind == "c" for x in given) else float64
-    bounds = [as_operand(x if isinstance(x, Tensor) or x.ndim else x.item()) for x in given]
+        specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in bounds]
+        dtype = common_dtype(*specs, SCALAR_SPECS[float])
     attrs = {"num": to_int(num, "num"), "endpoint": bool(endpoint), "dtype": as_dtype(dtype)}
     return _create(LINSPACE, bounds, device, **attrs)
-
-
-def _wide(value: Any) -> DType | None:
-    """Returns float64 for a Python int, which may be too large for any integer dtype."""
-    return float64 if type(value) is int else None
 
 
 def eye(

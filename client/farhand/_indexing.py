@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import farhand
-from farhand._conversion import leaf_types, to_array
+from farhand._conversion import leaf_types, refuse_masked, to_array
 from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.gathers import check_bounds, checked_position
 from farhand_core.ops.views import Pattern
@@ -66,6 +66,7 @@ def _converted(entry: Any) -> Any:
         return operator.index(entry)
     if any(issubclass(kind, farhand.Tensor) for kind in leaf_types(entry)):
         return farhand.asarray(entry)
+    refuse_masked(entry)
     try:
         array = to_array(entry)
     except InvalidTypeError as error:
@@ -114,3 +115,33 @@ def _checked(entry: Any, axis: int, shape: tuple[int, ...]) -> list[Any]:
     elif entry.ndim and entry.size <= _SMALL_MASK and entry.shape == shape[axis:][: entry.ndim]:
         return list(entry.nonzero())
     return [entry]
+
+
+def compose(
+    first: tuple[Any, ...], second: tuple[Any, ...], shape: tuple[int, ...]
+) -> tuple[Any, ...] | None:
+    """Returns one key for `x[first][second]`, if any. Keys hold ints, slices and `None`."""
+    whole = slice(None)
+    sizes, later = iter(shape), iter(second)
+    key: list[Any] = []
+    for entry in (*first, *[whole] * _spare_axes(first, shape)):
+        size = 1 if entry is None else next(sizes)
+        if type(entry) is int:
+            key.append(entry)
+            continue
+        while (then := next(later, whole)) is None:
+            key.append(None)
+        taken = range(size)[entry or whole][then]
+        if entry is not None:
+            key.append(taken if type(then) is int else _as_slice(taken))
+        elif type(then) is slice:
+            if not taken:
+                return None  # no key adds an axis of size 0
+            key.append(None)
+    return (*key, *later)
+
+
+def _as_slice(taken: range) -> slice:
+    if not taken:
+        return slice(0)
+    return slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)

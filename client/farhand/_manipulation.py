@@ -157,7 +157,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
         return apply(REPEAT, tensor, counts.astype(np.int64), axis=axis, total=0)
     if counts.dtype.kind not in "iu":
         raise InvalidTypeError(f"repeat: the counts must be integers, not {counts.dtype}")
-    total, least = counts.sum(), counts.min()
+    total, least = counts.sum(dtype=np.float64), counts.min()  # floats can't wrap around
     if least < 0:
         raise InvalidArgumentError(f"repeat: the count {least} is negative")
     if counts.size == 1 and counts.ndim <= 1:

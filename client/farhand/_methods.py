@@ -165,7 +165,7 @@ class NumPyMethods:
 
     def mean(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         """Returns the mean over `axis`, or else over all axes."""
-        return farhand.mean(_cast(self, dtype), axis=axis, keepdims=keepdims)
+        return _cast(farhand.mean(_cast(self, dtype), axis=axis, keepdims=keepdims), dtype)
 
     def var(
         self: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
@@ -224,7 +224,7 @@ class NumPyMethods:
 
     def argsort(self: Any, axis: int | None = -1, kind: str | None = None) -> Tensor:
         """Returns the positions that sort along `axis`. The sort is stable for every `kind`."""
-        return farhand.argsort(self.ravel()) if axis is None else farhand.argsort(self, axis=axis)
+        return farhand.argsort(self, axis=axis)
 
     def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
         """Sorts in place along `axis`. The sort is stable for every `kind`."""

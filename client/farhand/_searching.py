@@ -72,10 +72,11 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
     return tensor[*(slice(None),) * axis, indices]
 
 
-def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
+def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Tensor:
     """Looks up each vector of `indices` along `axis` in the matching vector of `x`."""
-    tensor, indices = as_tensor(x), _integers(indices)
-    axis = axis_index(to_int(axis, "an axis"), tensor.ndim)
+    tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
+    axis = axis_index(_axis(axis) or 0, tensor.ndim)
+    indices = _integers(indices)
     if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":
         check_bounds(indices, axis, tensor.shape[axis])
     return apply(TAKE_ALONG_AXIS, tensor, indices, axis=axis)

@@ -5,17 +5,27 @@ from __future__ import annotations
 from typing import Any
 
 from farhand._conversion import to_int
-from farhand._tensor import Tensor, apply
+from farhand._tensor import Tensor, apply, as_tensor
+from farhand_core.ops.registry import OpDef
 from farhand_core.ops.sorting import ARGSORT, SORT
 
 
-def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """Returns a copy sorted along `axis`. NaN counts as the largest value."""
-    axis = to_int(axis, "an axis")
-    return apply(SORT, x, axis=axis, descending=bool(descending), stable=bool(stable))
+def sort(
+    x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """Returns a copy sorted along `axis`, or with `None`, flat. NaN counts as the largest value."""
+    return _along(SORT, x, axis, descending, stable)
 
 
-def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(
+    x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
     """Returns the positions that sort `x` along `axis`. If `stable`, ties keep their order."""
+    return _along(ARGSORT, x, axis, descending, stable)
+
+
+def _along(op: OpDef, x: Any, axis: int | None, descending: bool, stable: bool) -> Tensor:
+    if axis is None:
+        x, axis = as_tensor(x).ravel(), 0
     axis = to_int(axis, "an axis")
-    return apply(ARGSORT, x, axis=axis, descending=bool(descending), stable=bool(stable))
+    return apply(op, x, axis=axis, descending=bool(descending), stable=bool(stable))

@@ -127,11 +127,12 @@ class Tensor(NumPyMethods, Protocols):
         if not basic:
             self._scatter(pattern, operands, value, accumulate=False)
             return
-        step = Step(self._step, GETITEM, operands, {"pattern": pattern, "copy": False})
+        root, attrs = self._root, {"pattern": pattern, "copy": False}
+        step = _views.next_step(root, self._step, GETITEM, operands, attrs)
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
-        own_view = isinstance(value, Tensor) and value._root is self._root and value._step
+        own_view = isinstance(value, Tensor) and value._root is root and value._step
         if not (own_view and step.repeats(own_view)):
-            _views.write(self._root, step, self._storable(value))
+            _views.write(root, step, self._storable(value))
 
     def __neg__(self) -> Tensor:
         return apply(elementwise.NEGATIVE, self)

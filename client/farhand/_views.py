@@ -17,12 +17,24 @@ import numpy as np
 
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
+from farhand._indexing import compose, parse
 from farhand._scope import current_scope
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.registry import Attrs, OpDef
-from farhand_core.ops.views import ASSIGN, BROADCAST_TO, COMPLEX_PART, WRITABLE, Path, steps
+from farhand_core.ops.views import (
+    ASSIGN,
+    BROADCAST_TO,
+    COMPLEX_PART,
+    GETITEM,
+    PERMUTE_DIMS,
+    RESHAPE,
+    WRITABLE,
+    Path,
+    numpy_key,
+    steps,
+)
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # Two threads that write to one tensor would otherwise both start from its old value.
@@ -70,6 +82,28 @@ class Step:
         return path, [position for s in chain for position in s.positions]
 
 
+def next_step(root: Root, last: Step | None, op: OpDef, positions: list[int], attrs: Attrs) -> Step:
+    """Returns the step that follows `last`, or one that does the work of both.
+
+    Without merging, each write in a loop over `rest = rest[1:]` would take longer than the last.
+    """
+    if last is None or last.op is not op:
+        return Step(last, op, positions, attrs)
+    before = last.parent
+    if op is RESHAPE:
+        return Step(before, op, positions, attrs)
+    if op is PERMUTE_DIMS and len(attrs["axes"]) == last.spec.ndim:
+        return Step(before, op, [], {"axes": tuple(last.attrs["axes"][i] for i in attrs["axes"])})
+    if op is GETITEM:
+        shape = (before or root._handle).spec.shape
+        first = numpy_key(last.attrs["pattern"], last.positions)
+        key = compose(first, numpy_key(attrs["pattern"], positions), shape)
+        if key is not None:
+            pattern, positions, _ = parse(key, shape)
+            return Step(before, op, positions, {"pattern": pattern, "copy": False})
+    return Step(last, op, positions, attrs)
+
+
 class View:
     """Where a view's values come from, and where its writes go."""
 
@@ -82,7 +116,7 @@ class View:
         self, root: Root, parent: View | None, op: OpDef, positions: list[int], attrs: Attrs
     ) -> None:
         self.root = root
-        self.step = step = Step(parent.step if parent else None, op, positions, attrs)
+        self.step = step = next_step(root, parent.step if parent else None, op, positions, attrs)
         if root._view_values is None:
             root._view_values = {}
         self.__del__ = functools.partial(root._view_values.pop, step, None)
@@ -98,8 +132,8 @@ class View:
 
 
 def _compute(root: Root, step: Step) -> TensorHandle:
-    value: TensorHandle
-    value = whole = root._handle
+    whole: TensorHandle = root._handle
+    value = whole
     for op, positions, attrs in steps(*step.path()):
         value = dispatch(op, [value, *positions], attrs, step.device)
     _remember(root, whole, step, value)

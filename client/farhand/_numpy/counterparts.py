@@ -5,12 +5,15 @@ Each returns `NotImplemented` for a case that it leaves to NumPy.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import farhand as fh
 from farhand import linalg
+from farhand._conversion import to_ints
 from farhand._tensor import Tensor, as_tensor
 from farhand_core.ops.manipulation import PAD_MODES
+from farhand_core.ops.operands import axis_indices
 
 
 def atleast_1d(x: Any) -> Tensor:
@@ -64,8 +67,14 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
     return fh.pad(array, pad_width, mode, constant_values=constant_values)
 
 
+def size(a: Tensor, axis: Any = None) -> int:
+    if axis is None:
+        return a.size
+    return math.prod(a.shape[one] for one in axis_indices(to_ints(axis, "an axis"), a.ndim))
+
+
 def sort(a: Tensor, axis: int | None = -1, kind: str | None = None) -> Tensor:
-    return fh.sort(a.ravel()) if axis is None else fh.sort(a, axis=axis)
+    return fh.sort(a, axis=axis)
 
 
 def where(condition: Any, *choices: Any) -> Any:

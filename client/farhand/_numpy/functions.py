@@ -96,7 +96,7 @@ _ROUTES: dict[Callable[..., Any], Route] = {
     np.round: Route(Tensor.round),
     np.searchsorted: Route(fh.searchsorted, 2, ("side", "sorter")),
     np.shape: Route(lambda a: a.shape),
-    np.size: Route(lambda a, axis=None: a.size if axis is None else a.shape[axis]),
+    np.size: Route(counterparts.size),
     np.sort: Route(counterparts.sort),
     np.squeeze: Route(fh.squeeze),
     np.stack: Route(fh.stack, 1, ("axis",)),
@@ -149,6 +149,8 @@ _ROUTES: dict[Callable[..., Any], Route] = {
 
 _WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
+
 _signature = functools.cache(inspect.signature)
 
 
@@ -168,7 +170,8 @@ def _follow(route: Route, args: Any, kwargs: dict[str, Any]) -> Any:
     operands, rest = args[: route.operands], args[len(args[: route.operands]) :]
     if len(rest) > len(route.options):
         return NotImplemented
-    options = dict(zip(route.options, rest, strict=False), **kwargs)
+    given = dict(zip(route.options, rest, strict=False), **kwargs)
+    options = {name: value for name, value in given.items() if value is not _NOT_GIVEN}
     if options.get("out", ...) is None:
         del options["out"]
     try:

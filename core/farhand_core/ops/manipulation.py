@@ -86,7 +86,7 @@ def _stack_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
 
 
 def _stack(xp: Namespace, *parts: Any, axis: int) -> Any:
-    arrays = tuple(map(xp.asarray, parts))
+    arrays = tuple(xp.asarray(x, dtype=getattr(x, "dtype", type(x))) for x in parts)
     return xp.stack(arrays, axis=axis, dtype=_joined_dtype(arrays), casting="unsafe")
 
 
