@@ -64,15 +64,17 @@ def _check_numbers(array: Array, dtype: DType | None) -> None:
 
 def leaf_types(data: Any) -> set[type]:
     """Returns the types of what nested lists and tuples hold, or of `data` if it is neither."""
+    if not isinstance(data, list | tuple):
+        return {type(data)}
     found: set[type] = set()
     level = [data]
-    for _ in range(MAX_RANK + 1):
-        kinds = set(map(type, level))
+    for _ in range(MAX_RANK):  # a list may hold itself
+        kinds = set(map(type, itertools.chain.from_iterable(level)))
         nested = {kind for kind in kinds if issubclass(kind, list | tuple)}
         found |= kinds - nested
         if not nested:
             break
-        level = list(itertools.chain.from_iterable(x for x in level if type(x) in nested))
+        level = [x for x in itertools.chain.from_iterable(level) if type(x) in nested]
     return found
 
 
