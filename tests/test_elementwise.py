@@ -107,6 +107,7 @@ def test_a_power_of_one_half_is_not_a_square_root(device, half):
 def test_complex_expm1_keeps_infinities(device):
     x = fh.asarray([complex(math.inf, 0), complex(-math.inf, math.inf), 1000, 1e-20])
     assert fh.expm1(x).numpy().tolist() == [math.inf, -1, math.inf, 1e-20]
+    assert not fh.signbit(fh.real(fh.expm1(fh.asarray(complex(-0.0, 0)))))
 
 
 def test_real_and_imag_are_new_tensors(device):

@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import farhand as fh
-from farhand_core.ops import threads
+from farhand_core.ops import blas, threads
+from farhand_core.ops.plan import Plan
+from farhand_core.ops.registry import OpDef
 from tests.oracle import assert_same, check
 
 SIZE = 3 << 18
@@ -120,6 +123,33 @@ def test_a_kernel_does_not_wait_for_a_pool_that_another_is_using():
         assert not busy.done()
         finished.set()
         busy.result()
+
+
+def test_a_worker_wakes_blas_threads_only_for_large_ops(monkeypatch):
+    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    if not libraries.lib_controllers:
+        pytest.skip("this NumPy's BLAS has no setting for its threads")
+
+    def blas_threads():
+        return max(library.num_threads for library in libraries.lib_controllers)
+
+    def during_an_op(size, meanwhile=lambda: None):
+        def kernel(xp, x):
+            meanwhile()
+            return np.int64(blas_threads())
+
+        op = OpDef(name="probe", infer=lambda x: fh.TensorSpec((), "int64"), kernel=kernel)
+        return Plan(op, [fh.TensorSpec([size], "int8")], {}, np).run([None])[0]
+
+    monkeypatch.setattr(blas, "_libraries", [])
+    with libraries.limit(limits=2):
+        assert during_an_op(10) == 2
+        blas.ration_threads()
+        assert [during_an_op(size) for size in (10, SIZE, 10)] == [1, 2, 1]
+        assert during_an_op(SIZE, meanwhile=lambda: during_an_op(SIZE)) == 2
+        with pytest.raises(ZeroDivisionError):
+            during_an_op(SIZE, meanwhile=lambda: 1 / 0)
+        assert blas_threads() == 1
 
 
 def test_the_thread_count_is_at_least_one():

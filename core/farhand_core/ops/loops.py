@@ -67,11 +67,11 @@ def floor_divide(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
 
 
 def expm1(xp: Namespace, x: TensorSpec) -> Loop:
-    """NumPy's complex `expm1` turns infinities into NaN, where its `exp` follows the standard."""
+    """NumPy's complex `expm1` is wrong at infinities and at `-0.0`, but its `exp` is right."""
 
     def of_complex(x: Any) -> Any:
         result = xp.expm1(x)
-        ordinary = xp.isfinite(x) & xp.isfinite(result)
+        ordinary = xp.isfinite(x) & xp.isfinite(result) & (x != 0)
         return result if ordinary.all() else xp.where(ordinary, result, xp.exp(x) - 1)
 
     loop: Loop = _loop(of_complex) if x.dtype.kind == "c" else xp.expm1

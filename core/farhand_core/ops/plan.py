@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
+from farhand_core.ops import blas
 from farhand_core.ops.cells import UNLIMITED, Ledger, StatefulOp, checked
 from farhand_core.ops.registry import Attrs, Namespace, OpDef, Specialized
 from farhand_core.specs import TensorSpec
@@ -45,6 +46,8 @@ class Plan:
             self._as_value = checked
             attrs = {**attrs, "ledger": ledger}
         self._kernel = _bind(op.kernel, xp, operands, attrs)
+        if not op.aliases:
+            self._kernel = blas.with_threads(self._kernel, (*operands, *self.results))
         self._in_place = None
         if op.in_place and results is operands[0]:
             self._in_place = _bind(op.in_place, xp, operands, attrs)
