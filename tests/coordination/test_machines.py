@@ -100,12 +100,17 @@ def test_a_barrier_waits_for_a_task_that_was_lost_in_an_earlier_run_only():
     assert script.call(3, arrive={"name": "b", "tasks": ["/job:w/task:3", lost]}) is None
 
 
-def test_a_thousand_joins_take_a_few_messages_each():
+def test_a_thousand_joins_take_a_few_messages_each_and_a_departure_is_told_soon():
     script = Script()
     for agent in range(1, 1001):
         script.tick(agent / 1000)
         script.hello(agent)
-    assert len(script.sent) < 5000
+    assert len(script.sent) < 3000
+
+    script.sent.clear()
+    script.send(1, leave={})
+    script.tick(2)
+    assert len(script.sent) == 999
 
 
 def test_receipts_do_not_pile_up_behind_a_call_that_waits():

@@ -29,7 +29,9 @@ Refusal = pb.CoordinatorMessage.Refusal
 
 # Telling n agents of each of n changes would take n squared messages. The pause between
 # broadcasts grows with the audience instead, which caps them at 1,000 messages a second.
-_BROADCAST_PAUSE_PER_AGENT = 0.001
+_PAUSE_PER_AGENT = 0.001
+# News of new tasks alone is less pressing, and comes in floods while a cluster starts.
+_PAUSE_PER_AGENT_FOR_NEWCOMERS = 0.004
 
 
 @dataclass
@@ -81,7 +83,7 @@ class Coordinator:
         self._by_task: dict[TaskName, _Peer] = {}
         self._readers: dict[str, set[CallId]] = {}
         self._broadcast_version = self._roster.version
-        self._next_broadcast = now
+        self._last_broadcast = -math.inf
         self._updates: dict[tuple[int, int], pb.CoordinatorMessage] = {}
 
     def receive(self, stream: int, message: pb.AgentMessage, now: float) -> list[Instruction]:
@@ -305,9 +307,8 @@ class Coordinator:
 
     def _drain(self) -> list[Instruction]:
         """Ends an event: tells everyone of roster changes, if it is time to."""
-        if self._broadcast_version < self._roster.version and self._now >= self._next_broadcast:
-            self._broadcast_version = self._roster.version
-            self._next_broadcast = self._now + _BROADCAST_PAUSE_PER_AGENT * len(self._by_stream)
+        if self._broadcast_is_due():
+            self._broadcast_version, self._last_broadcast = self._roster.version, self._now
             for peer in self._by_stream.values():
                 if peer.roster_version < self._roster.version:
                     self._send_changes(peer)
@@ -315,6 +316,13 @@ class Coordinator:
         instructions = self._instructions.copy()
         self._instructions.clear()
         return instructions
+
+    def _broadcast_is_due(self) -> bool:
+        if self._broadcast_version == self._roster.version:
+            return False
+        pressing = self._roster.last_revision > self._broadcast_version
+        pause = _PAUSE_PER_AGENT if pressing else _PAUSE_PER_AGENT_FOR_NEWCOMERS
+        return self._now >= self._last_broadcast + pause * len(self._by_stream)
 
     def _send_changes(self, peer: _Peer) -> None:
         # Most agents are behind by the same changes, and can share one message.

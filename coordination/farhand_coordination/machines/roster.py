@@ -35,6 +35,8 @@ class Roster:
         self._entries = {TaskName.parse(entry.member.task): entry for entry in stored}
         self._return_by = {task: return_by for task in self._entries if self.is_alive(task)}
         self.version = max([first_version, *(entry.changed for entry in stored)])
+        self.last_revision = 0
+        """The version of the last change to a task that was already known."""
 
     def __iter__(self) -> Iterator[TaskName]:
         return iter(self._entries)
@@ -122,7 +124,8 @@ class Roster:
     def _record(self, task: TaskName, entry: pb.StoredMember) -> None:
         self.version += 1
         entry.changed = self.version
-        self._entries.pop(task, None)
+        if self._entries.pop(task, None) is not None:
+            self.last_revision = self.version
         self._entries[task] = entry
         self._instruct(Save((Write(_key(task), entry.SerializeToString()),)))
         state = pb.Member.State.Name(entry.member.state).lower()
