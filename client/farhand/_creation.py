@@ -17,11 +17,20 @@ from farhand._dispatch import dispatch
 from farhand._manipulation import broadcast_to, reshape, stack
 from farhand._protocols import DLPACK_CPU
 from farhand._scope import DeviceLike, creation_device, resolve
-from farhand._tensor import Tensor, apply, as_tensor, holds_tensors
+from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
-from farhand_core.ops.creation import ARANGE, EYE, FULL, LINSPACE, TRIL, TRIU, arange_length
+from farhand_core.ops.creation import (
+    ARANGE,
+    EYE,
+    FULL,
+    FULL_LIKE,
+    LINSPACE,
+    TRIL,
+    TRIU,
+    arange_length,
+)
 from farhand_core.ops.operands import check_castable, common_dtype
 from farhand_core.ops.registry import OpDef
 from farhand_core.specs import SCALAR_SPECS
@@ -130,6 +139,9 @@ def full(
 ) -> Tensor:
     """Returns a tensor filled with `fill_value`, of that value's dtype by default."""
     dtype = None if dtype is None else as_dtype(dtype)
+    if dtype is not None and type(fill_value) in SCALAR_SPECS:
+        check_storable(fill_value, dtype)
+        return _filled(fill_value, shape, dtype, device)
     if isinstance(fill_value, Tensor) or holds_tensors(fill_value):
         fill_value = as_tensor(fill_value)
         return _filled(
@@ -142,37 +154,36 @@ def full(
     return _filled(asarray(array, device=device).handle, shape, array.dtype, device)
 
 
-def _like(x: Any, dtype: Any, device: DeviceLike | None) -> dict[str, Any]:
-    """Returns the arguments that make a tensor like `x`."""
-    if holds_tensors(x):
-        x = as_tensor(x)
-    if not isinstance(x, Tensor):
-        x = to_array(x)
-    elif device is None:
-        device = x.device
-    return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device}
+def _like(x: Any, fill_value: Any, dtype: Any, device: DeviceLike | None) -> Tensor:
+    x = as_tensor(x) if isinstance(x, Tensor) or holds_tensors(x) else to_array(x)
+    dtype = x.dtype if dtype is None else as_dtype(dtype)
+    if isinstance(x, Tensor):
+        if None in x.shape:
+            return _create(FULL_LIKE, [x.handle, as_operand(fill_value)], device, dtype=dtype)
+        device = x.device if device is None else device
+    return full(x.shape, fill_value, dtype=dtype, device=device)
 
 
 def zeros_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
     """Returns zeros with the shape of `x`, and by default its dtype and device."""
-    return zeros(**_like(x, dtype, device))
+    return _like(x, 0, dtype, device)
 
 
 def ones_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
     """Returns ones with the shape of `x`, and by default its dtype and device."""
-    return ones(**_like(x, dtype, device))
+    return _like(x, 1, dtype, device)
 
 
 def empty_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
     """Returns a tensor to fill in, with the shape of `x` and by default its dtype and device."""
-    return empty(**_like(x, dtype, device))
+    return _like(x, 0, dtype, device)
 
 
 def full_like(
     x: Any, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Returns `fill_value` in the shape of `x`, and by default with its dtype and device."""
-    return full(fill_value=fill_value, **_like(x, dtype, device))
+    return _like(x, fill_value, dtype, device)
 
 
 def arange(

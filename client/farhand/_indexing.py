@@ -23,7 +23,7 @@ _BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
 _SMALL_MASK = 1 << 20
 
 
-def parse(key: Any, shape: tuple[int, ...]) -> Parsed:
+def parse(key: Any, shape: tuple[Any, ...]) -> Parsed:
     """Reads a key, and checks all of it that this process can see against `shape`."""
     if type(key) is int and shape:
         return ("index",), [checked_position(key, 0, shape[0])], True
@@ -42,6 +42,9 @@ def parse(key: Any, shape: tuple[int, ...]) -> Parsed:
         elif entry is ...:
             pattern += ["all"] * spare if spare or basic else ["gap"]
             axis += spare
+        elif type(entry) is slice and shape[axis] is None:
+            pattern.append(_open_slice(entry))
+            axis += 1
         elif type(entry) is slice:
             taken = _slice_range(entry, shape[axis])
             if taken == range(shape[axis]):
@@ -100,6 +103,15 @@ def _slice_range(entry: slice, size: int) -> range:
         return range(size)[entry]
     except (TypeError, ValueError) as error:
         raise translate(error) from None
+
+
+def _open_slice(entry: slice) -> Any:
+    """Returns the pattern entry that slices an axis of unknown size."""
+    _slice_range(entry, 0)
+    bounds = (entry.start, entry.stop, entry.step)
+    if bounds == (None, None, None):
+        return "all"
+    return tuple(None if bound is None else operator.index(bound) for bound in bounds)
 
 
 def _checked(entry: Any, axis: int, shape: tuple[int, ...]) -> list[Any]:

@@ -28,7 +28,8 @@ def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     The result is a view unless `copy` is true, or `x` is a view whose layout rules that out.
     In that case `copy=False` is a `ValueError`.
     """
-    tensor, sizes = as_tensor(x), to_ints(shape, "a size")
+    tensor = as_tensor(x)
+    sizes = to_ints(shape, "a size") if tensor._spec.known else _sizes_in_trace(shape, tensor)
     source = tensor._source
     if not copy and (type(source) is not View or reshapes_in_place(source, sizes)):
         return tensor._view(RESHAPE, shape=sizes)
@@ -39,6 +40,16 @@ def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
         )
     # A reshape alone may share its operand's memory, and so keep all of a view's root alive.
     return result.copy() if copy and source else result
+
+
+def _sizes_in_trace(shape: Any, x: Tensor) -> tuple[Any, ...]:
+    """Lets `None` through where it is the unknown size of the same axis of `x`."""
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    unknown = {axis for axis, size in enumerate(x.shape) if size is None}
+    return tuple(
+        None if size is None and axis in unknown else to_int(size, "a size")
+        for axis, size in enumerate(sizes)
+    )
 
 
 def permute_dims(x: Any, /, axes: Ints) -> Tensor:
@@ -91,7 +102,8 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     tensor = as_tensor(x)
     axis = axis_index(to_int(axis, "an axis"), tensor.ndim)
     before = (slice(None),) * axis
-    return tuple(tensor[*before, position] for position in range(tensor.shape[axis]))
+    count = to_int(tensor.shape[axis], "the size of the axis")
+    return tuple(tensor[*before, position] for position in range(count))
 
 
 def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:

@@ -85,11 +85,11 @@ class NumPyMethods:
 
     def ravel(self: Any) -> Tensor:
         """Returns the values along one axis, as a view where possible."""
-        return farhand.reshape(self, (self.size,))
+        return farhand.reshape(self, -1)
 
     def flatten(self: Any) -> Tensor:
         """Returns a copy of the values along one axis."""
-        return farhand.reshape(self, (self.size,), copy=True)
+        return farhand.reshape(self, -1, copy=True)
 
     def transpose(self: Any, *axes: Ints | None) -> Tensor:
         """Returns a view with the axes in the given order, or else reversed."""

@@ -77,8 +77,9 @@ class Tensor(NumPyMethods, Protocols):
 
     @property
     def size(self) -> int:
-        """The number of elements."""
-        return (self._handle or self._source).spec.size
+        """The number of elements. It is `None` in a trace that doesn't know every size."""
+        spec = (self._handle or self._source).spec
+        return spec.size if spec.known else None  # type: ignore[return-value]
 
     def numpy(self) -> Array:
         """Waits for the values and returns them as an array of the caller's own."""
@@ -102,12 +103,14 @@ class Tensor(NumPyMethods, Protocols):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise InvalidTypeError("a 0-d tensor has no len()")
+        if self.shape[0] is None:
+            raise InvalidTypeError(f"the length of a tensor of shape {self.shape} is not known")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if self.ndim == 0:
             raise InvalidTypeError("a 0-d tensor can't be iterated over")
-        return map(self.__getitem__, range(self.shape[0]))
+        return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
         return _is_operand(value) and bool((self == value).any())

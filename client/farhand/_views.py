@@ -22,6 +22,7 @@ from farhand._scope import current_scope
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
+from farhand_core.ops.operands import agreed
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.ops.views import (
     ASSIGN,
@@ -87,7 +88,7 @@ def next_step(root: Root, last: Step | None, op: OpDef, positions: list[int], at
 
     Without merging, each write in a loop over `rest = rest[1:]` would take longer than the last.
     """
-    if last is None or last.op is not op:
+    if last is None or last.op is not op or not _all_known(root, last):
         return Step(last, op, positions, attrs)
     before = last.parent
     if op is RESHAPE:
@@ -102,6 +103,10 @@ def next_step(root: Root, last: Step | None, op: OpDef, positions: list[int], at
             pattern, positions, _ = parse(key, shape)
             return Step(before, op, positions, {"pattern": pattern, "copy": False})
     return Step(last, op, positions, attrs)
+
+
+def _all_known(root: Root, step: Step) -> bool:
+    return bool(step.spec.known and root._handle.spec.known)
 
 
 class View:
@@ -209,7 +214,7 @@ def _check_update(
 
 
 def _check_fit(op: OpDef, result: TensorSpec, target: TensorSpec) -> None:
-    if result.shape != target.shape:
+    if agreed(result.shape, target.shape) is None:
         raise InvalidArgumentError(
             f"{op.name}: a result of shape {result.shape} doesn't fit in place of {target.shape}"
         )
@@ -225,12 +230,16 @@ def fitted(op: OpDef, result: TensorHandle, target: TensorSpec) -> TensorHandle:
     if result.spec is target:
         return result
     _check_fit(op, result.spec, target)
+    if result.dtype == target.dtype:
+        return result
     cast: TensorHandle = dispatch(ASTYPE, [result], {"dtype": target.dtype}, result.device)
     return cast
 
 
 def reshapes_in_place(view: View, shape: tuple[int, ...]) -> bool:
     """Tells whether NumPy could give `view` a new shape without copying it."""
+    if not _all_known(view.root, view.step):
+        return False
     strides = _strides(view.root._handle.shape, view.step)
     return strides is not None and _can_reshape(view.spec.shape, strides, shape)
 

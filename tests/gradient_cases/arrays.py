@@ -52,6 +52,7 @@ CASES = {
     "astype": [(lambda x: fh.astype(x, fh.complex128) * 1j, (X,))],
     "to_device": [(partial(fh.apply_op, "to_device"), (X,))],
     "full": [(partial(fh.full, (2, 3)), (normal(shape),)) for shape in ((), (2, 1))],
+    "full_like": [(partial(fh.apply_op, "full_like", dtype=fh.float64), (X, normal(4)))],
     "linspace": [
         (partial(fh.linspace, num=4, endpoint=endpoint), (np.array(0.5), np.array(2.0)))
         for endpoint in (True, False)

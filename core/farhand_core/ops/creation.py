@@ -8,7 +8,12 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.operands import check_assignable, check_castable, check_python_ints
+from farhand_core.ops.operands import (
+    check_assignable,
+    check_castable,
+    check_python_ints,
+    check_tensor,
+)
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
@@ -33,6 +38,24 @@ FULL = register(
         infer=_full_infer,
         kernel=_full,
         vjp=[Pullback(lambda xp, g, out, fill, **attrs: g)],
+        linear=True,
+    )
+)
+
+
+def _full_like_infer(x: TensorSpec, fill: TensorSpec, *, dtype: DType) -> TensorSpec:
+    check_tensor(x)
+    check_assignable(fill, x.shape, dtype)
+    return TensorSpec(x.shape, dtype)
+
+
+# For a shape that a trace doesn't know. Elsewhere `full` does, without depending on `x`.
+FULL_LIKE = register(
+    OpDef(
+        name="full_like",
+        infer=_full_like_infer,
+        kernel=lambda xp, x, fill, *, dtype: _full(xp, fill, shape=x.shape, dtype=dtype),
+        vjp=[None, Pullback(lambda xp, g, out, x, fill, **attrs: g)],
         linear=True,
     )
 )

@@ -20,6 +20,7 @@ from farhand_core.ops.operands import (
     check_integers,
     check_python_ints,
     check_tensor,
+    differ,
 )
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.ops.views import (
@@ -29,6 +30,7 @@ from farhand_core.ops.views import (
     numpy_key,
     path_operands,
     spec_at,
+    takes_operand,
     view_at,
 )
 from farhand_core.specs import TensorSpec
@@ -39,7 +41,7 @@ def _selected_shape(
 ) -> tuple[int | None, ...]:
     """Returns the shape of `x[key]`. Only a mask's values can tell how much it selects."""
     check_tensor(x)
-    if len(indices) != sum(entry not in (None, "all", "gap") for entry in pattern):
+    if len(indices) != sum(map(takes_operand, pattern)):
         raise InvalidArgumentError(f"{len(indices)} indices don't fit the pattern {pattern}")
     remaining = iter(indices)
     sizes = list(x.shape)
@@ -57,7 +59,7 @@ def _selected_shape(
                 place = 0
             index_shapes.append(_index_shape(next(remaining), sizes, x))
         elif entry != "gap":
-            if entry != "all":
+            if takes_operand(entry):
                 check_python_ints(next(remaining))
             kept.append(entry_size(entry, *_take_axes(sizes, 1, x)))
     try:
@@ -82,9 +84,12 @@ def _index_shape(index: TensorSpec, sizes: list[int], x: TensorSpec) -> tuple[in
         raise OutOfRangeError(f"indices must be integers or booleans, not {index.dtype}")
     covered = _take_axes(sizes, index.ndim, x)
     # NumPy lets an axis of size 0 in a mask stand for any size.
-    if any(size not in (0, wanted) for size, wanted in zip(index.shape, covered, strict=True)):
+    if any(
+        size != 0 and differ(size, wanted)
+        for size, wanted in zip(index.shape, covered, strict=True)
+    ):
         raise OutOfRangeError(f"a mask of shape {index.shape} doesn't match the sizes {covered}")
-    return (None if index.size else 0,)
+    return (0 if 0 in index.shape else None,)
 
 
 def _key(xp: Namespace, x: Array, pattern: Pattern, indices: Sequence[Any]) -> tuple[Any, ...]:
@@ -101,14 +106,16 @@ def _key(xp: Namespace, x: Array, pattern: Pattern, indices: Sequence[Any]) -> t
     return key
 
 
-def check_bounds(indices: Array, axis: int, size: int) -> None:
+def check_bounds(indices: Array, axis: int, size: int | None) -> None:
     if indices.size:
         checked_position(int(indices.min()), axis, size)
         checked_position(int(indices.max()), axis, size)
 
 
-def checked_position(position: int, axis: int, size: int) -> int:
-    """Returns `position` counted from the front."""
+def checked_position(position: int, axis: int, size: int | None) -> int:
+    """Returns `position` counted from the front, unless the axis's size is unknown."""
+    if size is None:
+        return position
     if not -size <= position < size:
         raise OutOfRangeError(f"index {position} is out of bounds for axis {axis} with size {size}")
     return position % size

@@ -9,6 +9,7 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.ops.operands import (
+    agreed,
     axis_index,
     check_assignable,
     check_integers,
@@ -24,7 +25,7 @@ Widths = tuple[tuple[int, int], ...]
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _with_size(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+def _with_size(shape: tuple[Any, ...], axis: int, size: int | None) -> tuple[Any, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -47,15 +48,16 @@ def _concat_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
     dtype = _joined_dtype(parts)
     first = parts[0]
     axis = axis_index(axis, first.ndim)
+    shape: Any = _with_size(first.shape, axis, None)
     for part in parts:
-        if (
-            part.ndim != first.ndim
-            or _with_size(part.shape, axis, first.shape[axis]) != first.shape
+        if part.ndim != first.ndim or not (
+            shape := agreed(shape, _with_size(part.shape, axis, None))
         ):
             raise InvalidArgumentError(
                 f"the shapes {first.shape} and {part.shape} may differ only along axis {axis}"
             )
-    return TensorSpec(_with_size(first.shape, axis, sum(x.shape[axis] for x in parts)), dtype)
+    sizes = [part.shape[axis] for part in parts]
+    return TensorSpec(_with_size(shape, axis, None if None in sizes else sum(sizes)), dtype)
 
 
 def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
@@ -79,8 +81,9 @@ def _stack_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
     dtype = _joined_dtype(parts)
     shape = parts[0].shape
     for part in parts:
-        if part.shape != shape:
+        if (both := agreed(shape, part.shape)) is None:
             raise InvalidArgumentError(f"needs equal shapes, not {shape} and {part.shape}")
+        shape = both
     axis = axis_index(axis, len(shape) + 1)
     return TensorSpec((*shape[:axis], len(parts), *shape[axis:]), dtype)
 
@@ -132,7 +135,8 @@ def _tile_infer(x: TensorSpec, *, repetitions: tuple[int, ...]) -> TensorSpec:
     if len(repetitions) < x.ndim or any(count < 0 for count in repetitions):
         raise InvalidArgumentError(f"can't tile the shape {x.shape} {repetitions} times")
     shape = (1,) * (len(repetitions) - x.ndim) + x.shape
-    return TensorSpec(map(operator.mul, shape, repetitions), x.dtype)
+    pairs = zip(shape, repetitions, strict=True)
+    return TensorSpec([None if size is None else size * count for size, count in pairs], x.dtype)
 
 
 def _tile_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, repetitions: tuple[int, ...]) -> Any:
@@ -205,7 +209,7 @@ def _pad_infer(x: TensorSpec, fill: TensorSpec, *, widths: Widths, mode: str) ->
     for size, (before, after) in zip(x.shape, widths, strict=True):
         if size == 0 and before + after > 0 and mode != "constant":
             raise InvalidArgumentError(f"the mode {mode!r} can't extend an empty axis")
-        shape.append(before + size + after)
+        shape.append(None if size is None else before + size + after)
     return TensorSpec(shape, x.dtype)
 
 

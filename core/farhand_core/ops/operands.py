@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,18 @@ def axis_indices(axes: Iterable[int], ndim: int) -> tuple[int, ...]:
     if len(set(indices)) < len(indices):
         raise InvalidArgumentError(f"the axes {axes} name one axis twice")
     return indices
+
+
+def differ(first: int | None, second: int | None) -> bool:
+    """Tells whether two sizes are known to differ."""
+    return first != second and first is not None and second is not None
+
+
+def agreed(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Returns all that two shapes tell of one shape, or `None` if they can't be the same."""
+    if len(first) != len(second) or any(map(differ, first, second)):
+        return None
+    return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
 
 
 def broadcast(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -81,7 +94,7 @@ def check_castable(source: DType, target: DType) -> None:
 def check_assignable(value: TensorSpec, shape: tuple[int | None, ...], dtype: DType) -> None:
     """Raises unless `value` can be written over all of something of this shape and dtype."""
     pairs = itertools.zip_longest(reversed(value.shape), reversed(shape), fillvalue=1)
-    if any(wanted is not None and size not in (1, wanted) for size, wanted in pairs):
+    if any(size != 1 and differ(size, wanted) for size, wanted in pairs):
         raise InvalidArgumentError(
             f"a value of shape {value.shape} doesn't broadcast to the shape {shape}"
         )

@@ -8,6 +8,7 @@ from typing import Any
 from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.operands import (
+    agreed,
     axis_index,
     axis_indices,
     broadcast,
@@ -35,7 +36,7 @@ def _counts_spec(x: TensorSpec, axes: tuple[int, ...] | None, keepdims: bool) ->
 
 def _position_of_extreme(name: str) -> OpDef:
     def infer(x: TensorSpec, *, axis: int | None, keepdims: bool) -> TensorSpec:
-        if (x.size if axis is None else x.shape[axis_index(axis, x.ndim)]) == 0:
+        if 0 in (x.shape if axis is None else [x.shape[axis_index(axis, x.ndim)]]):
             raise InvalidArgumentError(f"the shape {x.shape} leaves nothing to choose from")
         return _counts_spec(x, None if axis is None else (axis,), keepdims)
 
@@ -90,7 +91,7 @@ def _searchsorted_infer(
         raise InvalidArgumentError(f"searches a tensor with one axis, not the shape {x.shape}")
     if sorter is not None:
         check_integers(sorter, "the sorter")
-        if sorter.shape != x.shape:
+        if agreed(sorter.shape, x.shape) is None:
             raise InvalidArgumentError(f"a sorter of shape {sorter.shape} can't sort {x.shape}")
     return TensorSpec(values.shape, int64)
 
@@ -151,7 +152,7 @@ def _bincount_infer(x: TensorSpec, weights: TensorSpec | None = None, *, length:
         raise InvalidArgumentError(f"counts a tensor with one axis, not the shape {x.shape}")
     if weights is not None:
         check_castable(weights.dtype, float64)
-        if weights.shape != x.shape:
+        if agreed(weights.shape, x.shape) is None:
             raise InvalidArgumentError(f"weights of shape {weights.shape} don't match {x.shape}")
     return TensorSpec((operator.index(length),), int64 if weights is None else float64)
 

@@ -18,11 +18,12 @@ from farhand_core.ops.operands import check_assignable, check_python_ints, check
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
 from farhand_core.specs import TensorSpec
 
-Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[int, int] | None, ...]
+Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[Any, ...] | None, ...]
 """A basic index without its positions, which travel as operands so that a loop reuses one op.
 
 "all" keeps an axis, `None` adds one, "index" takes an operand and drops an axis, and
 `(count, step)` takes an operand as the start of a slice. Axes left over at the end are kept.
+`(start, stop, step)` takes no operand: it slices an axis whose size a trace doesn't know.
 "gap" is an ellipsis that stands for no axes, which matters only between index arrays.
 """
 
@@ -31,12 +32,20 @@ Path: TypeAlias = tuple[tuple[str, tuple[tuple[str, Any], ...], int], ...]
 _FIXED_ENTRIES = {"all": slice(None), "gap": ..., None: None}
 
 
-def entry_size(entry: Any, size: int) -> int:
-    """Returns how much of an axis the pattern entry "all" or `(count, step)` keeps."""
+def takes_operand(entry: Any) -> bool:
+    return entry == "index" or (isinstance(entry, tuple) and len(entry) == 2)
+
+
+def entry_size(entry: Any, size: int | None) -> int | None:
+    """Returns how much of an axis a pattern's "all" or slice keeps."""
     if entry == "all":
         return size
+    if not takes_operand(entry):
+        start, stop, step = entry
+        taken = range(size or 0)[start:stop:step]
+        return None if size is None else len(taken)
     count, step = map(operator.index, entry)
-    if step == 0 or (count > 0 and (count - 1) * abs(step) >= size):
+    if step == 0 or (count > 0 and size is not None and (count - 1) * abs(step) >= size):
         raise OutOfRangeError(f"{count} steps of {step} don't fit an axis of size {size}")
     return count
 
@@ -48,6 +57,8 @@ def numpy_key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
     for entry in pattern:
         if entry == "index":
             key.append(next(remaining))
+        elif isinstance(entry, tuple) and len(entry) == 3:
+            key.append(slice(*entry))
         elif isinstance(entry, tuple):
             count, step = entry
             start = next(remaining)
@@ -63,13 +74,13 @@ def _getitem_infer(
 ) -> TensorSpec:
     check_tensor(x)
     check_python_ints(*positions)
-    if "gap" in pattern or len(positions) != sum(entry not in (None, "all") for entry in pattern):
+    if "gap" in pattern or len(positions) != sum(map(takes_operand, pattern)):
         raise InvalidArgumentError(f"{len(positions)} positions don't fit the pattern {pattern}")
     indexed = sum(entry is not None for entry in pattern)
     if indexed > x.ndim:
         raise OutOfRangeError(f"{indexed} indices are too many for the shape {x.shape}")
     sizes = iter(x.shape)
-    shape = []
+    shape: list[int | None] = []
     for entry in pattern:
         if entry is None:
             shape.append(1)
@@ -127,8 +138,31 @@ PERMUTE_DIMS = register(
 )
 
 
-def _reshape_infer(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
+def _filled_in(shape: tuple[Any, ...], old: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Replaces each `None`, which `x.shape[0]` is in some traces, with that axis's old size."""
+    return tuple(old[axis] if size is None else size for axis, size in enumerate(shape))
+
+
+def _reshape(xp: Namespace, x: Array, *, shape: tuple[Any, ...]) -> Array:
+    return x.reshape(_filled_in(shape, x.shape) if None in shape else shape)
+
+
+def _reshape_unknown(x: TensorSpec, shape: tuple[Any, ...]) -> TensorSpec:
+    if shape.count(-1) > 1:
+        raise InvalidArgumentError(f"the shape {shape} has more than one -1")
+    # If every unknown size carries over, the known ones decide what -1 stands for.
+    given = math.prod(size for size in shape if size not in (None, -1))
+    known = math.prod(size for size in x.shape if size is not None)
+    decided = shape.count(None) == x.shape.count(None) and given > 0 and known % given == 0
+    missing = known // given if decided else None
+    return TensorSpec([missing if size == -1 else size for size in shape], x.dtype)
+
+
+def _reshape_infer(x: TensorSpec, *, shape: tuple[Any, ...]) -> TensorSpec:
     check_tensor(x)
+    shape = _filled_in(shape, x.shape)
+    if not x.known:
+        return _reshape_unknown(x, shape)
     given = math.prod(size for size in shape if size != -1)
     if shape.count(-1) == 1 and given > 0 and x.size % given == 0:
         return TensorSpec([x.size // given if size == -1 else size for size in shape], x.dtype)
@@ -143,7 +177,7 @@ RESHAPE = register(
     OpDef(
         name="reshape",
         infer=_reshape_infer,
-        kernel=lambda xp, x, *, shape: x.reshape(shape),
+        kernel=_reshape,
         aliases=lambda x, *, shape: x.flags.c_contiguous,
         vjp=[Pullback(lambda xp, g, out, x, *, shape: xp.reshape(g, x.shape))],
         linear=True,
@@ -154,7 +188,7 @@ RESHAPE = register(
 def _broadcast_infer(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
     result = TensorSpec(map(operator.index, shape), x.dtype)
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    if x.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+    if x.ndim > len(shape) or any(size not in (1, None, wanted) for size, wanted in pairs):
         raise InvalidArgumentError(f"the shape {x.shape} doesn't broadcast to {shape}")
     return result
 
