@@ -16,7 +16,7 @@ from sklearn.model_selection import train_test_split
 import farhand as fh
 from farhand import nn
 
-EPOCHS = 12
+EPOCHS = 10
 BATCH = 64
 SHAPES = {"conv1": (3, 3, 1, 16), "conv2": (3, 3, 16, 32), "hidden": (128, 64), "out": (64, 10)}
 
@@ -50,7 +50,7 @@ def predict(layers, images, places, training=False):
         return dense(nn.dropout(x, 0.1, training=training), *layers["out"])
 
 
-def train(places, epochs=EPOCHS):
+def train(places):
     """Returns each step's loss, and the accuracy on digits that training never saw."""
     images, labels = load_digits(return_X_y=True)
     images = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1)
@@ -61,12 +61,13 @@ def train(places, epochs=EPOCHS):
     fh.random.seed(0)
     with fh.device(places.variables):
         layers = {name: new_layer(shape) for name, shape in SHAPES.items()}
-    optimizer = fh.optim.Adam(3e-3)
+    optimizer = fh.optim.Adam()
     images = fh.asarray(images, device=places.convolutions)
     labels = fh.asarray(labels, device=places.dense)
 
     losses = []
-    for _ in range(epochs):
+    for epoch in range(EPOCHS):
+        optimizer.learning_rate = 0.01 * (1 - epoch / EPOCHS)
         order = fh.random.permutation(len(images), device=places.convolutions)
         for start in range(0, len(images), BATCH):
             batch = order[start : start + BATCH]

@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import farhand
 from farhand._autodiff.recorder import recorders
+from farhand._conversion import to_array
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._indexing import parse
 from farhand._read_only import read_only_view
 from farhand._scope import DeviceLike, current_scope
 from farhand._sparse import SparseGradient
-from farhand._tensor import Tensor, as_operand
+from farhand._tensor import Tensor, as_operand, holds_tensors
 from farhand._views import Step
 from farhand_core.dtypes import DType
 from farhand_core.ops import elementwise
@@ -81,26 +82,26 @@ class Variable(Tensor):
 
     def assign(self, value: Any) -> Self:
         """Sets the value. `value` must broadcast to the variable's shape."""
-        return self._change(ops.ASSIGN, [self._operand(value)])
+        return self._change(ops.ASSIGN, [self._value(value)])
 
     def assign_add(self, value: Any) -> Self:
         """Adds `value` in one atomic step."""
         if isinstance(value, SparseGradient) and value.shape == self.shape:
             return self.scatter_add(value.indices, value.values)
-        return self._change(ops.ASSIGN_ADD, [self._operand(value)])
+        return self._change(ops.ASSIGN_ADD, [self._value(value)])
 
     def assign_sub(self, value: Any) -> Self:
         """Subtracts `value` in one atomic step."""
         if isinstance(value, SparseGradient) and value.shape == self.shape:
             return self.assign_add(-value)
-        return self._change(ops.ASSIGN_SUB, [self._operand(value)])
+        return self._change(ops.ASSIGN_SUB, [self._value(value)])
 
     def scatter_add(self, indices: Any, updates: Any) -> Self:
         """Adds each row of `updates` to the row that `indices` names, in one atomic step.
 
         Rows that are named twice get both updates. No other row is touched.
         """
-        return self._change(ops.SCATTER_ADD, [self._operand(indices), self._operand(updates)])
+        return self._change(ops.SCATTER_ADD, [self._operand(indices), self._value(updates)])
 
     def delete(self) -> None:
         """Frees the value and any shared name, for every session, and waits until that is done."""
@@ -162,6 +163,13 @@ class Variable(Tensor):
         if isinstance(value, Tensor) or type(value) in (bool, int, float, complex):
             return as_operand(value)
         return farhand.asarray(value, device=self.device).handle
+
+    def _value(self, value: Any) -> Operand:
+        """Like `_operand`, but Python ints in a list must fit the dtype, as a lone one must."""
+        if isinstance(value, list | tuple) and self.dtype.kind in "iu" and not holds_tensors(value):
+            array = to_array(value)
+            value = to_array(value, self.dtype) if array.dtype.kind in "iu" else array
+        return self._operand(value)
 
     def _read_rows(self, indices: Any) -> Tensor:
         if not isinstance(indices, Tensor):

@@ -67,10 +67,8 @@ def test_both_modes_to_second_order(name, function, args):
     fh.check_gradients(function, args, order=2)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_backward_pass_never_waits_on_a_worker(name, session, monkeypatch):
-    function, args = CASES[name][0]
-
+@pytest.mark.parametrize(("name", "function", "args"), EACH_CASE)
+def test_the_backward_pass_never_waits_on_a_worker(name, function, args, session, monkeypatch):
     def gradients(device, before_backward):
         with fh.device(device):
             tensors = [fh.asarray(x) if isinstance(x, np.ndarray) else x for x in args]
@@ -88,7 +86,6 @@ def test_the_backward_pass_never_waits_on_a_worker(name, session, monkeypatch):
         for method in ("_download", "_describe"):
             patch.setattr(device_class, method, lambda *_: pytest.fail("the backward pass waited"))
 
-    session.copy_policy = "silent"
     remote = gradients("/job:worker/task:0", forbid_waits)
     for ours, local in zip(remote, gradients("/job:localhost", lambda *_: None), strict=True):
         np.testing.assert_allclose(ours, local, rtol=1e-9, atol=1e-12)

@@ -111,6 +111,12 @@ def test_a_failed_update_changes_nothing(device, session, update, error, message
     assert_array_equal(v.assign_add(1), [4, 5])
 
 
+@pytest.mark.parametrize("value", [300, [300], -1])
+def test_python_ints_that_do_not_fit_are_not_wrapped(value):
+    with pytest.raises(OverflowError):
+        fh.Variable([0], dtype=fh.uint8).assign(value)
+
+
 @pytest.mark.parametrize("read_first", [False, True])
 def test_an_update_with_a_failed_operand_is_skipped_and_reported(session, read_first):
     v = fh.Variable([1.0], device=PS)

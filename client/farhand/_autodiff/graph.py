@@ -140,7 +140,7 @@ class BackwardPass:
         return found
 
     def _visit(self, node: Node, found: dict[Node, Tensor]) -> None:
-        self.needed.remove(node)
+        self.needed.remove(node)  # or it would keep the node, and what that saved, alive
         g = self.pending.pop(node, None)
         if g is None:
             return
@@ -151,7 +151,8 @@ class BackwardPass:
             g = moved_back(g, node.device)
         if node in self._sources:
             found[node] = g
-        node.pull(g, self)
+        if node.edges:
+            node.pull(g, self)
 
 
 def _ancestors(targets: Sequence[Node]) -> list[Node]:

@@ -26,8 +26,8 @@ def row_numbers(xp: Namespace, indices: Any, count: int) -> Array:
         for extreme in (int(numbers.min()), int(numbers.max())):
             if not -count <= extreme < count:
                 raise OutOfRangeError(f"row {extreme} is out of bounds for {count} rows")
-    numbers = numbers.astype("int64") % max(count, 1)
-    return numbers
+    from_start: Array = numbers.astype("int64") % max(count, 1)
+    return from_start
 
 
 def take_rows(xp: Namespace, table: Array, indices: Any) -> Array:
