@@ -1,4 +1,4 @@
-"""Generates the Python code for every `.proto` file. `make protos` runs it with the pinned tools."""
+"""Generates the Python code for every `.proto` file. `make protos` runs it with pinned tools."""
 
 import subprocess
 import sys

@@ -208,6 +208,22 @@ def test_up_serves_a_client_that_knows_only_the_address(start):
     assert up.output.endswith("Ctrl-C\n")
 
 
+def test_the_daemons_end_even_if_up_is_killed(start):
+    up = start("up", "--workers", 1, "--port", 0)
+    up.ready()
+    daemons = psutil.Process(up.pid).children()
+    assert len(daemons) == 2
+    up.process.kill()
+    wait_until(lambda: all(map(has_ended, daemons)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE  # not every init reaps its orphans
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_up_names_a_taken_port(taken_port):
     line = error_of(run("up", "--workers", 1, "--port", taken_port))
     assert f"can't listen on 127.0.0.1:{taken_port}" in line

@@ -178,5 +178,5 @@ def test_mutual_tls_on_every_link(start, tmp_path):
 
     for target in (address, {"worker": addresses}):
         for lacking in (None, fh.TLS(ca=files.ca)):
-            with pytest.raises(ConnectionError):
-                fh.connect(target, tls=lacking, timeout=0.3)
+            with pytest.raises(fh.errors.AuthenticationError, match="TLS"):
+                fh.connect(target, tls=lacking)

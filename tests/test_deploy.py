@@ -1,5 +1,6 @@
 """The Dockerfile and the Compose file, as far as they can be run without a Docker engine."""
 
+import itertools
 import json
 import os
 import re
@@ -53,40 +54,49 @@ def test_compose_refuses_to_start_without_a_token():
 
 
 class OneHost:
-    """Folds the Compose network onto loopback, with a free port for each container.
+    """Folds the Compose network onto loopback, with a free port for each port of a container.
 
     An address is translated only if Docker would route it, so a wrong name or port fails.
     """
 
     def __init__(self):
-        self.real = {name: f"127.0.0.1:{free_port()}" for name in DAEMONS}
-        self.from_host, self.from_peers, self.from_itself = {}, {}, {}
+        self.from_host, self.from_peers = {}, {}
         for name, service in DAEMONS.items():
-            (published,) = service["ports"]
-            outer, inner = published.rsplit(":", 1)
-            assert outer.startswith("127.0.0.1:")
-            assert outer not in self.from_host
-            self.from_host[outer] = self.from_peers[f"{name}:{inner}"] = self.real[name]
-            self.from_itself[name] = inner
+            for published in service["ports"]:
+                outer, inner = published.rsplit(":", 1)
+                assert outer.startswith("127.0.0.1:")
+                assert outer not in self.from_host
+                real = f"127.0.0.1:{free_port()}"
+                self.from_host[outer] = self.from_peers[f"{name}:{inner}"] = real
+        self.coordinator = self.from_host["127.0.0.1:7470"]
 
     def command(self, name):
         words = shlex.split(DAEMONS[name]["command"])
-        routes = {
-            "--listen": {f"0.0.0.0:{self.from_itself[name]}": self.real[name]},
-            "--coordinator": self.from_peers,
-            "--advertise": self.from_peers,
-            "--advertise-external": self.from_host,
-            "--state-dir": {
-                volume.split(":")[1]: "state" for volume in DAEMONS[name].get("volumes", ())
-            },
-        }
-        previous = [None, *words[:-1]]
-        return [routes[p][w] if p in routes else w for p, w in zip(previous, words, strict=True)]
+        return [words[0], *(self._translate(name, *pair) for pair in itertools.pairwise(words))]
 
     def health_check(self, name):
         kind, program, *arguments, address = DAEMONS[name]["healthcheck"]["test"]
-        assert (kind, program, address) == ("CMD", "farhand", f"127.0.0.1:{self.from_itself[name]}")
-        return [*arguments, self.real[name]]
+        assert (kind, program) == ("CMD", "farhand")
+        return [*arguments, self._own(name, address.removeprefix("127.0.0.1:"))]
+
+    def _translate(self, name, flag, value):
+        match flag:
+            case "--listen":
+                return self._own(name, value.removeprefix("0.0.0.0:"))
+            case "--coordinator" | "--advertise":
+                return self.from_peers[value]
+            case "--advertise-external":
+                return self.from_host[value]
+            case "--lane-port":
+                return self._own(name, value).rpartition(":")[2]
+            case "--advertise-external-lane-port":
+                return self.from_host[f"127.0.0.1:{value}"].rpartition(":")[2]
+            case "--state-dir":
+                return {v.split(":")[1]: v.split(":")[0] for v in DAEMONS[name]["volumes"]}[value]
+        return value
+
+    def _own(self, name, port):
+        return self.from_peers[f"{name}:{port}"]
 
 
 @pytest.fixture(scope="module")
@@ -99,18 +109,18 @@ def network(tmp_path_factory):
 
 
 def test_the_files_own_commands_run_an_op(network):
-    with fh.connect(network.from_host["127.0.0.1:7470"], token=TOKEN):
+    with fh.connect(network.coordinator, token=TOKEN):
         x = fh.asarray(np.arange(6.0).reshape(2, 3), device=PS)
         y = (x.to_device(W0) * 2).to_device(W1)
         assert (y @ y.T).numpy().tolist() == [[20, 56], [56, 200]]
 
 
 def test_both_addresses_of_each_worker_lead_to_it(network):
-    tasks = status(network.real["coordinator"], "--token", TOKEN).values()
-    assert {(task["state"], task["address"], task["external_address"]) for task in tasks} == {
-        ("alive", network.real[name], network.real[name])
-        for name in DAEMONS.keys() - {"coordinator"}
-    }
+    tasks = status(network.coordinator, "--token", TOKEN).values()
+    addresses = [network.from_peers[f"{name}:7471"] for name in ("ps-0", "worker-0", "worker-1")]
+    assert [task["state"] for task in tasks] == ["alive"] * 3
+    assert [task["address"] for task in tasks] == addresses
+    assert [task["external_address"] for task in tasks] == addresses
 
 
 def test_the_health_checks_pass(network):

@@ -22,7 +22,10 @@ def health(
             help="The daemon to check. A wildcard, such as 0.0.0.0, stands for loopback.",
         ),
     ],
-    timeout: Annotated[float, flag("timeout", "SECONDS", "How long to wait for an answer.")] = 4.0,
+    # With less than a second, a slow refusal could pass for a busy daemon.
+    timeout: Annotated[
+        float, flag("timeout", "SECONDS", "How long to wait for an answer.", min=1)
+    ] = 4.0,
     tls_ca: flags.TlsCa = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
