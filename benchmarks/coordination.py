@@ -1,6 +1,6 @@
 """One coordinator with 100 and with 1,000 agents, each on a connection of its own.
 
-    python -m benchmarks.coordination [--quick] [--json]
+    python -m benchmarks.coordination [--quick] [--agents N ...]
 
 Targets: no agent is evicted in a minute, and a barrier of all of them passes in under a second.
 A barrier is timed from the moment at which all are told to arrive until the last has returned.
@@ -20,11 +20,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 
 import psutil
 
+from benchmarks.harness import Report
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.auth import new_token
@@ -32,23 +32,6 @@ from farhand_core.names import TaskName
 from farhand_core.transport import Dialer
 
 AGENTS_PER_PROCESS = 50
-BARRIER_TARGET_SECONDS = 1.0
-
-
-@dataclass
-class Result:
-    agents: int
-    join_seconds: float
-    held_seconds: float
-    evictions: int
-    barrier_seconds: float
-    slowest_barrier_seconds: float
-    idle_cpu_percent: float
-    memory_mb: float
-
-    @property
-    def meets_targets(self) -> bool:
-        return self.evictions == 0 and self.barrier_seconds < BARRIER_TARGET_SECONDS
 
 
 def host_agents(address: str, token: str, indices: range, orders: Connection) -> None:
@@ -126,7 +109,7 @@ def time_barrier(pipes: list[Connection]) -> float:
     return float(max(pipe.recv() for pipe in pipes) - start)
 
 
-def measure(count: int, hold_seconds: float, barriers: int) -> Result:
+def measure(count: int, hold_seconds: float, barriers: int) -> Report:
     token = new_token()
     evicted: set[TaskName] = set()
     with (
@@ -148,41 +131,26 @@ def measure(count: int, hold_seconds: float, barriers: int) -> Result:
         timings = [time_barrier(pipes) for _ in range(barriers)]
         evicted.update(task for task, member in observer.task_states().items() if not member.alive)
         watch.stop()
-        return Result(
-            agents=count,
-            join_seconds=join_seconds,
-            held_seconds=hold_seconds,
-            evictions=len(evicted),
-            barrier_seconds=statistics.median(timings),
-            slowest_barrier_seconds=max(timings),
-            idle_cpu_percent=idle_cpu,
-            memory_mb=process.memory_info().rss / 1e6,
-        )
+        memory = process.memory_info().rss
+
+    report = Report(f"Coordination, {count:,} agents")
+    report.add("all have joined (s)", join_seconds)
+    report.add(f"evicted in {hold_seconds:.0f} s", len(evicted), at_most=0)
+    report.add("barrier, median (s)", statistics.median(timings), at_most=1)
+    report.add("barrier, slowest (s)", max(timings))
+    report.add("idle coordinator (% of a core)", idle_cpu)
+    report.add("coordinator (MB)", memory / 1e6)
+    return report
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures one coordinator with many agents.")
     parser.add_argument("--agents", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--quick", action="store_true", help="hold for 3 s instead of a minute")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options = parser.parse_args()
     hold_seconds, barriers = (3.0, 3) if options.quick else (60.0, 9)
-    results = [measure(count, hold_seconds, barriers) for count in options.agents]
-
-    if options.json:
-        print(json.dumps([asdict(result) for result in results], indent=2))
-    else:
-        print("| Agents | All joined | Evicted | Barrier: median, slowest | Idle CPU | Memory |")
-        print("|---|---|---|---|---|---|")
-        for each in results:
-            print(
-                f"| {each.agents} | {each.join_seconds:.1f} s "
-                f"| {each.evictions} in {each.held_seconds:.0f} s "
-                f"| {each.barrier_seconds:.3f} s, {each.slowest_barrier_seconds:.3f} s "
-                f"| {each.idle_cpu_percent:.0f}% | {each.memory_mb:.0f} MB |"
-            )
-    if not all(result.meets_targets for result in results):
-        sys.exit("missed: no evictions, and a barrier in under a second")
+    for count in options.agents:
+        measure(count, hold_seconds, barriers).show()
 
 
 if __name__ == "__main__":
