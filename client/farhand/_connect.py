@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 
 from farhand._local_cluster import LocalCluster
 from farhand._manager import CONNECT_TIMEOUT, SpecLike, as_spec
+from farhand._remote import background
 from farhand._scope import CopyPolicy
 from farhand._session import Session
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
+from farhand_core import forks
 from farhand_core import tls as tls_settings
 from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -49,6 +52,7 @@ def connect(
         synchronous: Whether each op waits and raises at its own line, for debugging.
             By default, whether `FARHAND_SYNCHRONOUS` is 1.
     """
+    forks.check()
     check_seconds("timeout", timeout)
     check_seconds("keep_alive_secs", keep_alive_secs)
     if not isinstance(tls, TLS | None):
@@ -70,7 +74,7 @@ def connect(
         if isinstance(where, str):
             member = None if task is None else Member(TaskName.parse(task))
             agent = on_failure.enter_context(Agent(where, dialer, member=member))
-            agent.start(timeout)
+            background.start(functools.partial(agent.start, timeout))()
             if heartbeat_timeout is None:
                 dialer = Dialer(token, tls, agent.heartbeat_timeout)
         elif task is not None:

@@ -10,6 +10,7 @@ import os
 import time
 import warnings
 from dataclasses import dataclass
+from queue import Empty
 from typing import Self, get_args
 
 from farhand import _scope
@@ -26,6 +27,7 @@ from farhand_core.names import DeviceName
 from farhand_core.transport import Dialer, check_seconds
 
 _EXIT_SECONDS = 2.0
+_HURRIED_SECONDS = 0.1  # how long closing waits for goodbyes after an exception
 
 
 @dataclass(frozen=True)
@@ -150,24 +152,37 @@ class Session:
         return self._connections.resolve(name)
 
     def _close_at_exit(self) -> None:
-        self._close(patience=_EXIT_SECONDS)
+        self._close(patience=_EXIT_SECONDS, at_exit=True)
 
-    def _close(self, patience: float) -> None:
+    def _close(self, patience: float, *, at_exit: bool = False) -> None:
         if os.getpid() != self._pid:
             _scope.forget(self)
             return
         if self._connections.closed:
-            patience = 0  # there is at most the rest of a close that Ctrl-C cut short
+            patience = 0
+        is_hurried = True
         try:
             if patience:
                 with contextlib.suppress(DeadlineExceededError):
                     self._connections.drain(time.monotonic() + patience)
+                is_hurried = False
         finally:
-            _scope.forget(self)
-            self._connections.close()
-            if self._agent is not None:
-                self._agent.close()
-            atexit.unregister(self._close_at_exit)
+            if at_exit:  # when Python may refuse a new thread
+                _scope.forget(self)
+                self._hang_up()
+            else:
+                # Elsewhere, so that Ctrl-C can neither leave it half done nor wait for it.
+                wait = background.start(self._hang_up)
+                self._connections.closed = True
+                _scope.forget(self)
+                with contextlib.suppress(Empty):
+                    wait(time.monotonic() + (_HURRIED_SECONDS if is_hurried else math.inf))
         if patience and (error := self._connections.failures.take_unread()):
             text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
             warnings.warn(f"nobody read this error: {text}", RuntimeWarning, stack_level())
+
+    def _hang_up(self) -> None:
+        self._connections.close()
+        if self._agent is not None:
+            self._agent.close()
+        atexit.unregister(self._close_at_exit)

@@ -34,7 +34,7 @@ def parse(message: bytes) -> memoryview | pb.Chunk:
     """Returns the data in a serialised chunk, without copying it, or else the chunk."""
     if message and message[0] == _DATA_TAG:
         for start in range(2, 7):
-            if message.startswith(_header(max(0, len(message) - start))):
+            if message[:start] == _header(max(0, len(message) - start)):
                 return memoryview(message)[start:]
     chunk = pb.Chunk.FromString(message)
     return memoryview(chunk.data) if chunk.HasField("data") else chunk

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from farhand_core import auth
+from farhand_core import auth, forks
 from farhand_core.addresses import Address
 from farhand_core.errors import (
     AuthenticationError,
@@ -41,9 +41,11 @@ class Dialer:
     def channel(self, address: Address) -> grpc.Channel:
         # The scheme keeps a host that is named like one of gRPC's own, such as "unix", a host.
         target = f"dns:///{address}"
+        forks.check()
         if self.tls is None:
-            return grpc.insecure_channel(target, self.options())
-        return grpc.secure_channel(target, channel_credentials(self.tls), self.options())
+            return forks.guard(grpc.insecure_channel(target, self.options()))
+        credentials = channel_credentials(self.tls)
+        return forks.guard(grpc.secure_channel(target, credentials, self.options()))
 
     def metadata(self, address: Address) -> tuple[tuple[str, str], ...]:
         return auth.call_metadata(address, self.token)

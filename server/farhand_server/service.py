@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from farhand_core import auth, chunks
 from farhand_core.errors import InvalidArgumentError, to_proto, translate
@@ -100,6 +101,8 @@ def _read_batches(requests: Iterator[bytes], session: Session) -> None:
             session.receive(pb.Batch.FromString(message), len(message))
     except grpc.RpcError:
         pass  # the stream broke; its callback starts the lease
+    except DecodeError as error:
+        session.reject(InvalidArgumentError(str(error)))
     except Exception as error:
         session.reject(error)
 

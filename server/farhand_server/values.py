@@ -9,6 +9,8 @@ from typing import Any
 from farhand_core.errors import NotFoundError, to_proto, translate
 from farhand_protos.v1 import worker_pb2 as pb
 
+_MESSAGE_LENGTH = 10_000  # so that a reply full of failures still fits in a message
+
 
 class Failed(Exception):
     """The value of a tensor that could not be computed. Raising it passes it on to dependents."""
@@ -24,7 +26,19 @@ class Failed(Exception):
         """Returns a new failure that arose at `where`, or else the one that `error` passes on."""
         if isinstance(error, Failed):
             return cls(error.failure)
-        return cls(pb.Failure(error=to_proto(translate(error)), **where))
+        failure = pb.Failure(error=to_proto(translate(error)), **where)
+        if len(failure.error.message) > _MESSAGE_LENGTH:
+            failure.error.message = failure.error.message[:_MESSAGE_LENGTH] + "..."
+        return cls(failure)
+
+
+class FailedInside(Exception):
+    """The error of one of a function's ops, which is the one to name in the failure."""
+
+    def __init__(self, error: Exception, op: str, site: int) -> None:
+        self.error = error.with_traceback(None)  # its frames hold the op's operands
+        self.op = op
+        self.site = site
 
 
 def unwrap(value: Any) -> Any:

@@ -20,8 +20,7 @@ def _lasting_rig():
 @pytest.fixture
 def shared(_lasting_rig):
     """A coordinator and two workers, for a test that leaves them running."""
-    with Rig() as rig:
-        rig.workers, rig.coordinator = _lasting_rig.workers, _lasting_rig.coordinator
+    with _lasting_rig.borrowed() as rig:
         yield rig
 
 

@@ -72,7 +72,7 @@ class Process:
     def restart(self, *, move=False):
         self.daemon.kill()
         if move:
-            self.settings["listen"] = "127.0.0.1:0"
+            self.settings["listen"] = self.settings["listen"].rpartition(":")[0] + ":0"
         self.launch()
         self.wait()
 
@@ -109,6 +109,12 @@ class Rig(contextlib.ExitStack):
             own = {"task": len(self.workers), "advertise": relay and relay.address}
             self.workers.append(self._launch("farhand_server", own | settings, relay))
         return [worker.wait() for worker in self.workers[len(self.workers) - count :]]
+
+    def borrowed(self):
+        """Returns a rig with the same daemons, which ends only what it starts itself."""
+        rig = Rig()
+        rig.workers, rig.coordinator = list(self.workers), self.coordinator
+        return rig
 
     def relay(self, target=None):
         return self.enter_context(contextlib.closing(Relay(target)))

@@ -5,6 +5,8 @@ A `KeyboardInterrupt` that lands inside grpcio's Python code can leave one of it
 
 from __future__ import annotations
 
+import _thread
+import math
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -15,7 +17,7 @@ from farhand_core.lifetime import wait_for
 Result = TypeVar("Result")
 
 
-def start(work: Callable[[], Result]) -> Callable[[], Result]:
+def start(work: Callable[[], Result]) -> Callable[..., Result]:
     """Starts `work`. Returns a function that waits for its result, or raises what it raised."""
     outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
 
@@ -25,11 +27,18 @@ def start(work: Callable[[], Result]) -> Callable[[], Result]:
         except Exception as error:
             outcome.put((None, error))
 
-    def wait() -> Result:
-        result, error = wait_for(outcome)
+    def wait(deadline: float = math.inf) -> Result:
+        result, error = wait_for(outcome, deadline)
         if error is not None:
             raise error
         return result  # type: ignore[no-any-return]
 
-    threading.Thread(target=run, name="farhand-background", daemon=True).start()
+    spawn(run, "farhand-background")
     return wait
+
+
+def spawn(work: Callable[[], object], name: str) -> None:
+    """Starts a daemon thread in one step. Ctrl-C within `Thread.start` can wedge the new thread."""
+    _thread.start_new_thread(
+        lambda: threading.Thread(target=work, name=name, daemon=True).start(), ()
+    )

@@ -101,7 +101,7 @@ class Connections:
             heartbeat_timeout=self.dialer.heartbeat_timeout,
         )
         link = Link(route, attach, self.failures, synchronous=self._synchronous, on_end=self._ended)
-        self._links -= {old for old in self._links.copy() if old.is_finished}
+        self._links -= {old for old in self._links.copy() if old.failure and not old.is_running}
         self._links.add(link)
         self.check_open()
         link.open(deadline)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,7 +60,7 @@ class RemoteDevice(Device):
         self._code = link.batches.code
         self._enqueue = self._code.append
         self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._templates: weakref.WeakValueDictionary[Any, Claim] = weakref.WeakValueDictionary()
+        self._templates: dict[tuple[Any, ...], Claim] = {}
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         signature = [op, donate, *attrs.items()] if attrs else [op, donate]
@@ -123,6 +122,7 @@ class RemoteDevice(Device):
                 results=count,
                 device=self._number,
                 donate=donate,
+                function=op.definition,
             )
             if (nbytes := define.ByteSize()) > MAX_ATTRIBUTE_BYTES:
                 raise LimitExceededError(
@@ -132,10 +132,16 @@ class RemoteDevice(Device):
             self._link.submit(pb.Command(define=define), nbytes=nbytes)
             self._templates[template_key] = template
         if len(self._calls) >= _MAX_SIGNATURES:
+            self._templates.clear()
             self._calls.clear()  # which releases the templates, once no thread is using them
         usual = results if isinstance(results, TensorSpec) and results.known else None
         call = self._calls[key] = _Call(template, results, usual)
         return call
+
+    def _forget(self, op: OpDef) -> None:
+        for key in list(self._calls):
+            if key[0] is op:
+                self._calls.pop(key, None)
 
     def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
         return list(map(wire.decode_spec, moves.describe(self._link, handles)))

@@ -49,7 +49,7 @@ class Link:
     Attributes:
         mark: Whoever takes `batches.code` past this length must call `attend`.
         failure: Why the link is over, once it is.
-        is_finished: Whether its connection is closed as well.
+        is_running: Whether its thread, and so perhaps a connection, is still there.
         doubt: A copy to this worker with a lower id may have failed, or been cancelled.
     """
 
@@ -69,7 +69,7 @@ class Link:
         self.mark = 0
         self.info = pb.WorkerInfo()
         self.failure: pb.Failure | None = None
-        self.is_finished = False
+        self.is_running = False
         self.doubt = 0
         self._attach = attach
         self._synchronous = synchronous
@@ -84,15 +84,14 @@ class Link:
         self._blocked: set[SimpleQueue[None]] = set()  # those who wait for a change of any kind
         self._transfers: set[Transfer] = set()
         _links.add(self)
-        self._thread = threading.Thread(target=self._run, name="farhand-link", daemon=True)
 
     # For any thread
 
     def open(self, deadline: float) -> None:
         """Connects, and raises if the worker refuses or can't be reached."""
         try:
-            self._thread.start()
-            self._wait_until(lambda: self._attach.resume, deadline)
+            background.spawn(self._run, "farhand-link")
+            self._wait_until(lambda: self.failure or self._attach.resume, deadline)
         except Empty:
             self.end(self._lost(f"is lost: can't reach {self.route.address}: no answer in time"))
         except BaseException:
@@ -145,7 +144,7 @@ class Link:
             self.mark = BATCH_WORDS
             self._wake.put(None)
             if not self.batches.has_room:
-                self._wait_until(lambda: self.batches.has_room)
+                self._wait_until(lambda: self.failure or self.batches.has_room)
 
     def request(self, id: int, command: pb.Command) -> Callable[..., pb.Result | None]:
         """Sends a command. Returns a function that waits for its result, or the link's end."""
@@ -213,11 +212,11 @@ class Link:
 
     def join(self, deadline: float) -> None:
         """After `end`, gives the worker until `deadline` to take its leave, then hangs up."""
-        if self._attach.resume and self._thread.is_alive():
-            self._thread.join(max(0.0, deadline - time.monotonic()))
+        if self._attach.resume:
+            with contextlib.suppress(Empty):
+                self._wait_until(lambda: not self.is_running, deadline)
         self.route.channel.close()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._wait_until(lambda: not self.is_running)
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
@@ -228,11 +227,11 @@ class Link:
         if self.batches.discard() and failure.error.kind == WorkerLostError.__name__:
             self.failures.report(failure)
 
-    def _wait_until(self, condition: Callable[[], bool], deadline: float = math.inf) -> None:
+    def _wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         changes: SimpleQueue[None] = SimpleQueue()
         try:
             self._blocked.add(changes)
-            while self.failure is None and not condition():
+            while not condition():
                 wait_for(changes, deadline)
         finally:
             self._blocked.discard(changes)
@@ -276,6 +275,7 @@ class Link:
     # The receiving thread
 
     def _run(self) -> None:
+        self.is_running = True
         try:
             while self.failure is None:
                 began = time.monotonic()
@@ -289,7 +289,8 @@ class Link:
         finally:
             self._wind_up()
             self.route.channel.close()
-            self.is_finished = True
+            self.is_running = False
+            self._notify()
 
     def _converse(self) -> None:
         """Runs one connection until it breaks or the session is over."""

@@ -149,6 +149,7 @@ class _Bulk:
         transfer = Transfer(link.route, _ticket(link, id), array)
         self._outcome = link.start_transfer(transfer, direction)
         self._abandon = weakref.finalize(self, transfer.abort, _ABANDONED)
+        self._abandon.atexit = False  # a forked child must not touch the call
 
     def wait(self) -> Array:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
+import functools
 from queue import SimpleQueue
 
 import grpc
@@ -52,7 +52,7 @@ def choose_address(member: Member, dialer: transport.Dialer) -> Address:
         answers.put((address, is_right))
 
     for address in candidates:
-        threading.Thread(target=ask, args=[address], name="farhand-probe", daemon=True).start()
+        background.spawn(functools.partial(ask, address), "farhand-probe")
     for _ in candidates:
         address, is_right = wait_for(answers)
         if is_right:
