@@ -12,6 +12,7 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.views import GETITEM
 from farhand_core.specs import SCALAR_SPECS
 
 
@@ -63,6 +64,9 @@ def _execute_across(op: OpDef, operands: list[Operand], attrs: Attrs, device: De
         return device._copy_in(handles[0])
     if device._is_custom:  # it takes operands from wherever they are
         return device._execute(op, operands, attrs, False)
+    if op is GETITEM and id(device) not in (handles[0]._copies or ()):  # only the part travels
+        _apply_policy(op, handles[0], device)
+        return device._copy_in(handles[0].device._execute(op, operands, attrs, False))
     # Operands that don't fit should fail before any of them has moved.
     op.result_specs(
         [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands], attrs

@@ -122,7 +122,7 @@ class ParallelDevice(CustomDevice):
         if operation.name in fh.collectives.__all__:
             pairs = zip(shares[0], self._components, strict=True)
             ranks = [fh.asarray(share, device=device) for share, device in pairs]
-            results = getattr(fh.collectives, operation.name)(ranks, **operation.attrs)
+            results = _collective(operation, ranks)
         else:
             results = [
                 operation.execute_on(device, [share[index] for share in shares])
@@ -152,3 +152,17 @@ class ParallelDevice(CustomDevice):
         ]
         with fh.device(device):
             return functools.reduce(fh.add, parts)
+
+
+def _collective(operation: fh.Operation, ranks: Sequence[fh.Tensor]) -> list[fh.Tensor]:
+    """Runs a collective among `ranks`. If those are parallel too, like components meet."""
+    inner = [rank.device for rank in ranks if isinstance(rank.device, ParallelDevice)]
+    if not inner:
+        return list(getattr(fh.collectives, operation.name)(list(ranks), **operation.attrs))
+    if len(inner) != len(ranks) or len({len(device.components) for device in inner}) > 1:
+        raise InvalidArgumentError(
+            f"{operation.name}: nested parallel devices must all have as many components"
+        )
+    rows = [device.unpack(rank) for device, rank in zip(inner, ranks, strict=True)]
+    columns = [_collective(operation, column) for column in zip(*rows, strict=True)]
+    return [device.pack(row) for device, row in zip(inner, zip(*columns, strict=True), strict=True)]

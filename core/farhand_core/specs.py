@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from farhand_core.dtypes import DType, as_dtype
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
@@ -16,6 +17,8 @@ from farhand_core.limits import MAX_RANK
 
 class TensorSpec:
     """A shape and a dtype. A size of `None` is one that only running the op can tell.
+
+    A shape of `None` leaves even the number of axes open, and `ndim` is then `None` too.
 
     Equal specs are the same object, so a signature made of them hashes at the speed of a pointer.
 
@@ -35,13 +38,16 @@ class TensorSpec:
     nbytes: int
     weak: type | None
 
-    def __new__(cls, shape: Iterable[int | None], dtype: Any) -> TensorSpec:
-        shape = tuple([None if size is None else operator.index(size) for size in shape])
+    def __new__(cls, shape: Iterable[int | None] | None, dtype: Any) -> TensorSpec:
+        if shape is not None:
+            shape = tuple([None if size is None else operator.index(size) for size in shape])
         key = shape, as_dtype(dtype)
         with _interning:
-            spec = _interned.get(key)
+            reference = _interned.get(key)
+            spec = reference() if reference else None
             if spec is None:
-                spec = _interned[key] = _build(*key, weak=None)
+                spec = _build(*key, weak=None)
+                _interned[key] = weakref.ref(spec, functools.partial(_interned.pop, key))
         return spec
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,12 +60,18 @@ class TensorSpec:
 
     def admits(self, shape: tuple[int, ...]) -> bool:
         """Tells whether `shape` agrees with every size that is known."""
+        if self.shape is None:
+            return True
         return len(shape) == self.ndim and all(
             mine in (None, size) for mine, size in zip(self.shape, shape, strict=True)
         )
 
 
-def _build(shape: tuple[int | None, ...], dtype: DType, *, weak: type | None) -> TensorSpec:
+def _build(shape: tuple[int | None, ...] | None, dtype: DType, *, weak: type | None) -> TensorSpec:
+    if shape is None:
+        unranked: Any = _build((None,), dtype, weak=None)
+        unranked.shape = unranked.ndim = None
+        return cast(TensorSpec, unranked)
     if len(shape) > MAX_RANK:
         raise LimitExceededError(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     if any(size is not None and size < 0 for size in shape):
@@ -75,7 +87,8 @@ def _build(shape: tuple[int | None, ...], dtype: DType, *, weak: type | None) ->
     return spec
 
 
-_interned: weakref.WeakValueDictionary[Any, TensorSpec] = weakref.WeakValueDictionary()
+# Not a WeakValueDictionary: its callbacks are Python code, and would swallow a Ctrl-C.
+_interned: dict[Any, weakref.ref[TensorSpec]] = {}
 _interning = threading.RLock()
 
 SCALAR_SPECS: dict[type, TensorSpec] = {

@@ -21,6 +21,7 @@ from farhand_core import auth, lifetime, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.names import TaskName, check_job
+from farhand_core.ops import blas
 from farhand_core.ops.threads import set_thread_count
 from farhand_core.plugins import load_plugins
 from farhand_core.sizes import parse_size
@@ -101,6 +102,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
     set_thread_count(config.threads or machine.core_count())
     if config.threads and not machine.blas_threads_are_set():
         threadpoolctl.threadpool_limits(config.threads)
+    blas.ration_threads()
     return Worker(
         task, devices.discover(task, memory_limit), dialer, directory, config.max_sessions
     )

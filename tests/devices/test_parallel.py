@@ -94,6 +94,32 @@ def test_nesting(session):
         y = outer.pack([inner[0].pack([1.0, 2.0]), inner[1].pack([3.0, 4.0])]) * scale
     assert [parts(half) for half in outer.unpack(y)] == [[10, 20], [30, 40]]
     assert float(tape.gradient(y, scale)) == 10
+    assert [parts(half) for half in outer.unpack(fh.collectives.all_reduce(y))] == [[40, 60]] * 2
+
+
+def test_collectives_run_among_the_components_and_differentiate(parallel):
+    x = parallel.pack([[1.0, 2.0], [3.0, 4.0]])
+    with fh.GradientTape() as tape:
+        tape.watch(x)
+        total = fh.collectives.all_reduce(x * x)
+        gathered = fh.collectives.all_gather(total) * (parallel.device_ids + 1)
+    assert parts(total) == [[10, 20]] * 2
+    assert parts(gathered) == [[10, 20, 10, 20], [20, 40, 20, 40]]
+    assert parts(tape.gradient(gathered, x)) == [[12, 24], [36, 48]]
+
+
+def test_a_traced_function_runs_on_each_component(parallel):
+    with parallel:
+        total = fh.Variable(0.0)
+
+    @fh.function
+    def accumulate(x):
+        total.assign_add(x * 2)
+        return fh.collectives.all_reduce(total + 1)
+
+    x = parallel.pack([1.0, 2.0])
+    assert [parts(accumulate(x)) for _ in range(2)] == [[8, 8], [14, 14]]
+    assert parts(total) == [4, 8]
 
 
 def test_one_components_failure_spares_the_others_and_the_device(parallel):
@@ -128,3 +154,11 @@ def test_it_follows_a_restarted_worker():
         assert parts(parallel.device_ids + plain) == [1, 2]
         cluster.restart(W1)
         assert parts(parallel.device_ids + plain) == [1, 2]
+
+
+def test_the_example_matches_one_worker_on_the_whole_batch(session):
+    from examples.data_parallel import train
+
+    losses, accuracy = train([W0, W1], steps=40)
+    np.testing.assert_allclose(losses, train([W0], steps=40)[0], rtol=1e-3)
+    assert accuracy > 0.7

@@ -121,6 +121,16 @@ def test_a_copy_is_remembered_until_the_value_changes(session):
     assert (x + y).tolist() == [[3, 3], [3, 3]]
 
 
+def test_only_the_indexed_part_travels(session):
+    x = fh.arange(100_000, device=W0)
+    before = session.stats(W1).live_bytes
+    with fh.device(W1):
+        part = x[10:12]
+    assert session.stats(W1).live_bytes == before + 16
+    part += 1
+    assert (task_of(part), part.tolist(), x[9:13].tolist()) == (W1, [11, 12], [9, 11, 12, 12])
+
+
 def test_copy_policies(session):
     x, y = fh.ones(2, device=W0), fh.ones((2, 2), device=W1)
     session.copy_policy = "explicit"

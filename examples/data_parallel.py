@@ -1,0 +1,59 @@
+"""Trains the digits network on a parallel device: each worker takes half of every batch.
+
+The workers hold a copy of the variables each, and average their gradients among themselves. One
+worker on the whole batch gives the same losses.
+
+    python -m examples.data_parallel    # needs scikit-learn, for its digits
+"""
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+import farhand as fh
+from examples.convnet import BATCH, SHAPES, Places, new_layer, predict
+from farhand import nn
+
+STEPS = 200
+HELD_OUT = 300
+
+
+def train(devices, steps=STEPS):
+    """Returns each step's loss, and the accuracy on digits that training never saw."""
+    images, labels = load_digits(return_X_y=True)
+    images = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1)
+    rng = np.random.default_rng(0)
+    held_out, training = np.split(rng.permutation(len(images)), [HELD_OUT])
+
+    parallel = fh.ParallelDevice(devices)
+    everywhere = Places(parallel, parallel, parallel)
+    optimizer = fh.optim.Adam(3e-3)
+    fh.random.seed(0)
+    losses = []
+    with parallel:
+        layers = {name: new_layer(shape) for name, shape in SHAPES.items()}
+        variables = [variable for layer in layers.values() for variable in layer]
+        for _ in range(steps):
+            shards = np.split(rng.choice(training, BATCH), len(devices))
+            x = parallel.pack([images[shard] for shard in shards])
+            y = parallel.pack([labels[shard] for shard in shards])
+            with fh.GradientTape() as tape:
+                loss = nn.cross_entropy(predict(layers, x, everywhere), y)
+            gradients = tape.gradient(loss, variables)
+            optimizer.apply([fh.collectives.all_reduce(g, "mean") for g in gradients], variables)
+            losses.append(parallel.unpack(fh.collectives.all_reduce(loss, "mean"))[0])
+        guesses = fh.argmax(predict(layers, images[held_out], everywhere), axis=1)
+    accuracy = np.mean(parallel.unpack(guesses)[0].numpy() == labels[held_out])
+    return np.array(fh.fetch(losses)), accuracy
+
+
+def main():
+    with fh.LocalCluster(2) as cluster, fh.connect(cluster) as session:
+        losses, accuracy = train(session.devices())
+        alone, _ = train(session.devices()[:1])
+    print(f"loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at step {len(losses)}")
+    print(f"held-out accuracy: {accuracy:.3f}")
+    print(f"largest difference from one worker's losses: {abs(losses - alone).max():.1e}")
+
+
+if __name__ == "__main__":
+    main()
