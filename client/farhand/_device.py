@@ -95,6 +95,9 @@ class Device(abc.ABC):
         """Tells whether a remembered copy on this device may be used again."""
         return True
 
+    def _forget(self, op: OpDef) -> None:  # noqa: B027
+        """Lets go of what is kept for a function that won't be called again."""
+
     def _successor(self) -> Device:
         return self
 

@@ -62,6 +62,7 @@ class Session:
     ) -> None:
         self.copy_policy = copy_policy
         self._agent = agent
+        self._cancellations = 0  # a loop that this process drives watches it
         self._pid = os.getpid()
         self._connections = Connections(self, dialer, keep_alive_secs, synchronous=synchronous)
         self._manager = ImmediateExecutionDistributedManager(self._connections, agent)
@@ -116,6 +117,7 @@ class Session:
 
         It returns at once. Tensors that exist stay, and a kernel that is running finishes.
         """
+        self._cancellations += 1
         for connection in self._connections.live().values():
             connection.link.cancel()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Self
 
 import farhand
@@ -60,6 +61,7 @@ class Variable(Tensor):
         # The cell's handle gives the spec and the device. `handle` reads it.
         super().__init__(None, cell)
         self._cell = cell
+        _by_cell[id(cell)] = self
         self._shared_name = shared_name
 
     @property
@@ -189,3 +191,11 @@ class Variable(Tensor):
         slot = object.__new__(Variable)
         slot._hold(dispatch(ops.SLOT, [self._cell], attrs, self.device), None)
         return slot
+
+
+_by_cell: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
+
+
+def variable_of(handle: object) -> Variable | None:
+    """Returns the variable whose cell `handle` is, if it is one."""
+    return _by_cell.get(id(handle))

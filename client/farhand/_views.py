@@ -19,6 +19,7 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._indexing import compose, parse
 from farhand._scope import current_scope
+from farhand._tracing import current_trace
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
@@ -141,7 +142,9 @@ def _compute(root: Root, step: Step) -> TensorHandle:
     value = whole
     for op, positions, attrs in steps(*step.path()):
         value = dispatch(op, [value, *positions], attrs, step.device)
-    _remember(root, whole, step, value)
+    # A view may outlive a trace that reads it, so it must not keep a traced value.
+    if (trace := current_trace()) is None or trace.can_write(whole):
+        _remember(root, whole, step, value)
     return value
 
 
@@ -163,6 +166,11 @@ def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None
 
     The result must fit in the root's place, which `check_update` checks.
     """
+    if (trace := current_trace()) and not trace.can_write(root._handle):
+        raise InvalidArgumentError(
+            "a traced function can't write to its arguments, or to a tensor from outside it. "
+            "Write to a .copy() and return that, or keep the state in a farhand.Variable"
+        )
     with _writing:
         stale = _forget_views(root)
         # The two references are the root's and the argument of `getrefcount`.

@@ -18,6 +18,7 @@ import farhand
 from farhand._dispatch import dispatch
 from farhand._scope import DeviceLike, creation_device, current_scope
 from farhand._tensor import Tensor, apply
+from farhand._tracing import current_trace
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import random as ops
@@ -43,6 +44,7 @@ class Generator:
         # Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor.
         self._key = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
         self._numbers = itertools.count()
+        self._is_traced = current_trace() is not None  # then each call would start it afresh
 
     def _next_draw(self) -> list[Any]:
         """Returns the first two operands of a random op."""
@@ -157,7 +159,11 @@ def _draw(
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     attrs = {"shape": tuple(_whole("a size", n) for n in sizes), "dtype": dtypes.as_dtype(dtype)}
     stream = _default if seed is None else seed if isinstance(seed, Generator) else Generator(seed)
-    return Tensor(dispatch(op, [*stream._next_draw(), *bounds], attrs, creation_device(device)))
+    if (trace := current_trace()) and not stream._is_traced:
+        position = trace.draw(None if seed is None else stream)
+    else:
+        position = stream._next_draw()
+    return Tensor(dispatch(op, [*position, *bounds], attrs, creation_device(device)))
 
 
 def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:

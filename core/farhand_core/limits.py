@@ -20,3 +20,12 @@ MAX_SESSIONS = 256
 
 MAX_QUEUED_BYTES = 256 << 20
 """Batches that one session has sent and a worker has not run. Clients stay far below it."""
+
+MAX_GRAPH_NODES = 100_000
+"""Nodes of one function, those in its branches and loops included."""
+
+MAX_GRAPH_DEPTH = 16
+"""Branches and loops inside one another."""
+
+MAX_FUNCTION_BYTES = 32 << 20
+"""A function as it is sent to a worker. Its captured tensors are not part of that."""

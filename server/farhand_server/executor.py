@@ -17,7 +17,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.peers import Peers
 from farhand_server.templates import Template
-from farhand_server.values import UNKNOWN, Failed, Rendezvous, Upload, unwrap
+from farhand_server.values import UNKNOWN, Failed, FailedInside, Rendezvous, Upload, unwrap
 
 _FAILURES_PER_REPLY = 256
 _CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
@@ -152,7 +152,7 @@ class Executor:
     def _define(self, define: pb.Define) -> None:
         if len(self._templates) >= MAX_TEMPLATES:
             raise LimitExceededError(f"a session has at most {MAX_TEMPLATES} templates at once")
-        self._templates[define.id] = Template(define, self._device(define))
+        self._templates[define.id] = Template(define, self._device(define), self._check_cancelled)
 
     def _fetch(self, fetch: pb.Fetch) -> None:
         result = self._reply.results.add(request=fetch.request)
@@ -197,6 +197,8 @@ class Executor:
 
     def _failed(self, error: Exception, id: int, op: str, device: Device, site: int) -> Failed:
         """Returns the value for results that met `error`, and reports it unless it is inherited."""
+        if isinstance(error, FailedInside):
+            error, op, site = error.error, error.op, error.site or site
         if isinstance(error, Failed) and cells.is_update(op):
             error = _skipped_update(error)
         failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
@@ -214,6 +216,11 @@ class Executor:
     def _activate(self, device: Device) -> None:
         device.activate()
         self._active = device
+
+    def _check_cancelled(self) -> None:
+        """Stops a function that is running, if a cancellation has arrived since it began."""
+        if self._cancels_ahead:
+            raise Failed.because(CancelledError("the function was cancelled while it ran"))
 
     def _count_cancel(self, change: int) -> None:
         with self._cancels_lock:

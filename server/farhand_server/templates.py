@@ -23,9 +23,20 @@ _RESERVE_ABOVE = 64 << 10  # a smaller result is checked against the limit once 
 class Template:
     """The op and its attributes are looked at only when it runs, so a bad one fails as a value."""
 
-    __slots__ = ("_check_cancelled", "_define", "_donate", "_plans", "_readers", "device", "name", "result_count")
+    __slots__ = (
+        "_check_cancelled",
+        "_define",
+        "_donate",
+        "_plans",
+        "_readers",
+        "device",
+        "name",
+        "result_count",
+    )
 
-    def __init__(self, define: pb.Define, device: Device, check_cancelled: Callable[[], None]) -> None:
+    def __init__(
+        self, define: pb.Define, device: Device, check_cancelled: Callable[[], None]
+    ) -> None:
         if len(define.operands) > MAX_OPERANDS or define.results > MAX_OPERANDS:
             raise LimitExceededError(f"an op has at most {MAX_OPERANDS} operands or results")
         if not set(define.operands) <= {pb.OPERAND_KIND_TENSOR, *wire.SCALAR_READERS}:

@@ -21,6 +21,7 @@ from farhand._scope import Interpreter, current_scope
 from farhand._sparse import SparseGradient
 from farhand._status import deferred_errors
 from farhand._tensor import Tensor
+from farhand._tracing import current_trace
 from farhand._trees import with_leaves
 from farhand._variable import Variable
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
@@ -171,6 +172,11 @@ class GradientTape(Recorder):
     def _backward(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
     ) -> list[Tensor | None]:
+        trace = current_trace()
+        if trace and (deferred := trace.defer_gradient(self, targets, sources, seeds)) is not None:
+            if release:
+                self._release()
+            return deferred
         walk, nodes = self._plan(targets, sources, seeds)
         if release:
             self._release()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,13 @@ from farhand_core.specs import TensorSpec
 
 Loop: TypeAlias = Callable[..., Any]
 """`loop(*operands, out=None)`, as a ufunc is called."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ElementwiseOp(OpDef):
+    """An op that can be run on any part of its operands. `loop(xp, *specs)` gives its `Loop`."""
+
+    loop: Callable[..., Loop]
 
 
 class Partial(NamedTuple):
@@ -82,8 +90,9 @@ def elementwise(
         )
 
     return register(
-        OpDef(
+        ElementwiseOp(
             name=name,
+            loop=loop or (lambda xp, *operands: getattr(xp, ufunc)),
             infer=infer,
             kernel=Specialized(choose),
             in_place=Specialized(choose_in_place),

@@ -78,6 +78,7 @@ class OpDef:
             With neither `jvp` nor `linear`, forward mode is derived from `vjp`.
         linear: Whether the op is jointly linear in the operands that have a pullback, which
             makes the op its own `jvp`.
+        definition: For a function, which no worker has registered, its encoded graph.
     """
 
     name: str
@@ -88,6 +89,7 @@ class OpDef:
     vjp: Sequence[Pullback | None] | Callable[[int, int], Pullback | None] | None = None
     jvp: Callable[..., Any] | None = None
     linear: bool = False
+    definition: bytes = b""
 
     def result_specs(
         self, operands: Sequence[TensorSpec], attrs: Attrs

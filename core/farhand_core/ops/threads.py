@@ -58,7 +58,7 @@ def map_blocks(loop: Callable[..., Any], operands: Sequence[Any], out: Array) ->
         *parts, target = (_part(x, axis, block) for x in (*operands, out))
         loop(*parts, out=target)
 
-    _share_out(run, blocks)
+    share_out(run, blocks)
     return out
 
 
@@ -79,7 +79,7 @@ def reduce_blocks(
     def run(block: slice) -> Array:
         return reduce(*(_part(y, axis, block) for y in (x, *others)), axis=axes, keepdims=True)
 
-    joined = np.concatenate(_share_out(run, blocks), axis)
+    joined = np.concatenate(share_out(run, blocks), axis)
     return combine(joined, axis=axis, keepdims=True) if x.ndim + axis in axes else joined
 
 
@@ -106,7 +106,7 @@ def _part(x: Any, axis: int, block: slice) -> Any:
     return x[(slice(None),) * (x.ndim + axis) + (block,)]
 
 
-def _share_out(run: Callable[[slice], Any], blocks: list[slice]) -> list[Any]:
+def share_out(run: Callable[[slice], Any], blocks: list[slice]) -> list[Any]:
     """Returns `run(block)` for each block, working on them here and in the pool."""
     pool, threads = _pool, min(_helpers + 1, len(blocks))
     if pool is None:

@@ -377,12 +377,15 @@ class Define(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     DONATE_FIELD_NUMBER: _builtins.int
+    FUNCTION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     op: _builtins.str
     results: _builtins.int
     device: _builtins.int
     donate: _builtins.bool
     """The client won't read the first operand again, so the op may overwrite it."""
+    function: _builtins.bytes
+    """An encoded Function, to run in place of a registered op. `op` is then only its name."""
     @_builtins.property
     def attrs(self) -> _containers.MessageMap[_builtins.str, Global___Attribute]: ...
     @_builtins.property
@@ -397,10 +400,11 @@ class Define(_message.Message):
         results: _builtins.int = ...,
         device: _builtins.int = ...,
         donate: _builtins.bool = ...,
+        function: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attrs", b"attrs", "device", b"device", "donate", b"donate", "id", b"id", "op", b"op", "operands", b"operands", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attrs", b"attrs", "device", b"device", "donate", b"donate", "function", b"function", "id", b"id", "op", b"op", "operands", b"operands", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,208 @@
+"""Branches and loops over handles: one node in a trace, and plain Python outside one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import farhand
+from farhand import _scope
+from farhand._autodiff.recorder import recorders
+from farhand._autodiff.tape import GradientTape
+from farhand._device import Operand, TensorHandle
+from farhand._dispatch import dispatch
+from farhand._functions.tracer import NestedOp, Tracer
+from farhand._tensor import Tensor
+from farhand._tracing import current_trace
+from farhand._variable import Variable, variable_of
+from farhand_core.errors import CancelledError, InvalidArgumentError
+from farhand_core.graphs import checks, ir
+from farhand_core.graphs.inference import join
+from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.ops.registry import Attrs, Pullback
+from farhand_core.ops.rows import TAKE_ROWS
+from farhand_core.ops.variables import READ, READ_ROWS
+from farhand_core.specs import TensorSpec
+
+Handles: TypeAlias = Sequence[TensorHandle]
+Condition: TypeAlias = Callable[[Operand, Handles], TensorHandle]
+Step: TypeAlias = Callable[[Operand, Handles], Handles]
+"""Like a `Condition`, it takes the number of the iteration and the carried values."""
+
+
+def branch(
+    predicate: Operand, if_true: Callable[[], Handles], if_false: Callable[[], Handles]
+) -> Handles:
+    tracer = current_trace()
+    if not isinstance(predicate, TensorHandle):
+        return if_true() if predicate else if_false()
+    if not isinstance(tracer, Tracer):
+        return if_true() if Tensor(predicate) else if_false()
+    with _inner_tracers(tracer, "if_true", "if_false") as tracers:
+        outputs = []
+        for inner, run in zip(tracers, (if_true, if_false), strict=True):
+            with inner.active():
+                outputs.append(run())
+        bodies, captures = _bodies(tracers, outputs)
+    try:
+        specs = checks.branch_specs(*bodies)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"cond: {error}") from None
+    return emit(tracer, ir.COND, [predicate, *captures], specs, bodies, {})
+
+
+def loop(condition: Condition, step: Step, carried: Handles, *, history: bool = False) -> Handles:
+    """Returns the last carried values, or with `history` what the node of that form gives."""
+    tracer = current_trace()
+    if not isinstance(tracer, Tracer):
+        return _drive(condition, step, carried, history)
+    specs = [handle.spec for handle in carried]
+    while True:
+        bodies, captures = _trace_loop(tracer, condition, step, specs)
+        stepped = [value.spec for value in bodies[1].outputs]
+        if not all(map(checks.is_alike, specs, stepped)):
+            raise InvalidArgumentError(
+                "while_loop: the body must keep each value's dtype and number of axes, but it "
+                f"takes {specs} and gives {stepped}"
+            )
+        # A size that the body changes is unknown in all iterations, so it is traced again as that.
+        widened = list(map(join, specs, stepped))
+        if widened == specs:
+            break
+        specs = widened
+    results = checks.history_specs(specs) if history else specs
+    attrs = {"history": True} if history else {}
+    return emit(tracer, ir.WHILE_LOOP, [*carried, *captures], results, bodies, attrs)
+
+
+def emit(
+    tracer: Tracer,
+    name: str,
+    operands: Sequence[TensorHandle],
+    specs: Sequence[TensorSpec],
+    bodies: Sequence[Graph],
+    attrs: Attrs,
+) -> Handles:
+    """Dispatches a node with bodies, and gives the tapes that see it its derivatives."""
+    from farhand._functions.control_gradients import Derivatives
+
+    derivatives = Derivatives(name, bodies, operands, attrs, tracer.devices)
+    op = NestedOp(
+        name=name,
+        infer=lambda *_, **__: tuple(specs),
+        kernel=_only_traced,
+        bodies=tuple(bodies),
+        vjp=[Pullback(_only_traced)] * len(operands),
+        jvp=derivatives.forward,
+    )
+    results: Handles = dispatch(op, list(operands), attrs)
+    # One backward branch or loop serves all operands, where a rule for each would repeat it.
+    for recorder in recorders():
+        if isinstance(recorder, GradientTape):
+            recorder._record_call(name, operands, results, derivatives.backward)
+    return results
+
+
+def _only_traced(*arguments: Any, **attrs: Any) -> None:
+    raise NotImplementedError
+
+
+def _drive(condition: Condition, step: Step, carried: Handles, history: bool) -> Handles:
+    """Runs a loop from this process, which reads the condition before each iteration."""
+    cancellations = _cancellations()
+    rows = []
+    for number in itertools.count():
+        if not Tensor(condition(number, carried)):
+            break
+        if _cancellations() > cancellations:
+            raise CancelledError("the loop was cancelled while it ran")
+        if history:
+            rows.append(carried)
+        carried = step(number, carried)
+    if not history:
+        return carried
+    stacks = [
+        farhand.stack(list(map(Tensor, column))) for column in zip(*rows, carried, strict=True)
+    ]
+    return [farhand.asarray(len(rows)).handle, *(stack[:-1].handle for stack in stacks)]
+
+
+def _cancellations() -> int:
+    return sum(getattr(session, "_cancellations", 0) for session in _scope.sessions)
+
+
+@contextlib.contextmanager
+def _inner_tracers(parent: Tracer, *names: str) -> Iterator[list[Tracer]]:
+    tracers = [Tracer(name, parent) for name in names]
+    try:
+        yield tracers
+    finally:
+        for tracer in tracers:
+            tracer.end()
+
+
+def _trace_loop(
+    tracer: Tracer, condition: Condition, step: Step, specs: Sequence[TensorSpec]
+) -> tuple[list[Graph], list[TensorHandle]]:
+    def arguments(inner: Tracer) -> tuple[Operand, Handles]:
+        inner.iteration = inner.add_argument(ir.INTEGER, "iteration")
+        return inner.iteration, [inner.add_argument(x, "carried", writable=True) for x in specs]
+
+    with _inner_tracers(tracer, "condition", "step") as (testing, stepping):
+        with testing.active():
+            predicate = condition(*arguments(testing))
+        with stepping.active():
+            stepped = step(*arguments(stepping))
+        return _bodies([testing, stepping], [[predicate], stepped])
+
+
+def _bodies(
+    tracers: Sequence[Tracer], outputs: Sequence[Handles]
+) -> tuple[list[Graph], list[TensorHandle]]:
+    """Returns graphs that all take the same captures, and the handles to pass for those."""
+    for tracer, handles in zip(tracers, outputs, strict=True):
+        for handle in handles:
+            tracer.capture(handle)
+    captures = list({handle: None for tracer in tracers for handle in tracer.captures})
+    bodies = [t.graph(handles, captures) for t, handles in zip(tracers, outputs, strict=True)]
+    watchers = [recorder for recorder in recorders() if not isinstance(recorder, Tracer)]
+    for index, handle in enumerate(captures):
+        if (variable := variable_of(handle)) is None:
+            continue
+        position = index - len(captures)
+        uses = {
+            n.op for body in bodies for n in body.nodes if body.parameters[position] in n.values
+        }
+        if _is_read_once(variable, uses, is_watched=bool(watchers)):
+            bodies = [_taking_value(body, body.parameters[position]) for body in bodies]
+            captures[index] = variable.handle
+        elif any(node.op == READ.name for body in bodies for node in ir.walk(body.nodes)):
+            for recorder in watchers:  # so that asking for its gradient is an error, and not None
+                recorder._note_variable(variable)
+    return bodies, captures
+
+
+def _is_read_once(variable: Variable, uses: set[str], *, is_watched: bool) -> bool:
+    """Tells whether to read a variable before the node, and pass the bodies only its value.
+
+    They can then run on another device than it, and be differentiated. But another session may
+    write to a shared variable at any time, and a table is better read a few rows at a time.
+    """
+    if is_watched:
+        return uses <= {READ.name, READ_ROWS.name}
+    return uses == {READ.name} and variable.shared_name is None
+
+
+def _taking_value(body: Graph, cell: Value) -> Graph:
+    value = Value(cell.name, cell.spec)
+
+    def rewritten(node: Node) -> Node:
+        if cell not in node.values:
+            return node
+        op = "identity" if node.op == READ.name else TAKE_ROWS.name
+        return node.substitute({cell: value}).replace(op=op)
+
+    parameters = tuple(value if parameter is cell else parameter for parameter in body.parameters)
+    return body.with_nodes(map(rewritten, body.nodes)).replace(parameters=parameters)

@@ -1,0 +1,196 @@
+"""The derivatives of a traced branch or loop, which are another branch or loop.
+
+They compute the bodies' values again, without their updates. So the forward pass keeps nothing,
+and costs the same whether or not a tape is on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from farhand._autodiff.forward import ForwardAccumulator
+from farhand._autodiff.rules import DIFFERENTIABLE, zeros
+from farhand._autodiff.tape import GradientTape
+from farhand._autodiff.values import renamed
+from farhand._device import Device, Operand, TensorHandle
+from farhand._functions.control import Handles, branch, loop
+from farhand._functions.replay import Replay
+from farhand._tensor import Tensor, apply
+from farhand_core.errors import UnsupportedError
+from farhand_core.graphs import ir
+from farhand_core.graphs.ir import Graph, Node
+from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.ops.registry import Attrs
+from farhand_core.ops.rows import TAKE_ROWS
+
+
+class Derivatives:
+    """Both modes of one node. Positions count its operands."""
+
+    def __init__(
+        self,
+        name: str,
+        bodies: Sequence[Graph],
+        operands: Handles,
+        attrs: Attrs,
+        devices: Mapping[str, Device],
+    ) -> None:
+        self._name = name
+        self._bodies = bodies
+        self._operands = operands
+        self._history = attrs.get("history", False)
+        self._replay = Replay(devices)
+
+    def backward(self, seeds: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor | None]:
+        handles = [seed.handle for seed in seeds]
+        if self._name == ir.COND:
+            return list(map(Tensor, self._branch_backward(handles, positions)))
+        return list(map(Tensor, self._loop_backward(handles, positions)))
+
+    def forward(self, xp: Any, tangents: Sequence[Tensor | None], *_: Any, **__: Any) -> Any:
+        given = {i: tangent.handle for i, tangent in enumerate(tangents) if tangent is not None}
+        push = self._branch_forward if self._name == ir.COND else self._loop_forward
+        found = push(given)
+        return [None if tangent is None else Tensor(tangent) for tangent in found]
+
+    def _branch_backward(self, seeds: Handles, positions: Sequence[int]) -> Handles:
+        predicate, *operands = self._operands
+        inner = [position - 1 for position in positions]
+        first, second = self._pure_bodies()
+        return branch(
+            predicate,
+            lambda: self._pull(first, operands, inner, dict(enumerate(seeds))),
+            lambda: self._pull(second, operands, inner, dict(enumerate(seeds))),
+        )
+
+    def _branch_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
+        predicate, *operands = self._operands
+        inner = {position - 1: tangent for position, tangent in tangents.items()}
+        first, second = self._pure_bodies()
+        pushed = branch(
+            predicate,
+            lambda: self._push(first, operands, inner)[1],
+            lambda: self._push(second, operands, inner)[1],
+        )
+        return _spread(pushed, _smooth(first), len(first.outputs))
+
+    def _loop_backward(self, seeds: Handles, positions: Sequence[int]) -> Handles:
+        """Runs the loop again to keep what it carries, and then goes back through that."""
+        condition, step = self._pure_bodies()
+        count, smooth = len(step.outputs), _smooth(step)
+        initial, others = self._operands[:count], self._operands[count:]
+        summed = [position for position in positions if position >= count]
+        length, *stacks = loop(
+            lambda number, carried: self._replay(condition, [number, *carried, *others])[0],
+            lambda number, carried: self._replay(step, [number, *carried, *others]),
+            initial,
+            history=True,
+        )
+
+        def step_back(_: Operand, state: Handles) -> Handles:
+            number = Tensor(state[0]) - 1
+            seeds, sums = state[1 : 1 + len(smooth)], state[1 + len(smooth) :]
+            carried = [apply(TAKE_ROWS, Tensor(stack), number).handle for stack in stacks]
+            gradients = self._pull(
+                step,
+                [number.handle, *carried, *others],
+                [1 + position for position in (*smooth, *summed)],
+                dict(zip(smooth, seeds, strict=True)),
+            )
+            pairs = zip(sums, gradients[len(smooth) :], strict=True)
+            sums = [(Tensor(total) + Tensor(term)).handle for total, term in pairs]
+            return [number.handle, *gradients[: len(smooth)], *sums]
+
+        nothing = [zeros(self._operands[position].spec).handle for position in summed]
+        start = [length, *(seeds[position] for position in smooth), *nothing]
+        _, *last = loop(lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start)
+        found = dict(zip((*smooth, *summed), last, strict=True))
+        return [found[position] for position in positions]
+
+    def _loop_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
+        """Runs the loop again, with a tangent beside each value that it carries."""
+        condition, step = self._pure_bodies()
+        count, smooth = len(step.outputs), _smooth(step)
+        initial, others = self._operands[:count], self._operands[count:]
+        constant = {1 + i: tangent for i, tangent in tangents.items() if i >= count}
+
+        def step_both(number: Operand, state: Handles) -> Handles:
+            moving = {1 + i: tangent for i, tangent in zip(smooth, state[count:], strict=True)}
+            values, pushed = self._push(step, [number, *state[:count], *others], moving | constant)
+            return [*values, *pushed]
+
+        start = [tangents.get(i) or zeros(initial[i].spec).handle for i in smooth]
+        results = loop(
+            lambda number, state: self._replay(condition, [number, *state[:count], *others])[0],
+            step_both,
+            [*initial, *start],
+            history=self._history,
+        )
+        pushed = _spread(results[len(results) - len(smooth) :], smooth, count)
+        return [None, *pushed] if self._history else pushed
+
+    def _pull(
+        self,
+        body: Graph,
+        operands: Sequence[Operand],
+        positions: Sequence[int],
+        seeds: Mapping[int, TensorHandle],
+    ) -> Handles:
+        """Returns the gradients of some of a body's parameters, given those of its outputs."""
+        sources, run = self._apart(body, operands, positions)
+        with GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            outputs = run()
+        smooth = _smooth(body)
+        weights = [Tensor(seeds[position]) for position in smooth]
+        gradients = tape.gradient([outputs[i] for i in smooth], sources, weights, "zero")
+        return [gradient.handle for gradient in gradients]
+
+    def _push(
+        self, body: Graph, operands: Sequence[Operand], tangents: Mapping[int, TensorHandle]
+    ) -> tuple[Handles, Handles]:
+        """Returns a body's outputs, and the tangents of those that have one."""
+        primals, run = self._apart(body, operands, list(tangents))
+        with ForwardAccumulator(primals, list(map(Tensor, tangents.values()))) as accumulator:
+            outputs = run()
+        pushed = accumulator.jvp([outputs[position] for position in _smooth(body)], "zero")
+        return [output.handle for output in outputs], [tangent.handle for tangent in pushed]
+
+    def _apart(
+        self, body: Graph, operands: Sequence[Any], positions: Sequence[int]
+    ) -> tuple[list[Tensor], Callable[[], list[Tensor]]]:
+        """Gives some operands handles of their own. Returns them, and a way to run the body."""
+        own = {position: renamed(Tensor(operands[position])) for position in positions}
+        inputs = [own[i].handle if i in own else x for i, x in enumerate(operands)]
+        return list(own.values()), lambda: list(map(Tensor, self._replay(body, inputs)))
+
+    def _pure_bodies(self) -> list[Graph]:
+        return [without_updates(body, self._name) for body in self._bodies]
+
+
+def without_updates(graph: Graph, name: str) -> Graph:
+    """Returns a graph that computes the same outputs again, and changes nothing."""
+
+    def pure(node: Node) -> Node:
+        if node.op in (ir.COND, ir.WHILE_LOOP):
+            return node.replace(bodies=tuple(without_updates(body, name) for body in node.bodies))
+        if node.op != ir.CUSTOM_GRADIENT and any(value.is_variable for value in node.values):
+            raise UnsupportedError(
+                f"inside a function, {name} has no derivative if it reads a variable that it also "
+                "updates. Carry that value as a tensor, or put the tape around the call"
+            )
+        return node
+
+    needed = keep_ancestors(graph, lambda node: node.op == ir.CUSTOM_GRADIENT)
+    return needed.with_nodes(map(pure, needed.nodes))
+
+
+def _smooth(body: Graph) -> list[int]:
+    """Returns the positions of the outputs that can have a derivative."""
+    return [i for i, value in enumerate(body.outputs) if value.spec.dtype in DIFFERENTIABLE]
+
+
+def _spread(handles: Handles, positions: Sequence[int], count: int) -> list[TensorHandle | None]:
+    found = dict(zip(positions, handles, strict=True))
+    return [found.get(position) for position in range(count)]

@@ -1,0 +1,124 @@
+"""`cond` and `while_loop`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import farhand
+from farhand._autodiff.values import matching_leaves
+from farhand._device import Operand, TensorHandle
+from farhand._functions import control
+from farhand._functions.control import Handles
+from farhand._functions.function import Function
+from farhand._tensor import Tensor
+from farhand._tracing import current_trace
+from farhand._trees import leaves, map_leaves, with_leaves
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+
+
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any
+) -> Any:
+    """Returns `true_fn(*operands)` if `pred` is true, and else `false_fn(*operands)`.
+
+    In a traced function both are traced, and each call runs only the one that `pred` picks. They
+    must return nests of the same form, dtypes and numbers of axes. Elsewhere this reads `pred`.
+    """
+    _check_callable("cond", true_fn, false_fn)
+    if not isinstance(pred, Tensor) or current_trace() is None:
+        return (true_fn if pred else false_fn)(*operands)
+    forms: list[Any] = []
+
+    def run(f: Callable[..., Any]) -> Handles:
+        result = f(*operands)
+        forms.append(map_leaves(lambda leaf: None if leaf is None else ..., result))
+        return _handles("cond: the branches must return the same form", forms[0], result)
+
+    handles = control.branch(_predicate("cond", pred), lambda: run(true_fn), lambda: run(false_fn))
+    return _filled(forms[0], handles)
+
+
+def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: Any) -> Any:
+    """Repeats `loop_vars = body_fn(*loop_vars)` for as long as `cond_fn(*loop_vars)` is true.
+
+    >>> i, x = while_loop(lambda i, x: i < 10, lambda i, x: (i + 1, x * 2), (0, 1.0))
+    >>> float(x)
+    1024.0
+
+    Both functions are traced, even outside `function`, and the whole loop runs on the device.
+    The body must keep each value's dtype and number of axes.
+
+    Args:
+        loop_vars: A tuple or list of arguments, or else the only one. Each is a tensor, an array,
+            a number or a nest of those. The result has the same form.
+    """
+    _check_callable("while_loop", cond_fn, body_fn)
+    if current_trace() is None:
+        return _run_once(cond_fn, body_fn, loop_vars)
+    is_spread = isinstance(loop_vars, list | tuple)
+    form = map_leaves(lambda leaf: None if leaf is None else ..., loop_vars)
+    initial = _handles("while_loop", form, loop_vars)
+
+    def call(f: Callable[..., Any], carried: Handles) -> Any:
+        state = _filled(form, carried)
+        return f(*state) if is_spread else f(state)
+
+    def step(_: Operand, carried: Handles) -> Handles:
+        result = call(body_fn, carried)
+        if is_spread and len(form) == 1 and not isinstance(result, list | tuple):
+            result = [result]
+        return _handles("while_loop: the body must return what it takes", form, result, carried)
+
+    handles = control.loop(
+        lambda _, carried: _predicate("while_loop", call(cond_fn, carried)), step, initial
+    )
+    return _filled(form, handles)
+
+
+def _run_once(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: Any) -> Any:
+    def whole_loop(state: Any) -> Any:
+        return while_loop(cond_fn, body_fn, state)
+
+    function = Function(whole_loop, None, None)
+    try:
+        return function(loop_vars)
+    finally:
+        function._release()
+
+
+def _check_callable(name: str, *functions: object) -> None:
+    for f in functions:
+        if not callable(f):
+            raise InvalidTypeError(f"{name}: needs functions to call, not a {type(f).__name__}")
+
+
+def _predicate(name: str, value: Any) -> TensorHandle:
+    tensor = farhand.asarray(value)
+    if tensor.shape not in ((), None):
+        if any(size not in (1, None) for size in tensor.shape):
+            raise InvalidArgumentError(
+                f"{name}: the truth of a tensor of shape {tensor.shape} is ambiguous; "
+                "use .any() or .all()"
+            )
+        tensor = farhand.reshape(tensor, ())
+    return farhand.astype(tensor, farhand.bool, copy=False).handle
+
+
+def _handles(role: str, form: Any, tree: Any, like: Handles = ()) -> list[TensorHandle]:
+    """Returns the tensors of a nest of the given form. A Python number takes after `like`."""
+    handles: list[TensorHandle] = []
+    for place, leaf in zip(leaves(form), matching_leaves(role, form, tree), strict=True):
+        if (place is None) != (leaf is None) or isinstance(leaf, dict | tuple | list):
+            raise InvalidArgumentError(f"{role}: the nests differ")
+        if leaf is not None:
+            dtype = None
+            if like and type(leaf) in (bool, int, float, complex):
+                dtype = farhand.result_type(like[len(handles)].dtype, leaf)
+            handles.append(farhand.asarray(leaf, dtype=dtype).handle)
+    return handles
+
+
+def _filled(form: Any, handles: Handles) -> Any:
+    tensors = map(Tensor, handles)
+    return with_leaves(form, [None if place is None else next(tensors) for place in leaves(form)])

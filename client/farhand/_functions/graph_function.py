@@ -1,0 +1,352 @@
+"""`GraphFunction`: a graph together with what it captured, ready to be called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import farhand
+from farhand import random
+from farhand._autodiff.recorder import recorders
+from farhand._device import Device, Operand, TensorHandle
+from farhand._functions.launch import Launch
+from farhand._functions.replay import Replay
+from farhand._functions.symbols import TracedHandle
+from farhand._functions.tracer import Tracer
+from farhand._local import LOCAL, LocalHandle
+from farhand._scope import current_scope, default_device, resolve
+from farhand._tensor import Tensor, holds_tensors
+from farhand._tracing import current_trace
+from farhand._variable import Variable, variable_of
+from farhand_core.dtypes import Array
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, NotFoundError, translate
+from farhand_core.graphs import checks, encoding, ir
+from farhand_core.graphs.inference import covers
+from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.specs import TensorSpec
+
+_MAX_LAUNCHES = 64
+
+Argument: TypeAlias = TensorHandle | Array
+"""An array is sent to a device only once it is known where the call runs."""
+
+
+class _Ready(NamedTuple):
+    launch: Launch
+    extras: list[TensorHandle]  # what the graph for these shapes captured beyond the general one
+    devices: list[Device]  # kept, since the key of the cache has only their ids
+
+
+class GraphFunction:
+    """A graph that can be called. It takes tensors and variables, and returns a tuple of tensors.
+
+    It comes from `Function.trace`, `FunctionBuilder.finalize` or `load`.
+
+    Attributes:
+        graph: The ops as they were traced. Its parameters are the arguments, then what was
+            captured, and then a key and a number for each random draw.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        captures: Sequence[TensorHandle] = (),
+        streams: Sequence[random.Generator | None] = (),
+        devices: Mapping[str, Device] | None = None,
+        passes: Mapping[str, bool] | None = None,
+    ) -> None:
+        self.graph = graph
+        self._captures = list(captures)
+        self._streams = list(streams)
+        self._passes = passes or {}
+        self._arguments = graph.parameters[
+            : len(graph.parameters) - len(captures) - 2 * len(streams)
+        ]
+        self._variables = list(map(variable_of, captures))  # kept alive
+        self._named = {
+            n.device: (devices or {}).get(n.device, n.device) for n in ir.walk(graph.nodes)
+        }
+        self._named.pop("", None)
+        self._is_general = not all(value.spec.known for value in self._arguments)
+        self._is_inner = any(isinstance(handle, TracedHandle) for handle in captures)
+        self._has_variable_arguments = any(value.is_variable for value in self._arguments)
+        # Data that was captured from this process goes wherever it is needed.
+        anchors = [h for h in captures if h.device is not LOCAL or variable_of(h) is not None]
+        self._anchor = max(anchors, key=_attraction, default=None)
+        self._ready: dict[tuple[Any, ...], _Ready] = {}
+
+    @classmethod
+    def _traced(
+        cls, tracer: Tracer, outputs: Iterable[TensorHandle], passes: Mapping[str, bool]
+    ) -> GraphFunction:
+        graph = tracer.graph(outputs)
+        checks.check_size(graph)
+        streams = [stream for stream, _, _ in tracer.draws]
+        return cls(graph, list(tracer.captures), streams, tracer.devices, passes)
+
+    @property
+    def name(self) -> str:
+        return self.graph.name
+
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(value.spec for value in self._arguments)
+
+    @property
+    def output_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(value.spec for value in self.graph.outputs)
+
+    def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor, self._call(self._checked(arguments))))
+
+    def parts(self, *arguments: Any) -> list[tuple[Device, Graph]]:
+        """Returns what a call with these arguments would run, in order: the optimised graphs."""
+        checked = self._checked(arguments)
+        here = self._place(checked)
+        return self._prepare(here, _uploaded(checked, here)).launch.parts()
+
+    def extract(
+        self, inputs: Sequence[str], outputs: Sequence[str], name: str | None = None
+    ) -> GraphFunction:
+        """Returns the part of this function that computes the values `outputs` from `inputs`.
+
+        Values go by the names that printing shows. What was captured stays so, and updates of
+        variables are left out.
+        """
+        values = {value.name: value for value in self.graph.values()}
+        if unknown := [each for each in (*inputs, *outputs) if each not in values]:
+            raise NotFoundError(f"extract: {self.name} has no value named {unknown[0]!r}")
+        if len(set(inputs)) < len(inputs):
+            raise InvalidArgumentError(f"extract: the inputs {list(inputs)} name a value twice")
+        given = [values[each] for each in inputs]
+        taken = {value.name: Value(value.name, value.spec, value.is_variable) for value in given}
+        replacements = {value: taken[value.name] for value in given}
+        nodes = [_renaming(node.substitute(replacements), given) for node in self.graph.nodes]
+        wanted = tuple(taken.get(each) or values[each] for each in outputs)
+        graph = _pruned(Graph(name or self.name, (), tuple(nodes), wanted))
+        used = {*wanted, *(value for node in graph.nodes for value in node.values)}
+        if missing := [value.name for value in self._arguments if value in used]:
+            raise InvalidArgumentError(f"extract: the outputs need {missing}, which aren't inputs")
+        rest = self.graph.parameters[len(self._arguments) :]
+        captured = {v: h for v, h in zip(rest, self._captures, strict=False) if v in used}
+        graph = graph.replace(parameters=(*taken.values(), *captured, *rest[len(self._captures) :]))
+        checks.check(graph)
+        devices = {
+            label: device for label, device in self._named.items() if isinstance(device, Device)
+        }
+        return GraphFunction(graph, list(captured.values()), self._streams, devices, self._passes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the function to a file, with the values of the tensors that it captured.
+
+        A variable that it captured becomes an argument, after the others.
+        """
+        Path(path).write_bytes(self._encode())
+
+    def __str__(self) -> str:
+        return str(self.graph)
+
+    def __repr__(self) -> str:
+        return f"<GraphFunction {self.name} with {len(self.graph.nodes)} nodes>"
+
+    def _encode(self) -> bytes:
+        captured = zip(self.graph.parameters[len(self._arguments) :], self._captures, strict=False)
+        constants = {
+            value: Node(ir.CONSTANT, (), (value,), constant=Tensor(handle).numpy())
+            for value, handle in captured
+            if not value.is_variable
+        }
+        parameters = tuple(value for value in self.graph.parameters if value not in constants)
+        nodes = (*constants.values(), *self.graph.nodes)
+        return encoding.encode(self.graph.replace(parameters=parameters, nodes=nodes))
+
+    def _checked(self, arguments: Sequence[Any]) -> list[Argument]:
+        if len(arguments) != len(self._arguments):
+            raise InvalidTypeError(
+                f"{self.name} takes {len(self._arguments)} arguments, not {len(arguments)}"
+            )
+        pairs = zip(arguments, self._arguments, strict=True)
+        return [self._fitted(argument, parameter) for argument, parameter in pairs]
+
+    def _fitted(self, argument: Any, parameter: Value) -> Argument:
+        if not parameter.is_variable:
+            return fitted(argument, parameter.spec, f"{self.name}: {parameter.name}")
+        if not isinstance(argument, Variable) or argument._spec is not parameter.spec:
+            raise InvalidTypeError(
+                f"{self.name}: {parameter.name} must be a variable of {parameter.spec}"
+            )
+        return argument._cell
+
+    def _call(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
+        """Runs the function on arguments that fit it."""
+        if current_scope().interpreter is not None and any(recorders()):
+            return self._replay(arguments)
+        here = self._place(arguments)
+        handles = _uploaded(arguments, here)
+        launch, extras, _ = self._prepare(here, handles)
+        return launch.run([*handles, *self._captures, *self._draws(), *extras])
+
+    def _replay(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
+        """Issues the ops one by one, since a tape or a trace has to see them."""
+        trace = current_trace()
+        here = current_scope().resolve() if trace else self._place(arguments)
+        with farhand.device(here):
+            handles = [
+                x if isinstance(x, TensorHandle) else farhand.asarray(x).handle for x in arguments
+            ]
+            operands = [*handles, *self._captures, *self._draws()]
+            return Replay(self._devices())(self.graph, operands)
+
+    def _draws(self) -> list[Operand]:
+        draws: list[Operand] = []
+        for stream in self._streams:
+            if trace := current_trace():
+                draws += trace.draw(stream)
+            else:
+                draws += (stream or random._default)._next_draw()
+        return draws
+
+    def _devices(self) -> dict[str, Device]:
+        with farhand.device(None):
+            return {label: resolve(device) for label, device in self._named.items()}
+
+    def _place(self, arguments: Sequence[Argument]) -> Device:
+        """A call is placed as one op would be, with the captures among its operands."""
+        if device := current_scope().resolve():
+            return device
+        handles = [x for x in (*arguments, self._anchor) if isinstance(x, TensorHandle)]
+        for handle in handles:
+            if isinstance(handle, TracedHandle):
+                raise handle.misuse()
+        return max(handles, key=_attraction).device if handles else default_device()
+
+    def _prepare(self, here: Device, arguments: list[TensorHandle]) -> _Ready:
+        named = self._devices() if self._named else {}
+        devices = [here, *named.values()]
+        if self._has_variable_arguments:
+            devices += [x.device for x in arguments if variable_of(x) is not None]
+        key: tuple[Any, ...] = tuple(map(id, devices))
+        if self._is_general:
+            key += tuple([argument.spec for argument in arguments])
+        ready = self._ready.get(key)
+        if ready is None:
+            graph, extras = self.graph, list[TensorHandle]()
+            operands = [*arguments, *self._captures]
+            if self._is_general:
+                graph, extras = self._specialize(operands, named)
+            pairs = zip(graph.parameters, operands, strict=False)
+            homes = {value: operand.device for value, operand in pairs if value.is_variable}
+            if len(self._ready) >= _MAX_LAUNCHES:
+                self._release()
+            launch = Launch(graph, here, named, homes, self._passes)
+            ready = self._ready[key] = _Ready(launch, extras, devices)
+        return ready
+
+    def _specialize(
+        self, operands: list[TensorHandle], named: dict[str, Device]
+    ) -> tuple[Graph, list[TensorHandle]]:
+        """Returns the graph for the shapes of `operands`, and whatever more that one takes."""
+        tracer = Tracer(self.name)
+        try:
+            specs = [x.spec for x in operands] + [ir.INTEGER] * (2 * len(self._streams))
+            inputs: list[TensorHandle] = []
+            for position, (value, spec) in enumerate(
+                zip(self.graph.parameters, specs, strict=True)
+            ):
+                if value.is_variable:
+                    inputs.append(operands[position])
+                    tracer.add_variable(operands[position], value.name)
+                else:
+                    inputs.append(tracer.add_argument(spec, value.name))
+            with tracer.active():
+                outputs = list(map(tracer.capture, Replay(named)(self.graph, inputs)))
+            extras = {h: value for h, value in tracer.captures.items() if not value.is_variable}
+            parameters = (*tracer.arguments, *extras.values())
+            return Graph(self.name, parameters, tuple(tracer.nodes), tuple(outputs)), list(extras)
+        finally:
+            tracer.end()
+
+    def _release(self) -> None:
+        """Frees what the workers hold for this function. A later call sends it again."""
+        ready, self._ready = self._ready, {}
+        for each in ready.values():
+            each.launch.release()
+
+
+def load(path: str | os.PathLike[str]) -> GraphFunction:
+    """Reads a function that `GraphFunction.save` wrote. The file holds data, and no code."""
+    data = Path(path).read_bytes()
+    try:
+        graph = encoding.decode(data)
+    except Exception as error:
+        raise translate(error, os.fspath(path)) from None
+    # Large constants are sent to workers as tensors are, and not as part of the graph.
+    large = {
+        node.results[0]: LocalHandle(node.constant)
+        for node in graph.nodes
+        if node.constant is not None and node.constant.nbytes > ir.MAX_CONSTANT_BYTES
+    }
+    arguments = [value for value in graph.parameters if not value.spec.weak]
+    draws = [value for value in graph.parameters if value.spec.weak]
+    if len(draws) % 2:
+        raise InvalidArgumentError(f"{os.fspath(path)}: a random draw has a key but no number")
+    nodes = [node for node in graph.nodes if node.constant is None or node.results[0] not in large]
+    graph = graph.with_nodes(nodes).replace(parameters=(*arguments, *large, *draws))
+    return GraphFunction(graph, list(large.values()), [None] * (len(draws) // 2))
+
+
+def fitted(argument: Any, spec: TensorSpec, role: str) -> Argument:
+    """Returns an argument that has `spec`. Python numbers and lists take its dtype."""
+    if holds_tensors(argument):
+        argument = farhand.asarray(argument)
+    if isinstance(argument, Tensor):
+        given = argument._spec
+    else:
+        argument = _as_array(argument, spec, role)
+        given = TensorSpec(argument.shape, argument.dtype)
+    if not covers(spec, given):
+        kind = InvalidArgumentError if spec.dtype == given.dtype else InvalidTypeError
+        raise kind(f"{role} must fit {spec}, but is {given}")
+    return argument.handle if isinstance(argument, Tensor) else argument
+
+
+def _as_array(argument: Any, spec: TensorSpec, role: str) -> Array:
+    try:
+        array = np.asarray(argument)
+        if isinstance(argument, np.ndarray | np.generic):
+            return array
+        if array.size and np.result_type(spec.dtype, array.flat[0].item()) != spec.dtype:
+            raise InvalidTypeError(f"values of {array.dtype} don't fit {spec}")
+        return np.asarray(argument, spec.dtype)
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise InvalidTypeError(f"{role} must fit {spec}: {error}") from None
+
+
+def _uploaded(arguments: Sequence[Argument], device: Device) -> list[TensorHandle]:
+    return [x if isinstance(x, TensorHandle) else device._upload(x) for x in arguments]
+
+
+def _attraction(handle: TensorHandle) -> tuple[bool, bool, bool, int]:
+    is_variable = handle._is_snapshot or variable_of(handle) is not None
+    return handle.device._is_custom, handle.device._is_remote, not is_variable, handle.spec.nbytes
+
+
+def _renaming(node: Node, given: Sequence[Value]) -> Node:
+    """Frees the names of those results of a node that are now parameters."""
+    results = [Value(f"{x.name}.unused", x.spec) if x in given else x for x in node.results]
+    return node.replace(results=tuple(results))
+
+
+def _pruned(graph: Graph) -> Graph:
+    """Keeps what the outputs need, with the custom gradients that belong to it."""
+    made = set(keep_ancestors(graph, lambda node: False).producers())
+
+    def explains_a_kept_value(node: Node) -> bool:
+        return node.op == ir.CUSTOM_GRADIENT and not made.isdisjoint(ir.explained_by(node))
+
+    return keep_ancestors(graph, explains_a_kept_value)

@@ -1,0 +1,146 @@
+"""Gradients inside a trace in which some sizes are unknown.
+
+Derivative rules need sizes: to undo a broadcast, to divide a mean. So instead of a backward pass,
+the trace gets one node that holds the part of the graph that the tape recorded. Once a call
+brings the sizes, that part is replayed under a new tape. The optimiser then merges what this
+computes twice.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import farhand
+from farhand._autodiff import graph as taped
+from farhand._autodiff.rules import DIFFERENTIABLE
+from farhand._autodiff.tape import GradientTape
+from farhand._autodiff.values import as_tensor, followed_handle
+from farhand._device import TensorHandle
+from farhand._dispatch import dispatch
+from farhand._functions.control_gradients import without_updates
+from farhand._functions.tracer import NestedOp, Tracer
+from farhand._sparse import SparseGradient
+from farhand._tensor import Tensor
+from farhand._variable import Variable
+from farhand_core.errors import UnsupportedError
+from farhand_core.graphs import ir
+from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.ops.registry import Pullback
+from farhand_core.ops.variables import READ, READ_ROWS
+
+_READS = (READ.name, READ_ROWS.name)
+
+
+def defer_gradient(
+    tracer: Tracer,
+    tape: GradientTape,
+    targets: list[Tensor],
+    sources: list[Tensor],
+    seeds: list[Any],
+) -> list[Tensor | None] | None:
+    """Returns the gradients, or `None` if the tape can work them out as usual."""
+    seeded = [
+        (followed_handle(target), seed)
+        for target, seed in zip(targets, seeds, strict=True)
+        if target.dtype in DIFFERENTIABLE
+    ]
+    starts = [tape._follow(handle) for handle, _ in seeded]
+    ends = [tape._source_node(source) for source in sources]
+    needed = taped.BackwardPass(starts, set(filter(None, ends))).needed
+    recording = _Recording(tracer, tape, needed)
+    if not recording.has_unknown_sizes():
+        return None
+    seeded = [pair for pair, start in zip(seeded, starts, strict=True) if start in needed]
+    # A variable's gradient is the sum of those of its reads.
+    parts = [
+        recording.reads_of(source) if isinstance(source, Variable) else recording.value_of(end)
+        for source, end in zip(sources, ends, strict=True)
+    ]
+    wanted = list(dict.fromkeys(value for part in parts for value in part))
+    found = dict(zip(wanted, recording.emit(seeded, wanted), strict=True))
+    return [recording.total(x, part, found) for x, part in zip(sources, parts, strict=True)]
+
+
+class _Recording:
+    """The nodes of a trace that lie, by a tape's account, between sources and targets."""
+
+    def __init__(self, tracer: Tracer, tape: GradientTape, needed: set[taped.Node]) -> None:
+        self._tracer = tracer
+        self._handles: dict[Value, TensorHandle] = dict(tracer.handles)
+        followed = {node: key() for key, node in tape._nodes.items() if node in needed}
+        self._values = {n: tracer.capture(h) for n, h in followed.items() if h is not None}
+        self._handles.update((value, handle) for handle, value in tracer.captures.items())
+        computed = {
+            value
+            for node, value in self._values.items()
+            if any(parent in needed for parent, _ in node.edges)
+        }
+        self._is_whole = computed.isdisjoint(tracer.captures.values())
+        self._reads: dict[Value, Node] = {}
+        self._nodes: list[Node] = []
+        for node in tracer.nodes:
+            if not computed.isdisjoint(ir.explained_by(node)):
+                if node.op in _READS:
+                    self._reads[node.results[0]] = node
+                else:
+                    self._nodes.append(node)
+
+    def has_unknown_sizes(self) -> bool:
+        nodes = (*self._nodes, *self._reads.values())
+        touched = [value for node in nodes for value in (*node.values, *node.results)]
+        return not all(value.spec.known for value in (*touched, *self._values.values()))
+
+    def value_of(self, node: taped.Node | None) -> list[Value]:
+        return [self._values[node]] if node in self._values else []
+
+    def reads_of(self, variable: Variable) -> list[Value]:
+        cell = self._tracer.captures.get(variable._cell)
+        return [value for value, node in self._reads.items() if node.inputs[0] is cell]
+
+    def emit(
+        self, seeded: Sequence[tuple[TensorHandle, Any]], sources: Sequence[Value]
+    ) -> Sequence[TensorHandle]:
+        """Adds the node, and returns the gradient of each source."""
+        outputs = (*(self._tracer.capture(handle) for handle, _ in seeded), *sources)
+        made = {value for node in self._nodes for value in node.results}
+        used = [*(value for node in self._nodes for value in node.values), *outputs]
+        parameters = tuple(dict.fromkeys(value for value in used if value not in made))
+        has_custom_variables = any(
+            node.op == ir.CUSTOM_GRADIENT and any(value.is_variable for value in node.values)
+            for node in self._nodes
+        )
+        if not self._is_whole or has_custom_variables or any(x.is_variable for x in outputs):
+            raise UnsupportedError("this gradient needs to know every size")
+        body = without_updates(Graph("taped", parameters, tuple(self._nodes), outputs), "a loop")
+        operands = [
+            *(self._handles[value] for value in parameters),
+            *(1 if seed is None else as_tensor(seed).handle for _, seed in seeded),
+        ]
+        op = NestedOp(
+            name=ir.GRADIENT,
+            infer=lambda *_, **__: tuple(value.spec for value in sources),
+            kernel=_deferred_too,
+            bodies=(body,),
+            vjp=[Pullback(_deferred_too)] * len(operands),
+        )
+        watched = tuple(i for i, value in enumerate(parameters) if value in sources)
+        results: Sequence[TensorHandle] = dispatch(op, operands, {"watched": watched})
+        return results
+
+    def total(
+        self, source: Tensor, parts: Sequence[Value], found: dict[Value, TensorHandle]
+    ) -> Tensor | None:
+        terms = []
+        for value in parts:
+            term = Tensor(found[value])
+            if (read := self._reads.get(value)) and read.op == READ_ROWS.name:
+                if isinstance(source, Variable):
+                    term = SparseGradient(Tensor(self._handles[read.values[1]]), term, source.shape)
+            terms.append(term)
+        return functools.reduce(farhand.add, terms) if terms else None
+
+
+def _deferred_too(*arguments: Any, **attrs: Any) -> None:
+    raise UnsupportedError("this gradient of a gradient needs to know every size")

@@ -1,0 +1,141 @@
+"""A graph made ready for one set of shapes and devices: optimised, split, and turned into ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import farhand
+from farhand import _call_sites
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import dispatch
+from farhand._functions.replay import Replay
+from farhand_core.errors import FarhandError, LimitExceededError, translate
+from farhand_core.graphs import checks, encoding, partition
+from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.graphs.optimizer import Optimizer
+from farhand_core.graphs.partition import DRIVEN, Stage
+from farhand_core.graphs.program import FunctionOp, function_op
+from farhand_core.limits import MAX_FUNCTION_BYTES
+from farhand_core.ops.cells import UNLIMITED
+from farhand_core.ops.copies import TO_DEVICE
+
+
+class _Step(NamedTuple):
+    stage: Stage
+    op: FunctionOp | None  # none for a stage that this process drives
+    device: Device
+    inputs: list[int]
+    results: list[int]
+
+
+class Launch:
+    """Starts the stages of one graph. Values are numbered, with the parameters first.
+
+    Args:
+        here: Where the call is placed.
+        devices: The devices that nodes name.
+        homes: The device of each variable among the parameters.
+        passes: The user's choices.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        here: Device,
+        devices: Mapping[str, Device],
+        homes: Mapping[Value, Device],
+        passes: Mapping[str, bool],
+    ) -> None:
+        checks.check_size(graph)
+        self._devices = dict(devices)
+        labels = {value: self._label(device) for value, device in homes.items()}
+        graph = partition.place(graph, self._label(here), labels)
+        producers = graph.producers()
+        destinations = [
+            producers[value].device if value in producers else self._label(here)
+            for value in graph.outputs
+        ]
+        optimizer = Optimizer({_kind(device) for device in self._devices.values()}, passes)
+        stages, outputs = partition.split(optimizer.simplify(graph), destinations, labels)
+
+        made = [value for stage in stages for value in stage.results]
+        numbers = {value: number for number, value in enumerate([*graph.parameters, *made])}
+        self._first_result = len(graph.parameters)
+        self._outputs = [numbers[value] for value in outputs]
+        self._steps = []
+        for stage in stages:
+            op, device = None, here
+            if stage.device != DRIVEN:
+                device = self._devices[stage.device]
+                op = _as_op(optimizer.finish(stage.graph, _kind(device)))
+            inputs, results = ([numbers[x] for x in xs] for xs in (stage.inputs, stage.results))
+            self._steps.append(_Step(stage, op, device, inputs, results))
+
+    def parts(self) -> list[tuple[Device, Graph]]:
+        return [(s.device, s.op.graph if s.op else s.stage.graph) for s in self._steps]
+
+    def run(self, operands: Sequence[Operand]) -> list[TensorHandle]:
+        values: dict[int, Any] = dict(enumerate(operands))
+        copies: dict[tuple[int, int], TensorHandle] = {}
+        for stage, op, device, inputs, results in self._steps:
+            given = [values[number] for number in inputs]
+            if op is None:
+                with farhand.device(device):
+                    made = Replay(self._devices)(stage.graph, given)
+            else:
+                # The function's own copies are explicit, so no copy policy objects to them.
+                for position, number in enumerate(inputs):
+                    if number >= self._first_result and given[position].device is not device:
+                        if (key := (number, id(device))) not in copies:
+                            copies[key] = dispatch(TO_DEVICE, [given[position]], {}, device)
+                        given[position] = copies[key]
+                made = dispatch(op, given, {}, device)
+            values.update(zip(results, made, strict=True))
+        return [values[number] for number in self._outputs]
+
+    def release(self) -> None:
+        """Has the workers drop their copies of the graph."""
+        for step in self._steps:
+            if step.op is not None:
+                step.device._forget(step.op)
+
+    def _label(self, device: Device) -> str:
+        """Returns a name for `device`. One from before a restart is not the same as its heir."""
+        label = str(device)
+        while self._devices.setdefault(label, device) is not device:
+            label += "'"
+        return label
+
+
+class _LocalHost:
+    """The calling process, where Ctrl-C does the cancelling."""
+
+    ledger = UNLIMITED
+
+    def check_cancelled(self) -> None:
+        pass
+
+    def blame(self, error: Exception, node: Node) -> Exception:
+        if node.bodies and isinstance(error, FarhandError):
+            return error
+        blamed = translate(error)
+        line = _call_sites.describe(node.site)
+        blamed.args = (f"{blamed}\n  in {node.op}" + (f", called at {line}" if line else ""),)
+        return blamed
+
+
+def _as_op(graph: Graph) -> FunctionOp:
+    definition = encoding.encode(graph, with_sites=True)
+    if len(definition) > MAX_FUNCTION_BYTES:
+        raise LimitExceededError(
+            f"{graph.name} takes {len(definition)} bytes, but a function has at most "
+            f"{MAX_FUNCTION_BYTES}. Make its constants outside it, or pass them as arguments"
+        )
+    return function_op(graph, _LocalHost(), definition)
+
+
+def _kind(device: Device) -> str:
+    # A parallel device runs the graph on its components.
+    components = getattr(device, "components", None)
+    return _kind(components[0]) if components else device._name.type or ""

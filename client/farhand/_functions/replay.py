@@ -1,0 +1,131 @@
+"""Sending a graph's nodes through `dispatch` one by one.
+
+That is how a call is inlined into another trace, how a tape gets to see inside it, and how a
+graph with unknown sizes becomes one for the sizes at hand.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import farhand
+from farhand._autodiff.recorder import recorders
+from farhand._autodiff.tape import GradientTape
+from farhand._autodiff.values import renamed
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import dispatch
+from farhand._functions import control
+from farhand._functions.tracer import Tracer
+from farhand._scope import creation_device, resolve
+from farhand._tensor import Tensor
+from farhand._tracing import current_trace
+from farhand._variable import variable_of
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.graphs import ir
+from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.ops import variables
+from farhand_core.ops.registry import lookup
+
+
+class Replay:
+    """Runs graphs whose nodes name `devices`. Other nodes follow the scope and their operands."""
+
+    def __init__(self, devices: Mapping[str, Device]) -> None:
+        self._devices = devices
+
+    def __call__(self, graph: Graph, operands: Sequence[Operand]) -> list[TensorHandle]:
+        values: dict[Value, Any] = dict(zip(graph.parameters, operands, strict=True))
+        expired = graph.last_uses()
+        tracer = current_trace()
+        for node in graph.nodes:
+            inputs = [values[x] if isinstance(x, Value) else x for x in node.inputs]
+            with contextlib.ExitStack() as stack:
+                if node.device:
+                    device = resolve(self._devices.get(node.device, node.device))
+                    stack.enter_context(farhand.device(device))
+                if isinstance(tracer, Tracer):
+                    stack.callback(setattr, tracer, "site", tracer.site)
+                    tracer.site = node.site
+                values.update(zip(node.results, self._run(node, inputs), strict=True))
+            for value in expired[node]:
+                del values[value]
+        return [values[value] for value in graph.outputs]
+
+    def _run(self, node: Node, inputs: list[Any]) -> Sequence[TensorHandle]:
+        match node.op:
+            case ir.CONSTANT:
+                assert node.constant is not None
+                return [creation_device(None)._upload(node.constant)]
+            case ir.COND:
+                return control.branch(
+                    inputs[0],
+                    lambda: self(node.bodies[0], inputs[1:]),
+                    lambda: self(node.bodies[1], inputs[1:]),
+                )
+            case ir.WHILE_LOOP:
+                condition, step = node.bodies
+                others = inputs[len(step.outputs) :]
+                return control.loop(
+                    lambda number, carried: self(condition, [number, *carried, *others])[0],
+                    lambda number, carried: self(step, [number, *carried, *others]),
+                    inputs[: len(step.outputs)],
+                    history=node.attrs.get("history", False),
+                )
+            case ir.FUSED:
+                return self(node.bodies[0], inputs)
+            case ir.GRADIENT:
+                return self._gradient(node, inputs)
+            case ir.CUSTOM_GRADIENT:
+                self._custom_gradient(node, inputs)
+                return []
+            case ir.DEFERRED:
+                return _deferred(node, inputs)
+        return _run_op(node, inputs)
+
+    def _gradient(self, node: Node, inputs: list[Any]) -> list[TensorHandle]:
+        (body,) = node.bodies
+        operands, seeds = inputs[: len(body.parameters)], inputs[len(body.parameters) :]
+        with GradientTape(watch_accessed_variables=False) as tape:
+            for position in node.attrs["watched"]:
+                source = renamed(Tensor(operands[position]))
+                tape.watch(source)
+                operands[position] = source.handle
+            outputs = list(map(Tensor, self(body, operands)))
+        weights = [Tensor(seed) if isinstance(seed, TensorHandle) else None for seed in seeds]
+        gradients = tape.gradient(outputs[: len(seeds)], outputs[len(seeds) :], weights, "zero")
+        return [gradient.handle for gradient in gradients]
+
+    def _custom_gradient(self, node: Node, inputs: list[Any]) -> None:
+        attrs = node.attrs
+        operands, rest = inputs[: attrs["operands"]], inputs[attrs["operands"] :]
+        results, captures = rest[: attrs["results"]], rest[attrs["results"] :]
+
+        def backward(seeds: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor | None]:
+            if max(positions, default=-1) >= attrs["differentiable"]:
+                raise InvalidArgumentError(attrs["objection"])
+            gradients = self(node.bodies[0], [*(seed.handle for seed in seeds), *captures])
+            found = dict(zip(attrs["positions"], map(Tensor, gradients), strict=True))
+            return [found.get(position) for position in positions]
+
+        for recorder in reversed(list(recorders())):
+            recorder._record_call(attrs["name"], operands, results, backward)
+
+
+def _deferred(node: Node, inputs: list[TensorHandle]) -> Sequence[TensorHandle]:
+    run = node.attrs["run"]
+    if (trace := current_trace()) is None:
+        results: Sequence[TensorHandle] = run(inputs)
+        return results
+    specs = [value.spec for value in node.results]
+    return trace.defer(node.attrs["name"], run, inputs, specs, node.attrs["devices"]())
+
+
+def _run_op(node: Node, inputs: list[Any]) -> Sequence[TensorHandle]:
+    op = lookup(node.op)
+    variable = variable_of(inputs[0]) if inputs else None
+    if variable is not None and op in (variables.READ, variables.READ_ROWS):
+        return [variable._snapshot(op, inputs)]
+    result = dispatch(op, inputs, node.attrs, None if variable is None else variable.device)
+    return result if isinstance(result, tuple) else [result]

@@ -1,0 +1,96 @@
+"""What traced code holds in place of handles and devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from farhand._device import Device, Operand, TensorHandle
+from farhand._local import LOCAL
+from farhand._tracing import current_trace
+from farhand_core.dtypes import Array
+from farhand_core.errors import FailedPreconditionError, FarhandError, InvalidTypeError
+from farhand_core.graphs.ir import Value
+from farhand_core.names import DeviceName
+from farhand_core.ops.registry import Attrs, OpDef
+
+if TYPE_CHECKING:
+    from farhand._functions.tracer import Tracer
+
+
+class TracedHandle(TensorHandle):
+    """Stands for a value that each call of a function will compute anew."""
+
+    __slots__ = ("tracer", "value")
+
+    device: TracedDevice
+
+    def __init__(self, tracer: Tracer, value: Value, device: TracedDevice) -> None:
+        super().__init__(device, value.spec)
+        self.tracer = tracer
+        self.value = value
+
+    def misuse(self) -> FarhandError:
+        """Returns the error for using this handle anywhere but in its trace."""
+        name = self.tracer.name
+        if self.tracer.has_ended:
+            return FailedPreconditionError(
+                f"this tensor stood for a value while {name} was traced, and that trace has "
+                f"ended. Return the tensor from {name}, or assign it to a farhand.Variable, "
+                "instead of keeping it in a list, an attribute or a global"
+            )
+        return FailedPreconditionError(
+            f"this tensor belongs to the trace of {name}, and only the thread that is tracing "
+            "can use it"
+        )
+
+
+class TracedDevice(Device):
+    """The device of a traced value. Nothing runs on it.
+
+    Attributes:
+        target: The real device, or `None` for wherever a call is placed.
+    """
+
+    defers_errors = True
+
+    def __init__(self, target: Device | None) -> None:
+        super().__init__(target._name if target else DeviceName(), target and target._owner)
+        self.target = target
+
+    def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
+        for operand in operands:
+            if isinstance(operand, TracedHandle):
+                raise operand.misuse()
+        raise _only_in_a_trace()
+
+    def _upload(self, array: Array) -> TensorHandle:
+        tracer: Any = current_trace()
+        if tracer is None:
+            raise _only_in_a_trace()
+        handle: TensorHandle = tracer.constant(LOCAL._upload(array), self)
+        return handle
+
+    def _download(self, handles: Sequence[TracedHandle]) -> Callable[[], list[Array]]:
+        tracer = handles[0].tracer
+        if tracer.has_ended:
+            raise handles[0].misuse()
+        raise InvalidTypeError(
+            f"a tensor has no value while {tracer.name} is being traced, so it can't be read or "
+            "used as a Python bool or number. For `if`, write farhand.cond or farhand.where; "
+            "for `while`, farhand.while_loop; for `and`, `or` and `not`, write &, | and ~. "
+            "To see a value, return it"
+        )
+
+    def _copy_in(self, handle: TensorHandle) -> TensorHandle:
+        raise handle.misuse() if isinstance(handle, TracedHandle) else _only_in_a_trace()
+
+    def __str__(self) -> str:
+        return str(self.target or "the device of the call")
+
+
+HERE = TracedDevice(None)
+
+
+def _only_in_a_trace() -> FarhandError:
+    return FailedPreconditionError("the device of a traced tensor can be used only in its trace")

@@ -1,0 +1,308 @@
+"""The interpreter that turns ops into the nodes of a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from farhand._autodiff.forward import ForwardAccumulator
+from farhand._autodiff.recorder import Backward, Recorder, recorders
+from farhand._autodiff.tape import GradientTape
+from farhand._call_sites import call_site
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import execute
+from farhand._functions.symbols import HERE, TracedDevice, TracedHandle
+from farhand._local import LocalHandle
+from farhand._scope import Scope, entered
+from farhand._tensor import Tensor
+from farhand._tracing import Trace
+from farhand._variable import variable_of
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
+from farhand_core.graphs import checks, ir
+from farhand_core.graphs.inference import as_tuple, infer
+from farhand_core.graphs.ir import Graph, Input, Names, Node, Value, spec_of
+from farhand_core.limits import MAX_GRAPH_DEPTH
+from farhand_core.ops import variables
+from farhand_core.ops.copies import TO_DEVICE
+from farhand_core.ops.keys import DERIVE_KEY
+from farhand_core.ops.registry import OPS, Attrs, OpDef
+from farhand_core.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from farhand.random import Generator
+
+# Their tangents are right whatever the sizes turn out to be.
+_SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows"})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NestedOp(OpDef):
+    """How a node with bodies passes tapes on its way to the tracer."""
+
+    bodies: tuple[Graph, ...]
+
+
+class Tracer(Recorder, Trace):
+    """Builds one graph. The tapes around it see nothing; those inside it pass their ops on to it.
+
+    Args:
+        parent: The tracer of the function that this is a branch or a loop body of.
+
+    Attributes:
+        captures: The parameter for each handle from outside that the traced code has used.
+        draws: For each random draw, its stream and the parameters for its key and its number.
+        devices: The devices that nodes name.
+        handles: Kept alive, so that a tape remembers every op until the trace ends.
+        site: Stands in for the calling line, while another graph's nodes are copied in.
+        iteration: In a loop's body, the number of the iteration.
+    """
+
+    def __init__(self, name: str, parent: Tracer | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        if self.depth > MAX_GRAPH_DEPTH:
+            raise checks.too_deep()
+        self.nodes: list[Node] = []
+        self.arguments: list[Value] = []
+        self.captures: dict[TensorHandle, Value] = {}
+        self.draws: list[tuple[Generator | None, Value, Value]] = []
+        self.devices: dict[str, Device] = parent.devices if parent else {}
+        self.handles: dict[Value, TracedHandle] = {}
+        self.site = 0
+        self.iteration: TracedHandle | None = None
+        self.has_ended = False
+        self.has_unknown_sizes = False
+        self._recording = True
+        self._names = Names()
+        self._read_only: set[Value] = set()
+        self._stand_ins: dict[int, TracedDevice] = parent._stand_ins if parent else {}
+        self._variables: list[Any] = parent._variables if parent else []
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Traces the ops of a `with` block."""
+        return entered(Scope(HERE._name, HERE, self._interpret))
+
+    def add_argument(self, spec: TensorSpec, name: str, *, writable: bool = False) -> TracedHandle:
+        handle = self._new(name, spec, HERE)
+        self.arguments.append(handle.value)
+        if not writable:
+            self._read_only.add(handle.value)
+        return handle
+
+    def add_variable(self, cell: TensorHandle, name: str) -> None:
+        """Makes a variable the next argument, where it would otherwise be captured."""
+        self.arguments.append(Value(self._names.new(name), cell.spec, is_variable=True))
+        self.captures.setdefault(cell, self.arguments[-1])
+
+    def value_of(self, operand: Operand) -> Input:
+        """Returns what stands for `operand` in the graph, and captures it if need be."""
+        return self.capture(operand) if isinstance(operand, TensorHandle) else operand
+
+    def capture(self, handle: TensorHandle) -> Value:
+        if isinstance(handle, TracedHandle):
+            if handle.tracer.has_ended:
+                raise handle.misuse()
+            if handle.tracer is self:
+                return handle.value
+        if handle not in self.captures:
+            variable = variable_of(handle)
+            if variable is not None:
+                self._variables.append(variable)  # a cell is known as one only while this lives
+            name = self._names.new("captured" if variable is None else "variable")
+            self.captures[handle] = Value(name, handle.spec, variable is not None)
+            self.has_unknown_sizes |= not handle.spec.known
+        return self.captures[handle]
+
+    def graph(
+        self, outputs: Iterable[TensorHandle], captures: Iterable[TensorHandle] | None = None
+    ) -> Graph:
+        """Returns the graph so far. It takes the arguments, the captures and then the draws."""
+        values = tuple(map(self.capture, outputs))
+        captured = [self.capture(x) for x in (self.captures if captures is None else captures)]
+        drawn = [value for _, key, number in self.draws for value in (key, number)]
+        return Graph(self.name, (*self.arguments, *captured, *drawn), tuple(self.nodes), values)
+
+    def end(self) -> None:
+        """Lets go of all that was traced, which a handle that has leaked would otherwise keep."""
+        self.has_ended = True
+        self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
+        self.devices, self._stand_ins, self.iteration = {}, {}, None
+
+    def constant(self, local: TensorHandle, device: TracedDevice) -> TensorHandle:
+        """Returns a traced handle for data of this process. Large data stays out of the graph."""
+        assert isinstance(local, LocalHandle)
+        if local.spec.nbytes > ir.MAX_CONSTANT_BYTES:
+            return self.emit(TO_DEVICE.name, [local], [local.spec], device)[0]
+        return self.emit(ir.CONSTANT, [], [local.spec], device, constant=local.array)[0]
+
+    def emit(
+        self,
+        op: str,
+        operands: Sequence[Operand],
+        specs: Sequence[TensorSpec],
+        device: TracedDevice,
+        **fields: Any,
+    ) -> list[TensorHandle]:
+        """Appends a node, and returns its results."""
+        checks.check_node_count(len(self.nodes) + 1)
+        inputs = tuple(map(self.value_of, operands))
+        results = [self._new(op, spec, device) for spec in specs]
+        # An op on a variable goes wherever that lives, which is for each call to say.
+        follows_variable = op in OPS and any(isinstance(x, Value) and x.is_variable for x in inputs)
+        node = Node(
+            op,
+            inputs,
+            tuple(result.value for result in results),
+            device="" if follows_variable else self._label(device),
+            site=self.site or call_site(0),
+            **fields,
+        )
+        self.nodes.append(node)
+        return list(results)
+
+    def can_write(self, handle: TensorHandle) -> bool:
+        is_own = isinstance(handle, TracedHandle) and handle.tracer is self
+        return is_own and self.capture(handle) not in self._read_only
+
+    def draw(self, stream: Generator | None) -> list[Operand]:
+        if self.parent is None:
+            key, number = (self._new(name, ir.INTEGER, HERE) for name in ("key", "draw"))
+            self.draws.append((stream, key.value, number.value))
+            return [key, number]
+        position = self.parent.draw(stream)
+        if self.iteration is not None:
+            position[0] = self._interpret(
+                DERIVE_KEY, [position[0], self.iteration], {}, None, False
+            )
+        return position
+
+    def defer(
+        self,
+        name: str,
+        run: Callable[[list[TensorHandle]], Sequence[TensorHandle]],
+        handles: Sequence[TensorHandle],
+        specs: Sequence[TensorSpec],
+        devices: Sequence[Device],
+    ) -> list[TensorHandle]:
+        stand_ins = tuple(map(self._stand_in, devices))
+        attrs = {"name": name, "run": run, "devices": lambda: stand_ins}
+        results = self.emit(ir.DEFERRED, handles, specs, HERE, attrs=attrs)
+        for result, device in zip(results, stand_ins, strict=True):
+            result.device = device
+        return results
+
+    def defer_gradient(
+        self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
+    ) -> list[Tensor | None] | None:
+        if not self.has_unknown_sizes:
+            return None
+        from farhand._functions.late_gradients import defer_gradient
+
+        return defer_gradient(self, tape, targets, sources, seeds)
+
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        if self.has_ended:
+            raise FailedPreconditionError(f"the trace of {self.name} has ended")
+        if op is variables.CREATE:
+            raise InvalidArgumentError(
+                f"a variable can't be created while {self.name} is traced, since the body runs "
+                "only once. Create it outside, and use it or pass it in"
+            )
+        if op is variables.SLOT:  # an optimiser's state, which is made once and then captured
+            return execute(op, operands, attrs, device, False)
+        if op is TO_DEVICE and variable_of(operands[0]) is not None:
+            return operands[0]  # forward mode gathers all operands of a loop, but a variable stays
+        results = infer(op, [spec_of(self.value_of(x)) for x in operands], attrs)
+        if self.has_unknown_sizes and op.name not in _SIZE_BLIND:
+            _check_tangents(op, operands, as_tuple(results))
+        bodies = op.bodies if isinstance(op, NestedOp) else ()
+        where = self._place(op, operands, device)
+        handles = self.emit(op.name, operands, as_tuple(results), where, attrs=attrs, bodies=bodies)
+        return tuple(handles) if isinstance(results, tuple) else handles[0]
+
+    def _place(self, op: OpDef, operands: list[Operand], device: Device | None) -> TracedDevice:
+        """An op that names no device follows the operands that did, as it would eagerly."""
+        requested = self._stand_in(device or HERE)
+        if requested is not HERE or op is TO_DEVICE:
+            return requested
+        placed = [
+            x
+            for x in operands
+            if isinstance(x, TracedHandle) and x.device is not HERE and not x._is_snapshot
+        ]
+        return max(placed, key=lambda x: x.spec.nbytes).device if placed else HERE
+
+    def _stand_in(self, device: Device) -> TracedDevice:
+        target = device.target if isinstance(device, TracedDevice) else device
+        if target is None:
+            return HERE
+        if id(target) not in self._stand_ins:
+            self._stand_ins[id(target)] = TracedDevice(target)
+        return self._stand_ins[id(target)]
+
+    def _label(self, device: TracedDevice) -> str:
+        if device.target is None:
+            return ""
+        self.devices[str(device.target)] = device.target
+        return str(device.target)
+
+    def _new(self, name: str, spec: TensorSpec, device: TracedDevice) -> TracedHandle:
+        value = Value(self._names.new(name), spec)
+        self.has_unknown_sizes |= not spec.known
+        self.handles[value] = TracedHandle(self, value, device)
+        return self.handles[value]
+
+    def _record_call(
+        self,
+        name: str,
+        operands: Sequence[TensorHandle],
+        results: Sequence[TensorHandle],
+        backward: Backward,
+    ) -> None:
+        """Traces a custom gradient's backward function too, for a tape around a later call."""
+        # The operands that can have a gradient come first, and only `backward` knows how many.
+        objection = ""
+        for count in range(len(operands), -1, -1):
+            inner = Tracer("backward", self)
+            try:
+                with inner.active():
+                    seeds = [Tensor(inner.add_argument(y.spec, "gradient")) for y in results]
+                    gradients = backward(seeds, range(count)) if count else []
+                    found = {i: g.handle for i, g in enumerate(gradients) if g is not None}
+                body, captures = inner.graph(found.values()), list(inner.captures)
+                break
+            except Exception as error:  # it is one only if that gradient is ever asked for
+                objection = str(error)
+            finally:
+                inner.end()
+        attrs = {
+            "name": name,
+            "operands": len(operands),
+            "results": len(results),
+            "positions": tuple(found),
+            "differentiable": count,
+            "objection": objection,
+        }
+        inputs = [*operands, *results, *captures]
+        self.emit(ir.CUSTOM_GRADIENT, inputs, [], HERE, attrs=attrs, bodies=(body,))
+
+
+def _check_tangents(op: OpDef, operands: list[Operand], results: Sequence[TensorSpec]) -> None:
+    handles = [x for x in operands if isinstance(x, TensorHandle)]
+    if all(spec.known for spec in (*results, *(handle.spec for handle in handles))):
+        return
+    for recorder in recorders():
+        if isinstance(recorder, ForwardAccumulator) and any(
+            ref(handle) in recorder._tangents for handle in handles
+        ):
+            raise UnsupportedError(
+                f"{op.name}: forward mode inside a function needs to know every size. "
+                "Put it around the call instead"
+            )

@@ -1,0 +1,55 @@
+"""How the rest of the client learns that its ops are being traced, and what it may then ask."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from farhand._device import Device, Operand, TensorHandle
+from farhand._scope import current_scope
+from farhand_core.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from farhand._autodiff.tape import GradientTape
+    from farhand._tensor import Tensor
+    from farhand.random import Generator
+
+
+class Trace(abc.ABC):
+    """An interpreter that writes ops down instead of running them."""
+
+    @abc.abstractmethod
+    def can_write(self, handle: TensorHandle) -> bool:
+        """Tells whether a tensor that points to `handle` is the traced code's own."""
+
+    @abc.abstractmethod
+    def draw(self, stream: Generator | None) -> list[Operand]:
+        """Returns operands that hold a stream's next draw at each call. `None` is the default."""
+
+    @abc.abstractmethod
+    def defer(
+        self,
+        name: str,
+        run: Callable[[list[TensorHandle]], Sequence[TensorHandle]],
+        handles: Sequence[TensorHandle],
+        specs: Sequence[TensorSpec],
+        devices: Sequence[Device],
+    ) -> list[TensorHandle]:
+        """Has `run` called, in its turn, at each call. Its results have `specs` and `devices`."""
+
+    @abc.abstractmethod
+    def defer_gradient(
+        self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
+    ) -> list[Tensor | None] | None:
+        """Returns the gradients, if they involve sizes that derivative rules don't know yet."""
+
+
+def current_trace() -> Trace | None:
+    interpreter = current_scope().interpreter
+    while interpreter is not None:
+        owner = getattr(interpreter, "__self__", interpreter)
+        if isinstance(owner, Trace):
+            return owner
+        interpreter = getattr(owner, "below", None)
+    return None

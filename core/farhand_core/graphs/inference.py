@@ -1,0 +1,133 @@
+"""Shape inference where some sizes, or whole shapes, are not known.
+
+Shape rules are written for known sizes. So a rule is tried on a number of stand-ins for what is
+unknown, and the result keeps only what all the accepted tries agree on. That serves every op,
+a user's own included.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.specs import TensorSpec
+
+# Small sizes reveal a minimum of two sizes. The large ones pass most tests of divisibility.
+_STAND_INS = (840, 1680, 1, 2, 3)
+_MAX_RANK_TRIED = 5
+_MAX_MIXED_TRIES = 512
+
+Results = TensorSpec | tuple[TensorSpec, ...]
+
+
+def infer(op: OpDef, operands: Sequence[TensorSpec], attrs: Attrs) -> Results:
+    """Returns what can be told of the results. Raises if no sizes at all would fit."""
+    if all(spec.known for spec in operands):
+        return op.result_specs(operands, attrs)
+    return _probe(op, tuple(operands), tuple(attrs.items()))
+
+
+def covers(general: TensorSpec, special: TensorSpec) -> bool:
+    """Tells whether every tensor of the spec `special` is also one of `general`."""
+    if general is special:
+        return True
+    if general.dtype != special.dtype or general.weak or special.weak:
+        return False
+    return general.shape is None or (special.shape is not None and general.admits(special.shape))
+
+
+def join(first: TensorSpec, second: TensorSpec) -> TensorSpec:
+    """Returns the narrowest spec that covers two of one dtype."""
+    if first.shape is None or first.ndim != second.ndim:
+        return TensorSpec(None, first.dtype)
+    pairs = zip(first.shape, second.shape, strict=True)
+    return TensorSpec([a if a == b else None for a, b in pairs], first.dtype)
+
+
+def overlaps(first: TensorSpec, second: TensorSpec) -> bool:
+    """Tells whether some tensor has both specs."""
+    if first.dtype != second.dtype or first.weak != second.weak:
+        return False
+    if first.shape is None or second.shape is None:
+        return True
+    pairs = zip(first.shape, second.shape, strict=False)
+    return first.ndim == second.ndim and all(a == b or None in (a, b) for a, b in pairs)
+
+
+def as_tuple(results: Results) -> tuple[TensorSpec, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+@functools.lru_cache(maxsize=4096)
+def _probe(
+    op: OpDef, operands: tuple[TensorSpec, ...], attrs: tuple[tuple[str, Any], ...]
+) -> Results:
+    accepted: list[Results] = []
+    errors: list[FarhandError] = []
+    for ranked in _with_ranks(operands):
+        for specs in _with_sizes(ranked, attrs):
+            try:
+                accepted.append(op.result_specs(specs, dict(attrs)))
+            except FarhandError as error:
+                errors.append(error)
+    if not accepted:
+        # A dtype is wrong whatever the sizes, but any other message would quote the stand-ins.
+        if errors and all(isinstance(error, InvalidTypeError) for error in errors):
+            raise errors[0]
+        shapes = " and ".join(str(spec.shape) for spec in operands)
+        raise InvalidArgumentError(f"{op.name}: no sizes were found with which {shapes} would fit")
+    if len({len(as_tuple(results)) for results in accepted}) > 1:
+        raise InvalidArgumentError(f"{op.name}: the number of results depends on an unknown size")
+    columns = zip(*map(as_tuple, accepted), strict=True)
+    joined = tuple(functools.reduce(join, column) for column in columns)
+    return joined if isinstance(accepted[0], tuple) else joined[0]
+
+
+def _with_ranks(operands: tuple[TensorSpec, ...]) -> Iterator[tuple[TensorSpec, ...]]:
+    """Yields the operands with each rank in turn for those that have none."""
+    if all(spec.shape is not None for spec in operands):
+        yield operands
+        return
+    highest = max(_MAX_RANK_TRIED, *((spec.ndim or 0) + 1 for spec in operands))
+    for rank in range(highest + 1):
+        yield tuple(TensorSpec([None] * rank, x.dtype) if x.shape is None else x for x in operands)
+
+
+def _with_sizes(
+    operands: tuple[TensorSpec, ...], attrs: tuple[Any, ...]
+) -> Iterator[list[TensorSpec]]:
+    """Yields the operands with stand-ins for their unknown sizes."""
+    count = sum(spec.shape.count(None) for spec in operands)
+    # An unknown size may have to equal a known one, or be a multiple of one.
+    met = sorted({size for size in _numbers([x.shape for x in operands], attrs) if size > 1})[:8]
+    unit = math.lcm(*met)
+    largest = max(met, default=1)
+    sizes = dict.fromkeys([*_STAND_INS, *met, unit, 2 * unit, 4 * largest + 1, 8 * largest + 1])
+    tries: Iterable[tuple[int, ...]] = [(size,) * count for size in sizes]
+    if count > 1:
+        mixed = itertools.product([*met, 1, 2, 6], repeat=count)
+        tries = itertools.chain(tries, itertools.islice(mixed, _MAX_MIXED_TRIES))
+    for stand_ins in dict.fromkeys(tries):
+        remaining = iter(stand_ins)
+        try:
+            specs = [x if x.known else _filled(x, remaining) for x in operands]
+        except FarhandError:  # too large for any array
+            continue
+        yield specs
+
+
+def _filled(spec: TensorSpec, sizes: Iterator[int]) -> TensorSpec:
+    return TensorSpec([next(sizes) if size is None else size for size in spec.shape], spec.dtype)
+
+
+def _numbers(*nested: Any) -> Iterator[int]:
+    for item in nested:
+        if type(item) is int:
+            yield item
+        elif isinstance(item, tuple | list):
+            yield from _numbers(*item)

@@ -1,0 +1,221 @@
+"""What a graph is made of. Nothing here is ever changed: a pass builds a new graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from farhand_core.dtypes import Array, Scalar
+from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.registry import OPS, Attrs
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+CONSTANT = "constant"
+"""Gives `Node.constant`."""
+
+COND = "cond"
+"""Takes a predicate and then the parameters of its two bodies. Runs the first if it is true."""
+
+WHILE_LOOP = "while_loop"
+"""Takes the carried values and then any others. Its bodies are the condition and the step.
+
+Both take the iteration's number and then the node's inputs. With the attribute `history`, the
+results are the number of iterations, and for each carried value a stack of what it was before
+each iteration.
+"""
+
+FUSED = "fused"
+"""Runs a body of elementwise ops, all of one shape, block by block."""
+
+GRADIENT = "gradient"
+"""A backward pass that can't be written out until sizes are known.
+
+It takes its body's parameters and then a seed for each target. The body gives the targets and
+then the sources. The attribute `watched` has the positions of the parameters that are sources.
+"""
+
+CUSTOM_GRADIENT = "custom_gradient"
+"""Computes nothing, but tells a tape that some of its inputs came from others.
+
+Its inputs are `operands` many, then `results` many, then what else the body needs. The body
+takes a gradient for each result and gives one for each operand in the attribute `positions`.
+"""
+
+DEFERRED = "deferred"
+"""A step that only the client can take, by calling the attribute `run`. It can't be encoded."""
+
+STRUCTURAL = frozenset({CONSTANT, COND, WHILE_LOOP, FUSED, GRADIENT, CUSTOM_GRADIENT, DEFERRED})
+
+INTEGER = SCALAR_SPECS[int]
+
+MAX_CONSTANT_BYTES = 64 << 10
+"""Tracing and folding keep larger values out of a graph, which is copied and sent whole."""
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A parameter, or the result of a node. Values are compared by identity.
+
+    Attributes:
+        name: No other value of the graph has it.
+        is_variable: Whether this is a parameter that only the variable ops can take.
+    """
+
+    name: str
+    spec: TensorSpec
+    is_variable: bool = False
+
+
+Input: TypeAlias = Value | Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One op.
+
+    Attributes:
+        inputs: Values and Python numbers.
+        device: A device's full name, or "" for wherever the call is placed.
+        site: Stands for the user's line.
+        bodies: The graphs that the op runs. They see only their own parameters.
+        overwrites: Whether the op may reuse the memory of its first input.
+    """
+
+    op: str
+    inputs: tuple[Input, ...]
+    results: tuple[Value, ...]
+    attrs: Attrs = field(default_factory=dict)
+    device: str = ""
+    site: int = 0
+    bodies: tuple[Graph, ...] = ()
+    constant: Array | None = None
+    overwrites: bool = False
+
+    @property
+    def values(self) -> list[Value]:
+        """The inputs that are not Python numbers."""
+        return [x for x in self.inputs if isinstance(x, Value)]
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether the node must keep its place among other such nodes, and can't be merged."""
+        return any(
+            node.op == DEFERRED or isinstance(OPS.get(node.op), StatefulOp) for node in walk([self])
+        )
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the node must run even if nothing uses its results."""
+        for node in walk([self]):
+            op = OPS.get(node.op)
+            if node.op == DEFERRED:
+                return True
+            # A stateful op without a variable deals with the outside, as a collective does.
+            if isinstance(op, StatefulOp) and (
+                op.updates or not any(value.is_variable for value in node.values)
+            ):
+                return True
+        return False
+
+    def replace(self, **changes: Any) -> Node:
+        return dataclasses.replace(self, **changes)
+
+    def substitute(self, replacements: Mapping[Value, Input]) -> Node:
+        """Returns this node with other inputs in place of the keys of `replacements`."""
+        if not any(value in replacements for value in self.values):
+            return self
+        inputs = [replacements.get(x, x) if isinstance(x, Value) else x for x in self.inputs]
+        return self.replace(inputs=tuple(inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function's body. Its nodes run in order, and each comes after those that it uses."""
+
+    name: str
+    parameters: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def producers(self) -> dict[Value, Node]:
+        """Returns the node that makes each value. Parameters have none."""
+        return {result: node for node in self.nodes for result in node.results}
+
+    def consumers(self) -> dict[Value, list[Node | None]]:
+        """Returns the nodes that use each value, once for each use. `None` is an output."""
+        found: dict[Value, list[Node | None]] = {value: [] for value in self.values()}
+        for node in self.nodes:
+            for value in node.values:
+                found[value].append(node)
+        for value in self.outputs:
+            found[value].append(None)
+        return found
+
+    def last_uses(self) -> dict[Node, list[Value]]:
+        """Returns, for each node, the values that nothing needs once it has run."""
+        needed = set(self.outputs)
+        expired = {}
+        for node in reversed(self.nodes):
+            touched = dict.fromkeys([*node.results, *node.values])
+            expired[node] = [value for value in touched if value not in needed]
+            needed.update(touched)
+        return expired
+
+    def values(self) -> Iterator[Value]:
+        yield from self.parameters
+        for node in self.nodes:
+            yield from node.results
+
+    def replace(self, **changes: Any) -> Graph:
+        return dataclasses.replace(self, **changes)
+
+    def with_nodes(
+        self, nodes: Iterable[Node], replacements: Mapping[Value, Value] | None = None
+    ) -> Graph:
+        """Returns this graph with other nodes, and other outputs in place of `replacements`."""
+        outputs = tuple((replacements or {}).get(value, value) for value in self.outputs)
+        return Graph(self.name, self.parameters, tuple(nodes), outputs)
+
+    def __str__(self) -> str:
+        from farhand_core.graphs.printing import show
+
+        return show(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name} with {len(self.nodes)} nodes>"
+
+
+class Names:
+    """Hands out names that differ from each other and from those that are `taken`."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def new(self, stem: str) -> str:
+        name = stem
+        while name in self._counts:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._counts[name] = 0
+        return name
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Yields each node, and after it those of its bodies."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from walk(body.nodes)
+
+
+def explained_by(node: Node) -> tuple[Input, ...]:
+    """Returns the values whose gradients pass through `node`."""
+    if node.op != CUSTOM_GRADIENT:
+        return node.results
+    return node.inputs[node.attrs["operands"] :][: node.attrs["results"]]
+
+
+def spec_of(x: Input) -> TensorSpec:
+    return x.spec if isinstance(x, Value) else SCALAR_SPECS[type(x)]

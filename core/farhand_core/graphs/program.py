@@ -1,0 +1,240 @@
+"""Running a graph on one device. The local device and the workers share this."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from farhand_core.errors import InvalidArgumentError, UnsupportedError
+from farhand_core.graphs import ir
+from farhand_core.graphs.blocks import BlockedKernel
+from farhand_core.graphs.inference import covers
+from farhand_core.graphs.ir import Graph, Node, Value, spec_of
+from farhand_core.ops.cells import Ledger, StatefulOp
+from farhand_core.ops.plan import Plan
+from farhand_core.ops.registry import Namespace, Specialized, lookup
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+_SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
+_MAX_PLANS = 64
+
+_Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+
+
+class Host(Protocol):
+    """What a running graph needs from its device."""
+
+    @property
+    def ledger(self) -> Ledger: ...
+
+    def check_cancelled(self) -> None:
+        """Raises if the call should stop. Loops and large ops ask before they go on."""
+
+    def blame(self, error: Exception, node: Node) -> Exception:
+        """Returns what to raise for `error`. One that is blamed already comes back as it is."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FunctionOp(StatefulOp):
+    """A whole graph as one op, whose operands are its parameters. It is not registered."""
+
+    graph: Graph
+
+
+def function_op(graph: Graph, host: Host, definition: bytes = b"") -> FunctionOp:
+    """Returns the op that runs a valid graph. `definition` is the graph's encoded form."""
+
+    def infer(*operands: TensorSpec) -> tuple[TensorSpec, ...]:
+        expected = [parameter.spec for parameter in graph.parameters]
+        if len(operands) != len(expected) or not all(map(covers, expected, operands)):
+            raise InvalidArgumentError(f"takes {expected}, not {list(operands)}")
+        return tuple(value.spec for value in graph.outputs)
+
+    @functools.cache
+    def compiled(xp: Namespace) -> Callable[..., Sequence[Any]]:
+        program = Program(graph, xp, host)
+        return lambda *operands: program.run(list(operands))
+
+    return FunctionOp(
+        name=graph.name,
+        infer=infer,
+        kernel=Specialized(lambda xp, *operands: compiled(xp)),
+        aliases=True,  # a program accounts for its own memory
+        graph=graph,
+        definition=definition,
+    )
+
+
+class _Step(NamedTuple):
+    run: _Run
+    inputs: list[int]
+    results: list[int]
+    expired: list[int]  # the slots that nothing reads after this step
+    node: Node
+
+
+class Program:
+    """A graph with its kernels chosen, and a slot for each value until its last use."""
+
+    def __init__(self, graph: Graph, xp: Namespace, host: Host) -> None:
+        self._xp = xp
+        self._host = host
+        slots = {value: slot for slot, value in enumerate(graph.values())}
+        self._count = len(graph.parameters)
+        self._initial: list[Any] = [None] * len(slots)
+        self._outputs = [slots[value] for value in graph.outputs]
+        self._steps: list[_Step] = []
+        expired = graph.last_uses()
+        for node in graph.nodes:
+            if node.op == ir.CONSTANT:
+                self._initial[slots[node.results[0]]] = xp.asarray(node.constant)
+            elif node.op != ir.CUSTOM_GRADIENT:
+                inputs = [slots[x] if isinstance(x, Value) else self._hold(x) for x in node.inputs]
+                results = [slots[value] for value in node.results]
+                ended = [slots[value] for value in expired[node]]
+                reuses = node.overwrites and any(x in expired[node] for x in node.inputs[:1])
+                self._steps.append(_Step(self._compile(node, reuses), inputs, results, ended, node))
+        self._small_bytes = _peak_of_small_values(graph, expired)
+
+    def run(self, operands: list[Any]) -> list[Any]:
+        """Returns the outputs. It empties `operands`, so that each can be freed or reused."""
+        slots = self._initial.copy()
+        slots[: self._count] = operands
+        operands.clear()
+        if self._small_bytes <= _SMALL_BYTES:
+            return self._run(slots)
+        with self._host.ledger.reserved(self._small_bytes):
+            return self._run(slots)
+
+    def _run(self, slots: list[Any]) -> list[Any]:
+        for run, inputs, results, expired, node in self._steps:
+            try:
+                values = run([slots[slot] for slot in inputs])
+            except Exception as error:
+                slots.clear()  # the traceback would keep them all alive
+                raise self._host.blame(error, node) from error.__cause__
+            if len(results) == 1:
+                slots[results[0]] = values[0]
+            else:
+                for position, slot in enumerate(results):
+                    slots[slot] = values[position]
+            del values
+            for slot in expired:
+                slots[slot] = None
+        return [slots[slot] for slot in self._outputs]
+
+    def _hold(self, number: Any) -> int:
+        self._initial.append(number)
+        return len(self._initial) - 1
+
+    def _compile(self, node: Node, reuses: bool) -> _Run:
+        bodies = [] if node.op == ir.FUSED else node.bodies
+        programs = [Program(body, self._xp, self._host) for body in bodies]
+        match node.op:
+            case ir.COND:
+                return lambda operands: programs[0 if operands.pop(0) else 1].run(operands)
+            case ir.WHILE_LOOP:
+                return _Loop(node, *programs, xp=self._xp, host=self._host).run
+            case ir.FUSED:
+                return self._fused(node.bodies[0])
+            case ir.GRADIENT:
+                raise UnsupportedError("a gradient over unknown sizes can't run as one op")
+        specs = tuple(map(spec_of, node.inputs))
+        if all(spec.known for spec in specs):
+            return self._planned(node, specs, reuses)
+        plan = functools.lru_cache(_MAX_PLANS)(lambda specs: self._planned(node, specs, reuses))
+        return lambda operands: plan(tuple(map(_actual_spec, operands)))(operands)
+
+    def _planned(self, node: Node, specs: tuple[TensorSpec, ...], reuses: bool) -> _Run:
+        plan = Plan(lookup(node.op), specs, node.attrs, self._xp, self._host.ledger)
+        for value, spec in zip(node.results, plan.results, strict=True):
+            if not covers(value.spec, spec):
+                raise InvalidArgumentError(f"gives {spec}, but the graph expects {value.spec}")
+        host = self._host
+
+        def run_small(operands: list[Any]) -> Sequence[Any]:
+            return plan.run(operands, plan.can_overwrite(operands))
+
+        def run_large(operands: list[Any]) -> Sequence[Any]:
+            host.check_cancelled()
+            if reuses and plan.can_overwrite(operands):
+                return list(map(host.ledger.track, plan.run(operands, True)))
+            with host.ledger.reserved(plan.needs(operands)):
+                arrays = plan.run(operands)
+            return list(map(host.ledger.track, arrays))
+
+        if all(map(_is_small, [*specs, *(value.spec for value in node.results)])):
+            return run_small if reuses else plan.run
+        return run_large
+
+    def _fused(self, body: Graph) -> _Run:
+        kernel = BlockedKernel(body, self._xp)
+        host = self._host
+
+        def run(operands: list[Any]) -> Sequence[Any]:
+            host.check_cancelled()
+            with host.ledger.reserved(kernel.nbytes):
+                array = kernel.run(operands)
+            return [host.ledger.track(array)]
+
+        return run
+
+
+class _Loop:
+    def __init__(
+        self, node: Node, condition: Program, step: Program, xp: Namespace, host: Host
+    ) -> None:
+        self._condition = condition
+        self._step = step
+        self._count = len(node.bodies[1].outputs)
+        self._keeps_history = node.attrs.get("history", False)
+        self._xp = xp
+        self._host = host
+
+    def run(self, operands: list[Any]) -> Sequence[Any]:
+        carried, others = operands[: self._count], operands[self._count :]
+        operands.clear()
+        host = self._host
+        history = []
+        iteration = 0
+        while self._condition.run([iteration, *carried, *others]).pop():
+            host.check_cancelled()
+            if self._keeps_history:
+                history.append(list(map(host.ledger.track, carried)))
+            # Only the step holds what is carried, so that it can work in place.
+            carried = [iteration, *carried, *others]
+            carried = self._step.run(carried)
+            iteration += 1
+        if not self._keeps_history:
+            return carried
+        stacks = [self._stack([row[i] for row in history], x) for i, x in enumerate(carried)]
+        return [self._xp.asarray(iteration, "int64"), *stacks]
+
+    def _stack(self, rows: list[Any], last: Any) -> Any:
+        with self._host.ledger.reserved(sum(row.nbytes for row in rows)):
+            stack = self._xp.stack(rows) if rows else self._xp.zeros((0, *last.shape), last.dtype)
+        return self._host.ledger.track(stack)
+
+
+def _actual_spec(x: Any) -> TensorSpec:
+    return SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype)
+
+
+def _is_small(spec: TensorSpec) -> bool:
+    return spec.known and spec.nbytes <= _SMALL_BYTES
+
+
+def _peak_of_small_values(graph: Graph, expired: dict[Node, list[Value]]) -> int:
+    live: dict[Value, int] = {}
+    total = peak = 0
+    for node in graph.nodes:
+        for value in node.results:
+            if _is_small(value.spec):
+                live[value] = value.spec.nbytes
+                total += value.spec.nbytes
+        peak = max(peak, total)
+        for value in expired[node]:
+            total -= live.pop(value, 0)
+    return peak

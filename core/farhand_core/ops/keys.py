@@ -1,0 +1,26 @@
+"""The op that gives each iteration of a traced loop random numbers of its own."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from farhand_core.dtypes import int64
+from farhand_core.errors import InvalidTypeError
+from farhand_core.ops.registry import Namespace, OpDef, register
+from farhand_core.specs import TensorSpec
+
+
+def _infer(key: TensorSpec, number: TensorSpec) -> TensorSpec:
+    for x in (key, number):
+        if x.shape != () or x.dtype.kind not in "iu":
+            raise InvalidTypeError(f"needs an integer, not a {x}")
+    return TensorSpec((), int64)
+
+
+def _derive(xp: Namespace, key: Any, number: Any) -> Any:
+    digest = hashlib.sha256(f"{int(key)}/{int(number)}".encode()).digest()
+    return xp.asarray(int.from_bytes(digest[:8]) >> 1, int64)
+
+
+DERIVE_KEY = register(OpDef(name="derive_key", infer=_infer, kernel=_derive, vjp=[None, None]))
