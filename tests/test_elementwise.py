@@ -110,6 +110,12 @@ def test_complex_expm1_keeps_infinities(device):
     assert not fh.signbit(fh.real(fh.expm1(fh.asarray(complex(-0.0, 0)))))
 
 
+def test_complex_tanh_of_infinity_keeps_the_sign_of_the_imaginary_part(device):
+    result = fh.tanh(fh.asarray([complex(math.inf, 2), complex(-math.inf, -2)])).numpy()
+    assert result.tolist() == [1, -1]
+    assert np.signbit(result.imag).tolist() == [False, True]
+
+
 def test_real_and_imag_are_new_tensors(device):
     x = fh.asarray([1 + 2j])
     part = fh.real(x)

@@ -130,7 +130,9 @@ ATAN2 = elementwise(
 )
 SINH = elementwise("sinh", _from_operand(lambda xp, v, x: v * xp.cosh(x)))
 COSH = elementwise("cosh", _from_operand(lambda xp, v, x: v * xp.sinh(x)))
-TANH = elementwise("tanh", _from_result(lambda xp, v, out: xp.apply_op("tanh_slope", v, out)))
+TANH = elementwise(
+    "tanh", _from_result(lambda xp, v, out: xp.apply_op("tanh_slope", v, out)), loop=loops.tanh
+)
 ASINH = elementwise("asinh", _from_result(lambda xp, v, out: v / xp.cosh(out)), ufunc="arcsinh")
 ACOSH = elementwise("acosh", _from_result(lambda xp, v, out: v / xp.sinh(out)), ufunc="arccosh")
 ATANH = elementwise("atanh", _from_operand(lambda xp, v, x: v / (1 - x * x)), ufunc="arctanh")

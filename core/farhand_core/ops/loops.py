@@ -78,6 +78,18 @@ def expm1(xp: Namespace, x: TensorSpec) -> Loop:
     return loop
 
 
+def tanh(xp: Namespace, x: TensorSpec) -> Loop:
+    """For `inf + yj`, the standard gives the imaginary zero the sign of y, not of `sin(2 * y)`."""
+
+    def of_complex(x: Any) -> Any:
+        result = xp.tanh(x)
+        flipped = xp.isinf(x.real) & (xp.signbit(result.imag) != xp.signbit(x.imag))
+        return xp.where(flipped, result.conj(), result) if flipped.any() else result
+
+    loop: Loop = _loop(of_complex) if x.dtype.kind == "c" else xp.tanh
+    return loop
+
+
 def pow(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
     """NumPy takes `x ** 0.5` for `sqrt(x)`, which is wrong for `-0.0` and `-inf`."""
     dtype = common_dtype(x, y)
