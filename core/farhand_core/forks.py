@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from farhand_core.errors import FailedPreconditionError
 
-# gRPC would restart itself in every forked child, which now and then crashes one that never uses it.
+# gRPC would restart itself in each forked child, which can crash even one that never uses it.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 Channel = TypeVar("Channel")

@@ -97,7 +97,7 @@ class NamespacedHost:
             os.close(home)
 
     def cut(self):
-        """Until `heal`, resets the connections that speak. Refusing new ones would look like death."""
+        """Until `heal`, resets each connection that speaks. A refused one would mean death."""
         self._filter("tcp flags & (syn | rst) == 0 reject with tcp reset")
 
     def partition(self):
