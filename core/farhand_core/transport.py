@@ -150,7 +150,10 @@ def classify(error: grpc.RpcError) -> Break:
 
 def is_transient(error: grpc.RpcError) -> bool:
     """Tells whether the same call might succeed on a new connection."""
-    return error.code() in _TRANSIENT
+    # Some releases of gRPC give a call whose connection broke the code UNKNOWN.
+    return error.code() in _TRANSIENT or (
+        error.code() is grpc.StatusCode.UNKNOWN and _reason(error).startswith("Stream removed")
+    )
 
 
 def _reason(error: grpc.RpcError) -> str:

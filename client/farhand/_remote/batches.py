@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from farhand_core.stream import Outbox
@@ -92,9 +93,11 @@ class Batches:
                 self._sent_bytes -= sealed.nbytes
                 sealed.pins.clear()
 
-    def discard(self) -> bool:
-        """Drops all that has not run. Tells whether there was more in it than releases."""
+    def discard(self, on_work: Callable[[], object]) -> None:
+        """Drops all that has not run, but first calls `on_work` if there is more than releases."""
         self.seal()
-        work = any(max(sealed.batch.code) >= 0 for sealed in self.after(0))
-        self.executed(self._outbox.last)
-        return work
+        unrun = self.after(0)
+        if any(max(sealed.batch.code) >= 0 for sealed in unrun):
+            on_work()
+        if unrun:
+            self.executed(unrun[-1].batch.number)

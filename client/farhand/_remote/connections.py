@@ -141,6 +141,9 @@ class Connections:
                 wait(deadline)
             except Empty:
                 raise DeadlineExceededError(f"{task} is still at work", task=str(task)) from None
+        # The thread that has just found a loss may not have reported it yet.
+        for connection in self._latest.copy().values():
+            connection.link.discard()
 
     def close(self) -> None:
         self.closed = True

@@ -139,7 +139,7 @@ class Link:
             if error := self.failures.take_unread():
                 raise error
         elif self.failure is not None:
-            self._discard(self.failure)
+            self.discard()
         else:
             self.mark = BATCH_WORDS
             self._wake.put(None)
@@ -193,7 +193,7 @@ class Link:
     def _wind_up(self) -> None:
         """The link's thread does this again as it exits, in case Ctrl-C cut it short in `end`."""
         assert self.failure is not None
-        self._discard(self.failure)
+        self.discard()
         self._on_end(self)
         for transfer in self._transfers.copy():
             transfer.abort(self.failure)
@@ -201,6 +201,13 @@ class Link:
         self._notify()
         for request in self._waiters.copy():
             self._answer(request, None)
+
+    def discard(self) -> None:
+        """Once the link is over, drops its queue. Work lost with a worker is an unread error."""
+        if (failure := self.failure) is not None:
+            self.mark = 0
+            is_loss = failure.error.kind == WorkerLostError.__name__
+            self.batches.discard(lambda: self.failures.report(failure) if is_loss else None)
 
     def restarted(self) -> None:
         """Notes that another process has become the task, which is now the best explanation."""
@@ -221,11 +228,6 @@ class Link:
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
             raise forked(self._pid)
-
-    def _discard(self, failure: pb.Failure) -> None:
-        self.mark = 0
-        if self.batches.discard() and failure.error.kind == WorkerLostError.__name__:
-            self.failures.report(failure)
 
     def _wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         changes: SimpleQueue[None] = SimpleQueue()
