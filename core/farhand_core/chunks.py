@@ -30,6 +30,21 @@ def split(array: Array, offset: int = 0) -> Iterator[bytes]:
         offset = max(0, offset - block.nbytes)
 
 
+def views(array: Array, start: int, end: int) -> Iterator[memoryview]:
+    """Yields the bytes of `array` from `start` to `end`, with no copy unless its layout needs one."""
+    if start == end:
+        return
+    if array.flags.c_contiguous and array.dtype.isnative:
+        yield bytes_of(array)[start:end]
+        return
+    for block in _blocks(array):
+        if start < block.nbytes:
+            yield bytes_of(np.ascontiguousarray(block, block.dtype.newbyteorder("=")))[start:end]
+        start, end = max(0, start - block.nbytes), end - block.nbytes
+        if end <= 0:
+            return
+
+
 def parse(message: bytes) -> memoryview | pb.Chunk:
     """Returns the data in a serialised chunk, without copying it, or else the chunk."""
     if message and message[0] == _DATA_TAG:

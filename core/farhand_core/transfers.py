@@ -1,141 +1,198 @@
-"""The calling side of `Read` and `Write`, which pick up where a broken connection left them."""
+"""Moving the bytes of one tensor, from wherever a broken connection left them."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import threading
-import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import dataclass
 
-import grpc
+import numpy as np
 
-from farhand_core import chunks, transport
-from farhand_core.addresses import Address
+from farhand_core import chunks
 from farhand_core.dtypes import Array
-from farhand_core.errors import AuthenticationError, InternalError, WorkerLostError, to_proto
-from farhand_core.stream import Outage
+from farhand_core.errands import Errand, Route
+from farhand_core.errors import InternalError, to_proto
+from farhand_core.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 
-_SERVICE = "/farhand.v1.Worker"
+__all__ = ["Route", "Transfer"]
+
+# One connection keeps about one core busy at each end.
+_MAX_STRIPES = min(4, max(2, (os.cpu_count() or 1) // 2))
+_STRIPE_BYTES = 8 << 20  # at least, or the thread costs more than it gains
+_BLOCK_BYTES = 512 << 10  # stays in the cache between arriving and being consumed
 
 
-class Route:
-    """A channel to one worker, with the calls that move tensors over it."""
+@dataclass
+class _Stripe:
+    """The bytes that one connection has yet to move."""
 
-    def __init__(self, task: str, address: Address, dialer: transport.Dialer) -> None:
-        self.task = task
-        self.address = address
-        self.dialer = dialer
-        self.metadata = dialer.metadata(address)
-        self.channel = dialer.channel(address)
-        self.read: Any = self.channel.unary_stream(
-            f"{_SERVICE}/Read", pb.Transfer.SerializeToString, chunks.parse
-        )
-        self.write: Any = self.channel.stream_unary(
-            f"{_SERVICE}/Write", response_deserializer=pb.WriteResponse.FromString
-        )
-        self.is_proven = False  # whether TLS is known not to stand in the way
-
-    def tls_mismatch(self, error: grpc.RpcError) -> AuthenticationError | None:
-        """Returns why no call can ever succeed, if TLS is why. Only the first failure can be so."""
-        is_first, self.is_proven = not self.is_proven, True
-        return self.dialer.tls_mismatch(error, self.address) if is_first else None
+    start: int
+    end: int
 
 
-class Transfer:
+class Transfer(Errand):
     """Moves the bytes of one tensor. `read` and `write` return a failure, or `None` for success."""
 
-    def __init__(self, route: Route, ticket: pb.Transfer, array: Array) -> None:
-        self._route = route
-        self._ticket = ticket
+    def __init__(
+        self,
+        route: Route,
+        name: pb.Transfer,
+        array: Array,
+        consume: Callable[[int, memoryview], None] | None = None,
+    ) -> None:
+        """With `consume`, a read leaves `array` alone, which then only gives the size.
+
+        It calls `consume(offset, data)` with whole elements: each once, and in order.
+        """
+        super().__init__(route)
+        self._name = name
         self._array = array
-        self._outage = Outage(route.dialer.heartbeat_timeout)
-        self._lock = threading.Lock()
-        self._call: Any = None
-        self._resuming = False
-        self._aborted: pb.Failure | None = None
+        self._consume = consume
+        self._is_write = self._has_begun = False
+        count = 1 if consume else min(_MAX_STRIPES, max(1, array.nbytes // _STRIPE_BYTES))
+        bounds = [array.nbytes * index // count for index in range(count + 1)]
+        self._stripes = [_Stripe(*pair) for pair in itertools.pairwise(bounds)]
 
     def read(self) -> pb.Failure | None:
-        return self._persist(self._read)
+        return self.run()
 
     def write(self) -> pb.Failure | None:
-        return self._persist(self._write)
+        self._is_write = True
+        return self.run()
 
-    def abort(self, failure: pb.Failure) -> None:
-        """Makes the transfer end with `failure`. Any thread may call this, at any time."""
-        with self._lock:
-            self._aborted = failure
-            if self._call is not None:
-                self._call.cancel()
+    def _unfinished(self) -> list[_Stripe]:
+        # Even with no bytes to move, one request has to ask whether the tensor is a failure.
+        return [s for s in self._stripes if s.start < s.end] or self._stripes[-1:]
 
-    def _persist(self, attempt: Callable[[], pb.Failure | None]) -> pb.Failure | None:
-        while self._aborted is None:
-            began = time.monotonic()
+    def _from(self, offset: int) -> pb.Transfer:
+        name = pb.Transfer()
+        name.CopyFrom(self._name)
+        name.offset = offset
+        return name
+
+    def _wrong_size(self, nbytes: int) -> pb.Failure | None:
+        if nbytes == self._array.nbytes:
+            return None
+        error = InternalError(f"a transfer of {self._array.nbytes} bytes ended after {nbytes}")
+        return pb.Failure(error=to_proto(error))
+
+    # Over the lane
+
+    def _over_lane(self, connection: Connection) -> pb.Failure | None:
+        stripes = self._unfinished()
+        move = self._write_stripe if self._is_write else self._read_stripe
+        if len(stripes) == 1:
+            return move(connection, stripes[0])
+        outcomes: list[pb.Failure | Exception | None] = []
+        waiting = iter(stripes)
+
+        def work(connection: Connection) -> None:
             try:
-                return attempt()
-            except grpc.FutureCancelledError:
-                pass
-            except grpc.RpcError as error:
-                # gRPC's error is the call itself, whose traceback would keep the array alive.
-                error.__traceback__ = None
-                if self._aborted is None and (failure := self._give_up(error, began)):
-                    return failure
-                time.sleep(transport.RETRY_PAUSE)
-            finally:
-                self._watch(None)
-        return self._aborted
+                outcomes.extend([move(connection, stripe) for stripe in waiting])
+            except Exception as error:
+                outcomes.append(error.with_traceback(None))
 
-    def _give_up(self, error: grpc.RpcError, began: float) -> pb.Failure | None:
-        cause = transport.explain(error, self._route.address)
-        if mismatch := self._route.tls_mismatch(error):
-            cause = mismatch
-        elif transport.is_transient(error):
-            if not self._outage.is_final(transport.classify(error), began, time.monotonic()):
-                return None
-            cause = WorkerLostError(f"{self._route.task} is lost: {cause}", task=self._route.task)
-        return pb.Failure(error=to_proto(cause))
+        helpers = [
+            threading.Thread(target=work, args=[other], name="farhand-stripe", daemon=True)
+            for other in [self._connect() for _ in stripes[1:]]
+            if other is not None
+        ]
+        for helper in helpers:
+            helper.start()
+        work(connection)
+        for helper in helpers:
+            helper.join()
+        # An error is taken out of the list first, or the two would keep the array alive in a cycle.
+        outcomes.sort(key=lambda outcome: (isinstance(outcome, Exception), outcome is not None))
+        if isinstance(outcomes[-1], Exception):
+            raise outcomes.pop()  # type: ignore[misc]
+        return outcomes[-1]
 
-    def _watch(self, call: Any) -> Any:
-        with self._lock:
-            previous, self._call = self._call, call
-            if previous is not None:
-                previous.cancel()
-            if call is not None and self._aborted is not None:
-                call.cancel()
-        return call
+    def _ask(self, connection: Connection, request: pb.LaneRequest) -> pb.LaneReply:
+        connection.send_frame(request.SerializeToString())
+        while (reply := pb.LaneReply.FromString(connection.receive_frame())).waiting:
+            self._note_progress()
+        return reply
 
-    def _read(self) -> pb.Failure | None:
-        ticket, target = self._ticket, chunks.bytes_of(self._array)
-        for chunk in self._watch(self._route.read(ticket, metadata=self._route.metadata)):
+    def _read_stripe(self, connection: Connection, stripe: _Stripe) -> pb.Failure | None:
+        request = pb.LaneRequest(
+            read=self._from(stripe.start), end=stripe.end, size=self._array.nbytes
+        )
+        reply = self._ask(connection, request)
+        if reply.HasField("failure"):
+            return reply.failure
+        if self._consume is None:
+            target = chunks.bytes_of(self._array)
+            while stripe.start < stripe.end:
+                stripe.start += connection.receive_some(target[stripe.start : stripe.end])
+                self._note_progress()
+            return None
+        scratch = np.empty(min(_BLOCK_BYTES, stripe.end), np.uint8).data
+        while block := scratch[: stripe.end - stripe.start]:
+            connection.receive_into(block)
+            self._consume(stripe.start, block)
+            stripe.start += len(block)
+            self._note_progress()
+        return None
+
+    def _write_stripe(self, connection: Connection, stripe: _Stripe) -> pb.Failure | None:
+        self._has_begun = True
+        request = pb.LaneRequest(
+            write=self._from(stripe.start), end=stripe.end, size=self._array.nbytes
+        )
+        reply = self._ask(connection, request)
+        if reply.HasField("failure"):
+            return reply.failure
+        if reply.offset > stripe.start:
+            stripe.start = reply.offset
+            self._note_progress()
+        for data in chunks.views(self._array, stripe.start, stripe.end):
+            connection.send(data)
+        connection.receive_frame()  # the worker has it all
+        stripe.start = stripe.end
+        return None
+
+    # Over gRPC
+
+    def _over_grpc(self) -> pb.Failure | None:
+        stripe = _Stripe(self._unfinished()[0].start, self._array.nbytes)
+        self._stripes = [stripe]
+        return self._write_chunks(stripe) if self._is_write else self._read_chunks(stripe)
+
+    def _read_chunks(self, stripe: _Stripe) -> pb.Failure | None:
+        call = self._route.read(self._from(stripe.start), metadata=self._route.metadata)
+        for chunk in self._watch(call):
             if isinstance(chunk, pb.Chunk):
                 return chunk.failure
-            ticket.offset = chunks.write(target, ticket.offset, chunk)
-            self._route.is_proven = True
-            self._outage.end()
-        return self._unless_complete(ticket.offset)
+            if stripe.start + len(chunk) > stripe.end:
+                return self._wrong_size(stripe.start + len(chunk))
+            if self._consume is None:
+                chunks.write(chunks.bytes_of(self._array), stripe.start, chunk)
+            else:
+                self._consume(stripe.start, chunk)
+            stripe.start += len(chunk)
+            self._note_progress()
+        return self._wrong_size(stripe.start)
 
-    def _write(self) -> pb.Failure | None:
-        ticket = self._ticket
-        if self._resuming:
-            received = self._send(()).received
-            if received > ticket.offset:
-                self._outage.end()
-            ticket.offset = received
-        self._resuming = True
-        response = self._send(chunks.split(self._array, ticket.offset))
+    def _write_chunks(self, stripe: _Stripe) -> pb.Failure | None:
+        if self._has_begun:
+            received = self._send(0, ()).received
+            if received > stripe.start:
+                self._note_progress()
+            stripe.start = received
+        self._has_begun = True
+        response = self._send(stripe.start, chunks.split(self._array, stripe.start))
         if response.HasField("failure"):
             return response.failure
-        return self._unless_complete(response.received)
+        return self._wrong_size(response.received)
 
-    def _send(self, data: Iterable[bytes]) -> pb.WriteResponse:
-        messages = itertools.chain([pb.Chunk(transfer=self._ticket).SerializeToString()], data)
-        call = self._route.write.future(messages, metadata=self._route.metadata)
+    def _send(self, offset: int, data: Iterable[bytes]) -> pb.WriteResponse:
+        first = pb.Chunk(transfer=self._from(offset)).SerializeToString()
+        call = self._route.write.future(
+            itertools.chain([first], data), metadata=self._route.metadata
+        )
         response: pb.WriteResponse = self._watch(call).result()
         return response
-
-    def _unless_complete(self, moved: int) -> pb.Failure | None:
-        if moved == self._array.nbytes:
-            return None
-        error = InternalError(f"a transfer of {self._array.nbytes} bytes ended after {moved}")
-        return pb.Failure(error=to_proto(error))

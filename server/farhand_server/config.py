@@ -17,6 +17,9 @@ class WorkerConfig:
     Attributes:
         advertise: The address at which peers reach it, if that isn't `listen`.
         advertise_external: A second address, for clients outside the peers' network.
+        lane_port: Where the bulk lane listens, on the host of `listen`. By default, a free port.
+        advertise_lane_port: The lane's port on the host of `advertise`, if it is mapped.
+        advertise_external_lane_port: Likewise for `advertise_external`.
         coordinator: One address, or several joined by commas.
         memory_limit: Bytes, or text like "4GiB". By default, most of the cgroup's or the machine's.
         threads: For large kernels. By default, one for each core that the process may use.
@@ -30,6 +33,9 @@ class WorkerConfig:
     listen: str = "127.0.0.1:0"
     advertise: str | None = None
     advertise_external: str | None = None
+    lane_port: int = 0
+    advertise_lane_port: int | None = None
+    advertise_external_lane_port: int | None = None
     coordinator: str | None = None
     token: str | None = field(default=None, repr=False)
     no_auth: bool = False

@@ -53,8 +53,10 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
     directory = Directory()
     worker = _make_worker(config, dialer, directory)
 
-    server, checks = _make_server(worker, token, heartbeat_timeout)
+    service = WorkerService(worker)
+    server, checks = _make_server(service, token, heartbeat_timeout)
     bound = transport.listen(server, listen, config.tls)
+    service.lane.start(bound, config.tls, config.lane_port, _mapped_lane_ports(config, bound))
     if config.coordinator:
         superseded = AbortedError(f"another process has registered as {worker.task}")
         directory.agent = Agent(
@@ -72,8 +74,8 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
         except FarhandError as error:
             outcomes.put(error)
         else:
-            for service in ("", SERVICE_NAME):
-                checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+            for name in ("", SERVICE_NAME):
+                checks.set(name, health_pb2.HealthCheckResponse.SERVING)
             ready(bound)
 
     server.start()
@@ -109,11 +111,11 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
 
 
 def _make_server(
-    worker: Worker, token: str | None, heartbeat_timeout: float
+    service: WorkerService, token: str | None, heartbeat_timeout: float
 ) -> tuple[grpc.Server, health.HealthServicer]:
     server = grpc.server(
         concurrent.futures.ThreadPoolExecutor(_MAX_CALLS, thread_name_prefix="farhand-call"),
-        handlers=[WorkerService(worker).handler()],
+        handlers=[service.handler()],
         interceptors=[TokenCheck(token)],
         options=transport.server_options(heartbeat_timeout),
         maximum_concurrent_rpcs=_MAX_CALLS,
@@ -136,6 +138,19 @@ def _member(worker: Worker, config: WorkerConfig, bound: Address) -> Member:
         external_address=_advertised(external, bound) if external else None,
         devices=tuple(device.name for device in worker.describe().devices),
     )
+
+
+def _mapped_lane_ports(config: WorkerConfig, bound: Address) -> dict[Address, int]:
+    ports = {}
+    for flag, address, port in (
+        ("--advertise", config.advertise, config.advertise_lane_port),
+        ("--advertise-external", config.advertise_external, config.advertise_external_lane_port),
+    ):
+        if port is not None:
+            if not address:
+                raise InvalidArgumentError(f"{flag}-lane-port needs {flag}, for the host")
+            ports[_advertised(address, bound)] = port
+    return ports
 
 
 def _advertised(text: str, bound: Address) -> Address:

@@ -11,6 +11,7 @@ from farhand_core.dtypes import Array
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.ops.registry import Namespace
 from farhand_core.specs import TensorSpec
+from farhand_server import spares
 from farhand_server.memory import Memory
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,10 @@ class Device:
     def activate(self) -> None:
         """Makes this the device on which the calling thread's kernels run."""
 
-    def allocate(self, spec: TensorSpec) -> Array:
+    def allocate(self, spec: TensorSpec, owner: object) -> Array:
+        """Returns an array for a transfer to fill. `owner` stands for the session."""
+        if spec.nbytes >= spares.MIN_BYTES and self.xp is np:
+            return self.memory.spares.allocate(spec, owner)
         with self.memory.reserved(spec.nbytes):
             array = self.xp.zeros(spec.shape, spec.dtype)  # never another session's old bytes
         return self.memory.track(array)

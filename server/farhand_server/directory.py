@@ -22,12 +22,12 @@ class Directory:
     def __init__(self) -> None:
         self.agent: Agent | None = None
 
-    def find(self, copy: pb.Receive) -> Address:
+    def find(self, peer: pb.Peer) -> Address:
         if self.agent is None:
-            return Address.parse(copy.address)
-        task = TaskName.parse(copy.task)
+            return Address.parse(peer.address)
+        task = TaskName.parse(peer.task)
         member = self.agent.members().get(task)
-        if member is None or member.incarnation != copy.source.incarnation:
+        if member is None or member.incarnation != peer.incarnation:
             # The client may have heard of the peer a moment before this worker did.
             # While the coordinator is down, the last address known is the one to try.
             patience = _REFRESH_SECONDS if member else self.agent.heartbeat_timeout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import struct
@@ -9,15 +10,18 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from numpy import ndarray
+
 from farhand_core import wire
 from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError, from_proto
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
 from farhand_core.ops import cells
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
+from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
 from farhand_server.templates import Template
-from farhand_server.values import UNKNOWN, Failed, FailedInside, Rendezvous, Upload, unwrap
+from farhand_server.values import UNKNOWN, Failed, FailedInside, Upload, unwrap
 
 _FAILURES_PER_REPLY = 256
 _CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
@@ -41,7 +45,8 @@ class Executor:
 
     def __init__(self, host: Host, peers: Peers, send: Callable[[pb.Reply], None]) -> None:
         self.values: dict[int, Any] = {}
-        self.rendezvous = Rendezvous()
+        self.rendezvous = Mailbox()
+        self._owner = object()  # of the buffers that this session's transfers may reuse
         self._host = host
         self._peers = peers
         self._send = send
@@ -138,6 +143,8 @@ class Executor:
                 self.rendezvous.offer(command.export.id, value)
             case "receive":
                 self._produce("to_device", command.receive, self._cpu, self._receive)
+            case "collective":
+                self._collective(command.collective)
             case "move":
                 self._produce("to_device", command.move, self._device(command.move), self._move)
             case "fail":
@@ -181,19 +188,33 @@ class Executor:
         return self._cpu.memory.track(wire.decode_array(put.tensor))
 
     def _allocate(self, allocate: pb.Allocate) -> Any:
-        return self._cpu.allocate(wire.decode_spec(allocate.tensor))
+        return self._cpu.allocate(wire.decode_spec(allocate.tensor), self._owner)
 
     def _move(self, move: pb.Move) -> Any:
         return self._active.copy_in(unwrap(self.values.get(move.source, UNKNOWN)))
 
     def _receive(self, receive: pb.Receive) -> Any:
-        array = self._cpu.allocate(wire.decode_spec(receive.tensor))
+        array = self._cpu.allocate(wire.decode_spec(receive.tensor), self._owner)
         failure = self._peers.receive(receive, array)
         if failure is None:
             return array
-        if failure.origin or failure.error.kind == CancelledError.__name__:
-            raise Failed(_detached(failure))
-        raise from_proto(failure.error)  # it arose in the copy itself
+        raise _arrived(failure)
+
+    def _collective(self, command: pb.Collective) -> None:
+        operands = [_for_peers(self.values.get(id, UNKNOWN)) for id in command.sources]
+        inputs = dict(zip(command.ranks, operands, strict=True))
+        allocate = functools.partial(self._cpu.allocate, owner=self._owner)
+        try:
+            results = self._peers.collect(command, inputs, self.rendezvous, allocate)
+            self._host.ops_executed += 1
+            for rank, id in zip(command.ranks, command.ids, strict=True):
+                self.values[id] = self._cpu.memory.track(results[rank])
+        except Exception as error:
+            cause = _arrived(error.failure) if isinstance(error, Failed) else error
+            op = pb.CollectivePlan.FromString(command.plan).op
+            # With one origin on every worker, the ranks' failures are one piece of news.
+            failed = self._failed(cause, command.number, op, self._cpu, command.site)
+            self.values.update(dict.fromkeys(command.ids, failed))
 
     def _failed(self, error: Exception, id: int, op: str, device: Device, site: int) -> Failed:
         """Returns the value for results that met `error`, and reports it unless it is inherited."""
@@ -230,6 +251,20 @@ class Executor:
     def _flush(self) -> None:
         reply, self._reply = self._reply, pb.Reply()
         self._send(reply)
+
+
+def _arrived(failure: pb.Failure) -> Exception:
+    """Returns a failure from a peer as one to inherit, unless it arose between the workers."""
+    if failure.origin or failure.error.kind == CancelledError.__name__:
+        return Failed(_detached(failure))
+    return from_proto(failure.error)
+
+
+def _for_peers(value: Any) -> Any:
+    """Returns an array, or else the failure that peers should be told of."""
+    if value is UNKNOWN or not isinstance(value, ndarray | Failed):
+        return Failed.because(InvalidArgumentError("its id names no tensor on the CPU"))
+    return value
 
 
 def _skipped_update(inherited: Failed) -> Exception:

@@ -10,6 +10,7 @@ from typing import Any
 from farhand_core.dtypes import Array
 from farhand_core.errors import OutOfMemoryError
 from farhand_core.sizes import format_size
+from farhand_server.spares import Spares
 
 
 class _Buffer(weakref.ref[Any]):
@@ -29,6 +30,7 @@ class Memory:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.spares = Spares(self)
         self._buffers: dict[int, _Buffer] = {}
         self._on_free = self._freed  # bound once, not for every op
 
@@ -41,7 +43,7 @@ class Memory:
         if key not in self._buffers:
             nbytes = owner.nbytes
             if self.used + nbytes > self.limit:
-                raise self._refusal(nbytes)
+                self._make_room(nbytes)
             buffer = self._buffers[key] = _Buffer(owner, self._on_free)
             buffer.key = key
             buffer.nbytes = nbytes
@@ -52,7 +54,7 @@ class Memory:
     def reserved(self, nbytes: int) -> Iterator[None]:
         """Holds room for a result while it is computed, or raises before anything is allocated."""
         if nbytes and self.used + nbytes > self.limit:
-            raise self._refusal(nbytes)
+            self._make_room(nbytes)
         self.used += nbytes
         try:
             yield
@@ -62,6 +64,11 @@ class Memory:
     def _freed(self, buffer: _Buffer) -> None:
         del self._buffers[buffer.key]
         self.used -= buffer.nbytes
+
+    def _make_room(self, nbytes: int) -> None:
+        self.spares.drop(self.used + nbytes - self.limit)
+        if self.used + nbytes > self.limit:
+            raise self._refusal(nbytes)
 
     def _refusal(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(

@@ -1,14 +1,22 @@
-"""One session's copies from other workers."""
+"""One session's copies from other workers, and its collectives with them."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from farhand_core.dtypes import Array
+from farhand_core.specs import TensorSpec
 from farhand_core.transfers import Route, Transfer
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.directory import Directory
+from farhand_server.mailbox import Mailbox
+from farhand_server.values import Failed
+
+if TYPE_CHECKING:
+    from farhand_server.collectives.exchange import Exchange
 
 
 class Peers:
@@ -22,15 +30,20 @@ class Peers:
         self._lost: dict[str, pb.Failure] = {}
         self._suspended: pb.Failure | None = None
         self._current: tuple[str, Transfer] | None = None
+        self._exchange: Exchange | None = None
 
     def receive(self, command: pb.Receive, array: Array) -> pb.Failure | None:
         """Fills `array` from a peer's export. Returns the failure, if there is one."""
         session = command.source.session
         if session in self._lost:
             return self._lost[session]
-        if session not in self._routes:
-            self._routes[session] = Route(command.task, self._directory.find(command), self._dialer)
-        transfer = Transfer(self._routes[session], command.source, array)
+        peer = pb.Peer(
+            task=command.task,
+            address=command.address,
+            incarnation=command.source.incarnation,
+            session=session,
+        )
+        transfer = Transfer(self._route(peer), command.source, array)
         with self._lock:
             if failure := self._lost.get(session) or self._suspended:
                 return failure
@@ -43,12 +56,39 @@ class Peers:
             self.hang_up(session)  # or the next copy would meet this channel's last error
         return failure
 
+    def collect(
+        self,
+        command: pb.Collective,
+        inputs: Mapping[int, Array | Failed],
+        mailbox: Mailbox,
+        allocate: Callable[[TensorSpec], Array],
+    ) -> dict[int, Array]:
+        """Does this worker's part in a collective. Returns its ranks' results, or raises."""
+        from farhand_server.collectives.exchange import Exchange, read_plan
+
+        call = read_plan(command.plan)
+        exchange = Exchange(call, ("", command.number), mailbox, self._route, allocate)
+        with self._lock:
+            self._exchange = exchange
+            for session, failure in self._lost.items():
+                exchange.lose(session, failure)
+            if self._suspended:
+                exchange.abort(self._suspended)
+        try:
+            return exchange.run(inputs)
+        finally:
+            self._exchange = None
+            for member in exchange.unreachable.copy():
+                self.hang_up(call.ranks[member].session)
+
     def lose(self, session: str, failure: pb.Failure) -> None:
         """Fails the receive in progress, and all later ones, that read from a peer's session."""
         with self._lock:
             self._lost[session] = failure
             if (current := self._current) and current[0] == session:
                 current[1].abort(failure)
+            if exchange := self._exchange:
+                exchange.lose(session, failure)
 
     def suspend(self, failure: pb.Failure | None) -> None:
         """Fails every receive with `failure`, until this is called again with `None`."""
@@ -56,11 +96,18 @@ class Peers:
             self._suspended = failure
             if (current := self._current) and failure:
                 current[1].abort(failure)
+            if (exchange := self._exchange) and failure:
+                exchange.abort(failure)
 
     def hang_up(self, session: str) -> None:
         if route := self._routes.pop(session, None):
-            route.channel.close()
+            route.close()
 
     def close(self) -> None:
         for session in list(self._routes):
             self.hang_up(session)
+
+    def _route(self, peer: pb.Peer) -> Route:
+        if peer.session not in self._routes:
+            self._routes[peer.session] = Route(peer.task, self._directory.find(peer), self._dialer)
+        return self._routes[peer.session]

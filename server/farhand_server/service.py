@@ -9,11 +9,12 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from farhand_core import auth, chunks
+from farhand_core import auth
 from farhand_core.errors import InvalidArgumentError, to_proto, translate
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.lane import LaneServer
 from farhand_server.session import Session
-from farhand_server.values import Failed, Upload, unwrap
+from farhand_server.transfers import TransferService
 from farhand_server.worker import Worker
 
 SERVICE_NAME = "farhand.v1.Worker"
@@ -24,6 +25,8 @@ class WorkerService:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
+        self._transfers = TransferService(worker)
+        self.lane = LaneServer(self._transfers)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Any] = {
@@ -34,10 +37,8 @@ class WorkerService:
             "Run": grpc.stream_stream_rpc_method_handler(
                 self._run, response_serializer=pb.Reply.SerializeToString
             ),
-            "Read": grpc.unary_stream_rpc_method_handler(self._read, pb.Transfer.FromString),
-            "Write": grpc.stream_unary_rpc_method_handler(
-                self._write, response_serializer=pb.WriteResponse.SerializeToString
-            ),
+            **self._transfers.methods(),
+            **self.lane.methods(),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
@@ -57,42 +58,6 @@ class WorkerService:
         ).start()
         yield pb.Reply(attached=self._worker.describe())
         yield from iter(stream.get, None)
-
-    def _read(self, transfer: pb.Transfer, context: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            value = self._meet(transfer, context)
-            if isinstance(value, Upload) or transfer.offset < 0:
-                raise InvalidArgumentError("a read names an export, and an offset of 0 or more")
-            yield from chunks.split(unwrap(value), transfer.offset)
-        except Exception as error:
-            yield pb.Chunk(failure=Failed.because(error).failure).SerializeToString()
-
-    def _write(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> pb.WriteResponse:
-        try:
-            transfer = pb.Chunk.FromString(next(requests)).transfer
-            upload = self._meet(transfer, context)
-            if not isinstance(upload, Upload) or not 0 <= transfer.offset <= upload.received:
-                raise InvalidArgumentError("a write names an allocation, and leaves no gap in it")
-            target, offset = chunks.bytes_of(unwrap(upload.value)), transfer.offset
-            for data in map(chunks.parse, requests):
-                if not isinstance(data, memoryview):
-                    raise InvalidArgumentError("after its first message, a write has only data")
-                offset = chunks.write(target, offset, data)
-                upload.received = max(upload.received, offset)
-            return pb.WriteResponse(received=upload.received)
-        except Exception as error:
-            # gRPC keeps the error of a broken call, whose traceback would keep the tensor alive.
-            error.__traceback__ = None
-            return pb.WriteResponse(failure=Failed.because(error).failure)
-
-    def _meet(self, transfer: pb.Transfer, context: grpc.ServicerContext) -> Any:
-        """Waits for the session to reach the command that the transfer belongs to."""
-        rendezvous = self._worker.find(transfer.session, transfer.incarnation).executor.rendezvous
-        context.add_callback(rendezvous.wake)
-        entry = rendezvous.wait(transfer.id, context.is_active)
-        if entry is None:
-            raise self._worker.lost("ended the session during a transfer")
-        return entry
 
 
 def _read_batches(requests: Iterator[bytes], session: Session) -> None:

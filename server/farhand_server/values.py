@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+from farhand_core import chunks
 from farhand_core.errors import NotFoundError, to_proto, translate
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -54,42 +55,69 @@ UNKNOWN = Failed(pb.Failure())
 
 
 class Upload:
-    """An allocated tensor, and how many of its bytes have arrived."""
+    """An allocated tensor, and which of its bytes have arrived."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
-        self.received = 0
+        self.nbytes = 0 if isinstance(value, Failed) else value.nbytes
+        self._value = value  # until it is full; to hold it longer would rule out writes in place
+        self._runs: dict[int, int] = {}  # the end of each run of bytes, by its start
+
+    def target(self) -> memoryview | None:
+        """Returns the memory to fill, or `None` if it is full. Raises if allocating it failed."""
+        value = self._value
+        return None if value is None else chunks.bytes_of(unwrap(value))
+
+    def note(self, start: int, end: int) -> None:
+        self._runs[start] = max(end, self._runs.get(start, 0))
+        if self.reach(0) == self.nbytes:
+            self._value = None
+
+    def reach(self, offset: int) -> int:
+        """Returns the first byte from `offset` on that has yet to arrive."""
+        for start, end in sorted(self._runs.copy().items()):
+            if start <= offset:
+                offset = max(offset, end)
+        return offset
 
 
 class Rendezvous:
     """Where a session's executor leaves values for the calls that transfer them."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._entries: dict[int, Any] = {}
-        self._closed = False
+        self.changed = threading.Condition()
+        self.is_closed = False
+        self._entries: dict[Hashable, Any] = {}
 
-    def offer(self, id: int, entry: Any) -> None:
-        with self._changed:
+    def offer(self, id: Hashable, entry: Any) -> None:
+        with self.changed:
             self._entries[id] = entry
-            self._changed.notify_all()
+            self.changed.notify_all()
 
-    def withdraw(self, id: int) -> None:
+    def withdraw(self, id: Hashable) -> None:
         self._entries.pop(id, None)
 
-    def wait(self, id: int, is_wanted: Callable[[], bool]) -> Any:
+    def wait(
+        self,
+        id: Hashable,
+        is_wanted: Callable[[], bool] = lambda: True,
+        timeout: float | None = None,
+    ) -> Any:
         """Returns the entry, or `None` if the session ends or the caller gives up first."""
-        with self._changed:
-            while (entry := self._entries.get(id)) is None and is_wanted() and not self._closed:
-                self._changed.wait()
-            return entry
+        with self.changed:
+            self.changed.wait_for(
+                lambda: self._find(id) is not None or self.is_closed or not is_wanted(), timeout
+            )
+            return self._find(id)
 
     def wake(self) -> None:
         """Has every waiter ask again whether it is still wanted."""
-        with self._changed:
-            self._changed.notify_all()
+        with self.changed:
+            self.changed.notify_all()
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         self._entries.clear()
         self.wake()
+
+    def _find(self, id: Hashable) -> Any:
+        return self._entries.get(id)

@@ -13,6 +13,7 @@ from farhand_core.transport import Dialer, check_seconds
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.directory import Directory
+from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
 from farhand_server.session import Session
 
@@ -44,7 +45,7 @@ class Worker:
             devices=[
                 pb.DeviceInfo(
                     name=f"{device.name.type}:{device.name.index}",
-                    live_bytes=device.memory.used,
+                    live_bytes=device.memory.used - device.memory.spares.nbytes,
                     memory_limit=device.memory.limit,
                 )
                 for device in self.devices
@@ -84,6 +85,9 @@ class Worker:
         if (session := self._sessions.get(name)) is None:
             raise self.lost("has freed this session's tensors: it was closed, or its lease ran out")
         return session
+
+    def mailbox(self, session: str, incarnation: int) -> Mailbox:
+        return self.find(session, incarnation).executor.rendezvous
 
     def lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.task} {what_happened}", task=str(self.task))

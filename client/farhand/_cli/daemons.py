@@ -37,6 +37,17 @@ def worker(
             "A second address for clients outside the peers' network, such as a published port.",
         ),
     ] = None,
+    lane_port: Annotated[
+        int, flag("lane-port", "PORT", "For large transfers, beside gRPC. 0 takes a free one.")
+    ] = 0,
+    advertise_lane_port: Annotated[
+        int | None,
+        flag("advertise-lane-port", "PORT", "The lane's port at --advertise, if it is mapped."),
+    ] = None,
+    advertise_external_lane_port: Annotated[
+        int | None,
+        flag("advertise-external-lane-port", "PORT", "The lane's port at --advertise-external."),
+    ] = None,
     coordinator: flags.Coordinator = None,
     memory_limit: flags.MemoryLimit = None,
     threads: flags.Threads = None,
@@ -68,6 +79,9 @@ def worker(
         listen=listen or ("127.0.0.1:0" if coordinator else flags.WORKER_ADDRESS),
         advertise=advertise,
         advertise_external=advertise_external,
+        lane_port=lane_port,
+        advertise_lane_port=advertise_lane_port,
+        advertise_external_lane_port=advertise_external_lane_port,
         coordinator=coordinator,
         token=token,
         no_auth=no_auth,

@@ -33,7 +33,7 @@ class Batches:
 
     def __init__(self) -> None:
         self.code: list[int] = []
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._commands: list[pb.Command] = []
         self._pins: list[object] = []
         self._nbytes = 0
@@ -43,7 +43,7 @@ class Batches:
         self._sent_bytes = 0
 
     def add_command(self, command: pb.Command, *, urgent: bool, nbytes: int, pin: object) -> None:
-        with self._lock:
+        with self.lock:
             index = len(self._commands)
             # No calls from here on, since Ctrl-C lands after one. The worker acts on some commands
             # as they arrive, so one that `code` never reaches would not be harmless.
@@ -52,6 +52,13 @@ class Batches:
             self._nbytes += nbytes
             self._urgent |= urgent
             self.code += (COMMAND, index)
+
+    def stage(self, command: pb.Command, nbytes: int, pin: object) -> tuple[int, int]:
+        """Returns the instruction that runs `command`, for a caller who holds `lock` to add."""
+        self._pins.append(pin)
+        self._commands.append(command)
+        self._nbytes += nbytes
+        return COMMAND, len(self._commands) - 1
 
     @property
     def is_full(self) -> bool:
@@ -70,7 +77,7 @@ class Batches:
 
     def seal(self) -> None:
         """Makes a numbered batch of what has gathered, if anything has."""
-        with self._lock:
+        with self.lock:
             count = len(self.code)
             if not count:
                 return
@@ -83,11 +90,11 @@ class Batches:
             self._commands, self._pins, self._nbytes, self._urgent = [], [], 0, False
 
     def after(self, number: int) -> list[Sealed]:
-        with self._lock:
+        with self.lock:
             return self._outbox.after(number)
 
     def executed(self, number: int) -> None:
-        with self._lock:
+        with self.lock:
             for sealed in self._outbox.acknowledge(number):
                 self._sent_words -= len(sealed.batch.code)
                 self._sent_bytes -= sealed.nbytes

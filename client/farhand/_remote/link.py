@@ -130,6 +130,10 @@ class Link:
         if urgent:
             self._wake.put(None)
 
+    def flush(self) -> None:
+        """Gets what was queued moving, and never waits."""
+        self._wake.put(None)
+
     def attend(self) -> None:
         """Gets what was queued moving, and waits if the worker is too far behind."""
         self._check_process()
@@ -222,7 +226,7 @@ class Link:
         if self._attach.resume:
             with contextlib.suppress(Empty):
                 self._wait_until(lambda: not self.is_running, deadline)
-        self.route.channel.close()
+        self.route.close()
         self._wait_until(lambda: not self.is_running)
 
     def _check_process(self) -> None:
@@ -290,7 +294,7 @@ class Link:
             self.end(translate(error))
         finally:
             self._wind_up()
-            self.route.channel.close()
+            self.route.close()
             self.is_running = False
             self._notify()
 

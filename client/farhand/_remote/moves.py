@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from farhand._call_sites import call_site
+from farhand._remote import spanning
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
@@ -55,14 +56,13 @@ def describe(link: Link, handles: Sequence[RemoteHandle]) -> Sequence[pb.TensorD
 def copy(source: RemoteHandle, target: RemoteHandle) -> None:
     """Has the target's worker read the source from its peer.
 
-    The export is queued before the receive that waits for it. Every receive thus waits only for
-    work that was queued earlier, so no order of copies from any threads can deadlock.
+    The export is queued before the receive that waits for it, so Ctrl-C can safely come between.
     """
     sender, receiver = source.device._link, target.device._link
-    export = _export(sender, source)
     if sender.failure is not None:
         receiver.submit(pb.Command(fail=pb.Fail(id=target.id, failure=sender.cause())))
     else:
+        export = Claim(sender)
         receive = pb.Receive(
             id=target.id,
             tensor=wire.encode_spec(target.spec),
@@ -71,7 +71,9 @@ def copy(source: RemoteHandle, target: RemoteHandle) -> None:
             address=source.device._peer_address,
             source=_ticket(sender, export.id),
         )
-        receiver.submit(pb.Command(receive=receive), urgent=True, nbytes=256, pin=export)
+        with spanning.lock:
+            sender.submit(pb.Command(export=pb.Export(id=export.id, source=source.id)), urgent=True)
+            receiver.submit(pb.Command(receive=receive), urgent=True, nbytes=256, pin=export)
     sender.attend()
     receiver.attend()
 

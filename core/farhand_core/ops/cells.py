@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
+from farhand_core.blocks import owns_memory
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import (
     AlreadyExistsError,
@@ -78,7 +79,7 @@ class Cell:
         self.lock = threading.RLock()
         self._array: Array | None = array
         self._slots: dict[str, Cell] = {}
-        if array.base is not None:
+        if not owns_memory(array):
             self.writable()  # a view would keep all of its base in memory
 
     def read(self) -> Array:
@@ -91,7 +92,7 @@ class Cell:
         array = self.read()
         # The three references are the cell's, this function's and the argument of `getrefcount`.
         # NumPy points every view at the array that owns the memory, so views count too.
-        if sys.getrefcount(array) > 3 or array.base is not None or not array.flags.c_contiguous:
+        if sys.getrefcount(array) > 3 or not owns_memory(array) or not array.flags.c_contiguous:
             with self.ledger.reserved(array.nbytes):
                 array = array.copy(order="C")
             self._array = self.ledger.track(array)

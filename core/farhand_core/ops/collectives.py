@@ -161,7 +161,7 @@ def disagreement(sent: Sequence[str], names: Sequence[str] = ()) -> InvalidArgum
     """Returns the error that lists what each rank sent. A long list keeps the rarest entries."""
     rarest = sorted(range(len(sent)), key=lambda rank: sent.count(sent[rank]))
     lines = [
-        f"\n  rank {rank}{f' ({names[rank]})' if names else ''} sent {sent[rank]}"
+        f"\n  {names[rank] if names else f'rank {rank}'} sent {sent[rank]}"
         for rank in sorted(rarest[:_LISTED])
     ]
     if len(sent) > _LISTED:

@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from farhand_core.blocks import owns_memory
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
 from farhand_core.ops import blas
@@ -63,7 +64,7 @@ class Plan:
         return (
             self._in_place is not None
             and sys.getrefcount(operands[0]) == 3
-            and operands[0].base is None
+            and owns_memory(operands[0])
             and operands[0].flags.c_contiguous
         )
 

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from farhand_core.blocks import owns_memory
 from farhand_core.dtypes import Array, DType, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import cells
@@ -159,7 +160,7 @@ def _check_assign(cell: TensorSpec, value: TensorSpec) -> None:
 def _assign(xp: Namespace, cell: Cell, value: Any) -> None:
     value = xp.asarray(value, dtype=checked(cell).dtype)
     with cell.lock:
-        if value.shape == cell.shape and value.base is None:
+        if value.shape == cell.shape and owns_memory(value):
             cell.replace(cell.ledger.track(value))
         else:
             cell.writable()[...] = value

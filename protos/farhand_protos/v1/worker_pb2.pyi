@@ -292,6 +292,7 @@ class Command(_message.Message):
     MOVE_FIELD_NUMBER: _builtins.int
     FAIL_FIELD_NUMBER: _builtins.int
     SYNC_FIELD_NUMBER: _builtins.int
+    COLLECTIVE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     PEER_LOST_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -313,6 +314,8 @@ class Command(_message.Message):
     @_builtins.property
     def sync(self) -> Global___Sync: ...
     @_builtins.property
+    def collective(self) -> Global___Collective: ...
+    @_builtins.property
     def cancel(self) -> Global___Cancel:
         """These two also take effect as soon as they arrive, ahead of the queue."""
 
@@ -330,14 +333,15 @@ class Command(_message.Message):
         move: Global___Move | None = ...,
         fail: Global___Fail | None = ...,
         sync: Global___Sync | None = ...,
+        collective: Global___Collective | None = ...,
         cancel: Global___Cancel | None = ...,
         peer_lost: Global___PeerLost | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cancel", b"cancel", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cancel", b"cancel", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "cancel", "peer_lost"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "collective", "cancel", "peer_lost"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -841,10 +845,15 @@ class Transfer(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     session: _builtins.str
     id: _builtins.int
     offset: _builtins.int
+    @_builtins.property
+    def turn(self) -> Global___Turn:
+        """If set, `id` names a piece that a member of this collective offers to the others."""
+
     def __init__(
         self,
         *,
@@ -852,10 +861,11 @@ class Transfer(_message.Message):
         session: _builtins.str = ...,
         id: _builtins.int = ...,
         offset: _builtins.int = ...,
+        turn: Global___Turn | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "incarnation", b"incarnation", "offset", b"offset", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "incarnation", b"incarnation", "offset", b"offset", "session", b"session", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -918,3 +928,379 @@ class WriteResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WriteResponse: _TypeAlias = WriteResponse  # noqa: Y015
+
+@_typing.final
+class TicketRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PATIENCE_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """The "host:port" that the caller dialled. The lane's port may depend on it."""
+    patience: _builtins.float
+    """For how many seconds of silence the caller waits on the lane."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        patience: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "patience", b"patience"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TicketRequest: _TypeAlias = TicketRequest  # noqa: Y015
+
+@_typing.final
+class Ticket(_message.Message):
+    """Admits one connection, within 30 seconds. The caller connects to the same host, starts TLS if
+    gRPC uses it, sends `secret` and must get `proof` back.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """0 if the worker has no lane that this caller could reach."""
+    secret: _builtins.bytes
+    proof: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        port: _builtins.int = ...,
+        secret: _builtins.bytes = ...,
+        proof: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "proof", b"proof", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ticket: _TypeAlias = Ticket  # noqa: Y015
+
+@_typing.final
+class LaneRequest(_message.Message):
+    """On the lane, each message follows its length: four bytes, lowest first.
+
+      read    a LaneReply, then the bytes from the transfer's offset up to `end`
+      write   a LaneReply, the caller's bytes from its `offset` up to `end`, and an empty LaneReply
+      note    a Receipt
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    READ_FIELD_NUMBER: _builtins.int
+    WRITE_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    end: _builtins.int
+    size: _builtins.int
+    """The bytes that the caller takes the whole tensor to have."""
+    @_builtins.property
+    def read(self) -> Global___Transfer: ...
+    @_builtins.property
+    def write(self) -> Global___Transfer: ...
+    @_builtins.property
+    def note(self) -> Global___Note: ...
+    def __init__(
+        self,
+        *,
+        read: Global___Transfer | None = ...,
+        write: Global___Transfer | None = ...,
+        note: Global___Note | None = ...,
+        end: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "note", b"note", "read", b"read", "write", b"write"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "note", b"note", "read", b"read", "size", b"size", "write", b"write"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["read", "write", "note"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___LaneRequest: _TypeAlias = LaneRequest  # noqa: Y015
+
+@_typing.final
+class LaneReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAITING_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    waiting: _builtins.bool
+    """The session has yet to reach the tensor, and another reply will follow."""
+    offset: _builtins.int
+    """For a write, the first byte that the worker lacks."""
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """Nothing more follows."""
+
+    def __init__(
+        self,
+        *,
+        waiting: _builtins.bool = ...,
+        failure: Global___Failure | None = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "offset", b"offset", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LaneReply: _TypeAlias = LaneReply  # noqa: Y015
+
+@_typing.final
+class Collective(_message.Message):
+    """This worker's part in a collective between CPUs. The session's later work waits for it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    plan: _builtins.bytes
+    """A serialised CollectivePlan, so that both ends can reuse it from call to call."""
+    number: _builtins.int
+    """The same on all the workers, and higher than that of any earlier collective."""
+    site: _builtins.int
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ranks that this worker holds, with the operand and the result of each."""
+
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        plan: _builtins.bytes = ...,
+        number: _builtins.int = ...,
+        site: _builtins.int = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        sources: _abc.Iterable[_builtins.int] | None = ...,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "number", b"number", "plan", b"plan", "ranks", b"ranks", "site", b"site", "sources", b"sources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Collective: _TypeAlias = Collective  # noqa: Y015
+
+@_typing.final
+class CollectivePlan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AttrsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Attribute: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Attribute | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OP_FIELD_NUMBER: _builtins.int
+    ATTRS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    op: _builtins.str
+    """Such as "all_reduce"."""
+    @_builtins.property
+    def attrs(self) -> _containers.MessageMap[_builtins.str, Global___Attribute]: ...
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
+        """Who holds each rank."""
+
+    def __init__(
+        self,
+        *,
+        op: _builtins.str = ...,
+        attrs: _abc.Mapping[_builtins.str, Global___Attribute] | None = ...,
+        ranks: _abc.Iterable[Global___Peer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attrs", b"attrs", "op", b"op", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CollectivePlan: _TypeAlias = CollectivePlan  # noqa: Y015
+
+@_typing.final
+class Peer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    address: _builtins.str
+    """As in Receive."""
+    incarnation: _builtins.int
+    session: _builtins.str
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        address: _builtins.str = ...,
+        incarnation: _builtins.int = ...,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "session", b"session", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
+
+@_typing.final
+class Turn(_message.Message):
+    """Names one collective. Numbers start at 1, and rise among the collectives with one key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Turn: _TypeAlias = Turn  # noqa: Y015
+
+@_typing.final
+class Note(_message.Message):
+    """What one member of a collective tells another: first what it has, and then that it is done."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Entry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        RANK_FIELD_NUMBER: _builtins.int
+        CALL_FIELD_NUMBER: _builtins.int
+        TENSOR_FIELD_NUMBER: _builtins.int
+        IS_INLINE_FIELD_NUMBER: _builtins.int
+        FAILURE_FIELD_NUMBER: _builtins.int
+        rank: _builtins.int
+        call: _builtins.str
+        """The op and its attributes, as text that all ranks must agree on."""
+        is_inline: _builtins.bool
+        """Whether `tensor` has its data. Otherwise the others read its pieces."""
+        @_builtins.property
+        def tensor(self) -> Global___TensorData: ...
+        @_builtins.property
+        def failure(self) -> Global___Failure:
+            """In place of `tensor`."""
+
+        def __init__(
+            self,
+            *,
+            rank: _builtins.int = ...,
+            call: _builtins.str = ...,
+            tensor: Global___TensorData | None = ...,
+            is_inline: _builtins.bool = ...,
+            failure: Global___Failure | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "tensor", b"tensor"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "failure", b"failure", "is_inline", b"is_inline", "rank", b"rank", "tensor", b"tensor"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.int
+    """The receiver's."""
+    session: _builtins.str
+    sender: _builtins.int
+    """The first of the sender's ranks."""
+    done: _builtins.bool
+    @_builtins.property
+    def turn(self) -> Global___Turn: ...
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note.Entry]: ...
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.int = ...,
+        session: _builtins.str = ...,
+        turn: Global___Turn | None = ...,
+        sender: _builtins.int = ...,
+        done: _builtins.bool = ...,
+        entries: _abc.Iterable[Global___Note.Entry] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["turn", b"turn"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "entries", b"entries", "incarnation", b"incarnation", "sender", b"sender", "session", b"session", "turn", b"turn"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Note: _TypeAlias = Note  # noqa: Y015
+
+@_typing.final
+class Receipt(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FAILURE_FIELD_NUMBER: _builtins.int
+    GAVE_UP_FIELD_NUMBER: _builtins.int
+    gave_up: _builtins.bool
+    """The receiver has given up on the collective, for that reason."""
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """Why the note was not taken."""
+
+    def __init__(
+        self,
+        *,
+        failure: Global___Failure | None = ...,
+        gave_up: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "gave_up", b"gave_up"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Receipt: _TypeAlias = Receipt  # noqa: Y015

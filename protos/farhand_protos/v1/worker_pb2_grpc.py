@@ -56,6 +56,16 @@ class WorkerStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Chunk.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.WriteResponse.FromString,
                 _registered_method=True)
+        self.Admit = channel.unary_unary(
+                '/farhand.v1.Worker/Admit',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.TicketRequest.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Ticket.FromString,
+                _registered_method=True)
+        self.Deliver = channel.unary_unary(
+                '/farhand.v1.Worker/Deliver',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Note.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -94,6 +104,21 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Admit(self, request, context):
+        """Issues the ticket for one connection to the bulk lane. The lane carries the same
+        reads, writes and notes as the calls here, without gRPC's copies.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deliver(self, request, context):
+        """Takes a note from another member of a collective. The same note may come again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -116,6 +141,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Write,
                     request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Chunk.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_worker__pb2.WriteResponse.SerializeToString,
+            ),
+            'Admit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Admit,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.TicketRequest.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Ticket.SerializeToString,
+            ),
+            'Deliver': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deliver,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Note.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -228,6 +263,60 @@ class Worker(object):
             '/farhand.v1.Worker/Write',
             farhand__protos_dot_v1_dot_worker__pb2.Chunk.SerializeToString,
             farhand__protos_dot_v1_dot_worker__pb2.WriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Admit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Admit',
+            farhand__protos_dot_v1_dot_worker__pb2.TicketRequest.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Ticket.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deliver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Deliver',
+            farhand__protos_dot_v1_dot_worker__pb2.Note.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,12 @@ class WorkerStub:
     """Fills an allocated tensor. It waits until the session has reached the Allocate.
     A call with no data asks how far an earlier one got.
     """
+    Admit: _grpc.UnaryUnaryMultiCallable[_worker_pb2.TicketRequest, _worker_pb2.Ticket]
+    """Issues the ticket for one connection to the bulk lane. The lane carries the same
+    reads, writes and notes as the calls here, without gRPC's copies.
+    """
+    Deliver: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Note, _worker_pb2.Receipt]
+    """Takes a note from another member of a collective. The same note may come again."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -71,6 +77,12 @@ class WorkerAsyncStub(WorkerStub):
     """Fills an allocated tensor. It waits until the session has reached the Allocate.
     A call with no data asks how far an earlier one got.
     """
+    Admit: _aio.UnaryUnaryMultiCallable[_worker_pb2.TicketRequest, _worker_pb2.Ticket]  # type: ignore[assignment]
+    """Issues the ticket for one connection to the bulk lane. The lane carries the same
+    reads, writes and notes as the calls here, without gRPC's copies.
+    """
+    Deliver: _aio.UnaryUnaryMultiCallable[_worker_pb2.Note, _worker_pb2.Receipt]  # type: ignore[assignment]
+    """Takes a note from another member of a collective. The same note may come again."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Holds tensors for client sessions and runs their ops.
@@ -114,5 +126,23 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """Fills an allocated tensor. It waits until the session has reached the Allocate.
         A call with no data asks how far an earlier one got.
         """
+
+    @_abc_1.abstractmethod
+    def Admit(
+        self,
+        request: _worker_pb2.TicketRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Ticket, _abc.Awaitable[_worker_pb2.Ticket]]:
+        """Issues the ticket for one connection to the bulk lane. The lane carries the same
+        reads, writes and notes as the calls here, without gRPC's copies.
+        """
+
+    @_abc_1.abstractmethod
+    def Deliver(
+        self,
+        request: _worker_pb2.Note,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
+        """Takes a note from another member of a collective. The same note may come again."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

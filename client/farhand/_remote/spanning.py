@@ -1,0 +1,49 @@
+"""Work that spans workers: copies, collectives and the parts of a split function.
+
+Each worker runs its stream in order, and may wait there for another. No set of waits can form a
+cycle if all the workers see such work in one order, which `lock` gives.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from farhand._remote.link import Link
+from farhand_protos.v1 import worker_pb2 as pb
+
+lock = threading.RLock()
+"""Held while such work is queued, and never while waiting for anything."""
+
+Part: TypeAlias = tuple[Link, pb.Command, int, object]
+"""A link, its command, the bytes that the command counts for, and what it keeps alive."""
+
+
+def submit_together(parts: Sequence[Part]) -> None:
+    """Queues a command on each of several links: on all, or after a Ctrl-C on none.
+
+    A worker that had its part alone would wait for ever. Call `attend` on each link afterwards.
+    """
+    for link, *_ in parts:
+        link._check_process()
+    with lock:
+        _stage(parts, [], [])
+
+
+def _stage(
+    parts: Sequence[Part],
+    codes: list[list[int]],
+    instructions: list[tuple[int, int]],
+) -> None:
+    """Takes each batch's lock in turn. Only nested `with`s let go of them all whatever happens."""
+    if len(codes) == len(parts):
+        # This is one call into C, which no signal handler can interrupt.
+        collections.deque(map(list.extend, codes, instructions), maxlen=0)
+        return
+    link, command, nbytes, pin = parts[len(codes)]
+    with link.batches.lock:
+        instructions.append(link.batches.stage(command, nbytes, pin))
+        codes.append(link.batches.code)
+        _stage(parts, codes, instructions)

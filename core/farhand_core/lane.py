@@ -1,0 +1,225 @@
+"""The bulk lane's connections: plain TCP or TLS, straight from and into arrays.
+
+grpcio copies every message several times; a socket copies it once. A caller gets a ticket over
+gRPC, which admits one connection, and then makes requests on it one at a time. Each request or
+reply is a length of four bytes, lowest first, and that much protobuf. Data follows bare.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import logging
+import os
+import select
+import socket
+import ssl
+import struct
+import threading
+import time
+
+from farhand_core.addresses import Address
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.limits import MAX_MESSAGE_BYTES
+from farhand_core.tls import TLS
+from farhand_core.transport import Dialer
+from farhand_protos.v1 import worker_pb2 as pb
+
+log = logging.getLogger("farhand.lane")
+
+SECRET_BYTES = 16
+
+_LENGTH = struct.Struct("<I")
+_CONNECT_SECONDS = 1.0
+_FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it then doubles
+_MAX_IDLE = 8
+
+_reported: set[Address] = set()
+
+
+def is_enabled() -> bool:
+    choice = os.environ.get("FARHAND_BULK") or "lane"
+    if choice not in ("lane", "grpc"):
+        raise InvalidArgumentError(f"FARHAND_BULK is 'lane' or 'grpc', not {choice!r}")
+    return choice == "lane"
+
+
+class Connection:
+    """One end of a connection. Every way in which it can break, or go silent, is an `OSError`."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        self._flags = 0
+        self._pid = os.getpid()
+
+    def secure(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
+        """Starts TLS: as the caller of `hostname`, or else as the server."""
+        self._socket = context.wrap_socket(
+            self._socket, server_side=hostname is None, server_hostname=hostname
+        )
+
+    def set_patience(self, seconds: float) -> None:
+        """Sets how long a send or a receive may go without moving a byte."""
+        if isinstance(self._socket, ssl.SSLSocket):
+            self._socket.settimeout(seconds)
+            return
+        # With the kernel keeping time, one call moves a whole tensor and takes the GIL just once.
+        self._socket.settimeout(None)
+        timeval = struct.pack("ll", *divmod(max(1, int(seconds * 1e6)), 1_000_000))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
+        self._flags = socket.MSG_WAITALL
+
+    def send(self, data: bytes | memoryview) -> None:
+        if self._flags:
+            self._socket.sendall(data)
+            return
+        # A Python timeout bounds the whole call, however steadily the bytes are moving.
+        for start in range(0, len(data), 1 << 18):
+            self._socket.sendall(data[start : start + (1 << 18)])
+
+    def send_frame(self, message: bytes, data: bytes | memoryview = b"") -> None:
+        self.send(b"".join((_LENGTH.pack(len(message)), message, data)))
+
+    def receive_some(self, target: memoryview) -> int:
+        """Fills the start of `target`, and usually all of it. Returns how much."""
+        count = self._socket.recv_into(target, 0, self._flags)
+        if not count:
+            raise ConnectionResetError("the other end hung up")
+        return count
+
+    def receive_into(self, target: memoryview) -> None:
+        while target:
+            target = target[self.receive_some(target) :]
+
+    def receive(self, count: int) -> bytes:
+        data = bytearray(count)
+        self.receive_into(memoryview(data))
+        return bytes(data)
+
+    def receive_frame(self) -> bytes:
+        (length,) = _LENGTH.unpack(self.receive(_LENGTH.size))
+        if length > MAX_MESSAGE_BYTES:
+            raise ConnectionAbortedError(f"a frame of {length} bytes is too long")
+        return self.receive(length)
+
+    def is_readable(self, seconds: float) -> bool:
+        """Waits for something to receive, or for the other end to hang up."""
+        if isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+            return True
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(max(0.0, seconds) * 1000))
+
+    def cancel(self) -> None:
+        """Breaks off whatever another thread is doing with this connection."""
+        if os.getpid() != self._pid:  # a forked child shares the socket with its parent
+            return
+        with contextlib.suppress(OSError):
+            # A TLS socket's own method would also drop its encryption.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Lane:
+    """The pool of one caller's connections to one worker."""
+
+    def __init__(self, task: str, address: Address, dialer: Dialer) -> None:
+        """`address` is where gRPC reaches the worker. The lane is on the same host."""
+        self._task = task
+        self._address = address
+        self._tls = dialer.tls
+        self.patience = dialer.heartbeat_timeout / 2
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+        self._is_closed = not is_enabled()
+        self._shunned_until = 0.0
+        self._pause = _FIRST_PAUSE
+
+    @property
+    def is_worth_a_try(self) -> bool:
+        return not self._is_closed and time.monotonic() >= self._shunned_until
+
+    def take(self) -> Connection | None:
+        with self._lock:
+            return self._idle.pop() if self._idle else None
+
+    def give_back(self, connection: Connection) -> None:
+        with self._lock:
+            if not self._is_closed and len(self._idle) < _MAX_IDLE:
+                self._idle.append(connection)
+                return
+        connection.close()
+
+    def open(self, ticket: pb.Ticket) -> Connection | None:
+        """Returns a new connection, or `None` if transfers have to do without the lane."""
+        if not ticket.port:
+            self._is_closed = True
+            log.info("%s has no bulk lane at %s, so transfers use gRPC", self._task, self._address)
+            return None
+        address = self._address._replace(port=ticket.port)
+        try:
+            return self._dial(address, ticket)
+        except OSError as error:
+            self._shunned_until = time.monotonic() + self._pause
+            self._pause *= 2
+            with self._lock:
+                is_news = address not in _reported
+                _reported.add(address)
+            if is_news:
+                log.warning(
+                    "can't use the bulk lane of %s at %s (%s), so transfers use gRPC, which is "
+                    "slower. Open that port, or set FARHAND_BULK=grpc",
+                    *(self._task, address, error.strerror or error),
+                )
+            return None
+
+    def drop_idle(self) -> None:
+        """Whatever broke one connection has likely broken the rest."""
+        while connection := self.take():
+            connection.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.drop_idle()
+
+    def _dial(self, address: Address, ticket: pb.Ticket) -> Connection:
+        sock = socket.create_connection(address, min(_CONNECT_SECONDS, self.patience))
+        connection = Connection(sock)
+        try:
+            sock.settimeout(min(2 * _CONNECT_SECONDS, self.patience))
+            if self._tls:
+                connection.secure(_caller_context(self._tls), self._tls.server_name or address.host)
+            connection.send(ticket.secret)
+            # Something else may be listening at that port, and must not be sent a tensor.
+            if not hmac.compare_digest(connection.receive(SECRET_BYTES), ticket.proof):
+                raise ConnectionRefusedError("another program answers there")
+            connection.set_patience(self.patience)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+def _caller_context(tls: TLS) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if tls.ca:
+        context.load_verify_locations(tls.ca)
+    else:
+        context.load_default_certs()
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key)
+    return context
+
+
+def server_context(tls: TLS) -> ssl.SSLContext:
+    assert tls.cert, "gRPC has checked these settings already"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tls.cert, tls.key)
+    if tls.mutual:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(tls.ca)
+    return context

@@ -1,0 +1,182 @@
+"""The bulk lane's listener. It admits only callers whom gRPC has just given a ticket."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from farhand_core import lane
+from farhand_core.addresses import Address
+from farhand_core.errors import InvalidArgumentError, UnavailableError
+from farhand_core.lane import SECRET_BYTES, Connection
+from farhand_core.tls import TLS
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.transfers import TransferService
+
+_TICKET_SECONDS = 30.0
+_MAX_TICKETS = 4096
+_GREETING_SECONDS = 5.0
+_MAX_STRANGERS = 256  # connections that have yet to show a ticket
+_IDLE_SECONDS = 300.0
+
+
+class _Issued(NamedTuple):
+    proof: bytes
+    patience: float
+    expiry: float
+
+
+class LaneServer:
+    """Gives each connection a thread. Until `start`, it tells callers that there is no lane."""
+
+    def __init__(self, service: TransferService) -> None:
+        self._service = service
+        self._ports: dict[str, int] = {}
+        self._own_ports: dict[int, int] = {}
+        self._lock = threading.Lock()
+        self._tickets: dict[bytes, _Issued] = {}  # by the secret's hash, oldest first
+        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        self._connections: set[Connection] = set()
+        self._listener: socket.socket | None = None
+
+    def methods(self) -> dict[str, Any]:
+        handler = grpc.unary_unary_rpc_method_handler(
+            lambda request, context: self.issue(request),
+            pb.TicketRequest.FromString,
+            pb.Ticket.SerializeToString,
+        )
+        return {"Admit": handler}
+
+    def start(
+        self,
+        bound: Address,
+        tls: TLS | None,
+        port: int = 0,
+        mapped: Mapping[Address, int] | None = None,
+    ) -> None:
+        """Listens on the host where gRPC is `bound`.
+
+        `mapped` has the lane's port for callers who dial gRPC at some other address.
+        """
+        for number in (port, *(mapped or {}).values()):
+            if not 0 <= number <= 65535:
+                raise InvalidArgumentError(f"a lane port is from 0 to 65535, not {number}")
+        if not lane.is_enabled():
+            return
+        self._context = tls and lane.server_context(tls)
+        self._listener = _listen(bound._replace(port=port))
+        self._own_ports = {bound.port: self._listener.getsockname()[1]}
+        self._ports = {str(address): port for address, port in (mapped or {}).items()}
+        threading.Thread(
+            target=self._accept, args=[self._listener], name="farhand-lane", daemon=True
+        ).start()
+
+    def issue(self, request: pb.TicketRequest) -> pb.Ticket:
+        # A caller who dialled some other port came through a tunnel or a port mapping. Nothing
+        # says that the lane's own port leads here from there.
+        dialled = request.address.rpartition(":")[2]
+        port = self._ports.get(request.address)
+        port = port or self._own_ports.get(int(dialled) if dialled.isdecimal() else 0)
+        if not port:
+            return pb.Ticket()
+        secret, proof = secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(SECRET_BYTES)
+        patience = min(request.patience, _IDLE_SECONDS) if request.patience > 0.01 else 0.01
+        with self._lock:
+            self._tickets[_hashed(secret)] = _Issued(
+                proof, patience, time.monotonic() + _TICKET_SECONDS
+            )
+            if len(self._tickets) > _MAX_TICKETS:
+                del self._tickets[next(iter(self._tickets))]
+        return pb.Ticket(port=port, secret=secret, proof=proof)
+
+    def stop(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
+        with self._lock:
+            self._tickets.clear()
+            for connection in self._connections:
+                connection.cancel()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while self._listener is listener:
+            try:
+                sock, _ = listener.accept()
+            except OSError:
+                time.sleep(0.01)  # out of file descriptors, or stopped
+                continue
+            if not self._strangers.acquire(blocking=False):
+                sock.close()
+                continue
+            try:
+                threading.Thread(
+                    target=self._serve, args=[sock], name="farhand-lane", daemon=True
+                ).start()
+            except RuntimeError:  # out of threads; the caller falls back to gRPC
+                self._strangers.release()
+                sock.close()
+
+    def _serve(self, sock: socket.socket) -> None:
+        with sock, contextlib.suppress(OSError, DecodeError):
+            try:
+                connection, ticket = self._greet(sock)
+            finally:
+                self._strangers.release()
+            try:
+                connection.send(ticket.proof)
+                connection.set_patience(ticket.patience)
+                while connection.is_readable(_IDLE_SECONDS):
+                    request = pb.LaneRequest.FromString(connection.receive_frame())
+                    self._service.answer(connection, request, ticket.patience)
+            finally:
+                with self._lock:
+                    self._connections.discard(connection)
+                connection.close()
+
+    def _greet(self, sock: socket.socket) -> tuple[Connection, _Issued]:
+        """Takes the caller's ticket, which is then used up."""
+        sock.settimeout(_GREETING_SECONDS)
+        connection = Connection(sock)
+        try:
+            if self._context:
+                connection.secure(self._context)
+            secret = connection.receive(SECRET_BYTES)
+            with self._lock:
+                ticket = self._tickets.pop(_hashed(secret), None)
+                if ticket is None or time.monotonic() > ticket.expiry:
+                    raise ConnectionRefusedError("the ticket is wrong, used or too old")
+                self._connections.add(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection, ticket
+
+
+def _hashed(secret: bytes) -> bytes:
+    """Keeps the time that a lookup takes from saying anything about the secrets."""
+    return hashlib.sha256(secret).digest()
+
+
+def _listen(address: Address) -> socket.socket:
+    try:
+        if address.is_wildcard and socket.has_dualstack_ipv6():  # as gRPC does
+            return socket.create_server(
+                ("::", address.port), family=socket.AF_INET6, backlog=1024, dualstack_ipv6=True
+            )
+        family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(where, family=family, backlog=1024)
+    except OSError as error:
+        raise UnavailableError(
+            f"can't listen on {address} for the bulk lane: {error.strerror}"
+        ) from None

@@ -1,0 +1,97 @@
+"""Large buffers that transfers have finished with, kept briefly for the next of the same size.
+
+Receiving into memory that has been used before is about twice as fast as into fresh pages.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+import weakref
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from farhand_core.blocks import Block
+from farhand_core.dtypes import Array
+from farhand_core.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from farhand_server.memory import Memory
+
+MIN_BYTES = 4 << 20
+KEEP_SECONDS = 2.0
+
+
+class _Spare(NamedTuple):
+    block: Block
+    nbytes: int
+    owner: object
+    expiry: float
+
+
+class Spares:
+    """Spare buffers count towards the memory limit, and are the first to go when it is near.
+
+    A buffer comes back from a finalizer, which may run anywhere. So there is no lock here: whoever
+    pops a spare from the table has it.
+
+    Attributes:
+        nbytes: The part of `Memory.used` that is spare.
+    """
+
+    def __init__(self, memory: Memory) -> None:
+        self.nbytes = 0
+        self._memory = memory
+        self._spares: dict[int, _Spare] = {}  # oldest first
+        self._lent: dict[int, weakref.ref[Array]] = {}
+        self._expiries: SimpleQueue[float] = SimpleQueue()
+        self._unstarted = threading.Lock()
+
+    def allocate(self, spec: TensorSpec, owner: object) -> Array:
+        """Returns a counted array. It holds zeros, or old bytes of the same `owner`'s."""
+        if self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._expire, name="farhand-spares", daemon=True).start()
+        block = self._reuse(spec.nbytes, owner)
+        with self._memory.reserved(spec.nbytes):
+            block = block or Block.fresh(spec.nbytes)
+        array = self._memory.track(np.ndarray(spec.shape, spec.dtype, buffer=block))
+        on_free = functools.partial(self._keep, block, spec.nbytes, owner)
+        self._lent[id(block)] = weakref.ref(array, on_free)
+        return array
+
+    def drop(self, nbytes: float) -> None:
+        """Frees the oldest spares, until they come to `nbytes` or there are no more."""
+        for key in self._spares.copy():
+            if nbytes > 0 and (spare := self._pop(key)):
+                nbytes -= spare.nbytes
+
+    def _reuse(self, nbytes: int, owner: object) -> Block | None:
+        for key, spare in reversed(self._spares.copy().items()):
+            if spare.nbytes == nbytes and spare.owner is owner and (taken := self._pop(key)):
+                if taken.owner is owner and taken.nbytes == nbytes:  # its key may have been reused
+                    return taken.block
+        return None
+
+    def _keep(self, block: Block, nbytes: int, owner: object, _: object) -> None:
+        del self._lent[id(block)]
+        expiry = time.monotonic() + KEEP_SECONDS
+        self._memory.used += nbytes
+        self.nbytes += nbytes
+        self._spares[id(block)] = _Spare(block, nbytes, owner, expiry)
+        self._expiries.put(expiry)
+
+    def _pop(self, key: int) -> _Spare | None:
+        if spare := self._spares.pop(key, None):
+            self.nbytes -= spare.nbytes
+            self._memory.used -= spare.nbytes
+        return spare
+
+    def _expire(self) -> None:
+        while True:
+            expiry = self._expiries.get()
+            time.sleep(max(0.0, expiry - time.monotonic()))
+            for key in [key for key, s in self._spares.copy().items() if s.expiry <= expiry]:
+                self._pop(key)
