@@ -6,7 +6,7 @@
 #   docker compose run --rm client         # the digits demo, from inside
 #
 # Each worker has two addresses. Its peers dial the service's name (--advertise), and clients on
-# the host dial the published port (--advertise-external).
+# the host dial the published port (--advertise-external). Large tensors take a second port, the lane.
 
 x-farhand: &farhand
   build: .
@@ -46,21 +46,24 @@ services:
     command: >-
       worker --job worker --task 0 --coordinator coordinator:7470 --listen 0.0.0.0:7471
       --advertise worker-0:7471 --advertise-external 127.0.0.1:7471
-    ports: ["127.0.0.1:7471:7471"]
+      --lane-port 7481 --advertise-external-lane-port 7481
+    ports: ["127.0.0.1:7471:7471", "127.0.0.1:7481:7481"]
 
   worker-1:
     <<: *worker
     command: >-
       worker --job worker --task 1 --coordinator coordinator:7470 --listen 0.0.0.0:7471
       --advertise worker-1:7471 --advertise-external 127.0.0.1:7472
-    ports: ["127.0.0.1:7472:7471"]
+      --lane-port 7481 --advertise-external-lane-port 7482
+    ports: ["127.0.0.1:7472:7471", "127.0.0.1:7482:7481"]
 
   ps-0:
     <<: *worker
     command: >-
       worker --job ps --task 0 --coordinator coordinator:7470 --listen 0.0.0.0:7471
       --advertise ps-0:7471 --advertise-external 127.0.0.1:7473
-    ports: ["127.0.0.1:7473:7471"]
+      --lane-port 7481 --advertise-external-lane-port 7483
+    ports: ["127.0.0.1:7473:7471", "127.0.0.1:7483:7481"]
 
   client:
     <<: *farhand

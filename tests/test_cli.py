@@ -128,7 +128,9 @@ def test_a_taken_port_is_named(daemon, taken_port):
     assert f"can't listen on 127.0.0.1:{taken_port}: Address already in use" in line
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_signal_stops_each_daemon_cleanly(start, number):
     coordinator = start("coordinator", *ANY_PORT)
     worker = start("worker", "--coordinator", coordinator.ready())
@@ -149,6 +151,7 @@ def test_a_signal_stops_each_daemon_cleanly(start, number):
         assert daemon.output.endswith("has stopped\n")
 
 
+@pytest.mark.slow
 def test_a_worker_is_healthy_once_its_coordinator_is_up(start):
     there, here = (f"127.0.0.1:{free_port()}" for _ in range(2))
     worker = start("worker", "--listen", here, "--coordinator", there)
@@ -160,6 +163,7 @@ def test_a_worker_is_healthy_once_its_coordinator_is_up(start):
     assert run("health", FARHAND_LISTEN=wildcard).stdout == f"{here} is serving\n"
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_replaced_says_so(start):
     address = start("coordinator", *ANY_PORT).ready()
     old = start("worker", "--coordinator", address)
@@ -208,6 +212,7 @@ def test_up_serves_a_client_that_knows_only_the_address(start):
     assert up.output.endswith("Ctrl-C\n")
 
 
+@pytest.mark.slow
 def test_the_daemons_end_even_if_up_is_killed(start):
     up = start("up", "--workers", 1, "--port", 0)
     up.ready()
@@ -280,6 +285,7 @@ def test_status_shows_an_error_as_text(start):
     assert table.endswith(r"task:0: [bold]oops[/] :smile: \x1b[2J\nnext line" + "\n")
 
 
+@pytest.mark.slow
 def test_status_and_health_answer_for_a_frozen_worker():
     with fh.LocalCluster(2, heartbeat_timeout=600) as cluster:
         frozen = psutil.Process(cluster.pid(W0))
@@ -306,6 +312,7 @@ signal.signal(signal.SIGUSR1, hold)
 """
 
 
+@pytest.mark.slow
 def test_busy_is_not_dead(start, tmp_path):
     (tmp_path / "hold.py").write_text(HOLD_THE_GIL)
     worker = start("worker", *ANY_PORT, "--plugin", "hold")

@@ -161,6 +161,7 @@ def test_half_a_tls_setup_is_an_error():
     assert "needs --tls-cert and --tls-key" in line
 
 
+@pytest.mark.slow
 def test_mutual_tls_on_every_link(start, tmp_path):
     files = make_certificates(tmp_path / "tls")
     tls = ("--tls-ca", files.ca, "--tls-cert", files.cert, "--tls-key", files.key)
