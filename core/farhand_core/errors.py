@@ -93,6 +93,18 @@ class AuthenticationError(FarhandError, PermissionError):
     """A missing or refused token."""
 
 
+class FileError(FarhandError, OSError):
+    """A file that can't be read or written, as when the disk is full or its server is down."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file that isn't there."""
+
+
+class CorruptFileError(FileError, ValueError):
+    """A file that is cut short, damaged, or not in the format that its name tells."""
+
+
 class InternalError(FarhandError, RuntimeError):
     """A kernel or daemon failed in a way that no other class describes."""
 
