@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import farhand as fh
 from farhand import _processes
@@ -32,6 +33,11 @@ GRACE = 2.0
 
 def full_name(task):
     return f"/job:worker/replica:0/task:{task}"
+
+
+def slow(value):
+    """Marks one value of a parametrised test as slow."""
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def large(mebibytes=8):

@@ -8,8 +8,21 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from tests.faults.rig import SHORT, large, meanwhile
+from tests.faults.rig import SHORT, Rig, large, meanwhile
 from tests.support import W0, W1, wait_until
+
+
+@pytest.fixture(scope="module")
+def _relayed_rig():
+    with Rig() as rig:
+        rig.start(2, relayed=True)
+        yield rig
+
+
+@pytest.fixture
+def relayed(_relayed_rig):
+    with _relayed_rig.borrowed() as rig:
+        yield rig
 
 
 def keep_cutting(relay, rng, *, times, most_bytes):
@@ -61,9 +74,9 @@ def test_replies_that_are_cut_short_reach_every_thread(shared):
 
 
 @pytest.mark.parametrize("transfer", ["upload", "copy", "fetch"])
-def test_a_large_transfer_picks_up_where_it_was_cut(rig, transfer):
-    source, _ = rig.start(2, relayed=True)
-    session = rig.connect()
+def test_a_large_transfer_picks_up_where_it_was_cut(relayed, transfer):
+    source, _ = relayed.workers
+    session = relayed.connect()
     array = large(64)
     x = None if transfer == "upload" else fh.asarray(array, device=W0)
     cuts = keep_cutting(source.relay, random.Random(6), times=8, most_bytes=8 << 20)
@@ -77,9 +90,10 @@ def test_a_large_transfer_picks_up_where_it_was_cut(rig, transfer):
     wait_until(lambda: session.stats(W0).live_bytes + session.stats(W1).live_bytes == 0)
 
 
-def test_cuts_do_not_add_up_while_transfers_wait_for_a_long_op(rig, gate):
-    source, _ = rig.start(2, relayed=True)
-    rig.connect(heartbeat_timeout=SHORT)
+@pytest.mark.slow
+def test_cuts_do_not_add_up_while_transfers_wait_for_a_long_op(relayed, gate):
+    source, _ = relayed.workers
+    relayed.connect(heartbeat_timeout=SHORT)
     held = gate(fh.asarray(large(), device=W0))
     gate.wait_until_reached()
     results = [

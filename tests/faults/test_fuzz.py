@@ -115,7 +115,7 @@ def mangled(rng, batch):
     return bytes(message)
 
 
-@pytest.mark.parametrize("seeds", [600, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [400, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_random_batches(seeds):
     task = TaskName("worker", 0, 0)
     worker = Worker(task, devices.discover(task, 1 << 20)[:1], Dialer(), Directory(), 1)

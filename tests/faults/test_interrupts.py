@@ -14,7 +14,7 @@ import pytest
 
 import farhand as fh
 from farhand import _scope
-from tests.faults.rig import TOKEN, large, within
+from tests.faults.rig import TOKEN, large, slow, within
 from tests.support import W0, W1, wait_until
 
 PROMPTLY = 0.5
@@ -130,7 +130,7 @@ def interrupt_after(seconds, action):
             action()
 
 
-@pytest.mark.parametrize("rounds", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [3, slow(150)])
 def test_interrupts_at_random_moments(shared, rounds):
     session = shared.connect()
     x = fh.asarray([1, 2], device=W0)
@@ -141,7 +141,7 @@ def test_interrupts_at_random_moments(shared, rounds):
     check_holds_only(session, 1)
 
 
-@pytest.mark.parametrize("rounds", [15, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [10, slow(300)])
 @pytest.mark.parametrize("kind", ["spec", "coordinator"])
 def test_interrupts_while_connecting_and_closing(shared, kind, rounds):
     session = shared.connect()

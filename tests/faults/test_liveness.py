@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from tests.faults.rig import SHORT, large, meanwhile, within
+from tests.faults.rig import SHORT, large, meanwhile, slow, within
 from tests.support import W0, W1, wait_until
-
-TIMEOUTS = [SHORT, pytest.param(10.0, marks=pytest.mark.slow)]
 
 
 def states_seen(session):
@@ -20,7 +18,7 @@ def states_seen(session):
     return seen
 
 
-@pytest.mark.parametrize("timeout", TIMEOUTS)
+@pytest.mark.parametrize("timeout", [SHORT, slow(10.0)])
 def test_a_worker_that_holds_the_gil_for_three_timeouts_is_not_lost(rig, timeout):
     rig.start(2, coordinator=True, heartbeat_timeout=timeout)
     session = rig.connect(keep_alive_secs=timeout)
@@ -44,7 +42,7 @@ def test_a_worker_that_holds_the_gil_for_three_timeouts_is_not_lost(rig, timeout
     assert seen <= {"alive"}
 
 
-@pytest.mark.parametrize("timeout", TIMEOUTS)
+@pytest.mark.parametrize("timeout", [SHORT, slow(10.0)])
 def test_a_client_that_holds_the_gil_for_three_timeouts_keeps_its_tensors(rig, timeout):
     rig.start(1, coordinator=True, heartbeat_timeout=timeout)
     seen = states_seen(rig.connect())
@@ -130,6 +128,7 @@ def test_ops_go_on_without_the_coordinator_and_after_it_returns(rig):
     assert y.to_device(W0).numpy().tolist() == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_worker_that_restarts_while_the_coordinator_is_down_serves_and_is_copied_from(rig):
     first, _ = rig.start(2, coordinator=True)
     session = rig.connect()

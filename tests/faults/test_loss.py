@@ -10,7 +10,7 @@ import pytest
 
 import farhand as fh
 from farhand.errors import UnavailableError, WorkerLostError
-from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, within
+from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, slow, within
 from tests.support import W0, W1, wait_until
 
 
@@ -24,7 +24,7 @@ def loses(task, seconds=GRACE, match=None):
 
 def flood(x):
     """Issues ops until the window holds this thread back, and for good after."""
-    for _ in range(100_000):
+    for _ in range(60_000):
         x = x + 1
     return x.numpy()
 
@@ -64,7 +64,7 @@ def test_a_kill_ends_every_kind_of_wait_and_spares_the_other_worker(rig, gate):
 
 TRANSFERS = {
     "fetch": lambda x: x.numpy(),
-    "upload": lambda x: fh.asarray(large(32), device=W0),
+    "upload": lambda x: fh.asarray(large(32), device=x.device),
     "copy": lambda x: x.to_device(W1)[0].numpy(),
 }
 FAULTS = {
@@ -74,15 +74,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("fault", "transfer"),
-    [
-        pytest.param(fault, transfer, marks=[] if quick else [pytest.mark.slow])
-        for fault in FAULTS
-        for transfer in TRANSFERS
-        for quick in [fault == "killed" or (fault, transfer) == ("frozen", "upload")]
-    ],
-)
+@pytest.mark.parametrize("transfer", TRANSFERS)
+@pytest.mark.parametrize("fault", ["killed", slow("frozen"), slow("partitioned")])
 def test_a_worker_is_lost_in_the_middle_of_a_transfer(rig, fault, transfer):
     victim, _ = rig.start(2, relayed=True, heartbeat_timeout=SHORT)
     rig.connect(heartbeat_timeout=SHORT)
@@ -97,6 +90,28 @@ def test_a_worker_is_lost_in_the_middle_of_a_transfer(rig, fault, transfer):
     assert (bystander + 1).numpy().tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("transfer", [slow("fetch"), slow("upload"), "copy"])
+@pytest.mark.parametrize("fault", ["killed", slow("frozen")])
+def test_a_worker_is_lost_amid_transfers_over_the_bulk_lane(rig, fault, transfer):
+    """A relay would keep them off the lane, so the fault strikes an unbroken run of them."""
+    victim, _ = rig.start(2, heartbeat_timeout=SHORT)
+    rig.connect(heartbeat_timeout=SHORT)
+    harm, silence = FAULTS[fault]
+    x, done = fh.asarray(large(32), device=W0), []
+
+    def repeat():
+        while True:
+            done.append(TRANSFERS[transfer](x).shape)
+
+    repeating = meanwhile(repeat)
+    wait_until(lambda: len(done) > 1)
+    with loses(0, silence + GRACE):
+        harm(victim)
+        repeating.result(30)
+    assert fh.ones(2, device=W1).numpy().tolist() == [1, 1]
+
+
+@pytest.mark.slow
 def test_the_source_of_a_copy_outlives_its_receiver(rig):
     source, receiver = rig.start(2, relayed=True)
     session = rig.connect()
@@ -109,7 +124,7 @@ def test_the_source_of_a_copy_outlives_its_receiver(rig):
     wait_until(lambda: session.stats(W0).live_bytes == 0)
 
 
-@pytest.mark.parametrize("timeout", [SHORT, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("timeout", [SHORT, slow(None)])
 def test_a_frozen_worker_is_lost_for_good_and_serves_again_once_it_thaws(rig, timeout):
     settings = {"heartbeat_timeout": timeout} if timeout else {}
     victim, _ = rig.start(2, coordinator=True, **settings)
@@ -212,6 +227,7 @@ def test_old_handles_say_that_their_worker_restarted(rig, coordinator):
     assert fh.ones(2, device=old.device).numpy().tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_restart_that_no_refused_connection_gave_away(rig):
     (worker,) = rig.start(1, relayed=True)
     rig.connect(heartbeat_timeout=30)

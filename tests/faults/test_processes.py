@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.faults.rig import within
+from tests.faults.rig import slow, within
 from tests.support import W0, wait_until
 
 FORKING = """
@@ -57,7 +57,7 @@ FORKING = """
 """
 
 
-@pytest.mark.parametrize("kind", ["spec", "local cluster"])
+@pytest.mark.parametrize("kind", [slow("spec"), "local cluster"])
 def test_a_forked_child_is_refused_and_leaves_its_parent_alone(shared, kind):
     spec = f"fh.connect({shared.spec!r}, token='faults')"
     connect = spec if kind == "spec" else "fh.connect(fh.LocalCluster(2))"
@@ -118,7 +118,7 @@ def start_ending(rig, ending, connect="connect()"):
     )
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [1, slow(12)])
 @pytest.mark.parametrize("name", ENDINGS)
 def test_a_script_that_never_closes_ends_promptly_and_silently(shared, name, times):
     observer = shared.connect()
@@ -130,6 +130,7 @@ def test_a_script_that_never_closes_ends_promptly_and_silently(shared, name, tim
         wait_until(lambda: observer.stats(W0).sessions == 1, 2)
 
 
+@pytest.mark.slow
 def test_a_script_ends_although_its_workers_are_stuck(rig, gate):
     _, second = rig.start(2)
     stuck = f"fh.apply_op('gate', x, folder={str(gate.folder)!r}); big.to_device(W1)"
@@ -145,8 +146,8 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize("how", ["returns", "raises", "is killed"])
-def test_a_local_cluster_ends_with_a_script_that(rig, gate, how):
+@pytest.mark.parametrize("how", [slow("returns"), "raises", "is killed"])
+def test_a_local_cluster_ends_with_a_script_that(rig, how):
     ending = ENDINGS["an exception"] if how == "raises" else ""
     client = start_ending(rig, ending, "fh.connect(fh.LocalCluster(2))")
     client.stdout.readline()

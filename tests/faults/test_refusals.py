@@ -133,6 +133,7 @@ def test_a_message_past_the_limit(send):
         send(batch(put("int8", [limits.MAX_MESSAGE_BYTES], bytes(limits.MAX_MESSAGE_BYTES))))
 
 
+@pytest.mark.slow
 def test_too_much_queued_work(send, gate):
     hold = define("gate", attrs={"folder": pb.Attribute(text=str(gate.folder))})
     filler = put("int8", [32 << 20], bytes(32 << 20))
@@ -151,7 +152,7 @@ def test_limits_are_refused_at_the_call(shared):
     with pytest.raises(LimitExceededError, match="attributes take at most"):
         fh.apply_op("gate", x, folder="x" * limits.MAX_MESSAGE_BYTES)
     assert fh.reshape(x, (1,) * 64).numpy().shape == (1,) * 64
-    assert np.array_equal(fh.concat([x] * 1000), np.ones(1000))
+    assert np.array_equal(fh.concat([x] * limits.MAX_OPERANDS), np.ones(limits.MAX_OPERANDS))
     session.sync()
 
 

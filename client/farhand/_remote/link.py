@@ -33,8 +33,8 @@ from farhand_core.lifetime import wait_for
 from farhand_core.stream import Break, Inbox, Outage
 from farhand_core.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
+_RUN = "/farhand.v1.Worker/Run"
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
@@ -301,8 +301,11 @@ class Link:
     def _converse(self) -> None:
         """Runs one connection until it breaks or the session is over."""
         wake = self._wake
-        stub = WorkerStub(self.route.channel)
-        call: Any = stub.Run(self._requests(wake), metadata=self.route.metadata)
+        # Making a generated stub while another thread closes the channel crashes the process.
+        run = self.route.channel.stream_stream(
+            _RUN, pb.Batch.SerializeToString, pb.Reply.FromString
+        )
+        call: Any = run(self._requests(wake), metadata=self.route.metadata)
         try:
             for reply in call:
                 self._receive(reply)
