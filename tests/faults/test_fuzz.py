@@ -15,7 +15,7 @@ from farhand_core.names import TaskName
 from farhand_core.ops.registry import OPS
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server import devices
+from farhand_server import devices, spares
 from farhand_server.directory import Directory
 from farhand_server.executor import Executor
 from farhand_server.peers import Peers
@@ -116,7 +116,8 @@ def mangled(rng, batch):
 
 
 @pytest.mark.parametrize("seeds", [400, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_random_batches(seeds):
+def test_random_batches(monkeypatch, seeds):
+    monkeypatch.setattr(spares, "MIN_BYTES", math.inf)  # their thread would outlive the test
     task = TaskName("worker", 0, 0)
     worker = Worker(task, devices.discover(task, 1 << 20)[:1], Dialer(), Directory(), 1)
     ops = [op for _, op in sorted(OPS.items()) if op.infer.__module__.startswith("farhand_core")]

@@ -113,10 +113,12 @@ def ctrl_c_after(seconds):
     """The system's timer, unlike a thread, needs no GIL and so favours no moment."""
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     test_timeout, _ = signal.getitimer(signal.ITIMER_REAL)
+    gc.disable()  # Python drops an interrupt that lands in a finalizer, its own included
     try:
         with within(seconds + PROMPTLY), pytest.raises(KeyboardInterrupt):
             yield lambda: signal.setitimer(signal.ITIMER_REAL, seconds)
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, test_timeout)
 
