@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import selectors
@@ -15,7 +16,10 @@ from typing import Any
 
 from farhand_core.addresses import Address
 from farhand_core.errors import DeadlineExceededError, UnavailableError, from_proto
+from farhand_core.names import TaskName
 from farhand_protos.v1 import common_pb2
+from farhand_server import machine
+from farhand_server.config import WorkerConfig
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 3.0
@@ -80,6 +84,19 @@ class Daemon:
         return Address.parse(report["address"])
 
 
+def start_coordinator(settings: Mapping[str, Any]) -> Daemon:
+    return Daemon("farhand_coordination", settings, "the coordinator", _blas_environment(1))
+
+
+def start_worker(config: WorkerConfig) -> Daemon:
+    """Starts a worker, which finds its plugins where this process would."""
+    environment = _blas_environment(config.threads or 1)
+    if config.plugins:
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    name = str(TaskName(config.job, config.replica, config.task))
+    return Daemon("farhand_server", dataclasses.asdict(config), name, environment)
+
+
 def wait_until_ready(daemons: Iterable[Daemon]) -> dict[Daemon, Address]:
     """Returns where each daemon listens, or raises as soon as any of them fails."""
     deadline = time.monotonic() + _START_SECONDS
@@ -110,6 +127,12 @@ def stop(daemons: Iterable[Daemon]) -> None:
     finally:
         for daemon in daemons:
             daemon.kill()
+
+
+def _blas_environment(threads: int) -> dict[str, str]:
+    if machine.blas_threads_are_set():
+        return {}
+    return dict.fromkeys(machine.BLAS_THREAD_VARIABLES, str(threads))
 
 
 def _let_go_after_fork() -> None:

@@ -1,0 +1,208 @@
+"""What `LocalCluster` and `RayCluster` share: their settings, their interface and their life."""
+
+from __future__ import annotations
+
+import abc
+import atexit
+import contextlib
+import dataclasses
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from farhand._device import Device
+from farhand_core import auth
+from farhand_core.addresses import Address
+from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from farhand_core.names import DeviceName, TaskName, check_job
+from farhand_core.sizes import parse_size
+from farhand_core.tls import TLS
+from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
+from farhand_server.config import WorkerConfig
+
+
+class Started(Protocol):
+    """A daemon, wherever it runs."""
+
+    @property
+    def pid(self) -> int: ...
+
+    def kill(self) -> None: ...
+
+
+Handle = TypeVar("Handle", bound=Started)
+
+
+class ManagedCluster(abc.ABC, Generic[Handle]):
+    """A coordinator and workers that this process starts. A subclass says where they run."""
+
+    def __init__(
+        self,
+        workers: int | Mapping[str, int] = 2,
+        *,
+        memory_limit: int | str | None = None,
+        heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
+        threads: int | None = None,
+        plugins: Sequence[str] = (),
+        data_root: str | os.PathLike[str] | None = None,
+        port: int = 0,
+        token: str | None = None,
+        tls: TLS | None = None,
+    ) -> None:
+        tasks = _tasks(workers)
+        if isinstance(plugins, str):
+            raise InvalidTypeError(f"plugins is a list of module names: write [{plugins!r}]")
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise InvalidArgumentError(f"threads is 1 or more, not {threads!r}")
+        self.token = token or auth.new_token()
+        self._tls = tls
+        self._pid = os.getpid()
+        self._config = WorkerConfig(
+            token=self.token,
+            tls=tls,
+            memory_limit=None if memory_limit is None else parse_size(memory_limit),
+            threads=threads,
+            plugins=list(plugins),
+            data_root=None if data_root is None else _anchored(os.fspath(data_root)),
+            heartbeat_timeout=check_seconds("heartbeat_timeout", heartbeat_timeout),
+        )
+        self._workers: dict[TaskName, Handle] = {}
+        self._coordinator: Handle | None = None
+        self._cleanup = contextlib.ExitStack()
+        host = self._prepare(len(tasks))
+        atexit.register(self.close)
+        try:
+            # With its port known beforehand, the coordinator and the workers start side by side.
+            self.address = str(self._cleanup.enter_context(_reserved(host, port)))
+            settings = {
+                "listen": self.address,
+                "token": self.token,
+                "tls": tls and dataclasses.asdict(tls),
+                "heartbeat_timeout": self._config.heartbeat_timeout,
+            }
+            self._coordinator = self._start_coordinator(settings)
+            self._start_workers(tasks, also=[self._coordinator])
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def spec(self) -> ClusterSpec:
+        """The workers' addresses, for connecting without the coordinator."""
+        jobs: dict[str, dict[int, str]] = {}
+        for task, worker in self._workers.items():
+            jobs.setdefault(task.job, {})[task.task] = str(self._address(worker))
+        return ClusterSpec(jobs)
+
+    def pid(self, task: str | Device) -> int:
+        """Returns a worker's process id, on the machine where it runs."""
+        return self._workers[self._find(task)].pid
+
+    def restart(self, task: str | Device) -> None:
+        """Kills a worker, if it still runs, and returns once another has taken its place."""
+        found = self._find(task)
+        self._check_open()
+        self._workers[found].kill()
+        self._start_workers([found])
+
+    def add_worker(self, job: str = "worker") -> str:
+        """Starts the next task of `job`, and returns its name once it has joined."""
+        self._check_open()
+        index = max((task.task + 1 for task in self._workers if task.job == job), default=0)
+        task = TaskName(check_job(job), 0, index)
+        try:
+            self._start_workers([task])
+        except BaseException:
+            if failed := self._workers.pop(task, None):
+                failed.kill()
+            raise
+        return str(task)
+
+    def close(self) -> None:
+        """Stops every process."""
+        atexit.unregister(self.close)
+        coordinator, self._coordinator = self._coordinator, None
+        if os.getpid() == self._pid:
+            with self._cleanup:
+                if coordinator is not None:
+                    self._stop([*self._workers.values(), coordinator])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = f"{len(self._workers)} workers" if self._coordinator else "closed"
+        return f"<{type(self).__name__} at {self.address}, {state}>"
+
+    @abc.abstractmethod
+    def _prepare(self, workers: int) -> str:
+        """Gets ready to start that many workers, and returns the coordinator's host."""
+
+    @abc.abstractmethod
+    def _start_coordinator(self, settings: dict[str, Any]) -> Handle: ...
+
+    @abc.abstractmethod
+    def _start_worker(self, task: TaskName, config: WorkerConfig) -> Handle: ...
+
+    @abc.abstractmethod
+    def _wait_until_ready(self, daemons: Sequence[Handle]) -> None: ...
+
+    @abc.abstractmethod
+    def _address(self, worker: Handle) -> Address: ...
+
+    @abc.abstractmethod
+    def _stop(self, daemons: Sequence[Handle]) -> None: ...
+
+    def _start_workers(self, tasks: list[TaskName], also: Sequence[Handle] = ()) -> None:
+        for task in tasks:
+            config = dataclasses.replace(
+                self._config, job=task.job, task=task.task, coordinator=self.address
+            )
+            self._workers[task] = self._start_worker(task, config)
+        self._wait_until_ready([*also, *(self._workers[task] for task in tasks)])
+
+    def _find(self, task: str | Device) -> TaskName:
+        name = DeviceName.parse(str(task))
+        matches = [known for known in self._workers if name.matches_task(known)]
+        if len(matches) != 1:
+            known = ", ".join(map(str, self._workers))
+            raise InvalidArgumentError(f"{str(task)!r} must name exactly one of {known}")
+        return matches[0]
+
+    def _check_open(self) -> None:
+        if self._coordinator is None or os.getpid() != self._pid:
+            raise FailedPreconditionError("the cluster is closed, or belongs to another process")
+
+
+def _tasks(workers: int | Mapping[str, int]) -> list[TaskName]:
+    counts = workers if isinstance(workers, Mapping) else {"worker": workers}
+    for job, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int) or count < 0:
+            raise InvalidArgumentError(f"the job {job!r} needs a count of 0 or more, not {count!r}")
+    return [TaskName(check_job(job), 0, index) for job in counts for index in range(counts[job])]
+
+
+def _anchored(root: str) -> str:
+    """Returns a root that is the same for a worker that starts after a change of folder."""
+    return root if "://" in root or not root else os.path.abspath(os.path.expanduser(root))
+
+
+@contextlib.contextmanager
+def _reserved(host: str, port: int) -> Iterator[Address]:
+    """Keeps the system from handing out a free port, while still letting a server listen on it."""
+    if port:
+        yield Address.parse(str(Address(host, port)))
+        return
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as placeholder:
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind((host, 0))
+        address = Address(host, placeholder.getsockname()[1])
+        if sys.platform != "linux":  # only Linux lets the two share it
+            placeholder.close()
+        yield address
