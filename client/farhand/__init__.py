@@ -16,6 +16,7 @@ from farhand_core.tls import TLS
 from farhand._names_arrays import *
 from farhand._names_autodiff import *
 from farhand._names_functions import *
+from farhand._names_io import *
 from farhand._names_maths import *
 from farhand._names_nn import *
 from farhand._operation import Operation, apply_op

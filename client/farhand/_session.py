@@ -36,6 +36,10 @@ class WorkerStats:
 
     Attributes:
         live_bytes: The memory under its tensors. A buffer that views share counts once.
+        file_bytes_read: What it has read from its data root, so without the cache's hits.
+        cache_hits: Blocks of remote files that its cache had.
+        cache_misses: Blocks that it had to fetch.
+        cache_bytes: What the cache holds now.
     """
 
     live_tensors: int
@@ -43,6 +47,10 @@ class WorkerStats:
     ops_executed: int
     memory_limit: int
     sessions: int
+    file_bytes_read: int
+    cache_hits: int
+    cache_misses: int
+    cache_bytes: int
 
 
 class Session:
@@ -133,6 +141,10 @@ class Session:
             ops_executed=result.info.ops_executed,
             memory_limit=sum(device.memory_limit for device in result.info.devices),
             sessions=result.info.sessions,
+            file_bytes_read=result.info.files.bytes_read,
+            cache_hits=result.info.files.cache_hits,
+            cache_misses=result.info.files.cache_misses,
+            cache_bytes=result.info.files.cache_bytes,
         )
 
     def close(self) -> None:
@@ -184,6 +196,7 @@ class Session:
             warnings.warn(f"nobody read this error: {text}", RuntimeWarning, stack_level())
 
     def _hang_up(self) -> None:
+        self._manager._leave_world()
         self._connections.close()
         if self._agent is not None:
             self._agent.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
 from farhand_core.tls import TLS
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
@@ -24,6 +25,9 @@ class WorkerConfig:
         memory_limit: Bytes, or text like "4GiB". By default, most of the cgroup's or the machine's.
         threads: For large kernels. By default, one for each core that the process may use.
         plugins: Modules to import, which register custom ops.
+        data_root: The folder or URL under which it may read and write files.
+        cache_size: For blocks of the files at a URL, beside `memory_limit`. 0 turns the cache off.
+        cache_staleness: For how many seconds a cached block is used. 0 is without limit.
         heartbeat_timeout: How long a client may stay silent before its lease starts to run.
     """
 
@@ -43,5 +47,9 @@ class WorkerConfig:
     memory_limit: int | str | None = None
     threads: int | None = None
     plugins: Sequence[str] = ()
+    data_root: str | None = field(default=None, repr=False)
+    cache_size: int | str = cache.DEFAULT_MAX_BYTES
+    cache_block_size: int | str = cache.DEFAULT_BLOCK_SIZE
+    cache_staleness: float = cache.DEFAULT_MAX_STALENESS
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
     max_sessions: int = MAX_SESSIONS

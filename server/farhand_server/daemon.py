@@ -20,6 +20,8 @@ from farhand_coordination.members import Member
 from farhand_core import auth, lifetime, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
+from farhand_core.files import access
+from farhand_core.files.cache import BlockCache
 from farhand_core.names import TaskName, check_job
 from farhand_core.ops import blas
 from farhand_core.ops.threads import set_thread_count
@@ -100,6 +102,10 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         if count is not None and count < 1:
             raise InvalidArgumentError(f"{name} is 1 or more, not {count}")
     load_plugins(config.plugins)
+    if config.data_root is not None:
+        budget = 0 if str(config.cache_size) == "0" else parse_size(config.cache_size)
+        cache = BlockCache(parse_size(config.cache_block_size), budget, config.cache_staleness)
+        access.set_root(config.data_root, cache)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     set_thread_count(config.threads or machine.core_count())
     if config.threads and not machine.blas_threads_are_set():

@@ -7,6 +7,7 @@ import secrets
 import threading
 
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
+from farhand_core.files import access
 from farhand_core.names import TaskName
 from farhand_core.ops import cells
 from farhand_core.transport import Dialer, check_seconds
@@ -53,6 +54,13 @@ class Worker:
             sessions=len(sessions),
             live_tensors=cells.shared_count() + sum(len(s.executor.values) for s in sessions),
             ops_executed=self.ops_executed,
+            files=pb.FileInfo(
+                bytes_read=access.bytes_read(),
+                cache_hits=access.cache.hits,
+                cache_misses=access.cache.misses,
+                cache_bytes=access.cache.nbytes,
+                progress=access.progress.copy(),
+            ),
         )
 
     def open(self, attach: pb.Attach) -> Session:

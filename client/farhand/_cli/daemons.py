@@ -6,7 +6,9 @@ from typing import Annotated
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand_core.console import LogLevel, run_daemon
+from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
+from farhand_core.sizes import format_size
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
 from farhand_server import foreground
 from farhand_server.config import WorkerConfig
@@ -52,6 +54,18 @@ def worker(
     memory_limit: flags.MemoryLimit = None,
     threads: flags.Threads = None,
     plugins: flags.Plugins = None,
+    data_root: flags.DataRoot = None,
+    cache_size: Annotated[
+        str,
+        flag("cache-size", "SIZE", "Memory for blocks of the files at a URL. 0 turns that off."),
+    ] = format_size(cache.DEFAULT_MAX_BYTES),
+    cache_block_size: Annotated[
+        str, flag("cache-block-size", "SIZE", "How much of such a file one request fetches.")
+    ] = format_size(cache.DEFAULT_BLOCK_SIZE),
+    cache_staleness: Annotated[
+        float,
+        flag("cache-staleness", "SECONDS", "How long a block is used. 0 is without limit.", min=0),
+    ] = cache.DEFAULT_MAX_STALENESS,
     max_sessions: Annotated[
         int, flag("max-sessions", "N", "How many clients it serves at once.")
     ] = MAX_SESSIONS,
@@ -89,6 +103,10 @@ def worker(
         memory_limit=memory_limit,
         threads=threads,
         plugins=flags.modules(plugins),
+        data_root=data_root,
+        cache_size=cache_size,
+        cache_block_size=cache_block_size,
+        cache_staleness=cache_staleness,
         heartbeat_timeout=heartbeat_timeout,
         max_sessions=max_sessions,
     )

@@ -56,6 +56,15 @@ Plugins = Annotated[
     list[str] | None,
     flag("plugin", "MODULE", "A module that registers custom ops. Repeat it, or use commas."),
 ]
+DataRoot = Annotated[
+    str | None,
+    flag(
+        "data-root",
+        "FOLDER|URL",
+        "Where workers may read and write files, such as /data or s3://bucket/folder. "
+        "Without it they touch none.",
+    ),
+]
 
 TlsCa = Annotated[
     str | None, flag("tls-ca", "FILE", "The authority that signed the peers' certificates.")

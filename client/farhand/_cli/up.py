@@ -22,6 +22,7 @@ def up(
     memory_limit: flags.MemoryLimit = None,
     threads: flags.Threads = None,
     plugins: flags.Plugins = None,
+    data_root: flags.DataRoot = None,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
 ) -> None:
@@ -43,6 +44,7 @@ def up(
         memory_limit=memory_limit,
         threads=threads,
         plugins=flags.modules(plugins),
+        data_root=data_root,
         heartbeat_timeout=heartbeat_timeout,
     ) as cluster:
         print(_welcome(cluster), flush=True)

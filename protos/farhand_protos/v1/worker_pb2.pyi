@@ -81,6 +81,7 @@ class WorkerInfo(_message.Message):
     SESSIONS_FIELD_NUMBER: _builtins.int
     LIVE_TENSORS_FIELD_NUMBER: _builtins.int
     OPS_EXECUTED_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The full task name, such as "/job:worker/replica:0/task:0"."""
     incarnation: _builtins.int
@@ -93,6 +94,8 @@ class WorkerInfo(_message.Message):
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceInfo]:
         """The host's CPU comes first. Commands name a device by its place in this list."""
 
+    @_builtins.property
+    def files(self) -> Global___FileInfo: ...
     def __init__(
         self,
         *,
@@ -102,14 +105,71 @@ class WorkerInfo(_message.Message):
         sessions: _builtins.int = ...,
         live_tensors: _builtins.int = ...,
         ops_executed: _builtins.int = ...,
+        files: Global___FileInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "incarnation", b"incarnation", "live_tensors", b"live_tensors", "ops_executed", b"ops_executed", "sessions", b"sessions", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "files", b"files", "incarnation", b"incarnation", "live_tensors", b"live_tensors", "ops_executed", b"ops_executed", "sessions", b"sessions", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class FileInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProgressEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BYTES_READ_FIELD_NUMBER: _builtins.int
+    CACHE_HITS_FIELD_NUMBER: _builtins.int
+    CACHE_MISSES_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    bytes_read: _builtins.int
+    """What has come from the data root, so without the block cache's hits."""
+    cache_hits: _builtins.int
+    """In blocks."""
+    cache_misses: _builtins.int
+    cache_bytes: _builtins.int
+    @_builtins.property
+    def progress(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """The bytes that each running load or save has moved, by the op's ticket."""
+
+    def __init__(
+        self,
+        *,
+        bytes_read: _builtins.int = ...,
+        cache_hits: _builtins.int = ...,
+        cache_misses: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+        progress: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_read", b"bytes_read", "cache_bytes", b"cache_bytes", "cache_hits", b"cache_hits", "cache_misses", b"cache_misses", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileInfo: _TypeAlias = FileInfo  # noqa: Y015
 
 @_typing.final
 class DeviceInfo(_message.Message):
@@ -295,6 +355,7 @@ class Command(_message.Message):
     COLLECTIVE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     PEER_LOST_FIELD_NUMBER: _builtins.int
+    ABORT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def define(self) -> Global___Define: ...
     @_builtins.property
@@ -317,10 +378,12 @@ class Command(_message.Message):
     def collective(self) -> Global___Collective: ...
     @_builtins.property
     def cancel(self) -> Global___Cancel:
-        """These two also take effect as soon as they arrive, ahead of the queue."""
+        """These three also take effect as soon as they arrive, ahead of the queue."""
 
     @_builtins.property
     def peer_lost(self) -> Global___PeerLost: ...
+    @_builtins.property
+    def abort(self) -> Global___Abort: ...
     def __init__(
         self,
         *,
@@ -336,12 +399,13 @@ class Command(_message.Message):
         collective: Global___Collective | None = ...,
         cancel: Global___Cancel | None = ...,
         peer_lost: Global___PeerLost | None = ...,
+        abort: Global___Abort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "collective", "cancel", "peer_lost"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "collective", "cancel", "peer_lost", "abort"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -764,6 +828,34 @@ class PeerLost(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PeerLost: _TypeAlias = PeerLost  # noqa: Y015
+
+@_typing.final
+class Abort(_message.Message):
+    """Stops a function that was queued earlier, because another part of its call has failed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """That of its last result."""
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """What its results hold, unless it finishes first."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        failure: Global___Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Abort: _TypeAlias = Abort  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):

@@ -1,0 +1,145 @@
+"""Running file ops on devices, side by side, and waiting for all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from farhand._device import Device, Operand, TensorHandle
+from farhand._files.progress import showing
+from farhand._local import LOCAL
+from farhand._parallel import ParallelDevice
+from farhand._remote import probe
+from farhand._remote.device import RemoteDevice
+from farhand._scope import Scope, entered
+from farhand._tensor import Tensor
+from farhand._tracing import current_trace
+from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
+from farhand_core.files import access
+from farhand_core.ops import files as ops
+from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class Job:
+    """One load or save on one device. `operands` are those after the ticket."""
+
+    op: OpDef
+    device: Device
+    operands: Sequence[Operand]
+    attrs: Attrs
+    nbytes: int
+    ticket: int = field(default_factory=lambda: secrets.randbits(62))
+
+
+@contextlib.contextmanager
+def outside_scopes(caller: str) -> Iterator[None]:
+    """Hides a block's ops from device scopes and tapes."""
+    if current_trace() is not None:
+        raise UnsupportedError(
+            f"{caller} can't be part of a traced function. Call it outside, and pass tensors in"
+        )
+    with entered(Scope(None, None, None)):
+        yield
+
+
+def as_path(path: str | os.PathLike[str]) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise InvalidTypeError(f"a path is a string or a Path, not a {type(path).__name__}")
+    return text
+
+
+def start(op: OpDef, device: Device, operands: Sequence[Operand], attrs: Attrs) -> Any:
+    """Starts a file op, with operands that are on `device`."""
+    if device._is_custom:
+        raise UnsupportedError(f"{device} has no files; use an ordinary device, and to_device")
+    with access.own_files() if device is LOCAL else contextlib.nullcontext():
+        return device._execute(op, list(operands), attrs, False)
+
+
+def ask(op: OpDef, device: Device, *operands: Operand, **attrs: Any) -> bytes:
+    """Runs an op to its end, and returns its result's bytes."""
+    return Tensor(start(op, device, operands, attrs)).numpy().tobytes()
+
+
+def describe(device: Device, path: str, keys: tuple[str, ...] | None) -> dict[str, TensorSpec]:
+    listing = json.loads(ask(ops.DESCRIBE, device, path=path, keys=keys))
+    return {key: TensorSpec(shape, dtype) for key, (shape, dtype) in listing.items()}
+
+
+def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:
+    """Returns each job's results. It raises the first failure only once every job has ended."""
+    results: list[tuple[TensorHandle, ...]] = []
+    errors: list[FarhandError] = []
+    with showing(label, sum(job.nbytes for job in jobs), _meter(jobs)):
+        for job in jobs:
+            try:
+                made = start(job.op, job.device, [job.ticket, *job.operands], job.attrs)
+            except FarhandError as error:
+                errors.append(error)
+                break
+            results.append(made if isinstance(made, tuple) else (made,))
+        for handles in results:
+            try:
+                handles[0].wait()
+            except FarhandError as error:
+                errors.append(error)
+    if errors:
+        results.clear()  # the traceback would keep the others' tensors alive
+        raise errors[0]
+    return [list(map(Tensor, handles)) for handles in results]
+
+
+def components(device: Device) -> list[Device]:
+    """Returns the devices behind a parallel device, however deeply nested, or else `device`."""
+    if not isinstance(device, ParallelDevice):
+        return [device]
+    return [leaf for component in device.components for leaf in components(component)]
+
+
+def unpacked(tensor: Tensor) -> list[Tensor]:
+    """Returns a value for each of the `components` of the tensor's device."""
+    if not isinstance(device := tensor.device, ParallelDevice):
+        return [tensor]
+    return [leaf for part in device.unpack(tensor) for leaf in unpacked(part)]
+
+
+def packed(device: Device, parts: Iterator[Tensor]) -> Tensor:
+    """Undoes `unpacked`."""
+    if not isinstance(device, ParallelDevice):
+        return next(parts)
+    return device.pack([packed(component, parts) for component in device.components])
+
+
+def _meter(jobs: Sequence[Job]) -> Callable[[], int]:
+    """Returns a function that asks the devices how many of the jobs' bytes they have moved."""
+    moved: dict[int, int] = {}
+
+    def measure() -> int:
+        for device in {job.device for job in jobs}:
+            running = _running(device)
+            own = [job for job in jobs if job.device == device]
+            for position, job in enumerate(own):
+                if job.ticket in running:
+                    moved[job.ticket] = running[job.ticket]
+                    moved.update({done.ticket: done.nbytes for done in own[:position]})
+                elif job.ticket in moved:
+                    moved[job.ticket] = job.nbytes
+        return sum(moved.values())
+
+    return measure
+
+
+def _running(device: Device) -> dict[int, int]:
+    if not isinstance(device, RemoteDevice):
+        return access.progress.copy()
+    # Not through the session's stream, where the question would wait behind the job.
+    route = device._link.route
+    return dict(probe.probe(route.address, route.dialer).files.progress)

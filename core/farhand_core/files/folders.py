@@ -1,0 +1,122 @@
+"""A data root on this machine's file system."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import BinaryIO
+
+from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
+from farhand_core.files.roots import Root, Source, outside
+
+# With O_PATH, passing through a folder needs no right to list it.
+_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_MAX_READ = 1 << 30
+
+
+class Folder(Root):
+    """Follows a link only if it ends inside the folder."""
+
+    def __init__(self, path: str) -> None:
+        self._path = PurePath(os.path.realpath(os.path.expanduser(path)))
+        if not os.path.isdir(self._path):
+            raise InvalidArgumentError(f"the --data-root {path!r} is not a folder")
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[Source]:
+        *folders, name = self._resolve(path) or ["."]
+        with self._entered(folders) as folder:
+            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            yield _File(descriptor, self)
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        *folders, name = self._resolve(path) or ["."]
+        draft = f".{name[:50]}.{secrets.token_hex(4)}.tmp"
+        with self._entered(folders, create=True) as folder:
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(descriptor)
+                os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.unlink(draft, dir_fd=folder)
+                raise
+            _sync(folder)
+
+    def names(self, folder: str) -> list[str]:
+        with self._entered(self._resolve(folder)) as entered, _readable(entered) as descriptor:
+            return os.listdir(descriptor)
+
+    def remove(self, path: str) -> None:
+        parent, name = os.path.split(path)
+        with self._entered(self._resolve(parent)) as folder:
+            os.unlink(name, dir_fd=folder)
+
+    def _resolve(self, path: str) -> list[str]:
+        """Returns the steps from the root to `path`, none of which is a link."""
+        real = PurePath(os.path.realpath(self._path / path))
+        if not real.is_relative_to(self._path):
+            raise outside("a link leads out of it")
+        return list(real.relative_to(self._path).parts)
+
+    @contextlib.contextmanager
+    def _entered(self, folders: list[str], *, create: bool = False) -> Iterator[int]:
+        """Walks down without following links, in case one has appeared since `_resolve`."""
+        current = os.open(self._path, _PASS_THROUGH)
+        try:
+            for name in folders:
+                if create and not os.access(name, os.F_OK, dir_fd=current):
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=current)
+                    _sync(current)
+                parent = current
+                current = os.open(name, _PASS_THROUGH | os.O_NOFOLLOW, dir_fd=parent)
+                os.close(parent)
+            yield current
+        finally:
+            os.close(current)
+
+
+class _File(Source):
+    def __init__(self, descriptor: int, root: Root) -> None:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise FileError("it is not a regular file")
+        self.size = status.st_size
+        self._descriptor = descriptor
+        self._root = root
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        while target:
+            count = os.preadv(self._descriptor, [target[:_MAX_READ]], offset)
+            if not count:
+                raise CorruptFileError(f"it is cut short at byte {offset}")
+            self._root.bytes_read += count
+            offset, target = offset + count, target[count:]
+
+
+@contextlib.contextmanager
+def _readable(folder: int) -> Iterator[int]:
+    descriptor = os.open(".", os.O_RDONLY, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(folder: int) -> None:
+    """Makes a folder's new entries outlast a power cut, on the file systems that can."""
+    with contextlib.suppress(OSError), _readable(folder) as descriptor:
+        os.fsync(descriptor)

@@ -1,0 +1,203 @@
+"""NumPy's formats: `.npy` for one array, and `.npz`, a zip file of those."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+import numpy as np
+
+from farhand_core import dtypes
+from farhand_core.dtypes import Array
+from farhand_core.errors import CorruptFileError, FarhandError, InvalidTypeError, translate
+from farhand_core.files.layouts import Advance, Layout, pieces
+from farhand_core.files.roots import Source
+from farhand_core.specs import TensorSpec
+
+ONLY_KEY = ""
+"""Stands for the name of the one array in a `.npy` file."""
+
+_MAGIC = b"\x93NUMPY"
+_MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BEST_DEFLATE_RATIO = 1032
+
+# NumPy writes bfloat16 as two raw bytes. Truly raw bytes have no byte order, and are "|V2".
+_BFLOAT16 = "<V2"
+
+
+class NpyReader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._layout = _read_header(source)
+
+    def keys(self) -> list[str]:
+        return [ONLY_KEY]
+
+    def spec(self, key: str) -> TensorSpec:
+        return self._layout.spec
+
+    def read(self, key: str, rows: range | None, advance: Advance) -> Array:
+        return self._layout.read(self._source, rows, advance)
+
+
+class NpzReader:
+    """Looks at a member only when it is asked for, so one that is pickled spoils no other."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        with _zip_errors():
+            self._archive = zipfile.ZipFile(_Stream(source))
+        self._members = {
+            member.filename.removesuffix(".npy"): member
+            for member in self._archive.infolist()
+            if member.filename.endswith(".npy")
+        }
+
+    def keys(self) -> list[str]:
+        return list(self._members)
+
+    def spec(self, key: str) -> TensorSpec:
+        with self._opened(key, is_whole=False) as member:
+            return _read_header(member).spec
+
+    def read(self, key: str, rows: range | None, advance: Advance) -> Array:
+        with self._opened(key, is_whole=rows is None) as member:
+            return _read_header(member).read(member, rows, advance)
+
+    @contextlib.contextmanager
+    def _opened(self, key: str, *, is_whole: bool) -> Iterator[Source]:
+        member = self._members[key]
+        try:
+            start = self._data_offset(member)
+            if member.compress_type == zipfile.ZIP_STORED and not is_whole:
+                yield _Window(self._source, start, member.file_size)
+            else:  # zipfile inflates it, and checks its CRC on reaching the end
+                with _zip_errors(), self._archive.open(member) as stream:
+                    yield _Sequential(stream, member.file_size)
+        except FarhandError as error:
+            raise translate(error, repr(key)) from None
+
+    def _data_offset(self, member: zipfile.ZipInfo) -> int:
+        ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE_RATIO}
+        if member.compress_type not in ratios:
+            raise CorruptFileError("it is compressed in a way that NumPy doesn't use")
+        if member.file_size > member.compress_size * ratios[member.compress_type]:
+            raise CorruptFileError(f"it claims {member.file_size} bytes, more than it can hold")
+        header = self._source.read(max(member.header_offset, 0), _LOCAL_HEADER.size)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        if magic != b"PK\x03\x04" or member.header_offset < 0:
+            raise CorruptFileError("it is not where the zip file's directory says")
+        start: int = member.header_offset + len(header) + name_length + extra_length
+        self._source.check_holds(start + member.compress_size)
+        return start
+
+
+def write_npy(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
+    (array,) = arrays.values()
+    descr = _BFLOAT16 if dtypes.is_bfloat16(array.dtype) else array.dtype.str
+    header = {"descr": descr, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for piece in pieces(array):
+        file.write(piece)
+        advance(len(piece))
+
+
+def write_npz(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                write_npy(member, {key: array}, advance)
+
+
+def _read_header(source: Source) -> Layout:
+    start = source.read(0, min(source.size, 12))
+    if len(start) < 12 or not start.startswith(_MAGIC) or start[6] not in (1, 2, 3):
+        raise CorruptFileError("it doesn't start as a .npy file of version 1, 2 or 3 does")
+    width = 2 if start[6] == 1 else 4
+    length = int.from_bytes(start[8 : 8 + width], "little")
+    if length > _MAX_HEADER_BYTES:
+        raise CorruptFileError(f"its header claims to be {length} bytes long")
+    header = (start + source.read(12, max(8 + width + length - 12, 0)))[8:]
+    # Version 3 differs from 2 only in the names of fields, which no tensor has.
+    npy = np.lib.format
+    parse = npy.read_array_header_1_0 if width == 2 else npy.read_array_header_2_0
+    try:
+        shape, is_fortran, stored = parse(io.BytesIO(header))
+        TensorSpec(shape, dtypes.bool_)
+    except Exception as error:
+        raise CorruptFileError(f"its header is not valid: {error}") from None
+    if stored.hasobject:
+        raise InvalidTypeError("it holds pickled Python objects, which are never loaded")
+    is_bfloat16 = stored == np.dtype("V2") and repr(_BFLOAT16).encode() in header
+    spec = TensorSpec(shape, dtypes.load_bfloat16() if is_bfloat16 else stored)
+    layout = Layout(spec, 8 + len(header), is_fortran, is_swapped=not stored.isnative)
+    source.check_holds(layout.offset + spec.nbytes)
+    return layout
+
+
+@contextlib.contextmanager
+def _zip_errors() -> Iterator[None]:
+    try:
+        yield
+    except FarhandError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        if isinstance(error.__context__, FarhandError):  # zipfile hides a failure to read
+            raise error.__context__ from None
+        raise CorruptFileError(f"it is not a sound zip file: {error}") from None
+
+
+class _Stream(io.RawIOBase):
+    """A source as the file that zipfile wants."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("a position before the start")  # how zipfile learns that a file is small
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._source.size - self._position, 0)
+        count = left if size < 0 else min(size, left)
+        data = self._source.read(self._position, count) if count else b""
+        self._position += count
+        return data
+
+
+class _Window(Source):
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self.size = size
+        self._source = source
+        self._start = start
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self._source.read_into(self._start + offset, target)
+
+
+class _Sequential(Source):
+    """A stream that is best read from front to back."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self.size = size
+        self._stream = stream
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self._stream.seek(offset)
+        data = self._stream.read(len(target))
+        if len(data) < len(target):
+            raise CorruptFileError(f"it is cut short at byte {offset + len(data)}")
+        target[:] = data

@@ -1,0 +1,94 @@
+"""What a data root offers, and the paths that it takes."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from farhand_core.errors import (
+    CorruptFileError,
+    FarhandError,
+    FileError,
+    InvalidArgumentError,
+    MissingFileError,
+    translate,
+)
+
+_MAX_PATH_LENGTH = 4096
+
+
+class Source(abc.ABC):
+    """Bytes that can be read in any order: an open file, or a part of one."""
+
+    size: int
+
+    @abc.abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fills `target`, or raises if the bytes aren't there."""
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.check_holds(offset + count)
+        target = bytearray(count)
+        self.read_into(offset, memoryview(target))
+        return bytes(target)
+
+    def check_holds(self, end: int) -> None:
+        if end > self.size:
+            raise CorruptFileError(f"it is cut short: it needs {end} bytes, and has {self.size}")
+
+
+class Root(abc.ABC):
+    """A folder or a URL, under which paths that have passed `clean` name files.
+
+    Attributes:
+        bytes_read: What has come from the disk or the network, so without a cache's hits.
+    """
+
+    bytes_read = 0
+
+    @abc.abstractmethod
+    def open(self, path: str) -> contextlib.AbstractContextManager[Source]: ...
+
+    @abc.abstractmethod
+    def create(self, path: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """Writes a file that appears whole if the `with` block succeeds, and else not at all."""
+
+    @abc.abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """Returns the names of what is in a folder."""
+
+    @abc.abstractmethod
+    def remove(self, path: str) -> None: ...
+
+
+def clean(path: str) -> str:
+    """Returns `path` in its plain form, if it can only name something under a root."""
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or "://" in path or ".." in parts:
+        raise outside("a path is relative to it, and has no '..' and no URL")
+    if "\\" in path or "\0" in path or len(path) > _MAX_PATH_LENGTH:
+        raise InvalidArgumentError(
+            f"a path has at most {_MAX_PATH_LENGTH} characters, and no backslash or NUL"
+        )
+    return "/".join(parts)
+
+
+def outside(why: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"it is outside the worker's --data-root: {why}")
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Puts `path` in whatever error the block raises. Where the root is stays the worker's own."""
+    try:
+        yield
+    except FarhandError as error:
+        raise translate(error, repr(path)) from None
+    except FileNotFoundError:
+        raise MissingFileError(f"{path!r}: there is no such file") from None
+    except OSError as error:
+        raise FileError(f"{path!r}: {error.strerror or error}") from None
+    except Exception as error:
+        raise translate(error, repr(path)) from error

@@ -1,0 +1,182 @@
+"""Ops on files, which `farhand.io` and `Checkpoint` issue.
+
+A kernel imports its code when it first runs, so a process that touches no file doesn't pay for it.
+A `ticket` is a number of the client's choice, by which it can ask how far the op has got.
+"""
+
+from __future__ import annotations
+
+import json
+import posixpath
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from farhand_core import dtypes
+from farhand_core.dtypes import Array, DType
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.operands import check_tensor
+from farhand_core.ops.registry import Namespace, OpDef, register
+from farhand_core.specs import TensorSpec
+
+Stored: TypeAlias = tuple[str, tuple[int, ...], DType, int | None, int | None]
+"""A tensor's key, shape and dtype in a file, how many rows to load if not all, and its CRC-32."""
+
+_BYTES = TensorSpec((None,), dtypes.uint8)
+_DONE = TensorSpec((0,), dtypes.bool_)
+
+
+def holds_one_tensor(path: str) -> bool:
+    return posixpath.splitext(path)[1].lower() == ".npy"
+
+
+def _file_op(name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> OpDef:
+    return register(StatefulOp(name=name, infer=infer, kernel=kernel))
+
+
+def _check_texts(*texts: object) -> None:
+    for text in texts:
+        if not isinstance(text, str):
+            raise InvalidTypeError(f"paths and keys are strings, unlike {text!r}")
+
+
+def _check_ints(*operands: TensorSpec) -> None:
+    if any(operand.weak is not int for operand in operands):
+        raise InvalidTypeError("a ticket or a row number is a Python int")
+
+
+def _on_host(array: Any) -> Array:
+    return np.asarray(array.get() if hasattr(array, "get") else array)
+
+
+def _as_tensor(xp: Namespace, data: bytes) -> Any:
+    return xp.array(np.frombuffer(data, np.uint8))
+
+
+def _describe_infer(*, path: str, keys: tuple[str, ...] | None) -> TensorSpec:
+    _check_texts(path, *(keys or ()))
+    return _BYTES
+
+
+def _describe(xp: Namespace, *, path: str, keys: tuple[str, ...] | None) -> Any:
+    from farhand_core.files import tensors
+
+    specs = tensors.describe(path, keys)
+    listing = {key: (spec.shape, dtypes.name_of(spec.dtype)) for key, spec in specs.items()}
+    return _as_tensor(xp, json.dumps(listing).encode())
+
+
+DESCRIBE = _file_op("describe_file", _describe_infer, _describe)
+"""Gives JSON with the shape and dtype of each tensor in a file, or of those among `keys`."""
+
+
+def _load_infer(
+    ticket: TensorSpec, *positions: TensorSpec, path: str, stored: tuple[Stored, ...]
+) -> tuple[TensorSpec, ...]:
+    _check_texts(path, *(key for key, *_ in stored))
+    _check_ints(ticket, *positions)
+    if len(positions) != 2 * sum(count is not None for *_, count, _ in stored):
+        raise InvalidArgumentError("each tensor that is loaded by rows needs a start and a step")
+    results = tuple(
+        TensorSpec(shape if count is None else (count, *shape[1:]), dtype)
+        for _, shape, dtype, count, _ in stored
+    )
+    if not all(spec.known for spec in results):
+        raise InvalidArgumentError("the shapes of the tensors to load must be known")
+    return results
+
+
+def _load(
+    xp: Namespace, ticket: int, *positions: int, path: str, stored: tuple[Stored, ...]
+) -> list[Any]:
+    from farhand_core.files import tensors
+
+    numbers = iter(positions)
+    wanted = []
+    for key, shape, dtype, count, crc32 in stored:
+        rows = None
+        if count is not None:
+            start, step = next(numbers), next(numbers)
+            rows = range(start, start + count * step, step)
+            if not shape or (rows and not (0 <= start < shape[0] and 0 <= rows[-1] < shape[0])):
+                raise OutOfRangeError(f"{path!r}: the shape {shape} has no rows {rows}")
+        wanted.append(tensors.Wanted(key, TensorSpec(shape, dtype), rows, crc32))
+    return list(map(xp.asarray, tensors.load(path, wanted, ticket)))
+
+
+LOAD = _file_op("load_file", _load_infer, _load)
+"""Its results' sizes are known beforehand, so the memory limit applies before anything is read."""
+
+
+def _save_infer(
+    ticket: TensorSpec, *values: TensorSpec, path: str, keys: tuple[str, ...], checksums: bool
+) -> TensorSpec:
+    _check_texts(path, *keys)
+    _check_ints(ticket)
+    for value in values:
+        check_tensor(value)
+    if not len(values) == len(keys) == len(set(keys)):
+        raise InvalidArgumentError("each tensor to save needs a key of its own")
+    return TensorSpec((len(values) if checksums else 0,), dtypes.int64)
+
+
+def _save(
+    xp: Namespace, ticket: int, *values: Any, path: str, keys: tuple[str, ...], checksums: bool
+) -> Any:
+    from farhand_core.files import layouts, tensors
+
+    arrays = dict(zip(keys, map(_on_host, values), strict=True))
+    sums = [layouts.checksum(array) for array in arrays.values() if checksums]
+    tensors.save(path, arrays, ticket)
+    return xp.asarray(sums, dtypes.int64)
+
+
+SAVE = _file_op("save_file", _save_infer, _save)
+"""With `checksums`, it gives each tensor's CRC-32."""
+
+
+def _read_manifest_infer(*, folder: str) -> TensorSpec:
+    _check_texts(folder)
+    return _BYTES
+
+
+def _read_manifest(xp: Namespace, *, folder: str) -> Any:
+    from farhand_core.files import manifests
+
+    return _as_tensor(xp, manifests.encode(manifests.read(folder)))
+
+
+READ_MANIFEST = _file_op("read_manifest", _read_manifest_infer, _read_manifest)
+
+
+def _commit_infer(manifest: TensorSpec, *, folder: str) -> TensorSpec:
+    _check_texts(folder)
+    check_tensor(manifest)
+    return _DONE
+
+
+def _commit(xp: Namespace, manifest: Any, *, folder: str) -> Any:
+    from farhand_core.files import manifests
+
+    manifests.commit(folder, manifests.decode(_on_host(manifest).tobytes()))
+    return xp.zeros(_DONE.shape, _DONE.dtype)
+
+
+COMMIT_MANIFEST = _file_op("commit_manifest", _commit_infer, _commit)
+
+
+def _sweep_infer(*, folder: str) -> TensorSpec:
+    _check_texts(folder)
+    return _DONE
+
+
+def _sweep(xp: Namespace, *, folder: str) -> Any:
+    from farhand_core.files import manifests
+
+    manifests.sweep(folder)
+    return xp.zeros(_DONE.shape, _DONE.dtype)
+
+
+SWEEP = _file_op("sweep_checkpoints", _sweep_infer, _sweep)
