@@ -48,6 +48,7 @@ def connect(
         heartbeat_timeout: How long a worker may be silent before it is lost. By default the
             coordinator's setting, or else 10 seconds.
         task: A name under which this process joins the cluster, for barriers and the like.
+            With no `target`, `FARHAND_RANK=n` makes it "/job:client/task:n".
         copy_policy: See `Session.copy_policy`.
         synchronous: Whether each op waits and raises at its own line, for debugging.
             By default, whether `FARHAND_SYNCHRONOUS` is 1.
@@ -63,6 +64,8 @@ def connect(
     else:
         tls = tls or tls_settings.from_environment()
     where = locate(target)
+    if target is None and task is None and (rank := os.environ.get("FARHAND_RANK")):
+        task = f"/job:client/task:{rank}"
     dialer = Dialer(token, tls)
     if heartbeat_timeout is not None:
         dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))

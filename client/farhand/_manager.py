@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from farhand import _scope
 from farhand._remote import background
@@ -16,9 +16,17 @@ from farhand._remote.roster import Roster
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.cluster_spec import ClusterSpec
-from farhand_core.errors import CancelledError, UnavailableError, WorkerLostError
+from farhand_core.errors import (
+    CancelledError,
+    FailedPreconditionError,
+    UnavailableError,
+    WorkerLostError,
+)
 from farhand_core.names import DeviceName
 from farhand_core.transport import check_seconds
+
+if TYPE_CHECKING:
+    from farhand._multi_client import World
 
 SpecLike: TypeAlias = ClusterSpec | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -34,6 +42,7 @@ class ImmediateExecutionDistributedManager:
         self._connections = connections
         self._agent = agent
         self._updating = threading.Lock()
+        self._world: World | None = None
 
     @property
     def coordination_agent(self) -> Agent | None:
@@ -64,6 +73,40 @@ class ImmediateExecutionDistributedManager:
         """Leaves every worker, and frees this session's tensors there. Ops then run locally."""
         self._switch(Roster(None), True, None, time.monotonic())
 
+    def enable_collective_ops(
+        self,
+        size: int | None = None,
+        *,
+        listen: str | None = None,
+        lane_port: int = 0,
+        timeout: float = 600.0,
+    ) -> World:
+        """Meets the other ranks, after which a collective of one tensor is this process's part.
+
+        The ranks are the tasks numbered 0 to `size - 1` in this process's job. If one is replaced,
+        all call this again.
+
+        Args:
+            size: By default `FARHAND_WORLD_SIZE`, which `farhand run` sets.
+            listen: Where the other ranks reach this one. By default, a free port on the interface
+                that leads to the coordinator.
+            lane_port: The bulk lane's, on the same host. By default, a free one.
+            timeout: How long to wait for the others, here and in each collective.
+        """
+        from farhand._multi_client import World
+
+        self._connections.check_open()
+        if self._agent is None:
+            raise FailedPreconditionError("ranks meet through a coordinator, and a spec has none")
+        dialer = self._connections.dialer
+        world = World(
+            self._agent, dialer, size, listen=listen, lane_port=lane_port, timeout=timeout
+        )
+        world._enter()
+        self._leave_world()
+        self._world = world
+        return world
+
     def check_remote_alive(self, task: str) -> bool:
         """Tells, within a few seconds, whether a task's process answers. A busy one does."""
         connections = self._connections
@@ -71,6 +114,10 @@ class ImmediateExecutionDistributedManager:
         connections.roster.refresh()
         member = connections.roster.members().get(found)
         return member is not None and connections.is_alive(member)
+
+    def _leave_world(self) -> None:
+        if self._world is not None:
+            self._world._close()
 
     def _switch(
         self, roster: Roster, reset: bool, keep_alive_secs: float | None, deadline: float

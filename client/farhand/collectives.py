@@ -151,10 +151,6 @@ def _run(
         attrs["group"] = to_ints(group, "a rank of the group")
     if key is not None:
         attrs["key"] = str(key)
-    if ops.join_group is not None:
-        from farhand._multi_client import take_part
-
-        return take_part(for_one, as_tensor(x), attrs)
     return Tensor(dispatch(for_one, [as_tensor(x).handle], attrs))
 
 

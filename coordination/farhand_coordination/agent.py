@@ -19,6 +19,7 @@ from farhand_coordination.members import Member, TaskState
 from farhand_coordination.values import Value
 from farhand_coordination.watches import Members, Watch, Watches
 from farhand_core import errors
+from farhand_core.addresses import Address
 from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.errors import (
     AbortedError,
@@ -128,6 +129,11 @@ class Agent:
     def heartbeat_timeout(self) -> float:
         """The coordinator's, once the agent has started."""
         return self._link.heartbeat_timeout
+
+    @property
+    def _address(self) -> Address:
+        """A coordinator's, which tells on what network the cluster is."""
+        return self._link.addresses[0]
 
     # Members
 

@@ -76,7 +76,7 @@ class Link:
     ) -> None:
         if not isinstance(target, str):
             raise InvalidArgumentError(f"a coordinator's address is 'host:port', not {target!r}")
-        self._addresses = [Address.parse(each) for each in target.split(",")]
+        self.addresses = [Address.parse(each) for each in target.split(",")]
         self._dialer = dialer
         self._on_change = on_change
         self._on_superseded = on_superseded
@@ -89,7 +89,7 @@ class Link:
         self._stream: Any = None
         self._outbox: Outbox | None = None  # Set while attached.
         self._ever_attached = False
-        self._problems = {a: f"can't reach {a}: no answer in time" for a in self._addresses}
+        self._problems = {a: f"can't reach {a}: no answer in time" for a in self.addresses}
         self._ended: FarhandError | None = None
         self._first_answer: SimpleQueue[FarhandError | bool] = SimpleQueue()
         self._wake: SimpleQueue[bool] = SimpleQueue()
@@ -191,7 +191,7 @@ class Link:
         pause = _FIRST_PAUSE_SECONDS
         try:
             while self._ended is None:
-                for address in self._addresses:
+                for address in self.addresses:
                     if self._ended is None and self._visit(address):
                         pause = max(_FIRST_PAUSE_SECONDS, _PAUSE_PER_MEMBER * len(self.view))
                 pause = min(pause, self.heartbeat_timeout / 4)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from farhand_core import traffic
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
 from farhand_protos.v1 import worker_pb2 as pb
@@ -26,12 +27,13 @@ def split(array: Array, offset: int = 0) -> Iterator[bytes]:
         if offset < block.nbytes:
             native = np.ascontiguousarray(block, block.dtype.newbyteorder("="))
             data = bytes_of(native)[offset:]
+            traffic.count_sent(len(data))
             yield b"".join((_header(len(data)), data))
         offset = max(0, offset - block.nbytes)
 
 
 def views(array: Array, start: int, end: int) -> Iterator[memoryview]:
-    """Yields the bytes of `array` from `start` to `end`, with no copy unless its layout needs one."""
+    """Yields the bytes of `array` from `start` to `end`, copying only if its layout needs it."""
     if start == end:
         return
     if array.flags.c_contiguous and array.dtype.isnative:
@@ -47,6 +49,7 @@ def views(array: Array, start: int, end: int) -> Iterator[memoryview]:
 
 def parse(message: bytes) -> memoryview | pb.Chunk:
     """Returns the data in a serialised chunk, without copying it, or else the chunk."""
+    traffic.count_received(len(message))
     if message and message[0] == _DATA_TAG:
         for start in range(2, 7):
             if message[:start] == _header(max(0, len(message) - start)):

@@ -67,7 +67,7 @@ class Peers:
         from farhand_server.collectives.exchange import Exchange, read_plan
 
         call = read_plan(command.plan)
-        exchange = Exchange(call, ("", command.number), mailbox, self._route, allocate)
+        exchange = Exchange(call, mailbox, self._route, allocate)
         with self._lock:
             self._exchange = exchange
             for session, failure in self._lost.items():
@@ -75,7 +75,7 @@ class Peers:
             if self._suspended:
                 exchange.abort(self._suspended)
         try:
-            return exchange.run(inputs)
+            return exchange.run(("", command.number), inputs)
         finally:
             self._exchange = None
             for member in exchange.unreachable.copy():

@@ -6,6 +6,7 @@ Receiving into memory that has been used before is about twice as fast as into f
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import time
 import weakref
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 MIN_BYTES = 4 << 20
 KEEP_SECONDS = 2.0
 
+_new_key = itertools.count().__next__
+
 
 class _Spare(NamedTuple):
     block: Block
@@ -35,8 +38,8 @@ class _Spare(NamedTuple):
 class Spares:
     """Spare buffers count towards the memory limit, and are the first to go when it is near.
 
-    A buffer comes back from a finalizer, which may run anywhere. So there is no lock here: whoever
-    pops a spare from the table has it.
+    A buffer comes back from a finalizer, which may run anywhere. So the table has no lock:
+    whoever pops a spare from it has it.
 
     Attributes:
         nbytes: The part of `Memory.used` that is spare.
@@ -48,18 +51,22 @@ class Spares:
         self._spares: dict[int, _Spare] = {}  # oldest first
         self._lent: dict[int, weakref.ref[Array]] = {}
         self._expiries: SimpleQueue[float] = SimpleQueue()
-        self._unstarted = threading.Lock()
+        self._is_tended = False  # whether a thread is seeing to the expiries
+        self._tending = threading.Lock()
 
     def allocate(self, spec: TensorSpec, owner: object) -> Array:
         """Returns a counted array. It holds zeros, or old bytes of the same `owner`'s."""
-        if self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._expire, name="farhand-spares", daemon=True).start()
         block = self._reuse(spec.nbytes, owner)
         with self._memory.reserved(spec.nbytes):
             block = block or Block.fresh(spec.nbytes)
         array = self._memory.track(np.ndarray(spec.shape, spec.dtype, buffer=block))
-        on_free = functools.partial(self._keep, block, spec.nbytes, owner)
-        self._lent[id(block)] = weakref.ref(array, on_free)
+        key = _new_key()
+        on_free = functools.partial(self._keep, key, block, spec.nbytes, owner)
+        self._lent[key] = weakref.ref(array, on_free)
+        with self._tending:
+            if not self._is_tended:
+                threading.Thread(target=self._expire, name="farhand-spares", daemon=True).start()
+                self._is_tended = True
         return array
 
     def drop(self, nbytes: float) -> None:
@@ -70,17 +77,16 @@ class Spares:
 
     def _reuse(self, nbytes: int, owner: object) -> Block | None:
         for key, spare in reversed(self._spares.copy().items()):
-            if spare.nbytes == nbytes and spare.owner is owner and (taken := self._pop(key)):
-                if taken.owner is owner and taken.nbytes == nbytes:  # its key may have been reused
-                    return taken.block
+            if spare.nbytes == nbytes and spare.owner is owner and self._pop(key):
+                return spare.block
         return None
 
-    def _keep(self, block: Block, nbytes: int, owner: object, _: object) -> None:
-        del self._lent[id(block)]
+    def _keep(self, key: int, block: Block, nbytes: int, owner: object, _: object) -> None:
         expiry = time.monotonic() + KEEP_SECONDS
         self._memory.used += nbytes
         self.nbytes += nbytes
-        self._spares[id(block)] = _Spare(block, nbytes, owner, expiry)
+        self._spares[key] = _Spare(block, nbytes, owner, expiry)
+        del self._lent[key]
         self._expiries.put(expiry)
 
     def _pop(self, key: int) -> _Spare | None:
@@ -95,3 +101,7 @@ class Spares:
             time.sleep(max(0.0, expiry - time.monotonic()))
             for key in [key for key, s in self._spares.copy().items() if s.expiry <= expiry]:
                 self._pop(key)
+            with self._tending:
+                if not self._lent and not self._spares:
+                    self._is_tended = False
+                    return

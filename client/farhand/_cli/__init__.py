@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import farhand
-from farhand._cli import daemons, health, status, up
+from farhand._cli import daemons, health, run, status, up
 from farhand_core.console import report
 from farhand_core.errors import FarhandError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(up.up)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(daemons.worker)
 app.command()(daemons.coordinator)
 app.command()(status.status)

@@ -17,6 +17,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import LimitExceededError
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.names import DeviceName
+from farhand_core.ops import collectives
 from farhand_core.ops.collectives import CollectiveOp
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -76,6 +77,10 @@ class RemoteDevice(Device):
         call = self._calls.get(key) or self._prepare(key, op, operands, attrs, donate)
         words[0] = call.template.id
         if call.only_result is None:
+            if type(op) is CollectiveOp and collectives.join_group is not None:
+                from farhand._multi_client import join_from_worker
+
+                return join_from_worker(op, operands[0], attrs)
             return self._execute_general(call, words)
         result = RemoteHandle(self, call.only_result)
         words.append(result.id)
@@ -135,6 +140,8 @@ class RemoteDevice(Device):
             self._templates.clear()
             self._calls.clear()  # which releases the templates, once no thread is using them
         usual = results if isinstance(results, TensorSpec) and results.known else None
+        if type(op) is CollectiveOp:  # at each call, multi-client mode may be on or off
+            usual = None
         call = self._calls[key] = _Call(template, results, usual)
         return call
 

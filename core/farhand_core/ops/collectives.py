@@ -13,7 +13,7 @@ from typing import Any
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj
 from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.cumulative import product_of_others
@@ -93,7 +93,8 @@ class Pattern:
         """Returns one rank's result. It reduces in the order of ranks, whichever rank asks."""
         result: Array
         if self.root is not None:
-            return arrays[self.root].copy()
+            result = arrays[self.root].copy()
+            return result
         pieces = [self.piece(array, rank, len(arrays)) for array in arrays]
         if self.reduction is None:
             result = xp.concatenate(pieces, axis=self.join)
@@ -184,7 +185,7 @@ def pattern_of(name: str, attrs: Attrs) -> Pattern:
     return _PATTERNS[name.removesuffix("_group")](**own)
 
 
-join_group: Callable[[str, Array, Attrs], Array] | None = None
+join_group: Callable[[str, Array | Exception, Attrs], Array] | None = None
 """In multi-client mode, does this process's part. Otherwise a single operand is a group of one."""
 
 
@@ -303,7 +304,12 @@ def _define(
     def infer_one(x: TensorSpec, **attrs: Any) -> TensorSpec:
         if x.weak:
             raise InvalidTypeError(f"it needs a tensor, not a {x}")
-        return pattern_of(name, attrs).result(x, 0, None)
+        try:
+            return pattern_of(name, attrs).result(x, 0, None)
+        except FarhandError:
+            if join_group is None:
+                raise
+            return x  # this rank has to join all the same, and then every rank gets the error
 
     def run_one(xp: Namespace, x: Array, **attrs: Any) -> Array:
         if join_group is not None:

@@ -73,7 +73,6 @@ class Exchange:
     def __init__(
         self,
         call: Call,
-        turn: Turn,
         mailbox: Mailbox,
         route_to: Callable[[pb.Peer], Route],
         allocate: Callable[[TensorSpec], Array],
@@ -83,18 +82,18 @@ class Exchange:
         self.allocate = allocate
         self.unreachable: dict[int, pb.Failure] = {}  # by member
         self._call = call
-        self._turn = turn
         self._mailbox = mailbox
         self._route_to = route_to
         self._timeout = timeout
         self._errands: dict[int, Errand] = {}  # those under way, by member
         self._slots: list[int] = []
         self._aborted: pb.Failure | None = None
+        self._turn: Turn = "", 0
         self._me = 0
 
-    def run(self, inputs: Mapping[int, Array | Failed]) -> dict[int, Array]:
+    def run(self, turn: Turn, inputs: Mapping[int, Array | Failed]) -> dict[int, Array]:
         """Takes the operands of this process's ranks. Returns their results, or raises `Failed`."""
-        self._me = min(inputs)
+        self._turn, self._me = turn, min(inputs)
         verdict = None
         try:
             return self._run(inputs)
