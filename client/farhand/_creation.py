@@ -18,6 +18,7 @@ from farhand._manipulation import broadcast_to, reshape, stack
 from farhand._protocols import DLPACK_CPU
 from farhand._scope import DeviceLike, creation_device, resolve
 from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
+from farhand._tracing import current_trace
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
@@ -63,6 +64,8 @@ def asarray(
         check_castable(obj.dtype, dtype)
         return converted(asarray(obj, device=device), dtype, None, None)
     array = to_array(obj, dtype)
+    if trace := current_trace():
+        return Tensor(trace.upload(array, creation_device(device)))
     return Tensor(creation_device(device)._upload(array))
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farhand._device import Device, Operand, TensorHandle
 from farhand._scope import current_scope
-from farhand_core.specs import TensorSpec
+from farhand_core.dtypes import Array
 
 if TYPE_CHECKING:
     from farhand._autodiff.tape import GradientTape
@@ -24,19 +23,12 @@ class Trace(abc.ABC):
         """Tells whether a tensor that points to `handle` is the traced code's own."""
 
     @abc.abstractmethod
-    def draw(self, stream: Generator | None) -> list[Operand]:
-        """Returns operands that hold a stream's next draw at each call. `None` is the default."""
+    def upload(self, array: Array, device: Device | None) -> TensorHandle:
+        """Returns a constant, which unlike a real tensor outlives any worker."""
 
     @abc.abstractmethod
-    def defer(
-        self,
-        name: str,
-        run: Callable[[list[TensorHandle]], Sequence[TensorHandle]],
-        handles: Sequence[TensorHandle],
-        specs: Sequence[TensorSpec],
-        devices: Sequence[Device],
-    ) -> list[TensorHandle]:
-        """Has `run` called, in its turn, at each call. Its results have `specs` and `devices`."""
+    def draw(self, stream: Generator | None) -> list[Operand]:
+        """Returns operands that hold a stream's next draw at each call. `None` is the default."""
 
     @abc.abstractmethod
     def defer_gradient(

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from weakref import ref
 
 import farhand
-from farhand._autodiff import groups
+from farhand._autodiff import groups, uneven
 from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNode
 from farhand._autodiff.recorder import Backward, Recorder, running_on
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
@@ -190,7 +190,7 @@ class GradientTape(Recorder):
     ) -> tuple[BackwardPass, list[Node | None]]:
         """Returns a seeded backward pass, and the node of each source."""
         starts = [
-            (self._follow(followed_handle(target)), seed)
+            (self._follow(followed_handle(target)), _seed_if_uneven(target, seed))
             for target, seed in zip(targets, seeds, strict=True)
             if target.dtype in DIFFERENTIABLE
         ]
@@ -259,6 +259,14 @@ class GradientTape(Recorder):
         if not edges:
             return result
 
+        results = result if type(result) is tuple else (result,)
+        if results and results[0].device._is_custom and uneven.is_uneven(operands, results):
+            # A Python scalar has no gradient, and nor has the result that stands in for it.
+            handles = [x if isinstance(x, TensorHandle) else results[0] for x in operands]
+            self._record_call(
+                op.name, handles, results, uneven.backward(op, operands, attrs, result)
+            )
+            return result
         if type(result) is tuple:
             if not result:
                 return result
@@ -301,6 +309,11 @@ class GradientTape(Recorder):
             if part.dtype in DIFFERENTIABLE:
                 node = PartNode(whole.name, part.spec, part.device, [(whole, index)])
                 self._nodes[ref(part, self._forget)] = node
+
+
+def _seed_if_uneven(target: Tensor, seed: Any) -> Any:
+    """Spells out the default seed of a target whose shape alone doesn't tell its size."""
+    return farhand.ones_like(target) if seed is None and not target._spec.known else seed
 
 
 def _own(gradient: Tensor | None, interpreter: Interpreter | None) -> Tensor | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -91,11 +92,12 @@ def emit(
     derivatives = Derivatives(name, bodies, operands, attrs, tracer.devices)
     op = NestedOp(
         name=name,
-        infer=lambda *_, **__: tuple(specs),
+        infer=lambda: tuple(specs),
         kernel=_only_traced,
         bodies=tuple(bodies),
         vjp=[Pullback(_only_traced)] * len(operands),
-        jvp=derivatives.forward,
+        # Caches of rules outlive the op, and must not keep its operands alive.
+        jvp=weakref.proxy(derivatives),
     )
     results: Handles = dispatch(op, list(operands), attrs)
     # One backward branch or loop serves all operands, where a rule for each would repeat it.

@@ -48,7 +48,8 @@ class Derivatives:
             return list(map(Tensor, self._branch_backward(handles, positions)))
         return list(map(Tensor, self._loop_backward(handles, positions)))
 
-    def forward(self, xp: Any, tangents: Sequence[Tensor | None], *_: Any, **__: Any) -> Any:
+    def __call__(self, xp: Any, tangents: Sequence[Tensor | None], *_: Any, **__: Any) -> Any:
+        """The node's `jvp` rule."""
         given = {i: tangent.handle for i, tangent in enumerate(tangents) if tangent is not None}
         push = self._branch_forward if self._name == ir.COND else self._loop_forward
         found = push(given)

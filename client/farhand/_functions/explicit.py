@@ -112,7 +112,7 @@ def remove(name: str) -> None:
         entry.count -= 1
         if not entry.count:
             del _entries[name]
-            entry.function._release()
+            entry.function._ready.clear()
 
 
 def _find(name: str) -> _Entry:

@@ -80,11 +80,7 @@ def _run_once(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_var
     def whole_loop(state: Any) -> Any:
         return while_loop(cond_fn, body_fn, state)
 
-    function = Function(whole_loop, None, None)
-    try:
-        return function(loop_vars)
-    finally:
-        function._release()
+    return Function(whole_loop, None, None)(loop_vars)
 
 
 def _check_callable(name: str, *functions: object) -> None:

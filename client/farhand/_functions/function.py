@@ -81,6 +81,8 @@ class Function:
         arguments: list[Argument] = []
         if self._input_signature is None:
             key = signature((args, kwargs) if kwargs else args, arguments), bool(kwargs)
+            if TensorSpec in map(type, arguments):
+                raise InvalidTypeError(f"{self._name}: a TensorSpec has no values; see .trace()")
             trace = self._find(key, args, kwargs)
         else:
             arguments = self._fit(self._input_signature, args, kwargs)
@@ -182,7 +184,7 @@ class Function:
                 self._traces[key] = trace
                 self._note_trace()
             if len(self._traces) > MAX_TRACES:
-                self._traces.popitem(last=False)[1].function._release()
+                self._traces.popitem(last=False)
             return trace
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
@@ -217,10 +219,6 @@ class Function:
             raise
         finally:
             tracer.end()
-
-    def _release(self) -> None:
-        for trace in list(self._traces.values()):
-            trace.function._release()
 
     def _note_trace(self) -> None:
         self._traced_at.append(self._calls)

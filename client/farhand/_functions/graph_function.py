@@ -77,6 +77,7 @@ class GraphFunction:
         self._has_variable_arguments = any(value.is_variable for value in self._arguments)
         # Data that was captured from this process goes wherever it is needed.
         anchors = [h for h in captures if h.device is not LOCAL or variable_of(h) is not None]
+        self._captured_on = {id(h.device) for h in anchors if _is_resident(h)}
         self._anchor = max(anchors, key=_attraction, default=None)
         self._ready: dict[tuple[Any, ...], _Ready] = {}
 
@@ -199,7 +200,8 @@ class GraphFunction:
             handles = [
                 x if isinstance(x, TensorHandle) else farhand.asarray(x).handle for x in arguments
             ]
-            operands = [*handles, *self._captures, *self._draws()]
+        operands = [*handles, *self._captures, *self._draws()]
+        with farhand.device(None if not trace and self._is_spread(handles) else here):
             return Replay(self._devices())(self.graph, operands)
 
     def _draws(self) -> list[Operand]:
@@ -213,7 +215,11 @@ class GraphFunction:
 
     def _devices(self) -> dict[str, Device]:
         with farhand.device(None):
-            return {label: resolve(device) for label, device in self._named.items()}
+            # A name outlives a worker's restart, and a session.
+            return {
+                label: resolve(label if getattr(device, "_retired", False) else device)
+                for label, device in self._named.items()
+            }
 
     def _place(self, arguments: Sequence[Argument]) -> Device:
         """A call is placed as one op would be, with the captures among its operands."""
@@ -225,12 +231,20 @@ class GraphFunction:
                 raise handle.misuse()
         return max(handles, key=_attraction).device if handles else default_device()
 
+    def _is_spread(self, arguments: Sequence[TensorHandle]) -> bool:
+        """Tells whether ops are to follow their operands, which lie on several workers' devices."""
+        if current_scope().name is not None:
+            return False
+        devices = self._captured_on | {id(x.device) for x in arguments if _is_resident(x)}
+        return len(devices) > 1 and not self._place(arguments)._is_custom
+
     def _prepare(self, here: Device, arguments: list[TensorHandle]) -> _Ready:
         named = self._devices() if self._named else {}
         devices = [here, *named.values()]
-        if self._has_variable_arguments:
-            devices += [x.device for x in arguments if variable_of(x) is not None]
-        key: tuple[Any, ...] = tuple(map(id, devices))
+        is_spread = self._is_spread(arguments)
+        if is_spread or self._has_variable_arguments:
+            devices += [argument.device for argument in arguments]
+        key: tuple[Any, ...] = (is_spread, *map(id, devices))
         if self._is_general:
             key += tuple([argument.spec for argument in arguments])
         ready = self._ready.get(key)
@@ -239,11 +253,12 @@ class GraphFunction:
             operands = [*arguments, *self._captures]
             if self._is_general:
                 graph, extras = self._specialize(operands, named)
-            pairs = zip(graph.parameters, operands, strict=False)
+            pairs = list(zip(graph.parameters, operands, strict=False))
             homes = {value: operand.device for value, operand in pairs if value.is_variable}
+            residents = {value: x.device for value, x in pairs if is_spread and _is_resident(x)}
             if len(self._ready) >= _MAX_LAUNCHES:
-                self._release()
-            launch = Launch(graph, here, named, homes, self._passes)
+                self._ready.clear()
+            launch = Launch(graph, here, named, homes, residents, self._passes)
             ready = self._ready[key] = _Ready(launch, extras, devices)
         return ready
 
@@ -270,12 +285,6 @@ class GraphFunction:
             return Graph(self.name, parameters, tuple(tracer.nodes), tuple(outputs)), list(extras)
         finally:
             tracer.end()
-
-    def _release(self) -> None:
-        """Frees what the workers hold for this function. A later call sends it again."""
-        ready, self._ready = self._ready, {}
-        for each in ready.values():
-            each.launch.release()
 
 
 def load(path: str | os.PathLike[str]) -> GraphFunction:
@@ -334,6 +343,10 @@ def _uploaded(arguments: Sequence[Argument], device: Device) -> list[TensorHandl
 def _attraction(handle: TensorHandle) -> tuple[bool, bool, bool, int]:
     is_variable = handle._is_snapshot or variable_of(handle) is not None
     return handle.device._is_custom, handle.device._is_remote, not is_variable, handle.spec.nbytes
+
+
+def _is_resident(handle: TensorHandle) -> bool:
+    return handle.device._is_remote and not handle._is_snapshot and variable_of(handle) is None
 
 
 def _renaming(node: Node, given: Sequence[Value]) -> Node:

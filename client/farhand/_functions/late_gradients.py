@@ -9,15 +9,15 @@ computes twice.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-import farhand
 from farhand._autodiff import graph as taped
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, followed_handle
-from farhand._device import TensorHandle
+from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._functions.control_gradients import without_updates
 from farhand._functions.tracer import NestedOp, Tracer
@@ -114,13 +114,13 @@ class _Recording:
         if not self._is_whole or has_custom_variables or any(x.is_variable for x in outputs):
             raise UnsupportedError("this gradient needs to know every size")
         body = without_updates(Graph("taped", parameters, tuple(self._nodes), outputs), "a loop")
-        operands = [
+        operands: list[Operand] = [
             *(self._handles[value] for value in parameters),
             *(1 if seed is None else as_tensor(seed).handle for _, seed in seeded),
         ]
         op = NestedOp(
             name=ir.GRADIENT,
-            infer=lambda *_, **__: tuple(value.spec for value in sources),
+            infer=lambda: tuple(value.spec for value in sources),
             kernel=_deferred_too,
             bodies=(body,),
             vjp=[Pullback(_deferred_too)] * len(operands),
@@ -135,11 +135,11 @@ class _Recording:
         terms = []
         for value in parts:
             term = Tensor(found[value])
-            if (read := self._reads.get(value)) and read.op == READ_ROWS.name:
-                if isinstance(source, Variable):
-                    term = SparseGradient(Tensor(self._handles[read.values[1]]), term, source.shape)
+            read = self._reads.get(value) if isinstance(source, Variable) else None
+            if read is not None and read.op == READ_ROWS.name:
+                term = SparseGradient(Tensor(self._handles[read.values[1]]), term, source.shape)
             terms.append(term)
-        return functools.reduce(farhand.add, terms) if terms else None
+        return functools.reduce(operator.add, terms) if terms else None
 
 
 def _deferred_too(*arguments: Any, **attrs: Any) -> None:

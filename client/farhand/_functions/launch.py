@@ -10,6 +10,7 @@ from farhand import _call_sites
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._functions.replay import Replay
+from farhand._functions.ties import tie
 from farhand_core.errors import FarhandError, LimitExceededError, translate
 from farhand_core.graphs import checks, encoding, partition
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -36,6 +37,7 @@ class Launch:
         here: Where the call is placed.
         devices: The devices that nodes name.
         homes: The device of each variable among the parameters.
+        residents: The devices of the parameters that ops are to follow.
         passes: The user's choices.
     """
 
@@ -45,31 +47,31 @@ class Launch:
         here: Device,
         devices: Mapping[str, Device],
         homes: Mapping[Value, Device],
+        residents: Mapping[Value, Device],
         passes: Mapping[str, bool],
     ) -> None:
+        self._steps: list[_Step] = []
         checks.check_size(graph)
         self._devices = dict(devices)
         labels = {value: self._label(device) for value, device in homes.items()}
-        graph = partition.place(graph, self._label(here), labels)
-        producers = graph.producers()
-        destinations = [
-            producers[value].device if value in producers else self._label(here)
-            for value in graph.outputs
-        ]
+        followed = {value: self._label(device) for value, device in residents.items()}
+        graph = partition.place(graph, self._label(here), labels, followed)
         optimizer = Optimizer({_kind(device) for device in self._devices.values()}, passes)
-        stages, outputs = partition.split(optimizer.simplify(graph), destinations, labels)
+        stages, outputs = partition.split(
+            optimizer.simplify(graph), graph, self._label(here), labels
+        )
 
-        made = [value for stage in stages for value in stage.results]
+        made = [value for stage in stages for value in stage.graph.outputs]
         numbers = {value: number for number, value in enumerate([*graph.parameters, *made])}
         self._first_result = len(graph.parameters)
         self._outputs = [numbers[value] for value in outputs]
-        self._steps = []
         for stage in stages:
             op, device = None, here
             if stage.device != DRIVEN:
                 device = self._devices[stage.device]
                 op = _as_op(optimizer.finish(stage.graph, _kind(device)))
-            inputs, results = ([numbers[x] for x in xs] for xs in (stage.inputs, stage.results))
+            inputs = [numbers[value] for value in stage.graph.parameters]
+            results = [numbers[value] for value in stage.graph.outputs]
             self._steps.append(_Step(stage, op, device, inputs, results))
 
     def parts(self) -> list[tuple[Device, Graph]]:
@@ -78,6 +80,7 @@ class Launch:
     def run(self, operands: Sequence[Operand]) -> list[TensorHandle]:
         values: dict[int, Any] = dict(enumerate(operands))
         copies: dict[tuple[int, int], TensorHandle] = {}
+        waves: dict[int, list[Sequence[TensorHandle]]] = {}
         for stage, op, device, inputs, results in self._steps:
             given = [values[number] for number in inputs]
             if op is None:
@@ -91,10 +94,14 @@ class Launch:
                             copies[key] = dispatch(TO_DEVICE, [given[position]], {}, device)
                         given[position] = copies[key]
                 made = dispatch(op, given, {}, device)
+                waves.setdefault(stage.wave, []).append(made)
             values.update(zip(results, made, strict=True))
+        for wave in waves.values():
+            if len(wave) > 1:
+                tie(wave)
         return [values[number] for number in self._outputs]
 
-    def release(self) -> None:
+    def __del__(self) -> None:
         """Has the workers drop their copies of the graph."""
         for step in self._steps:
             if step.op is not None:

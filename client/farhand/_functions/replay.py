@@ -18,7 +18,7 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._functions import control
 from farhand._functions.tracer import Tracer
-from farhand._scope import creation_device, resolve
+from farhand._scope import resolve
 from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand._variable import variable_of
@@ -57,7 +57,7 @@ class Replay:
         match node.op:
             case ir.CONSTANT:
                 assert node.constant is not None
-                return [creation_device(None)._upload(node.constant)]
+                return [farhand.asarray(node.constant).handle]
             case ir.COND:
                 return control.branch(
                     inputs[0],
@@ -80,8 +80,6 @@ class Replay:
             case ir.CUSTOM_GRADIENT:
                 self._custom_gradient(node, inputs)
                 return []
-            case ir.DEFERRED:
-                return _deferred(node, inputs)
         return _run_op(node, inputs)
 
     def _gradient(self, node: Node, inputs: list[Any]) -> list[TensorHandle]:
@@ -111,15 +109,6 @@ class Replay:
 
         for recorder in reversed(list(recorders())):
             recorder._record_call(attrs["name"], operands, results, backward)
-
-
-def _deferred(node: Node, inputs: list[TensorHandle]) -> Sequence[TensorHandle]:
-    run = node.attrs["run"]
-    if (trace := current_trace()) is None:
-        results: Sequence[TensorHandle] = run(inputs)
-        return results
-    specs = [value.spec for value in node.results]
-    return trace.defer(node.attrs["name"], run, inputs, specs, node.attrs["devices"]())
 
 
 def _run_op(node: Node, inputs: list[Any]) -> Sequence[TensorHandle]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from farhand._device import TensorHandle
-from farhand._functions.graph_function import Argument
 from farhand._tensor import Tensor
 from farhand._trees import map_leaves
 from farhand._variable import Variable
@@ -16,7 +15,7 @@ from farhand_core.errors import InvalidTypeError
 from farhand_core.specs import TensorSpec
 
 
-def signature(tree: Any, arguments: list[Argument]) -> Hashable:
+def signature(tree: Any, arguments: list[Any]) -> object:
     """Returns what a trace depends on, and appends the tensors and arrays to `arguments`."""
     if isinstance(tree, Variable):
         return Variable, id(tree)  # the trace keeps it alive
@@ -30,14 +29,17 @@ def signature(tree: Any, arguments: list[Argument]) -> Hashable:
     if isinstance(tree, np.ndarray | np.number | np.bool_):
         arguments.append(array := np.asarray(tree))
         return TensorSpec(array.shape, array.dtype)
+    if isinstance(tree, TensorSpec):
+        arguments.append(tree)
+        return tree
     if isinstance(tree, float | complex):
         return type(tree), repr(tree)  # NaN must equal itself, and -0.0 must not equal 0.0
     try:
         hash(tree)
     except TypeError:
         raise InvalidTypeError(
-            f"a traced function can't take a {type(tree).__name__}, which is not hashable. It takes "
-            "tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
+            f"a traced function can't take a {type(tree).__name__}, which is not hashable. "
+            "It takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
         ) from None
     return type(tree), tree
 

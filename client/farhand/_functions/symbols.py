@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farhand._device import Device, Operand, TensorHandle
-from farhand._local import LOCAL
 from farhand._tracing import current_trace
 from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, FarhandError, InvalidTypeError
@@ -65,11 +64,9 @@ class TracedDevice(Device):
         raise _only_in_a_trace()
 
     def _upload(self, array: Array) -> TensorHandle:
-        tracer: Any = current_trace()
-        if tracer is None:
+        if (trace := current_trace()) is None:
             raise _only_in_a_trace()
-        handle: TensorHandle = tracer.constant(LOCAL._upload(array), self)
-        return handle
+        return trace.upload(array, self)
 
     def _download(self, handles: Sequence[TracedHandle]) -> Callable[[], list[Array]]:
         tracer = handles[0].tracer

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from weakref import ref
 
 from farhand._autodiff.forward import ForwardAccumulator
@@ -15,17 +15,19 @@ from farhand._call_sites import call_site
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
 from farhand._functions.symbols import HERE, TracedDevice, TracedHandle
-from farhand._local import LocalHandle
+from farhand._local import LOCAL, LocalHandle
 from farhand._scope import Scope, entered
 from farhand._tensor import Tensor
 from farhand._tracing import Trace
 from farhand._variable import variable_of
+from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.inference import as_tuple, infer
 from farhand_core.graphs.ir import Graph, Input, Names, Node, Value, spec_of
 from farhand_core.limits import MAX_GRAPH_DEPTH
 from farhand_core.ops import variables
+from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.keys import DERIVE_KEY
 from farhand_core.ops.registry import OPS, Attrs, OpDef
@@ -133,12 +135,11 @@ class Tracer(Recorder, Trace):
         self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
         self.devices, self._stand_ins, self.iteration = {}, {}, None
 
-    def constant(self, local: TensorHandle, device: TracedDevice) -> TensorHandle:
-        """Returns a traced handle for data of this process. Large data stays out of the graph."""
-        assert isinstance(local, LocalHandle)
+    def upload(self, array: Array, device: Device | None) -> TensorHandle:
+        local, where = cast(LocalHandle, LOCAL._upload(array)), self._stand_in(device or HERE)
         if local.spec.nbytes > ir.MAX_CONSTANT_BYTES:
-            return self.emit(TO_DEVICE.name, [local], [local.spec], device)[0]
-        return self.emit(ir.CONSTANT, [], [local.spec], device, constant=local.array)[0]
+            return self.emit(TO_DEVICE.name, [local], [local.spec], where)[0]
+        return self.emit(ir.CONSTANT, [], [local.spec], where, constant=local.array)[0]
 
     def emit(
         self,
@@ -181,21 +182,6 @@ class Tracer(Recorder, Trace):
             )
         return position
 
-    def defer(
-        self,
-        name: str,
-        run: Callable[[list[TensorHandle]], Sequence[TensorHandle]],
-        handles: Sequence[TensorHandle],
-        specs: Sequence[TensorSpec],
-        devices: Sequence[Device],
-    ) -> list[TensorHandle]:
-        stand_ins = tuple(map(self._stand_in, devices))
-        attrs = {"name": name, "run": run, "devices": lambda: stand_ins}
-        results = self.emit(ir.DEFERRED, handles, specs, HERE, attrs=attrs)
-        for result, device in zip(results, stand_ins, strict=True):
-            result.device = device
-        return results
-
     def defer_gradient(
         self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
     ) -> list[Tensor | None] | None:
@@ -219,12 +205,16 @@ class Tracer(Recorder, Trace):
             return execute(op, operands, attrs, device, False)
         if op is TO_DEVICE and variable_of(operands[0]) is not None:
             return operands[0]  # forward mode gathers all operands of a loop, but a variable stays
-        results = infer(op, [spec_of(self.value_of(x)) for x in operands], attrs)
+        specs = [spec_of(self.value_of(x)) for x in operands]
+        results = op.infer() if isinstance(op, NestedOp) else infer(op, specs, attrs)
         if self.has_unknown_sizes and op.name not in _SIZE_BLIND:
             _check_tangents(op, operands, as_tuple(results))
         bodies = op.bodies if isinstance(op, NestedOp) else ()
         where = self._place(op, operands, device)
         handles = self.emit(op.name, operands, as_tuple(results), where, attrs=attrs, bodies=bodies)
+        if isinstance(op, GroupOp):
+            for handle, rank in zip(handles, operands, strict=True):
+                handle.device = self._stand_in(cast(TensorHandle, rank).device)
         return tuple(handles) if isinstance(results, tuple) else handles[0]
 
     def _place(self, op: OpDef, operands: list[Operand], device: Device | None) -> TracedDevice:

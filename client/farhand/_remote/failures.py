@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
+from collections.abc import Callable
 
 from farhand import _call_sites
 from farhand_core.errors import FarhandError, WorkerLostError, from_proto
@@ -11,6 +12,8 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 _REMEMBERED = 10_000
 _LISTED = 5
+
+_Watcher = Callable[[pb.Failure], None]
 
 
 class Failures:
@@ -21,11 +24,25 @@ class Failures:
         self._unread: dict[int, pb.Failure] = {}
         # A failure can be read from one worker before the worker where it arose has reported it.
         self._read: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._watchers: collections.OrderedDict[int, _Watcher] = collections.OrderedDict()
 
     def report(self, failure: pb.Failure) -> None:
         with self._lock:
             if failure.origin not in self._read and len(self._unread) < _REMEMBERED:
                 self._unread[failure.origin] = pb.Failure.FromString(failure.SerializeToString())
+            watcher = self._watchers.pop(failure.origin, None)
+        if watcher is not None:
+            watcher(failure)
+
+    def watch(self, origin: int, watcher: _Watcher) -> None:
+        """Has `watcher` called if a failure arises in the tensor `origin`, or just has."""
+        with self._lock:
+            if (failure := self._unread.get(origin)) is None:
+                self._watchers[origin] = watcher
+                if len(self._watchers) > _REMEMBERED:
+                    self._watchers.popitem(last=False)
+        if failure is not None:
+            watcher(failure)
 
     def read(self, failure: pb.Failure) -> FarhandError:
         """Returns the error to raise for `failure`, which `sync` then has no need to raise."""
@@ -39,6 +56,11 @@ class Failures:
                 task = failure.error.task
                 self._unread = {id: f for id, f in self._unread.items() if f.error.task != task}
         return as_error(failure)
+
+    def forget_loss(self, task: str) -> None:
+        """Counts as read the failures that the loss of `task` has caused so far."""
+        with self._lock:
+            self._unread = {id: f for id, f in self._unread.items() if f.error.task != task}
 
     def take_unread(self) -> FarhandError | None:
         """Returns the earliest failure that nobody has read, with notes on the rest."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from farhand_core.dtypes import Array, DType
-from farhand_core.graphs.ir import Graph, Value, spec_of
+from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.ops import threads
 from farhand_core.ops.broadcasting import ElementwiseOp, Loop
 from farhand_core.ops.registry import Namespace, lookup
@@ -29,15 +29,19 @@ class _Step(NamedTuple):
     loop: Loop
     inputs: list[int]
     result: int
+    node: Node
 
 
 class BlockedKernel:
     """Numbers its registers: the operands, the result, then Python numbers and buffers."""
 
-    def __init__(self, body: Graph, xp: Namespace) -> None:
+    def __init__(
+        self, body: Graph, xp: Namespace, blame: Callable[[Exception, Node], Exception]
+    ) -> None:
         (output,) = body.outputs
         self.nbytes = output.spec.nbytes
         self._xp = xp
+        self._blame = blame
         self._spec = output.spec
         self._block = BLOCK_BYTES // max(value.spec.dtype.itemsize for value in body.values())
         self._extras: list[Any] = []
@@ -66,7 +70,7 @@ class BlockedKernel:
                 registers[result] = spare.pop() if spare else add(result.spec.dtype)
             for value in ended:
                 free.setdefault(value.spec.dtype, []).append(registers[value])
-            self._steps.append(_Step(loop, inputs, registers[result]))
+            self._steps.append(_Step(loop, inputs, registers[result], node))
 
     def run(self, operands: list[Any]) -> Array:
         xp, shape = self._xp, self._spec.shape
@@ -78,7 +82,7 @@ class BlockedKernel:
         if all(np.ndim(x) == 0 or (x.shape == shape and x.flags.c_contiguous) for x in arrays):
             arrays = [x.reshape(-1) if np.ndim(x) else x for x in arrays]
         else:
-            arrays = [np.broadcast_to(x, shape) if np.ndim(x) else x for x in arrays]
+            arrays[:-1] = [np.broadcast_to(x, shape) if np.ndim(x) else x for x in operands]
         keys = _blocks(arrays[-1].shape, self._block)
         tasks = [slice(i, i + _BLOCKS_PER_TASK) for i in range(0, len(keys), _BLOCKS_PER_TASK)]
         threads.share_out(lambda task: self._run_blocks(arrays, keys[task]), tasks)
@@ -98,8 +102,11 @@ class BlockedKernel:
         return [self._xp.empty(shape, x) if isinstance(x, np.dtype) else x for x in self._extras]
 
     def _evaluate(self, registers: list[Any]) -> None:
-        for loop, inputs, result in self._steps:
-            loop(*[registers[index] for index in inputs], out=registers[result])
+        for loop, inputs, result, node in self._steps:
+            try:
+                loop(*[registers[index] for index in inputs], out=registers[result])
+            except Exception as error:
+                raise self._blame(error, node) from None
 
 
 def _blocks(shape: tuple[int, ...], size: int) -> list[tuple[Any, ...]]:

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from farhand_core import dtypes, wire
 from farhand_core.errors import InvalidArgumentError, UnsupportedError, translate
 from farhand_core.graphs import checks
-from farhand_core.graphs.ir import DEFERRED, INTEGER, Graph, Input, Node, Value
+from farhand_core.graphs.ir import INTEGER, Graph, Input, Node, Value
 from farhand_core.limits import MAX_GRAPH_DEPTH
 from farhand_core.specs import TensorSpec
 from farhand_protos.v1 import function_pb2 as pb
@@ -52,10 +52,6 @@ def _write_graph(graph: Graph, message: pb.Graph, with_sites: bool) -> None:
     message.parameters.extend(map(_encode_value, graph.parameters))
     message.outputs.extend(value.name for value in graph.outputs)
     for node in graph.nodes:
-        if node.op == DEFERRED:
-            raise UnsupportedError(
-                f"{graph.name} can't be saved: its {node.attrs['name']} is run by this process"
-            )
         entry = message.nodes.add(
             op=node.op,
             inputs=map(_encode_input, node.inputs),

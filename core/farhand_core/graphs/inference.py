@@ -10,7 +10,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
@@ -20,7 +21,7 @@ from farhand_core.specs import TensorSpec
 # Small sizes reveal a minimum of two sizes. The large ones pass most tests of divisibility.
 _STAND_INS = (840, 1680, 1, 2, 3)
 _MAX_RANK_TRIED = 5
-_MAX_MIXED_TRIES = 512
+_RANDOM_TRIES = 128
 
 Results = TensorSpec | tuple[TensorSpec, ...]
 
@@ -70,15 +71,20 @@ def _probe(
     accepted: list[Results] = []
     errors: list[FarhandError] = []
     for ranked in _with_ranks(operands):
-        for specs in _with_sizes(ranked, attrs):
-            try:
-                accepted.append(op.result_specs(specs, dict(attrs)))
-            except FarhandError as error:
-                errors.append(error)
+        refused = len(errors)
+        for tries in _stand_ins(ranked, attrs):
+            for sizes in dict.fromkeys(tries):
+                try:
+                    accepted.append(op.result_specs(_filled(ranked, iter(sizes)), dict(attrs)))
+                except FarhandError as error:
+                    errors.append(error)
+            if len(errors) == refused:  # the rule ties no unknown size to any other
+                break
     if not accepted:
         # A dtype is wrong whatever the sizes, but any other message would quote the stand-ins.
-        if errors and all(isinstance(error, InvalidTypeError) for error in errors):
-            raise errors[0]
+        for refusal in errors:
+            if isinstance(refusal, InvalidTypeError):
+                raise refusal
         shapes = " and ".join(str(spec.shape) for spec in operands)
         raise InvalidArgumentError(f"{op.name}: no sizes were found with which {shapes} would fit")
     if len({len(as_tuple(results)) for results in accepted}) > 1:
@@ -98,31 +104,32 @@ def _with_ranks(operands: tuple[TensorSpec, ...]) -> Iterator[tuple[TensorSpec, 
         yield tuple(TensorSpec([None] * rank, x.dtype) if x.shape is None else x for x in operands)
 
 
-def _with_sizes(
+def _stand_ins(
     operands: tuple[TensorSpec, ...], attrs: tuple[Any, ...]
-) -> Iterator[list[TensorSpec]]:
-    """Yields the operands with stand-ins for their unknown sizes."""
+) -> Iterator[list[tuple[int, ...]]]:
+    """Yields lists of tries, each with all the unknown sizes: first all alike, then mixed."""
     count = sum(spec.shape.count(None) for spec in operands)
     # An unknown size may have to equal a known one, or be a multiple of one.
-    met = sorted({size for size in _numbers([x.shape for x in operands], attrs) if size > 1})[:8]
-    unit = math.lcm(*met)
-    largest = max(met, default=1)
-    sizes = dict.fromkeys([*_STAND_INS, *met, unit, 2 * unit, 4 * largest + 1, 8 * largest + 1])
-    tries: Iterable[tuple[int, ...]] = [(size,) * count for size in sizes]
+    met = sorted({size for size in _numbers([x.shape for x in operands], attrs) if size > 1})[-8:]
+    unit, largest = math.lcm(*met), max(met, default=1)
+    sizes = [*_STAND_INS, *met, unit, 2 * unit, 4 * largest + 1, 8 * largest + 1]
+    yield [(size,) * count for size in sizes]
     if count > 1:
-        mixed = itertools.product([*met, 1, 2, 6], repeat=count)
-        tries = itertools.chain(tries, itertools.islice(mixed, _MAX_MIXED_TRIES))
-    for stand_ins in dict.fromkeys(tries):
-        remaining = iter(stand_ins)
-        try:
-            specs = [x if x.known else _filled(x, remaining) for x in operands]
-        except FarhandError:  # too large for any array
-            continue
-        yield specs
+        choices = [*met, 1, 2, 6]
+        mixed = [
+            (size,) * position + (odd,) + (size,) * (count - position - 1)
+            for size, odd in itertools.permutations(choices, 2)
+            for position in range(min(count, _MAX_RANK_TRIED * 2))
+        ]
+        chance = random.Random(0)
+        yield mixed + [tuple(chance.choices(choices, k=count)) for _ in range(_RANDOM_TRIES)]
 
 
-def _filled(spec: TensorSpec, sizes: Iterator[int]) -> TensorSpec:
-    return TensorSpec([next(sizes) if size is None else size for size in spec.shape], spec.dtype)
+def _filled(operands: tuple[TensorSpec, ...], sizes: Iterator[int]) -> list[TensorSpec]:
+    return [
+        x if x.known else TensorSpec([next(sizes) if n is None else n for n in x.shape], x.dtype)
+        for x in operands
+    ]
 
 
 def _numbers(*nested: Any) -> Iterator[int]:

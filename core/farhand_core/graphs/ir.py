@@ -43,10 +43,7 @@ Its inputs are `operands` many, then `results` many, then what else the body nee
 takes a gradient for each result and gives one for each operand in the attribute `positions`.
 """
 
-DEFERRED = "deferred"
-"""A step that only the client can take, by calling the attribute `run`. It can't be encoded."""
-
-STRUCTURAL = frozenset({CONSTANT, COND, WHILE_LOOP, FUSED, GRADIENT, CUSTOM_GRADIENT, DEFERRED})
+STRUCTURAL = frozenset({CONSTANT, COND, WHILE_LOOP, FUSED, GRADIENT, CUSTOM_GRADIENT})
 
 INTEGER = SCALAR_SPECS[int]
 
@@ -101,17 +98,13 @@ class Node:
     @property
     def is_stateful(self) -> bool:
         """Whether the node must keep its place among other such nodes, and can't be merged."""
-        return any(
-            node.op == DEFERRED or isinstance(OPS.get(node.op), StatefulOp) for node in walk([self])
-        )
+        return any(isinstance(OPS.get(node.op), StatefulOp) for node in walk([self]))
 
     @property
     def has_effects(self) -> bool:
         """Whether the node must run even if nothing uses its results."""
         for node in walk([self]):
             op = OPS.get(node.op)
-            if node.op == DEFERRED:
-                return True
             # A stateful op without a variable deals with the outside, as a collective does.
             if isinstance(op, StatefulOp) and (
                 op.updates or not any(value.is_variable for value in node.values)

@@ -20,6 +20,8 @@ from farhand_core.dtypes import bool_
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Names, Node, Value
 from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.collectives import GroupOp
+from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.registry import OPS
 from farhand_core.specs import TensorSpec
 
@@ -31,23 +33,50 @@ _DONE = TensorSpec((0,), bool_)
 
 @dataclass(frozen=True)
 class Stage:
-    """A graph for `device` alone, which takes the values `inputs` and gives `results`."""
+    """A graph for one device. Its parameters are outputs of earlier stages, or the function's."""
 
+    wave: int
     device: str
     graph: Graph
-    inputs: tuple[Value, ...]
-    results: tuple[Value, ...]
 
 
-def place(graph: Graph, here: str, homes: Mapping[Value, str]) -> Graph:
-    """Gives each node a device. `homes` has that of each variable, and `here` is the call's."""
+def place(
+    graph: Graph, here: str, homes: Mapping[Value, str], residents: Mapping[Value, str]
+) -> Graph:
+    """Gives each node a device. A node that names none follows the largest of its operands that
+    are `residents` of a device, or derive from those, and else runs `here`.
 
-    def placed(node: Node) -> Node:
+    `homes` has the device of each variable.
+    """
+    residents = dict(residents)
+    nodes = []
+    for node in graph.nodes:
         pinned = _pinned(node, homes)
-        is_one_op = len(pinned) <= 1 and DRIVEN not in pinned
-        return node.replace(device=next(iter(pinned), here) if is_one_op else node.device or here)
+        followed = [value for value in node.values if value in residents]
+        device = node.device or here
+        if len(pinned) == 1 and DRIVEN not in pinned:
+            (device,) = pinned
+        elif followed and not node.device and node.op != TO_DEVICE.name:
+            device = residents[max(followed, key=lambda value: value.spec.nbytes)]
+        if isinstance(OPS.get(node.op), GroupOp):
+            ranks = zip(node.results, node.values, strict=True)
+            residents.update((y, residents[x]) for y, x in ranks if x in residents)
+        elif followed:
+            residents.update(dict.fromkeys(node.results, device))
+        nodes.append(node.replace(device=device))
+    return graph.with_nodes(nodes)
 
-    return graph.with_nodes(map(placed, graph.nodes))
+
+def locations(graph: Graph) -> dict[Value, str]:
+    """Returns where each node of a placed graph leaves its results, as far as that is known."""
+    found: dict[Value, str] = {}
+    for node in graph.nodes:
+        if isinstance(OPS.get(node.op), GroupOp):
+            ranks = zip(node.results, node.values, strict=True)
+            found.update({y: found[x] for y, x in ranks if x in found})
+        else:
+            found.update(dict.fromkeys(node.results, node.device))
+    return found
 
 
 def _pinned(node: Node, homes: Mapping[Value, str]) -> set[str]:
@@ -56,7 +85,7 @@ def _pinned(node: Node, homes: Mapping[Value, str]) -> set[str]:
     for inner in ir.walk([node]):
         has_variable = any(value.is_variable for value in inner.values)
         is_external = isinstance(OPS.get(inner.op), StatefulOp) and not has_variable
-        if is_external or inner.op in (ir.GRADIENT, ir.DEFERRED):
+        if is_external or inner.op == ir.GRADIENT:
             found.add(DRIVEN)
         # A constant is made wherever it is used.
         elif inner.device and (inner is node or inner.op != ir.CONSTANT):
@@ -76,18 +105,22 @@ class _Draft:
 
 
 def split(
-    graph: Graph, destinations: Sequence[str], homes: Mapping[Value, str]
+    graph: Graph, original: Graph, here: str, homes: Mapping[Value, str]
 ) -> tuple[list[Stage], list[Value]]:
     """Returns the stages of a placed graph, in order, and the value that is each output.
 
-    `destinations` has the device on which each output is wanted.
+    `original` is the graph before it was simplified. Passes care nothing for where a value is, so
+    it is the one to say where the outputs go, and which device is each rank of a collective.
     """
+    located = locations(original)
+    producers = original.producers()
     splitter = _Splitter(graph)
     for node in graph.nodes:
-        if node.op != ir.CONSTANT:
-            pinned = _pinned(node, homes)
-            splitter.add(node, node.device if pinned == {node.device} else DRIVEN)
-    outputs = splitter.deliver(graph.outputs, destinations)
+        if isinstance(OPS.get(node.op), GroupOp):
+            splitter.add(node, DRIVEN, [located.get(x) for x in producers[node.results[0]].values])
+        elif node.op != ir.CONSTANT:
+            splitter.add(node, node.device if _pinned(node, homes) == {node.device} else DRIVEN)
+    outputs = splitter.deliver(graph.outputs, [located.get(x) for x in original.outputs], here)
     return splitter.stages(), outputs
 
 
@@ -102,7 +135,8 @@ class _Splitter:
         self._stateful: dict[str, int] = {}  # the wave of each device's latest stateful node
         self._copied: set[tuple[Value, _Draft]] = set()
 
-    def add(self, node: Node, device: str) -> None:
+    def add(self, node: Node, device: str, ranks: Sequence[str | None] = ()) -> None:
+        """Puts a node in the earliest stage that can have it. `ranks` pins its operands."""
         makers = [self._makers[value] for value in node.values if value in self._makers]
         wave = max((m.wave + (m.device != device or device == DRIVEN) for m in makers), default=0)
         if node.is_stateful:
@@ -111,9 +145,17 @@ class _Splitter:
                 if device == other or DRIVEN in (device, other):
                     wave = max(wave, latest + (DRIVEN in (device, other)))
             self._stateful[device] = wave
-        self._put(node, self._draft(wave, device))
+        draft = self._draft(wave, device)
+        inputs = list(node.inputs)
+        for position, (value, rank) in enumerate(zip(node.values, ranks, strict=False)):
+            if rank is not None:
+                inputs[position] = moved = Value(self._names.new(value.name), value.spec)
+                self._put(Node(TO_DEVICE.name, (value,), (moved,), device=rank), draft)
+        self._put(node.replace(inputs=tuple(inputs)), draft)
 
-    def deliver(self, outputs: Sequence[Value], destinations: Sequence[str]) -> list[Value]:
+    def deliver(
+        self, outputs: Sequence[Value], destinations: Sequence[str | None], here: str
+    ) -> list[Value]:
         """Returns a value for each output that is on its device once every stage has run."""
         self._order()
         working = {draft for draft in self._drafts if draft.device != DRIVEN}
@@ -123,12 +165,13 @@ class _Splitter:
         delivered = []
         for value, device in zip(outputs, destinations, strict=True):
             maker = self._makers.get(value)
-            if maker is not None and maker.device == DRIVEN:
+            if maker is not None and maker.device == DRIVEN and device is None:
                 delivered.append(value)
                 continue
-            if device not in closing or (maker and maker.wave == last_wave != closing[device].wave):
-                closing[device] = self._draft(last_wave + 1, device)
-            draft = closing[device]
+            device = device or here
+            draft = closing.get(device)
+            if draft is None or (maker and maker is not draft and maker.wave >= draft.wave):
+                draft = closing[device] = self._draft(last_wave + 1, device)
             if maker is not draft or value in draft.results:
                 # Each output has a value, and so a handle, of its own.
                 copy = Value(self._names.new(value.name), value.spec)
@@ -148,7 +191,7 @@ class _Splitter:
                 self._done(draft)  # a failure needs a result to be stored in
             nodes = draft.nodes if draft.device == DRIVEN else map(_anywhere, draft.nodes)
             graph = Graph(self._name, tuple(draft.inputs), tuple(nodes), tuple(draft.results))
-            stages.append(Stage(draft.device, graph, graph.parameters, graph.outputs))
+            stages.append(Stage(draft.wave, draft.device, graph))
         return stages
 
     def _draft(self, wave: int, device: str) -> _Draft:

@@ -55,6 +55,4 @@ def _operand(x: Input) -> str:
 
 
 def _attribute(value: Any) -> str:
-    if callable(value):
-        return "..."
     return value.name if isinstance(value, np.dtype) else repr(value)

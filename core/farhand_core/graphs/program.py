@@ -136,7 +136,7 @@ class Program:
             case ir.COND:
                 return lambda operands: programs[0 if operands.pop(0) else 1].run(operands)
             case ir.WHILE_LOOP:
-                return _Loop(node, *programs, xp=self._xp, host=self._host).run
+                return _Loop(node, programs[0], programs[1], self._xp, self._host).run
             case ir.FUSED:
                 return self._fused(node.bodies[0])
             case ir.GRADIENT:
@@ -170,7 +170,7 @@ class Program:
         return run_large
 
     def _fused(self, body: Graph) -> _Run:
-        kernel = BlockedKernel(body, self._xp)
+        kernel = BlockedKernel(body, self._xp, self._host.blame)
         host = self._host
 
         def run(operands: list[Any]) -> Sequence[Any]:

@@ -1,0 +1,67 @@
+"""Gradients on a parallel device whose components differ in shape.
+
+A derivative rule needs sizes, which such a tensor has only one component at a time. So the rule
+runs on each component, and the gradients are packed again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import farhand
+from farhand._autodiff.recorder import Backward
+from farhand._autodiff.rules import MISSING, as_gradient, moved, no_rule_error, pullbacks
+from farhand._device import Operand, TensorHandle
+from farhand._tensor import Tensor
+from farhand_core.ops.registry import RESULT, Attrs, OpDef
+
+
+def is_uneven(operands: Sequence[Operand], results: Sequence[TensorHandle]) -> bool:
+    handles = [x for x in (*operands, *results) if isinstance(x, TensorHandle)]
+    is_parallel = hasattr(results[0].device, "components")
+    return is_parallel and not all(handle.spec.known for handle in handles)
+
+
+def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) -> Backward:
+    """`result` is the op's handle, or its tuple of them."""
+    several = type(result) is tuple
+    results = result if several else (result,)
+    parallel: Any = results[0].device
+    rules = pullbacks(op, len(operands))
+
+    def shares(x: Operand, is_read: bool) -> Sequence[Any]:
+        """Returns what a rule gets for `x` on each component."""
+        if not isinstance(x, TensorHandle):
+            return [x] * len(parallel.components)
+        if x.device is not parallel:
+            return [moved(Tensor(x), d) if is_read else x.spec for d in parallel.components]
+        packed: Any = x
+        return list(parallel.unpack(Tensor(x))) if is_read else [h.spec for h in packed.handles]
+
+    def gradient(position: int, seeds: Sequence[Tensor]) -> Tensor | None:
+        pullback = rules[position]
+        if pullback is MISSING:
+            raise no_rule_error(op.name)
+        if pullback is None:
+            return None
+        columns = zip(
+            parallel.components,
+            shares(operands[position], False),
+            zip(*(shares(seed.handle, True) for seed in seeds), strict=True),
+            zip(*(shares(y, RESULT in pullback.reads) for y in results), strict=True),
+            zip(*(shares(x, i in pullback.reads) for i, x in enumerate(operands)), strict=True),
+            strict=True,
+        )
+        parts = []
+        for device, spec, g, out, arguments in columns:
+            with farhand.device(device):
+                given = (g, out) if several else (g[0], out[0])
+                part = pullback.rule(farhand, *given, *arguments, **attrs)
+                if part is None:
+                    return None
+                parts.append(as_gradient(op.name, part, spec))
+        packed: Tensor = parallel.pack(parts)
+        return packed
+
+    return lambda seeds, positions: [gradient(position, seeds) for position in positions]

@@ -1,0 +1,152 @@
+"""Functions built by hand, cut out of others, registered, saved and printed."""
+
+import gc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand import TensorSpec, graphs
+from farhand.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnsupportedError,
+)
+from farhand_protos.v1 import function_pb2
+from tests.support import W0
+
+SAMPLE = Path(__file__).parent / "version_1.function"
+"""Written by format version 1. Every later release must still read it."""
+
+ROWS = TensorSpec((None, 2), fh.float32)
+
+
+def affine(offset=1.0):
+    with graphs.FunctionBuilder("affine") as builder:
+        x = builder.add_parameter(ROWS, "Input rows")
+        w = builder.add_parameter(TensorSpec((2,), fh.float32), "Input rows")
+        product = fh.Operation("matmul").add_inputs(x, w).execute()
+        y = fh.tanh(product) + offset
+    return builder.finalize(y, y, w)
+
+
+def test_building_and_printing(device):
+    f = affine()
+    assert str(f) == (
+        "def affine(input_rows: float32[?, 2], input_rows_1: float32[2]):\n"
+        "    matmul: float32[?] = matmul(input_rows, input_rows_1)\n"
+        "    tanh: float32[?] = tanh(matmul)\n"
+        "    add: float32[?] = add(tanh, 1.0)\n"
+        "    return add, add, input_rows_1"
+    )
+    assert [y.tolist() for y in f([[1, 1]], [2, -2])] == [[1], [1], [2, -2]]
+    with pytest.raises(TypeError, match="takes 2 arguments, not 1"):
+        f([[1, 1]])
+
+
+def test_finalizing_spends_the_builder():
+    builder = graphs.FunctionBuilder("empty")
+    x = builder.add_parameter(ROWS)
+    assert builder.finalize()(np.ones((1, 2), np.float32)) == ()
+    for use in (builder.finalize, builder.__enter__, lambda: builder.add_parameter(ROWS), x.copy):
+        with pytest.raises(FailedPreconditionError, match="empty"):
+            use()
+    with pytest.raises(InvalidArgumentError, match="not a name"):
+        graphs.FunctionBuilder("two words")
+
+
+def test_extracting_a_part(device):
+    whole = affine()
+    tail = whole.extract(["matmul"], ["add", "matmul"], name="tail")
+    assert [node.op for node in tail.graph.nodes] == ["tanh", "add"]
+    assert [y.tolist() for y in tail([0.0])] == [[1], [0]]
+    with pytest.raises(InvalidArgumentError, match=r"need \['input_rows_1'\]"):
+        whole.extract(["input_rows"], ["tanh"])
+    with pytest.raises(InvalidArgumentError, match="twice"):
+        whole.extract(["tanh", "tanh"], ["add"])
+    with pytest.raises(NotFoundError, match="'sinh'"):
+        whole.extract([], ["sinh"])
+
+
+def test_a_part_keeps_its_captures_and_leaves_updates_out():
+    v, other = fh.Variable(3.0), fh.asarray(2.0)
+
+    def f(x):
+        y = x * v
+        v.assign_add(other)
+        return y + other
+
+    part = fh.function(f).trace(np.float64(0)).extract(["x"], ["multiply"])
+    assert [float(part(2.0)[0]), float(v)] == [6, 3]
+
+
+def test_registration_counts_and_the_last_removal_reaches_the_worker(session):
+    x = fh.ones((1, 2), dtype=fh.float32, device=W0)
+
+    def held():
+        gc.collect()  # earlier tests had functions of this name
+        return [op.name for op, *_ in x.device._templates].count("affine")
+
+    graphs.register(affine())
+    graphs.register(affine())
+    with pytest.raises(AlreadyExistsError, match="different function"):
+        graphs.register(affine(2.0))
+    graphs.remove("affine")
+    assert graphs.registered() == ["affine"]
+    assert graphs.call("affine", x, [1, -1])[0].tolist() == [1]
+    assert held() == 1
+    graphs.remove("affine")
+    assert (graphs.registered(), held()) == ([], 0)
+    for use in (graphs.remove, graphs.call):
+        with pytest.raises(NotFoundError, match="'affine'"):
+            use("affine")
+
+
+def test_saving_keeps_captured_values_and_makes_variables_arguments(device, tmp_path):
+    small, large, count = fh.asarray([1.0, 2.0]), fh.ones(100_000), fh.Variable(0)
+
+    @fh.custom_gradient
+    def flipped(x):
+        return x, lambda g: -g
+
+    def f(x):
+        count.assign_add(1)
+        return flipped(x) * small + fh.sum(large), fh.random.normal()
+
+    path = tmp_path / "f.function"
+    fh.function(f).trace(TensorSpec((None,), fh.float64)).save(path)
+    loaded, other = graphs.load(path), fh.Variable(10)
+    (y, first), (_, second) = loaded([2.0], other), loaded([2.0], other)
+    assert y.tolist() == [100_002, 100_004]
+    assert float(first) != float(second)
+    assert (int(count), int(other)) == (0, 12)
+    assert fh.grad(lambda x: fh.sum(loaded(x, other)[0]))(np.ones(2)).tolist() == [-1, -2]
+    with pytest.raises(TypeError, match="must be a variable"):
+        loaded([2.0], fh.asarray(0))
+
+
+def test_the_stored_sample_still_runs(device, tmp_path):
+    """It doubles `x + [1, 2]` until the sum is 100, counts in a variable, and has a gradient."""
+    sample, count = graphs.load(SAMPLE), fh.Variable(0)
+    y, gradient, noise = sample([[1, 1], [2, 3]], count)
+    assert y.tolist() == [[16, 24], [24, 40]]
+    assert gradient.tolist() == [[2, 2], [4, 6]]
+    assert (int(count), noise.shape) == (3, ())
+    sample.save(tmp_path / "again")
+    assert str(graphs.load(tmp_path / "again")) == str(sample)
+
+
+def test_a_file_that_is_damaged_or_too_new_is_named(tmp_path):
+    path, data = tmp_path / "bad.function", SAMPLE.read_bytes()
+    for damaged in (b"", b"not a function", data[: len(data) // 2]):
+        path.write_bytes(damaged)
+        with pytest.raises(InvalidArgumentError, match=r"bad\.function: the data is not"):
+            graphs.load(path)
+    message = function_pb2.Function.FromString(data)
+    message.version = 2
+    path.write_bytes(message.SerializeToString())
+    with pytest.raises(UnsupportedError, match="format version 2"):
+        graphs.load(path)
