@@ -152,6 +152,32 @@ def test_a_tensor_index_out_of_range_is_an_index_error():
         fh.arange(3)[fh.asarray([1, 3])].numpy()
 
 
+@pytest.mark.parametrize(
+    ("statement", "error"),
+    [
+        ("x[fh.asarray([0, 9])] = 5", IndexError),
+        ("x[fh.asarray([0, 9])] += 5", IndexError),
+        ("x[fh.asarray(9)] = 5", IndexError),
+        ("x[fh.asarray(9)][0] += 5", IndexError),
+        ("x.T[0, fh.asarray([0, 9])] = 5", IndexError),
+        ("np.add.at(x, fh.asarray([0, 9]), 5)", IndexError),
+        ("x[x > 1] = [7, 8]", ValueError),
+        ("x[x[:, 0] >= 0, x[0] >= 0] = 5", IndexError),
+        ("x **= fh.asarray([2, 2, -1])", ValueError),
+        ("x[1:] **= fh.asarray([2, 2, -1])", ValueError),
+    ],
+)
+def test_a_write_that_fails_on_its_values_raises_at_the_call_and_loses_nothing(statement, error):
+    original = np.arange(6).reshape(2, 3)
+    x = fh.asarray(original)
+    row = x[0]
+    with pytest.raises(error):
+        exec(statement, {"fh": fh, "np": np, "x": x})
+    assert_same(x, original)
+    x[0, 0] = 4
+    assert row.tolist() == [4, 1, 2]
+
+
 def test_kernels_check_bounds_for_an_array_module_that_would_wrap_around():
     class Unchecked(np.ndarray):
         def __getitem__(self, key):
@@ -200,6 +226,14 @@ def test_writes_do_not_wait_for_values():
     failed = x[fh.asarray([0, 1, 2, 9])]
     # A call that waited for the mask would meet its error.
     x[failed > 0] = 0
+    with pytest.raises(IndexError):
+        x.numpy()
+
+
+def test_a_deferred_write_fails_at_the_read():
+    x = fh.arange(4.0, device=W0)
+    with fh.linalg.deferred_errors():
+        x[fh.asarray([0, 9])] = 1
     with pytest.raises(IndexError):
         x.numpy()
 

@@ -102,6 +102,18 @@ CALLS = [
     "where(x>1,x,0)",
     "zeros_like(x)",
     "fft.fft(v,4)",
+    "append(x,1)",
+    "append(x,x,1)",
+    "array_split(x,3,-1)",
+    "array_split(v,9)",
+    "split(x,1)",
+    "split(x,[1,-1,9],axis=1)",
+    "fliplr(x)",
+    "flipud(x)",
+    "fft.fft2(x)",
+    "fft.ifft2(x,(2,2))",
+    "fft.irfft2(x*1j)",
+    "fft.rfft2(x)",
     "fft.fftn(x)",
     "fft.fftshift(x,0)",
     "fft.ifft(v)",
@@ -146,12 +158,12 @@ def test_numpy_functions_stay_on_the_device():
         expected = eval(f"np.{call}", globals(), ARGUMENTS) if "can_cast" not in call else True
         actual = eval(f"np.{call}", globals(), tensors)
         if call.startswith(("shape", "allclose", "array_equal")) or not hasattr(
-            expected[0] if isinstance(expected, tuple) else expected, "flat"
+            expected[0] if isinstance(expected, tuple | list) else expected, "flat"
         ):
             assert actual == expected, call
             continue
         assert_same(actual, expected, rtol=1e-9, atol=1e-12)
-        for result in actual if isinstance(actual, tuple) else [actual]:
+        for result in actual if isinstance(actual, tuple | list) else [actual]:
             assert result.device == tensors["x"].device, call
 
 

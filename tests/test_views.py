@@ -97,6 +97,42 @@ def test_writes_go_through_chains_of_views():
     assert row.tolist() == [20, 20, 20]
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "row = x[i]; row += 1",
+        "x[i][0] = 7",
+        "x[i] += x[0]",
+        "x[:, j][::2] = 0",
+        "x[i, ..., 1:][[0, 1]] = -1",
+        "x.T[j].reshape(3, 1)[0] = 5",
+        "x[i].reshape(2, 2)[j] *= 2",
+        "row = x[i]; x *= 2; x[0] = row",
+        "np.take(x, i, axis=0)[0] = 7",
+        "x[i, j], x[0, 0] = x[0, 0], x[i, j]",
+    ],
+)
+def test_the_result_of_argmax_indexes_like_an_int(statement):
+    expected = np.arange(12.0).reshape(3, 4)
+    actual = fh.asarray(expected)
+    for x in actual, expected:
+        exec(statement, {"np": np, "x": x, "i": x[:, 0].argmax(), "j": x[0, :2].argmax()})
+    assert_same(actual, expected)
+
+
+def test_split_gives_views():
+    x = fh.zeros((1, 4))
+    np.split(x, 2, axis=1)[1][...] = 1
+    assert x.tolist() == [[0, 0, 1, 1]]
+    with pytest.raises(ValueError, match="3 equal sections"):
+        np.split(x, 3, axis=1)
+
+
+def test_a_row_of_a_variable_at_a_tensor_index_is_read_only():
+    with pytest.raises(ValueError, match="read-only"):
+        fh.Variable(np.zeros((2, 2)))[fh.asarray(1)][0] = 1
+
+
 def test_elements_swap():
     x = fh.asarray([1, 2])
     x[0], x[1] = x[1], x[0]

@@ -23,6 +23,8 @@ def write_in_every_way(x, after_each):
             "x[row][1] = x[row, 2] + 1",
             "x[[7, 8], row] = 5",
             "x[mask] = 6",
+            "x[mask.argmax()] *= 1",
+            "x[mask.nonzero()] += 0",
             "flat[-1:] -= 1",
             "x *= 1",
         ):

@@ -10,12 +10,11 @@ from farhand._conversion import Ints, to_int
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.operands import axis_index
+from farhand_core.ops.promotion import Axes
 from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS
 
 if TYPE_CHECKING:
     from farhand._tensor import Tensor
-
-Axes = int | tuple[int, ...] | None
 
 
 class NumPyMethods:
@@ -147,13 +146,7 @@ class NumPyMethods:
 
     def round(self: Any, decimals: int = 0) -> Tensor:
         """Rounds to `decimals` places, with halves going to the even neighbour."""
-        decimals = to_int(decimals, "decimals")
-        if decimals == 0 or (decimals > 0 and self.dtype.kind in "biu"):
-            return farhand.round(self)
-        scale = 10.0 ** abs(decimals)
-        if decimals > 0:
-            return farhand.round(self * scale) / scale
-        return farhand.astype(farhand.round(self / scale) * scale, self.dtype, copy=False)
+        return farhand.round(self, decimals)
 
     def sum(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         """Returns the sum over `axis`, or else over all axes."""

@@ -69,7 +69,8 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
     indices = _integers(indices)
     if indices.dtype.kind not in "iu":
         raise InvalidTypeError(f"take: indices must be integers, not {indices.dtype}")
-    return tensor[*(slice(None),) * axis, indices]
+    part = tensor[*(slice(None),) * axis, indices]
+    return part.copy() if isinstance(indices, Tensor) and indices.ndim == 0 else part
 
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Tensor:

@@ -12,11 +12,12 @@ from farhand import _views
 from farhand._conversion import check_storable, leaf_types, to_array
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
-from farhand._indexing import parse
+from farhand._indexing import are_scalars, may_fail, parse, without_gaps
 from farhand._local import LOCAL
 from farhand._methods import NumPyMethods
 from farhand._protocols import Protocols
 from farhand._scope import DeviceLike, current_scope, resolve
+from farhand._tracing import current_trace
 from farhand._views import Step, View
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -24,7 +25,7 @@ from farhand_core.ops import elementwise, products
 from farhand_core.ops.copies import COPY, TO_DEVICE
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.registry import OpDef
-from farhand_core.ops.views import GETITEM, Pattern
+from farhand_core.ops.views import GETITEM, SELECT, Pattern
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 
@@ -118,20 +119,29 @@ class Tensor(NumPyMethods, Protocols):
     def __getitem__(self, key: Any, /) -> Tensor:
         shape = self.shape
         pattern, operands, basic = parse(key, shape)
-        if not basic:
-            return apply(GATHER, self, *operands, pattern=pattern)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
-        if pattern.count("index") == len(shape) == (len(key) if isinstance(key, tuple) else 1):
+        entries = len(key) if isinstance(key, tuple) else 1
+        element = pattern.count("index") == len(shape) == entries
+        if basic and element:
             return apply(GETITEM, self, *operands, pattern=pattern, copy=True)
-        return self._view(GETITEM, *operands, pattern=pattern, copy=False)
+        if basic:
+            return self._view(GETITEM, *operands, pattern=pattern, copy=False)
+        if element or not are_scalars(operands):
+            return apply(GATHER, self, *operands, pattern=pattern)
+        return self._view(SELECT, *map(as_operand, operands), pattern=without_gaps(pattern))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         pattern, operands, basic = parse(key, self.shape)
-        if not basic:
+        root = self._root
+        if basic:
+            attrs = {"pattern": pattern, "copy": False}
+            step = _views.next_step(root, self._step, GETITEM, operands, attrs)
+        elif are_scalars(operands):
+            positions = list(map(self._detached, operands))
+            step = Step(self._step, SELECT, positions, {"pattern": without_gaps(pattern)})
+        else:
             self._scatter(pattern, operands, value, accumulate=False)
             return
-        root, attrs = self._root, {"pattern": pattern, "copy": False}
-        step = _views.next_step(root, self._step, GETITEM, operands, attrs)
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
         own_view = isinstance(value, Tensor) and value._root is root and value._step
         if not (own_view and step.repeats(own_view)):
@@ -299,7 +309,7 @@ class Tensor(NumPyMethods, Protocols):
         """The last op on the way from the root, if this tensor is a view."""
         return self._source.step if type(self._source) is View else None
 
-    def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
+    def _view(self, op: OpDef, *positions: Any, **attrs: Any) -> Tensor:
         """Applies a view op, so that the result and this tensor see each other's writes."""
         source = self._source
         root = source.root if source else self
@@ -309,19 +319,22 @@ class Tensor(NumPyMethods, Protocols):
         """Replaces this tensor's values with `op(self, *others)`."""
         operands = [self._detached(other) for other in others]
         _views.check_update(op, self._spec, operands, attrs)
+        # A tensor of exponents may hold a negative one, which integers can't take.
+        fallible = op is elementwise.POW and self.dtype.kind in "iu" and type(others[0]) is not int
         if self._source is None:
-            _views.update(self, op, operands, attrs)
+            _views.update(self, op, operands, attrs, fallible)
         else:
-            _views.update_view(self._source, op, operands, attrs)
+            _views.update_view(self._source, op, operands, attrs, fallible)
         return self
 
     def _scatter(self, pattern: Pattern, indices: list[Any], value: Any, accumulate: bool) -> None:
         """Writes or adds `value` at integer arrays or masks."""
-        operands = [self._storable(value), *(self._detached(index) for index in indices)]
+        value = self._storable(value)
         path, positions = self._step.path() if self._step else ((), [])
-        operands[1:1] = positions
+        fallible = may_fail(indices, value) or _views.has_tensors(positions)
+        operands = [value, *positions, *map(self._detached, indices)]
         attrs = {"path": path, "pattern": pattern, "accumulate": accumulate}
-        _views.update(self._root, SCATTER, operands, attrs)
+        _views.update(self._root, SCATTER, operands, attrs, fallible)
 
     def _storable(self, value: Any) -> Operand:
         """Returns `value` as an operand to be written into this tensor."""
@@ -362,6 +375,8 @@ def _sent(data: Any, device: Device) -> TensorHandle:
     """Uploads an array or a list. That spares it a local copy, and the session's copy policy."""
     if holds_tensors(data):
         return farhand.asarray(data).handle
+    if trace := current_trace():
+        return trace.upload(to_array(data), None)
     return (device if device._is_remote and not device._retired else LOCAL)._upload(to_array(data))
 
 

@@ -10,8 +10,8 @@ from farhand._autodiff.recorder import recorders
 from farhand._conversion import to_array
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
-from farhand._indexing import parse
-from farhand._read_only import read_only_view
+from farhand._indexing import are_scalars, parse
+from farhand._read_only import ReadOnlyTensor, read_only_view
 from farhand._scope import DeviceLike, current_scope
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor, as_operand, holds_tensors
@@ -112,7 +112,8 @@ class Variable(Tensor):
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands, basic = parse(key, self.shape)
         if not basic and pattern == ("index",) and operands[0].dtype.kind in "iu":
-            return self._read_rows(operands[0])
+            rows = self._read_rows(operands[0])
+            return ReadOnlyTensor(rows.handle) if are_scalars(operands) else rows
         # The part is taken where the variable lives, so that only it travels.
         with farhand.device(self.device):
             part = super().__getitem__(key)

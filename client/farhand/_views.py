@@ -19,9 +19,10 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._indexing import compose, parse
 from farhand._scope import current_scope
+from farhand._status import is_deferred
 from farhand._tracing import current_trace
 from farhand_core.dtypes import Array
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.operands import agreed
 from farhand_core.ops.registry import Attrs, OpDef
@@ -56,7 +57,7 @@ class Step:
     spec: TensorSpec
     device: Device
 
-    def __init__(self, parent: Step | None, op: OpDef, positions: list[int], attrs: Attrs) -> None:
+    def __init__(self, parent: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> None:
         self.parent = parent
         self.op = op
         self.positions = positions
@@ -72,7 +73,7 @@ class Step:
             and self.attrs == other.attrs
         )
 
-    def path(self) -> tuple[Path, list[int]]:
+    def path(self) -> tuple[Path, list[Any]]:
         """Returns the whole chain from the root, as `assign` takes it."""
         chain = []
         step: Step | None = self
@@ -84,7 +85,7 @@ class Step:
         return path, [position for s in chain for position in s.positions]
 
 
-def next_step(root: Root, last: Step | None, op: OpDef, positions: list[int], attrs: Attrs) -> Step:
+def next_step(root: Root, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> Step:
     """Returns the step that follows `last`, or one that does the work of both.
 
     Without merging, each write in a loop over `rest = rest[1:]` would take longer than the last.
@@ -119,7 +120,7 @@ class View:
     step: Step
 
     def __init__(
-        self, root: Root, parent: View | None, op: OpDef, positions: list[int], attrs: Attrs
+        self, root: Root, parent: View | None, op: OpDef, positions: list[Any], attrs: Attrs
     ) -> None:
         self.root = root
         self.step = step = next_step(root, parent.step if parent else None, op, positions, attrs)
@@ -155,17 +156,46 @@ def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) 
         root._view_values.pop(step, None)
 
 
-def write(root: Root, step: Step | None, value: Operand) -> None:
-    """Writes `value` over the part of `root` that `step` leads to, or over all of it."""
-    path, positions = step.path() if step else ((), [])
-    update(root, ASSIGN, [value, *positions], {"path": path})
+def write(root: Root, step: Step, value: Operand) -> None:
+    """Writes `value` over the part of `root` that `step` leads to."""
+    path, positions = step.path()
+    update(root, ASSIGN, [value, *positions], {"path": path}, has_tensors(positions))
 
 
-def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
+def has_tensors(positions: list[Any]) -> bool:
+    """Tells whether only the device can know if `positions` are in range."""
+    return not {int}.issuperset(map(type, positions))
+
+
+def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs, fallible: bool) -> None:
     """Points `root` at `op(root, *operands)`, computed where it lives and, if possible, in place.
 
-    The result must fit in the root's place, which `check_update` checks.
+    The result must fit in the root's place, which `check_update` checks. If the op is `fallible`,
+    so that its values can make it fail, this waits to learn whether they did.
     """
+    old, new = _replace(root, op, operands, attrs)
+    if fallible:
+        _confirm(root, old, new)
+
+
+def _confirm(root: Root, old: TensorHandle, new: TensorHandle) -> None:
+    """Takes back a write that failed. Kernels raise before they write, so `old` is intact."""
+    if is_deferred(new.device):
+        return
+    try:
+        new.wait()
+    except FarhandError:
+        with _writing:
+            if root._handle is new:
+                root._handle = old
+                _refresh_views(root, _forget_views(root))
+        raise
+
+
+def _replace(
+    root: Root, op: OpDef, operands: list[Operand], attrs: Attrs
+) -> tuple[TensorHandle, TensorHandle]:
+    """Starts an update. Returns the root's handles from before and after it."""
     if (trace := current_trace()) and not trace.can_write(root._handle):
         raise InvalidArgumentError(
             "a traced function can't write to its arguments, or to a tensor from outside it. "
@@ -179,12 +209,17 @@ def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None
         if donate:
             old._copies = None
         result = dispatch(op, [old, *operands], attrs, old.device, donate)
-        root._handle = fitted(op, result, old.spec)
+        root._handle = new = fitted(op, result, old.spec)
         _forget_views(root)
-        # A tape may have ended by the time that a view is next read, so it sees the reads now.
-        if current_scope().interpreter is not None:
-            for step in stale:
-                _compute(root, step)
+        _refresh_views(root, stale)
+    return old, new
+
+
+def _refresh_views(root: Root, stale: list[Step]) -> None:
+    """Has a tape see the reads of views now, since it may have ended by their next use."""
+    if stale and current_scope().interpreter is not None:
+        for step in stale:
+            _compute(root, step)
 
 
 def _forget_views(root: Root) -> list[Step]:
@@ -196,11 +231,17 @@ def _forget_views(root: Root) -> list[Step]:
     return cached
 
 
-def update_view(view: View, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
+def update_view(
+    view: View, op: OpDef, operands: list[Operand], attrs: Attrs, fallible: bool
+) -> None:
     """Writes `op(view, *operands)` over the part of its root that `view` shows."""
+    root, (path, positions) = view.root, view.step.path()
     with _writing:
-        result = dispatch(op, [view.read(), *operands], attrs, view.root._handle.device)
-        write(view.root, view.step, fitted(op, result, view.spec))
+        result = dispatch(op, [view.read(), *operands], attrs, root._handle.device)
+        value = fitted(op, result, view.spec)
+        old, new = _replace(root, ASSIGN, [value, *positions], {"path": path})
+    if fallible or has_tensors(positions):
+        _confirm(root, old, new)
 
 
 def check_update(op: OpDef, target: TensorSpec, operands: list[Operand], attrs: Attrs) -> None:
@@ -268,7 +309,8 @@ def _strides(root_shape: tuple[int, ...], last: Step) -> tuple[int, ...] | None:
         else:
             probe = _probe(step.parent.spec.shape, step.parent.strides)
         if step.op is not COMPLEX_PART:
-            probe = step.op.kernel(np, probe, *step.positions, **step.attrs)
+            positions = [x if type(x) is int else 0 for x in step.positions]
+            probe = step.op.kernel(np, probe, *positions, **step.attrs)
         step.strides = probe.strides
     return last.strides
 

@@ -6,12 +6,12 @@ Images are laid out as (batch, height, width, channels).
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import farhand
 from farhand import random
+from farhand._conversion import to_int, to_ints
 from farhand._tensor import Tensor, apply
 from farhand._variable import Variable
 from farhand_core import dtypes
@@ -65,12 +65,12 @@ def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
 
 def softmax(x: Tensor, /, axis: _Ints = -1) -> Tensor:
     """Returns `exp(x)`, scaled to add up to 1 along `axis`, without overflow."""
-    return apply(activations.SOFTMAX, x, axis=_ints("axis", axis))
+    return apply(activations.SOFTMAX, x, axis=to_ints(axis, "an axis"))
 
 
 def log_softmax(x: Tensor, /, axis: _Ints = -1) -> Tensor:
     """Returns `log(softmax(x))`, which stays finite where the softmax itself rounds to 0."""
-    return apply(activations.LOG_SOFTMAX, x, axis=_ints("axis", axis))
+    return apply(activations.LOG_SOFTMAX, x, axis=to_ints(axis, "an axis"))
 
 
 def cross_entropy(
@@ -123,7 +123,7 @@ def layer_norm(
     x = _value(x)
     if x.dtype.kind == "c":
         raise InvalidTypeError(f"layer_norm: needs real numbers, not {x.dtype}")
-    axes = _ints("axis", axis)
+    axes = to_ints(axis, "an axis")
     dtype = inexact(x.dtype)
     wide = farhand.astype(x, accumulator(dtype), copy=False)
     centred = wide - farhand.mean(wide, axis=axes, keepdims=True)
@@ -179,7 +179,7 @@ def conv2d(
         stride=strides,
         padding=_margins(padding, x.shape, spans, strides),
         dilation=dilations,
-        groups=_ints("groups", [groups])[0],
+        groups=to_int(groups, "groups"),
     )
     return result if bias is None else result + bias
 
@@ -214,7 +214,7 @@ def dropout(
         raise InvalidArgumentError(f"dropout: the rate must be from 0 to 1, not {rate}")
     x = _value(x)
     if not training or rate == 0:
-        return x
+        return Tensor(x.handle)  # as in training, a write to the result must not reach `x`
     device = random._beside(x, None)
     kept = random.uniform(x.shape, dtype=dtypes.float32, device=device, seed=seed) >= float(rate)
     return farhand.where(kept, x * (1 / (1 - float(rate)) if rate < 1 else 0.0), 0)
@@ -227,15 +227,8 @@ def _value(x: Any, beside: Tensor | None = None) -> Tensor:
     return farhand.asarray(x, device=random._beside(beside, None))
 
 
-def _ints(name: str, value: Any) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
-    except TypeError:
-        raise InvalidTypeError(f"{name} is given in ints, not as {value!r}") from None
-
-
 def _pair(name: str, value: Any) -> Pair:
-    ints = _ints(name, value)
+    ints = to_ints(value, name)
     if len(ints) not in (1, 2):
         raise InvalidArgumentError(f"{name} is one int or two, not {value!r}")
     return ints[0], ints[-1]

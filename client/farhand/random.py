@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import operator
 import secrets
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import farhand
+from farhand._conversion import to_int, to_ints
 from farhand._dispatch import dispatch
 from farhand._scope import DeviceLike, creation_device, current_scope
 from farhand._tensor import Tensor, apply
 from farhand._tracing import current_trace
 from farhand_core import dtypes
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import random as ops
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.rows import TAKE_ROWS
@@ -38,7 +38,7 @@ class Generator:
     """
 
     def __init__(self, seed: int | None = None) -> None:
-        seed = secrets.randbits(128) if seed is None else _whole("a seed", seed)
+        seed = secrets.randbits(128) if seed is None else to_int(seed, "a seed")
         if seed < 0:
             raise InvalidArgumentError(f"a seed can't be negative, but is {seed}")
         # Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor.
@@ -110,7 +110,7 @@ def integers(
 
     The dtype is int64 by default.
     """
-    bounds = [_whole("a bound", bound) for bound in ((0, low) if high is None else (low, high))]
+    bounds = [to_int(bound, "a bound") for bound in ((0, low) if high is None else (low, high))]
     dtype = dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
     if bounds[0] >= bounds[1]:
         raise InvalidArgumentError(f"integers: none lie from {bounds[0]} up to {bounds[1]}")
@@ -145,7 +145,7 @@ def permutation(
     if not isinstance(x, Tensor) and hasattr(x, "__len__"):
         x = farhand.asarray(x, device=device)
     if not isinstance(x, Tensor):
-        return _draw(ops.PERMUTATION, _whole("a length", x), dtypes.int64, device, seed)
+        return _draw(ops.PERMUTATION, to_int(x, "a length"), dtypes.int64, device, seed)
     if x.ndim == 0:
         raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
     order = _draw(ops.PERMUTATION, x.shape[0], dtypes.int64, _beside(x, device), seed)
@@ -156,8 +156,7 @@ def permutation(
 def _draw(
     op: OpDef, shape: _Shape, dtype: Any, device: DeviceLike | None, seed: _Seed, *bounds: int
 ) -> Tensor:
-    sizes = shape if isinstance(shape, Sequence) else (shape,)
-    attrs = {"shape": tuple(_whole("a size", n) for n in sizes), "dtype": dtypes.as_dtype(dtype)}
+    attrs = {"shape": to_ints(shape, "a size"), "dtype": dtypes.as_dtype(dtype)}
     stream = _default if seed is None else seed if isinstance(seed, Generator) else Generator(seed)
     if (trace := current_trace()) and not stream._is_traced:
         position = trace.draw(None if seed is None else stream)
@@ -189,10 +188,3 @@ def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
             f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
         )
     return result
-
-
-def _whole(role: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InvalidTypeError(f"{role} must be an int, not {value!r}") from None

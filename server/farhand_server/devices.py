@@ -50,7 +50,10 @@ class Device:
 
 class Card(Device):
     def activate(self) -> None:
+        import cupyx
+
         self.xp.cuda.Device(self.name.index).use()
+        cupyx.seterr(linalg="raise")  # or a singular matrix would silently give garbage
 
     def _copy(self, array: Any) -> Any:
         return self.xp.array(array)

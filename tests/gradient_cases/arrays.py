@@ -47,6 +47,11 @@ def unscatter(shape, accumulate):
     return partial(fh.apply_op, "unscatter", **attrs)
 
 
+def _scaled_row(x, i):
+    x[i][1:] *= x[0, :3]
+    return x
+
+
 CASES = {
     "copy": [(lambda x: x.copy(), (X,))],
     "astype": [(lambda x: fh.astype(x, fh.complex128) * 1j, (X,))],
@@ -78,6 +83,10 @@ CASES = {
         (written(scale_a_row), (X, normal(4))),
         (written(set_imaginary_parts), (Z, normal(3))),
         (read_a_view_after_a_write, (X, normal(4))),
+    ],
+    "select": [
+        (lambda x, i: x[i, None, 1:], (X, np.array(-2))),
+        (lambda x, i: _scaled_row(x * 1, i), (X, np.array(1))),
     ],
     "gather": [
         (lambda x, mask: x[mask], (X, MASK)),

@@ -194,3 +194,10 @@ IMAGES, FILTERS = np.ones((1, 4, 4, 2)), np.ones((3, 3, 2, 1))
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_write_to_the_result_of_dropout_never_reaches_its_operand():
+    x = fh.ones(3)
+    result = nn.dropout(x, training=False)
+    result += 1
+    assert x.tolist() == [1, 1, 1]

@@ -32,6 +32,7 @@ def test_copies_between_host_card_and_peer(size):
         lambda x: fh.where(x > 0, x, 0)[1:, ::2],
         lambda x: fh.sort(x)[fh.argmax(x, axis=0)],
         lambda x: fh.linalg.solve(x, x.T),
+        lambda x: fh.linalg.solve(x, fh.stack([x, x.T])),
         lambda x: fh.abs(fh.fft.fft(x)),
         fh.grad(lambda x: fh.nn.log_softmax(x)[0, 0]),
     ],
@@ -41,6 +42,11 @@ def test_kernels_agree_with_the_cpu(program):
     result = program(fh.asarray(source, device=GPU))
     assert "GPU" in str(result.device)
     np.testing.assert_allclose(result.numpy(), program(fh.asarray(source)).numpy(), atol=1e-9)
+
+
+def test_a_singular_matrix_raises():
+    with pytest.raises(np.linalg.LinAlgError):
+        fh.linalg.inv(fh.ones((2, 2), device=GPU))
 
 
 def test_writes_go_through_views():

@@ -5,15 +5,19 @@ Each returns `NotImplemented` for a case that it leaves to NumPy.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
+
+import numpy as np
 
 import farhand as fh
 from farhand import linalg
 from farhand._conversion import to_ints
 from farhand._tensor import Tensor, as_tensor
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.manipulation import PAD_MODES
-from farhand_core.ops.operands import axis_indices
+from farhand_core.ops.operands import axis_index, axis_indices
 
 
 def atleast_1d(x: Any) -> Tensor:
@@ -38,6 +42,33 @@ def hstack(tup: Any) -> Tensor:
 def column_stack(tup: Any) -> Tensor:
     parts = map(atleast_1d, tup)
     return fh.concat([x[:, None] if x.ndim == 1 else x for x in parts], axis=1)
+
+
+def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+    return fh.concat([as_tensor(arr), as_tensor(values)], axis=axis)
+
+
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    x = as_tensor(ary)
+    axis = axis_index(axis, x.ndim)
+    if np.ndim(indices_or_sections):
+        cuts = to_ints(indices_or_sections, "an index")
+    elif (count := int(indices_or_sections)) > 0:
+        length, longer = divmod(x.shape[axis], count)
+        cuts = tuple(part * length + min(part, longer) for part in range(1, count))
+    else:
+        raise InvalidArgumentError(f"split: needs at least one section, not {count}")
+    before = (slice(None),) * axis
+    return [x[*before, start:stop] for start, stop in itertools.pairwise((None, *cuts, None))]
+
+
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape[axis] != parts[-1].shape[axis]:
+        raise InvalidArgumentError(
+            f"split: axis {axis} of the shape {np.shape(ary)} has no {len(parts)} equal sections"
+        )
+    return parts
 
 
 def diag(v: Tensor, k: int = 0) -> Any:
@@ -113,16 +144,6 @@ def array_equal(a1: Any, a2: Any) -> Any:
     except (TypeError, ValueError):
         return NotImplemented
     return first.shape == second.shape and bool(fh.all(first == second))
-
-
-def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord is None:
-        return linalg.vector_norm(x, axis=axis, keepdims=keepdims)
-    if isinstance(axis, int) or (axis is None and x.ndim == 1):
-        return linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
-    if axis is None and x.ndim == 2:
-        return linalg.matrix_norm(x, keepdims=keepdims, ord=ord)
-    return NotImplemented
 
 
 def qr(a: Tensor, mode: Any = "reduced") -> Any:

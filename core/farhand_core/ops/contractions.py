@@ -13,9 +13,9 @@ import numpy as np
 
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExceededError
 from farhand_core.ops.calculus import conj, reshaped
-from farhand_core.ops.operands import common_dtype
+from farhand_core.ops.operands import common_dtype, differ
 from farhand_core.ops.products import in_dtype, multilinear
-from farhand_core.ops.promotion import axes_of, differ, listed, require_count
+from farhand_core.ops.promotion import axes_of, listed, require_count
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 

@@ -27,6 +27,7 @@ from farhand_core.ops.views import (
     Path,
     Pattern,
     entry_size,
+    first_only,
     numpy_key,
     path_operands,
     spec_at,
@@ -138,11 +139,6 @@ def scatter_into_zeros(
     return xp.apply_op("scatter", zeros, g, *indices, path=(), pattern=pattern, accumulate=True)
 
 
-def _first_only(rule: Any) -> Any:
-    """Returns the `vjp` of an op that varies with its first operand, and reads the others."""
-    return lambda position, count: None if position else Pullback(rule, tuple(range(1, count)))
-
-
 GATHER = register(
     OpDef(
         name="gather",
@@ -150,7 +146,7 @@ GATHER = register(
             _selected_shape(x, pattern, indices), x.dtype
         ),
         kernel=_gather,
-        vjp=_first_only(_gather_vjp),
+        vjp=first_only(_gather_vjp),
         linear=True,
     )
 )
@@ -274,7 +270,7 @@ UNSCATTER = register(
         name="unscatter",
         infer=_unscatter_infer,
         kernel=_unscatter,
-        vjp=_first_only(_unscatter_vjp),
+        vjp=first_only(_unscatter_vjp),
         linear=True,
     )
 )
@@ -315,7 +311,7 @@ TAKE_ALONG_AXIS = register(
         name="take_along_axis",
         infer=_along_infer,
         kernel=_take_along_axis,
-        vjp=_first_only(_along_vjp),
+        vjp=first_only(_along_vjp),
         linear=True,
     )
 )

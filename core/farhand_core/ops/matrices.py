@@ -13,10 +13,9 @@ import numpy as np
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, LinAlgError
 from farhand_core.ops.calculus import adjoint, conj, is_complex, total
-from farhand_core.ops.operands import broadcast, common_dtype
+from farhand_core.ops.operands import broadcast, common_dtype, differ
 from farhand_core.ops.promotion import (
     accumulator,
-    differ,
     grown,
     inexact,
     real_of,
@@ -92,6 +91,13 @@ def _solve_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     return TensorSpec((*stack, *b.shape[-2:]), dtype)
 
 
+def _solve(xp: Namespace, a: Array, b: Array) -> Any:
+    if b.ndim > 1 and a.shape[:-2] != b.shape[:-2]:  # CuPy doesn't broadcast the stacks
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (xp.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
+    return xp.linalg.solve(a, b)
+
+
 def _solve_by_matrix(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         g, out = g[..., None], out[..., None]
@@ -117,7 +123,7 @@ def _solve_jvp(xp: Namespace, tangents: Sequence[Any], out: Any, a: Any, b: Any)
 SOLVE = lapack(
     "solve",
     _solve_infer,
-    lambda xp, a, b: xp.linalg.solve(a, b),
+    _solve,
     vjp=[Pullback(_solve_by_matrix, (0, RESULT)), Pullback(_solve_by_right_side, (0,))],
     jvp=_solve_jvp,
 )

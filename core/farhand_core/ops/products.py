@@ -10,8 +10,8 @@ from typing import Any
 from farhand_core.dtypes import bool_
 from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, total
-from farhand_core.ops.operands import axis_index, broadcast, common_dtype
-from farhand_core.ops.promotion import accumulator, differ, require_tensors
+from farhand_core.ops.operands import axis_index, broadcast, common_dtype, differ
+from farhand_core.ops.promotion import accumulator, require_tensors
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 

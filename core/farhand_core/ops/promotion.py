@@ -63,11 +63,6 @@ def require_count(expected: int, given: int) -> None:
         raise InvalidArgumentError(f"takes {operands}, not {given}")
 
 
-def differ(size: int | None, other: int | None) -> bool:
-    """Tells whether two sizes are known to differ."""
-    return size is not None and other is not None and size != other
-
-
 def smaller(size: int | None, other: int | None) -> int | None:
     return None if size is None or other is None else min(size, other)
 

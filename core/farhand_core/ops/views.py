@@ -1,7 +1,7 @@
 """Ops whose result is a view of their operand, and `assign`, which writes through a chain of them.
 
-A view op takes a tensor and then any number of Python ints. A chain of view ops is a *path*:
-for each step, the op's name, its attributes as pairs, and how many of the ints it takes.
+A view op takes a tensor and then any number of positions. A chain of view ops is a *path*: for
+each step, the op's name, its attributes as pairs, and how many of the positions it takes.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.ops.operands import check_assignable, check_python_ints, check_tensor
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[Any, ...] | None, ...]
 """A basic index without its positions, which travel as operands so that a loop reuses one op.
@@ -110,6 +110,41 @@ GETITEM = register(
         kernel=_getitem,
         aliases=True,
         vjp=lambda position, count: Pullback(_getitem_vjp) if position == 0 else None,
+        linear=True,
+    )
+)
+
+
+def _select_infer(x: TensorSpec, *positions: TensorSpec, pattern: Pattern) -> TensorSpec:
+    for position in positions:
+        if position.shape != () or position.dtype.kind not in "iu":
+            raise InvalidTypeError(f"a position is one integer, not a {position}")
+    return _getitem_infer(x, *[SCALAR_SPECS[int]] * len(positions), pattern=pattern, copy=False)
+
+
+def _select(xp: Namespace, x: Array, *positions: Any, pattern: Pattern) -> Array:
+    return _getitem(xp, x, *map(int, positions), pattern=pattern, copy=False)
+
+
+def _select_vjp(xp: Namespace, g: Any, out: Any, x: Any, *positions: Any, pattern: Pattern) -> Any:
+    path = (("select", (("pattern", pattern),), len(positions)),)
+    return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
+
+
+def first_only(rule: Any) -> Any:
+    """Returns the `vjp` of an op that varies with its first operand, and reads the others."""
+    return lambda position, count: None if position else Pullback(rule, tuple(range(1, count)))
+
+
+# Like `getitem`, but a position may be a 0-d tensor. Those stand for NumPy's scalars, such as the
+# result of `argmax`, and indexing with a scalar gives a view.
+SELECT = register(
+    OpDef(
+        name="select",
+        infer=_select_infer,
+        kernel=_select,
+        aliases=True,
+        vjp=first_only(_select_vjp),
         linear=True,
     )
 )
@@ -228,7 +263,7 @@ COMPLEX_PART = register(
     )
 )
 
-WRITABLE = frozenset({GETITEM, PERMUTE_DIMS, RESHAPE, COMPLEX_PART})
+WRITABLE = frozenset({GETITEM, SELECT, PERMUTE_DIMS, RESHAPE, COMPLEX_PART})
 """The view ops that a path may hold. A view made by any other op is read-only."""
 
 
@@ -242,7 +277,7 @@ def steps(
 
 
 def path_operands(path: Path) -> int:
-    """Returns how many Python ints `path` takes."""
+    """Returns how many positions `path` takes."""
     return sum(count for _, _, count in path)
 
 
@@ -292,7 +327,7 @@ def _assign_vjp(position: int, count: int) -> Pullback | None:
         # Unlike broadcasting, assignment lets a value have more axes than its target.
         return g[(None,) * (value.ndim - g.ndim)] if value.ndim > g.ndim else g
 
-    return Pullback((kept, written)[position]) if position < 2 else None
+    return Pullback((kept, written)[position], tuple(range(2, count))) if position < 2 else None
 
 
 ASSIGN = register(
