@@ -9,6 +9,13 @@ PROTO_TOOLS := grpcio-tools==1.76.0 mypy-protobuf==5.1.0
 
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
+# Slurm and Ray run in namespaces of their own, and it takes root to make those.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+BESIDE = $(AS_ROOT) $(<D)/bin/python -m tests.clusters
+APT_INSTALL := $(AS_ROOT) apt-get update --quiet && $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive \
+	apt-get install --yes --quiet --no-install-recommends
+
+.PHONY: demo-slurm demo-ray test-clusters slurm-programs iproute2
 .PHONY: help demo test test-slow chaos lint format protos check-protos bench clean
 
 help: ## List these targets
@@ -17,11 +24,21 @@ help: ## List these targets
 demo: .venv-demo/ready ## Train a digit classifier across two worker processes
 	.venv-demo/bin/python examples/digits.py
 
+demo-slurm: .venv-demo/ready slurm-programs iproute2 ## The same, as a job on a one-node Slurm
+	$(BESIDE) slurm sbatch --wait examples/digits.sbatch
+
+demo-ray: .venv-clusters/ready iproute2 ## The same, on a local Ray
+	$(BESIDE) ray python examples/digits.py --on ray
+
 test: .venv-test/ready ## Run the tests
 	.venv-test/bin/python -m pytest $(ARGS)
 
 test-slow: .venv-test/ready ## Run the tests that take long, or gigabytes of memory
 	.venv-test/bin/python -m pytest -m slow $(ARGS)
+
+test-clusters: .venv-clusters/ready slurm-programs iproute2 ## Run the tests on a real Slurm and Ray
+	$(BESIDE) --nodes 2 slurm pytest -p no:cacheprovider tests/clusters/on_slurm.py $(ARGS)
+	$(BESIDE) ray pytest -p no:cacheprovider tests/clusters/on_ray.py $(ARGS)
 
 chaos: .venv-test/ready ## Run random programs under random kills, freezes and cuts
 	.venv-test/bin/python -m tests.chaos $(ARGS)
@@ -51,6 +68,13 @@ bench: .venv-bench/ready ## Measure Farhand beside its peers
 
 clean: ## Remove the environments and caches
 	rm -rf .venv-* .hypothesis .*_cache dist
+
+slurm-programs:
+	@test -x /usr/sbin/slurmd -a -x /usr/sbin/slurmctld -a -x /usr/bin/sbatch || \
+		{ $(APT_INSTALL) munge slurm-client slurmctld slurmd; }
+
+iproute2:
+	@command -v ip >/dev/null || { $(APT_INSTALL) iproute2; }
 
 # Each of these environments is named after the extra that it installs.
 .venv-%/ready: pyproject.toml

@@ -1,8 +1,9 @@
 """Softmax regression on handwritten digits, with half of the rows on each of two workers.
 
-It starts a cluster on this machine, unless FARHAND_COORDINATOR names one.
+It starts a cluster on this machine, unless FARHAND_COORDINATOR names one or `--on` says where.
 """
 
+import argparse
 import contextlib
 import os
 
@@ -47,6 +48,17 @@ def predict(weights, images):
     return fh.argmax(images @ weights, axis=1)
 
 
+def choose_cluster():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--on", choices=["ray", "slurm"], help="for Slurm, see digits.sbatch")
+    place = parser.parse_args().on
+    if place == "ray":
+        return fh.RayCluster(len(WORKERS))
+    if place == "slurm" or os.environ.get("FARHAND_COORDINATOR"):
+        return contextlib.nullcontext()  # connect() finds it in the environment
+    return fh.LocalCluster(len(WORKERS))
+
+
 def main():
     pixels, labels = load_digits(return_X_y=True)
     images = np.column_stack([pixels / 16, np.ones(len(pixels))])  # the last column is the bias
@@ -54,9 +66,8 @@ def main():
         images, labels, stratify=labels, random_state=0
     )
 
-    address = os.environ.get("FARHAND_COORDINATOR")
-    cluster = contextlib.nullcontext(address) if address else fh.LocalCluster(len(WORKERS))
-    with cluster as target, fh.connect(target):
+    with choose_cluster() as cluster, fh.connect(cluster) as session:
+        session.manager.coordination_agent.wait_for_all_tasks(WORKERS, timeout=120)
         weights = train(train_images, train_labels)
         guesses = predict(weights, fh.asarray(test_images)).numpy()
 

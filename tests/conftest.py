@@ -20,7 +20,7 @@ def _own_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         for name in list(os.environ):
-            if name.startswith("FARHAND_") or name == "TF_CONFIG":
+            if name.startswith("FARHAND_") or name in ("TF_CONFIG", "SLURM_JOB_ID"):
                 patch.delenv(name)
         yield
 

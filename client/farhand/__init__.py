@@ -15,6 +15,7 @@ from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.tls import TLS
 from farhand._names_arrays import *
 from farhand._names_autodiff import *
+from farhand._names_clusters import *
 from farhand._names_functions import *
 from farhand._names_io import *
 from farhand._names_maths import *

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+from typing import Any
 
-from farhand._local_cluster import LocalCluster
+from farhand import _slurm
+from farhand._managed_cluster import ManagedCluster
 from farhand._manager import CONNECT_TIMEOUT, SpecLike, as_spec
 from farhand._remote import background
 from farhand._scope import CopyPolicy
@@ -25,7 +27,7 @@ _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 
 
 def connect(
-    target: LocalCluster | SpecLike | None = None,
+    target: ManagedCluster[Any] | SpecLike | None = None,
     *,
     token: str | None = None,
     tls: TLS | None = None,
@@ -39,8 +41,9 @@ def connect(
     """Opens a session, which is the process's default until it is closed.
 
     Args:
-        target: A `LocalCluster`, a coordinator's "host:port", or a `ClusterSpec`, its dict or its
-            file. By default, `FARHAND_COORDINATOR`, or else `TF_CONFIG`.
+        target: A `LocalCluster` or `RayCluster`, a coordinator's "host:port", or a `ClusterSpec`,
+            its dict or its file. By default, `FARHAND_COORDINATOR`, or else `TF_CONFIG`, or else
+            the Slurm job's coordinator.
         token: By default `FARHAND_TOKEN`, or for loopback addresses the user's own.
         tls: By default, what the `FARHAND_TLS_*` variables say.
         timeout: How long to wait for the coordinator, or for a spec's workers, to come up.
@@ -48,7 +51,7 @@ def connect(
         heartbeat_timeout: How long a worker may be silent before it is lost. By default the
             coordinator's setting, or else 10 seconds.
         task: A name under which this process joins the cluster, for barriers and the like.
-            With no `target`, `FARHAND_RANK=n` makes it "/job:client/task:n".
+            With no `target`, `FARHAND_RANK=n`, or rank n of an `srun`, is "/job:client/task:n".
         copy_policy: See `Session.copy_policy`.
         synchronous: Whether each op waits and raises at its own line, for debugging.
             By default, whether `FARHAND_SYNCHRONOUS` is 1.
@@ -58,14 +61,14 @@ def connect(
     check_seconds("keep_alive_secs", keep_alive_secs)
     if not isinstance(tls, TLS | None):
         raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
-    if isinstance(target, LocalCluster):
+    if isinstance(target, ManagedCluster):
         token, tls = token or target.token, tls or target._tls
         target = target.address
     else:
         tls = tls or tls_settings.from_environment()
     where = locate(target)
-    if target is None and task is None and (rank := os.environ.get("FARHAND_RANK")):
-        task = f"/job:client/task:{rank}"
+    if target is None and task is None:
+        task = _own_task(where)
     dialer = Dialer(token, tls)
     if heartbeat_timeout is not None:
         dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
@@ -96,10 +99,20 @@ def connect(
     return session
 
 
+def _own_task(where: str | ClusterSpec) -> str | None:
+    """Returns the name that this process's launcher has given it, if any."""
+    rank: str | int | None = os.environ.get("FARHAND_RANK") or None
+    if rank is None and isinstance(where, str) and (job := _slurm.current_job()):
+        rank = job.rank
+    return None if rank is None else f"/job:client/task:{rank}"
+
+
 def locate(target: SpecLike | None) -> str | ClusterSpec:
     """Returns a coordinator's address, or a spec."""
     if target is None:
         found = os.environ.get("FARHAND_COORDINATOR") or ClusterSpec.from_environment()
+        if found is None and (job := _slurm.current_job()):
+            return job.coordinator
         if found is None:
             raise InvalidArgumentError(
                 "connect() needs a cluster: pass a LocalCluster, a coordinator's 'host:port' or "

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from farhand import _slurm
 from farhand._device import TensorHandle
 from farhand._remote import background
 from farhand_coordination.agent import Agent
@@ -260,10 +261,12 @@ def _allocate(spec: TensorSpec) -> Array:
 def _world_size(size: int | None, rank: int) -> int:
     if size is None:
         text = os.environ.get("FARHAND_WORLD_SIZE", "")
+        if not text and (job := _slurm.current_job()):
+            text = str(job.ranks or "")
         if not text.isdecimal():
             raise InvalidArgumentError(
                 "enable_collective_ops needs the number of ranks: pass it, set "
-                "FARHAND_WORLD_SIZE, or start the script with `farhand run`"
+                "FARHAND_WORLD_SIZE, or start the script with `farhand run` or `srun`"
             )
         size = int(text)
     if not isinstance(size, int) or not rank < size:

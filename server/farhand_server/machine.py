@@ -28,11 +28,12 @@ def blas_threads_are_set() -> bool:
     return any(os.environ.get(name) for name in BLAS_THREAD_VARIABLES)
 
 
-def default_memory_limit() -> int:
-    """Returns most of what this process's cgroup allows, or else of the machine's memory."""
+def default_memory_limit(allowance: int | None = None) -> int:
+    """Returns most of the least of: the machine's memory, the cgroup's, and any `allowance`."""
     import psutil
 
-    return int(_DEFAULT_SHARE * min([psutil.virtual_memory().total, *cgroup_limits()]))
+    total = psutil.virtual_memory().total
+    return int(_DEFAULT_SHARE * min(total, allowance or total, *cgroup_limits()))
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:

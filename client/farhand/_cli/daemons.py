@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Annotated
 
+from farhand import _slurm
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand_core.console import LogLevel, run_daemon
+from farhand_core.console import LogFormat, LogLevel, run_daemon
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
 from farhand_core.sizes import format_size
@@ -16,7 +17,10 @@ from farhand_server.config import WorkerConfig
 
 def worker(
     job: Annotated[str, flag("job", "NAME", "The job that this task is in.")] = "worker",
-    task: Annotated[int, flag("task", "N", "Its number within the job.", min=0)] = 0,
+    task: Annotated[
+        int | None,
+        flag("task", "N", "Its number within the job. By default 0, or its rank in srun.", min=0),
+    ] = None,
     replica: Annotated[int, flag("replica", "N", "Its replica number.", min=0)] = 0,
     listen: Annotated[
         str | None,
@@ -77,7 +81,9 @@ def worker(
     tls_key: flags.TlsKey = None,
     tls_mutual: flags.TlsMutual = False,
     tls_server_name: flags.TlsServerName = None,
+    metrics: flags.Metrics = None,
     log_level: flags.Level = LogLevel.INFO,
+    log_format: flags.Format = LogFormat.TEXT,
 ) -> None:
     """Run a worker, which holds tensors and runs ops.
 
@@ -86,9 +92,15 @@ def worker(
       export FARHAND_TOKEN=...
       farhand worker --task 0 --listen 0.0.0.0:7471 --coordinator head:7470
     """
+    if slurm := _slurm.current_job():
+        task = slurm.rank if task is None else task
+        coordinator = coordinator or slurm.coordinator
+        listen = listen or f"{_slurm.interface_for(coordinator)}:0"
+        threads = _slurm.core_share() if threads is None else threads
+        memory_limit = memory_limit or str(_slurm.memory_share())
     config = WorkerConfig(
         job=job,
-        task=task,
+        task=task or 0,
         replica=replica,
         listen=listen or ("127.0.0.1:0" if coordinator else flags.WORKER_ADDRESS),
         advertise=advertise,
@@ -109,14 +121,21 @@ def worker(
         cache_staleness=cache_staleness,
         heartbeat_timeout=heartbeat_timeout,
         max_sessions=max_sessions,
+        metrics=metrics,
     )
-    foreground.become_worker(config, log_level)
+    foreground.become_worker(config, log_level, log_format)
 
 
 def coordinator(
     listen: Annotated[
-        str, flag("listen", "HOST:PORT", "Where to serve.")
-    ] = flags.COORDINATOR_ADDRESS,
+        str | None,
+        flag(
+            "listen",
+            "HOST:PORT",
+            f"Where to serve. By default {flags.COORDINATOR_ADDRESS}, "
+            "or under Slurm where the job's tasks look.",
+        ),
+    ] = None,
     state_dir: Annotated[
         str | None, flag("state-dir", "FOLDER", "Keep state across restarts there, in SQLite.")
     ] = None,
@@ -154,7 +173,12 @@ def coordinator(
         str | None,
         flag("store-tls-server-name", "NAME", "For etcds://, in place of --tls-server-name."),
     ] = None,
+    dashboard: Annotated[
+        str | None, flag("dashboard", "HOST:PORT", "Serve a page there that shows the cluster.")
+    ] = None,
+    metrics: flags.Metrics = None,
     log_level: flags.Level = LogLevel.INFO,
+    log_format: flags.Format = LogFormat.TEXT,
 ) -> None:
     """Run a coordinator, which knows the cluster's members.
 
@@ -167,8 +191,10 @@ def coordinator(
     """
     from farhand_coordination.daemon import CoordinatorConfig, serve
 
+    if not listen and (slurm := _slurm.current_job()):
+        listen = slurm.coordinator_listen()
     config = CoordinatorConfig(
-        listen=listen,
+        listen=listen or flags.COORDINATOR_ADDRESS,
         token=token,
         no_auth=no_auth,
         tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual),
@@ -177,5 +203,7 @@ def coordinator(
         store=store,
         store_tls=flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name),
         cluster_spec=cluster_spec,
+        dashboard=dashboard,
+        metrics=metrics,
     )
-    run_daemon("the coordinator", partial(serve, config), log_level, no_auth=no_auth)
+    run_daemon("the coordinator", partial(serve, config), log_level, log_format, no_auth=no_auth)

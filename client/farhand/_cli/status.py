@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from farhand import _slurm
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
@@ -28,7 +29,8 @@ def status(
         typer.Argument(
             metavar="CLUSTER",
             help="A coordinator's HOST:PORT, or a cluster spec's file. "
-            f"By default --coordinator, then TF_CONFIG, then {flags.COORDINATOR_ADDRESS}.",
+            "By default --coordinator, then TF_CONFIG, then the Slurm job's, "
+            f"then {flags.COORDINATOR_ADDRESS}.",
         ),
     ] = None,
     coordinator: flags.Coordinator = None,
@@ -52,7 +54,7 @@ def status(
     if cluster is not None:
         where = locate(cluster)
     else:
-        where = coordinator or ClusterSpec.from_environment() or flags.COORDINATOR_ADDRESS
+        where = coordinator or ClusterSpec.from_environment() or _default_coordinator()
     dialer = Dialer(token, flags.tls(tls_ca, tls_cert, tls_key, tls_server_name))
     tasks = survey(where, dialer, check_seconds("--timeout", timeout))
     if as_json:
@@ -68,6 +70,11 @@ def status(
         print("The cluster has no tasks.")
     if isinstance(where, ClusterSpec) and {task.state for task in tasks} == {UNREACHABLE}:
         raise UnavailableError(f"none of the spec's workers answered: {tasks[0].error}")
+
+
+def _default_coordinator() -> str:
+    job = _slurm.current_job()
+    return job.coordinator if job else flags.COORDINATOR_ADDRESS
 
 
 def _print_table(tasks: list[TaskStatus]) -> None:
