@@ -17,6 +17,7 @@ from farhand._names_arrays import *
 from farhand._names_autodiff import *
 from farhand._names_clusters import *
 from farhand._names_functions import *
+from farhand._names_insight import *
 from farhand._names_io import *
 from farhand._names_maths import *
 from farhand._names_nn import *

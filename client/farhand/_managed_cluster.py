@@ -49,6 +49,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         plugins: Sequence[str] = (),
         data_root: str | os.PathLike[str] | None = None,
         port: int = 0,
+        dashboard_port: int | None = None,
         token: str | None = None,
         tls: TLS | None = None,
     ) -> None:
@@ -83,6 +84,12 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
                 "tls": tls and dataclasses.asdict(tls),
                 "heartbeat_timeout": self._config.heartbeat_timeout,
             }
+            self.dashboard_url: str | None = None
+            if dashboard_port is not None:
+                page = self._cleanup.enter_context(_reserved(host, dashboard_port))
+                settings["dashboard"] = str(page)
+                scheme = "https" if tls else "http"
+                self.dashboard_url = f"{scheme}://{page}/#key={auth.view_key(self.token)}"
             self._coordinator = self._start_coordinator(settings)
             self._start_workers(tasks, also=[self._coordinator])
         except BaseException:

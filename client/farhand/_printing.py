@@ -21,14 +21,18 @@ _MAX_CORNER_VALUES = 10_000
 def describe(tensor: Tensor) -> str:
     """Returns the values, shape, dtype and device. An error takes the place of the values."""
     opening = f"{type(tensor).__name__}("
-    try:
-        values = _format(tensor.handle, separator=", ", prefix=opening)
-    except Exception as error:  # debuggers and notebooks call `repr` on whatever they meet
-        values = f"<{type(error).__name__}: {error}>"
+    values = values_or_error(tensor, prefix=opening)
     facts = f"shape={tensor.shape}, dtype={tensor.dtype.name}, device={str(tensor.device)!r})"
     if "\n" in values or len(opening + values + facts) > np.get_printoptions()["linewidth"] + 40:
         return f"{opening}{values},\n{' ' * len(opening)}{facts}"
     return f"{opening}{values}, {facts}"
+
+
+def values_or_error(tensor: Tensor, *, prefix: str) -> str:
+    try:
+        return _format(tensor.handle, separator=", ", prefix=prefix)
+    except Exception as error:  # debuggers and notebooks call `repr` on whatever they meet
+        return f"<{type(error).__name__}: {error}>"
 
 
 def show_values(tensor: Tensor) -> str:

@@ -74,6 +74,11 @@ class Protocols:
     def __repr__(self: Any) -> str:
         return _printing.describe(self)
 
+    def _repr_html_(self: Any) -> str | None:
+        from farhand import _html
+
+        return _html.tensor(self)
+
     def __str__(self: Any) -> str:
         return _printing.show_values(self)
 

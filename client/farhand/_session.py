@@ -162,6 +162,11 @@ class Session:
             return "<Session, closed>"
         return f"<Session with {len(self._connections.roster.members())} workers>"
 
+    def _repr_html_(self) -> str | None:
+        from farhand import _html
+
+        return _html.session(self._connections)
+
     def _resolve(self, name: DeviceName) -> Device:
         return self._connections.resolve(name)
 

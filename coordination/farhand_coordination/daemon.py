@@ -47,6 +47,8 @@ class CoordinatorConfig:
             with the same store elect a leader. `etcds://` is the same over TLS.
         store_tls: The authority and client certificate for `etcds://`, if not those of `tls`.
         cluster_spec: The file of a cluster spec, whose tasks `wait_for_all_tasks` waits for.
+        dashboard: The `host:port` at which to serve the dashboard.
+        metrics: The `host:port` at which to serve Prometheus metrics.
     """
 
     listen: str
@@ -58,6 +60,8 @@ class CoordinatorConfig:
     store: str | None = None
     store_tls: TLS | None = None
     cluster_spec: str | None = None
+    dashboard: str | None = None
+    metrics: str | None = None
 
 
 def serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
@@ -97,6 +101,10 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
         address = transport.listen(server, listen, config.tls)
         cleanup.push_async_callback(store.aclose)
         await store.open()
+        if config.dashboard or config.metrics:
+            from farhand_coordination import pages
+
+            await cleanup.enter_async_context(pages.serving(config, service, token))
 
         async def set_term(term: Term | None) -> None:
             # The process is healthy as a standby too. The service's own name tells who leads.

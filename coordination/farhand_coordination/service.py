@@ -90,6 +90,9 @@ class Term:
             del self._outboxes[stream]
             self._submit(self._machine.disconnect(stream, self._now()))
 
+    def survey(self) -> pb.CoordinatorInfo:
+        return self._machine.survey(self._now())
+
     def _submit(self, instructions: list[Instruction]) -> None:
         if instructions:
             self._backlog += instructions
@@ -130,6 +133,11 @@ class Service:
             await context.write(pb.CoordinatorMessage(refusal=Refusal(reason=Refusal.STANDBY)))
         else:
             await self.term.attach(requests, context)
+
+    async def Survey(self, request: object = None, context: object = None) -> pb.CoordinatorInfo:
+        if self.term is None or self.term.is_over:
+            return pb.CoordinatorInfo(leading=False)
+        return self.term.survey()
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):

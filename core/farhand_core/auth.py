@@ -25,6 +25,11 @@ def new_token() -> str:
     return secrets.token_hex(32)
 
 
+def view_key(token: str) -> str:
+    """Returns a secret that opens the dashboard and metrics only, so that links may hold it."""
+    return hmac.new(_checked(token).encode(), b"view", "sha256").hexdigest()
+
+
 def token_path() -> Path:
     """Returns the file that holds the token of this user's loopback daemons."""
     config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"

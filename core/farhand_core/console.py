@@ -3,7 +3,9 @@
 Names and messages may come from anyone in the cluster, so they are shown as plain text.
 """
 
+import datetime
 import enum
+import json
 import logging
 import sys
 from collections.abc import Callable
@@ -23,6 +25,11 @@ class LogLevel(enum.StrEnum):
     ERROR = "error"
 
 
+class LogFormat(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 def printable(text: object) -> str:
     """Returns one line, with anything that a terminal would act on written as an escape."""
     return "".join(
@@ -39,6 +46,7 @@ def run_daemon(
     name: str,
     serve: Callable[[Callable[[Address], None]], None],
     level: LogLevel,
+    format: LogFormat,
     *,
     no_auth: bool,
 ) -> NoReturn:
@@ -49,20 +57,49 @@ def run_daemon(
             log.warning("anyone who can reach %s is let in, without a token", address)
         log.info("%s is listening on %s", name, address)
 
-    _start_logging(level)
+    _start_logging(name, level, format)
     try:
         serve(ready)
     except FarhandError as error:
-        report(error)
+        if format is LogFormat.JSON:
+            log.error("%s", error)
+        else:
+            report(error)
         lifetime.leave(1)
     log.info("%s has stopped", name)
     lifetime.leave(0)
 
 
-def _start_logging(level: LogLevel) -> None:
+def _start_logging(name: str, level: LogLevel, format: LogFormat) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    if format is LogFormat.JSON:
+        handler.setFormatter(_Json(name))
+        logging.captureWarnings(True)
+        sys.excepthook = lambda *error: log.critical("%s has crashed", name, exc_info=error)
+    else:
+        handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(level=level.name, handlers=[handler], force=True)
+
+
+class _Json(logging.Formatter):
+    """Writes each record as one line of ASCII."""
+
+    def __init__(self, daemon: str) -> None:
+        super().__init__()
+        self._daemon = daemon
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        fields = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "daemon": self._daemon,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
 
 
 class _OneLine(logging.Formatter):

@@ -18,6 +18,7 @@ import struct
 import threading
 import time
 
+from farhand_core import traffic
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.limits import MAX_MESSAGE_BYTES
@@ -29,10 +30,14 @@ log = logging.getLogger("farhand.lane")
 
 SECRET_BYTES = 16
 
+TRIES = 3
+"""Connections in a row that move nothing. Then it is gRPC's turn, which tells busy from dead."""
+
 _LENGTH = struct.Struct("<I")
 _CONNECT_SECONDS = 1.0
 _FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it then doubles
 _MAX_IDLE = 8
+_CUT = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError)
 
 _reported: set[Address] = set()
 
@@ -72,6 +77,7 @@ class Connection:
         self._flags = socket.MSG_WAITALL
 
     def send(self, data: bytes | memoryview) -> None:
+        traffic.count_sent(len(data))
         if self._flags:
             self._socket.sendall(data)
             return
@@ -87,6 +93,7 @@ class Connection:
         count = self._socket.recv_into(target, 0, self._flags)
         if not count:
             raise ConnectionResetError("the other end hung up")
+        traffic.count_received(count)
         return count
 
     def receive_into(self, target: memoryview) -> None:
@@ -138,6 +145,7 @@ class Lane:
         self._is_closed = not is_enabled()
         self._shunned_until = 0.0
         self._pause = _FIRST_PAUSE
+        self._cuts = 0
 
     @property
     def is_worth_a_try(self) -> bool:
@@ -155,15 +163,23 @@ class Lane:
         connection.close()
 
     def open(self, ticket: pb.Ticket) -> Connection | None:
-        """Returns a new connection, or `None` if transfers have to do without the lane."""
+        """Returns a new connection, or `None` if transfers have to do without the lane.
+
+        Raises `OSError` for a cut, which is worth another ticket.
+        """
         if not ticket.port:
             self._is_closed = True
             log.info("%s has no bulk lane at %s, so transfers use gRPC", self._task, self._address)
             return None
         address = self._address._replace(port=ticket.port)
         try:
-            return self._dial(address, ticket)
+            connection = self._dial(address, ticket)
+            self._cuts = 0
+            return connection
         except OSError as error:
+            self._cuts += 1
+            if isinstance(error, _CUT) and self._cuts < TRIES:
+                raise
             self._shunned_until = time.monotonic() + self._pause
             self._pause *= 2
             with self._lock:

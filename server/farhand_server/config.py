@@ -29,6 +29,7 @@ class WorkerConfig:
         cache_size: For blocks of the files at a URL, beside `memory_limit`. 0 turns the cache off.
         cache_staleness: For how many seconds a cached block is used. 0 is without limit.
         heartbeat_timeout: How long a client may stay silent before its lease starts to run.
+        metrics: The `host:port` at which to serve Prometheus metrics.
     """
 
     job: str = "worker"
@@ -53,3 +54,4 @@ class WorkerConfig:
     cache_staleness: float = cache.DEFAULT_MAX_STALENESS
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
     max_sessions: int = MAX_SESSIONS
+    metrics: str | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import logging
 import queue
 import socket
@@ -27,7 +28,7 @@ from farhand_core.ops import blas
 from farhand_core.ops.threads import set_thread_count
 from farhand_core.plugins import load_plugins
 from farhand_core.sizes import parse_size
-from farhand_server import devices, machine
+from farhand_server import devices, inspection, machine
 from farhand_server.config import WorkerConfig
 from farhand_server.directory import Directory
 from farhand_server.service import SERVICE_NAME, TokenCheck, WorkerService
@@ -82,9 +83,10 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
 
     server.start()
     try:
-        threading.Thread(target=announce, name="farhand-announce", daemon=True).start()
-        if error := lifetime.wait_for(outcomes):
-            raise error
+        with _metrics(worker, config):
+            threading.Thread(target=announce, name="farhand-announce", daemon=True).start()
+            if error := lifetime.wait_for(outcomes):
+                raise error
     finally:
         checks.enter_graceful_shutdown()
         worker.shut_down()
@@ -132,6 +134,15 @@ def _make_server(
     services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(services, server)
     return server, checks
+
+
+def _metrics(worker: Worker, config: WorkerConfig) -> contextlib.AbstractContextManager[None]:
+    if not config.metrics:
+        return contextlib.nullcontext()
+    from farhand_core import metrics, web
+
+    guard = web.Access(config.token, config.no_auth, config.tls)
+    return metrics.serving(config.metrics, lambda: inspection.figures(worker), guard)
 
 
 def _member(worker: Worker, config: WorkerConfig, bound: Address) -> Member:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from numpy import ndarray
 
-from farhand_core import wire
+from farhand_core import timeline, wire
 from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError, from_proto
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
 from farhand_core.ops import cells
@@ -21,6 +21,7 @@ from farhand_server.devices import Device
 from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
 from farhand_server.templates import Template
+from farhand_server.timing import Timing
 from farhand_server.values import UNKNOWN, Failed, FailedInside, Upload, unwrap
 
 _FAILURES_PER_REPLY = 256
@@ -52,26 +53,30 @@ class Executor:
         self._send = send
         self._templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
+        self._timing = Timing()
         self._reply = pb.Reply()
         self._code: list[int] = []  # of the batch that is running
         self._words = iter(self._code)
         self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
         self._cancels_lock = threading.Lock()
+        self._aborts_ahead: dict[int, pb.Failure] = {}
 
     def run(self, batch: pb.Batch) -> None:
         values, templates = self.values, self._templates
         self._code = list(batch.code)
         self._words = words = iter(self._code)
+        run_op, run_command = self._runners()
         try:
             for word in words:
                 if word > 0:
-                    self._run_op(templates[word], words)
+                    run_op(templates[word], words)
                 elif word < 0:
                     self.rendezvous.withdraw(-word)
                     if values.pop(-word, None) is None:
                         templates.pop(-word, None)
                 else:
-                    self._run_command(batch.commands[next(words)])
+                    run_command(batch.commands[next(words)])
+                    run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
                     if self._reply.results and operator.length_hint(words):
                         self._flush()
@@ -86,6 +91,8 @@ class Executor:
         """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
         if command.HasField("cancel"):
             self._count_cancel(+1)
+        elif command.HasField("abort"):
+            self._aborts_ahead[command.abort.id] = _detached(command.abort.failure)
         elif command.HasField("peer_lost"):
             self._peers.lose(command.peer_lost.session, command.peer_lost.failure)
 
@@ -99,6 +106,24 @@ class Executor:
         self._templates.clear()
         self.rendezvous.close()
         self._peers.close()
+
+    def _runners(self) -> tuple[Callable[..., None], Callable[[pb.Command], None]]:
+        """Only a command starts or stops a profile, so an op never has to ask whether one is on."""
+        if self._timing.timeline is None:
+            return self._run_op, self._run_command
+        return self._time_op, self._time_command
+
+    def _time_op(self, template: Template, words: Iterator[int]) -> None:
+        site, start = self._code[len(self._code) - operator.length_hint(words)], timeline.clock()
+        self._run_op(template, words)
+        last_word = self._code[len(self._code) - operator.length_hint(words) - 1]
+        id = last_word if template.result_count else 0
+        self._timing.add(timeline.OP, template.name, site, start, id, self.values.get(id))
+
+    def _time_command(self, command: pb.Command) -> None:
+        start = timeline.clock()
+        self._run_command(command)
+        self._timing.add_command(command, start, self.values)
 
     def _run_op(self, template: Template, words: Iterator[int]) -> None:
         site = next(words)
@@ -131,6 +156,9 @@ class Executor:
                 self._fetch(command.fetch)
             case "sync":
                 self._reply.results.add(request=command.sync.request, info=self._host.describe())
+            case "profile":
+                part = self._timing.obey(command.profile)
+                self._reply.results.add(request=command.profile.request, timeline=part)
             case "define":
                 self._define(command.define)
             case "put":
@@ -151,6 +179,8 @@ class Executor:
                 self.values[command.fail.id] = Failed(_detached(command.fail.failure))
             case "cancel":
                 self._count_cancel(-1)
+            case "abort":
+                self._aborts_ahead.pop(command.abort.id, None)
             case "peer_lost":
                 self._peers.hang_up(command.peer_lost.session)
             case _:
@@ -218,14 +248,16 @@ class Executor:
 
     def _failed(self, error: Exception, id: int, op: str, device: Device, site: int) -> Failed:
         """Returns the value for results that met `error`, and reports it unless it is inherited."""
+        is_urgent = False
         if isinstance(error, FailedInside):
-            error, op, site = error.error, error.op, error.site or site
+            is_urgent = True  # the client may have other parts of the call to stop
+            op, site, error = error.op, error.site or site, error.error
         if isinstance(error, Failed) and cells.is_update(op):
             error = _skipped_update(error)
         failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
         if not isinstance(error, Failed):
             self._reply.failures.append(failed.failure)
-        if len(self._reply.failures) >= _FAILURES_PER_REPLY:
+        if is_urgent or len(self._reply.failures) >= _FAILURES_PER_REPLY:
             self._flush()
         return failed
 
@@ -239,9 +271,13 @@ class Executor:
         self._active = device
 
     def _check_cancelled(self) -> None:
-        """Stops a function that is running, if a cancellation has arrived since it began."""
+        """Stops a function that is running, if it has been cancelled or aborted."""
         if self._cancels_ahead:
             raise Failed.because(CancelledError("the function was cancelled while it ran"))
+        if self._aborts_ahead:
+            last_result = self._code[len(self._code) - operator.length_hint(self._words) - 1]
+            if failure := self._aborts_ahead.get(last_result):
+                raise Failed(failure)
 
     def _count_cancel(self, change: int) -> None:
         with self._cancels_lock:

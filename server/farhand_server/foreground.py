@@ -12,7 +12,7 @@ import sys
 from functools import partial
 from typing import NoReturn
 
-from farhand_core.console import LogLevel, run_daemon
+from farhand_core.console import LogFormat, LogLevel, run_daemon
 from farhand_core.names import TaskName
 from farhand_core.tls import TLS
 from farhand_server.config import WorkerConfig
@@ -21,8 +21,8 @@ from farhand_server.config import WorkerConfig
 _SETTINGS = "_FARHAND_WORKER_SETTINGS"
 
 
-def become_worker(config: WorkerConfig, level: LogLevel) -> NoReturn:
-    settings = json.dumps({"config": dataclasses.asdict(config), "level": level})
+def become_worker(config: WorkerConfig, level: LogLevel, format: LogFormat) -> NoReturn:
+    settings = json.dumps({"config": dataclasses.asdict(config), "level": level, "format": format})
     label = ("farhand", "worker", _name(config))  # only for `ps` to show
     # -P keeps files in the current folder from shadowing the standard library.
     command = [sys.executable, "-P", "-m", __name__, *label]
@@ -37,8 +37,8 @@ def _main() -> NoReturn:
     config = WorkerConfig(**settings["config"], tls=tls and TLS(**tls))
     if config.plugins:
         sys.path.append(os.getcwd())
-    level = LogLevel(settings["level"])
-    run_daemon(_name(config), partial(serve, config), level, no_auth=config.no_auth)
+    level, format = LogLevel(settings["level"]), LogFormat(settings["format"])
+    run_daemon(_name(config), partial(serve, config), level, format, no_auth=config.no_auth)
 
 
 def _name(config: WorkerConfig) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from farhand_core import auth
+from farhand_core import auth, traffic
 from farhand_core.errors import InvalidArgumentError, to_proto, translate
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_protos.v1.insight_pb2 import InspectRequest
+from farhand_server.inspection import inspect
 from farhand_server.lane import LaneServer
 from farhand_server.session import Session
 from farhand_server.transfers import TransferService
@@ -34,9 +36,12 @@ class WorkerService:
                 lambda request, context: self._worker.describe(),
                 response_serializer=pb.WorkerInfo.SerializeToString,
             ),
-            "Run": grpc.stream_stream_rpc_method_handler(
-                self._run, response_serializer=pb.Reply.SerializeToString
+            "Inspect": grpc.unary_unary_rpc_method_handler(
+                lambda request, context: inspect(self._worker, request),
+                InspectRequest.FromString,
+                pb.WorkerReport.SerializeToString,
             ),
+            "Run": grpc.stream_stream_rpc_method_handler(self._run, response_serializer=_encode),
             **self._transfers.methods(),
             **self.lane.methods(),
         }
@@ -60,9 +65,16 @@ class WorkerService:
         yield from iter(stream.get, None)
 
 
+def _encode(reply: pb.Reply) -> bytes:
+    message = reply.SerializeToString()
+    traffic.count_sent(len(message))
+    return message
+
+
 def _read_batches(requests: Iterator[bytes], session: Session) -> None:
     try:
         for message in requests:
+            traffic.count_received(len(message))
             session.receive(pb.Batch.FromString(message), len(message))
     except grpc.RpcError:
         pass  # the stream broke; its callback starts the lease

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from farhand_core.limits import MAX_QUEUED_BYTES
 from farhand_core.stream import Inbox, Outbox
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.executor import Executor, Host
+from farhand_server.incidents import Incidents
 from farhand_server.peers import Peers
 
 log = logging.getLogger(__name__)
@@ -27,9 +29,18 @@ class Session:
     """Outlives any one connection: the lease runs only while no stream is attached."""
 
     def __init__(
-        self, host: Host, peers: Peers, keep_alive_secs: float, on_end: Callable[[], object]
+        self,
+        host: Host,
+        peers: Peers,
+        keep_alive_secs: float,
+        on_end: Callable[[], object],
+        client: str,
+        incidents: Incidents,
     ) -> None:
         self.executor = Executor(host, peers, self._send)
+        self.client = client
+        self.opened = time.monotonic()
+        self._incidents = incidents
         self._keep_alive_secs = keep_alive_secs
         self._on_end = on_end
         self._lock = threading.RLock()
@@ -41,6 +52,14 @@ class Session:
         self._lease: threading.Timer | None = None
         self._ended = False
         threading.Thread(target=self._execute, name="farhand-executor", daemon=True).start()
+
+    @property
+    def is_attached(self) -> bool:
+        return self._stream is not None
+
+    @property
+    def queued_batches(self) -> int:
+        return self._batches.qsize()
 
     def attach(self) -> Stream:
         """Returns a stream that replaces any other, starting with the replies that may be lost."""
@@ -93,6 +112,7 @@ class Session:
         """Ends the session over a batch that can't be run."""
         refusal = translate(error, "malformed batch")
         log.warning("ending a session: %r", str(refusal))
+        self._incidents.note(to_proto(refusal), "", self.client)
         self.end(refusal)
 
     def _let_go(self) -> None:
@@ -109,6 +129,8 @@ class Session:
                 self.end()
 
     def _send(self, reply: pb.Reply) -> None:
+        for failure in reply.failures:
+            self._incidents.note(failure.error, failure.op, self.client)
         with self._lock:
             reply.number = self._outbox.last + 1
             self._outbox.add(reply)

@@ -14,9 +14,12 @@ from farhand_core.transport import Dialer, check_seconds
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.directory import Directory
+from farhand_server.incidents import Incidents
 from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
 from farhand_server.session import Session
+
+_CLIENT_LENGTH = 200
 
 
 class Worker:
@@ -32,6 +35,7 @@ class Worker:
         self.incarnation = secrets.randbits(63) or 1
         self.devices = devices
         self.ops_executed = 0
+        self.incidents = Incidents()
         self._dialer = dialer
         self._directory = directory
         self._max_sessions = max_sessions
@@ -63,6 +67,9 @@ class Worker:
             ),
         )
 
+    def sessions(self) -> dict[str, Session]:
+        return self._sessions.copy()
+
     def open(self, attach: pb.Attach) -> Session:
         """Returns the session that a new stream asks for, made afresh unless it is resuming."""
         if attach.task != str(self.task):
@@ -84,6 +91,8 @@ class Worker:
                 ),
                 check_seconds("keep_alive_secs", attach.keep_alive_secs),
                 on_end=lambda: self._sessions.pop(name, None),
+                client=attach.client[:_CLIENT_LENGTH],
+                incidents=self.incidents,
             )
             return session
 

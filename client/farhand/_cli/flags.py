@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from farhand_core.console import LogLevel
+from farhand_core.console import LogFormat, LogLevel
 from farhand_core.tls import TLS
 
 COORDINATOR_PORT = 7470
@@ -37,6 +37,12 @@ HeartbeatTimeout = Annotated[
 ]
 Level = Annotated[
     LogLevel, flag("log-level", None, "How much to log to standard error.", case_sensitive=False)
+]
+Format = Annotated[
+    LogFormat, flag("log-format", None, "Lines of text, or of JSON.", case_sensitive=False)
+]
+Metrics = Annotated[
+    str | None, flag("metrics", "HOST:PORT", "Serve Prometheus metrics there, at /metrics.")
 ]
 
 MemoryLimit = Annotated[

@@ -19,6 +19,10 @@ def up(
     port: Annotated[
         int, flag("port", "PORT", "The coordinator's. 0 takes a free one.", min=0, max=65535)
     ] = flags.COORDINATOR_PORT,
+    dashboard_port: Annotated[
+        int,
+        flag("dashboard-port", "PORT", "The dashboard's. 0 takes a free one.", min=0, max=65535),
+    ] = 0,
     memory_limit: flags.MemoryLimit = None,
     threads: flags.Threads = None,
     plugins: flags.Plugins = None,
@@ -39,6 +43,7 @@ def up(
     with LocalCluster(
         {"worker": workers, "ps": ps},
         port=port,
+        dashboard_port=dashboard_port,
         # The user's own by default, so that their clients need only the address.
         token=auth.server_token(Address("127.0.0.1", port), token),
         memory_limit=memory_limit,
@@ -62,6 +67,7 @@ def _welcome(cluster: LocalCluster) -> str:
         "",
         f'Connect:  farhand.connect("{cluster.address}")',
         f"Look:     farhand status {cluster.address}",
+        f"Watch:    {cluster.dashboard_url}",
         "Stop:     Ctrl-C",
     ]
     return "\n".join(lines)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 import secrets
+import socket
+import sys
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -18,6 +20,7 @@ from farhand._remote.link import Link, forked
 from farhand._remote.roster import Roster
 from farhand._scope import DeviceSource
 from farhand_coordination.members import Member
+from farhand_core.console import printable
 from farhand_core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -99,6 +102,7 @@ class Connections:
             task=route.task,
             keep_alive_secs=lease,
             heartbeat_timeout=self.dialer.heartbeat_timeout,
+            client=_introduction(),
         )
         link = Link(route, attach, self.failures, synchronous=self._synchronous, on_end=self._ended)
         self._links -= {old for old in self._links.copy() if old.failure and not old.is_running}
@@ -184,6 +188,13 @@ class Connections:
             news = pb.Command(peer_lost=pb.PeerLost(session=link.session, failure=link.failure))
             for connection in self.live().values():
                 connection.link.submit(news, urgent=True)
+
+
+def _introduction() -> str:
+    """Returns how the dashboard names this process. Its arguments may be secret, and stay out."""
+    script = os.path.basename(next(iter(sys.argv), ""))
+    program = script if script and not script.startswith("-") else "python"
+    return printable(f"{program} on {socket.gethostname()}, process {os.getpid()}")
 
 
 def hang_up(links: Collection[Link], error: FarhandError) -> None:

@@ -59,6 +59,7 @@ class _Arrival(NamedTuple):
 @dataclass
 class _Round:
     place: _Place
+    began: float
     groups: set[Group] = field(default_factory=set)
     arrived: dict[TaskName, _Arrival] = field(default_factory=dict)
     missing: set[TaskName] = field(default_factory=set)
@@ -102,7 +103,7 @@ class Barriers:
             self._conclude([call], _failure(CancelledError(f"{place} was cancelled")))
             return
 
-        current = self._rounds.get(place) or _Round(place)
+        current = self._rounds.get(place) or _Round(place, now)
         problem = None if group in current.groups else self._admit(current, group, task)
         deadline = now + request.timeout if request.HasField("timeout") else math.inf
         current.missing.discard(task)
@@ -113,6 +114,17 @@ class Barriers:
             self._pass_if_complete(current)
         else:
             self._finish(current, _failure(problem))
+
+    def survey(self, now: float) -> list[pb.CoordinatorInfo.Barrier]:
+        return [
+            pb.CoordinatorInfo.Barrier(
+                description=str(current.place),
+                arrived=map(str, sorted(current.arrived)),
+                missing=map(str, sorted(current.missing)),
+                age_seconds=now - current.began,
+            )
+            for current in self._rounds.values()
+        ]
 
     def withdraw(self, call: CallId) -> None:
         if call not in self._waiting:

@@ -126,6 +126,15 @@ class Coordinator:
         self._receipts.expire(now)
         return self._drain()
 
+    def survey(self, now: float) -> pb.CoordinatorInfo:
+        return pb.CoordinatorInfo(
+            leading=True,
+            members=[self._roster[task].member for task in sorted(self._roster)],
+            barriers=self._barriers.survey(now),
+            agents=len(self._by_stream),
+            keys=len(self._keys),
+        )
+
     # Streams
 
     def _greet(self, stream: int, hello: pb.AgentMessage.Hello) -> None:

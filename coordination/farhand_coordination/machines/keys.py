@@ -20,6 +20,9 @@ class Keys:
         self._sorted = sorted(self._records)
         self._bytes = sum(map(self._size, self._sorted))
 
+    def __len__(self) -> int:
+        return len(self._records)
+
     def get(self, key: str) -> pb.KeyValue | None:
         return pb.KeyValue.FromString(self._records[key]) if key in self._records else None
 

@@ -82,6 +82,10 @@ class Cell:
         if not owns_memory(array):
             self.writable()  # a view would keep all of its base in memory
 
+    @property
+    def is_deleted(self) -> bool:
+        return self._array is None
+
     def read(self) -> Array:
         if self._array is None:
             raise FailedPreconditionError(f"{self} has been deleted")
@@ -166,6 +170,10 @@ def attach(name: str, initial: Array, ledger: Ledger) -> Cell:
 def is_update(name: str) -> bool:
     op = OPS.get(name)
     return isinstance(op, StatefulOp) and op.updates
+
+
+def shared_cells() -> list[Cell]:
+    return list(_shared.values())
 
 
 def shared_count() -> int:

@@ -21,6 +21,88 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class SurveyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SurveyRequest: _TypeAlias = SurveyRequest  # noqa: Y015
+
+@_typing.final
+class CoordinatorInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Barrier(_message.Message):
+        """A round that some tasks have arrived at, and others have not."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DESCRIPTION_FIELD_NUMBER: _builtins.int
+        ARRIVED_FIELD_NUMBER: _builtins.int
+        MISSING_FIELD_NUMBER: _builtins.int
+        AGE_SECONDS_FIELD_NUMBER: _builtins.int
+        description: _builtins.str
+        """Such as "the barrier 'epoch'"."""
+        age_seconds: _builtins.float
+        """Since the first arrival."""
+        @_builtins.property
+        def arrived(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        @_builtins.property
+        def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            description: _builtins.str = ...,
+            arrived: _abc.Iterable[_builtins.str] | None = ...,
+            missing: _abc.Iterable[_builtins.str] | None = ...,
+            age_seconds: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "arrived", b"arrived", "description", b"description", "missing", b"missing"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LEADING_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    BARRIERS_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    leading: _builtins.bool
+    """Otherwise it stands by for another coordinator, and the rest is empty."""
+    agents: _builtins.int
+    """Open streams: of tasks, and of clients that are not tasks."""
+    keys: _builtins.int
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
+    @_builtins.property
+    def barriers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CoordinatorInfo.Barrier]: ...
+    def __init__(
+        self,
+        *,
+        leading: _builtins.bool = ...,
+        members: _abc.Iterable[Global___Member] | None = ...,
+        barriers: _abc.Iterable[Global___CoordinatorInfo.Barrier] | None = ...,
+        agents: _builtins.int = ...,
+        keys: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "barriers", b"barriers", "keys", b"keys", "leading", b"leading", "members", b"members"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CoordinatorInfo: _TypeAlias = CoordinatorInfo  # noqa: Y015
+
+@_typing.final
 class Member(_message.Message):
     """One process in the cluster."""
 

@@ -40,6 +40,11 @@ class CoordinatorStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_coordination__pb2.AgentMessage.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_coordination__pb2.CoordinatorMessage.FromString,
                 _registered_method=True)
+        self.Survey = channel.unary_unary(
+                '/farhand.v1.Coordinator/Survey',
+                request_serializer=farhand__protos_dot_v1_dot_coordination__pb2.SurveyRequest.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_coordination__pb2.CoordinatorInfo.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServicer(object):
@@ -58,6 +63,13 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Survey(self, request, context):
+        """Says how the cluster stands just now. It changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -65,6 +77,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=farhand__protos_dot_v1_dot_coordination__pb2.AgentMessage.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_coordination__pb2.CoordinatorMessage.SerializeToString,
+            ),
+            'Survey': grpc.unary_unary_rpc_method_handler(
+                    servicer.Survey,
+                    request_deserializer=farhand__protos_dot_v1_dot_coordination__pb2.SurveyRequest.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_coordination__pb2.CoordinatorInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -95,6 +112,33 @@ class Coordinator(object):
             '/farhand.v1.Coordinator/Attach',
             farhand__protos_dot_v1_dot_coordination__pb2.AgentMessage.SerializeToString,
             farhand__protos_dot_v1_dot_coordination__pb2.CoordinatorMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Survey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Coordinator/Survey',
+            farhand__protos_dot_v1_dot_coordination__pb2.SurveyRequest.SerializeToString,
+            farhand__protos_dot_v1_dot_coordination__pb2.CoordinatorInfo.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class CoordinatorStub:
     no message is needed to stay alive. When the stream breaks, the agent opens
     another and sends its unanswered calls again under their old numbers.
     """
+    Survey: _grpc.UnaryUnaryMultiCallable[_coordination_pb2.SurveyRequest, _coordination_pb2.CoordinatorInfo]
+    """Says how the cluster stands just now. It changes nothing."""
 
 @_typing.type_check_only
 class CoordinatorAsyncStub(CoordinatorStub):
@@ -55,6 +57,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     no message is needed to stay alive. When the stream breaks, the agent opens
     another and sends its unanswered calls again under their old numbers.
     """
+    Survey: _aio.UnaryUnaryMultiCallable[_coordination_pb2.SurveyRequest, _coordination_pb2.CoordinatorInfo]  # type: ignore[assignment]
+    """Says how the cluster stands just now. It changes nothing."""
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
     """Every call needs the header "authorization: Bearer TOKEN"."""
@@ -72,5 +76,13 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         no message is needed to stay alive. When the stream breaks, the agent opens
         another and sends its unanswered calls again under their old numbers.
         """
+
+    @_abc_1.abstractmethod
+    def Survey(
+        self,
+        request: _coordination_pb2.SurveyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordination_pb2.CoordinatorInfo, _abc.Awaitable[_coordination_pb2.CoordinatorInfo]]:
+        """Says how the cluster stands just now. It changes nothing."""
 
 def add_CoordinatorServicer_to_server(servicer: CoordinatorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

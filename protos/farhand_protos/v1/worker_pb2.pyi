@@ -5,6 +5,7 @@ The worker service. docs/protocol.md tells how these messages fit together."""
 
 from collections import abc as _abc
 from farhand_protos.v1 import common_pb2 as _common_pb2
+from farhand_protos.v1 import insight_pb2 as _insight_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -172,6 +173,49 @@ class FileInfo(_message.Message):
 Global___FileInfo: _TypeAlias = FileInfo  # noqa: Y015
 
 @_typing.final
+class WorkerReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: _builtins.int
+    BYTES_SENT_FIELD_NUMBER: _builtins.int
+    BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    bytes_sent: _builtins.int
+    """Of work and tensors, to and from clients and peers, since the worker started."""
+    bytes_received: _builtins.int
+    @_builtins.property
+    def info(self) -> Global___WorkerInfo: ...
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.SessionReport]: ...
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.TensorReport]:
+        """The largest first."""
+
+    @_builtins.property
+    def errors(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.ErrorReport]:
+        """The oldest first."""
+
+    def __init__(
+        self,
+        *,
+        info: Global___WorkerInfo | None = ...,
+        bytes_sent: _builtins.int = ...,
+        bytes_received: _builtins.int = ...,
+        sessions: _abc.Iterable[_insight_pb2.SessionReport] | None = ...,
+        tensors: _abc.Iterable[_insight_pb2.TensorReport] | None = ...,
+        errors: _abc.Iterable[_insight_pb2.ErrorReport] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "info", b"info", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerReport: _TypeAlias = WorkerReport  # noqa: Y015
+
+@_typing.final
 class DeviceInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -261,6 +305,7 @@ class Attach(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     KEEP_ALIVE_SECS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """A random name that the client picks."""
     task: _builtins.str
@@ -273,6 +318,8 @@ class Attach(_message.Message):
     """How long the worker keeps the session while no stream is attached."""
     heartbeat_timeout: _builtins.float
     """How long the worker waits for a silent peer when it copies for this session."""
+    client: _builtins.str
+    """Who the client says that it is, for people to read."""
     def __init__(
         self,
         *,
@@ -282,10 +329,11 @@ class Attach(_message.Message):
         resume: _builtins.bool = ...,
         keep_alive_secs: _builtins.float = ...,
         heartbeat_timeout: _builtins.float = ...,
+        client: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "resume", b"resume", "session", b"session", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "resume", b"resume", "session", b"session", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -353,6 +401,7 @@ class Command(_message.Message):
     FAIL_FIELD_NUMBER: _builtins.int
     SYNC_FIELD_NUMBER: _builtins.int
     COLLECTIVE_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     PEER_LOST_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
@@ -377,6 +426,8 @@ class Command(_message.Message):
     @_builtins.property
     def collective(self) -> Global___Collective: ...
     @_builtins.property
+    def profile(self) -> _insight_pb2.Profile: ...
+    @_builtins.property
     def cancel(self) -> Global___Cancel:
         """These three also take effect as soon as they arrive, ahead of the queue."""
 
@@ -397,15 +448,16 @@ class Command(_message.Message):
         fail: Global___Fail | None = ...,
         sync: Global___Sync | None = ...,
         collective: Global___Collective | None = ...,
+        profile: _insight_pb2.Profile | None = ...,
         cancel: Global___Cancel | None = ...,
         peer_lost: Global___PeerLost | None = ...,
         abort: Global___Abort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "collective", "cancel", "peer_lost", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "collective", "profile", "cancel", "peer_lost", "abort"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -865,6 +917,7 @@ class Result(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
+    TIMELINE_FIELD_NUMBER: _builtins.int
     request: _builtins.int
     @_builtins.property
     def failure(self) -> Global___Failure: ...
@@ -876,6 +929,10 @@ class Result(_message.Message):
     def info(self) -> Global___WorkerInfo:
         """For a Sync."""
 
+    @_builtins.property
+    def timeline(self) -> _insight_pb2.Timeline:
+        """For a Profile."""
+
     def __init__(
         self,
         *,
@@ -883,10 +940,11 @@ class Result(_message.Message):
         failure: Global___Failure | None = ...,
         tensors: _abc.Iterable[Global___TensorData] | None = ...,
         info: Global___WorkerInfo | None = ...,
+        timeline: _insight_pb2.Timeline | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "timeline", b"timeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "request", b"request", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "request", b"request", "tensors", b"tensors", "timeline", b"timeline"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

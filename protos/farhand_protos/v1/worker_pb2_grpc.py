@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from farhand_protos.v1 import insight_pb2 as farhand__protos_dot_v1_dot_insight__pb2
 from farhand_protos.v1 import worker_pb2 as farhand__protos_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -41,6 +42,11 @@ class WorkerStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.WorkerInfo.FromString,
                 _registered_method=True)
+        self.Inspect = channel.unary_unary(
+                '/farhand.v1.Worker/Inspect',
+                request_serializer=farhand__protos_dot_v1_dot_insight__pb2.InspectRequest.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.WorkerReport.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/farhand.v1.Worker/Run',
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Batch.SerializeToString,
@@ -75,6 +81,13 @@ class WorkerServicer(object):
 
     def Describe(self, request, context):
         """Says who this worker is and how full.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Inspect(self, request, context):
+        """Says more: its sessions, largest tensors, traffic and latest errors.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -126,6 +139,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_worker__pb2.WorkerInfo.SerializeToString,
+            ),
+            'Inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inspect,
+                    request_deserializer=farhand__protos_dot_v1_dot_insight__pb2.InspectRequest.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.WorkerReport.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -182,6 +200,33 @@ class Worker(object):
             '/farhand.v1.Worker/Describe',
             farhand__protos_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             farhand__protos_dot_v1_dot_worker__pb2.WorkerInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Inspect',
+            farhand__protos_dot_v1_dot_insight__pb2.InspectRequest.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.WorkerReport.FromString,
             options,
             channel_credentials,
             insecure,

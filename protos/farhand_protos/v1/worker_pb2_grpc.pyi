@@ -4,6 +4,7 @@ isort:skip_file
 The worker service. docs/protocol.md tells how these messages fit together."""
 
 from collections import abc as _abc
+from farhand_protos.v1 import insight_pb2 as _insight_pb2
 from farhand_protos.v1 import worker_pb2 as _worker_pb2
 from grpc import aio as _aio
 import abc as _abc_1
@@ -37,6 +38,8 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.WorkerInfo]
     """Says who this worker is and how full."""
+    Inspect: _grpc.UnaryUnaryMultiCallable[_insight_pb2.InspectRequest, _worker_pb2.WorkerReport]
+    """Says more: its sessions, largest tensors, traffic and latest errors."""
     Run: _grpc.StreamStreamMultiCallable[_worker_pb2.Batch, _worker_pb2.Reply]
     """Carries one session's ops, in order. If the stream breaks, the client opens
     another; both ends then send again whatever is not yet acknowledged.
@@ -65,6 +68,8 @@ class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.WorkerInfo]  # type: ignore[assignment]
     """Says who this worker is and how full."""
+    Inspect: _aio.UnaryUnaryMultiCallable[_insight_pb2.InspectRequest, _worker_pb2.WorkerReport]  # type: ignore[assignment]
+    """Says more: its sessions, largest tensors, traffic and latest errors."""
     Run: _aio.StreamStreamMultiCallable[_worker_pb2.Batch, _worker_pb2.Reply]  # type: ignore[assignment]
     """Carries one session's ops, in order. If the stream breaks, the client opens
     another; both ends then send again whatever is not yet acknowledged.
@@ -96,6 +101,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerInfo, _abc.Awaitable[_worker_pb2.WorkerInfo]]:
         """Says who this worker is and how full."""
+
+    @_abc_1.abstractmethod
+    def Inspect(
+        self,
+        request: _insight_pb2.InspectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.WorkerReport, _abc.Awaitable[_worker_pb2.WorkerReport]]:
+        """Says more: its sessions, largest tensors, traffic and latest errors."""
 
     @_abc_1.abstractmethod
     def Run(

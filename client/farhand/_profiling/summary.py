@@ -1,0 +1,139 @@
+"""What a profile adds up to: the costliest ops, and the lines that waited."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from farhand import _call_sites, _html
+from farhand._profiling.probes import WAIT
+from farhand_core.console import printable
+from farhand_core.names import LOCAL_TASK
+from farhand_core.timeline import OP, TRANSFER
+
+if TYPE_CHECKING:
+    from farhand._profiling.recording import Recording, Track
+
+_SHOWN_ROWS = 10
+_SOURCE_LENGTH = 60
+_FIGURES = 4  # the columns of numbers, which come first
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The time that all the calls of one kind, from one line, took on one task.
+
+    Attributes:
+        name: The op or transfer, or what was waited for.
+        line: Such as "/home/me/train.py:12". Empty if no line of the user's led to it.
+    """
+
+    name: str
+    task: str
+    line: str
+    calls: int
+    seconds: float
+
+
+class _Table(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    rows: list[Sequence[str]]
+
+
+class Profile:
+    """The value of a `with profile()` block. It is filled in when the block ends.
+
+    Attributes:
+        seconds: How long the block took, with the work that it had queued.
+        ops: Ops and transfers, the costliest first.
+        waits: The times that this process was blocked, the longest first.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.ops: list[Cost] = []
+        self.waits: list[Cost] = []
+        self._notes = ["The profile is still on."]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*map(_as_text, self._tables()), *map(printable, self._notes)])
+
+    def _repr_html_(self) -> str:
+        tables = [_html.table(*table, numbers=range(_FIGURES)) for table in self._tables()]
+        return "".join([*tables, *map(_html.paragraph, self._notes)])
+
+    def _fill(self, recording: Recording) -> None:
+        self.seconds = (recording.end - recording.start) / 1e9
+        self.ops = _costs(recording.tracks, (OP, TRANSFER))
+        self.waits = _costs(recording.tracks, (WAIT,))
+        waited = sum(cost.seconds for cost in self.waits)
+        self._notes = [f"It took {_time(self.seconds)}, and waited {_time(waited)}."]
+        self._notes += recording.gaps
+
+    def _tables(self) -> list[_Table]:
+        figures = ("Total", "Share", "Calls", "Each")
+        ops = [(*self._figures(c), c.name, c.task, _line(c.line)) for c in self.ops[:_SHOWN_ROWS]]
+        waits = [(*self._figures(c), c.name, _line(c.line)) for c in self.waits[:_SHOWN_ROWS]]
+        tables = [
+            _Table("The costliest ops", (*figures, "Op", "Task", "Line"), list(ops)),
+            _Table("Lines that blocked", (*figures, "For", "Line"), list(waits)),
+        ]
+        return [table for table in tables if table.rows]
+
+    def _figures(self, cost: Cost) -> tuple[str, ...]:
+        share = f"{cost.seconds / self.seconds:.0%}"
+        return _time(cost.seconds), share, f"{cost.calls:,}", _time(cost.seconds / cost.calls)
+
+
+@functools.lru_cache(maxsize=4096)
+def line_of(site: int) -> str:
+    return _call_sites.describe(site) or ""
+
+
+def source_of(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number)).strip() if line else ""
+
+
+def _costs(tracks: Iterable[Track], kinds: Sequence[str]) -> list[Cost]:
+    sums: dict[tuple[str, str, str], list[int]] = {}
+    for track in tracks:
+        task = track.process or str(LOCAL_TASK)
+        for (kind, name, site), (calls, nanoseconds) in track.timeline.totals.copy().items():
+            if kind in kinds:
+                total = sums.setdefault((name, task, line_of(site)), [0, 0])
+                total[0] += calls
+                total[1] += nanoseconds
+    costs = [Cost(*key, calls, nanoseconds / 1e9) for key, (calls, nanoseconds) in sums.items()]
+    return sorted(costs, key=lambda cost: -cost.seconds)
+
+
+def _line(line: str) -> str:
+    source = source_of(line)
+    if len(source) > _SOURCE_LENGTH:
+        source = source[: _SOURCE_LENGTH - 3] + "..."
+    return f"{os.path.basename(line)}  {source}".rstrip()
+
+
+def _time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def _as_text(table: _Table) -> str:
+    rows = [[printable(cell) for cell in row] for row in (table.headings, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.rjust(widths[index]) if index < _FIGURES else cell.ljust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
+    return "\n".join([table.title, *lines])

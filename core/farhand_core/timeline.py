@@ -1,0 +1,69 @@
+"""What one process did while it was being profiled, and when."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+MAX_SPANS = 200_000
+"""Spans that a timeline keeps. Later ones count only towards its totals."""
+
+OP = "op"
+TRANSFER = "transfer"
+
+clock = time.perf_counter_ns
+
+
+class Span(NamedTuple):
+    """A stretch of time, in nanoseconds of `clock`.
+
+    Attributes:
+        site: The client's calling line.
+        id: Of its last remote result, which ties the issuing of an op to its running. Or 0.
+    """
+
+    kind: str
+    name: str
+    site: int
+    start: int
+    end: int
+    id: int = 0
+    detail: str = ""
+
+
+class Timeline:
+    """The spans of one thread.
+
+    Attributes:
+        totals: A count and nanoseconds, by kind, name and site.
+    """
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.totals: dict[tuple[str, str, int], list[int]] = {}
+        self._details: dict[tuple[Any, ...], str] = {}
+
+    def add(
+        self,
+        kind: str,
+        name: str,
+        site: int,
+        start: int,
+        id: int = 0,
+        result: Any = None,
+        detail: str = "",
+    ) -> None:
+        """Notes a span that ends now. The dtype and shape of `result`, if any, are its detail."""
+        end = clock()
+        total = self.totals.setdefault((kind, name, site), [0, 0])
+        total[0] += 1
+        total[1] += end - start
+        if len(self.spans) < MAX_SPANS:
+            detail = detail if result is None else self._describe(result)
+            self.spans.append(Span(kind, name, site, start, end, id, detail))
+
+    def _describe(self, result: Any) -> str:
+        key = result.dtype, result.shape
+        if key not in self._details:  # naming a dtype takes longer than a small op
+            self._details[key] = "failed" if key[0] is None else f"{key[0]}{list(key[1])}"
+        return self._details[key]

@@ -1,0 +1,17 @@
+"""How many bytes of work and tensors this process has moved.
+
+Any thread may count without a lock: CPython never switches threads within `+=` on two ints.
+"""
+
+sent = 0
+received = 0
+
+
+def count_sent(nbytes: int) -> None:
+    global sent
+    sent += nbytes
+
+
+def count_received(nbytes: int) -> None:
+    global received
+    received += nbytes
