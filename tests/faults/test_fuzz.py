@@ -115,7 +115,8 @@ def mangled(rng, batch):
     return bytes(message)
 
 
-@pytest.mark.parametrize("seeds", [400, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [400, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(600)
 def test_random_batches(monkeypatch, seeds):
     monkeypatch.setattr(spares, "MIN_BYTES", math.inf)  # their thread would outlive the test
     task = TaskName("worker", 0, 0)

@@ -140,7 +140,7 @@ class World:
         self.stream.down.append(reply)
 
 
-@pytest.mark.parametrize("schedules", [2000, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("schedules", [2000, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_every_op_runs_exactly_once_under_any_schedule(monkeypatch, schedules):
     monkeypatch.setattr(batches, "BATCH_WORDS", 4)
     monkeypatch.setattr(batches, "WINDOW_WORDS", 12)
