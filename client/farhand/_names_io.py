@@ -2,5 +2,6 @@
 
 from farhand import io
 from farhand._files.checkpoint import Checkpoint
+from farhand._scheduling.scheduler import Scheduler
 
-__all__ = ["Checkpoint", "io"]
+__all__ = ["Checkpoint", "Scheduler", "io"]

@@ -1,0 +1,1 @@
+"""Running functions on whichever worker is free."""

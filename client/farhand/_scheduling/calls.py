@@ -1,0 +1,111 @@
+"""One scheduled call on one worker: its arguments, and running it to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import farhand
+from farhand._device import Device, Operand, TensorHandle
+from farhand._dispatch import execute
+from farhand._remote.device import RemoteDevice
+from farhand._scope import Scope, entered
+from farhand._tensor import Tensor
+from farhand._trees import map_leaves
+from farhand._variable import Variable
+from farhand_core.errors import OutOfRangeError, WorkerLostError
+from farhand_core.ops.registry import Attrs, OpDef
+
+
+class PerWorker:
+    """An argument that stands for a value of each worker's own. See `Scheduler.per_worker`."""
+
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self._make = make
+
+
+def frozen(arguments: Any) -> Any:
+    """Returns arguments that the caller's later writes don't change. Variables stay live."""
+
+    def freeze(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+            return Tensor(leaf.handle)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(freeze, arguments)
+
+
+class Runner:
+    """Runs calls on one worker process, one at a time, and holds that worker's own values."""
+
+    def __init__(self, device: RemoteDevice) -> None:
+        self.device = device
+        self._own: weakref.WeakKeyDictionary[PerWorker, Any] = weakref.WeakKeyDictionary()
+        self._latest: dict[Device, TensorHandle] = {}  # of this call's ops on each device
+        self._is_caught_up = True
+
+    def run(self, function: Callable[..., Any], arguments: Any) -> Any:
+        """Returns the results as arrays, once all of the call has run on every device."""
+        try:
+            with self._pinned(None):
+                args, kwargs = map_leaves(self._own_value, arguments)
+            with self._pinned(self._paced):
+                results = function(*args, **kwargs)
+            for device, handle in self._latest.items():
+                if device is not self.device or not self._is_caught_up:
+                    handle.wait()
+            return farhand.fetch(results)
+        except WorkerLostError as error:
+            self._take_note(error)
+            raise
+        finally:
+            self._latest.clear()
+            self._is_caught_up = True
+
+    def _pinned(self, interpreter: Any) -> contextlib.AbstractContextManager[None]:
+        return entered(Scope(self.device._name, self.device, interpreter))
+
+    def _own_value(self, leaf: Any) -> Any:
+        if not isinstance(leaf, PerWorker):
+            return leaf
+        if leaf not in self._own:
+            self._own[leaf] = leaf._make(self.device._name.task or 0)
+        if not isinstance(value := self._own[leaf], Iterator):
+            return value
+        try:
+            return next(value)
+        except StopIteration:
+            raise OutOfRangeError(f"the per-worker iterator of {self.device} has ended") from None
+        except Exception:
+            del self._own[leaf]  # a generator that has raised is finished, so start a new one
+            raise
+
+    def _paced(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        """Holds back an op that needs this worker's results elsewhere, until they are ready.
+
+        A ps runs a session's ops in order. If it were left to wait for them itself, the other
+        workers' reads would queue up behind it, and only one worker would compute at a time.
+        """
+        if device is not self.device and not self._is_caught_up:
+            sources = [x.device for x in operands if isinstance(x, TensorHandle)]
+            if any(source is self.device for source in sources):
+                self._latest[self.device].wait()
+                self._is_caught_up = True
+        result = execute(op, operands, attrs, device, donate)
+        for handle in result[:1] if isinstance(result, tuple) else [result]:
+            self._latest[handle.device] = handle
+            self._is_caught_up &= handle.device is not self.device
+        return result
+
+    def _take_note(self, loss: WorkerLostError) -> None:
+        """Marks the failures that a loss caused as read, so that `sync` won't raise them later."""
+        for device in [self.device, *self._latest]:
+            if isinstance(device, RemoteDevice) and device._link.sync()() is None:
+                device._link.error()
+        self.device._link.failures.forget_loss(loss.task or "")

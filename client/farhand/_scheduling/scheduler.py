@@ -1,0 +1,258 @@
+"""`Scheduler`: a queue of calls, and a thread for each worker that takes from it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from farhand import _scope
+from farhand._functions.function import Function, function
+from farhand._functions.graph_function import GraphFunction
+from farhand._remote import background
+from farhand._scheduling.calls import PerWorker, Runner, frozen
+from farhand._session import Session
+from farhand_core.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    FarhandError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    WorkerLostError,
+)
+from farhand_core.lifetime import wait_for
+from farhand_core.names import TaskName, check_job
+from farhand_core.transport import check_seconds
+
+_LOOK_SECONDS = 0.1  # between looks at the session's own list of members
+_REDIAL_SECONDS = 1.0
+_MAX_FUNCTIONS = 64
+
+
+@dataclass(eq=False)
+class _Call:
+    number: int
+    function: Callable[..., Any]
+    arguments: Any
+    future: Future[Any]
+    losses: int = 0
+
+
+class Scheduler:
+    """Runs traced functions on whichever worker of a job is free, and again if that one is lost.
+
+    It uses the default session, and workers that join it later get work too. Leaving its `with`
+    block waits for every call, unless an exception is the reason.
+
+    Args:
+        job: The tasks that run calls. Keep variables on others, such as the job "ps".
+        retries: How many lost workers one call may outlive.
+        worker_timeout: For how many seconds calls wait while the job has no worker at all.
+
+    Attributes:
+        reruns: How many times a call has been queued again because its worker was lost.
+    """
+
+    def __init__(
+        self, job: str = "worker", *, retries: int = 5, worker_timeout: float = 300.0
+    ) -> None:
+        session = _scope.sessions[-1] if _scope.sessions else None
+        if not isinstance(session, Session):
+            raise FailedPreconditionError("a scheduler needs a session: call farhand.connect first")
+        if type(retries) is not int or retries < 0:
+            raise InvalidArgumentError(f"retries is a count of 0 or more, not {retries!r}")
+        self.reruns = 0
+        self._job = check_job(job)
+        self._retries = retries
+        self._worker_timeout = check_seconds("worker_timeout", worker_timeout)
+        self._connections = session._connections
+        self._traced = functools.lru_cache(_MAX_FUNCTIONS)(function)
+        self._numbers = itertools.count()
+        # Users' threads hold this only in `with` blocks and never wait on it, because of Ctrl-C.
+        self._lock = threading.RLock()
+        self._queued = threading.Condition(self._lock)
+        self._queue: collections.deque[_Call] = collections.deque()
+        self._unfinished: set[_Call] = set()
+        self._first_error: tuple[int, Exception] | None = None
+        self._joiners: set[SimpleQueue[None]] = set()
+        self._next_dial: dict[TaskName, float] = {}  # infinite while a thread serves the task
+        self._working: set[TaskName] = set()
+        self._is_closed = False
+        background.spawn(self._supervise, "farhand-scheduler")
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queues `fn(*args, **kwargs)`. Returns a future of its results, as NumPy arrays.
+
+        A plain Python function is traced first, as by `farhand.function`.
+        """
+        if not callable(fn):
+            raise InvalidTypeError(f"submit: needs a function, not a {type(fn).__name__}")
+        traced = fn if isinstance(fn, Function | GraphFunction) else self._traced(fn)
+        call = _Call(next(self._numbers), traced, frozen((args, kwargs)), Future())
+        self._connections.check_open()
+        with self._lock:
+            if self._is_closed:
+                raise FailedPreconditionError("the scheduler is closed")
+            self._queue.append(call)
+            self._unfinished.add(call)
+            self._queued.notify()
+        return call.future
+
+    def per_worker(self, make: Callable[[int], Any]) -> PerWorker:
+        """Returns an argument for `submit` that stands for a value of the running worker's own.
+
+        `make(task_number)` runs in a worker's device scope when a call there first needs it, and
+        again if the worker restarts. If it returns an iterator, each call gets the next item.
+        """
+        if not callable(make):
+            raise InvalidTypeError(f"per_worker: needs a function, not a {type(make).__name__}")
+        return PerWorker(make)
+
+    def workers(self) -> list[str]:
+        """Returns the tasks that take calls now."""
+        return [str(task) for task in sorted(self._working.copy())]
+
+    def join(self, *, timeout: float | None = None) -> None:
+        """Waits for every call. Raises the error of the first that failed since the last `join`."""
+        seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
+        deadline = time.monotonic() + seconds
+        changes: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._joiners.add(changes)
+            while self._unfinished:
+                wait_for(changes, deadline)
+        except Empty:
+            raise DeadlineExceededError(f"{len(self._unfinished)} calls are unfinished") from None
+        finally:
+            self._joiners.discard(changes)
+        with self._lock:
+            first, self._first_error = self._first_error, None
+        if first is not None:
+            raise first[1]
+
+    def close(self) -> None:
+        """Cancels the calls that have not started, and returns. Those that are running finish."""
+        with self._lock:
+            self._is_closed = True
+            self._queued.notify_all()
+        for call in self._take_all():
+            if call.future.cancel():
+                call.future.set_running_or_notify_cancel()
+                self._forget(call)
+            else:
+                self._fail(call, FailedPreconditionError("the scheduler closed before a rerun"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None:
+                self.join()
+        finally:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<Scheduler with {len(self._working)} workers and {len(self._unfinished)} calls>"
+
+    def _supervise(self) -> None:
+        """Gives each worker a thread, and fails the calls that none will ever take."""
+        waiting_since = time.monotonic()
+        while not self._is_closed and not self._connections.closed:
+            now = time.monotonic()
+            for task, member in self._connections.roster.members().items():
+                if task.job == self._job and member.alive and self._next_dial.get(task, 0) <= now:
+                    self._next_dial[task] = math.inf
+                    background.spawn(functools.partial(self._serve, task), "farhand-scheduler")
+            if self._working or not self._queue:
+                waiting_since = now
+            elif now - waiting_since > self._worker_timeout:
+                why = f"the job {self._job!r} has had no worker for {self._worker_timeout:g} s"
+                self._fail_all(functools.partial(WorkerLostError, why))
+            time.sleep(_LOOK_SECONDS)
+        with self._lock:
+            self._is_closed = True
+        self._fail_all(functools.partial(FailedPreconditionError, "the session is closed"))
+
+    def _serve(self, task: TaskName) -> None:
+        try:
+            runner = Runner(self._connections.to(task).devices[0])
+            self._working.add(task)
+            while not self._is_closed and not runner.device._retired:
+                if call := self._take(runner):
+                    self._run(call, runner, task)
+                    del call  # and its arguments, while this waits for another
+        except FarhandError:
+            pass  # it can't be reached now, and the next dial may find it
+        finally:
+            self._working.discard(task)
+            self._next_dial[task] = time.monotonic() + _REDIAL_SECONDS
+
+    def _take(self, runner: Runner) -> _Call | None:
+        with self._lock:
+            if not self._queue:
+                self._queued.wait(_LOOK_SECONDS)
+            if not self._queue or runner.device._retired:
+                return None
+            call = self._queue.popleft()
+        return call if self._begin(call) else None
+
+    def _begin(self, call: _Call) -> bool:
+        """Tells whether a call that has left the queue is still wanted."""
+        if call.losses or call.future.set_running_or_notify_cancel():
+            return True
+        self._forget(call)
+        return False
+
+    def _run(self, call: _Call, runner: Runner, task: TaskName) -> None:
+        try:
+            results = runner.run(call.function, call.arguments)
+        except Exception as error:
+            is_loss = isinstance(error, WorkerLostError) and error.task == str(task)
+            if not (is_loss and self._requeue(call)):
+                if is_loss:
+                    error.add_note(f"The call has lost {call.losses} workers, and is given up.")
+                self._fail(call, error)
+        else:
+            call.future.set_result(results)
+            self._forget(call)
+
+    def _requeue(self, call: _Call) -> bool:
+        call.losses += 1
+        with self._lock:
+            if call.losses > self._retries or self._is_closed:
+                return False
+            self.reruns += 1
+            self._queue.appendleft(call)
+            self._queued.notify()
+        return True
+
+    def _take_all(self) -> list[_Call]:
+        with self._lock:
+            calls, self._queue = list(self._queue), collections.deque()
+        return calls
+
+    def _fail_all(self, make_error: Callable[[], Exception]) -> None:
+        for call in filter(self._begin, self._take_all()):
+            self._fail(call, make_error())
+
+    def _fail(self, call: _Call, error: Exception) -> None:
+        with self._lock:
+            if self._first_error is None or call.number < self._first_error[0]:
+                self._first_error = call.number, error
+        call.future.set_exception(error)
+        self._forget(call)
+
+    def _forget(self, call: _Call) -> None:
+        self._unfinished.discard(call)
+        if not self._unfinished:
+            for changes in self._joiners.copy():
+                changes.put(None)
