@@ -187,8 +187,7 @@ class Session:
                 is_hurried = False
         finally:
             if at_exit:  # when Python may refuse a new thread
-                _scope.forget(self)
-                self._hang_up()
+                self._hang_up()  # it stays the default, so threads still at work hear why
             else:
                 # Elsewhere, so that Ctrl-C can neither leave it half done nor wait for it.
                 wait = background.start(self._hang_up)
