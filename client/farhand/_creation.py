@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from farhand._autodiff.recorder import require_constants
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
@@ -204,6 +205,7 @@ def arange(
     """
     if stop is None:
         start, stop = 0, start
+    require_constants("arange", (start, step))
     bounds = [_real(start), _real(stop), _real(1 if step is None else step)]
     if dtype is None:
         exact = all(type(bound) is int and bound >> 63 in (0, -1) for bound in bounds)

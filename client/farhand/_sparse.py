@@ -11,6 +11,7 @@ from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
 from farhand._read_only import ReadOnlyTensor
 from farhand._tensor import Tensor, as_operand, as_tensor
+from farhand._views import fitted
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import elementwise
 from farhand_core.ops.registry import OpDef
@@ -81,6 +82,20 @@ class SparseGradient(ReadOnlyTensor):
                 indices.append(farhand.reshape(numbers, (count,)))
                 values.append(farhand.reshape(rows, (count, *self.shape[1:])))
             return SparseGradient(farhand.concat(indices), farhand.concat(values), self.shape)
+
+    def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
+        """Has `+=`, `*=` and `/=` stay sparse wherever `+`, `*` and `/` do."""
+        if op is elementwise.ADD and isinstance(others[0], SparseGradient):
+            result = self + others[0]
+        elif op in (elementwise.MULTIPLY, elementwise.DIVIDE) and _is_scalar(others[0]):
+            result = self._scaled(op, *others)
+        else:
+            return super()._update(op, *others, **attrs)
+        if not isinstance(result, SparseGradient):
+            return Tensor(fitted(op, result.handle, self._spec))
+        rows = result.values.handle
+        rows = fitted(op, rows, TensorSpec(rows.shape, self.dtype))
+        return SparseGradient(result.indices, Tensor(rows), self.shape)
 
     def _scaled(self, op: OpDef, *scalars: Any) -> SparseGradient:
         """Applies `op` where the rows are, which is where their variable will want them."""

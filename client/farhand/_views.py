@@ -52,7 +52,7 @@ class Root(Protocol):
 class Step:
     """One view op, applied to what `parent` gives, or else to the root."""
 
-    __slots__ = ("attrs", "device", "op", "parent", "positions", "spec", "strides")
+    __slots__ = ("attrs", "before_write", "device", "op", "parent", "positions", "spec", "strides")
 
     spec: TensorSpec
     device: Device
@@ -63,6 +63,7 @@ class Step:
         self.positions = positions
         self.attrs = attrs
         self.strides: tuple[int, ...] | None = None  # worked out when a reshape first asks
+        self.before_write: dict[Any, Any] | None = None  # see `_autodiff.views`
 
     def repeats(self, other: Step) -> bool:
         """Tells whether `other` takes the same part of the same parent."""
@@ -202,6 +203,8 @@ def _replace(
             "Write to a .copy() and return that, or keep the state in a farhand.Variable"
         )
     with _writing:
+        if root._view_values:
+            _announce_write(root)
         stale = _forget_views(root)
         # The two references are the root's and the argument of `getrefcount`.
         donate = sys.getrefcount(root._handle) == 2
@@ -213,6 +216,13 @@ def _replace(
         _forget_views(root)
         _refresh_views(root, stale)
     return old, new
+
+
+def _announce_write(root: Root) -> None:
+    for step, value in list(root._view_values.items()):
+        hooks, step.before_write = step.before_write or {}, None
+        for hook in hooks.values():
+            hook(step, value, root._handle)
 
 
 def _refresh_views(root: Root, stale: list[Step]) -> None:

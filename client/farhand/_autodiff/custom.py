@@ -33,7 +33,8 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
     ...     return x, lambda g: farhand.clip(g, -1, 1)
 
     `backward` takes the gradient of each tensor in the result. It returns a gradient, or `None`,
-    for each leaf of the positional arguments. Keyword arguments are constants.
+    for each leaf of the positional arguments. Keyword arguments are constants. `f` gets
+    snapshots of its tensors, so its writes and the caller's don't reach each other.
 
     If `f` reads variables, `backward` must take a keyword `variables`, the list of them, and
     return `(argument gradients, variable gradients)`. Forward mode is derived from `backward`.
@@ -42,7 +43,8 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
 
     @functools.wraps(f)
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
-        args = map_leaves(lambda x: x.read() if isinstance(x, Variable) else x, args)
+        args = map_leaves(lambda x: x.read() if isinstance(x, Variable) else _kept(x), args)
+        kwargs = {key: _kept(value) for key, value in kwargs.items()}
         inputs = [x.handle if isinstance(x, Tensor) else None for x in leaves(args)]
         with _Survey(inputs) as survey:
             returned = f(*args, **kwargs)
@@ -60,14 +62,24 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
     return with_custom_gradient
 
 
+def _kept(argument: Any) -> Any:
+    """Returns a tensor that the caller's later writes don't reach, as `backward` may read it."""
+    return Tensor(argument.handle) if type(argument) is Tensor else argument
+
+
 class _Survey(Recorder):
     """Finds what a function depends on besides its arguments."""
+
+    _supplies_derivative = True
 
     def __init__(self, inputs: Sequence[TensorHandle | None]) -> None:
         super().__init__()
         self.variables: dict[Variable, None] = {}
         self.captured: dict[TensorHandle, None] = {}
         self._known = weakref.WeakSet(filter(None, inputs))
+
+    def _follows(self, handle: TensorHandle) -> bool:
+        return False
 
     def _note_variable(self, variable: Variable) -> None:
         self._known.add(variable._cell)

@@ -21,6 +21,7 @@ from farhand._autodiff.rules import (
 )
 from farhand._autodiff.tape import GradientTape, Unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
+from farhand._autodiff.views import follow_writes
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._status import deferred_errors
@@ -63,9 +64,10 @@ class ForwardAccumulator(Recorder):
             handle = followed_handle(primal)
             if handle.dtype not in DIFFERENTIABLE:
                 raise InvalidTypeError(f"a primal must be float or complex, not {handle.dtype}")
-            if ref(handle) in self._tangents:
+            if self._follows(handle):
                 raise InvalidArgumentError("a primal is given twice; add its tangents up instead")
             tangent = seed_for("tangent", direction, handle.spec, handle.device)
+            follow_writes(self, primal)
             self._tangents[ref(handle, self._forget)] = tangent.handle
 
     def __del__(self) -> None:
@@ -94,6 +96,9 @@ class ForwardAccumulator(Recorder):
             else:
                 found.append(None)
         return with_leaves(primals, found)
+
+    def _follows(self, handle: TensorHandle) -> bool:
+        return ref(handle) in self._tangents
 
     def _interpret(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool

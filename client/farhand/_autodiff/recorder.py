@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
 from farhand._scope import Interpreter, Scope, current_scope, entered
 from farhand._tensor import Tensor
-from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
 from farhand_core.ops.registry import Attrs, OpDef
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ class Recorder(abc.ABC):
         below: The interpreter that was current on entry. It sees every op that this one does,
             and this one's own work too, which is all there is to nesting.
     """
+
+    _supplies_derivative = False
+    """Whether the block has a derivative of its own, so that its ops need none."""
 
     def __init__(self) -> None:
         self.below: Interpreter | None = None
@@ -69,6 +72,10 @@ class Recorder(abc.ABC):
     ) -> None:
         """Notes that `results` came from `operands` by way of something other than one op."""
 
+    @abc.abstractmethod
+    def _follows(self, handle: TensorHandle) -> bool:
+        """Tells whether `handle` depends on something that is being differentiated."""
+
     def _note_variable(self, variable: Variable) -> None:  # noqa: B027
         """Hears that `variable` is about to be read."""
 
@@ -89,6 +96,19 @@ def recorders() -> Iterator[Recorder]:
         if isinstance(owner, Recorder) and owner._recording:
             yield owner
         interpreter = getattr(owner, "below", None)
+
+
+def require_constants(name: str, values: Iterable[object]) -> None:
+    """Raises if derivatives pass through a value that `name` takes out of the recorders' sight."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    for recorder in recorders():
+        if recorder._supplies_derivative:
+            return
+        if any(recorder._follows(tensor.handle) for tensor in tensors):
+            raise UnsupportedError(
+                f"{name} works on fetched values, so it has no derivative. Use Farhand's "
+                "functions or custom_gradient, or hold its operands constant with stop_gradient"
+            )
 
 
 def running_on(

@@ -14,6 +14,7 @@ from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNo
 from farhand._autodiff.recorder import Backward, Recorder, running_on
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
+from farhand._autodiff.views import follow_writes
 from farhand._call_sites import stack_level
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
@@ -80,6 +81,7 @@ class GradientTape(Recorder):
             elif isinstance(tensor, Variable):
                 self._watch_variable(tensor)
             else:
+                follow_writes(self, tensor)
                 self._watched[id(tensor)] = ref(tensor), self._follow(tensor.handle)
 
     def watched_variables(self) -> tuple[Variable, ...]:
@@ -221,6 +223,9 @@ class GradientTape(Recorder):
         if watched is not None and watched[0]() is source:
             return watched[1]
         return self._nodes.get(ref(followed_handle(source)))
+
+    def _follows(self, handle: TensorHandle) -> bool:
+        return ref(handle) in self._nodes
 
     def _follow(self, handle: TensorHandle) -> Node:
         node = self._nodes.get(ref(handle))

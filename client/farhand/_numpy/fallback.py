@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from farhand._autodiff.recorder import require_constants
 from farhand._fetch import fetch
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves
+from farhand_core.dtypes import FLOATING
 
 
 def on_host(
@@ -27,9 +29,23 @@ def on_host(
         array.flags.writeable = key in targets
     args, kwargs = map_leaves(lambda leaf: arrays.get(id(leaf), leaf), (args, kwargs))
     result = function(*args, **kwargs)
+    if any(map(_is_inexact, leaves([result, [arrays[key] for key in targets]]))):
+        require_constants(_name(function), tensors.values())
     for key in targets:
         tensors[key][...] = arrays[key]
     originals = {id(arrays[key]): tensors[key] for key in targets}
     if type(result) is tuple:
         return tuple(originals.get(id(item), item) for item in result)
     return originals.get(id(result), result) if isinstance(result, np.ndarray) else result
+
+
+def _is_inexact(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype in FLOATING
+    return isinstance(value, float | complex)
+
+
+def _name(function: Callable[..., Any]) -> str:
+    owner = getattr(function, "__self__", None)
+    ufunc = f"{owner.__name__}." if isinstance(owner, np.ufunc) else ""
+    return f"NumPy's {ufunc}{function.__name__}".removesuffix(".__call__")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from farhand_core.dtypes import Array
@@ -38,10 +39,13 @@ def take_rows(xp: Namespace, table: Array, indices: Any) -> Array:
 def summed_rows(xp: Namespace, indices: Any, rows: Array, count: int) -> tuple[Array, Array]:
     """Returns each row number once, with the sum of the rows that were given for it."""
     numbers = row_numbers(xp, indices, count)
-    rows = rows.reshape(numbers.size, *rows.shape[numbers.ndim :])
+    row_shape = rows.shape[numbers.ndim :]
+    width = math.prod(row_shape)
     distinct, places = xp.unique(numbers.reshape(-1), return_inverse=True)
-    sums = xp.zeros((len(distinct), *rows.shape[1:]), rows.dtype)
-    xp.add.at(sums, places, rows)
+    sums = xp.zeros((len(distinct), *row_shape), rows.dtype)
+    # `add.at` is several times quicker on single elements than on whole rows.
+    elements = places[:, None] * width + xp.arange(width)
+    xp.add.at(sums.reshape(-1), elements.reshape(-1), rows.reshape(-1))
     return distinct, sums
 
 
