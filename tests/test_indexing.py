@@ -232,7 +232,7 @@ def test_writes_do_not_wait_for_values():
 
 def test_a_deferred_write_fails_at_the_read():
     x = fh.arange(4.0, device=W0)
-    with fh.linalg.deferred_errors():
+    with fh.deferred_errors():
         x[fh.asarray([0, 9])] = 1
     with pytest.raises(IndexError):
         x.numpy()

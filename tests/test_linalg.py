@@ -160,7 +160,7 @@ def test_an_unfit_matrix_raises_at_the_call(device, name):
 @pytest.mark.parametrize("name", FAILURES)
 def test_deferred_errors_surface_at_the_read(session, name):
     with fh.device(W0):
-        with fh.linalg.deferred_errors():
+        with fh.deferred_errors():
             result = FAILURES[name]()
         with pytest.raises(LinAlgError, match=r"test_linalg\.py"):
             fh.fetch(result)

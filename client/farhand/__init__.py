@@ -1,55 +1,448 @@
-"""Farhand: NumPy on other machines."""
+"""Farhand: NumPy on other machines. This module is itself an Array API namespace."""
 
-import typing
+import importlib as _importlib
+import typing as _typing
+from math import e, inf, nan, pi
 
-from farhand import collectives, errors
-from farhand._creation import asarray
-from farhand._device import Device, TensorHandle
+from farhand import collectives, errors, fft, linalg, nn, optim, random
+from farhand._autodiff.checks import check_gradients
+from farhand._autodiff.custom import custom_gradient, stop_gradient
+from farhand._autodiff.forward import ForwardAccumulator
+from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
+from farhand._autodiff.tape import GradientTape
 from farhand._connect import connect
+from farhand._creation import (
+    arange,
+    asarray,
+    empty,
+    empty_like,
+    eye,
+    from_dlpack,
+    full,
+    full_like,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    tril,
+    triu,
+    zeros,
+    zeros_like,
+)
+from farhand._custom_devices import (
+    CustomDevice,
+    CustomHandle,
+    register_custom_device,
+    unregister_custom_device,
+)
+from farhand._custom_ops import register_op
+from farhand._data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
+from farhand._device import Device, TensorHandle
+from farhand._elementwise import (
+    abs,
+    acos,
+    acosh,
+    add,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    ceil,
+    clip,
+    conj,
+    copysign,
+    cos,
+    cosh,
+    divide,
+    equal,
+    exp,
+    expm1,
+    floor,
+    floor_divide,
+    greater,
+    greater_equal,
+    hypot,
+    imag,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    nextafter,
+    not_equal,
+    positive,
+    pow,
+    real,
+    reciprocal,
+    remainder,
+    round,
+    sign,
+    signbit,
+    sin,
+    sinh,
+    sqrt,
+    square,
+    subtract,
+    tan,
+    tanh,
+    trunc,
+)
 from farhand._fetch import fetch
+from farhand._inspection import __array_namespace_info__
 from farhand._local_cluster import LocalCluster
 from farhand._manager import ImmediateExecutionDistributedManager
-from farhand._session import Session
-from farhand_core import dtypes
-from farhand_core.cluster_spec import ClusterSpec
-from farhand_core.tls import TLS
-from farhand._names_arrays import *
-from farhand._names_autodiff import *
-from farhand._names_clusters import *
-from farhand._names_functions import *
-from farhand._names_insight import *
-from farhand._names_io import *
-from farhand._names_maths import *
-from farhand._names_nn import *
+from farhand._manipulation import (
+    broadcast_arrays,
+    broadcast_shapes,
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    moveaxis,
+    pad,
+    permute_dims,
+    repeat,
+    reshape,
+    roll,
+    squeeze,
+    stack,
+    tile,
+    unstack,
+)
 from farhand._operation import Operation, apply_op
-from farhand._custom_devices import CustomDevice, CustomHandle, register_custom_device, unregister_custom_device
 from farhand._parallel import ParallelDevice
+from farhand._products import einsum, matmul, matrix_transpose, tensordot, vecdot
 from farhand._scope import device, find_device, set_default_device
+from farhand._searching import (
+    argmax,
+    argmin,
+    bincount,
+    count_nonzero,
+    nonzero,
+    searchsorted,
+    take,
+    take_along_axis,
+    where,
+)
+from farhand._session import Session
+from farhand._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
+from farhand._sorting import argsort, sort
+from farhand._sparse import SparseGradient
+from farhand._statistics import (
+    all,
+    any,
+    cumulative_prod,
+    cumulative_sum,
+    diff,
+    max,
+    mean,
+    median,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from farhand._status import deferred_errors
 from farhand._tensor import Tensor
+from farhand._variable import Variable
+from farhand_core import dtypes as _dtypes
+from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.dtypes import bool_ as bool
+from farhand_core.dtypes import (
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from farhand_core.specs import TensorSpec
+from farhand_core.tls import TLS
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
 
-if typing.TYPE_CHECKING:
-    bfloat16: dtypes.DType
+newaxis = None
+
+if _typing.TYPE_CHECKING:
+    from farhand import graphs, io
+    from farhand._files.checkpoint import Checkpoint
+    from farhand._functions.flow import cond, while_loop
+    from farhand._functions.function import function
+    from farhand._profiling import profile
+    from farhand._ray_cluster import RayCluster
+    from farhand._scheduling.scheduler import Scheduler
+    from farhand_core.graphs.optimizer import register_optimizer
+
+    bfloat16: _dtypes.DType
 else:
+    # A cold start shouldn't pay for these, so each loads on first use.
+    _LAZY = {
+        "Checkpoint": "farhand._files.checkpoint",
+        "RayCluster": "farhand._ray_cluster",
+        "Scheduler": "farhand._scheduling.scheduler",
+        "cond": "farhand._functions.flow",
+        "function": "farhand._functions.function",
+        "graphs": "farhand.graphs",
+        "io": "farhand.io",
+        "profile": "farhand._profiling",
+        "register_optimizer": "farhand_core.graphs.optimizer",
+        "while_loop": "farhand._functions.flow",
+    }
 
     def __getattr__(name: str) -> object:
         if name == "bfloat16":
-            return dtypes.load_bfloat16()
-        raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+            value = _dtypes.load_bfloat16()
+        elif name in _LAZY:
+            module = _importlib.import_module(_LAZY[name])
+            value = module if module.__name__ == f"farhand.{name}" else getattr(module, name)
+        else:
+            raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [
+    "TLS",
+    "Checkpoint",
+    "ClusterSpec",
+    "CustomDevice",
+    "CustomHandle",
     "Device",
+    "ForwardAccumulator",
+    "GradientTape",
+    "ImmediateExecutionDistributedManager",
+    "LocalCluster",
     "Operation",
+    "ParallelDevice",
+    "RayCluster",
+    "Scheduler",
+    "Session",
+    "SparseGradient",
     "Tensor",
     "TensorHandle",
     "TensorSpec",
+    "Variable",
+    "__array_namespace_info__",
+    "abs",
+    "acos",
+    "acosh",
+    "add",
+    "all",
+    "any",
     "apply_op",
+    "arange",
+    "argmax",
+    "argmin",
+    "argsort",
     "asarray",
+    "asin",
+    "asinh",
+    "astype",
+    "atan",
+    "atan2",
+    "atanh",
+    "bfloat16",
+    "bincount",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "bool",
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "can_cast",
+    "ceil",
+    "check_gradients",
+    "clip",
+    "collectives",
+    "complex64",
+    "complex128",
+    "concat",
+    "cond",
+    "conj",
+    "connect",
+    "copysign",
+    "cos",
+    "cosh",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "custom_gradient",
+    "deferred_errors",
     "device",
+    "diff",
+    "divide",
+    "e",
+    "einsum",
+    "empty",
+    "empty_like",
+    "equal",
     "errors",
+    "exp",
+    "expand_dims",
+    "expm1",
+    "eye",
     "fetch",
+    "fft",
+    "find_device",
+    "finfo",
+    "flip",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "floor_divide",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "function",
+    "grad",
+    "graphs",
+    "greater",
+    "greater_equal",
+    "hypot",
+    "iinfo",
+    "imag",
+    "inf",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "io",
+    "isdtype",
+    "isfinite",
+    "isin",
+    "isinf",
+    "isnan",
+    "jvp",
+    "less",
+    "less_equal",
+    "linalg",
+    "linspace",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "matmul",
+    "matrix_transpose",
+    "max",
+    "maximum",
+    "mean",
+    "median",
+    "meshgrid",
+    "min",
+    "minimum",
+    "moveaxis",
+    "multiply",
+    "nan",
+    "negative",
+    "newaxis",
+    "nextafter",
+    "nn",
+    "nonzero",
+    "not_equal",
+    "ones",
+    "ones_like",
+    "optim",
+    "pad",
+    "permute_dims",
+    "pi",
+    "positive",
+    "pow",
+    "prod",
+    "profile",
+    "random",
+    "real",
+    "reciprocal",
+    "register_custom_device",
+    "register_op",
+    "register_optimizer",
+    "remainder",
+    "repeat",
+    "reshape",
+    "result_type",
+    "roll",
+    "round",
+    "searchsorted",
     "set_default_device",
+    "sign",
+    "signbit",
+    "sin",
+    "sinh",
+    "sort",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "std",
+    "stop_gradient",
+    "subtract",
+    "sum",
+    "take",
+    "take_along_axis",
+    "tan",
+    "tanh",
+    "tensordot",
+    "tile",
+    "tril",
+    "triu",
+    "trunc",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unregister_custom_device",
+    "unstack",
+    "value_and_grad",
+    "var",
+    "vecdot",
+    "vjp",
+    "where",
+    "while_loop",
+    "zeros",
+    "zeros_like",
 ]

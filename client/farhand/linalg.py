@@ -1,7 +1,7 @@
 """Linear algebra, on matrices or stacks of them: the last two axes hold each matrix.
 
 A function that can fail on its values waits for its status, so that `except LinAlgError` around
-the call works as it does with NumPy. Inside `deferred_errors()` it returns at once.
+the call works as it does with NumPy. Inside `farhand.deferred_errors()` it returns at once.
 
 Bools and integers are taken as float64 wherever the result is not a sum of products.
 """
@@ -17,7 +17,7 @@ import farhand
 from farhand._conversion import to_int
 from farhand._options import AxesLike, TensorLike, to_axes, to_float
 from farhand._products import matmul, matrix_transpose, tensordot, vecdot
-from farhand._status import confirmed, deferred_errors
+from farhand._status import confirmed
 from farhand._tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, LinAlgError, translate
 from farhand_core.ops import decompositions, matrices, products, reductions
@@ -27,7 +27,6 @@ __all__ = [
     "LinAlgError",
     "cholesky",
     "cross",
-    "deferred_errors",
     "det",
     "diagonal",
     "eig",

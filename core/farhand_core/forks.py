@@ -10,9 +10,6 @@ from typing import TypeVar
 
 from farhand_core.errors import FailedPreconditionError
 
-# gRPC would restart itself in each forked child, which can crash even one that never uses it.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-
 Channel = TypeVar("Channel")
 
 _channels: dict[int, weakref.ref[object]] = {}

@@ -1,7 +1,59 @@
 """The ops, one module to a family. Importing this package registers them all."""
 
-import importlib
-import pkgutil
+from farhand_core.ops import (
+    activations,
+    collectives,
+    contractions,
+    convolutions,
+    copies,
+    creation,
+    cumulative,
+    decompositions,
+    elementwise,
+    files,
+    fourier,
+    gathers,
+    identities,
+    keys,
+    manipulation,
+    matrices,
+    optimizers,
+    pooling,
+    products,
+    random,
+    reductions,
+    rows,
+    searching,
+    sorting,
+    variables,
+    views,
+)
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+__all__ = [
+    "activations",
+    "collectives",
+    "contractions",
+    "convolutions",
+    "copies",
+    "creation",
+    "cumulative",
+    "decompositions",
+    "elementwise",
+    "files",
+    "fourier",
+    "gathers",
+    "identities",
+    "keys",
+    "manipulation",
+    "matrices",
+    "optimizers",
+    "pooling",
+    "products",
+    "random",
+    "reductions",
+    "rows",
+    "searching",
+    "sorting",
+    "variables",
+    "views",
+]
