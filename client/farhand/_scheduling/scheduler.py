@@ -85,6 +85,7 @@ class Scheduler:
         self._joiners: set[SimpleQueue[None]] = set()
         self._next_dial: dict[TaskName, float] = {}  # infinite while a thread serves the task
         self._working: set[TaskName] = set()
+        self._last_trouble = ""
         self._is_closed = False
         background.spawn(self._supervise, "farhand-scheduler")
 
@@ -176,7 +177,7 @@ class Scheduler:
                 waiting_since = now
             elif now - waiting_since > self._worker_timeout:
                 why = f"the job {self._job!r} has had no worker for {self._worker_timeout:g} s"
-                self._fail_all(functools.partial(WorkerLostError, why))
+                self._fail_all(functools.partial(WorkerLostError, why + self._last_trouble))
             time.sleep(_LOOK_SECONDS)
         with self._lock:
             self._is_closed = True
@@ -190,8 +191,8 @@ class Scheduler:
                 if call := self._take(runner):
                     self._run(call, runner, task)
                     del call  # and its arguments, while this waits for another
-        except FarhandError:
-            pass  # it can't be reached now, and the next dial may find it
+        except FarhandError as error:  # the next dial may find it again
+            self._last_trouble = f". The last trouble: {error}"
         finally:
             self._working.discard(task)
             self._next_dial[task] = time.monotonic() + _REDIAL_SECONDS
@@ -216,11 +217,14 @@ class Scheduler:
         try:
             results = runner.run(call.function, call.arguments)
         except Exception as error:
-            is_loss = isinstance(error, WorkerLostError) and error.task == str(task)
-            if not (is_loss and self._requeue(call)):
-                if is_loss:
-                    error.add_note(f"The call has lost {call.losses} workers, and is given up.")
+            if not (isinstance(error, WorkerLostError) and error.task == str(task)):
                 self._fail(call, error)
+                return
+            if not self._requeue(call):
+                error.add_note(f"The call has lost {call.losses} workers, and is given up.")
+                self._fail(call, error)
+            # Even if only a ps has lost it, the worker steps back so that another takes the call.
+            raise WorkerLostError(str(error)) from None
         else:
             call.future.set_result(results)
             self._forget(call)

@@ -82,11 +82,13 @@ class Store(Root):
             yield file
             file.close()
             file.commit()
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(Exception):
                 file.discard()
             with contextlib.suppress(Exception):
                 file.closed = True  # or its finalizer would upload the rest
+            if isinstance(error, Exception) and not isinstance(error, FarhandError):
+                raise FileError(_describe(error)) from None
             raise
         finally:
             self.cache.remove(self.fs.unstrip_protocol(full))
@@ -162,11 +164,12 @@ class _RemoteFile(Source):
     def _fetch_once(self, start: int, end: int) -> bytes:
         if self._whole is None:
             data: bytes = self._store.fs.cat_file(self._path, start=start, end=end)
-            self._store.bytes_read += len(data)
-            if len(data) == end - start:
+            count = len(data)
+            self._store.bytes_read += count  # with no call in it, no other thread comes between
+            if count == end - start:
                 return data
-            if len(data) != self.size:
-                raise ConnectionError(f"asked for {end - start} bytes, and got {len(data)}")
+            if count != self.size:
+                raise ConnectionError(f"asked for {end - start} bytes, and got {count}")
             self._whole = data  # this server ignores ranges, so once is enough
         return self._whole[start:end]
 

@@ -1,0 +1,242 @@
+"""Saving and restoring variables, and what survives a failure on the way."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+
+import farhand as fh
+from farhand.errors import CorruptFileError, NotFoundError, WorkerLostError
+from tests.support import PS, W0, W1, wait_until
+
+LOCAL = "/job:localhost"
+HERE = Path(__file__).parent
+
+
+def model(first, second, fill=0.0):
+    return {
+        "layers": [fh.Variable(np.full((3, 2), fill), device=first)],
+        "bias": fh.Variable(np.full(2, fill, np.float32), device=second),
+        "count": fh.Variable(int(fill), device=first),
+    }
+
+
+def train(variables, optimizer, steps):
+    weights = [variables["layers"][0], variables["bias"]]
+    for _ in range(steps):
+        optimizer.apply([fh.cos(each) for each in weights], weights)
+        variables["count"].assign_add(1)
+
+
+@pytest.mark.parametrize("places", [(W0, W1), (PS, PS), (W1, LOCAL), (LOCAL, LOCAL)])
+def test_training_resumes_exactly_on_other_devices(session, folder, places):
+    original, optimizer = model(W0, W1, 1.0), fh.optim.Adam(0.1)
+    train(original, optimizer, 3)
+    assert fh.Checkpoint(folder.name, original, optimizer=optimizer).save(3) == 3
+    train(original, optimizer, 2)
+
+    resumed, optimizer = model(*places), fh.optim.Adam(0.1)
+    assert fh.Checkpoint(folder.name, resumed, optimizer=optimizer).restore() == 3
+    train(resumed, optimizer, 2)
+    np.testing.assert_equal(fh.fetch(resumed), fh.fetch(original))
+
+
+def test_each_worker_writes_its_own_variables_as_safetensors(session, folder):
+    fh.Checkpoint(folder.name, model(W0, W1), optimizer=fh.optim.SGD(0.1, 0.9)).save()
+    shards = [safetensors.numpy.load_file(path) for path in sorted(folder.glob("*.safetensors"))]
+    assert list(map(set, shards)) == [
+        {"layers/0", "layers/0:velocity", "count"},
+        {"bias", "bias:velocity"},
+    ]
+
+
+def test_every_dtype_and_a_local_variable_beside_a_workers(session, folder):
+    dtypes = [fh.bfloat16, fh.complex128, fh.bool, fh.uint64, fh.float16]
+    variables = [fh.Variable(fh.ones(3, dtype=dtype), device=W0) for dtype in dtypes]
+    variables += [fh.Variable(np.ones((0, 2)), device=W0), fh.Variable(1)]
+    checkpoint = fh.Checkpoint(folder.name, variables)
+    checkpoint.save()
+    for variable in variables:
+        variable.assign(False)
+    checkpoint.restore()
+    assert all(np.all(array == 1) for array in fh.fetch(variables))
+
+
+def test_it_keeps_the_last_few_and_touches_no_other_file(device, folder):
+    (folder / "notes.safetensors").write_text("mine")
+    variable = fh.Variable(0)
+    checkpoint = fh.Checkpoint(folder.name, variable, keep=2)
+    assert (checkpoint.restore(), checkpoint.steps()) == (None, [])
+    for value, step in enumerate([None, None, 10, None, 10]):
+        variable.assign(value)
+        checkpoint.save(step)
+    assert checkpoint.steps() == [11, 10]
+    assert len(list(folder.iterdir())) == 4
+    assert (checkpoint.restore(11), int(variable)) == (11, 3)
+    assert (checkpoint.restore(), int(variable)) == (10, 4)
+    with pytest.raises(NotFoundError, match=r"no step 2; its steps are \[11, 10\]"):
+        checkpoint.restore(2)
+
+
+def test_parallel_variables(session, folder):
+    pair, swapped = fh.ParallelDevice([W0, W1]), fh.ParallelDevice([PS, W0])
+    triple = fh.ParallelDevice([W0, W1, PS])
+    saved = {
+        "mirrored": fh.Variable(np.arange(3.0), device=pair),
+        "sharded": fh.Variable(pair.pack([np.ones(2), np.full(3, 2.0)])),
+        "plain": fh.Variable(5.0, device=W1),
+    }
+    fh.Checkpoint(folder.name, saved, optimizer=fh.optim.Adam()).save()
+
+    def restored(name, variable):
+        fh.Checkpoint(folder.name, {name: variable}, optimizer=fh.optim.Adam()).restore()
+        is_parallel = isinstance(variable.device, fh.ParallelDevice)
+        parts = variable.device.unpack(variable.read()) if is_parallel else [variable]
+        return [part.numpy().tolist() for part in parts]
+
+    uneven = fh.Variable(swapped.pack([np.zeros(2), np.zeros(3)]))
+    assert restored("sharded", uneven) == [[1, 1], [2, 2, 2]]
+    assert restored("mirrored", fh.Variable(np.zeros(3), device=triple)) == [[0, 1, 2]] * 3
+    assert restored("mirrored", fh.Variable(np.zeros(3), device=PS)) == [[0, 1, 2]]
+    assert restored("plain", fh.Variable(0.0, device=pair)) == [5, 5]
+    with pytest.raises(ValueError, match="2 different values of 'sharded'"):
+        restored("sharded", fh.Variable(np.zeros(2), device=triple))
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_file_is_named_and_no_variable_changes(session, folder, damage):
+    checkpoint = fh.Checkpoint(folder.name, model(W0, W1, 1.0))
+    checkpoint.save()
+    checkpoint.save()
+    (path,) = folder.glob("step-2-*-1.safetensors")
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + (b"\1" if damage == "flip" else b""))
+    if damage == "remove":
+        path.unlink()
+    checkpoint = fh.Checkpoint(folder.name, variables := model(W0, W1))
+    with pytest.raises(OSError, match=rf"(?s){path.name}.*steps \[1\]"):
+        checkpoint.restore()
+    np.testing.assert_equal(fh.fetch(variables), fh.fetch(model(W0, W1)))
+    assert checkpoint.restore(1) == int(variables["count"]) == 1
+
+
+def test_a_damaged_or_newer_manifest_is_neither_used_nor_replaced(device, folder):
+    checkpoint = fh.Checkpoint(folder.name, fh.Variable(1.0))
+    checkpoint.save(5)
+    text = (path := folder / "checkpoint.json").read_text()
+    for changed, kind in [
+        (text[:-20], CorruptFileError),
+        (text.replace('"step": 5', '"step": 4'), CorruptFileError),
+        (json.dumps(json.loads(text) | {"version": 2}), NotImplementedError),
+    ]:
+        path.write_text(changed)
+        for action in (checkpoint.restore, checkpoint.save):
+            with pytest.raises(kind, match=r"checkpoint\.json"):
+                action()
+        assert path.read_text() == changed and len(list(folder.iterdir())) == 2
+
+
+def test_a_stored_checkpoint_of_version_1_restores(session, folder):
+    shutil.copytree(HERE / "checkpoint_version_1", folder, dirs_exist_ok=True)
+    pair = fh.ParallelDevice([W0, W1])
+    variables = {
+        "layers": [fh.Variable(np.zeros((2, 2), np.float32), device=PS)],
+        "phase": fh.Variable(0j, device=W0),
+        "shards": fh.Variable(0, device=pair),
+    }
+    optimizer = fh.optim.SGD(0.5, 0.9)
+    assert fh.Checkpoint(folder.name, variables, optimizer=optimizer).restore() == 7
+    weights = variables["layers"][0]
+    assert weights.numpy().tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    assert optimizer.state(weights)["velocity"].numpy().tolist() == [[1, 1], [1, 1]]
+    assert complex(variables["phase"]) == 1 + 2j
+    assert list(map(int, pair.unpack(variables["shards"].read()))) == [10, 20]
+
+
+def test_variables_that_do_not_fit(folder):
+    fh.Checkpoint(folder, {"a": fh.Variable([1.0])}).save()
+    with pytest.raises(NotFoundError, match="no variable 'b'"):
+        fh.Checkpoint(folder, {"b": fh.Variable([1.0])}).restore()
+    for value in ([1.0, 2.0], [1]):
+        with pytest.raises(ValueError, match=r"'a' as TensorSpec\(\(1,\), float64\)"):
+            fh.Checkpoint(folder, {"a": fh.Variable(value)}).restore()
+    with pytest.raises(TypeError, match="'a/0' is a Tensor"):
+        fh.Checkpoint(folder, {"a": [fh.ones(1)]})
+    with pytest.raises(ValueError, match="both named 'a/b'"):
+        fh.Checkpoint(folder, {"a/b": fh.Variable(1), "a": {"b": fh.Variable(1)}})
+    with pytest.raises(ValueError, match="keep is 1 or more"):
+        fh.Checkpoint(folder, fh.Variable(1), keep=0)
+
+
+def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
+    command = [sys.executable, "-P", HERE / "kill_at_each_step.py", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    steps = result.stdout.split()
+    assert steps == sorted(steps) and steps.count("1") > 20 and steps.count("2") > 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")
+@pytest.mark.parametrize(("task", "room"), [(W1, 1000), (W0, 300)], ids=["shard", "manifest"])
+def test_a_disk_with_no_room_leaves_the_previous_checkpoint(
+    session, file_cluster, folder, task, room
+):
+    variables = [fh.Variable(1.0, device=W0), fh.Variable(np.ones(1000), device=W1)]
+    checkpoint = fh.Checkpoint(folder.name, variables, keep=1)
+    checkpoint.save()
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    variables[0].assign(2)
+    worker = psutil.Process(file_cluster.pid(task))
+    limits = worker.rlimit(psutil.RLIMIT_FSIZE)
+    worker.rlimit(psutil.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"{folder.name}/.*too large"):
+            checkpoint.save()
+    finally:
+        worker.rlimit(psutil.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert (checkpoint.restore(), float(variables[0])) == (1, 1.0)
+
+
+def test_a_worker_that_dies_during_a_save(tmp_path):
+    with fh.LocalCluster(2, data_root=tmp_path) as cluster, fh.connect(cluster):
+        checkpoint = fh.Checkpoint("run", variables := model(W0, W1, 1.0), keep=1)
+        checkpoint.save()
+        variables["count"].assign(2)
+        os.kill(cluster.pid(W1), signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as pool:
+            saving = pool.submit(checkpoint.save)
+            try:
+                wait_until(lambda: list(tmp_path.glob("run/step-2-*")))
+            finally:
+                os.kill(cluster.pid(W1), signal.SIGKILL)
+            with pytest.raises(WorkerLostError):
+                saving.result()
+        variables = model(W0, W0)
+        assert fh.Checkpoint("run", variables).restore() == 1
+        np.testing.assert_equal(fh.fetch(variables), fh.fetch(model(W0, W0, 1.0)))
+
+
+def test_workers_without_shared_storage_commit_nothing(tmp_path):
+    with contextlib.ExitStack() as stack:
+        spec = {}
+        for job in ("a", "b"):
+            (tmp_path / job).mkdir()
+            cluster = fh.LocalCluster({job: 1}, data_root=tmp_path / job, token="shared-token")
+            (address,) = stack.enter_context(cluster).spec.tasks.values()
+            spec[job] = [str(address)]
+        stack.enter_context(fh.connect(spec, token="shared-token"))
+        checkpoint = fh.Checkpoint("run", model("/job:a", "/job:b"))
+        with pytest.raises(FileNotFoundError, match="same storage"):
+            checkpoint.save()
+        assert checkpoint.steps() == []
