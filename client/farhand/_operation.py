@@ -18,7 +18,9 @@ from farhand_core.ops.registry import OPS, Attrs, OpDef
 
 def apply_op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """Runs the op registered as `name`. Returns a tensor, or a tuple if the op has several."""
-    return _run(_find(name), inputs, {key: _frozen(key, attrs[key]) for key in attrs}, None)
+    for key in attrs:
+        attrs[key] = _frozen(key, attrs[key])
+    return _run(_find(name), inputs, attrs, None)
 
 
 class Operation:
@@ -97,11 +99,10 @@ def _find(name: str) -> OpDef:
     return OPS[name]
 
 
-def _run(
-    op: OpDef, inputs: Sequence[Any], attrs: dict[str, Any], device: DeviceLike | None
-) -> Any:
-    operands = [as_operand(value) for value in inputs]
-    result = dispatch(op, operands, attrs, None if device is None else resolve(device))
+def _run(op: OpDef, inputs: Sequence[Any], attrs: dict[str, Any], device: DeviceLike | None) -> Any:
+    result = dispatch(
+        op, list(map(as_operand, inputs)), attrs, None if device is None else resolve(device)
+    )
     return tuple(map(Tensor, result)) if isinstance(result, tuple) else Tensor(result)
 
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import farhand
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
@@ -82,6 +84,13 @@ class SparseGradient(ReadOnlyTensor):
                 indices.append(farhand.reshape(numbers, (count,)))
                 values.append(farhand.reshape(rows, (count, *self.shape[1:])))
             return SparseGradient(farhand.concat(indices), farhand.concat(values), self.shape)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        # `rate * gradient` comes here if the rate is a NumPy scalar.
+        is_product = ufunc is np.multiply and method == "__call__" and not options
+        if is_product and isinstance(inputs[0], np.generic):
+            return self * inputs[0]
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         """Has `+=`, `*=` and `/=` stay sparse wherever `+`, `*` and `/` do."""

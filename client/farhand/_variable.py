@@ -111,7 +111,8 @@ class Variable(Tensor):
 
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands, basic = parse(key, self.shape)
-        if not basic and pattern == ("index",) and operands[0].dtype.kind in "iu":
+        whole_rows = pattern[:1] == ("index",) and {"all", "gap"}.issuperset(pattern[1:])
+        if not basic and whole_rows and operands[0].dtype.kind in "iu":
             rows = self._read_rows(operands[0])
             return ReadOnlyTensor(rows.handle) if are_scalars(operands) else rows
         # The part is taken where the variable lives, so that only it travels.

@@ -13,7 +13,7 @@ from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor, as_operand
 from farhand._trees import leaves, map_leaves
 from farhand._variable import Variable
-from farhand_core.dtypes import int64
+from farhand_core.dtypes import FLOATING, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import optimizers as ops
 
@@ -162,15 +162,19 @@ def _checked(variable: object) -> Variable:
 
 def _operands(gradient: Any, variable: Variable) -> list[Operand]:
     """Returns the gradient, and then its row numbers if it is sparse."""
-    shape = _checked(variable)._cell.spec.shape
+    spec = _checked(variable)._cell.spec
     if gradient is None:
         return []
+    if spec.dtype not in FLOATING:
+        raise InvalidTypeError(f"a variable of {spec.dtype} can't be trained")
     if isinstance(gradient, SparseGradient):
         given = gradient.shape
         operands = [as_operand(gradient.values), as_operand(gradient.indices)]
     else:
         operands = [as_operand(gradient)]
         given = getattr(operands[0], "shape", ())
-    if given != shape:
-        raise InvalidArgumentError(f"a gradient of shape {given} doesn't fit a variable of {shape}")
+    if given != spec.shape:
+        raise InvalidArgumentError(
+            f"a gradient of shape {given} doesn't fit a variable of {spec.shape}"
+        )
     return operands

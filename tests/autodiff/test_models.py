@@ -141,6 +141,29 @@ def test_accumulating_and_clipping_keep_a_gradient_sparse(device):
     total += fh.SparseGradient([0, 2], np.float32([[2, 0], [8, 8]]), (3, 2))
     total /= 4
     total *= fh.asarray(2.0)
+    total = np.float32(1) * total
     assert isinstance(total, fh.SparseGradient)
     assert total.dtype == fh.float32
     assert_array_equal(total, [[2, 2], [0, 0], [4, 4]])
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[[2, 2], :], np.s_[[2, 2], ...], np.s_[np.array(2), :], np.s_[[2, 2], :, ...]]
+)
+def test_every_spelling_of_a_lookup_gives_a_sparse_gradient(device, key):
+    table = np.arange(6.0).reshape(3, 2)
+    gradient = fh.grad(lambda rows: fh.sum(rows[key] ** 2))
+    found = gradient(fh.Variable(table))
+    assert isinstance(found, fh.SparseGradient)
+    assert_array_equal(found, gradient(table))
+
+
+def test_a_variable_that_is_read_once_travels_once(session):
+    weights = fh.Variable(np.eye(3), device=PS)
+    with fh.GradientTape() as tape, fh.device(W0):
+        value, state = weights.read(), fh.ones(3)
+        for _ in range(10):
+            state = state @ value
+    session.sync()
+    assert session.stats(W0).live_tensors <= 12  # the states, and one copy of the weights
+    assert_array_equal(tape.gradient(state, weights), np.full((3, 3), 10))

@@ -112,7 +112,7 @@ def test_mistakes_raise_before_any_step():
     with pytest.raises(TypeError, match="gradients come first"):
         SGD().apply_gradients([(v, fh.ones(1))])
     with pytest.raises(TypeError, match="can't be trained"):
-        SGD().apply(1, fh.Variable(1))
+        SGD().apply([np.ones(1), 1], [v, fh.Variable(1)])
     with pytest.raises(ValueError, match="beta_2"):
         Adam(beta_2=1)
     with pytest.raises(TypeError, match="learning_rate"):

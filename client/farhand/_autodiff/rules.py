@@ -11,10 +11,11 @@ from farhand._custom_devices import CustomDevice
 from farhand._device import Device, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._scope import current_scope
-from farhand._tensor import Tensor
+from farhand._tensor import Tensor, apply
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.copies import TO_DEVICE
+from farhand_core.ops.reductions import SUM
 from farhand_core.ops.registry import OpDef, Pullback
 from farhand_core.specs import TensorSpec
 
@@ -71,10 +72,11 @@ def zeros(spec: TensorSpec, device: Device | None = None) -> Tensor:
 
 def as_gradient(name: str, g: Tensor, spec: TensorSpec) -> Tensor:
     """Sums away the axes of `g` that broadcasting gave an operand, and casts to its dtype."""
-    if g.shape != spec.shape:
-        axes = _broadcast_axes(name, g.shape, spec.shape)
-        if axes:
-            g = farhand.sum(g, axis=axes)
+    if (shape := g.shape) != spec.shape:
+        if axes := _broadcast_axes(name, shape, spec.shape):
+            g = apply(SUM, g, axis=axes)
+            if g._spec is spec:  # as for any bias
+                return g
         if g.shape != spec.shape:
             g = farhand.reshape(g, spec.shape)
     return _cast(g, spec)

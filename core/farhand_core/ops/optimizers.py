@@ -6,6 +6,7 @@ Only those rows of the variable and its state then change.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from farhand_core.dtypes import Array, DType, int64
@@ -18,6 +19,7 @@ from farhand_core.ops.variables import check_fits, update_op
 from farhand_core.specs import TensorSpec
 
 
+@functools.cache
 def mean_dtype(dtype: DType) -> DType:
     """Returns the dtype of a running mean of gradients. Half precision would lose small ones."""
     return accumulator(dtype)
