@@ -78,9 +78,6 @@ class _Survey(Recorder):
         self.captured: dict[TensorHandle, None] = {}
         self._known = weakref.WeakSet(filter(None, inputs))
 
-    def _follows(self, handle: TensorHandle) -> bool:
-        return False
-
     def _note_variable(self, variable: Variable) -> None:
         self._known.add(variable._cell)
         if variable.dtype in DIFFERENTIABLE:

@@ -72,9 +72,9 @@ class Recorder(abc.ABC):
     ) -> None:
         """Notes that `results` came from `operands` by way of something other than one op."""
 
-    @abc.abstractmethod
     def _follows(self, handle: TensorHandle) -> bool:
         """Tells whether `handle` depends on something that is being differentiated."""
+        return False
 
     def _note_variable(self, variable: Variable) -> None:  # noqa: B027
         """Hears that `variable` is about to be read."""
