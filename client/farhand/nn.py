@@ -215,8 +215,7 @@ def dropout(
     x = _value(x)
     if not training or rate == 0:
         return Tensor(x.handle)  # as in training, a write to the result must not reach `x`
-    device = random._beside(x, None)
-    kept = random.uniform(x.shape, dtype=dtypes.float32, device=device, seed=seed) >= float(rate)
+    kept = random._uniform_like(x, dtypes.float32, seed) >= float(rate)
     return farhand.where(kept, x * (1 / (1 - float(rate)) if rate < 1 else 0.0), 0)
 
 

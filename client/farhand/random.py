@@ -157,12 +157,21 @@ def _draw(
     op: OpDef, shape: _Shape, dtype: Any, device: DeviceLike | None, seed: _Seed, *bounds: int
 ) -> Tensor:
     attrs = {"shape": to_ints(shape, "a size"), "dtype": dtypes.as_dtype(dtype)}
+    return Tensor(dispatch(op, [*_position(seed), *bounds], attrs, creation_device(device)))
+
+
+def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
+    """Draws beside `x` and in its shape, even where a trace doesn't know that."""
+    operands = [*_position(seed), x.handle]
+    return Tensor(dispatch(ops.UNIFORM_LIKE, operands, {"dtype": dtype}))
+
+
+def _position(seed: _Seed) -> list[Any]:
+    """Returns the first two operands of a random op."""
     stream = _default if seed is None else seed if isinstance(seed, Generator) else Generator(seed)
     if (trace := current_trace()) and not stream._is_traced:
-        position = trace.draw(None if seed is None else stream)
-    else:
-        position = stream._next_draw()
-    return Tensor(dispatch(op, [*position, *bounds], attrs, creation_device(device)))
+        return trace.draw(None if seed is None else stream)
+    return stream._next_draw()
 
 
 def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:

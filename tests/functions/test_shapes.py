@@ -31,6 +31,7 @@ def batch(size):
         (lambda x: fh.concat([x, x], axis=1), (None, 128)),
         (lambda x: fh.zeros_like(x) + fh.argmax(x), (None, 64)),
         (lambda x: fh.nn.softmax(x), (None, 64)),
+        (lambda x: fh.nn.dropout(x, seed=1), (None, 64)),
         (lambda x: fh.linalg.svdvals(x), (None,)),
         (lambda x: x[x > 0], (None,)),
     ],

@@ -255,6 +255,13 @@ def test_a_value_used_after_its_trace_says_what_to_write(session, use):
         use(leaked[0])
 
 
+def test_printing_a_traced_tensor_names_it():
+    def shown(x):
+        return repr(x + 1)
+
+    assert fh.function(shown)(fh.ones(2)).startswith("Tensor(<add, traced in shown>, shape=(2,)")
+
+
 def test_other_mistakes_get_clear_errors():
     with pytest.raises(InvalidArgumentError, match="Create it outside"):
         fh.function(lambda: fh.Variable(1.0))()

@@ -29,6 +29,9 @@ class TracedHandle(TensorHandle):
         self.tracer = tracer
         self.value = value
 
+    def summarize(self) -> str:
+        return f"<{self.value.name}, traced in {self.tracer.name}>"
+
     def misuse(self) -> FarhandError:
         """Returns the error for using this handle anywhere but in its trace."""
         name = self.tracer.name

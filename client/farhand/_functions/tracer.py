@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
-from weakref import ref
 
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.recorder import Backward, Recorder, recorders
@@ -217,6 +216,9 @@ class Tracer(Recorder, Trace):
                 handle.device = self._stand_in(cast(TensorHandle, rank).device)
         return tuple(handles) if isinstance(results, tuple) else handles[0]
 
+    def _follows(self, handle: TensorHandle) -> bool:
+        return False
+
     def _place(self, op: OpDef, operands: list[Operand], device: Device | None) -> TracedDevice:
         """An op that names no device follows the operands that did, as it would eagerly."""
         requested = self._stand_in(device or HERE)
@@ -289,9 +291,7 @@ def _check_tangents(op: OpDef, operands: list[Operand], results: Sequence[Tensor
     if all(spec.known for spec in (*results, *(handle.spec for handle in handles))):
         return
     for recorder in recorders():
-        if isinstance(recorder, ForwardAccumulator) and any(
-            ref(handle) in recorder._tangents for handle in handles
-        ):
+        if isinstance(recorder, ForwardAccumulator) and any(map(recorder._follows, handles)):
             raise UnsupportedError(
                 f"{op.name}: forward mode inside a function needs to know every size. "
                 "Put it around the call instead"

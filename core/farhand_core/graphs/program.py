@@ -18,6 +18,7 @@ from farhand_core.ops.registry import Namespace, Specialized, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
+_WORTH_REUSING = 8 << 10  # below this, allocating is quicker than asking who else holds a buffer
 _MAX_PLANS = 64
 
 _Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
@@ -166,7 +167,7 @@ class Program:
             return list(map(host.ledger.track, arrays))
 
         if all(map(_is_small, [*specs, *(value.spec for value in node.results)])):
-            return run_small if reuses else plan.run
+            return run_small if reuses and plan.nbytes >= _WORTH_REUSING else plan.run
         return run_large
 
     def _fused(self, body: Graph) -> _Run:

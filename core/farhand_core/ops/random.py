@@ -85,3 +85,18 @@ UNIFORM = _random_op("random_uniform", _check_float, _uniform)
 NORMAL = _random_op("random_normal", _check_float, _normal)
 INTEGERS = _random_op("random_integers", _check_integer, _integers, integers=2)
 PERMUTATION = _random_op("random_permutation", _check_integer, _permutation)
+
+
+def _like_infer(key: TensorSpec, number: TensorSpec, x: TensorSpec, *, dtype: DType) -> TensorSpec:
+    UNIFORM.infer(key, number, shape=(), dtype=dtype)
+    return TensorSpec(x.shape, dtype)
+
+
+def _uniform_like(xp: Namespace, key: Any, number: Any, x: Any, *, dtype: DType) -> Any:
+    return UNIFORM.kernel(xp, key, number, shape=np.shape(x), dtype=dtype)
+
+
+UNIFORM_LIKE = register(
+    RandomOp(name="random_uniform_like", infer=_like_infer, kernel=_uniform_like, vjp=[None] * 3)
+)
+"""The numbers of `UNIFORM`, in the shape of an operand whose sizes a trace may not know."""
