@@ -16,9 +16,7 @@ import tempfile
 from pathlib import Path
 
 from tests.clusters import managers
-from tests.clusters.hosts import as_host, can_make_namespaces
-
-_FOLDER = "_FARHAND_SANDBOX"
+from tests.clusters.hosts import SANDBOX, as_host, can_make_namespaces
 
 # The shell stays on as process 1, which has to reap orphans.
 _ISOLATED = [
@@ -36,9 +34,9 @@ def main():
     if not arguments.command:
         parser.error("name a command to run")
     nodes = {f"node{n:02}": f"127.0.1.{n}" for n in range(1, arguments.nodes + 1)}
-    if _FOLDER not in os.environ:
+    if SANDBOX not in os.environ:
         return isolate(nodes)
-    folder = Path(os.environ.pop(_FOLDER))
+    folder = Path(os.environ[SANDBOX])
     if arguments.manager == "ray":
         managers.start_ray(folder)
         return subprocess.call(arguments.command)
@@ -56,7 +54,7 @@ def isolate(nodes):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory(prefix="farhand-") as folder:
         environment = {
-            _FOLDER: folder,
+            SANDBOX: folder,
             "HOME": folder,
             "TMPDIR": folder,
             "LANG": "C.UTF-8",

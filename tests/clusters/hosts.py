@@ -4,6 +4,9 @@ import os
 import shutil
 import subprocess
 
+# Names the temporary folder, for whatever `python -m tests.clusters` runs.
+SANDBOX = "_FARHAND_SANDBOX"
+
 # Names come from the hosts file alone. No name server is asked but one on loopback.
 _BECOME = """
 set -e

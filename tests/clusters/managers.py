@@ -64,6 +64,7 @@ def start_slurm(folder, nodes):
 
 def start_ray(folder):
     os.environ |= {
+        "RAY_AUTH_MODE": "token",
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means "use 127.0.0.1"
@@ -71,6 +72,8 @@ def start_ray(folder):
     }
     # Without this file Ray asks the clouds' metadata servers where it is, statistics or not.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    # It goes in the temporary home folder, where every process here finds it.
+    subprocess.run(["ray", "get-auth-token", "--generate"], stdout=subprocess.DEVNULL, check=True)
     subprocess.run(
         [
             *("ray", "start", "--head", "--disable-usage-stats", "--include-dashboard=false"),

@@ -1,0 +1,77 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: farhand-worker
+spec:
+  clusterIP: None
+  # A worker that is deep in a kernel misses its readiness probe, and must keep its name.
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: worker}
+  ports:
+    - {name: grpc, port: 7471}
+    - {name: lane, port: 7481}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: farhand-worker
+spec:
+  replicas: 2
+  serviceName: farhand-worker
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: worker}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: worker}
+    spec:
+      # On SIGTERM a worker tells its clients and leaves. It doesn't wait for queued ops.
+      terminationGracePeriodSeconds: 15
+      # Kubernetes would set variables that begin with FARHAND_, after the services' names.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: worker
+          image: farhand
+          # It registers its address, since name servers remember a restarted pod's old one.
+          args: [worker, "--listen=0.0.0.0:7471", "--advertise=$(POD_IP):7471", --lane-port=7481]
+          envFrom:
+            - configMapRef: {name: farhand}
+            - secretRef: {name: farhand-token}
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - name: FARHAND_TASK
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+            - name: FARHAND_THREADS
+              valueFrom:
+                resourceFieldRef: {resource: limits.cpu}
+          ports:
+            - {name: grpc, containerPort: 7471}
+            - {name: lane, containerPort: 7481}
+          # Tensors may take 80% of the memory limit. An op past that raises, and the pod lives.
+          resources:
+            requests: {cpu: "2", memory: 4Gi}
+            limits: {cpu: "2", memory: 4Gi}
+          startupProbe:
+            grpc: {port: 7471}
+            periodSeconds: 2
+            failureThreshold: 150
+          readinessProbe:
+            grpc: {port: 7471}
+            timeoutSeconds: 5
+          # A gRPC probe can't tell a long kernel from a hang, and a restart loses every tensor.
+          livenessProbe:
+            exec:
+              command: [farhand, health, "127.0.0.1:7471"]
+            periodSeconds: 30
+            timeoutSeconds: 20
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

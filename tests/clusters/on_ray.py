@@ -1,0 +1,155 @@
+"""`RayCluster` on a real Ray. `make test-clusters` runs these."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import ray
+
+import farhand as fh
+from farhand_server.machine import default_memory_limit
+from tests.clusters.hosts import SANDBOX
+from tests.pages import ROOT
+from tests.support import PS, W0, W1, wait_until
+
+pytestmark = pytest.mark.skipif(SANDBOX not in os.environ, reason="use `make test-clusters`")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray():
+    fh.RayCluster(0).close()  # which connects to Ray, and starts Ray's threads
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _ray_gets_its_cpus_back():
+    yield
+    wait_until(lambda: ray.available_resources().get("CPU") == 4, 60, ray.available_resources)
+
+
+def daemons():
+    modules = {"farhand_server", "farhand_coordination"}
+    processes = psutil.process_iter(["cmdline"])
+    return [process for process in processes if modules & set(process.info["cmdline"] or ())]
+
+
+def works(task):
+    with contextlib.suppress(fh.errors.UnavailableError, fh.errors.NotFoundError):
+        return fh.ones(2, device=task).tolist() == [1, 1]
+
+
+def test_the_demo():
+    command = [sys.executable, ROOT / "examples" / "digits.py", "--on", "ray"]
+    output = subprocess.check_output(command, text=True, timeout=100)
+    assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) >= 0.93
+
+
+def test_it_has_the_interface_of_a_local_cluster():
+    with fh.RayCluster({"worker": 1, "ps": 1}, memory_limit="64MiB", threads=1) as cluster:
+        assert repr(cluster) == f"<RayCluster at {cluster.address}, 2 workers>"
+        with fh.connect(cluster) as session:
+            assert session.stats(PS).memory_limit == 64 << 20
+            assert cluster.add_worker() == "/job:worker/replica:0/task:1"
+            doomed = fh.arange(3, device=PS).to_device(W1)
+            assert doomed.tolist() == [0, 1, 2]
+            cluster.restart(W1)
+            with pytest.raises(fh.errors.WorkerLostError):
+                (doomed + 1).numpy()
+            wait_until(lambda: works(W1))
+        with fh.connect(cluster.spec, token=cluster.token):
+            assert works(W1)
+        with pytest.raises(fh.errors.AuthenticationError):
+            fh.connect(cluster.address, token="wrong")
+        wait_until(lambda: ray.available_resources().get("CPU") == 1)
+    assert not daemons()
+    for call in (cluster.pid, cluster.restart):
+        with pytest.raises(fh.errors.FailedPreconditionError):
+            call(W0)
+
+
+def test_ray_restarts_whatever_dies():
+    with fh.RayCluster(2, threads=2) as cluster, fh.connect(cluster) as session:
+        assert session.stats(W0).memory_limit == default_memory_limit() // 2  # 2 CPUs of 4
+        agent = session.manager.coordination_agent
+        agent.put("kept", "yes")
+        bystander = fh.arange(3, device=W0)
+
+        for victim in ("daemon", "actor"):
+            daemon = psutil.Process(cluster.pid(W1))
+            (daemon if victim == "daemon" else daemon.parent()).kill()
+            daemon.wait(20)
+            assert cluster.pid(W1) != daemon.pid
+            wait_until(lambda: works(W1), 60)
+
+        (coordinator,) = (p for p in daemons() if "farhand_coordination" in p.cmdline())
+        coordinator.kill()
+        coordinator.wait(20)
+        assert agent.get("kept") == "yes"
+        assert bystander.to_device(W1).tolist() == [0, 1, 2]
+
+
+def test_a_worker_moves_when_its_node_dies():
+    options = {"resources": {"outpost": 1}, "num_cpus": 0}
+    with contextlib.ExitStack() as cleanup:
+        first = cleanup.enter_context(extra_node())
+        cluster = cleanup.enter_context(fh.RayCluster(1, actor_options=options, memory_limit=10**8))
+        cleanup.enter_context(fh.connect(cluster))
+        worker = psutil.Process(cluster.pid(W0))
+        assert first in worker.parents()
+        second = cleanup.enter_context(extra_node())
+        kill_tree(first)
+        assert second in psutil.Process(cluster.pid(W0)).parents()
+        wait_until(lambda: works(W0), 60)
+
+
+@contextlib.contextmanager
+def extra_node():
+    command = [
+        *("ray", "start", "--block", f"--address={ray.get_runtime_context().gcs_address}"),
+        *("--node-ip-address=127.0.0.1", "--num-cpus=0", '--resources={"outpost": 1}'),
+        "--object-store-memory=100000000",
+    ]
+    before = len(ray.nodes())
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as started:
+        node = psutil.Process(started.pid)
+        try:
+            wait_until(lambda: len(ray.nodes()) > before, 60)
+            yield node
+        finally:
+            kill_tree(node)
+
+
+def kill_tree(root):
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"plugins": ["no_such_module"]}, fh.errors.FarhandError, "didn't start.*no_such_module"),
+        ({"actor_options": {"num_cups": 1}}, ValueError, "num_cups"),
+        ({"threads": 64, "start_timeout": 15}, TimeoutError, "task:0 within 15 s.*'num_cpus': 64"),
+    ],
+)
+def test_bad_settings_raise_and_leave_no_daemon(arguments, error, message):
+    with pytest.raises(error, match=message):
+        fh.RayCluster(1, **arguments)
+    wait_until(lambda: not daemons())
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("os.kill(os.getpid(), 9)", -signal.SIGKILL), ("ray.shutdown(); cluster.close()", 0)],
+)
+def test_the_daemons_end_with_their_script(ending, status):
+    script = f"import os, ray, farhand; cluster = farhand.RayCluster(1); {ending}"
+    assert subprocess.call([sys.executable, "-c", script], timeout=100) == status
+    wait_until(lambda: not daemons(), 60)
