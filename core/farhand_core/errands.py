@@ -12,12 +12,11 @@ import grpc
 from farhand_core import chunks, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError, WorkerLostError, to_proto
-from farhand_core.lane import Connection, Lane
-from farhand_core.stream import Outage
+from farhand_core.lane import TRIES, Connection, Lane
+from farhand_core.stream import Break, Outage
 from farhand_protos.v1 import worker_pb2 as pb
 
 _SERVICE = "/farhand.v1.Worker"
-_LANE_TRIES = 3  # in a row that move nothing; then gRPC, whose pings can tell busy from dead
 
 
 class Route:
@@ -80,7 +79,10 @@ class Errand(abc.ABC):
                 outcome = self._over_lane(connection) if connection else self._over_grpc()
                 self._let_go(in_order=True)
                 return outcome
-            except OSError:
+            except OSError as error:
+                if isinstance(error, BlockingIOError | TimeoutError):
+                    # The outage has begun, but only gRPC can say that it is final.
+                    self._outage.is_final(Break.SILENT, began, time.monotonic())
                 self._lane_tries += 1
                 self._route.lane.drop_idle()
             except grpc.FutureCancelledError:
@@ -108,8 +110,8 @@ class Errand(abc.ABC):
 
     def _connect(self) -> Connection | None:
         route, lane = self._route, self._route.lane
-        connection = lane.take() if self._lane_tries < _LANE_TRIES else None
-        if connection is None and self._lane_tries < _LANE_TRIES and lane.is_worth_a_try:
+        connection = lane.take() if self._lane_tries < TRIES else None
+        if connection is None and self._lane_tries < TRIES and lane.is_worth_a_try:
             request = pb.TicketRequest(address=str(route.address), patience=lane.patience)
             ticket = self._watch(route.admit.future(request, metadata=route.metadata)).result()
             route.is_proven = True

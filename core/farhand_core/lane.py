@@ -139,7 +139,8 @@ class Lane:
         self._task = task
         self._address = address
         self._tls = dialer.tls
-        self.patience = dialer.heartbeat_timeout / 2
+        # Noticing silence can take twice this, and gRPC needs the other half of the timeout.
+        self.patience = dialer.heartbeat_timeout / 4
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
         self._is_closed = not is_enabled()
@@ -203,10 +204,10 @@ class Lane:
         self.drop_idle()
 
     def _dial(self, address: Address, ticket: pb.Ticket) -> Connection:
-        sock = socket.create_connection(address, min(_CONNECT_SECONDS, self.patience))
+        sock = socket.create_connection(address, _CONNECT_SECONDS)
         connection = Connection(sock)
         try:
-            sock.settimeout(min(2 * _CONNECT_SECONDS, self.patience))
+            sock.settimeout(2 * _CONNECT_SECONDS)
             if self._tls:
                 connection.secure(_caller_context(self._tls), self._tls.server_name or address.host)
             connection.send(ticket.secret)

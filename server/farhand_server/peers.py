@@ -64,7 +64,8 @@ class Peers:
         allocate: Callable[[TensorSpec], Array],
     ) -> dict[int, Array]:
         """Does this worker's part in a collective. Returns its ranks' results, or raises."""
-        from farhand_server.collectives.exchange import Exchange, read_plan
+        from farhand_server.collectives.calls import read_plan
+        from farhand_server.collectives.exchange import Exchange
 
         call = read_plan(command.plan)
         exchange = Exchange(call, mailbox, self._route, allocate)

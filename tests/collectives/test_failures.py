@@ -21,9 +21,10 @@ LENGTHS = pytest.mark.parametrize("length", [4, 100_000], ids=["small", "large"]
 
 @pytest.fixture(scope="module", params=["lane", "grpc"])
 def _lasting(request):
-    with pytest.MonkeyPatch.context() as patch, Rig() as rig:
-        patch.setenv("FARHAND_BULK", request.param)
-        rig.start(3, memory_limit="64MiB")
+    with Rig() as rig:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FARHAND_BULK", request.param)
+            rig.start(3, memory_limit="64MiB")
         yield rig.spec
 
 

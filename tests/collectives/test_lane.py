@@ -11,11 +11,12 @@ import pytest
 
 import farhand as fh
 from farhand import errors
+from farhand._remote import moves
 from farhand_core import chunks
 from farhand_core.addresses import Address
 from farhand_core.lane import Connection, Lane
 from farhand_core.specs import TensorSpec
-from farhand_core.transfers import Route
+from farhand_core.transfers import Route, Transfer
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
@@ -211,7 +212,7 @@ def test_a_read_outwaits_a_long_op_on_the_lane(rig, gate):
     x = gate(fh.arange(MIB, device=W0))
     reading = meanwhile(x.numpy)
     gate.wait_until_reached()
-    wait_until(lambda: lane.moved > 200)  # many signs of life, over several timeouts
+    wait_until(lambda: lane.moved > 300)  # many signs of life, over several timeouts
     gate.open()
     assert np.array_equal(reading.result(), np.arange(MIB))
     assert lane.moved > 8 * MIB
@@ -225,6 +226,22 @@ def test_a_worker_that_freezes_midway_is_lost_in_time(rig):
     lane.after(MIB, rig.workers[0].freeze)
     with within(SHORT + GRACE), pytest.raises(errors.WorkerLostError, match=full_name(0)):
         x.numpy()
+
+
+@pytest.mark.slow
+def test_a_partition_ends_a_transfer_by_itself_in_time(rig):
+    """As between two workers, when the client still reaches both and so has no news for them."""
+    lane = start_with_lane_relay(rig)
+    rig.connect()
+    x = fh.ones(MIB, device=W0)
+    link, timeout = x.device._link, 8
+    export = moves._export(link, x.handle)
+    dialer = Dialer(TOKEN, heartbeat_timeout=timeout)
+    with contextlib.closing(Route(full_name(0), link.route.address, dialer)) as route:
+        transfer = Transfer(route, moves._ticket(link, export.id), np.empty(MIB))
+        lane.after(MIB, lambda: (lane.partition(), rig.workers[0].relay.partition()))
+        with within(timeout + GRACE):
+            assert transfer.read().error.kind == "WorkerLostError"
 
 
 def test_bad_settings_are_refused(rig, monkeypatch):

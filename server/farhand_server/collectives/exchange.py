@@ -8,11 +8,10 @@ pieces from each other as `algorithms` says, and end with a second note to say t
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,11 @@ from farhand_core import wire
 from farhand_core.dtypes import Array
 from farhand_core.errands import Delivery, Errand, Route
 from farhand_core.errors import CancelledError, DeadlineExceededError, FarhandError
-from farhand_core.ops.collectives import Pattern, describe, disagreement, pattern_of
-from farhand_core.ops.registry import Attrs
 from farhand_core.specs import TensorSpec
 from farhand_core.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives import algorithms
+from farhand_server.collectives.calls import Agreement, Call
 from farhand_server.mailbox import Mailbox, Turn
 from farhand_server.values import Failed
 
@@ -35,36 +33,6 @@ _BRIEF_SECONDS = 0.05  # a delivery that takes longer gets a thread of its own
 _KNOCK_SECONDS = 0.5
 _SLOT_BITS = 32
 _OVER = Failed.because(CancelledError("the collective is over")).failure
-
-
-class Call:
-    """What stays the same when a collective is repeated.
-
-    Attributes:
-        ranks: The process that holds each rank. A process may hold several.
-        members: Each process, by its first rank.
-    """
-
-    def __init__(
-        self, name: str, attrs: Attrs, ranks: Sequence[pb.Peer], labels: Sequence[int] = ()
-    ) -> None:
-        """`labels` are the numbers by which users know the ranks, if not their places."""
-        self.name = name
-        self.attrs = {attr: attrs[attr] for attr in sorted(attrs) if attr not in ("group", "key")}
-        arguments = ", ".join(f"{attr}={value!r}" for attr, value in self.attrs.items())
-        self.text = f"{name}({arguments})"
-        self.ranks = ranks
-        self.names = [f"rank {n} ({p.task})" for n, p in zip(labels or range(len(ranks)), ranks)]  # noqa: B905
-        first: dict[str, int] = {}
-        self.member_of = [first.setdefault(peer.session, rank) for rank, peer in enumerate(ranks)]
-        self.members = list(first.values())
-
-
-@functools.lru_cache(maxsize=64)
-def read_plan(serialised: bytes) -> Call:
-    plan = pb.CollectivePlan.FromString(serialised)
-    attrs = {name: wire.decode_attribute(value) for name, value in plan.attrs.items()}
-    return Call(plan.op, attrs, list(plan.ranks))
 
 
 class Exchange:
@@ -102,7 +70,8 @@ class Exchange:
         except Exception as error:
             verdict = self._blamed(self._me, "failed", Failed.because(error).failure)
         finally:
-            self.abort(_OVER)
+            if self._errands:
+                self.abort(_OVER)
             self._mailbox.finish(self._turn, self._slots, verdict)
         raise Failed(verdict)
 
@@ -169,7 +138,10 @@ class Exchange:
         pattern, specs, results = self._judge(entries)
         needed = entries if pattern.root is None else [entries[pattern.root]]
         if all(entry.is_inline for entry in needed):
-            arrays: list[Any] = [e.is_inline and wire.decode_array(e.tensor) for e in entries]
+            arrays: list[Any] = [
+                entry.is_inline and np.ndarray(spec.shape, spec.dtype, entry.tensor.data)
+                for entry, spec in zip(entries, specs, strict=True)
+            ]
             return {rank: pattern.compute(np, arrays, rank) for rank in inputs}
         operands: Any = inputs
         outputs = algorithms.run(self, pattern, operands, specs, results)
@@ -190,21 +162,12 @@ class Exchange:
             entry.tensor.CopyFrom(wire.encode_spec(value))
         return entry
 
-    def _judge(
-        self, entries: list[pb.Note.Entry]
-    ) -> tuple[Pattern, list[TensorSpec], list[TensorSpec]]:
-        """Returns the pattern, and every rank's operand and result. All members judge alike."""
+    def _judge(self, entries: list[pb.Note.Entry]) -> Agreement:
         for entry in entries:
             if entry.HasField("failure"):
                 raise Failed(self._blamed(entry.rank, "has a failed input", entry.failure))
-        call = self._call
-        specs = [wire.decode_spec(entry.tensor) for entry in entries]
         try:
-            if any(entry.call != call.text for entry in entries):
-                sent = [f"{describe(s)} to {e.call}" for s, e in zip(specs, entries, strict=True)]
-                raise disagreement(sent, call.names)
-            pattern = pattern_of(call.name, call.attrs)
-            return pattern, specs, pattern.results(specs, call.names)
+            return self._call.agree(entries)
         except FarhandError as error:
             raise Failed.because(error) from None
 
