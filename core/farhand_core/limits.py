@@ -27,5 +27,5 @@ MAX_GRAPH_NODES = 100_000
 MAX_GRAPH_DEPTH = 16
 """Branches and loops inside one another."""
 
-MAX_FUNCTION_BYTES = 32 << 20
+MAX_FUNCTION_BYTES = 16 << 20
 """A function as it is sent to a worker. Its captured tensors are not part of that."""

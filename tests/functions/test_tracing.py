@@ -43,6 +43,13 @@ def test_a_call_is_one_op(session):
     assert_allclose(fh.fetch(results), 9 * (np.tanh(3) + 1))
 
 
+def test_a_graph_may_be_larger_than_any_attribute(session):
+    def f(x):
+        return sum(x * np.full(8000, float(i)) for i in range(150))
+
+    assert float(fh.function(f)(fh.ones(1, device=W0))[0]) == sum(range(150))
+
+
 def test_what_makes_a_new_trace():
     f = fh.function(lambda x, k=None: x)
     v, w = fh.Variable(1.0), fh.Variable(1.0)

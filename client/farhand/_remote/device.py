@@ -129,7 +129,7 @@ class RemoteDevice(Device):
                 donate=donate,
                 function=op.definition,
             )
-            if (nbytes := define.ByteSize()) > MAX_ATTRIBUTE_BYTES:
+            if (nbytes := define.ByteSize()) - len(op.definition) > MAX_ATTRIBUTE_BYTES:
                 raise LimitExceededError(
                     f"{op.name}: an op's attributes take at most {MAX_ATTRIBUTE_BYTES} bytes, "
                     f"not {nbytes}. Pass large data as a tensor"
@@ -146,9 +146,10 @@ class RemoteDevice(Device):
         return call
 
     def _forget(self, op: OpDef) -> None:
-        for key in list(self._calls):
-            if key[0] is op:
-                self._calls.pop(key, None)
+        for table in (self._calls, self._templates):
+            for key in list(table):
+                if key[0] is op:
+                    table.pop(key, None)
 
     def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
         return list(map(wire.decode_spec, moves.describe(self._link, handles)))
