@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
+import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
 import psutil
 
-from benchmarks.harness import W0, W1, Report, apart, isolate, median_seconds
+from benchmarks.harness import W0, W1, Report, apart, free_port, isolate, median_seconds, seconds
 from benchmarks.peers import bare_grpc, tensorflow
 
 TRIPS = 2000
+METRICS_ROUNDS = 40
 
 
 def chain(x: Any, length: int) -> None:
@@ -96,10 +101,60 @@ def _busy_neighbour(cluster: Any) -> Iterator[None]:
             other.kill()
 
 
+def with_metrics() -> dict[str, float]:
+    """Runs the chain by turns on two workers, of which one is scraped every second."""
+    import farhand as fh
+
+    token, page = "benchmark", f"127.0.0.1:{free_port()}"
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    with contextlib.ExitStack() as cleanup:
+        for task, flags in enumerate(([], ["--metrics", page])):
+            command = [sys.executable, "-m", "farhand", "worker", "--task", str(task), *flags]
+            environment = os.environ | {"FARHAND_TOKEN": token, "FARHAND_LISTEN": addresses[task]}
+            worker = cleanup.enter_context(
+                subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+            )
+            cleanup.callback(worker.terminate)
+            assert worker.stderr and any("is listening" in line for line in worker.stderr)
+        cleanup.enter_context(fh.connect({"worker": addresses}, token=token))
+        plain, scraped = (fh.ones(16, dtype=fh.float32, device=task) for task in (W0, W1))
+        off, on = [], []
+        for _ in range(METRICS_ROUNDS):
+            off.append(seconds(lambda: chain(plain, 100_000)))
+            with _scraping(page, token):
+                on.append(seconds(lambda: chain(scraped, 100_000)))
+    return {"off": 100_000 / statistics.median(off), "on": 100_000 / statistics.median(on)}
+
+
+@contextlib.contextmanager
+def _scraping(address: str, token: str) -> Iterator[None]:
+    """Scrapes at once and then every second, which is far more often than Prometheus would."""
+    headers = {"Authorization": f"Bearer {token}"}
+    request = urllib.request.Request(f"http://{address}/metrics", headers=headers)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    done = threading.Event()
+
+    def scrape() -> None:
+        while True:
+            with direct.open(request) as response:
+                assert b"farhand_worker_ops_total" in response.read()
+            if done.wait(1):
+                return
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        scraper = thread.submit(scrape)
+        try:
+            yield
+        finally:
+            done.set()
+        scraper.result()
+
+
 def main() -> None:
     isolate()
     ours = apart(on_farhand, time.time(), False)
     modes = [apart(on_tensorflow, mode, time.time(), False) for mode in (False, True)]
+    metered = apart(with_metrics)
     bare_trip = 1e6 * apart(bare_grpc.trip_seconds, TRIPS)
     our_start = statistics.median(apart(on_farhand, time.time(), True)["start"] for _ in range(3))
     starts = [mode["start"] for mode in (*modes, apart(on_tensorflow, False, time.time(), True))]
@@ -107,6 +162,7 @@ def main() -> None:
     report = Report("Dispatch")
     best_chain, best_trip = max(m["chain"] for m in modes), min(m["trip"] for m in modes)
     report.add("chain (ops/s)", ours["chain"], best_chain, "TensorFlow", at_least=25)
+    report.add("chain, metrics on (ops/s)", metered["on"], metered["off"], "off", at_least=0.97)
     report.add("trip (µs)", ours["trip"], best_trip, "TensorFlow", at_most=0.6)
     report.add("trip (µs)", ours["trip"], bare_trip, "bare grpcio")
     report.add("trip, busy worker (µs)", ours["busy trip"], ours["trip"], "quiet", at_most=5)

@@ -90,7 +90,7 @@ def _largest(
 
 def _variable(cell: cells.Cell) -> insight_pb2.TensorReport:
     return insight_pb2.TensorReport(
-        shared_name=cell.shared_name,
+        shared_name=cell.shared_name or "",
         is_variable=True,
         dtype=str(cell.dtype),
         shape=cell.shape,

@@ -150,10 +150,13 @@ def _has_overflowed(timeline: Timeline) -> bool:
 
 
 def _discard(link: Link) -> None:
-    link.submit(pb.Command(profile=Profile(action=Profile.ACTION_DISCARD)), urgent=True)
+    if link.failure is None:
+        link.submit(pb.Command(profile=Profile(action=Profile.ACTION_DISCARD)), urgent=True)
 
 
 def _ask(link: Link, action: Profile.Action.ValueType, deadline: float) -> insight_pb2.Timeline:
+    if link.failure is not None:  # a request would be reported as work that was lost
+        raise _Gone
     command = Profile(request=new_id(), action=action)
     result = link.request(command.request, pb.Command(profile=command))(deadline)
     if result is None:

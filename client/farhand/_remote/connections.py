@@ -194,7 +194,7 @@ def _introduction() -> str:
     """Returns how the dashboard names this process. Its arguments may be secret, and stay out."""
     script = os.path.basename(next(iter(sys.argv), ""))
     program = script if script and not script.startswith("-") else "python"
-    return printable(f"{program} on {socket.gethostname()}, process {os.getpid()}")
+    return printable(f"{program}[{os.getpid()}] on {socket.gethostname()}")
 
 
 def hang_up(links: Collection[Link], error: FarhandError) -> None:

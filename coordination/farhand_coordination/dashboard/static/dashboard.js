@@ -132,10 +132,10 @@ function drawTotals({ tasks, sessions }) {
 
 function drawTasks({ tasks }) {
   const state = (task) => span(`pill ${tone(task)}`, task.preempted ? `${task.state}, preempted` : task.state);
-  const memory = ({ devices, reason }) =>
+  const memory = ({ task, devices, reason }) =>
     devices
       ? html("div", "", ...devices.map((device) => gauge(device, devices.length > 1)))
-      : html("div", "prose bad", reason);
+      : html("div", "prose bad", reason.replace(`${task} `, ""));
   const columns = [
     ["Task", (task) => code(task.task)],
     ["State", state],
@@ -145,9 +145,12 @@ function drawTasks({ tasks }) {
     ["In", ({ rates }) => rates && `${size(rates.received)}/s`, "right"],
     ["Out", ({ rates }) => rates && `${size(rates.sent)}/s`, "right"],
     ["Ops/s", ({ rates }) => rates && count(rates.ops), "right"],
-    ["", ({ recent }) => recent && sparkline(recent)],
+    ["Lately", ({ recent }) => recent && sparkline(recent)],
   ];
-  table("tasks", tasks, "No task has joined yet.", columns, (task) => (tone(task) === "bad" ? "down" : ""));
+  // In a long list, what is wrong must be in sight. Scripts, which have no address, come last.
+  const rank = (task) => (tone(task) === "bad" ? 0 : task.address ? 1 : 2);
+  const sorted = tasks.toSorted((a, b) => rank(a) - rank(b));
+  table("tasks", sorted, "No task has joined yet.", columns, (task) => (rank(task) ? "" : "down"));
 }
 
 function drawLists({ sessions, tensors, barriers, errors, now }) {

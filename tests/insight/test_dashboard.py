@@ -1,0 +1,155 @@
+"""What the dashboard's server tells, and to whom. test_page.py looks at it in a browser."""
+
+import concurrent.futures
+import os
+import re
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand_core import auth
+from tests.commands import error_of, run
+from tests.faults import plugin as faults
+from tests.insight.support import ANY_PORT, WORKER_0, WORKER_1, base_url, get, shown, states
+from tests.support import W0, W1, make_certificates
+
+
+def test_the_state_is_behind_the_token(watched):
+    url, key = watched.dashboard_url.split("#key=")
+    for wrong in (None, "wrong", key[:-1], watched.token + "x", "é"):
+        status, headers, text = get(url + "state", wrong)
+        assert (status, headers["WWW-Authenticate"], text) == (401, "Bearer", auth.REFUSAL)
+    assert get(f"{url}state?token={watched.token}")[0] == 401
+    assert [get(url + "state", right)[0] for right in (key, watched.token)] == [200, 200]
+
+
+def test_the_key_in_the_link_opens_nothing_else(watched):
+    key = watched.dashboard_url.partition("#key=")[2]
+    assert watched.token not in watched.dashboard_url
+    for target in (watched.address, watched.spec):
+        with pytest.raises(fh.errors.AuthenticationError):
+            fh.connect(target, token=key)
+
+
+def test_it_serves_its_own_files_and_nothing_more(watched):
+    url = base_url(watched)
+    _, headers, page = get(url)
+    assert "default-src 'none'" in headers["Content-Security-Policy"]
+    assets = set(re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert assets == {"dashboard.css", "dashboard.js", "icon.svg"}
+    assert all(get(url + asset)[0] == 200 for asset in assets)
+    assert get(url + "../monitor.py", watched.token)[0] == 404
+    assert get(url + "state", watched.token, method="POST")[0] == 501
+
+
+def test_it_shows_memory_sessions_and_the_largest_tensors(watched):
+    with fh.connect(watched) as session:
+        held = [fh.ones((1024, 1024), device=W0), fh.ones(1000, dtype=fh.int8, device=W1)]
+        with fh.device(W1):
+            held.append(fh.Variable(fh.zeros(500_000)))
+            held.append(fh.Variable(fh.zeros(1000), shared_name="weights"))
+        session.sync()
+        state = shown(watched, lambda s: len(s["tensors"]) == 4 and s)
+        held.pop().delete()
+    assert [(t["task"], t["shape"], t["bytes"], t["variable"]) for t in state["tensors"]] == [
+        (WORKER_0, [1024, 1024], 8 << 20, False),
+        (WORKER_1, [500_000], 4_000_000, True),
+        (WORKER_1, [1000], 8000, True),
+        (WORKER_1, [1000], 1000, False),
+    ]
+    assert state["tensors"][2]["name"] == "weights"
+    assert state["tasks"][0]["devices"] == [{"name": "CPU:0", "used": 8 << 20, "limit": 64 << 20}]
+    (client,) = state["sessions"]
+    assert f"[{os.getpid()}] on {socket.gethostname()}" in client["client"]
+    assert sorted(client["tasks"]) == [WORKER_0, WORKER_1]
+    assert client["bytes"] == (8 << 20) + 4_000_000 + 1000
+    shown(watched, lambda state: not state["sessions"] and not state["tensors"])
+
+
+def test_it_plots_ops_and_bytes(watched):
+    with fh.connect(watched):
+
+        def work(state):
+            (fh.asarray(np.ones(1 << 17), device=W0) + 1).numpy()
+            latest = state["history"][-1]
+            return latest["ops"] > 0 and min(latest["sent"], latest["received"]) > 1 << 18
+
+        assert shown(watched, work)
+
+
+def test_it_shows_errors_and_counts_repeats(watched):
+    with fh.connect(watched):
+        x = fh.ones(1, device=W1)
+        for _ in range(50):
+            with pytest.raises(ValueError, match="no good"):
+                (fh.apply_op("complain", x, text="no good") + 1).numpy()
+    (error,) = shown(watched, lambda s: [e for e in s["errors"] if e["count"] == 50])
+    assert (error["task"], error["op"]) == (WORKER_1, "complain")
+    assert "no good" in error["message"]
+
+
+def test_it_shows_whom_a_barrier_waits_for(watched):
+    with (
+        fh.connect(watched, task="/job:client/task:0") as first,
+        fh.connect(watched, task="/job:client/task:1") as second,
+        concurrent.futures.ThreadPoolExecutor(1) as thread,
+    ):
+        waiting = thread.submit(first.manager.coordination_agent.barrier, "epoch", timeout=60)
+        (barrier,) = shown(watched, lambda state: state["barriers"])
+        second.manager.coordination_agent.barrier("epoch")
+        waiting.result()
+    assert barrier["description"] == "the barrier 'epoch'"
+    assert (barrier["arrived"], barrier["awaited"]) == (1, ["/job:client/replica:0/task:1"])
+    shown(watched, lambda state: not state["barriers"])
+
+
+@pytest.mark.slow
+def test_it_tells_busy_from_frozen_and_follows_a_restart():
+    settings = {"heartbeat_timeout": 3, "plugins": [faults.__name__]}
+    with fh.LocalCluster(1, dashboard_port=0, **settings) as cluster:
+
+        def until(*wanted):
+            return shown(cluster, lambda s: states(s)[WORKER_0] in wanted and s)
+
+        with fh.connect(cluster):
+            result = fh.apply_op("hog", fh.ones(1, device=W0), seconds=6)
+            until("busy")
+            result.numpy()
+        until("alive")
+        os.kill(cluster.pid(W0), signal.SIGSTOP)
+        assert until("lost")["errors"][0]["kind"] == "WorkerLostError"
+        cluster.restart(W0)
+        assert shown(cluster, lambda state: state["tasks"][0].get("devices"))
+
+
+def test_it_uses_the_clusters_tls(tmp_path):
+    files = make_certificates(tmp_path)
+    tls = fh.TLS(ca=files.ca, cert=files.cert, key=files.key)
+    with fh.LocalCluster(1, dashboard_port=0, tls=tls) as cluster:
+        assert cluster.dashboard_url.startswith("https://")
+        with pytest.raises(OSError):
+            get(base_url(cluster).replace("https", "http"))
+        assert shown(cluster, lambda state: state["tasks"][0].get("devices"), ca=files.ca)
+
+
+def test_up_prints_a_link_that_works(start):
+    up = start("up", "--workers", 1, "--port", 0)
+    url, key = up.wait_to_print(r"Watch: +(\S+)#key=(\w+)\n").groups()
+    assert WORKER_0 in get(url + "state", key)[2]
+    up.process.terminate()
+    assert up.process.wait(20) == 0
+
+
+def test_an_open_address_needs_a_token():
+    result = run("coordinator", "--listen", ANY_PORT, "--dashboard", "0.0.0.0:0")
+    assert "other machines can reach 0.0.0.0:0, so it needs a token" in error_of(result)
+
+
+def test_a_taken_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(fh.errors.UnavailableError, match=f"dashboard on 127.0.0.1:{port}"):
+            fh.LocalCluster(0, dashboard_port=port)
