@@ -163,7 +163,7 @@ def peak_megabytes():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("prompt", nargs="?", default="Scientists have found a new way to")
+    parser.add_argument("prompt", nargs="?", default="In the middle of the night, the old man")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a folder, or on the hub")
     parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
     parser.add_argument("--compare", action="store_true", help="run transformers too")

@@ -88,6 +88,7 @@ def test_distilgpt2_agrees_with_transformers():
     assert int(re.search(r"peak memory of this process: (\d+) MB", output)[1]) < 200
 
 
+@pytest.mark.slow
 def test_the_parameter_server_trains_through_its_faults():
     result = run("parameter_server.py")
     assert result.stderr == ""

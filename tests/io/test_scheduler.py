@@ -189,6 +189,7 @@ def test_workers_die_and_join_and_then_the_ps_dies(has_coordinator):
             assert scheduler.reruns == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_workers_call_runs_elsewhere_and_a_deadly_call_is_given_up():
     with fh.LocalCluster(3, heartbeat_timeout=2) as cluster, fh.connect(cluster):
         with with_workers(3) as scheduler:

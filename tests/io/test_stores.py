@@ -199,11 +199,15 @@ def test_a_redirect_is_followed_only_within_the_root(http):
     assert "/database.npy" not in http.server.paths
 
 
-def test_a_refusal_is_not_retried_and_an_outage_ends(http):
+def test_a_refusal_is_not_retried(http):
     http.put("down.npy", npy(ARRAY[:2]))
     http.server.faults["GET"] += [403]
     with pytest.raises(FileError, match=r"down\.npy.*answered 403"):
         fh.io.load("down.npy")
+
+
+@pytest.mark.slow
+def test_an_outage_ends_in_an_error(http):
     http.server.faults.update(HEAD=[503] * 50, GET=[503] * 50)
     with pytest.raises(FileError, match="answered 503, 5 times"):
         fh.io.load("down.npy")
