@@ -24,15 +24,18 @@ def finished(done):
     return sorted(map(int, re.findall(r"rank (\d) is done", done.stdout)))
 
 
+@pytest.mark.parametrize(
+    "bulk", ["lane", pytest.param("grpc", marks=pytest.mark.slow)], indirect=True
+)
 def test_values_derivatives_keys_and_errors(bulk):
     done = run("--workers", "1", *RANKS, "all_that_can_go_on")
-    assert (done.returncode, finished(done), done.stderr) == (0, [0, 1, 2], "")
+    assert (done.returncode, finished(done), done.stderr) == (0, [0, 1, 2], ""), done.stderr
 
 
 @pytest.mark.parametrize(
     ("how", "status", "survivors"),
     [
-        ("exit", 0, [0, 1, 2]),
+        pytest.param("exit", 0, [0, 1, 2], marks=pytest.mark.slow),
         ("SIGKILL", 137, [0, 2]),
         pytest.param("SIGSTOP", 7, [0, 2], marks=pytest.mark.slow),
     ],

@@ -28,7 +28,7 @@ CALLS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["lane", "grpc"])
+@pytest.fixture(scope="module", params=["lane", pytest.param("grpc", marks=pytest.mark.slow)])
 def _cluster(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FARHAND_BULK", request.param)
