@@ -38,7 +38,7 @@ test-slow: .venv-test/ready ## Run the tests that take long, or gigabytes of mem
 
 test-clusters: .venv-clusters/ready slurm-programs iproute2 ## Run the tests on a real Slurm and Ray
 	$(BESIDE) --nodes 2 slurm pytest -p no:cacheprovider tests/clusters/on_slurm.py $(ARGS)
-	$(BESIDE) ray pytest -p no:cacheprovider tests/clusters/on_ray.py $(ARGS)
+	$(BESIDE) ray pytest -p no:cacheprovider tests/clusters/on_ray*.py $(ARGS)
 
 chaos: .venv-test/ready ## Run random programs under random kills, freezes and cuts
 	.venv-test/bin/python -m tests.chaos $(ARGS)

@@ -94,43 +94,6 @@ def test_ray_restarts_whatever_dies():
         assert bystander.to_device(W1).tolist() == [0, 1, 2]
 
 
-def test_a_worker_moves_when_its_node_dies():
-    options = {"resources": {"outpost": 1}, "num_cpus": 0}
-    with contextlib.ExitStack() as cleanup:
-        first = cleanup.enter_context(extra_node())
-        cluster = cleanup.enter_context(fh.RayCluster(1, actor_options=options, memory_limit=10**8))
-        cleanup.enter_context(fh.connect(cluster))
-        worker = psutil.Process(cluster.pid(W0))
-        assert first in worker.parents()
-        second = cleanup.enter_context(extra_node())
-        kill_tree(first)
-        assert second in psutil.Process(cluster.pid(W0)).parents()
-        wait_until(lambda: works(W0), 60)
-
-
-@contextlib.contextmanager
-def extra_node():
-    command = [
-        *("ray", "start", "--block", f"--address={ray.get_runtime_context().gcs_address}"),
-        *("--node-ip-address=127.0.0.1", "--num-cpus=0", '--resources={"outpost": 1}'),
-        "--object-store-memory=100000000",
-    ]
-    before = len(ray.nodes())
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as started:
-        node = psutil.Process(started.pid)
-        try:
-            wait_until(lambda: len(ray.nodes()) > before, 60)
-            yield node
-        finally:
-            kill_tree(node)
-
-
-def kill_tree(root):
-    for process in [root, *root.children(recursive=True)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -153,3 +116,20 @@ def test_the_daemons_end_with_their_script(ending, status):
     script = f"import os, ray, farhand; cluster = farhand.RayCluster(1); {ending}"
     assert subprocess.call([sys.executable, "-c", script], timeout=100) == status
     wait_until(lambda: not daemons(), 60)
+
+
+def test_a_ray_client_connection_is_refused():
+    script = "import ray, farhand; ray.init('ray://127.0.0.1:10001'); farhand.RayCluster(1)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "RayCluster can't work through ray://" in result.stderr
+
+
+def test_it_starts_no_ray_of_its_own(tmp_path):
+    alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", sys.executable]
+    result = subprocess.run(
+        [*alone, "-c", "import farhand; farhand.RayCluster(1)"],
+        env=os.environ | {"RAY_TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert "UnavailableError: RayCluster needs a running Ray" in result.stderr
