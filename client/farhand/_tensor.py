@@ -38,7 +38,9 @@ class Tensor(NumPyMethods, Protocols):
 
     # A tensor either holds a handle, or has a source that supplies one: a `View`, or anything
     # else with `read()`, `spec` and `device`.
-    __slots__ = ("__weakref__", "_handle", "_source", "_view_values")
+    __slots__ = ("__weakref__", "_handle", "_source", "_view_values", "_write_lock")
+
+    _write_lock: Any
 
     __hash__ = None  # type: ignore[assignment]
 

@@ -40,13 +40,25 @@ from farhand_core.ops.views import (
 )
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
-# Two threads that write to one tensor would otherwise both start from its old value.
-_writing = threading.RLock()
+_making_lock = threading.RLock()
 
 
 class Root(Protocol):
     _handle: Any
     _view_values: Any  # a dict from steps to handles, once there has been a view
+    _write_lock: threading.RLock  # unset until the first write
+
+
+def _writing(root: Root) -> threading.RLock:
+    """Returns the lock without which two writers would both start from the root's old value.
+
+    Each root has its own, since a write waits while its worker is too far behind.
+    """
+    if not hasattr(root, "_write_lock"):
+        with _making_lock:
+            if not hasattr(root, "_write_lock"):
+                root._write_lock = threading.RLock()
+    return root._write_lock
 
 
 class Step:
@@ -186,7 +198,7 @@ def _confirm(root: Root, old: TensorHandle, new: TensorHandle) -> None:
     try:
         new.wait()
     except FarhandError:
-        with _writing:
+        with _writing(root):
             if root._handle is new:
                 root._handle = old
                 _refresh_views(root, _forget_views(root))
@@ -202,7 +214,7 @@ def _replace(
             "a traced function can't write to its arguments, or to a tensor from outside it. "
             "Write to a .copy() and return that, or keep the state in a farhand.Variable"
         )
-    with _writing:
+    with _writing(root):
         if root._view_values:
             _announce_write(root)
         stale = _forget_views(root)
@@ -246,7 +258,7 @@ def update_view(
 ) -> None:
     """Writes `op(view, *operands)` over the part of its root that `view` shows."""
     root, (path, positions) = view.root, view.step.path()
-    with _writing:
+    with _writing(root):
         result = dispatch(op, [view.read(), *operands], attrs, root._handle.device)
         value = fitted(op, result, view.spec)
         old, new = _replace(root, ASSIGN, [value, *positions], {"path": path})

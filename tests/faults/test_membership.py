@@ -210,6 +210,27 @@ def test_cancel_frees_a_thread_that_the_window_holds_back(shared, gate):
     assert flooding.result(10) == [2]
 
 
+def test_a_write_that_the_window_holds_back_delays_no_write_to_another_tensor(shared, gate):
+    shared.connect()
+    stalled = gate(fh.zeros(1, device=W0))
+    link = stalled.device._link
+
+    def flood():
+        while not is_over:
+            stalled.__iadd__(1)
+
+    is_over = False
+    flooding = meanwhile(flood)
+    try:
+        wait_until(lambda: link.batches._sent_words > 100_000 and link._blocked)
+        for other in (fh.zeros(1), fh.zeros(1, device=W1)):
+            assert meanwhile(other.__iadd__, 1).result(10).tolist() == [1]
+    finally:
+        is_over = True
+        gate.open()
+    flooding.result(30)
+
+
 def test_closing_a_session_ends_the_waits_of_other_threads(shared, gate):
     with pytest.raises(ZeroDivisionError), shared.connect():
         held = gate(fh.asarray(large(), device=W0))
