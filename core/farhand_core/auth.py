@@ -76,12 +76,11 @@ def refused(address: Address) -> AuthenticationError:
 
 
 def _checked(token: str) -> str:
-    token = token.strip()
-    if not re.fullmatch(r"[!-~]{1,1024}", token):
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,1024}", token.strip()):
         raise InvalidArgumentError(
-            "a token is 1 to 1024 printable ASCII characters, with no spaces"
+            "a token is a string of 1 to 1024 printable ASCII characters, with no spaces"
         )
-    return token
+    return token.strip()
 
 
 def _read_user_token() -> str | None:

@@ -29,12 +29,15 @@ def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item
 
     Raises `queue.Empty` once `time.monotonic()` passes `deadline`.
     """
+    pause = _SIGNAL_POLL
     while True:
         try:
-            return items.get(timeout=_SIGNAL_POLL)
+            return items.get(timeout=max(0.0, min(pause, deadline - time.monotonic())))
         except queue.Empty:
             if time.monotonic() >= deadline:
                 raise
+        if threading.get_ident() != threading.main_thread().ident:
+            pause = 3600.0  # only the main thread runs signal handlers
 
 
 def on_stop_signal(stop: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import re
 import socket
@@ -68,6 +69,8 @@ class Dialer:
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 500),
             ("grpc.dns_min_time_between_resolutions_ms", 500),
+            # A name server that says nothing is otherwise waited for, for two minutes.
+            ("grpc.dns_ares_query_timeout", _ms(self.heartbeat_timeout / 2)),
             # Despite its name, this is the time allowed for one connection attempt.
             ("grpc.min_reconnect_backoff_ms", _ms(self.heartbeat_timeout / 2)),
         ]
@@ -124,7 +127,7 @@ def _check_bindable(address: Address) -> None:
 
 def check_seconds(name: str, seconds: float) -> float:
     """Returns `seconds` if it is a positive duration that gRPC and locks can both take."""
-    if not isinstance(seconds, int | float) or not 0 < seconds <= 1e6:
+    if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) <= 1e6:
         raise InvalidArgumentError(
             f"{name} is a number of seconds above 0 and up to a million, not {seconds!r}"
         )
@@ -136,7 +139,10 @@ def explain(error: grpc.RpcError, address: Address) -> FarhandError:
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
         return auth.refused(address)
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        return UnavailableError(f"{address} answers, but is not the kind of daemon expected")
+        return UnavailableError(
+            f"{address} answers, but is not the kind of daemon expected. An address alone is a "
+            "coordinator's; workers' go in a spec, such as {'worker': ['host:port']}"
+        )
     return UnavailableError(f"can't reach {address}: {_reason(error)}")
 
 
@@ -159,6 +165,8 @@ def is_transient(error: grpc.RpcError) -> bool:
 def _reason(error: grpc.RpcError) -> str:
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer in time"
+    if "DNS query cancelled" in (error.details() or ""):
+        return "looking up its name timed out"
     reason = (error.details() or "the connection broke").rpartition("last error: ")[2]
     return re.sub(r"^[A-Z_]+: (ipv[46]:\S+: )?", "", reason)
 

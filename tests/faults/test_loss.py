@@ -3,13 +3,18 @@
 import contextlib
 import os
 import signal
+import socket
 import time
 
+import grpc
 import numpy as np
 import pytest
 
 import farhand as fh
+from farhand._remote.probe import probe
 from farhand.errors import UnavailableError, WorkerLostError
+from farhand_core.addresses import Address
+from farhand_core.transport import Dialer
 from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, slow, within
 from tests.support import W0, W1, wait_until
 
@@ -269,3 +274,16 @@ def test_an_unreachable_address_fails_in_time_and_is_named(rig, kind, state):
     target = {"worker": [unheard.address]} if kind == "spec" else unheard.address
     with within(0.3 + 1), pytest.raises(UnavailableError, match=unheard.address):
         fh.connect(target, timeout=0.3)
+
+
+def test_a_name_that_cannot_be_looked_up_is_not_taken_for_a_busy_worker(monkeypatch):
+    with socket.socket(type=socket.SOCK_DGRAM) as silent:
+        silent.bind(("127.0.0.1", 0))
+        name_server, dial = f"dns://127.0.0.1:{silent.getsockname()[1]}/", grpc.insecure_channel
+        monkeypatch.setattr(
+            grpc,
+            "insecure_channel",
+            lambda target, options: dial(target.replace("dns:///", name_server), options),
+        )
+        with pytest.raises(UnavailableError, match=r"node\.test:7471: looking up its name timed"):
+            probe(Address("node.test", 7471), Dialer())
