@@ -19,6 +19,9 @@ def _own_settings(tmp_path_factory):
     """Keeps the developer's token and cluster out of the tests, and the tests' out of theirs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        # Tests start hundreds of processes, and compiling would take a third of each one's start.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         for name in list(os.environ):
             if name.startswith("FARHAND_") or name in ("TF_CONFIG", "SLURM_JOB_ID"):
                 patch.delenv(name)

@@ -151,6 +151,23 @@ def test_a_signal_stops_each_daemon_cleanly(start, number):
         assert daemon.output.endswith("has stopped\n")
 
 
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [((), 1), pytest.param(("--store", "memory"), None, marks=pytest.mark.slow)],
+)
+def test_a_coordinator_keeps_its_keys_by_default(start, tmp_path, flags, kept):
+    command = ("coordinator", "--listen", f"127.0.0.1:{free_port()}", *flags)
+    first = start(*command, XDG_STATE_HOME=str(tmp_path))
+    with fh.connect(first.ready()) as session:
+        agent = session.manager.coordination_agent
+        agent.put("key", 1)
+        first.process.kill()
+        first.process.wait()
+        start(*command, XDG_STATE_HOME=str(tmp_path))
+        assert agent.try_get("key") == kept
+    assert (str(tmp_path) if kept else "in memory only") in first.output.splitlines()[0]
+
+
 @pytest.mark.slow
 def test_a_worker_is_healthy_once_its_coordinator_is_up(start):
     there, here = (f"127.0.0.1:{free_port()}" for _ in range(2))

@@ -15,9 +15,9 @@ from farhand_coordination import members, values
 from farhand_coordination.groups import Group, Tasks, spell_out
 from farhand_coordination.limits import MAX_ERROR_BYTES, MAX_MEMBERS, MAX_WRITE_SECONDS
 from farhand_coordination.link import Link, take
-from farhand_coordination.members import Member, TaskState
+from farhand_coordination.members import Member, Members, TaskState
 from farhand_coordination.values import Value
-from farhand_coordination.watches import Members, Watch, Watches
+from farhand_coordination.watches import Watch, Watches
 from farhand_core import errors
 from farhand_core.addresses import Address
 from farhand_core.cluster_spec import ClusterSpec
@@ -47,6 +47,12 @@ WAIT_TIMEOUT = 600.0
 
 # The coordinator times a barrier out, since it knows who is missing. This is its time to say so.
 _VERDICT_SECONDS = 1.0
+
+# How long closing waits for a coordinator or a callback that is stuck: as a rule, and after Ctrl-C.
+_GOODBYE_SECONDS = 0.5
+_HURRIED_SECONDS = 0.1
+
+_POLL_SECONDS = 0.25
 
 
 class Agent:
@@ -98,27 +104,28 @@ class Agent:
 
     def close(self) -> None:
         """Leaves the cluster. Calls that are still waiting raise `CancelledError`."""
+        self._close(_GOODBYE_SECONDS)
+
+    def _close(self, patience: float) -> None:
         if os.getpid() != self._pid:
             return
-        self._link.close()
+        self._link.close(patience)
         if self._preemption is not None:
             self._preemption._retire()
-        self._watches.close()
+        self._watches.close(patience)
         atexit.unregister(self.close)
 
     def shutdown(self, *, timeout: float | None = WAIT_TIMEOUT, tasks: Tasks | None = None) -> None:
         """Waits for `tasks` to call this too, as at a barrier, then closes whatever the outcome."""
         arrive = Call.Arrive(purpose=Call.Arrive.SHUTDOWN, tasks=_names(tasks))
-        try:
+        with self:
             self._meet(arrive, timeout, "the shutdown barrier")
-        finally:
-            self.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._close(_HURRIED_SECONDS if kind is KeyboardInterrupt else _GOODBYE_SECONDS)
 
     @property
     def task(self) -> TaskName | None:
@@ -171,7 +178,8 @@ class Agent:
         """
         deadline = _deadline(timeout)
         group = None if tasks is None else Group.of(_listed(tasks))
-        self._call(Call(sync=Call.Sync()), timeout, "wait_for_all_tasks")
+        # A coordinator that has restarted says which members it knows only from its store.
+        unseen = self._call(Call(sync=Call.Sync()), timeout, "wait_for_all_tasks").members
         before = self.members()
         group = group or Group.of(self._link.expected_tasks or "/")
         changes: SimpleQueue[bool] = SimpleQueue()
@@ -181,13 +189,18 @@ class Agent:
                 self._link.check_open(waiting=True)
                 found = _among(self.members(), group)
                 _raise_new_failure(found, before)
-                missing = _missing(found, group)
+                missing = _missing(found, group, {member.incarnation for member in unseen})
                 if not missing:
-                    return {task: member for task, member in found.items() if member.alive}
-                if take(changes, deadline) is None:
+                    return _alive(found)
+                if time.monotonic() >= deadline:
                     raise self._timed_out(
                         "wait_for_all_tasks", timeout, f"still missing: {spell_out(missing)}"
                     )
+                # The return of an unseen member is no change, so it has to be asked about.
+                pause = _POLL_SECONDS if unseen else math.inf
+                take(changes, min(deadline, time.monotonic() + pause))
+                if unseen and (news := self._link.call(Call(sync=Call.Sync()), deadline, 0.0)):
+                    unseen = news.members
         finally:
             self._sleepers.discard(changes)
 
@@ -201,11 +214,10 @@ class Agent:
         """
         names = _names(tasks)
         if self.task is None or (names and not Group.of(names).includes(self.task)):
-            states = self.task_states(names or None, timeout=timeout)
-            return {task: member for task, member in states.items() if member.alive}
+            return _alive(self.task_states(names or None, timeout=timeout))
         arrive = Call.Arrive(purpose=Call.Arrive.ALIVE_TASKS, tasks=names)
         survivors = map(members.from_proto, self._meet(arrive, timeout, "alive_tasks").members)
-        return {member.task: member for member in survivors}
+        return Members({member.task: member for member in survivors})
 
     def report_error(
         self, error: BaseException | str, *, timeout: float | None = CALL_TIMEOUT
@@ -410,12 +422,16 @@ def _listed(tasks: Tasks | ClusterSpec | Mapping[str, int]) -> Tasks:
 
 
 def _among(known: Members, group: Group | None) -> Members:
-    return {task: m for task, m in known.items() if group is None or group.includes(task)}
+    return Members({t: member for t, member in known.items() if group is None or group.includes(t)})
 
 
-def _missing(found: Members, group: Group) -> list[str]:
+def _alive(known: Members) -> Members:
+    return Members({task: member for task, member in known.items() if member.alive})
+
+
+def _missing(found: Members, group: Group, unseen: set[int]) -> list[str]:
     """Returns the tasks to wait for. A partial name needs a task, and all that haven't left."""
-    alive = {task for task, member in found.items() if member.alive}
+    alive = {task for task, member in _alive(found).items() if member.incarnation not in unseen}
     wanted = group.named | {t for t, member in found.items() if member.state is not TaskState.LEFT}
     unmatched = [p for p in group.patterns if not any(map(p.matches_task, wanted))]
     return [*map(str, sorted(wanted - alive)), *sorted(map(_any_task_of, unmatched))]

@@ -44,7 +44,8 @@ class CoordinatorConfig:
         heartbeat_timeout: For how many seconds a task may be silent before it is lost.
         state_dir: A folder in which to keep state, in SQLite.
         store: `etcd://host:port[,host:port...][/prefix]`, to keep state in etcd. Coordinators
-            with the same store elect a leader. `etcds://` is the same over TLS.
+            with the same store elect a leader. `etcds://` is the same over TLS. `memory` keeps
+            nothing.
         store_tls: The authority and client certificate for `etcds://`, if not those of `tls`.
         cluster_spec: The file of a cluster spec, whose tasks `wait_for_all_tasks` waits for.
         dashboard: The `host:port` at which to serve the dashboard.
@@ -146,8 +147,9 @@ def _choose_store(config: CoordinatorConfig) -> Store:
     if config.state_dir:
         from farhand_coordination.stores.sqlite import SqliteStore
 
+        _log.info("keeping state in %s", config.state_dir)
         return SqliteStore(config.state_dir)
-    if config.store:
+    if config.store and config.store != "memory":
         from farhand_coordination.stores.etcd import EtcdStore
 
         return EtcdStore(config.store, config.store_tls or config.tls, config.heartbeat_timeout)

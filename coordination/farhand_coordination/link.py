@@ -31,6 +31,7 @@ from farhand_core.errors import (
     InvalidArgumentError,
     UnavailableError,
 )
+from farhand_core.lifetime import wait_for
 from farhand_core.names import TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1 import coordination_pb2_grpc
@@ -42,12 +43,9 @@ Outbox = SimpleQueue[int | pb.AgentMessage | None]
 
 _log = logging.getLogger("farhand.agent")
 
-_GOODBYE_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _PAUSE_PER_MEMBER = 0.002  # A large cluster spreads its return over more time.
-# A signal that lands on another thread doesn't wake the main one, so its waits come in slices.
-_SLICE_SECONDS = 0.1
 
 
 @dataclasses.dataclass
@@ -148,12 +146,12 @@ class Link:
             raise errors.from_proto(answer.error)
         return answer
 
-    def close(self) -> None:
+    def close(self, patience: float) -> None:
         self._end(CancelledError("the coordination agent was closed during the call"))
         if not self._thread.is_alive() or self._thread is threading.current_thread():
             return
         if self._outbox is not None:
-            self._thread.join(_GOODBYE_SECONDS)
+            self._thread.join(patience)
         if (stream := self._stream) is not None:
             stream.cancel()
         self._thread.join()
@@ -302,12 +300,7 @@ class Link:
 
 def take(queue: SimpleQueue[T], deadline: float) -> T | None:
     """Returns the next item, or `None` at the deadline."""
-    on_main = threading.current_thread() is threading.main_thread()
-    longest = _SLICE_SECONDS if on_main else 3600.0
-    while True:
-        remaining = deadline - time.monotonic()
-        try:
-            return queue.get(timeout=max(0.0, min(remaining, longest)))
-        except Empty:
-            if remaining <= longest:
-                return None
+    try:
+        return wait_for(queue, deadline)
+    except Empty:
+        return None

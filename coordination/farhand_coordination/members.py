@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import secrets
 from dataclasses import dataclass, field
+from typing import Any
 
 from farhand_core import errors
 from farhand_core.addresses import Address
@@ -58,6 +59,23 @@ class Member:
         return self.state is TaskState.ALIVE
 
 
+class Members(dict[TaskName, Member]):
+    """Members by task. A name such as "/job:worker/task:0" works as a key too."""
+
+    def __getitem__(self, task: TaskName | str) -> Member:
+        return super().__getitem__(_as_task(task))
+
+    def __contains__(self, task: object) -> bool:
+        return super().__contains__(_as_task(task))
+
+    def get(self, task: TaskName | str, default: Any = None) -> Any:
+        return super().get(_as_task(task), default)
+
+
+def _as_task(key: Any) -> Any:
+    return TaskName.parse(key) if isinstance(key, str) else key
+
+
 def to_proto(member: Member) -> pb.Member:
     return pb.Member(
         task=str(member.task),
@@ -109,11 +127,11 @@ class MemberView:
                 del records[self._unconfirmed.pop()]
         self._records = records
 
-    def members(self) -> dict[TaskName, Member]:
+    def members(self) -> Members:
         """Returns the members, sorted by task."""
         known, decoded = self._decoded, {}
         for name, record in self._records.items():
             entry = known.get(name)
             decoded[name] = entry if entry and entry[0] is record else (record, from_proto(record))
         self._decoded = decoded
-        return dict(sorted((member.task, member) for _, member in decoded.values()))
+        return Members(sorted((member.task, member) for _, member in decoded.values()))

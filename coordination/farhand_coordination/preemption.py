@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from farhand_coordination import values
 from farhand_coordination.groups import Group
 from farhand_coordination.link import take
-from farhand_coordination.watches import Members
+from farhand_coordination.members import Members
 from farhand_core import errors
 from farhand_core.errors import FailedPreconditionError, FarhandError
 

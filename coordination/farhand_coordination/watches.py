@@ -9,13 +9,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Self
 
-from farhand_coordination.members import Member
-from farhand_core.names import TaskName
-
-Members = dict[TaskName, Member]
+from farhand_coordination.members import Members
 
 _log = logging.getLogger("farhand.agent")
-_JOIN_SECONDS = 1.0
 
 
 class Watch:
@@ -24,7 +20,7 @@ class Watch:
     def __init__(self, callback: Callable[[Members], object], active: set[Watch]) -> None:
         self._callback = callback
         self._active = active
-        self._last: Members = {}
+        self._last = Members()
 
     def stop(self) -> None:
         """Ends the subscription. A call that is already under way runs to its end."""
@@ -39,7 +35,7 @@ class Watch:
     def _show(self, members: Members) -> None:
         if self in self._active and members != self._last:
             self._last = members
-            self._callback(dict(members))
+            self._callback(Members(members))
 
 
 class Watches:
@@ -78,14 +74,14 @@ class Watches:
                 self._thread = threading.Thread(target=self._run, name="farhand-watch", daemon=True)
                 self._thread.start()
 
-    def close(self) -> None:
+    def close(self, patience: float) -> None:
         with self._lock:
             self._closed = True
             self._active.clear()
             self._work.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
             # A callback that is stuck must not make closing hang.
-            self._thread.join(_JOIN_SECONDS)
+            self._thread.join(patience)
 
     def _run(self) -> None:
         while (work := self._work.get()) is not None:

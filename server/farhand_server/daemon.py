@@ -61,18 +61,20 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
     bound = transport.listen(server, listen, config.tls)
     service.lane.start(bound, config.tls, config.lane_port, _mapped_lane_ports(config, bound))
     if config.coordinator:
+        member = _member(worker, config, bound)
+        _warn_if_hidden(member, config.coordinator)
         superseded = AbortedError(f"another process has registered as {worker.task}")
         directory.agent = Agent(
             config.coordinator,
             dialer,
-            member=_member(worker, config, bound),
+            member=member,
             on_superseded=lambda: outcomes.put(superseded),
         )
 
     def announce() -> None:
         try:
             if directory.agent:
-                log.info("registering with the coordinator at %s", config.coordinator)
+                log.info("registering as %s with %s", member.address, config.coordinator)
                 directory.agent.start(timeout=None)
         except FarhandError as error:
             outcomes.put(error)
@@ -155,6 +157,15 @@ def _member(worker: Worker, config: WorkerConfig, bound: Address) -> Member:
         external_address=_advertised(external, bound) if external else None,
         devices=tuple(device.name for device in worker.describe().devices),
     )
+
+
+def _warn_if_hidden(member: Member, coordinators: str) -> None:
+    is_near = all(Address.parse(each).is_loopback for each in coordinators.split(","))
+    if member.address and member.address.is_loopback and not (is_near or member.external_address):
+        log.warning(
+            "only this machine can reach %s; to serve others, pass --listen 0.0.0.0:PORT",
+            member.address,
+        )
 
 
 def _mapped_lane_ports(config: WorkerConfig, bound: Address) -> dict[Address, int]:

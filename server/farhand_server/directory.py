@@ -12,6 +12,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:
     from farhand_coordination.agent import Agent
+    from farhand_coordination.members import Member
 
 _REFRESH_SECONDS = 2.0
 
@@ -26,7 +27,7 @@ class Directory:
         if self.agent is None:
             return Address.parse(peer.address)
         task = TaskName.parse(peer.task)
-        member = self.agent.members().get(task)
+        member: Member | None = self.agent.members().get(task)
         if member is None or member.incarnation != peer.incarnation:
             # The client may have heard of the peer a moment before this worker did.
             # While the coordinator is down, the last address known is the one to try.

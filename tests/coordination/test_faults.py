@@ -173,6 +173,33 @@ def test_ctrl_c_at_any_moment_leaves_the_agent_usable(harness, coordinator):
         harness.agent(coordinator, task(1)).barrier("b", timeout=0.05)
 
 
+@pytest.mark.parametrize("coordinator_is", ["running", "frozen"])
+def test_ctrl_c_ends_every_wait_within_half_a_second(harness, coordinator, coordinator_is):
+    code = """
+        both = ["/job:w/task:0", "/job:w/task:1"]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        input()
+        for call in [
+            lambda: agent.get("never"),
+            lambda: agent.barrier("b", tasks=both),
+            lambda: agent.wait_for_all_tasks(both),
+            lambda: agent.shutdown(tasks=both),
+        ]:
+            try:
+                due = time.monotonic() + 0.05
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                call()
+            except KeyboardInterrupt:
+                print(time.monotonic() - due)
+    """
+    script = harness.script(coordinator, task(0), code)
+    if coordinator_is == "frozen":
+        coordinator.freeze()
+    script.tell()
+    delays = [float(script.hear()) for _ in range(4)]
+    assert max(delays) < 0.5, delays
+
+
 def test_a_signal_handler_may_call_the_agent(harness, coordinator):
     code = """
         sums = []

@@ -152,3 +152,26 @@ def test_a_registration_that_makes_no_sense_is_refused(harness, coordinator):
     with pytest.raises(errors.LimitExceededError, match="limit is 4096"):
         harness.agent(coordinator, task(0), devices=("CPU:0",) * 1000)
     assert harness.agent(coordinator).members() == {}
+
+
+def test_a_script_cannot_take_the_name_of_a_running_worker(harness, shared_coordinator):
+    name = task(0, "served")
+    worker = harness.agent(shared_coordinator, name, address=Address("a", 1))
+    with pytest.raises(errors.InvalidArgumentError, match="is a running worker"):
+        harness.agent(shared_coordinator, name)
+    assert worker.task_states()[name].address == Address("a", 1)
+    worker.close()
+    assert harness.agent(shared_coordinator, name).task_states()[name].address is None
+
+
+def test_members_can_be_looked_up_by_name(harness, shared_coordinator):
+    agent = harness.agent(shared_coordinator, task(3, "named"))
+    for found in (
+        agent.members(),
+        agent.task_states(),
+        agent.alive_tasks("/job:named"),
+        agent.wait_for_all_tasks("/job:named"),
+    ):
+        assert found["/job:named/task:3"].task == agent.task
+        assert "/job:named/replica:0/task:3" in found
+        assert found.get("/job:named/task:4") is None

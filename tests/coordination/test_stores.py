@@ -98,6 +98,29 @@ def restore_sample(folder, *statements):
         database.executescript(SAMPLE.read_text() + ";".join(statements))
 
 
+def test_tasks_stored_by_an_earlier_run_neither_count_nor_fail_barriers(harness, tmp_path):
+    coordinator = harness.coordinator(state_dir=str(tmp_path), heartbeat_timeout=2)
+    old = harness.agents(coordinator, 3)
+    coordinator.end()
+    for agent in old:
+        agent.close()
+    coordinator = harness.restart(coordinator)
+
+    first = harness.agent(coordinator, task(0))
+    with pytest.raises(TimeoutError, match=f"missing: {task(1)}"):
+        first.wait_for_all_tasks({"w": 2}, timeout=0.3)
+    waiting = harness.background(first.barrier, "start", tasks=[task(0), task(1)])
+    wait_until_blocked(first)
+    second = harness.agent(coordinator, task(1))
+    second.barrier("start", tasks=[task(0), task(1)])
+    waiting.result()
+    assert len(first.wait_for_all_tasks({"w": 2})) == 2
+    for _ in range(2):  # while the third still counts as alive, and once it is lost
+        waiting = harness.background(first.barrier, "step")
+        second.barrier("step")
+        waiting.result()
+
+
 def test_state_in_format_1_is_read(harness, tmp_path):
     restore_sample(tmp_path)
     agent = harness.agent(harness.coordinator(state_dir=str(tmp_path)))

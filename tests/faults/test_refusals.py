@@ -123,6 +123,7 @@ def test_a_malformed_batch(send, name):
     assert text in error.message
 
 
+@pytest.mark.slow
 def test_too_many_templates(send):
     defines = [define("negative", id=id + 1) for id in range(limits.MAX_TEMPLATES + 1)]
     assert f"at most {limits.MAX_TEMPLATES} templates" in send(batch(*defines)).message

@@ -1,12 +1,17 @@
 """`farhand worker` and `farhand coordinator`."""
 
+import os
+import socket
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from farhand import _slurm
 from farhand._cli import flags
 from farhand._cli.flags import flag
+from farhand_core.addresses import Address
 from farhand_core.console import LogFormat, LogLevel, run_daemon
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
 from farhand_core.sizes import format_size
@@ -137,7 +142,12 @@ def coordinator(
         ),
     ] = None,
     state_dir: Annotated[
-        str | None, flag("state-dir", "FOLDER", "Keep state across restarts there, in SQLite.")
+        str | None,
+        flag(
+            "state-dir",
+            "FOLDER",
+            "Keep state across restarts there, in SQLite. By default in ~/.local/state/farhand.",
+        ),
     ] = None,
     store: Annotated[
         str | None,
@@ -145,7 +155,8 @@ def coordinator(
             "store",
             "URL",
             "Keep state in etcd://HOST:PORT[,HOST:PORT...][/PREFIX], or etcds:// for TLS. "
-            "Coordinators with the same store elect a leader.",
+            "Coordinators with the same store elect a leader. With 'memory', state ends with the "
+            "process.",
         ),
     ] = None,
     cluster_spec: Annotated[
@@ -191,10 +202,12 @@ def coordinator(
     """
     from farhand_coordination.daemon import CoordinatorConfig, serve
 
-    if not listen and (slurm := _slurm.current_job()):
-        listen = slurm.coordinator_listen()
+    slurm = _slurm.current_job()
+    listen = listen or (slurm.coordinator_listen() if slurm else flags.COORDINATOR_ADDRESS)
+    if not (state_dir or store or slurm):  # a job must not start with the keys of the last
+        state_dir = _default_state_dir(listen)
     config = CoordinatorConfig(
-        listen=listen or flags.COORDINATOR_ADDRESS,
+        listen=listen,
         token=token,
         no_auth=no_auth,
         tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual),
@@ -207,3 +220,14 @@ def coordinator(
         metrics=metrics,
     )
     run_daemon("the coordinator", partial(serve, config), log_level, log_format, no_auth=no_auth)
+
+
+def _default_state_dir(listen: str) -> str | None:
+    """Returns a folder for this host and port. Port 0 has none: no agent could find it again."""
+    try:
+        port = Address.parse(listen).port
+    except InvalidArgumentError:  # the daemon reports it, in the log's format
+        return None
+    states = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    # Machines may share a home folder.
+    return str(Path(states, "farhand", f"{socket.gethostname()}-{port}")) if port else None

@@ -155,8 +155,12 @@ class Barriers:
             if task not in current.missing and task not in current.arrived:
                 continue
             if not current.place.takes_survivors:
-                self._finish(current, _failure(self._loss(current.place, task)))
-                continue
+                if not all(self._roster.is_before_the_time_of(task, t) for t in current.arrived):
+                    self._finish(current, _failure(self._loss(current.place, task)))
+                    continue
+                # It is left over from an earlier run. If it is named, its successor is waited for.
+                if any(task in group.named for group in current.groups):
+                    continue
             if arrival := current.arrived.get(task):
                 self.withdraw(arrival.call)
                 self._conclude([arrival.call], _failure(self._loss(current.place, task)))
@@ -219,6 +223,8 @@ class Barriers:
         """Tells whether `task` ended during the caller's run, rather than in some earlier one."""
         entry = self._roster[task]
         if self._roster.is_alive(task) or entry.changed < self._roster[caller].joined:
+            return False
+        if self._roster.is_before_the_time_of(task, caller):
             return False
         return named or entry.member.state != pb.Member.LEFT
 

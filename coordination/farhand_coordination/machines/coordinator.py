@@ -171,6 +171,11 @@ class Coordinator:
     def _register(self, task: TaskName, member: pb.Member, joined: int) -> None:
         if joined >= 2**63:
             raise InvalidArgumentError(f"no coordinator told {task} that it joined at {joined}")
+        if not joined and not member.address and self._roster.is_serving(task):
+            raise InvalidArgumentError(
+                f"{task} is a running worker, which would stop if a script took its name. "
+                "Use another job, such as task='/job:client/task:0'"
+            )
         if rival := self._by_task.get(task):
             self._detach(rival)
             self._refuse(rival.stream, Refusal.SUPERSEDED, _superseded(task))
@@ -185,6 +190,7 @@ class Coordinator:
         is_alive = self._roster.is_alive(task)
         if restarted or (was_alive and not is_alive):
             self._barriers.task_ended(task)
+        self._roster.see(task)
         if is_alive:
             self._barriers.task_joined(task)
 
@@ -234,7 +240,7 @@ class Coordinator:
         done = pb.CallResult()
         match request.WhichOneof("kind"):
             case "sync":
-                self._reply(call, done)
+                self._reply(call, pb.CallResult(members=self._roster.unseen()))
             case "get":
                 self._get(peer, call, values.check_key(request.get.key), wait=request.get.wait)
             case "list":

@@ -35,6 +35,9 @@ class Roster:
         self._entries = {TaskName.parse(entry.member.task): entry for entry in stored}
         self._return_by = {task: return_by for task in self._entries if self.is_alive(task)}
         self.version = max([first_version, *(entry.changed for entry in stored)])
+        # Alive by the stored state alone. They may be about to return, or long gone.
+        self._unseen = set(self._return_by)
+        self._stored_version = self.version
         self.last_revision = 0
         """The version of the last change to a task that was already known."""
 
@@ -49,6 +52,20 @@ class Roster:
 
     def is_alive(self, task: TaskName) -> bool:
         return task in self._entries and self._entries[task].member.state == pb.Member.ALIVE
+
+    def is_serving(self, task: TaskName) -> bool:
+        return self.is_alive(task) and bool(self._entries[task].member.address)
+
+    def unseen(self) -> list[pb.Member]:
+        """Returns the members that count as alive, but have yet to show up in this term."""
+        return [self._entries[task].member for task in sorted(self._unseen) if self.is_alive(task)]
+
+    def see(self, task: TaskName) -> None:
+        self._unseen.discard(task)
+
+    def is_before_the_time_of(self, task: TaskName, other: TaskName) -> bool:
+        """Tells whether there has been no sign of `task` since before `other` joined."""
+        return task in self._unseen and self._entries[other].joined > self._stored_version
 
     def changed_since(self, version: int) -> list[pb.Member]:
         newest_first = reversed(self._entries.values())

@@ -50,7 +50,9 @@ class SqliteStore(Store):
         except (sqlite3.Error, OSError) as error:
             in_use = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
             reason = "another coordinator is using it" if in_use else error
-            raise FailedPreconditionError(f"can't keep state in {self._path}: {reason}") from None
+            raise FailedPreconditionError(
+                f"can't keep state in {self._path}: {reason}. --state-dir chooses the folder"
+            ) from None
 
     def _open(self) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

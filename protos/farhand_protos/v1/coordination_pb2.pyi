@@ -344,7 +344,10 @@ class AgentCall(_message.Message):
 
     @_typing.final
     class Sync(_message.Message):
-        """Does nothing, but its reply follows every membership change so far."""
+        """Does nothing, but its reply follows every membership change so far. The
+        reply's `members` are those that are alive by the store alone, and have yet
+        to attach to this coordinator.
+        """
 
         DESCRIPTOR: _descriptor.Descriptor
 
