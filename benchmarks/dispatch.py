@@ -20,7 +20,8 @@ from benchmarks.harness import W0, W1, Report, apart, free_port, isolate, median
 from benchmarks.peers import bare_grpc, tensorflow
 
 TRIPS = 2000
-METRICS_ROUNDS = 40
+METRICS_PAIRS = 7  # two processes differ by a few percent for no reason, so one pair is too few
+METRICS_ROUNDS = 7
 
 
 def chain(x: Any, length: int) -> None:
@@ -154,7 +155,8 @@ def main() -> None:
     isolate()
     ours = apart(on_farhand, time.time(), False)
     modes = [apart(on_tensorflow, mode, time.time(), False) for mode in (False, True)]
-    metered = apart(with_metrics)
+    pairs = [apart(with_metrics) for _ in range(METRICS_PAIRS)]
+    metered = sorted(pairs, key=lambda pair: pair["on"] / pair["off"])[METRICS_PAIRS // 2]
     bare_trip = 1e6 * apart(bare_grpc.trip_seconds, TRIPS)
     our_start = statistics.median(apart(on_farhand, time.time(), True)["start"] for _ in range(3))
     starts = [mode["start"] for mode in (*modes, apart(on_tensorflow, False, time.time(), True))]

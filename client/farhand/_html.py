@@ -24,6 +24,8 @@ _SHOWN_TASKS = 50
 # No colours for text or background, so that both light and dark themes work.
 _FRAME = "display: inline-block; border: 1px solid #8886; border-radius: 6px; padding: 6px 12px"
 _VALUES = "margin: 6px 0 0; background: none; white-space: pre-wrap"
+_NUMBER = "text-align: right; white-space: nowrap"
+_WORDS = "text-align: left; white-space: pre-wrap"
 
 
 def tensor(tensor: Tensor) -> str | None:
@@ -65,8 +67,7 @@ def table(
     """`numbers` are the columns to align on the right."""
 
     def row(tag: str, cells: Sequence[str]) -> str:
-        sides = ["right" if index in numbers else "left" for index in range(len(cells))]
-        styles = [f"text-align: {side}; white-space: pre-wrap" for side in sides]
+        styles = [_NUMBER if index in numbers else _WORDS for index in range(len(cells))]
         return f"<tr>{''.join(map(functools.partial(_element, tag), cells, styles))}</tr>"
 
     caption = _element("caption", title, "caption-side: top; text-align: left; font-weight: bold")

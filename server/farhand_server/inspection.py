@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
-import itertools
 import math
 import operator
 import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from farhand_core import traffic
 from farhand_core.ops import cells
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 _MAX_TENSORS = 100
 _ID_LENGTH = 8
 
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
+_Entry: TypeAlias = tuple[int, tuple[int, ...], Any, type]
+
+_facts = operator.attrgetter("nbytes", "shape", "dtype", "__class__")
+_nbytes = operator.itemgetter(0)
 
 
 def inspect(worker: Worker, request: insight_pb2.InspectRequest) -> pb.WorkerReport:
@@ -45,56 +48,44 @@ def inspect(worker: Worker, request: insight_pb2.InspectRequest) -> pb.WorkerRep
             queued_batches=session.queued_batches,
         )
         if wanted:
-            sizes, variables = _census(values)
-            entry.live_bytes = sum(sizes.values())
-            tensors += _largest(values, sizes, variables, wanted, entry.id)
+            held = _census(values)
+            entry.live_bytes = sum(map(_nbytes, held))
+            largest = heapq.nlargest(wanted, held, key=_nbytes)
+            tensors += [_describe(each, session=entry.id) for each in largest]
     if wanted:
-        tensors += map(_variable, cells.shared_cells())
+        shared = cells.shared_cells()
+        tensors += [_describe(_cell_entry(cell), shared_name=cell.shared_name) for cell in shared]
     report.tensors.extend(heapq.nlargest(wanted, tensors, key=lambda tensor: tensor.nbytes))
     return report
 
 
-def _census(values: Mapping[int, Any]) -> tuple[dict[int, int], set[int]]:
-    """Returns the size under each id, and the ids of the session's own variables.
+def _census(values: Mapping[int, Any]) -> list[_Entry]:
+    """Describes a session's tensors and its own variables, at one instant.
 
-    Each pass is one call into C, during which the executor can't run. A copy of `values` would do
+    The pass is one call into C, during which the executor can't run. A copy of `values` would do
     harm: while anything else refers to an array, a write to it must copy it first.
     """
-    nbytes = map(getattr, values.values(), itertools.repeat("nbytes"), itertools.repeat(0))
-    sizes = dict(zip(values, nbytes, strict=True))
-    variables = set()
-    for id in [id for id, size in sizes.items() if not size]:
-        cell = values.get(id)
-        if isinstance(cell, cells.Cell) and cell.shared_name is None:
-            sizes[id] = _variable(cell).nbytes
-            variables.add(id)
-    return sizes, variables
+    while True:
+        # Only the garbage collector, by running Python code, can let the executor in.
+        with contextlib.suppress(RuntimeError):
+            facts = dict(zip(values, map(_facts, values.values()), strict=False))
+            break
+    entries = [entry for entry in facts.values() if entry[0]]
+    for id in [id for id, entry in facts.items() if entry[3] is cells.Cell]:
+        if (cell := values.get(id)) is not None and cell.shared_name is None:
+            entries.append(_cell_entry(cell))
+    return entries
 
 
-def _largest(
-    values: Mapping[int, Any], sizes: dict[int, int], variables: set[int], count: int, session: str
-) -> Iterator[insight_pb2.TensorReport]:
-    for id in heapq.nlargest(count, filter(sizes.get, sizes), key=sizes.__getitem__):
-        try:
-            shape, dtype = _shape_and_dtype(values[id])
-        except KeyError:  # it has just been released
-            continue
-        yield insight_pb2.TensorReport(
-            session=session,
-            is_variable=id in variables,
-            dtype=str(dtype),
-            shape=shape,
-            nbytes=sizes[id],
-        )
+def _cell_entry(cell: cells.Cell) -> _Entry:
+    nbytes = 0 if cell.is_deleted else math.prod(cell.shape) * cell.dtype.itemsize
+    return nbytes, cell.shape, cell.dtype, cells.Cell
 
 
-def _variable(cell: cells.Cell) -> insight_pb2.TensorReport:
+def _describe(entry: _Entry, **owner: Any) -> insight_pb2.TensorReport:
+    nbytes, shape, dtype, kind = entry
     return insight_pb2.TensorReport(
-        shared_name=cell.shared_name or "",
-        is_variable=True,
-        dtype=str(cell.dtype),
-        shape=cell.shape,
-        nbytes=0 if cell.is_deleted else math.prod(cell.shape) * cell.dtype.itemsize,
+        nbytes=nbytes, shape=shape, dtype=str(dtype), is_variable=kind is cells.Cell, **owner
     )
 
 

@@ -18,6 +18,7 @@ class Failed(Exception):
 
     # With these, a failed operand needs no check of its own: it just matches no plan.
     shape = dtype = None
+    nbytes = 0
 
     def __init__(self, failure: pb.Failure) -> None:
         self.failure = failure

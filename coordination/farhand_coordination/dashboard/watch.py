@@ -24,7 +24,7 @@ LARGEST_TENSORS = 10
 _BUSY_SECONDS = 2.0
 _RECENT_SAMPLES = 60
 # Going through a worker's tensors holds up its ops, by about this much for each.
-_SECONDS_PER_TENSOR = 3e-7
+_SECONDS_PER_TENSOR = 1e-6
 _CENSUS_SHARE = 0.01
 
 
