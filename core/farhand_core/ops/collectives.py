@@ -91,14 +91,12 @@ class Pattern:
 
     def compute(self, xp: Namespace, arrays: Sequence[Array], rank: int) -> Array:
         """Returns one rank's result. It reduces in the order of ranks, whichever rank asks."""
-        result: Array
         if self.root is not None:
-            result = arrays[self.root].copy()
-            return result
+            return arrays[self.root].copy()
         pieces = [self.piece(array, rank, len(arrays)) for array in arrays]
         if self.reduction is None:
-            result = xp.concatenate(pieces, axis=self.join)
-            return result
+            joined: Array = xp.concatenate(pieces, axis=self.join)
+            return joined
         result = pieces[0].astype(self.accumulator(pieces[0].dtype), order="C")
         combine = getattr(xp, UFUNCS[self.reduction])
         for piece in pieces[1:]:

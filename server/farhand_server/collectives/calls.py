@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from farhand_core import dtypes, wire
+from farhand_core import wire
 from farhand_core.ops.collectives import Pattern, describe, disagreement, pattern_of
 from farhand_core.ops.registry import Attrs
 from farhand_core.specs import TensorSpec
@@ -54,7 +54,7 @@ class Call:
         sent = tuple([(entry.call, entry.tensor.dtype, *entry.tensor.shape) for entry in entries])
         if agreement := self._agreements.get(sent):
             return agreement
-        specs = [TensorSpec(shape, dtypes.from_name(dtype)) for _, dtype, *shape in sent]
+        specs = [wire.decode_spec(entry.tensor) for entry in entries]
         if any(entry.call != self.text for entry in entries):
             pairs = zip(specs, entries, strict=True)
             raise disagreement([f"{describe(s)} to {e.call}" for s, e in pairs], self.names)
