@@ -118,12 +118,6 @@ def test_the_daemons_end_with_their_script(ending, status):
     wait_until(lambda: not daemons(), 60)
 
 
-def test_a_ray_client_connection_is_refused():
-    script = "import ray, farhand; ray.init('ray://127.0.0.1:10001'); farhand.RayCluster(1)"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "RayCluster can't work through ray://" in result.stderr
-
-
 def test_it_starts_no_ray_of_its_own(tmp_path):
     alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", sys.executable]
     result = subprocess.run(

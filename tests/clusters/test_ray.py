@@ -1,5 +1,6 @@
 """What `RayCluster` does without a Ray. `on_ray.py` has the rest."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -28,3 +29,16 @@ def test_mistakes_are_named_before_ray_is_needed(monkeypatch, arguments, message
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(fh.errors.FarhandError, match=message):
         fh.RayCluster(**arguments)
+
+
+def test_a_ray_client_connection_is_refused():
+    """It runs in a process of its own, to keep Ray's import out of this one."""
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("Ray is not installed")
+    script = (
+        "import ray, farhand\n"
+        "ray.is_initialized = ray.util.client.ray.is_connected = lambda: True\n"
+        "farhand.RayCluster(1)\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "RayCluster can't work through ray://" in result.stderr
