@@ -17,7 +17,11 @@ import typer
 import farhand as fh
 from farhand._cli import app
 from farhand_coordination.daemon import CoordinatorConfig
+from farhand_coordination.members import Member
+from farhand_core.addresses import Address
+from farhand_core.names import TaskName
 from farhand_server.config import WorkerConfig
+from farhand_server.daemon import _warn_if_hidden
 from tests.commands import Background, error_of, run, status
 from tests.support import PS, W0, W1, free_port, wait_until
 
@@ -45,6 +49,10 @@ def closed_address():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def flags_of(command):
@@ -84,7 +92,8 @@ def test_every_setting_has_a_flag(command, config):
 
 
 def test_help_and_version():
-    assert all(command in run("--help").stdout for command in COMMANDS)
+    overview = run("--help").stdout
+    assert all(command in overview for command in COMMANDS)
     assert run("--version").stdout == f"farhand {fh.__version__}\n"
 
 
@@ -109,10 +118,10 @@ def test_variables_set_a_worker_up_and_flags_win(start, tmp_path):
     ("arguments", "complaint"),
     [
         (("worker", "--listen", "nowhere"), "'nowhere' is not an address"),
-        (("worker", *ANY_PORT, "--memory-limit", "lots"), "'lots' is not an amount of memory"),
-        (("worker", *ANY_PORT, "--plugin", "absent"), "the plugin 'absent' failed to load"),
+        slow(("worker", *ANY_PORT, "--memory-limit", "lots"), "'lots' is not an amount of memory"),
+        slow(("worker", *ANY_PORT, "--plugin", "absent"), "the plugin 'absent' failed to load"),
         (("coordinator", *ANY_PORT, "--cluster-spec", "a\nb.json"), r"cluster spec a\nb.json"),
-        (("status", "absent.json"), "can't read the cluster spec absent.json"),
+        slow(("status", "absent.json"), "can't read the cluster spec absent.json"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, complaint):
@@ -128,9 +137,7 @@ def test_a_taken_port_is_named(daemon, taken_port):
     assert f"can't listen on 127.0.0.1:{taken_port}: Address already in use" in line
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGINT)])
 def test_a_signal_stops_each_daemon_cleanly(start, number):
     coordinator = start("coordinator", *ANY_PORT)
     worker = start("worker", "--coordinator", coordinator.ready())
@@ -153,7 +160,7 @@ def test_a_signal_stops_each_daemon_cleanly(start, number):
 
 @pytest.mark.parametrize(
     ("flags", "kept"),
-    [((), 1), pytest.param(("--store", "memory"), None, marks=pytest.mark.slow)],
+    [((), 1), slow(("--store", "memory"), None)],
 )
 def test_a_coordinator_keeps_its_keys_by_default(start, tmp_path, flags, kept):
     command = ("coordinator", "--listen", f"127.0.0.1:{free_port()}", *flags)
@@ -178,6 +185,19 @@ def test_a_worker_is_healthy_once_its_coordinator_is_up(start):
     worker.ready()
     wildcard = here.replace("127.0.0.1", "0.0.0.0")
     assert run("health", FARHAND_LISTEN=wildcard).stdout == f"{here} is serving\n"
+
+
+@pytest.mark.parametrize(
+    ("address", "coordinators", "warns"),
+    [
+        ("127.0.0.1:1", "head:7470", True),
+        ("127.0.0.1:1", "localhost:7470, 127.0.0.1:7480", False),
+        ("node-a:1", "head:7470", False),
+    ],
+)
+def test_a_worker_that_only_its_own_machine_can_reach_warns(caplog, address, coordinators, warns):
+    _warn_if_hidden(Member(TaskName.parse(W0), address=Address.parse(address)), coordinators)
+    assert ("pass --listen" in caplog.text) == warns
 
 
 @pytest.mark.slow
@@ -246,6 +266,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 def test_up_names_a_taken_port(taken_port):
     line = error_of(run("up", "--workers", 1, "--port", taken_port))
     assert f"can't listen on 127.0.0.1:{taken_port}" in line

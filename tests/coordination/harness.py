@@ -4,19 +4,17 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
-import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
-from farhand_core.addresses import Address
 from farhand_core.names import TaskName
 from farhand_core.transport import Dialer
+from tests.faults.relay import Relay
 from tests.support import free_port, wait_until
 
 TOKEN = "a-token-for-tests"
@@ -139,6 +137,9 @@ class Harness(contextlib.ExitStack):
         assert process.hear() == "started"
         return process
 
+    def relay(self, coordinator):
+        return self.enter_context(contextlib.closing(Relay(coordinator.address)))
+
     def etcd(self, folder, *flags, **options):
         return self.etcd_cluster(folder, 1, *flags, **options)[0]
 
@@ -152,66 +153,6 @@ class Harness(contextlib.ExitStack):
         self.enter_context(process)
         self.callback(process.kill)
         return process
-
-
-class Relay:
-    """Forwards TCP connections to a server, and can cut them or drop the server's replies."""
-
-    def __init__(self, server):
-        self._server = Address.parse(server)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.deaf = False
-        self._sockets = []
-        self._threads = []
-        self._spawn(self._accept)
-
-    def cut(self):
-        for each in list(self._sockets):
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-        self.deaf = False
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._threads[0].join()
-        self.cut()
-        for thread in self._threads:
-            thread.join()
-        for each in (self._listener, *self._sockets):
-            each.close()
-
-    def _spawn(self, function, *arguments):
-        self._threads.append(threading.Thread(target=function, args=arguments, daemon=True))
-        self._threads[-1].start()
-
-    def _accept(self):
-        while True:
-            try:
-                near, _ = self._listener.accept()
-            except OSError:
-                return
-            try:
-                far = socket.create_connection(self._server)
-            except OSError:
-                near.close()
-                continue
-            for each in (near, far):
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._sockets += (near, far)
-            self._spawn(self._pump, near, far, False)
-            self._spawn(self._pump, far, near, True)
-
-    def _pump(self, source, sink, is_reply):
-        with contextlib.suppress(OSError):
-            while data := source.recv(65536):
-                if not (is_reply and self.deaf):
-                    sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
 
 
 def wait_until_blocked(*agents):

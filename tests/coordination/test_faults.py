@@ -7,7 +7,7 @@ import time
 import pytest
 
 from farhand_core import errors
-from tests.coordination.harness import Relay, state_of, task, wait_until_blocked
+from tests.coordination.harness import state_of, task, wait_until_blocked
 from tests.support import wait_until
 
 HEARTBEAT_TIMEOUT = 1.0
@@ -54,6 +54,7 @@ def test_a_task_that_was_replaced_while_frozen_does_not_fight(harness, impatient
     assert new.task_states()[task(0)].incarnation == 2
 
 
+@pytest.mark.slow
 def test_a_task_that_holds_the_gil_for_three_timeouts_stays(harness, impatient):
     observer, seen = harness.agent(impatient), []
     observer.watch(lambda members: seen.append(members[task(0)].state))
@@ -84,31 +85,39 @@ def test_a_frozen_coordinator_blames_nobody_and_blocks_no_close(harness, impatie
     assert set(seen) <= {"alive"}
 
 
-def test_calls_take_effect_once_through_random_cuts(harness, coordinator):
-    relay = harness.enter_context(Relay(coordinator.address))
+@pytest.mark.parametrize("steps", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_calls_take_effect_once_through_random_cuts(harness, coordinator, steps):
+    relay = harness.relay(coordinator)
     agents = harness.agents(relay, 2)
 
     def run(agent):
-        for step in range(150):
+        for step in range(steps):
             agent.put(f"{agent.task}/{step}", step)
             assert agent.increment("n") in (2 * step + 1, 2 * step + 2)
             agent.barrier("step")
+            done.append(step)
 
+    def has_ended():
+        return any(each.done() for each in running)
+
+    done = []
     running = [harness.background(run, agent) for agent in agents]
     chance = random.Random(0)
-    while not any(each.done() for each in running):
-        time.sleep(chance.uniform(0, 0.05))
+    while not has_ended():
+        # Cuts by the clock alone would leave a slow machine no time to reconnect.
+        wait_until(lambda before=len(done): len(done) > before or has_ended())  # noqa: B008
+        time.sleep(chance.uniform(0, 0.005))
         relay.cut()
     for each in running:
         each.result()
-    assert agents[0].get("n") == 300
+    assert agents[0].get("n") == 2 * steps
 
 
 def test_a_reply_that_died_with_the_coordinator_is_not_earned_twice(harness, tmp_path):
     coordinator = harness.coordinator(state_dir=str(tmp_path))
-    relay = harness.enter_context(Relay(coordinator.address))
+    relay = harness.relay(coordinator)
     unlucky, other = harness.agent(relay, task(0)), harness.agent(coordinator, task(1))
-    relay.deaf = True
+    relay.drops_replies = True
     calls = [
         harness.background(unlucky.increment, "n"),
         harness.background(unlucky.put, "k", "v"),
@@ -118,6 +127,7 @@ def test_a_reply_that_died_with_the_coordinator_is_not_earned_twice(harness, tmp
     assert (other.get("n"), other.get("k")) == (1, "v")
     coordinator.end()
     relay.cut()
+    relay.drops_replies = False
     harness.restart(coordinator)
     assert [call.result() for call in calls] == [1, None, None]
     assert other.get("n") == 1

@@ -121,6 +121,19 @@ def test_tasks_stored_by_an_earlier_run_neither_count_nor_fail_barriers(harness,
         waiting.result()
 
 
+def test_stored_tasks_count_again_once_they_are_back(harness, tmp_path):
+    coordinator = harness.coordinator(state_dir=str(tmp_path), heartbeat_timeout=60)
+    relay = harness.relay(coordinator)
+    harness.agent(relay, task(0))
+    relay.target = None
+    observer = harness.agent(harness.restart(coordinator))
+    waiting = harness.background(observer.wait_for_all_tasks)
+    with pytest.raises(TimeoutError, match=f"missing: {task(0)}"):
+        observer.wait_for_all_tasks(timeout=0.1)
+    relay.target = coordinator.address
+    assert list(waiting.result(20)) == [task(0)]
+
+
 def test_state_in_format_1_is_read(harness, tmp_path):
     restore_sample(tmp_path)
     agent = harness.agent(harness.coordinator(state_dir=str(tmp_path)))

@@ -15,12 +15,14 @@ class Relay:
     Attributes:
         connections: How many it has accepted.
         moved: The bytes that it has forwarded, in both directions.
+        drops_replies: Whether what the target sends is thrown away.
     """
 
     def __init__(self, target=None):
         self.target = target
         self.connections = 0
         self.moved = 0
+        self.drops_replies = False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = str(Address(*self._listener.getsockname()))
         self._sockets = set()
@@ -71,17 +73,19 @@ class Relay:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 self._sockets.add(end)
-            back = threading.Thread(target=self._pump, args=[far, near], name="relay", daemon=True)
+            replies = [far, near, True]
+            back = threading.Thread(target=self._pump, args=replies, name="relay", daemon=True)
             back.start()
             self._pump(near, far)
             back.join()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, is_reply=False):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 18):
                 self._count(len(data))
                 self._flowing.wait()
-                sink.sendall(data)
+                if not (is_reply and self.drops_replies):
+                    sink.sendall(data)
         self._flowing.wait()
         self._drop(source)
         self._drop(sink)

@@ -79,7 +79,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("transfer", TRANSFERS)
+@pytest.mark.parametrize("transfer", ["fetch", slow("upload"), "copy"])
 @pytest.mark.parametrize("fault", ["killed", slow("frozen"), slow("partitioned")])
 def test_a_worker_is_lost_in_the_middle_of_a_transfer(rig, fault, transfer):
     victim, _ = rig.start(2, relayed=True, heartbeat_timeout=SHORT)
@@ -212,7 +212,7 @@ def test_a_session_that_outstays_its_lease_is_told_so(rig):
     assert fh.ones(2, device=W0).numpy().tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("coordinator", [True, False], ids=["coordinator", "spec"])
+@pytest.mark.parametrize("coordinator", [True, slow(False)], ids=["coordinator", "spec"])
 def test_old_handles_say_that_their_worker_restarted(rig, coordinator):
     victim, _ = rig.start(2, coordinator=coordinator)
     rig.connect()

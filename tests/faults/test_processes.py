@@ -65,17 +65,18 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_alone(shared, kind):
     assert client.communicate(timeout=30) == ("[2 3] 1048575\n", "")
 
 
-def test_children_that_ignore_a_busy_session_run_and_exit_as_usual(shared):
-    client = shared.script("""
+@pytest.mark.parametrize("forks", [4, slow(12)])
+def test_children_that_ignore_a_busy_session_run_and_exit_as_usual(shared, forks):
+    client = shared.script(f"""
         import gc, signal, threading, warnings
         warnings.filterwarnings("ignore", ".*multi-threaded.*")
         connect()
         x, statuses = fh.ones(1 << 18, device=W0), []
         def work():
-            while len(statuses) < 6:
+            while len(statuses) < {forks // 2}:
                 (x + 1).numpy()
         threading.Thread(target=work).start()
-        while len(statuses) < 12:
+        while len(statuses) < {forks}:
             if (child := os.fork()) == 0:
                 signal.alarm(10)
                 gc.collect()
@@ -149,10 +150,10 @@ def is_gone(process):
 @pytest.mark.parametrize("how", [slow("returns"), "raises", "is killed"])
 def test_a_local_cluster_ends_with_a_script_that(rig, how):
     ending = ENDINGS["an exception"] if how == "raises" else ""
-    client = start_ending(rig, ending, "fh.connect(fh.LocalCluster(2))")
+    client = start_ending(rig, ending, "fh.connect(fh.LocalCluster(1))")
     client.stdout.readline()
     daemons = psutil.Process(client.pid).children(recursive=True)
-    assert len(daemons) == 3
+    assert len(daemons) == 2
     with within(5):
         if how == "is killed":
             os.kill(client.pid, signal.SIGKILL)
