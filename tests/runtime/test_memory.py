@@ -47,6 +47,14 @@ def test_past_the_limit_every_way_in_fails_and_the_worker_lives(small):
     assert small.stats(W0).live_bytes == 40 * MIB
 
 
+def test_a_read_that_this_process_has_no_room_for_names_the_cause(session):
+    shape = (1 << 28, 1 << 28)
+    with pytest.raises(MemoryError, match=r"(?s)memory limit.*in full on"):
+        fh.ones(shape, device=W0).numpy()
+    with pytest.raises(fh.errors.OutOfMemoryError, match="this process has no room"):
+        fh.broadcast_to(fh.ones(1, device=W0), shape).numpy()
+
+
 def test_many_small_tensors_meet_the_limit_too(small):
     tensors = [fh.ones(4096, device=W0) for _ in range(2100)]
     with pytest.raises(MemoryError):

@@ -14,7 +14,8 @@ from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand_core import wire
 from farhand_core.dtypes import Array
-from farhand_core.errors import CancelledError, to_proto
+from farhand_core.errors import CancelledError, OutOfMemoryError, to_proto
+from farhand_core.sizes import format_size
 from farhand_core.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -118,7 +119,13 @@ def _fetch(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Arr
 
 
 def _read(link: Link, handle: RemoteHandle) -> Callable[[], list[Array]]:
-    array = np.empty(handle.shape, handle.dtype)
+    try:
+        array = np.empty(handle.shape, handle.dtype)
+    except MemoryError:
+        handle.wait()  # most likely the worker had no room either, and its error names the op
+        raise OutOfMemoryError(
+            f"this process has no room for {format_size(handle.spec.nbytes)} from {handle.device}"
+        ) from None
     export = _export(link, handle)
     bulk = _Bulk(link, export.id, array, Transfer.read, pin=export)
     return lambda: [bulk.wait()]
