@@ -15,6 +15,7 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._local import LOCAL
 from farhand._operation import Operation
 from farhand._tensor import Tensor
+from farhand._tracing import current_trace
 from farhand_core.dtypes import Array, DType, as_dtype
 from farhand_core.errors import (
     AlreadyExistsError,
@@ -39,6 +40,11 @@ class CustomHandle(TensorHandle, abc.ABC):
     """
 
     def __init__(self, device: CustomDevice, dtype: Any) -> None:
+        if current_trace() is not None:
+            raise UnsupportedError(
+                f"values can't be packed on {device} while a function is traced. Pack them "
+                "outside, and pass the tensor in"
+            )
         self.device = device
         self._copies = None
         self._is_snapshot = False

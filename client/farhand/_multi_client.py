@@ -44,6 +44,7 @@ from farhand_server.values import Failed
 
 _CARD_VERSION = 1
 _MIN_SECONDS = 0.001
+_ABORT_SECONDS = 5.0
 
 
 @dataclasses.dataclass
@@ -171,6 +172,8 @@ class World:
         sequence = self._sequences.setdefault(key, _Sequence())
         exchange = Exchange(call, self._endpoint.notes, self._route, _allocate, self.timeout)
 
+        is_over = threading.Event()
+
         def run() -> Array:
             with sequence.lock, np.errstate(all="ignore"):
                 sequence.count += 1
@@ -180,6 +183,7 @@ class World:
                 finally:
                     with self._lock:
                         self._exchanges.discard(exchange)
+                    is_over.set()
 
         try:
             # Ctrl-C lands on the main thread, and must not land inside gRPC or under a lock.
@@ -189,6 +193,8 @@ class World:
             raise from_proto(failed.failure.error) from None
         except KeyboardInterrupt:
             exchange.abort(self._own_failure("was interrupted"))
+            # Until then, a rank that arrives would be let in, and the next call could overtake.
+            is_over.wait(_ABORT_SECONDS)
             raise
 
     def _group(self, ranks: Sequence[int] | None) -> list[int]:

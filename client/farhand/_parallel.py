@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import farhand as fh
@@ -46,6 +46,20 @@ class _Components(CustomHandle):
             handle.wait()
 
 
+class Dealt(CustomHandle):
+    """An operand that is another Python int on each component, so that nothing is uploaded."""
+
+    def __init__(self, device: ParallelDevice, numbers: Iterator[int]) -> None:
+        super().__init__(device, fh.int64)
+        self.shares = [
+            fh.Tensor(Dealt(inner, numbers)) if isinstance(inner, ParallelDevice) else next(numbers)
+            for inner in device.components
+        ]
+
+    def compute_shape(self) -> Sequence[int]:
+        return ()
+
+
 class ParallelDevice(CustomDevice):
     """Runs each op once on every component device, each with its own share of the operands.
 
@@ -71,6 +85,10 @@ class ParallelDevice(CustomDevice):
     @property
     def device_ids(self) -> fh.Tensor:
         """An int32 scalar that is 0 on the first component, 1 on the next, and so on."""
+        # Outside every scope, so that a function that is being traced gets a real tensor.
+        return contextvars.Context().run(self._ids)
+
+    def _ids(self) -> fh.Tensor:
         ids = [fh.full((), i, dtype=fh.int32, device=d) for i, d in enumerate(self._components)]
         return fh.Tensor(_Components(self, ids))
 
@@ -78,7 +96,8 @@ class ParallelDevice(CustomDevice):
         """Makes one tensor of a tensor or array for each component. A variable gives its value."""
         if len(tensors) != len(self._components):
             raise InvalidArgumentError(
-                f"pack: {self} has {len(self._components)} components, but got {len(tensors)} values"
+                f"pack: {self} has {len(self._components)} components, "
+                f"but got {len(tensors)} values"
             )
         if any(isinstance(tensor, fh.Tensor) and tensor.device is self for tensor in tensors):
             raise InvalidArgumentError(f"pack: a value is packed on {self} already")
@@ -115,11 +134,12 @@ class ParallelDevice(CustomDevice):
         block.__exit__(*exception)
 
     def execute(self, operation: fh.Operation) -> CustomHandle | tuple[CustomHandle, ...]:
-        count = len(self._components)
-        shares = [
-            x.tensors() if isinstance(x, _Components) else [x] * count for x in operation.inputs
-        ]
+        shares = list(map(self._shares, operation.inputs))
         if operation.name in fh.collectives.__all__:
+            if "group" in operation.attrs:
+                raise InvalidArgumentError(
+                    f"{operation.name}: the components of {self} are the group, so it takes none"
+                )
             pairs = zip(shares[0], self._components, strict=True)
             ranks = [fh.asarray(share, device=device) for share, device in pairs]
             results = _collective(operation, ranks)
@@ -132,6 +152,11 @@ class ParallelDevice(CustomDevice):
             return tuple(_Components(self, parts) for parts in zip(*results, strict=True))
         return _Components(self, results)
 
+    def _shares(self, operand: Any) -> Sequence[Any]:
+        if isinstance(operand, _Components):
+            return operand.tensors()
+        return operand.shares if isinstance(operand, Dealt) else [operand] * len(self._components)
+
     def copy_to_device(self, tensor: fh.Tensor) -> CustomHandle:
         return _Components(self, [tensor.to_device(device) for device in self._components])
 
@@ -139,7 +164,7 @@ class ParallelDevice(CustomDevice):
         if len(handle.handles) > 1:
             raise UnsupportedError(
                 f"a tensor on {self} has {len(handle.handles)} values, so it can't be read or "
-                "moved as one; unpack it first"
+                "moved as one; unpack it first, and use the parts outside the device's `with` block"
             )
         return handle.tensors()[0]
 

@@ -12,7 +12,7 @@ from farhand_core.dtypes import Array
 if TYPE_CHECKING:
     from farhand._autodiff.tape import GradientTape
     from farhand._tensor import Tensor
-    from farhand.random import Generator
+    from farhand.random import _Stream
 
 
 class Trace(abc.ABC):
@@ -27,7 +27,7 @@ class Trace(abc.ABC):
         """Returns a constant, which unlike a real tensor outlives any worker."""
 
     @abc.abstractmethod
-    def draw(self, stream: Generator | None) -> list[Operand]:
+    def draw(self, stream: _Stream) -> list[Operand]:
         """Returns operands that hold a stream's next draw at each call. `None` is the default."""
 
     @abc.abstractmethod

@@ -115,6 +115,8 @@ class Variable(Tensor):
         if not basic and whole_rows and operands[0].dtype.kind in "iu":
             rows = self._read_rows(operands[0])
             return ReadOnlyTensor(rows.handle) if are_scalars(operands) else rows
+        if any(self._is_dealt(operand) for operand in operands):
+            return ReadOnlyTensor(self.read()[key].handle)
         # The part is taken where the variable lives, so that only it travels.
         with farhand.device(self.device):
             part = super().__getitem__(key)
@@ -178,7 +180,16 @@ class Variable(Tensor):
     def _read_rows(self, indices: Any) -> Tensor:
         if not isinstance(indices, Tensor):
             indices = farhand.asarray(indices, device=self.device)
+        if self._is_dealt(indices):  # each component's rows are looked up here, and sent to it
+            parallel = indices.device
+            rows: Tensor = parallel.pack(list(map(self._read_rows, parallel.unpack(indices))))
+            return rows
         return Tensor(self._snapshot(ops.READ_ROWS, [self._cell, indices.handle]))
+
+    def _is_dealt(self, index: Any) -> bool:
+        """Tells whether an index is on a parallel device, and this variable on an ordinary one."""
+        device = getattr(index, "device", None)
+        return hasattr(device, "components") and not self.device._is_custom
 
     def _snapshot(self, op: OpDef, operands: list[Operand]) -> TensorHandle:
         for recorder in recorders():

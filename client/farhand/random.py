@@ -11,11 +11,13 @@ import hashlib
 import itertools
 import secrets
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import farhand
 from farhand._conversion import to_int, to_ints
+from farhand._device import Device
 from farhand._dispatch import dispatch
+from farhand._parallel import Dealt, ParallelDevice
 from farhand._scope import DeviceLike, creation_device, current_scope
 from farhand._tensor import Tensor, apply
 from farhand._tracing import current_trace
@@ -51,7 +53,19 @@ class Generator:
         return [self._key, next(self._numbers)]
 
 
+class _Masks(NamedTuple):
+    """A stream whose draws differ on each component of a parallel device, as dropout's must.
+
+    Attributes:
+        device: Where the draw is made, or `None` for wherever a traced function is called.
+    """
+
+    stream: Generator | None
+    device: Device | None
+
+
 _Seed: TypeAlias = int | Generator | None
+_Stream: TypeAlias = Generator | _Masks | None
 
 _default = Generator()
 
@@ -161,17 +175,40 @@ def _draw(
 
 
 def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
-    """Draws beside `x` and in its shape, even where a trace doesn't know that."""
-    operands = [*_position(seed), x.handle]
-    return Tensor(dispatch(ops.UNIFORM_LIKE, operands, {"dtype": dtype}))
+    """Draws beside `x` and in its shape, even where a trace doesn't know that.
+
+    Each component of a parallel device gets other numbers, unless `seed` is an int.
+    """
+    if seed is None or (isinstance(seed, Generator) and not seed._is_traced):
+        position = _advance(_Masks(seed, _real(current_scope().resolve()) or _real(x.device)))
+    else:
+        position = _position(seed)
+    return Tensor(dispatch(ops.UNIFORM_LIKE, [*position, x.handle], {"dtype": dtype}))
 
 
 def _position(seed: _Seed) -> list[Any]:
     """Returns the first two operands of a random op."""
-    stream = _default if seed is None else seed if isinstance(seed, Generator) else Generator(seed)
-    if (trace := current_trace()) and not stream._is_traced:
-        return trace.draw(None if seed is None else stream)
-    return stream._next_draw()
+    stream = seed if seed is None or isinstance(seed, Generator) else Generator(seed)
+    return stream._next_draw() if stream and stream._is_traced else _advance(stream)
+
+
+def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
+    """Returns the position of a stream's next draw. `here` is where a function's call is placed."""
+    if isinstance(stream, _Masks):
+        stream = _Masks(stream.stream, stream.device or _real(here))
+    if trace := current_trace():
+        return trace.draw(stream)
+    if not isinstance(stream, _Masks):
+        return (stream or _default)._next_draw()
+    key, number = _advance(stream.stream)
+    if isinstance(stream.device, ParallelDevice):
+        key = Dealt(stream.device, map(key.__xor__, itertools.count()))
+    return [key, number]
+
+
+def _real(device: Device | None) -> Device | None:
+    """Returns the device that one in a trace stands for, if that is known yet."""
+    return getattr(device, "target", device) if current_trace() else device
 
 
 def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:

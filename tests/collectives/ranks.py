@@ -12,6 +12,7 @@ import pytest
 import farhand as fh
 from farhand import collectives, errors
 from tests.collectives.support import expected
+from tests.support import wait_until
 
 
 def total(value=1.0, **where):
@@ -49,6 +50,10 @@ def derivatives(session, world):
 def groups_and_keys(session, world):
     if world.rank != 1:
         assert collectives.all_gather(fh.asarray([world.rank]), group=[2, 0]).tolist() == [2, 0]
+    alone = np.arange(100_000.0)
+    for name in collectives.__all__:
+        found = getattr(collectives, name)(fh.asarray(alone), group=[world.rank])
+        np.testing.assert_array_equal(found.numpy(), alone)
     with pytest.raises(ValueError, match="a group lists distinct ranks"):
         total(group=[world.rank, 7])
 
@@ -102,7 +107,12 @@ def late(session, world):
 def interrupted(session, world):
     agent = session.manager.coordination_agent
     if world.rank == 0:
-        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+        def interrupt():
+            wait_until(lambda: world._exchanges)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             total()
         assert total(group=[0]) == 1

@@ -122,6 +122,75 @@ def test_a_traced_function_runs_on_each_component(parallel):
     assert parts(total) == [4, 8]
 
 
+def test_a_traced_function_can_use_the_ids_but_not_pack(parallel):
+    x = parallel.pack([10, 20])
+    assert parts(fh.function(lambda x: x + parallel.device_ids)(x)) == [10, 21]
+    with pytest.raises(NotImplementedError, match="Pack them outside"):
+        fh.function(lambda x: parallel.pack([x, x]))(fh.ones(1))
+
+
+def on_the_device(x):
+    with fh.device(x.device):
+        return fh.nn.dropout(fh.ones(x.shape))
+
+
+def in_a_loop(x):
+    return fh.while_loop(lambda i, x: i < 1, lambda i, x: (i + 1, fh.nn.dropout(x)), (0, x))[1]
+
+
+@pytest.mark.parametrize("drop", [fh.nn.dropout, on_the_device, in_a_loop])
+@pytest.mark.parametrize("depth", [1, 2], ids=["function", "function in a function"])
+def test_dropout_has_another_mask_on_each_component(parallel, drop, depth):
+    x = parallel.pack([np.ones(64)] * 2)
+    traced = fh.function(drop) if depth == 1 else fh.function(lambda x: fh.function(drop)(x))
+    masks = [*parts(traced(x)), *parts(traced(x))]
+    assert len(set(map(tuple, masks))) == 4
+
+
+def test_dropout_is_the_same_eagerly_traced_and_in_the_gradient(parallel):
+    x = parallel.pack([np.ones(64), np.ones(64)])
+    results = []
+    for drop in (fh.nn.dropout, fh.function(fh.nn.dropout)):
+        for run in (drop, fh.grad(lambda x, drop=drop: fh.sum(drop(x)))):
+            fh.random.seed(0)
+            results.append(parts(run(x)))
+    assert results == [results[0]] * 4
+    assert results[0][0] != results[0][1]
+    for first, second in (
+        parts(fh.nn.dropout(x, seed=0)),
+        parts(fh.random.normal(3, device=parallel)),
+    ):
+        assert first == second
+
+
+def test_dropout_has_another_mask_on_each_nested_component(session):
+    outer = fh.ParallelDevice([fh.ParallelDevice([W0, W1]), fh.ParallelDevice([W0, W1])])
+    dropped = fh.nn.dropout(fh.ones(64, device=outer))
+    assert len({tuple(mask) for half in outer.unpack(dropped) for mask in parts(half)}) == 4
+
+
+def test_each_component_looks_up_its_own_rows_of_a_plain_variable(parallel):
+    table = fh.Variable(np.arange(8.0).reshape(4, 2), device=PS)
+    ids = parallel.pack([[0], [3, 0]])
+    assert parts(table[ids, 1]) == [[1], [7, 1]]
+    with fh.GradientTape() as tape, parallel:
+        rows = fh.nn.embedding(table, ids)
+    assert parts(rows) == parts(table[ids]) == [[[0, 1]], [[6, 7], [0, 1]]]
+    gradient = tape.gradient(rows, table)
+    assert isinstance(gradient, fh.SparseGradient)
+    assert gradient.tolist() == [[2, 2], [0, 0], [0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "max", "product"])
+def test_collectives_with_uneven_shares_differentiate(parallel, op):
+    def f(a, b):
+        shares = fh.collectives.reduce_scatter(parallel.pack([a, b]), op)
+        first, second = parallel.unpack(fh.collectives.all_gather(fh.sin(shares), size=3))
+        return first * second
+
+    fh.check_gradients(f, [np.array([0.1, 0.5, 0.3]), np.array([0.4, 0.2, 0.6])], order=1)
+
+
 def test_one_components_failure_spares_the_others_and_the_device(parallel):
     inverses = parallel.unpack(fh.linalg.inv(parallel.pack([np.zeros((2, 2)), np.eye(2)])))
     with pytest.raises(np.linalg.LinAlgError, match="task:0"):
@@ -143,6 +212,8 @@ def test_mistakes_name_their_cause(parallel):
     for leave in (x.numpy, lambda: x.to_device(W0)):
         with pytest.raises(NotImplementedError, match="unpack it first"):
             leave()
+    with pytest.raises(ValueError, match="are the group"):
+        fh.collectives.all_reduce(x, group=[0])
     with pytest.raises(ValueError, match="list of devices"):
         fh.ParallelDevice(W0)
     assert fh.ParallelDevice([W0]).device_ids.tolist() == 0

@@ -14,6 +14,7 @@ from farhand._autodiff.recorder import Backward
 from farhand._autodiff.rules import MISSING, as_gradient, moved, no_rule_error, pullbacks
 from farhand._device import Operand, TensorHandle
 from farhand._tensor import Tensor
+from farhand_core.ops.collectives import CollectiveOp
 from farhand_core.ops.registry import RESULT, Attrs, OpDef
 
 
@@ -37,7 +38,7 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
         if x.device is not parallel:
             return [moved(Tensor(x), d) if is_read else x.spec for d in parallel.components]
         packed: Any = x
-        return list(parallel.unpack(Tensor(x))) if is_read else [h.spec for h in packed.handles]
+        return packed.device.unpack(Tensor(x)) if is_read else [h.spec for h in packed.handles]
 
     def gradient(position: int, seeds: Sequence[Tensor]) -> Tensor | None:
         pullback = rules[position]
@@ -45,6 +46,11 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
             raise no_rule_error(op.name)
         if pullback is None:
             return None
+        if isinstance(op, CollectiveOp):  # its rule takes all the ranks at once
+            (seed,), (x,) = seeds, operands
+            ranks = [list(shares(seed.handle, True)), None, list(shares(x, 0 in pullback.reads))]
+            together: Tensor = parallel.pack(pullback.rule(farhand, *ranks, **attrs))
+            return together
         columns = zip(
             parallel.components,
             shares(operands[position], False),

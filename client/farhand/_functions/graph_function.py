@@ -56,7 +56,7 @@ class GraphFunction:
         self,
         graph: Graph,
         captures: Sequence[TensorHandle] = (),
-        streams: Sequence[random.Generator | None] = (),
+        streams: Sequence[random._Stream] = (),
         devices: Mapping[str, Device] | None = None,
         passes: Mapping[str, bool] | None = None,
     ) -> None:
@@ -190,7 +190,7 @@ class GraphFunction:
         here = self._place(arguments)
         handles = _uploaded(arguments, here)
         launch, extras, _ = self._prepare(here, handles)
-        return launch.run([*handles, *self._captures, *self._draws(), *extras])
+        return launch.run([*handles, *self._captures, *self._draws(here), *extras])
 
     def _replay(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
         """Issues the ops one by one, since a tape or a trace has to see them."""
@@ -200,18 +200,12 @@ class GraphFunction:
             handles = [
                 x if isinstance(x, TensorHandle) else farhand.asarray(x).handle for x in arguments
             ]
-        operands = [*handles, *self._captures, *self._draws()]
+        operands = [*handles, *self._captures, *self._draws(here)]
         with farhand.device(None if not trace and self._is_spread(handles) else here):
             return Replay(self._devices())(self.graph, operands)
 
-    def _draws(self) -> list[Operand]:
-        draws: list[Operand] = []
-        for stream in self._streams:
-            if trace := current_trace():
-                draws += trace.draw(stream)
-            else:
-                draws += (stream or random._default)._next_draw()
-        return draws
+    def _draws(self, here: Device | None) -> list[Operand]:
+        return [operand for stream in self._streams for operand in random._advance(stream, here)]
 
     def _devices(self) -> dict[str, Device]:
         with farhand.device(None):

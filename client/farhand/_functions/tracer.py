@@ -33,7 +33,7 @@ from farhand_core.ops.registry import OPS, Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
 if TYPE_CHECKING:
-    from farhand.random import Generator
+    from farhand.random import _Stream
 
 # Their tangents are right whatever the sizes turn out to be.
 _SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows"})
@@ -71,7 +71,7 @@ class Tracer(Recorder, Trace):
         self.nodes: list[Node] = []
         self.arguments: list[Value] = []
         self.captures: dict[TensorHandle, Value] = {}
-        self.draws: list[tuple[Generator | None, Value, Value]] = []
+        self.draws: list[tuple[_Stream, Value, Value]] = []
         self.devices: dict[str, Device] = parent.devices if parent else {}
         self.handles: dict[Value, TracedHandle] = {}
         self.site = 0
@@ -169,7 +169,7 @@ class Tracer(Recorder, Trace):
         is_own = isinstance(handle, TracedHandle) and handle.tracer is self
         return is_own and self.capture(handle) not in self._read_only
 
-    def draw(self, stream: Generator | None) -> list[Operand]:
+    def draw(self, stream: _Stream) -> list[Operand]:
         if self.parent is None:
             key, number = (self._new(name, ir.INTEGER, HERE) for name in ("key", "draw"))
             self.draws.append((stream, key.value, number.value))

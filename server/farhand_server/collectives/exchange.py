@@ -153,7 +153,7 @@ class Exchange:
         if isinstance(value, Failed):
             entry.failure.CopyFrom(value.failure)
         elif (
-            value.nbytes * (self.count - 1) <= _INLINE_BYTES
+            value.nbytes * max(1, self.count - 1) <= _INLINE_BYTES
             and self._call.attrs.get("root", rank) == rank
         ):
             entry.is_inline = True
