@@ -86,6 +86,18 @@ def test_both_modes_pass_through_pack_and_unpack_to_second_order(parallel):
     fh.check_gradients(f, [np.array([0.1, 0.2]), np.array([0.3, 0.4]), np.array(2.0)], order=2)
 
 
+def test_both_modes_work_on_uneven_components(parallel):
+    def f(a, b, shared):
+        x = parallel.pack([a, b])
+        wider = x + parallel.pack([np.ones((4, 2)), np.ones((3, 2))])  # only one side broadcasts
+        y = fh.sum(wider, axis=0) * fh.var(fh.concat([x, x + shared]), axis=0)
+        first, second = parallel.unpack(fh.sin(x) * y)
+        return first * second
+
+    rng = np.random.default_rng(0)
+    fh.check_gradients(f, [rng.normal(size=shape) for shape in [(1, 2), (3, 2), 2]], order=2)
+
+
 def test_nesting(session):
     inner = [fh.ParallelDevice([W0, W1]), fh.ParallelDevice([PS, "/job:localhost"])]
     outer = fh.ParallelDevice(inner)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from weakref import ref
 
 import farhand
-from farhand._autodiff import groups
+from farhand._autodiff import groups, uneven
 from farhand._autodiff.recorder import Backward, Recorder, running_on
 from farhand._autodiff.rules import (
     DIFFERENTIABLE,
@@ -28,7 +28,7 @@ from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.collectives import GroupOp
+from farhand_core.ops.collectives import CollectiveOp, GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.registry import Attrs, OpDef
 
@@ -168,6 +168,12 @@ def _push(
         return groups.push(op, operands, attrs, tangents)
     if op is TO_DEVICE:
         return [moved(Tensor(tangents[0]), device)]
+    if (
+        device._is_custom
+        and uneven.is_uneven(operands, results)
+        and not isinstance(op, CollectiveOp)
+    ):
+        return uneven.push(_push, op, operands, attrs, result, tangents)
 
     def here(x: Any) -> Any:
         return moved(Tensor(x), device) if isinstance(x, TensorHandle) else x
@@ -198,12 +204,18 @@ def _zero_like(operand: Operand) -> Operand:
     return zeros(operand.spec).handle if isinstance(operand, TensorHandle) else type(operand)(0)
 
 
+def _ones_like(y: TensorHandle) -> Tensor:
+    if y.spec.known:
+        return farhand.ones(y.shape, dtype=y.dtype, device=y.device)
+    return farhand.ones_like(Tensor(y), device=y.device)
+
+
 def _transposed(
     name: str, backward: Backward, results: Sequence[TensorHandle], tangents: Sequence[Any]
 ) -> list[Tensor | None]:
     """Derives tangents from a reverse rule, which is linear: its own reverse is forward mode."""
     positions = [position for position, tangent in enumerate(tangents) if tangent is not None]
-    stand_ins = [farhand.ones(y.shape, dtype=y.dtype, device=y.device) for y in results]
+    stand_ins = list(map(_ones_like, results))
     targets, seeds = [], []
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([x for x in stand_ins if x.dtype in DIFFERENTIABLE])

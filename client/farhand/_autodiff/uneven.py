@@ -1,17 +1,24 @@
-"""Gradients on a parallel device whose components differ in shape.
+"""Derivatives on a parallel device whose components differ in shape.
 
 A derivative rule needs sizes, which such a tensor has only one component at a time. So the rule
-runs on each component, and the gradients are packed again.
+runs on each component, and its results are packed again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import farhand
 from farhand._autodiff.recorder import Backward
-from farhand._autodiff.rules import MISSING, as_gradient, moved, no_rule_error, pullbacks
+from farhand._autodiff.rules import (
+    MISSING,
+    as_gradient,
+    as_tangent,
+    moved,
+    no_rule_error,
+    pullbacks,
+)
 from farhand._device import Operand, TensorHandle
 from farhand._tensor import Tensor
 from farhand_core.ops.collectives import CollectiveOp
@@ -71,3 +78,40 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
         return packed
 
     return lambda seeds, positions: [gradient(position, seeds) for position in positions]
+
+
+def push(
+    push_one: Callable[..., Sequence[Tensor | None]],
+    op: OpDef,
+    operands: Sequence[Operand],
+    attrs: Attrs,
+    result: Any,
+    tangents: Sequence[TensorHandle | None],
+) -> list[Tensor | None]:
+    """Returns the tangent of each result. `push_one` does that for an op on one component."""
+    several = type(result) is tuple
+    results = result if several else (result,)
+    parallel: Any = results[0].device
+
+    def by_component(values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        shares = [
+            [part.handle for part in parallel.unpack(Tensor(x))]
+            if isinstance(x, TensorHandle) and x.device == parallel
+            else [x] * len(parallel.components)
+            for x in values
+        ]
+        return list(zip(*shares, strict=True))
+
+    rows = []
+    for device, own, out, directions in zip(
+        parallel.components, *map(by_component, (operands, results, tangents)), strict=True
+    ):
+        with farhand.device(device):
+            pushed = push_one(op, list(own), attrs, out if several else out[0], directions)
+            rows.append(
+                [
+                    None if t is None else Tensor(as_tangent(op.name, t, y.spec))
+                    for t, y in zip(pushed, out, strict=True)
+                ]
+            )
+    return [None if parts[0] is None else parallel.pack(parts) for parts in zip(*rows, strict=True)]
