@@ -17,6 +17,7 @@ import safetensors.numpy
 
 import farhand as fh
 from farhand.errors import CorruptFileError, NotFoundError, WorkerLostError
+from farhand_core.files import manifests
 from tests.support import PS, W0, W1, wait_until
 
 LOCAL = "/job:localhost"
@@ -146,6 +147,73 @@ def test_a_damaged_or_newer_manifest_is_neither_used_nor_replaced(device, folder
         assert path.read_text() == changed and len(list(folder.iterdir())) == 2
 
 
+def test_a_manifest_that_has_gone_is_not_taken_for_a_new_run(device, folder):
+    checkpoint = fh.Checkpoint(folder.name, fh.Variable(1.0))
+    checkpoint.save()
+    (folder / "checkpoint.json").unlink()
+    (shard,) = folder.iterdir()
+    for action in (checkpoint.restore, checkpoint.save):
+        with pytest.raises(FileNotFoundError, match=r"checkpoint\.json.*Put it back"):
+            action()
+    assert list(folder.iterdir()) == [shard]
+
+
+def test_no_manifest_is_written_that_is_too_large_to_read(folder, monkeypatch):
+    checkpoint = fh.Checkpoint(folder, fh.Variable(1.0), keep=None)
+    checkpoint.save()
+    monkeypatch.setattr(manifests, "_MAX_BYTES", (folder / "checkpoint.json").stat().st_size)
+    with pytest.raises(OSError, match="Keep fewer"):
+        checkpoint.save()
+    assert checkpoint.restore() == 1
+
+
+def test_threads_that_save_at_once_take_turns(device, folder):
+    checkpoints = [fh.Checkpoint(folder.name, fh.Variable(1.0), keep=1) for _ in range(12)]
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(fh.Checkpoint.save, checkpoints)) == list(range(1, 13))
+    assert checkpoints[0].restore() == 12
+
+
+def test_another_programs_sweep_never_spoils_a_commit(folder, monkeypatch):
+    checkpoint = fh.Checkpoint(folder, fh.Variable(1.0), keep=1)
+    checkpoint.save()
+    check_present = manifests._check_present
+
+    def sweep_afterwards(*arguments):
+        check_present(*arguments)
+        with pytest.raises(OSError, match="locked"):
+            manifests.sweep(str(folder))
+
+    def sweep_before(*arguments):
+        manifests.sweep(str(folder))
+        commit(*arguments)
+
+    monkeypatch.setattr("farhand_core.files.folders._LOCK_SECONDS", 0.5)
+    monkeypatch.setattr(manifests, "_check_present", sweep_afterwards)
+    assert checkpoint.save() == checkpoint.restore() == 2
+
+    commit = manifests.commit
+    monkeypatch.setattr(manifests, "commit", sweep_before)
+    with pytest.raises(FileNotFoundError, match="one program at a time"):
+        checkpoint.save()
+    assert checkpoint.restore() == 2
+
+
+def test_a_restore_that_a_save_overtakes_takes_the_new_checkpoint(folder, monkeypatch):
+    saver = fh.Checkpoint(folder, trained := fh.Variable(1.0), keep=1)
+    saver.save()
+    reader = fh.Checkpoint(folder, evaluated := fh.Variable(0.0))
+
+    def save_first(entry):
+        monkeypatch.delattr(reader, "_read")
+        trained.assign(2)
+        saver.save()
+        return reader._read(entry)
+
+    monkeypatch.setattr(reader, "_read", save_first)
+    assert (reader.restore(), float(evaluated)) == (2, 2.0)
+
+
 def test_a_stored_checkpoint_of_version_1_restores(session, folder):
     shutil.copytree(HERE / "checkpoint_version_1", folder, dirs_exist_ok=True)
     pair = fh.ParallelDevice([W0, W1])
@@ -184,6 +252,18 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
     assert result.returncode == 0, result.stderr
     steps = result.stdout.split()
     assert steps == sorted(steps) and steps.count("1") > 20 and steps.count("2") > 2
+
+
+@pytest.mark.slow
+def test_a_disk_that_is_really_full_leaves_the_previous_checkpoint(tmp_path):
+    script = 'mount -t tmpfs -o size=1m small "$0" && exec "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
+        pytest.skip("this needs a mount namespace")
+    command = [*mounted, sys.executable, "-P", HERE / "fill_the_disk.py", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == {"tensors", "manifest", "saved"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")

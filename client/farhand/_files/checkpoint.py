@@ -7,6 +7,7 @@ import contextlib
 import operator
 import os
 import posixpath
+import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,9 @@ from farhand_core.specs import TensorSpec
 
 if TYPE_CHECKING:
     from farhand.optim import _Optimizer
+
+# By folder. A save sweeps away the files that are not committed, another save's among them.
+_save_locks: dict[str, threading.Lock] = {}
 
 
 class Checkpoint:
@@ -83,19 +87,17 @@ class Checkpoint:
         Args:
             step: By default, one more than the latest. It replaces a checkpoint of the same step.
         """
-        with jobs.outside_scopes("Checkpoint.save"):
+        lock = _save_locks.setdefault(posixpath.normpath(self._folder), threading.Lock())
+        with jobs.outside_scopes("Checkpoint.save"), lock:
             entries = self._entries()
             if step is None:
                 step = entries[-1].step + 1 if entries else 1
             step = _whole("step", step, least=0)
             self._sweep()  # a save that was killed may have left the disk full
             try:
-                newest = self._write(step)
-                entries = [entry for entry in entries if entry.step != step] + [newest]
-                manifest = manifests.encode(entries[-(self._keep or len(entries)) :])
-                home = self._home()
-                data = home._upload(np.frombuffer(manifest, np.uint8))
-                jobs.ask(ops.COMMIT_MANIFEST, home, data, folder=self._folder)
+                if not entries:
+                    self._commit([])  # a folder gets its manifest before any tensors
+                self._commit([self._write(step)])
             except FarhandError:
                 self._sweep()
                 raise
@@ -110,20 +112,12 @@ class Checkpoint:
         Args:
             step: By default, the one that was saved last.
         """
+        step = None if step is None else _whole("step", step, least=0)
         with jobs.outside_scopes("Checkpoint.restore"):
             entries = self._entries()
-            steps = [entry.step for entry in entries]
             if step is None and not entries:
                 return None
-            if step is not None and step not in steps:
-                raise NotFoundError(f"{self._folder!r} has no step {step}; its steps are {steps}")
-            entry = entries[-1 if step is None else steps.index(step)]
-            try:
-                values = self._read(entry)
-            except (CorruptFileError, MissingFileError) as error:
-                if others := [each for each in steps if each != entry.step]:
-                    error.add_note(f"restore(step) can take another of the steps {others}.")
-                raise
+            entry, values = self._find_and_read(entries, step)
             for variable, value in zip(self._variables.values(), values, strict=True):
                 variable.assign(value)
             # Other sessions, and the ops of other threads, see the new values from here on.
@@ -147,6 +141,11 @@ class Checkpoint:
 
     def _entries(self) -> list[Entry]:
         return manifests.decode(jobs.ask(ops.READ_MANIFEST, self._home(), folder=self._folder))
+
+    def _commit(self, new: list[Entry]) -> None:
+        home = self._home()
+        manifest = home._upload(np.frombuffer(manifests.encode(new), np.uint8))
+        jobs.ask(ops.COMMIT_MANIFEST, home, manifest, folder=self._folder, keep=self._keep)
 
     def _sweep(self) -> None:
         # What is left now goes at the next save, and is no reason to fail this one.
@@ -178,6 +177,23 @@ class Checkpoint:
             for (key, value), crc32 in zip(shard.items(), checksums.numpy(), strict=True):
                 parts[key] = Part(file, key, value._spec, int(crc32))
         return Entry(step, {name: [parts[key] for key in keys[name]] for name in keys})
+
+    def _find_and_read(self, entries: list[Entry], step: int | None) -> tuple[Entry, list[Tensor]]:
+        """Chooses again if the program that saves has dropped the checkpoint under this reader."""
+        while True:
+            steps = [entry.step for entry in entries]
+            if step is not None and step not in steps:
+                raise NotFoundError(f"{self._folder!r} has no step {step}; its steps are {steps}")
+            entry = entries[-1 if step is None else steps.index(step)]
+            try:
+                return entry, self._read(entry)
+            except (CorruptFileError, MissingFileError) as error:
+                entries = self._entries()
+                if entries and entry not in entries:
+                    continue
+                if others := [each.step for each in entries if each != entry]:
+                    error.add_note(f"restore(step) can take another of the steps {others}.")
+                raise
 
     def _read(self, entry: Entry) -> list[Tensor]:
         home = self._home()

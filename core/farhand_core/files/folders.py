@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import secrets
 import stat
+import time
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import BinaryIO
@@ -16,6 +18,8 @@ from farhand_core.files.roots import Root, Source, outside
 # With O_PATH, passing through a folder needs no right to list it.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 _MAX_READ = 1 << 30
+_LOCK_SECONDS = 60
+_LOCK_PAUSE = 0.01
 
 
 class Folder(Root):
@@ -63,6 +67,17 @@ class Folder(Root):
         parent, name = os.path.split(path)
         with self._entered(self._resolve(parent)) as folder:
             os.unlink(name, dir_fd=folder)
+
+    @contextlib.contextmanager
+    def locked(self, folder: str) -> Iterator[None]:
+        steps = self._resolve(folder)
+        with self._entered(steps, create=True) as entered, _readable(entered) as descriptor:
+            _lock(descriptor)
+            try:
+                yield
+            finally:  # closing would not do, if the process has forked meanwhile
+                with contextlib.suppress(OSError):
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
 
     def _resolve(self, path: str) -> list[str]:
         """Returns the steps from the root to `path`, none of which is a link."""
@@ -114,6 +129,21 @@ def _readable(folder: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _lock(descriptor: int) -> None:
+    """Waits for a lock, but not for ever, since its holder may be frozen."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(_LOCK_PAUSE)
+            continue
+        except OSError:
+            pass  # this file system has no locks
+        return
+    raise FileError(f"another process has kept its folder locked for {_LOCK_SECONDS} s")
 
 
 def _sync(folder: int) -> None:

@@ -1,6 +1,7 @@
 """A checkpoint folder: files of tensors, and the manifest that says which of them count.
 
 Replacing the manifest is the one step that commits a save. No file that it names is ever changed.
+A folder has a manifest before it has any tensors, so one that has gone can be told from a new run.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ import posixpath
 import re
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from farhand_core import dtypes
-from farhand_core.errors import CorruptFileError, MissingFileError, UnsupportedError
+from farhand_core.errors import CorruptFileError, FileError, MissingFileError, UnsupportedError
 from farhand_core.files import access
+from farhand_core.files.roots import Root
 from farhand_core.specs import TensorSpec
 
 NAME = "checkpoint.json"
@@ -84,37 +86,72 @@ def decode(data: bytes) -> list[Entry]:
 
 
 def read(folder: str) -> list[Entry]:
-    """Returns a folder's checkpoints, which are none if it has no manifest."""
-    try:
-        with access.located(posixpath.join(folder, NAME)) as (root, path), root.open(path) as file:
-            return decode(file.read(0, min(file.size, _MAX_BYTES)))
-    except MissingFileError:
-        return []
+    """Returns a folder's checkpoints, which are none if nothing has been saved there."""
+    with _located(folder) as (root, place):
+        return _read(root, place)
 
 
-def commit(folder: str, entries: Sequence[Entry]) -> None:
-    """Makes `entries` the folder's checkpoints, once it is sure that the newest is all there."""
-    for name in entries[-1].files:
-        try:
-            with access.located(posixpath.join(folder, name)) as (root, path), root.open(path):
-                pass
-        except MissingFileError as error:
-            raise MissingFileError(
-                f"{error}, though another worker has just written it. "
-                "The workers of a checkpoint need the same storage as their --data-root"
-            ) from None
-    with access.located(posixpath.join(folder, NAME)) as (root, path), root.create(path) as file:
-        file.write(encode(entries))
+def commit(folder: str, new: Sequence[Entry], keep: int | None) -> None:
+    """Adds checkpoints, once it is sure that they are all there, and drops all but `keep`."""
+    with _located(folder) as (root, place), root.locked(place):
+        for name in {name for entry in new for name in entry.files}:
+            _check_present(root, place, name)
+        replaced = {entry.step for entry in new}
+        entries = [entry for entry in _read(root, place) if entry.step not in replaced] + [*new]
+        data = encode(entries[-keep:] if keep else entries)
+        if len(data) > _MAX_BYTES:  # it could never be read again
+            raise FileError(
+                f"it would be over {_MAX_BYTES} bytes with {len(entries)} checkpoints. "
+                "Keep fewer, or go on in another folder"
+            )
+        with root.create(posixpath.join(place, NAME)) as file:
+            file.write(data)
 
 
 def sweep(folder: str) -> None:
     """Removes the files of dropped checkpoints and unfinished saves, and nothing else."""
-    kept = {name for entry in read(folder) for name in entry.files}
-    with access.located(folder) as (root, path), contextlib.suppress(FileNotFoundError):
-        for name in root.names(path):
+    with _located(folder) as (root, place), root.locked(place):
+        names = root.names(place)  # first, so that what is committed meanwhile counts as kept
+        kept = {name for entry in _read(root, place) for name in entry.files}
+        for name in names:
             if name not in kept and re.fullmatch(f"{_SHARD}|{_DRAFT}", name):
                 with contextlib.suppress(FileNotFoundError):
-                    root.remove(posixpath.join(path, name))
+                    root.remove(posixpath.join(place, name))
+
+
+@contextlib.contextmanager
+def _located(folder: str) -> Iterator[tuple[Root, str]]:
+    """Gives a folder's root and the way from there, and names the manifest in any error."""
+    with access.located(posixpath.join(folder, NAME)) as (root, path):
+        yield root, posixpath.dirname(path)
+
+
+def _read(root: Root, place: str) -> list[Entry]:
+    try:
+        with root.open(posixpath.join(place, NAME)) as file:
+            return decode(file.read(0, min(file.size, _MAX_BYTES)))
+    except FileNotFoundError:
+        names = []
+    with contextlib.suppress(OSError):  # there is no folder yet, or its server lists nothing
+        names = root.names(place)
+    if NAME not in names and any(re.fullmatch(_SHARD, name) for name in names):
+        raise MissingFileError(
+            "there is no such file, though its folder has the tensors of a checkpoint. "
+            "Put it back, or start afresh in another folder"
+        )
+    return []
+
+
+def _check_present(root: Root, place: str, name: str) -> None:
+    try:
+        with root.open(posixpath.join(place, name)):
+            pass
+    except FileNotFoundError:
+        raise MissingFileError(
+            f"it can't list {name!r}, which has just been written and is not there. "
+            "The workers of a checkpoint need the same storage as their --data-root, "
+            "and one program at a time may save in a folder"
+        ) from None
 
 
 def _checksum(checkpoints: Any) -> int:

@@ -62,6 +62,10 @@ class Root(abc.ABC):
     @abc.abstractmethod
     def remove(self, path: str) -> None: ...
 
+    def locked(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        """Keeps out others who ask for the same folder, if the storage has locks."""
+        return contextlib.nullcontext()
+
 
 def clean(path: str) -> str:
     """Returns `path` in its plain form, if it can only name something under a root."""

@@ -151,20 +151,23 @@ def _read_manifest(xp: Namespace, *, folder: str) -> Any:
 READ_MANIFEST = _file_op("read_manifest", _read_manifest_infer, _read_manifest)
 
 
-def _commit_infer(manifest: TensorSpec, *, folder: str) -> TensorSpec:
+def _commit_infer(manifest: TensorSpec, *, folder: str, keep: int | None) -> TensorSpec:
     _check_texts(folder)
     check_tensor(manifest)
+    if keep is not None and (type(keep) is not int or keep < 1):
+        raise InvalidArgumentError(f"keep is 1 or more, not {keep!r}")
     return _DONE
 
 
-def _commit(xp: Namespace, manifest: Any, *, folder: str) -> Any:
+def _commit(xp: Namespace, manifest: Any, *, folder: str, keep: int | None) -> Any:
     from farhand_core.files import manifests
 
-    manifests.commit(folder, manifests.decode(_on_host(manifest).tobytes()))
+    manifests.commit(folder, manifests.decode(_on_host(manifest).tobytes()), keep)
     return xp.zeros(_DONE.shape, _DONE.dtype)
 
 
 COMMIT_MANIFEST = _file_op("commit_manifest", _commit_infer, _commit)
+"""Adds the checkpoints of its operand, a manifest, to those of the folder."""
 
 
 def _sweep_infer(*, folder: str) -> TensorSpec:
