@@ -107,6 +107,15 @@ def test_views_variables_and_arrays_are_saved(device, folder):
     assert sorted(path.name for path in folder.iterdir()) == ["x.npy", "x.npz"]
 
 
+def test_a_local_path_through_a_link_means_what_it_does_to_numpy(folder):
+    (folder / "real/inner").mkdir(parents=True)
+    (folder / "link").symlink_to("real/inner")
+    np.save(folder / "x.npy", 1)
+    np.save(folder / "real/x.npy", 2)
+    path = f"{folder.name}/link/../x.npy"
+    assert int(fh.io.load(path)) == np.load(path) == 2
+
+
 def test_large_arrays_go_piece_by_piece(folder, monkeypatch):
     monkeypatch.setattr(layouts, "_PIECE", 64)
     for array in (sample((50, 3)), sample((40, 3)).T, sample((1, 1, 99)), sample((60, 1))):

@@ -60,6 +60,12 @@ CORRUPT = {
     "huge.npz": npz(x=npy(shape=(10**6, 10**6))),
     "huge-deflated.npz": npz(zipfile.ZIP_DEFLATED, x=npy(shape=(10**6, 10**6))),
     "flipped.npz": flipped(SOUND["x.npz"], 200),
+    "narrower.npz": npz(x=npy(np.ones(5000))).replace(b"<f8", b"<f4"),
+    "overlapping.safetensors": safetensors(
+        json.dumps(
+            {k: {"dtype": "U8", "shape": [192], "data_offsets": [0, 192]} for k in "xy"}
+        ).encode()
+    ),
     "long-header.safetensors": (2**60).to_bytes(8, "little") + b"{}",
     "longer-than-file.safetensors": (10**6).to_bytes(8, "little") + b"{}",
     "huge.safetensors": safetensors(shape=[10**12], data_offsets=[0, 8 * 10**12]),
@@ -77,6 +83,12 @@ def test_a_corrupt_file_is_named(device, folder, name):
     with pytest.raises(CorruptFileError, match=name):
         fh.io.load(f"{folder.name}/{name}")
     assert int(fh.asarray(1) + 1) == 2
+
+
+def test_a_slice_of_every_row_is_checked_against_the_crc(folder):
+    (folder / "x.npz").write_bytes(CORRUPT["flipped.npz"])
+    with pytest.raises(CorruptFileError, match="CRC"):
+        fh.io.load(folder / "x.npz", rows=slice(100))
 
 
 @pytest.mark.parametrize("name", SOUND)

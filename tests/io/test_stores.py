@@ -18,6 +18,8 @@ import pytest
 
 import farhand as fh
 from farhand.errors import FileError
+from farhand_core.files.cache import BlockCache
+from farhand_core.files.stores import Store
 from tests.io.servers import serving
 from tests.support import W0, free_port, wait_until
 
@@ -157,6 +159,28 @@ def test_a_file_that_changes_during_a_load_gives_no_mixture(store):
     with pytest.raises(FileError, match=r"race\.npy.*changed"):
         fh.io.load("race.npy")
     assert np.array_equal(fh.io.load("race.npy").numpy(), -ARRAY)
+
+
+def test_readers_that_share_blocks_never_mix_two_versions(monkeypatch):
+    store = Store("memory://versions", BlockCache(block_size=2))
+    store.fs.pipe("/versions/x", b"aaaa")
+    with pytest.raises(FileError, match="changed"), store.open("x") as fetcher:
+        fetcher.read(0, 2)
+        with pytest.raises(FileError, match="changed"), store.open("x") as follower:
+            store.fs.pipe("/versions/x", b"bbbb")
+            fetcher.read(2, 2)
+            assert follower.read(0, 4) == b"aabb"
+
+    # When a server ignores ranges, a reader keeps the whole of the version that it first saw.
+    cat_file = store.fs.cat_file
+    monkeypatch.setattr(store.fs, "cat_file", lambda path, start, end: cat_file(path))
+    with pytest.raises(FileError, match="changed"), store.open("x") as old:
+        old.read(0, 2)
+        store.fs.pipe("/versions/x", b"cccc")
+        with store.open("x") as new:
+            with pytest.raises(FileError, match="changed"):
+                old.read(2, 2)
+            assert new.read(0, 4) == b"cccc"
 
 
 def test_transient_errors_are_retried(store):

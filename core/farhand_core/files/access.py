@@ -14,6 +14,7 @@ import threading
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.files.cache import BlockCache
@@ -85,7 +86,8 @@ def counting(ticket: int) -> Iterator[Callable[[int], None]]:
 
 def _locate_own(path: str) -> tuple[Root, str]:
     if not _is_url(path):
-        return _folder("/"), os.path.abspath(os.path.expanduser(_plain(path))).lstrip("/")
+        # Not `abspath`, which takes "link/.." to another place than the system does.
+        return _folder("/"), str(Path(os.path.expanduser(_plain(path))).absolute()).lstrip("/")
     parent, _, name = path.rpartition("/")
     if path.startswith("http"):
         name = urllib.parse.unquote(name)

@@ -90,6 +90,11 @@ class BlockCache:
                 self.remove(self._signatures.popitem(last=False)[0])
             return is_same
 
+    def is_current(self, file: str, signature: Hashable) -> bool:
+        """Tells whether `signature` is the last that was noted for a file."""
+        with self._changed:
+            return self._signatures.get(file) == signature
+
     def remove(self, file: str) -> None:
         """Drops a file's blocks, and keeps its signature."""
         with self._changed:

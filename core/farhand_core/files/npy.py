@@ -26,6 +26,7 @@ _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
+_DRAIN_BYTES = 1 << 20
 
 # NumPy writes bfloat16 as two raw bytes. Truly raw bytes have no byte order, and are "|V2".
 _BFLOAT16 = "<V2"
@@ -67,7 +68,8 @@ class NpzReader:
             return _read_header(member).spec
 
     def read(self, key: str, rows: range | None, advance: Advance) -> Array:
-        with self._opened(key, is_whole=rows is None) as member:
+        is_whole = rows is None or rows == range(self.spec(key).shape[0])
+        with self._opened(key, is_whole=is_whole) as member:
             return _read_header(member).read(member, rows, advance)
 
     @contextlib.contextmanager
@@ -80,6 +82,9 @@ class NpzReader:
             else:  # zipfile inflates it, and checks its CRC on reaching the end
                 with _zip_errors(), self._archive.open(member) as stream:
                     yield _Sequential(stream, member.file_size)
+                    # A damaged header can claim less than there is, and so stop short of the CRC.
+                    while is_whole and stream.read(_DRAIN_BYTES):
+                        pass
         except FarhandError as error:
             raise translate(error, repr(key)) from None
 

@@ -5,6 +5,7 @@ The library of that name wants a local file or all of the bytes at once, and thi
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import IO, Any
@@ -54,6 +55,10 @@ class SafetensorsReader:
             metadata = self._entries.pop(_METADATA, None) or {}
             self._pairs = set(json.loads(metadata.get(_PAIRS, "[]")))
             end = max(map(_checked_end, self._entries.values()), default=0)
+            spans = sorted(entry["data_offsets"] for entry in self._entries.values())
+            spans = [span for span in spans if span[0] < span[1]]
+            if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
+                raise ValueError("two tensors claim the same bytes")
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise CorruptFileError(f"its header is not valid: {error}") from None
         source.check_holds(self._start + end)

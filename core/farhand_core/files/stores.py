@@ -28,6 +28,7 @@ _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _SILENCE_SECONDS = 30
 _FETCHES_AT_ONCE = 16
 _UNCACHED_PIECE = 4 << 20
+_CHANGED = "it changed while it was being read"
 
 # What each kind of store calls the things that change along with a file.
 _SIGNATURE_FIELDS = (
@@ -112,7 +113,6 @@ class _RemoteFile(Source):
         self._store = store
         self._path = path
         self._whole: bytes | None = None
-        self._has_fetched = False
         self._signature = self._look()
         self.size = self._signature[0]
 
@@ -139,12 +139,9 @@ class _RemoteFile(Source):
 
     def check_unchanged(self) -> None:
         """Raises if what was read may be a mix of two versions of the file."""
-        if (self._has_fetched and self._look() != self._signature) or not self._is_current():
-            raise FileError("it changed while it was being read")
-
-    def _is_current(self) -> bool:
-        """Tells whether no other reader has found a newer version, and cached blocks of that."""
-        return self._store.cache.validate(self.key, self._signature)
+        # Even with no fetch of its own, it may have read a newer block that another had fetched.
+        if self._look() != self._signature:
+            raise FileError(_CHANGED)
 
     def _look(self) -> tuple[Any, ...]:
         """Asks for the file's signature, and has the cache drop any other version."""
@@ -158,7 +155,9 @@ class _RemoteFile(Source):
         return signature
 
     def _fetch(self, offset: int, count: int) -> bytes:
-        self._has_fetched = True
+        # What this reader knows of an old version must not be cached for readers of the new one.
+        if not self._store.cache.is_current(self.key, self._signature):
+            raise FileError(_CHANGED)
         return _retried(functools.partial(self._fetch_once, offset, min(offset + count, self.size)))
 
     def _fetch_once(self, start: int, end: int) -> bytes:
