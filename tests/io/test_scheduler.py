@@ -4,6 +4,7 @@ import concurrent.futures
 import itertools
 import os
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -135,6 +136,20 @@ def test_with_no_worker_calls_can_be_cancelled_or_time_out(session):
         fh.Scheduler("absent", worker_timeout=0.2) as scheduler,
     ):
         scheduler.submit(fh.ones, 1)
+
+
+def test_join_does_not_wait_for_a_cancelled_call(session):
+    with fh.Scheduler("absent") as scheduler:
+        assert scheduler.submit(fh.ones, 1).cancel()
+        scheduler.join(timeout=20)
+
+
+def test_a_make_that_exits_ends_its_call_and_no_other(session):
+    with fh.Scheduler() as scheduler:
+        scheduler.submit(fh.sum, scheduler.per_worker(sys.exit))
+        with pytest.raises(SystemExit):
+            scheduler.join(timeout=60)
+        assert scheduler.submit(fh.ones, 1).result() == [1]
 
 
 def test_closing_the_session_ends_the_calls(file_cluster):

@@ -8,7 +8,8 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -81,7 +82,7 @@ class Scheduler:
         self._queued = threading.Condition(self._lock)
         self._queue: collections.deque[_Call] = collections.deque()
         self._unfinished: set[_Call] = set()
-        self._first_error: tuple[int, Exception] | None = None
+        self._first_error: tuple[int, BaseException] | None = None
         self._joiners: set[SimpleQueue[None]] = set()
         self._next_dial: dict[TaskName, float] = {}  # infinite while a thread serves the task
         self._working: set[TaskName] = set()
@@ -96,9 +97,16 @@ class Scheduler:
         """
         if not callable(fn):
             raise InvalidTypeError(f"submit: needs a function, not a {type(fn).__name__}")
+        if not isinstance(fn, Hashable):
+            raise InvalidTypeError(
+                f"submit: a {type(fn).__name__} is unhashable, so its traces can't be kept. "
+                "Wrap it once in farhand.function, and submit that"
+            )
         traced = fn if isinstance(fn, Function | GraphFunction) else self._traced(fn)
         call = _Call(next(self._numbers), traced, frozen((args, kwargs)), Future())
         self._connections.check_open()
+        # A cancelled call may stay in the queue for long, and `join` shouldn't wait for it.
+        call.future.add_done_callback(functools.partial(self._on_done, weakref.ref(call)))
         with self._lock:
             if self._is_closed:
                 raise FailedPreconditionError("the scheduler is closed")
@@ -143,11 +151,11 @@ class Scheduler:
         """Cancels the calls that have not started, and returns. Those that are running finish."""
         with self._lock:
             self._is_closed = True
+            calls = self._take_all()  # before a thread that sees the end can take or fail one
             self._queued.notify_all()
-        for call in self._take_all():
+        for call in calls:
             if call.future.cancel():
                 call.future.set_running_or_notify_cancel()
-                self._forget(call)
             else:
                 self._fail(call, FailedPreconditionError("the scheduler closed before a rerun"))
 
@@ -208,15 +216,12 @@ class Scheduler:
 
     def _begin(self, call: _Call) -> bool:
         """Tells whether a call that has left the queue is still wanted."""
-        if call.losses or call.future.set_running_or_notify_cancel():
-            return True
-        self._forget(call)
-        return False
+        return call.losses > 0 or call.future.set_running_or_notify_cancel()
 
     def _run(self, call: _Call, runner: Runner, task: TaskName) -> None:
         try:
             results = runner.run(call.function, call.arguments)
-        except Exception as error:
+        except BaseException as error:  # even `sys.exit()` in a `make` has to end its call
             if not (isinstance(error, WorkerLostError) and error.task == str(task)):
                 self._fail(call, error)
                 return
@@ -248,12 +253,17 @@ class Scheduler:
         for call in filter(self._begin, self._take_all()):
             self._fail(call, make_error())
 
-    def _fail(self, call: _Call, error: Exception) -> None:
+    def _fail(self, call: _Call, error: BaseException) -> None:
         with self._lock:
             if self._first_error is None or call.number < self._first_error[0]:
                 self._first_error = call.number, error
         call.future.set_exception(error)
         self._forget(call)
+
+    def _on_done(self, reference: weakref.ref[_Call], future: Future[Any]) -> None:
+        """The reference is weak, or a future that is kept would keep its call's arguments."""
+        if future.cancelled() and (call := reference()):
+            self._forget(call)
 
     def _forget(self, call: _Call) -> None:
         self._unfinished.discard(call)
