@@ -21,7 +21,7 @@ _numbers = itertools.count(1)
 
 
 def call_site(skip: int) -> int:
-    """Returns the nearest site outside Farhand, given that `skip` callers are known to be inside."""
+    """Returns the nearest site outside Farhand. The first `skip` callers are known to be inside."""
     frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
         base = _bases.get(id(frame.f_code))
