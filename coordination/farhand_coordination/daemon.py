@@ -105,7 +105,7 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
         if config.dashboard or config.metrics:
             from farhand_coordination import pages
 
-            await cleanup.enter_async_context(pages.serving(config, service, token))
+            await cleanup.enter_async_context(pages.serving(config, service))
 
         async def set_term(term: Term | None) -> None:
             # The process is healthy as a standby too. The service's own name tells who leads.

@@ -27,10 +27,8 @@ _ANSWER_SECONDS = 10.0
 
 
 @contextlib.asynccontextmanager
-async def serving(
-    config: CoordinatorConfig, service: Service, token: str | None
-) -> AsyncIterator[None]:
-    """Serves whichever of them `config` asks for. `token` is the one that workers take."""
+async def serving(config: CoordinatorConfig, service: Service) -> AsyncIterator[None]:
+    """Serves whichever of them `config` asks for."""
     loop = asyncio.get_running_loop()
     access = web.Access(config.token, config.no_auth, config.tls)
 
@@ -47,7 +45,8 @@ async def serving(
                 metrics.serving(config.metrics, lambda: _figures(on_loop(service.Survey)), access)
             )
         if config.dashboard:
-            monitor = Monitor(service.Survey, Dialer(token, config.tls, config.heartbeat_timeout))
+            dialer = Dialer(config.token, config.tls, config.heartbeat_timeout)
+            monitor = Monitor(service.Survey, dialer)
             cleanup.callback(asyncio.create_task(monitor.run()).cancel)
             pages = dashboard.pages(lambda: on_loop(monitor.snapshot))
             cleanup.enter_context(web.serving("the dashboard", config.dashboard, pages, access))

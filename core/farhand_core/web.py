@@ -93,9 +93,8 @@ class _Server(socketserver.ThreadingTCPServer):
         self._secrets = [token, auth.view_key(token)] if token else []
         self._context = context
         self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
-        self.address_family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[
-            0
-        ]
+        family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        self.address_family = family
         super().__init__(where, _Handler)  # type: ignore[arg-type]
 
     def admits(self, header: str) -> bool:

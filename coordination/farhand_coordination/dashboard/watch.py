@@ -14,6 +14,7 @@ import grpc
 from farhand_coordination.members import Member
 from farhand_core import transport
 from farhand_core.addresses import Address
+from farhand_core.errors import AuthenticationError
 from farhand_core.tls import channel_credentials
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2 import WorkerReport
@@ -85,11 +86,14 @@ class Watch:
         self._asked = time.monotonic()
         with_tensors = is_viewed and self._asked >= self._next_census
         request = InspectRequest(tensors=LARGEST_TENSORS if with_tensors else 0)
-        metadata = self._dialer.metadata(address) if self._dialer.token else ()
         try:
+            metadata = self._dialer.metadata(address)
             report: WorkerReport = await stub.Inspect(request, metadata=metadata)
         except grpc.RpcError as error:
             self.problem = str(transport.explain(error, address))
+            return False
+        except AuthenticationError as error:  # the file with the user's token can't be read
+            self.problem = str(error)
             return False
         finally:
             self._asked = None
