@@ -91,7 +91,8 @@ class World:
         self._is_closed = False
         self._peers: list[pb.Peer] = []
         self._tokens: dict[str, str] = {}
-        where = Address.parse(listen) if listen else Address(_host_towards(agent._address), 0)
+        interface, self._host = _hosts_towards(agent._address)
+        where = Address.parse(listen) if listen else Address(interface, 0)
         self._endpoint = Endpoint(str(agent.task), where, lane_port, dialer)
         try:
             self._meet(agent)
@@ -124,7 +125,7 @@ class World:
         endpoint, task = self._endpoint, self._tasks[self.rank]
         address = endpoint.address
         if address.is_wildcard:
-            address = address._replace(host=_host_towards(agent._address))
+            address = address._replace(host=self._host)
         card = {
             "version": _CARD_VERSION,
             "address": str(address),
@@ -281,11 +282,17 @@ def _world_size(size: int | None, rank: int) -> int:
     return size
 
 
-def _host_towards(coordinator: Address) -> str:
-    """Returns this machine's address on the network that leads to the coordinator."""
+def _hosts_towards(coordinator: Address) -> tuple[str, str]:
+    """Returns where to listen on the network that leads to the coordinator, and what peers dial."""
     if coordinator.is_loopback:
-        return "::1" if ":" in coordinator.host else "127.0.0.1"
+        loopback = "::1" if ":" in coordinator.host else "127.0.0.1"
+        return loopback, loopback
     family, kind, _, _, where = socket.getaddrinfo(*coordinator, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(where)  # which picks a route, and sends nothing
-        return str(probe.getsockname()[0])
+        own = Address(*probe.getsockname()[:2])
+    if own.is_loopback:
+        # The coordinator's name is this machine's, which Debian takes for 127.0.1.1. The other
+        # machines know its real address.
+        return "0.0.0.0" if family == socket.AF_INET else "::", coordinator.host
+    return own.host, own.host

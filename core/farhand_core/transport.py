@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import numbers
 import os
 import re
@@ -21,6 +22,8 @@ from farhand_core.errors import (
 from farhand_core.limits import MAX_MESSAGE_BYTES
 from farhand_core.stream import Break
 from farhand_core.tls import TLS, channel_credentials, diagnose, server_credentials
+
+log = logging.getLogger("farhand")
 
 DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 
@@ -104,7 +107,7 @@ def _shared_options(heartbeat_timeout: float) -> Options:
 def listen(server: grpc.Server | grpc.aio.Server, address: Address, tls: TLS | None) -> Address:
     """Binds `server` to `address` and returns it, with a port of 0 filled in."""
     try:
-        _check_bindable(address)
+        interface = _try_binding(address)
         if tls is None:
             port = server.add_insecure_port(str(address))
         else:
@@ -114,15 +117,25 @@ def listen(server: grpc.Server | grpc.aio.Server, address: Address, tls: TLS | N
     except RuntimeError:
         hint = "; check that the TLS key matches the certificate" if tls else ""
         raise UnavailableError(f"can't listen on {address}{hint}") from None
+    if interface.is_loopback and not address.is_loopback:
+        log.warning(
+            "%s is %s here, which only this machine can reach; to serve others, listen on 0.0.0.0",
+            address.host,
+            interface.host,
+        )
     return address._replace(port=port)
 
 
-def _check_bindable(address: Address) -> None:
-    """Raises the system's reason where gRPC would give none, or settle for one address family."""
+def _try_binding(address: Address) -> Address:
+    """Returns what `address` stands for here.
+
+    It raises the system's reason where gRPC would give none, or settle for one address family.
+    """
     family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
     with socket.socket(family, kind) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(where)
+        return Address(*probe.getsockname()[:2])
 
 
 def check_seconds(name: str, seconds: float) -> float:

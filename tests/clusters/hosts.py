@@ -27,8 +27,9 @@ def can_make_namespaces():
 
 def as_host(name, addresses, folder, command):
     """Returns a command line that runs `command` on a host which knows only `addresses`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lines = [f"{address} {host}\n" for host, address in addresses.items()]
-    (folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
-    (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+    if not (folder / "hosts").exists():  # or else the host's other processes may be reading it
+        folder.mkdir(parents=True, exist_ok=True)
+        lines = [f"{address} {host}\n" for host, address in addresses.items()]
+        (folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
+        (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
     return ["unshare", "--mount", "--uts", "sh", "-c", _BECOME, "sh", str(folder), name, *command]

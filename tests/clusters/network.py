@@ -27,12 +27,14 @@ class Network:
     """Hosts that know each other by name, and the machine that they are on, which doesn't.
 
     That machine is a namespace too, with no way out. One thread lives in it and starts everything.
+    With `like_debian`, each host takes its own name for a loopback address.
     """
 
     MACHINE = "machine"
 
-    def __init__(self, folder, names):
+    def __init__(self, folder, names, *, like_debian=False):
         self._folder = folder
+        self._like_debian = like_debian
         self._started = []
         self._inside = concurrent.futures.ThreadPoolExecutor(1)
         bridge = self._call(Namespaces)
@@ -86,6 +88,8 @@ class Network:
         program, *arguments = command
         command = [*_PROGRAMS.get(program, [program]), *arguments]
         known = {} if host == self.MACHINE else self.addresses
+        if self._like_debian:
+            known = known | {host: "127.0.1.1"}
         command = as_host(host, known, self._folder / host, command)
         settings = {"cwd": ROOT, "env": os.environ | variables, "text": True}
         if host == self.MACHINE:
