@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import html
+import re
 from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -97,7 +98,7 @@ def _row(member: Member, dialer: Dialer) -> Sequence[str]:
 
 
 def _element(tag: str, text: str, style: str = "") -> str:
-    # Notebooks take text between dollar signs for mathematics, unless an element divides them.
-    escaped = html.escape(text).replace("$", "<span>$</span>")
+    # Notebooks take $this$ and \(this\) for mathematics, unless an element divides it.
+    escaped = re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
     opening = f'{tag} style="{style}"' if style else tag
     return f"<{opening}>{escaped}</{tag}>"

@@ -8,8 +8,9 @@ import enum
 import json
 import logging
 import sys
+import threading
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from farhand_core import lifetime
 from farhand_core.addresses import Address
@@ -74,11 +75,20 @@ def _start_logging(name: str, level: LogLevel, format: LogFormat) -> None:
     handler = logging.StreamHandler()
     if format is LogFormat.JSON:
         handler.setFormatter(_Json(name))
-        logging.captureWarnings(True)
-        sys.excepthook = lambda *error: log.critical("%s has crashed", name, exc_info=error)
     else:
         handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(level=level.name, handlers=[handler], force=True)
+    # Python would write all of these straight to standard error.
+    logging.captureWarnings(True)
+    sys.excepthook = lambda *error: log.critical("%s has crashed", name, exc_info=error)
+    sys.unraisablehook = lambda case: log.error("an error was ignored", exc_info=case.exc_value)
+    threading.excepthook = _log_thread_crash
+
+
+def _log_thread_crash(crash: threading.ExceptHookArgs) -> None:
+    if crash.exc_type is not SystemExit:
+        name = crash.thread and crash.thread.name
+        log.error("the thread %s has crashed", name, exc_info=crash.exc_value)
 
 
 class _Json(logging.Formatter):
@@ -103,7 +113,11 @@ class _Json(logging.Formatter):
 
 
 class _OneLine(logging.Formatter):
-    """Keeps a message from forging a record. A traceback still follows on lines of its own."""
+    """Keeps a message from forging a record. A traceback follows, on indented lines."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
+
+    def formatException(self, ei: Any) -> str:
+        lines = super().formatException(ei).split("\n")
+        return "\n".join(f"    {printable(line)}" for line in lines)

@@ -98,22 +98,48 @@ def test_a_missing_library_is_named(tmp_path):
 
 
 NOISY_PLUGIN = """
-import logging, warnings
+import logging, threading, warnings
 warnings.warn("careful")
 try:
     1 / 0
 except ZeroDivisionError:
     logging.getLogger("mine").exception('two\\n"lines" \\x1b[0m')
+
+def fail(*_):
+    raise ValueError("bad\\n2026-01-05 forged \\x1b[0m")
+
+thread = threading.Thread(target=fail, name="helper")
+thread.start()
+thread.join()
+type("Doomed", (), {"__del__": fail})()
 """
 
 
-def test_every_line_of_a_json_log_is_a_record(start, tmp_path):
-    (tmp_path / "noisy.py").write_text(NOISY_PLUGIN)
-    worker = start("worker", "--listen", ANY_PORT, "--plugin", "noisy", "--log-format", "json")
-    worker.wait_to_print("is listening")
-    worker.process.terminate()
-    worker.process.wait(20)
-    warning, error, *_, last = records = list(map(json.loads, worker.output.splitlines()))
+@pytest.fixture
+def noisy_log(start, tmp_path):
+    def lines(format):
+        (tmp_path / "noisy.py").write_text(NOISY_PLUGIN)
+        worker = start("worker", "--listen", ANY_PORT, "--plugin", "noisy", "--log-format", format)
+        worker.wait_to_print("is listening")
+        worker.process.terminate()
+        worker.process.wait(20)
+        return worker.output.splitlines()
+
+    return lines
+
+
+def test_an_errors_text_cannot_forge_a_record_or_drive_a_terminal(noisy_log):
+    lines = noisy_log("text")
+    assert all(line.isprintable() for line in lines)
+    assert [line for line in lines if "forged \\x1b" in line and "raise" not in line] == [
+        "    2026-01-05 forged \\x1b[0m"
+    ] * 2
+
+
+def test_every_line_of_a_json_log_is_a_record(noisy_log):
+    warning, error, crash, ignored, *_, last = records = list(map(json.loads, noisy_log("json")))
+    assert crash["message"] == "the thread helper has crashed"
+    assert all("ValueError: bad" in record["exception"] for record in (crash, ignored))
     assert warning["level"] == "warning" and "careful" in warning["message"]
     assert (error["logger"], error["message"]) == ("mine", 'two\n"lines" \x1b[0m')
     assert "ZeroDivisionError" in error["exception"]

@@ -5,6 +5,7 @@ import signal
 from xml.etree import ElementTree
 
 import farhand as fh
+from farhand import _html
 from tests.faults import plugin as faults
 from tests.insight.support import MARKUP, WORKER_0, WORKER_1
 from tests.support import W0, W1, wait_until
@@ -41,6 +42,23 @@ def test_a_failed_tensor_shows_its_error_as_text(watched):
         element = parsed(fh.apply_op("complain", fh.ones(1, device=W0), text=MARKUP))
     assert MARKUP in text(element)
     assert element.find(".//img") is None
+
+
+def test_no_text_is_taken_for_mathematics():
+    words = r"$a$ \(b\) \begin{c}"
+    element = ElementTree.fromstring(_html.paragraph(words))
+    assert list(element.itertext()) == [
+        "$",
+        "a",
+        "$",
+        " ",
+        "\\",
+        "(b",
+        "\\",
+        ") ",
+        "\\",
+        "begin{c}",
+    ]
 
 
 def test_a_session_shows_its_workers_without_waiting_for_their_work(tmp_path):
