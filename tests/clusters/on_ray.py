@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -71,6 +72,17 @@ def test_it_has_the_interface_of_a_local_cluster():
     for call in (cluster.pid, cluster.restart):
         with pytest.raises(fh.errors.FailedPreconditionError):
             call(W0)
+
+
+def test_the_token_is_in_no_log_command_line_or_environment():
+    with fh.RayCluster(1, dashboard_port=0) as cluster, fh.connect(cluster):
+        os.kill(cluster.pid(W0), signal.SIGKILL)  # Ray has more to say of an actor that died
+        wait_until(lambda: works(W0), 60)
+        processes = [str(each.info) for each in psutil.process_iter(["cmdline", "environ"])]
+    files = Path(os.environ[SANDBOX], "ray", "session_latest", "logs").rglob("*")
+    logs = [path.read_text(errors="replace") for path in files if path.is_file()]
+    assert any("Keeper" in text for text in logs)
+    assert not any(cluster.token in text for text in [*processes, *logs])
 
 
 def test_ray_restarts_whatever_dies():

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from farhand_core import auth
 from tests.commands import error_of, run
 from tests.faults import plugin as faults
 from tests.insight.support import ANY_PORT, WORKER_0, WORKER_1, base_url, get, shown, states
+from tests.pages import ROOT, blocks
 from tests.support import W0, W1, make_certificates
 
 
@@ -32,6 +35,13 @@ def test_the_key_in_the_link_opens_nothing_else(watched):
     for target in (watched.address, watched.spec):
         with pytest.raises(fh.errors.AuthenticationError):
             fh.connect(target, token=key)
+
+
+def test_the_manuals_command_prints_the_key(watched):
+    (command,) = blocks(ROOT / "docs" / "dashboard.md", "sh")
+    variables = {"FARHAND_TOKEN": watched.token, "PATH": os.path.dirname(sys.executable)}
+    key = subprocess.check_output(command, shell=True, env=variables, text=True, timeout=60)
+    assert watched.dashboard_url.endswith(f"#key={key.strip()}")
 
 
 def test_it_serves_its_own_files_and_nothing_more(watched):
