@@ -47,18 +47,8 @@ def test_a_failed_tensor_shows_its_error_as_text(watched):
 def test_no_text_is_taken_for_mathematics():
     words = r"$a$ \(b\) \begin{c}"
     element = ElementTree.fromstring(_html.paragraph(words))
-    assert list(element.itertext()) == [
-        "$",
-        "a",
-        "$",
-        " ",
-        "\\",
-        "(b",
-        "\\",
-        ") ",
-        "\\",
-        "begin{c}",
-    ]
+    assert text(element) == words
+    assert [span.text for span in element] == ["$", "$", "\\", "\\", "\\"]
 
 
 def test_a_session_shows_its_workers_without_waiting_for_their_work(tmp_path):
