@@ -18,10 +18,10 @@ from farhand_core.ops.registry import Namespace, Specialized, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
-_WORTH_REUSING = 8 << 10  # below this, allocating is quicker than asking who else holds a buffer
 _MAX_PLANS = 64
 
 _Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+_OnSlots: TypeAlias = Callable[[list[Any]], None]  # reads some slots, and fills others
 
 
 class Host(Protocol):
@@ -69,9 +69,7 @@ def function_op(graph: Graph, host: Host, definition: bytes = b"") -> FunctionOp
 
 
 class _Step(NamedTuple):
-    run: _Run
-    inputs: list[int]
-    results: list[int]
+    run: _OnSlots
     expired: list[int]  # the slots that nothing reads after this step
     node: Node
 
@@ -96,7 +94,7 @@ class Program:
                 results = [slots[value] for value in node.results]
                 ended = [slots[value] for value in expired[node]]
                 reuses = node.overwrites and any(x in expired[node] for x in node.inputs[:1])
-                self._steps.append(_Step(self._compile(node, reuses), inputs, results, ended, node))
+                self._steps.append(_Step(self._step(node, inputs, results, reuses), ended, node))
         self._small_bytes = _peak_of_small_values(graph, expired)
 
     def run(self, operands: list[Any]) -> list[Any]:
@@ -110,18 +108,12 @@ class Program:
             return self._run(slots)
 
     def _run(self, slots: list[Any]) -> list[Any]:
-        for run, inputs, results, expired, node in self._steps:
+        for run, expired, node in self._steps:
             try:
-                values = run([slots[slot] for slot in inputs])
+                run(slots)
             except Exception as error:
                 slots.clear()  # the traceback would keep them all alive
                 raise self._host.blame(error, node) from error.__cause__
-            if len(results) == 1:
-                slots[results[0]] = values[0]
-            else:
-                for position, slot in enumerate(results):
-                    slots[slot] = values[position]
-            del values
             for slot in expired:
                 slots[slot] = None
         return [slots[slot] for slot in self._outputs]
@@ -129,6 +121,14 @@ class Program:
     def _hold(self, number: Any) -> int:
         self._initial.append(number)
         return len(self._initial) - 1
+
+    def _step(self, node: Node, inputs: list[int], results: list[int], reuses: bool) -> _OnSlots:
+        # A small op runs bare: allocating is quicker than asking who else holds a buffer.
+        if _is_small_op(node):
+            plan = self._plan(node, tuple(map(spec_of, node.inputs)))
+            if plan.single:
+                return plan.as_step(inputs, results[0])
+        return _as_step(self._compile(node, reuses), inputs, results)
 
     def _compile(self, node: Node, reuses: bool) -> _Run:
         bodies = [] if node.op == ir.FUSED else node.bodies
@@ -148,15 +148,15 @@ class Program:
         plan = functools.lru_cache(_MAX_PLANS)(lambda specs: self._planned(node, specs, reuses))
         return lambda operands: plan(tuple(map(_actual_spec, operands)))(operands)
 
-    def _planned(self, node: Node, specs: tuple[TensorSpec, ...], reuses: bool) -> _Run:
+    def _plan(self, node: Node, specs: tuple[TensorSpec, ...]) -> Plan:
         plan = Plan(lookup(node.op), specs, node.attrs, self._xp, self._host.ledger)
         for value, spec in zip(node.results, plan.results, strict=True):
             if not covers(value.spec, spec):
                 raise InvalidArgumentError(f"gives {spec}, but the graph expects {value.spec}")
-        host = self._host
+        return plan
 
-        def run_small(operands: list[Any]) -> Sequence[Any]:
-            return plan.run(operands, plan.can_overwrite(operands))
+    def _planned(self, node: Node, specs: tuple[TensorSpec, ...], reuses: bool) -> _Run:
+        plan, host = self._plan(node, specs), self._host
 
         def run_large(operands: list[Any]) -> Sequence[Any]:
             host.check_cancelled()
@@ -167,7 +167,7 @@ class Program:
             return list(map(host.ledger.track, arrays))
 
         if all(map(_is_small, [*specs, *(value.spec for value in node.results)])):
-            return run_small if reuses and plan.nbytes >= _WORTH_REUSING else plan.run
+            return plan.run
         return run_large
 
     def _fused(self, body: Graph) -> _Run:
@@ -219,12 +219,25 @@ class _Loop:
         return self._host.ledger.track(stack)
 
 
+def _as_step(run: _Run, inputs: list[int], results: list[int]) -> _OnSlots:
+    def step(slots: list[Any]) -> None:
+        for slot, value in zip(results, run([slots[slot] for slot in inputs]), strict=True):
+            slots[slot] = value
+
+    return step
+
+
 def _actual_spec(x: Any) -> TensorSpec:
     return SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype)
 
 
 def _is_small(spec: TensorSpec) -> bool:
     return spec.known and spec.nbytes <= _SMALL_BYTES
+
+
+def _is_small_op(node: Node) -> bool:
+    specs = map(spec_of, (*node.inputs, *node.results))
+    return node.op not in ir.STRUCTURAL and all(map(_is_small, specs))
 
 
 def _peak_of_small_values(graph: Graph, expired: dict[Node, list[Value]]) -> int:

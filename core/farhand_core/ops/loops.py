@@ -128,4 +128,12 @@ def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
     def loop(v: Any, y: Any, out: Any = None) -> Any:
         return xp.multiply(v, 1 - y * y, out=out)
 
-    return loop
+    def in_one_buffer(v: Any, y: Any, out: Any = None) -> Any:
+        slope = xp.square(y)
+        xp.subtract(one, slope, slope)
+        return xp.multiply(v, slope, slope if out is None else out)
+
+    if v is not y or not y.ndim or y.dtype.kind != "f":
+        return loop
+    one = xp.ones((), y.dtype)
+    return in_one_buffer

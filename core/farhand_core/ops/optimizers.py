@@ -7,15 +7,16 @@ Only those rows of the variable and its state then change.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from farhand_core.dtypes import Array, DType, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.cells import Cell, checked, locked
 from farhand_core.ops.promotion import accumulator, is_integral, real_of
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.registry import Namespace, Specialized
 from farhand_core.ops.rows import rows_spec, summed_rows
-from farhand_core.ops.variables import check_fits, update_op
+from farhand_core.ops.variables import accumulation, check_fits, update_op
 from farhand_core.specs import TensorSpec
 
 
@@ -77,6 +78,24 @@ def _sgd(xp: Namespace, cell: Cell, g: Any, rate: Any, decay: Any, indices: Any 
         if decay:
             g = g + float(decay) * cell.read()[key]
         _descend(xp, cell.writable(), key, float(rate) * g)
+
+
+def _choose_sgd(
+    xp: Namespace, cell: TensorSpec, g: TensorSpec, *others: TensorSpec
+) -> Callable[..., None]:
+    """A whole gradient that needs no cast is just scaled and subtracted, unless there is decay."""
+    has_indices = len(others) > 2
+    if has_indices or g.weak or not g.dtype == cell.dtype == mean_dtype(cell.dtype):
+        return functools.partial(_sgd, xp)
+    subtract = accumulation(xp, "subtract", cell.dtype)
+
+    def step(cell: Cell, g: Any, rate: Any, decay: Any) -> None:
+        if decay:
+            _sgd(xp, cell, g, rate, decay)
+        else:
+            subtract(cell, g * float(rate))
+
+    return step
 
 
 def _check_momentum(
@@ -167,6 +186,6 @@ def _adam(
         del weights, means, squares, counter  # or the locks' next holder would find them shared
 
 
-SGD_STEP = update_op("sgd_step", _check_sgd, _sgd)
+SGD_STEP = update_op("sgd_step", _check_sgd, Specialized(_choose_sgd))
 MOMENTUM_STEP = update_op("momentum_step", _check_momentum, _momentum)
 ADAM_STEP = update_op("adam_step", _check_adam, _adam)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -78,6 +79,22 @@ class Plan:
         if type(result) is ndarray and result.dtype is spec.dtype and result.shape == spec.shape:
             return (result,)
         return (self._checked(result, spec),)
+
+    def as_step(self, inputs: Sequence[int], result: int) -> Callable[[list[Any]], None]:
+        """Returns `run` for an op with one result, as a function that reads and writes slots."""
+        kernel, checked, (spec,) = self._kernel, self._checked, self.results
+        dtype, shape = spec.dtype, spec.shape
+        # With fewer than two positions, `itemgetter` gives no sequence unless it has a slice.
+        only = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
+        fetch = operator.itemgetter(*inputs) if len(inputs) > 1 else operator.itemgetter(only)
+
+        def step(slots: list[Any]) -> None:
+            array = kernel(*fetch(slots))
+            if type(array) is not ndarray or array.dtype is not dtype or array.shape != shape:
+                array = checked(array, spec)
+            slots[result] = array
+
+        return step
 
     def _checked(self, result: Any, spec: TensorSpec) -> Array:
         array: Array = self._as_value(result)

@@ -95,6 +95,20 @@ def _adjoint(x: Any) -> Any:
     return (x.conj() if x.dtype.kind == "c" else x).swapaxes(-1, -2)
 
 
+def _with_adjoint(position: int) -> Specialized:
+    """Returns the kernel of a product that takes the adjoint of the operand at `position`."""
+
+    def choose(xp: Namespace, *operands: TensorSpec) -> Callable[..., Any]:
+        x = operands[position]
+        is_plain = x.ndim == 2 and x.dtype.kind != "c"
+        adjoint = operator.attrgetter("T") if is_plain else _adjoint
+        if position == 0:
+            return in_dtype(xp, lambda a, b: adjoint(a) @ b, operands)
+        return in_dtype(xp, lambda a, b: a @ adjoint(b), operands)
+
+    return Specialized(choose)
+
+
 def _adjoint_left_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     require_tensors(a, b, ndim=2)
     return _matmul_infer(_transposed(a), b)
@@ -110,7 +124,7 @@ MATMUL_ADJOINT_LEFT = register(
     OpDef(
         name="matmul_adjoint_left",
         infer=_adjoint_left_infer,
-        kernel=_product(lambda a, b: _adjoint(a) @ b),
+        kernel=_with_adjoint(0),
         vjp=[
             Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
             Pullback(lambda xp, g, out, a, b: a @ g, (0,)),
@@ -123,7 +137,7 @@ MATMUL_ADJOINT_RIGHT = register(
     OpDef(
         name="matmul_adjoint_right",
         infer=_adjoint_right_infer,
-        kernel=_product(lambda a, b: a @ _adjoint(b)),
+        kernel=_with_adjoint(1),
         vjp=[
             Pullback(lambda xp, g, out, a, b: g @ b, (1,)),
             Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),

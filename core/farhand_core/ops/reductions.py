@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from farhand_core.dtypes import Array, DType, as_dtype, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import threads
@@ -99,6 +101,8 @@ def _fold(method: str) -> Callable[..., Callable[[Array], Array]]:
         reduce = getattr(xp.ndarray, method)
         if method not in ("sum", "prod"):
             return _folded(xp, x, extent, reduce)
+        if xp is np and method == "sum":
+            reduce = np.add.reduce  # which the method reaches only through a wrapper in Python
         wide = accumulator(result)
         return _folded(xp, x, extent, functools.partial(reduce, dtype=wide))
 

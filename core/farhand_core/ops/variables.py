@@ -16,7 +16,7 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import cells
 from farhand_core.ops.cells import Cell, Ledger, StatefulOp, checked
 from farhand_core.ops.operands import check_tensor
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, lookup, register
 from farhand_core.ops.rows import row_numbers, rows_spec, summed_rows, take_rows
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -94,7 +94,7 @@ SLOT = register(
 )
 
 
-def _read(xp: Namespace, cell: Cell) -> Array:
+def _read(cell: Cell) -> Array:
     with checked(cell).lock:
         return cell.read()
 
@@ -103,7 +103,7 @@ READ = register(
     StatefulOp(
         name="read_variable",
         infer=lambda cell: TensorSpec(cell.shape, cell.dtype),
-        kernel=_read,
+        kernel=Specialized(lambda xp, cell: _read),
         aliases=True,
         vjp=[Pullback(lambda xp, g, out, cell: g)],
         jvp=lambda xp, tangents, out, cell: tangents[0],
@@ -146,11 +146,20 @@ def update_op(name: str, check: Callable[..., None], update: Callable[..., None]
         check(*operands, **attrs)
         return _DONE
 
-    def kernel(xp: Namespace, *operands: Any, **attrs: Any) -> Any:
-        update(xp, *operands, **attrs)
-        return _done(xp)
+    def choose(xp: Namespace, *specs: TensorSpec, **attrs: Any) -> Callable[..., Any]:
+        if isinstance(update, Specialized):
+            bound = update.choose(xp, *specs, **attrs)
+        else:
+            bound = functools.partial(update, xp, **attrs)
+        done = _done(xp)
 
-    return register(StatefulOp(name=name, infer=infer, kernel=kernel, updates=True))
+        def kernel(*operands: Any) -> Any:
+            bound(*operands)
+            return done
+
+        return kernel
+
+    return register(StatefulOp(name=name, infer=infer, kernel=Specialized(choose), updates=True))
 
 
 def _check_assign(cell: TensorSpec, value: TensorSpec) -> None:
@@ -172,15 +181,22 @@ def _check_add(cell: TensorSpec, value: TensorSpec) -> None:
     check_fits(value, cell)
 
 
-def _accumulator(ufunc: str) -> Callable[..., None]:
-    def accumulate(xp: Namespace, cell: Cell, value: Any) -> None:
-        value = xp.asarray(value, dtype=checked(cell).dtype)
-        with cell.lock:
+def accumulation(xp: Namespace, ufunc: str, dtype: DType) -> Callable[[Cell, Any], None]:
+    """Returns a function that combines a value into a cell of `dtype`, in place."""
+    combine, asarray = getattr(xp, ufunc), xp.asarray
+
+    def accumulate(cell: Cell, value: Any) -> None:
+        value = asarray(value, dtype)
+        with checked(cell).lock:
             array = cell.writable()
-            getattr(xp, ufunc)(array, value, out=array)
+            combine(array, value, array)
             del array  # or whoever takes the lock next would find the array shared
 
     return accumulate
+
+
+def _accumulator(ufunc: str) -> Specialized:
+    return Specialized(lambda xp, cell, value: accumulation(xp, ufunc, cell.dtype))
 
 
 def _check_scatter(cell: TensorSpec, indices: TensorSpec, rows: TensorSpec) -> None:
