@@ -162,7 +162,7 @@ def _like(x: Any, fill_value: Any, dtype: Any, device: DeviceLike | None) -> Ten
     x = as_tensor(x) if isinstance(x, Tensor) or holds_tensors(x) else to_array(x)
     dtype = x.dtype if dtype is None else as_dtype(dtype)
     if isinstance(x, Tensor):
-        if None in x.shape:
+        if not x._spec.known:
             return _create(FULL_LIKE, [x.handle, as_operand(fill_value)], device, dtype=dtype)
         device = x.device if device is None else device
     return full(x.shape, fill_value, dtype=dtype, device=device)

@@ -20,7 +20,9 @@ class TensorHandle:
         device: Where the value lives.
     """
 
-    __slots__ = ("__weakref__", "_copies", "_is_snapshot", "device", "spec")
+    __slots__ = ("__weakref__", "_copies", "_is_snapshot", "_writes", "device", "spec")
+
+    _writes: int  # unset for none, so that making a handle costs no more
 
     def __init__(self, device: Device, spec: TensorSpec) -> None:
         self.device = device
@@ -35,6 +37,10 @@ class TensorHandle:
     @property
     def dtype(self) -> DType:
         return self.spec.dtype
+
+    def _write_count(self) -> int:
+        """Returns how often a tensor that pointed here has been written to, and so moved on."""
+        return getattr(self, "_writes", 0)
 
     def wait(self) -> None:
         """Waits until the value is computed, without fetching it. Raises if computing it failed."""
@@ -81,7 +87,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def _download(self, handles: Sequence[Any]) -> Callable[[], list[Array]]:
-        """Starts reading `handles`. Returns a function that waits for arrays of the caller's own."""
+        """Starts reading `handles`. Returns a function that waits for new arrays of them."""
 
     def _copy_in(self, handle: TensorHandle) -> TensorHandle:
         """Returns a copy on this device of a value on another."""

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
+from farhand._open_sizes import OpenSize
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand._views import View, reshapes_in_place
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -43,12 +44,18 @@ def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
 
 
 def _sizes_in_trace(shape: Any, x: Tensor) -> tuple[Any, ...]:
-    """Lets `None` through where it is the unknown size of the same axis of `x`."""
+    """Lets an unknown size through, as `None`, where it is that of the same axis of `x`."""
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
-    unknown = {axis for axis, size in enumerate(x.shape) if size is None}
+    owner = x._handle or x._source
+    unknown = {axis for axis, size in enumerate(x._spec.shape or ()) if size is None}
+
+    def is_own(size: Any, axis: int) -> bool:
+        if isinstance(size, OpenSize):
+            return size.owner is owner and size.axis == axis
+        return size is None and axis in unknown
+
     return tuple(
-        None if size is None and axis in unknown else to_int(size, "a size")
-        for axis, size in enumerate(sizes)
+        None if is_own(size, axis) else to_int(size, "a size") for axis, size in enumerate(sizes)
     )
 
 
@@ -82,9 +89,9 @@ def expand_dims(x: Any, /, axis: Ints = 0) -> Tensor:
 def squeeze(x: Any, /, axis: Ints | None = None) -> Tensor:
     """Returns a view without the given axes of size 1, or else without any."""
     tensor = as_tensor(x)
-    single = [position for position, size in enumerate(tensor.shape) if size == 1]
-    dropped = single if axis is None else _axes(axis, tensor.ndim)
-    if not set(dropped) <= set(single):
+    named = range(tensor.ndim) if axis is None else _axes(axis, tensor.ndim)
+    dropped = [position for position in named if tensor.shape[position] == 1]
+    if axis is not None and len(dropped) < len(named):
         raise InvalidArgumentError(f"squeeze: axis {axis} of {tensor.shape} is not of size 1")
     return tensor[*(0 if axis in dropped else slice(None) for axis in range(tensor.ndim)), ...]
 

@@ -32,7 +32,7 @@ class Protocols:
         """Returns the only element, or the one at a flat or full position, as a Python number."""
         if position:
             self = self.ravel()[position] if len(position) == 1 else self[position]
-        if self.size != 1:
+        if self._spec.known and self.size != 1:
             raise InvalidArgumentError(f"item: needs one element, not the shape {self.shape}")
         return self.numpy().item()
 
@@ -41,7 +41,7 @@ class Protocols:
         return self.numpy().tolist()
 
     def __bool__(self: Any) -> bool:
-        if self.size != 1:
+        if self._spec.known and self.size != 1:
             raise InvalidArgumentError(
                 f"the truth of a tensor of shape {self.shape} is ambiguous; use .any() or .all()"
             )

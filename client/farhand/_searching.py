@@ -79,7 +79,7 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Tensor
     axis = axis_index(_axis(axis) or 0, tensor.ndim)
     indices = _integers(indices)
     if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":
-        check_bounds(indices, axis, tensor.shape[axis])
+        check_bounds(indices, axis, tensor._spec.shape[axis])
     return apply(TAKE_ALONG_AXIS, tensor, indices, axis=axis)
 
 

@@ -15,6 +15,7 @@ from farhand._dispatch import dispatch
 from farhand._indexing import are_scalars, may_fail, parse, without_gaps
 from farhand._local import LOCAL
 from farhand._methods import NumPyMethods
+from farhand._open_sizes import open_shape, open_size
 from farhand._protocols import Protocols
 from farhand._scope import DeviceLike, current_scope, resolve
 from farhand._tracing import current_trace
@@ -66,7 +67,8 @@ class Tensor(NumPyMethods, Protocols):
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis."""
-        return (self._handle or self._source).spec.shape
+        spec = (self._handle or self._source).spec
+        return spec.shape if spec.known else open_shape(self._handle or self._source)
 
     @property
     def dtype(self) -> DType:
@@ -76,13 +78,14 @@ class Tensor(NumPyMethods, Protocols):
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return (self._handle or self._source).spec.ndim
+        ndim = (self._handle or self._source).spec.ndim
+        return open_size(self) if ndim is None else ndim
 
     @property
     def size(self) -> int:
-        """The number of elements. It is `None` in a trace that doesn't know every size."""
+        """The number of elements."""
         spec = (self._handle or self._source).spec
-        return spec.size if spec.known else None  # type: ignore[return-value]
+        return spec.size if spec.known else open_size(self)
 
     def numpy(self) -> Array:
         """Waits for the values and returns them as an array of the caller's own."""
@@ -106,7 +109,7 @@ class Tensor(NumPyMethods, Protocols):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise InvalidTypeError("a 0-d tensor has no len()")
-        if self.shape[0] is None:
+        if self._spec.ndim is None or self._spec.shape[0] is None:
             raise InvalidTypeError(f"the length of a tensor of shape {self.shape} is not known")
         return self.shape[0]
 
@@ -119,7 +122,7 @@ class Tensor(NumPyMethods, Protocols):
         return _is_operand(value) and bool((self == value).any())
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        shape = self.shape
+        shape = (self._handle or self._source).spec.shape
         pattern, operands, basic = parse(key, shape)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
         entries = len(key) if isinstance(key, tuple) else 1
@@ -133,7 +136,7 @@ class Tensor(NumPyMethods, Protocols):
         return self._view(SELECT, *map(as_operand, operands), pattern=without_gaps(pattern))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        pattern, operands, basic = parse(key, self.shape)
+        pattern, operands, basic = parse(key, self._spec.shape)
         root = self._root
         if basic:
             attrs = {"pattern": pattern, "copy": False}

@@ -223,6 +223,8 @@ def _replace(
         old = root._handle
         if donate:
             old._copies = None
+        else:
+            old._writes = old._write_count() + 1  # a traced function may have captured it
         result = dispatch(op, [old, *operands], attrs, old.device, donate)
         root._handle = new = fitted(op, result, old.spec)
         _forget_views(root)
@@ -232,6 +234,7 @@ def _replace(
 
 def _announce_write(root: Root) -> None:
     for step, value in list(root._view_values.items()):
+        value._writes = value._write_count() + 1
         hooks, step.before_write = step.before_write or {}, None
         for hook in hooks.values():
             hook(step, value, root._handle)

@@ -197,7 +197,7 @@ def _frequency_step(function: str, n: int, d: float, dtype: Any) -> float:
 
 
 def _rolled_halfway(x: Tensor, axes: AxesLike, direction: int) -> Tensor:
-    axes = axes_of(x.shape, to_axes(axes))
+    axes = axes_of(x._spec.shape, to_axes(axes))
     if not axes:
         return Tensor(x.handle)
     return farhand.roll(x, tuple(direction * (x.shape[axis] // 2) for axis in axes), axis=axes)

@@ -192,7 +192,7 @@ def norm(
     if ord is None:
         return vector_norm(x, axis=axis, keepdims=keepdims)
     x = as_tensor(x)
-    axes = axes_of(x.shape, to_axes(axis))
+    axes = axes_of(x._spec.shape, to_axes(axis))
     if len(axes) == 1 and not isinstance(ord, str):
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:

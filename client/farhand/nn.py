@@ -92,7 +92,7 @@ def cross_entropy(
     labels = _value(labels, beside=logits)
     if is_integral(labels.dtype):
         losses = apply(activations.CROSS_ENTROPY, logits, labels)
-    elif labels.shape == logits.shape:
+    elif labels._spec.shape == logits._spec.shape:
         logs = log_softmax(logits)
         # A class that is masked out with -inf, and that nobody wants, costs nothing.
         logs = farhand.where(farhand.isinf(logs) & (labels == 0), 0, logs)

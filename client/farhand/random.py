@@ -229,7 +229,7 @@ def _stretched(unit: Tensor, start: Any, scale: Any) -> Tensor:
 
 def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
     """Refuses parameters that broadcast the draw, since elements would then share their numbers."""
-    if result.shape != unit.shape:
+    if result._spec.shape != unit._spec.shape:
         raise InvalidArgumentError(
             f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
         )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import farhand as fh
 from farhand import TensorSpec, float32
@@ -25,9 +25,12 @@ def batch(size):
         (lambda x: fh.var(x, axis=1, keepdims=True), (None, 1)),
         (lambda x: x[:, 3], (None,)),
         (lambda x: x[1:, :8], (None, 8)),
+        (lambda x: x[:1], (None, 64)),
         (lambda x: x[-1], (64,)),
         (lambda x: fh.reshape(x, (-1, 8, 8)), (None, 8, 8)),
         (lambda x: fh.reshape(x, (-1,)), (None,)),
+        (lambda x: fh.reshape(x, (x.shape[0], 8, -1)), (None, 8, 8)),
+        (lambda x: fh.squeeze(x[:, :1], axis=1), (None,)),
         (lambda x: fh.concat([x, x], axis=1), (None, 128)),
         (lambda x: fh.zeros_like(x) + fh.argmax(x), (None, 64)),
         (lambda x: fh.nn.softmax(x), (None, 64)),
@@ -109,6 +112,52 @@ def test_code_that_needs_the_size_is_traced_for_each_shape():
         first = f(batch(2))
     assert_allclose(first.numpy(), batch(2).sum() / 2, rtol=1e-5)
     assert_allclose(f(batch(3)).numpy(), batch(3).sum() / 3, rtol=1e-5)
+
+
+USES_OF_A_SIZE = [
+    lambda x: fh.arange(9)[: x.shape[0]],
+    lambda x: fh.arange(9)[x.shape[0]],
+    lambda x: fh.arange(9)[:: x.size],
+    lambda x: fh.arange(1, x.shape[0]),
+    lambda x: fh.eye(3, x.shape[0]),
+    lambda x: fh.sum(fh.ones((2, 3, 4)), axis=x.shape[0]),
+    lambda x: fh.clip(fh.arange(9), max=x.shape[0]),
+    lambda x: fh.fft.fft(fh.arange(9.0), n=x.shape[0]),
+    lambda x: fh.reshape(fh.concat([x, x]), (x.shape[0], -1)),
+    lambda x: fh.squeeze(x),
+    lambda x: x + 1 if x.shape[0] == 2 else x,
+    lambda x: x + 1 if x.shape != x[:1].shape else x,
+    lambda x: x + 1 if x.size else x,
+    lambda x: x * {2: 5}.get(x.shape[0], 1),
+    lambda x: x.shape[0],
+]
+
+
+@pytest.mark.parametrize("shape", [(None,), None])
+@pytest.mark.parametrize("f", USES_OF_A_SIZE)
+def test_any_use_of_an_open_size_gives_the_eager_result(f, shape):
+    traced = fh.function(f, [TensorSpec(shape, fh.float64)])
+    with pytest.warns(UserWarning, match="traced for each shape"):
+        results = [traced(fh.ones(size)) for size in (2, 1)]
+    for size, result in zip((2, 1), results, strict=True):
+        assert_array_equal(result, f(fh.ones(size)), strict=True)
+
+
+@pytest.mark.parametrize("f", USES_OF_A_SIZE)
+def test_any_use_of_a_size_that_values_decide_is_an_error(f):
+    with pytest.raises((TypeError, IndexError)):
+        fh.function(lambda x: f(x[x > 0]))(fh.ones(2))
+
+
+def test_an_open_size_may_be_zero(device):
+    first_positive = fh.function(lambda x: x[x > 0][:1])
+    assert [first_positive(x).tolist() for x in (np.ones(3), np.zeros(3))] == [[1], []]
+
+
+def test_an_open_rank_is_not_an_axis():
+    f = fh.function(lambda x: fh.sum(fh.ones((2, 3)), axis=x.ndim), [TensorSpec(None, fh.float64)])
+    with pytest.warns(UserWarning, match="size is not known|axis"):
+        assert f(fh.ones(4)).tolist() == [3, 3]
 
 
 def test_sizes_that_values_decide(device):

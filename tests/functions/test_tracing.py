@@ -2,8 +2,10 @@
 
 import collections
 import copy
+import dataclasses
 import gc
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -81,13 +83,49 @@ def test_constant_retracing_warns_once_and_the_cache_is_bounded():
     assert f.trace_count == MAX_TRACES + 2
 
 
-def test_a_tensor_is_captured_by_value_and_a_variable_by_reference(device):
+def test_writes_to_captured_tensors_and_variables_are_seen(device):
     tensor, variable = fh.ones(2), fh.Variable(np.ones(2))
     f = fh.function(lambda: tensor + variable + np.array([0.0, 1.0]))
     assert f().tolist() == [2, 3]
     tensor += 10
     variable.assign_add(100)
-    assert f().tolist() == [102, 103]
+    assert f().tolist() == [112, 113]
+    variable.assign_add(100)
+    assert f().tolist() == [212, 213]
+    assert f.trace_count == 2
+
+
+def test_a_write_reaches_captured_views_and_nested_functions(device):
+    whole = fh.zeros(3)
+    view = whole[1:]
+    inner = fh.function(lambda: view * 2)
+    outer = fh.function(lambda: inner() + 1)
+    for value in (1, 2, 3):
+        whole[1] = value
+        assert outer().tolist() == [2 * value + 1, 1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    scale: float
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda n: n, lambda n: n),
+        (lambda n: {n: None}, lambda table: next(iter(table))),
+        (lambda n: {(n,): None}, lambda table: next(iter(table))[0]),
+        (lambda n: frozenset([n]), min),
+        (Settings, lambda settings: settings.scale),
+    ],
+)
+def test_numbers_that_are_equal_but_differ_have_their_own_traces(wrap, unwrap):
+    f = fh.function(lambda argument: repr(unwrap(argument)))
+    for number in (1, 1.0, True, 0.0, -0.0, float("nan"), float("nan")):
+        with warnings.catch_warnings(action="ignore"):
+            assert f(wrap(number)) == repr(number)
+    assert f.trace_count == 6
 
 
 def test_updates_keep_their_order(device):

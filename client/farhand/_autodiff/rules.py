@@ -85,7 +85,7 @@ def as_gradient(name: str, g: Tensor, spec: TensorSpec) -> Tensor:
 def as_tangent(name: str, tangent: Tensor, spec: TensorSpec) -> TensorHandle:
     """Broadcasts and casts what a forward rule gave to the result that it belongs to."""
     tangent = _cast(tangent, spec)
-    if tangent.shape != spec.shape:
+    if tangent._spec.shape != spec.shape:
         try:
             tangent = farhand.broadcast_to(tangent, spec.shape)
         except ValueError:

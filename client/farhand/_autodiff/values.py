@@ -66,7 +66,7 @@ def seed_for(role: str, value: Any, spec: TensorSpec, device: Device) -> Tensor:
     tensor = Tensor(value.handle) if isinstance(value, Tensor) else None
     if tensor is None:
         tensor = farhand.asarray(value, device=device)
-    if tensor.shape != spec.shape:
+    if tensor._spec.shape != spec.shape:
         raise InvalidArgumentError(
             f"the {role} has the shape {tensor.shape}, but its tensor has the shape {spec.shape}"
         )

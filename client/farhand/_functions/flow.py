@@ -91,11 +91,11 @@ def _check_callable(name: str, *functions: object) -> None:
 
 def _predicate(name: str, value: Any) -> TensorHandle:
     tensor = farhand.asarray(value)
-    if tensor.shape not in ((), None):
-        if any(size not in (1, None) for size in tensor.shape):
+    shape = tensor._spec.shape
+    if shape not in ((), None):
+        if any(size not in (1, None) for size in shape):
             raise InvalidArgumentError(
-                f"{name}: the truth of a tensor of shape {tensor.shape} is ambiguous; "
-                "use .any() or .all()"
+                f"{name}: the truth of a tensor of shape {shape} is ambiguous; use .any() or .all()"
             )
         tensor = farhand.reshape(tensor, ())
     return farhand.astype(tensor, farhand.bool, copy=False).handle

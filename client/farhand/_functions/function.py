@@ -36,6 +36,11 @@ class _Trace(NamedTuple):
     function: GraphFunction
     results: Form
     constants: list[Any]  # the arguments that were not traced, whose ids may be in its key
+    captured: list[tuple[TensorHandle, int]]  # each tensor's handle, with its count of writes
+
+    def is_current(self) -> bool:
+        """Tells whether the tensors from outside still have the values that were captured."""
+        return not self.captured or all(x._write_count() == count for x, count in self.captured)
 
 
 class Function:
@@ -163,11 +168,12 @@ class Function:
     def _find(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
         try:
             self._traces.move_to_end(key)
-            return self._traces[key]
+            if (trace := self._traces[key]).is_current():
+                return trace
         except KeyError:
             pass
         with self._tracing:
-            if key in self._traces:
+            if key in self._traces and self._traces[key].is_current():
                 return self._traces[key]
             if key in self._unfinished:
                 raise InvalidArgumentError(
@@ -196,7 +202,7 @@ class Function:
             if not is_traced(leaf):
                 constants.append(leaf)
                 return leaf
-            spec = TensorSpec(leaf.shape, leaf.dtype)
+            spec = leaf._spec if isinstance(leaf, Tensor) else TensorSpec(leaf.shape, leaf.dtype)
             return Tensor(tracer.add_argument(spec, identifier(name)))
 
         def stand_in(name: str, tree: Any) -> Any:
@@ -209,12 +215,15 @@ class Function:
             outputs: list[TensorHandle] = []
             with tracer.active():
                 results = Form(self._f(*args, **kwargs), outputs)
-            return _Trace(GraphFunction._traced(tracer, outputs, self._passes), results, constants)
+            traced_function = GraphFunction._traced(tracer, outputs, self._passes)
+            tensors = [x for x, value in tracer.captures.items() if not value.is_variable]
+            captured = [(handle, handle._write_count()) for handle in tensors]
+            return _Trace(traced_function, results, constants, captured)
         except Exception as error:
-            if tracer.has_unknown_sizes and "NoneType" in str(error):
+            if tracer.has_unknown_sizes and re.search("NoneType|OpenSize", str(error)):
                 error.add_note(
                     f"While {self._name} is traced, a size that depends on values, or that a "
-                    "TensorSpec leaves open, is None."
+                    "TensorSpec leaves open, is not a number."
                 )
             raise
         finally:
@@ -227,8 +236,9 @@ class Function:
             self._has_warned = True
             warnings.warn(
                 f"{self._name} was traced again in {_TOO_MANY_TRACES} of its last {_CALLS_WATCHED} "
-                "calls. Each new shape, Python number or other object is a new trace: pass "
-                "numbers that change as tensors, and give shapes that change an input_signature",
+                "calls. Each new shape, Python number or other object is a new trace, as is a "
+                "write to a captured tensor: pass numbers that change as tensors, and give "
+                "shapes that change an input_signature",
                 stacklevel=stack_level(),
             )
 

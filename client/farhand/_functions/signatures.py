@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from farhand._device import TensorHandle
+from farhand._open_sizes import OpenSize
 from farhand._tensor import Tensor
 from farhand._trees import map_leaves
 from farhand._variable import Variable
@@ -25,23 +27,45 @@ def signature(tree: Any, arguments: list[Any]) -> object:
     if isinstance(tree, list | tuple):
         return type(tree), *[signature(item, arguments) for item in tree]
     if isinstance(tree, dict):
-        return type(tree), *[(key, signature(item, arguments)) for key, item in tree.items()]
+        return type(tree), *[(_exact(key), signature(x, arguments)) for key, x in tree.items()]
     if isinstance(tree, np.ndarray | np.number | np.bool_):
         arguments.append(array := np.asarray(tree))
         return TensorSpec(array.shape, array.dtype)
     if isinstance(tree, TensorSpec):
         arguments.append(tree)
         return tree
-    if isinstance(tree, float | complex):
-        return type(tree), repr(tree)  # NaN must equal itself, and -0.0 must not equal 0.0
-    try:
-        hash(tree)
-    except TypeError:
+    if isinstance(tree, OpenSize):
+        tree.refuse()
+    if not _is_hashable(tree):
         raise InvalidTypeError(
             f"a traced function can't take a {type(tree).__name__}, which is not hashable. "
             "It takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
-        ) from None
-    return type(tree), tree
+        )
+    return _exact(tree)
+
+
+def _exact(value: Any) -> object:
+    """Returns a key that tells 1 from 1.0 and True, and 0.0 from -0.0, and where NaN is NaN."""
+    if isinstance(value, str | int):
+        return type(value), value
+    if isinstance(value, float | complex | np.inexact):
+        return type(value), repr(value)
+    if isinstance(value, tuple | frozenset):
+        return type(value), *map(_exact, value)
+    kind: Any = type(value)
+    if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        if all(map(_is_hashable, fields)):
+            return type(value), *map(_exact, fields)
+    return type(value), value
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def is_traced(leaf: Any) -> bool:
@@ -71,6 +95,8 @@ class Form:
         """Appends the handle of each tensor in `tree` to `handles`."""
 
         def emptied(leaf: Any) -> Any:
+            if isinstance(leaf, OpenSize):
+                leaf.refuse()
             if not isinstance(leaf, Tensor):
                 return leaf
             handles.append(leaf.handle)

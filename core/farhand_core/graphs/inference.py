@@ -18,8 +18,9 @@ from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeE
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
-# Small sizes reveal a minimum of two sizes. The large ones pass most tests of divisibility.
-_STAND_INS = (840, 1680, 1, 2, 3)
+# Small sizes reveal a minimum of two sizes, as in `x[:1]`.
+# The large ones pass most tests of divisibility.
+_STAND_INS = (840, 1680, 0, 1, 2, 3)
 _MAX_RANK_TRIED = 5
 _RANDOM_TRIES = 128
 
