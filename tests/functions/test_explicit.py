@@ -139,6 +139,22 @@ def test_the_stored_sample_still_runs(device, tmp_path):
     assert str(graphs.load(tmp_path / "again")) == str(sample)
 
 
+def test_stored_ops_keep_their_names_attributes_and_meanings(device):
+    """The file applies ops and their derivatives to constants. It gives each result, and then the
+    value that was recorded for it. To change an op, give the new form another name or a default.
+    """
+    values = fh.fetch(graphs.load(SAMPLE.with_name("version_1_ops.function"))())
+    assert len(values) == 370
+    for computed, recorded in zip(values[::2], values[1::2], strict=True):
+        np.testing.assert_allclose(computed, recorded, rtol=1e-5, atol=1e-7, strict=True)
+
+
+def test_stored_updates_draws_and_decompositions_still_load():
+    """Their values can't be recorded, but loading checks each op's name, attributes and specs."""
+    stored = graphs.load(SAMPLE.with_name("version_1_other_ops.function"))
+    assert {"adam_step", "random_normal", "svd"} <= {node.op for node in stored.graph.nodes}
+
+
 def test_a_file_that_is_damaged_or_too_new_is_named(tmp_path):
     path, data = tmp_path / "bad.function", SAMPLE.read_bytes()
     for damaged in (b"", b"not a function", data[: len(data) // 2]):
