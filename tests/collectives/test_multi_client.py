@@ -80,7 +80,8 @@ def test_what_enabling_needs(cluster):
         session = fh.connect(target, token=cluster.token)
         with session, pytest.raises(errors.FailedPreconditionError, match=need):
             session.manager.enable_collective_ops(1)
-    with fh.connect(cluster, task="/job:lonely/task:0") as session:
+    # A task that has left is still listed, so this one stays out of the shared cluster.
+    with fh.LocalCluster(0) as own, fh.connect(own, task="/job:lonely/task:0") as session:
         enable = session.manager.enable_collective_ops
         with pytest.raises(errors.InvalidArgumentError, match="the number of ranks"):
             enable()

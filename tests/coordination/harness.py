@@ -128,7 +128,11 @@ class Harness(contextlib.ExitStack):
         return agent
 
     def agents(self, target, count):
-        return [self.agent(target, task(index)) for index in range(count)]
+        """Returns agents that have all heard of each other."""
+        agents = [self.agent(target, task(index)) for index in range(count)]
+        for agent in agents:
+            agent.task_states()
+        return agents
 
     def script(self, target, name, code="input()"):
         """Runs `code` in a new process, in which `agent` has registered as `name`."""
