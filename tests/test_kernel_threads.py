@@ -147,6 +147,8 @@ def test_a_worker_wakes_blas_threads_only_for_large_ops(monkeypatch):
         blas.ration_threads()
         assert [during_an_op(size) for size in (10, SIZE, 10)] == [1, 2, 1]
         assert during_an_op(SIZE, meanwhile=lambda: during_an_op(SIZE)) == 2
+        with ThreadPoolExecutor() as executor:  # as on a worker
+            assert executor.submit(during_an_op, SIZE).result() == 2
         with pytest.raises(ZeroDivisionError):
             during_an_op(SIZE, meanwhile=lambda: 1 / 0)
         assert blas_threads() == 1

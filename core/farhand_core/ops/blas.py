@@ -30,7 +30,7 @@ def ration_threads() -> None:
     for library in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
         if library.num_threads > 1:
             _libraries.append((library, library.num_threads))
-            library.set_num_threads(1)
+            _set_threads(library, 1)
 
 
 def with_threads(kernel: Callable[..., Any], specs: Iterable[TensorSpec]) -> Callable[..., Any]:
@@ -54,4 +54,11 @@ def _count_running(change: int) -> None:
     with _lock:
         _running += change
         for library, threads in _libraries:
-            library.set_num_threads(threads if _running else 1)
+            _set_threads(library, threads if _running else 1)
+
+
+def _set_threads(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # From 3.8 on, threadpoolctl ignores every thread but the first to call, until that one lets go.
+    if hasattr(library, "clear_controlling_thread"):
+        library.clear_controlling_thread()
