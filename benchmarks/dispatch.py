@@ -158,7 +158,7 @@ def main() -> None:
     pairs = [apart(with_metrics) for _ in range(METRICS_PAIRS)]
     metered = sorted(pairs, key=lambda pair: pair["on"] / pair["off"])[METRICS_PAIRS // 2]
     bare_trip = 1e6 * apart(bare_grpc.trip_seconds, TRIPS)
-    our_start = statistics.median(apart(on_farhand, time.time(), True)["start"] for _ in range(3))
+    our_start = statistics.median(apart(on_farhand, time.time(), True)["start"] for _ in range(5))
     starts = [mode["start"] for mode in (*modes, apart(on_tensorflow, False, time.time(), True))]
 
     report = Report("Dispatch")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import W0, Report, apart, isolate, median_seconds
+from benchmarks.harness import W0, Report, apart, in_turns, isolate, median_seconds
 from benchmarks.peers import tensorflow
 from benchmarks.step import RATE, measure, on_numpy, problem, subtract_gradients, taped_step
 
@@ -67,8 +67,12 @@ def chain_on_numpy() -> float:
 
 def main() -> None:
     isolate()
-    ours, by_hand = apart(step_on_farhand, True), apart(step_on_farhand, False)
-    modes = [apart(step_on_tensorflow, synchronous) for synchronous in (False, True)]
+    ours, by_hand, *modes = in_turns(
+        lambda: apart(step_on_farhand, True),
+        lambda: apart(step_on_farhand, False),
+        lambda: apart(step_on_tensorflow, False),
+        lambda: apart(step_on_tensorflow, True),
+    )
     local = apart(on_numpy)
     losses = [side["loss"] for side in (ours, by_hand, *modes)]
     assert np.allclose(losses, local["loss"], rtol=1e-4), f"the sides trained apart: {losses}"

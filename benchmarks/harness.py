@@ -14,10 +14,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 W0 = "/job:worker/task:0"
 W1 = "/job:worker/task:1"
 
@@ -83,12 +79,21 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def in_turns(*sides: Callable[[], dict[str, float]]) -> list[dict[str, float]]:
+    """Returns each side's medians of three runs. They take turns, since a machine's pace drifts."""
+    runs = [[side() for side in sides] for _ in range(3)]
+    return [
+        {name: statistics.median(run[name] for run in own) for name in own[0]}
+        for own in zip(*runs, strict=True)
+    ]
+
+
 class Report:
     """A table of figures, each beside its reference and its target."""
 
     def __init__(self, title: str) -> None:
-        columns = ("Work", "Farhand", "Reference", "Against", "Ratio", "Target")
-        self._table = Table(*columns, title=title, box=box.MARKDOWN)
+        self._title = title
+        self._rows: list[tuple[str, ...]] = []
 
     def add(
         self,
@@ -108,10 +113,19 @@ class Report:
         if at_most is not None:
             target = f"<= {at_most:g}: {'met' if ratio <= at_most else 'MISSED'}"
         cells = ("", "", "") if theirs is None else (_figure(theirs), against, f"{ratio:.2f}")
-        self._table.add_row(work, _figure(ours), *cells, target)
+        self._rows.append((work, _figure(ours), *cells, target))
 
     def show(self) -> None:
-        Console(width=140).print(self._table)
+        # Imported late, so that the processes whose start is timed don't pay for it.
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+
+        columns = ("Work", "Farhand", "Reference", "Against", "Ratio", "Target")
+        table = Table(*columns, title=self._title, box=box.MARKDOWN)
+        for row in self._rows:
+            table.add_row(*row)
+        Console(width=140).print(table)
 
 
 def _figure(value: float) -> str:

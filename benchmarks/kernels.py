@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import W0, Report, apart, isolate, median_seconds
+from benchmarks.harness import W0, Report, apart, in_turns, isolate, median_seconds
 from benchmarks.peers import tensorflow
 
 SIDE = 2048
@@ -55,7 +55,9 @@ def on_tensorflow() -> dict[str, float]:
 
 def main() -> None:
     isolate()
-    ours, numpy, theirs = apart(on_farhand), apart(on_numpy), apart(on_tensorflow)
+    ours, numpy, theirs = in_turns(
+        lambda: apart(on_farhand), lambda: apart(on_numpy), lambda: apart(on_tensorflow)
+    )
     report = Report(f"Kernels, on {os.cpu_count()} cores")
     for work, target in TARGETS.items():
         report.add(work, ours[work], numpy[work], "local NumPy", at_most=target)
