@@ -16,7 +16,17 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import W0, W1, Report, apart, free_port, isolate, median_seconds, seconds
+from benchmarks.harness import (
+    W0,
+    W1,
+    Report,
+    apart,
+    free_port,
+    in_turns,
+    isolate,
+    median_seconds,
+    seconds,
+)
 from benchmarks.peers import bare_grpc, tensorflow
 
 TRIPS = 2000
@@ -43,23 +53,21 @@ def resident_mb(pid: int) -> float:
     return psutil.Process(pid).memory_info().rss / 1e6
 
 
-def on_tensorflow(synchronous: bool, started: float, first_only: bool) -> dict[str, float]:
+def on_tensorflow(synchronous: bool, started: float) -> dict[str, float]:
     with tensorflow.cluster(synchronous=synchronous) as (tf, pids), tf.device(W0):
         x = tf.identity(tf.ones(16))
         chain(x, 1)
         figures = {"start": time.time() - started, "idle": resident_mb(pids[1])}
-        return figures if first_only else figures | measure(x, 5000)
+        return figures | measure(x, 5000)
 
 
-def on_farhand(started: float, first_only: bool) -> dict[str, float]:
+def on_farhand(started: float) -> dict[str, float]:
     import farhand as fh
 
     with fh.LocalCluster(2) as cluster, fh.connect(cluster), fh.device(W0):
         x = fh.ones(16, dtype=fh.float32)
         chain(x, 1)
         figures = {"start": time.time() - started, "idle": resident_mb(cluster.pid(W1))}
-        if first_only:
-            return figures
         figures |= measure(x, 100_000)
         large = fh.ones(256 << 20, dtype=fh.uint8)
 
@@ -153,13 +161,14 @@ def _scraping(address: str, token: str) -> Iterator[None]:
 
 def main() -> None:
     isolate()
-    ours = apart(on_farhand, time.time(), False)
-    modes = [apart(on_tensorflow, mode, time.time(), False) for mode in (False, True)]
+    ours, *modes = in_turns(
+        lambda: apart(on_farhand, time.time()),
+        lambda: apart(on_tensorflow, False, time.time()),
+        lambda: apart(on_tensorflow, True, time.time()),
+    )
     pairs = [apart(with_metrics) for _ in range(METRICS_PAIRS)]
     metered = sorted(pairs, key=lambda pair: pair["on"] / pair["off"])[METRICS_PAIRS // 2]
     bare_trip = 1e6 * apart(bare_grpc.trip_seconds, TRIPS)
-    our_start = statistics.median(apart(on_farhand, time.time(), True)["start"] for _ in range(5))
-    starts = [mode["start"] for mode in (*modes, apart(on_tensorflow, False, time.time(), True))]
 
     report = Report("Dispatch")
     best_chain, best_trip = max(m["chain"] for m in modes), min(m["trip"] for m in modes)
@@ -169,7 +178,9 @@ def main() -> None:
     report.add("trip (µs)", ours["trip"], bare_trip, "bare grpcio")
     report.add("trip, busy worker (µs)", ours["busy trip"], ours["trip"], "quiet", at_most=5)
     report.add("across, busy worker (GB/s)", ours["busy across"], ours["across"], "quiet")
-    report.add("start (s)", our_start, statistics.median(starts), "TensorFlow", at_most=0.1)
+    report.add(
+        "start (s)", ours["start"], min(m["start"] for m in modes), "TensorFlow", at_most=0.1
+    )
     report.add("idle worker (MB)", ours["idle"], at_most=70)
     report.add("idle worker (MB)", ours["idle"], modes[0]["idle"], "TensorFlow")
     report.show()

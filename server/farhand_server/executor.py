@@ -138,8 +138,10 @@ class Executor:
                 self._activate(device)
             arrays = template.run(operands, signature, self._is_spent)
             self._host.ops_executed += 1
-            for id, array in zip(ids, arrays, strict=False):
-                self.values[id] = device.memory.track(array)
+            if count == 1:  # the loop would cost as much as a small kernel
+                self.values[ids[0]] = device.memory.track(arrays[0])
+            else:
+                self.values.update(zip(ids, map(device.memory.track, arrays), strict=True))
         except Exception as error:
             failed = self._failed(error, ids[0] if ids else 0, template.name, device, site)
             self.values.update(dict.fromkeys(ids, failed))
