@@ -39,6 +39,8 @@ def _read_int(words: Iterator[int]) -> int:
     if word != _WIDE:
         return word
     count = next(words)
+    if count < 1:
+        raise InvalidArgumentError(f"a wide int has 1 word or more, not {count}")
     limbs = struct.pack(f"<{count}q", *itertools.islice(words, count))
     return int.from_bytes(limbs, "little", signed=True)
 
