@@ -131,8 +131,8 @@ def stop(daemons: Iterable[Daemon]) -> None:
 
 def _blas_environment(threads: int) -> dict[str, str]:
     if machine.blas_threads_are_set():
-        return {}
-    return dict.fromkeys(machine.BLAS_THREAD_VARIABLES, str(threads))
+        return machine.quiet_blas()
+    return dict.fromkeys(machine.BLAS_THREAD_VARIABLES, str(threads)) | machine.quiet_blas()
 
 
 def _let_go_after_fork() -> None:

@@ -15,6 +15,7 @@ from typing import NoReturn
 from farhand_core.console import LogFormat, LogLevel, run_daemon
 from farhand_core.names import TaskName
 from farhand_core.tls import TLS
+from farhand_server import machine
 from farhand_server.config import WorkerConfig
 
 # The settings include the token, which must stay out of the arguments that every user can see.
@@ -26,7 +27,7 @@ def become_worker(config: WorkerConfig, level: LogLevel, format: LogFormat) -> N
     label = ("farhand", "worker", _name(config))  # only for `ps` to show
     # -P keeps files in the current folder from shadowing the standard library.
     command = [sys.executable, "-P", "-m", __name__, *label]
-    os.execve(sys.executable, command, {**os.environ, _SETTINGS: settings})
+    os.execve(sys.executable, command, {**os.environ, **machine.quiet_blas(), _SETTINGS: settings})
 
 
 def _main() -> NoReturn:

@@ -24,6 +24,14 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
+def quiet_blas() -> dict[str, str]:
+    """Returns the environment in which a new process's idle BLAS threads soon go to sleep.
+
+    By default OpenBLAS spins for a tenth of a second, on cores that the next worker needs.
+    """
+    return {"OPENBLAS_THREAD_TIMEOUT": os.environ.get("OPENBLAS_THREAD_TIMEOUT", "20")}
+
+
 def blas_threads_are_set() -> bool:
     return any(os.environ.get(name) for name in BLAS_THREAD_VARIABLES)
 
