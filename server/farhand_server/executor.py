@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
 import struct
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from numpy import ndarray
-
-from farhand_core import timeline, wire
-from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError, from_proto
+from farhand_core import wire
+from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
 from farhand_core.ops import cells
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.cursor import Cursor
 from farhand_server.devices import Device
 from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
+from farhand_server.rendezvous import Upload
 from farhand_server.templates import Template
-from farhand_server.timing import Timing
-from farhand_server.values import UNKNOWN, Failed, FailedInside, Upload, unwrap
+from farhand_server.timing import Runners, Timing
+from farhand_server.values import (
+    UNKNOWN,
+    Failed,
+    FailedInside,
+    arrived,
+    detached,
+    for_peers,
+    skipped_update,
+    unwrap,
+)
 
 _FAILURES_PER_REPLY = 256
 _CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
@@ -53,32 +60,33 @@ class Executor:
         self._send = send
         self._templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
-        self._timing = Timing()
+        self._timing = Timing(self.values)
         self._reply = pb.Reply()
-        self._code: list[int] = []  # of the batch that is running
-        self._words = iter(self._code)
+        self._cursor = Cursor([])  # in the batch that is running
         self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
         self._cancels_lock = threading.Lock()
         self._aborts_ahead: dict[int, pb.Failure] = {}
 
     def run(self, batch: pb.Batch) -> None:
         values, templates = self.values, self._templates
-        self._code = list(batch.code)
-        self._words = words = iter(self._code)
+        self._cursor = cursor = Cursor(batch.code[:])
+        words, offers = cursor.words, self.rendezvous.entries
         run_op, run_command = self._runners()
         try:
             for word in words:
                 if word > 0:
                     run_op(templates[word], words)
                 elif word < 0:
-                    self.rendezvous.withdraw(-word)
-                    if values.pop(-word, None) is None:
-                        templates.pop(-word, None)
+                    id = -word
+                    if offers:
+                        offers.pop(id, None)
+                    if values.pop(id, None) is None:
+                        templates.pop(id, None)
                 else:
                     run_command(batch.commands[next(words)])
                     run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
-                    if self._reply.results and operator.length_hint(words):
+                    if self._reply.results and not cursor.is_at_end:
                         self._flush()
         except KeyError as error:
             raise InvalidArgumentError(f"no template has the id {error}") from None
@@ -92,7 +100,7 @@ class Executor:
         if command.HasField("cancel"):
             self._count_cancel(+1)
         elif command.HasField("abort"):
-            self._aborts_ahead[command.abort.id] = _detached(command.abort.failure)
+            self._aborts_ahead[command.abort.id] = detached(command.abort.failure)
         elif command.HasField("peer_lost"):
             self._peers.lose(command.peer_lost.session, command.peer_lost.failure)
 
@@ -107,50 +115,36 @@ class Executor:
         self.rendezvous.close()
         self._peers.close()
 
-    def _runners(self) -> tuple[Callable[..., None], Callable[[pb.Command], None]]:
+    def _runners(self) -> Runners:
         """Only a command starts or stops a profile, so an op never has to ask whether one is on."""
-        if self._timing.timeline is None:
-            return self._run_op, self._run_command
-        return self._time_op, self._time_command
-
-    def _time_op(self, template: Template, words: Iterator[int]) -> None:
-        site, start = self._code[len(self._code) - operator.length_hint(words)], timeline.clock()
-        self._run_op(template, words)
-        last_word = self._code[len(self._code) - operator.length_hint(words) - 1]
-        id = last_word if template.result_count else 0
-        self._timing.add(timeline.OP, template.name, site, start, id, self.values.get(id))
-
-    def _time_command(self, command: pb.Command) -> None:
-        start = timeline.clock()
-        self._run_command(command)
-        self._timing.add_command(command, start, self.values)
+        plain = self._run_op, self._run_command
+        return plain if self._timing.timeline is None else self._timing.timed(self._cursor, plain)
 
     def _run_op(self, template: Template, words: Iterator[int]) -> None:
+        """This runs for every op, and a call here costs a tenth of a small kernel."""
         site = next(words)
-        operands, signature = template.read(words, self.values)
-        count = template.result_count
+        values, device, count = self.values, template.device, template.result_count
+        operands, signature = template.read(words, values)
         ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
-        device = template.device
         try:
             if self._cancels_ahead:
                 unwrap(_CANCELLED)
             if device is not self._active:
                 self._activate(device)
-            arrays = template.run(operands, signature, self._is_spent)
+            run = template.runners.get(signature) or template.prepare(operands, signature)
+            arrays = run(operands)
             self._host.ops_executed += 1
-            if count == 1:  # the loop would cost as much as a small kernel
-                self.values[ids[0]] = device.memory.track(arrays[0])
+            if count == 1:
+                values[ids[0]] = device.memory.track(arrays[0])
             else:
-                self.values.update(zip(ids, map(device.memory.track, arrays), strict=True))
+                values.update(zip(ids, map(device.memory.track, arrays), strict=True))
         except Exception as error:
             failed = self._failed(error, ids[0] if ids else 0, template.name, device, site)
-            self.values.update(dict.fromkeys(ids, failed))
+            values.update(dict.fromkeys(ids, failed))
 
     def _is_spent(self, value: Any) -> bool:
         """Tells whether `value` is among the releases that follow the running op."""
-        rest = self._code[len(self._code) - operator.length_hint(self._words) :]
-        releases = itertools.takewhile(lambda word: word < 0, rest)
-        return any(self.values.get(-word) is value for word in releases)
+        return any(self.values.get(id) is value for id in self._cursor.releases_ahead())
 
     def _run_command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
@@ -178,7 +172,7 @@ class Executor:
             case "move":
                 self._produce("to_device", command.move, self._device(command.move), self._move)
             case "fail":
-                self.values[command.fail.id] = Failed(_detached(command.fail.failure))
+                self.values[command.fail.id] = Failed(detached(command.fail.failure))
             case "cancel":
                 self._count_cancel(-1)
             case "abort":
@@ -191,7 +185,9 @@ class Executor:
     def _define(self, define: pb.Define) -> None:
         if len(self._templates) >= MAX_TEMPLATES:
             raise LimitExceededError(f"a session has at most {MAX_TEMPLATES} templates at once")
-        self._templates[define.id] = Template(define, self._device(define), self._check_cancelled)
+        self._templates[define.id] = Template(
+            define, self._device(define), self._check_cancelled, self._is_spent
+        )
 
     def _fetch(self, fetch: pb.Fetch) -> None:
         result = self._reply.results.add(request=fetch.request)
@@ -230,10 +226,10 @@ class Executor:
         failure = self._peers.receive(receive, array)
         if failure is None:
             return array
-        raise _arrived(failure)
+        raise arrived(failure)
 
     def _collective(self, command: pb.Collective) -> None:
-        operands = [_for_peers(self.values.get(id, UNKNOWN)) for id in command.sources]
+        operands = [for_peers(self.values.get(id, UNKNOWN)) for id in command.sources]
         inputs = dict(zip(command.ranks, operands, strict=True))
         allocate = functools.partial(self._cpu.allocate, owner=self._owner)
         try:
@@ -242,7 +238,7 @@ class Executor:
             for rank, id in zip(command.ranks, command.ids, strict=True):
                 self.values[id] = self._cpu.memory.track(results[rank])
         except Exception as error:
-            cause = _arrived(error.failure) if isinstance(error, Failed) else error
+            cause = arrived(error.failure) if isinstance(error, Failed) else error
             op = pb.CollectivePlan.FromString(command.plan).op
             # With one origin on every worker, the ranks' failures are one piece of news.
             failed = self._failed(cause, command.number, op, self._cpu, command.site)
@@ -255,7 +251,7 @@ class Executor:
             is_urgent = True  # the client may have other parts of the call to stop
             op, site, error = error.op, error.site or site, error.error
         if isinstance(error, Failed) and cells.is_update(op):
-            error = _skipped_update(error)
+            error = skipped_update(error)
         failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
         if not isinstance(error, Failed):
             self._reply.failures.append(failed.failure)
@@ -276,10 +272,9 @@ class Executor:
         """Stops a function that is running, if it has been cancelled or aborted."""
         if self._cancels_ahead:
             raise Failed.because(CancelledError("the function was cancelled while it ran"))
-        if self._aborts_ahead:
-            last_result = self._code[len(self._code) - operator.length_hint(self._words) - 1]
-            if failure := self._aborts_ahead.get(last_result):
-                raise Failed(failure)
+        # A function is aborted by the id of its last result.
+        if self._aborts_ahead and (failure := self._aborts_ahead.get(self._cursor.last_word)):
+            raise Failed(failure)
 
     def _count_cancel(self, change: int) -> None:
         with self._cancels_lock:
@@ -289,31 +284,3 @@ class Executor:
     def _flush(self) -> None:
         reply, self._reply = self._reply, pb.Reply()
         self._send(reply)
-
-
-def _arrived(failure: pb.Failure) -> Exception:
-    """Returns a failure from a peer as one to inherit, unless it arose between the workers."""
-    if failure.origin or failure.error.kind == CancelledError.__name__:
-        return Failed(_detached(failure))
-    return from_proto(failure.error)
-
-
-def _for_peers(value: Any) -> Any:
-    """Returns an array, or else the failure that peers should be told of."""
-    if value is UNKNOWN or not isinstance(value, ndarray | Failed):
-        return Failed.because(InvalidArgumentError("its id names no tensor on the CPU"))
-    return value
-
-
-def _skipped_update(inherited: Failed) -> Exception:
-    """Returns a failure of the update's own. Nobody reads an update, so it would go unnoticed."""
-    cause = from_proto(inherited.failure.error)
-    if isinstance(cause, CancelledError):
-        return inherited
-    origin = inherited.failure.op or "an operand"
-    return type(cause)(f"the update was skipped because {origin} failed: {cause}", task=cause.task)
-
-
-def _detached(failure: pb.Failure) -> pb.Failure:
-    """Returns a copy that doesn't keep the message around it in memory."""
-    return pb.Failure.FromString(failure.SerializeToString())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from farhand_core import wire
 from farhand_core.dtypes import Array
@@ -14,29 +15,36 @@ from farhand_core.ops.registry import OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
+from farhand_server.memory import Memory
 from farhand_server.values import UNKNOWN, unwrap
 
 _MAX_PLANS = 256
 _RESERVE_ABOVE = 64 << 10  # a smaller result is checked against the limit once it exists
 
 
-class Template:
-    """The op and its attributes are looked at only when it runs, so a bad one fails as a value."""
+Signature: TypeAlias = tuple[Any, ...]
+"""The shape and dtype of each operand that is a tensor."""
 
-    __slots__ = (
-        "_check_cancelled",
-        "_define",
-        "_donate",
-        "_plans",
-        "_readers",
-        "device",
-        "name",
-        "result_count",
-    )
+Reader: TypeAlias = Callable[[Iterator[int], dict[int, Any]], tuple[list[Any], Signature]]
+Runner: TypeAlias = Callable[[list[Any]], Sequence[Array]]
+
+
+class Template:
+    """The op and its attributes are looked at only when it runs, so a bad one fails as a value.
+
+    Attributes:
+        read: Takes one instruction's operands from the words. Returns them and their signature.
+        runners: What runs the op on operands of each signature that `prepare` has seen.
+    """
 
     def __init__(
-        self, define: pb.Define, device: Device, check_cancelled: Callable[[], None]
+        self,
+        define: pb.Define,
+        device: Device,
+        check_cancelled: Callable[[], None],
+        is_spent: Callable[[Any], bool],
     ) -> None:
+        """`is_spent` tells whether an operand of the running op is about to be released."""
         if len(define.operands) > MAX_OPERANDS or define.results > MAX_OPERANDS:
             raise LimitExceededError(f"an op has at most {MAX_OPERANDS} operands or results")
         if not set(define.operands) <= {pb.OPERAND_KIND_TENSOR, *wire.SCALAR_READERS}:
@@ -44,44 +52,16 @@ class Template:
         self.name = define.op
         self.device = device
         self.result_count = define.results
+        self.read = _reader(define.operands)
+        self.runners: dict[Signature, Runner] = {}
         self._define = pb.Define()
         self._define.CopyFrom(define)  # or it would keep its whole batch in memory
         self._donate = define.donate
         self._check_cancelled = check_cancelled
-        self._readers = [wire.SCALAR_READERS.get(kind) for kind in define.operands]
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._is_spent = is_spent
 
-    def read(
-        self, words: Iterator[int], values: dict[int, Any]
-    ) -> tuple[list[Any], tuple[Any, ...]]:
-        """Takes one instruction's operands from `words`. Returns them and their signature."""
-        operands = []
-        signature: list[Any] = []
-        for read_scalar in self._readers:
-            if read_scalar is None:
-                value = values.get(next(words), UNKNOWN)
-                signature += (value.shape, value.dtype)
-                operands.append(value)
-            else:
-                operands.append(read_scalar(words))
-        return operands, tuple(signature)
-
-    def run(
-        self, operands: list[Any], signature: tuple[Any, ...], is_spent: Callable[[Any], bool]
-    ) -> Sequence[Array]:
-        """Runs the op. `is_spent` tells whether an operand is about to be released."""
-        plan = self._plans.get(signature) or self._plan(operands, signature)
-        if self._donate and plan.can_overwrite(operands):
-            return plan.run(operands, True)
-        if plan.nbytes <= _RESERVE_ABOVE:
-            return plan.run(operands)
-        # As in NumPy, `a * b + c` adds into the temporary that holds the product.
-        if plan.can_overwrite(operands) and is_spent(operands[0]):
-            return plan.run(operands, True)
-        with self.device.memory.reserved(plan.needs(operands)):
-            return plan.run(operands)
-
-    def _plan(self, operands: list[Any], signature: tuple[Any, ...]) -> Plan:
+    def prepare(self, operands: list[Any], signature: Signature) -> Runner:
+        """Makes the runner for a new signature. Raises for operands that failed, or don't fit."""
         specs = [
             SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
         ]
@@ -91,10 +71,14 @@ class Template:
             raise InvalidArgumentError(
                 f"the op has {len(plan.results)} results, not {self.result_count}"
             )
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        self._plans[signature] = plan
-        return plan
+        runner: Runner = plan.run
+        if self._donate or plan.nbytes > _RESERVE_ABOVE:
+            may_reuse = (lambda _: True) if self._donate else self._is_spent
+            runner = functools.partial(_run_thriftily, plan, self.device.memory, may_reuse)
+        if len(self.runners) >= _MAX_PLANS:
+            self.runners.clear()
+        self.runners[signature] = runner
+        return runner
 
     def _op(self) -> OpDef:
         if not self._define.function:
@@ -102,3 +86,50 @@ class Template:
         from farhand_server import functions  # an idle worker does without it
 
         return functions.load(self._define.function, self.device.memory, self._check_cancelled)
+
+
+def _run_thriftily(
+    plan: Plan, memory: Memory, may_reuse: Callable[[Any], bool], operands: list[Any]
+) -> Sequence[Array]:
+    """Reuses the first operand's memory if it may, or else reserves room for a large result."""
+    # As in NumPy, `a * b + c` adds into the temporary that holds the product.
+    if plan.can_overwrite(operands) and may_reuse(operands[0]):
+        return plan.run(operands, True)
+    if plan.nbytes <= _RESERVE_ABOVE:
+        return plan.run(operands)
+    with memory.reserved(plan.needs(operands)):
+        return plan.run(operands)
+
+
+def _reader(kinds: Sequence[int]) -> Reader:
+    """Most ops take one tensor or two, and reading those needs no loop."""
+    scalar_readers = [wire.SCALAR_READERS.get(kind) for kind in kinds]
+    if scalar_readers == [None]:
+        return _read_one
+    if scalar_readers == [None, None]:
+        return _read_two
+
+    def read(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
+        operands = []
+        signature: list[Any] = []
+        for read_scalar in scalar_readers:
+            if read_scalar is None:
+                x = values.get(next(words), UNKNOWN)
+                signature += (x.shape, x.dtype)
+                operands.append(x)
+            else:
+                operands.append(read_scalar(words))
+        return operands, tuple(signature)
+
+    return read
+
+
+def _read_one(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
+    x = values.get(next(words), UNKNOWN)
+    return [x], (x.shape, x.dtype)
+
+
+def _read_two(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
+    x = values.get(next(words), UNKNOWN)
+    y = values.get(next(words), UNKNOWN)
+    return [x, y], (x.shape, x.dtype, y.shape, y.dtype)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from farhand_core.timeline import OP, TRANSFER, Timeline, clock
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import Profile
 from farhand_protos.v1.insight_pb2 import Timeline as Part
+from farhand_server.cursor import Cursor
+from farhand_server.templates import Template
 
 _ENTRIES_PER_REPLY = 20_000
+
+Runners: TypeAlias = tuple[Callable[[Template, Iterator[int]], None], Callable[[pb.Command], None]]
+"""What runs an op, and what runs a command."""
 
 
 class Timing:
@@ -20,15 +25,44 @@ class Timing:
         timeline: What is being recorded, while a profile is on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, values: Mapping[int, Any]) -> None:
+        self._values = values
         self.timeline: Timeline | None = None
         self._finished = Timeline()
 
-    def add(self, kind: str, name: str, site: int, start: int, id: int, result: Any) -> None:
-        if self.timeline is not None:
-            self.timeline.add(kind, name, site, start, id, result)
+    def timed(self, cursor: Cursor, runners: Runners) -> Runners:
+        """Returns runners that do the same, and record how long they take."""
+        run_op, run_command = runners
 
-    def add_command(self, command: pb.Command, start: int, values: Mapping[int, Any]) -> None:
+        def time_op(template: Template, words: Iterator[int]) -> None:
+            site, start = cursor.next_word, clock()
+            run_op(template, words)
+            id = cursor.last_word if template.result_count else 0
+            self._add(OP, template.name, site, start, id)
+
+        def time_command(command: pb.Command) -> None:
+            start = clock()
+            run_command(command)
+            self._add_command(command, start)
+
+        return time_op, time_command
+
+    def obey(self, command: Profile) -> Part:
+        part = Part(now=clock())
+        if command.action == Profile.ACTION_START:
+            self.timeline = self._finished = Timeline()
+        elif command.action == Profile.ACTION_DISCARD:
+            self.timeline, self._finished = None, Timeline()
+        elif command.action == Profile.ACTION_COLLECT:
+            self.timeline = None
+            self._fill(part)
+        return part
+
+    def _add(self, kind: str, name: str, site: int, start: int, id: int) -> None:
+        if self.timeline is not None:
+            self.timeline.add(kind, name, site, start, id, self._values.get(id))
+
+    def _add_command(self, command: pb.Command, start: int) -> None:
         """Notes a command that has just run, if it is one that can take long."""
         match command.WhichOneof("kind"):
             case "receive":
@@ -42,18 +76,7 @@ class Timing:
                 site, id = command.collective.site, max(command.collective.ids, default=0)
             case _:
                 return
-        self.add(kind, name, site, start, id, values.get(id))
-
-    def obey(self, command: Profile) -> Part:
-        part = Part(now=clock())
-        if command.action == Profile.ACTION_START:
-            self.timeline = self._finished = Timeline()
-        elif command.action == Profile.ACTION_DISCARD:
-            self.timeline, self._finished = None, Timeline()
-        elif command.action == Profile.ACTION_COLLECT:
-            self.timeline = None
-            self._fill(part)
-        return part
+        self._add(kind, name, site, start, id)
 
     def _fill(self, part: Part) -> None:
         spans, totals = self._finished.spans, self._finished.totals

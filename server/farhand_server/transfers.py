@@ -13,7 +13,8 @@ from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.mailbox import Mailbox
-from farhand_server.values import Failed, Upload, unwrap
+from farhand_server.rendezvous import Upload
+from farhand_server.values import Failed, unwrap
 
 _WAITING = pb.LaneReply(waiting=True).SerializeToString()
 _JOINED_BYTES = 32 << 10  # data up to this size is sent in one piece with its reply

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable
 from typing import Any
 
-from farhand_core import chunks
-from farhand_core.errors import NotFoundError, to_proto, translate
+from numpy import ndarray
+
+from farhand_core.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    NotFoundError,
+    from_proto,
+    to_proto,
+    translate,
+)
 from farhand_protos.v1 import worker_pb2 as pb
 
 _MESSAGE_LENGTH = 10_000  # so that a reply full of failures still fits in a message
@@ -55,70 +61,29 @@ def unwrap(value: Any) -> Any:
 UNKNOWN = Failed(pb.Failure())
 
 
-class Upload:
-    """An allocated tensor, and which of its bytes have arrived."""
-
-    def __init__(self, value: Any) -> None:
-        self.nbytes = 0 if isinstance(value, Failed) else value.nbytes
-        self._value = value  # until it is full; to hold it longer would rule out writes in place
-        self._runs: dict[int, int] = {}  # the end of each run of bytes, by its start
-
-    def target(self) -> memoryview | None:
-        """Returns the memory to fill, or `None` if it is full. Raises if allocating it failed."""
-        value = self._value
-        return None if value is None else chunks.bytes_of(unwrap(value))
-
-    def note(self, start: int, end: int) -> None:
-        self._runs[start] = max(end, self._runs.get(start, 0))
-        if self.reach(0) == self.nbytes:
-            self._value = None
-
-    def reach(self, offset: int) -> int:
-        """Returns the first byte from `offset` on that has yet to arrive."""
-        for start, end in sorted(self._runs.copy().items()):
-            if start <= offset:
-                offset = max(offset, end)
-        return offset
+def arrived(failure: pb.Failure) -> Exception:
+    """Returns a failure from a peer as one to inherit, unless it arose between the workers."""
+    if failure.origin or failure.error.kind == CancelledError.__name__:
+        return Failed(detached(failure))
+    return from_proto(failure.error)
 
 
-class Rendezvous:
-    """Where a session's executor leaves values for the calls that transfer them."""
+def for_peers(value: Any) -> Any:
+    """Returns an array, or else the failure that peers should be told of."""
+    if value is UNKNOWN or not isinstance(value, ndarray | Failed):
+        return Failed.because(InvalidArgumentError("its id names no tensor on the CPU"))
+    return value
 
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.is_closed = False
-        self._entries: dict[Hashable, Any] = {}
 
-    def offer(self, id: Hashable, entry: Any) -> None:
-        with self.changed:
-            self._entries[id] = entry
-            self.changed.notify_all()
+def skipped_update(inherited: Failed) -> Exception:
+    """Returns a failure of the update's own. Nobody reads an update, so it would go unnoticed."""
+    cause = from_proto(inherited.failure.error)
+    if isinstance(cause, CancelledError):
+        return inherited
+    origin = inherited.failure.op or "an operand"
+    return type(cause)(f"the update was skipped because {origin} failed: {cause}", task=cause.task)
 
-    def withdraw(self, id: Hashable) -> None:
-        self._entries.pop(id, None)
 
-    def wait(
-        self,
-        id: Hashable,
-        is_wanted: Callable[[], bool] = lambda: True,
-        timeout: float | None = None,
-    ) -> Any:
-        """Returns the entry, or `None` if the session ends or the caller gives up first."""
-        with self.changed:
-            self.changed.wait_for(
-                lambda: self._find(id) is not None or self.is_closed or not is_wanted(), timeout
-            )
-            return self._find(id)
-
-    def wake(self) -> None:
-        """Has every waiter ask again whether it is still wanted."""
-        with self.changed:
-            self.changed.notify_all()
-
-    def close(self) -> None:
-        self.is_closed = True
-        self._entries.clear()
-        self.wake()
-
-    def _find(self, id: Hashable) -> Any:
-        return self._entries.get(id)
+def detached(failure: pb.Failure) -> pb.Failure:
+    """Returns a copy that doesn't keep the message around it in memory."""
+    return pb.Failure.FromString(failure.SerializeToString())

@@ -1,0 +1,38 @@
+"""Where an executor is in a batch's code."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator
+
+
+class Cursor:
+    """Ops take their words straight from `words`. The rare look around asks how many are left."""
+
+    __slots__ = ("_code", "words")
+
+    def __init__(self, code: list[int]) -> None:
+        self._code = code
+        self.words = iter(code)
+
+    @property
+    def is_at_end(self) -> bool:
+        return self._position == len(self._code)
+
+    @property
+    def last_word(self) -> int:
+        return self._code[self._position - 1]
+
+    @property
+    def next_word(self) -> int:
+        return self._code[self._position]
+
+    def releases_ahead(self) -> Iterator[int]:
+        """Yields the ids that are released before the next op or command."""
+        ahead = map(self._code.__getitem__, range(self._position, len(self._code)))
+        return map(operator.neg, itertools.takewhile(lambda word: word < 0, ahead))
+
+    @property
+    def _position(self) -> int:
+        return len(self._code) - operator.length_hint(self.words)
