@@ -36,6 +36,9 @@ AGENTS_PER_PROCESS = 50
 
 def host_agents(address: str, token: str, indices: range, orders: Connection) -> None:
     """Runs agents in this process. Each order is a time at which all arrive at a barrier."""
+    # Real agents have a GIL each. These share one, and by default every thread that waits for it
+    # wakes 200 times a second to ask: thousands of them would spend both cores on asking.
+    sys.setswitchinterval(1.0)
     agents = [
         Agent(address, Dialer(token), member=Member(TaskName("agent", 0, index)))
         for index in indices
@@ -49,7 +52,7 @@ def host_agents(address: str, token: str, indices: range, orders: Connection) ->
     orders.send("loaded")
     orders.recv()
     for agent in agents:
-        agent.start(timeout=30)
+        agent._start(timeout=30)
     with ThreadPoolExecutor(len(agents)) as pool:
         while (start := orders.recv()) is not None:
             orders.send(max(pool.map(arrive, agents, [start] * len(agents))))
@@ -117,7 +120,7 @@ def measure(count: int, hold_seconds: float, barriers: int) -> Report:
         Agent(address, Dialer(token)) as observer,
         hosts(address, token, count) as pipes,
     ):
-        observer.start()
+        observer._start()
         watch = observer.watch(
             lambda members: evicted.update(task for task in members if not members[task].alive)
         )

@@ -7,6 +7,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
+from farhand_coordination.groups import Group
 from farhand_core import errors
 from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
@@ -15,6 +16,8 @@ from farhand_protos.v1 import coordination_pb2 as pb
 
 
 class TaskState(enum.StrEnum):
+    """Each is equal to its text, such as "alive"."""
+
     ALIVE = "alive"
     """Connected, or still within the time allowed for reconnecting."""
 
@@ -37,10 +40,12 @@ class Member:
     """One process in the cluster.
 
     Attributes:
+        task: Its name, with the fields `job`, `replica` and `task`. `str()` gives it as text.
         incarnation: A random number that is different each time the task starts.
         address: Where peers reach it. `None` for a task that runs no server, such as a script.
         external_address: Where clients outside the cluster's network reach it.
         devices: Such as `("CPU:0",)`.
+        state: "alive", "left", "lost" or "failed".
         error: Why it is lost or failed.
         preempted: Whether it has been told that it will soon be stopped.
     """
@@ -56,6 +61,7 @@ class Member:
 
     @property
     def alive(self) -> bool:
+        """Whether its state is "alive"."""
         return self.state is TaskState.ALIVE
 
 
@@ -69,7 +75,16 @@ class Members(dict[TaskName, Member]):
         return super().__contains__(_as_task(task))
 
     def get(self, task: TaskName | str, default: Any = None) -> Any:
+        """Returns the member of that name, or else `default`."""
         return super().get(_as_task(task), default)
+
+
+def among(members: Members, group: Group) -> Members:
+    return Members({task: member for task, member in members.items() if group.includes(task)})
+
+
+def alive(members: Members) -> Members:
+    return Members({task: member for task, member in members.items() if member.alive})
 
 
 def _as_task(key: Any) -> Any:

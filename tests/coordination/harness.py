@@ -29,7 +29,7 @@ from farhand_core.transport import Dialer
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 agent = Agent(sys.argv[1], Dialer({TOKEN!r}), member=Member(TaskName.parse(sys.argv[2])))
-agent.start(30)
+agent._start(30)
 """
 
 
@@ -124,7 +124,7 @@ class Harness(contextlib.ExitStack):
             member=Member(name, **member) if name else None,
             on_superseded=on_superseded,
         )
-        self.enter_context(agent).start(timeout)
+        self.enter_context(agent)._start(timeout)
         return agent
 
     def agents(self, target, count):

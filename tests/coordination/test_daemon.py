@@ -43,7 +43,7 @@ def test_only_health_is_served_without_the_token(channel):
 
 def test_a_refused_token_fails_start_at_once(shared_coordinator):
     with pytest.raises(errors.AuthenticationError, match=shared_coordinator.address):
-        Agent(shared_coordinator.address, Dialer("wrong")).start(None)
+        Agent(shared_coordinator.address, Dialer("wrong"))._start(None)
 
 
 def test_malformed_messages_get_errors_and_harm_nobody(harness, shared_coordinator, channel):

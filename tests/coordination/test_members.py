@@ -19,7 +19,7 @@ def test_a_member_is_seen_as_it_registered_until_it_leaves(harness):
     observer.watch(seen.append)
     member = Member(task(0), 5, Address("::1", 1), Address("outside", 2), ("CPU:0", "GPU:0"))
     with Agent(coordinator.address, Dialer(TOKEN), member=member) as agent:
-        agent.start()
+        agent._start()
         assert agent.heartbeat_timeout == 7
         assert agent.members() == observer.task_states() == {task(0): member}
     wait_until(lambda: len(seen) == 2)
@@ -104,7 +104,7 @@ def test_wait_for_all_tasks_defaults_to_the_coordinators_spec(harness, tmp_path)
 def test_wait_for_all_tasks_ends_on_a_reported_error(harness, coordinator):
     first, second = harness.agents(coordinator, 2)
     waiting = harness.background(first.wait_for_all_tasks, {"w": 3})
-    wait_until(lambda: first._sleepers)
+    wait_until(lambda: first._roll_call._sleepers)
     second.report_error("no data")
     with pytest.raises(errors.AbortedError, match="task:1 reported an error: no data"):
         waiting.result()
@@ -113,7 +113,7 @@ def test_wait_for_all_tasks_ends_on_a_reported_error(harness, coordinator):
 def test_close_ends_every_wait(harness, coordinator):
     agent = harness.agent(coordinator, task(0))
     joining = harness.background(agent.wait_for_all_tasks, {"w": 2}, timeout=None)
-    wait_until(lambda: agent._sleepers)
+    wait_until(lambda: agent._roll_call._sleepers)
     getting = harness.background(agent.get, "never", timeout=None)
     wait_until_blocked(agent)
     agent.close()
@@ -136,7 +136,7 @@ def test_start_without_a_timeout_waits_for_a_coordinator_or_for_close(harness):
         harness.enter_context(Agent(address, Dialer(TOKEN), member=Member(task(index))))
         for index in range(2)
     )
-    starts = [harness.background(agent.start, None) for agent in (closed, patient)]
+    starts = [harness.background(agent._start, None) for agent in (closed, patient)]
     wait_until(lambda: "refused" in closed._link.outage())
     closed.close()
     with pytest.raises(errors.CancelledError):

@@ -52,7 +52,7 @@ def _members(cluster: str | ClusterSpec, dialer: Dialer, timeout: float) -> Iter
     if isinstance(cluster, ClusterSpec):
         return [Member(task, 0, address) for task, address in cluster.tasks.items()]
     with Agent(cluster, dialer) as agent:
-        agent.start(timeout)
+        agent._start(timeout)
         return agent.task_states(timeout=timeout).values()
 
 

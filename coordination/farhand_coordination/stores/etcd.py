@@ -31,7 +31,7 @@ try:
     # Only the package's stubs are used: its client has no TLS, and takes a single address.
     from aetcd import rpc
 except ImportError:
-    raise UnsupportedError("an etcd store needs aetcd: pip install 'farhand[etcd]'") from None
+    raise UnsupportedError("an etcd store needs aetcd: install Farhand's extra `etcd`") from None
 
 _log = logging.getLogger("farhand.coordinator")
 

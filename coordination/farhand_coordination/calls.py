@@ -1,0 +1,75 @@
+"""An agent's calls, each with a time limit and an error that says why it ran out."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+
+from farhand_coordination.limits import MAX_WRITE_SECONDS
+from farhand_coordination.link import Link
+from farhand_core.errors import DeadlineExceededError, FailedPreconditionError, LimitExceededError
+from farhand_core.transport import check_seconds
+from farhand_protos.v1 import coordination_pb2 as pb
+
+Call = pb.AgentCall
+
+# The coordinator times a barrier out, since it knows who is missing. This is its time to say so.
+_VERDICT_SECONDS = 1.0
+
+
+class Caller:
+    """Makes calls over `link`. In each method, `what` names the call in an error."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._pid = os.getpid()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.is_forked:
+            raise FailedPreconditionError(
+                f"this coordination agent belongs to process {self._pid}, and can't be used after "
+                "a fork. Start the child with the 'spawn' method, and connect there"
+            )
+
+    def ask(
+        self,
+        request: Call,
+        timeout: float | None,
+        what: str,
+        why: str = "the coordinator didn't answer",
+        *,
+        grace: float = 0.0,
+    ) -> pb.CallResult:
+        self.check_process()
+        result = self.link.call(request, deadline_after(timeout), grace)
+        if result is None:
+            raise self.timed_out(what, timeout, why)
+        return result
+
+    def meet(self, arrive: Call.Arrive, timeout: float | None, what: str) -> pb.CallResult:
+        if timeout is not None:
+            arrive.timeout = check_seconds("timeout", timeout)
+        return self.ask(Call(arrive=arrive), timeout, what, grace=_VERDICT_SECONDS)
+
+    def write(self, request: Call, timeout: float | None, what: str) -> pb.CallResult:
+        # A write must not be repeated for longer than the coordinator keeps its receipt.
+        timeout = MAX_WRITE_SECONDS if timeout is None else check_seconds("timeout", timeout)
+        if timeout > MAX_WRITE_SECONDS:
+            raise LimitExceededError(
+                f"{what} can wait {MAX_WRITE_SECONDS} s at most, not {timeout}"
+            )
+        return self.ask(request, timeout, f"{what}, which may or may not have taken effect,")
+
+    def timed_out(self, what: str, timeout: float | None, why: str) -> DeadlineExceededError:
+        return DeadlineExceededError(
+            f"{what} timed out after {timeout:g} s; {self.link.outage() or why}"
+        )
+
+
+def deadline_after(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + check_seconds("timeout", timeout)
