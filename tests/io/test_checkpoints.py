@@ -184,9 +184,9 @@ def test_another_programs_sweep_never_spoils_a_commit(folder, monkeypatch):
         with pytest.raises(OSError, match="locked"):
             manifests.sweep(str(folder))
 
-    def sweep_before(*arguments):
+    def sweep_before(*arguments, **options):
         manifests.sweep(str(folder))
-        commit(*arguments)
+        commit(*arguments, **options)
 
     monkeypatch.setattr("farhand_core.files.folders._LOCK_SECONDS", 0.5)
     monkeypatch.setattr(manifests, "_check_present", sweep_afterwards)
@@ -197,6 +197,20 @@ def test_another_programs_sweep_never_spoils_a_commit(folder, monkeypatch):
     with pytest.raises(FileNotFoundError, match="one program at a time"):
         checkpoint.save()
     assert checkpoint.restore() == 2
+
+
+def test_a_save_replaces_only_a_step_that_it_names(folder, monkeypatch):
+    variable = fh.Variable(1.0)
+    checkpoint = fh.Checkpoint(folder, variable, keep=None)
+    assert [checkpoint.save(2), checkpoint.save(1), checkpoint.save()] == [2, 1, 3]
+
+    variable.assign(2.0)
+    before_a_rival_saved = checkpoint._entries()[:-1]
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "_entries", lambda: before_a_rival_saved)
+        with pytest.raises(fh.errors.AlreadyExistsError, match="step 3"):
+            checkpoint.save()
+    assert (checkpoint.restore(), float(variable)) == (3, 1.0)
 
 
 def test_a_restore_that_a_save_overtakes_takes_the_new_checkpoint(folder, monkeypatch):

@@ -1,1 +1,1 @@
-"""The client's side of file ops: issuing them, showing their progress, and checkpoints."""
+"""The client's side of file ops: loading, saving, their progress, and checkpoints."""

@@ -85,19 +85,20 @@ class Checkpoint:
         If it fails or is killed, the checkpoints that were there are still whole.
 
         Args:
-            step: By default, one more than the latest. It replaces a checkpoint of the same step.
+            step: It replaces any checkpoint of that step. By default, one more than the highest.
         """
         lock = _save_locks.setdefault(posixpath.normpath(self._folder), threading.Lock())
         with jobs.outside_scopes("Checkpoint.save"), lock:
             entries = self._entries()
+            replace = step is not None
             if step is None:
-                step = entries[-1].step + 1 if entries else 1
+                step = max((entry.step for entry in entries), default=0) + 1
             step = _whole("step", step, least=0)
             self._sweep()  # a save that was killed may have left the disk full
             try:
                 if not entries:
-                    self._commit([])  # a folder gets its manifest before any tensors
-                self._commit([self._write(step)])
+                    self._commit([], replace)  # a folder gets its manifest before any tensors
+                self._commit([self._write(step)], replace)
             except FarhandError:
                 self._sweep()
                 raise
@@ -142,10 +143,17 @@ class Checkpoint:
     def _entries(self) -> list[Entry]:
         return manifests.decode(jobs.ask(ops.READ_MANIFEST, self._home(), folder=self._folder))
 
-    def _commit(self, new: list[Entry]) -> None:
+    def _commit(self, new: list[Entry], replace: bool) -> None:
         home = self._home()
         manifest = home._upload(np.frombuffer(manifests.encode(new), np.uint8))
-        jobs.ask(ops.COMMIT_MANIFEST, home, manifest, folder=self._folder, keep=self._keep)
+        jobs.ask(
+            ops.COMMIT_MANIFEST,
+            home,
+            manifest,
+            folder=self._folder,
+            keep=self._keep,
+            replace=replace,
+        )
 
     def _sweep(self) -> None:
         # What is left now goes at the next save, and is no reason to fail this one.

@@ -8,7 +8,7 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -69,12 +69,12 @@ class Folder(Root):
             os.unlink(name, dir_fd=folder)
 
     @contextlib.contextmanager
-    def locked(self, folder: str) -> Iterator[None]:
+    def locked(self, folder: str) -> Iterator[Callable[[], None]]:
         steps = self._resolve(folder)
         with self._entered(steps, create=True) as entered, _readable(entered) as descriptor:
             _lock(descriptor)
             try:
-                yield
+                yield lambda: None  # only this process's end can take the lock from it
             finally:  # closing would not do, if the process has forked meanwhile
                 with contextlib.suppress(OSError):
                     fcntl.flock(descriptor, fcntl.LOCK_UN)

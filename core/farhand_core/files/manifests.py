@@ -16,7 +16,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from farhand_core import dtypes
-from farhand_core.errors import CorruptFileError, FileError, MissingFileError, UnsupportedError
+from farhand_core.errors import (
+    AlreadyExistsError,
+    CorruptFileError,
+    FileError,
+    MissingFileError,
+    UnsupportedError,
+)
 from farhand_core.files import access
 from farhand_core.files.roots import Root
 from farhand_core.specs import TensorSpec
@@ -91,30 +97,40 @@ def read(folder: str) -> list[Entry]:
         return _read(root, place)
 
 
-def commit(folder: str, new: Sequence[Entry], keep: int | None) -> None:
-    """Adds checkpoints, once it is sure that they are all there, and drops all but `keep`."""
-    with _located(folder) as (root, place), root.locked(place):
+def commit(folder: str, new: Sequence[Entry], keep: int | None, *, replace: bool) -> None:
+    """Adds checkpoints, once it is sure that they are all there, and drops all but `keep`.
+
+    `replace` lets one take the place of another of the same step.
+    """
+    with _located(folder) as (root, place), root.locked(place) as check_held:
         for name in {name for entry in new for name in entry.files}:
             _check_present(root, place, name)
-        replaced = {entry.step for entry in new}
-        entries = [entry for entry in _read(root, place) if entry.step not in replaced] + [*new]
+        steps, old = {entry.step for entry in new}, _read(root, place)
+        if not replace and (taken := steps.intersection(entry.step for entry in old)):
+            raise AlreadyExistsError(
+                f"it already has a step {min(taken)}. To replace that, pass the step to save(). "
+                "One program at a time may save in a folder"
+            )
+        entries = [entry for entry in old if entry.step not in steps] + [*new]
         data = encode(entries[-keep:] if keep else entries)
         if len(data) > _MAX_BYTES:  # it could never be read again
             raise FileError(
                 f"it would be over {_MAX_BYTES} bytes with {len(entries)} checkpoints. "
                 "Keep fewer, or go on in another folder"
             )
+        check_held()
         with root.create(posixpath.join(place, NAME)) as file:
             file.write(data)
 
 
 def sweep(folder: str) -> None:
     """Removes the files of dropped checkpoints and unfinished saves, and nothing else."""
-    with _located(folder) as (root, place), root.locked(place):
+    with _located(folder) as (root, place), root.locked(place) as check_held:
         names = root.names(place)  # first, so that what is committed meanwhile counts as kept
         kept = {name for entry in _read(root, place) for name in entry.files}
         for name in names:
             if name not in kept and re.fullmatch(f"{_SHARD}|{_DRAFT}", name):
+                check_held()
                 with contextlib.suppress(FileNotFoundError):
                     root.remove(posixpath.join(place, name))
 
@@ -143,15 +159,12 @@ def _read(root: Root, place: str) -> list[Entry]:
 
 
 def _check_present(root: Root, place: str, name: str) -> None:
-    try:
-        with root.open(posixpath.join(place, name)):
-            pass
-    except FileNotFoundError:
+    if not root.has(posixpath.join(place, name)):
         raise MissingFileError(
             f"it can't list {name!r}, which has just been written and is not there. "
             "The workers of a checkpoint need the same storage as their --data-root, "
             "and one program at a time may save in a folder"
-        ) from None
+        )
 
 
 def _checksum(checkpoints: Any) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from farhand_core.errors import (
@@ -62,9 +62,19 @@ class Root(abc.ABC):
     @abc.abstractmethod
     def remove(self, path: str) -> None: ...
 
-    def locked(self, folder: str) -> contextlib.AbstractContextManager[None]:
-        """Keeps out others who ask for the same folder, if the storage has locks."""
-        return contextlib.nullcontext()
+    @abc.abstractmethod
+    def locked(self, folder: str) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Keeps out others who ask for the same folder.
+
+        It gives a function to call before each change, which raises if the lock has been lost.
+        """
+
+    def has(self, path: str) -> bool:
+        try:
+            with self.open(path):
+                return True
+        except FileNotFoundError:
+            return False
 
 
 def clean(path: str) -> str:

@@ -18,6 +18,7 @@ from farhand_core.errors import (
     FileError,
     UnsupportedError,
 )
+from farhand_core.files import locks
 from farhand_core.files.cache import BlockCache
 from farhand_core.files.roots import Root, Source, outside
 
@@ -56,7 +57,7 @@ class Store(Root):
             )
         except ImportError as error:
             raise FailedPreconditionError(
-                f"files at a URL need more packages: pip install 'farhand[io]' ({error})"
+                f"files at a URL need more packages: install Farhand's extra `io` ({error})"
             ) from None
         self._base: str = base.rstrip("/")
 
@@ -101,6 +102,9 @@ class Store(Root):
     def remove(self, path: str) -> None:
         _retried(functools.partial(self.fs.rm_file, self._full(path)))
         self.cache.remove(self.fs.unstrip_protocol(self._full(path)))
+
+    def locked(self, folder: str) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        return locks.flagged(self, folder)
 
     def _full(self, path: str) -> str:
         # Quoted, so that a server can't read "%2e%2e", "?" or "#" as more than a part of a name.

@@ -151,7 +151,9 @@ def _read_manifest(xp: Namespace, *, folder: str) -> Any:
 READ_MANIFEST = _file_op("read_manifest", _read_manifest_infer, _read_manifest)
 
 
-def _commit_infer(manifest: TensorSpec, *, folder: str, keep: int | None) -> TensorSpec:
+def _commit_infer(
+    manifest: TensorSpec, *, folder: str, keep: int | None, replace: bool
+) -> TensorSpec:
     _check_texts(folder)
     check_tensor(manifest)
     if keep is not None and (type(keep) is not int or keep < 1):
@@ -159,10 +161,11 @@ def _commit_infer(manifest: TensorSpec, *, folder: str, keep: int | None) -> Ten
     return _DONE
 
 
-def _commit(xp: Namespace, manifest: Any, *, folder: str, keep: int | None) -> Any:
+def _commit(xp: Namespace, manifest: Any, *, folder: str, keep: int | None, replace: bool) -> Any:
     from farhand_core.files import manifests
 
-    manifests.commit(folder, manifests.decode(_on_host(manifest).tobytes()), keep)
+    new = manifests.decode(_on_host(manifest).tobytes())
+    manifests.commit(folder, new, keep, replace=replace)
     return xp.zeros(_DONE.shape, _DONE.dtype)
 
 

@@ -1,0 +1,141 @@
+"""The functions of `farhand.io`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import farhand
+from farhand._device import Device
+from farhand._files import jobs
+from farhand._scope import DeviceLike, creation_device, current_scope, default_device, resolve
+from farhand._tensor import Tensor
+from farhand_core.errors import (
+    InvalidArgumentError,
+    InvalidTypeError,
+    OutOfRangeError,
+    translate,
+)
+from farhand_core.ops import files as ops
+from farhand_core.specs import TensorSpec
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: DeviceLike | None = None,
+    keys: Iterable[str] | None = None,
+    rows: slice | None = None,
+) -> Any:
+    """Returns a tensor for a `.npy` file, and a dict of them for `.npz` and `.safetensors`.
+
+    It reads only the bytes that it needs, and returns once it has them.
+
+    Args:
+        device: Which device reads the file, and gets the tensors. By default that is the
+            `device` scope, or else the default device.
+        keys: The tensors to load. By default, all.
+        rows: The part of each tensor's first axis to load.
+    """
+    path, target = jobs.as_path(path), creation_device(device)
+    keys = _as_keys(path, keys)
+    if not isinstance(rows, slice | None):
+        raise InvalidTypeError(f"load: rows is a slice, not a {type(rows).__name__}")
+    with jobs.outside_scopes("load"):
+        readers = jobs.components(target)
+        specs = jobs.describe(readers[0], path, keys)
+        if not specs:
+            return {}
+        loads = [_load_job(reader, path, specs, rows) for reader in readers]
+        parts = zip(*jobs.run(f"Loading {path!r}", loads), strict=True)
+        tensors = [jobs.packed(target, iter(each)) for each in parts]
+    return tensors[0] if ops.holds_one_tensor(path) else dict(zip(specs, tensors, strict=True))
+
+
+def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> Any:
+    """Returns what `load` would, with a `TensorSpec` for each tensor. It reads only headers."""
+    path, target = jobs.as_path(path), creation_device(device)
+    with jobs.outside_scopes("describe"):
+        specs = jobs.describe(jobs.components(target)[0], path, None)
+    return next(iter(specs.values())) if ops.holds_one_tensor(path) else specs
+
+
+def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | None = None) -> None:
+    """Writes a tensor to a `.npy` file, or a dict of them to `.npz` or `.safetensors`.
+
+    It returns once the file is there. The file appears whole or not at all, in place of any other.
+
+    Args:
+        tensors: Tensors, variables or arrays.
+        device: Which device writes the file. By default that is the `device` scope, or else where
+            the tensors are. Those that are elsewhere are copied there.
+    """
+    path = jobs.as_path(path)
+    if isinstance(tensors, Mapping) == ops.holds_one_tensor(path):
+        raise InvalidTypeError(
+            f"save: a .npy file takes one tensor, and .npz and .safetensors take a dict of them, "
+            f"so {path!r} can't take a {type(tensors).__name__}"
+        )
+    named = tensors if isinstance(tensors, Mapping) else {"": tensors}
+    keys = tuple(map(_checked_key, named))
+    asked = current_scope().resolve() if device is None else resolve(device)
+    with jobs.outside_scopes("save"):
+        writer = asked or _home(named.values())
+        handles = [farhand.asarray(value, device=writer).handle for value in named.values()]
+        attrs = {"path": path, "keys": keys, "checksums": False}
+        nbytes = sum(handle.spec.nbytes for handle in handles)
+        jobs.run(f"Saving {path!r}", [jobs.Job(ops.SAVE, writer, handles, attrs, nbytes)])
+
+
+def _as_keys(path: str, keys: Iterable[str] | None) -> tuple[str, ...] | None:
+    if keys is None:
+        return None
+    if ops.holds_one_tensor(path):
+        raise InvalidArgumentError(f"load: {path!r} holds one tensor, so it has no keys")
+    if isinstance(keys, str):
+        raise InvalidTypeError(f"load: keys is a list of names: write [{keys!r}]")
+    return tuple(map(_checked_key, keys))
+
+
+def _checked_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise InvalidTypeError(f"a tensor's key is a string, unlike {key!r}")
+    if "\0" in key:
+        raise InvalidArgumentError(f"a tensor's key can't have a NUL in it, as {key!r} does")
+    return key
+
+
+def _load_job(
+    device: Device, path: str, specs: Mapping[str, TensorSpec], rows: slice | None
+) -> jobs.Job:
+    stored: list[ops.Stored] = []
+    positions: list[int] = []
+    nbytes = 0
+    for key, spec in specs.items():
+        shape, count = spec.shape, None
+        if rows is not None:
+            chosen = _chosen_rows(rows, spec, repr(path) + (f": {key!r}" if key else ""))
+            shape, count = (len(chosen), *shape[1:]), len(chosen)
+            positions += (chosen.start, chosen.step)
+        stored.append((key, spec.shape, spec.dtype, count, None))
+        nbytes += TensorSpec(shape, spec.dtype).nbytes
+    return jobs.Job(ops.LOAD, device, positions, {"path": path, "stored": tuple(stored)}, nbytes)
+
+
+def _chosen_rows(rows: slice, spec: TensorSpec, name: str) -> range:
+    if not spec.ndim:
+        raise OutOfRangeError(f"load: {name} is a scalar, which has no rows")
+    try:
+        return range(spec.shape[0])[rows]
+    except (TypeError, ValueError) as error:
+        raise translate(error, "load: rows") from None
+
+
+def _home(values: Iterable[Any]) -> Device:
+    """Returns the device that has the most bytes of `values`, with a worker before all others."""
+    weights: dict[Device, int] = {}
+    for value in values:
+        if isinstance(value, Tensor):
+            weights[value.device] = weights.get(value.device, 0) + value._spec.nbytes
+    return max(weights, key=lambda d: (d._is_remote, weights[d]), default=None) or default_device()
