@@ -31,11 +31,6 @@ class LocalCluster(ManagedCluster[Daemon]):
         dashboard_port: Serves the dashboard there. 0 takes a free port.
         token: By default, a new random one.
         tls: Settings for the daemons, which `connect(cluster)` then uses too.
-
-    Attributes:
-        address: The coordinator's "host:port".
-        token: What another process needs in order to connect.
-        dashboard_url: A link that opens the dashboard, if there is one.
     """
 
     def _prepare(self, workers: int) -> str:

@@ -37,7 +37,13 @@ Handle = TypeVar("Handle", bound=Started)
 
 
 class ManagedCluster(abc.ABC, Generic[Handle]):
-    """A coordinator and workers that this process starts. A subclass says where they run."""
+    """A coordinator and workers that this process starts. A subclass says where they run.
+
+    Attributes:
+        address: The coordinator's "host:port".
+        token: What another process needs in order to connect.
+        dashboard_url: A link that opens the dashboard, if there is one.
+    """
 
     def __init__(
         self,

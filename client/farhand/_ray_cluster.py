@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import os
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,8 @@ from farhand._managed_cluster import ManagedCluster
 from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidTypeError
 from farhand_core.names import TaskName
-from farhand_core.transport import check_seconds
+from farhand_core.tls import TLS
+from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
 from farhand_server.config import WorkerConfig
 
 if TYPE_CHECKING:
@@ -25,15 +27,16 @@ if TYPE_CHECKING:
 class RayCluster(ManagedCluster["Placed"]):
     """Daemons on a running Ray cluster, which restarts any that die. They end with this process.
 
-    It has the methods and attributes of `LocalCluster`. It uses the cluster that `ray.init` has
-    connected to, or else the one that `ray.init("auto")` finds. Every node needs Farhand.
+    It has the keywords, methods and attributes of `LocalCluster`. It uses the cluster that
+    `ray.init` has connected to, or else the one that `ray.init("auto")` finds. Every node needs
+    Farhand.
 
     Args:
         workers: How many tasks the job "worker" has, or counts by job: `{"worker": 2, "ps": 1}`.
         actor_options: Ray's options for each worker's actor, such as `{"num_gpus": 1}`.
         start_timeout: How many seconds Ray has to find room for a daemon, and start it.
-        **settings: The keywords of `LocalCluster`. A worker reserves `threads` CPUs, 1 by default,
-            and `memory_limit` if that is given. Otherwise it takes its CPUs' share of its node.
+        memory_limit: For each worker, which reserves it. By default, its CPUs' share of its node.
+        threads: How many CPUs each worker reserves. By default, 1.
     """
 
     def __init__(
@@ -42,13 +45,32 @@ class RayCluster(ManagedCluster["Placed"]):
         *,
         actor_options: Mapping[str, Any] | None = None,
         start_timeout: float = 120.0,
-        **settings: Any,
+        memory_limit: int | str | None = None,
+        heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
+        threads: int | None = None,
+        plugins: Sequence[str] = (),
+        data_root: str | os.PathLike[str] | None = None,
+        port: int = 0,
+        dashboard_port: int | None = None,
+        token: str | None = None,
+        tls: TLS | None = None,
     ) -> None:
         if not isinstance(actor_options, Mapping | None):
             raise InvalidTypeError(f"actor_options is a dict, not {actor_options!r}")
         self._actor_options = dict(actor_options or {})
         self._start_timeout = check_seconds("start_timeout", start_timeout)
-        super().__init__(workers, **settings)
+        super().__init__(
+            workers,
+            memory_limit=memory_limit,
+            heartbeat_timeout=heartbeat_timeout,
+            threads=threads,
+            plugins=plugins,
+            data_root=data_root,
+            port=port,
+            dashboard_port=dashboard_port,
+            token=token,
+            tls=tls,
+        )
 
     def _prepare(self, workers: int) -> str:
         if importlib.util.find_spec("ray") is None:

@@ -29,7 +29,10 @@ class Cost:
 
     Attributes:
         name: The op or transfer, or what was waited for.
+        task: The full name of the task on which the time was spent.
         line: Such as "/home/me/train.py:12". Empty if no line of the user's led to it.
+        calls: How many there were.
+        seconds: Their total time.
     """
 
     name: str
