@@ -10,10 +10,13 @@ from farhand._autodiff.custom import custom_gradient, stop_gradient
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
 from farhand._autodiff.tape import GradientTape
+from farhand._comparison import allclose, array_equal, isclose
 from farhand._connect import connect
 from farhand._creation import (
     arange,
+    array,
     asarray,
+    diag,
     empty,
     empty_like,
     eye,
@@ -38,6 +41,7 @@ from farhand._custom_devices import (
 from farhand._custom_ops import register_op
 from farhand._data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
 from farhand._device import Device, TensorHandle
+from farhand._distributions import cov, histogram, percentile, quantile
 from farhand._elementwise import (
     abs,
     acos,
@@ -87,11 +91,13 @@ from farhand._elementwise import (
     maximum,
     minimum,
     multiply,
+    nan_to_num,
     negative,
     nextafter,
     not_equal,
     positive,
     pow,
+    power,
     real,
     reciprocal,
     remainder,
@@ -112,26 +118,32 @@ from farhand._inspection import __array_namespace_info__
 from farhand._local_cluster import LocalCluster
 from farhand._manager import ImmediateExecutionDistributedManager
 from farhand._manipulation import (
+    array_split,
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
     concat,
+    concatenate,
     expand_dims,
     flip,
+    hstack,
     moveaxis,
     pad,
     permute_dims,
     repeat,
     reshape,
     roll,
+    split,
     squeeze,
     stack,
     tile,
+    transpose,
     unstack,
+    vstack,
 )
 from farhand._operation import Operation, apply_op
 from farhand._parallel import ParallelDevice
-from farhand._products import einsum, matmul, matrix_transpose, tensordot, vecdot
+from farhand._products import dot, einsum, matmul, matrix_transpose, outer, tensordot, trace, vecdot
 from farhand._scope import device, find_device, set_default_device
 from farhand._searching import (
     argmax,
@@ -145,12 +157,14 @@ from farhand._searching import (
     where,
 )
 from farhand._session import Session
-from farhand._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
+from farhand._sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
 from farhand._sorting import argsort, sort
 from farhand._sparse import SparseGradient
 from farhand._statistics import (
     all,
     any,
+    cumprod,
+    cumsum,
     cumulative_prod,
     cumulative_sum,
     diff,
@@ -200,7 +214,7 @@ if _typing.TYPE_CHECKING:
     from farhand._profiling import profile
     from farhand._ray_cluster import RayCluster
     from farhand._scheduling.scheduler import Scheduler
-    from farhand_core.graphs.optimizer import register_optimizer
+    from farhand_core.graphs.optimizer import register_optimizer, unregister_optimizer
 
     bfloat16: _dtypes.DType
 else:
@@ -215,6 +229,7 @@ else:
         "io": "farhand.io",
         "profile": "farhand._profiling",
         "register_optimizer": "farhand_core.graphs.optimizer",
+        "unregister_optimizer": "farhand_core.graphs.optimizer",
         "while_loop": "farhand._functions.flow",
     }
 
@@ -260,12 +275,16 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "allclose",
     "any",
     "apply_op",
     "arange",
     "argmax",
     "argmin",
     "argsort",
+    "array",
+    "array_equal",
+    "array_split",
     "asarray",
     "asin",
     "asinh",
@@ -293,6 +312,7 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "concatenate",
     "cond",
     "conj",
     "connect",
@@ -300,13 +320,18 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cov",
+    "cumprod",
+    "cumsum",
     "cumulative_prod",
     "cumulative_sum",
     "custom_gradient",
     "deferred_errors",
     "device",
+    "diag",
     "diff",
     "divide",
+    "dot",
     "e",
     "einsum",
     "empty",
@@ -335,6 +360,8 @@ __all__ = [
     "graphs",
     "greater",
     "greater_equal",
+    "histogram",
+    "hstack",
     "hypot",
     "iinfo",
     "imag",
@@ -344,6 +371,7 @@ __all__ = [
     "int32",
     "int64",
     "io",
+    "isclose",
     "isdtype",
     "isfinite",
     "isin",
@@ -375,6 +403,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "negative",
     "newaxis",
     "nextafter",
@@ -384,13 +413,17 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "outer",
     "pad",
+    "percentile",
     "permute_dims",
     "pi",
     "positive",
     "pow",
+    "power",
     "prod",
     "profile",
+    "quantile",
     "random",
     "real",
     "reciprocal",
@@ -410,6 +443,7 @@ __all__ = [
     "sin",
     "sinh",
     "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -424,6 +458,8 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "trace",
+    "transpose",
     "tril",
     "triu",
     "trunc",
@@ -431,16 +467,19 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique",
     "unique_all",
     "unique_counts",
     "unique_inverse",
     "unique_values",
     "unregister_custom_device",
+    "unregister_optimizer",
     "unstack",
     "value_and_grad",
     "var",
     "vecdot",
     "vjp",
+    "vstack",
     "where",
     "while_loop",
     "zeros",
