@@ -57,10 +57,12 @@ class CustomHandle(TensorHandle, abc.ABC):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._dtype
 
     @property
     def spec(self) -> TensorSpec:  # type: ignore[override]
+        """The dtype, and the shape that `compute_shape` gave."""
         if self._spec is None:
             self._spec = TensorSpec(self.compute_shape(), self._dtype)
         return self._spec

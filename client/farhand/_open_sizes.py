@@ -1,4 +1,4 @@
-"""What traced code gets in place of a size that its trace doesn't know."""
+"""What stands for a size that isn't one number: in a trace, or on a parallel device."""
 
 from __future__ import annotations
 
@@ -21,16 +21,18 @@ class OpenSize:
 
     __slots__ = ("axis", "owner")
 
+    _REASON = (
+        "this size is not known while the function is traced, since values decide it or a "
+        "TensorSpec leaves it open. Compute with tensors instead, as in farhand.mean(x) or "
+        "farhand.sum(mask)"
+    )
+
     def __init__(self, owner: object, axis: int | None = None) -> None:
         self.owner = owner
         self.axis = axis
 
     def refuse(self, *_: Any) -> NoReturn:
-        raise InvalidTypeError(
-            "this size is not known while the function is traced, since values decide it or a "
-            "TensorSpec leaves it open. Compute with tensors instead, as in farhand.mean(x) or "
-            "farhand.sum(mask)"
-        )
+        raise InvalidTypeError(self._REASON)
 
     __index__ = __bool__ = __hash__ = __iter__ = __len__ = __getitem__ = refuse
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __neg__ = refuse
@@ -41,9 +43,26 @@ class OpenSize:
         return "?"
 
 
+class UnevenSize(OpenSize):
+    """A size in which components differ. It equals `None`, so that shapes can be compared."""
+
+    __slots__ = ()
+
+    _REASON = (
+        "this size differs between the components of a parallel tensor, so it is not one number. "
+        "Unpack the tensor, or compute with tensors, as in farhand.mean(x)"
+    )
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return other is None or type(other) is UnevenSize or self.refuse()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(None)
+
+
 def open_size(owner: object, axis: int | None = None) -> int:
-    """Outside a trace, only a parallel tensor's sizes can be unknown, and those are `None`."""
-    return cast(int, OpenSize(owner, axis) if current_trace() else None)
+    """Outside a trace, only a parallel tensor's sizes can be unknown."""
+    return cast(int, (OpenSize if current_trace() else UnevenSize)(owner, axis))
 
 
 def open_shape(owner: Any) -> tuple[int, ...]:

@@ -22,27 +22,27 @@ class _Components(CustomHandle):
     """One value for each component device. They share a dtype, and their shapes may differ."""
 
     def __init__(self, device: ParallelDevice, tensors: Sequence[fh.Tensor]) -> None:
-        self.handles = [tensor.handle for tensor in tensors]
-        dtypes = {handle.dtype for handle in self.handles}
+        self._handles = [tensor.handle for tensor in tensors]
+        dtypes = {handle.dtype for handle in self._handles}
         if len(dtypes) > 1:
-            listed = ", ".join(handle.dtype.name for handle in self.handles)
+            listed = ", ".join(handle.dtype.name for handle in self._handles)
             raise InvalidTypeError(f"the components of a tensor need one dtype, not {listed}")
         super().__init__(device, *dtypes)
 
-    def tensors(self) -> list[fh.Tensor]:
-        return [fh.Tensor(handle) for handle in self.handles]
+    def _tensors(self) -> list[fh.Tensor]:
+        return [fh.Tensor(handle) for handle in self._handles]
 
     def compute_shape(self) -> Sequence[int | None] | None:
-        shapes = {handle.spec.shape for handle in self.handles}
+        shapes = {handle.spec.shape for handle in self._handles}
         if None in shapes or len(set(map(len, shapes))) > 1:
             return None
         return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
 
     def summarize(self) -> str:
-        return "{" + ",\n ".join(f"{tensor.device}: {tensor}" for tensor in self.tensors()) + "}"
+        return "{" + ",\n ".join(f"{tensor.device}: {tensor}" for tensor in self._tensors()) + "}"
 
     def wait(self) -> None:
-        for handle in self.handles:
+        for handle in self._handles:
             handle.wait()
 
 
@@ -51,7 +51,7 @@ class Dealt(CustomHandle):
 
     def __init__(self, device: ParallelDevice, numbers: Iterator[int]) -> None:
         super().__init__(device, fh.int64)
-        self.shares = [
+        self._shares = [
             fh.Tensor(Dealt(inner, numbers)) if isinstance(inner, ParallelDevice) else next(numbers)
             for inner in device.components
         ]
@@ -80,6 +80,7 @@ class ParallelDevice(CustomDevice):
 
     @property
     def components(self) -> tuple[fh.Device, ...]:
+        """The devices that it drives, in order."""
         return self._components
 
     @property
@@ -118,7 +119,7 @@ class ParallelDevice(CustomDevice):
 
         @fh.custom_gradient
         def unpack(packed: Any) -> Any:
-            return tuple(packed.handle.tensors()), lambda *gradients: self.pack(gradients)
+            return tuple(packed.handle._tensors()), lambda *gradients: self.pack(gradients)
 
         return tuple(unpack(tensor))
 
@@ -154,19 +155,19 @@ class ParallelDevice(CustomDevice):
 
     def _shares(self, operand: Any) -> Sequence[Any]:
         if isinstance(operand, _Components):
-            return operand.tensors()
-        return operand.shares if isinstance(operand, Dealt) else [operand] * len(self._components)
+            return operand._tensors()
+        return operand._shares if isinstance(operand, Dealt) else [operand] * len(self._components)
 
     def copy_to_device(self, tensor: fh.Tensor) -> CustomHandle:
         return _Components(self, [tensor.to_device(device) for device in self._components])
 
     def copy_from_device(self, handle: _Components) -> fh.Tensor:
-        if len(handle.handles) > 1:
+        if len(handle._handles) > 1:
             raise UnsupportedError(
-                f"a tensor on {self} has {len(handle.handles)} values, so it can't be read or "
+                f"a tensor on {self} has {len(handle._handles)} values, so it can't be read or "
                 "moved as one; unpack it first, and use the parts outside the device's `with` block"
             )
-        return handle.tensors()[0]
+        return handle._tensors()[0]
 
     def gradient_from_device(self, gradient: fh.Tensor, device: fh.Device) -> fh.Tensor:
         parts = [

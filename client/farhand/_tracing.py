@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from farhand._device import Device, Operand, TensorHandle
@@ -31,6 +32,10 @@ class Trace(abc.ABC):
         """Returns operands that hold a stream's next draw at each call. `None` is the default."""
 
     @abc.abstractmethod
+    def note_source(self, handles: Iterable[TensorHandle]) -> None:
+        """Hears that a gradient is taken for a value that is, or comes from, `handles`."""
+
+    @abc.abstractmethod
     def defer_gradient(
         self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
     ) -> list[Tensor | None] | None:
@@ -43,5 +48,5 @@ def current_trace() -> Trace | None:
         owner = getattr(interpreter, "__self__", interpreter)
         if isinstance(owner, Trace):
             return owner
-        interpreter = getattr(owner, "below", None)
+        interpreter = getattr(owner, "_below", None)
     return None

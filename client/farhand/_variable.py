@@ -110,7 +110,7 @@ class Variable(Tensor):
         dispatch(ops.DELETE, [self._cell], {}, self.device).wait()
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        pattern, operands, basic = parse(key, self.shape)
+        pattern, operands, basic = parse(key, self._spec.shape)
         whole_rows = pattern[:1] == ("index",) and {"all", "gap"}.issuperset(pattern[1:])
         if not basic and whole_rows and operands[0].dtype.kind in "iu":
             rows = self._read_rows(operands[0])
@@ -124,7 +124,7 @@ class Variable(Tensor):
         return part
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        pattern, operands, basic = parse(key, self.shape)
+        pattern, operands, basic = parse(key, self._spec.shape)
         if basic:
             step = Step(None, GETITEM, operands, {"pattern": pattern, "copy": False})
             path, positions = step.path()

@@ -4,7 +4,7 @@ from farhand._functions.explicit import FunctionBuilder, call, register, registe
 from farhand._functions.function import Function
 from farhand._functions.graph_function import GraphFunction, load
 from farhand_core.graphs.ir import Graph, Names, Node, Value
-from farhand_core.graphs.optimizer import OPTIMIZER_API_VERSION, PASSES, remove_optimizer
+from farhand_core.graphs.optimizer import OPTIMIZER_API_VERSION, PASSES
 
 __all__ = [
     "OPTIMIZER_API_VERSION",
@@ -21,5 +21,4 @@ __all__ = [
     "register",
     "registered",
     "remove",
-    "remove_optimizer",
 ]

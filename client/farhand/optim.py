@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -22,14 +23,28 @@ __all__ = ["SGD", "Adam"]
 _Rate: TypeAlias = float | Tensor
 _State: TypeAlias = dict[str, Variable]
 
+# Each setting is at least 0, and below its limit.
+_LIMITS = {
+    "learning_rate": math.inf,
+    "weight_decay": math.inf,
+    "epsilon": math.inf,
+    "momentum": 1,
+    "beta_1": 1,
+    "beta_2": 1,
+}
+
 
 class _Optimizer(abc.ABC):
     def __init__(self, learning_rate: _Rate, weight_decay: float) -> None:
-        if not isinstance(learning_rate, Tensor):
-            learning_rate = _setting("learning_rate", learning_rate)
         self.learning_rate = learning_rate
-        self.weight_decay = _setting("weight_decay", weight_decay)
+        self.weight_decay = weight_decay
         self._states: dict[Variable, _State] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Checks a setting, whether it is given at the start or changed later."""
+        if name in _LIMITS and not (name == "learning_rate" and isinstance(value, Tensor)):
+            value = _setting(name, value, _LIMITS[name])
+        super().__setattr__(name, value)
 
     def apply(self, gradients: Any, variables: Any) -> None:
         """Takes one step for a variable, or for nested lists, tuples and dicts of them.
@@ -71,8 +86,10 @@ class _Optimizer(abc.ABC):
 class SGD(_Optimizer):
     """Gradient descent: `velocity = momentum * velocity + g`, then `x -= learning_rate * velocity`.
 
-    Args:
-        learning_rate: A number, or a scalar tensor or variable. It can be changed between steps.
+    Each argument is also an attribute, which can be changed between steps.
+
+    Attributes:
+        learning_rate: A number, or a scalar tensor or variable.
         momentum: How much of its velocity a variable keeps. With 0, there is no state.
         nesterov: Whether to step along `g + momentum * velocity` instead.
         weight_decay: Adds this times the variable to its gradient.
@@ -87,7 +104,7 @@ class SGD(_Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(learning_rate, weight_decay)
-        self.momentum = _setting("momentum", momentum, below=1)
+        self.momentum = momentum
         self.nesterov = nesterov
 
     def _new_state(self, variable: Variable) -> _State:
@@ -108,8 +125,10 @@ class SGD(_Optimizer):
 class Adam(_Optimizer):
     """Adam: steps along the gradients' running mean, over the root of their running mean square.
 
-    Args:
-        learning_rate: A number, or a scalar tensor or variable. It can be changed between steps.
+    Each argument is also an attribute, which can be changed between steps.
+
+    Attributes:
+        learning_rate: A number, or a scalar tensor or variable.
         beta_1: How much of the mean each step keeps.
         beta_2: How much of the mean square each step keeps.
         epsilon: Added to the root.
@@ -119,16 +138,16 @@ class Adam(_Optimizer):
     def __init__(
         self,
         learning_rate: _Rate = 0.001,
+        *,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-8,
-        *,
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(learning_rate, weight_decay)
-        self.beta_1 = _setting("beta_1", beta_1, below=1)
-        self.beta_2 = _setting("beta_2", beta_2, below=1)
-        self.epsilon = _setting("epsilon", epsilon)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
 
     def _new_state(self, variable: Variable) -> _State:
         return {
@@ -143,8 +162,8 @@ class Adam(_Optimizer):
         dispatch(ops.ADAM_STEP, [*cells, g, *settings, *rows], {}, cells[0].device)
 
 
-def _setting(name: str, value: float, below: float = float("inf")) -> float:
-    if isinstance(value, str) or not hasattr(value, "__float__"):
+def _setting(name: str, value: float, below: float) -> float:
+    if isinstance(value, str | Variable) or not hasattr(value, "__float__"):
         raise InvalidTypeError(f"{name} must be a number, not a {type(value).__name__}")
     if not 0 <= value < below:
         raise InvalidArgumentError(f"{name} must be at least 0 and below {below}, not {value}")

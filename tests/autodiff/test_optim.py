@@ -52,7 +52,9 @@ def test_a_sparse_step_is_the_dense_step_of_its_rows(device, make):
 
 
 @pytest.mark.parametrize("dtype", [fh.bfloat16, fh.float16, fh.float32, fh.complex64])
-@pytest.mark.parametrize("make", [lambda: SGD(0.1), lambda: SGD(0.05, 0.5), lambda: Adam(0.1, 0.5)])
+@pytest.mark.parametrize(
+    "make", [lambda: SGD(0.1), lambda: SGD(0.05, 0.5), lambda: Adam(0.1, beta_1=0.5)]
+)
 def test_every_dtype_descends(dtype, make):
     v = fh.Variable([2, -1], dtype=dtype)
     optimizer = make()
@@ -118,3 +120,15 @@ def test_mistakes_raise_before_any_step():
     with pytest.raises(TypeError, match="learning_rate"):
         SGD([v])
     assert v == 1
+
+
+def test_a_setting_is_checked_when_it_is_changed():
+    v, optimizer = fh.Variable(1.0), SGD(1.0)
+    optimizer.momentum = np.float32(0.5)
+    for _ in range(2):
+        optimizer.apply(1.0, v)
+    assert float(v) == -1.5
+    with pytest.raises(ValueError, match="learning_rate must be at least 0"):
+        optimizer.learning_rate = -1
+    with pytest.raises(TypeError, match="momentum must be a number, not a Variable"):
+        optimizer.momentum = fh.Variable(0.5)  # only its value of now would count

@@ -172,7 +172,9 @@ def test_derivatives_across_workers(workers, name, attrs):
                 values = losses(*ranks)
             gradients = tape.gradient(values, ranks, unconnected_gradients="zero")
         assert [g.device for g in gradients] == [x.device for x in ranks]
-        return fh.fetch([*gradients, *accumulator.jvp([*values, *gradients], "zero")])
+        return fh.fetch(
+            [*gradients, *accumulator.jvp([*values, *gradients], unconnected_gradients="zero")]
+        )
 
     for ours, local in zip(derivatives(workers[:3]), derivatives([LOCAL] * 3), strict=True):
         np.testing.assert_allclose(ours, local, atol=1e-12)

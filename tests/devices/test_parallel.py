@@ -56,8 +56,63 @@ def test_components_may_differ_in_shape_and_rank(parallel):
     assert ragged.shape == (None, 3)
     assert parts(fh.sum(ragged * 2, axis=0)) == [[4] * 3, [8] * 3]
     assert parts(ragged[1:, 0]) == [[1], [1, 1, 1]]
+    assert parts(fh.Variable(ragged)[0]) == [[1] * 3] * 2
     mixed = parallel.pack([np.ones(2), np.ones((2, 2))])
     assert parts(fh.sum(mixed + 1)) == [4, 8]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: fh.arange(9)[: x.shape[0]],
+        lambda x: fh.sum(x) / x.size,
+        lambda x: x.shape[0] == 2,
+    ],
+)
+def test_a_size_that_differs_is_not_a_number(parallel, use):
+    with pytest.raises(TypeError, match="differs between the components"):
+        use(parallel.pack([np.ones((2, 3)), np.ones((4, 3))]))
+
+
+def test_ranks_on_one_device_that_disagree_name_the_call():
+    with pytest.raises(ValueError, match=r"^all_reduce: the ranks disagree"):
+        fh.collectives.all_reduce([fh.ones(2), fh.ones(3)])
+
+
+def slope(w, x):
+    return fh.grad(lambda w: fh.sum(w * x))(w * 1)
+
+
+def slope_in_a_function(w, x):
+    return fh.function(slope)(w, x)
+
+
+def slope_in_a_loop(w, x):
+    return fh.while_loop(lambda i, w: i < 1, lambda i, w: (i + 1, slope(w, x)), (0, w))[1]
+
+
+@pytest.mark.parametrize("f", [slope, slope_in_a_function, slope_in_a_loop])
+def test_a_gradient_in_a_function_is_summed_only_for_a_plain_argument(parallel, f):
+    x, traced = parallel.pack([1.0, 2.0]), fh.function(f)
+    assert parts(traced(parallel.pack([5.0, 5.0]), x)) == [1, 2]
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert float(traced(fh.asarray(5.0), x)) == 3
+    with pytest.raises(NotImplementedError, match="all_reduce its gradient"):
+        traced.trace(x, x)(fh.asarray(5.0), x)
+
+
+def test_a_function_trains_a_plain_variable(parallel):
+    w = fh.Variable(10.0, device=PS)
+
+    @fh.function(input_signature=[fh.TensorSpec((), fh.float64)])
+    def step(x):
+        with fh.GradientTape() as tape:
+            loss = w * x
+        fh.optim.SGD(1.0).apply(tape.gradient(loss, w), w)
+
+    with pytest.warns(UserWarning, match="step runs eagerly"):
+        step(parallel.pack([1.0, 2.0]))
+    assert float(w) == 7
 
 
 @pytest.mark.parametrize("rows", [(3, 3), (2, 5)], ids=["even", "uneven"])

@@ -30,7 +30,7 @@ def plugin(optimize=lambda graph: graph, name="mine", **options):
     try:
         yield
     finally:
-        fh.graphs.remove_optimizer(name)
+        fh.unregister_optimizer(name)
 
 
 def sines_to_cosines(graph):
@@ -88,7 +88,7 @@ def test_a_bad_registration_is_refused(options, error, message):
     with pytest.raises(error, match=message), plugin(**options):
         pass
     with pytest.raises(NotFoundError):
-        fh.graphs.remove_optimizer("mine")
+        fh.unregister_optimizer("mine")
 
 
 def test_a_duplicate_is_refused_and_any_patch_level_is_not():
@@ -141,7 +141,7 @@ def test_the_example_finds_the_cheapest_order(device):
         traced = fh.function(f).trace(*arrays)
         ((_, graph),) = traced.parts(*arrays)
     finally:
-        fh.graphs.remove_optimizer("matmul_order")
+        fh.unregister_optimizer("matmul_order")
     shapes = [node.results[0].spec.shape for node in graph.nodes]
     assert shapes == [(8, 6), (7, 1), (8, 1), (9, 1), (8, 1)]
     for actual, expected in zip(traced(*arrays), f(*arrays), strict=True):

@@ -75,7 +75,7 @@ class ForwardAccumulator(Recorder):
         if hasattr(self, "_tangents"):
             self._tangents.clear()
 
-    def jvp(self, primals: Any, unconnected_gradients: Unconnected = "none") -> Any:
+    def jvp(self, primals: Any, *, unconnected_gradients: Unconnected = "none") -> Any:
         """Returns the tangent of each tensor in `primals`, which has already been computed.
 
         One that doesn't depend on the accumulator's primals gets `None`, or zeros with "zero".
@@ -120,7 +120,7 @@ class ForwardAccumulator(Recorder):
         has_rule = op.jvp or (op.linear and op.vjp)
         if not has_rule and any(t and r is MISSING for t, r in zip(tangents, rules, strict=False)):
             obstacle = op.name
-        with running_on(results[0].device, self.below), deferred_errors():
+        with running_on(results[0].device, self._below), deferred_errors():
             pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
             self._keep(op.name, results, pushed or [obstacle] * len(results))
         return result
@@ -136,7 +136,7 @@ class ForwardAccumulator(Recorder):
         if not any(tangents) or not results:
             return
         obstacle = _obstacle(tangents)
-        with running_on(results[0].device, self.below), deferred_errors():
+        with running_on(results[0].device, self._below), deferred_errors():
             pushed = _transposed(name, backward, results, tangents) if obstacle is None else None
             self._keep(name, results, pushed or [obstacle] * len(results))
 

@@ -82,7 +82,9 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     targets = _snapshot(result)
 
     def pullback(output_gradients: Any) -> tuple[Any, ...]:
-        gradients: tuple[Any, ...] = tape.gradient(targets, sources, output_gradients, "zero")
+        gradients: tuple[Any, ...] = tape.gradient(
+            targets, sources, output_gradients, unconnected_gradients="zero"
+        )
         return gradients
 
     return result, pullback
@@ -98,7 +100,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     arguments = _primals("jvp", primals)
     with ForwardAccumulator(arguments, tangents) as accumulator:
         result = map_leaves(_output, f(*arguments))
-    return result, accumulator.jvp(result, "zero")
+    return result, accumulator.jvp(result, unconnected_gradients="zero")
 
 
 def _primals(caller: str, tree: Any) -> Any:

@@ -27,16 +27,15 @@ Returns a gradient, or `None`, for each of those positions.
 class Recorder(abc.ABC):
     """An interpreter that follows some handles through the ops of a `with` block.
 
-    Attributes:
-        below: The interpreter that was current on entry. It sees every op that this one does,
-            and this one's own work too, which is all there is to nesting.
+    The interpreter that was current on entry lies below it. That one sees every op that this one
+    does, and this one's own work too, which is all there is to nesting.
     """
 
     _supplies_derivative = False
     """Whether the block has a derivative of its own, so that its ops need none."""
 
     def __init__(self) -> None:
-        self.below: Interpreter | None = None
+        self._below: Interpreter | None = None
         self._block: contextlib.AbstractContextManager[None] | None = None
         self._recording = False
 
@@ -44,7 +43,7 @@ class Recorder(abc.ABC):
         if self._block is not None:
             raise InvalidArgumentError(f"this {type(self).__name__} is already active")
         outer = current_scope()
-        self.below = outer.interpreter
+        self._below = outer.interpreter
         self._block = entered(Scope(outer.name, outer.device, self._interpret))
         self._block.__enter__()
         self._recording = True
@@ -82,20 +81,20 @@ class Recorder(abc.ABC):
     def _pass_on(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
     ) -> Any:
-        return (self.below or execute)(op, operands, attrs, device, donate)
+        return (self._below or execute)(op, operands, attrs, device, donate)
 
 
 def recorders() -> Iterator[Recorder]:
     """Yields the recorders that would see an op now, innermost first.
 
-    The search passes through any other interpreter whose object has a `below`.
+    The search passes through any other interpreter whose object has a `_below`.
     """
     interpreter = current_scope().interpreter
     while interpreter is not None:
         owner = getattr(interpreter, "__self__", interpreter)
         if isinstance(owner, Recorder) and owner._recording:
             yield owner
-        interpreter = getattr(owner, "below", None)
+        interpreter = getattr(owner, "_below", None)
 
 
 def require_constants(name: str, values: Iterable[object]) -> None:

@@ -50,7 +50,7 @@ class GradientTape(Recorder):
         watch_accessed_variables: Whether to watch each variable that the block reads.
     """
 
-    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+    def __init__(self, *, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         super().__init__()
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
@@ -110,6 +110,7 @@ class GradientTape(Recorder):
         target: Any,
         sources: Any,
         output_gradients: Any = None,
+        *,
         unconnected_gradients: Unconnected = "none",
     ) -> Any:
         """Returns the gradient of `target` for each of `sources`, on that source's device.
@@ -134,7 +135,7 @@ class GradientTape(Recorder):
         return with_leaves(sources, gradients)
 
     def jacobian(
-        self, target: Tensor, sources: Any, unconnected_gradients: Unconnected = "none"
+        self, target: Tensor, sources: Any, *, unconnected_gradients: Unconnected = "none"
     ) -> Any:
         """Returns the derivatives of each element of `target`, shaped `target.shape + x.shape`.
 
@@ -174,11 +175,13 @@ class GradientTape(Recorder):
     def _backward(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
     ) -> list[Tensor | None]:
-        trace = current_trace()
-        if trace and (deferred := trace.defer_gradient(self, targets, sources, seeds)) is not None:
-            if release:
-                self._release()
-            return deferred
+        if trace := current_trace():
+            for source in sources:
+                trace.note_source([followed_handle(source)])
+            if (deferred := trace.defer_gradient(self, targets, sources, seeds)) is not None:
+                if release:
+                    self._release()
+                return deferred
         walk, nodes = self._plan(targets, sources, seeds)
         if release:
             self._release()
@@ -209,7 +212,7 @@ class GradientTape(Recorder):
     def _backward_interpreter(self) -> Interpreter | None:
         interpreter = current_scope().interpreter
         if interpreter == self._interpret and not self._persistent:
-            return self.below
+            return self._below
         return interpreter
 
     def _release(self) -> None:
@@ -260,7 +263,7 @@ class GradientTape(Recorder):
                     reads += pullback.reads
             else:
                 arguments.append(operand)
-        result = (self.below or execute)(op, operands, attrs, device, donate and 0 not in reads)
+        result = (self._below or execute)(op, operands, attrs, device, donate and 0 not in reads)
         if not edges:
             return result
 

@@ -45,7 +45,7 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
         if x.device is not parallel:
             return [moved(Tensor(x), d) if is_read else x.spec for d in parallel.components]
         packed: Any = x
-        return packed.device.unpack(Tensor(x)) if is_read else [h.spec for h in packed.handles]
+        return packed.device.unpack(Tensor(x)) if is_read else [h.spec for h in packed._handles]
 
     def gradient(position: int, seeds: Sequence[Tensor]) -> Tensor | None:
         pullback = rules[position]

@@ -61,7 +61,7 @@ def loop(condition: Condition, step: Step, carried: Handles, *, history: bool = 
         return _drive(condition, step, carried, history)
     specs = [handle.spec for handle in carried]
     while True:
-        bodies, captures = _trace_loop(tracer, condition, step, specs)
+        bodies, captures = _trace_loop(tracer, condition, step, carried, specs)
         stepped = [value.spec for value in bodies[1].outputs]
         if not all(map(checks.is_alike, specs, stepped)):
             raise InvalidArgumentError(
@@ -146,11 +146,14 @@ def _inner_tracers(parent: Tracer, *names: str) -> Iterator[list[Tracer]]:
 
 
 def _trace_loop(
-    tracer: Tracer, condition: Condition, step: Step, specs: Sequence[TensorSpec]
+    tracer: Tracer, condition: Condition, step: Step, initial: Handles, specs: Sequence[TensorSpec]
 ) -> tuple[list[Graph], list[TensorHandle]]:
     def arguments(inner: Tracer) -> tuple[Operand, Handles]:
         inner.iteration = inner.add_argument(ir.INTEGER, "iteration")
-        return inner.iteration, [inner.add_argument(x, "carried", writable=True) for x in specs]
+        carried = [inner.add_argument(spec, "carried", writable=True) for spec in specs]
+        for handle, first in zip(carried, initial, strict=True):
+            handle._origins = tracer.origins([first])
+        return inner.iteration, carried
 
     with _inner_tracers(tracer, "condition", "step") as (testing, stepping):
         with testing.active():

@@ -145,7 +145,9 @@ class Derivatives:
             outputs = run()
         smooth = _smooth(body)
         weights = [Tensor(seeds[position]) for position in smooth]
-        gradients = tape.gradient([outputs[i] for i in smooth], sources, weights, "zero")
+        gradients = tape.gradient(
+            [outputs[i] for i in smooth], sources, weights, unconnected_gradients="zero"
+        )
         return [gradient.handle for gradient in gradients]
 
     def _push(
@@ -155,7 +157,9 @@ class Derivatives:
         primals, run = self._apart(body, operands, list(tangents))
         with ForwardAccumulator(primals, list(map(Tensor, tangents.values()))) as accumulator:
             outputs = run()
-        pushed = accumulator.jvp([outputs[position] for position in _smooth(body)], "zero")
+        pushed = accumulator.jvp(
+            [outputs[position] for position in _smooth(body)], unconnected_gradients="zero"
+        )
         return [output.handle for output in outputs], [tangent.handle for tangent in pushed]
 
     def _apart(

@@ -55,7 +55,15 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_va
     """
     _check_callable("while_loop", cond_fn, body_fn)
     if current_trace() is None:
-        return _run_once(cond_fn, body_fn, loop_vars)
+
+        def whole_loop(state: Any) -> Any:
+            return _loop(cond_fn, body_fn, state)
+
+        return Function(whole_loop)(loop_vars)
+    return _loop(cond_fn, body_fn, loop_vars)
+
+
+def _loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: Any) -> Any:
     is_spread = isinstance(loop_vars, list | tuple)
     form = map_leaves(lambda leaf: None if leaf is None else ..., loop_vars)
     initial = _handles("while_loop", form, loop_vars)
@@ -74,13 +82,6 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_va
         lambda _, carried: _predicate("while_loop", call(cond_fn, carried)), step, initial
     )
     return _filled(form, handles)
-
-
-def _run_once(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: Any) -> Any:
-    def whole_loop(state: Any) -> Any:
-        return while_loop(cond_fn, body_fn, state)
-
-    return Function(whole_loop, None, None)(loop_vars)
 
 
 def _check_callable(name: str, *functions: object) -> None:

@@ -12,10 +12,11 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
+import farhand
 from farhand._autodiff.values import matching_leaves
 from farhand._call_sites import stack_level
 from farhand._device import TensorHandle
-from farhand._functions.graph_function import Argument, GraphFunction, fitted
+from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
 from farhand._functions.signatures import Form, is_traced, signature
 from farhand._functions.tracer import Tracer
 from farhand._tensor import Tensor
@@ -44,17 +45,14 @@ class _Trace(NamedTuple):
 
 
 class Function:
-    """What `function` returns. Call it as you would the Python function.
-
-    Attributes:
-        trace_count: How many times the Python function has been traced.
-    """
+    """What `function` returns. Call it as you would the Python function."""
 
     def __init__(
         self,
         f: Callable[..., Any],
-        input_signature: Sequence[Any] | None,
-        passes: Mapping[str, bool] | None,
+        input_signature: Sequence[Any] | None = None,
+        *,
+        passes: Mapping[str, bool] | None = None,
     ) -> None:
         if not callable(f):
             raise InvalidTypeError(f"function: needs something to call, not a {type(f).__name__}")
@@ -67,7 +65,7 @@ class Function:
             )
         check_pass_names(passes or {})
         functools.update_wrapper(self, f, updated=())
-        self.trace_count = 0
+        self._trace_count = 0
         self._f = f
         self._name = identifier(getattr(f, "__name__", type(f).__name__))
         self._input_signature = None if input_signature is None else tuple(input_signature)
@@ -81,6 +79,11 @@ class Function:
         self._traced_at: collections.deque[int] = collections.deque(maxlen=_TOO_MANY_TRACES)
         self._has_warned = False
 
+    @property
+    def trace_count(self) -> int:
+        """How many times the Python function has been traced."""
+        return self._trace_count
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
         arguments: list[Argument] = []
@@ -92,6 +95,8 @@ class Function:
         else:
             arguments = self._fit(self._input_signature, args, kwargs)
             trace = self._find_for_signature(self._input_signature, arguments)
+        if trace.function._sums_gradients(arguments):
+            return self._call_eagerly(arguments, args, kwargs)
         return trace.results.filled(trace.function._call(arguments))
 
     def trace(self, *args: Any, **kwargs: Any) -> GraphFunction:
@@ -118,7 +123,7 @@ class Function:
             if self in bound:  # the instance is a shallow copy of another
                 bound = vars(instance)["_farhand_functions"] = _Bound()
             method = types.MethodType(self._f, instance)
-            bound[self] = Function(method, self._input_signature, self._passes)
+            bound[self] = Function(method, self._input_signature, passes=self._passes)
         return bound[self]
 
     def __repr__(self) -> str:
@@ -130,6 +135,20 @@ class Function:
             return inspect.signature(self._f)
         except ValueError:
             return inspect.signature(lambda *x: None)
+
+    def _call_eagerly(
+        self, arguments: list[Argument], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        warnings.warn(
+            f"{self._name} runs eagerly, as it {SUMS_GRADIENTS}", stacklevel=stack_level()
+        )
+        tensors = (
+            Tensor(x) if isinstance(x, TensorHandle) else farhand.asarray(x) for x in arguments
+        )
+        if self._input_signature is not None:
+            return self._f(*with_leaves(self._input_signature, tensors))
+        args, kwargs = map_leaves(lambda x: next(tensors) if is_traced(x) else x, (args, kwargs))
+        return self._f(*args, **kwargs)
 
     def _fit(
         self, specs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -194,7 +213,7 @@ class Function:
             return trace
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
-        self.trace_count += 1
+        self._trace_count += 1
         tracer = Tracer(self._name)
         constants = []
 
@@ -290,8 +309,8 @@ def function(
         passes: `False` for any optimiser pass to leave out, by its name in `graphs.PASSES`.
     """
     if f is None:
-        return lambda f: Function(f, input_signature, passes)
-    return Function(f, input_signature, passes)
+        return lambda f: Function(f, input_signature, passes=passes)
+    return Function(f, input_signature, passes=passes)
 
 
 def identifier(name: str) -> str:

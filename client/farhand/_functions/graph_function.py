@@ -18,12 +18,18 @@ from farhand._functions.replay import Replay
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
 from farhand._local import LOCAL, LocalHandle
-from farhand._scope import current_scope, default_device, resolve
+from farhand._scope import current_scope, custom_devices, default_device, resolve
 from farhand._tensor import Tensor, holds_tensors
 from farhand._tracing import current_trace
 from farhand._variable import Variable, variable_of
 from farhand_core.dtypes import Array
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError, NotFoundError, translate
+from farhand_core.errors import (
+    InvalidArgumentError,
+    InvalidTypeError,
+    NotFoundError,
+    UnsupportedError,
+    translate,
+)
 from farhand_core.graphs import checks, encoding, ir
 from farhand_core.graphs.inference import covers
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -31,6 +37,12 @@ from farhand_core.graphs.passes import keep_ancestors
 from farhand_core.specs import TensorSpec
 
 _MAX_LAUNCHES = 64
+
+SUMS_GRADIENTS = (
+    "takes a gradient for a value that is not on the parallel device of the call. That is a sum "
+    "over the components, which a graph that runs on each alone can't make. Put the value on the "
+    "parallel device, and all_reduce its gradient"
+)
 
 Argument: TypeAlias = TensorHandle | Array
 """An array is sent to a device only once it is known where the call runs."""
@@ -46,24 +58,33 @@ class GraphFunction:
     """A graph that can be called. It takes tensors and variables, and returns a tuple of tensors.
 
     It comes from `Function.trace`, `FunctionBuilder.finalize` or `load`.
-
-    Attributes:
-        graph: The ops as they were traced. Its parameters are the arguments, then what was
-            captured, and then a key and a number for each random draw.
     """
 
-    def __init__(
+    def __init__(self) -> None:
+        raise InvalidTypeError(
+            "a GraphFunction comes from Function.trace, FunctionBuilder.finalize or graphs.load"
+        )
+
+    @classmethod
+    def _of(cls, *parts: Any) -> GraphFunction:
+        function = cls.__new__(cls)
+        function._hold(*parts)
+        return function
+
+    def _hold(
         self,
         graph: Graph,
         captures: Sequence[TensorHandle] = (),
         streams: Sequence[random._Stream] = (),
         devices: Mapping[str, Device] | None = None,
         passes: Mapping[str, bool] | None = None,
+        sources: Sequence[Sequence[int]] = (),
     ) -> None:
-        self.graph = graph
+        self._graph = graph
         self._captures = list(captures)
         self._streams = list(streams)
         self._passes = passes or {}
+        self._sources = sources  # see `Tracer.sources`
         self._arguments = graph.parameters[
             : len(graph.parameters) - len(captures) - 2 * len(streams)
         ]
@@ -88,22 +109,39 @@ class GraphFunction:
         graph = tracer.graph(outputs)
         checks.check_size(graph)
         streams = [stream for stream, _, _ in tracer.draws]
-        return cls(graph, list(tracer.captures), streams, tracer.devices, passes)
+        return cls._of(
+            graph, list(tracer.captures), streams, tracer.devices, passes, tracer.sources()
+        )
+
+    @property
+    def graph(self) -> Graph:
+        """The ops as they were traced.
+
+        Its parameters are the arguments, then what was captured, and then a key and a number for
+        each random draw.
+        """
+        return self._graph
 
     @property
     def name(self) -> str:
+        """The name that it is printed and registered under."""
         return self.graph.name
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:
+        """What each argument must fit."""
         return tuple(value.spec for value in self._arguments)
 
     @property
     def output_specs(self) -> tuple[TensorSpec, ...]:
+        """What is known of each result before a call."""
         return tuple(value.spec for value in self.graph.outputs)
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor, self._call(self._checked(arguments))))
+        checked = self._checked(arguments)
+        if self._sums_gradients(checked):
+            raise UnsupportedError(f"{self.name} {SUMS_GRADIENTS}")
+        return tuple(map(Tensor, self._call(checked)))
 
     def parts(self, *arguments: Any) -> list[tuple[Device, Graph]]:
         """Returns what a call with these arguments would run, in order: the optimised graphs."""
@@ -112,7 +150,7 @@ class GraphFunction:
         return self._prepare(here, _uploaded(checked, here)).launch.parts()
 
     def extract(
-        self, inputs: Sequence[str], outputs: Sequence[str], name: str | None = None
+        self, inputs: Sequence[str], outputs: Sequence[str], *, name: str | None = None
     ) -> GraphFunction:
         """Returns the part of this function that computes the values `outputs` from `inputs`.
 
@@ -140,7 +178,7 @@ class GraphFunction:
         devices = {
             label: device for label, device in self._named.items() if isinstance(device, Device)
         }
-        return GraphFunction(graph, list(captured.values()), self._streams, devices, self._passes)
+        return self._of(graph, list(captured.values()), self._streams, devices, self._passes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the function to a file, with the values of the tensors that it captured.
@@ -183,6 +221,23 @@ class GraphFunction:
             )
         return argument._cell
 
+    def _sums_gradients(self, arguments: Sequence[Argument]) -> bool:
+        """Tells whether a call on a parallel device would take a gradient for a plain value.
+
+        That is a sum over the components, but the graph runs on each of them alone.
+        """
+        if not self._sources or not custom_devices or current_trace():
+            return False
+        here = self._place(arguments)
+        if not hasattr(here, "components"):
+            return False
+        is_scoped = current_scope().name is not None  # so that an array would go there eagerly too
+        is_packed = [
+            x.device is here if isinstance(x, TensorHandle) else is_scoped
+            for x in (*arguments, *self._captures)
+        ]
+        return not all(any(is_packed[i] for i in source) for source in self._sources)
+
     def _call(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
         """Runs the function on arguments that fit it."""
         if current_scope().interpreter is not None and any(recorders()):
@@ -200,7 +255,11 @@ class GraphFunction:
             handles = [
                 x if isinstance(x, TensorHandle) else farhand.asarray(x).handle for x in arguments
             ]
-        operands = [*handles, *self._captures, *self._draws(here)]
+        given = [*handles, *self._captures]
+        if trace:
+            for source in self._sources:
+                trace.note_source(given[position] for position in source)
+        operands = [*given, *self._draws(here)]
         with farhand.device(None if not trace and self._is_spread(handles) else here):
             return Replay(self._devices())(self.graph, operands)
 
@@ -222,7 +281,7 @@ class GraphFunction:
         handles = [x for x in (*arguments, self._anchor) if isinstance(x, TensorHandle)]
         for handle in handles:
             if isinstance(handle, TracedHandle):
-                raise handle.misuse()
+                raise handle._misuse()
         return max(handles, key=_attraction).device if handles else default_device()
 
     def _is_spread(self, arguments: Sequence[TensorHandle]) -> bool:
@@ -300,7 +359,7 @@ def load(path: str | os.PathLike[str]) -> GraphFunction:
         raise InvalidArgumentError(f"{os.fspath(path)}: a random draw has a key but no number")
     nodes = [node for node in graph.nodes if node.constant is None or node.results[0] not in large]
     graph = graph.with_nodes(nodes).replace(parameters=(*arguments, *large, *draws))
-    return GraphFunction(graph, list(large.values()), [None] * (len(draws) // 2))
+    return GraphFunction._of(graph, list(large.values()), [None] * (len(draws) // 2))
 
 
 def fitted(argument: Any, spec: TensorSpec, role: str) -> Argument:

@@ -37,7 +37,7 @@ class Replay:
 
     def __call__(self, graph: Graph, operands: Sequence[Operand]) -> list[TensorHandle]:
         values: dict[Value, Any] = dict(zip(graph.parameters, operands, strict=True))
-        expired = graph.last_uses()
+        expired = ir.last_uses(graph)
         tracer = current_trace()
         for node in graph.nodes:
             inputs = [values[x] if isinstance(x, Value) else x for x in node.inputs]
@@ -92,7 +92,9 @@ class Replay:
                 operands[position] = source.handle
             outputs = list(map(Tensor, self(body, operands)))
         weights = [Tensor(seed) if isinstance(seed, TensorHandle) else None for seed in seeds]
-        gradients = tape.gradient(outputs[: len(seeds)], outputs[len(seeds) :], weights, "zero")
+        gradients = tape.gradient(
+            outputs[: len(seeds)], outputs[len(seeds) :], weights, unconnected_gradients="zero"
+        )
         return [gradient.handle for gradient in gradients]
 
     def _custom_gradient(self, node: Node, inputs: list[Any]) -> None:

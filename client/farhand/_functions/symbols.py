@@ -20,22 +20,23 @@ if TYPE_CHECKING:
 class TracedHandle(TensorHandle):
     """Stands for a value that each call of a function will compute anew."""
 
-    __slots__ = ("tracer", "value")
+    __slots__ = ("_origins", "_tracer", "_value")
 
     device: TracedDevice
 
     def __init__(self, tracer: Tracer, value: Value, device: TracedDevice) -> None:
         super().__init__(device, value.spec)
-        self.tracer = tracer
-        self.value = value
+        self._tracer = tracer
+        self._value = value
+        self._origins = 0  # see `Tracer.origins`
 
     def summarize(self) -> str:
-        return f"<{self.value.name}, traced in {self.tracer.name}>"
+        return f"<{self._value.name}, traced in {self._tracer.name}>"
 
-    def misuse(self) -> FarhandError:
+    def _misuse(self) -> FarhandError:
         """Returns the error for using this handle anywhere but in its trace."""
-        name = self.tracer.name
-        if self.tracer.has_ended:
+        name = self._tracer.name
+        if self._tracer.has_ended:
             return FailedPreconditionError(
                 f"this tensor stood for a value while {name} was traced, and that trace has "
                 f"ended. Return the tensor from {name}, or assign it to a farhand.Variable, "
@@ -63,7 +64,7 @@ class TracedDevice(Device):
     def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
         for operand in operands:
             if isinstance(operand, TracedHandle):
-                raise operand.misuse()
+                raise operand._misuse()
         raise _only_in_a_trace()
 
     def _upload(self, array: Array) -> TensorHandle:
@@ -72,9 +73,9 @@ class TracedDevice(Device):
         return trace.upload(array, self)
 
     def _download(self, handles: Sequence[TracedHandle]) -> Callable[[], list[Array]]:
-        tracer = handles[0].tracer
+        tracer = handles[0]._tracer
         if tracer.has_ended:
-            raise handles[0].misuse()
+            raise handles[0]._misuse()
         raise InvalidTypeError(
             f"a tensor has no value while {tracer.name} is being traced, so it can't be read or "
             "used as a Python bool or number. For `if`, write farhand.cond or farhand.where; "
@@ -83,7 +84,7 @@ class TracedDevice(Device):
         )
 
     def _copy_in(self, handle: TensorHandle) -> TensorHandle:
-        raise handle.misuse() if isinstance(handle, TracedHandle) else _only_in_a_trace()
+        raise handle._misuse() if isinstance(handle, TracedHandle) else _only_in_a_trace()
 
     def __str__(self) -> str:
         return str(self.target or "the device of the call")

@@ -83,6 +83,8 @@ class Tracer(Recorder, Trace):
         self._read_only: set[Value] = set()
         self._stand_ins: dict[int, TracedDevice] = parent._stand_ins if parent else {}
         self._variables: list[Any] = parent._variables if parent else []
+        self._bits: dict[TensorHandle, int] = parent._bits if parent else {}
+        self._sources: set[int] = parent._sources if parent else set()
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Traces the ops of a `with` block."""
@@ -90,9 +92,11 @@ class Tracer(Recorder, Trace):
 
     def add_argument(self, spec: TensorSpec, name: str, *, writable: bool = False) -> TracedHandle:
         handle = self._new(name, spec, HERE)
-        self.arguments.append(handle.value)
+        self.arguments.append(handle._value)
+        if self.parent is None:
+            handle._origins = self._bit(handle)
         if not writable:
-            self._read_only.add(handle.value)
+            self._read_only.add(handle._value)
         return handle
 
     def add_variable(self, cell: TensorHandle, name: str) -> None:
@@ -106,10 +110,10 @@ class Tracer(Recorder, Trace):
 
     def capture(self, handle: TensorHandle) -> Value:
         if isinstance(handle, TracedHandle):
-            if handle.tracer.has_ended:
-                raise handle.misuse()
-            if handle.tracer is self:
-                return handle.value
+            if handle._tracer.has_ended:
+                raise handle._misuse()
+            if handle._tracer is self:
+                return handle._value
         if handle not in self.captures:
             variable = variable_of(handle)
             if variable is not None:
@@ -132,7 +136,26 @@ class Tracer(Recorder, Trace):
         """Lets go of all that was traced, which a handle that has leaked would otherwise keep."""
         self.has_ended = True
         self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
-        self.devices, self._stand_ins, self.iteration = {}, {}, None
+        self.devices, self._stand_ins, self._bits, self.iteration = {}, {}, {}, None
+
+    def origins(self, operands: Iterable[Operand]) -> int:
+        """Returns a bit for each of the function's parameters that `operands` come from."""
+        found = 0
+        for x in operands:
+            if isinstance(x, TracedHandle) and x._tracer._bits is self._bits:
+                found |= x._origins
+            elif isinstance(x, TensorHandle):
+                found |= self._bit(x)
+        return found
+
+    def note_source(self, handles: Iterable[TensorHandle]) -> None:
+        self._sources.add(self.origins(handles))
+
+    def sources(self) -> list[list[int]]:
+        """Returns, for each source of a gradient, the positions of the parameters behind it."""
+        parameters = [*map(self.handles.__getitem__, self.arguments), *self.captures]
+        bits = [self._bits.get(handle, 0) for handle in parameters]
+        return [[i for i, bit in enumerate(bits) if bit & source] for source in self._sources]
 
     def upload(self, array: Array, device: Device | None) -> TensorHandle:
         local, where = cast(LocalHandle, LOCAL._upload(array)), self._stand_in(device or HERE)
@@ -152,12 +175,15 @@ class Tracer(Recorder, Trace):
         checks.check_node_count(len(self.nodes) + 1)
         inputs = tuple(map(self.value_of, operands))
         results = [self._new(op, spec, device) for spec in specs]
+        origins = self.origins(operands)
+        for result in results:
+            result._origins = origins
         # An op on a variable goes wherever that lives, which is for each call to say.
         follows_variable = op in OPS and any(isinstance(x, Value) and x.is_variable for x in inputs)
         node = Node(
             op,
             inputs,
-            tuple(result.value for result in results),
+            tuple(result._value for result in results),
             device="" if follows_variable else self._label(device),
             site=self.site or call_site(0),
             **fields,
@@ -166,13 +192,13 @@ class Tracer(Recorder, Trace):
         return list(results)
 
     def can_write(self, handle: TensorHandle) -> bool:
-        is_own = isinstance(handle, TracedHandle) and handle.tracer is self
+        is_own = isinstance(handle, TracedHandle) and handle._tracer is self
         return is_own and self.capture(handle) not in self._read_only
 
     def draw(self, stream: _Stream) -> list[Operand]:
         if self.parent is None:
             key, number = (self._new(name, ir.INTEGER, HERE) for name in ("key", "draw"))
-            self.draws.append((stream, key.value, number.value))
+            self.draws.append((stream, key._value, number._value))
             return [key, number]
         position = self.parent.draw(stream)
         if self.iteration is not None:
@@ -216,8 +242,8 @@ class Tracer(Recorder, Trace):
                 handle.device = self._stand_in(cast(TensorHandle, rank).device)
         return tuple(handles) if isinstance(results, tuple) else handles[0]
 
-    def _follows(self, handle: TensorHandle) -> bool:
-        return False
+    def _bit(self, parameter: TensorHandle) -> int:
+        return self._bits.setdefault(parameter, 1 << len(self._bits))
 
     def _place(self, op: OpDef, operands: list[Operand], device: Device | None) -> TracedDevice:
         """An op that names no device follows the operands that did, as it would eagerly."""

@@ -49,4 +49,4 @@ def _fused(group: list[Node]) -> Node:
     inner = {node.results[0] for node in group}
     outer: dict[Value, None] = {x: None for node in group for x in node.values if x not in inner}
     body = Graph("chain", tuple(outer), tuple(group), root.results)
-    return Node(ir.FUSED, body.parameters, root.results, {}, root.device, root.site, (body,))
+    return root.replace(op=ir.FUSED, inputs=body.parameters, attrs={}, bodies=(body,))

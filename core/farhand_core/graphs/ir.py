@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Array, Scalar
@@ -57,6 +57,7 @@ class Value:
 
     Attributes:
         name: No other value of the graph has it.
+        spec: Its shape and dtype, as far as they are known.
         is_variable: Whether this is a parameter that only the variable ops can take.
     """
 
@@ -73,10 +74,14 @@ class Node:
     """One op.
 
     Attributes:
+        op: The name of a registered op, or "constant", "cond" or "while_loop".
         inputs: Values and Python numbers.
+        results: The values that it makes.
+        attrs: The op's static arguments.
         device: A device's full name, or "" for wherever the call is placed.
-        site: Stands for the user's line.
+        site: Stands for the user's line, in a form that only Farhand reads.
         bodies: The graphs that the op runs. They see only their own parameters.
+        constant: The array that a "constant" gives.
         overwrites: Whether the op may reuse the memory of its first input.
     """
 
@@ -84,6 +89,7 @@ class Node:
     inputs: tuple[Input, ...]
     results: tuple[Value, ...]
     attrs: Attrs = field(default_factory=dict)
+    _: KW_ONLY
     device: str = ""
     site: int = 0
     bodies: tuple[Graph, ...] = ()
@@ -113,6 +119,7 @@ class Node:
         return False
 
     def replace(self, **changes: Any) -> Node:
+        """Returns this node with other values for some fields."""
         return dataclasses.replace(self, **changes)
 
     def substitute(self, replacements: Mapping[Value, Input]) -> Node:
@@ -125,7 +132,14 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function's body. Its nodes run in order, and each comes after those that it uses."""
+    """A function's body.
+
+    Attributes:
+        name: What it is printed as.
+        parameters: The values that it takes.
+        nodes: The ops in running order, so each comes after those that it uses.
+        outputs: The values that it gives.
+    """
 
     name: str
     parameters: tuple[Value, ...]
@@ -146,22 +160,14 @@ class Graph:
             found[value].append(None)
         return found
 
-    def last_uses(self) -> dict[Node, list[Value]]:
-        """Returns, for each node, the values that nothing needs once it has run."""
-        needed = set(self.outputs)
-        expired = {}
-        for node in reversed(self.nodes):
-            touched = dict.fromkeys([*node.results, *node.values])
-            expired[node] = [value for value in touched if value not in needed]
-            needed.update(touched)
-        return expired
-
     def values(self) -> Iterator[Value]:
+        """Yields the parameters, and then each node's results."""
         yield from self.parameters
         for node in self.nodes:
             yield from node.results
 
     def replace(self, **changes: Any) -> Graph:
+        """Returns this graph with other values for some fields."""
         return dataclasses.replace(self, **changes)
 
     def with_nodes(
@@ -187,6 +193,7 @@ class Names:
         self._counts = dict.fromkeys(taken, 0)
 
     def new(self, stem: str) -> str:
+        """Returns `stem`, with a number after it if need be."""
         name = stem
         while name in self._counts:
             self._counts[stem] += 1
@@ -201,6 +208,17 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from walk(body.nodes)
+
+
+def last_uses(graph: Graph) -> dict[Node, list[Value]]:
+    """Returns, for each node, the values that nothing needs once it has run."""
+    needed = set(graph.outputs)
+    expired = {}
+    for node in reversed(graph.nodes):
+        touched = dict.fromkeys([*node.results, *node.values])
+        expired[node] = [value for value in touched if value not in needed]
+        needed.update(touched)
+    return expired
 
 
 def explained_by(node: Node) -> tuple[Input, ...]:

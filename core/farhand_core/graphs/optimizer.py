@@ -64,7 +64,9 @@ def register_optimizer(
     device_type: str = "CPU",
     passes: Mapping[str, Setting] | None = None,
 ) -> None:
-    """Adds a pass for the functions, and parts of them, that first run after this call.
+    """Adds a graph pass for traced functions. For training, see `farhand.optim` instead.
+
+    It applies to the functions, and parts of them, that first run after this call.
 
     Args:
         optimize: Takes a `Graph` and returns one with the same parameters, outputs and effects.
@@ -89,12 +91,12 @@ def register_optimizer(
     if (other := _plugins.setdefault(device_type.upper(), plugin)) is not plugin:
         raise AlreadyExistsError(
             f"can't register the optimiser {name!r}: {device_type.upper()} has one already, "
-            f"{other.name!r}. Remove that with farhand.graphs.remove_optimizer"
+            f"{other.name!r}. Remove that with farhand.unregister_optimizer"
         )
 
 
-def remove_optimizer(name: str) -> None:
-    """Removes a plugin, for every device type that has one of this name."""
+def unregister_optimizer(name: str) -> None:
+    """Removes a graph pass, for every device type that has one of this name."""
     kinds = [kind for kind, plugin in _plugins.items() if plugin.name == name]
     if not kinds:
         raise NotFoundError(f"no optimiser named {name!r} is registered")

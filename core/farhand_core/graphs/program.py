@@ -85,7 +85,7 @@ class Program:
         self._initial: list[Any] = [None] * len(slots)
         self._outputs = [slots[value] for value in graph.outputs]
         self._steps: list[_Step] = []
-        expired = graph.last_uses()
+        expired = ir.last_uses(graph)
         for node in graph.nodes:
             if node.op == ir.CONSTANT:
                 self._initial[slots[node.results[0]]] = xp.asarray(node.constant)

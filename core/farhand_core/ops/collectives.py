@@ -13,7 +13,7 @@ from typing import Any
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
-from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError, translate
 from farhand_core.ops.calculus import conj
 from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.cumulative import product_of_others
@@ -39,6 +39,15 @@ class GroupOp(CollectiveOp):
     Its derivative rules work on all ranks at once. In place of one tensor, they take and return a
     list with a tensor for each rank.
     """
+
+    def result_specs(
+        self, operands: Sequence[TensorSpec], attrs: Attrs
+    ) -> TensorSpec | tuple[TensorSpec, ...]:
+        """Names the function that the user called, and not this form of it."""
+        try:
+            return self.infer(*operands, **attrs)
+        except Exception as error:
+            raise translate(error, self.name.removesuffix("_group")) from None
 
 
 @dataclass(frozen=True)
