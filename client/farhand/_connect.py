@@ -80,7 +80,7 @@ def connect(
         if isinstance(where, str):
             member = None if task is None else Member(TaskName.parse(task))
             agent = on_failure.enter_context(Agent(where, dialer, member=member))
-            background.start(functools.partial(agent.start, timeout))()
+            background.start(functools.partial(agent._start, timeout))()
             if heartbeat_timeout is None:
                 dialer = Dialer(token, tls, agent.heartbeat_timeout)
         elif task is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Array, DType, Scalar
-from farhand_core.names import DeviceName
+from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
@@ -32,10 +32,12 @@ class TensorHandle:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.spec.dtype
 
     def _write_count(self) -> int:
@@ -60,7 +62,11 @@ Operand: TypeAlias = TensorHandle | Scalar
 
 
 class Device(abc.ABC):
-    """A place where tensors live and ops run. `str(device)` is its full name."""
+    """A place where tensors live and ops run. `str(device)` is its full name.
+
+    Attributes:
+        defers_errors: Whether ops here always behave as they do under `deferred_errors`.
+    """
 
     defers_errors = False
 
@@ -73,6 +79,12 @@ class Device(abc.ABC):
     def __init__(self, name: DeviceName, owner: object = None) -> None:
         self._name = name
         self._owner = owner  # devices of two sessions differ even where their names agree
+
+    @property
+    def task(self) -> TaskName:
+        """The name of the process that has this device."""
+        name = self._name
+        return TaskName(name.job or LOCAL_JOB, name.replica or 0, name.task or 0)
 
     @abc.abstractmethod
     def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:

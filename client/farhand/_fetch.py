@@ -9,7 +9,7 @@ from farhand._tensor import Tensor
 from farhand._trees import leaves, with_leaves
 
 
-def fetch(tree: Any) -> Any:
+def fetch(tree: Any, /) -> Any:
     """Replaces each tensor in nested lists, tuples and dicts with a NumPy array.
 
     All workers are asked at once, with one round trip each. Other leaves stay as they are.

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from farhand import _scope
+from farhand._device import Device
 from farhand._remote import background
 from farhand._remote.connections import Connection, Connections, hang_up
 from farhand._remote.roster import Roster
@@ -107,7 +108,7 @@ class ImmediateExecutionDistributedManager:
         self._world = world
         return world
 
-    def check_remote_alive(self, task: str) -> bool:
+    def check_remote_alive(self, task: str | Device) -> bool:
         """Tells, within a few seconds, whether a task's process answers. A busy one does."""
         connections = self._connections
         found = connections.find(DeviceName.parse(str(task)))

@@ -46,14 +46,17 @@ class Operation:
 
     @property
     def name(self) -> str:
+        """The name that the op is registered under."""
         return self._op.name
 
     @property
     def inputs(self) -> tuple[Any, ...]:
+        """The inputs so far, in order."""
         return tuple(self._inputs)
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """A copy of the attributes so far."""
         return dict(self._attrs)
 
     def add_input(self, value: Any) -> Self:
@@ -62,10 +65,12 @@ class Operation:
         return self
 
     def add_inputs(self, *values: Any) -> Self:
+        """Appends several inputs."""
         self._inputs += values
         return self
 
     def set_attr(self, name: str, value: Any) -> Self:
+        """Sets an attribute to None, a bool, a number, a string, a dtype or a tuple of those."""
         self._attrs[name] = _frozen(name, value)
         return self
 

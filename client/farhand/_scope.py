@@ -84,7 +84,7 @@ class entered:
             raise FailedPreconditionError("scopes must be left in the reverse order of entry")
 
 
-def device(name: DeviceLike | None) -> contextlib.AbstractContextManager[None]:
+def device(name: DeviceLike | None, /) -> contextlib.AbstractContextManager[None]:
     """Runs the ops of a `with` block on the named device.
 
     A partial name takes its other fields from the scope around it. `None` lifts every outer
@@ -102,7 +102,7 @@ def device(name: DeviceLike | None) -> contextlib.AbstractContextManager[None]:
     return entered(scope)
 
 
-def set_default_device(name: DeviceLike | None) -> None:
+def set_default_device(name: DeviceLike | None, /) -> None:
     """Sets where this process makes new tensors outside any scope. `None` is the local device."""
     global _default
     if isinstance(name, Device | None):

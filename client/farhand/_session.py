@@ -35,7 +35,11 @@ class WorkerStats:
     """One worker's figures, over all of its sessions and devices.
 
     Attributes:
-        live_bytes: The memory under its tensors. A buffer that views share counts once.
+        live_tensors: The tensors and variables that it holds.
+        live_bytes: The memory under them. A buffer that views share counts once.
+        ops_executed: The ops that it has run since it started.
+        memory_limit: The most that `live_bytes` may reach.
+        sessions: The sessions that it serves.
         file_bytes_read: What it has read from its data root, so without the cache's hits.
         cache_hits: Blocks of remote files that its cache had.
         cache_misses: Blocks that it had to fetch.
@@ -82,6 +86,7 @@ class Session:
 
     @property
     def manager(self) -> ImmediateExecutionDistributedManager:
+        """What changes the session's cluster, probes a task, and holds the coordination agent."""
         return self._manager
 
     @property

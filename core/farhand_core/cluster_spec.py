@@ -233,7 +233,7 @@ def _load_yaml(content: bytes) -> Any:
         import yaml
     except ImportError:
         raise UnsupportedError(
-            "a YAML cluster spec needs PyYAML: pip install 'farhand[yaml]'"
+            "a YAML cluster spec needs PyYAML: install it, or Farhand's extra `yaml`"
         ) from None
 
     # The base loader leaves scalars as text. Others read the job "no" as False, task 010 as 8

@@ -5,13 +5,15 @@ Each class derives from `FarhandError` and from the built-in that NumPy users al
 
 from __future__ import annotations
 
-import numpy as np
-
 from farhand_protos.v1 import common_pb2
 
 
 class FarhandError(Exception):
-    """The base of all Farhand errors. `task` names the task at fault, where there is one."""
+    """The base of all Farhand errors.
+
+    Attributes:
+        task: The full name of the task at fault, where there is one.
+    """
 
     def __init__(self, message: str = "", *, task: str | None = None) -> None:
         Exception.__init__(self, message)
@@ -33,16 +35,8 @@ class OutOfRangeError(FarhandError, IndexError):
     """An index outside the tensor, or one that makes no sense for it."""
 
 
-class AxisError(FarhandError, np.exceptions.AxisError):
-    """An axis that the tensor doesn't have. Both a `ValueError` and an `IndexError`."""
-
-
 class NumericOverflowError(FarhandError, OverflowError):
     """A Python number that doesn't fit the dtype that it meets."""
-
-
-class LinAlgError(FarhandError, np.linalg.LinAlgError):
-    """A matrix that is singular, not positive definite or otherwise unfit."""
 
 
 class OutOfMemoryError(FarhandError, MemoryError):
@@ -90,7 +84,7 @@ class WorkerLostError(UnavailableError):
 
 
 class AuthenticationError(FarhandError, PermissionError):
-    """A missing or refused token."""
+    """A missing or refused token, or TLS settings that don't match."""
 
 
 class FileError(FarhandError, OSError):
@@ -115,17 +109,28 @@ _BY_NAME = {
     if isinstance(kind, type) and issubclass(kind, FarhandError)
 }
 
-# Most specific first: NumPy's own errors are also ValueErrors.
-_BY_BUILTIN: tuple[tuple[type[Exception], type[FarhandError]], ...] = (
-    (np.linalg.LinAlgError, LinAlgError),
-    (np.exceptions.AxisError, AxisError),
+_BY_BUILTIN: list[tuple[type[Exception], type[FarhandError]]] = [
     (MemoryError, OutOfMemoryError),
     (OverflowError, NumericOverflowError),
     (IndexError, OutOfRangeError),
     (TypeError, InvalidTypeError),
     (ValueError, InvalidArgumentError),
     (NotImplementedError, UnsupportedError),
-)
+]
+
+
+def register(kind: type[FarhandError], *, standing_for: type[Exception]) -> None:
+    """Adds a class from another module. It stands for an error more specific than those above."""
+    _BY_NAME[kind.__name__] = kind
+    _BY_BUILTIN.insert(0, (standing_for, kind))
+
+
+def __getattr__(name: str) -> type[FarhandError]:
+    if name not in ("AxisError", "LinAlgError"):
+        raise AttributeError(name)
+    from farhand_core import numpy_errors
+
+    return getattr(numpy_errors, name)  # type: ignore[no-any-return]
 
 
 def translate(error: Exception, context: str = "") -> FarhandError:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 
@@ -23,12 +23,23 @@ _FIELD = re.compile(
 )
 
 
-class TaskName(NamedTuple):
-    """The full name of one process in a cluster. Names sort by job, replica and task."""
+class TaskName(str):
+    """The full name of one process in a cluster, such as `/job:worker/replica:0/task:1`.
+
+    It is that string, with its fields at hand. Among themselves, names sort by those fields, so
+    task 2 comes before task 10.
+    """
+
+    __slots__ = ("job", "replica", "task")
 
     job: str
     replica: int
     task: int
+
+    def __new__(cls, job: str, replica: int, task: int) -> Self:
+        name = super().__new__(cls, f"/job:{job}/replica:{replica}/task:{task}")
+        name.job, name.replica, name.task = job, replica, task
+        return name
 
     @classmethod
     def parse(cls, text: str) -> TaskName:
@@ -41,10 +52,28 @@ class TaskName(NamedTuple):
         return cls(name.job, name.replica or 0, name.task)
 
     def device(self, type: str = "CPU", index: int = 0) -> DeviceName:
-        return DeviceName(*self, type, index)
+        return DeviceName(self.job, self.replica, self.task, type, index)
 
-    def __str__(self) -> str:
-        return f"/job:{self.job}/replica:{self.replica}/task:{self.task}"
+    def _replace(self, task: int) -> TaskName:
+        return TaskName(self.job, self.replica, task)
+
+    def _key(self) -> tuple[str, int, int]:
+        return self.job, self.replica, self.task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskName, self._key()
+
+    def __lt__(self, other: str) -> bool:
+        return self._key() < other._key() if isinstance(other, TaskName) else str(self) < other
+
+    def __gt__(self, other: str) -> bool:
+        return other < self if isinstance(other, TaskName) else str(self) > other
+
+    def __le__(self, other: str) -> bool:
+        return not self > other
+
+    def __ge__(self, other: str) -> bool:
+        return not self < other
 
 
 LOCAL_TASK = TaskName(LOCAL_JOB, 0, 0)

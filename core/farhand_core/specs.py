@@ -23,8 +23,12 @@ class TensorSpec:
     Equal specs are the same object, so a signature made of them hashes at the speed of a pointer.
 
     Attributes:
+        shape: The size of each axis.
+        dtype: The type of the elements.
+        ndim: The number of axes.
         known: Whether every size is known.
         size: The number of elements, taking unknown sizes as 0.
+        nbytes: The memory that those elements take.
         weak: For the spec of a Python scalar, its type; NumPy lets those adapt to an array's dtype.
     """
 

@@ -75,7 +75,7 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
         try:
             if directory.agent:
                 log.info("registering as %s with %s", member.address, config.coordinator)
-                directory.agent.start(timeout=None)
+                directory.agent._start(timeout=None)
         except FarhandError as error:
             outcomes.put(error)
         else:

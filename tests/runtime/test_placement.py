@@ -1,5 +1,6 @@
 """Device names, scopes and where an op runs."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -167,3 +168,13 @@ def test_an_operation_is_reusable(session):
         op.set_attr("shape", {})
     with pytest.raises(LookupError, match="did you mean 'matmul'"):
         fh.Operation("matmull")
+
+
+def test_a_task_name_is_its_string_and_sorts_by_number(session):
+    task = fh.ones(1, device=W1).device.task
+    assert task == "/job:worker/replica:0/task:1"
+    assert (task.job, task.replica, task.task) == ("worker", 0, 1)
+    assert fh.ones(1, device=task).device.task == task
+    assert pickle.loads(pickle.dumps(task)).task == 1
+    spec = fh.ClusterSpec({"worker": {10: "a:1", 2: "b:1"}})
+    assert [name.task for name in sorted(spec.tasks, reverse=True)] == [10, 2]
