@@ -42,7 +42,7 @@ class Block:
         self.device = device
         self.weights = load_weights(f"h.{number}.", device)
         self.heads = config["n_head"]
-        self.eps = config["layer_norm_epsilon"]
+        self.epsilon = config["layer_norm_epsilon"]
         shape = (self.heads, config["n_positions"], config["n_embd"] // self.heads)
         self.keys = fh.zeros(shape, dtype=fh.float32, device=device)
         self.values = fh.zeros(shape, dtype=fh.float32, device=device)
@@ -57,8 +57,8 @@ class Block:
     def attend(self, x, start):
         count, width = x.shape
         end = start + count
-        projected = fh.reshape(self.linear("attn.c_attn", x), (count, 3, self.heads, -1))
-        queries, keys, values = fh.unstack(fh.permute_dims(projected, (1, 2, 0, 3)))
+        projected = self.linear("attn.c_attn", x).reshape(count, 3, self.heads, -1)
+        queries, keys, values = projected.transpose(1, 2, 0, 3)
         self.keys[:, start:end] = keys
         self.values[:, start:end] = values
         scores = queries @ self.keys[:, :end].mT / (width // self.heads) ** 0.5
@@ -66,14 +66,14 @@ class Block:
             is_visible = fh.arange(end) <= fh.arange(start, end)[:, None]
             scores = fh.where(is_visible, scores, -np.inf)
         mixed = nn.softmax(scores) @ self.values[:, :end]
-        return fh.reshape(fh.permute_dims(mixed, (1, 0, 2)), (count, width))
+        return mixed.swapaxes(0, 1).reshape(count, width)
 
     def linear(self, name, x):
         return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
 
     def norm(self, name, x):
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        return nn.layer_norm(x, weight, bias, eps=self.eps)
+        return nn.layer_norm(x, weight, bias, epsilon=self.epsilon)
 
 
 class GPT2:
@@ -94,8 +94,8 @@ class GPT2:
         for block in self.blocks:
             x = block(x, start)
         with fh.device(self.first):
-            x = nn.layer_norm(x[-1], **self.final_norm, eps=self.config["layer_norm_epsilon"])
-            return self.words @ x
+            epsilon = self.config["layer_norm_epsilon"]
+            return self.words @ nn.layer_norm(x[-1], **self.final_norm, epsilon=epsilon)
 
     def generate(self, prompt, count):
         """Yields each likeliest next token with its logits, as tensors. It waits for nothing."""
