@@ -4,7 +4,6 @@ from farhand_core.errors import (
     AbortedError,
     AlreadyExistsError,
     AuthenticationError,
-    AxisError,
     CancelledError,
     CorruptFileError,
     DeadlineExceededError,
@@ -15,7 +14,6 @@ from farhand_core.errors import (
     InvalidArgumentError,
     InvalidTypeError,
     LimitExceededError,
-    LinAlgError,
     MissingFileError,
     NotFoundError,
     NumericOverflowError,
@@ -25,6 +23,7 @@ from farhand_core.errors import (
     UnsupportedError,
     WorkerLostError,
 )
+from farhand_core.numpy_errors import AxisError, LinAlgError
 
 __all__ = [
     "AbortedError",
