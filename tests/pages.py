@@ -3,6 +3,7 @@
 import re
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -13,11 +14,31 @@ FENCE = re.compile(
 )
 
 
-def blocks(page, language):
-    """Returns the code in each such fence, padded so that its line numbers are the page's."""
+class Fence(NamedTuple):
+    language: str
+    code: str
+    start: int  # the numbers of the lines that open and close it
+    end: int
+
+
+def fences(page):
     text = page.read_text()
     return [
-        "\n" * text.count("\n", 0, fence.start("code")) + textwrap.dedent(fence["code"])
-        for fence in FENCE.finditer(text)
-        if fence["language"] == language
+        Fence(
+            match["language"],
+            textwrap.dedent(match["code"]),
+            start=text.count("\n", 0, match.start()) + 1,
+            end=text.count("\n", 0, match.end()) + 1,
+        )
+        for match in FENCE.finditer(text)
     ]
+
+
+def blocks(page, language):
+    """Returns the code in each such fence, padded so that its line numbers are the page's."""
+    return ["\n" * fence.start + fence.code for fence in fences(page) if fence.language == language]
+
+
+def pattern(shown):
+    """Returns a regular expression for text that a page shows, in which `...` is any text."""
+    return re.compile(".*".join(map(re.escape, shown.strip().split("..."))), re.DOTALL)

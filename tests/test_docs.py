@@ -2,6 +2,9 @@
 
 A page's ```python blocks are run in order, in one new process and an empty folder. A fragment
 that can't run by itself is fenced as ```py, and only its syntax is checked.
+
+What a page shows as output is compared with what is printed: a ```text block that directly
+follows the code, and a value in the comment of a `print` line. In both, `...` matches any text.
 """
 
 import ast
@@ -12,17 +15,30 @@ import sys
 
 import pytest
 
-from tests.pages import DOCS, FENCE, README, ROOT, blocks
+from tests.pages import DOCS, FENCE, README, ROOT, blocks, fences, pattern
 
 PAGES = [README, *DOCS]
 
+# Each `print` in the page itself is also noted, with its block and its line.
 RUN_BLOCKS = """
-import json, sys
-page, blocks = json.load(sys.stdin)
-namespace = {"__name__": "__main__"}
-for block in blocks:
+import io, json, sys
+page, blocks, report = json.load(sys.stdin)
+printed = []
+
+def noting_print(*values, **options):
+    text = io.StringIO()
+    print(*values, **options | {"file": text})
+    printed.append([number, sys._getframe(1).f_lineno, text.getvalue()])
+
+namespace = {"__name__": "__main__", "print": noting_print}
+for number, block in enumerate(blocks):
     exec(compile(block, page, "exec"), namespace)
+with open(report, "w") as file:
+    json.dump(printed, file)
 """
+
+# As in `print(x)  # [1. 2.]`, `# the sum: 3.0` and `# 1.0, where NumPy gives nan`.
+VALUE_IN_COMMENT = re.compile(r" *print\(.*\) +# (?:[a-z][\w ]*: )?([-\d\[({/].*?)(?:, [a-z].*)?")
 
 
 def each(pages):
@@ -33,17 +49,56 @@ def prose(page):
     return FENCE.sub("", page.read_text())
 
 
-@each([page for page in PAGES if blocks(page, "python")])
-def test_the_examples_run(page, tmp_path):
+def run(page, folder):
+    """Returns a block's number, a line's number and the text, for each call of `print`."""
+    report = folder / "printed.json"
     result = subprocess.run(
         [sys.executable, "-c", RUN_BLOCKS],
-        input=json.dumps([str(page), blocks(page, "python")]),
-        cwd=tmp_path,
+        input=json.dumps([str(page), blocks(page, "python"), str(report)]),
+        cwd=folder,
         capture_output=True,
         text=True,
         timeout=100,
     )
     assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr
+    return json.loads(report.read_text())
+
+
+def mismatches(page, printed):
+    """Yields what the page shows and what was printed, wherever they differ."""
+    code = [fence for fence in fences(page) if fence.language == "python"]
+    outputs = {fence.start: fence.code for fence in fences(page) if fence.language == "text"}
+    for number, fence in enumerate(code):
+        if shown := outputs.get(fence.end + 2):
+            actual = "".join(text for block, _, text in printed if block == number)
+            if not pattern(shown).fullmatch(actual.strip()):
+                yield shown, actual
+        for line_number, line in enumerate(fence.code.splitlines(), fence.start + 1):
+            if comment := VALUE_IN_COMMENT.fullmatch(line):
+                actual = ", ".join(text.strip() for _, at, text in printed if at == line_number)
+                if not pattern(comment[1]).search(actual):
+                    yield comment[1], actual
+
+
+@each([page for page in PAGES if blocks(page, "python")])
+def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
+    found = mismatches(page, run(page, tmp_path))
+    if wrong := [
+        f"The page shows:\n{shown}\nThe code printed:\n{actual}" for shown, actual in found
+    ]:
+        pytest.fail("\n\n".join(wrong), pytrace=False)
+
+
+def test_a_wrong_output_is_noticed(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```python\nprint([1])  # [2]\nprint(3)  # the sum: 3, as it should be\n```\n\n"
+        "```text\n[1]\n4\n```\n\n"
+        "```python\nprint('a b c')\n```\n\n```text\na ... c\n```\n"
+    )
+    found = mismatches(page, run(page, tmp_path))
+    assert list(found) == [("[1]\n4\n", "[1]\n3\n"), ("[2]", "[1]")]
 
 
 @each([page for page in PAGES if blocks(page, "py")])
@@ -66,3 +121,8 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     unlisted = [page.name for page in DOCS if f"]({page.relative_to(ROOT)})" not in prose(README)]
     assert not unlisted
+
+
+def test_the_readme_lists_every_example():
+    examples = [path.relative_to(ROOT) for path in sorted((ROOT / "examples").glob("[a-z]*.py"))]
+    assert not [path for path in examples if f"]({path})" not in prose(README)]
