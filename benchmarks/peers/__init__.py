@@ -1,1 +1,62 @@
-"""The peers, each set up as its own documentation advises."""
+"""The systems that are measured: Farhand, its peers, and what NumPy and grpcio alone can do.
+
+Each has a module with one subclass of `System`, used as its own documentation advises. Nothing is
+imported from them here, since a system's import is part of its start.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import pkgutil
+from collections.abc import Set
+from typing import Any
+
+_START = {"start", "idle"}
+_OPS = {"chain", "trip", "traced"}
+_MOVES = {"put", "get", "across"}
+_REDUCTIONS = {"reduce", "reduce-small"}
+_KERNELS = {"sum", "elementwise", "matmul", "unfused"}
+_ALL_BUT_TAPE = _START | _OPS | _MOVES | _REDUCTIONS
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    title: str
+    package: str  # whose version is recorded
+    system: str  # "module:class"
+    works: Set[str]
+    relayed: bool = False  # whether its client can be made to dial a relay
+    needs_isolation: bool = True
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(f"{__name__}.{self.system}")
+
+
+# They take turns in this order, which keeps Farhand next to its closest references.
+PEERS = {
+    "numpy": Peer(
+        "Local NumPy", "numpy", "local:LocalNumPy", _KERNELS | {"traced"}, needs_isolation=False
+    ),
+    "grpcio": Peer(
+        "Bare grpcio", "grpcio", "bare_grpc:BareGrpc", {"trip", "put", "get"}, needs_isolation=False
+    ),
+    "farhand": Peer(
+        "Farhand",
+        "farhand",
+        "farhand:Farhand",
+        _ALL_BUT_TAPE | _KERNELS | {"step", "fused"},
+        relayed=True,
+        needs_isolation=False,
+    ),
+    "tensorflow": Peer(
+        "TensorFlow",
+        "tensorflow-cpu",
+        "tensorflow:TensorFlow",
+        _ALL_BUT_TAPE | _KERNELS | {"step", "fused"},
+        relayed=True,
+    ),
+    "gloo": Peer("gloo", "torch", "gloo:Gloo", _REDUCTIONS),
+    "dask": Peer("Dask", "distributed", "dask:Dask", _ALL_BUT_TAPE, relayed=True),
+    "torch": Peer("torch RPC", "torch", "torch_rpc:TorchRpc", _START | _OPS | _MOVES | {"step"}),
+    "ray": Peer("Ray", "ray", "ray:Ray", _ALL_BUT_TAPE),
+}

@@ -3,43 +3,89 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
+import functools
 import queue
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 import numpy as np
 
-from benchmarks.harness import median_seconds
+from benchmarks.peers.system import System
 
-CHUNK = 1 << 20
+_CHUNK = 1 << 20
+
+
+class BareGrpc(System):
+    """Its server holds one array at a time, and a handle is that array's size."""
+
+    def start(self) -> None:
+        server = self.launch("-m", __name__, stdout=subprocess.PIPE)
+        assert server.stdout
+        address = f"127.0.0.1:{int(server.stdout.readline())}"
+        self._channel = self.cleanup.enter_context(grpc.insecure_channel(address))
+
+    def adder(self, x: Any) -> Callable[[int], Any]:
+        """Adds nothing: the server echoes a sum that the client has ready."""
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        replies = self._channel.stream_stream("/Bare/echo")(iter(requests.get, None))
+        self.cleanup.callback(requests.put, None)
+        total = functools.cache(lambda length: ((length + 1) * x).tobytes())
+
+        def run(length: int) -> Any:
+            requests.put(total(length))
+            return np.frombuffer(next(replies), np.float32)
+
+        return run
+
+    def ones(self, size: int) -> int:
+        self._channel.unary_unary("/Bare/ones")(b"%d" % size)
+        return size
+
+    def put(self, array: Any) -> int:
+        self._channel.stream_unary("/Bare/put")(_send(array), metadata=[("size", str(array.size))])
+        return array.size
+
+    def get(self, handle: int) -> Any:
+        return _receive(self._channel.unary_stream("/Bare/get")(b""), handle)
+
+    def last(self, handle: int) -> float:
+        return float(self._channel.unary_unary("/Bare/last")(b""))
 
 
 def _send(array: Any) -> Iterator[bytes]:
-    data = array.data
-    return (bytes(data[start : start + CHUNK]) for start in range(0, len(data), CHUNK))
+    data = array.data.cast("B")
+    return (bytes(data[start : start + _CHUNK]) for start in range(0, len(data), _CHUNK))
 
 
-def _receive(chunks: Iterator[bytes], nbytes: int) -> Any:
-    array = np.empty(nbytes, np.uint8)
-    data, offset = array.data, 0
+def _receive(chunks: Iterator[bytes], size: int) -> Any:
+    array = np.empty(size, np.float32)
+    data, offset = array.data.cast("B"), 0
     for chunk in chunks:
         data[offset : offset + len(chunk)] = chunk
         offset += len(chunk)
     return array
 
 
-def _serve(nbytes: int) -> None:
-    stored = np.ones(nbytes, np.uint8)
+def _serve() -> None:
+    held = []
+
+    def hold(array: Any) -> bytes:
+        held[:] = [array]
+        return b""
+
+    def put(chunks: Iterator[bytes], context: Any) -> bytes:
+        return hold(_receive(chunks, int(dict(context.invocation_metadata())["size"])))
+
+    unary = grpc.unary_unary_rpc_method_handler
     methods: dict[str, Any] = {
-        "Echo": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
-        "Put": grpc.stream_unary_rpc_method_handler(
-            lambda chunks, _: bytes(_receive(chunks, nbytes)[:1])
-        ),
-        "Get": grpc.unary_stream_rpc_method_handler(lambda request, _: _send(stored)),
+        "echo": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
+        "ones": unary(lambda size, _: hold(np.ones(int(size), np.float32))),
+        "put": grpc.stream_unary_rpc_method_handler(put),
+        "get": grpc.unary_stream_rpc_method_handler(lambda *_: _send(held[0])),
+        "last": unary(lambda *_: b"%f" % held.pop()[-1]),
     }
     server = grpc.server(
         concurrent.futures.ThreadPoolExecutor(4),
@@ -51,41 +97,5 @@ def _serve(nbytes: int) -> None:
     sys.stdin.read()
 
 
-@contextlib.contextmanager
-def _channel(nbytes: int) -> Iterator[Any]:
-    command = [sys.executable, "-m", __name__, str(nbytes)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        assert server.stdout
-        try:
-            with grpc.insecure_channel(f"127.0.0.1:{int(server.stdout.readline())}") as channel:
-                yield channel
-        finally:
-            server.kill()
-
-
-def trip_seconds(repeats: int) -> float:
-    with _channel(0) as channel:
-        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        replies = channel.stream_stream("/Bare/Echo")(iter(requests.get, None))
-
-        def trip() -> None:
-            requests.put(bytes(64))
-            next(replies)
-
-        result = median_seconds(trip, repeats)
-        requests.put(None)
-        return result
-
-
-def transfer_seconds(nbytes: int) -> dict[str, float]:
-    source = np.ones(nbytes, np.uint8)
-    with _channel(nbytes) as channel:
-        put, get = channel.stream_unary("/Bare/Put"), channel.unary_stream("/Bare/Get")
-        return {
-            "put": median_seconds(lambda: put(_send(source))),
-            "get": median_seconds(lambda: _receive(get(b""), nbytes)),
-        }
-
-
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve()

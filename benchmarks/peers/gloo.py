@@ -1,40 +1,60 @@
-"""torch.distributed's all-reduce, on its gloo backend, between two processes."""
+"""`torch.distributed`'s all-reduce on its gloo backend. This process is the first of two ranks."""
 
 from __future__ import annotations
 
-import json
-import subprocess
+import os
 import sys
+from collections.abc import Callable, Sequence
 
-from benchmarks.harness import free_port, median_seconds
+import torch
+from torch import distributed
 
-
-def all_reduce_seconds(nbytes: int, count: int) -> float:
-    """Returns the time for `count` all-reduces of float32s, one after another."""
-    arguments = [str(free_port()), str(nbytes), str(count)]
-    ranks = [
-        subprocess.Popen([sys.executable, "-m", __name__, rank, *arguments], stdout=subprocess.PIPE)
-        for rank in "01"
-    ]
-    return float(max(json.loads(rank.communicate(timeout=600)[0]) for rank in ranks))
+from benchmarks.network import free_port
+from benchmarks.peers.system import System
 
 
-def _run_rank(rank: int, port: int, nbytes: int, count: int) -> None:
-    import torch
-    import torch.distributed as distributed
+class Gloo(System):
+    def start(self) -> None:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        port = free_port()
+        self._other = self.launch("-m", __name__, port)
+        _join(0, port)
 
-    torch.set_num_threads(1)  # as torchrun does, and as each of Farhand's workers has here
+    def all_reducer(self, size: int, fills: Sequence[float]) -> Callable[[int], Sequence[float]]:
+        x = torch.full([size], fills[0])
+        self._tell("fill", size, fills[1])
+
+        def run(count: int) -> Sequence[float]:
+            self._tell("reduce", count)
+            _all_reduce(x, count)
+            return [float(x[-1])]
+
+        return run
+
+    def _tell(self, *order: object) -> None:
+        print(*order, file=self._other.stdin, flush=True)
+
+
+def _join(rank: int, port: int) -> None:
+    torch.set_num_threads(1)  # as torchrun does
     address = f"tcp://127.0.0.1:{port}"
     distributed.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
-    x = torch.zeros(nbytes // 4)
 
-    def work() -> None:
-        for _ in range(count):
-            distributed.all_reduce(x)
 
-    print(json.dumps(median_seconds(work, 9)))
-    distributed.destroy_process_group()
+def _all_reduce(x: torch.Tensor, count: int) -> None:
+    for _ in range(count):
+        distributed.all_reduce(x)
+
+
+def _follow_orders(port: int) -> None:
+    _join(1, port)
+    for line in sys.stdin:
+        match line.split():
+            case "fill", size, fill:
+                x = torch.full([int(size)], float(fill))
+            case "reduce", count:
+                _all_reduce(x, int(count))
 
 
 if __name__ == "__main__":
-    _run_rank(*map(int, sys.argv[1:]))
+    _follow_orders(int(sys.argv[1]))

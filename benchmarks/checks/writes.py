@@ -6,7 +6,8 @@ import random
 from collections.abc import Callable
 
 import farhand as fh
-from benchmarks.harness import W0, Report, median_seconds
+from benchmarks.peers.farhand import Farhand
+from benchmarks.timing import Effort, median_seconds
 
 WRITES = 10_000
 ROW = 256  # float32 values, so a row is 1 KiB
@@ -26,32 +27,28 @@ def move(x: fh.Tensor, i: int, j: int, v: fh.Tensor) -> None:
     x[i] = x[j]
 
 
-def milliseconds(write: Write, nbytes: int) -> float:
+def milliseconds(write: Write, nbytes: int, effort: Effort) -> float:
     """Times writes to random rows, up to reading the last of them back through a live view."""
-    rows = nbytes // (4 * ROW)
+    rows = effort.sized(nbytes) // (4 * ROW)
     x = fh.ones((rows, ROW), dtype=fh.float32)
     v = fh.full(ROW, 2, dtype=fh.float32)
     view = x[:, 0]
     rng = random.Random(0)
-    pairs = [(rng.randrange(rows), rng.randrange(rows)) for _ in range(WRITES)]
+    pairs = [(rng.randrange(rows), rng.randrange(rows)) for _ in range(effort.sized(WRITES))]
 
     def work() -> None:
         for i, j in pairs:
             write(x, i, j, v)
         assert view[i] >= 1
 
-    return 1e3 * median_seconds(work)
+    return 1e3 * median_seconds(work, effort.budget)
 
 
-def main() -> None:
-    report = Report(f"{WRITES:,} writes of one row to a 1 GiB tensor (ms)")
-    with fh.LocalCluster(1) as cluster, fh.connect(cluster), fh.device(W0):
-        for name, write in ("x[i] = v", assign), ("x[i] += v", add), ("x[i] = x[j]", move):
-            large, small = milliseconds(write, 1 << 30), milliseconds(write, 1 << 20)
-            # The backslash keeps the table from taking an index for markup.
-            report.add(name.replace("[", r"\["), large, small, "1 MiB", at_most=2)
-    report.show()
-
-
-if __name__ == "__main__":
-    main()
+def measure(effort: Effort) -> dict[str, float]:
+    writes = {"x[i] = v": assign, "x[i] += v": add, "x[i] = x[j]": move}
+    with Farhand(workers=1):
+        return {
+            f"{name}, {size}": milliseconds(write, nbytes, effort)
+            for name, write in writes.items()
+            for size, nbytes in (("1 GiB", 1 << 30), ("1 MiB", 1 << 20))
+        }

@@ -1,15 +1,11 @@
 """One coordinator with 100 and with 1,000 agents, each on a connection of its own.
 
-    python -m benchmarks.coordination [--quick] [--agents N ...]
-
-Targets: no agent is evicted in a minute, and a barrier of all of them passes in under a second.
 A barrier is timed from the moment at which all are told to arrive until the last has returned.
 The coordinator keeps its state in SQLite.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import multiprocessing
@@ -24,7 +20,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from benchmarks.harness import Report
+from benchmarks.timing import Effort
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.auth import new_token
@@ -32,6 +28,9 @@ from farhand_core.names import TaskName
 from farhand_core.transport import Dialer
 
 AGENTS_PER_PROCESS = 50
+BARRIERS = 9
+# For how many seconds so many agents are held. What the many survive, the few will too.
+HOLD_SECONDS = {100: 10, 1000: 60}
 
 
 def host_agents(address: str, token: str, indices: range, orders: Connection) -> None:
@@ -112,7 +111,7 @@ def time_barrier(pipes: list[Connection]) -> float:
     return float(max(pipe.recv() for pipe in pipes) - start)
 
 
-def measure(count: int, hold_seconds: float, barriers: int) -> Report:
+def _measure(count: int, hold_seconds: float, barriers: int) -> dict[str, float]:
     token = new_token()
     evicted: set[TaskName] = set()
     with (
@@ -136,25 +135,19 @@ def measure(count: int, hold_seconds: float, barriers: int) -> Report:
         watch.stop()
         memory = process.memory_info().rss
 
-    report = Report(f"Coordination, {count:,} agents")
-    report.add("all have joined (s)", join_seconds)
-    report.add(f"evicted in {hold_seconds:.0f} s", len(evicted), at_most=0)
-    report.add("barrier, median (s)", statistics.median(timings), at_most=1)
-    report.add("barrier, slowest (s)", max(timings))
-    report.add("idle coordinator (% of a core)", idle_cpu)
-    report.add("coordinator (MB)", memory / 1e6)
-    return report
+    return {
+        "join": join_seconds,
+        "evicted": len(evicted),
+        "barrier": statistics.median(timings),
+        "slowest": max(timings),
+        "cpu": idle_cpu,
+        "memory": memory / 1e6,
+    }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measures one coordinator with many agents.")
-    parser.add_argument("--agents", type=int, nargs="+", default=[100, 1000])
-    parser.add_argument("--quick", action="store_true", help="hold for 3 s instead of a minute")
-    options = parser.parse_args()
-    hold_seconds, barriers = (3.0, 3) if options.quick else (60.0, 9)
-    for count in options.agents:
-        measure(count, hold_seconds, barriers).show()
-
-
-if __name__ == "__main__":
-    main()
+def measure(effort: Effort) -> dict[str, float]:
+    figures = {}
+    for count, hold in HOLD_SECONDS.items():
+        own = _measure(effort.sized(count), effort.scale * hold, effort.sized(BARRIERS))
+        figures |= {f"{count} {key}": figure for key, figure in own.items()}
+    return figures

@@ -1,0 +1,16 @@
+"""Measurements that only Farhand has, for the goals that compare it with itself or with a limit.
+
+Each module has a `measure(effort)` that returns figures by name.
+"""
+
+# How many rounds each is worth.
+CHECKS = {
+    "moves": 3,
+    "updates": 3,
+    "busy": 1,
+    "metrics": 1,
+    "writes": 1,
+    "parallel": 1,
+    "traffic": 1,
+    "agents": 1,
+}

@@ -1,0 +1,71 @@
+"""Put, get and across into fresh memory, and the peak of memory, over the lane and over gRPC alone.
+
+The workloads of those names repeat at once, so a worker receives into the buffer of the last.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.peers.farhand import Farhand
+from benchmarks.timing import Effort, seconds
+from benchmarks.workloads import MOVE_BYTES
+from farhand_server.spares import KEEP_SECONDS
+
+REPEATS = 2
+
+
+def measure(effort: Effort) -> dict[str, float]:
+    return _over("lane", effort) | _over("grpc", effort)
+
+
+def _over(bulk: str, effort: Effort) -> dict[str, float]:
+    os.environ["FARHAND_BULK"] = bulk
+    source = np.ones(effort.sized(MOVE_BYTES // 4), np.float32)
+    with Farhand() as system:
+        x = system.put(source)
+        client, (first, second) = os.getpid(), system.pids()
+        moves: dict[str, tuple[Callable[[], object], int, int]] = {
+            "put": (lambda: system.put(source), client, first),
+            "get": (lambda: system.get(x), first, client),
+            "across": (lambda: system.across(x), first, second),
+        }
+        times: dict[str, list[float]] = {name: [] for name in moves}
+        peaks = dict.fromkeys(moves, 0.0)
+        for repeat in range(effort.sized(REPEATS)):
+            if repeat:
+                time.sleep(1.1 * KEEP_SECONDS)  # until the workers let go of their spare buffers
+            for name, (move, *ends) in moves.items():
+                before = [_reset_peak(pid) for pid in ends]
+                times[name].append(seconds(move))
+                sender, receiver = (
+                    (_status(pid, "VmHWM") - resident) / source.nbytes
+                    for pid, resident in zip(ends, before, strict=True)
+                )
+                # The sender held the tensor already.
+                peaks[name] = max(peaks[name], 1 + sender, receiver)
+                system.session.sync()
+    figures = {}
+    for name in moves:
+        figures[f"{bulk} {name}"] = source.nbytes / 1e9 / statistics.median(times[name])
+        figures[f"{bulk} {name} peak"] = peaks[name]
+    return figures
+
+
+def _reset_peak(pid: int) -> int:
+    """Returns a process's resident bytes, from which its high-water mark starts anew."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return _status(pid, "VmRSS")
+
+
+def _status(pid: int, field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    assert match
+    return 1024 * int(match[1])

@@ -1,0 +1,139 @@
+"""Farhand's targets. Most are ratios within one run, since absolute figures move with the machine."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from benchmarks.peers import PEERS
+from benchmarks.results import Results
+from benchmarks.workloads import STEPS_PER_READ, WORKLOADS
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """A bound on `ours / theirs`, or on `ours` alone. With no bound, it is only reported."""
+
+    work: str
+    ours: float | None
+    theirs: float | None = None
+    against: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def value(self) -> float | None:
+        """What the bound applies to, unless a figure is missing."""
+        if not self.against:
+            return self.ours
+        return None if self.ours is None or self.theirs is None else self.ours / self.theirs
+
+    @property
+    def is_met(self) -> bool | None:
+        if self.value is None:
+            return None
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return None if self.at_most is None else self.value <= self.at_most
+
+
+def goals(results: Results) -> list[Goal]:
+    groups = (_ops, _training, _delays, _kernels, _moves, _many_workers, _agents)
+    return [goal for group in groups for goal in group(results)]
+
+
+def _title(name: str, note: str = "") -> str:
+    workload = WORKLOADS[name]
+    return f"{workload.title}{note and ', '}{note} ({workload.unit})"
+
+
+def _versus(results: Results, name: str, peer: str, **bound: float) -> Goal:
+    theirs = results.figure(name, peer)
+    return Goal(_title(name), results.figure(name), theirs, PEERS[peer].title, **bound)
+
+
+def _ops(results: Results) -> Iterator[Goal]:
+    yield _versus(results, "chain", "tensorflow", at_least=35)
+    on, off = (results.figure("metrics", key=key) for key in ("on", "off"))
+    yield Goal(_title("chain", "metrics on"), on, off, "Metrics off", at_least=0.97)
+    yield _versus(results, "trip", "tensorflow", at_most=0.6)
+    yield _versus(results, "trip", "grpcio", at_most=1.5)
+    for name, bound in ("trip", 5), ("across", None):
+        busy, quiet = results.figure("busy", key=name), results.figure(name)
+        yield Goal(_title(name, "busy worker"), busy, quiet, "Quiet", at_most=bound)
+    yield _versus(results, "start", "tensorflow", at_most=0.1)
+    yield Goal(_title("idle"), results.figure("idle"), at_most=70)
+
+
+def _training(results: Results) -> Iterator[Goal]:
+    for name, bound in ("step", 25), ("traced", 2):
+        goal = _versus(results, name, "tensorflow", at_least=bound)
+        yield goal
+        by_hand = results.figure("updates", key=name)
+        yield dataclasses.replace(goal, work=_title(name, "`assign_sub`"), ours=by_hand)
+
+
+def _delays(results: Results) -> Iterator[Goal]:
+    for name, workload in WORKLOADS.items():
+        if not workload.delay or workload.work == "trip":
+            continue
+        delayed, direct = results.figure(name), results.figure(workload.work)
+        if workload.work == "chain":
+            yield Goal(_title(name), delayed, direct, "No delay", at_least=0.9)
+            continue
+        # No batching can spare a read its round trip.
+        allowed = direct and STEPS_PER_READ / (STEPS_PER_READ / direct + workload.delay)
+        yield Goal(_title(name), delayed, direct, "No delay")
+        yield Goal(_title(name), delayed, allowed, "No delay but the read's", at_least=0.9)
+
+
+def _kernels(results: Results) -> Iterator[Goal]:
+    for name, bound in ("matmul", 1.1), ("elementwise", 0.75), ("sum", 0.75):
+        yield _versus(results, name, "numpy", at_most=bound)
+    fused, local = results.figure("fused"), results.figure("unfused", "numpy")
+    yield Goal(_title("fused"), fused, local, PEERS["numpy"].title, at_most=0.5)
+    for write in ("x[i] = v", "x[i] += v", "x[i] = x[j]"):
+        large, small = (results.figure("writes", key=f"{write}, 1 {u}") for u in ("GiB", "MiB"))
+        yield Goal(f"10,000 of `{write}` on 1 GiB (ms)", large, small, "On 1 MiB", at_most=2)
+
+
+def _moves(results: Results) -> Iterator[Goal]:
+    for name, bound in ("put", 1), ("get", 1.25), ("across", 1.25):
+        goal = _versus(results, name, "dask", at_least=bound)
+        yield goal
+        if name != "get":  # whose result is the caller's own array, and so always fresh
+            fresh = results.figure("moves", key=f"lane {name}")
+            yield dataclasses.replace(goal, work=_title(name, "fresh buffer"), ours=fresh)
+        alone = results.figure("moves", key=f"grpc {name}")
+        bare = results.figure("put" if name == "put" else "get", "grpcio")
+        yield Goal(_title(name, "gRPC alone"), alone, bare, PEERS["grpcio"].title, at_least=0.8)
+        for bulk, path in ("lane", "the lane"), ("grpc", "gRPC"):
+            peak = results.figure("moves", key=f"{bulk} {name} peak")
+            yield Goal(f"Peak memory of {name} over {path} (tensors)", peak, at_most=1.2)
+
+
+def _many_workers(results: Results) -> Iterator[Goal]:
+    yield _versus(results, "reduce", "gloo", at_most=1)
+    yield _versus(results, "reduce-small", "gloo", at_most=1)
+    for ranks in (2, 4, 8):
+        sent, least = (results.figure("traffic", key=f"{ranks} {k}") for k in ("sent", "least"))
+        work = f"Sent by a rank of {ranks} in an all-reduce (MB)"
+        yield Goal(work, sent, least, "2 (n - 1) / n", at_most=1.05)
+    for workers in (2, 8, 32):
+        cost, least = (results.figure("parallel", key=key) for key in (str(workers), "least"))
+        work = f"Client CPU for each op and component, {workers} workers (µs)"
+        yield Goal(work, cost, least, "The least", at_most=1.5)
+
+
+def _agents(results: Results) -> Iterator[Goal]:
+    for count, hold in (100, "10 s"), (1000, "a minute"):
+        for key, work, bound in [
+            ("evicted", f"evicted in {hold}", 0),
+            ("barrier", "median barrier (s)", 1),
+            ("slowest", "slowest barrier (s)", None),
+            ("join", "all have joined (s)", None),
+            ("cpu", "idle coordinator (% of a core)", None),
+            ("memory", "coordinator (MB)", None),
+        ]:
+            figure = results.figure("agents", key=f"{count} {key}")
+            yield Goal(f"{count:,} agents: {work}", figure, at_most=bound)
