@@ -62,6 +62,7 @@ def connect(
     if not isinstance(tls, TLS | None):
         raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
     if isinstance(target, ManagedCluster):
+        target._check_open()
         token, tls = token or target.token, tls or target._tls
         target = target.address
     else:

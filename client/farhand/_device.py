@@ -64,6 +64,8 @@ Operand: TypeAlias = TensorHandle | Scalar
 class Device(abc.ABC):
     """A place where tensors live and ops run. `str(device)` is its full name.
 
+    As a NumPy dtype equals its name, a device equals any name that fits it and starts with "/".
+
     Attributes:
         defers_errors: Whether ops here always behave as they do under `deferred_errors`.
     """
@@ -120,6 +122,9 @@ class Device(abc.ABC):
         return self
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, str) and other.startswith("/"):
+            name = DeviceName.parse(other)
+            return DeviceName(type="CPU").refined(name).matches(self._name)
         if not isinstance(other, Device):
             return NotImplemented
         return self is other or (self._name == other._name and self._owner is other._owner)

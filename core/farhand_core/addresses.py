@@ -15,6 +15,8 @@ _ADDRESS = re.compile(
 
 
 class Address(NamedTuple):
+    """A host and a port. `str(address)` is `host:port`."""
+
     host: str
     port: int
 

@@ -70,8 +70,8 @@ def admits(token: str | None, call: grpc.HandlerCallDetails) -> bool:
 
 def refused(address: Address) -> AuthenticationError:
     return AuthenticationError(
-        f"{address} refused the call: {REFUSAL}. Pass the cluster's token as token=, "
-        "or set FARHAND_TOKEN"
+        f"{address} refused the call: {REFUSAL}. Set FARHAND_TOKEN to the cluster's token, "
+        "or pass it to connect as token="
     )
 
 

@@ -54,9 +54,6 @@ class TaskName(str):
     def device(self, type: str = "CPU", index: int = 0) -> DeviceName:
         return DeviceName(self.job, self.replica, self.task, type, index)
 
-    def _replace(self, task: int) -> TaskName:
-        return TaskName(self.job, self.replica, task)
-
     def _key(self) -> tuple[str, int, int]:
         return self.job, self.replica, self.task
 
@@ -139,8 +136,9 @@ def _parse(text: str) -> DeviceName:
     for part in filter(None, text.strip().split("/")):
         match = _FIELD.fullmatch(part)
         if match is None:
+            detail = "" if part == text else f": {part!r} is not understood"
             raise InvalidArgumentError(
-                f"{text!r} is not a device name: {part!r} is not understood. Write "
+                f"{text!r} is not a device name{detail}. Write "
                 "'/job:worker/replica:0/task:0/device:CPU:0', or some of those fields"
             )
         for field, value in match.groupdict().items():

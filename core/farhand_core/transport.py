@@ -153,8 +153,8 @@ def explain(error: grpc.RpcError, address: Address) -> FarhandError:
         return auth.refused(address)
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
         return UnavailableError(
-            f"{address} answers, but is not the kind of daemon expected. An address alone is a "
-            "coordinator's; workers' go in a spec, such as {'worker': ['host:port']}"
+            f"{address} answers, but is not the kind of daemon expected. Give a coordinator's "
+            "address alone, as 'host:port', and workers' in a spec, as {'worker': ['host:port']}"
         )
     return UnavailableError(f"can't reach {address}: {_reason(error)}")
 

@@ -1,8 +1,14 @@
 """The entry for launchers, which skips the command line's imports."""
 
-from farhand_core import lifetime
-from farhand_server.config import WorkerConfig
-from farhand_server.daemon import serve
+import gc
 
 if __name__ == "__main__":
+    # Imports make no garbage, and looking for it would take a tenth of the start.
+    gc.disable()
+    from farhand_core import lifetime
+    from farhand_server.config import WorkerConfig
+    from farhand_server.daemon import serve
+
+    gc.freeze()
+    gc.enable()
     lifetime.serve_for_launcher(WorkerConfig, serve)

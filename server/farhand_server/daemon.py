@@ -34,7 +34,7 @@ from farhand_server.directory import Directory
 from farhand_server.service import SERVICE_NAME, TokenCheck, WorkerService
 from farhand_server.worker import Worker
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("farhand.worker")
 
 # With the default of 5 ms, one busy session starves the threads that serve the others.
 _SWITCH_INTERVAL = 0.0002
@@ -63,7 +63,9 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
     if config.coordinator:
         member = _member(worker, config, bound)
         _warn_if_hidden(member, config.coordinator)
-        superseded = AbortedError(f"another process has registered as {worker.task}")
+        superseded = AbortedError(
+            f"another process has registered as {worker.task}; give each worker its own --task"
+        )
         directory.agent = Agent(
             config.coordinator,
             dialer,

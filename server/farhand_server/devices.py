@@ -14,7 +14,7 @@ from farhand_core.specs import TensorSpec
 from farhand_server import spares
 from farhand_server.memory import Memory
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("farhand.worker")
 
 _CARD_SHARE = 0.9  # the rest is for kernels' temporaries and CUDA's libraries
 

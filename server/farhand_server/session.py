@@ -19,7 +19,7 @@ from farhand_server.executor import Executor, Host
 from farhand_server.incidents import Incidents
 from farhand_server.peers import Peers
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("farhand.worker")
 
 Stream: TypeAlias = "queue.SimpleQueue[pb.Reply | None]"
 """The replies for one `Run` call. `None` ends the call."""

@@ -178,3 +178,11 @@ def test_a_task_name_is_its_string_and_sorts_by_number(session):
     assert pickle.loads(pickle.dumps(task)).task == 1
     spec = fh.ClusterSpec({"worker": {10: "a:1", 2: "b:1"}})
     assert [name.task for name in sorted(spec.tasks, reverse=True)] == [10, 2]
+
+
+def test_a_device_equals_the_names_that_fit_it(session):
+    device = fh.ones(1, device=W1).device
+    assert all(device == name for name in (W1, str(device), "/job:worker", "/task:1/cpu:0"))
+    assert all(device != name for name in (W0, "/job:ps", f"{W1}/gpu:0", "cpu", None))
+    with pytest.raises(ValueError, match="not a device name"):
+        device == "/job:worker/tsk:1"  # noqa: B015

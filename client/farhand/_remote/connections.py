@@ -34,6 +34,7 @@ from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 
 _GOODBYE_SECONDS = 1.0
+_CLOSED = "the session is closed, and its tensors are gone; read what you need before it closes"
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +82,7 @@ class Connections:
         if os.getpid() != self._pid:
             raise forked(self._pid)
         if self.closed:
-            raise FailedPreconditionError("the session is closed")
+            raise FailedPreconditionError(_CLOSED)
 
     def to(self, task: TaskName) -> Connection:
         """Returns the live connection to `task`, opening one if need be."""
@@ -151,7 +152,7 @@ class Connections:
 
     def close(self) -> None:
         self.closed = True
-        hang_up(self._links.copy(), FailedPreconditionError("the session is closed"))
+        hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
 
     def _reach(self, task: TaskName) -> Connection:
         """Opens a connection, with a second try if the coordinator has news of the task."""
