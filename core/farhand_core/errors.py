@@ -125,14 +125,6 @@ def register(kind: type[FarhandError], *, standing_for: type[Exception]) -> None
     _BY_BUILTIN.insert(0, (standing_for, kind))
 
 
-def __getattr__(name: str) -> type[FarhandError]:
-    if name not in ("AxisError", "LinAlgError"):
-        raise AttributeError(name)
-    from farhand_core import numpy_errors
-
-    return getattr(numpy_errors, name)  # type: ignore[no-any-return]
-
-
 def translate(error: Exception, context: str = "") -> FarhandError:
     """Returns a new Farhand error that the same `except` clauses catch, after `context: `."""
     prefix = f"{context}: " if context else ""
