@@ -139,6 +139,62 @@ CALLS = [
     "linalg.svd(x,False)",
     "linalg.svdvals(x)",
     "linalg.vector_norm(x)",
+    "angle(x-1j,True)",
+    "angle(v)",
+    "argpartition(v,[0,1,2])",
+    "partition(v,(0,-1))",
+    "argwhere(x>1)",
+    "average(x)",
+    "average(x,0,v)",
+    "average(i,weights=i)",
+    "clip(x,a_min=1,a_max=None)",
+    "clip(x,max=2)",
+    "corrcoef(x,v)",
+    "cov(x,rowvar=False)",
+    "cross(x,v)",
+    "digitize(x,[1,2,4],True)",
+    "dstack([x,x])",
+    "dstack([v,i])",
+    "flatnonzero(x)",
+    "gradient(x)",
+    "gradient(i,0.5)",
+    "histogram(x,3)",
+    "hsplit(x,3)",
+    "vsplit(x,[1])",
+    "inner(x,v)",
+    "interp(x,[1,2,4],v,right=7)",
+    "kron(x,v)",
+    "nan_to_num(n)",
+    "nanmax(n,0)",
+    "nanmin(i)",
+    "nanmean(n,1)",
+    "nanstd(n,1,ddof=1)",
+    "nansum(n)",
+    "nanvar(n,0)",
+    "percentile(x,[10,50],1)",
+    "quantile(x,0.3)",
+    "ptp(x,0)",
+    "trapezoid(x,v,axis=0)",
+    "trapezoid(i)",
+    "vdot(x*1j,x)",
+    "repeat(x,repeats=2)",
+    "tile(v,reps=2)",
+    "moveaxis(x,source=0,destination=1)",
+    "sort(v,stable=True)",
+    "fft.hfft(v*1j)",
+    "fft.ihfft(v)",
+    "linalg.cross(v,x)",
+    "linalg.diagonal(x)",
+    "linalg.lstsq(x[:,:2],v)",
+    "linalg.matmul(x,v)",
+    "linalg.matrix_rank(x)",
+    "linalg.matrix_transpose(x)",
+    "linalg.outer(v,v)",
+    "linalg.pinv(x[:2])",
+    "linalg.svd(x,compute_uv=False)",
+    "linalg.tensordot(x,x)",
+    "linalg.trace(x)",
+    "linalg.vecdot(x,v)",
     "add.reduce(x)",
     "maximum.reduce(x,axis=None)",
     "add.accumulate(x,1)",
@@ -148,10 +204,12 @@ CALLS = [
 ARGUMENTS = {
     "x": np.array([[4, 1, 0], [2, 5, 1.25], [0.5, 3, 6]]),
     "v": np.array([1.5, -2, 3]),
+    "n": np.array([[np.nan, 1, 2], [np.nan, np.nan, -3]]),
     "i": np.array([2, 0, 2]),
 }
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_numpy_functions_stay_on_the_device():
     tensors = {name: fh.asarray(array, device=W1) for name, array in ARGUMENTS.items()}
     for call in CALLS:
@@ -168,7 +226,8 @@ def test_numpy_functions_stay_on_the_device():
 
 
 def test_every_route_has_a_call_above():
-    assert functions._ROUTES.keys() <= {eval(f"np.{call.split('(')[0]}") for call in CALLS}
+    called = {eval(f"np.{call.split('(')[0]}") for call in CALLS}
+    assert functions._ROUTES.keys() - called == {np.fill_diagonal}  # which gives nothing back
 
 
 def test_ufuncs_stay_on_the_device():
@@ -201,9 +260,12 @@ def test_other_functions_run_on_fetched_values():
     x = fh.asarray([1.0, 8.0, np.nan, np.nan])
     for result, expected in [
         (np.cbrt(x[:2]), [1, 2]),
+        (np.where(x > 1, "big", "small"), ["small", "big", "small", "small"]),
+        (np.broadcast_arrays(x[:2], None)[0], [1, 8]),
+        (x[:2].to_numpy(), [1, 8]),
         (np.nancumsum(x), [1, 9, 9, 9]),
         (np.sum(x, where=x > 1, keepdims=True), [8]),
-        (np.unique(x), [1, 8, np.nan]),
+        (np.unique(x[:2], axis=0), [1, 8]),
     ]:
         assert type(result) is np.ndarray
         np.testing.assert_array_equal(result, expected)

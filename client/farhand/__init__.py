@@ -141,6 +141,7 @@ from farhand._manipulation import (
     unstack,
     vstack,
 )
+from farhand._numpy import missing_attribute as _missing_attribute
 from farhand._operation import Operation, apply_op
 from farhand._parallel import ParallelDevice
 from farhand._products import dot, einsum, matmul, matrix_transpose, outer, tensordot, trace, vecdot
@@ -240,7 +241,7 @@ else:
             module = _importlib.import_module(_LAZY[name])
             value = module if module.__name__ == f"farhand.{name}" else getattr(module, name)
         else:
-            raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+            raise _missing_attribute(name)
         globals()[name] = value
         return value
 

@@ -24,6 +24,10 @@ _INTEGER_RANGES = {
 }
 
 
+class NotNumbersError(InvalidTypeError):
+    """Data is of a kind that NumPy holds and tensors don't, such as strings or objects."""
+
+
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """Returns `data` as an array of a supported dtype. It may share memory with `data`."""
     refuse_masked(data)
@@ -52,10 +56,10 @@ def refuse_masked(data: Any) -> None:
 def _check_numbers(array: Array, dtype: DType | None) -> None:
     """Lets only Python numbers through, which NumPy keeps as objects if one is a huge int."""
     if array.dtype.kind != "O":
-        raise InvalidTypeError("tensors hold numbers, not strings")
+        raise NotNumbersError("tensors hold numbers, not strings")
     for item in array.flat:
         if not isinstance(item, int | float | complex | np.number | np.bool_):
-            raise InvalidTypeError(f"tensors hold numbers, not objects of type {_name(item)}")
+            raise NotNumbersError(f"tensors hold numbers, not objects of type {_name(item)}")
     if dtype is None and any(
         isinstance(item, int) and item >> 63 not in (0, -1) for item in array.flat
     ):
@@ -92,7 +96,9 @@ def check_storable(value: object, dtype: DType) -> None:
 def to_int(value: Any, role: str) -> int:
     try:
         return operator.index(value)
-    except TypeError:
+    except TypeError as error:
+        if isinstance(error, InvalidTypeError):  # an open size, or a tensor, has told why
+            raise InvalidTypeError(f"{role} must be an integer, but {error}") from None
         raise InvalidTypeError(f"{role} must be an integer, not a {_name(value)}") from None
 
 

@@ -15,9 +15,10 @@ from farhand._autodiff.recorder import require_constants
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
-from farhand._manipulation import broadcast_to, reshape, stack
+from farhand._manipulation import broadcast_to, pad, reshape, stack
 from farhand._protocols import DLPACK_CPU
 from farhand._scope import DeviceLike, creation_device, resolve
+from farhand._searching import where
 from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand._tracing import current_trace
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
@@ -39,7 +40,7 @@ from farhand_core.specs import SCALAR_SPECS
 
 
 def asarray(
-    obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None, copy: bool | None = None
+    obj: Any, /, dtype: Any = None, *, device: DeviceLike | None = None, copy: bool | None = None
 ) -> Tensor:
     """Returns `obj` as a tensor: a number, nested lists, an array, a buffer or a tensor.
 
@@ -64,10 +65,15 @@ def asarray(
         # Casting on the device spares this process a second copy of a large array.
         check_castable(obj.dtype, dtype)
         return converted(asarray(obj, device=device), dtype, None, None)
-    array = to_array(obj, dtype)
+    data = to_array(obj, dtype)
     if trace := current_trace():
-        return Tensor(trace.upload(array, creation_device(device)))
-    return Tensor(creation_device(device)._upload(array))
+        return Tensor(trace.upload(data, creation_device(device)))
+    return Tensor(creation_device(device)._upload(data))
+
+
+def array(obj: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
+    """Returns `obj` as a new tensor. Unlike `asarray`, it copies a tensor too."""
+    return asarray(obj, dtype, device=device, copy=True)
 
 
 def _stacked(nested: Any, dtype: DType | None) -> Any:
@@ -123,23 +129,23 @@ def _filled(fill: Any, shape: Ints, dtype: Any, device: DeviceLike | None) -> Te
     return _create(FULL, [fill], device, shape=to_ints(shape, "a size"), dtype=dtype)
 
 
-def zeros(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+def zeros(shape: Ints, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
     """Returns a tensor of zeros, of float64 by default."""
     return _filled(0, shape, dtype, device)
 
 
-def ones(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+def ones(shape: Ints, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
     """Returns a tensor of ones, of float64 by default."""
     return _filled(1, shape, dtype, device)
 
 
-def empty(shape: Ints, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+def empty(shape: Ints, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
     """Returns a tensor to be filled in. It starts as zeros, since a worker's memory is shared."""
     return _filled(0, shape, dtype, device)
 
 
 def full(
-    shape: Ints, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None
+    shape: Ints, fill_value: Any, dtype: Any = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """Returns a tensor filled with `fill_value`, of that value's dtype by default."""
     dtype = None if dtype is None else as_dtype(dtype)
@@ -151,11 +157,11 @@ def full(
         return _filled(
             fill_value.handle, shape, fill_value.dtype if dtype is None else dtype, device
         )
-    array = to_array(fill_value, dtype)
-    if array.ndim == 0:
-        check_storable(fill_value, array.dtype)
-        return _filled(array.item(), shape, array.dtype, device)
-    return _filled(asarray(array, device=device).handle, shape, array.dtype, device)
+    fill = to_array(fill_value, dtype)
+    if fill.ndim == 0:
+        check_storable(fill_value, fill.dtype)
+        return _filled(fill.item(), shape, fill.dtype, device)
+    return _filled(asarray(fill, device=device).handle, shape, fill.dtype, device)
 
 
 def _like(x: Any, fill_value: Any, dtype: Any, device: DeviceLike | None) -> Tensor:
@@ -168,23 +174,23 @@ def _like(x: Any, fill_value: Any, dtype: Any, device: DeviceLike | None) -> Ten
     return full(x.shape, fill_value, dtype=dtype, device=device)
 
 
-def zeros_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+def zeros_like(x: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
     """Returns zeros with the shape of `x`, and by default its dtype and device."""
     return _like(x, 0, dtype, device)
 
 
-def ones_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+def ones_like(x: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
     """Returns ones with the shape of `x`, and by default its dtype and device."""
     return _like(x, 1, dtype, device)
 
 
-def empty_like(x: Any, /, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+def empty_like(x: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
     """Returns a tensor to fill in, with the shape of `x` and by default its dtype and device."""
     return _like(x, 0, dtype, device)
 
 
 def full_like(
-    x: Any, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None
+    x: Any, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """Returns `fill_value` in the shape of `x`, and by default with its dtype and device."""
     return _like(x, fill_value, dtype, device)
@@ -195,8 +201,8 @@ def arange(
     /,
     stop: Any = None,
     step: Any = 1,
-    *,
     dtype: Any = None,
+    *,
     device: DeviceLike | None = None,
 ) -> Tensor:
     """Returns the values from `start` up to but not including `stop`, `step` apart.
@@ -249,9 +255,9 @@ def eye(
     n_rows: int,
     n_cols: int | None = None,
     /,
-    *,
     k: int = 0,
     dtype: Any = None,
+    *,
     device: DeviceLike | None = None,
 ) -> Tensor:
     """Returns a matrix of zeros with ones on a diagonal, `k` places above the main one."""
@@ -276,11 +282,24 @@ def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor
     )
 
 
-def tril(x: Any, /, *, k: int = 0) -> Tensor:
+def diag(x: Any, /, k: int = 0) -> Tensor:
+    """Returns a matrix with the vector `x` on a diagonal, or that diagonal of the matrix `x`."""
+    x, k = as_tensor(x), to_int(k, "k")
+    if x.ndim == 2:
+        diagonal: Tensor = x.diagonal(k)
+        return diagonal
+    if x.ndim != 1:
+        raise InvalidArgumentError(f"diag: needs a vector or a matrix, not the shape {x.shape}")
+    on_diagonal = eye(x.shape[0] + abs(k), k=k, dtype=bool, device=x.device)
+    by_row = pad(x, (max(-k, 0), max(k, 0)))[:, None]
+    return where(on_diagonal, by_row, False)
+
+
+def tril(x: Any, /, k: int = 0) -> Tensor:
     """Returns each matrix with zeros above a diagonal, `k` places above the main one."""
     return apply(TRIL, x, to_int(k, "k"))
 
 
-def triu(x: Any, /, *, k: int = 0) -> Tensor:
+def triu(x: Any, /, k: int = 0) -> Tensor:
     """Returns each matrix with zeros below a diagonal, `k` places above the main one."""
     return apply(TRIU, x, to_int(k, "k"))

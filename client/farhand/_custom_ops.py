@@ -13,18 +13,18 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
-Function: TypeAlias = Callable[..., Any]
+Rule: TypeAlias = Callable[..., Any]
 
 
 def register_op(
     name: str,
-    shape_rule: Function,
-    kernel: Function,
+    shape_rule: Rule,
+    kernel: Rule,
     *,
-    vjp: Function | Sequence[Function | None] | None = None,
-    jvp: Function | None = None,
+    vjp: Rule | Sequence[Rule | None] | None = None,
+    jvp: Rule | None = None,
     reads: Sequence[int | Literal["result"]] | None = None,
-) -> Function:
+) -> Callable[..., Any]:
     """Defines an op, and returns a function that runs it: `op(*operands, **attributes)`.
 
     Code never crosses the wire, so a worker must make the same call itself. Put it in a module,
@@ -74,7 +74,7 @@ def register_op(
     return run
 
 
-def _checked_shape_rule(shape_rule: Function, rules: Sequence[Any] | None) -> Function:
+def _checked_shape_rule(shape_rule: Rule, rules: Sequence[Any] | None) -> Rule:
     def plain(spec: Any) -> TensorSpec:
         if not isinstance(spec, TensorSpec):
             raise InvalidTypeError(f"the shape rule must return TensorSpecs, not {spec!r}")
@@ -89,7 +89,7 @@ def _checked_shape_rule(shape_rule: Function, rules: Sequence[Any] | None) -> Fu
     return infer
 
 
-def _guarded_kernel(kernel: Function) -> Function:
+def _guarded_kernel(kernel: Rule) -> Rule:
     """Turns a write to an operand into an error, since other tensors and tapes share its memory."""
 
     def read_only(operand: Any) -> Any:
@@ -104,7 +104,7 @@ def _guarded_kernel(kernel: Function) -> Function:
     return guarded
 
 
-def _guarded_rule(name: str, rule: Function) -> Function:
+def _guarded_rule(name: str, rule: Rule) -> Rule:
     """Gives a rule tensors of its own, so that `g *= 2` there changes nobody else's."""
 
     def own(value: Any) -> Any:
@@ -122,7 +122,7 @@ def _guarded_rule(name: str, rule: Function) -> Function:
 
 
 def _pullbacks(
-    name: str, rules: Sequence[Function | None], reads: Sequence[int | str] | None
+    name: str, rules: Sequence[Rule | None], reads: Sequence[int | str] | None
 ) -> list[Pullback | None]:
     places = {"result": RESULT} | {position: position for position in range(len(rules))}
     if unknown := [entry for entry in reads or () if entry not in places]:

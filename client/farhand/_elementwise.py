@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import farhand
 from farhand._conversion import to_int
 from farhand._options import TensorLike
-from farhand._tensor import Tensor, apply
+from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.ops import elementwise as ops
 from farhand_core.ops.copies import COPY
 
@@ -254,6 +255,22 @@ def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return apply(ops.MULTIPLY, x1, x2)
 
 
+def nan_to_num(
+    x: TensorLike, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replaces NaN and the infinities, by default with 0 and the dtype's extremes."""
+    x = as_tensor(x)
+    if x.dtype.kind in "biu":
+        return x.copy()
+    if x.dtype.kind == "c":
+        re, im = (nan_to_num(p, nan=nan, posinf=posinf, neginf=neginf) for p in (x.real, x.imag))
+        return re + im * 1j
+    limits = farhand.finfo(x.dtype)
+    result = farhand.where(x == farhand.inf, limits.max if posinf is None else posinf, x)
+    result = farhand.where(x == -farhand.inf, limits.min if neginf is None else neginf, result)
+    return farhand.where(isnan(x), nan, result).astype(x.dtype, copy=False)
+
+
 def negative(x: TensorLike, /) -> Tensor:
     """Returns `-x`."""
     return apply(ops.NEGATIVE, x)
@@ -276,6 +293,11 @@ def positive(x: TensorLike, /) -> Tensor:
 
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Returns `x1 ** x2`. An integer to a negative integer power is a `ValueError`."""
+    return apply(ops.POW, x1, x2)
+
+
+def power(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """NumPy's name for `pow`."""
     return apply(ops.POW, x1, x2)
 
 

@@ -23,10 +23,15 @@ _BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
 _SMALL_MASK = 1 << 20
 
 
-def parse(key: Any, shape: tuple[Any, ...]) -> Parsed:
+def parse(key: Any, shape: tuple[Any, ...] | None) -> Parsed:
     """Reads a key, and checks all of it that this process can see against `shape`."""
     if type(key) is int and shape:
         return ("index",), [checked_position(key, 0, shape[0])], True
+    if shape is None:
+        raise InvalidTypeError(
+            "can't index a tensor with no one number of axes: a TensorSpec leaves it open, or "
+            "the components of a parallel tensor differ in it"
+        )
     entries = key if isinstance(key, tuple) else (key,)
     basic = _BASIC_TYPES.issuperset(map(type, entries))
     if not basic:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._open_sizes import OpenSize
+from farhand._options import as_tensors
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand._views import View, reshapes_in_place
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -65,7 +68,12 @@ def permute_dims(x: Any, /, axes: Ints) -> Tensor:
     return tensor._view(PERMUTE_DIMS, axes=_axes(axes, tensor.ndim))
 
 
-def moveaxis(x: Any, source: Ints, destination: Ints, /) -> Tensor:
+def transpose(x: Any, /, axes: Ints | None = None) -> Tensor:
+    """Returns a view with the axes in the given order, or else reversed."""
+    return as_tensor(x).T if axes is None else permute_dims(x, axes)
+
+
+def moveaxis(x: Any, /, source: Ints, destination: Ints) -> Tensor:
     """Returns a view with some axes moved, and the others in their old order."""
     tensor = as_tensor(x)
     moved, places = _axes(source, tensor.ndim), _axes(destination, tensor.ndim)
@@ -96,7 +104,7 @@ def squeeze(x: Any, /, axis: Ints | None = None) -> Tensor:
     return tensor[*(0 if axis in dropped else slice(None) for axis in range(tensor.ndim)), ...]
 
 
-def flip(x: Any, /, *, axis: Ints | None = None) -> Tensor:
+def flip(x: Any, /, axis: Ints | None = None) -> Tensor:
     """Returns a view that runs backward along `axis`, or else along all axes."""
     tensor = as_tensor(x)
     axes = range(tensor.ndim)
@@ -109,8 +117,34 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     tensor = as_tensor(x)
     axis = axis_index(to_int(axis, "an axis"), tensor.ndim)
     before = (slice(None),) * axis
-    count = to_int(tensor.shape[axis], "the size of the axis")
-    return tuple(tensor[*before, position] for position in range(count))
+    return tuple(tensor[*before, position] for position in range(tensor.shape[axis]))
+
+
+def array_split(x: Any, /, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
+    """Cuts `x` into views: at the given positions, or into that many of nearly equal size."""
+    tensor = as_tensor(x)
+    axis = axis_index(to_int(axis, "an axis"), tensor.ndim)
+    if np.ndim(indices_or_sections):  # type: ignore[arg-type]
+        cuts = to_ints(indices_or_sections, "an index")
+    elif (count := to_int(indices_or_sections, "the number of sections")) > 0:
+        length, longer = divmod(operator.index(tensor.shape[axis]), count)
+        cuts = tuple(part * length + min(part, longer) for part in range(1, count))
+    else:
+        raise InvalidArgumentError(f"split: needs at least one section, not {count}")
+    before = (slice(None),) * axis
+    return [tensor[*before, start:stop] for start, stop in itertools.pairwise((None, *cuts, None))]
+
+
+def split(x: Any, /, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
+    """Cuts `x` into views: at the given positions, or into that many of exactly equal size."""
+    parts = array_split(x, indices_or_sections, axis)
+    is_count = np.ndim(indices_or_sections) == 0  # type: ignore[arg-type]
+    if is_count and parts[0].shape[axis] != parts[-1].shape[axis]:
+        raise InvalidArgumentError(
+            f"split: axis {axis} of the shape {np.shape(x)} has no {len(parts)} equal sections; "
+            "array_split lets them differ"
+        )
+    return parts
 
 
 def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -133,19 +167,40 @@ def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
 
 
-def concat(arrays: Iterable[Any], /, *, axis: int | None = 0) -> Tensor:
+def concat(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
     """Joins tensors along an axis that they have, or with `axis=None`, end to end when flat."""
     if axis is None:
-        return apply(CONCAT, *(as_tensor(x).ravel() for x in arrays), axis=0)
+        return apply(CONCAT, *(x.ravel() for x in as_tensors(*arrays)), axis=0)
     return apply(CONCAT, *arrays, axis=to_int(axis, "an axis"))
 
 
-def stack(arrays: Iterable[Any], /, *, axis: int = 0) -> Tensor:
+def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
+    """NumPy's name for `concat`."""
+    return concat(arrays, axis)
+
+
+def vstack(arrays: Iterable[Any], /) -> Tensor:
+    """Joins tensors along their first axis. A vector counts as one row."""
+    return concat(with_axes(x, 2) for x in as_tensors(*arrays))
+
+
+def hstack(arrays: Iterable[Any], /) -> Tensor:
+    """Joins tensors along their second axis, or vectors end to end."""
+    parts = [with_axes(x, 1) for x in as_tensors(*arrays)]
+    return concat(parts, axis=1 if parts and parts[0].ndim > 1 else 0)
+
+
+def with_axes(x: Tensor, count: int) -> Tensor:
+    """Returns `x` with at least `count` axes. New ones go in front."""
+    return x if x.ndim >= count else x[(None,) * (count - x.ndim)]
+
+
+def stack(arrays: Iterable[Any], /, axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
     return apply(STACK, *arrays, axis=to_int(axis, "an axis"))
 
 
-def roll(x: Any, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
+def roll(x: Any, /, shift: Ints, axis: Ints | None = None) -> Tensor:
     """Shifts elements along `axis`, or else through the flat tensor, wrapping around the end."""
     tensor, shifts = as_tensor(x), to_ints(shift, "a shift")
     if axis is None:
@@ -158,13 +213,13 @@ def roll(x: Any, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
     return apply(ROLL, tensor, *shifts, axes=axes)
 
 
-def tile(x: Any, repetitions: Ints, /) -> Tensor:
+def tile(x: Any, /, reps: Ints) -> Tensor:
     """Repeats the whole of `x` along each axis, counted from the last."""
-    tensor, counts = as_tensor(x), to_ints(repetitions, "a count")
+    tensor, counts = as_tensor(x), to_ints(reps, "a count")
     return apply(TILE, tensor, repetitions=(1,) * (tensor.ndim - len(counts)) + counts)
 
 
-def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
+def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
     """Repeats each slice along `axis`, or else each element of the flat tensor.
 
     `repeats` is one count for all, or a count for each. If it is a tensor, the call waits for it.

@@ -92,10 +92,7 @@ class NumPyMethods:
 
     def transpose(self: Any, *axes: Ints | None) -> Tensor:
         """Returns a view with the axes in the given order, or else reversed."""
-        if not axes or axes[0] is None:
-            reversed_view: Tensor = self.T
-            return reversed_view
-        return farhand.permute_dims(self, _unpacked(axes))
+        return farhand.transpose(self, _unpacked(axes) if axes else None)
 
     def swapaxes(self: Any, axis1: int, axis2: int) -> Tensor:
         """Returns a view with two axes swapped."""
@@ -127,12 +124,7 @@ class NumPyMethods:
 
     def dot(self: Any, other: Any) -> Tensor:
         """Multiplies and sums over the last axis of this tensor and the second-last of `other`."""
-        ndim = other.ndim if hasattr(other, "ndim") else farhand.asarray(other).ndim
-        if self.ndim == 0 or ndim == 0:
-            return farhand.multiply(self, other)
-        if ndim <= 2:
-            return farhand.matmul(self, other)
-        return farhand.tensordot(self, other, axes=((-1,), (-2,)))
+        return farhand.dot(self, other)
 
     def conj(self: Any) -> Tensor:
         """Returns the complex conjugates."""
@@ -190,14 +182,11 @@ class NumPyMethods:
 
     def cumsum(self: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
         """Returns the running sum along `axis`, or else of the flat tensor."""
-        return farhand.cumulative_sum(
-            self.ravel() if axis is None else self, axis=axis, dtype=dtype
-        )
+        return farhand.cumsum(self, axis, dtype)
 
     def cumprod(self: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
         """Returns the running product along `axis`, or else of the flat tensor."""
-        x = self.ravel() if axis is None else self
-        return farhand.cumulative_prod(x, axis=axis, dtype=dtype)
+        return farhand.cumprod(self, axis, dtype)
 
     def argmax(self: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         """Returns the position of the largest value along `axis`, or else in the flat tensor."""

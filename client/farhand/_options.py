@@ -1,4 +1,4 @@
-"""Puts the options of mathematical functions into the one form that their ops cache and send."""
+"""Puts the arguments of array functions into the one form that their ops cache and send."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farhand._conversion import to_ints
-from farhand._tensor import Tensor
+from farhand._conversion import to_array, to_ints
+from farhand._tensor import Tensor, as_operand
 from farhand_core.dtypes import Array, Scalar
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.promotion import Axes
+from farhand_core.specs import SCALAR_SPECS
 
 TensorLike: TypeAlias = Tensor | Array | np.generic | Scalar | Sequence[Any]
 AxesLike: TypeAlias = int | Sequence[int] | None
@@ -26,3 +27,9 @@ def to_float(value: Any, role: str) -> float:
     if not isinstance(value, float | numbers.Real):
         raise InvalidTypeError(f"{role} must be a real number, not {value!r}")
     return float(value)
+
+
+def as_tensors(*values: Any) -> list[Tensor]:
+    """Returns arguments that several ops will combine. Data goes straight to where those run."""
+    data = [to_array(x) if type(x) in SCALAR_SPECS else x for x in values]
+    return [x if isinstance(x, Tensor) else Tensor(as_operand(x, values)) for x in data]  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Any
 
 import farhand
 from farhand._conversion import to_int, to_ints
-from farhand._options import TensorLike
+from farhand._options import TensorLike, as_tensors
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.limits import MAX_RANK
@@ -21,6 +21,25 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Returns `x1 @ x2`. Stacks of matrices broadcast, and a vector's axis is dropped."""
     return apply(MATMUL, x1, x2)
+
+
+def dot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Sums products over the last axis of `x1` and the second-last of `x2`, or its only one."""
+    a, b = as_tensors(x1, x2)
+    if a.ndim == 0 or b.ndim == 0:
+        return a * b
+    return a @ b if b.ndim <= 2 else tensordot(a, b, axes=(-1, -2))
+
+
+def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Returns the matrix of the products of each element of `x1` with each of `x2`."""
+    a, b = as_tensors(x1, x2)
+    return a.ravel()[:, None] * b.ravel()
+
+
+def trace(x: TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """Returns the sum along the diagonal of two axes, `offset` places above the main one."""
+    return as_tensor(x).trace(offset, axis1, axis2)
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:

@@ -36,6 +36,11 @@ class Protocols:
             raise InvalidArgumentError(f"item: needs one element, not the shape {self.shape}")
         return self.numpy().item()
 
+    def to_numpy(self: Any) -> Array:
+        """Does what `numpy` does, under the name by which matplotlib reads a tensor all at once."""
+        values: Array = self.numpy()
+        return values
+
     def tolist(self: Any) -> Any:
         """Returns the values as nested lists of Python numbers."""
         return self.numpy().tolist()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -26,17 +26,17 @@ def _axis(axis: int | None) -> int | None:
     return None if axis is None else to_int(axis, "an axis")
 
 
-def argmax(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Returns the first position of the largest value along `axis`, or else in the flat tensor."""
     return apply(ARGMAX, x, axis=_axis(axis), keepdims=bool(keepdims))
 
 
-def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Returns the first position of the smallest value along `axis`, or else in the flat tensor."""
     return apply(ARGMIN, x, axis=_axis(axis), keepdims=bool(keepdims))
 
 
-def count_nonzero(x: Any, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+def count_nonzero(x: Any, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor:
     """Counts the non-zero elements over `axis`, or else over all axes."""
     axes = None if axis is None else to_ints(axis, "an axis")
     return apply(COUNT_NONZERO, x, axes=axes, keepdims=bool(keepdims))
@@ -48,21 +48,32 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
 
 
 def searchsorted(
-    x1: Any, x2: Any, /, *, side: Literal["left", "right"] = "left", sorter: Any = None
+    x1: Any, x2: Any, /, side: Literal["left", "right"] = "left", sorter: Any = None
 ) -> Tensor:
     """Returns where each of `x2` belongs in `x1`, which is sorted, or which `sorter` sorts."""
     return apply(SEARCHSORTED, x1, x2, *(() if sorter is None else (sorter,)), side=side)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
-    """Returns elements of `x1` where `condition` is true, and of `x2` elsewhere."""
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
+@overload
+def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Tensor | tuple[Tensor, ...]:
+    """Returns elements of `x1` where `condition` is true, and of `x2` elsewhere.
+
+    With the condition alone, it is `nonzero`.
+    """
+    if x1 is None and x2 is None:
+        return nonzero(condition)
+    if x1 is None or x2 is None:
+        raise InvalidArgumentError("where: needs the values for both cases, or for neither")
     for scalar, other in (x1, x2), (x2, x1):
         if type(scalar) is int and not 0 <= scalar < 128 and isinstance(other, Tensor):
             check_storable(scalar, other.dtype)
     return apply(WHERE, condition, x1, x2)
 
 
-def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
+def take(x: Any, /, indices: Any, axis: int | None = None) -> Tensor:
     """Returns the slices at `indices` along `axis`, or else those elements of the flat tensor."""
     tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
     axis = axis_index(_axis(axis) or 0, tensor.ndim)
@@ -73,7 +84,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
     return part.copy() if isinstance(indices, Tensor) and indices.ndim == 0 else part
 
 
-def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Tensor:
+def take_along_axis(x: Any, /, indices: Any, axis: int | None = -1) -> Tensor:
     """Looks up each vector of `indices` along `axis` in the matching vector of `x`."""
     tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
     axis = axis_index(_axis(axis) or 0, tensor.ndim)

@@ -11,14 +11,14 @@ from farhand_core.ops.sorting import ARGSORT, SORT
 
 
 def sort(
-    x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
+    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """Returns a copy sorted along `axis`, or with `None`, flat. NaN counts as the largest value."""
     return _along(SORT, x, axis, descending, stable)
 
 
 def argsort(
-    x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
+    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """Returns the positions that sort `x` along `axis`. If `stable`, ties keep their order."""
     return _along(ARGSORT, x, axis, descending, stable)

@@ -122,6 +122,16 @@ def cumulative_prod(
     return _cumulative(cumulative.CUMULATIVE_PROD, x, axis, dtype, include_initial)
 
 
+def cumsum(x: TensorLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Returns the running totals along `axis`, or else of the flat tensor."""
+    return cumulative_sum(as_tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
+
+
+def cumprod(x: TensorLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Returns the running products along `axis`, or else of the flat tensor."""
+    return cumulative_prod(as_tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
+
+
 def diff(
     x: TensorLike,
     /,

@@ -43,95 +43,101 @@ __all__ = [
     "rfftn",
 ]
 
-Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
-Sizes: TypeAlias = Sequence[int] | None
+_Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
+_Sizes: TypeAlias = Sequence[int] | None
 
 
-def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the transform along one axis."""
     return _along_one(fourier.FFT, x, n, axis, norm)
 
 
-def ifft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def ifft(
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
+) -> Tensor:
     """Returns the inverse of `fft`."""
     return _along_one(fourier.IFFT, x, n, axis, norm)
 
 
-def rfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def rfft(
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
+) -> Tensor:
     """Returns the transform of a real signal, at its `n // 2 + 1` frequencies from 0 up."""
     return _along_one(fourier.RFFT, x, n, axis, norm)
 
 
 def irfft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
 ) -> Tensor:
     """Returns the inverse of `rfft`. Without `n`, the signal's length is taken to be even."""
     return _along_one(fourier.IRFFT, x, n, axis, norm)
 
 
-def hfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def hfft(
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
+) -> Tensor:
     """Returns the real transform of a Hermitian signal, of which `x` is the first half."""
     return _along_one(fourier.HFFT, x, n, axis, norm)
 
 
 def ihfft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
 ) -> Tensor:
     """Returns the inverse of `hfft`."""
     return _along_one(fourier.IHFFT, x, n, axis, norm)
 
 
 def fftn(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = None, norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = None, norm: _Norm = "backward"
 ) -> Tensor:
     """Returns the transform along `axes`: by default the last `len(s)`, or else all."""
     return _along_several(fourier.FFTN, x, s, axes, norm)
 
 
 def ifftn(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = None, norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = None, norm: _Norm = "backward"
 ) -> Tensor:
     """Returns the inverse of `fftn`."""
     return _along_several(fourier.IFFTN, x, s, axes, norm)
 
 
 def rfftn(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = None, norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = None, norm: _Norm = "backward"
 ) -> Tensor:
     """Returns `fftn` of a real signal, with the last of `axes` halved as by `rfft`."""
     return _along_several(fourier.RFFTN, x, s, axes, norm)
 
 
 def irfftn(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = None, norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = None, norm: _Norm = "backward"
 ) -> Tensor:
     """Returns the inverse of `rfftn`. Without `s`, the last length is taken to be even."""
     return _along_several(fourier.IRFFTN, x, s, axes, norm)
 
 
 def fft2(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = (-2, -1), norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = (-2, -1), norm: _Norm = "backward"
 ) -> Tensor:
     """Returns `fftn` along the last two axes."""
     return fftn(x, s, axes, norm)
 
 
 def ifft2(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = (-2, -1), norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = (-2, -1), norm: _Norm = "backward"
 ) -> Tensor:
     """Returns `ifftn` along the last two axes."""
     return ifftn(x, s, axes, norm)
 
 
 def rfft2(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = (-2, -1), norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = (-2, -1), norm: _Norm = "backward"
 ) -> Tensor:
     """Returns `rfftn` along the last two axes."""
     return rfftn(x, s, axes, norm)
 
 
 def irfft2(
-    x: TensorLike, /, s: Sizes = None, axes: AxesLike = (-2, -1), norm: Norm = "backward"
+    x: TensorLike, /, s: _Sizes = None, axes: AxesLike = (-2, -1), norm: _Norm = "backward"
 ) -> Tensor:
     """Returns `irfftn` along the last two axes."""
     return irfftn(x, s, axes, norm)
@@ -167,14 +173,14 @@ def ifftshift(x: TensorLike, /, axes: AxesLike = None) -> Tensor:
     return _rolled_halfway(as_tensor(x), axes, -1)
 
 
-def _along_one(op: OpDef, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
+def _along_one(op: OpDef, x: TensorLike, n: int | None, axis: int, norm: _Norm) -> Tensor:
     size = None if n is None else to_int(n, "n")
     return apply(
         op, x, axes=(to_int(axis, "the axis"),), sizes=(size,), norm=str(norm or "backward")
     )
 
 
-def _along_several(op: OpDef, x: TensorLike, s: Sizes, axes: AxesLike, norm: Norm) -> Tensor:
+def _along_several(op: OpDef, x: TensorLike, s: _Sizes, axes: AxesLike, norm: _Norm) -> Tensor:
     x = as_tensor(x)
     given = None if s is None else to_ints(s, "a size")
     if axes is None:

@@ -15,11 +15,12 @@ import numpy as np
 
 import farhand
 from farhand._conversion import to_int
-from farhand._options import AxesLike, TensorLike, to_axes, to_float
+from farhand._options import AxesLike, TensorLike, as_tensors, to_axes, to_float
 from farhand._products import matmul, matrix_transpose, tensordot, vecdot
 from farhand._status import confirmed
 from farhand._tensor import Tensor, apply, apply_many, as_tensor
-from farhand_core.errors import InvalidArgumentError, LinAlgError, translate
+from farhand_core.errors import InvalidArgumentError, translate
+from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops import decompositions, matrices, products, reductions
 from farhand_core.ops.promotion import accumulator, axes_of, inexact
 
@@ -34,6 +35,7 @@ __all__ = [
     "eigvals",
     "eigvalsh",
     "inv",
+    "lstsq",
     "matmul",
     "matrix_norm",
     "matrix_power",
@@ -57,6 +59,13 @@ __all__ = [
 class EigResult(NamedTuple):
     eigenvalues: Tensor
     eigenvectors: Tensor
+
+
+class LstsqResult(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
 
 
 class QRResult(NamedTuple):
@@ -126,6 +135,33 @@ def eigvalsh(x: TensorLike, /) -> Tensor:
 def inv(x: TensorLike, /) -> Tensor:
     """Returns the inverse. Raises `LinAlgError` if `x` is singular."""
     return confirmed(apply(matrices.INV, x))
+
+
+def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LstsqResult:
+    """Returns the shortest x that brings `a @ x` closest to `b`, with NumPy's other results.
+
+    `a` is one matrix, and `b` a vector or a matrix. Singular values count as `matrix_rank` counts
+    them, with `rcond` for its `rtol`. `residuals` has the sum of squared errors for each column
+    of `b` if `a` is tall and of full rank, and is empty otherwise.
+    """
+    a, b = as_tensors(a, b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
+        raise LinAlgError(
+            f"lstsq: needs a matrix and as many rows to fit, but got {a.shape} and {b.shape}"
+        )
+    dtype = farhand.result_type(inexact(a.dtype), inexact(b.dtype))
+    a = a.astype(dtype, copy=False)
+    targets = (b if b.ndim == 2 else b[:, None]).astype(dtype, copy=False)
+    if rcond is not None and to_float(rcond, "rcond") < 0:  # as in LAPACK
+        rcond = farhand.finfo(dtype).eps
+    u, s, vh = svd(a, full_matrices=False)
+    counted = s > s[:1] * _tolerance(a, rcond)
+    x = vh.conj().T @ (u.conj().T @ targets / farhand.where(counted, s, math.inf)[:, None])
+    rank = counted.sum(dtype=farhand.int32)
+    errors = farhand.square(abs(a @ x - targets)).sum(axis=0)
+    is_unique = (rank == a.shape[1]) & (a.shape[0] > a.shape[1])
+    residuals = errors[farhand.broadcast_to(is_unique, errors.shape)]
+    return LstsqResult(x if b.ndim == 2 else x[:, 0], residuals, rank, s)
 
 
 def matrix_norm(
@@ -203,7 +239,7 @@ def norm(
 
 def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Returns the matrix of the products `x1[i] * x2[j]` of two vectors."""
-    x1, x2 = as_tensor(x1), as_tensor(x2)
+    x1, x2 = as_tensors(x1, x2)
     if x1.ndim != 1 or x2.ndim != 1:
         raise InvalidArgumentError(f"outer: needs two vectors, but got {x1.shape} and {x2.shape}")
     return x1[:, None] * x2

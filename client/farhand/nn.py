@@ -32,6 +32,7 @@ __all__ = [
     "layer_norm",
     "log_softmax",
     "max_pool2d",
+    "one_hot",
     "relu",
     "sigmoid",
     "softmax",
@@ -107,6 +108,15 @@ def cross_entropy(
     return farhand.mean(losses) if reduction == "mean" else farhand.sum(losses)
 
 
+def one_hot(labels: Tensor, /, classes: int, *, dtype: Any = None) -> Tensor:
+    """Returns a row of `classes` zeros for each label, with a 1 at that label if it is in range.
+
+    The dtype is float64 by default.
+    """
+    dtype = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    return apply(activations.ONE_HOT, labels, classes=to_int(classes, "classes"), dtype=dtype)
+
+
 def layer_norm(
     x: Tensor,
     /,
@@ -114,11 +124,11 @@ def layer_norm(
     bias: Tensor | None = None,
     *,
     axis: _Ints = -1,
-    eps: float = 1e-5,
+    epsilon: float = 1e-5,
 ) -> Tensor:
     """Gives `x` the mean 0 and the variance 1 along `axis`, then applies `weight` and `bias`.
 
-    `eps` is added to the variance. Half-precision input is normalised in float32.
+    `epsilon` is added to the variance. Half-precision input is normalised in float32.
     """
     x = _value(x)
     if x.dtype.kind == "c":
@@ -128,7 +138,7 @@ def layer_norm(
     wide = farhand.astype(x, accumulator(dtype), copy=False)
     centred = wide - farhand.mean(wide, axis=axes, keepdims=True)
     variance = farhand.mean(farhand.square(centred), axis=axes, keepdims=True)
-    result = farhand.astype(centred / farhand.sqrt(variance + eps), dtype, copy=False)
+    result = farhand.astype(centred / farhand.sqrt(variance + epsilon), dtype, copy=False)
     if weight is not None:
         result = result * weight
     return result if bias is None else result + bias

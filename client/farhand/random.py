@@ -9,31 +9,48 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 import farhand
-from farhand._conversion import to_int, to_ints
+from farhand._conversion import to_array, to_int, to_ints
 from farhand._device import Device
 from farhand._dispatch import dispatch
+from farhand._options import TensorLike
 from farhand._parallel import Dealt, ParallelDevice
 from farhand._scope import DeviceLike, creation_device, current_scope
+from farhand._status import is_deferred
 from farhand._tensor import Tensor, apply
 from farhand._tracing import current_trace
 from farhand_core import dtypes
-from farhand_core.errors import InvalidArgumentError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import random as ops
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.rows import TAKE_ROWS
 
-__all__ = ["Generator", "bernoulli", "integers", "normal", "permutation", "seed", "uniform"]
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "choice",
+    "default_rng",
+    "integers",
+    "normal",
+    "permutation",
+    "seed",
+    "uniform",
+]
 
 _Shape: TypeAlias = int | Sequence[int]
 
 
 class Generator:
     """A stream of draws. Two streams with one seed give the same tensors, call for call.
+
+    Its methods take the arguments of NumPy's `Generator`, and `device`.
 
     Args:
         seed: A whole number that isn't negative, or `None` for one from the operating system.
@@ -47,6 +64,78 @@ class Generator:
         self._key = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
         self._numbers = itertools.count()
         self._is_traced = current_trace() is not None  # then each call would start it afresh
+
+    def random(
+        self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Returns numbers spread evenly from 0 up to 1."""
+        return uniform(_sized(size), dtype=dtype, device=device, seed=self)
+
+    def uniform(
+        self,
+        low: Any = 0.0,
+        high: Any = 1.0,
+        size: _Shape | None = None,
+        *,
+        dtype: Any = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """Returns numbers spread evenly from `low` up to `high`."""
+        shape = _sized(size, low, high)
+        return uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self)
+
+    def standard_normal(
+        self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Returns normal numbers with the mean 0 and the standard deviation 1."""
+        return normal(_sized(size), dtype=dtype, device=device, seed=self)
+
+    def normal(
+        self,
+        loc: Any = 0.0,
+        scale: Any = 1.0,
+        size: _Shape | None = None,
+        *,
+        dtype: Any = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """Returns normal numbers with the mean `loc` and the standard deviation `scale`."""
+        shape = _sized(size, loc, scale)
+        return normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self)
+
+    def integers(
+        self,
+        low: int,
+        high: int | None = None,
+        size: _Shape | None = None,
+        dtype: Any = None,
+        *,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """Returns integers from `low` up to but without `high`, or from 0 if only one is given."""
+        return integers(low, high, _sized(size), dtype=dtype, device=device, seed=self)
+
+    def choice(
+        self,
+        a: int | TensorLike,
+        size: _Shape | None = None,
+        replace: bool = True,
+        p: TensorLike | None = None,
+        *,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """Returns a random sample of the numbers below `a`, or else of its rows."""
+        return choice(a, _sized(size), replace=replace, p=p, device=device, seed=self)
+
+    def permutation(self, x: int | TensorLike, *, device: DeviceLike | None = None) -> Tensor:
+        """Returns the numbers below `x` in a random order, or else its rows."""
+        return permutation(x, device=device, seed=self)
+
+    def shuffle(self, x: Tensor) -> None:
+        """Puts the rows of `x` in a random order, in place."""
+        if not isinstance(x, Tensor):
+            raise InvalidTypeError(f"shuffle: needs a tensor, not a {type(x).__name__}")
+        x[...] = permutation(x, device=x.device, seed=self)
 
     def _next_draw(self) -> list[Any]:
         """Returns the first two operands of a random op."""
@@ -70,6 +159,11 @@ _Stream: TypeAlias = Generator | _Masks | None
 _default = Generator()
 
 
+def default_rng(seed: int | Generator | None = None) -> Generator:
+    """Returns a `Generator`, as NumPy's function of this name does. The numbers are not NumPy's."""
+    return seed if isinstance(seed, Generator) else Generator(seed)
+
+
 def seed(seed: int | None = None, /) -> None:
     """Restarts the stream that this process draws from when a call names no seed."""
     global _default
@@ -88,7 +182,8 @@ def uniform(
     """Returns numbers spread evenly from `low` up to `high`. The dtype is float64 by default."""
     unit = _draw(ops.UNIFORM, shape, dtypes.float64 if dtype is None else dtype, device, seed)
     with farhand.device(unit.device):
-        return _stretched(unit, low, high - low)
+        low = _parameter(low)
+        return _stretched(unit, low, _parameter(high) - low)
 
 
 def normal(
@@ -108,7 +203,7 @@ def normal(
         raise InvalidArgumentError(f"normal: scale can't be negative, but is {scale}")
     unit = _draw(ops.NORMAL, shape, dtypes.float64 if dtype is None else dtype, device, seed)
     with farhand.device(unit.device):
-        return _stretched(unit, loc, scale)
+        return _stretched(unit, _parameter(loc), _parameter(scale))
 
 
 def integers(
@@ -146,14 +241,14 @@ def bernoulli(
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise InvalidArgumentError(f"bernoulli: p must be from 0 to 1, not {p}")
     if shape is None:
-        shape = getattr(p, "shape", ())
+        shape = _sized(None, p)
     unit = uniform(shape, device=_beside(p, device), seed=seed)
     with farhand.device(unit.device):
         return _in_shape(farhand.less(unit, p), unit)
 
 
 def permutation(
-    x: int | Tensor, /, *, device: DeviceLike | None = None, seed: _Seed = None
+    x: int | TensorLike, /, *, device: DeviceLike | None = None, seed: _Seed = None
 ) -> Tensor:
     """Returns the numbers below `x` in a random order, or else the rows of the tensor `x`."""
     if not isinstance(x, Tensor) and hasattr(x, "__len__"):
@@ -162,9 +257,75 @@ def permutation(
         return _draw(ops.PERMUTATION, to_int(x, "a length"), dtypes.int64, device, seed)
     if x.ndim == 0:
         raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
-    order = _draw(ops.PERMUTATION, x.shape[0], dtypes.int64, _beside(x, device), seed)
-    with farhand.device(order.device):
-        return apply(TAKE_ROWS, x, order)
+    with farhand.device(creation_device(_beside(x, device))):
+        return apply(TAKE_ROWS, x, apply(ops.ROW_ORDER, *_position(seed), x))
+
+
+def choice(
+    x: int | TensorLike,
+    /,
+    shape: _Shape = (),
+    *,
+    replace: bool = True,
+    p: TensorLike | None = None,
+    device: DeviceLike | None = None,
+    seed: _Seed = None,
+) -> Tensor:
+    """Returns a random sample of the numbers below `x`, or else of its rows.
+
+    Args:
+        replace: Whether one may be drawn more than once.
+        p: The chance of each, or weights in proportion to those. If it is a tensor, the call
+            waits to check it, unless errors are deferred.
+    """
+    if not isinstance(x, Tensor) and hasattr(x, "__len__"):
+        x = farhand.asarray(x, device=_beside(p, device))
+    rows = x if isinstance(x, Tensor) and x.ndim else None
+    count = to_int(x if rows is None else rows.shape[0], "a length")
+    shape = to_ints(shape, "a size")
+    needed = min(math.prod(shape), 1) if replace else math.prod(shape)
+    if needed > count:
+        raise InvalidArgumentError(f"choice: can't draw the shape {shape} from {count} items")
+    with farhand.device(creation_device(_beside(p if rows is None else rows, device))):
+        if p is not None:
+            chosen = _weighted(_checked_weights(p, count, needed), shape, replace, seed)
+        elif replace:
+            chosen = integers(max(count, 1), shape=shape, seed=seed)
+        else:
+            chosen = permutation(count, seed=seed)[:needed].reshape(shape, copy=True)
+        return chosen if rows is None else apply(TAKE_ROWS, rows, chosen)
+
+
+def _checked_weights(p: Any, count: int, needed: int) -> Tensor:
+    weights = p if isinstance(p, Tensor) else to_array(p)
+    if weights.shape != (count,):
+        raise InvalidArgumentError(f"choice: p needs the shape ({count},), not {weights.shape}")
+    if not (isinstance(weights, Tensor) and (is_deferred(weights.device) or current_trace())):
+        are_chances = ((weights >= 0) & (weights < math.inf)).all()
+        if not are_chances & ((weights > 0).sum() >= needed):
+            raise InvalidArgumentError(
+                f"choice: p must be finite and not negative, with at least {needed} above 0"
+            )
+    return farhand.asarray(weights, dtypes.float64)
+
+
+def _weighted(weights: Tensor, shape: tuple[int, ...], replace: bool, seed: _Seed) -> Tensor:
+    if replace:
+        totals = farhand.cumulative_sum(weights)
+        return farhand.searchsorted(totals / totals[-1:], uniform(shape, seed=seed), "right")
+    # Each item waits an exponential time at the rate of its weight, and the first to arrive win.
+    waits = -farhand.log(uniform(weights.shape, seed=seed)) / abs(weights)
+    return farhand.argsort(waits)[: math.prod(shape)].reshape(shape, copy=True)
+
+
+def _sized(size: _Shape | None, *parameters: Any) -> Any:
+    """Returns `size`, or without one, the shape that the parameters broadcast to."""
+    return farhand.broadcast_shapes(*map(np.shape, parameters)) if size is None else size
+
+
+def _parameter(value: Any) -> Any:
+    """Returns a list as a tensor, so that arithmetic on it is elementwise."""
+    return farhand.asarray(value) if isinstance(value, list | tuple) else value
 
 
 def _draw(

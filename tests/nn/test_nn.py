@@ -26,7 +26,7 @@ WIDE = np.array([[-1000, -30, -2, 0], [1e-3, 0.5, 30, 1000]])
         (nn.softmax, lambda x: special.softmax(x, -1)),
         (lambda x: nn.softmax(x, axis=(0, 1)), special.softmax),
         (lambda x: nn.log_softmax(x, 0), lambda x: special.log_softmax(x, 0)),
-        (lambda x: nn.layer_norm(x, eps=0), lambda x: stats.zscore(x, -1)),
+        (lambda x: nn.layer_norm(x, epsilon=0), lambda x: stats.zscore(x, -1)),
     ],
 )
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_awkward_inputs():
 def test_layer_norm_with_weights_over_two_axes():
     x, weight, bias = rng.normal(size=(2, 3, 4)), rng.normal(size=(3, 4)), rng.normal(size=4)
     wanted = stats.zscore(x.reshape(2, 12), -1).reshape(x.shape) * weight + bias
-    assert_allclose(nn.layer_norm(x, weight, bias, axis=(1, 2), eps=0), wanted)
+    assert_allclose(nn.layer_norm(x, weight, bias, axis=(1, 2), epsilon=0), wanted)
     fh.check_gradients(nn.layer_norm, (x, weight, bias))
 
 
@@ -201,3 +201,8 @@ def test_a_write_to_the_result_of_dropout_never_reaches_its_operand():
     result = nn.dropout(x, training=False)
     result += 1
     assert x.tolist() == [1, 1, 1]
+
+
+def test_one_hot(device):
+    rows = nn.one_hot([[2, 0, 3]], 3, dtype=fh.int8)
+    assert rows.dtype == fh.int8 and rows.tolist() == [[[0, 0, 1], [1, 0, 0], [0, 0, 0]]]

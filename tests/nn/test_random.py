@@ -14,6 +14,7 @@ DRAWS = [
     lambda **options: random.integers(-5, 1 << 40, (100,), **options),
     lambda **options: random.bernoulli(0.3, 100, **options),
     lambda **options: random.permutation(100, **options),
+    lambda **options: random.choice(100, 50, replace=False, **options),
 ]
 
 
@@ -75,6 +76,44 @@ def test_permutation_of_rows_stays_with_them(session):
     assert sorted(shuffled.tolist()) == rows.tolist()
 
 
+def test_choice(device):
+    rng, p = random.default_rng(0), np.array([0, 0.1, 0.3, 0.6, 0])
+    for weights in p, fh.asarray(p * 7):
+        counts = np.bincount(rng.choice(5, 20_000, p=weights).numpy(), minlength=5)
+        assert_allclose(counts / 20_000, p, atol=0.015)
+        assert sorted(rng.choice(5, 3, replace=False, p=weights).tolist()) == [1, 2, 3]
+    firsts = fh.stack([rng.choice(5, replace=False, p=p) for _ in range(300)])
+    assert_allclose(np.bincount(firsts.numpy(), minlength=5) / 300, p, atol=0.1)
+    rows = fh.arange(12).reshape(6, 2)
+    assert sorted(rng.choice(rows, 6, replace=False).tolist()) == rows.tolist()
+    assert set(rng.choice([4, 7], 50).tolist()) == {4, 7}
+
+
+def test_a_generator_takes_numpys_arguments(device):
+    ours, theirs = random.default_rng(0), np.random.default_rng(0)
+    for name, *arguments in [
+        ("random",),
+        ("random", (2, 3), np.float32),
+        ("uniform", [0, 10], [1, 11]),
+        ("standard_normal", 3),
+        ("normal", 5),
+        ("normal", np.zeros(3), 2, (2, 3)),
+        ("integers", 1, 7, 4, np.int8),
+        ("choice", np.eye(3), (4, 2)),
+        ("choice", 0, 0),
+        ("permutation", [1, 2, 3]),
+    ]:
+        drawn, expected = (getattr(rng, name)(*arguments) for rng in (ours, theirs))
+        assert (drawn.shape, drawn.dtype) == (np.shape(expected), np.asarray(expected).dtype)
+    assert fh.floor(ours.uniform([0, 10], [1, 11])).tolist() == [0, 10]
+    assert ours.normal(5, 0).item() == 5
+    x = fh.arange(20)
+    ours.shuffle(x[10:])
+    assert (
+        x.tolist()[:10] == list(range(10)) and sorted(x.tolist()) == list(range(20)) != x.tolist()
+    )
+
+
 def test_gradients_reach_the_parameters():
     fh.check_gradients(
         lambda a, b: random.normal((2, 3), loc=a, scale=b, seed=0), (np.ones(3), 2.0)
@@ -101,6 +140,11 @@ def test_the_ops_take_their_place_in_a_stream_from_tensors_too(device):
         (lambda: random.integers(3, 3), ValueError, "none lie"),
         (lambda: random.integers(257, dtype=fh.uint8), ValueError, "uint8"),
         (lambda: random.integers(3, dtype=fh.float32), TypeError, "integer"),
+        (lambda: random.choice(2, 3, replace=False), ValueError, "from 2 items"),
+        (lambda: random.choice(2, p=[1]), ValueError, "shape"),
+        (lambda: random.choice(2, p=fh.asarray([np.nan, 1])), ValueError, "finite"),
+        (lambda: random.choice(2, 2, replace=False, p=[0, 1]), ValueError, "2 above 0"),
+        (lambda: random.Generator().shuffle([1]), TypeError, "tensor"),
         (lambda: random.bernoulli(2), ValueError, "from 0 to 1"),
     ],
 )

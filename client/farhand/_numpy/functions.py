@@ -5,162 +5,190 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import farhand as fh
 from farhand import fft, linalg
-from farhand._numpy import counterparts
+from farhand._conversion import NotNumbersError
+from farhand._manipulation import with_axes
+from farhand._numpy import counterparts, formulas
 from farhand._numpy.fallback import on_host
 from farhand._tensor import Tensor
 
-
-class Route(NamedTuple):
-    """How the arguments of a NumPy function reach ours.
-
-    Attributes:
-        operands: How many leading arguments stay positional. `None` means all.
-        options: Our keywords for the arguments that follow those.
-    """
-
-    function: Callable[..., Any]
-    operands: int | None = None
-    options: tuple[str, ...] = ()
-
-
-_ONE_AXIS = ("n", "axis", "norm")
-_MANY_AXES = ("s", "axes", "norm")
-
-_ROUTES: dict[Callable[..., Any], Route] = {
-    np.all: Route(Tensor.all),
-    np.allclose: Route(counterparts.allclose),
-    np.amax: Route(Tensor.max),
-    np.amin: Route(Tensor.min),
-    np.any: Route(Tensor.any),
-    np.append: Route(counterparts.append),
-    np.argmax: Route(Tensor.argmax),
-    np.argmin: Route(Tensor.argmin),
-    np.argsort: Route(Tensor.argsort),
-    np.around: Route(Tensor.round),
-    np.array_equal: Route(counterparts.array_equal),
-    np.array_split: Route(counterparts.array_split),
-    np.astype: Route(Tensor.astype),
-    np.atleast_1d: Route(counterparts.atleast_1d),
-    np.atleast_2d: Route(counterparts.atleast_2d),
-    np.bincount: Route(fh.bincount),
-    np.broadcast_arrays: Route(fh.broadcast_arrays),
-    np.broadcast_to: Route(fh.broadcast_to),
-    np.can_cast: Route(fh.can_cast),
-    np.clip: Route(fh.clip),
-    np.column_stack: Route(counterparts.column_stack),
-    np.concatenate: Route(fh.concat, 1, ("axis",)),
-    np.copy: Route(Tensor.copy),
-    np.count_nonzero: Route(fh.count_nonzero, 1, ("axis",)),
-    np.cumprod: Route(Tensor.cumprod),
-    np.cumsum: Route(Tensor.cumsum),
-    np.cumulative_prod: Route(fh.cumulative_prod),
-    np.cumulative_sum: Route(fh.cumulative_sum),
-    np.diag: Route(counterparts.diag),
-    np.diagonal: Route(Tensor.diagonal),
-    np.diff: Route(fh.diff, 1, ("n", "axis")),
-    np.dot: Route(counterparts.dot),
-    np.einsum: Route(counterparts.einsum),
-    np.empty_like: Route(fh.empty_like, 1, ("dtype",)),
-    np.expand_dims: Route(fh.expand_dims),
-    np.flip: Route(fh.flip, 1, ("axis",)),
-    np.fliplr: Route(lambda m: fh.flip(m, axis=1)),
-    np.flipud: Route(lambda m: fh.flip(m, axis=0)),
-    np.full_like: Route(fh.full_like, 2, ("dtype",)),
-    np.hstack: Route(counterparts.hstack),
-    np.imag: Route(lambda val: val.imag),
-    np.isclose: Route(counterparts.isclose),
-    np.iscomplexobj: Route(lambda x: x.dtype.kind == "c"),
-    np.isin: Route(fh.isin),
-    np.isrealobj: Route(lambda x: x.dtype.kind != "c"),
-    np.matrix_transpose: Route(fh.matrix_transpose),
-    np.max: Route(Tensor.max),
-    np.mean: Route(Tensor.mean),
-    np.median: Route(fh.median, 1, ("axis",)),
-    np.meshgrid: Route(fh.meshgrid),
-    np.min: Route(Tensor.min),
-    np.moveaxis: Route(fh.moveaxis),
-    np.ndim: Route(lambda a: a.ndim),
-    np.nonzero: Route(fh.nonzero),
-    np.ones_like: Route(fh.ones_like, 1, ("dtype",)),
-    np.outer: Route(counterparts.outer),
-    np.pad: Route(counterparts.pad),
-    np.prod: Route(Tensor.prod),
-    np.ravel: Route(Tensor.ravel),
-    np.real: Route(lambda val: val.real),
-    np.repeat: Route(fh.repeat, 2, ("axis",)),
-    np.reshape: Route(fh.reshape),
-    np.result_type: Route(fh.result_type),
-    np.roll: Route(fh.roll, 2, ("axis",)),
-    np.round: Route(Tensor.round),
-    np.searchsorted: Route(fh.searchsorted, 2, ("side", "sorter")),
-    np.shape: Route(lambda a: a.shape),
-    np.size: Route(counterparts.size),
-    np.sort: Route(counterparts.sort),
-    np.split: Route(counterparts.split),
-    np.squeeze: Route(fh.squeeze),
-    np.stack: Route(fh.stack, 1, ("axis",)),
-    np.std: Route(Tensor.std),
-    np.sum: Route(Tensor.sum),
-    np.swapaxes: Route(Tensor.swapaxes),
-    np.take: Route(fh.take, 2, ("axis",)),
-    np.take_along_axis: Route(fh.take_along_axis, 2, ("axis",)),
-    np.tensordot: Route(fh.tensordot, 2, ("axes",)),
-    np.tile: Route(fh.tile),
-    np.trace: Route(Tensor.trace),
-    np.transpose: Route(lambda a, axes=None: a.transpose(axes)),
-    np.tril: Route(fh.tril, 1, ("k",)),
-    np.triu: Route(fh.triu, 1, ("k",)),
-    np.unique: Route(counterparts.unique),
-    np.unique_all: Route(fh.unique_all),
-    np.unique_counts: Route(fh.unique_counts),
-    np.unique_inverse: Route(fh.unique_inverse),
-    np.unique_values: Route(fh.unique_values),
-    np.unstack: Route(fh.unstack),
-    np.var: Route(Tensor.var),
-    np.vstack: Route(counterparts.vstack),
-    np.where: Route(counterparts.where),
-    np.zeros_like: Route(fh.zeros_like, 1, ("dtype",)),
-    np.fft.fft: Route(fft.fft, 1, _ONE_AXIS),
-    np.fft.fft2: Route(fft.fft2, 1, _MANY_AXES),
-    np.fft.fftn: Route(fft.fftn, 1, _MANY_AXES),
-    np.fft.fftshift: Route(fft.fftshift, 1, ("axes",)),
-    np.fft.ifft: Route(fft.ifft, 1, _ONE_AXIS),
-    np.fft.ifft2: Route(fft.ifft2, 1, _MANY_AXES),
-    np.fft.ifftn: Route(fft.ifftn, 1, _MANY_AXES),
-    np.fft.ifftshift: Route(fft.ifftshift, 1, ("axes",)),
-    np.fft.irfft: Route(fft.irfft, 1, _ONE_AXIS),
-    np.fft.irfft2: Route(fft.irfft2, 1, _MANY_AXES),
-    np.fft.irfftn: Route(fft.irfftn, 1, _MANY_AXES),
-    np.fft.rfft: Route(fft.rfft, 1, _ONE_AXIS),
-    np.fft.rfft2: Route(fft.rfft2, 1, _MANY_AXES),
-    np.fft.rfftn: Route(fft.rfftn, 1, _MANY_AXES),
-    np.linalg.cholesky: Route(linalg.cholesky, 1),
-    np.linalg.det: Route(linalg.det),
-    np.linalg.eigh: Route(linalg.eigh, 1),
-    np.linalg.eigvalsh: Route(linalg.eigvalsh, 1),
-    np.linalg.inv: Route(linalg.inv),
-    np.linalg.matrix_norm: Route(linalg.matrix_norm),
-    np.linalg.matrix_power: Route(linalg.matrix_power),
-    np.linalg.norm: Route(linalg.norm),
-    np.linalg.qr: Route(counterparts.qr),
-    np.linalg.slogdet: Route(linalg.slogdet),
-    np.linalg.solve: Route(linalg.solve),
-    np.linalg.svd: Route(linalg.svd, 1, ("full_matrices",)),
-    np.linalg.svdvals: Route(linalg.svdvals),
-    np.linalg.vector_norm: Route(linalg.vector_norm),
+# Each of ours takes NumPy's arguments in NumPy's order, though it may lack the later ones.
+_ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
+    np.all: Tensor.all,
+    np.allclose: fh.allclose,
+    np.amax: Tensor.max,
+    np.amin: Tensor.min,
+    np.angle: formulas.angle,
+    np.any: Tensor.any,
+    np.append: counterparts.append,
+    np.argmax: Tensor.argmax,
+    np.argmin: Tensor.argmin,
+    np.argpartition: counterparts.argpartition,
+    np.argsort: counterparts.argsort,
+    np.argwhere: counterparts.argwhere,
+    np.around: Tensor.round,
+    np.array_equal: counterparts.array_equal,
+    np.array_split: fh.array_split,
+    np.astype: Tensor.astype,
+    np.atleast_1d: lambda x: with_axes(x, 1),
+    np.atleast_2d: lambda x: with_axes(x, 2),
+    np.average: formulas.average,
+    np.bincount: fh.bincount,
+    np.broadcast_arrays: fh.broadcast_arrays,
+    np.broadcast_to: fh.broadcast_to,
+    np.can_cast: fh.can_cast,
+    np.clip: counterparts.clip,
+    np.column_stack: counterparts.column_stack,
+    np.concatenate: fh.concatenate,
+    np.copy: Tensor.copy,
+    np.corrcoef: formulas.corrcoef,
+    np.count_nonzero: fh.count_nonzero,
+    np.cov: fh.cov,
+    np.cross: formulas.cross,
+    np.cumprod: Tensor.cumprod,
+    np.cumsum: Tensor.cumsum,
+    np.cumulative_prod: fh.cumulative_prod,
+    np.cumulative_sum: fh.cumulative_sum,
+    np.diag: fh.diag,
+    np.diagonal: Tensor.diagonal,
+    np.diff: fh.diff,
+    np.digitize: counterparts.digitize,
+    np.dot: fh.dot,
+    np.dstack: counterparts.dstack,
+    np.einsum: counterparts.einsum,
+    np.empty_like: fh.empty_like,
+    np.expand_dims: fh.expand_dims,
+    np.fill_diagonal: counterparts.fill_diagonal,
+    np.flatnonzero: lambda a: fh.nonzero(a.ravel())[0],
+    np.flip: fh.flip,
+    np.fliplr: lambda m: fh.flip(m, axis=1),
+    np.flipud: lambda m: fh.flip(m, axis=0),
+    np.full_like: fh.full_like,
+    np.gradient: formulas.gradient,
+    np.histogram: counterparts.histogram,
+    np.hsplit: counterparts.hsplit,
+    np.hstack: fh.hstack,
+    np.imag: lambda val: val.imag,
+    np.inner: formulas.inner,
+    np.interp: formulas.interp,
+    np.isclose: fh.isclose,
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isin: fh.isin,
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+    np.kron: formulas.kron,
+    np.matrix_transpose: fh.matrix_transpose,
+    np.max: Tensor.max,
+    np.mean: Tensor.mean,
+    np.median: fh.median,
+    np.meshgrid: fh.meshgrid,
+    np.min: Tensor.min,
+    np.moveaxis: fh.moveaxis,
+    np.nan_to_num: fh.nan_to_num,
+    np.nanmax: formulas.nanmax,
+    np.nanmean: formulas.nanmean,
+    np.nanmin: formulas.nanmin,
+    np.nanstd: formulas.nanstd,
+    np.nansum: formulas.nansum,
+    np.nanvar: formulas.nanvar,
+    np.ndim: lambda a: a.ndim,
+    np.nonzero: fh.nonzero,
+    np.ones_like: fh.ones_like,
+    np.outer: fh.outer,
+    np.pad: counterparts.pad,
+    np.partition: counterparts.partition,
+    np.percentile: fh.percentile,
+    np.prod: Tensor.prod,
+    np.ptp: formulas.ptp,
+    np.quantile: fh.quantile,
+    np.ravel: Tensor.ravel,
+    np.real: lambda val: val.real,
+    np.repeat: fh.repeat,
+    np.reshape: fh.reshape,
+    np.result_type: fh.result_type,
+    np.roll: fh.roll,
+    np.round: Tensor.round,
+    np.searchsorted: fh.searchsorted,
+    np.shape: lambda a: a.shape,
+    np.size: counterparts.size,
+    np.sort: counterparts.sort,
+    np.split: fh.split,
+    np.squeeze: fh.squeeze,
+    np.stack: fh.stack,
+    np.std: Tensor.std,
+    np.sum: Tensor.sum,
+    np.swapaxes: Tensor.swapaxes,
+    np.take: fh.take,
+    np.take_along_axis: fh.take_along_axis,
+    np.tensordot: fh.tensordot,
+    np.tile: fh.tile,
+    np.trace: Tensor.trace,
+    np.transpose: fh.transpose,
+    np.trapezoid: formulas.trapezoid,
+    np.tril: fh.tril,
+    np.triu: fh.triu,
+    np.unique: fh.unique,
+    np.unique_all: fh.unique_all,
+    np.unique_counts: fh.unique_counts,
+    np.unique_inverse: fh.unique_inverse,
+    np.unique_values: fh.unique_values,
+    np.unstack: fh.unstack,
+    np.var: Tensor.var,
+    np.vdot: formulas.vdot,
+    np.vsplit: counterparts.vsplit,
+    np.vstack: fh.vstack,
+    np.where: fh.where,
+    np.zeros_like: fh.zeros_like,
+    np.fft.fft: fft.fft,
+    np.fft.fft2: fft.fft2,
+    np.fft.fftn: fft.fftn,
+    np.fft.fftshift: fft.fftshift,
+    np.fft.hfft: fft.hfft,
+    np.fft.ifft: fft.ifft,
+    np.fft.ifft2: fft.ifft2,
+    np.fft.ifftn: fft.ifftn,
+    np.fft.ifftshift: fft.ifftshift,
+    np.fft.ihfft: fft.ihfft,
+    np.fft.irfft: fft.irfft,
+    np.fft.irfft2: fft.irfft2,
+    np.fft.irfftn: fft.irfftn,
+    np.fft.rfft: fft.rfft,
+    np.fft.rfft2: fft.rfft2,
+    np.fft.rfftn: fft.rfftn,
+    np.linalg.cholesky: linalg.cholesky,
+    np.linalg.cross: linalg.cross,
+    np.linalg.det: linalg.det,
+    np.linalg.diagonal: linalg.diagonal,
+    np.linalg.eigh: linalg.eigh,
+    np.linalg.eigvalsh: linalg.eigvalsh,
+    np.linalg.inv: linalg.inv,
+    np.linalg.lstsq: linalg.lstsq,
+    np.linalg.matmul: linalg.matmul,
+    np.linalg.matrix_norm: linalg.matrix_norm,
+    np.linalg.matrix_power: linalg.matrix_power,
+    np.linalg.matrix_rank: linalg.matrix_rank,
+    np.linalg.matrix_transpose: linalg.matrix_transpose,
+    np.linalg.norm: linalg.norm,
+    np.linalg.outer: linalg.outer,
+    np.linalg.pinv: counterparts.pinv,
+    np.linalg.qr: counterparts.qr,
+    np.linalg.slogdet: linalg.slogdet,
+    np.linalg.solve: linalg.solve,
+    np.linalg.svd: counterparts.svd,
+    np.linalg.svdvals: linalg.svdvals,
+    np.linalg.tensordot: linalg.tensordot,
+    np.linalg.trace: linalg.trace,
+    np.linalg.vecdot: linalg.vecdot,
+    np.linalg.vector_norm: linalg.vector_norm,
 }
 
 _WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
-
-_signature = functools.cache(inspect.signature)
 
 
 def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -174,17 +202,23 @@ def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any
     return on_host(implementation, args, kwargs, args[:1] if function in _WRITE_TO_FIRST else ())
 
 
-def _follow(route: Route, args: Any, kwargs: dict[str, Any]) -> Any:
+def _follow(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Returns our function's result, or `NotImplemented` if it can't take these arguments."""
-    operands, rest = args[: route.operands], args[len(args[: route.operands]) :]
-    if len(rest) > len(route.options):
-        return NotImplemented
-    given = dict(zip(route.options, rest, strict=False), **kwargs)
-    options = {name: value for name, value in given.items() if value is not _NOT_GIVEN}
+    options = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
     if options.get("out", ...) is None:
         del options["out"]
-    try:
-        _signature(route.function).bind(*operands, **options)
-    except TypeError:
+    if not _takes(ours, len(args), tuple(options)):
         return NotImplemented
-    return route.function(*operands, **options)
+    try:
+        return ours(*args, **options)
+    except NotNumbersError:  # as in `np.where(mask, "red", "blue")`
+        return NotImplemented
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,8 @@ _SHARED_NAMES = """
 
 _CALLS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, name): getattr(farhand, name) for name in _SHARED_NAMES.split()},
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: _inexact(x) * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: _inexact(x) * (180 / math.pi)),
     np.divmod: lambda x1, x2: (farhand.floor_divide(x1, x2), farhand.remainder(x1, x2)),
     np.exp2: lambda x: farhand.pow(2, _inexact(x)),
     np.fabs: lambda x: farhand.abs(_inexact(x)),

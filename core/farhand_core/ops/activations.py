@@ -157,7 +157,7 @@ def _one_hot(xp: Namespace, labels: Any, *, classes: int, dtype: DType) -> Any:
     return (xp.asarray(labels)[..., None] == xp.arange(classes)).astype(dtype)
 
 
-ONE_HOT = register(OpDef(name="one_hot", infer=_one_hot_infer, kernel=_one_hot))
+ONE_HOT = register(OpDef(name="one_hot", infer=_one_hot_infer, kernel=_one_hot, vjp=[None]))
 
 
 def _cross_entropy_infer(logits: TensorSpec, labels: TensorSpec) -> TensorSpec:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from farhand_core.dtypes import Array, DType
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.identities import UNCHANGED, identity
+from farhand_core.ops.registry import Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
-
-_UNCHANGED = [Pullback(lambda xp, g, out, x, **attrs: g)]
 
 COPY = register(
     OpDef(
         name="copy",
         infer=lambda x: TensorSpec(x.shape, x.dtype),
         kernel=lambda xp, x: xp.array(x, order="C"),
-        vjp=_UNCHANGED,
+        vjp=[UNCHANGED],
         linear=True,
     )
 )
@@ -33,19 +32,10 @@ ASTYPE = register(
         name="astype",
         infer=lambda x, *, dtype: TensorSpec(x.shape, dtype),
         kernel=_astype,
-        vjp=_UNCHANGED,
+        vjp=[UNCHANGED],
         linear=True,
     )
 )
 
 # Placing this op moves its operand, which leaves nothing for the kernel to do.
-TO_DEVICE = register(
-    OpDef(
-        name="to_device",
-        infer=lambda x: TensorSpec(x.shape, x.dtype),
-        kernel=lambda xp, x: x,
-        aliases=True,
-        vjp=_UNCHANGED,
-        linear=True,
-    )
-)
+TO_DEVICE = identity("to_device")

@@ -5,23 +5,22 @@ from __future__ import annotations
 from farhand_core.ops.registry import OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
-IDENTITY = register(
-    OpDef(
-        name="identity",
-        infer=lambda x: TensorSpec(x.shape, x.dtype),
-        kernel=lambda xp, x: x,
-        aliases=True,
-        vjp=[Pullback(lambda xp, g, out, x: g)],
-        linear=True,
-    )
-)
+UNCHANGED = Pullback(lambda xp, g, out, x, **attrs: g)
 
-STOP_GRADIENT = register(
-    OpDef(
-        name="stop_gradient",
-        infer=lambda x: TensorSpec(x.shape, x.dtype),
-        kernel=lambda xp, x: x,
-        aliases=True,
-        vjp=[None],
+
+def identity(name: str, pullback: Pullback | None = UNCHANGED) -> OpDef:
+    """Registers an op whose kernel returns its operand."""
+    return register(
+        OpDef(
+            name=name,
+            infer=lambda x: TensorSpec(x.shape, x.dtype),
+            kernel=lambda xp, x: x,
+            aliases=True,
+            vjp=[pullback],
+            linear=pullback is not None,
+        )
     )
-)
+
+
+IDENTITY = identity("identity")
+STOP_GRADIENT = identity("stop_gradient", None)

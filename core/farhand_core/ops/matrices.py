@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import Array, DType
-from farhand_core.errors import InvalidArgumentError, LinAlgError
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops.calculus import adjoint, conj, is_complex, total
 from farhand_core.ops.operands import broadcast, common_dtype, differ
 from farhand_core.ops.promotion import (

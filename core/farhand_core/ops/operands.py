@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import DType, as_dtype, float32, is_bfloat16
-from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.numpy_errors import AxisError
 from farhand_core.specs import TensorSpec
 
 

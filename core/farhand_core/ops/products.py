@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farhand_core.dtypes import bool_
-from farhand_core.errors import AxisError, InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.numpy_errors import AxisError
 from farhand_core.ops.calculus import conj, total
 from farhand_core.ops.operands import axis_index, broadcast, common_dtype, differ
 from farhand_core.ops.promotion import accumulator, require_tensors

@@ -87,6 +87,23 @@ INTEGERS = _random_op("random_integers", _check_integer, _integers, integers=2)
 PERMUTATION = _random_op("random_permutation", _check_integer, _permutation)
 
 
+def _order_infer(key: TensorSpec, number: TensorSpec, x: TensorSpec) -> TensorSpec:
+    PERMUTATION.infer(key, number, shape=(0,), dtype=int64)
+    if x.ndim == 0:
+        raise InvalidArgumentError("a tensor without axes has no rows to shuffle")
+    return TensorSpec(x.shape[:1], int64)
+
+
+def _row_order(xp: Namespace, key: Any, number: Any, x: Any) -> Any:
+    return PERMUTATION.kernel(xp, key, number, shape=x.shape[:1], dtype=int64)
+
+
+ROW_ORDER = register(
+    RandomOp(name="random_row_order", infer=_order_infer, kernel=_row_order, vjp=[None] * 3)
+)
+"""The numbers of `PERMUTATION`, for the rows of an operand whose length may not be known."""
+
+
 def _like_infer(key: TensorSpec, number: TensorSpec, x: TensorSpec, *, dtype: DType) -> TensorSpec:
     UNIFORM.infer(key, number, shape=(), dtype=dtype)
     return TensorSpec(x.shape, dtype)
