@@ -144,6 +144,11 @@ class ParallelDevice(CustomDevice):
             pairs = zip(shares[0], self._components, strict=True)
             ranks = [fh.asarray(share, device=device) for share, device in pairs]
             results = _collective(operation, ranks)
+        elif (name := operation.name.removesuffix("_group")) in fh.collectives.__all__:
+            raise InvalidArgumentError(
+                f"{name}: a list's items are the ranks, but on {self} the components are. For a "
+                f"collective of each item, put the list in a dict: {name}({{0: tensors}})[0]"
+            )
         else:
             results = [
                 operation.execute_on(device, [share[index] for share in shares])

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from farhand.random import _Stream
 
 
-class Trace(abc.ABC):
+class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
     """An interpreter that writes ops down instead of running them."""
 
     @abc.abstractmethod

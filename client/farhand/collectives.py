@@ -1,11 +1,13 @@
 """Collectives: ops in which every rank of a group gives a tensor and gets one.
 
-Each function takes either of two things.
+Each function takes one of three things.
 
 - A list with a tensor for each rank. It returns a list, each result on its rank's device.
   Workers exchange the data directly, and the call returns at once.
 - One tensor. On a `ParallelDevice`, its components are the ranks. After `enable_collective_ops`,
   it is this process's part. Otherwise it is a group of one.
+- A dict of such tensors, such as a model's gradients, with any lists, tuples and dicts inside it.
+  Each tensor takes part in a collective of its own, and `None` stays as it is.
 
 `group` and `key` are for multi-client mode. `group` lists the ranks that take part, in order, and
 is by default all of them. Calls match by their order within a group and a key, so threads that run
@@ -14,8 +16,9 @@ collectives at the same time each need a `key` of their own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, overload
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from farhand._conversion import to_int, to_ints
 from farhand._dispatch import dispatch
@@ -27,14 +30,15 @@ __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatte
 
 _Reduction: TypeAlias = Literal["sum", "mean", "min", "max", "product"]
 _Ranks: TypeAlias = list[Tensor] | tuple[Tensor, ...]
+_One = TypeVar("_One", Tensor, dict[Any, Any])
 _Group: TypeAlias = Sequence[int] | None
 _Key: TypeAlias = str | int | None
 
 
 @overload
 def all_reduce(
-    x: Tensor, /, op: _Reduction = ..., *, group: _Group = ..., key: _Key = ...
-) -> Tensor: ...
+    x: _One, /, op: _Reduction = ..., *, group: _Group = ..., key: _Key = ...
+) -> _One: ...
 @overload
 def all_reduce(x: _Ranks, /, op: _Reduction = ...) -> list[Tensor]: ...
 def all_reduce(x: Any, /, op: _Reduction = "sum", *, group: _Group = None, key: _Key = None) -> Any:
@@ -50,8 +54,8 @@ def all_reduce(x: Any, /, op: _Reduction = "sum", *, group: _Group = None, key: 
 
 @overload
 def all_gather(
-    x: Tensor, /, *, axis: int = ..., size: int | None = ..., group: _Group = ..., key: _Key = ...
-) -> Tensor: ...
+    x: _One, /, *, axis: int = ..., size: int | None = ..., group: _Group = ..., key: _Key = ...
+) -> _One: ...
 @overload
 def all_gather(x: _Ranks, /, *, axis: int = ..., size: int | None = ...) -> list[Tensor]: ...
 def all_gather(
@@ -67,8 +71,8 @@ def all_gather(
 
 @overload
 def reduce_scatter(
-    x: Tensor, /, op: _Reduction = ..., *, axis: int = ..., group: _Group = ..., key: _Key = ...
-) -> Tensor: ...
+    x: _One, /, op: _Reduction = ..., *, axis: int = ..., group: _Group = ..., key: _Key = ...
+) -> _One: ...
 @overload
 def reduce_scatter(x: _Ranks, /, op: _Reduction = ..., *, axis: int = ...) -> list[Tensor]: ...
 def reduce_scatter(
@@ -82,7 +86,7 @@ def reduce_scatter(
 
 
 @overload
-def broadcast(x: Tensor, /, root: int = ..., *, group: _Group = ..., key: _Key = ...) -> Tensor: ...
+def broadcast(x: _One, /, root: int = ..., *, group: _Group = ..., key: _Key = ...) -> _One: ...
 @overload
 def broadcast(x: _Ranks, /, root: int = ...) -> list[Tensor]: ...
 def broadcast(x: Any, /, root: int = 0, *, group: _Group = None, key: _Key = None) -> Any:
@@ -95,7 +99,7 @@ def broadcast(x: Any, /, root: int = 0, *, group: _Group = None, key: _Key = Non
 
 @overload
 def all_to_all(
-    x: Tensor,
+    x: _One,
     /,
     *,
     split_axis: int = ...,
@@ -103,7 +107,7 @@ def all_to_all(
     size: int | None = ...,
     group: _Group = ...,
     key: _Key = ...,
-) -> Tensor: ...
+) -> _One: ...
 @overload
 def all_to_all(
     x: _Ranks, /, *, split_axis: int = ..., concat_axis: int = ..., size: int | None = ...
@@ -140,11 +144,14 @@ def _run(
     for_one, for_all = forms
     if not isinstance(key, str | int | None):
         raise InvalidTypeError(f"{for_one.name}: a key is a string or an integer, not {key!r}")
+    if isinstance(x, dict):
+        return _each(for_one.name, lambda leaf: _run(forms, leaf, group, key, **attrs), x)
     if isinstance(x, list | tuple):
         if group is not None or not x or not all(isinstance(part, Tensor) for part in x):
             raise InvalidArgumentError(
                 f"{for_one.name}: a list is the whole group, so it needs a tensor for each rank "
-                "and no group=. For one rank's values, pass farhand.asarray(values)"
+                "and no group=. For one rank's values, pass farhand.asarray(values), or a dict "
+                "that holds its tensors"
             )
         return list(map(Tensor, dispatch(for_all, [part.handle for part in x], attrs)))
     if group is not None:
@@ -152,6 +159,24 @@ def _run(
     if key is not None:
         attrs["key"] = str(key)
     return Tensor(dispatch(for_one, [as_tensor(x).handle], attrs))
+
+
+def _each(name: str, run: Callable[[Any], Tensor], tree: Any) -> Any:
+    """Runs a collective for each leaf, in an order that doesn't depend on how a dict was built."""
+    if isinstance(tree, dict):
+        results = copy.copy(tree)
+        for entry in sorted(tree, key=repr):
+            results[entry] = _each(name, run, tree[entry])
+        return results
+    if isinstance(tree, list | tuple):
+        if len({item.device for item in tree if isinstance(item, Tensor)}) > 1:
+            raise InvalidArgumentError(
+                f"{name}: a dict holds one rank's tensors, but a list in it spans several "
+                "devices. If those are the ranks, pass that list by itself"
+            )
+        items = [_each(name, run, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return None if tree is None else run(tree)
 
 
 def _reduction(op: str) -> str:

@@ -186,6 +186,8 @@ def _operands(gradient: Any, variable: Variable) -> list[Operand]:
         return []
     if spec.dtype not in FLOATING:
         raise InvalidTypeError(f"a variable of {spec.dtype} can't be trained")
+    if type(gradient) is Tensor and gradient._handle and gradient._handle.spec is spec:
+        return [gradient._handle]
     if isinstance(gradient, SparseGradient):
         given = gradient.shape
         operands = [as_operand(gradient.values), as_operand(gradient.indices)]

@@ -110,7 +110,7 @@ def test_a_local_source_gets_a_local_gradient(session):
 def test_only_an_embeddings_touched_rows_travel_and_change(session, copies, optimizer):
     rows, width = 50_000, 16
     table = fh.Variable(fh.ones((rows, width), device=PS))
-    optimizer = optimizer(0.5, 0.9)
+    optimizer = optimizer(0.5, momentum=0.9) if optimizer is fh.optim.SGD else optimizer(0.5)
     optimizer.state(table)
     before = session.stats(PS).live_bytes
     with fh.device(W0):

@@ -148,3 +148,8 @@ class TestCustomGradient:
     def test_mistakes(self, f, error, message):
         with pytest.raises(error, match=message):
             fh.grad(lambda x: fh.sum(fh.custom_gradient(f)(x)))(np.ones(2))
+
+
+def test_a_result_that_was_fetched_warns():
+    with pytest.warns(UserWarning, match="returned a float and no tensor"):
+        assert float(fh.grad(lambda x: (x * x).item())(3.0)) == 0

@@ -103,10 +103,10 @@ def test_a_custom_gradient_reads_its_arguments_as_they_were(device):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("kron", lambda x: np.kron(x, x)),
+        ("unwrap", np.unwrap),
         ("cbrt", np.cbrt),
-        ("percentile", lambda x: np.percentile(x, 30)),
-        ("fill_diagonal", lambda x: np.fill_diagonal(x * 2, 0.0)),
+        ("polyfit", lambda x: np.polyfit([0, 1], x[0], 1)),
+        ("place", lambda x: np.place(x * 2, np.eye(2), 0.0)),
         ("arange", lambda x: fh.arange(x[0, 0], 5)),
     ],
 )

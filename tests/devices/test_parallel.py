@@ -91,6 +91,7 @@ def slope_in_a_loop(w, x):
     return fh.while_loop(lambda i, w: i < 1, lambda i, w: (i + 1, slope(w, x)), (0, w))[1]
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("f", [slope, slope_in_a_function, slope_in_a_loop])
 def test_a_gradient_in_a_function_is_summed_only_for_a_plain_argument(parallel, f):
     x, traced = parallel.pack([1.0, 2.0]), fh.function(f)
@@ -300,3 +301,26 @@ def test_the_example_matches_one_worker_on_the_whole_batch(session):
     losses, accuracy = train([W0, W1], steps=40)
     np.testing.assert_allclose(losses, train([W0], steps=40)[0], rtol=1e-3)
     assert accuracy > 0.7
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("wrap", [lambda f: f, fh.function], ids=["eager", "traced"])
+def test_a_collective_takes_a_dict_of_gradients_but_not_a_list(parallel, wrap):
+    with parallel:
+        table, scale, unused = (fh.Variable(x) for x in (np.ones((3, 1)), 2.0, 0.0))
+
+    @wrap
+    def gradients(ids):
+        with fh.GradientTape() as tape:
+            loss = fh.sum(table[ids]) * scale
+        found = tape.gradient(loss, {"table": table, "layers": [scale, unused]})
+        return fh.collectives.all_reduce(found, "mean")
+
+    found = gradients(parallel.pack([[0], [2]]))
+    assert list(found) == ["table", "layers"]
+    assert parts(found["table"]) == [[[1], [0], [1]]] * 2
+    assert (parts(found["layers"][0]), found["layers"][1]) == ([1, 1], None)
+    with pytest.raises(ValueError, match="put the list in a dict"):
+        wrap(lambda x: fh.collectives.all_reduce([x, x * 2]))(parallel.pack([1.0, 2.0]))
+    with pytest.raises(ValueError, match="pass that list by itself"):
+        fh.collectives.all_reduce({"w": parallel.unpack(scale)})

@@ -55,7 +55,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         handles = [leaf.handle for leaf in leaves(result)]
         operands = [*filter(None, inputs), *(v._cell for v in survey.variables), *survey.captured]
         # Outermost first, so that what an accumulator computes here is seen by those around it.
-        for recorder in reversed(list(recorders())):
+        for recorder in reversed(recorders()):
             recorder._record_call(name, operands, handles, call.backward)
         return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, renamed
+from farhand._call_sites import stack_level
 from farhand._tensor import Tensor
-from farhand._trees import map_leaves
+from farhand._trees import leaves, map_leaves
 from farhand._variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 
@@ -78,7 +80,7 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     sources = _snapshot(arguments)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(sources)
-        result = map_leaves(_output, f(*arguments))
+        result = _outputs(f(*arguments))
     targets = _snapshot(result)
 
     def pullback(output_gradients: Any) -> tuple[Any, ...]:
@@ -99,7 +101,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
         )
     arguments = _primals("jvp", primals)
     with ForwardAccumulator(arguments, tangents) as accumulator:
-        result = map_leaves(_output, f(*arguments))
+        result = _outputs(f(*arguments))
     return result, accumulator.jvp(result, unconnected_gradients="zero")
 
 
@@ -122,8 +124,18 @@ def _snapshot(tree: Any) -> Any:
     return map_leaves(lambda x: x if isinstance(x, Variable) else Tensor(x.handle), tree)
 
 
-def _output(leaf: Any) -> Tensor:
-    return leaf.read() if isinstance(leaf, Variable) else as_tensor(leaf)
+def _outputs(result: Any) -> Any:
+    """Returns what a function gave, with a tensor for each leaf."""
+    outputs = map_leaves(lambda x: x.read() if isinstance(x, Variable) else as_tensor(x), result)
+    found = leaves(result)
+    if found and not any(isinstance(leaf, Tensor) for leaf in found):
+        warnings.warn(
+            f"the function returned a {type(found[0]).__name__} and no tensor, so its derivative "
+            "is zero. Nothing flows through float(x), x.item() or x.numpy(); a constant that is "
+            "meant can be returned as farhand.asarray(constant)",
+            stacklevel=stack_level(),
+        )
+    return outputs
 
 
 def _without_aux(caller: str, result: Any) -> Any:
@@ -138,7 +150,7 @@ def _scalar(result: Any) -> Tensor:
             f"grad: the function must return a real scalar, not a {type(result).__name__}; "
             "use has_aux=True to return more beside it"
         )
-    value = _output(result)
+    value: Tensor = _outputs(result)
     if value.shape != () or value.dtype not in DIFFERENTIABLE or value.dtype.kind == "c":
         raise InvalidTypeError(
             f"grad: the function must return a real scalar, not {value.dtype} of shape "

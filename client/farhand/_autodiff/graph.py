@@ -15,6 +15,7 @@ from farhand._scope import Interpreter
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor
 from farhand_core.ops.registry import Attrs
+from farhand_core.specs import TensorSpec
 
 _next_number = itertools.count().__next__
 _by_number = operator.attrgetter("number")
@@ -49,23 +50,37 @@ class OpNode(Node):
 
     Attributes:
         arguments: The result and then the operands, as tensors if a rule reads them.
+        has_guests: Whether any of those tensors is on another device than the result.
     """
 
-    __slots__ = ("arguments", "attrs")
+    __slots__ = ("arguments", "attrs", "has_guests")
 
-    arguments: list[Any]
-    attrs: Attrs
+    def __init__(
+        self,
+        name: str,
+        spec: Any,
+        device: Device,
+        edges: Sequence[tuple[Node, Any]],
+        arguments: list[Any],
+        attrs: Attrs,
+    ) -> None:
+        # This runs for every recorded op, so it does the base class's work itself.
+        self.number = _next_number()
+        self.name = name
+        self.spec = spec
+        self.device = device
+        self.edges = edges
+        self.arguments = arguments
+        self.attrs = attrs
+        self.has_guests = False
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
-        device = self.device
-        arguments = self.arguments
-        for argument in arguments:
-            if type(argument) is Tensor and argument.device is not device:
-                arguments = [moved(x, device) if type(x) is Tensor else x for x in arguments]
-                break
+        arguments, attrs = self.arguments, self.attrs
+        if self.has_guests:
+            arguments = [moved(x, self.device) if type(x) is Tensor else x for x in arguments]
         for parent, rule in self.edges:
             if parent in walk.needed:
-                walk.add(parent, rule(farhand, g, *arguments, **self.attrs), self.name)
+                walk.add(parent, rule(farhand, g, *arguments, **attrs), self.name)
 
 
 class CallNode(Node):
@@ -96,28 +111,24 @@ class BackwardPass:
     """One walk from targets to sources. It issues ops and reads no value.
 
     Attributes:
-        needed: The nodes that lie on a path from a source to a target.
+        needed: The nodes that lie on a path from a source to a target, parents first.
         pending: The sum so far of the gradients of each node that is yet to be visited.
     """
 
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
-        self.needed: set[Node] = set()
+        needed: dict[Node, None] = {}
+        missing = MISSING.rule
+        for node in _ancestors(targets):
+            for parent, rule in node.edges:
+                if parent in needed:
+                    if rule is missing:
+                        raise no_rule_error(node.name)
+                    needed[node] = None
+            if node in sources:
+                needed[node] = None
+        self.needed = needed
         self.pending: dict[Node, Any] = {}
         self._sources = sources
-        self._order: list[Node] = []
-        for node in _ancestors(targets):
-            if self._leads_to_a_source(node) or node in sources:
-                self.needed.add(node)
-                self._order.append(node)
-
-    def _leads_to_a_source(self, node: Node) -> bool:
-        leads = False
-        for parent, rule in node.edges:
-            if parent in self.needed:
-                if rule is MISSING.rule:
-                    raise no_rule_error(node.name)
-                leads = True
-        return leads
 
     def add(self, node: Node, g: Tensor | None, name: str) -> None:
         """Adds to the gradient of `node` what the rule of the op `name` gave."""
@@ -131,28 +142,36 @@ class BackwardPass:
     def run(self, interpreter: Interpreter | None) -> dict[Node, Tensor]:
         """Returns the gradient of each source that has one, and lets go of each node it passes."""
         found: dict[Node, Tensor] = {}
-        order = self._order
-        while order:
-            device = order[-1].device
+        while self.needed:
+            device = next(reversed(self.needed)).device
             with running_on(device, interpreter):
-                while order and order[-1].device is device:
-                    self._visit(order.pop(), found)
+                self._run_on(device, found)
         return found
 
-    def _visit(self, node: Node, found: dict[Node, Tensor]) -> None:
-        self.needed.remove(node)  # or it would keep the node, and what that saved, alive
-        g = self.pending.pop(node, None)
-        if g is None:
-            return
-        if type(g) is list:
-            pairs = zip(g, node.spec, strict=True)
-            g = tuple(zeros(spec) if part is None else part for part, spec in pairs)
-        elif (g._handle or g._source).device is not node.device:
-            g = moved_back(g, node.device)
-        if node in self._sources:
-            found[node] = g
-        if node.edges:
-            node.pull(g, self)
+    def _run_on(self, device: Device, found: dict[Node, Tensor]) -> None:
+        """Visits nodes, children first, until the next one is on another device."""
+        needed, pending, sources = self.needed, self.pending, self._sources
+        while needed:
+            node, _ = needed.popitem()
+            if node.device is not device:
+                needed[node] = None
+                return
+            g = pending.pop(node, None)
+            if g is None:
+                continue
+            if type(g) is list:
+                g = _with_zeros(g, node.spec)
+            elif (g._handle or g._source).device is not device:
+                g = moved_back(g, device)
+            if node in sources:
+                found[node] = g
+            if node.edges:
+                node.pull(g, self)
+
+
+def _with_zeros(parts: list[Tensor | None], specs: Sequence[TensorSpec]) -> tuple[Tensor, ...]:
+    pairs = zip(parts, specs, strict=True)
+    return tuple(zeros(spec) if part is None else part for part, spec in pairs)
 
 
 def _ancestors(targets: Sequence[Node]) -> list[Node]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from farhand._device import Device, Operand, TensorHandle
@@ -24,7 +23,7 @@ Returns a gradient, or `None`, for each of those positions.
 """
 
 
-class Recorder(abc.ABC):
+class Recorder:  # not an `abc.ABC`, which would make `isinstance` slow at every variable's read
     """An interpreter that follows some handles through the ops of a `with` block.
 
     The interpreter that was current on entry lies below it. That one sees every op that this one
@@ -56,12 +55,11 @@ class Recorder(abc.ABC):
         self._recording = False
         block.__exit__(*error)
 
-    @abc.abstractmethod
     def _interpret(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
-    ) -> Any: ...
+    ) -> Any:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def _record_call(
         self,
         name: str,
@@ -70,12 +68,13 @@ class Recorder(abc.ABC):
         backward: Backward,
     ) -> None:
         """Notes that `results` came from `operands` by way of something other than one op."""
+        raise NotImplementedError
 
     def _follows(self, handle: TensorHandle) -> bool:
         """Tells whether `handle` depends on something that is being differentiated."""
         return False
 
-    def _note_variable(self, variable: Variable) -> None:  # noqa: B027
+    def _note_variable(self, variable: Variable) -> None:
         """Hears that `variable` is about to be read."""
 
     def _pass_on(
@@ -84,17 +83,15 @@ class Recorder(abc.ABC):
         return (self._below or execute)(op, operands, attrs, device, donate)
 
 
-def recorders() -> Iterator[Recorder]:
-    """Yields the recorders that would see an op now, innermost first.
-
-    The search passes through any other interpreter whose object has a `_below`.
-    """
+def recorders() -> list[Recorder]:
+    """Returns the recorders that would see an op now, innermost first."""
+    found = []
     interpreter = current_scope().interpreter
-    while interpreter is not None:
-        owner = getattr(interpreter, "__self__", interpreter)
-        if isinstance(owner, Recorder) and owner._recording:
-            yield owner
-        interpreter = getattr(owner, "_below", None)
+    while interpreter and isinstance(owner := getattr(interpreter, "__self__", None), Recorder):
+        if owner._recording:
+            found.append(owner)
+        interpreter = owner._below
+    return found
 
 
 def require_constants(name: str, values: Iterable[object]) -> None:

@@ -11,7 +11,7 @@ from farhand._custom_devices import CustomDevice
 from farhand._device import Device, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._scope import current_scope
-from farhand._tensor import Tensor, apply
+from farhand._tensor import Tensor
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.copies import TO_DEVICE
@@ -74,8 +74,9 @@ def as_gradient(name: str, g: Tensor, spec: TensorSpec) -> Tensor:
     """Sums away the axes of `g` that broadcasting gave an operand, and casts to its dtype."""
     if (shape := g.shape) != spec.shape:
         if axes := _broadcast_axes(name, shape, spec.shape):
-            g = apply(SUM, g, axis=axes)
-            if g._spec is spec:  # as for any bias
+            total = dispatch(SUM, [g._handle or g.handle], {"axis": axes})
+            g = Tensor(total)
+            if total.spec is spec:  # as for any bias
                 return g
         if g.shape != spec.shape:
             g = farhand.reshape(g, spec.shape)

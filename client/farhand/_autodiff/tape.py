@@ -17,7 +17,7 @@ from farhand._autodiff.values import followed_handle, matching_leaves, seed_for,
 from farhand._autodiff.views import follow_writes
 from farhand._call_sites import stack_level
 from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import execute
+from farhand._dispatch import dispatch, execute
 from farhand._scope import Interpreter, current_scope
 from farhand._sparse import SparseGradient
 from farhand._status import deferred_errors
@@ -27,6 +27,7 @@ from farhand._trees import with_leaves
 from farhand._variable import Variable
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.collectives import GroupOp
+from farhand_core.ops.creation import FULL
 from farhand_core.ops.registry import RESULT, Attrs, OpDef
 
 Unconnected: TypeAlias = Literal["none", "zero"]
@@ -175,20 +176,28 @@ class GradientTape(Recorder):
     def _backward(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
     ) -> list[Tensor | None]:
-        if trace := current_trace():
-            for source in sources:
+        if (trace := current_trace()) is None:
+            return self._walk_back(targets, sources, seeds, release)
+        gradients = trace.defer_gradient(self, targets, sources, seeds)
+        if gradients is None:
+            gradients = self._walk_back(targets, sources, seeds, release)
+        elif release:
+            self._release()
+        for source, gradient in zip(sources, gradients, strict=True):
+            if gradient is not None:
                 trace.note_source([followed_handle(source)])
-            if (deferred := trace.defer_gradient(self, targets, sources, seeds)) is not None:
-                if release:
-                    self._release()
-                return deferred
+        return gradients
+
+    def _walk_back(
+        self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
+    ) -> list[Tensor | None]:
         walk, nodes = self._plan(targets, sources, seeds)
         if release:
             self._release()
         interpreter = self._backward_interpreter()
         with deferred_errors():
             found = walk.run(interpreter)
-        return [_own(found.get(node), interpreter) if node else None for node in nodes]
+        return [_own(found[node], interpreter) if node in found else None for node in nodes]
 
     def _plan(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
@@ -206,7 +215,8 @@ class GradientTape(Recorder):
                 if seed is not None:
                     walk.add(node, seed_for("output gradient", seed, node.spec, node.device), "")
                 elif node in walk.needed:
-                    walk.add(node, farhand.ones(node.spec.shape, dtype=node.spec.dtype), "")
+                    attrs = {"shape": node.spec.shape, "dtype": node.spec.dtype}
+                    walk.add(node, Tensor(dispatch(FULL, [1], attrs)), "")
         return walk, nodes
 
     def _backward_interpreter(self) -> Interpreter | None:
@@ -242,7 +252,8 @@ class GradientTape(Recorder):
         self._follow(variable._cell)
 
     def _note_variable(self, variable: Variable) -> None:
-        if self._watches_variables and variable.dtype in DIFFERENTIABLE:
+        is_new = self._watches_variables and variable not in self._variables
+        if is_new and variable._cell.spec.dtype in DIFFERENTIABLE:
             self._watch_variable(variable)
 
     def _interpret(
@@ -267,36 +278,42 @@ class GradientTape(Recorder):
         if not edges:
             return result
 
-        results = result if type(result) is tuple else (result,)
-        if results and results[0].device._is_custom and uneven.is_uneven(operands, results):
-            # A Python scalar has no gradient, and nor has the result that stands in for it.
-            handles = [x if isinstance(x, TensorHandle) else results[0] for x in operands]
-            self._record_call(
-                op.name, handles, results, uneven.backward(op, operands, attrs, result)
-            )
+        is_plain = type(result) is not tuple and not result.device._is_custom
+        if not is_plain and self._record_as_call(op, operands, attrs, result):
             return result
         if type(result) is tuple:
-            if not result:
-                return result
-            if isinstance(op, GroupOp):
-                ranks: list[Any] = operands
-                self._record_call(op.name, ranks, result, groups.backward(op, ranks, attrs))
-                return result
-            node = OpNode(op.name, tuple([part.spec for part in result]), result[0].device, edges)
-            arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else node.spec
+            specs = tuple([part.spec for part in result])
+            node = OpNode(op.name, specs, result[0].device, edges, arguments, attrs)
+            arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else specs
             self._follow_parts(node, result)
-        elif result.spec.dtype in DIFFERENTIABLE:
-            node = OpNode(op.name, result.spec, result.device, edges)
-            arguments[0] = Tensor(result) if RESULT in reads else result.spec
+        elif (spec := result.spec).dtype in DIFFERENTIABLE:
+            node = OpNode(op.name, spec, result.device, edges, arguments, attrs)
+            arguments[0] = Tensor(result) if RESULT in reads else spec
             nodes[ref(result, self._forget)] = node
         else:
             return result
         for position in reads:
             if position != RESULT and isinstance(operand := operands[position], TensorHandle):
                 arguments[position + 1] = Tensor(operand)
-        node.arguments = arguments
-        node.attrs = attrs
+                if operand.device is not node.device:
+                    node.has_guests = True
         return result
+
+    def _record_as_call(self, op: OpDef, operands: list[Any], attrs: Attrs, result: Any) -> bool:
+        """Deals with an op whose rules can't be called one by one, and tells whether it is one."""
+        results = result if type(result) is tuple else (result,)
+        if not results:
+            return True
+        if results[0].device._is_custom and uneven.is_uneven(operands, results):
+            # A Python scalar has no gradient, and nor has the result that stands in for it.
+            handles = [x if isinstance(x, TensorHandle) else results[0] for x in operands]
+            backward = uneven.backward(op, operands, attrs, result)
+            self._record_call(op.name, handles, results, backward)
+            return True
+        if isinstance(op, GroupOp):
+            self._record_call(op.name, operands, results, groups.backward(op, operands, attrs))
+            return True
+        return False
 
     def _record_call(
         self,
@@ -324,14 +341,14 @@ def _seed_if_uneven(target: Tensor, seed: Any) -> Any:
     return farhand.ones_like(target) if seed is None and not target._spec.known else seed
 
 
-def _own(gradient: Tensor | None, interpreter: Interpreter | None) -> Tensor | None:
+def _own(gradient: Tensor, interpreter: Interpreter | None) -> Tensor:
     """Returns a tensor that the caller can write to without changing any other gradient."""
     if isinstance(gradient, SparseGradient):
         sparse = SparseGradient(gradient.indices, gradient.values, gradient.shape)
         if interpreter is not None:
             sparse._source.read()  # an outer tape may have ended by the time this is first used
         return sparse
-    return None if gradient is None else Tensor(gradient.handle)
+    return Tensor(gradient._handle or gradient.handle)
 
 
 def _basis(like: Tensor) -> Iterator[Tensor]:

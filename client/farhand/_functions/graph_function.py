@@ -240,7 +240,7 @@ class GraphFunction:
 
     def _call(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
         """Runs the function on arguments that fit it."""
-        if current_scope().interpreter is not None and any(recorders()):
+        if recorders():
             return self._replay(arguments)
         here = self._place(arguments)
         handles = _uploaded(arguments, here)

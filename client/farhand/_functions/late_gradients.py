@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from farhand._autodiff import graph as taped
@@ -66,7 +66,7 @@ def defer_gradient(
 class _Recording:
     """The nodes of a trace that lie, by a tape's account, between sources and targets."""
 
-    def __init__(self, tracer: Tracer, tape: GradientTape, needed: set[taped.Node]) -> None:
+    def __init__(self, tracer: Tracer, tape: GradientTape, needed: Collection[taped.Node]) -> None:
         self._tracer = tracer
         self._handles: dict[Value, TensorHandle] = dict(tracer.handles)
         followed = {node: key() for key, node in tape._nodes.items() if node in needed}

@@ -109,7 +109,7 @@ class Replay:
             found = dict(zip(attrs["positions"], map(Tensor, gradients), strict=True))
             return [found.get(position) for position in positions]
 
-        for recorder in reversed(list(recorders())):
+        for recorder in reversed(recorders()):
             recorder._record_call(attrs["name"], operands, results, backward)
 
 
