@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,10 @@ from farhand_core.addresses import Address
 from farhand_core.names import TaskName
 from farhand_server import machine
 from farhand_server.config import WorkerConfig
+
+_log = logging.getLogger("farhand")
+
+_clusters: weakref.WeakSet[LocalCluster] = weakref.WeakSet()
 
 
 class LocalCluster(ManagedCluster[Daemon]):
@@ -34,6 +40,14 @@ class LocalCluster(ManagedCluster[Daemon]):
     """
 
     def _prepare(self, workers: int) -> str:
+        # A notebook cell that is run again and again would fill the machine without a word.
+        if len(running := [each.address for each in _clusters if each._coordinator]) > 1:
+            _log.warning(
+                "this process still runs the local clusters at %s; call close() on one before "
+                "starting another in its place",
+                ", ".join(sorted(running)),
+            )
+        _clusters.add(self)
         shares, config = max(1, workers), self._config
         if config.memory_limit is None:
             limit = machine.default_memory_limit() // shares

@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from farhand._device import Device
@@ -64,6 +65,12 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             raise InvalidTypeError(f"plugins is a list of module names: write [{plugins!r}]")
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InvalidArgumentError(f"threads is 1 or more, not {threads!r}")
+        if not isinstance(token, str | None):
+            raise InvalidTypeError(f"token is a string, not a {type(token).__name__}")
+        if not isinstance(tls, TLS | None):
+            raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
+        _check_port("port", port)
+        _check_port("dashboard_port", 0 if dashboard_port is None else dashboard_port)
         self.token = token or auth.new_token()
         self._tls = tls
         self._pid = os.getpid()
@@ -82,7 +89,6 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         host = self._prepare(len(tasks))
         atexit.register(self.close)
         try:
-            # With its port known beforehand, the coordinator and the workers start side by side.
             self.address = str(self._cleanup.enter_context(_reserved(host, port)))
             settings = {
                 "listen": self.address,
@@ -97,7 +103,11 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
                 scheme = "https" if tls else "http"
                 self.dashboard_url = f"{scheme}://{page}/#key={auth.view_key(self.token)}"
             self._coordinator = self._start_coordinator(settings)
-            self._start_workers(tasks, also=[self._coordinator])
+            if port:
+                # Another cluster may have the port, and these workers would displace its own.
+                self._wait_until_ready([self._coordinator])
+            # A port that is reserved lets the coordinator and the workers start side by side.
+            self._start_workers(tasks, also=[] if port else [self._coordinator])
         except BaseException:
             self.close()
             raise
@@ -196,9 +206,14 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
 def _tasks(workers: int | Mapping[str, int]) -> list[TaskName]:
     counts = workers if isinstance(workers, Mapping) else {"worker": workers}
     for job, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, int) or count < 0:
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 0:
             raise InvalidArgumentError(f"the job {job!r} needs a count of 0 or more, not {count!r}")
     return [TaskName(check_job(job), 0, index) for job in counts for index in range(counts[job])]
+
+
+def _check_port(name: str, port: int) -> None:
+    if type(port) is not int or not 0 <= port <= 65535:
+        raise InvalidArgumentError(f"{name} is up to 65535, or 0 for a free one, not {port!r}")
 
 
 def _anchored(root: str) -> str:
@@ -210,7 +225,7 @@ def _anchored(root: str) -> str:
 def _reserved(host: str, port: int) -> Iterator[Address]:
     """Keeps the system from handing out a free port, while still letting a server listen on it."""
     if port:
-        yield Address.parse(str(Address(host, port)))
+        yield Address(host, port)
         return
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as placeholder:
         placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
