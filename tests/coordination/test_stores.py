@@ -93,9 +93,9 @@ def test_a_killed_coordinator_comes_back_with_its_keys_members_and_waits(harness
     assert newcomer.task_states("/job:w") == before
 
 
-def restore_sample(folder, *statements):
+def restore_sample(folder, *statements, sample=SAMPLE):
     with contextlib.closing(sqlite3.connect(folder / FILE_NAME)) as database:
-        database.executescript(SAMPLE.read_text() + ";".join(statements))
+        database.executescript(sample.read_text() + ";".join(statements))
 
 
 def test_tasks_stored_by_an_earlier_run_neither_count_nor_fail_barriers(harness, tmp_path):
@@ -142,6 +142,15 @@ def test_state_in_format_1_is_read(harness, tmp_path):
     assert members[task(0)] == Member(task(0), 11, Address("a", 1), Address("b", 2), ("CPU:0",))
     assert (members[task(1)].state, str(members[task(1)].error)) == ("failed", "bad batch")
     assert agent.increment("run/step") == 42
+
+
+def test_ended_tasks_in_format_1_are_read(harness, tmp_path):
+    restore_sample(tmp_path, sample=SAMPLE.with_stem("state_format_1_endings"))
+    agent = harness.agent(harness.coordinator(state_dir=str(tmp_path)))
+    assert agent.list() == {"balance": -7}
+    states = [(member.state, member.preempted) for member in agent.members().values()]
+    assert states == [("alive", True), ("left", False), ("lost", False)]
+    assert agent.members()[task(2)].error.task == task(2)
 
 
 @pytest.mark.parametrize(
@@ -206,10 +215,26 @@ def test_etcd_keeps_what_it_is_given_and_fences_a_replaced_leader(harness, tmp_p
         assert child.communicate() == ("", "")
 
 
+async def check_etcd_layout(url):
+    """These keys are part of format 1."""
+    from farhand_coordination.stores.etcd import EtcdStore, rpc
+
+    store = EtcdStore(f"{url}/layout", None, 60)
+    await store.open()
+    await store.lead()
+    await store.commit([Save((Write("keys/a", b"record"),))])
+    reply = await store._etcd.read(rpc.RangeRequest(key=b"/layout/", range_end=b"/layout0"), 10)
+    stored = {pair.key: pair.value for pair in reply.kvs}
+    assert stored.pop(b"/layout/leader")
+    assert stored == {b"/layout/format": b"1", b"/layout/state/keys/a": b"record"}
+    await store.aclose()
+
+
 async def check_etcd(url):
     from farhand_coordination.stores.etcd import EtcdStore
 
     await check_interface(lambda: EtcdStore(url, None, 60))
+    await check_etcd_layout(url)
     old, new = (EtcdStore(f"{url}/another/cluster", None, 60) for _ in range(2))
     assert await old.lead() == {}
     await old._etcd.revoke(old._lease, 10)  # As if it had run out while `old` was frozen.

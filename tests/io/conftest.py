@@ -15,16 +15,9 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def file_cluster(root):
+def cluster(root):
     with fh.LocalCluster({"worker": 2, "ps": 1}, data_root=root, memory_limit="256MiB") as cluster:
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def _module_session(file_cluster):
-    with fh.connect(file_cluster) as session:
-        session.devices()
-        yield session
 
 
 @pytest.fixture

@@ -245,6 +245,28 @@ def test_a_stored_checkpoint_of_version_1_restores(session, folder):
     assert list(map(int, pair.unpack(variables["shards"].read()))) == [10, 20]
 
 
+def test_stored_checkpoints_of_two_workers_with_adams_state_restore():
+    variables = {
+        "é/a:b": fh.Variable(np.zeros(2, np.float32)),
+        "brain": fh.Variable(np.zeros(2, fh.bfloat16)),
+        "half": fh.Variable(np.zeros(1, np.float16)),
+        "mask": fh.Variable(np.zeros(2, bool)),
+        "empty": fh.Variable(np.zeros((0, 3), np.int32)),
+    }
+    optimizer = fh.optim.Adam(0.5)
+    checkpoint = fh.Checkpoint(HERE / "checkpoint_version_1_adam", variables, optimizer=optimizer)
+    assert (checkpoint.steps(), checkpoint.restore()) == ([9, 4], 4)
+    values = [variable.numpy().tolist() for variable in variables.values()]
+    assert values == [[0.5, 2.5], [1.5, -2], [0.25], [True, False], []]
+    state = optimizer.state(variables["é/a:b"])
+    assert {name: slot.numpy().tolist() for name, slot in state.items()} == {
+        "mean": pytest.approx([1, -1]),
+        "square": pytest.approx([0.1, 0.1], rel=1e-4),
+        "steps": 1,
+    }
+    assert (checkpoint.restore(9), variables["é/a:b"].numpy().tolist()) == (9, [1, 2])
+
+
 def test_variables_that_do_not_fit(folder):
     fh.Checkpoint(folder, {"a": fh.Variable([1.0])}).save()
     with pytest.raises(NotFoundError, match="no variable 'b'"):
@@ -282,15 +304,13 @@ def test_a_disk_that_is_really_full_leaves_the_previous_checkpoint(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")
 @pytest.mark.parametrize(("task", "room"), [(W1, 1000), (W0, 300)], ids=["shard", "manifest"])
-def test_a_disk_with_no_room_leaves_the_previous_checkpoint(
-    session, file_cluster, folder, task, room
-):
+def test_a_disk_with_no_room_leaves_the_previous_checkpoint(session, cluster, folder, task, room):
     variables = [fh.Variable(1.0, device=W0), fh.Variable(np.ones(1000), device=W1)]
     checkpoint = fh.Checkpoint(folder.name, variables, keep=1)
     checkpoint.save()
     before = {path: path.read_bytes() for path in folder.iterdir()}
     variables[0].assign(2)
-    worker = psutil.Process(file_cluster.pid(task))
+    worker = psutil.Process(cluster.pid(task))
     limits = worker.rlimit(psutil.RLIMIT_FSIZE)
     worker.rlimit(psutil.RLIMIT_FSIZE, (room, limits[1]))
     try:

@@ -183,9 +183,9 @@ def test_a_link_that_stays_inside_is_followed(session, folder):
     assert np.array_equal(fh.io.load(f"{folder.name}/x.npy", device=W0).numpy(), ARRAY)
 
 
-def test_without_a_root_the_error_names_the_flag(cluster, folder):
+def test_without_a_root_the_error_names_the_flag(folder):
     np.save(folder / "x.npy", ARRAY)
-    with fh.connect(cluster), fh.device(W0):
+    with fh.LocalCluster(1) as cluster, fh.connect(cluster), fh.device(W0):
         for action in (
             lambda: fh.io.load(folder / "x.npy"),
             lambda: fh.io.save("x.npy", ARRAY),

@@ -45,13 +45,13 @@ def test_calls_spread_over_the_workers_and_each_update_lands_once(session):
     assert int(total) == 9900
 
 
-def test_a_call_with_no_results_has_run_when_its_future_is_done(session, file_cluster):
+def test_a_call_with_no_results_has_run_when_its_future_is_done(session, cluster):
     shared = fh.Variable(0, device=PS, shared_name="scheduled")
 
     def add(turns):
         shared.assign_add(spin(turns))
 
-    with fh.Scheduler() as scheduler, fh.connect(file_cluster):
+    with fh.Scheduler() as scheduler, fh.connect(cluster):
         same = fh.Variable(0, device=PS, shared_name="scheduled")
         assert scheduler.submit(add, np.int64(5000)).result() is None
         assert int(same) == 5000
@@ -152,8 +152,8 @@ def test_a_make_that_exits_ends_its_call_and_no_other(session):
         assert scheduler.submit(fh.ones, 1).result() == [1]
 
 
-def test_closing_the_session_ends_the_calls(file_cluster):
-    with fh.connect(file_cluster):
+def test_closing_the_session_ends_the_calls(cluster):
+    with fh.connect(cluster):
         future = fh.Scheduler("absent").submit(fh.ones, 1)
     assert "session is closed" in str(future.exception(20))
 
