@@ -81,7 +81,7 @@ class World:
         self.rank = agent.task.task
         self.size = _world_size(size, self.rank)
         self.timeout = timeout
-        self._tasks = [agent.task._replace(task=rank) for rank in range(self.size)]
+        self._tasks = [TaskName(agent.task.job, agent.task.replica, n) for n in range(self.size)]
         self._dialer = dialer
         self._lock = threading.Lock()
         self._sequences: dict[str, _Sequence] = {}

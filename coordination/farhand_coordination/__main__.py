@@ -1,7 +1,13 @@
 """The entry for launchers, which skips the command line's imports."""
 
-from farhand_coordination.daemon import CoordinatorConfig, serve
-from farhand_core import lifetime
+import gc
 
 if __name__ == "__main__":
+    # Imports make no garbage, and looking for it would take a tenth of the start.
+    gc.disable()
+    from farhand_coordination.daemon import CoordinatorConfig, serve
+    from farhand_core import lifetime
+
+    gc.freeze()
+    gc.enable()
     lifetime.serve_for_launcher(CoordinatorConfig, serve)

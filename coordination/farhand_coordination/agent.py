@@ -95,8 +95,6 @@ class Agent:
             self.close()
             raise
 
-    start = _start
-
     def close(self) -> None:
         """Leaves the cluster. Calls that are still waiting raise `CancelledError`."""
         self._close(_GOODBYE_SECONDS)

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from farhand_coordination.link import NO_BANDWIDTH_PROBES
 from farhand_coordination.service import Service, Term, TokenCheck, first_of
 from farhand_coordination.stores import Deposed, Store
 from farhand_core import auth, transport
@@ -90,9 +91,8 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
     begin_term = functools.partial(_begin_term, store, heartbeat_timeout, _expected_tasks(config))
 
     service, checks = Service(), health.aio.HealthServicer()
-    server = grpc.aio.server(
-        interceptors=[TokenCheck(token)], options=transport.server_options(heartbeat_timeout)
-    )
+    options = [*transport.server_options(heartbeat_timeout), NO_BANDWIDTH_PROBES]
+    server = grpc.aio.server(interceptors=[TokenCheck(token)], options=options)
     coordination_pb2_grpc.add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]

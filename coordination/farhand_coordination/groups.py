@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.names import DeviceName, TaskName
 
-Tasks = str | TaskName | Iterable[str | TaskName]
+Tasks = str | Iterable[str]
 
 _NAMES_SHOWN = 50
 
@@ -24,7 +24,7 @@ class Group:
 
     @staticmethod
     def of(tasks: Tasks) -> Group:
-        if isinstance(tasks, str | TaskName):
+        if isinstance(tasks, str):
             tasks = [tasks]
         if not isinstance(tasks, Iterable):
             raise InvalidTypeError(
@@ -52,7 +52,7 @@ class Group:
         return sorted(str(name) or "/" for name in (*self.named, *self.patterns))
 
 
-def spell_out(tasks: Iterable[TaskName | str]) -> str:
+def spell_out(tasks: Iterable[str]) -> str:
     """Returns the names for a message, which must stay readable with a thousand of them."""
     names = [str(task) for task in tasks]
     rest = len(names) - _NAMES_SHOWN

@@ -47,6 +47,15 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _PAUSE_PER_MEMBER = 0.002  # A large cluster spreads its return over more time.
 
+# gRPC would answer each message with a ping, to size its buffers for bulk data. A coordinator's
+# messages are few and small, so that doubles the packets for nothing.
+NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
+
+
+class _Dialer(transport.Dialer):
+    def options(self) -> transport.Options:
+        return [*super().options(), NO_BANDWIDTH_PROBES]
+
 
 @dataclasses.dataclass
 class _Call:
@@ -75,7 +84,7 @@ class Link:
         if not isinstance(target, str):
             raise InvalidArgumentError(f"a coordinator's address is 'host:port', not {target!r}")
         self.addresses = [Address.parse(each) for each in target.split(",")]
-        self._dialer = dialer
+        self._dialer = _Dialer(dialer.token, dialer.tls, dialer.heartbeat_timeout)
         self._on_change = on_change
         self._on_superseded = on_superseded
         self._hello = pb.AgentMessage.Hello(agent=secrets.randbits(64), member=member)

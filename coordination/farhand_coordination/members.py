@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,9 @@ from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
 from farhand_core.names import TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
+
+# The names' own order, without a Python call for each comparison.
+_BY_TASK = operator.attrgetter("task.job", "task.replica", "task.task")
 
 
 class TaskState(enum.StrEnum):
@@ -40,7 +44,7 @@ class Member:
     """One process in the cluster.
 
     Attributes:
-        task: Its name, with the fields `job`, `replica` and `task`. `str()` gives it as text.
+        task: Its full name: a string that also has the attributes `job`, `replica` and `task`.
         incarnation: A random number that is different each time the task starts.
         address: Where peers reach it. `None` for a task that runs no server, such as a script.
         external_address: Where clients outside the cluster's network reach it.
@@ -88,7 +92,7 @@ def alive(members: Members) -> Members:
 
 
 def _as_task(key: Any) -> Any:
-    return TaskName.parse(key) if isinstance(key, str) else key
+    return TaskName.parse(key) if type(key) is str else key
 
 
 def to_proto(member: Member) -> pb.Member:
@@ -149,4 +153,5 @@ class MemberView:
             entry = known.get(name)
             decoded[name] = entry if entry and entry[0] is record else (record, from_proto(record))
         self._decoded = decoded
-        return Members(sorted((member.task, member) for _, member in decoded.values()))
+        found = [member for _, member in decoded.values()]
+        return Members((member.task, member) for member in sorted(found, key=_BY_TASK))

@@ -101,6 +101,8 @@ class Roster:
             entry.member.preempted |= known.member.preempted
             if known.member.state == pb.Member.FAILED or known.member == entry.member:
                 return
+        elif known is not None and known.member.state == pb.Member.ALIVE:
+            self._instruct(Log(f"{task}: {_process(member)} replaces {_process(known.member)}"))
         self.version = max(self.version, entry.joined - 1)
         self._record(task, entry)
 
@@ -179,6 +181,10 @@ def checked(offered: pb.Member) -> tuple[TaskName, pb.Member]:
 def _shortened(error: common_pb2.Error, task: TaskName) -> common_pb2.Error:
     message = error.message.encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
     return common_pb2.Error(kind=error.kind[:64], message=message, task=str(task))
+
+
+def _process(member: pb.Member) -> str:
+    return f"the process at {member.address}" if member.address else "a script"
 
 
 def _key(task: TaskName) -> str:
