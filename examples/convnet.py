@@ -31,6 +31,17 @@ SPLIT = Places("/job:ps/task:0", "/job:worker/task:0", "/job:worker/task:1")
 LOCAL = Places(*["/job:localhost"] * 3)
 
 
+def split_digits():
+    """Returns the images to train on and to hold out, and then the labels of each."""
+    pixels, labels = load_digits(return_X_y=True)
+    images = (pixels / 16).astype(np.float32).reshape(-1, 8, 8, 1)
+    return train_test_split(images, labels, test_size=0.2, stratify=labels, random_state=0)
+
+
+def new_layers():
+    return {name: new_layer(shape) for name, shape in SHAPES.items()}
+
+
 def new_layer(shape):
     scale = math.sqrt(2 / math.prod(shape[:-1]))
     weights = fh.random.normal(shape, scale=scale, dtype=fh.float32)
@@ -52,15 +63,10 @@ def predict(layers, images, places, training=False):
 
 def train(places):
     """Returns each step's loss, and the accuracy on digits that training never saw."""
-    images, labels = load_digits(return_X_y=True)
-    images = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    images, test_images, labels, test_labels = train_test_split(
-        images, labels, test_size=0.2, stratify=labels, random_state=0
-    )
-
+    images, test_images, labels, test_labels = split_digits()
     fh.random.seed(0)
     with fh.device(places.variables):
-        layers = {name: new_layer(shape) for name, shape in SHAPES.items()}
+        layers = new_layers()
     optimizer = fh.optim.Adam()
     images = fh.asarray(images, device=places.convolutions)
     labels = fh.asarray(labels, device=places.dense)

@@ -7,22 +7,18 @@ worker on the whole batch gives the same losses.
 """
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import farhand as fh
-from examples.convnet import BATCH, SHAPES, Places, new_layer, predict
-from farhand import nn
+from examples.convnet import BATCH, Places, new_layers, predict, split_digits
+from farhand import collectives, nn
 
 STEPS = 200
-HELD_OUT = 300
 
 
 def train(devices, steps=STEPS):
     """Returns each step's loss, and the accuracy on digits that training never saw."""
-    images, labels = load_digits(return_X_y=True)
-    images = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1)
+    images, test_images, labels, test_labels = split_digits()
     rng = np.random.default_rng(0)
-    held_out, training = np.split(rng.permutation(len(images)), [HELD_OUT])
 
     parallel = fh.ParallelDevice(devices)
     everywhere = Places(parallel, parallel, parallel)
@@ -30,19 +26,17 @@ def train(devices, steps=STEPS):
     fh.random.seed(0)
     losses = []
     with parallel:
-        layers = {name: new_layer(shape) for name, shape in SHAPES.items()}
-        variables = [variable for layer in layers.values() for variable in layer]
+        layers = new_layers()
         for _ in range(steps):
-            shards = np.split(rng.choice(training, BATCH), len(devices))
+            shards = np.split(rng.choice(len(images), BATCH), len(devices))
             x = parallel.pack([images[shard] for shard in shards])
             y = parallel.pack([labels[shard] for shard in shards])
             with fh.GradientTape() as tape:
                 loss = nn.cross_entropy(predict(layers, x, everywhere), y)
-            gradients = tape.gradient(loss, variables)
-            optimizer.apply([fh.collectives.all_reduce(g, "mean") for g in gradients], variables)
-            losses.append(parallel.unpack(fh.collectives.all_reduce(loss, "mean"))[0])
-        guesses = fh.argmax(predict(layers, images[held_out], everywhere), axis=1)
-    accuracy = np.mean(parallel.unpack(guesses)[0].numpy() == labels[held_out])
+            optimizer.apply(collectives.all_reduce(tape.gradient(loss, layers), "mean"), layers)
+            losses.append(parallel.unpack(collectives.all_reduce(loss, "mean"))[0])
+        guesses = fh.argmax(predict(layers, test_images, everywhere), axis=1)
+    accuracy = np.mean(parallel.unpack(guesses)[0].numpy() == test_labels)
     return np.array(fh.fetch(losses)), accuracy
 
 

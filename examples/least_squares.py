@@ -11,6 +11,7 @@ import numpy as np
 
 import farhand as fh
 
+TASKS = {"worker": 2, "ps": 1}
 PS = "/job:ps/task:0"
 WORKERS = ["/job:worker/task:0", "/job:worker/task:1"]
 ROWS = 400_000
@@ -32,10 +33,10 @@ def fit(table):
 
 
 def main():
-    is_given = os.environ.get("FARHAND_COORDINATOR")
-    cluster = contextlib.nullcontext() if is_given else fh.LocalCluster({"worker": 2, "ps": 1})
+    address = os.environ.get("FARHAND_COORDINATOR")
+    cluster = contextlib.nullcontext(address) if address else fh.LocalCluster(TASKS)
     with cluster as target, fh.connect(target) as session:
-        session.manager.coordination_agent.wait_for_all_tasks([PS, *WORKERS], timeout=120)
+        session.manager.coordination_agent.wait_for_all_tasks(TASKS, timeout=120)
         table = fh.asarray(make_table(), device=PS)
         weights = fit(table)
         errors = (table[:, :-1] @ weights - table[:, -1]).numpy()

@@ -65,13 +65,10 @@ def cheapest_order(last: Node, factors: list[Value], names: Names) -> list[Node]
     @functools.cache
     def best(start, stop):
         """Returns the cost of `factors[start:stop]`, and where to split them."""
-        options = [
-            (
-                best(start, cut)[0] + best(cut, stop)[0] + sizes[start] * sizes[cut] * sizes[stop],
-                cut,
-            )
-            for cut in range(start + 1, stop)
-        ]
+        options = []
+        for cut in range(start + 1, stop):
+            halves = best(start, cut)[0] + best(cut, stop)[0]
+            options.append((halves + sizes[start] * sizes[cut] * sizes[stop], cut))
         return min(options, default=(0, None))
 
     nodes = []

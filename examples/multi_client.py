@@ -7,38 +7,32 @@ alone on the whole batches, which gives the same losses.
 """
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import farhand as fh
-from examples.convnet import BATCH, LOCAL, SHAPES, new_layer, predict
+from examples.convnet import BATCH, LOCAL, new_layers, predict, split_digits
 from farhand import collectives, nn
 
 STEPS = 200
-HELD_OUT = 300
 
 
-def train(rank, group, steps=STEPS):
+def train(rank, group):
     """Returns each step's loss, and the accuracy on digits that training never saw."""
-    images, labels = load_digits(return_X_y=True)
-    images = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1)
+    images, test_images, labels, test_labels = split_digits()
     rng = np.random.default_rng(0)
-    held_out, training = np.split(rng.permutation(len(images)), [HELD_OUT])
 
     fh.random.seed(0)  # so that every rank starts from the same weights
-    layers = {name: new_layer(shape) for name, shape in SHAPES.items()}
-    variables = [variable for layer in layers.values() for variable in layer]
+    layers = new_layers()
     optimizer = fh.optim.Adam(3e-3)
     losses = []
-    for _ in range(steps):
-        shard = np.array_split(rng.choice(training, BATCH), len(group))[rank]
+    for _ in range(STEPS):
+        shard = np.array_split(rng.choice(len(images), BATCH), len(group))[rank]
         with fh.GradientTape() as tape:
             logits = predict(layers, images[shard], LOCAL)
             loss = nn.cross_entropy(logits, labels[shard]) * (len(shard) / BATCH)
-        gradients = tape.gradient(loss, variables)
-        optimizer.apply([collectives.all_reduce(g, group=group) for g in gradients], variables)
+        optimizer.apply(collectives.all_reduce(tape.gradient(loss, layers), group=group), layers)
         losses.append(float(collectives.all_reduce(loss, group=group)))
-    guesses = fh.argmax(predict(layers, images[held_out], LOCAL), axis=1)
-    return np.array(losses), np.mean(guesses.numpy() == labels[held_out])
+    guesses = fh.argmax(predict(layers, test_images, LOCAL), axis=1)
+    return np.array(losses), np.mean(guesses.numpy() == test_labels)
 
 
 def main():

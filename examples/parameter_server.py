@@ -52,7 +52,7 @@ class Model:
     @fh.function
     def accuracy(self, data):
         is_right = fh.argmax(self.predict(data["images"]), axis=1) == data["labels"]
-        return fh.mean(fh.astype(is_right, fh.float64))
+        return fh.mean(is_right)
 
 
 class Faults:
