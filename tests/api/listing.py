@@ -40,7 +40,8 @@ def _python():
             yield f"{name} is a {base}"
         if entry.fields:
             yield f"{name} unpacks to: {', '.join(entry.fields)}"
-        for member in sorted(entry.members, key=lambda member: member.name):
+        members = [member for member in entry.members if not member.is_inherited]
+        for member in sorted(members, key=lambda member: member.name):
             yield _line(f"{name}.{member.name}", member)
             if member.kind == "settable":
                 yield f"{name}.{member.name} can be set"

@@ -9,7 +9,7 @@ import re
 import sys
 import textwrap
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import farhand
 
@@ -30,7 +30,7 @@ FIELDS_ONLY = {"Address", "TaskName"}
 
 # Special methods that are no operator or protocol, or that only some versions of Python add.
 UNPINNED = re.compile(
-    r"__(init|post_init|new|del|repr|replace|annotate\w*|reduce\w*|getnewargs|\w+attr|\w+state)__"
+    r"__(init|post_init|new|del|repr|replace|set_name|annotate\w*|reduce\w*|getnewargs|\w+attr|\w+state)__"
 )
 
 
@@ -45,6 +45,7 @@ class Entry:
     value: object = None
     bases: tuple[str, ...] = ()
     members: tuple["Entry", ...] = ()
+    is_inherited: bool = False  # and listed again only because its docstring differs
 
     @property
     def fields(self):
@@ -95,16 +96,22 @@ def _entry(name, value, classes):
 def _class_entry(name, cls, classes, kind):
     is_constructed = kind == "class" and name not in NOT_CONSTRUCTED
     signature = _signature(cls) if is_constructed else ""
-    inherited = {
-        _form(each) for base in cls.__mro__[1:] if base in classes for each in _members(base)
-    }
-    members = [member for member in _members(cls) if _form(member) not in inherited]
     bases = tuple(dict.fromkeys(_public_bases(cls, classes)))
-    return Entry(name, kind, signature, _summary(cls), cls, bases, tuple(members))
+    return Entry(
+        name, kind, signature, _summary(cls), cls, bases, tuple(_own_members(cls, classes))
+    )
 
 
-def _form(member):
-    return member.name, member.signature
+def _own_members(cls, classes):
+    """Leaves out those that are just as a public base has them."""
+    bases = [base for base in reversed(cls.__mro__[1:]) if base in classes]
+    inherited = {member.name: member for base in bases for member in _members(base)}
+    for member in _members(cls):
+        theirs = inherited.get(member.name)
+        if theirs is None or theirs.signature != member.signature:
+            yield member
+        elif member.summary not in ("", theirs.summary):
+            yield replace(member, is_inherited=True)
 
 
 def _public_bases(cls, classes):

@@ -1,6 +1,9 @@
 """Writes `docs/api.md`, below its marker, from signatures and docstrings."""
 
 import re
+import string
+
+import numpy as np
 
 from tests.api import names
 from tests.pages import ROOT
@@ -96,8 +99,13 @@ def _is_result(entry):
 
 
 def _section(entries):
-    if constants := [f"`{entry.name}`" for entry in entries if entry.kind == "constant"]:
-        yield f"Constants: {', '.join(constants)}."
+    constants = [entry for entry in entries if entry.kind == "constant"]
+    dtypes = [entry for entry in constants if isinstance(entry.value, np.dtype)]
+    dtypes.sort(key=lambda entry: (entry.name.rstrip(string.digits), entry.value.itemsize))
+    others = [entry for entry in constants if not isinstance(entry.value, np.dtype)]
+    for title, group in (("Dtypes", dtypes), ("Constants", others)):
+        if group:
+            yield f"{title}: {_listed(entry.name for entry in group)}."
     if functions := [entry for entry in entries if entry.kind == "function"]:
         yield _table(("Function", "What it does"), map(_function_row, functions))
     classes = [entry for entry in entries if entry.kind in ("class", "returned")]
@@ -130,6 +138,8 @@ def _class(entry):
     notes = [entry.summary]
     if parents := [base for base in entry.bases if base in names.entries()]:
         notes.append(f"It has all the members of {_listed(parents)}.")
+    if "dict" in entry.bases or "str" in entry.bases:
+        notes.append(f"It is a {_listed(entry.bases)}.")
     members = [member for member in entry.members if member.kind != "protocol"]
     if values := [f'"{member.value}"' for member in members if member.kind == "constant"]:
         notes.append(f"Its values: {_listed(values)}.")
