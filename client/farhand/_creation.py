@@ -15,10 +15,9 @@ from farhand._autodiff.recorder import require_constants
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
-from farhand._manipulation import broadcast_to, pad, reshape, stack
+from farhand._manipulation import broadcast_to, reshape, stack
 from farhand._protocols import DLPACK_CPU
 from farhand._scope import DeviceLike, creation_device, resolve
-from farhand._searching import where
 from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand._tracing import current_trace
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
@@ -34,6 +33,7 @@ from farhand_core.ops.creation import (
     TRIU,
     arange_length,
 )
+from farhand_core.ops.matrices import ON_DIAGONAL
 from farhand_core.ops.operands import check_castable, common_dtype
 from farhand_core.ops.registry import OpDef
 from farhand_core.specs import SCALAR_SPECS
@@ -290,9 +290,7 @@ def diag(x: Any, /, k: int = 0) -> Tensor:
         return diagonal
     if x.ndim != 1:
         raise InvalidArgumentError(f"diag: needs a vector or a matrix, not the shape {x.shape}")
-    on_diagonal = eye(x.shape[0] + abs(k), k=k, dtype=bool, device=x.device)
-    by_row = pad(x, (max(-k, 0), max(k, 0)))[:, None]
-    return where(on_diagonal, by_row, False)
+    return apply(ON_DIAGONAL, x, offset=k, size=(x.shape[0] + abs(k),) * 2)
 
 
 def tril(x: Any, /, k: int = 0) -> Tensor:

@@ -5,13 +5,13 @@ Images are laid out as (batch, height, width, channels).
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import farhand
 from farhand import random
 from farhand._conversion import to_int, to_ints
+from farhand._options import to_float
 from farhand._tensor import Tensor, apply
 from farhand._variable import Variable
 from farhand_core import dtypes
@@ -60,7 +60,7 @@ def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """
     x = _value(x)
     if approximate:
-        return 0.5 * x * (1 + farhand.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+        return apply(activations.GELU_TANH, x)
     return x * apply(activations.NORMAL_CDF, x)
 
 
@@ -136,9 +136,8 @@ def layer_norm(
     axes = to_ints(axis, "an axis")
     dtype = inexact(x.dtype)
     wide = farhand.astype(x, accumulator(dtype), copy=False)
-    centred = wide - farhand.mean(wide, axis=axes, keepdims=True)
-    variance = farhand.mean(farhand.square(centred), axis=axes, keepdims=True)
-    result = farhand.astype(centred / farhand.sqrt(variance + epsilon), dtype, copy=False)
+    result = apply(activations.STANDARDIZE, wide, axis=axes, epsilon=to_float(epsilon, "epsilon"))
+    result = farhand.astype(result, dtype, copy=False)
     if weight is not None:
         result = result * weight
     return result if bias is None else result + bias

@@ -12,7 +12,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -395,3 +395,12 @@ def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
             f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
         )
     return result
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        message = f"module 'farhand.random' has no attribute {name!r}"
+        if name in ("rand", "randint", "randn", "random", "shuffle", "standard_normal"):
+            message += "; default_rng() gives a generator with the methods of NumPy's"
+        raise AttributeError(message)

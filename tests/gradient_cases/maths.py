@@ -149,6 +149,7 @@ CASES = {
     "asinh": analytic(fh.asinh),
     "acosh": [*analytic(fh.acosh, 1.5, 3), (fh.acosh, (np.array([-2 + 1j, -2 - 1j]),))],
     "atanh": analytic(fh.atanh),
+    "square_slope": both(op("square_slope"), (2, 3), (3,)),
     "tanh_slope": both(op("tanh_slope"), (2, 3), (3,)),
     "abs": both(fh.abs, (2, 3)),
     "sign": both(fh.sign, (2, 3)),

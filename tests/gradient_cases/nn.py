@@ -25,6 +25,13 @@ CASES = {
     "relu": [(nn.relu, (normal((3, 4)),))],
     "sigmoid": [(nn.sigmoid, (3 * normal((3, 4)),)), (nn.sigmoid, (np.zeros(2),))],
     "normal_cdf": [(nn.gelu, (2 * normal((3, 4)),))],
+    "gelu_tanh": [
+        (partial(nn.gelu, approximate=True), (np.asarray(2 * normal(shape)),)) for shape in (5, ())
+    ],
+    "standardize": [
+        (partial(nn.layer_norm, axis=axis, epsilon=0.1), (normal((2, 3, 4)),))
+        for axis in (-1, (0, 2))
+    ],
     "softmax": [(partial(nn.softmax, axis=axis), (normal((2, 3, 4)),)) for axis in (-1, (0, 2))],
     "log_softmax": [(partial(nn.log_softmax, axis=axis), (normal((3, 4)),)) for axis in (-1, 0)],
     "cross_entropy": [

@@ -206,3 +206,23 @@ def test_a_write_to_the_result_of_dropout_never_reaches_its_operand():
 def test_one_hot(device):
     rows = nn.one_hot([[2, 0, 3]], 3, dtype=fh.int8)
     assert rows.dtype == fh.int8 and rows.tolist() == [[[0, 0, 1], [1, 0, 0], [0, 0, 0]]]
+
+
+@pytest.mark.parametrize("axis", [-1, 0, 1, (0, 2), (0, 1, 2)])
+def test_large_tensors_go_in_blocks(device, axis):
+    x = np.random.default_rng(0).standard_normal((3, 700, 256))
+    tensor = fh.asarray(x)
+    assert_allclose(nn.softmax(tensor, axis), special.softmax(x, axis))
+    assert_allclose(nn.layer_norm(tensor, axis=axis, epsilon=0), stats.zscore(x, axis), atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [fh.bfloat16, fh.float16, fh.float32])
+def test_approximate_gelu_in_blocks(dtype):
+    x = fh.linspace(-300, 300, 1 << 19, dtype=dtype)
+    with fh.GradientTape() as tape:
+        tape.watch(x)
+        y = nn.gelu(x, approximate=True)
+    slope = tape.gradient(y, x)
+    assert y.dtype == slope.dtype == dtype
+    assert fh.allclose(y.astype(float), nn.gelu(x.astype(float)), rtol=0.01, atol=0.001)
+    assert [slope[0].item(), slope[-1].item()] == [0, 1]

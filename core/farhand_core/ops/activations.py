@@ -1,4 +1,4 @@
-"""Activations and losses whose plain formulas would overflow or lose precision."""
+"""Activations and losses whose plain formulas would overflow, lose precision or take many ops."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops import threads
+from farhand_core.ops.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.promotion import accumulator, axes_of, inexact, require_real
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 
@@ -34,12 +36,25 @@ def _in_floats(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
+def _along_axes(kernel: Callable[..., Any]) -> Specialized:
+    """Like `_in_floats`, for a kernel that keeps the shape and mixes elements along `axis`."""
+
+    def choose(xp: Namespace, x: TensorSpec, *, axis: tuple[int, ...], **attrs: Any) -> Any:
+        is_ready = x.ndim and not x.weak and x.dtype == accumulator(inexact(x.dtype))
+        run = functools.partial(kernel if is_ready else _in_floats(kernel), xp, axis=axis, **attrs)
+        if is_ready and threads.is_large(xp, x):
+            return functools.partial(threads.map_lanes, run, axes=axes_of(x.shape, axis))
+        return run
+
+    return Specialized(choose)
+
+
 def _symmetric(
     name: str,
     infer: Callable[..., TensorSpec],
     kernel: Callable[..., Any],
     rule: Callable[..., Any],
-    reads: int = RESULT,
+    reads: tuple[int, ...] = (RESULT,),
 ) -> OpDef:
     """Registers an op of one operand whose Jacobian is symmetric, so one rule serves both modes."""
     return register(
@@ -47,7 +62,7 @@ def _symmetric(
             name=name,
             infer=infer,
             kernel=kernel,
-            vjp=[Pullback(rule, (reads,))],
+            vjp=[Pullback(rule, reads)],
             jvp=lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
         )
     )
@@ -92,7 +107,45 @@ NORMAL_CDF = _symmetric(
     _float_infer,
     _in_floats(lambda xp, x: _cdf_function(xp)(x)),
     lambda xp, g, out, x: g * (xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
-    reads=0,
+    reads=(0,),
+)
+
+
+_GELU_LINEAR = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def _gelu_tanh(xp: Namespace, spec: TensorSpec) -> Loop:
+    dtype = inexact(spec.dtype)
+    wide = accumulator(dtype)
+
+    def loop(x: Any, out: Any = None) -> Any:
+        x = xp.asarray(x, wide)
+        share = xp.asarray(x * x)
+        share *= _GELU_CUBIC
+        share += _GELU_LINEAR
+        share *= x
+        xp.tanh(share, out=share)
+        share += 1
+        share *= 0.5
+        return xp.multiply(share, x, out=share if out is None else out).astype(dtype, copy=False)
+
+    return loop
+
+
+def _gelu_tanh_slope(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
+    x = xp.astype(x, accumulator(x.dtype), copy=False)
+    cubic = x * x * _GELU_CUBIC
+    tanh = xp.tanh(x * (cubic + _GELU_LINEAR))
+    steepness = xp.apply_op("tanh_slope", x, tanh) * (3 * cubic + _GELU_LINEAR)
+    return v * (0.5 * (1 + tanh + steepness))
+
+
+GELU_TANH = elementwise(
+    "gelu_tanh",
+    Partial(_gelu_tanh_slope, (0,)),
+    dtype=lambda x: _float_infer(x).dtype,
+    loop=_gelu_tanh,
 )
 
 
@@ -130,16 +183,41 @@ def _log_softmax_jvp(
     return tangents[0] - xp.sum(xp.exp(out) * tangents[0], axis=axis, keepdims=True)
 
 
-SOFTMAX = _symmetric("softmax", _softmax_infer, _in_floats(_softmax), _softmax_rule)
+SOFTMAX = _symmetric("softmax", _softmax_infer, _along_axes(_softmax), _softmax_rule)
 
 LOG_SOFTMAX = register(
     OpDef(
         name="log_softmax",
         infer=_softmax_infer,
-        kernel=_in_floats(_log_softmax),
+        kernel=_along_axes(_log_softmax),
         vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
         jvp=_log_softmax_jvp,
     )
+)
+
+
+def _standardize(xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float) -> Any:
+    totals = x.sum(axis=axis, keepdims=True)
+    count = x.size // max(totals.size, 1)
+    centred = x - totals / count
+    centred /= xp.sqrt((centred * centred).sum(axis=axis, keepdims=True) / count + epsilon)
+    return centred
+
+
+def _standardize_rule(
+    xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...], epsilon: float
+) -> Any:
+    # Neither a shift of all elements nor a stretch of them changes the result.
+    shift, stretch = (xp.mean(y, axis=axis, keepdims=True) for y in (g, g * out))
+    return (g - shift - out * stretch) / xp.sqrt(xp.var(x, axis=axis, keepdims=True) + epsilon)
+
+
+STANDARDIZE = _symmetric(
+    "standardize",
+    lambda x, *, axis, epsilon: _softmax_infer(x, axis=axis),
+    _along_axes(_standardize),
+    _standardize_rule,
+    reads=(0, RESULT),
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.operands import common_dtype
+from farhand_core.ops.products import multilinear
 from farhand_core.ops.promotion import accumulator, inexact, require_real
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.ops.windows import Padding, Pair, Shape, Window
@@ -166,14 +167,7 @@ def _pullback(gives: str, position: int) -> Pullback:
 
 def _bilinear(gives: str, infer: Callable[..., TensorSpec], kernel: Callable[..., Array]) -> OpDef:
     name = _OPS[gives]
-
-    def jvp(xp: Namespace, tangents: Any, out: Any, first: Any, second: Any, **attrs: Any) -> Any:
-        pairs = [(tangents[0], second), (first, tangents[1])]
-        terms = [
-            xp.apply_op(name, a, b, **attrs) for a, b in pairs if a is not None and b is not None
-        ]
-        return terms[0] if len(terms) == 1 else terms[0] + terms[1]
-
+    jvp = multilinear(name)
     vjp = [_pullback(gives, 0), _pullback(gives, 1)]
     return register(OpDef(name=name, infer=infer, kernel=_in_floats(kernel), vjp=vjp, jvp=jvp))
 

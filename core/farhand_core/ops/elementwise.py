@@ -86,12 +86,21 @@ POW = elementwise(
     loop=loops.pow,
 )
 RECIPROCAL = elementwise("reciprocal", _from_result(lambda xp, v, out: -v * out * out))
-SQUARE = elementwise("square", _from_operand(lambda xp, v, x: v * 2 * x))
+SQUARE = elementwise("square", _from_operand(lambda xp, v, x: xp.apply_op("square_slope", v, x)))
 SQRT = elementwise("sqrt", _from_result(lambda xp, v, out: v / (2 * out)))
 HYPOT = elementwise(
     "hypot",
     Partial(lambda xp, v, out, x, y: v * (x / nonzero(xp, out)), (0, RESULT)),
     Partial(lambda xp, v, out, x, y: v * (y / nonzero(xp, out)), (1, RESULT)),
+)
+
+# `2 * g * x` as one op, since the backward pass of every squared error needs it.
+SQUARE_SLOPE = elementwise(
+    "square_slope",
+    Partial(lambda xp, v, out, g, x: xp.apply_op("square_slope", v, x), (1,)),
+    Partial(lambda xp, v, out, g, x: xp.apply_op("square_slope", v, g), (0,)),
+    dtype=lambda g, x: common_dtype(g, x, SCALAR_SPECS[int]),
+    loop=loops.square_slope,
 )
 
 # Exponentials and logarithms

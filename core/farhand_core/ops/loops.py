@@ -124,6 +124,10 @@ def clip_dtype(x: TensorSpec, *bounds: TensorSpec) -> DType:
     return common_dtype(x, *bounds) if is_integral(x.dtype) or x.weak else x.dtype
 
 
+def square_slope(xp: Namespace, v: TensorSpec, x: TensorSpec) -> Loop:
+    return lambda v, x, out=None: xp.multiply(v * 2, x, out=out)
+
+
 def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
     def loop(v: Any, y: Any, out: Any = None) -> Any:
         return xp.multiply(v, 1 - y * y, out=out)

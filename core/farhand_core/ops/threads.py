@@ -83,6 +83,22 @@ def reduce_blocks(
     return combine(joined, axis=axis, keepdims=True) if x.ndim + axis in axes else joined
 
 
+def map_lanes(kernel: Callable[[Array], Array], x: Array, axes: tuple[int, ...]) -> Array:
+    """Runs block by block a kernel that keeps the shape and dtype, and needs `axes` whole."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    axis = max(others, key=x.shape.__getitem__, default=x.ndim - 1)
+    if axis == x.ndim - 1:  # nothing to cut, or only across the memory's order
+        return kernel(x)
+    out = np.empty(x.shape, x.dtype)
+
+    def run(block: slice) -> None:
+        part = (*(slice(None),) * axis, block)
+        out[part] = kernel(x[part])
+
+    share_out(run, _even_blocks(x.shape[axis], min(x.size // _MIN_BLOCK, _MAX_BLOCKS)))
+    return out
+
+
 def _cut(array: Array, reduced: tuple[int, ...]) -> tuple[int, list[slice]]:
     """Returns an axis, counted from the end as broadcasting counts, and the blocks along it."""
     wanted = min(array.size // _MIN_BLOCK, _MAX_BLOCKS)
@@ -94,9 +110,13 @@ def _cut(array: Array, reduced: tuple[int, ...]) -> tuple[int, list[slice]]:
 
     outermost_first = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     axis = max(outermost_first, key=blocks_along)
-    count = blocks_along(axis)
-    edges = [array.shape[axis] * index // count for index in range(count + 1)]
-    return axis - array.ndim, [slice(*pair) for pair in itertools.pairwise(edges)]
+    return axis - array.ndim, _even_blocks(array.shape[axis], blocks_along(axis))
+
+
+def _even_blocks(length: int, most: int) -> list[slice]:
+    count = min(most, length)
+    edges = [length * index // count for index in range(count + 1)]
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
 def _part(x: Any, axis: int, block: slice) -> Any:
