@@ -4,6 +4,15 @@
 PYTHON ?= python3
 ARGS ?=
 
+# How many test files run at once. Tests often wait, so three keep two cores busy. With 0, all run
+# in one process, as a debugger needs.
+JOBS ?= 3
+# A file's tests share daemons, so they stay together.
+PYTEST = $(<D)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+
+# Without cached bytecode, every process compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Generated code refuses a protobuf runtime older than its generator, so the generator stays old.
 PROTO_TOOLS := grpcio-tools==1.76.0 mypy-protobuf==5.1.0
 
@@ -16,7 +25,7 @@ APT_INSTALL := $(AS_ROOT) apt-get update --quiet && $(AS_ROOT) env DEBIAN_FRONTE
 	apt-get install --yes --quiet --no-install-recommends
 
 .PHONY: demo-slurm demo-ray test-clusters slurm-programs iproute2
-.PHONY: help demo test test-slow chaos lint format protos check-protos bench clean
+.PHONY: help demo test test-slow test-oldest chaos lint format api protos check-protos bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -31,10 +40,13 @@ demo-ray: .venv-clusters/ready iproute2 ## The same, on a local Ray
 	$(BESIDE) ray python examples/digits.py --on ray
 
 test: .venv-test/ready ## Run the tests
-	.venv-test/bin/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: .venv-test/ready ## Run the tests that take long, or gigabytes of memory
 	.venv-test/bin/python -m pytest -m slow $(ARGS)
+
+test-oldest: .venv-oldest/ready ## Run the tests on the oldest dependencies that are admitted
+	$(PYTEST) $(ARGS)
 
 test-clusters: .venv-clusters/ready slurm-programs iproute2 ## Run the tests on a real Slurm and Ray
 	$(BESIDE) --nodes 2 slurm pytest -p no:cacheprovider tests/clusters/on_slurm.py $(ARGS)
@@ -52,6 +64,9 @@ lint: .venv-lint/ready ## Check style, types and the direction of imports
 format: .venv-lint/ready ## Sort imports and format the code
 	.venv-lint/bin/ruff check --select I --fix .
 	.venv-lint/bin/ruff format .
+
+api: .venv-test/ready ## Write the API reference and the listing of public names
+	.venv-test/bin/python -m tests.api
 
 protos: .venv-protos/ready ## Generate the Python code for the .proto files
 	.venv-protos/bin/python protos/generate.py
@@ -80,6 +95,12 @@ iproute2:
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) --editable '.[$*]'
+	touch $@
+
+.venv-oldest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]'
 	touch $@
 
 .venv-protos/ready: Makefile

@@ -1,5 +1,6 @@
 """Real clusters for tests, and the checks that no test leaks a process, thread or remote tensor."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -12,6 +13,12 @@ from tests.support import PS, W0, W1, wait_until
 
 # Threads that start on first need, and then last as long as the process or a shared session.
 LASTING_THREADS = ("farhand-kernel", "farhand-watch")
+
+
+def pytest_collection_finish():
+    """Spares each `gc.collect()` a walk over all the modules and tests, which never go away."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,18 +38,24 @@ def _own_settings(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_leaks():
     """Fixtures of a wider scope are set up before this one, so what they start doesn't count."""
-    threads, processes = _threads(), _processes()
+    threads, pids = _threads(), set(psutil.pids())
     yield
     wait_until(lambda: not _threads() - threads, explain=lambda: _threads() - threads)
-    wait_until(lambda: not _processes() - processes, explain=lambda: _processes() - processes)
+    wait_until(lambda: not _new_children(pids), explain=lambda: _new_children(pids))
 
 
 def _threads():
     return {t for t in threading.enumerate() if not t.name.startswith(LASTING_THREADS)}
 
 
-def _processes():
-    return set(psutil.Process().children())
+def _new_children(old_pids):
+    """`Process.children` asks every process on the machine, which takes longer than most tests."""
+    children = []
+    for pid in set(psutil.pids()) - old_pids:
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(pid)).ppid() == os.getpid():
+                children.append(process)
+    return children
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """Helpers that many tests share."""
 
+import contextlib
 import datetime
 import ipaddress
+import random
 import socket
 import time
 from types import SimpleNamespace
@@ -13,6 +15,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 W0 = "/job:worker/task:0"
 W1 = "/job:worker/task:1"
 PS = "/job:ps/task:0"
+
+# These lie below the ports that the system hands out, and each process has an order of its own.
+_ports = iter(random.SystemRandom().sample(range(10_000, 32_768), 2_000))
 
 
 def wait_until(predicate, timeout=20.0, explain=None):
@@ -27,9 +32,12 @@ def wait_until(predicate, timeout=20.0, explain=None):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns a port that stays free while other tests run beside this one."""
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port on loopback is free")
 
 
 def make_certificates(folder):
