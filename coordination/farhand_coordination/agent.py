@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import math
 import signal as signals
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from farhand_coordination import members, values
-from farhand_coordination.calls import Call, Caller, deadline_after
+from farhand_coordination.calls import Call, Caller
 from farhand_coordination.groups import Group, Tasks, spell_out
 from farhand_coordination.limits import MAX_ERROR_BYTES
 from farhand_coordination.link import Link
@@ -27,7 +28,7 @@ from farhand_core.errors import (
     InvalidTypeError,
 )
 from farhand_core.names import TaskName
-from farhand_core.transport import Dialer
+from farhand_core.transport import Dialer, check_seconds
 from farhand_protos.v1 import coordination_pb2 as pb
 
 if TYPE_CHECKING:
@@ -86,11 +87,11 @@ class Agent:
     def _start(self, timeout: float | None = CALL_TIMEOUT) -> None:
         """Waits for the first connection. If that fails, the agent is closed."""
         self._caller.check_process()
-        deadline = deadline_after(timeout)
+        seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
         self._link.check_unstarted()
         atexit.register(self.close)
         try:
-            self._link.start(deadline)
+            self._link.start(seconds)
         except BaseException:
             self.close()
             raise
@@ -242,7 +243,8 @@ class Agent:
         from farhand_coordination.preemption import Preemption
 
         names = _names(tasks)
-        deadline_after(timeout)
+        if timeout is not None:
+            check_seconds("timeout", timeout)
         if self.task is None:
             raise FailedPreconditionError(
                 "only a task can be preempted: connect with a name, such as "

@@ -127,11 +127,14 @@ class Link:
         if self._thread.ident is not None:
             raise FailedPreconditionError("the coordination agent has already been started")
 
-    def start(self, deadline: float) -> None:
+    def start(self, timeout: float) -> None:
         self._thread.start()
-        answer = take(self._first_answer, deadline)
+        answer = take(self._first_answer, time.monotonic() + timeout)
         if answer is None:
-            raise UnavailableError(f"no coordinator answered: {'; '.join(self._problems.values())}")
+            raise UnavailableError(
+                f"no coordinator answered: {'; '.join(self._problems.values())}. Is `farhand up` "
+                f"or `farhand coordinator` running there? The timeout was {timeout:g} s"
+            )
         if isinstance(answer, FarhandError):
             raise errors.translate(answer)
 

@@ -278,6 +278,8 @@ def test_variables_that_do_not_fit(folder):
         fh.Checkpoint(folder, {"a": [fh.ones(1)]})
     with pytest.raises(ValueError, match="both named 'a/b'"):
         fh.Checkpoint(folder, {"a/b": fh.Variable(1), "a": {"b": fh.Variable(1)}})
+    with pytest.raises(TypeError, match="optimizer is one of"):
+        fh.Checkpoint(folder, fh.Variable(1.0), optimizer="adam")
     with pytest.raises(ValueError, match="keep is 1 or more"):
         fh.Checkpoint(folder, fh.Variable(1), keep=0)
 

@@ -9,7 +9,7 @@ import os
 import posixpath
 import threading
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from farhand._files import jobs
 from farhand._scope import DeviceLike, default_device, resolve
 from farhand._tensor import Tensor
 from farhand._variable import Variable
+from farhand.optim import _Optimizer
 from farhand_core.errors import (
     CorruptFileError,
     FarhandError,
@@ -30,9 +31,6 @@ from farhand_core.files import manifests
 from farhand_core.files.manifests import Entry, Part
 from farhand_core.ops import files as ops
 from farhand_core.specs import TensorSpec
-
-if TYPE_CHECKING:
-    from farhand.optim import _Optimizer
 
 # By folder. A save sweeps away the files that are not committed, another save's among them.
 _save_locks: dict[str, threading.Lock] = {}
@@ -62,6 +60,8 @@ class Checkpoint:
         keep: int | None = 3,
         device: DeviceLike | None = None,
     ) -> None:
+        if not isinstance(optimizer, _Optimizer | None):
+            raise InvalidTypeError(f"optimizer is one of farhand.optim's, not {optimizer!r}")
         self._folder = jobs.as_path(path)
         self._keep = None if keep is None else _whole("keep", keep, least=1)
         self._variables: dict[str, Variable] = {}

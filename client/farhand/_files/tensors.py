@@ -95,6 +95,8 @@ def _as_keys(path: str, keys: Iterable[str] | None) -> tuple[str, ...] | None:
         raise InvalidArgumentError(f"load: {path!r} holds one tensor, so it has no keys")
     if isinstance(keys, str):
         raise InvalidTypeError(f"load: keys is a list of names: write [{keys!r}]")
+    if not isinstance(keys, Iterable):
+        raise InvalidTypeError(f"load: keys is a list of names, not {keys!r}")
     return tuple(map(_checked_key, keys))
 
 
