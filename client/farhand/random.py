@@ -258,7 +258,8 @@ def permutation(
     if x.ndim == 0:
         raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
     with farhand.device(creation_device(_beside(x, device))):
-        return apply(TAKE_ROWS, x, apply(ops.ROW_ORDER, *_position(seed), x))
+        order = Tensor(dispatch(ops.ROW_ORDER, [*_position(seed), x.handle], {}))
+        return apply(TAKE_ROWS, x, order)
 
 
 def choice(

@@ -76,6 +76,22 @@ def test_permutation_of_rows_stays_with_them(session):
     assert sorted(shuffled.tolist()) == rows.tolist()
 
 
+def test_a_trace_draws_what_eager_code_does():
+    def draws(x):
+        rng = random.default_rng(0)
+        sample = random.choice(5, 3, replace=False, p=x[:5, 0])
+        return random.permutation(x), rng.permutation(x), sample
+
+    x = fh.arange(40.0).reshape(20, 2)
+    results = []
+    for function in draws, fh.function(draws):
+        random.seed(0)
+        results.append([part.tolist() for part in function(x)])
+    assert results[0] == results[1]
+    of_any_length = fh.function(random.permutation, [fh.TensorSpec((None, 2), fh.float64)])
+    assert sorted(of_any_length(x).tolist()) == x.tolist()
+
+
 def test_choice(device):
     rng, p = random.default_rng(0), np.array([0, 0.1, 0.3, 0.6, 0])
     for weights in p, fh.asarray(p * 7):

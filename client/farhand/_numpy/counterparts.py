@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 import farhand as fh
 from farhand import linalg
 from farhand._conversion import to_ints
@@ -140,3 +142,7 @@ def svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 def pinv(a: Any, rcond: Any = 1e-15) -> Tensor:
     """NumPy's default tolerance is not the standard's."""
     return linalg.pinv(a, rtol=1e-15 if rcond is None else rcond)
+
+
+def matrix_rank(a: Any, *, rtol: Any = None) -> Any:
+    return linalg.matrix_rank(a, rtol=rtol) if np.ndim(a) > 1 else NotImplemented

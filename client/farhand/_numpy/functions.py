@@ -170,7 +170,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.linalg.matmul: linalg.matmul,
     np.linalg.matrix_norm: linalg.matrix_norm,
     np.linalg.matrix_power: linalg.matrix_power,
-    np.linalg.matrix_rank: linalg.matrix_rank,
+    np.linalg.matrix_rank: counterparts.matrix_rank,
     np.linalg.matrix_transpose: linalg.matrix_transpose,
     np.linalg.norm: linalg.norm,
     np.linalg.outer: linalg.outer,
