@@ -46,6 +46,22 @@ class _Components(CustomHandle):
             handle.wait()
 
 
+class _Ids(_Components):
+    """The components' numbers. They are made at each use, so a trace's outlive any worker."""
+
+    def __init__(self, device: ParallelDevice) -> None:
+        CustomHandle.__init__(self, device, fh.int32)
+        self._devices = device.components
+
+    @property
+    def _handles(self) -> list[fh.TensorHandle]:  # type: ignore[override]
+        make = functools.partial(contextvars.Context().run, fh.full)
+        return [make((), i, dtype=fh.int32, device=d).handle for i, d in enumerate(self._devices)]
+
+    def compute_shape(self) -> Sequence[int]:
+        return ()
+
+
 class Dealt(CustomHandle):
     """An operand that is another Python int on each component, so that nothing is uploaded."""
 
@@ -87,11 +103,7 @@ class ParallelDevice(CustomDevice):
     def device_ids(self) -> fh.Tensor:
         """An int32 scalar that is 0 on the first component, 1 on the next, and so on."""
         # Outside every scope, so that a function that is being traced gets a real tensor.
-        return contextvars.Context().run(self._ids)
-
-    def _ids(self) -> fh.Tensor:
-        ids = [fh.full((), i, dtype=fh.int32, device=d) for i, d in enumerate(self._components)]
-        return fh.Tensor(_Components(self, ids))
+        return fh.Tensor(contextvars.Context().run(_Ids, self))
 
     def pack(self, tensors: Sequence[Any]) -> fh.Tensor:
         """Makes one tensor of a tensor or array for each component. A variable gives its value."""
@@ -183,6 +195,14 @@ class ParallelDevice(CustomDevice):
         ]
         with fh.device(device):
             return functools.reduce(fh.add, parts)
+
+
+def plain_parts(tensor: fh.Tensor) -> list[fh.Tensor]:
+    """Returns a tensor's values, on devices that aren't parallel. A plain tensor has one."""
+    device = tensor.device
+    if not isinstance(device, ParallelDevice):
+        return [tensor]
+    return [leaf for part in device.unpack(tensor) for leaf in plain_parts(part)]
 
 
 def _collective(operation: fh.Operation, ranks: Sequence[fh.Tensor]) -> list[fh.Tensor]:

@@ -251,3 +251,20 @@ class TestMemory:
         assert tangent() is not None
         del y
         assert tangent() is None
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["root first", "view first"])
+@pytest.mark.parametrize("wrap", [lambda f: f, fh.function], ids=["eager", "traced"])
+def test_a_root_and_an_earlier_view_of_it_can_both_be_sources(order, wrap):
+    @wrap
+    def derivatives(x):
+        part = x[:2]
+        sources = [x, part][::order]
+        directions = list(map(fh.ones_like, sources))
+        with fh.ForwardAccumulator(sources, directions) as accumulator, fh.GradientTape() as tape:
+            tape.watch(sources)
+            tape.watch(x)
+            y = fh.sum(part * 3) + fh.sum(x)
+        return *tape.gradient(y, [x, part]), accumulator.jvp(y)
+
+    assert [y.tolist() for y in derivatives(fh.ones(3))] == [[4, 4, 1], [3, 3], 15]

@@ -324,3 +324,11 @@ def test_a_collective_takes_a_dict_of_gradients_but_not_a_list(parallel, wrap):
         wrap(lambda x: fh.collectives.all_reduce([x, x * 2]))(parallel.pack([1.0, 2.0]))
     with pytest.raises(ValueError, match="pass that list by itself"):
         fh.collectives.all_reduce({"w": parallel.unpack(scale)})
+
+
+def test_a_condition_that_the_client_reads_must_agree(parallel):
+    f = fh.function(lambda x: fh.cond(x > 0, lambda: x * x, lambda: -x))
+    assert parts(fh.grad(f)(parallel.pack([1.0, 2.0]))) == [2, 4]
+    with pytest.raises(ValueError, match=r"disagree on the condition: \[True, False\]"):
+        fh.grad(f)(parallel.pack([1.0, -2.0]))
+    assert parts(fh.function(fh.grad(f))(parallel.pack([1.0, -2.0]))) == [2, -1]

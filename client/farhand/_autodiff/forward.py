@@ -21,7 +21,7 @@ from farhand._autodiff.rules import (
 )
 from farhand._autodiff.tape import GradientTape, Unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
-from farhand._autodiff.views import follow_writes
+from farhand._autodiff.views import follow_views, follow_writes
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._status import deferred_errors
@@ -69,6 +69,8 @@ class ForwardAccumulator(Recorder):
             tangent = seed_for("tangent", direction, handle.spec, handle.device)
             follow_writes(self, primal)
             self._tangents[ref(handle, self._forget)] = tangent.handle
+        for primal in tensors:
+            follow_views(self, primal)
 
     def __del__(self) -> None:
         # The keys' callbacks refer to the table, a cycle that would otherwise wait for the GC.

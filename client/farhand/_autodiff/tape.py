@@ -14,7 +14,7 @@ from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNo
 from farhand._autodiff.recorder import Backward, Recorder, running_on
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
-from farhand._autodiff.views import follow_writes
+from farhand._autodiff.views import follow_views, follow_writes
 from farhand._call_sites import stack_level
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch, execute
@@ -83,7 +83,10 @@ class GradientTape(Recorder):
                 self._watch_variable(tensor)
             else:
                 follow_writes(self, tensor)
+                is_new = not self._follows(tensor.handle)
                 self._watched[id(tensor)] = ref(tensor), self._follow(tensor.handle)
+                if is_new:
+                    follow_views(self, tensor)
 
     def watched_variables(self) -> tuple[Variable, ...]:
         """Returns the variables that this tape watches, in the order in which it met them."""

@@ -1,8 +1,4 @@
-"""Keeps a source that is a view connected, when its memory is written to.
-
-After a write, a view is taken afresh from its root, and no op leads from the old view to the root.
-So just before the write, the recorder is told that the root holds the view's values.
-"""
+"""Keeps a source connected to the tensors that share its memory, where no recorded op does."""
 
 from __future__ import annotations
 
@@ -13,13 +9,18 @@ from weakref import ref
 from farhand._autodiff.recorder import Recorder
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
+from farhand._scope import current_scope
 from farhand._tensor import Tensor
 from farhand._views import Step
 from farhand_core.ops.views import ASSIGN, WRITABLE, steps
 
 
 def follow_writes(recorder: Recorder, source: Tensor) -> None:
-    """Call this just before `recorder` starts to follow `source`."""
+    """Call this just before `recorder` starts to follow `source`, which may be a view.
+
+    After a write, a view is taken afresh from its root, and no op leads from the old view to the
+    root. So just before the write, the recorder is told that the root holds the view's values.
+    """
     step = source._step
     if step is None:
         return
@@ -28,6 +29,24 @@ def follow_writes(recorder: Recorder, source: Tensor) -> None:
     if not (is_derived and key in hooks):  # or else it is only being watched again
         hooks[key] = functools.partial(_join, key, is_derived)
     step.before_write = hooks
+
+
+def follow_views(recorder: Recorder, root: Tensor) -> None:
+    """Call this once `recorder` follows `root`. It is shown the views that were taken earlier."""
+    if not root._view_values:
+        return
+    if recorder._block is None:
+        recorder._below = current_scope().interpreter
+    was_recording, recorder._recording = recorder._recording, True
+    try:
+        for step, part in list(root._view_values.items()):
+            again = root.handle
+            for op, operands, attrs in steps(*step.path()):
+                again = recorder._interpret(op, [again, *operands], attrs, step.device, False)
+            # The view keeps its handle, which may be a source too.
+            recorder._record_call("view", [again, part], [part], lambda g, to: [g[0]] * len(to))
+    finally:
+        recorder._recording = was_recording
 
 
 def _join(

@@ -15,6 +15,7 @@ from farhand._autodiff.tape import GradientTape
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._functions.tracer import NestedOp, Tracer
+from farhand._parallel import plain_parts
 from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand._variable import Variable, variable_of
@@ -40,7 +41,7 @@ def branch(
     if not isinstance(predicate, TensorHandle):
         return if_true() if predicate else if_false()
     if not isinstance(tracer, Tracer):
-        return if_true() if Tensor(predicate) else if_false()
+        return if_true() if is_true("cond", Tensor(predicate)) else if_false()
     with _inner_tracers(tracer, "if_true", "if_false") as tracers:
         outputs = []
         for inner, run in zip(tracers, (if_true, if_false), strict=True):
@@ -107,6 +108,18 @@ def emit(
     return results
 
 
+def is_true(name: str, predicate: Tensor) -> bool:
+    """Reads a condition. On a parallel device, the components must agree."""
+    answers = [bool(part) for part in plain_parts(predicate)]
+    if len(set(answers)) > 1:
+        raise InvalidArgumentError(
+            f"{name}: the components of {predicate.device} disagree on the condition: {answers}. "
+            "They can go different ways only inside a function, with no collective or plain "
+            "variable in the body and no tape around the call"
+        )
+    return answers[0]
+
+
 def _only_traced(*arguments: Any, **attrs: Any) -> None:
     raise NotImplementedError
 
@@ -116,7 +129,7 @@ def _drive(condition: Condition, step: Step, carried: Handles, history: bool) ->
     cancellations = _cancellations()
     rows = []
     for number in itertools.count():
-        if not Tensor(condition(number, carried)):
+        if not is_true("while_loop", Tensor(condition(number, carried))):
             break
         if _cancellations() > cancellations:
             raise CancelledError("the loop was cancelled while it ran")

@@ -26,7 +26,9 @@ def cond(
     must return nests of the same form, dtypes and numbers of axes. Elsewhere this reads `pred`.
     """
     _check_callable("cond", true_fn, false_fn)
-    if not isinstance(pred, Tensor) or current_trace() is None:
+    if isinstance(pred, Tensor) and current_trace() is None:
+        pred = control.is_true("cond", pred)
+    if not isinstance(pred, Tensor):
         return (true_fn if pred else false_fn)(*operands)
     forms: list[Any] = []
 

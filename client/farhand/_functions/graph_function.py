@@ -201,7 +201,13 @@ class GraphFunction:
             if not value.is_variable
         }
         parameters = tuple(value for value in self.graph.parameters if value not in constants)
-        nodes = (*constants.values(), *self.graph.nodes)
+        # A call goes to the parallel device of its variables, whatever that is called by then.
+        homes = {
+            str(v.device)
+            for v in self._variables
+            if v is not None and hasattr(v.device, "components")
+        }
+        nodes = (*constants.values(), *(ir.unplaced(node, homes) for node in self.graph.nodes))
         return encoding.encode(self.graph.replace(parameters=parameters, nodes=nodes))
 
     def _checked(self, arguments: Sequence[Any]) -> list[Argument]:

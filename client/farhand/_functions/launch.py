@@ -11,6 +11,8 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._functions.replay import Replay
 from farhand._functions.ties import tie
+from farhand._parallel import plain_parts
+from farhand._tensor import Tensor
 from farhand_core.errors import FarhandError, LimitExceededError, translate
 from farhand_core.graphs import checks, encoding, partition
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -91,7 +93,7 @@ class Launch:
                 for position, number in enumerate(inputs):
                     if number >= self._first_result and given[position].device is not device:
                         if (key := (number, id(device))) not in copies:
-                            copies[key] = dispatch(TO_DEVICE, [given[position]], {}, device)
+                            copies[key] = _passed(given[position], device)
                         given[position] = copies[key]
                 made = dispatch(op, given, {}, device)
                 waves.setdefault(stage.wave, []).append(made)
@@ -130,6 +132,17 @@ class _LocalHost:
         line = _call_sites.describe(node.site)
         blamed.args = (f"{blamed}\n  in {node.op}" + (f", called at {line}" if line else ""),)
         return blamed
+
+
+def _passed(handle: TensorHandle, device: Device) -> TensorHandle:
+    """Copies one stage's result to the device of another."""
+    if handle.device._is_custom and handle.spec is partition.DONE:
+        # It has no values to differ, so it can leave a parallel device, with any part's failure.
+        with farhand.device(device):
+            parts = [part.to_device(device) for part in plain_parts(Tensor(handle))]
+            return farhand.concat(parts).handle
+    copy: TensorHandle = dispatch(TO_DEVICE, [handle], {}, device)
+    return copy
 
 
 def _as_op(graph: Graph) -> FunctionOp:

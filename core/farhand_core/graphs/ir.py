@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
@@ -219,6 +219,13 @@ def last_uses(graph: Graph) -> dict[Node, list[Value]]:
         expired[node] = [value for value in touched if value not in needed]
         needed.update(touched)
     return expired
+
+
+def unplaced(node: Node, devices: Collection[str] | None = None) -> Node:
+    """Returns a node in which nothing names one of `devices`, or by default any device."""
+    bodies = [body.with_nodes(unplaced(x, devices) for x in body.nodes) for body in node.bodies]
+    device = "" if devices is None or node.device in devices else node.device
+    return node.replace(device=device, bodies=tuple(bodies))
 
 
 def explained_by(node: Node) -> tuple[Input, ...]:

@@ -28,7 +28,8 @@ from farhand_core.specs import TensorSpec
 DRIVEN = "client"
 """In place of a device, for a node that the client has to take through its steps."""
 
-_DONE = TensorSpec((0,), bool_)
+DONE = TensorSpec((0,), bool_)
+"""The empty tensor by which a stage waits for another, and inherits its failure."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ class _Splitter:
                 draft.results = dict.fromkeys(draft.nodes[-1].results)
             elif not draft.results:
                 self._done(draft)  # a failure needs a result to be stored in
-            nodes = draft.nodes if draft.device == DRIVEN else map(_anywhere, draft.nodes)
+            nodes = draft.nodes if draft.device == DRIVEN else map(ir.unplaced, draft.nodes)
             graph = Graph(self._name, tuple(draft.inputs), tuple(nodes), tuple(draft.results))
             stages.append(Stage(draft.wave, draft.device, graph))
         return stages
@@ -233,13 +234,8 @@ class _Splitter:
     def _done(self, draft: _Draft) -> Value:
         """Returns an empty result of the draft's, which says only that it has run."""
         if draft.done is None:
-            draft.done = Value(self._names.new("done"), _DONE)
-            empty = np.zeros(_DONE.shape, _DONE.dtype)
+            draft.done = Value(self._names.new("done"), DONE)
+            empty = np.zeros(DONE.shape, DONE.dtype)
             self._put(Node(ir.CONSTANT, (), (draft.done,), constant=empty), draft)
             draft.results[draft.done] = None
         return draft.done
-
-
-def _anywhere(node: Node) -> Node:
-    bodies = tuple(body.with_nodes(map(_anywhere, body.nodes)) for body in node.bodies)
-    return node.replace(device="", bodies=bodies)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -187,10 +186,6 @@ def checked(operand: Any) -> Cell:
     return operand
 
 
-@contextlib.contextmanager
-def locked(*operands: Any) -> Iterator[None]:
-    """Holds several cells at once. One order for all callers rules out a deadlock."""
-    with contextlib.ExitStack() as stack:
-        for cell in sorted(map(checked, operands), key=id):
-            stack.enter_context(cell.lock)
-        yield
+def locks(*operands: Any) -> list[threading.RLock]:
+    """Returns the locks of several cells, in the one order that rules out a deadlock."""
+    return [cell.lock for cell in sorted(map(checked, operands), key=id)]

@@ -12,11 +12,11 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.cells import Cell, checked, locked
+from farhand_core.ops.cells import Cell, checked, locks
 from farhand_core.ops.promotion import accumulator, is_integral, real_of
 from farhand_core.ops.registry import Namespace, Specialized
 from farhand_core.ops.rows import rows_spec, summed_rows
-from farhand_core.ops.variables import accumulation, check_fits, update_op
+from farhand_core.ops.variables import check_fits, update_op
 from farhand_core.specs import TensorSpec
 
 
@@ -87,13 +87,17 @@ def _choose_sgd(
     has_indices = len(others) > 2
     if has_indices or g.weak or not g.dtype == cell.dtype == mean_dtype(cell.dtype):
         return functools.partial(_sgd, xp)
-    subtract = accumulation(xp, "subtract", cell.dtype)
+    multiply, subtract = xp.multiply, xp.subtract
 
     def step(cell: Cell, g: Any, rate: Any, decay: Any) -> None:
         if decay:
             _sgd(xp, cell, g, rate, decay)
-        else:
-            subtract(cell, g * float(rate))
+            return
+        change = multiply(g, float(rate))
+        with checked(cell).lock:
+            array = cell.writable()
+            subtract(array, change, array)
+            del array  # or whoever takes the lock next would find the array shared
 
     return step
 
@@ -126,7 +130,8 @@ def _momentum(
     nesterov: bool,
 ) -> None:
     key, g = _touched(xp, cell, g, indices)
-    with locked(cell, velocity):
+    first, second = locks(cell, velocity)
+    with first, second:
         weights, velocities = cell.writable(), velocity.writable()
         if decay:
             g = g + float(decay) * weights[key]
@@ -172,18 +177,31 @@ def _adam(
 ) -> None:
     key, g = _touched(xp, cell, g, indices)
     rate, beta_1, beta_2 = float(rate), float(beta_1), float(beta_2)
-    with locked(cell, mean, square, steps):
+    first, second, third, fourth = locks(cell, mean, square, steps)
+    with first, second, third, fourth:
         weights, means, squares, counter = (c.writable() for c in (cell, mean, square, steps))
         count = int(counter) + 1
-        new_mean = beta_1 * means[key] + (1 - beta_1) * g
-        new_square = beta_2 * squares[key] + (1 - beta_2) * (g * g.conj()).real
-        spread = xp.sqrt(new_square / (1 - beta_2**count)) + float(epsilon)
-        change = rate / (1 - beta_1**count) * new_mean / spread
-        if decay:
-            change = change + rate * float(decay) * weights[key]
+        # All that is allocated comes before the first write. The rest works in those buffers.
+        m, v = means[key], squares[key]  # views, or else copies of the rows
+        change = xp.asarray((1 - beta_1) * g)
+        spread = xp.asarray((g * g.conj()).real)
+        shrinkage = rate * float(decay) * weights[key] if decay else None
+        m *= beta_1
+        m += change
+        spread *= 1 - beta_2
+        v *= beta_2
+        v += spread
+        xp.sqrt(xp.divide(v, 1 - beta_2**count, spread), spread)
+        spread += float(epsilon)
+        xp.multiply(m, rate / (1 - beta_1**count), change)
+        change /= spread
+        if shrinkage is not None:
+            change += shrinkage
         _descend(xp, weights, key, change)
-        means[key], squares[key], counter[...] = new_mean, new_square, count
-        del weights, means, squares, counter  # or the locks' next holder would find them shared
+        if key is not ...:
+            means[key], squares[key] = m, v
+        counter[...] = count
+        del weights, means, squares, counter, m, v  # or the next holder would find them shared
 
 
 SGD_STEP = update_op("sgd_step", _check_sgd, Specialized(_choose_sgd))

@@ -181,7 +181,7 @@ def _check_add(cell: TensorSpec, value: TensorSpec) -> None:
     check_fits(value, cell)
 
 
-def accumulation(xp: Namespace, ufunc: str, dtype: DType) -> Callable[[Cell, Any], None]:
+def _accumulation(xp: Namespace, ufunc: str, dtype: DType) -> Callable[[Cell, Any], None]:
     """Returns a function that combines a value into a cell of `dtype`, in place."""
     combine, asarray = getattr(xp, ufunc), xp.asarray
 
@@ -196,7 +196,7 @@ def accumulation(xp: Namespace, ufunc: str, dtype: DType) -> Callable[[Cell, Any
 
 
 def _accumulator(ufunc: str) -> Specialized:
-    return Specialized(lambda xp, cell, value: accumulation(xp, ufunc, cell.dtype))
+    return Specialized(lambda xp, cell, value: _accumulation(xp, ufunc, cell.dtype))
 
 
 def _check_scatter(cell: TensorSpec, indices: TensorSpec, rows: TensorSpec) -> None:
