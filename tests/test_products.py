@@ -152,3 +152,12 @@ def test_shape_errors_raise_at_the_call(device):
         fh.tensordot(a, b, axes=1)
     with pytest.raises(ValueError, match="matrix_transpose: needs at least 2 axes"):
         fh.matrix_transpose(a[0])
+
+
+def test_a_stack_times_one_matrix(device):
+    rng = np.random.default_rng(0)
+    for dtype in ALL_DTYPES:
+        stack, matrix = operands(rng, dtype, (2, 3, 2, 4), (4, 5))
+        for view in lambda x: x, lambda x: x[:, ::2], lambda x: x[:0]:
+            expected = promoted(np.matmul)(view(stack), matrix)
+            assert_same(view(fh.asarray(stack)) @ fh.asarray(matrix), expected)

@@ -96,3 +96,16 @@ def test_isin():
     for rng, x in arrays():
         members = pick(rng, [1, random_array(rng, (2, 2), x.dtype), np.arange(3)])
         check(fh.isin, np.isin, x, members, invert=rng.random() < 0.5)
+
+
+def test_where_with_a_zero_on_a_large_tensor():
+    for rng, dtype in random_cases(15):
+        x = random_array(rng, (40, 60), dtype).T[::-1]
+        if dtype.kind not in "biu":
+            x[0, :3] = np.nan, np.inf, -0.0
+        for mask in rng.random(x.shape) < 0.5, rng.integers(3, size=40), True:
+            for number in 0, 1:
+                fill = np.asarray(number, fh.result_type(dtype, number))
+                for order in slice(None), slice(None, None, -1):
+                    result = fh.where(mask, *[fh.asarray(x.T).T, number][order]).numpy()
+                    assert result.tobytes() == np.where(mask, *[x, fill][order]).tobytes()

@@ -82,8 +82,7 @@ RELU = _symmetric("relu", _relu_infer, _relu, lambda xp, g, out, x: xp.where(out
 
 
 def _sigmoid(xp: Namespace, x: Array) -> Any:
-    small = xp.exp(-xp.abs(x))
-    return xp.where(x < 0, small, 1) / (1 + small)
+    return 1 / (1 + xp.exp(-x))  # where the exponential is infinite, the quotient is rightly 0
 
 
 SIGMOID = _symmetric(

@@ -41,8 +41,19 @@ def in_dtype(
     return lambda *arrays: xp.asarray(product(*(xp.asarray(x, wide) for x in arrays)), dtype)
 
 
-def _product(function: Callable[..., Any]) -> Specialized:
-    return Specialized(lambda xp, a, b: in_dtype(xp, function, (a, b)))
+def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]:
+    """Returns a function that gives `a @ b` for arrays with as many axes as these."""
+
+    # One product over all the rows reads the matrix once, not once for each of the stack.
+    def over_all_rows(stack: Any, matrix: Any) -> Any:
+        if not stack.size or not stack.flags.c_contiguous:
+            return stack @ matrix
+        rows = stack.reshape(-1, stack.shape[-1])
+        out = xp.empty((*stack.shape[:-1], matrix.shape[1]), stack.dtype)
+        xp.matmul(rows, matrix, out=out.reshape(len(rows), matrix.shape[1]))
+        return out
+
+    return over_all_rows if b.ndim == 2 < a.ndim else operator.matmul
 
 
 def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
@@ -81,7 +92,7 @@ MATMUL = register(
     OpDef(
         name="matmul",
         infer=_matmul_infer,
-        kernel=_product(operator.matmul),
+        kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
         vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
         jvp=multilinear("matmul"),
     )
@@ -105,7 +116,8 @@ def _with_adjoint(position: int) -> Specialized:
         adjoint = operator.attrgetter("T") if is_plain else _adjoint
         if position == 0:
             return in_dtype(xp, lambda a, b: adjoint(a) @ b, operands)
-        return in_dtype(xp, lambda a, b: a @ adjoint(b), operands)
+        multiply = _multiply(xp, *operands)
+        return in_dtype(xp, lambda a, b: multiply(a, adjoint(b)), operands)
 
     return Specialized(choose)
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
@@ -16,8 +19,11 @@ from farhand_core.ops.operands import (
     check_integers,
     common_dtype,
 )
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.specs import TensorSpec
+
+_MIN_MASKED = 1024
+"""Elements from which `where` with a zero is quicker as a product."""
 
 
 def comparable(xp: Namespace, x: Any) -> Array:
@@ -117,24 +123,41 @@ def _where_infer(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Tenso
     return TensorSpec(broadcast(condition.shape, x1.shape, x2.shape), common_dtype(x1, x2))
 
 
-def _where(xp: Namespace, condition: Any, x1: Any, x2: Any) -> Any:
-    dtype = getattr(x1, "dtype", None)
-    if dtype is None or dtype is not getattr(x2, "dtype", None):
+def _where(
+    xp: Namespace, condition: TensorSpec, x1: TensorSpec, x2: TensorSpec
+) -> Callable[..., Any]:
+    result = _where_infer(condition, x1, x2)
+    dtype = result.dtype
+
+    def choose(condition: Any, x1: Any, x2: Any) -> Any:
         # Left to itself, NumPy's `where` wraps around a Python int that doesn't fit.
-        dtype = common_dtype(*map(_dtype_spec, (x1, x2)))
-        x1, x2 = xp.asarray(x1, dtype=dtype), xp.asarray(x2, dtype=dtype)
-    return xp.where(xp.asarray(condition, dtype=bool_), x1, x2)
+        return xp.where(xp.asarray(condition, bool_), xp.asarray(x1, dtype), xp.asarray(x2, dtype))
 
+    kept = x1 if x2.weak is int else x2 if x1.weak is int else None
+    if xp is not np or kept is not result or dtype.itemsize > 8 or result.size < _MIN_MASKED:
+        return choose
+    bits = np.dtype(f"u{dtype.itemsize}")
 
-def _dtype_spec(x: Any) -> TensorSpec:
-    return SCALAR_SPECS.get(type(x)) or TensorSpec((), x.dtype)
+    # With a mask that the processor can't predict, as in the gradient of ReLU, NumPy's `where`
+    # takes ten times as long as a product. That of the bits is exact even for NaN.
+    def choose_or_zero(condition: Any, first: Any, second: Any) -> Any:
+        keeps_first = type(second) is int
+        values, other = (first, second) if keeps_first else (second, first)
+        if other != 0:
+            return choose(condition, first, second)
+        mask = np.asarray(condition, bool_)
+        out = np.empty(result.shape, dtype)
+        np.multiply(values.view(bits), mask if keeps_first else ~mask, out=out.view(bits))
+        return out
+
+    return choose_or_zero
 
 
 WHERE = register(
     OpDef(
         name="where",
         infer=_where_infer,
-        kernel=_where,
+        kernel=Specialized(_where),
         vjp=[
             None,
             Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, g, 0), reads=(0,)),
