@@ -15,6 +15,8 @@ from farhand.errors import (
     NotFoundError,
     UnsupportedError,
 )
+from farhand_core.graphs import ir
+from farhand_core.ops.registry import OPS
 from farhand_protos.v1 import function_pb2
 from tests.support import W0
 
@@ -166,3 +168,26 @@ def test_a_file_that_is_damaged_or_too_new_is_named(tmp_path):
     path.write_bytes(message.SerializeToString())
     with pytest.raises(UnsupportedError, match="format version 2"):
         graphs.load(path)
+
+
+def test_stored_devices_ranks_dtypes_and_custom_gradients_keep_their_meanings(device):
+    """It scales a variable by `sum(x)`, with the gradient's sign flipped, and gives constants."""
+    sample, v = graphs.load(SAMPLE.with_name("version_1_forms.function")), fh.Variable([1.0, 2.0])
+    scaled, gelu, standard, *rest = sample(np.ones((2, 2)), v)
+    assert scaled.tolist() == [4, 8]
+    assert fh.grad(lambda x: fh.sum(sample(x, v)[0]))(np.ones(2)).tolist() == [-3, -3]
+    np.testing.assert_allclose(gelu, [-0.158808, 0, 0.841192], atol=1e-6)
+    np.testing.assert_allclose(standard, [-1.224736, 0, 1.224736], atol=1e-6)
+    assert [y.tolist() for y in rest[:4]] == [[-2, 0, 2], [1, 0, 2], [1, 0], [-1, 0, 1]]
+    assert len({y.dtype for y in rest[4:]}) == 15
+    assert all(y.tolist() == [0, 1] for y in rest[4:])
+
+
+def test_every_op_that_a_file_can_hold_is_in_a_stored_sample():
+    """A new op needs a new sample, since from its release on, users' files may have it."""
+    samples = map(graphs.load, SAMPLE.parent.glob("*.function"))
+    stored = {node.op for sample in samples for node in ir.walk(sample.graph.nodes)}
+    modules = {name: op.infer.__module__ for name, op in OPS.items()}
+    own = {name for name, module in modules.items() if module.startswith("farhand_core.")}
+    for_files = {name for name in own if modules[name] == "farhand_core.ops.files"}
+    assert own - for_files - stored == {"variable", "variable_slot", "delete_variable"}
