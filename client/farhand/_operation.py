@@ -15,12 +15,15 @@ from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidTypeError, NotFoundError
 from farhand_core.ops.registry import OPS, Attrs, OpDef
 
+_PLAIN = {type(None), bool, int, float, str}
+
 
 def apply_op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """Runs the op registered as `name`. Returns a tensor, or a tuple if the op has several."""
-    for key in attrs:
-        attrs[key] = _frozen(key, attrs[key])
-    return _run(_find(name), inputs, attrs, None)
+    for key, value in attrs.items():
+        if type(value) not in _PLAIN:
+            attrs[key] = _frozen(key, value)
+    return _run(OPS.get(name) or _find(name), inputs, attrs, None)
 
 
 class Operation:
@@ -105,9 +108,11 @@ def _find(name: str) -> OpDef:
 
 
 def _run(op: OpDef, inputs: Sequence[Any], attrs: dict[str, Any], device: DeviceLike | None) -> Any:
-    result = dispatch(
-        op, list(map(as_operand, inputs)), attrs, None if device is None else resolve(device)
-    )
+    # Derivative rules come this way, so it is as direct as `apply`.
+    operands = []
+    for x in inputs:
+        operands.append(x._handle if type(x) is Tensor and x._handle else as_operand(x))
+    result = dispatch(op, operands, attrs, None if device is None else resolve(device))
     return tuple(map(Tensor, result)) if isinstance(result, tuple) else Tensor(result)
 
 

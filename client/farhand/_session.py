@@ -131,6 +131,7 @@ class Session:
         It returns at once. Tensors that exist stay, and a kernel that is running finishes.
         """
         self._cancellations += 1
+        self._connections.failures.expect_cancellations()
         for connection in self._connections.live().values():
             connection.link.cancel()
 

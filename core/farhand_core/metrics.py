@@ -31,7 +31,7 @@ def serving(
         import prometheus_client as prometheus
     except ImportError:
         raise FailedPreconditionError(
-            "--metrics needs prometheus-client: install Farhand with the extra 'metrics'"
+            "--metrics needs prometheus-client: install Farhand's extra `metrics`"
         ) from None
 
     class Collector(prometheus.registry.Collector):

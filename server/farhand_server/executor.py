@@ -127,7 +127,7 @@ class Executor:
         operands, signature = template.read(words, values)
         ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
         try:
-            if self._cancels_ahead:
+            if self._cancels_ahead and template.is_cancellable:
                 unwrap(_CANCELLED)
             if device is not self._active:
                 self._activate(device)
@@ -250,7 +250,7 @@ class Executor:
         if isinstance(error, FailedInside):
             is_urgent = True  # the client may have other parts of the call to stop
             op, site, error = error.op, error.site or site, error.error
-        if isinstance(error, Failed) and cells.is_update(op):
+        if isinstance(error, Failed) and cells.is_update(op) and not self._cancels_ahead:
             error = skipped_update(error)
         failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
         if not isinstance(error, Failed):

@@ -10,8 +10,9 @@ from farhand_core import wire
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_OPERANDS
+from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OpDef, lookup
+from farhand_core.ops.registry import OPS, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
@@ -59,6 +60,12 @@ class Template:
         self._donate = define.donate
         self._check_cancelled = check_cancelled
         self._is_spent = is_spent
+
+    @property
+    def is_cancellable(self) -> bool:
+        """Making a variable is not: it, or an optimiser with it as state, would stay unusable."""
+        op = OPS.get(self.name)
+        return not (isinstance(op, StatefulOp) and op.makes_cell)
 
     def prepare(self, operands: list[Any], signature: Signature) -> Runner:
         """Makes the runner for a new signature. Raises for operands that failed, or don't fit."""

@@ -78,8 +78,6 @@ def for_peers(value: Any) -> Any:
 def skipped_update(inherited: Failed) -> Exception:
     """Returns a failure of the update's own. Nobody reads an update, so it would go unnoticed."""
     cause = from_proto(inherited.failure.error)
-    if isinstance(cause, CancelledError):
-        return inherited
     origin = inherited.failure.op or "an operand"
     return type(cause)(f"the update was skipped because {origin} failed: {cause}", task=cause.task)
 

@@ -191,6 +191,20 @@ def test_cancel_drops_queued_work_and_keeps_what_exists(shared, gate):
     session.sync()
 
 
+def test_an_update_that_needs_a_cancelled_result_is_reported(shared, gate):
+    session = shared.connect()
+    running = gate(fh.ones(2, device=W0))
+    gate.wait_until_reached()
+    dropped, weight = running + 1, fh.Variable(running)
+    session.cancel()
+    gate.open()
+    session.sync()
+    weight.assign_add(dropped)
+    with pytest.raises(CancelledError, match="the update was skipped"):
+        session.sync()
+    assert weight.numpy().tolist() == [1, 1]
+
+
 def test_cancel_frees_a_thread_that_the_window_holds_back(shared, gate):
     session = shared.connect()
     x = fh.ones(1, device=W0)

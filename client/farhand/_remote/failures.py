@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable
 
 from farhand import _call_sites
-from farhand_core.errors import FarhandError, WorkerLostError, from_proto
+from farhand._remote.ids import new_id
+from farhand_core.errors import CancelledError, FarhandError, WorkerLostError, from_proto
 from farhand_protos.v1 import worker_pb2 as pb
 
 _REMEMBERED = 10_000
@@ -25,10 +26,19 @@ class Failures:
         # A failure can be read from one worker before the worker where it arose has reported it.
         self._read: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._watchers: collections.OrderedDict[int, _Watcher] = collections.OrderedDict()
+        self._cancelled_below = 0
+
+    def expect_cancellations(self) -> None:
+        """Notes that the user has cancelled the ops so far, and needs no news of that."""
+        self._cancelled_below = new_id()
 
     def report(self, failure: pb.Failure) -> None:
+        is_expected = (
+            failure.origin < self._cancelled_below and failure.error.kind == CancelledError.__name__
+        )
         with self._lock:
-            if failure.origin not in self._read and len(self._unread) < _REMEMBERED:
+            is_news = not is_expected and failure.origin not in self._read
+            if is_news and len(self._unread) < _REMEMBERED:
                 self._unread[failure.origin] = pb.Failure.FromString(failure.SerializeToString())
             watcher = self._watchers.pop(failure.origin, None)
         if watcher is not None:
