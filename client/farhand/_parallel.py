@@ -55,8 +55,8 @@ class _Ids(_Components):
 
     @property
     def _handles(self) -> list[fh.TensorHandle]:  # type: ignore[override]
-        make = functools.partial(contextvars.Context().run, fh.full)
-        return [make((), i, dtype=fh.int32, device=d).handle for i, d in enumerate(self._devices)]
+        ids = (fh.full((), i, dtype=fh.int32, device=d).handle for i, d in enumerate(self._devices))
+        return contextvars.Context().run(lambda: list(ids))  # outside every scope and trace
 
     def compute_shape(self) -> Sequence[int]:
         return ()
