@@ -40,6 +40,7 @@ def _options() -> argparse.Namespace:
     add("--on", nargs="+", choices=PEERS, default=list(PEERS), help="the systems to measure")
     add("--rounds", type=int, help="how often each system has its turn; by default 3")
     add("--minutes", type=float, default=19.5, help="after which the rest is left out")
+    add("--timeout", type=float, default=90, metavar="SECONDS", help="for each workload")
     add("--quick", action="store_true", help="only try everything out, at tiny sizes")
     add("--redraw", action="store_true", help="measure nothing, and use the saved figures")
     add("--output", type=Path, metavar="FOLDER", help="by default benchmarks/results")
@@ -63,9 +64,9 @@ def _measure(options: argparse.Namespace, results: Results) -> bool:
     log = options.output / "log.txt"
     log.write_text("")
     began = time.monotonic()
-    deadline = began + 60 * options.minutes
+    limits = {"timeout": options.timeout, "deadline": began + 60 * options.minutes}
     for turn in turns:
-        for name, outcome in schedule.take(turn, quick=options.quick, deadline=deadline, log=log):
+        for name, outcome in schedule.take(turn, quick=options.quick, log=log, **limits):
             results.add(name, turn.peer, outcome)
             succeeded &= turn.peer != "farhand" or not isinstance(outcome, str)
             done += 1

@@ -1,4 +1,4 @@
-"""Farhand's targets. Most are ratios within one run, since absolute figures move with the machine."""
+"""Farhand's targets. Most are ratios within one run, since figures move with the machine."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _InFlight = queue.SimpleQueue[tuple[float, bytes]]
 
 @contextlib.contextmanager
 def relay(target: str, round_trip: float) -> Iterator[str]:
-    """Yields an address that leads to `target`, with half of `round_trip` seconds added each way."""
+    """Yields an address that leads to `target`, and adds half of `round_trip` each way."""
     command = [sys.executable, "-m", __name__, target, str(round_trip / 2)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout

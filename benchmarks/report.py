@@ -17,18 +17,20 @@ _NOTES = """\
 A cell is the median over rounds of a system's best mode, and is empty where it can't do the work.
 The best in a row is bold, bare grpcio and local NumPy aside.
 
-- *Chain* is dependent adds of 16 floats with one read at the end, as many as the system runs in half
-  a second. *Trip* is one such add and its read.
-- A *step* trains a 64-128-128-10 network on a batch of 64, with one read in 50 steps. *In one call*
-  is a traced function on Farhand and TensorFlow, and a method of an actor on the others. torch RPC's
-  eager step uses distributed autograd. Ray and Dask have no tape, so their gradients are written out.
-- *Put*, *get* and *across* go to a worker, from one, and between two. On one machine, Ray and torch
-  RPC copy through memory and not through a socket.
+- *Chain* is dependent adds of 16 floats with one read at the end, as many as the system runs in
+  half a second. *Trip* is one such add and its read.
+- A *step* trains a 64-128-128-10 network on a batch of 64, with one read in 50 steps. *In one
+  call* is a traced function on Farhand and TensorFlow, and a method of an actor on the others.
+  torch RPC's eager step uses distributed autograd. Ray and Dask have no tape, so their gradients
+  are written out.
+- *Put*, *get* and *across* go to a worker, from one, and between two. On one machine, Ray and
+  torch RPC copy through memory and not through a socket.
 - An *all-reduce* has two ranks. The small one is timed in a stream of up to 1,000. Ray's is gloo
-  underneath, and Dask's is an add on each worker.
+  underneath, and TensorFlow's and Dask's are an add on each worker.
 - *Start* is from a new process to the first result on a new cluster.
 - A delay is added to each round trip, half each way, by a TCP relay between the client and the
-  workers. The drivers of torch RPC and Ray dial ports of their own choosing, so they can't be relayed.
+  workers. Ray is then reached through Ray Client. torch RPC dials ports of its own choosing, so
+  it can't be relayed.
 - The kernels run in float32 on one worker that has every core.
 - Ten times the size is measured in one round, and so are the peers' kernels and delayed workloads.
 """

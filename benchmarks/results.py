@@ -25,7 +25,7 @@ _FORMAT = 1
 
 
 class Results:
-    """A cell for each workload and system. What is measured anew replaces the cell that was saved."""
+    """A cell for each workload and system. A cell that is measured anew replaces the saved one."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -25,8 +25,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 TIMED_OUT = "timed out"
 OUT_OF_TIME = "not run"
 
-_WORKLOAD_SECONDS = 75
-_CHECK_SECONDS = 240
+_CHECK_PATIENCE = 3  # A check may take so many times as long as a workload.
 _EXIT_SECONDS = 10
 
 
@@ -69,14 +68,16 @@ def _grouped(due: list[tuple[str, Workload]]) -> list[Turn]:
     return [Turn(group[1], groups[group]) for group in by_size]
 
 
-def take(turn: Turn, *, quick: bool, deadline: float, log: Path) -> Iterator[tuple[str, Outcome]]:
+def take(
+    turn: Turn, *, quick: bool, timeout: float, deadline: float, log: Path
+) -> Iterator[tuple[str, Outcome]]:
     """Yields each name's outcome. After a failure, the rest get a new process and a new cluster."""
     waiting = collections.deque(turn.names)
     while waiting and time.monotonic() < deadline:
         with _process(Turn(turn.peer, list(waiting)), quick, log) as pipe:
             while waiting:
                 name = waiting.popleft()
-                limit = _CHECK_SECONDS if name in CHECKS else _WORKLOAD_SECONDS
+                limit = _CHECK_PATIENCE * timeout if name in CHECKS else timeout
                 outcome = _receive(pipe, min(limit, deadline - time.monotonic()))
                 if outcome == TIMED_OUT and time.monotonic() >= deadline:
                     outcome = OUT_OF_TIME

@@ -1,4 +1,4 @@
-"""The megabytes that the busiest rank sends in one large all-reduce, and the least that it could."""
+"""The megabytes that the busiest rank sends in a large all-reduce, and the least possible."""
 
 from __future__ import annotations
 

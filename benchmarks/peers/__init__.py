@@ -58,5 +58,5 @@ PEERS = {
     "gloo": Peer("gloo", "torch", "gloo:Gloo", _REDUCTIONS),
     "dask": Peer("Dask", "distributed", "dask:Dask", _ALL_BUT_TAPE, relayed=True),
     "torch": Peer("torch RPC", "torch", "torch_rpc:TorchRpc", _START | _OPS | _MOVES | {"step"}),
-    "ray": Peer("Ray", "ray", "ray:Ray", _ALL_BUT_TAPE),
+    "ray": Peer("Ray", "ray", "ray:Ray", _ALL_BUT_TAPE, relayed=True),
 }

@@ -1,13 +1,16 @@
 """Ray on one node, with an actor for each worker.
 
 Arrays travel through the node's shared memory and never through a socket. A move is thus one copy,
-into the object store, and what arrives is a read-only view.
+into the object store, and what arrives is a read-only view. A driver has to be on a node, so
+with a delay the client is Ray Client, which is Ray's way in from afar.
 """
 
 from __future__ import annotations
 
 import os
 import secrets
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,9 +19,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks import model
-from benchmarks.network import is_isolated
+from benchmarks.network import free_port, is_isolated
 from benchmarks.peers.actors import Adder, Trainer
 from benchmarks.peers.system import System
+
+_READY = "serving"
 
 
 class Worker:
@@ -67,7 +72,13 @@ class Ray(System):
         self._keep_at_home()
         import ray  # only now, since it reads those settings as it loads
 
-        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
+        if self.delay:
+            address = f"127.0.0.1:{free_port()}"
+            node = self.launch("-m", __name__, address, stdout=subprocess.PIPE)
+            assert node.stdout and f"{_READY}\n" in node.stdout
+            ray.init(f"ray://{self.route(address)}")
+        else:
+            ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
         self.cleanup.callback(ray.shutdown)
         self._ray = ray
         worker = ray.remote(num_cpus=0)(Worker)  # so that they may outnumber the cores
@@ -87,7 +98,7 @@ class Ray(System):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means "use 127.0.0.1"
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(),
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(),
             "GLOO_SOCKET_IFNAME": "lo",
         }
 
@@ -137,3 +148,18 @@ class Ray(System):
             return self._ray.get(actor.finish.remote())
 
         return run
+
+
+def _serve_clients(address: str) -> None:
+    with Ray(workers=0):
+        from ray.util.client.server.server import serve
+
+        host, port = address.split(":")
+        server = serve(host, int(port))
+        print(_READY, flush=True)
+        sys.stdin.read()
+        server.stop(0)
+
+
+if __name__ == "__main__":
+    _serve_clients(sys.argv[1])

@@ -5,7 +5,6 @@ It can't disconnect, so a process starts it only once.
 
 from __future__ import annotations
 
-import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,17 +13,13 @@ from benchmarks.network import free_port
 from benchmarks.peers.eager import EagerSystem
 from benchmarks.peers.system import W0, W1
 
-_LEADER = "/job:worker/replica:0/task:0"
-_SERVER = f"""
+_SERVER = """
 import sys
 import tensorflow as tf
-cluster = tf.train.ClusterSpec({{"worker": sys.argv[2:]}})
-config = tf.compat.v1.ConfigProto(experimental={{"collective_group_leader": "{_LEADER}"}})
-server = tf.distribute.Server(cluster, "worker", int(sys.argv[1]), config=config)
+cluster = tf.train.ClusterSpec({"worker": sys.argv[2:]})
+server = tf.distribute.Server(cluster, "worker", int(sys.argv[1]))
 sys.stdin.read()
 """
-
-_instance_keys = itertools.count(1)
 
 
 class TensorFlow(EagerSystem):
@@ -50,7 +45,7 @@ class TensorFlow(EagerSystem):
     def modes(self, work: str) -> Iterator[str]:
         if self.delay:
             modes = ["async"]  # or else each op pays the delay
-        elif work in ("chain", "trip", "step", "traced"):
+        elif work in ("chain", "trip", "step", "traced", "reduce-small"):
             modes = ["async", "sync"]
         else:
             modes = ["sync"]  # in which an op has finished when it returns
@@ -76,35 +71,24 @@ class TensorFlow(EagerSystem):
             return float(handle[-1])
 
     def all_reducer(self, size: int, fills: Sequence[float]) -> Callable[[int], Sequence[float]]:
-        """Calls the op that `tf.distribute`'s strategies use, in a function that spans both."""
-        tf, tasks, key = self._tf, (W0, W1), next(_instance_keys)
+        """Each worker adds the other's array to its own.
 
-        def each(function: Any, operands: Sequence[Any]) -> list[Any]:
+        The collective ops are meant for a client on every worker, and hung when one drove them all.
+        """
+        tf = self._tf
+
+        def on_each(function: Any, operands: Sequence[Any]) -> list[Any]:
             results = []
-            for task, operand in zip(tasks, operands, strict=True):
-                with tf.device(f"{task}/device:CPU:0"):
+            for task, operand in zip((W0, W1), operands, strict=True):
+                with tf.device(task):
                     results.append(function(operand))
             return results
 
-        def reduce(variable: Any) -> None:
-            total = tf.raw_ops.CollectiveReduceV2(
-                input=variable,
-                group_size=len(tasks),
-                group_key=1,
-                instance_key=key,
-                ordering_token=[],
-                merge_op="Add",
-                final_op="Id",
-            )
-            variable.assign(total)
-
-        # Variables keep each result on its rank. A function's outputs would all go to one task.
-        ranks = each(lambda fill: tf.Variable(tf.fill([size], fill)), fills)
-        reduce_all = tf.function(lambda: each(reduce, ranks))
-
         def run(count: int) -> Sequence[float]:
+            nonlocal ranks  # not the first again, whose copies the workers have kept
             for _ in range(count):
-                reduce_all()
-            return each(lambda rank: float(rank.sparse_read(size - 1)), ranks)
+                ranks = on_each(tf.add_n, [ranks, ranks])
+            return [self.last(rank) for rank in ranks]
 
+        ranks = on_each(lambda fill: tf.fill([size], fill), fills)
         return run

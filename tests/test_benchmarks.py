@@ -1,0 +1,124 @@
+"""The benchmarks' machinery and Farhand's side of them. No test here judges a speed."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import report, schedule
+from benchmarks.goals import goals
+from benchmarks.peers import PEERS
+from benchmarks.relay import relay
+from benchmarks.results import Results
+from benchmarks.workloads import WORKLOADS
+
+USUAL = [name for name, w in WORKLOADS.items() if w.workers == 2 and name == w.work]
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+
+def cells(table, work):
+    line = next(line for line in table.splitlines() if line.startswith(f"| {work}"))
+    return [cell.strip() for cell in line.split("|")[2:-1]]
+
+
+def test_farhand_runs_every_usual_workload(tmp_path):
+    done = bench(*USUAL, "trip@20ms", "--quick", "--on", "farhand", "--output", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
+
+    results = Results(tmp_path / "figures.json")
+    assert all(results.figure(name) > 0 for name in USUAL)
+    assert results.figure("trip@20ms") >= 20_000
+    assert "numpy" in json.loads((tmp_path / "figures.json").read_text())["versions"]
+    assert cells((tmp_path / "report.md").read_text(), "Chain (ops/s)")[0]
+    assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_every_goal_has_a_figure(tmp_path):
+    done = bench("--quick", "--on", "farhand", "numpy", "grpcio", "--output", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
+    for goal in goals(Results(tmp_path / "figures.json")):
+        assert goal.ours is not None, goal
+        assert goal.value is not None or goal.against in ("TensorFlow", "Dask", "gloo"), goal
+
+
+def test_the_relay_delays_each_way_and_keeps_the_bytes():
+    data = os.urandom(8 << 20)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        relay(f"127.0.0.1:{listener.getsockname()[1]}", 0.1) as address,
+        socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as near,
+        listener.accept()[0] as far,
+    ):
+        for sender, receiver in (near, far), (far, near):
+            start = time.monotonic()
+            sender.sendall(b"x")
+            assert receiver.recv(1) == b"x"
+            assert time.monotonic() - start >= 0.05
+
+        near.sendall(data)  # with nobody reading yet, since any amount can be in flight
+        near.shutdown(socket.SHUT_WR)
+        with far.makefile("rb") as stream:
+            assert stream.read() == data
+
+
+def test_the_report_takes_medians_and_each_peers_best_mode(tmp_path):
+    results = Results(tmp_path / "figures.json")
+    for ours, asynchronous in (300, 10), (340, 9), (900, 20):
+        results.add("chain", "farhand", {"default": ours})
+        results.add("chain", "tensorflow", {"async": asynchronous, "sync": 5})
+    results.add("trip", "farhand", {"default": 300})
+    results.add("trip", "tensorflow", {"async": 900, "sync": 600})
+    results.add("trip", "torch", "RuntimeError: no room")
+    results.add("trip", "ray", schedule.TIMED_OUT)
+
+    figures, verdicts = report.figures_table(results), report.goals_table(results)
+    assert cells(figures, "Chain")[:3] == ["**340**", "10", ""]
+    assert cells(figures, "Trip")[:5] == ["**300**", "600", "failed", "", "timed out"]
+    assert cells(verdicts, "Chain")[3:] == ["34", "≥ 35", "**missed**"]
+    assert cells(verdicts, "Trip")[3:] == ["0.5", "≤ 0.6", "met"]
+    assert "RuntimeError: no room" in report.markdown(results)
+
+
+def test_a_rerun_replaces_only_its_own_figures(tmp_path):
+    path = tmp_path / "figures.json"
+    first = Results(path)
+    first.add("chain", "farhand", {"default": 1})
+    first.add("chain", "ray", {"default": 2})
+    Results(path).add("chain", "farhand", {"default": 3})
+    assert [Results(path).figure("chain", peer) for peer in ("farhand", "ray")] == [3, 2]
+
+
+def test_systems_take_turns():
+    turns = schedule.plan(["chain", "trip", "chain@10x"], ["farhand", "tensorflow"], rounds=2)
+    assert [turn.peer for turn in turns] == ["farhand", "tensorflow"] * 3
+    assert [turn.names for turn in turns] == [["chain", "trip"]] * 4 + [["chain@10x"]] * 2
+
+
+def test_every_work_has_a_system_and_the_reverse():
+    assert set().union(*(p.works for p in PEERS.values())) == {w.work for w in WORKLOADS.values()}
+
+
+def test_a_failure_costs_only_its_own_cell(tmp_path):
+    def take(timeout, seconds_left):
+        turn = schedule.Turn("numpy", ["idle", "traced"])  # Local NumPy has no workers to be idle.
+        deadline = time.monotonic() + seconds_left
+        log = tmp_path / "log.txt"
+        return dict(schedule.take(turn, quick=True, timeout=timeout, deadline=deadline, log=log))
+
+    outcomes = take(60, 100)
+    assert outcomes["idle"].startswith("NotImplementedError")
+    assert outcomes["traced"]["default"] > 0
+    assert set(take(0, 100).values()) == {schedule.TIMED_OUT}
+    assert set(take(60, 0).values()) == {schedule.OUT_OF_TIME}
