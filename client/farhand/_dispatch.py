@@ -44,12 +44,14 @@ def execute(
     for operand in operands:
         if isinstance(operand, TensorHandle) and operand.device is not home:
             if home is not None:
-                return _execute_across(op, operands, attrs, device)
+                return _execute_across(op, operands, attrs, device, donate)
             home = operand.device
     return (home or default_device())._execute(op, operands, attrs, donate)
 
 
-def _execute_across(op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None) -> Any:
+def _execute_across(
+    op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+) -> Any:
     handles = [operand for operand in operands if isinstance(operand, TensorHandle)]
     if isinstance(op, GroupOp):
         from farhand._remote.groups import execute_group
@@ -72,7 +74,7 @@ def _execute_across(op: OpDef, operands: list[Operand], attrs: Attrs, device: De
         [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands], attrs
     )
     moved = [_bring(op, x, device) if isinstance(x, TensorHandle) else x for x in operands]
-    return device._execute(op, moved, attrs, False)
+    return device._execute(op, moved, attrs, donate and moved[0] is operands[0])
 
 
 def _attraction(handle: TensorHandle) -> tuple[bool, bool, int]:

@@ -17,7 +17,7 @@ from farhand_server.cursor import Cursor
 from farhand_server.devices import Device
 from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
-from farhand_server.rendezvous import Upload
+from farhand_server.rendezvous import Upload, exportable
 from farhand_server.templates import Template
 from farhand_server.timing import Runners, Timing
 from farhand_server.values import (
@@ -164,7 +164,7 @@ class Executor:
                 self.rendezvous.offer(command.allocate.id, Upload(value))
             case "export":
                 value = self.values.get(command.export.source, UNKNOWN)
-                self.rendezvous.offer(command.export.id, value)
+                self.rendezvous.offer(command.export.id, exportable(value, self._cpu))
             case "receive":
                 self._produce("to_device", command.receive, self._cpu, self._receive)
             case "collective":

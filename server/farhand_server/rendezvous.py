@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from farhand_core import chunks
+from farhand_server.devices import Device
 from farhand_server.values import Failed, unwrap
+
+_SMALL_VIEW_BYTES = 16 << 20
+_SMALL_VIEW_SHARE = 1 / 8
+
+
+def exportable(value: Any, device: Device) -> Any:
+    """Returns what a transfer should read: the value, or a copy if it is a small view.
+
+    A view on its way would make the next write to its parent copy all of that, as in every step
+    of a halo exchange.
+    """
+    parent = getattr(value, "base", None)
+    if type(parent) is type(value) and (
+        value.nbytes <= min(_SMALL_VIEW_BYTES, _SMALL_VIEW_SHARE * parent.nbytes)
+    ):
+        with contextlib.suppress(MemoryError):
+            return device.copy_in(value)
+    return value
 
 
 class Upload:

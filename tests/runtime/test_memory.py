@@ -148,3 +148,13 @@ def test_the_cgroup_limit_is_found(tmp_path, line, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert list(cgroup_limits(tmp_path)) == [1000]
+
+
+def test_exchanging_rows_between_workers_writes_in_place(small):
+    """There is no room to copy either tensor, though a row of each is always on its way."""
+    upper, lower = (mebibytes(40, task).reshape(-1, 1024) for task in (W0, W1))
+    lower[1] = 2
+    for _ in range(200):
+        upper[-1] = lower[1]
+        lower[0] = upper[-1]
+    assert (int(upper[-1, 0]), int(lower[0, 0])) == (2, 2)
