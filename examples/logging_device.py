@@ -43,7 +43,7 @@ def main() -> None:
         fh.register_custom_device(LoggingDevice("/job:worker/task:0"), NAME)
         with fh.device(NAME):
             x = fh.asarray([[1.0, 2.0], [3.0, 4.0]])
-        print(fh.sum(x @ x + 1))  # ops follow their operands onto the device
+        print(float(fh.sum(x @ x + 1)))  # ops follow their operands onto the device
 
 
 if __name__ == "__main__":
