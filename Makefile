@@ -16,7 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # Generated code refuses a protobuf runtime older than its generator, so the generator stays old.
 PROTO_TOOLS := grpcio-tools==1.76.0 mypy-protobuf==5.1.0
 
-PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+# Most modules of the dependencies are never imported, so each is compiled on first use.
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 
 # Slurm and Ray run in namespaces of their own, and it takes root to make those.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -43,7 +44,7 @@ test: .venv-test/ready ## Run the tests
 	$(PYTEST) $(ARGS)
 
 test-slow: .venv-test/ready ## Run the tests that take long, or gigabytes of memory
-	.venv-test/bin/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow --timeout 600 $(ARGS)
 
 test-oldest: .venv-oldest/ready ## Run the tests on the oldest dependencies that are admitted
 	$(PYTEST) $(ARGS)
