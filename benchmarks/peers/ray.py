@@ -143,9 +143,11 @@ class Ray(System):
         actor.make.remote(kind, state)
 
         def run(count: int) -> Any:
-            for _ in range(count - 1):
-                actor.advance.remote()  # An actor takes one caller's calls in order.
-            return self._ray.get(actor.finish.remote())
+            # An actor takes one caller's calls in order. Their references are kept to the end,
+            # since Ray Client waits for a round trip when one is dropped early.
+            calls = [actor.advance.remote() for _ in range(count - 1)]
+            calls.append(actor.finish.remote())
+            return self._ray.get(calls[-1])
 
         return run
 

@@ -48,23 +48,23 @@ class TensorFlow(EagerSystem):
         elif work in ("chain", "trip", "step", "traced", "reduce-small"):
             modes = ["async", "sync"]
         else:
-            modes = ["sync"]  # in which an op has finished when it returns
+            modes = ["sync"]
         for mode in modes:
             self._tf.config.experimental.set_synchronous_execution(mode == "sync")
             yield mode
 
     def ones(self, size: int) -> Any:
-        return self._tf.fill([size], 1.0)
+        return self._finished(self._tf.fill([size], 1.0))
 
     def put(self, array: Any) -> Any:
-        return self._tf.identity(array)
+        return self._finished(self._tf.identity(array))
 
     def get(self, handle: Any) -> Any:
         return handle.numpy()
 
     def across(self, handle: Any) -> Any:
         with self._tf.device(W1):
-            return self._tf.identity(handle)
+            return self._finished(self._tf.identity(handle))
 
     def last(self, handle: Any) -> float:
         with self._tf.device(handle.device):
@@ -92,3 +92,9 @@ class TensorFlow(EagerSystem):
 
         ranks = on_each(lambda fill: tf.fill([size], fill), fills)
         return run
+
+    def _finished(self, tensor: Any) -> Any:
+        """Reads one element, since even a synchronous op may return before its copy is done."""
+        with self._tf.device(tensor.device):
+            float(tensor[(-1,) * tensor.ndim])
+        return tensor
