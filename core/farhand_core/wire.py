@@ -1,4 +1,8 @@
-"""Scalars, attributes and small tensors, to and from the worker protocol."""
+"""Scalars, attributes and small tensors, to and from the worker protocol.
+
+Here and wherever every op or read passes, a repeated field is sliced before it is iterated over.
+Protobuf ends an iteration by raising an error, which takes longer than copying a short field.
+"""
 
 from __future__ import annotations
 
@@ -116,16 +120,18 @@ def decode_spec(tensor: pb.TensorData) -> TensorSpec:
     return TensorSpec(tensor.shape, dtypes.from_name(tensor.dtype))
 
 
-def encode_array(array: Array) -> pb.TensorData:
-    return pb.TensorData(dtype=dtypes.name_of(array.dtype), shape=array.shape, data=array.tobytes())
+def encode_array(array: Array, make: Callable[..., pb.TensorData] = pb.TensorData) -> pb.TensorData:
+    """With a repeated field's `add` as `make`, the message is made in place and not copied."""
+    return make(dtype=dtypes.name_of(array.dtype), shape=array.shape, data=array.tobytes())
 
 
 def decode_array(tensor: pb.TensorData) -> Array:
     """Returns a writable array that owns its memory."""
-    dtype, shape, data = dtypes.from_name(tensor.dtype), tuple(tensor.shape), tensor.data
+    dtype, shape, data = dtypes.from_name(tensor.dtype), tuple(tensor.shape[:]), tensor.data
     try:
-        if min(shape, default=0) >= 0:
-            return np.frombuffer(data, dtype).reshape(shape).copy()
-    except ValueError:
+        array: Array = np.ndarray(shape, dtype, data)
+        if array.nbytes == len(data) and array.shape == shape:
+            return array.copy()
+    except (TypeError, ValueError):
         pass
     raise InvalidArgumentError(f"{len(data)} bytes don't make {dtype} of shape {shape}")

@@ -127,7 +127,7 @@ def _make_server(
 ) -> tuple[grpc.Server, health.HealthServicer]:
     server = grpc.server(
         concurrent.futures.ThreadPoolExecutor(_MAX_CALLS, thread_name_prefix="farhand-call"),
-        handlers=[service.handler()],
+        handlers=service.handlers(),
         interceptors=[TokenCheck(token)],
         options=transport.server_options(heartbeat_timeout),
         maximum_concurrent_rpcs=_MAX_CALLS,

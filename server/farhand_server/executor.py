@@ -86,7 +86,7 @@ class Executor:
                     run_command(batch.commands[next(words)])
                     run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
-                    if self._reply.results and not cursor.is_at_end:
+                    if not cursor.is_at_end and self._reply.results:
                         self._flush()
         except KeyError as error:
             raise InvalidArgumentError(f"no template has the id {error}") from None
@@ -97,12 +97,13 @@ class Executor:
 
     def interrupt(self, command: pb.Command) -> None:
         """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
-        if command.HasField("cancel"):
-            self._count_cancel(+1)
-        elif command.HasField("abort"):
-            self._aborts_ahead[command.abort.id] = detached(command.abort.failure)
-        elif command.HasField("peer_lost"):
-            self._peers.lose(command.peer_lost.session, command.peer_lost.failure)
+        match command.WhichOneof("kind"):
+            case "cancel":
+                self._count_cancel(+1)
+            case "abort":
+                self._aborts_ahead[command.abort.id] = detached(command.abort.failure)
+            case "peer_lost":
+                self._peers.lose(command.peer_lost.session, command.peer_lost.failure)
 
     def stop(self) -> None:
         """Makes all remaining work fail quickly."""
@@ -192,13 +193,14 @@ class Executor:
     def _fetch(self, fetch: pb.Fetch) -> None:
         result = self._reply.results.add(request=fetch.request)
         try:
-            arrays = [unwrap(self.values.get(id, UNKNOWN)) for id in fetch.ids]
+            arrays = [unwrap(self.values.get(id, UNKNOWN)) for id in fetch.ids[:]]
             if fetch.describe_only:
                 result.tensors.extend(map(wire.encode_spec, arrays))
-            elif sum(array.nbytes for array in arrays) > MAX_MESSAGE_BYTES // 2:
+            elif sum([array.nbytes for array in arrays]) > MAX_MESSAGE_BYTES // 2:
                 raise LimitExceededError("the tensors are too large for a reply; export them")
             else:
-                result.tensors.extend(map(wire.encode_array, arrays))
+                for array in arrays:
+                    wire.encode_array(array, result.tensors.add)
         except Exception as error:
             result.failure.CopyFrom(Failed.because(error).failure)
 

@@ -21,7 +21,7 @@ def exportable(value: Any, device: Device) -> Any:
     A view on its way would make the next write to its parent copy all of that, as in every step
     of a halo exchange.
     """
-    parent = getattr(value, "base", None)
+    parent: Any = getattr(value, "base", None)
     if type(parent) is type(value) and (
         value.nbytes <= min(_SMALL_VIEW_BYTES, _SMALL_VIEW_SHARE * parent.nbytes)
     ):

@@ -89,7 +89,7 @@ class Session:
                 self._queued_bytes += nbytes
                 if self._queued_bytes > MAX_QUEUED_BYTES:
                     raise LimitExceededError(f"over {MAX_QUEUED_BYTES} bytes of work are queued")
-                for command in batch.commands:
+                for command in batch.commands[:]:
                     self.executor.interrupt(command)
                 self._batches.put((batch, nbytes))
         if batch.close:
@@ -129,7 +129,7 @@ class Session:
                 self.end()
 
     def _send(self, reply: pb.Reply) -> None:
-        for failure in reply.failures:
+        for failure in reply.failures[:]:
             self._incidents.note(failure.error, failure.op, self.client)
         with self._lock:
             reply.number = self._outbox.last + 1

@@ -15,6 +15,7 @@ BATCH_BYTES = 1 << 20
 WINDOW_WORDS = 32 * BATCH_WORDS
 WINDOW_BYTES = 32 * BATCH_BYTES
 
+_FILL_SECONDS = 0.002  # from this to twice this, for a batch to fill
 _IDLE_BATCHES = 2  # while fewer are unexecuted, the worker may be about to run dry
 
 
@@ -29,10 +30,14 @@ class Batches:
 
     Ops and releases extend `code` without the lock. One `+=` or `append` on a list is atomic, so
     neither another thread nor Ctrl-C can split an instruction.
+
+    Attributes:
+        limit: The words that make a batch full.
     """
 
     def __init__(self) -> None:
         self.code: list[int] = []
+        self.limit = BATCH_WORDS
         self.lock = threading.Lock()
         self._commands: list[pb.Command] = []
         self._pins: list[object] = []
@@ -62,7 +67,7 @@ class Batches:
 
     @property
     def is_full(self) -> bool:
-        return len(self.code) >= BATCH_WORDS or self._nbytes >= BATCH_BYTES
+        return len(self.code) >= self.limit or self._nbytes >= BATCH_BYTES
 
     @property
     def has_room(self) -> bool:
@@ -74,6 +79,17 @@ class Batches:
     def is_due(self) -> bool:
         """Tells whether what has gathered should leave now, as opposed to growing."""
         return len(self._outbox) < _IDLE_BATCHES or self._urgent or self.is_full
+
+    def pace(self, seconds: float) -> None:
+        """Fits the size of batches to a program that took `seconds` to fill the last.
+
+        A busy program lets the sender run only at a full batch. So with large batches the worker
+        starts late, and with small ones the sending costs more than the ops.
+        """
+        if seconds < _FILL_SECONDS:
+            self.limit = min(2 * self.limit, BATCH_WORDS)
+        elif seconds > 2 * _FILL_SECONDS:
+            self.limit = max(self.limit // 2, BATCH_WORDS // 4)
 
     def seal(self) -> None:
         """Makes a numbered batch of what has gathered, if anything has."""

@@ -10,12 +10,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
 from farhand._remote import background
-from farhand._remote.batches import BATCH_WORDS, Batches
+from farhand._remote.batches import Batches
 from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id
 from farhand._remote.probe import probe
@@ -44,7 +44,7 @@ class Link:
     """Sends instructions in order, exactly once, across any number of connections.
 
     Users' threads only append to the queue and wait on `SimpleQueue`s, so Ctrl-C can't leave
-    anything half done. One thread of gRPC's sends, and one of the link's own receives.
+    anything half done. One thread of gRPC's sends and another receives. The link's own connects.
 
     Attributes:
         mark: Whoever takes `batches.code` past this length must call `attend`.
@@ -74,10 +74,11 @@ class Link:
         self._attach = attach
         self._synchronous = synchronous
         self._on_end = on_end
-        self._pid = os.getpid()
+        self._parent = 0  # in a forked child, the process that this belongs to
         self._inbox = Inbox()
         self._outage = Outage(route.dialer.heartbeat_timeout)
         self._may_restart = False
+        self._resumed = time.monotonic()  # when a submitter last stopped waiting for room
         self._ending = threading.Lock()
         self._wake: SimpleQueue[None] = SimpleQueue()  # the current connection's sender waits here
         self._waiters: dict[int, SimpleQueue[Any]] = {}  # by request; each gets `None` at the end
@@ -145,10 +146,13 @@ class Link:
         elif self.failure is not None:
             self.discard()
         else:
-            self.mark = BATCH_WORDS
+            self.mark = self.batches.limit
             self._wake.put(None)
             if not self.batches.has_room:
+                seconds = time.monotonic() - self._resumed
                 self._wait_until(lambda: self.failure or self.batches.has_room)
+                self.batches.pace(seconds)
+                self._resumed = time.monotonic()
 
     def request(self, id: int, command: pb.Command) -> Callable[..., pb.Result | None]:
         """Sends a command. Returns a function that waits for its result, or the link's end."""
@@ -230,8 +234,8 @@ class Link:
         self._wait_until(lambda: not self.is_running)
 
     def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise forked(self._pid)
+        if self._parent:
+            raise forked(self._parent)
 
     def _wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         changes: SimpleQueue[None] = SimpleQueue()
@@ -243,8 +247,9 @@ class Link:
             self._blocked.discard(changes)
 
     def _notify(self) -> None:
-        for changes in self._blocked.copy():
-            changes.put(None)
+        if self._blocked:
+            for changes in self._blocked.copy():
+                changes.put(None)
 
     def _answer(self, request: int, result: pb.Result | None) -> None:
         if answer := self._waiters.pop(request, None):
@@ -278,7 +283,7 @@ class Link:
         if self.failure is not None:
             yield pb.Batch(close=True)
 
-    # The receiving thread
+    # The connecting and receiving threads
 
     def _run(self) -> None:
         self.is_running = True
@@ -302,27 +307,37 @@ class Link:
         """Runs one connection until it breaks or the session is over."""
         wake = self._wake
         # Making a generated stub while another thread closes the channel crashes the process.
-        run = self.route.channel.stream_stream(
-            _RUN, pb.Batch.SerializeToString, pb.Reply.FromString
-        )
+        run = self.route.channel.stream_stream(_RUN, pb.Batch.SerializeToString, self._take)
         call: Any = run(self._requests(wake), metadata=self.route.metadata)
         try:
-            for reply in call:
-                self._receive(reply)
+            for error in filter(None, call):
+                raise error
         finally:
             self._wake = SimpleQueue()
             wake.put(None)
             call.cancel()
         self.end(self._lost("ended the session"))
 
+    def _take(self, message: bytes) -> Exception | Literal[False]:
+        """Acts on a reply. Returns what that raised, since gRPC would take it for a cut.
+
+        Doing this as the deserializer, on the thread that got the bytes, spares whoever waits for
+        the reply the waking of another.
+        """
+        try:
+            self._receive(pb.Reply.FromString(message))
+        except Exception as error:
+            return error
+        return False
+
     def _receive(self, reply: pb.Reply) -> None:
         if self._inbox.accept(reply.number):
-            for failure in reply.failures:
+            for failure in reply.failures[:]:
                 self.failures.report(failure)
                 if failure.op in ("asarray", "to_device"):
                     self.doubt = new_id()
             self.batches.executed(reply.executed)
-            for result in reply.results:
+            for result in reply.results[:]:
                 self._answer(result.request, result)
             if self.batches.code:
                 self._wake.put(None)
@@ -363,7 +378,7 @@ def forked(parent: int) -> FailedPreconditionError:
 def _stop_ops_after_fork() -> None:
     """Sends a forked child's very first op to `attend`, which refuses it."""
     for link in _links:
-        link.mark = 0
+        link.mark, link._parent = 0, link._parent or os.getppid()
 
 
 os.register_at_fork(after_in_child=_stop_ops_after_fork)

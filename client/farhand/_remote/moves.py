@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,10 +43,9 @@ def upload(array: Array, target: RemoteHandle) -> None:
 
 def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
     """Asks for the values. Returns a function that waits for them."""
-    waits = [
-        _fetch(link, group) if group[0].spec.nbytes <= wire.INLINE_BYTES else _read(link, group[0])
-        for group in _groups(handles)
-    ]
+    if len(handles) == 1:
+        return _download_group(link, handles)
+    waits = [_download_group(link, group) for group in _groups(handles)]
     return lambda: [array for wait in waits for array in wait()]
 
 
@@ -99,8 +99,14 @@ def _groups(handles: Sequence[RemoteHandle]) -> Iterator[list[RemoteHandle]]:
 def _ask(
     link: Link, handles: Sequence[RemoteHandle], *, describe_only: bool = False
 ) -> Callable[[], Sequence[pb.TensorData]]:
-    fetch = pb.Fetch(request=new_id(), ids=[h.id for h in handles], describe_only=describe_only)
-    answer = link.request(fetch.request, pb.Command(fetch=fetch))
+    request = new_id()
+    # Given as a dict, the inner message is made in place and not copied.
+    fetch: Any = {
+        "request": request,
+        "ids": [h.id for h in handles],
+        "describe_only": describe_only,
+    }
+    answer = link.request(request, pb.Command(fetch=fetch))
 
     def wait() -> Sequence[pb.TensorData]:
         result = answer()
@@ -108,12 +114,14 @@ def _ask(
             raise link.error()
         if result.HasField("failure"):
             raise link.failures.read(result.failure)
-        return result.tensors
+        return result.tensors[:]
 
     return wait
 
 
-def _fetch(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
+def _download_group(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
+    if handles[0].spec.nbytes > wire.INLINE_BYTES:
+        return _read(link, handles[0])
     tensors = _ask(link, handles)
     return lambda: list(map(wire.decode_array, tensors()))
 

@@ -1,0 +1,81 @@
+"""One `Run` call: a connection's batches go to their session, and its replies come back."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from farhand_core import traffic
+from farhand_core.errors import InvalidArgumentError, to_proto, translate
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.session import Session
+from farhand_server.worker import Worker
+
+
+class RunHandler(grpc.GenericRpcHandler):
+    """Gives each call a handler of its own, whose deserializer can then know its session."""
+
+    def __init__(self, worker: Worker, method: str) -> None:
+        self._worker = worker
+        self._method = method
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        if handler_call_details.method != self._method:
+            return None
+        call = _Call(self._worker)
+        return grpc.stream_stream_rpc_method_handler(call.replies, call.take, _encode)
+
+
+class _Call:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._session: Session | None = None
+
+    def take(self, message: bytes) -> bytes | bool:
+        """Queues a batch, and tells whether to read on. The first message is left to `replies`.
+
+        Doing this as the deserializer, on the thread that got the bytes, spares each batch the
+        waking of another. A malformed one gets its answer in a body, so this never raises.
+        """
+        if self._session is None:
+            return message
+        try:
+            traffic.count_received(len(message))
+            self._session.receive(pb.Batch.FromString(message), len(message))
+        except Exception as error:
+            is_garbled = isinstance(error, DecodeError)
+            self._session.reject(InvalidArgumentError(str(error)) if is_garbled else error)
+            return False
+        return True
+
+    def replies(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[pb.Reply]:
+        try:
+            session = self._worker.open(pb.Batch.FromString(next(requests, b"")).attach)
+        except grpc.RpcError:
+            return
+        except Exception as error:
+            yield pb.Reply(ended=to_proto(translate(error)))
+            return
+        self._session, stream = session, session.attach()
+        if not context.add_callback(lambda: session.detach(stream)):
+            session.detach(stream)
+        threading.Thread(target=_read, args=[requests], name="farhand-reader", daemon=True).start()
+        yield pb.Reply(attached=self._worker.describe())
+        yield from iter(stream.get, None)
+
+
+def _read(requests: Iterator[bool]) -> None:
+    """Keeps asking gRPC for the next message. If the stream breaks, its callback detaches it."""
+    with contextlib.suppress(grpc.RpcError):
+        all(requests)
+
+
+def _encode(reply: pb.Reply) -> bytes:
+    message = reply.SerializeToString()
+    traffic.count_sent(len(message))
+    return message
