@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+import threading
+from contextvars import ContextVar
 from types import CodeType, FrameType
 
 import farhand_core
@@ -19,6 +21,9 @@ _bases: dict[int, int] = {}
 _codes: dict[int, CodeType] = {}
 _numbers = itertools.count(1)
 
+on_behalf_of = ContextVar("farhand_site", default=0)
+"""For a thread of Farhand's own, whose stack has no line of the user's: the site that it serves."""
+
 
 def call_site(skip: int) -> int:
     """Returns the nearest site outside Farhand. The first `skip` callers are known to be inside."""
@@ -31,7 +36,7 @@ def call_site(skip: int) -> int:
             _learn(frame.f_code)
         else:
             frame = frame.f_back
-    return 0
+    return on_behalf_of.get()
 
 
 def describe(site: int) -> str | None:
@@ -54,7 +59,7 @@ def stack_level() -> int:
 
 
 def _is_own(code: CodeType) -> bool:
-    return code.co_filename.startswith(_OWN_FOLDERS)
+    return code.co_filename.startswith(_OWN_FOLDERS) or code.co_filename == threading.__file__
 
 
 def _learn(code: CodeType) -> None:

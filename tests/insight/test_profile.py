@@ -145,6 +145,17 @@ def test_it_covers_threads_functions_collectives_and_derivatives(session, path):
     assert '"side_0"' in path.read_text()
 
 
+def test_a_scheduled_call_is_charged_to_the_line_that_submitted_it(session):
+    def double(x):
+        return x * 2
+
+    with fh.profile() as profile, fh.Scheduler() as scheduler:
+        scheduler.submit(double, np.ones(3))
+        line = line_above()
+    assert {cost.line for cost in profile.ops if "double" in cost.name} == {line}
+    assert {cost.line for cost in profile.waits if cost.name == "read"} == {line}
+
+
 def test_a_block_that_raises_still_leaves_its_trace(session, path):
     with pytest.raises(ValueError, match="<img") as raised, fh.profile(path) as profile:
         fh.apply_op("complain", fh.ones(1, device=W0), text=MARKUP).numpy()

@@ -16,6 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from farhand import _scope
+from farhand._call_sites import call_site, on_behalf_of
 from farhand._functions.function import Function, function
 from farhand._functions.graph_function import GraphFunction
 from farhand._remote import background
@@ -44,6 +45,7 @@ class _Call:
     function: Callable[..., Any]
     arguments: Any
     future: Future[Any]
+    site: int
     losses: int = 0
 
 
@@ -103,7 +105,7 @@ class Scheduler:
                 "Wrap it once in farhand.function, and submit that"
             )
         traced = fn if isinstance(fn, Function | GraphFunction) else self._traced(fn)
-        call = _Call(next(self._numbers), traced, frozen((args, kwargs)), Future())
+        call = _Call(next(self._numbers), traced, frozen((args, kwargs)), Future(), call_site(0))
         self._connections.check_open()
         # A cancelled call may stay in the queue for long, and `join` shouldn't wait for it.
         call.future.add_done_callback(functools.partial(self._on_done, weakref.ref(call)))
@@ -219,6 +221,7 @@ class Scheduler:
         return call.losses > 0 or call.future.set_running_or_notify_cancel()
 
     def _run(self, call: _Call, runner: Runner, task: TaskName) -> None:
+        on_behalf_of.set(call.site)
         try:
             results = runner.run(call.function, call.arguments)
         except BaseException as error:  # even `sys.exit()` in a `make` has to end its call
