@@ -18,20 +18,25 @@ A cell is the median over rounds of a system's best mode, and is empty where it 
 The best in a row is bold, bare grpcio and local NumPy aside.
 
 - *Chain* is dependent adds of 16 floats with one read at the end, as many as the system runs in
-  half a second. *Trip* is one such add and its read.
+  half a second. *Trip* is one such add and its read. On Ray, Dask and torch RPC each add is a call
+  on an actor, which is their quickest way.
 - A *step* trains a 64-128-128-10 network on a batch of 64, with one read in 50 steps. *In one
   call* is a traced function on Farhand and TensorFlow, and a method of an actor on the others.
   torch RPC's eager step uses distributed autograd. Ray and Dask have no tape, so their gradients
-  are written out.
+  are written out. Farhand and TensorFlow update each variable with one op.
 - *Put*, *get* and *across* go to a worker, from one, and between two. On one machine, Ray and
-  torch RPC copy through memory and not through a socket.
+  torch RPC copy through memory and not through a socket; Ray's time includes the copy into its
+  object store. Repeats follow at once, so a Farhand worker receives into the buffer of the last.
+  The goals have the figures for fresh memory.
 - An *all-reduce* has two ranks. The small one is timed in a stream of up to 1,000. Ray's is gloo
   underneath, and TensorFlow's and Dask's are an add on each worker.
-- *Start* is from a new process to the first result on a new cluster.
+- *Start* is from a new process to the first result on a new cluster. *Idle* is the worker's own
+  process, without any scheduler or agent beside it.
 - A delay is added to each round trip, half each way, by a TCP relay between the client and the
   workers. Ray is then reached through Ray Client. torch RPC dials ports of its own choosing, so
   it can't be relayed.
-- The kernels run in float32 on one worker that has every core.
+- The kernels run in float32 on one worker that has every core. TensorFlow traces without XLA,
+  since `jit_compile=True` failed on its remote device.
 - Ten times the size is measured in one round, and so are the peers' kernels and delayed workloads.
 """
 
@@ -58,7 +63,8 @@ def goals_table(results: Results) -> str:
 def _setting(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     machine = "{cores} cores of {processor}, {memory_gib} GiB, {system}".format(**results.machine)
-    return f"{machine}, over loopback. {versions}."
+    first, last = results.span()
+    return f"{machine}, over loopback. {versions}. Measured from {first} to {last}."
 
 
 def _row(results: Results, workload: Workload) -> list[str]:

@@ -65,6 +65,11 @@ class Results:
     def failure(self, name: str, peer: str) -> str | None:
         return next(iter(self._cell(name, peer).get("failures", [])), None)
 
+    def span(self) -> tuple[str, str]:
+        """Returns when the oldest and the newest cell were measured. Ratios need them close."""
+        times = [cell["measured"] for cells in self._cells.values() for cell in cells.values()]
+        return min(times), max(times)
+
     def _cell(self, name: str, peer: str) -> dict[str, Any]:
         return self._cells.get(name, {}).get(peer, {})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -72,33 +73,34 @@ def step(trial: Trial, *, traced: bool) -> float:
     return STEPS_PER_READ / median_seconds(lambda: run(STEPS_PER_READ), trial.budget)
 
 
-def _speed(trial: Trial, source: Callable[[int], Any], move: Any, last: Any) -> float:
+def _speed(trial: Trial, source: Callable[[int, float], Any], move: Any, last: Any) -> float:
     """Returns the GB/s at which `move` moves what `source` gives. `last` reads the outcome."""
     size = trial.sized(MOVE_BYTES // 4)
+    fills = itertools.count(1.0)  # or a reused buffer would be right before anything had moved
 
     def once() -> float:
-        array = source(size)
+        array = source(size, fill := next(fills))
         start = time.perf_counter()
         moved = move(array)
         took = time.perf_counter() - start
-        assert last(moved) == 1, "wrong values"
+        assert last(moved) == fill, "wrong values"
         return took
 
     return 4 * size / 1e9 / median_of(once, trial.budget)
 
 
 def put(trial: Trial) -> float:
-    ones = functools.cache(lambda size: np.ones(size, np.float32))
-    return _speed(trial, ones, trial.system.put, trial.system.last)
+    full = functools.partial(np.full, dtype=np.float32)
+    return _speed(trial, full, trial.system.put, trial.system.last)
 
 
 def get(trial: Trial) -> float:
     """Each repeat gets a new array, as in `across`, since some systems remember their copies."""
-    return _speed(trial, trial.system.ones, trial.system.get, lambda array: array[-1])
+    return _speed(trial, trial.system.full, trial.system.get, lambda array: array[-1])
 
 
 def across(trial: Trial) -> float:
-    return _speed(trial, trial.system.ones, trial.system.across, trial.system.last)
+    return _speed(trial, trial.system.full, trial.system.across, trial.system.last)
 
 
 def _all_reducer(trial: Trial, nbytes: int) -> Callable[[int], None]:

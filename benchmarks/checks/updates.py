@@ -1,4 +1,4 @@
-"""The training step with `assign_sub` in place of `optim.SGD`, as TensorFlow's side writes it."""
+"""The training step with `assign_sub` in place of `optim.SGD`, and so two ops for each update."""
 
 from __future__ import annotations
 

@@ -40,8 +40,8 @@ class BareGrpc(System):
 
         return run
 
-    def ones(self, size: int) -> int:
-        self._channel.unary_unary("/Bare/ones")(b"%d" % size)
+    def full(self, size: int, fill: float) -> int:
+        self._channel.unary_unary("/Bare/full")(b"%d %d" % (size, fill))
         return size
 
     def put(self, array: Any) -> int:
@@ -82,7 +82,7 @@ def _serve() -> None:
     unary = grpc.unary_unary_rpc_method_handler
     methods: dict[str, Any] = {
         "echo": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
-        "ones": unary(lambda size, _: hold(np.ones(int(size), np.float32))),
+        "full": unary(lambda words, _: hold(np.full(*map(int, words.split()), np.float32))),
         "put": grpc.stream_unary_rpc_method_handler(put),
         "get": grpc.unary_stream_rpc_method_handler(lambda *_: _send(held[0])),
         "last": unary(lambda *_: b"%f" % held.pop()[-1]),

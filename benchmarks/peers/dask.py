@@ -42,8 +42,8 @@ class Dask(System):
     def trainer(self, problem: model.Problem, traced: bool) -> Callable[[int], float]:
         return self._driver(Trainer, problem)
 
-    def ones(self, size: int) -> Any:
-        return _finished(self._submit(0, np.ones, size, np.float32))
+    def full(self, size: int, fill: float) -> Any:
+        return _finished(self._submit(0, np.full, size, fill, np.float32))
 
     def put(self, array: Any) -> Any:
         # Hashing the data would only slow Dask down.

@@ -30,8 +30,8 @@ class Farhand(EagerSystem):
         self.descend = fh.optim.SGD(model.RATE).apply_gradients
         return super().trainer(problem, traced)
 
-    def ones(self, size: int) -> fh.Tensor:
-        return _finished(fh.ones(size, dtype=fh.float32))
+    def full(self, size: int, fill: float) -> fh.Tensor:
+        return _finished(fh.full(size, fill, dtype=fh.float32))
 
     def put(self, array: Any) -> fh.Tensor:
         return fh.asarray(array)  # which waits for a large array to arrive

@@ -113,8 +113,8 @@ class Ray(System):
 
     # A handle is the actor that holds the array.
 
-    def ones(self, size: int) -> Any:
-        self._ray.get(self._actors[0].make.remote(np.ones, size, np.float32))
+    def full(self, size: int, fill: float) -> Any:
+        self._ray.get(self._actors[0].make.remote(np.full, size, fill, np.float32))
         return self._actors[0]
 
     def put(self, array: Any) -> Any:

@@ -59,8 +59,8 @@ class System:
         """
         raise NotImplementedError
 
-    def ones(self, size: int) -> Any:
-        """Returns a handle to a new array of ones, made by the worker."""
+    def full(self, size: int, fill: float) -> Any:
+        """Returns a handle to a new array that is all `fill`, made by the worker."""
         raise NotImplementedError
 
     def put(self, array: Any) -> Any:

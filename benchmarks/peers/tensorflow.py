@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from benchmarks import model
 from benchmarks.network import free_port
 from benchmarks.peers.eager import EagerSystem
 from benchmarks.peers.system import W0, W1
@@ -53,8 +54,15 @@ class TensorFlow(EagerSystem):
             self._tf.config.experimental.set_synchronous_execution(mode == "sync")
             yield mode
 
-    def ones(self, size: int) -> Any:
-        return self._finished(self._tf.fill([size], 1.0))
+    def trainer(self, problem: model.Problem, traced: bool) -> Callable[[int], float]:
+        """Updates each variable with one op, as TensorFlow's own gradient descent does."""
+        apply = self._tf.raw_ops.ResourceApplyGradientDescent
+        rate = self._tf.identity(model.RATE)
+        self.descend = lambda pairs: [apply(var=v.handle, alpha=rate, delta=g) for g, v in pairs]
+        return super().trainer(problem, traced)
+
+    def full(self, size: int, fill: float) -> Any:
+        return self._finished(self._tf.fill([size], fill))
 
     def put(self, array: Any) -> Any:
         return self._finished(self._tf.identity(array))

@@ -46,8 +46,8 @@ class TorchRpc(System):
             return self._driver(self._worker.Trainer, problem)
         return self._op_by_op(problem)
 
-    def ones(self, size: int) -> Any:
-        return self._made(_FIRST, self._torch.ones, [size])
+    def full(self, size: int, fill: float) -> Any:
+        return self._made(_FIRST, self._torch.full, [size], fill)
 
     def put(self, array: Any) -> Any:
         return self._made(_FIRST, self._worker.keep, self._torch.from_numpy(array))
