@@ -39,8 +39,6 @@ _FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it 
 _MAX_IDLE = 8
 _CUT = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError)
 
-_reported: set[Address] = set()
-
 
 def is_enabled() -> bool:
     choice = os.environ.get("FARHAND_BULK") or "lane"
@@ -181,12 +179,7 @@ class Lane:
             self._cuts += 1
             if isinstance(error, _CUT) and self._cuts < TRIES:
                 raise
-            self._shunned_until = time.monotonic() + self._pause
-            self._pause *= 2
-            with self._lock:
-                is_news = address not in _reported
-                _reported.add(address)
-            if is_news:
+            if self._shun():
                 log.warning(
                     "can't use the bulk lane of %s at %s (%s), so transfers use gRPC, which is "
                     "slower. Open that port, or set FARHAND_BULK=grpc",
@@ -202,6 +195,15 @@ class Lane:
     def close(self) -> None:
         self._is_closed = True
         self.drop_idle()
+
+    def _shun(self) -> bool:
+        """Puts the next try off, and tells whether that is for the first time."""
+        with self._lock:
+            is_first, now = not self._shunned_until, time.monotonic()
+            if now >= self._shunned_until:  # a transfer's stripes fail together, and count once
+                self._shunned_until = now + self._pause
+                self._pause *= 2
+        return is_first
 
     def _dial(self, address: Address, ticket: pb.Ticket) -> Connection:
         sock = socket.create_connection(address, _CONNECT_SECONDS)

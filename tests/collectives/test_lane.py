@@ -4,6 +4,7 @@ import contextlib
 import logging
 import socket
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -133,6 +134,16 @@ def test_a_blocked_lane_costs_little_time_and_one_line(rig, caplog, kind):
                 round_trip(large(1))
     (line,) = caplog.messages
     assert f"bulk lane of {full_name(0)} at 127.0.0.1:{port}" in line
+
+
+def test_each_caller_warns_once_and_counts_its_stripes_as_one_try(caplog):
+    with obstacle("refused") as port:
+        for task in ("earlier", "later"):
+            lane = Lane(task, Address("127.0.0.1", port), Dialer(TOKEN))
+            assert [lane.open(pb.Ticket(port=port)) for _ in range(4)] == [None] * 4
+            assert not lane.is_worth_a_try
+            assert lane._shunned_until <= time.monotonic() + 30
+    assert [record.args[0] for record in caplog.records] == ["earlier", "later"]
 
 
 def test_one_cut_while_connecting_is_no_reason_to_give_up(rig, caplog):
