@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import farhand as fh
+from tests.faults.rig import Gate, Rig
 from tests.support import PS, W0, W1, wait_until
 
 # Threads that start on first need, and then last as long as the process or a shared session.
@@ -95,6 +96,20 @@ def device(request, session):
     """Runs a test with the local device as the default, and again with a worker."""
     fh.set_default_device(W0 if request.param == "remote" else None)
     return fh.asarray(0).device
+
+
+@pytest.fixture
+def rig():
+    """For a test that harms its workers, or needs settings of its own."""
+    with Rig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()
 
 
 FAILED = pytest.StashKey[bool]()

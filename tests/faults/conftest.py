@@ -1,13 +1,6 @@
 import pytest
 
-from tests.faults.rig import Gate, Rig
-
-
-@pytest.fixture
-def rig():
-    """For a test that harms its workers."""
-    with Rig() as rig:
-        yield rig
+from tests.faults.rig import Rig
 
 
 @pytest.fixture(scope="session")
@@ -22,10 +15,3 @@ def shared(_lasting_rig):
     """A coordinator and two workers, for a test that leaves them running."""
     with _lasting_rig.borrowed() as rig:
         yield rig
-
-
-@pytest.fixture
-def gate(tmp_path):
-    gate = Gate(tmp_path / "gate")
-    yield gate
-    gate.open()

@@ -6,7 +6,6 @@ import pytest
 
 import farhand as fh
 from tests.faults import plugin
-from tests.faults.rig import Gate, Rig
 
 _numbers = itertools.count()
 
@@ -28,16 +27,3 @@ def folder(root, monkeypatch):
     """A new name under the data root, which leads there from this process too."""
     monkeypatch.chdir(root)
     return f"case-{next(_numbers)}"
-
-
-@pytest.fixture
-def rig():
-    with Rig() as rig:
-        yield rig
-
-
-@pytest.fixture
-def gate(tmp_path):
-    gate = Gate(tmp_path / "gate")
-    yield gate
-    gate.open()
