@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from farhand_server.config import WorkerConfig
 
 _log = logging.getLogger("farhand")
 
-_clusters: weakref.WeakSet[LocalCluster] = weakref.WeakSet()
+_running: set[str] = set()  # the clusters' addresses
 
 
 class LocalCluster(ManagedCluster[Daemon]):
@@ -41,13 +40,12 @@ class LocalCluster(ManagedCluster[Daemon]):
 
     def _prepare(self, workers: int) -> str:
         # A notebook cell that is run again and again would fill the machine without a word.
-        if len(running := [each.address for each in _clusters if each._coordinator]) > 1:
+        if len(running := _running.copy()) > 1:
             _log.warning(
                 "this process still runs the local clusters at %s; call close() on one before "
                 "starting another in its place",
                 ", ".join(sorted(running)),
             )
-        _clusters.add(self)
         shares, config = max(1, workers), self._config
         if config.memory_limit is None:
             limit = machine.default_memory_limit() // shares
@@ -58,6 +56,9 @@ class LocalCluster(ManagedCluster[Daemon]):
         return "127.0.0.1"
 
     def _start_coordinator(self, settings: dict[str, Any]) -> Daemon:
+        if self.address not in _running:  # or else the port is another's, and this start will fail
+            _running.add(self.address)
+            self._cleanup.callback(_running.discard, self.address)
         return _processes.start_coordinator(settings)
 
     def _start_worker(self, task: TaskName, config: WorkerConfig) -> Daemon:
