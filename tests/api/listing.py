@@ -4,6 +4,7 @@ A line is `NAME: FORM`, or just `NAME`.
 """
 
 import ast
+import dataclasses
 import importlib
 import pkgutil
 import re
@@ -12,8 +13,9 @@ from pathlib import Path
 import typer
 from google.protobuf import descriptor_pb2
 
+import farhand
 import farhand_protos.v1
-from farhand._cli import app
+from farhand._cli import app, survey
 from tests.api import names
 from tests.pages import ROOT
 
@@ -24,15 +26,18 @@ HEADER = """\
 # `make api` writes this file. Lines may be added, and a signature may gain options.
 """
 
+VERSIONS = ("__version__", "__array_api_version__")  # public, but not for `import *`
+
 Field = descriptor_pb2.FieldDescriptorProto
 
 
 def current():
-    sections = [_python(), _commands(), _variables(), _protocol()]
+    sections = [_python(), _commands(), _variables(), _status(), _metrics(), _protocol()]
     return HEADER + "".join("\n" + "\n".join(lines) + "\n" for lines in sections)
 
 
 def _python():
+    yield from (f"farhand.{name}" for name in VERSIONS if hasattr(farhand, name))
     for entry in sorted(names.entries().values(), key=lambda entry: entry.kind == "returned"):
         name = f"returned {entry.name}" if entry.kind == "returned" else f"farhand.{entry.name}"
         yield _line(name, entry)
@@ -81,10 +86,30 @@ def _setting(parameter):
 
 def _variables():
     """Returns the environment variables that belong to no flag."""
-    sources = (path.read_text() for path in ROOT.glob("*/farhand*/**/*.py"))
-    found = {name for text in sources for name in re.findall(r'"(FARHAND_\w*[A-Z])"', text)}
+    found = {name for text in _sources() for name in re.findall(r'"(FARHAND_\w*[A-Z])"', text)}
     of_flags = set(re.findall(r"FARHAND_\w+", " ".join(_commands())))
     return [f"variable {name}" for name in sorted(found - of_flags)]
+
+
+def _status():
+    for path, record in [("tasks", survey.TaskStatus), ("tasks.devices", survey.DeviceStatus)]:
+        for field in dataclasses.fields(record):
+            yield f"key of status --json {path}.{field.name}"
+
+
+def _metrics():
+    found = []
+    for tree in (ast.parse(text) for text in _sources() if "Figure(" in text):
+        for node in ast.walk(tree):
+            match node:
+                case ast.Call(func=ast.Name(id="Figure"), args=[kind, name, _, _, *labels]):
+                    form = ", by ".join(each.value for each in (kind, *labels))
+                    found.append(f"metric {name.value}: {form}")
+    return sorted(found)
+
+
+def _sources():
+    return (path.read_text() for path in ROOT.glob("*/farhand*/**/*.py"))
 
 
 def _protocol():

@@ -89,12 +89,14 @@ def test_the_manual_lists_every_metric(daemons):
     manual = (ROOT / "docs" / "dashboard.md").read_text()
     served = set(re.findall(r"# TYPE (farhand_\w+)", text))
     assert served == set(re.findall(r"`(farhand_(?:worker|coordinator)_\w+)", manual))
+    pinned = (ROOT / "tests" / "api" / "public.txt").read_text()
+    assert served == set(re.findall(r"^metric (\w+)", pinned, re.MULTILINE))
 
 
 def test_a_missing_library_is_named(tmp_path):
     (tmp_path / "prometheus_client.py").write_text("raise ImportError")
     result = run("worker", "--listen", ANY_PORT, *FLAGS, PYTHONPATH=str(tmp_path))
-    assert "install Farhand with the extra 'metrics'" in error_of(result)
+    assert "install Farhand's extra `metrics`" in error_of(result)
 
 
 NOISY_PLUGIN = """
