@@ -8,7 +8,6 @@ import shlex
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -23,6 +22,7 @@ from farhand_core.names import TaskName
 from farhand_server.config import WorkerConfig
 from farhand_server.daemon import _warn_if_hidden
 from tests.commands import Background, error_of, run, status
+from tests.pages import ROOT, blocks
 from tests.support import PS, W0, W1, free_port, wait_until
 
 COMMANDS = typer.main.get_command(app).commands
@@ -65,7 +65,7 @@ def flags_of(command):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_has_a_variable_and_is_in_the_manual(command):
-    docs = Path(__file__).parent.parent / "docs"
+    docs = ROOT / "docs"
     manual = (docs / "cluster.md").read_text() + (docs / "security.md").read_text()
     for name, option in flags_of(command).items():
         assert option.envvar == "FARHAND" + name[1:].upper().replace("-", "_")
@@ -207,7 +207,9 @@ def test_a_worker_that_is_replaced_says_so(start):
     old.ready()
     start("worker", "--coordinator", address)
     assert old.process.wait(60) == 1
-    assert old.output.endswith(f"Error: another process has registered as {WORKER_0}\n")
+    assert old.output.endswith(
+        f"Error: another process has registered as {WORKER_0}; give each worker its own --task\n"
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the figure is for Linux")
@@ -289,6 +291,11 @@ def test_status_shows_tasks_devices_and_memory(cluster, session):
     assert tasks[WORKER_1]["devices"] == [
         {"name": "CPU:0", "live_bytes": figures.live_bytes, "memory_limit": figures.memory_limit}
     ]
+
+    shown = json.loads(blocks(ROOT / "docs" / "cluster.md", "json")[0])
+    printed = json.loads(run("status", "--json", **variables).stdout)
+    assert (printed.keys(), printed["version"]) == (shown.keys(), shown["version"])
+    assert printed["tasks"][0].keys() == shown["tasks"][0].keys()
 
     heading, *rows = run("status", COLUMNS="40", **variables).stdout.splitlines()
     assert heading.split()[:5] == ["TASK", "STATE", "ADDRESS", "DEVICE", "MEMORY"]
