@@ -78,6 +78,9 @@ def test_quantiles():
         agree("quantile", x, pick(rng, [0.0, 0.3, 1.0, [0.25, 0.5], [[0.9]]]), **options)
         agree("percentile", x, pick(rng, [50, [5, 100]]), **options)
     assert fh.quantile([1, 2, np.inf, np.inf], [0.0, 1 / 3, 0.9]).tolist() == [1, 2, np.inf]
+    beside = fh.quantile([-np.inf, 1, np.inf], [0.1, 0.4, 0.6, 0.9])
+    assert beside.tolist() == [-np.inf, -np.inf, np.inf, np.inf]
+    check(fh.quantile, np.quantile, np.array([0.1, 0.7, 1e9]), np.linspace(0, 1, 17).tolist())
 
 
 def test_histogram():
@@ -110,6 +113,8 @@ def test_comparisons():
     for a, b in (x[:, None], x), (x.astype(np.float32), 1.1), (np.inf, x), (1, 1.0):
         for equal_nan in False, True:
             agree("isclose", a, b, equal_nan=equal_nan)
+    agree("isclose", x.astype(complex), x.astype(complex))
+    agree("isclose", np.complex64([0.1j]), 0.1j, 0, 0)
     agree("isclose", np.uint8([0, 9]), np.uint8([1, 0]), 0, 1)
     assert fh.allclose(fh.ones(2), [1, 1 + 1e-9]) is True
     assert fh.array_equal(x, x, equal_nan=True) and not fh.array_equal(x, x)
@@ -121,6 +126,7 @@ def test_nan_to_num():
     for values in x, x.astype(np.float16), np.array([complex(np.nan, np.inf)]), np.arange(2):
         agree("nan_to_num", values)
         agree("nan_to_num", values, nan=5, posinf=6, neginf=7)
+        agree("nan_to_num", values, posinf=np.inf)
 
 
 def test_lstsq():
@@ -193,3 +199,13 @@ def test_a_size_that_differs_between_components_is_named():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(fh.ones(3))
+
+
+def test_interp_beside_infinities():
+    x = np.array([-1, 0.5, 1.5, 2.5, np.nan])
+    check(np.interp, np.interp, x, [0, 1, 2, 3], np.array([np.inf, np.inf, -np.inf, 0]))
+    check(np.interp, np.interp, x, [-np.inf, 0, np.inf], [1, 1, 2])
+
+
+def test_digitize_needs_no_values_for_bins_from_this_process():
+    assert fh.function(lambda x: np.digitize(x, [0, 2]))(fh.arange(-1, 3)).tolist() == [0, 1, 1, 2]

@@ -7,6 +7,8 @@ from typing import Any
 from farhand._elementwise import isfinite, isnan
 from farhand._options import TensorLike, as_tensors
 from farhand._tensor import Tensor
+from farhand_core.ops.promotion import is_integral
+from farhand_core.specs import SCALAR_SPECS
 
 
 def isclose(
@@ -15,9 +17,10 @@ def isclose(
     """Tells where `abs(a - b) <= atol + rtol * abs(b)`, or both are the same infinity."""
     first, second = as_tensors(a, b)
     # A Python number stays one, so that it takes the precision of the other side.
-    x: Any = a if type(a) in (int, float) and type(b) not in (int, float) else first
-    y: Any = b if type(b) in (int, float) else second
-    y = y * 1.0  # integers would wrap around in the difference
+    x: Any = a if type(a) in SCALAR_SPECS and type(b) not in SCALAR_SPECS else first
+    y: Any = b if type(b) in SCALAR_SPECS else second
+    if is_integral(second.dtype):
+        y = y * 1.0  # or the difference would wrap around
     close: Tensor = (abs(x - y) <= atol + rtol * abs(y)) & isfinite(second) | (x == y)
     return close | isnan(first) & isnan(second) if equal_nan else close
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import farhand
 from farhand._autodiff.recorder import require_constants
-from farhand._conversion import to_array
+from farhand._conversion import to_array, to_int
 from farhand._fetch import fetch
 from farhand._options import AxesLike, TensorLike, as_tensors, to_axes
 from farhand._tensor import Tensor, apply, as_tensor
@@ -43,7 +43,7 @@ def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: AxesLike, keepdim
         raise InvalidArgumentError(f"{name}: q must be from 0 to {whole}, not {q}")
     if x.dtype.kind in "bc":
         raise InvalidTypeError(f"{name}: needs real numbers, not {x.dtype}")
-    axes = axes_of(x._spec.shape, to_axes(axis))
+    axes = axes_of(x.shape, to_axes(axis))
     count = math.prod(x.shape[one] for one in axes)
     if count == 0:
         raise InvalidArgumentError(f"{name}: the axes {axes} of the shape {x.shape} are empty")
@@ -52,12 +52,15 @@ def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: AxesLike, keepdim
     rows = farhand.moveaxis(x, axes, tuple(range(len(axes))))
     rows = farhand.sort(rows.reshape(count, *rows.shape[len(axes) :]), axis=0, stable=False)
     place = np.asarray(shares * (count - 1))
-    below, above = (
-        rows[np.asarray(end(place), np.int64)].astype(accumulator(dtype), copy=False)
-        for end in (np.floor, np.ceil)
+    # As in NumPy, the interpolation starts from the nearer neighbour, which rounds better.
+    ends = np.stack([np.floor(place), np.ceil(place)])
+    ends = np.where(place % 1 < 0.5, ends, ends[::-1])
+    near, far = (
+        rows[np.asarray(end, np.int64)].astype(accumulator(dtype), copy=False) for end in ends
     )
-    weight = np.reshape(place % 1, place.shape + (1,) * (rows.ndim - 1)).astype(below.dtype)
-    between = farhand.where(below == above, below, below + (above - below) * weight)
+    weight = np.reshape(abs(place - ends[0]), place.shape + (1,) * (rows.ndim - 1))
+    between = near + (far - near) * weight.astype(near.dtype)
+    between = farhand.where(farhand.isinf(near) & (near != -far), near, between)
     result = farhand.where(farhand.isnan(rows[-1]), math.nan, between).astype(dtype, copy=False)
     return farhand.expand_dims(result, [place.ndim + one for one in axes]) if keepdims else result
 
@@ -132,6 +135,6 @@ def cov(
     rows = farhand.vstack([part if rowvar else part.T for part in parts])
     rows = rows.astype(farhand.result_type(rows, float64), copy=False)
     centred = rows - rows.mean(axis=1, keepdims=True)
-    freedom = rows.shape[1] - (int(not bias) if ddof is None else ddof)
+    freedom = rows.shape[1] - (int(not bias) if ddof is None else to_int(ddof, "ddof"))
     adjoint = centred.T.conj() if rows.dtype.kind == "c" else centred.T
     return (centred @ adjoint / max(freedom, 0)).squeeze()

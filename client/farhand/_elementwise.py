@@ -263,8 +263,11 @@ def nan_to_num(
     if x.dtype.kind in "biu":
         return x.copy()
     if x.dtype.kind == "c":
-        re, im = (nan_to_num(p, nan=nan, posinf=posinf, neginf=neginf) for p in (x.real, x.imag))
-        return re + im * 1j
+        # Part by part, since an infinity that is kept would put NaN into `real + imag * 1j`.
+        result = x.copy()
+        result.real = nan_to_num(x.real, nan=nan, posinf=posinf, neginf=neginf)
+        result.imag = nan_to_num(x.imag, nan=nan, posinf=posinf, neginf=neginf)
+        return result
     limits = farhand.finfo(x.dtype)
     result = farhand.where(x == farhand.inf, limits.max if posinf is None else posinf, x)
     result = farhand.where(x == -farhand.inf, limits.min if neginf is None else neginf, result)

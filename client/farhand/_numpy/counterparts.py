@@ -12,7 +12,7 @@ import numpy as np
 
 import farhand as fh
 from farhand import linalg
-from farhand._conversion import to_ints
+from farhand._conversion import to_array, to_ints
 from farhand._manipulation import with_axes
 from farhand._options import as_tensors
 from farhand._tensor import Tensor
@@ -105,8 +105,9 @@ def argwhere(a: Tensor) -> Any:
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    edges = bins if isinstance(bins, Tensor) else to_array(bins)  # checked here, they cost no wait
     x, bins = as_tensors(x, bins)
-    if x.dtype.kind == "c" or bins.ndim != 1 or not fh.all(bins[1:] >= bins[:-1]):
+    if x.dtype.kind == "c" or edges.ndim != 1 or not (edges[1:] >= edges[:-1]).all():
         return NotImplemented
     return fh.searchsorted(bins, x, "left" if right else "right")
 

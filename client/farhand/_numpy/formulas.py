@@ -148,8 +148,12 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size < 2 or "c" in (x.dtype.kind, xp.dtype.kind):
         return NotImplemented
     below = (fh.searchsorted(xp, x, "right") - 1).clip(0, xp.size - 2)
-    start, value = xp[below], fp[below]
-    result = value + (fp[below + 1] - value) / (xp[below + 1] - start) * (x - start)
+    start, end, value, next_value = xp[below], xp[below + 1], fp[below], fp[below + 1]
+    slope = (next_value - value) / (end - start)
+    result = value + slope * (x - start)
+    # Beside an infinity, NumPy tries again from the other end, and then for a level stretch.
+    result = fh.where(fh.isnan(result), next_value + slope * (x - end), result)
+    result = fh.where(fh.isnan(result) & (value == next_value) & ~fh.isnan(x), value, result)
     # At a sample, the result is that sample even beside an infinite or a repeated one.
     result = fh.where(x == xp[-1], fp[-1], fh.where(x == start, value, result))
     result = fh.where(x < xp[0], fp[0] if left is None else left, result)
