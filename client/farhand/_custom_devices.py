@@ -172,7 +172,7 @@ class CustomDevice(Device):
             self.delete()
 
     def __eq__(self, other: object) -> bool:
-        return self is other
+        return super().__eq__(other) if isinstance(other, str) else self is other
 
     __hash__ = object.__hash__
 

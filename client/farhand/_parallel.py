@@ -148,6 +148,8 @@ class ParallelDevice(CustomDevice):
 
     def execute(self, operation: fh.Operation) -> CustomHandle | tuple[CustomHandle, ...]:
         shares = list(map(self._shares, operation.inputs))
+        if operation.name == "variable" and operation.attrs["shared_name"] is not None:
+            self._check_sharing(operation.attrs["shared_name"])
         if operation.name in fh.collectives.__all__:
             if "group" in operation.attrs:
                 raise InvalidArgumentError(
@@ -169,6 +171,15 @@ class ParallelDevice(CustomDevice):
         if isinstance(results[0], tuple):
             return tuple(_Components(self, parts) for parts in zip(*results, strict=True))
         return _Components(self, results)
+
+    def _check_sharing(self, name: str) -> None:
+        tasks = [device.task for device in _plain_devices(self)]
+        if repeated := [task for task in tasks if tasks.count(task) > 1]:
+            raise InvalidArgumentError(
+                f"{repeated[0]} has several components of {self}, but only one variable named "
+                f"{name!r}, which would get the updates of them all. Leave out shared_name, or "
+                "put each component on a worker of its own"
+            )
 
     def _shares(self, operand: Any) -> Sequence[Any]:
         if isinstance(operand, _Components):
@@ -203,6 +214,13 @@ def plain_parts(tensor: fh.Tensor) -> list[fh.Tensor]:
     if not isinstance(device, ParallelDevice):
         return [tensor]
     return [leaf for part in device.unpack(tensor) for leaf in plain_parts(part)]
+
+
+def _plain_devices(device: fh.Device) -> list[fh.Device]:
+    """Returns the devices beneath a parallel one. What a custom device does is its own affair."""
+    if isinstance(device, ParallelDevice):
+        return [leaf for part in device.components for leaf in _plain_devices(part)]
+    return [] if isinstance(device, CustomDevice) else [device]
 
 
 def _collective(operation: fh.Operation, ranks: Sequence[fh.Tensor]) -> list[fh.Tensor]:

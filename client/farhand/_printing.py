@@ -38,9 +38,10 @@ def values_or_error(tensor: Tensor, *, prefix: str) -> str:
 def show_values(tensor: Tensor) -> str:
     """Returns the values as NumPy prints them, or else what `repr` has to say."""
     try:
-        if tensor.ndim == 0 and not tensor.device._is_custom:
+        handle = tensor.handle
+        if handle.spec.ndim == 0 and handle.summarize() is None:
             return str(tensor.numpy())
-        return _format(tensor.handle, separator=" ", prefix="")
+        return _format(handle, separator=" ", prefix="")
     except Exception:
         return repr(tensor)
 

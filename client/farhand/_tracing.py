@@ -32,6 +32,10 @@ class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
         """Returns operands that hold a stream's next draw at each call. `None` is the default."""
 
     @abc.abstractmethod
+    def real_device(self, device: Device | None) -> Device | None:
+        """Returns the device that one in the trace stands for, if that is known yet."""
+
+    @abc.abstractmethod
     def note_source(self, handles: Iterable[TensorHandle]) -> None:
         """Hears that a gradient is taken for a value that is, or comes from, `handles`."""
 

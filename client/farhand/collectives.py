@@ -23,6 +23,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 from farhand._conversion import to_int, to_ints
 from farhand._dispatch import dispatch
 from farhand._tensor import Tensor, as_tensor
+from farhand._trees import leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import collectives as ops
 
@@ -162,10 +163,12 @@ def _run(
 
 
 def _each(name: str, run: Callable[[Any], Tensor], tree: Any) -> Any:
-    """Runs a collective for each leaf, in an order that doesn't depend on how a dict was built."""
+    """Runs a collective for each leaf, in an order on which separate processes agree."""
     if isinstance(tree, dict):
         results = copy.copy(tree)
-        for entry in sorted(tree, key=repr):
+        # The `repr` of any other key, such as a variable, may show an address or a rank's values.
+        is_named = all(isinstance(part, str | int) for part in leaves(list(tree)))
+        for entry in sorted(tree, key=repr) if is_named else tree:
             results[entry] = _each(name, run, tree[entry])
         return results
     if isinstance(tree, list | tuple):

@@ -29,6 +29,7 @@ from farhand._tracing import current_trace
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import random as ops
+from farhand_core.ops.promotion import is_integral
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.rows import TAKE_ROWS
 
@@ -199,7 +200,7 @@ def normal(
 
     The dtype is float64 by default. Gradients reach a `loc` or `scale` that is a tensor.
     """
-    if isinstance(scale, int | float) and not scale >= 0:
+    if isinstance(scale, int | float | np.integer | np.floating) and not scale >= 0:
         raise InvalidArgumentError(f"normal: scale can't be negative, but is {scale}")
     unit = _draw(ops.NORMAL, shape, dtypes.float64 if dtype is None else dtype, device, seed)
     with farhand.device(unit.device):
@@ -284,6 +285,8 @@ def choice(
     rows = x if isinstance(x, Tensor) and x.ndim else None
     count = to_int(x if rows is None else rows.shape[0], "a length")
     shape = to_ints(shape, "a size")
+    if min(shape, default=0) < 0:
+        raise InvalidArgumentError(f"choice: the shape {shape} has a negative size")
     needed = min(math.prod(shape), 1) if replace else math.prod(shape)
     if needed > count:
         raise InvalidArgumentError(f"choice: can't draw the shape {shape} from {count} items")
@@ -311,6 +314,8 @@ def _checked_weights(p: Any, count: int, needed: int) -> Tensor:
 
 
 def _weighted(weights: Tensor, shape: tuple[int, ...], replace: bool, seed: _Seed) -> Tensor:
+    if weights.size:
+        weights = weights / weights.max()  # or their sum, or a wait, might overflow
     if replace:
         totals = farhand.cumulative_sum(weights)
         return farhand.searchsorted(totals / totals[-1:], uniform(shape, seed=seed), "right")
@@ -325,8 +330,11 @@ def _sized(size: _Shape | None, *parameters: Any) -> Any:
 
 
 def _parameter(value: Any) -> Any:
-    """Returns a list as a tensor, so that arithmetic on it is elementwise."""
-    return farhand.asarray(value) if isinstance(value, list | tuple) else value
+    """Returns a list as a tensor, and no integers of a dtype, whose difference could wrap."""
+    if isinstance(value, list | tuple):
+        value = farhand.asarray(value)
+    is_integer = hasattr(value, "dtype") and is_integral(value.dtype)
+    return value.astype(dtypes.float64) if is_integer else value
 
 
 def _draw(
@@ -369,8 +377,8 @@ def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
 
 
 def _real(device: Device | None) -> Device | None:
-    """Returns the device that one in a trace stands for, if that is known yet."""
-    return getattr(device, "target", device) if current_trace() else device
+    trace = current_trace()
+    return trace.real_device(device) if trace else device
 
 
 def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:

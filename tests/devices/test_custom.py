@@ -29,6 +29,7 @@ def test_it_sees_ops_placed_by_scope_or_by_operand(logger, capsys):
         x = fh.ones((2, 3))
     y = fh.ones((99, 2), device=W1) @ x * 2
     assert (str(y.device), y.device) == (NAME, logger)
+    assert logger == NAME and logger != W0
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "matmul (99, 2) (2, 3)",
         "multiply (99, 3) 2",
@@ -110,3 +111,7 @@ def test_mistakes_name_their_cause(logger):
         logger.pack([1, 2])
     with pytest.raises(LookupError):
         fh.unregister_custom_device(other)
+
+
+def test_a_scalar_prints_as_it_does_anywhere(logger):
+    assert str(fh.asarray(58.0, device=logger)) == "58.0"

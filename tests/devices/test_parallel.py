@@ -332,3 +332,37 @@ def test_a_condition_that_the_client_reads_must_agree(parallel):
     with pytest.raises(ValueError, match=r"disagree on the condition: \[True, False\]"):
         fh.grad(f)(parallel.pack([1.0, -2.0]))
     assert parts(fh.function(fh.grad(f))(parallel.pack([1.0, -2.0]))) == [2, -1]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda table, ids: table[ids],
+        lambda table, ids: fh.nn.embedding(table, ids * 1) * 2 + table[[1]],
+        lambda table, ids: fh.cond(ids[0] >= 0, lambda: table[ids], lambda: -table[ids]),
+    ],
+)
+def test_a_function_looks_up_rows_of_a_plain_variable(parallel, f):
+    table, ids = fh.Variable(np.arange(8.0).reshape(4, 2), device=PS), parallel.pack([[0], [3, 0]])
+    assert parts(fh.function(f)(table, ids)) == parts(f(table, ids))
+    with fh.GradientTape() as tape:
+        rows = fh.function(f)(table, ids)
+    assert tape.gradient(rows, table)[0, 0] > 1
+
+
+def test_a_function_cant_give_a_plain_variable_a_value_for_each_component(parallel):
+    total = fh.Variable(0, device=PS)
+    with pytest.raises(NotImplementedError, match="Make the variable on the parallel device"):
+        fh.function(lambda x: total.assign_add(x * 2))(parallel.device_ids)
+
+
+def test_components_cant_share_a_variable(parallel):
+    for devices in [W0, W0], [parallel, fh.ParallelDevice([PS, W1])]:
+        with pytest.raises(ValueError, match="only one variable named 'step'"):
+            fh.Variable(0, shared_name="step", device=fh.ParallelDevice(devices))
+
+
+def test_a_dict_with_variables_for_keys_is_reduced_in_its_own_order(parallel, monkeypatch):
+    monkeypatch.setattr(fh.Variable, "__repr__", lambda _: pytest.fail("ranks differ in this"))
+    gradients = {fh.Variable(0.0): parallel.pack([1.0, n]) for n in (2.0, 3.0)}
+    assert list(map(parts, fh.collectives.all_reduce(gradients).values())) == [[3, 3], [4, 4]]

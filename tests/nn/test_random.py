@@ -168,3 +168,18 @@ def test_the_ops_take_their_place_in_a_stream_from_tensors_too(device):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_extreme_parameters_dont_overflow():
+    rng = fh.random.default_rng(0)
+    spread = rng.uniform(np.int8(-100), np.int8(100), 100).numpy()
+    assert -100 <= spread.min() < -50 and 50 < spread.max() < 100
+    assert set(rng.choice(3, 100, p=[1e308] * 3).tolist()) == {0, 1, 2}
+    assert set(rng.choice(3, 2, False, [1e-320, 0, 1e-320]).tolist()) == {0, 2}
+
+
+def test_a_negative_size_or_scale_is_refused():
+    with pytest.raises(ValueError, match="negative size"):
+        fh.random.choice(3, -1, replace=False)
+    with pytest.raises(ValueError, match="can't be negative"):
+        fh.random.normal(scale=np.float32(-1))

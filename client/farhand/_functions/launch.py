@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import farhand
@@ -11,10 +11,10 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._functions.replay import Replay
 from farhand._functions.ties import tie
-from farhand._parallel import plain_parts
+from farhand._parallel import ParallelDevice, plain_parts
 from farhand._tensor import Tensor
-from farhand_core.errors import FarhandError, LimitExceededError, translate
-from farhand_core.graphs import checks, encoding, partition
+from farhand_core.errors import FarhandError, LimitExceededError, UnsupportedError, translate
+from farhand_core.graphs import checks, encoding, ir, partition
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.optimizer import Optimizer
 from farhand_core.graphs.partition import DRIVEN, Stage
@@ -22,6 +22,7 @@ from farhand_core.graphs.program import FunctionOp, function_op
 from farhand_core.limits import MAX_FUNCTION_BYTES
 from farhand_core.ops.cells import UNLIMITED
 from farhand_core.ops.copies import TO_DEVICE
+from farhand_core.ops.variables import READ_ROWS
 
 
 class _Step(NamedTuple):
@@ -58,6 +59,10 @@ class Launch:
         labels = {value: self._label(device) for value, device in homes.items()}
         followed = {value: self._label(device) for value, device in residents.items()}
         graph = partition.place(graph, self._label(here), labels, followed)
+        self._is_parallel = isinstance(here, ParallelDevice) and len(here.components) > 1
+        if self._is_parallel:
+            plain = {value for value, device in homes.items() if not device._is_custom}
+            graph = _with_driven_lookups(graph, plain, self._label(here))
         optimizer = Optimizer({_kind(device) for device in self._devices.values()}, passes)
         stages, outputs = partition.split(
             optimizer.simplify(graph), graph, self._label(here), labels
@@ -89,6 +94,8 @@ class Launch:
                 with farhand.device(device):
                     made = Replay(self._devices)(stage.graph, given)
             else:
+                if self._is_parallel and not device._is_custom:
+                    _refuse_components(stage.graph, given, device)
                 # The function's own copies are explicit, so no copy policy objects to them.
                 for position, number in enumerate(inputs):
                     if number >= self._first_result and given[position].device is not device:
@@ -132,6 +139,37 @@ class _LocalHost:
         line = _call_sites.describe(node.site)
         blamed.args = (f"{blamed}\n  in {node.op}" + (f", called at {line}" if line else ""),)
         return blamed
+
+
+def _with_driven_lookups(graph: Graph, plain: Collection[Value], here: str) -> Graph:
+    """Has this process look up each component's rows in the `plain` variables, as eager code does.
+
+    A node that is placed `here`, away from its variable, is one that the client drives.
+    """
+    constants = {node.results[0] for node in graph.nodes if node.op == ir.CONSTANT}
+
+    def placed(node: Node) -> Node:
+        looks_up = any(inner.op == READ_ROWS.name for inner in ir.walk([node]))
+        may_differ = any(not x.is_variable and x not in constants for x in node.values)
+        if looks_up and may_differ and any(x in plain for x in node.values):
+            return node.replace(device=here)
+        return node
+
+    return graph.with_nodes(map(placed, graph.nodes))
+
+
+def _refuse_components(graph: Graph, operands: Sequence[Operand], device: Device) -> None:
+    """Raises if a stage for an ordinary device is given a value that each component has apart."""
+    for value, x in zip(graph.parameters, operands, strict=True):
+        if not isinstance(x, TensorHandle) or x.spec is partition.DONE:
+            continue
+        if isinstance(x.device, ParallelDevice):
+            op = next((node.op for node in ir.walk(graph.nodes) if value in node.values), "an op")
+            raise UnsupportedError(
+                f"{graph.name}: {op} runs on {device}, because of a variable or a device scope, "
+                f"but its operand has a value for each component of {x.device}. Make the variable "
+                "on the parallel device, or do this outside the function"
+            )
 
 
 def _passed(handle: TensorHandle, device: Device) -> TensorHandle:

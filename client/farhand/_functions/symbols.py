@@ -51,15 +51,14 @@ class TracedHandle(TensorHandle):
 class TracedDevice(Device):
     """The device of a traced value. Nothing runs on it.
 
-    Attributes:
-        target: The real device, or `None` for wherever a call is placed.
+    It stands for `target`, or with `None`, for wherever a call is placed.
     """
 
     defers_errors = True
 
     def __init__(self, target: Device | None) -> None:
         super().__init__(target._name if target else DeviceName(), target and target._owner)
-        self.target = target
+        self._target = target
 
     def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
         for operand in operands:
@@ -87,7 +86,7 @@ class TracedDevice(Device):
         raise handle._misuse() if isinstance(handle, TracedHandle) else _only_in_a_trace()
 
     def __str__(self) -> str:
-        return str(self.target or "the device of the call")
+        return str(self._target or "the device of the call")
 
 
 HERE = TracedDevice(None)

@@ -207,6 +207,9 @@ class Tracer(Recorder, Trace):
             )
         return position
 
+    def real_device(self, device: Device | None) -> Device | None:
+        return device._target if isinstance(device, TracedDevice) else device
+
     def defer_gradient(
         self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
     ) -> list[Tensor | None] | None:
@@ -258,7 +261,7 @@ class Tracer(Recorder, Trace):
         return max(placed, key=lambda x: x.spec.nbytes).device if placed else HERE
 
     def _stand_in(self, device: Device) -> TracedDevice:
-        target = device.target if isinstance(device, TracedDevice) else device
+        target = self.real_device(device)
         if target is None:
             return HERE
         if id(target) not in self._stand_ins:
@@ -266,10 +269,10 @@ class Tracer(Recorder, Trace):
         return self._stand_ins[id(target)]
 
     def _label(self, device: TracedDevice) -> str:
-        if device.target is None:
+        if device._target is None:
             return ""
-        self.devices[str(device.target)] = device.target
-        return str(device.target)
+        self.devices[str(device._target)] = device._target
+        return str(device._target)
 
     def _new(self, name: str, spec: TensorSpec, device: TracedDevice) -> TracedHandle:
         value = Value(self._names.new(name), spec)
