@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from farhand._device import Operand
 from farhand._dispatch import dispatch
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor, as_operand
+from farhand._tracing import current_trace
 from farhand._trees import leaves, map_leaves
 from farhand._variable import Variable
 from farhand_core.dtypes import FLOATING, int64
@@ -35,6 +37,8 @@ _LIMITS = {
 
 
 class _Optimizer(abc.ABC):
+    _is_traced = False  # whether some function's graph holds the settings as they are
+
     def __init__(self, learning_rate: _Rate, weight_decay: float) -> None:
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
@@ -44,7 +48,19 @@ class _Optimizer(abc.ABC):
         """Checks a setting, whether it is given at the start or changed later."""
         if name in _LIMITS and not (name == "learning_rate" and isinstance(value, Tensor)):
             value = _setting(name, value, _LIMITS[name])
+        if self._is_traced and current_trace() is None and self._would_change(name, value):
+            self._is_traced = False
+            warnings.warn(
+                f"functions that have been traced keep the optimiser's old {name}. For a schedule, "
+                "make learning_rate a farhand.Variable before the first call, and assign to that",
+                stacklevel=2,
+            )
         super().__setattr__(name, value)
+
+    def _would_change(self, name: str, value: Any) -> bool:
+        old = getattr(self, name, value)
+        is_same = old is value or (type(old) is type(value) is float and old == value)
+        return (name in _LIMITS or name == "nesterov") and not is_same
 
     def apply(self, gradients: Any, variables: Any) -> None:
         """Takes one step for a variable, or for nested lists, tuples and dicts of them.
@@ -59,6 +75,8 @@ class _Optimizer(abc.ABC):
         # A mistake in one pair shouldn't leave the model half stepped.
         steps = [(variable, _operands(gradient, variable)) for gradient, variable in pairs]
         rate = as_operand(self.learning_rate)
+        if current_trace() is not None:
+            self._is_traced = True
         for variable, operands in steps:
             if operands:
                 self._step(variable, operands[0], rate, operands[1:])
