@@ -209,3 +209,25 @@ def test_interp_beside_infinities():
 
 def test_digitize_needs_no_values_for_bins_from_this_process():
     assert fh.function(lambda x: np.digitize(x, [0, 2]))(fh.arange(-1, 3)).tolist() == [0, 1, 1, 2]
+
+
+@pytest.mark.parametrize("axis", range(-3, 3))
+def test_average_weighs_along_any_axis(axis):
+    x, weights = np.arange(27.0).reshape(3, 3, 3), np.array([1.0, 2, 5])
+    for keepdims in False, True:
+        check(np.average, np.average, x, axis, weights, keepdims=keepdims, rtol=1e-12)
+
+
+def test_trapezoid_takes_the_axis_of_points_of_another_rank_as_numpy_does():
+    y = np.arange(8.0).reshape(2, 1, 2, 2)
+    np.testing.assert_allclose(
+        np.trapezoid(fh.asarray(y), y[0], axis=2), np.trapezoid(y, y[0], axis=2)
+    )
+
+
+def test_what_tensors_cant_hold_is_left_to_numpy():
+    x = fh.arange(2)
+    assert np.where(x > 0, x, None).tolist() == [None, 1]
+    assert np.where(x > 0, None, None).tolist() == [None, None]
+    assert np.full_like(x, "a", dtype=object).tolist() == ["a", "a"]
+    assert np.histogram(x, 1, weights=x * 1j)[0].tolist() == [1j]

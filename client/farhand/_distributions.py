@@ -9,9 +9,9 @@ import numpy as np
 
 import farhand
 from farhand._autodiff.recorder import require_constants
-from farhand._conversion import to_array, to_int
+from farhand._conversion import to_array
 from farhand._fetch import fetch
-from farhand._options import AxesLike, TensorLike, as_tensors, to_axes
+from farhand._options import AxesLike, TensorLike, as_tensors, to_axes, to_float
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import Array, float64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, translate
@@ -135,6 +135,6 @@ def cov(
     rows = farhand.vstack([part if rowvar else part.T for part in parts])
     rows = rows.astype(farhand.result_type(rows, float64), copy=False)
     centred = rows - rows.mean(axis=1, keepdims=True)
-    freedom = rows.shape[1] - (int(not bias) if ddof is None else to_int(ddof, "ddof"))
+    freedom = rows.shape[1] - (int(not bias) if ddof is None else to_float(ddof, "ddof"))
     adjoint = centred.T.conj() if rows.dtype.kind == "c" else centred.T
     return (centred @ adjoint / max(freedom, 0)).squeeze()

@@ -100,6 +100,12 @@ def _are_places(a: Any, kth: Any, axis: int | None) -> bool:
     return all(-count <= place < count for place in to_ints(kth, "kth"))
 
 
+def where(condition: Any, /, *choices: Any) -> Any:
+    """For NumPy, `None` is a value to choose."""
+    is_ours = len(choices) <= 2 and all(choice is not None for choice in choices)
+    return fh.where(condition, *choices) if is_ours else NotImplemented
+
+
 def argwhere(a: Tensor) -> Any:
     return fh.stack(fh.nonzero(a), axis=1) if a.ndim else NotImplemented
 
@@ -115,7 +121,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = False, weights: Any = None
 ) -> Any:
-    if isinstance(bins, str):
+    if isinstance(bins, str) or np.iscomplexobj(weights):
         return NotImplemented
     return fh.histogram(a, bins, range, density, weights)
 

@@ -27,7 +27,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if weights.shape != a.shape:
         if type(axis) is not int or weights.shape != (a.shape[axis_index(axis, a.ndim)],):
             return NotImplemented
-        weights = weights[:, *(None,) * (a.ndim - 1 - axis % a.ndim)]
+        weights = weights.reshape([-1 if one == axis % a.ndim else 1 for one in range(a.ndim)])
     weights = weights.astype(fh.result_type(inexact(a.dtype), weights), copy=False)
     return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
 
@@ -133,13 +133,15 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y, *points = as_tensors(y, *(() if x is None else (x,)))
+    if points and points[0].ndim not in (1, y.ndim):
+        return NotImplemented
     axis = axis_index(axis, y.ndim)
     if points and points[0].ndim == 1:
         dx = fh.diff(points[0])[:, *(None,) * (y.ndim - 1 - axis)]
     elif points:
-        dx = fh.diff(points[0], axis=axis - y.ndim)
+        dx = fh.diff(points[0], axis=axis)
     return fh.sum(dx * (sliced(y, axis, 1, None) + sliced(y, axis, None, -1)) / 2.0, axis - y.ndim)
 
 

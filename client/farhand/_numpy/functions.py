@@ -16,6 +16,7 @@ from farhand._manipulation import with_axes
 from farhand._numpy import counterparts, formulas
 from farhand._numpy.fallback import on_host
 from farhand._tensor import Tensor
+from farhand_core.dtypes import as_dtype
 
 # Each of ours takes NumPy's arguments in NumPy's order, though it may lack the later ones.
 _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -141,7 +142,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.vdot: formulas.vdot,
     np.vsplit: counterparts.vsplit,
     np.vstack: fh.vstack,
-    np.where: fh.where,
+    np.where: counterparts.where,
     np.zeros_like: fh.zeros_like,
     np.fft.fft: fft.fft,
     np.fft.fft2: fft.fft2,
@@ -207,12 +208,19 @@ def _follow(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     options = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
     if options.get("out", ...) is None:
         del options["out"]
-    if not _takes(ours, len(args), tuple(options)):
+    if not _takes(ours, len(args), tuple(options)) or not _can_hold(options.get("dtype")):
         return NotImplemented
     try:
         return ours(*args, **options)
     except NotNumbersError:  # as in `np.where(mask, "red", "blue")`
         return NotImplemented
+
+
+def _can_hold(dtype: Any) -> bool:
+    try:
+        return dtype is None or as_dtype(dtype) is not None
+    except TypeError:  # as in `np.empty_like(x, dtype=object)`
+        return False
 
 
 @functools.lru_cache(maxsize=1024)
