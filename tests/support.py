@@ -46,11 +46,11 @@ def make_certificates(folder):
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     now = datetime.datetime.now(datetime.UTC)
 
-    def signed(name, public_key, extension):
+    def signed(name, public_key, *extensions):
         def common_name(text):
             return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
 
-        return (
+        builder = (
             x509.CertificateBuilder()
             .subject_name(common_name(name))
             .issuer_name(common_name("test authority"))
@@ -58,15 +58,31 @@ def make_certificates(folder):
             .serial_number(x509.random_serial_number())
             .not_valid_before(now - datetime.timedelta(days=1))
             .not_valid_after(now + datetime.timedelta(days=1))
-            .add_extension(extension, critical=False)
-            .sign(ca_key, hashes.SHA256())
-            .public_bytes(serialization.Encoding.PEM)
         )
+        for extension in (x509.SubjectKeyIdentifier.from_public_key(public_key), *extensions):
+            is_critical = isinstance(extension, x509.BasicConstraints)
+            builder = builder.add_extension(extension, is_critical)
+        return builder.sign(ca_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
+    # From Python 3.13, `ssl` by default wants key identifiers, and an authority's key usage.
+    issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
+    usage = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
     files = {
-        "ca": signed("test authority", ca_key.public_key(), x509.BasicConstraints(True, None)),
-        "cert": signed("farhand", key.public_key(), x509.SubjectAlternativeName(hosts)),
+        "ca": signed(
+            "test authority", ca_key.public_key(), x509.BasicConstraints(True, None), usage
+        ),
+        "cert": signed("farhand", key.public_key(), x509.SubjectAlternativeName(hosts), issuer),
         "key": key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,
