@@ -113,6 +113,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         cache = BlockCache(parse_size(config.cache_block_size), budget, config.cache_staleness)
         access.set_root(config.data_root, cache)
     sys.setswitchinterval(_SWITCH_INTERVAL)
+    machine.keep_freed_memory()
     set_thread_count(config.threads or machine.core_count())
     if config.threads and not machine.blas_threads_are_set():
         threadpoolctl.threadpool_limits(config.threads)

@@ -15,6 +15,7 @@ BLAS_THREAD_VARIABLES = (
 )
 
 _DEFAULT_SHARE = 0.8  # the rest is for kernels' temporaries and the interpreter
+_HEAP_BLOCK_BYTES = 16 << 20
 
 
 def core_count() -> int:
@@ -30,6 +31,14 @@ def quiet_blas() -> dict[str, str]:
     By default OpenBLAS spins for a tenth of a second, on cores that the next worker needs.
     """
     return {"OPENBLAS_THREAD_TIMEOUT": os.environ.get("OPENBLAS_THREAD_TIMEOUT", "20")}
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep some freed memory, or a loop over mid-sized arrays faults it in every time.
+
+    It keeps twice the largest block that it has freed, so freeing one, untouched, is all it takes.
+    """
+    bytes(_HEAP_BLOCK_BYTES)
 
 
 def blas_threads_are_set() -> bool:
