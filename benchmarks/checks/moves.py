@@ -19,7 +19,7 @@ from benchmarks.timing import Effort, seconds
 from benchmarks.workloads import MOVE_BYTES
 from farhand_server.spares import KEEP_SECONDS
 
-REPEATS = 2
+REPEATS = 3
 
 
 def measure(effort: Effort) -> dict[str, float]:
@@ -42,6 +42,9 @@ def _over(bulk: str, effort: Effort) -> dict[str, float]:
         for repeat in range(effort.sized(REPEATS)):
             if repeat:
                 time.sleep(1.1 * KEEP_SECONDS)  # until the workers let go of their spare buffers
+            # A hypervisor may take back pages that lay free that long, and then even `np.ones` is
+            # five times slower. The peers repeat at once and never meet that, so this doesn't.
+            np.ones(len(moves) * source.size, source.dtype)
             for name, (move, *ends) in moves.items():
                 before = [_reset_peak(pid) for pid in ends]
                 times[name].append(seconds(move))
