@@ -15,7 +15,7 @@ BLAS_THREAD_VARIABLES = (
 )
 
 _DEFAULT_SHARE = 0.8  # the rest is for kernels' temporaries and the interpreter
-_HEAP_BLOCK_BYTES = 16 << 20
+_HEAP_BLOCK_BYTES = 4 << 20  # more would raise the peak memory of a transfer over gRPC
 
 
 def core_count() -> int:
