@@ -18,9 +18,9 @@ from farhand_coordination.members import Member
 from farhand_core import forks
 from farhand_core import tls as tls_settings
 from farhand_core.cluster_spec import ClusterSpec
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import TaskName
-from farhand_core.tls import TLS
+from farhand_core.tls import TLS, check_tls
 from farhand_core.transport import Dialer, check_seconds
 
 _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
@@ -59,8 +59,7 @@ def connect(
     forks.check()
     check_seconds("timeout", timeout)
     check_seconds("keep_alive_secs", keep_alive_secs)
-    if not isinstance(tls, TLS | None):
-        raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
+    check_tls(tls)
     if isinstance(target, ManagedCluster):
         target._check_open()
         token, tls = token or target.token, tls or target._tls

@@ -20,7 +20,7 @@ from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.names import DeviceName, TaskName, check_job
 from farhand_core.sizes import parse_size
-from farhand_core.tls import TLS
+from farhand_core.tls import TLS, check_tls
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
 from farhand_server.config import WorkerConfig
 
@@ -67,8 +67,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             raise InvalidArgumentError(f"threads is 1 or more, not {threads!r}")
         if not isinstance(token, str | None):
             raise InvalidTypeError(f"token is a string, not a {type(token).__name__}")
-        if not isinstance(tls, TLS | None):
-            raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
+        check_tls(tls)
         _check_port("port", port)
         _check_port("dashboard_port", 0 if dashboard_port is None else dashboard_port)
         self.token = token or auth.new_token()

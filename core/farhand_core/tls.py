@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from farhand_core.addresses import Address
-from farhand_core.errors import InvalidArgumentError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 
 _DIAGNOSIS_SECONDS = 1.0
 
@@ -54,6 +54,11 @@ class TLS:
             raise InvalidArgumentError(
                 "mutual TLS needs the authority that signs callers: give a CA"
             )
+
+
+def check_tls(tls: object) -> None:
+    if not isinstance(tls, TLS | None):
+        raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
 
 
 def from_environment() -> TLS | None:

@@ -93,7 +93,7 @@ def _results(
         names = [f"rank {rank} ({device})" for rank, device in enumerate(devices)]
         return pattern_of(op.name, dict(attrs)).results(specs, names)
     except Exception as error:
-        raise translate(error, op.name.removesuffix("_group")) from None
+        raise translate(error, op.label) from None
 
 
 def _peer(device: RemoteDevice) -> tuple[str, str, str, int]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
-from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError, translate
+from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj
 from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.cumulative import product_of_others
@@ -40,14 +40,9 @@ class GroupOp(CollectiveOp):
     list with a tensor for each rank.
     """
 
-    def result_specs(
-        self, operands: Sequence[TensorSpec], attrs: Attrs
-    ) -> TensorSpec | tuple[TensorSpec, ...]:
-        """Names the function that the user called, and not this form of it."""
-        try:
-            return self.infer(*operands, **attrs)
-        except Exception as error:
-            raise translate(error, self.name.removesuffix("_group")) from None
+    @property
+    def label(self) -> str:
+        return self.name.removesuffix("_group")
 
 
 @dataclass(frozen=True)

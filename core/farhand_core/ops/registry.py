@@ -91,6 +91,11 @@ class OpDef:
     linear: bool = False
     definition: bytes = b""
 
+    @property
+    def label(self) -> str:
+        """What errors call the op: the name by which the user asked for it."""
+        return self.name
+
     def result_specs(
         self, operands: Sequence[TensorSpec], attrs: Attrs
     ) -> TensorSpec | tuple[TensorSpec, ...]:
@@ -98,7 +103,7 @@ class OpDef:
         try:
             return self.infer(*operands, **attrs)
         except Exception as error:
-            raise translate(error, self.name) from None
+            raise translate(error, self.label) from None
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
