@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from farhand._profiling.probes import ISSUE
 from farhand._profiling.recording import Recording, Track
 from farhand._profiling.summary import line_of, source_of
 from farhand_core.errors import FileError
+from farhand_core.files.drafts import whole_file
 from farhand_core.timeline import Span
 
 FORMAT_VERSION = 1
@@ -23,22 +25,26 @@ def check_path(path: str | os.PathLike[str]) -> str:
     """Raises now, and not after the work, if `path` can't be written. Returns it in full."""
     full = os.path.abspath(os.path.expanduser(path))
     try:
-        with open(full, "a"):
-            return full
+        if os.path.exists(full):
+            open(full, "a").close()
+        if os.path.isfile(full) or not os.path.exists(full):  # it will need a draft beside it
+            tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(full))).close()
     except OSError as error:
         raise _unwritable(full, error) from None
+    return full
 
 
 def write(path: str, recording: Recording) -> None:
     about = {"farhand_trace_version": FORMAT_VERSION, "gaps": recording.gaps}
     try:
-        with open(path, "w") as file:
+        with whole_file(path) as file:
             # One event at a time, since there may be a million.
-            file.write(f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(about)}, ')
-            file.write('"traceEvents": [')
+            file.write(b'{"displayTimeUnit": "ns", "otherData": %s, ' % json.dumps(about).encode())
+            file.write(b'"traceEvents": [')
             for index, event in enumerate(_events(recording)):
-                file.write((",\n" if index else "\n") + json.dumps(event, separators=(",", ":")))
-            file.write("\n]}\n")
+                file.write(b",\n" if index else b"\n")
+                file.write(json.dumps(event, separators=(",", ":")).encode())
+            file.write(b"\n]}\n")
     except OSError as error:
         raise _unwritable(path, error) from None
 

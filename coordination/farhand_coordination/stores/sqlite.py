@@ -73,6 +73,7 @@ class SqliteStore(Store):
         check_format(str(database.execute("PRAGMA user_version").fetchone()[0]), str(self._path))
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")
+        database.execute("PRAGMA fullfsync = ON")  # or macOS leaves a commit in the drive's cache
 
     def _commit(self, saves: Sequence[Save]) -> None:
         with self._database as database:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import secrets
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
+from farhand_core.files.drafts import sync_folder, whole_file_in
 from farhand_core.files.roots import Root, Source, outside
 
 # With O_PATH, passing through a folder needs no right to list it.
@@ -44,20 +44,8 @@ class Folder(Root):
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
         *folders, name = self._resolve(path) or ["."]
-        draft = f".{name[:50]}.{secrets.token_hex(4)}.tmp"
-        with self._entered(folders, create=True) as folder:
-            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
-            try:
-                with open(descriptor, "wb") as file:
-                    yield file
-                    file.flush()
-                    os.fsync(descriptor)
-                os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(draft, dir_fd=folder)
-                raise
-            _sync(folder)
+        with self._entered(folders, create=True) as folder, whole_file_in(folder, name) as file:
+            yield file
 
     def names(self, folder: str) -> list[str]:
         with self._entered(self._resolve(folder)) as entered, _readable(entered) as descriptor:
@@ -95,7 +83,7 @@ class Folder(Root):
                 if create and not os.access(name, os.F_OK, dir_fd=current):
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(name, dir_fd=current)
-                    _sync(current)
+                    sync_folder(current)
                 parent = current
                 current = os.open(name, _PASS_THROUGH | os.O_NOFOLLOW, dir_fd=parent)
                 os.close(parent)
@@ -144,9 +132,3 @@ def _lock(descriptor: int) -> None:
             pass  # this file system has no locks
         return
     raise FileError(f"another process has kept its folder locked for {_LOCK_SECONDS} s")
-
-
-def _sync(folder: int) -> None:
-    """Makes a folder's new entries outlast a power cut, on the file systems that can."""
-    with contextlib.suppress(OSError), _readable(folder) as descriptor:
-        os.fsync(descriptor)
