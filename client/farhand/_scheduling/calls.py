@@ -13,6 +13,7 @@ import farhand
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
 from farhand._remote.device import RemoteDevice
+from farhand._scheduling import steps
 from farhand._scope import Scope, entered
 from farhand._tensor import Tensor
 from farhand._trees import map_leaves
@@ -53,7 +54,7 @@ class Runner:
         try:
             with self._pinned(None):
                 args, kwargs = map_leaves(self._own_value, arguments)
-            with self._pinned(self._paced):
+            with steps.step(self.device._owner), self._pinned(self._paced):
                 results = function(*args, **kwargs)
             for device, handle in self._latest.items():
                 if device is not self.device or not self._is_caught_up:
