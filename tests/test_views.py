@@ -73,7 +73,7 @@ def test_random_views_and_writes_match_numpy(seed):
             action = rng.random()
             if action < 0.4:
                 view = random_view(rng, array.shape)
-                pairs.append((view(fh, tensor), np.asarray(view(np, array))))
+                pairs.append((fh.asarray(view(fh, tensor)), np.asarray(view(np, array))))
             elif action < 0.85:
                 write_to_both(rng, pair, pick(rng, pairs))
             elif action < 0.95:

@@ -45,12 +45,13 @@ def asarray(
     """Returns `obj` as a tensor: a number, nested lists, an array, a buffer or a tensor.
 
     Anything but a tensor is always copied, so changing it afterwards doesn't change the result.
-    A tensor that already has the dtype and device is returned itself, unless `copy` is true.
+    A tensor that already has the dtype and device is returned itself, unless `copy` is true or it
+    is a scalar, which becomes a 0-d array.
     With `copy=False`, needing a copy is a `ValueError`.
     """
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor):
-        return converted(obj, dtype, device, copy)
+        return converted(obj if copy is False else obj._as_array(), dtype, device, copy)
     if copy is False:
         raise InvalidArgumentError(
             f"asarray: a tensor can't share the memory of a {type(obj).__name__}; allow a copy"
@@ -66,9 +67,8 @@ def asarray(
         check_castable(obj.dtype, dtype)
         return converted(asarray(obj, device=device), dtype, None, None)
     data = to_array(obj, dtype)
-    if trace := current_trace():
-        return Tensor(trace.upload(data, creation_device(device)))
-    return Tensor(creation_device(device)._upload(data))
+    trace, target = current_trace(), creation_device(device)
+    return Tensor(trace.upload(data, target) if trace else target._upload(data))._as_array()
 
 
 def array(obj: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
@@ -102,7 +102,7 @@ def converted(
     if dtype.itemsize > x.dtype.itemsize:
         x = x.to_device(target)
     if dtype != x.dtype:
-        x = Tensor(dispatch(ASTYPE, [x.handle], {"dtype": dtype}, x.device))
+        x = x._alike(Tensor(dispatch(ASTYPE, [x.handle], {"dtype": dtype}, x.device)))
     return x.to_device(target)
 
 
@@ -121,7 +121,8 @@ def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | Non
 
 
 def _create(op: OpDef, operands: list[Any], device: DeviceLike | None, **attrs: Any) -> Tensor:
-    return Tensor(dispatch(op, operands, attrs, None if device is None else resolve(device)))
+    target = None if device is None else resolve(device)
+    return Tensor(dispatch(op, operands, attrs, target))._as_array()
 
 
 def _filled(fill: Any, shape: Ints, dtype: Any, device: DeviceLike | None) -> Tensor:

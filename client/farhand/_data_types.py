@@ -68,7 +68,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike | Non
     if not copy and dtype == tensor.dtype:
         return tensor
     check_castable(tensor.dtype, dtype)
-    return apply(ASTYPE, tensor, dtype=dtype)
+    return tensor._alike(apply(ASTYPE, tensor, dtype=dtype))
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:

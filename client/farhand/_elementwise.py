@@ -261,13 +261,13 @@ def nan_to_num(
     """Replaces NaN and the infinities, by default with 0 and the dtype's extremes."""
     x = as_tensor(x)
     if x.dtype.kind in "biu":
-        return x.copy()
+        return Tensor(x.copy().handle)
     if x.dtype.kind == "c":
         # Part by part, since an infinity that is kept would put NaN into `real + imag * 1j`.
-        result = x.copy()
+        result = x.copy()._as_array()
         result.real = nan_to_num(x.real, nan=nan, posinf=posinf, neginf=neginf)
         result.imag = nan_to_num(x.imag, nan=nan, posinf=posinf, neginf=neginf)
-        return result
+        return Tensor(result.handle)
     limits = farhand.finfo(x.dtype)
     result = farhand.where(x == farhand.inf, limits.max if posinf is None else posinf, x)
     result = farhand.where(x == -farhand.inf, limits.min if neginf is None else neginf, result)

@@ -45,7 +45,7 @@ class NumPyMethods:
 
     @real.setter
     def real(self: Any, value: Any) -> None:
-        self.real[...] = value
+        _array_to_set(self).real[...] = value
 
     @property
     def imag(self: Any) -> Tensor:
@@ -58,7 +58,7 @@ class NumPyMethods:
 
     @imag.setter
     def imag(self: Any, value: Any) -> None:
-        self.imag[...] = value
+        _array_to_set(self).imag[...] = value
 
     @property
     def itemsize(self: Any) -> int:
@@ -211,6 +211,12 @@ class NumPyMethods:
     def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
         """Sorts in place along `axis`. The sort is stable for every `kind`."""
         self[...] = farhand.sort(self, axis=axis)
+
+
+def _array_to_set(x: Tensor) -> Tensor:
+    if x._is_scalar:
+        raise AttributeError("the parts of a scalar can't be set; call farhand.asarray on it first")
+    return x
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from farhand._methods import NumPyMethods
 from farhand._open_sizes import open_shape, open_size
 from farhand._protocols import Protocols
 from farhand._scope import DeviceLike, current_scope, resolve
+from farhand._shuffling import Swap, row_to_write
 from farhand._tracing import current_trace
 from farhand._views import Step, View
 from farhand_core.dtypes import Array, DType
@@ -26,7 +28,7 @@ from farhand_core.ops import elementwise, products
 from farhand_core.ops.copies import COPY, TO_DEVICE
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.registry import OpDef
-from farhand_core.ops.views import GETITEM, SELECT, Pattern
+from farhand_core.ops.views import BROADCAST_TO, GETITEM, SELECT, Pattern
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 
@@ -39,8 +41,19 @@ class Tensor(NumPyMethods, Protocols):
 
     # A tensor either holds a handle, or has a source that supplies one: a `View`, or anything
     # else with `read()`, `spec` and `device`.
-    __slots__ = ("__weakref__", "_handle", "_source", "_view_values", "_write_lock")
+    __slots__ = (
+        "__weakref__",
+        "_handle",
+        "_is_array",
+        "_source",
+        "_swap",
+        "_view_values",
+        "_write_lock",
+    )
 
+    # These stay unset until they are needed, so that making a tensor costs no more.
+    _is_array: bool
+    _swap: Swap | None
     _write_lock: Any
 
     __hash__ = None  # type: ignore[assignment]
@@ -99,12 +112,12 @@ class Tensor(NumPyMethods, Protocols):
         target = resolve(device)
         if target is self.device:
             return self
-        return Tensor(dispatch(TO_DEVICE, [self.handle], {}, target))
+        return self._alike(Tensor(dispatch(TO_DEVICE, [self.handle], {}, target)))
 
     def copy(self) -> Tensor:
         """Returns the same values on the same device, out of reach of writes to this tensor."""
         handle = self.handle
-        return Tensor(dispatch(COPY, [handle], {}, handle.device))
+        return self._alike(Tensor(dispatch(COPY, [handle], {}, handle.device)))
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -149,8 +162,11 @@ class Tensor(NumPyMethods, Protocols):
             return
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
         own_view = isinstance(value, Tensor) and value._root is root and value._step
-        if not (own_view and step.repeats(own_view)):
-            _views.write(root, step, self._storable(value))
+        if own_view and step.repeats(own_view):
+            return
+        if own_view and type(key) is int:
+            value = row_to_write(self, key, step, value, sys._getframe(1))
+        _views.write(root, step, self._storable(value))
 
     def __neg__(self) -> Tensor:
         return apply(elementwise.NEGATIVE, self)
@@ -314,8 +330,33 @@ class Tensor(NumPyMethods, Protocols):
         """The last op on the way from the root, if this tensor is a view."""
         return self._source.step if type(self._source) is View else None
 
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether this stands for one of NumPy's scalars, which neither `+=` nor a view changes.
+
+        The 0-d result of an op does. Functions whose NumPy twins give an array call `_as_array`.
+        """
+        handle = self._handle
+        is_0d = handle is not None and handle.spec.shape == ()
+        return is_0d and type(self) is Tensor and not hasattr(self, "_is_array")
+
+    def _as_array(self) -> Tensor:
+        """Returns this tensor, or for a scalar, a new 0-d array of its value."""
+        if not self._is_scalar:
+            return self
+        array = Tensor(self._handle)
+        array._is_array = True
+        return array
+
+    def _alike(self, result: Tensor) -> Tensor:
+        """Returns a new tensor as a scalar only if this tensor is one."""
+        return result if self._is_scalar else result._as_array()
+
     def _view(self, op: OpDef, *positions: Any, **attrs: Any) -> Tensor:
         """Applies a view op, so that the result and this tensor see each other's writes."""
+        if self._is_scalar:
+            view = self._as_array()._view(op, *positions, **attrs)
+            return view if view.ndim or op in (GETITEM, BROADCAST_TO) else Tensor(view.handle)
         source = self._source
         root = source.root if source else self
         return Tensor(None, View(root, source, op, list(positions), attrs))
@@ -436,6 +477,8 @@ def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
 
 
 def _in_place(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
+    if tensor._is_scalar:
+        return _operate(op, tensor, other)
     if type(other) is int and op is not elementwise.DIVIDE:
         # A kernel that found these out would already have been given the tensor's memory.
         check_storable(other, tensor.dtype)
@@ -443,10 +486,4 @@ def _in_place(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
             raise InvalidArgumentError(f"pow: integers can't be raised to the power {other}")
     elif not _is_operand(other):
         return NotImplemented  # type: ignore[no-any-return]
-    try:
-        return tensor._update(op, other)
-    except (InvalidArgumentError, InvalidTypeError):
-        # Where we give a 0-d tensor NumPy gives a scalar, whose `total /= n` makes a new one.
-        if tensor._handle is not None and tensor.ndim == 0:
-            return _operate(op, tensor, other)
-        raise
+    return tensor._update(op, other)

@@ -222,7 +222,7 @@ class Function:
                 constants.append(leaf)
                 return leaf
             spec = leaf._spec if isinstance(leaf, Tensor) else TensorSpec(leaf.shape, leaf.dtype)
-            return Tensor(tracer.add_argument(spec, identifier(name)))
+            return Tensor(tracer.add_argument(spec, identifier(name)))._as_array()
 
         def stand_in(name: str, tree: Any) -> Any:
             return map_leaves(functools.partial(traced, name), tree)
