@@ -7,7 +7,7 @@ from typing import Any
 
 from farhand._call_sites import stack_level
 from farhand._device import Device, Operand, TensorHandle
-from farhand._scope import current_scope, default_device
+from farhand._scope import current_scope, default_device, listeners
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
@@ -33,6 +33,11 @@ def dispatch(
         device = scope.device
         if device is None or device._retired:
             device = scope.resolve()
+    if listeners and listeners != scope.listeners:
+        result = (scope.interpreter or execute)(op, operands, attrs, device, donate)
+        for listener in scope.outside_listeners():
+            listener._overhear(op, operands, result)
+        return result
     return (scope.interpreter or execute)(op, operands, attrs, device, donate)
 
 

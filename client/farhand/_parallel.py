@@ -1,8 +1,7 @@
-"""`ParallelDevice`: many devices driven as one. It uses nothing but Farhand's public names."""
+"""`ParallelDevice`: many devices driven as one. It is an ordinary custom device."""
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,12 +9,8 @@ from typing import Any, Self
 
 import farhand as fh
 from farhand._custom_devices import CustomDevice, CustomHandle
+from farhand._scope import Block, Scope
 from farhand.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
-
-_Block = contextlib.AbstractContextManager[None]
-_open_blocks: contextvars.ContextVar[tuple[_Block, ...]] = contextvars.ContextVar(
-    "farhand_parallel_blocks", default=()
-)
 
 
 class _Components(CustomHandle):
@@ -76,7 +71,7 @@ class Dealt(CustomHandle):
         return ()
 
 
-class ParallelDevice(CustomDevice):
+class ParallelDevice(CustomDevice, Block):
     """Runs each op once on every component device, each with its own share of the operands.
 
     Use it as a `with` block, or wherever a device is named. Plain tensors and scalars go to every
@@ -136,15 +131,11 @@ class ParallelDevice(CustomDevice):
         return tuple(unpack(tensor))
 
     def __enter__(self) -> Self:
-        block = fh.device(self)
-        block.__enter__()
-        _open_blocks.set((*_open_blocks.get(), block))
+        super().__enter__()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        *outer, block = _open_blocks.get()
-        _open_blocks.set(tuple(outer))
-        block.__exit__(*exception)
+    def _begin(self, scope: Scope) -> None:
+        scope.name, scope.device = self._name, self
 
     def execute(self, operation: fh.Operation) -> CustomHandle | tuple[CustomHandle, ...]:
         shares = list(map(self._shares, operation.inputs))

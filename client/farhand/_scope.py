@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from farhand._device import Device, Operand
+from farhand._exits import AssuredExit
 from farhand._local import LOCAL
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import LOCAL_JOB, DeviceName
@@ -30,18 +32,39 @@ class DeviceSource(Protocol):
     def _resolve(self, name: DeviceName) -> Device: ...
 
 
-class Scope:
-    """The context of the ops of one thread or coroutine. Entering a scope makes a new one."""
+class Listener(Protocol):
+    """A tape or an accumulator, as the threads and coroutines outside its block see it."""
 
-    __slots__ = ("depth", "device", "interpreter", "name")
+    def _overhear(self, op: OpDef, operands: list[Operand], result: Any) -> None: ...
+
+
+class Scope:
+    """The context of the ops of one thread or coroutine. Entering a `Block` makes a new one.
+
+    Attributes:
+        device: What `name` last resolved to.
+        defers_errors: Whether it is within `deferred_errors`.
+        listeners: Those whose blocks surround it, or `None` if its ops are no concern of any.
+        block: What made it, and `outer` is the scope that was current then.
+    """
+
+    __slots__ = ("block", "defers_errors", "device", "interpreter", "listeners", "name", "outer")
 
     def __init__(
         self, name: DeviceName | None, device: Device | None, interpreter: Interpreter | None
     ) -> None:
         self.name = name
-        self.device = device  # what `name` last resolved to
+        self.device = device
         self.interpreter = interpreter
-        self.depth = 0
+        self.defers_errors = False
+        self.listeners: list[Listener] | None = []
+        self.block: Block | None = None
+        self.outer: Scope | None = None
+
+    def outside_listeners(self) -> list[Listener]:
+        """Returns the listeners whose blocks are open in other threads and coroutines."""
+        own = self.listeners
+        return [] if own is None else [each for each in listeners[:] if each not in own]
 
     def resolve(self) -> Device | None:
         """Returns the device that this scope asks for, if any."""
@@ -55,6 +78,9 @@ class Scope:
 _scope = contextvars.ContextVar("farhand_scope", default=Scope(None, None, None))  # noqa: B039
 current_scope = _scope.get
 
+listeners: list[Listener] = []
+"""Those whose blocks are open, anywhere in the process."""
+
 sessions: list[DeviceSource] = []
 """The open sessions. The last is the default."""
 
@@ -63,25 +89,80 @@ custom_devices: weakref.WeakValueDictionary[DeviceName, Device] = weakref.WeakVa
 _default: Device = LOCAL
 
 
-class entered:
-    """Makes a scope the current one for a `with` block."""
+class Block:
+    """A `with` block with a scope of its own, which not even Ctrl-C can leave on."""
 
-    __slots__ = ("_outer", "_scope")
+    __slots__ = ()
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def _begin(self, scope: Scope) -> None:
+        """Adapts the block's scope, which starts as a copy of the one around it."""
 
-    def __enter__(self) -> None:
-        self._outer = current_scope()
-        self._scope.depth = self._outer.depth + 1
-        _scope.set(self._scope)
+    def _end(self) -> None:
+        """Undoes what else `_begin` did. After Ctrl-C, either may have got only part of the way."""
+
+    def __enter__(self) -> Any:
+        outer = current_scope()
+        scope = Scope(outer.name, outer.device, outer.interpreter)
+        scope.defers_errors, scope.listeners = outer.defers_errors, outer.listeners
+        scope.block, scope.outer = self, outer
+        _scope.set(scope)
+        self._begin(scope)
 
     def __exit__(self, kind: object, *details: object) -> None:
         innermost = current_scope()
-        if innermost.depth >= self._scope.depth:  # or else an outer scope has been left already
-            _scope.set(self._outer)
-        if innermost is not self._scope and kind is None:
+        scope = self._innermost_scope()
+        if scope is None:  # an outer block has been left already, or this one entered elsewhere
+            self._end()
+        else:
+            _leave(scope)
+        if scope is not innermost and kind is None:
             raise FailedPreconditionError("scopes must be left in the reverse order of entry")
+
+    def _innermost_scope(self) -> Scope | None:
+        scope: Scope | None = current_scope()
+        while scope is not None and scope.block is not self:
+            scope = scope.outer
+        return scope
+
+    def _abandon(self, outer: Scope, _: object) -> None:
+        scope = self._innermost_scope()
+        if scope is not None and scope.outer is outer:
+            _leave(scope)
+
+    if not TYPE_CHECKING:
+        __exit__ = AssuredExit(
+            __exit__, lambda self: functools.partial(self._abandon, current_scope())
+        )
+
+
+def _leave(last: Scope) -> None:
+    """Ends the current scope, and those around it up to `last`."""
+    while (scope := current_scope()) is not last.outer:
+        assert scope.block is not None and scope.outer is not None
+        scope.block._end()
+        _scope.set(scope.outer)
+
+
+class entered(Block):
+    """Takes the device and the interpreter of a `with` block from `scope`."""
+
+    __slots__ = ("_model",)
+
+    def __init__(self, scope: Scope) -> None:
+        self._model = scope
+
+    def _begin(self, scope: Scope) -> None:
+        model = self._model
+        scope.name, scope.device, scope.interpreter = model.name, model.device, model.interpreter
+
+
+class _Placed(entered):
+    """Takes only the device, so that a tape sees the block whenever it was made."""
+
+    __slots__ = ()
+
+    def _begin(self, scope: Scope) -> None:
+        scope.name, scope.device = self._model.name, self._model.device
 
 
 def device(name: DeviceLike | None, /) -> contextlib.AbstractContextManager[None]:
@@ -90,16 +171,15 @@ def device(name: DeviceLike | None, /) -> contextlib.AbstractContextManager[None
     A partial name takes its other fields from the scope around it. `None` lifts every outer
     scope, so that ops follow their operands again.
     """
-    outer = current_scope()
     if name is None:
-        return entered(Scope(None, None, outer.interpreter))
+        return _Placed(Scope(None, None, None))
     if isinstance(name, Device):
-        return entered(Scope(name._name, name, outer.interpreter))
-    scope = Scope(_within(outer, name), None, outer.interpreter)
+        return _Placed(Scope(name._name, name, None))
+    scope = Scope(_within(current_scope(), name), None, None)
     # A name that has no job yet may get one from a scope inside it.
     if scope.name and scope.name.job is not None:
         scope.resolve()
-    return entered(scope)
+    return _Placed(scope)
 
 
 def set_default_device(name: DeviceLike | None, /) -> None:

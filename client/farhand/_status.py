@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from farhand._device import Device
+from farhand._scope import Block, Scope, current_scope
 
 if TYPE_CHECKING:
     from farhand._tensor import Tensor
 
-_deferred = contextvars.ContextVar("farhand_deferred_errors", default=False)
+
+class _Deferring(Block):
+    def _begin(self, scope: Scope) -> None:
+        scope.defers_errors = True
 
 
-@contextlib.contextmanager
-def deferred_errors() -> Iterator[None]:
+def deferred_errors() -> contextlib.AbstractContextManager[None]:
     """Lets linear algebra, and writes at tensor indices, return at once in a `with` block.
 
     An error from a worker is then raised when the result is read, not at the call, and a write
     that fails takes its target's values with it. The setting belongs to the current thread or
     coroutine.
     """
-    token = _deferred.set(True)
-    try:
-        yield
-    finally:
-        _deferred.reset(token)
+    return _Deferring()
 
 
 def is_deferred(device: Device) -> bool:
-    return _deferred.get() or device.defers_errors
+    return current_scope().defers_errors or device.defers_errors
 
 
 def confirmed(result: Tensor) -> Tensor:

@@ -24,7 +24,6 @@ from farhand._autodiff.values import followed_handle, matching_leaves, seed_for,
 from farhand._autodiff.views import follow_views, follow_writes
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
-from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -53,11 +52,14 @@ class ForwardAccumulator(Recorder):
         tangents: The direction in which each of them moves, in the same form.
     """
 
+    __slots__ = ("__del__",)  # as in `GradientTape`
+
     def __init__(self, primals: Any, tangents: Any) -> None:
         super().__init__()
         # Each key removes its entry when its handle dies, so a tangent goes with its value.
         self._tangents: dict[ref[TensorHandle], Tangent] = {}
         self._forget = self._tangents.pop
+        self.__del__ = self._tangents.clear
         tensors = tensor_leaves("ForwardAccumulator", primals)
         directions = matching_leaves("tangents", primals, tangents)
         for primal, direction in zip(tensors, directions, strict=True):
@@ -71,11 +73,6 @@ class ForwardAccumulator(Recorder):
             self._tangents[ref(handle, self._forget)] = tangent.handle
         for primal in tensors:
             follow_views(self, primal)
-
-    def __del__(self) -> None:
-        # The keys' callbacks refer to the table, a cycle that would otherwise wait for the GC.
-        if hasattr(self, "_tangents"):
-            self._tangents.clear()
 
     def jvp(self, primals: Any, *, unconnected_gradients: Unconnected = "none") -> Any:
         """Returns the tangent of each tensor in `primals`, which has already been computed.
@@ -116,13 +113,13 @@ class ForwardAccumulator(Recorder):
         donate = donate and op.linear and op.jvp is None and rules[0] is not None
         result = self._pass_on(op, operands, attrs, device, donate)
         results = result if type(result) is tuple else (result,)
-        if not any(part.dtype in DIFFERENTIABLE for part in results):
+        if DIFFERENTIABLE.isdisjoint([part.dtype for part in results]):
             return result
         obstacle = _obstacle(tangents)
         has_rule = op.jvp or (op.linear and op.vjp)
         if not has_rule and any(t and r is MISSING for t, r in zip(tangents, rules, strict=False)):
             obstacle = op.name
-        with running_on(results[0].device, self._below), deferred_errors():
+        with running_on(results[0].device, self._below):
             pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
             self._keep(op.name, results, pushed or [obstacle] * len(results))
         return result
@@ -138,7 +135,7 @@ class ForwardAccumulator(Recorder):
         if not any(tangents) or not results:
             return
         obstacle = _obstacle(tangents)
-        with running_on(results[0].device, self._below), deferred_errors():
+        with running_on(results[0].device, self._below):
             pushed = _transposed(name, backward, results, tangents) if obstacle is None else None
             self._keep(name, results, pushed or [obstacle] * len(results))
 

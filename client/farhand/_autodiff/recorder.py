@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
-from farhand._scope import Interpreter, Scope, current_scope, entered
+from farhand._scope import Block, Interpreter, Scope, current_scope
 from farhand._tensor import Tensor
-from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
+from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.registry import Attrs, OpDef
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ Returns a gradient, or `None`, for each of those positions.
 """
 
 
-class Recorder:  # not an `abc.ABC`, which would make `isinstance` slow at every variable's read
+class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at every variable's read
     """An interpreter that follows some handles through the ops of a `with` block.
 
     The interpreter that was current on entry lies below it. That one sees every op that this one
@@ -35,25 +34,21 @@ class Recorder:  # not an `abc.ABC`, which would make `isinstance` slow at every
 
     def __init__(self) -> None:
         self._below: Interpreter | None = None
-        self._block: contextlib.AbstractContextManager[None] | None = None
+        self._is_open = False
         self._recording = False
 
     def __enter__(self) -> Self:
-        if self._block is not None:
+        if self._is_open:
             raise InvalidArgumentError(f"this {type(self).__name__} is already active")
-        outer = current_scope()
-        self._below = outer.interpreter
-        self._block = entered(Scope(outer.name, outer.device, self._interpret))
-        self._block.__enter__()
-        self._recording = True
+        super().__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        block, self._block = self._block, None
-        if block is None:
-            raise FailedPreconditionError(f"this {type(self).__name__} is not active")
-        self._recording = False
-        block.__exit__(*error)
+    def _begin(self, scope: Scope) -> None:
+        self._below, scope.interpreter = scope.interpreter, self._interpret
+        self._is_open = self._recording = True
+
+    def _end(self) -> None:
+        self._is_open = self._recording = False
 
     def _interpret(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
@@ -107,8 +102,31 @@ def require_constants(name: str, values: Iterable[object]) -> None:
             )
 
 
-def running_on(
-    device: Device, interpreter: Interpreter | None
-) -> contextlib.AbstractContextManager[None]:
-    """Replaces the whole scope, for the ops of derivative rules."""
-    return entered(Scope(device._name, device, interpreter))
+class running_on(Block):
+    """The scope of the ops of derivative rules, which wait for nothing."""
+
+    __slots__ = ("_device", "_interpreter")
+
+    def __init__(self, device: Device, interpreter: Interpreter | None) -> None:
+        self._device = device
+        self._interpreter = interpreter
+
+    def _begin(self, scope: Scope) -> None:
+        scope.name, scope.device = self._device._name, self._device
+        scope.interpreter, scope.defers_errors = self._interpreter, True
+
+
+class recording(Block):
+    """Has a recorder see the ops of a `with` block, or not see them."""
+
+    def __init__(self, recorder: Recorder, is_on: bool) -> None:
+        self._recorder = recorder
+        self._is_on = is_on
+        self._was_on: bool | None = None
+
+    def _begin(self, scope: Scope) -> None:
+        self._was_on, self._recorder._recording = self._recorder._recording, self._is_on
+
+    def _end(self) -> None:
+        if self._was_on is not None:
+            self._recorder._recording, self._was_on = self._was_on, None

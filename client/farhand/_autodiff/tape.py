@@ -11,7 +11,7 @@ from weakref import ref
 import farhand
 from farhand._autodiff import groups, uneven
 from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNode
-from farhand._autodiff.recorder import Backward, Recorder, running_on
+from farhand._autodiff.recorder import Backward, Recorder, recording, running_on
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
@@ -20,7 +20,6 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch, execute
 from farhand._scope import Interpreter, current_scope
 from farhand._sparse import SparseGradient
-from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand._trees import with_leaves
@@ -51,6 +50,10 @@ class GradientTape(Recorder):
         watch_accessed_variables: Whether to watch each variable that the block reads.
     """
 
+    # The keys' callbacks refer to their table, a cycle that would otherwise wait for the GC. This
+    # holds the table's `clear`, since a finalizer that ran bytecode could swallow Ctrl-C.
+    __slots__ = ("__del__",)
+
     def __init__(self, *, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         super().__init__()
         self._persistent = persistent
@@ -60,13 +63,9 @@ class GradientTape(Recorder):
         # children goes too. So work that can no longer reach a target holds no memory.
         self._nodes: dict[ref[TensorHandle], Node] = {}
         self._forget = self._nodes.pop
+        self.__del__ = self._nodes.clear
         self._watched: dict[int, tuple[ref[Tensor], Node]] = {}  # by the id of the tensor
         self._variables: dict[Variable, None] = {}
-
-    def __del__(self) -> None:
-        # The keys' callbacks refer to the table, a cycle that would otherwise wait for the GC.
-        if hasattr(self, "_nodes"):
-            self._nodes.clear()
 
     def watch(self, tensors: Any) -> None:
         """Follows a tensor or variable, or nested lists, tuples and dicts of them.
@@ -92,14 +91,9 @@ class GradientTape(Recorder):
         """Returns the variables that this tape watches, in the order in which it met them."""
         return tuple(self._variables)
 
-    @contextlib.contextmanager
-    def stop_recording(self) -> Iterator[None]:
+    def stop_recording(self) -> contextlib.AbstractContextManager[None]:
         """Hides the ops of a `with` block from this tape."""
-        was_recording, self._recording = self._recording, False
-        try:
-            yield
-        finally:
-            self._recording = was_recording
+        return recording(self, False)
 
     def reset(self) -> None:
         """Forgets all that was watched and recorded, as if the tape were new."""
@@ -107,7 +101,7 @@ class GradientTape(Recorder):
         self._watched.clear()
         self._variables.clear()
         self._spent = False
-        self._recording = self._block is not None
+        self._recording = self._is_open
 
     def gradient(
         self,
@@ -198,8 +192,7 @@ class GradientTape(Recorder):
         if release:
             self._release()
         interpreter = self._backward_interpreter()
-        with deferred_errors():
-            found = walk.run(interpreter)
+        found = walk.run(interpreter)
         return [_own(found[node], interpreter) if node in found else None for node in nodes]
 
     def _plan(

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from weakref import ref
 
-from farhand._autodiff.recorder import Recorder
+from farhand._autodiff.recorder import Recorder, recording
 from farhand._device import TensorHandle
 from farhand._dispatch import dispatch
 from farhand._scope import current_scope
@@ -35,18 +35,15 @@ def follow_views(recorder: Recorder, root: Tensor) -> None:
     """Call this once `recorder` follows `root`. It is shown the views that were taken earlier."""
     if not root._view_values:
         return
-    if recorder._block is None:
+    if not recorder._is_open:
         recorder._below = current_scope().interpreter
-    was_recording, recorder._recording = recorder._recording, True
-    try:
+    with recording(recorder, True):
         for step, part in list(root._view_values.items()):
             again = root.handle
             for op, operands, attrs in steps(*step.path()):
                 again = recorder._interpret(op, [again, *operands], attrs, step.device, False)
             # The view keeps its handle, which may be a source too.
             recorder._record_call("view", [again, part], [part], lambda g, to: [g[0]] * len(to))
-    finally:
-        recorder._recording = was_recording
 
 
 def _join(

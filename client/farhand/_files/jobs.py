@@ -38,15 +38,13 @@ class Job:
     ticket: int = field(default_factory=lambda: secrets.randbits(62))
 
 
-@contextlib.contextmanager
-def outside_scopes(caller: str) -> Iterator[None]:
+def outside_scopes(caller: str) -> contextlib.AbstractContextManager[None]:
     """Hides a block's ops from device scopes and tapes."""
     if current_trace() is not None:
         raise UnsupportedError(
             f"{caller} can't be part of a traced function. Call it outside, and pass tensors in"
         )
-    with entered(Scope(None, None, None)):
-        yield
+    return entered(Scope(None, None, None))
 
 
 def as_path(path: str | os.PathLike[str]) -> str:
