@@ -107,9 +107,9 @@ def test_variables_set_a_worker_up_and_flags_win(start, tmp_path):
         FARHAND_LISTEN="127.0.0.1:0",
         FARHAND_MEMORY_LIMIT="1MiB",
         FARHAND_PLUGIN="first_plugin, second_plugin",
-        FARHAND_TOKEN="sesame",
+        FARHAND_TOKEN="open-sesame-for-the-tests",
     )
-    with fh.connect({"ps": {3: worker.ready()}}, token="sesame") as session:
+    with fh.connect({"ps": {3: worker.ready()}}, token="open-sesame-for-the-tests") as session:
         assert session.stats("/job:ps/task:3").memory_limit == 1 << 20
     assert "first is loaded\nsecond is loaded" in worker.output
 
@@ -214,12 +214,12 @@ def test_a_worker_that_is_replaced_says_so(start):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the figure is for Linux")
 def test_an_idle_worker_is_small_and_hides_its_token(start):
-    worker = start("worker", *ANY_PORT, "--token", "sesame")
+    worker = start("worker", *ANY_PORT, "--token", "open-sesame-for-the-tests")
     worker.ready()
     process = psutil.Process(worker.pid)
     assert process.memory_info().rss <= 70e6
     assert process.cmdline()[-3:] == ["farhand", "worker", WORKER_0]
-    assert "sesame" not in " ".join(process.cmdline()) + worker.output
+    assert "open-sesame-for-the-tests" not in " ".join(process.cmdline()) + worker.output
 
 
 def test_a_client_that_cant_reach_the_inner_address_takes_the_outer(start, closed_address):

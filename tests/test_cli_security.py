@@ -19,7 +19,7 @@ from farhand_core.transport import Dialer
 from tests.commands import Background, error_of, run, status
 from tests.support import W0, W1, make_certificates
 
-TOKEN = "sesame"
+TOKEN = "open-sesame-for-the-tests"
 ANY_PORT = ("--listen", "127.0.0.1:0")
 SERVICES = {"worker": "farhand.v1.Worker", "coordinator": "farhand.v1.Coordinator"}
 HEALTH = "grpc.health.v1.Health"
@@ -44,7 +44,7 @@ def daemon(request, tmp_path_factory):
     """The name of a daemon's service, and a channel to it."""
     with Background(tmp_path_factory.mktemp(request.param)) as start:
         address = start(request.param, *ANY_PORT, FARHAND_TOKEN=TOKEN).ready()
-        with Dialer().channel(Address.parse(address)) as channel:
+        with Dialer(TOKEN).channel(Address.parse(address)) as channel:
             yield SERVICES[request.param], channel
 
 
@@ -151,8 +151,8 @@ def test_no_auth_lets_anyone_in_and_warns(start, token_file):
 
 
 def test_a_worker_with_the_wrong_token_says_so(cluster):
-    line = error_of(run("worker", "--task", 9, "--coordinator", cluster.address, "--token", "no"))
-    assert f"{cluster.address} refused the call" in line
+    line = error_of(run("worker", "--task", 9, "--coordinator", cluster.address, "--token", TOKEN))
+    assert f"{cluster.address} failed: missing or wrong token" in line
 
 
 def test_half_a_tls_setup_is_an_error():

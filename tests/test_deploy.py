@@ -22,7 +22,7 @@ from tests.support import PS, W0, W1, free_port
 ROOT = Path(__file__).parent.parent
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 DAEMONS = {name: service for name, service in SERVICES.items() if "profiles" not in service}
-TOKEN = "sesame"
+TOKEN = "open-sesame-for-the-tests"
 
 
 def compose_config(**variables):

@@ -20,7 +20,7 @@ from farhand_core import tls as tls_settings
 from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import TaskName
-from farhand_core.tls import TLS, check_tls
+from farhand_core.tls import Encryption, check_tls
 from farhand_core.transport import Dialer, check_seconds
 
 _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
@@ -30,7 +30,7 @@ def connect(
     target: ManagedCluster[Any] | SpecLike | None = None,
     *,
     token: str | None = None,
-    tls: TLS | None = None,
+    tls: Encryption = None,
     timeout: float = CONNECT_TIMEOUT,
     keep_alive_secs: float = 60.0,
     heartbeat_timeout: float | None = None,
@@ -45,7 +45,8 @@ def connect(
             its dict or its file. By default, `FARHAND_COORDINATOR`, or else `TF_CONFIG`, or else
             the Slurm job's coordinator.
         token: By default `FARHAND_TOKEN`, or for loopback addresses the user's own.
-        tls: By default, what the `FARHAND_TLS_*` variables say.
+        tls: Certificates of your own, or `False` for daemons that were started with `--no-tls`.
+            By default what `FARHAND_TLS_*` and `FARHAND_NO_TLS` say, or else TLS from the token.
         timeout: How long to wait for the coordinator, or for a spec's workers, to come up.
         keep_alive_secs: How long workers keep this session's tensors while it is out of reach.
         heartbeat_timeout: How long a worker may be silent before it is lost. By default the
@@ -62,10 +63,11 @@ def connect(
     check_tls(tls)
     if isinstance(target, ManagedCluster):
         target._check_open()
-        token, tls = token or target.token, tls or target._tls
+        token, tls = token or target.token, target._tls if tls is None else tls
         target = target.address
-    else:
-        tls = tls or tls_settings.from_environment()
+    elif tls is None:
+        tls = tls_settings.from_environment()
+    token = token or None
     where = locate(target)
     if target is None and task is None:
         task = _own_task(where)

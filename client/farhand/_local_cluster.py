@@ -35,7 +35,7 @@ class LocalCluster(ManagedCluster[Daemon]):
         port: The coordinator's. By default, a free one.
         dashboard_port: Serves the dashboard there. 0 takes a free port.
         token: By default, a new random one.
-        tls: Settings for the daemons, which `connect(cluster)` then uses too.
+        tls: Certificates in place of the token's, or `False` for none. `connect(cluster)` follows.
     """
 
     def _prepare(self, workers: int) -> str:

@@ -20,7 +20,7 @@ from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.names import DeviceName, TaskName, check_job
 from farhand_core.sizes import parse_size
-from farhand_core.tls import TLS, check_tls
+from farhand_core.tls import Encryption, check_tls
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
 from farhand_server.config import WorkerConfig
 
@@ -58,7 +58,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         port: int = 0,
         dashboard_port: int | None = None,
         token: str | None = None,
-        tls: TLS | None = None,
+        tls: Encryption = None,
     ) -> None:
         tasks = _tasks(workers)
         if isinstance(plugins, str):
@@ -70,7 +70,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         check_tls(tls)
         _check_port("port", port)
         _check_port("dashboard_port", 0 if dashboard_port is None else dashboard_port)
-        self.token = token or auth.new_token()
+        self.token = auth.check_length(token) if token else auth.new_token()
         self._tls = tls
         self._pid = os.getpid()
         self._config = WorkerConfig(

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from farhand_core import lifetime
 from farhand_core.addresses import Address
 from farhand_core.errors import DeadlineExceededError, UnavailableError, from_proto
 from farhand_core.names import TaskName
@@ -56,7 +57,7 @@ class Daemon:
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         _daemons.add(self)
-        self._input.write(json.dumps(settings, default=os.fspath).encode() + b"\n")
+        self._input.write(lifetime.pack_settings(settings).encode() + b"\n")
 
     @property
     def is_running(self) -> bool:

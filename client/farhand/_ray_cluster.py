@@ -16,7 +16,7 @@ from farhand._managed_cluster import ManagedCluster
 from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidTypeError
 from farhand_core.names import TaskName
-from farhand_core.tls import TLS
+from farhand_core.tls import Encryption
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
 from farhand_server.config import WorkerConfig
 
@@ -53,7 +53,7 @@ class RayCluster(ManagedCluster["Placed"]):
         port: int = 0,
         dashboard_port: int | None = None,
         token: str | None = None,
-        tls: TLS | None = None,
+        tls: Encryption = None,
     ) -> None:
         if not isinstance(actor_options, Mapping | None):
             raise InvalidTypeError(f"actor_options is a dict, not {actor_options!r}")

@@ -23,7 +23,7 @@ from farhand_core import auth, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import TaskName
-from farhand_core.tls import TLS
+from farhand_core.tls import TLS, Credentials, Encryption
 from farhand_protos.v1 import coordination_pb2, coordination_pb2_grpc
 
 SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
@@ -42,6 +42,7 @@ class CoordinatorConfig:
         listen: The `host:port` to serve on. Port 0 takes a free one.
         token: What callers must present. On loopback, by default, the user's own.
         no_auth: Whether to let anyone in.
+        tls: Certificates in place of the token's, or `False` to serve in clear.
         heartbeat_timeout: For how many seconds a task may be silent before it is lost.
         state_dir: A folder in which to keep state, in SQLite.
         store: `etcd://host:port[,host:port...][/prefix]`, to keep state in etcd. Coordinators
@@ -56,7 +57,7 @@ class CoordinatorConfig:
     listen: str
     token: str | None = field(default=None, repr=False)
     no_auth: bool = False
-    tls: TLS | None = None
+    tls: Encryption = None
     heartbeat_timeout: float = transport.DEFAULT_HEARTBEAT_TIMEOUT
     state_dir: str | None = None
     store: str | None = None
@@ -99,7 +100,7 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
     reflection.enable_server_reflection(names, server)
 
     async with contextlib.AsyncExitStack() as cleanup:
-        address = transport.listen(server, listen, config.tls)
+        address = transport.listen(server, listen, Credentials.of_server(config.tls, token))
         cleanup.push_async_callback(store.aclose)
         await store.open()
         if config.dashboard or config.metrics:
@@ -152,7 +153,8 @@ def _choose_store(config: CoordinatorConfig) -> Store:
     if config.store and config.store != "memory":
         from farhand_coordination.stores.etcd import EtcdStore
 
-        return EtcdStore(config.store, config.store_tls or config.tls, config.heartbeat_timeout)
+        tls = config.store_tls or config.tls or None
+        return EtcdStore(config.store, tls, config.heartbeat_timeout)
     _log.info("keeping keys in memory only; --state-dir would keep them across restarts")
     return Store()
 

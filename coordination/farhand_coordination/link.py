@@ -246,9 +246,10 @@ class Link:
     ) -> Iterator[Iterator[pb.CoordinatorMessage]]:
         self._hello.heartbeat_timeout = self.heartbeat_timeout
         outbox.put(pb.AgentMessage(hello=self._hello))
-        with self._dialer.channel(address) as channel:
+        dialer = self._dialer.towards(address)
+        with dialer.channel(address) as channel:
             stream = self._stream = coordination_pb2_grpc.CoordinatorStub(channel).Attach(
-                self._requests(outbox), metadata=self._dialer.metadata(address)
+                self._requests(outbox), metadata=dialer.metadata(address)
             )
             try:
                 if self._ended is not None:

@@ -12,7 +12,7 @@ from farhand_coordination import dashboard
 from farhand_coordination.dashboard.monitor import Monitor
 from farhand_coordination.members import TaskState
 from farhand_coordination.service import Service
-from farhand_core import metrics, web
+from farhand_core import auth, metrics, web
 from farhand_core.errors import UnavailableError
 from farhand_core.metrics import Figure
 from farhand_core.transport import Dialer
@@ -45,7 +45,8 @@ async def serving(config: CoordinatorConfig, service: Service) -> AsyncIterator[
                 metrics.serving(config.metrics, lambda: _figures(on_loop(service.Survey)), access)
             )
         if config.dashboard:
-            dialer = Dialer(config.token, config.tls, config.heartbeat_timeout)
+            token = auth.NO_TOKEN if config.no_auth else config.token
+            dialer = Dialer(token, config.tls, config.heartbeat_timeout)
             monitor = Monitor(service.Survey, dialer)
             cleanup.callback(asyncio.create_task(monitor.run()).cancel)
             pages = dashboard.pages(lambda: on_loop(monitor.snapshot))

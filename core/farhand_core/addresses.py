@@ -50,6 +50,8 @@ class Address(NamedTuple):
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_address(host)
+        ip = ipaddress.ip_address(host)
     except ValueError:
         return None
+    # A socket that takes both families shows an IPv4 caller as ::ffff:127.0.0.1.
+    return getattr(ip, "ipv4_mapped", None) or ip

@@ -7,15 +7,23 @@ import hmac
 import os
 import re
 import secrets
-import tempfile
 from pathlib import Path
 
 import grpc
 
 from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError, InvalidArgumentError
+from farhand_core.files.drafts import whole_file
 
 REFUSAL = "missing or wrong token"
+ADVICE = "Set FARHAND_TOKEN to the cluster's token, or pass it to connect as token="
+
+NO_TOKEN = ""
+"""Has a caller go without, where `None` has it look for one."""
+
+# Whoever connects gets a certificate to try guesses against, at any speed. This is 128 bits in
+# base64.
+MIN_TOKEN_LENGTH = 22
 
 _HEADER = "authorization"
 _HEALTH_SERVICE = "/grpc.health.v1.Health/"
@@ -43,21 +51,38 @@ def server_token(listen: Address, configured: str | None, *, no_auth: bool = Fal
             raise InvalidArgumentError("give a token or --no-auth, not both")
         return None
     if configured:
-        return _checked(configured)
+        return check_length(configured)
     if not listen.is_loopback:
         raise InvalidArgumentError(
             f"other machines can reach {listen}, so it needs a token: set FARHAND_TOKEN, "
             "or pass --no-auth to let anyone in"
         )
-    return _read_user_token() or _create_user_token()
+    return check_length(_read_user_token() or _create_user_token(), f"the token in {token_path()}")
+
+
+def check_length(token: str, what: str = "the token") -> str:
+    """Returns `token` if a daemon may rely on it."""
+    token = _checked(token)
+    if len(token) < MIN_TOKEN_LENGTH:
+        raise InvalidArgumentError(
+            f"{what} is short enough to guess: it needs at least {MIN_TOKEN_LENGTH} characters. "
+            "Make one with `openssl rand -hex 32`"
+        )
+    return token
+
+
+def caller_token(address: Address, configured: str | None) -> str | None:
+    """Returns the token for calls to `address`. The user's own is for loopback only."""
+    if configured == NO_TOKEN:
+        return None
+    if token := configured or os.environ.get("FARHAND_TOKEN"):
+        return _checked(token)
+    return _read_user_token() if address.is_loopback else None
 
 
 def call_metadata(address: Address, configured: str | None) -> tuple[tuple[str, str], ...]:
-    """Returns the headers for a call to `address`. The user's own token goes to loopback only."""
-    token = configured or os.environ.get("FARHAND_TOKEN")
-    if not token and address.is_loopback:
-        token = _read_user_token()
-    return ((_HEADER, f"Bearer {_checked(token)}"),) if token else ()
+    token = caller_token(address, configured)
+    return ((_HEADER, f"Bearer {token}"),) if token else ()
 
 
 def admits(token: str | None, call: grpc.HandlerCallDetails) -> bool:
@@ -69,16 +94,13 @@ def admits(token: str | None, call: grpc.HandlerCallDetails) -> bool:
 
 
 def refused(address: Address) -> AuthenticationError:
-    return AuthenticationError(
-        f"{address} refused the call: {REFUSAL}. Set FARHAND_TOKEN to the cluster's token, "
-        "or pass it to connect as token="
-    )
+    return AuthenticationError(f"{address} refused the call: {REFUSAL}. {ADVICE}")
 
 
 def _checked(token: str) -> str:
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,1024}", token.strip()):
         raise InvalidArgumentError(
-            "a token is a string of 1 to 1024 printable ASCII characters, with no spaces"
+            "a token is a string of up to 1024 printable ASCII characters, with no spaces"
         )
     return token.strip()
 
@@ -96,12 +118,12 @@ def _create_user_token() -> str:
     path = token_path()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # A link appears whole or not at all, so daemons that start together agree on one token.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            draft.write(new_token())
-            draft.flush()
-            with contextlib.suppress(FileExistsError):
-                os.link(draft.name, path)
+        # Of daemons that start together, one makes the file and the others take its token.
+        with (
+            contextlib.suppress(FileExistsError),
+            whole_file(path, mode=0o600, replace=False) as file,
+        ):
+            file.write(new_token().encode())
         return _checked(path.read_text())
     except OSError as error:
         raise AuthenticationError(

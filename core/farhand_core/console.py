@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from farhand_core import lifetime
 from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
+from farhand_core.tls import Encryption
 
 log = logging.getLogger("farhand")
 
@@ -50,12 +51,15 @@ def run_daemon(
     format: LogFormat,
     *,
     no_auth: bool,
+    tls: Encryption,
 ) -> NoReturn:
     """Runs `serve(ready)` with a log on standard error, and then ends the process."""
 
     def ready(address: Address) -> None:
         if no_auth:
             log.warning("anyone who can reach %s is let in, without a token", address)
+        if tls is False or (no_auth and not tls):
+            log.warning("traffic to %s is in clear, for anyone on the network to read", address)
         log.info("%s is listening on %s", name, address)
 
     _start_logging(name, level, format)

@@ -19,6 +19,10 @@ from farhand_protos.v1 import worker_pb2 as pb
 _SERVICE = "/farhand.v1.Worker"
 
 
+class Starved(Exception):
+    """The lane is moving bytes more slowly than gRPC would."""
+
+
 class Route:
     """The two ways to one worker: a gRPC channel, and the bulk lane."""
 
@@ -26,6 +30,7 @@ class Route:
         self.task = task
         self.address = address
         self.dialer = dialer
+        dialer = dialer.towards(address)
         self.metadata = dialer.metadata(address)
         self.lane = Lane(task, address, dialer)
         self.channel = dialer.channel(address)
@@ -85,6 +90,8 @@ class Errand(abc.ABC):
                     self._outage.is_final(Break.SILENT, began, time.monotonic())
                 self._lane_tries += 1
                 self._route.lane.drop_idle()
+            except Starved:
+                self._lane_tries = TRIES
             except grpc.FutureCancelledError:
                 pass
             except grpc.RpcError as error:
@@ -112,7 +119,7 @@ class Errand(abc.ABC):
         route, lane = self._route, self._route.lane
         connection = lane.take() if self._lane_tries < TRIES else None
         if connection is None and self._lane_tries < TRIES and lane.is_worth_a_try:
-            request = pb.TicketRequest(address=str(route.address), patience=lane.patience)
+            request = lane.ticket_request()
             ticket = self._watch(route.admit.future(request, metadata=route.metadata)).result()
             route.is_proven = True
             connection = lane.open(ticket)

@@ -3,11 +3,15 @@
 grpcio copies every message several times; a socket copies it once. A caller gets a ticket over
 gRPC, which admits one connection, and then makes requests on it one at a time. Each request or
 reply is a length of four bytes, lowest first, and that much protobuf. Data follows bare.
+
+TLS costs several times the work of a plain socket. So where it comes from the token, a connection
+that is known never to leave the machine does without.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hmac
 import logging
 import os
@@ -17,12 +21,12 @@ import ssl
 import struct
 import threading
 import time
+from pathlib import Path
 
 from farhand_core import traffic
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.limits import MAX_MESSAGE_BYTES
-from farhand_core.tls import TLS
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -39,12 +43,30 @@ _FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it 
 _MAX_IDLE = 8
 _CUT = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError)
 
+_MAX_CALL_BYTES = 1 << 30  # macOS refuses to send or receive over 2 GiB in one call
+_TLS_WRITE_BYTES = (256 << 10, 4 << 20)  # the least and the most in one call
+_RECORD_BYTES = 16 << 10  # what one call receives under TLS
+_SLOW_RECORD_SECONDS = 0.002
+_MAX_SLOW_RECORDS = 16
+
 
 def is_enabled() -> bool:
     choice = os.environ.get("FARHAND_BULK") or "lane"
     if choice not in ("lane", "grpc"):
         raise InvalidArgumentError(f"FARHAND_BULK is 'lane' or 'grpc', not {choice!r}")
     return choice == "lane"
+
+
+@functools.cache
+def machine() -> str:
+    """Returns a name that only processes with the same loopback interface have in common."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        import psutil
+
+        return f"{socket.gethostname()} {psutil.boot_time()}"
 
 
 class Connection:
@@ -54,7 +76,22 @@ class Connection:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
         self._flags = 0
+        self._slow_records = 0
         self._pid = os.getpid()
+
+    @property
+    def is_local(self) -> bool:
+        """Tells whether the other end is on this machine, though that may be only a relay."""
+        here, there = self._socket.getsockname()[0], self._socket.getpeername()[0]
+        return here == there or Address(there, 0).is_loopback
+
+    @property
+    def is_starved(self) -> bool:
+        """Tells whether TLS records come in at a crawl.
+
+        Each has to get the GIL back, which takes 5 ms if another thread is busy: 3 MB a second.
+        """
+        return self._slow_records >= _MAX_SLOW_RECORDS
 
     def secure(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
         """Starts TLS: as the caller of `hostname`, or else as the server."""
@@ -76,19 +113,38 @@ class Connection:
 
     def send(self, data: bytes | memoryview) -> None:
         traffic.count_sent(len(data))
-        if self._flags:
-            self._socket.sendall(data)
+        if not self._flags:
+            self._send_timed(memoryview(data))
             return
-        # A Python timeout bounds the whole call, however steadily the bytes are moving.
-        for start in range(0, len(data), 1 << 18):
-            self._socket.sendall(data[start : start + (1 << 18)])
+        for start in range(0, len(data), _MAX_CALL_BYTES):
+            self._socket.sendall(data[start : start + _MAX_CALL_BYTES])
+
+    def _send_timed(self, data: memoryview) -> None:
+        """A Python timeout bounds the whole call, however steadily the bytes are moving.
+
+        But each call has to get the GIL back, so calls grow for as long as they end in good time.
+        """
+        least, most = _TLS_WRITE_BYTES
+        size, good_time = least, (self._socket.gettimeout() or 0.0) / 32
+        while data:
+            began = time.monotonic()
+            self._socket.sendall(data[:size])
+            data = data[size:]
+            size = min(2 * size, most) if time.monotonic() - began < good_time else least
 
     def send_frame(self, message: bytes, data: bytes | memoryview = b"") -> None:
         self.send(b"".join((_LENGTH.pack(len(message)), message, data)))
 
     def receive_some(self, target: memoryview) -> int:
         """Fills the start of `target`, and usually all of it. Returns how much."""
-        count = self._socket.recv_into(target, 0, self._flags)
+        if self._flags:
+            count = self._socket.recv_into(target, min(len(target), _MAX_CALL_BYTES), self._flags)
+        else:
+            began = time.monotonic()
+            count = self._socket.recv_into(target[:_RECORD_BYTES])
+            if count == _RECORD_BYTES:
+                is_slow = time.monotonic() - began > _SLOW_RECORD_SECONDS
+                self._slow_records = max(0, self._slow_records + (1 if is_slow else -1))
         if not count:
             raise ConnectionResetError("the other end hung up")
         traffic.count_received(count)
@@ -136,7 +192,7 @@ class Lane:
         """`address` is where gRPC reaches the worker. The lane is on the same host."""
         self._task = task
         self._address = address
-        self._tls = dialer.tls
+        self._dialer = dialer
         # Noticing silence can take twice this, and gRPC needs the other half of the timeout.
         self.patience = dialer.heartbeat_timeout / 4
         self._lock = threading.Lock()
@@ -149,6 +205,11 @@ class Lane:
     @property
     def is_worth_a_try(self) -> bool:
         return not self._is_closed and time.monotonic() >= self._shunned_until
+
+    def ticket_request(self) -> pb.TicketRequest:
+        return pb.TicketRequest(
+            address=str(self._address), patience=self.patience, machine=machine()
+        )
 
     def take(self) -> Connection | None:
         with self._lock:
@@ -210,8 +271,11 @@ class Lane:
         connection = Connection(sock)
         try:
             sock.settimeout(2 * _CONNECT_SECONDS)
-            if self._tls:
-                connection.secure(_caller_context(self._tls), self._tls.server_name or address.host)
+            credentials = self._dialer.credentials(self._address)
+            # The ticket came over TLS, so nothing on the network can have set `is_direct`.
+            if credentials and not (ticket.is_direct and connection.is_local):
+                name = credentials.server_name or address.host
+                connection.secure(credentials.context(server_side=False), name)
             connection.send(ticket.secret)
             # Something else may be listening at that port, and must not be sent a tensor.
             if not hmac.compare_digest(connection.receive(SECRET_BYTES), ticket.proof):
@@ -221,24 +285,3 @@ class Lane:
             connection.close()
             raise
         return connection
-
-
-def _caller_context(tls: TLS) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if tls.ca:
-        context.load_verify_locations(tls.ca)
-    else:
-        context.load_default_certs()
-    if tls.cert:
-        context.load_cert_chain(tls.cert, tls.key)
-    return context
-
-
-def server_context(tls: TLS) -> ssl.SSLContext:
-    assert tls.cert, "gRPC has checked these settings already"
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tls.cert, tls.key)
-    if tls.mutual:
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_verify_locations(tls.ca)
-    return context

@@ -11,9 +11,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
+from farhand_core import certificates
 from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
 from farhand_core.tls import TLS
@@ -57,6 +58,21 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, name="farhand-lifeline", daemon=True).start()
 
 
+def pack_settings(settings: Mapping[str, Any]) -> str:
+    """Returns a line for a new daemon, with a certificate to spare it the cost of making one."""
+    fields = dict(settings)
+    if fields.get("token") and fields.get("tls") is None:
+        fields["identity"] = certificates.identity(fields["token"].strip())
+    return json.dumps(fields, default=os.fspath)
+
+
+def unpack_settings(line: str) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(line)
+    if identity := fields.pop("identity", None):
+        certificates.adopt(fields["token"].strip(), certificates.Identity(*identity))
+    return fields | {k: TLS(**value) for k, value in fields.items() if k.endswith("tls") and value}
+
+
 def serve_for_launcher(
     configure: Callable[..., Config], serve: Callable[[Config, Callable[[Address], None]], None]
 ) -> NoReturn:
@@ -66,10 +82,7 @@ def serve_for_launcher(
     """
     report = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # plugins may print
-    fields: dict[str, Any] = json.loads(sys.stdin.readline() or sys.exit())
-    for name, value in fields.items():
-        if name.endswith("tls") and value is not None:
-            fields[name] = TLS(**value)
+    fields = unpack_settings(sys.stdin.readline() or sys.exit())
     end_with_parent()
     try:
         serve(configure(**fields), lambda address: _tell(report, address=str(address)))

@@ -1,37 +1,30 @@
-"""TLS settings, for both ends of every link."""
+"""TLS for both ends of every link: from the token, or from the user's own certificates."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 import socket
-from dataclasses import dataclass
+import ssl
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 import grpc
 
-from farhand_core.addresses import Address
+from farhand_core import certificates
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 
-_DIAGNOSIS_SECONDS = 1.0
-
-# What gRPC says of a handshake that this end gave up, and what to tell the user.
-_HANDSHAKE_FAILURES = {
-    "WRONG_VERSION_NUMBER": "it doesn't use TLS, and this process does",
-    "Hostname Verification|Peer name": (
-        "its certificate is for another name. Dial a name that it lists, or set server_name"
-    ),
-    "certificate has expired|not yet valid": "its certificate is out of date, or a clock is wrong",
-    "CERTIFICATE_VERIFY_FAILED|signature failure": (
-        "its certificate isn't signed by an authority that this process trusts. Check the CA"
-    ),
-    "create security handshaker": "this process's key doesn't match its certificate",
-}
+_HANDSHAKE = b"\x16"  # how every TLS connection begins
 
 
 @dataclass(frozen=True, kw_only=True)
 class TLS:
     """The PEM files with which a process proves who it is and checks its peers.
+
+    They take the place of the certificates that the token stands for.
 
     Attributes:
         ca: The authority that signed the peers' certificates. By default, the public ones.
@@ -56,73 +49,113 @@ class TLS:
             )
 
 
+Encryption: TypeAlias = TLS | Literal[False] | None
+"""The user's own certificates, `None` for the token's, or `False` to go in clear."""
+
+
 def check_tls(tls: object) -> None:
-    if not isinstance(tls, TLS | None):
-        raise InvalidTypeError(f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), not {tls!r}")
+    if not (tls is False or isinstance(tls, TLS | None)):
+        raise InvalidTypeError(
+            f"tls is a farhand.TLS, such as TLS(ca='ca.pem'), or False, not {tls!r}"
+        )
 
 
-def from_environment() -> TLS | None:
-    """Returns the client settings in `FARHAND_TLS_CA`, `_CERT`, `_KEY` and `_SERVER_NAME`."""
+def choose(own: TLS | None, *, no_tls: bool) -> Encryption:
+    if own and no_tls:
+        raise InvalidArgumentError("give certificates or --no-tls (FARHAND_NO_TLS), not both")
+    return False if no_tls else own
+
+
+def from_environment() -> Encryption:
+    """Returns a client's settings, from `FARHAND_NO_TLS` and the `FARHAND_TLS_*` variables."""
     ca, cert, key, server_name = (
         os.environ.get(f"FARHAND_TLS_{name}") or None
         for name in ("CA", "CERT", "KEY", "SERVER_NAME")
     )
-    return TLS(ca=ca, cert=cert, key=key, server_name=server_name) if ca or cert or key else None
+    own = TLS(ca=ca, cert=cert, key=key, server_name=server_name) if ca or cert or key else None
+    # Daemons read the same variable, through the flag parser, which takes these for yes.
+    switch = os.environ.get("FARHAND_NO_TLS", "").strip().lower()
+    return choose(own, no_tls=switch in ("1", "true", "t", "yes", "y", "on"))
 
 
-def channel_credentials(tls: TLS) -> grpc.ChannelCredentials:
-    return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+@dataclass(frozen=True)
+class Credentials:
+    """What one end of an encrypted link presents and trusts, in PEM format.
 
-
-def server_credentials(tls: TLS) -> grpc.ServerCredentials:
-    key, cert = _read(tls.key), _read(tls.cert)
-    if key is None or cert is None:
-        raise InvalidArgumentError("a daemon that serves TLS needs --tls-cert and --tls-key")
-    return grpc.ssl_server_credentials(
-        [(key, cert)], _read(tls.ca) if tls.mutual else None, require_client_auth=tls.mutual
-    )
-
-
-def diagnose(tls: TLS | None, address: Address, reason: str) -> str | None:
-    """Tells what is wrong with TLS, if anything, given gRPC's reason for a failed connection."""
-    for pattern, problem in _HANDSHAKE_FAILURES.items():
-        if re.search(pattern, reason):
-            return problem
-    if not _turns_away(tls, address):
-        return None
-    if tls is None:
-        return "it uses TLS, and this process doesn't. Pass tls=, or set FARHAND_TLS_CA"
-    if tls.cert is None:
-        return "it requires a client certificate. Give this process a certificate and its key"
-    return "it refused this process's certificate, which its own CA must have signed"
-
-
-def _turns_away(tls: TLS | None, address: Address) -> bool:
-    """Tells whether `address` speaks TLS, and refuses a caller with these settings.
-
-    Such a server just hangs up, and gRPC can't tell that from a cut. This shakes hands to find out.
-    It sends no token and no data, so it has no need to check who answers.
+    Its own settings alone decide whether an end has any, and never what the other end says.
     """
-    import ssl
 
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
-    shook_hands = False
-    try:
-        if tls and tls.cert:
-            context.load_cert_chain(tls.cert, tls.key, password="")
-        with (
-            socket.create_connection(address, _DIAGNOSIS_SECONDS) as plain,
-            context.wrap_socket(plain) as secure,
-        ):
-            shook_hands = True
-            # Under TLS 1.3 the verdict comes later: HTTP/2's first frame, or the end.
-            return tls is None or not secure.recv(1)
-    except TimeoutError:
-        return False
-    except OSError:
-        return shook_hands
+    ca: bytes | None
+    cert: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)
+    server_name: str | None = None
+    mutual: bool = False
+    is_from_token: bool = False
+
+    @classmethod
+    def of_caller(cls, tls: Encryption, token: str | None) -> Credentials | None:
+        if tls:
+            return cls(_read(tls.ca), _read(tls.cert), _read(tls.key), tls.server_name)
+        if tls is False or token is None:
+            return None
+        authority = certificates.authority(token).encode()
+        return cls(authority, server_name=certificates.SERVER_NAME, is_from_token=True)
+
+    @classmethod
+    def of_server(cls, tls: Encryption, token: str | None) -> Credentials | None:
+        if tls:
+            if tls.cert is None:
+                raise InvalidArgumentError(
+                    "a daemon with certificates of its own needs --tls-cert and --tls-key"
+                )
+            ca = _read(tls.ca) if tls.mutual else None
+            return cls(ca, _read(tls.cert), _read(tls.key), mutual=tls.mutual)
+        if tls is False or token is None:
+            return None
+        _, cert, key = certificates.identity(token)
+        return cls(None, cert.encode(), key.encode(), is_from_token=True)
+
+    def for_channel(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self.ca, self.key, self.cert)
+
+    def for_server(self) -> grpc.ServerCredentials:
+        assert self.key and self.cert
+        return grpc.ssl_server_credentials([(self.key, self.cert)], self.ca, self.mutual)
+
+    def context(self, *, server_side: bool) -> ssl.SSLContext:
+        """Returns the same for a socket."""
+        context = ssl.SSLContext(
+            ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
+        )
+        if self.mutual:
+            context.verify_mode = ssl.CERT_REQUIRED
+        if self.ca:
+            context.load_verify_locations(cadata=self.ca.decode("ascii", "ignore"))
+        elif not server_side:
+            context.load_default_certs()
+        if self.cert and self.key:
+            with _as_file(self.cert + b"\n" + self.key) as path:
+                context.load_cert_chain(path, password="")
+        return context
+
+
+def is_offered(sock: socket.socket) -> bool:
+    """Waits for a caller's first byte, and tells whether it begins a handshake."""
+    return sock.recv(1, socket.MSG_PEEK) == _HANDSHAKE
+
+
+@contextlib.contextmanager
+def _as_file(pem: bytes) -> Iterator[str]:
+    """`ssl` takes keys only from files. On Linux this one needs no disk, or writable folder."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("farhand-key"), "wb", buffering=0) as file:
+            file.write(pem)
+            yield f"/proc/self/fd/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory(prefix="farhand-") as private:
+            path = Path(private, "key.pem")
+            path.write_bytes(pem)
+            yield str(path)
 
 
 def _read(path: str | os.PathLike[str] | None) -> bytes | None:

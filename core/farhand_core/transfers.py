@@ -12,7 +12,7 @@ import numpy as np
 
 from farhand_core import chunks
 from farhand_core.dtypes import Array
-from farhand_core.errands import Errand, Route
+from farhand_core.errands import Errand, Route, Starved
 from farhand_core.errors import InternalError, to_proto
 from farhand_core.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
@@ -127,11 +127,15 @@ class Transfer(Errand):
         if self._consume is None:
             target = chunks.bytes_of(self._array)
             while stripe.start < stripe.end:
+                if connection.is_starved:
+                    raise Starved
                 stripe.start += connection.receive_some(target[stripe.start : stripe.end])
                 self._note_progress()
             return None
         scratch = np.empty(min(_BLOCK_BYTES, stripe.end), np.uint8).data
         while block := scratch[: stripe.end - stripe.start]:
+            if connection.is_starved:
+                raise Starved
             connection.receive_into(block)
             self._consume(stripe.start, block)
             stripe.start += len(block)

@@ -7,11 +7,13 @@ import numbers
 import os
 import re
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any, Self
 
 import grpc
 
-from farhand_core import auth, forks
+from farhand_core import auth, forks, handshakes
 from farhand_core.addresses import Address
 from farhand_core.errors import (
     AuthenticationError,
@@ -21,7 +23,7 @@ from farhand_core.errors import (
 )
 from farhand_core.limits import MAX_MESSAGE_BYTES
 from farhand_core.stream import Break
-from farhand_core.tls import TLS, channel_credentials, diagnose, server_credentials
+from farhand_core.tls import Credentials, Encryption
 
 log = logging.getLogger("farhand")
 
@@ -39,17 +41,19 @@ class Dialer:
     """How this process calls others: its credentials, and how long a peer may stay silent."""
 
     token: str | None = field(default=None, repr=False)
-    tls: TLS | None = None
+    tls: Encryption = None
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
 
+    def towards(self, address: Address) -> Self:
+        """Settles the token, so that one which appears later can't go on a channel in clear."""
+        return replace(self, token=auth.caller_token(address, self.token) or auth.NO_TOKEN)
+
+    def credentials(self, address: Address) -> Credentials | None:
+        return Credentials.of_caller(self.tls, auth.caller_token(address, self.token))
+
     def channel(self, address: Address) -> grpc.Channel:
-        # The scheme keeps a host that is named like one of gRPC's own, such as "unix", a host.
-        target = f"dns:///{address}"
         forks.check()
-        if self.tls is None:
-            return forks.guard(grpc.insecure_channel(target, self.options()))
-        credentials = channel_credentials(self.tls)
-        return forks.guard(grpc.secure_channel(target, credentials, self.options()))
+        return forks.guard(open_channel(grpc, address, self.credentials(address), self.options()))
 
     def metadata(self, address: Address) -> tuple[tuple[str, str], ...]:
         return auth.call_metadata(address, self.token)
@@ -58,11 +62,11 @@ class Dialer:
         """Returns the error for a first connection that failed over TLS, which no retry mends."""
         if classify(error) is not Break.CUT or "failed to connect" not in (error.details() or ""):
             return None
-        problem = diagnose(self.tls, address, _reason(error))
+        problem = handshakes.diagnose(self.credentials(address), address, _reason(error))
         return AuthenticationError(f"TLS with {address} failed: {problem}") if problem else None
 
     def options(self) -> Options:
-        options: Options = [
+        return [
             *_shared_options(self.heartbeat_timeout),
             ("grpc.enable_http_proxy", int(os.environ.get("FARHAND_USE_PROXY") == "1")),
             # Otherwise channels to one address share a connection, and its backoff.
@@ -77,9 +81,19 @@ class Dialer:
             # Despite its name, this is the time allowed for one connection attempt.
             ("grpc.min_reconnect_backoff_ms", _ms(self.heartbeat_timeout / 2)),
         ]
-        if self.tls and self.tls.server_name:
-            options.append(("grpc.ssl_target_name_override", self.tls.server_name))
-        return options
+
+
+def open_channel(
+    api: ModuleType, address: Address, credentials: Credentials | None, options: Options
+) -> Any:
+    """Returns a channel of `api`, which is `grpc` or `grpc.aio`."""
+    # The scheme keeps a host that is named like one of gRPC's own, such as "unix", a host.
+    target = f"dns:///{address}"
+    if credentials is None:
+        return api.insecure_channel(target, options)
+    if credentials.server_name:
+        options = [*options, ("grpc.ssl_target_name_override", credentials.server_name)]
+    return api.secure_channel(target, credentials.for_channel(), options)
 
 
 def server_options(heartbeat_timeout: float) -> Options:
@@ -104,18 +118,20 @@ def _shared_options(heartbeat_timeout: float) -> Options:
     ]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, address: Address, tls: TLS | None) -> Address:
+def listen(
+    server: grpc.Server | grpc.aio.Server, address: Address, credentials: Credentials | None
+) -> Address:
     """Binds `server` to `address` and returns it, with a port of 0 filled in."""
     try:
         interface = _try_binding(address)
-        if tls is None:
+        if credentials is None:
             port = server.add_insecure_port(str(address))
         else:
-            port = server.add_secure_port(str(address), server_credentials(tls))
+            port = server.add_secure_port(str(address), credentials.for_server())
     except OSError as error:
         raise UnavailableError(f"can't listen on {address}: {error.strerror}") from None
     except RuntimeError:
-        hint = "; check that the TLS key matches the certificate" if tls else ""
+        hint = "; check that the TLS key matches the certificate" if credentials else ""
         raise UnavailableError(f"can't listen on {address}{hint}") from None
     if interface.is_loopback and not address.is_loopback:
         log.warning(
@@ -151,6 +167,10 @@ def explain(error: grpc.RpcError, address: Address) -> FarhandError:
     """Returns the error to show for a call to `address` that ended in a gRPC status."""
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
         return auth.refused(address)
+    if _is_untrusted(error):
+        return AuthenticationError(
+            f"{address} has another token, or a certificate that this process doesn't trust"
+        )
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
         return UnavailableError(
             f"{address} answers, but is not the kind of daemon expected. Give a coordinator's "
@@ -167,8 +187,15 @@ def classify(error: grpc.RpcError) -> Break:
     return Break.SILENT if re.search(r"time(d )?out", reason) else Break.CUT
 
 
+def _is_untrusted(error: grpc.RpcError) -> bool:
+    """Tells whether a daemon answers, but can't prove that it is one of this cluster's."""
+    return bool(handshakes.UNTRUSTED.search(_reason(error)))
+
+
 def is_transient(error: grpc.RpcError) -> bool:
     """Tells whether the same call might succeed on a new connection."""
+    if _is_untrusted(error):
+        return False
     # Some releases of gRPC give a call whose connection broke the code UNKNOWN.
     return error.code() in _TRANSIENT or (
         error.code() is grpc.StatusCode.UNKNOWN and _reason(error).startswith("Stream removed")

@@ -1,4 +1,8 @@
-"""A small read-only HTTP server, for the dashboard and for metrics."""
+"""A small read-only HTTP server, for the dashboard and for metrics.
+
+No browser trusts the token's certificate, so with that the port speaks both HTTP and HTTPS. In
+clear, other machines get in with the view key alone.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,10 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from farhand_core import auth
+from farhand_core import auth, tls
 from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError, UnavailableError
-from farhand_core.lane import server_context
-from farhand_core.tls import TLS
+from farhand_core.tls import Credentials, Encryption
 
 log = logging.getLogger("farhand.web")
 
@@ -26,6 +29,10 @@ _MAX_CONNECTIONS = 64
 _PATIENCE_SECONDS = 10.0
 _STOP_POLL_SECONDS = 0.2
 _TEXT = "text/plain; charset=utf-8"
+_VIEW_KEY_ONLY = (
+    "missing or wrong view key. From another machine and in clear, the token is not taken: "
+    "send what `farhand view-key` prints"
+)
 
 # Even if a name were ever taken for markup, it could neither run nor load anything.
 _HEADERS = {
@@ -52,7 +59,7 @@ class Access(NamedTuple):
 
     token: str | None
     no_auth: bool
-    tls: TLS | None
+    tls: Encryption
 
 
 @contextlib.contextmanager
@@ -60,13 +67,13 @@ def serving(what: str, listen: str, pages: Mapping[str, Page], access: Access) -
     """Serves `pages`, on threads of their own, for the length of a `with` block."""
     address = Address.parse(listen)
     token = auth.server_token(address, access.token, no_auth=access.no_auth)
-    context = server_context(access.tls) if access.tls else None
+    credentials = Credentials.of_server(access.tls, token)
     try:
-        server = _Server(address, pages, token, context)
+        server = _Server(address, pages, token, credentials)
     except OSError as error:
         raise UnavailableError(f"can't serve {what} on {address}: {error.strerror}") from None
     bound = address._replace(port=server.server_address[1])
-    scheme = "https" if context else "http"
+    scheme = "https" if access.tls else "http"
     log.info("serving %s at %s://%s%s", what, scheme, bound, next(iter(pages)))
     with server:
         threading.Thread(
@@ -87,21 +94,23 @@ class _Server(socketserver.ThreadingTCPServer):
         address: Address,
         pages: Mapping[str, Page],
         token: str | None,
-        context: ssl.SSLContext | None,
+        credentials: Credentials | None,
     ) -> None:
         self.pages = pages
-        self._secrets = [token, auth.view_key(token)] if token else []
-        self._context = context
+        self._token = token
+        self._context = credentials and credentials.context(server_side=True)
+        self._requires_tls = bool(credentials and not credentials.is_from_token)
         self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
         family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         self.address_family = family
         super().__init__(where, _Handler)  # type: ignore[arg-type]
 
-    def admits(self, header: str) -> bool:
+    def admits(self, header: str, *, is_private: bool) -> bool:
+        if self._token is None:
+            return True
         offered = header.encode(errors="replace")
-        return not self._secrets or any(
-            hmac.compare_digest(offered, f"Bearer {secret}".encode()) for secret in self._secrets
-        )
+        secrets = [auth.view_key(self._token), *([self._token] if is_private else [])]
+        return any(hmac.compare_digest(offered, f"Bearer {each}".encode()) for each in secrets)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         """Turns callers away past a limit, so that they can't use up the daemon's threads."""
@@ -110,7 +119,8 @@ class _Server(socketserver.ThreadingTCPServer):
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
             request.settimeout(_PATIENCE_SECONDS)
-            if self._context:  # here, so that a slow handshake holds up nobody else
+            # Here, so that a slow handshake holds up nobody else.
+            if self._context and (self._requires_tls or tls.is_offered(request)):
                 request = self._context.wrap_socket(request, server_side=True)
             with request:
                 _Handler(request, client_address, self)
@@ -130,13 +140,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         page = self.server.pages.get(self.path.partition("?")[0])
         if page is None:
             self._answer(HTTPStatus.NOT_FOUND, _TEXT, b"there is no such page")
-        elif not (page.is_public or self.server.admits(self.headers.get("Authorization", ""))):
-            self._answer(HTTPStatus.UNAUTHORIZED, _TEXT, auth.REFUSAL.encode())
+        elif not page.is_public and (refusal := self._refusal()):
+            self._answer(HTTPStatus.UNAUTHORIZED, _TEXT, refusal.encode())
         else:
             try:
                 self._answer(HTTPStatus.OK, page.content_type, page.render())
             except FarhandError as error:
                 self._answer(HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, str(error).encode())
+
+    def _refusal(self) -> str | None:
+        is_encrypted = isinstance(self.connection, ssl.SSLSocket)
+        is_private = is_encrypted or Address(*self.client_address[:2]).is_loopback
+        if self.server.admits(self.headers.get("Authorization", ""), is_private=is_private):
+            return None
+        return auth.REFUSAL if is_private else _VIEW_KEY_ONLY
 
     def _answer(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
         self.send_response(status)

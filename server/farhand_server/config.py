@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
-from farhand_core.tls import TLS
+from farhand_core.tls import Encryption
 from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
 
 
@@ -44,7 +44,7 @@ class WorkerConfig:
     coordinator: str | None = None
     token: str | None = field(default=None, repr=False)
     no_auth: bool = False
-    tls: TLS | None = None
+    tls: Encryption = None
     memory_limit: int | str | None = None
     threads: int | None = None
     plugins: Sequence[str] = ()

@@ -28,6 +28,7 @@ from farhand_core.ops import blas
 from farhand_core.ops.threads import set_thread_count
 from farhand_core.plugins import load_plugins
 from farhand_core.sizes import parse_size
+from farhand_core.tls import Credentials
 from farhand_server import devices, inspection, machine
 from farhand_server.config import WorkerConfig
 from farhand_server.directory import Directory
@@ -52,14 +53,17 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
     listen = Address.parse(config.listen)
     token = auth.server_token(listen, config.token, no_auth=config.no_auth)
     heartbeat_timeout = transport.check_seconds("heartbeat_timeout", config.heartbeat_timeout)
-    dialer = transport.Dialer(config.token, config.tls, heartbeat_timeout)
+    dialer = transport.Dialer(
+        config.token if token else auth.NO_TOKEN, config.tls, heartbeat_timeout
+    )
     directory = Directory()
     worker = _make_worker(config, dialer, directory)
 
     service = WorkerService(worker)
     server, checks = _make_server(service, token, heartbeat_timeout)
-    bound = transport.listen(server, listen, config.tls)
-    service.lane.start(bound, config.tls, config.lane_port, _mapped_lane_ports(config, bound))
+    credentials = Credentials.of_server(config.tls, token)
+    bound = transport.listen(server, listen, credentials)
+    service.lane.start(bound, credentials, config.lane_port, _mapped_lane_ports(config, bound))
     if config.coordinator:
         member = _member(worker, config, bound)
         _warn_if_hidden(member, config.coordinator)

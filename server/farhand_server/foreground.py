@@ -6,15 +6,14 @@ The process id stays, so supervisors and signals see no difference.
 """
 
 import dataclasses
-import json
 import os
 import sys
 from functools import partial
 from typing import NoReturn
 
+from farhand_core import lifetime
 from farhand_core.console import LogFormat, LogLevel, run_daemon
 from farhand_core.names import TaskName
-from farhand_core.tls import TLS
 from farhand_server import machine
 from farhand_server.config import WorkerConfig
 
@@ -23,7 +22,7 @@ _SETTINGS = "_FARHAND_WORKER_SETTINGS"
 
 
 def become_worker(config: WorkerConfig, level: LogLevel, format: LogFormat) -> NoReturn:
-    settings = json.dumps({"config": dataclasses.asdict(config), "level": level, "format": format})
+    settings = lifetime.pack_settings(dataclasses.asdict(config) | {"log": (level, format)})
     label = ("farhand", "worker", _name(config))  # only for `ps` to show
     # -P keeps files in the current folder from shadowing the standard library.
     command = [sys.executable, "-P", "-m", __name__, *label]
@@ -33,13 +32,19 @@ def become_worker(config: WorkerConfig, level: LogLevel, format: LogFormat) -> N
 def _main() -> NoReturn:
     from farhand_server.daemon import serve
 
-    settings = json.loads(os.environ.pop(_SETTINGS))
-    tls = settings["config"].pop("tls")
-    config = WorkerConfig(**settings["config"], tls=tls and TLS(**tls))
+    settings = lifetime.unpack_settings(os.environ.pop(_SETTINGS))
+    level, format = settings.pop("log")
+    config = WorkerConfig(**settings)
     if config.plugins:
         sys.path.append(os.getcwd())
-    level, format = LogLevel(settings["level"]), LogFormat(settings["format"])
-    run_daemon(_name(config), partial(serve, config), level, format, no_auth=config.no_auth)
+    run_daemon(
+        _name(config),
+        partial(serve, config),
+        LogLevel(level),
+        LogFormat(format),
+        no_auth=config.no_auth,
+        tls=config.tls,
+    )
 
 
 def _name(config: WorkerConfig) -> str:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from farhand_core import lane
+from farhand_core import lane, tls
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError, UnavailableError
 from farhand_core.lane import SECRET_BYTES, Connection
-from farhand_core.tls import TLS
+from farhand_core.tls import Credentials
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.transfers import TransferService
 
@@ -33,6 +33,7 @@ class _Issued(NamedTuple):
     proof: bytes
     patience: float
     expiry: float
+    is_direct: bool
 
 
 class LaneServer:
@@ -59,7 +60,7 @@ class LaneServer:
     def start(
         self,
         bound: Address,
-        tls: TLS | None,
+        credentials: Credentials | None,
         port: int = 0,
         mapped: Mapping[Address, int] | None = None,
     ) -> None:
@@ -72,7 +73,8 @@ class LaneServer:
                 raise InvalidArgumentError(f"a lane port is from 0 to 65535, not {number}")
         if not lane.is_enabled():
             return
-        self._context = tls and lane.server_context(tls)
+        self._context = credentials and credentials.context(server_side=True)
+        self._spares_neighbours = bool(credentials and credentials.is_from_token)
         self._listener = _listen(bound._replace(port=port))
         self._own_ports = {bound.port: self._listener.getsockname()[1]}
         self._ports = {str(address): port for address, port in (mapped or {}).items()}
@@ -84,19 +86,22 @@ class LaneServer:
         # A caller who dialled some other port came through a tunnel or a port mapping. Nothing
         # says that the lane's own port leads here from there.
         dialled = request.address.rpartition(":")[2]
-        port = self._ports.get(request.address)
-        port = port or self._own_ports.get(int(dialled) if dialled.isdecimal() else 0)
+        mapped = self._ports.get(request.address)
+        port = mapped or self._own_ports.get(int(dialled) if dialled.isdecimal() else 0)
         if not port:
             return pb.Ticket()
-        secret, proof = secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(SECRET_BYTES)
+        # A loopback address proves nothing: it may be a published port, or a tunnel's end.
+        is_direct = self._spares_neighbours and not mapped and request.machine == lane.machine()
+        secret = b"\0" + secrets.token_bytes(SECRET_BYTES - 1)  # no handshake begins like this
+        proof = secrets.token_bytes(SECRET_BYTES)
         patience = min(request.patience, _IDLE_SECONDS) if request.patience > 0.01 else 0.01
         with self._lock:
             self._tickets[_hashed(secret)] = _Issued(
-                proof, patience, time.monotonic() + _TICKET_SECONDS
+                proof, patience, time.monotonic() + _TICKET_SECONDS, is_direct
             )
             if len(self._tickets) > _MAX_TICKETS:
                 del self._tickets[next(iter(self._tickets))]
-        return pb.Ticket(port=port, secret=secret, proof=proof)
+        return pb.Ticket(port=port, secret=secret, proof=proof, is_direct=is_direct)
 
     def stop(self) -> None:
         listener, self._listener = self._listener, None
@@ -149,13 +154,16 @@ class LaneServer:
         sock.settimeout(_GREETING_SECONDS)
         connection = Connection(sock)
         try:
-            if self._context:
+            lacks_tls = self._context is not None and not tls.is_offered(sock)
+            if self._context and not lacks_tls:
                 connection.secure(self._context)
             secret = connection.receive(SECRET_BYTES)
             with self._lock:
                 ticket = self._tickets.pop(_hashed(secret), None)
                 if ticket is None or time.monotonic() > ticket.expiry:
                     raise ConnectionRefusedError("the ticket is wrong, used or too old")
+                if lacks_tls and not ticket.is_direct:
+                    raise ConnectionRefusedError("the ticket is for a connection with TLS")
                 self._connections.add(connection)
         except BaseException:
             connection.close()

@@ -55,7 +55,13 @@ def test_workers_share_their_nodes_memory_and_status_finds_them(sbatch, tmp_path
         srun farhand worker --job ps &
         python -c "import farhand; {wait}" && farhand status --json > {tmp_path}/status
     """
-    sbatch("--nodes=2", "--ntasks=3", "--mem=1000M", f"--wrap={script}", FARHAND_TOKEN="sesame")
+    sbatch(
+        "--nodes=2",
+        "--ntasks=3",
+        "--mem=1000M",
+        f"--wrap={script}",
+        FARHAND_TOKEN="open-sesame-for-the-tests",
+    )
     tasks = json.loads((tmp_path / "status").read_text())["tasks"]
     assert [task["task"] for task in tasks] == [f"/job:ps/replica:0/task:{n}" for n in range(3)]
     assert [task["devices"][0]["memory_limit"] >> 20 for task in tasks] == [400, 400, 800]
@@ -70,7 +76,9 @@ def test_scripts_under_srun_are_ranks(sbatch, tmp_path):
         "    print(f'{session.manager.coordination_agent.task} of {world.size}: {int(total)}')\n"
     )
     script = f"farhand coordinator & srun python {tmp_path}/ranks.py"
-    output = sbatch("--nodes=2", "--ntasks=3", f"--wrap={script}", FARHAND_TOKEN="sesame")
+    output = sbatch(
+        "--nodes=2", "--ntasks=3", f"--wrap={script}", FARHAND_TOKEN="open-sesame-for-the-tests"
+    )
     assert all(f"/job:client/replica:0/task:{n} of 3: 6" in output for n in range(3))
 
 

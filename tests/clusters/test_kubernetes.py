@@ -61,7 +61,7 @@ def test_kustomize_builds_them_only_with_a_token(tmp_path):
     build = ["kustomize", "build", folder]
     assert subprocess.run(build, capture_output=True).returncode != 0
 
-    (folder / ".env").write_text("FARHAND_TOKEN=sesame\n")
+    (folder / ".env").write_text("FARHAND_TOKEN=open-sesame-for-the-tests\n")
     built = list(yaml.safe_load_all(subprocess.check_output(build)))
     (secret,) = (document for document in built if document["kind"] == "Secret")
     assert (secret["metadata"]["name"], *secret["data"]) == ("farhand-token", "FARHAND_TOKEN")
@@ -78,7 +78,7 @@ class Pod:
         for source in self._container.get("envFrom", ()):
             if "secretRef" in source:
                 assert source["secretRef"]["name"] == KUSTOMIZATION["secretGenerator"][0]["name"]
-                self._variables["FARHAND_TOKEN"] = "sesame"
+                self._variables["FARHAND_TOKEN"] = "open-sesame-for-the-tests"
             else:
                 self._variables |= OBJECTS["ConfigMap", source["configMapRef"]["name"]]["data"]
         for variable in self._container.get("env", ()):

@@ -42,7 +42,7 @@ def network(tmp_path):
 def task_on(node):
     """Returns the variables that `srun` would set."""
     return {
-        "FARHAND_TOKEN": "sesame",
+        "FARHAND_TOKEN": "open-sesame-for-the-tests",
         "SLURM_JOB_ID": "1",
         "SLURM_JOB_NODELIST": "n[1-2]",
         "SLURM_STEP_ID": "0",
@@ -63,7 +63,11 @@ def test_the_workers_and_ranks_of_a_slurm_job_reach_each_other(network):
 
 
 def test_a_daemon_that_listens_on_such_a_name_says_so(network):
-    network.start("n1", ["farhand", "worker", "--listen", "n1:7471"], {"FARHAND_TOKEN": "sesame"})
+    network.start(
+        "n1",
+        ["farhand", "worker", "--listen", "n1:7471"],
+        {"FARHAND_TOKEN": "open-sesame-for-the-tests"},
+    )
     wait_until(lambda: "is listening" in network.logs(), 60, explain=network.logs)
     assert "n1 is 127.0.1.1 here, which only this machine can reach" in network.logs()
 

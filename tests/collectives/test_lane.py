@@ -121,7 +121,7 @@ def obstacle(kind):
         stranger.start()
         yield listener.getsockname()[1]
         stranger.join()
-    assert sum(map(len, received)) <= 16
+    assert sum(map(len, received)) < 4096  # the start of a handshake
 
 
 @pytest.mark.parametrize("kind", ["refused", "silent", "stranger"])
@@ -180,8 +180,10 @@ def test_a_ticket_admits_one_connection(rig):
     (process,) = rig.start(1)
     rig.connect()
     with contextlib.closing(Route("", Address.parse(process.address), Dialer(TOKEN))) as route:
-        request = pb.TicketRequest(address=process.address, patience=5)
+        request = route.lane.ticket_request()
         ticket = route.admit(request, metadata=route.metadata)
+        request.machine = "another"
+        from_afar = route.admit(request, metadata=route.metadata)
         with pytest.raises(Exception, match="UNAUTHENTICATED"):
             route.admit(request)
 
@@ -195,7 +197,8 @@ def test_a_ticket_admits_one_connection(rig):
             return answer
 
     assert answer_to(bytes(16)) == b""
-    assert answer_to(ticket.proof) == b""
+    assert answer_to(b"\0" + ticket.proof[1:]) == b""
+    assert answer_to(from_afar.secret) == b""  # that one needs TLS
     assert answer_to(ticket.secret, frame=b"\xff not a request") == ticket.proof
     assert answer_to(ticket.secret) == b""
     round_trip(large(1))

@@ -17,7 +17,7 @@ from farhand_core.transport import Dialer
 from tests.faults.relay import Relay
 from tests.support import free_port, wait_until
 
-TOKEN = "a-token-for-tests"
+TOKEN = "a-token-for-the-tests-of-coordination"
 
 _SCRIPT_START = f"""
 import os, signal, sys, time

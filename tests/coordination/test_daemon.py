@@ -20,7 +20,7 @@ SIGNED = Dialer(TOKEN).metadata(Address("127.0.0.1", 1))
 
 @pytest.fixture
 def channel(shared_coordinator):
-    with Dialer().channel(Address.parse(shared_coordinator.address)) as channel:
+    with Dialer(TOKEN).channel(Address.parse(shared_coordinator.address)) as channel:
         yield channel
 
 

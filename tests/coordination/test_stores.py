@@ -19,7 +19,7 @@ from farhand_coordination.stores import Deposed
 from farhand_coordination.stores.sqlite import FILE_NAME, SqliteStore
 from farhand_core.addresses import Address
 from farhand_core.transport import Dialer
-from tests.coordination.harness import Process, state_of, task, wait_until_blocked
+from tests.coordination.harness import TOKEN, Process, state_of, task, wait_until_blocked
 from tests.coordination.simulation import apply
 from tests.support import free_port, make_certificates, wait_until
 
@@ -56,7 +56,7 @@ class Writer:
 
 
 def leads(coordinator):
-    with Dialer().channel(Address.parse(coordinator.address)) as channel:
+    with Dialer(TOKEN).channel(Address.parse(coordinator.address)) as channel:
         request = health_pb2.HealthCheckRequest(service=SERVICE_NAME)
         reply = health_pb2_grpc.HealthStub(channel).Check(request)
     return reply.status == reply.SERVING

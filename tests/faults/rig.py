@@ -21,7 +21,7 @@ from tests.faults.relay import Relay
 from tests.support import wait_until
 
 ROOT = Path(__file__).parents[2]
-TOKEN = "faults"
+TOKEN = "a-token-for-the-tests-of-faults"
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
 
 SHORT = 1.0

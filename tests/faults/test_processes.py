@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.faults.rig import slow, within
+from tests.faults.rig import TOKEN, slow, within
 from tests.support import W0, wait_until
 
 FORKING = """
@@ -59,7 +59,7 @@ FORKING = """
 
 @pytest.mark.parametrize("kind", [slow("spec"), "local cluster"])
 def test_a_forked_child_is_refused_and_leaves_its_parent_alone(shared, kind):
-    spec = f"fh.connect({shared.spec!r}, token='faults')"
+    spec = f"fh.connect({shared.spec!r}, token={TOKEN!r})"
     connect = spec if kind == "spec" else "fh.connect(fh.LocalCluster(2))"
     client = shared.script(FORKING.format(connect=connect))
     assert client.communicate(timeout=30) == ("[2 3] 1048575\n", "")

@@ -62,7 +62,7 @@ def test_mutual_tls_carries_every_link_across_cuts(mutual, ours):
         (lambda ours, theirs: dataclasses.replace(theirs, ca=ours.ca), "refused this process's"),
         (lambda ours, theirs: dataclasses.replace(ours, key=theirs.key), "key doesn't match"),
         (lambda ours, theirs: dataclasses.replace(ours, server_name="other"), "another name"),
-        (lambda ours, theirs: None, "Pass tls="),
+        (lambda ours, theirs: None, "pass tls="),
     ],
 )
 def test_a_mistake_is_named_at_once(mutual, ours, theirs, kind, settings, advice):
@@ -73,9 +73,9 @@ def test_a_mistake_is_named_at_once(mutual, ours, theirs, kind, settings, advice
 
 
 @pytest.mark.parametrize("kind", ["spec", "coordinator"])
-def test_tls_to_a_daemon_without_it(shared, ours, kind):
+def test_own_certificates_to_a_daemon_with_the_tokens(shared, ours, kind):
     target = shared.spec if kind == "spec" else shared.target
-    with within(QUICKLY), pytest.raises(AuthenticationError, match="doesn't use TLS"):
+    with within(QUICKLY), pytest.raises(AuthenticationError, match="Check the CA"):
         shared.connect(target, tls=ours, timeout=2 * QUICKLY)
 
 

@@ -15,7 +15,7 @@ from tests.insight.support import ANY_PORT, WORKER_0, get
 from tests.pages import ROOT
 from tests.support import W0
 
-TOKEN = "sesame"
+TOKEN = "open-sesame-for-the-tests"
 FLAGS = ("--token", TOKEN, "--metrics", ANY_PORT)
 
 

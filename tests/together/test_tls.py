@@ -67,11 +67,11 @@ class Wire(Rig):
         return result, b"".join(tap.seen for tap in self.taps), over_grpc
 
 
-@pytest.fixture(scope="module", params=["plain", "tls", "mutual"])
+@pytest.fixture(scope="module", params=["plain", "token", "tls", "mutual"])
 def wire(request, tmp_path_factory):
     files = make_certificates(tmp_path_factory.mktemp("certificates"))
     tls = fh.TLS(**vars(files), mutual=request.param == "mutual")
-    with Wire(None if request.param == "plain" else tls) as wire:
+    with Wire({"plain": False, "token": None}.get(request.param, tls)) as wire:
         for _ in range(2):
             wire.start_tapped()
         yield wire
@@ -115,7 +115,7 @@ def test_tensors_take_the_lane_and_can_be_read_there_only_without_tls(wire, sess
     x = fh.asarray(array, device=W0)
     results, on_lanes, over_grpc = wire.watch(session, MOVES[move], array, x)
     assert len(on_lanes) >= MIB and over_grpc < MIB / 20
-    assert (PHRASE in on_lanes) == (wire.tls is None)
+    assert (PHRASE in on_lanes) == (wire.tls is False)
     for result in results:
         np.testing.assert_array_equal(result, array)
 
@@ -131,6 +131,6 @@ def test_a_striped_transfer_resumes_on_the_lane_after_each_cut(wire, session):
         tap.after(5 * MIB + 3, lambda tap=tap: cuts.append(tap.cut()))
         x, on_lanes, over_grpc = wire.watch(session, move, x)
         assert over_grpc < MIB / 20
-        assert (PHRASE in on_lanes) == (wire.tls is None)
+        assert (PHRASE in on_lanes) == (wire.tls is False)
     assert cuts == [True] * 3
     assert np.array_equal(x, array)

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import farhand
-from farhand._cli import daemons, health, run, status, up
+from farhand._cli import daemons, health, keys, run, status, up
 from farhand_core.console import report
 from farhand_core.errors import FarhandError
 
@@ -23,6 +23,8 @@ app.command()(daemons.worker)
 app.command()(daemons.coordinator)
 app.command()(status.status)
 app.command()(health.health)
+app.command()(keys.authority)
+app.command()(keys.view_key)
 
 
 def _show_version(asked: bool) -> None:

@@ -81,6 +81,7 @@ def worker(
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
     no_auth: flags.NoAuth = False,
+    no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
@@ -116,7 +117,7 @@ def worker(
         coordinator=coordinator,
         token=token,
         no_auth=no_auth,
-        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual),
+        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual, no_tls=no_tls),
         memory_limit=memory_limit,
         threads=threads,
         plugins=flags.modules(plugins),
@@ -166,6 +167,7 @@ def coordinator(
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
     no_auth: flags.NoAuth = False,
+    no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
@@ -206,20 +208,28 @@ def coordinator(
     listen = listen or (slurm.coordinator_listen() if slurm else flags.COORDINATOR_ADDRESS)
     if not (state_dir or store or slurm):  # a job must not start with the keys of the last
         state_dir = _default_state_dir(listen)
+    store_tls = flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name)
     config = CoordinatorConfig(
         listen=listen,
         token=token,
         no_auth=no_auth,
-        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual),
+        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual, no_tls=no_tls),
         heartbeat_timeout=heartbeat_timeout,
         state_dir=state_dir,
         store=store,
-        store_tls=flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name),
+        store_tls=store_tls or None,
         cluster_spec=cluster_spec,
         dashboard=dashboard,
         metrics=metrics,
     )
-    run_daemon("the coordinator", partial(serve, config), log_level, log_format, no_auth=no_auth)
+    run_daemon(
+        "the coordinator",
+        partial(serve, config),
+        log_level,
+        log_format,
+        no_auth=no_auth,
+        tls=config.tls,
+    )
 
 
 def _default_state_dir(listen: str) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from farhand_core.console import LogFormat, LogLevel
-from farhand_core.tls import TLS
+from farhand_core.tls import TLS, Encryption, choose
 
 COORDINATOR_PORT = 7470
 COORDINATOR_ADDRESS = f"127.0.0.1:{COORDINATOR_PORT}"
@@ -72,6 +72,9 @@ DataRoot = Annotated[
     ),
 ]
 
+NoTls = Annotated[
+    bool, flag("no-tls", None, "Send the token and all data in clear. Every process must agree.")
+]
 TlsCa = Annotated[
     str | None, flag("tls-ca", "FILE", "The authority that signed the peers' certificates.")
 ]
@@ -93,11 +96,11 @@ def tls(
     server_name: str | None = None,
     *,
     mutual: bool = False,
-) -> TLS | None:
-    """Any one of the flags turns TLS on, so half a setup is an error and never plain text."""
-    if not (ca or cert or key or server_name or mutual):
-        return None
-    return TLS(ca=ca, cert=cert, key=key, server_name=server_name, mutual=mutual)
+    no_tls: bool = False,
+) -> Encryption:
+    """Any one of the flags replaces the token's certificates, so half a setup is an error."""
+    own = TLS(ca=ca, cert=cert, key=key, server_name=server_name, mutual=mutual)
+    return choose(own if ca or cert or key or server_name else None, no_tls=no_tls)
 
 
 def modules(plugins: list[str] | None) -> list[str]:

@@ -8,9 +8,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand_core import transport
+from farhand_core import certificates, handshakes, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import UnavailableError
+from farhand_core.tls import Credentials
 
 
 def health(
@@ -26,6 +27,7 @@ def health(
     timeout: Annotated[
         float, flag("timeout", "SECONDS", "How long to wait for an answer.", min=1)
     ] = 4.0,
+    no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
@@ -43,13 +45,26 @@ def health(
     daemon = Address.parse(address)
     if daemon.is_wildcard:
         daemon = daemon._replace(host="127.0.0.1")  # gRPC's "[::]" takes IPv4 too
-    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name)
-    dialer = transport.Dialer(None, tls, transport.check_seconds("--timeout", timeout))
-    print(f"{daemon} is {_check(daemon, dialer, timeout)}")
+    transport.check_seconds("--timeout", timeout)
+    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
+    credentials = (
+        _as_presented(daemon, timeout) if tls is None else Credentials.of_caller(tls, None)
+    )
+    print(f"{daemon} is {_check(daemon, credentials, timeout)}")
 
 
-def _check(daemon: Address, dialer: transport.Dialer, timeout: float) -> str:
-    with dialer.channel(daemon) as channel:
+def _as_presented(daemon: Address, timeout: float) -> Credentials | None:
+    """Takes the daemon as it is, with or without TLS. The check has no secret to give away."""
+    try:
+        cert = handshakes.certificate_at(daemon, timeout / 2)
+    except OSError as error:
+        raise UnavailableError(f"can't reach {daemon}: {error.strerror or 'timed out'}") from None
+    return Credentials(cert, server_name=certificates.SERVER_NAME) if cert else None
+
+
+def _check(daemon: Address, credentials: Credentials | None, timeout: float) -> str:
+    options = transport.Dialer(heartbeat_timeout=timeout).options()
+    with transport.open_channel(grpc, daemon, credentials, options) as channel:
         try:
             answer = health_pb2_grpc.HealthStub(channel).Check(
                 health_pb2.HealthCheckRequest(), timeout=timeout

@@ -86,8 +86,9 @@ def run(
 
 
 def _environment(cluster: LocalCluster, rank: int, size: int) -> dict[str, str]:
-    # The cluster is on loopback and has no TLS, whatever the user's other clusters have.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("FARHAND_TLS_")}
+    # The cluster has TLS from its token, whatever the user's other clusters have.
+    others = ("FARHAND_TLS_", "FARHAND_NO_TLS")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(others)}
     if not machine.blas_threads_are_set():
         threads = max(1, machine.core_count() // size)
         inherited |= dict.fromkeys(machine.BLAS_THREAD_VARIABLES, str(threads))

@@ -39,6 +39,7 @@ def status(
         float, flag("timeout", "SECONDS", "How long to wait for the coordinator.")
     ] = 3.0,
     token: flags.Token = None,
+    no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
@@ -55,7 +56,9 @@ def status(
         where = locate(cluster)
     else:
         where = coordinator or ClusterSpec.from_environment() or _default_coordinator()
-    dialer = Dialer(token, flags.tls(tls_ca, tls_cert, tls_key, tls_server_name))
+    dialer = Dialer(
+        token or None, flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
+    )
     tasks = survey(where, dialer, check_seconds("--timeout", timeout))
     if as_json:
         document = {

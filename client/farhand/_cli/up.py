@@ -29,6 +29,7 @@ def up(
     data_root: flags.DataRoot = None,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
+    no_tls: flags.NoTls = False,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C.
 
@@ -46,6 +47,7 @@ def up(
         dashboard_port=dashboard_port,
         # The user's own by default, so that their clients need only the address.
         token=auth.server_token(Address("127.0.0.1", port), token),
+        tls=False if no_tls else None,
         memory_limit=memory_limit,
         threads=threads,
         plugins=flags.modules(plugins),

@@ -64,7 +64,8 @@ def choose_address(member: Member, dialer: transport.Dialer) -> Address:
 def _describe(address: Address, dialer: transport.Dialer) -> pb.WorkerInfo:
     # Connecting may take half of the time. gRPC's own threads do that even while a kernel holds
     # the worker's GIL, so a call that then runs out of time has reached a live process.
-    with dataclasses.replace(dialer, heartbeat_timeout=_PROBE_SECONDS).channel(address) as channel:
+    dialer = dataclasses.replace(dialer.towards(address), heartbeat_timeout=_PROBE_SECONDS)
+    with dialer.channel(address) as channel:
         try:
             return WorkerStub(channel).Describe(
                 pb.DescribeRequest(), metadata=dialer.metadata(address), timeout=_PROBE_SECONDS

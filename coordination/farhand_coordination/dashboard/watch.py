@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -14,8 +15,7 @@ import grpc
 from farhand_coordination.members import Member
 from farhand_core import transport
 from farhand_core.addresses import Address
-from farhand_core.errors import AuthenticationError
-from farhand_core.tls import channel_credentials
+from farhand_core.errors import FarhandError
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2 import WorkerReport
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
@@ -70,30 +70,28 @@ class Watch:
     async def run(self, interval: Callable[[], float], is_viewed: Callable[[], bool]) -> None:
         addresses = filter(None, (self._member.address, self._member.external_address))
         for address in itertools.cycle(addresses):
-            async with self._channel(address) as channel:
-                while await self._ask(WorkerStub(channel), address, is_viewed()):
-                    await asyncio.sleep(interval())
+            try:
+                dialer = self._dialer.towards(address)
+                credentials, metadata = dialer.credentials(address), dialer.metadata(address)
+            except FarhandError as error:  # the token's file or a certificate's can't be read
+                self.problem = str(error)
+            else:
+                channel = transport.open_channel(grpc.aio, address, credentials, dialer.options())
+                inspect = functools.partial(WorkerStub(channel).Inspect, metadata=metadata)
+                async with channel:
+                    while await self._ask(inspect, address, is_viewed()):
+                        await asyncio.sleep(interval())
             await asyncio.sleep(interval())
 
-    def _channel(self, address: Address) -> grpc.aio.Channel:
-        target, tls, options = f"dns:///{address}", self._dialer.tls, self._dialer.options()
-        if tls is None:
-            return grpc.aio.insecure_channel(target, options)
-        return grpc.aio.secure_channel(target, channel_credentials(tls), options)
-
-    async def _ask(self, stub: Any, address: Address, is_viewed: bool) -> bool:
+    async def _ask(self, inspect: Any, address: Address, is_viewed: bool) -> bool:
         """Returns whether it answered. The call needs no deadline, since pings find a dead peer."""
         self._asked = time.monotonic()
         with_tensors = is_viewed and self._asked >= self._next_census
         request = InspectRequest(tensors=LARGEST_TENSORS if with_tensors else 0)
         try:
-            metadata = self._dialer.metadata(address)
-            report: WorkerReport = await stub.Inspect(request, metadata=metadata)
+            report: WorkerReport = await inspect(request)
         except grpc.RpcError as error:
             self.problem = str(transport.explain(error, address))
-            return False
-        except AuthenticationError as error:  # the file with the user's token can't be read
-            self.problem = str(error)
             return False
         finally:
             self._asked = None

@@ -25,7 +25,7 @@ from farhand_coordination.stores import FORMAT_VERSION, Deposed, Store, check_fo
 from farhand_core import transport
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError, UnavailableError, UnsupportedError
-from farhand_core.tls import TLS, channel_credentials
+from farhand_core.tls import TLS, Credentials
 
 try:
     # Only the package's stubs are used: its client has no TLS, and takes a single address.
@@ -188,19 +188,16 @@ class _Endpoints:
     """The members of an etcd cluster. A failed call raises, and the next goes to another member."""
 
     def __init__(self, addresses: Sequence[Address], tls: TLS | None) -> None:
-        settings = dict(transport.Dialer(tls=tls).options()) | {
+        settings = dict(transport.Dialer().options()) | {
             # etcd hangs up on pings as frequent as a cluster's own.
             "grpc.keepalive_time_ms": 10_000,
             "grpc.keepalive_permit_without_calls": 0,
             "grpc.max_receive_message_length": -1,
         }
-        options = list(settings.items())
+        credentials, options = Credentials.of_caller(tls, None), list(settings.items())
         self._addresses = addresses
         self._channels = [
-            grpc.aio.insecure_channel(f"dns:///{address}", options)
-            if tls is None
-            else grpc.aio.secure_channel(f"dns:///{address}", channel_credentials(tls), options)
-            for address in addresses
+            transport.open_channel(grpc.aio, address, credentials, options) for address in addresses
         ]
         self._current = 0
 

@@ -1085,19 +1085,23 @@ class TicketRequest(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     PATIENCE_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """The "host:port" that the caller dialled. The lane's port may depend on it."""
     patience: _builtins.float
     """For how many seconds of silence the caller waits on the lane."""
+    machine: _builtins.str
+    """Names the caller's loopback interface. On Linux, the boot id and the network namespace."""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         patience: _builtins.float = ...,
+        machine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "patience", b"patience"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "machine", b"machine", "patience", b"patience"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1114,20 +1118,26 @@ class Ticket(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
+    IS_DIRECT_FIELD_NUMBER: _builtins.int
     port: _builtins.int
     """0 if the worker has no lane that this caller could reach."""
     secret: _builtins.bytes
     proof: _builtins.bytes
+    is_direct: _builtins.bool
+    """The caller is on the worker's machine, and the port is not mapped. It may then do without
+    TLS, if it dials one of that machine's own addresses.
+    """
     def __init__(
         self,
         *,
         port: _builtins.int = ...,
         secret: _builtins.bytes = ...,
         proof: _builtins.bytes = ...,
+        is_direct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "proof", b"proof", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_direct", b"is_direct", "port", b"port", "proof", b"proof", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

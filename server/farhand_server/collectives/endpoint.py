@@ -10,6 +10,7 @@ import grpc
 from farhand_core import auth, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import WorkerLostError
+from farhand_core.tls import Credentials
 from farhand_core.transport import Dialer
 from farhand_server.lane import LaneServer
 from farhand_server.mailbox import Mailbox
@@ -44,10 +45,11 @@ class Endpoint:
             options=transport.server_options(dialer.heartbeat_timeout),
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
-        self.address = transport.listen(self._server, listen, dialer.tls)
+        credentials = Credentials.of_server(dialer.tls, self.token)
+        self.address = transport.listen(self._server, listen, credentials)
         self._server.start()
         try:
-            self._lane.start(self.address, dialer.tls, lane_port)
+            self._lane.start(self.address, credentials, lane_port)
         except BaseException:
             self.close()
             raise
