@@ -88,11 +88,14 @@ class _Optimizer(abc.ABC):
         """
         return map_leaves(lambda variable: dict(self._state(_checked(variable))), variables)
 
-    def _state(self, variable: Variable) -> _State:
+    def _state(self, variable: Variable, *, even_unused: bool = False) -> _State:
         state = self._states.get(variable)
-        if not state:
+        if not state and (even_unused or self._uses_state()):
             state = self._states[variable] = self._new_state(variable)
-        return state
+        return state or {}
+
+    def _uses_state(self) -> bool:
+        return True
 
     @abc.abstractmethod
     def _new_state(self, variable: Variable) -> _State: ...
@@ -125,9 +128,10 @@ class SGD(_Optimizer):
         self.momentum = momentum
         self.nesterov = nesterov
 
+    def _uses_state(self) -> bool:
+        return bool(self.momentum)
+
     def _new_state(self, variable: Variable) -> _State:
-        if not self.momentum:
-            return {}
         return {"velocity": variable._slot("sgd/velocity", ops.mean_dtype(variable.dtype))}
 
     def _step(self, variable: Variable, g: Operand, rate: Operand, rows: list[Operand]) -> None:

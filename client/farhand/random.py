@@ -138,6 +138,16 @@ class Generator:
             raise InvalidTypeError(f"shuffle: needs a tensor, not a {type(x).__name__}")
         x[...] = permutation(x, device=x.device, seed=self)
 
+    @property
+    def _state(self) -> tuple[int, int]:
+        """The key, and the number of the next draw."""
+        # Only its repr tells a counter's value without taking it.
+        return self._key, int(repr(self._numbers).removeprefix("count(").removesuffix(")"))
+
+    @_state.setter
+    def _state(self, state: tuple[int, int]) -> None:
+        self._key, self._numbers = state[0], itertools.count(state[1])
+
     def _next_draw(self) -> list[Any]:
         """Returns the first two operands of a random op."""
         return [self._key, next(self._numbers)]

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,12 +17,15 @@ import pytest
 import safetensors.numpy
 
 import farhand as fh
+from farhand._files import shards
 from farhand.errors import CorruptFileError, NotFoundError, WorkerLostError
 from farhand_core.files import manifests
 from tests.support import PS, W0, W1, wait_until
 
 LOCAL = "/job:localhost"
 HERE = Path(__file__).parent
+
+Norm = namedtuple("Norm", "shift scale")
 
 
 def model(first, second, fill=0.0):
@@ -54,8 +58,8 @@ def test_training_resumes_exactly_on_other_devices(session, folder, places):
 
 def test_each_worker_writes_its_own_variables_as_safetensors(session, folder):
     fh.Checkpoint(folder.name, model(W0, W1), optimizer=fh.optim.SGD(0.1, 0.9)).save()
-    shards = [safetensors.numpy.load_file(path) for path in sorted(folder.glob("*.safetensors"))]
-    assert list(map(set, shards)) == [
+    files = [safetensors.numpy.load_file(path) for path in sorted(folder.glob("*.safetensors"))]
+    assert list(map(set, files)) == [
         {"layers/0", "layers/0:velocity", "count"},
         {"bias", "bias:velocity"},
     ]
@@ -138,7 +142,7 @@ def test_a_damaged_or_newer_manifest_is_neither_used_nor_replaced(device, folder
     for changed, kind in [
         (text[:-20], CorruptFileError),
         (text.replace('"step": 5', '"step": 4'), CorruptFileError),
-        (json.dumps(json.loads(text) | {"version": 2}), NotImplementedError),
+        (json.dumps(json.loads(text) | {"version": 3}), NotImplementedError),
     ]:
         path.write_text(changed)
         for action in (checkpoint.restore, checkpoint.save):
@@ -161,7 +165,7 @@ def test_a_manifest_that_has_gone_is_not_taken_for_a_new_run(device, folder):
 def test_no_manifest_is_written_that_is_too_large_to_read(folder, monkeypatch):
     checkpoint = fh.Checkpoint(folder, fh.Variable(1.0), keep=None)
     checkpoint.save()
-    monkeypatch.setattr(manifests, "_MAX_BYTES", (folder / "checkpoint.json").stat().st_size)
+    monkeypatch.setattr(manifests, "MAX_BYTES", (folder / "checkpoint.json").stat().st_size)
     with pytest.raises(OSError, match="Keep fewer"):
         checkpoint.save()
     assert checkpoint.restore() == 1
@@ -174,57 +178,18 @@ def test_threads_that_save_at_once_take_turns(device, folder):
     assert checkpoints[0].restore() == 12
 
 
-def test_another_programs_sweep_never_spoils_a_commit(folder, monkeypatch):
-    checkpoint = fh.Checkpoint(folder, fh.Variable(1.0), keep=1)
-    checkpoint.save()
-    check_present = manifests._check_present
-
-    def sweep_afterwards(*arguments):
-        check_present(*arguments)
-        with pytest.raises(OSError, match="locked"):
-            manifests.sweep(str(folder))
-
-    def sweep_before(*arguments, **options):
-        manifests.sweep(str(folder))
-        commit(*arguments, **options)
-
-    monkeypatch.setattr("farhand_core.files.folders._LOCK_SECONDS", 0.5)
-    monkeypatch.setattr(manifests, "_check_present", sweep_afterwards)
-    assert checkpoint.save() == checkpoint.restore() == 2
-
-    commit = manifests.commit
-    monkeypatch.setattr(manifests, "commit", sweep_before)
-    with pytest.raises(FileNotFoundError, match="one program at a time"):
-        checkpoint.save()
-    assert checkpoint.restore() == 2
-
-
-def test_a_save_replaces_only_a_step_that_it_names(folder, monkeypatch):
-    variable = fh.Variable(1.0)
-    checkpoint = fh.Checkpoint(folder, variable, keep=None)
-    assert [checkpoint.save(2), checkpoint.save(1), checkpoint.save()] == [2, 1, 3]
-
-    variable.assign(2.0)
-    before_a_rival_saved = checkpoint._entries()[:-1]
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_entries", lambda: before_a_rival_saved)
-        with pytest.raises(fh.errors.AlreadyExistsError, match="step 3"):
-            checkpoint.save()
-    assert (checkpoint.restore(), float(variable)) == (3, 1.0)
-
-
 def test_a_restore_that_a_save_overtakes_takes_the_new_checkpoint(folder, monkeypatch):
     saver = fh.Checkpoint(folder, trained := fh.Variable(1.0), keep=1)
     saver.save()
     reader = fh.Checkpoint(folder, evaluated := fh.Variable(0.0))
 
-    def save_first(entry):
-        monkeypatch.delattr(reader, "_read")
+    def save_first(*arguments):
+        monkeypatch.undo()
         trained.assign(2)
         saver.save()
-        return reader._read(entry)
+        return shards.read(*arguments)
 
-    monkeypatch.setattr(reader, "_read", save_first)
+    monkeypatch.setattr(shards, "read", save_first)
     assert (reader.restore(), float(evaluated)) == (2, 2.0)
 
 
@@ -265,6 +230,74 @@ def test_stored_checkpoints_of_two_workers_with_adams_state_restore():
         "steps": 1,
     }
     assert (checkpoint.restore(9), variables["é/a:b"].numpy().tolist()) == (9, [1, 2])
+
+
+def test_a_stored_checkpoint_of_version_2_restores():
+    norm = Norm(shift=fh.Variable(0.0), scale=fh.Variable(np.zeros(2, np.float32)))
+    optimizer = fh.optim.SGD(fh.Variable(1.0), 0.5)
+    checkpoint = fh.Checkpoint(HERE / "checkpoint_version_2", {"norm": norm}, optimizer=optimizer)
+    assert (checkpoint.steps(), checkpoint.restore()) == ([5, 6], 5)
+    assert (norm.scale.numpy().tolist(), float(norm.shift)) == ([0.75, 1.75], 2.75)
+    assert float(optimizer.state(norm.shift)["velocity"]) == 1
+    assert float(optimizer.learning_rate) == 0.25
+    stream = fh.random.default_rng(7)
+    assert float(fh.random.normal()) == [float(stream.normal()) for _ in range(3)][-1]
+
+
+def test_a_run_of_version_1_goes_on(folder):
+    shutil.copytree(HERE / "checkpoint_version_1", folder, dirs_exist_ok=True)
+    pair = fh.ParallelDevice([LOCAL, LOCAL])
+    layers = namedtuple("Layers", "dense")(fh.Variable(np.zeros((2, 2), np.float32)))
+    variables = {"layers": layers, "phase": fh.Variable(0j), "shards": fh.Variable(0, device=pair)}
+    checkpoint = fh.Checkpoint(folder, variables, optimizer=fh.optim.SGD(0.5, 0.9), keep=2)
+    assert (checkpoint.restore(), checkpoint.save(), checkpoint.restore(7)) == (7, 8, 7)
+    assert layers.dense.numpy().tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    assert (checkpoint.save(), checkpoint.steps()) == (9, [8, 9])
+
+
+def test_a_save_leaves_in_the_manifest_the_fields_that_it_does_not_know(folder):
+    checkpoint = fh.Checkpoint(folder, fh.Variable(1.0))
+    checkpoint.save()
+    (entry,) = manifests.decode((path := folder / "checkpoint.json").read_bytes())
+    entry.stored["later"] = entry.stored["variables"]["variable"][0]["later"] = [1]
+    path.write_bytes(manifests.encode([entry]))
+    checkpoint.save()
+    assert json.loads(path.read_bytes())["checkpoints"][0] == entry.stored
+
+
+def test_more_names_than_fit_in_one_op(session, folder):
+    variables = {f"{i}".ljust(50_000, "x"): fh.Variable(i, device=W0) for i in range(100)}
+    checkpoint = fh.Checkpoint(folder.name, variables)
+    checkpoint.save()
+    for variable in variables.values():
+        variable.assign(-1)
+    checkpoint.restore()
+    assert list(fh.fetch(variables).values()) == list(range(100))
+
+
+@pytest.mark.slow
+def test_more_variables_than_one_op_has_operands(session, folder):
+    variables = [fh.Variable(i, device=W0) for i in range(70_000)]
+    checkpoint = fh.Checkpoint(folder.name, variables)
+    checkpoint.save()
+    variables[-1].assign(0)
+    assert (checkpoint.restore(), int(variables[-1])) == (1, 69_999)
+
+
+def test_a_checkpoint_that_only_another_device_sees_is_not_missed(
+    session, folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for name, saver, reader in [("there", W0, LOCAL), ("here", LOCAL, W0)]:
+        path = f"{folder.name}/{name}"
+        fh.Checkpoint(path, fh.Variable(7.0, device=saver)).save()
+        variable = fh.Variable(0.0, device=reader)
+        with pytest.raises(NotFoundError, match=r"finds step 1 there.*device="):
+            fh.Checkpoint(path, variable).restore()
+        assert fh.Checkpoint(path, variable, device=reader).restore() is None
+    variable = fh.Variable(0.0)
+    assert fh.Checkpoint(f"{folder.name}/there", variable, device=W1).restore() == 1
+    assert float(variable) == 7
 
 
 def test_variables_that_do_not_fit(folder):
@@ -348,10 +381,12 @@ def test_workers_without_shared_storage_commit_nothing(tmp_path):
         spec = {}
         for job in ("a", "b"):
             (tmp_path / job).mkdir()
-            cluster = fh.LocalCluster({job: 1}, data_root=tmp_path / job, token="shared-token")
+            cluster = fh.LocalCluster(
+                {job: 1}, data_root=tmp_path / job, token="a-token-that-both-clusters-share"
+            )
             (address,) = stack.enter_context(cluster).spec.tasks.values()
             spec[job] = [str(address)]
-        stack.enter_context(fh.connect(spec, token="shared-token"))
+        stack.enter_context(fh.connect(spec, token="a-token-that-both-clusters-share"))
         checkpoint = fh.Checkpoint("run", model("/job:a", "/job:b"))
         with pytest.raises(FileNotFoundError, match="same storage"):
             checkpoint.save()

@@ -1,10 +1,16 @@
 """Checkpoints of variables on parallel devices, with optimisers, functions and the scheduler."""
 
+import contextvars
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import farhand as fh
-from tests.support import PS, W0, W1
+from farhand._scheduling import steps
+from tests.faults.test_interrupts import interrupt_at
+from tests.support import PS, W0, W1, wait_until
 from tests.together.training import RATE, Training, X, Y, components, weights_after
 
 PAIR = [W0, W1]
@@ -22,13 +28,13 @@ def test_training_goes_on_from_any_number_of_devices_to_any_other(session, folde
 
 def test_a_restore_rewinds_a_step_that_is_already_traced(session, folder):
     training = Training(PAIR, folder)
-    for steps in (0, 3):
-        training.checkpoint.save(steps)
+    for step in (0, 3):
+        training.checkpoint.save(step)
         training.run(3)
-    for steps in (3, 0):
-        training.checkpoint.restore(steps)
+    for step in (3, 0):
+        training.checkpoint.restore(step)
         training.run(2)
-        training.assert_has_taken(steps + 2)
+        training.assert_has_taken(step + 2)
     assert training.step.trace_count == 1
 
 
@@ -137,3 +143,38 @@ def test_the_scheduler_goes_on_from_a_data_parallel_run(session, folder):
             for _ in range(2):
                 scheduler.submit(step, X, Y).result()
             np.testing.assert_allclose(w.numpy(), weights_after(5))
+
+
+def test_a_save_holds_no_half_of_a_scheduled_step(session, folder, gate):
+    weights, restored = ([fh.Variable(0.0, device=PS) for _ in range(2)] for _ in range(2))
+
+    def step(x):
+        weights[0].assign_add(1)
+        weights[1].assign_add(gate(x))
+
+    with fh.Scheduler() as scheduler, ThreadPoolExecutor(1) as pool:
+        scheduler.submit(step, np.float64(1))
+        gate.wait_until_reached()
+        saving = pool.submit(fh.Checkpoint(folder, weights).save)
+        try:
+            wait_until(lambda: steps._snapshots or saving.done())
+        finally:
+            gate.open()
+        saving.result()
+    fh.Checkpoint(folder, restored).restore()
+    assert fh.fetch(restored) == [1, 1]
+
+
+def test_ctrl_c_at_any_point_of_a_restore_changes_all_variables_or_none(session, folder):
+    variables = [fh.Variable(1.0, device=where) for where in (W0, "/job:localhost", W0)]
+    checkpoint = fh.Checkpoint(folder, variables)
+    checkpoint.save()
+    outcomes = set()
+    for step in itertools.count(0, 7):
+        for variable in variables:
+            variable.assign(2)
+        session.sync()
+        if not contextvars.copy_context().run(interrupt_at, step, checkpoint.restore):
+            break
+        outcomes.add(tuple(map(float, variables)))
+    assert outcomes == {(1, 1, 1), (2, 2, 2)}

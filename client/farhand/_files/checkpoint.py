@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import operator
 import os
 import posixpath
+import random
+import secrets
 import threading
-from collections.abc import Iterator, Mapping
+import time
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from farhand._device import Device
-from farhand._files import jobs
+from farhand._files import jobs, shards, state
+from farhand._files.runs import Run, run_of
+from farhand._files.state import Item
+from farhand._local import LOCAL
+from farhand._scheduling.steps import between_steps
 from farhand._scope import DeviceLike, default_device, resolve
+from farhand._session import Session
 from farhand._tensor import Tensor
-from farhand._variable import Variable
 from farhand.optim import _Optimizer
 from farhand_core.errors import (
+    AlreadyExistsError,
     CorruptFileError,
     FarhandError,
     InvalidArgumentError,
@@ -28,25 +38,27 @@ from farhand_core.errors import (
     NotFoundError,
 )
 from farhand_core.files import manifests
-from farhand_core.files.manifests import Entry, Part
+from farhand_core.files.manifests import Entry, Stream
 from farhand_core.ops import files as ops
-from farhand_core.specs import TensorSpec
 
-# By folder. A save sweeps away the files that are not committed, another save's among them.
-_save_locks: dict[str, threading.Lock] = {}
+_RETRIES = 3
+
+# By folder. A save ends any other that is under way there, so this process's take turns.
+_save_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
 
 class Checkpoint:
     """Saves variables in a folder, and restores them wherever they live by then.
 
     Each worker writes and reads its own variables, so all need the same storage as their
-    `--data-root`. One program at a time may save in a folder.
+    `--data-root`. The process's random stream is saved and restored too.
 
     Args:
         path: The folder.
-        variables: Nested dicts, lists and tuples of them. A variable's place is its name.
-        optimizer: Its state for those variables is saved and restored with them.
-        keep: How many checkpoints stay, or `None` for all.
+        variables: Nested dicts, lists and tuples of them, which each save and restore looks at
+            anew. A variable's place is its name.
+        optimizer: Its state for those variables, and its own variables, go with them.
+        keep: How many of this run's checkpoints stay, or `None` for all. Other runs' always do.
         device: Which one keeps the manifest, and handles the variables that are not on a worker.
             By default the first worker that has a variable, or else the local device.
     """
@@ -64,214 +76,221 @@ class Checkpoint:
             raise InvalidTypeError(f"optimizer is one of farhand.optim's, not {optimizer!r}")
         self._folder = jobs.as_path(path)
         self._keep = None if keep is None else _whole("keep", keep, least=1)
-        self._variables: dict[str, Variable] = {}
-        for name, variable in _named(variables, ()):
-            self._add(name, variable)
-            if optimizer is not None and variable.dtype.kind not in "biu":
-                for slot, state in optimizer.state(variable).items():
-                    self._add(f"{name}:{slot}", state)
-        if not self._variables:
-            raise InvalidArgumentError("a checkpoint needs at least one variable")
+        self._variables = variables
+        self._optimizer = optimizer
         self._device = None if device is None else resolve(device)
+        place = posixpath.normpath(self._folder)
+        self._lock = _save_locks.setdefault(place, threading.Lock())
+        model = [item.variable for item in state.listed(variables)]
+        self._run = run_of(place, model) if model else Run()
 
     def steps(self) -> list[int]:
         """Returns the steps that can be restored, in the order in which they were saved."""
         with jobs.outside_scopes("Checkpoint.steps"):
-            return [entry.step for entry in self._entries()]
+            return [entry.step for entry in self._find(self._home(state.listed(self._variables)))]
 
-    def save(self, step: int | None = None) -> int:
+    def save(self, step: int | None = None, *, replace: bool = False) -> int:
         """Saves the variables, and returns the step once it is committed.
 
         If it fails or is killed, the checkpoints that were there are still whole.
 
         Args:
-            step: It replaces any checkpoint of that step. By default, one more than the highest.
+            step: By default, one more than the highest. It replaces this run's checkpoint of
+                that step.
+            replace: Whether it may replace another run's, too.
         """
-        lock = _save_locks.setdefault(posixpath.normpath(self._folder), threading.Lock())
-        with jobs.outside_scopes("Checkpoint.save"), lock:
-            entries = self._entries()
-            replace = step is not None
-            if step is None:
-                step = max((entry.step for entry in entries), default=0) + 1
-            step = _whole("step", step, least=0)
-            self._sweep()  # a save that was killed may have left the disk full
-            try:
-                if not entries:
-                    self._commit([], replace)  # a folder gets its manifest before any tensors
-                self._commit([self._write(step)], replace)
-            except FarhandError:
-                self._sweep()
-                raise
-            self._sweep()
-        return step
+        step = None if step is None else _whole("step", step, least=0)
+        with jobs.outside_scopes("Checkpoint.save"), self._lock:
+            model = self._model()
+            home = self._home(model)
+            values, stream = between_steps(_devices(model), lambda: self._snapshot(model))
+
+            def write(entries: list[Entry], attempt: int) -> Entry:
+                number, run = self._number(entries, step, replace)
+                parts = shards.write(self._folder, number, attempt, values, home)
+                return Entry(number, parts, run, self._keep, state.kind(self._optimizer), stream)
+
+            entry = self._commit(write, home)
+            self._run.note_save(entry)
+        return entry.step
 
     def restore(self, step: int | None = None) -> int | None:
         """Sets the variables, and returns the step. With no checkpoint yet, it returns `None`.
 
-        No variable changes until every value has been read and has matched its checksum.
+        No variable changes until every value has been read and has matched its checksum. From
+        then on all do, even if Ctrl-C is pressed.
 
         Args:
-            step: By default, the one that was saved last.
+            step: By default, the one of these variables that was saved last.
         """
         step = None if step is None else _whole("step", step, least=0)
         with jobs.outside_scopes("Checkpoint.restore"):
-            entries = self._entries()
+            model = self._model()
+            home = self._home(model)
+            entries = self._find(home)
             if step is None and not entries:
                 return None
-            entry, values = self._find_and_read(entries, step)
-            for variable, value in zip(self._variables.values(), values, strict=True):
-                variable.assign(value)
-            # Other sessions, and the ops of other threads, see the new values from here on.
-            for variable in {v.device: v for v in self._variables.values()}.values():
-                variable.handle.wait()
+            entry, values = self._read(entries, step, model, home)
+            changes = [functools.partial(item.variable.assign, value) for item, value in values]
+            items = [item for item, _ in values]
+            if state.is_whole(entry, items):  # or else it only borrows from another run
+                changes.append(functools.partial(self._resume, entry))
+            wait = functools.partial(_wait_for, items)
+            between_steps(_devices(model), lambda: _all_or_none(changes, wait))
         return entry.step
 
     def __repr__(self) -> str:
-        return f"<Checkpoint of {len(self._variables)} variables in {self._folder!r}>"
+        return f"<Checkpoint of {len(state.listed(self._variables))} variables in {self._folder!r}>"
 
-    def _add(self, name: str, variable: Variable) -> None:
-        if self._variables.setdefault(name, variable) is not variable:
-            raise InvalidArgumentError(f"two variables of the checkpoint are both named {name!r}")
+    def _model(self) -> list[Item]:
+        if not (model := state.listed(self._variables)):
+            raise InvalidArgumentError("a checkpoint needs at least one variable")
+        return model
 
-    def _home(self) -> Device:
+    def _home(self, model: list[Item]) -> Device:
         if self._device is not None:
             return resolve(self._device)
-        devices = [d for v in self._variables.values() for d in jobs.components(v.device)]
-        ordinary = [device for device in devices if not device._is_custom] or [default_device()]
-        return max(ordinary, key=lambda device: device._is_remote)
+        ordinary = [device for device in _devices(model) if not device._is_custom]
+        return max(ordinary or [default_device()], key=lambda device: device._is_remote)
 
-    def _entries(self) -> list[Entry]:
-        return manifests.decode(jobs.ask(ops.READ_MANIFEST, self._home(), folder=self._folder))
+    def _snapshot(self, model: list[Item]) -> tuple[dict[str, Tensor], Stream]:
+        items = state.to_save(model, self._optimizer)
+        values = {item.identity: item.variable.read() for item in items}
+        return {item.name: values[item.identity] for item in items}, state.random_stream()
 
-    def _commit(self, new: list[Entry], replace: bool) -> None:
-        home = self._home()
-        manifest = home._upload(np.frombuffer(manifests.encode(new), np.uint8))
-        jobs.ask(
-            ops.COMMIT_MANIFEST,
-            home,
-            manifest,
-            folder=self._folder,
-            keep=self._keep,
-            replace=replace,
-        )
+    def _entries(self, device: Device) -> list[Entry]:
+        return manifests.decode(jobs.ask(ops.READ_MANIFEST, device, folder=self._folder))
 
-    def _sweep(self) -> None:
-        # What is left now goes at the next save, and is no reason to fail this one.
-        with contextlib.suppress(FarhandError):
-            jobs.ask(ops.SWEEP, self._home(), folder=self._folder)
+    def _find(self, home: Device) -> list[Entry]:
+        """Returns the checkpoints. It raises if they are where `home` can't see them."""
+        if (entries := self._entries(home)) or self._device is not None:
+            return entries
+        for device in _other_storage(home):
+            try:
+                elsewhere = self._entries(device)
+            except FarhandError:  # such as a worker that has no data root
+                continue
+            if elsewhere and not (entries := self._entries(home)):  # it may have just been saved
+                raise NotFoundError(
+                    f"{home} finds no checkpoint in {self._folder!r}, but {device} finds step "
+                    f"{elsewhere[-1].step} there: they don't see the same files. Give Checkpoint "
+                    "the device= whose files you mean, or give all workers one --data-root"
+                )
+        return entries
 
-    def _write(self, step: int) -> Entry:
-        home = self._home()
-        shards: dict[Device, dict[str, Tensor]] = collections.defaultdict(dict)
-        keys: dict[str, list[str]] = {name: [] for name in self._variables}
-        for name, variable in self._variables.items():
-            values = jobs.unpacked(variable.read())
-            for number, value in enumerate(values):
-                keys[name].append(key := f"{name}#{number}" if len(values) > 1 else name)
-                writer = value.device if value.device._is_remote else home
-                shards[writer][key] = value.to_device(writer)
+    def _number(self, entries: list[Entry], step: int | None, replace: bool) -> tuple[int, str]:
+        """Returns the step and the run of a new checkpoint."""
+        if step is None:
+            step = _whole("step", max((entry.step for entry in entries), default=0) + 1, least=0)
+        run = self._run.name_at(step)
+        if not replace and any(entry.step == step and entry.run != run for entry in entries):
+            raise AlreadyExistsError(
+                f"{self._folder!r} has a step {step} of another run. Call restore() to go on with "
+                f"that run, use another folder, or give it up with save({step}, replace=True)"
+            )
+        return step, run
 
-        files = manifests.shard_names(step, len(shards))
-        saves = []
-        for file, (device, shard) in zip(files, shards.items(), strict=True):
-            handles = [value.handle for value in shard.values()]
-            attrs = {"path": self._path(file), "keys": tuple(shard), "checksums": True}
-            nbytes = sum(handle.spec.nbytes for handle in handles)
-            saves.append(jobs.Job(ops.SAVE, device, handles, attrs, nbytes))
-        results = jobs.run(f"Saving step {step} in {self._folder!r}", saves)
+    def _commit(self, write: Callable[[list[Entry], int], Entry], home: Device) -> Entry:
+        """Starts again if another save takes over, as that of a worker that thaws can."""
+        ask = functools.partial(jobs.ask, folder=self._folder)
+        retries = _RETRIES
+        while True:
+            started, attempt = time.monotonic(), secrets.randbits(32)
+            try:
+                entries = manifests.decode(ask(ops.BEGIN_SAVE, home, attempt))
+                entry = write(entries, attempt)
+                manifest = manifests.encode(manifests.with_entry(entries, entry))
+                ask(ops.COMMIT_SAVE, home, attempt, home._upload(np.frombuffer(manifest, np.uint8)))
+                return entry
+            except FarhandError as error:
+                is_overtaken = False
+                with contextlib.suppress(FarhandError):
+                    is_overtaken = not any(ask(ops.ABANDON_SAVE, home, attempt))
+                if not (is_overtaken and retries and isinstance(error, OSError)):
+                    raise
+            retries -= 1
+            # The rival needs about as long as this did.
+            time.sleep(random.SystemRandom().uniform(0, 2) * (time.monotonic() - started))
 
-        parts = {}
-        for file, shard, (checksums,) in zip(files, shards.values(), results, strict=True):
-            for (key, value), crc32 in zip(shard.items(), checksums.numpy(), strict=True):
-                parts[key] = Part(file, key, value._spec, int(crc32))
-        return Entry(step, {name: [parts[key] for key in keys[name]] for name in keys})
-
-    def _find_and_read(self, entries: list[Entry], step: int | None) -> tuple[Entry, list[Tensor]]:
+    def _read(
+        self, entries: list[Entry], step: int | None, model: list[Item], home: Device
+    ) -> tuple[Entry, list[tuple[Item, Tensor | int]]]:
         """Chooses again if the program that saves has dropped the checkpoint under this reader."""
         while True:
-            steps = [entry.step for entry in entries]
-            if step is not None and step not in steps:
-                raise NotFoundError(f"{self._folder!r} has no step {step}; its steps are {steps}")
-            entry = entries[-1 if step is None else steps.index(step)]
+            entry = self._choose(entries, step, model)
+            items = state.to_restore(model, self._optimizer, entry)
+            stored = [item for item in items if not item.is_implied]
             try:
-                return entry, self._read(entry)
+                values = shards.read(self._folder, entry, stored, home)
             except (CorruptFileError, MissingFileError) as error:
-                entries = self._entries()
+                entries = self._entries(home)
                 if entries and entry not in entries:
                     continue
                 if others := [each.step for each in entries if each != entry]:
                     error.add_note(f"restore(step) can take another of the steps {others}.")
                 raise
+            zeros = [(item, 0) for item in items if item.is_implied]
+            return entry, [*zip(stored, values, strict=True), *zeros]
 
-    def _read(self, entry: Entry) -> list[Tensor]:
-        home = self._home()
-        sources: dict[str, list[tuple[Device, Part]]] = {}
-        # By reader and file. Each inner dict is an ordered set.
-        reads: dict[tuple[Device, str], dict[Part, None]] = collections.defaultdict(dict)
-        for name, variable in self._variables.items():
-            readers = [d if d._is_remote else home for d in jobs.components(variable.device)]
-            sources[name] = list(zip(readers, self._parts(entry, name), strict=True))
-            for reader, part in sources[name]:
-                reads[reader, part.file][part] = None
-
-        loads = []
-        for (reader, file), parts in reads.items():
-            stored = tuple((p.key, p.spec.shape, p.spec.dtype, None, p.crc32) for p in parts)
-            attrs = {"path": self._path(file), "stored": stored}
-            nbytes = sum(part.spec.nbytes for part in parts)
-            loads.append(jobs.Job(ops.LOAD, reader, [], attrs, nbytes))
-        results = jobs.run(f"Restoring step {entry.step} from {self._folder!r}", loads)
-
-        loaded = {
-            (reader, part): tensor
-            for ((reader, _), parts), tensors in zip(reads.items(), results, strict=True)
-            for part, tensor in zip(parts, tensors, strict=True)
-        }
-        return [
-            jobs.packed(variable.device, map(loaded.__getitem__, sources[name])).to_device(
-                variable.device
-            )
-            for name, variable in self._variables.items()
+    def _choose(self, entries: list[Entry], step: int | None, model: list[Item]) -> Entry:
+        if step is not None:
+            steps = [entry.step for entry in entries]
+            if step not in steps:
+                raise NotFoundError(f"{self._folder!r} has no step {step}; its steps are {steps}")
+            return entries[steps.index(step)]
+        latest = {entry.run: entry for entry in entries}
+        fitting = [
+            entry
+            for entry in entries
+            if entry is latest[entry.run]
+            and all(item.stored_name(entry) in entry.variables for item in model)
         ]
+        return (fitting or entries)[-1]
 
-    def _parts(self, entry: Entry, name: str) -> list[Part]:
-        """Returns the stored value for each of a variable's components, if they fit it."""
-        where = f"step {entry.step} in {self._folder!r}"
-        parts = entry.variables.get(name)
-        if not parts:
-            raise NotFoundError(f"{where} has no variable {name!r}")
-        specs: list[TensorSpec] = [x._spec for x in jobs.unpacked(self._variables[name].read())]
-        if len(parts) != len(specs):
-            if len({(part.spec, part.crc32) for part in parts}) > 1:
-                raise InvalidArgumentError(
-                    f"{where} has {len(parts)} different values of {name!r}, so it needs a "
-                    f"parallel device with {len(parts)} components, not {len(specs)}"
-                )
-            parts = parts[:1] * len(specs)
-        for part, spec in zip(parts, specs, strict=True):
-            if part.spec is not spec:
-                raise InvalidArgumentError(
-                    f"{where} has {name!r} as {part.spec}, but the variable is {spec}"
-                )
-        return parts
-
-    def _path(self, file: str) -> str:
-        return posixpath.join(self._folder, file)
+    def _resume(self, entry: Entry) -> None:
+        self._run.note_restore(entry)
+        if entry.random is not None:
+            state.resume(entry.random)
 
 
-def _named(tree: Any, place: tuple[str, ...]) -> Iterator[tuple[str, Variable]]:
-    name = "/".join(place) or "variable"
-    if isinstance(tree, Variable):
-        if "#" in name:
-            raise InvalidArgumentError(f"a name in a checkpoint can't have a '#', as {name!r} does")
-        yield name, tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named(item, (*place, str(key)))
-    else:
-        raise InvalidTypeError(
-            f"a checkpoint holds variables, but {name!r} is a {type(tree).__name__}"
-        )
+def _devices(items: list[Item]) -> list[Device]:
+    wholes = dict.fromkeys(item.variable.device for item in items)
+    return [device for whole in wholes for device in jobs.components(whole)]
+
+
+def _other_storage(home: Device) -> Iterator[Device]:
+    """Yields a device of each process but `home`'s."""
+    session = home._owner or state.default_session()
+    devices = session.devices() if isinstance(session, Session) else []
+    for device in {str(d).rpartition("/device:")[0]: d for d in [*devices[::-1], LOCAL]}.values():
+        if device is not home:
+            yield device
+
+
+def _wait_for(items: list[Item]) -> None:
+    """Other sessions, and the ops of other threads, see the new values once this returns."""
+    for variable in {item.variable.device: item.variable for item in items}.values():
+        variable.handle.wait()
+
+
+def _all_or_none(changes: list[Callable[[], object]], wait: Callable[[], None]) -> None:
+    """Makes changes that can be repeated, and waits for them. Ctrl-C is raised after both.
+
+    Pressing it again ends the wait, but the changes are on their way by then.
+    """
+    pending = collections.deque(changes)
+    interrupts: list[BaseException] = []
+    while pending or len(interrupts) < 2:
+        try:
+            while pending:
+                pending[0]()
+                pending.popleft()
+            wait()
+            break
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            interrupts += (interrupt,)
+    if interrupts:
+        raise interrupts[0]
 
 
 def _whole(name: str, value: int, *, least: int) -> int:

@@ -7,7 +7,7 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -18,7 +18,7 @@ from farhand_core.files.roots import Root, Source, outside
 # With O_PATH, passing through a folder needs no right to list it.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 _MAX_READ = 1 << 30
-_LOCK_SECONDS = 60
+_LOCK_SECONDS = 1
 _LOCK_PAUSE = 0.01
 
 
@@ -57,12 +57,12 @@ class Folder(Root):
             os.unlink(name, dir_fd=folder)
 
     @contextlib.contextmanager
-    def locked(self, folder: str) -> Iterator[Callable[[], None]]:
+    def locked(self, folder: str) -> Iterator[None]:
         steps = self._resolve(folder)
         with self._entered(steps, create=True) as entered, _readable(entered) as descriptor:
             _lock(descriptor)
             try:
-                yield lambda: None  # only this process's end can take the lock from it
+                yield
             finally:  # closing would not do, if the process has forked meanwhile
                 with contextlib.suppress(OSError):
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -120,7 +120,7 @@ def _readable(folder: int) -> Iterator[int]:
 
 
 def _lock(descriptor: int) -> None:
-    """Waits for a lock, but not for ever, since its holder may be frozen."""
+    """Waits a moment for a lock, and then does without, since its holder may be frozen."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         try:
@@ -131,4 +131,3 @@ def _lock(descriptor: int) -> None:
         except OSError:
             pass  # this file system has no locks
         return
-    raise FileError(f"another process has kept its folder locked for {_LOCK_SECONDS} s")

@@ -12,7 +12,7 @@ import random
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from farhand_core.errors import FileError
 from farhand_core.files.roots import Root
@@ -26,20 +26,11 @@ _LONGEST_PAUSE = 0.5
 
 
 @contextlib.contextmanager
-def flagged(root: Root, folder: str) -> Iterator[Callable[[], None]]:
+def flagged(root: Root, folder: str) -> Iterator[None]:
     """Does the work of `Root.locked`."""
     flag = _acquire(root, folder)
-
-    def check_held() -> None:
-        if not root.has(flag):
-            raise FileError(
-                f"another program took over its folder, which this one had kept locked for "
-                f"{_STALE_SECONDS:g} s"
-            )
-
     try:
-        yield check_held
-        check_held()
+        yield
     finally:
         _withdraw(root, flag)
 

@@ -63,11 +63,25 @@ class Root(abc.ABC):
     def remove(self, path: str) -> None: ...
 
     @abc.abstractmethod
-    def locked(self, folder: str) -> contextlib.AbstractContextManager[Callable[[], None]]:
-        """Keeps out others who ask for the same folder.
+    def locked(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        """Lets those who ask for the same folder take turns. A holder that stalls is passed."""
 
-        It gives a function to call before each change, which raises if the lock has been lost.
+    def has_conditional_writes(self) -> bool:
+        return False
+
+    def replace(self, path: str, make: Callable[[], bytes]) -> bool:
+        """Writes the bytes that `make` returns, or returns false if someone came between.
+
+        They do that by removing the file's draft, or with conditional writes by changing the file.
         """
+        try:
+            with self.create(path) as file:
+                file.write(make())
+        except FarhandError:
+            raise
+        except FileNotFoundError:
+            return False
+        return True
 
     def has(self, path: str) -> bool:
         try:

@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 _PAUSES = (0.1, 0.3, 0.9, 2.7)  # seconds between the attempts at one request
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_UNMET_CONDITION = (404, 409, 412)
+_UNKNOWN_HEADER = (400, 501)
 _SILENCE_SECONDS = 30
 _FETCHES_AT_ONCE = 16
 _UNCACHED_PIECE = 4 << 20
@@ -60,6 +62,7 @@ class Store(Root):
                 f"files at a URL need more packages: install Farhand's extra `io` ({error})"
             ) from None
         self._base: str = base.rstrip("/")
+        self._conditional: bool | None = None  # found out at the first lock
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[Source]:
@@ -103,8 +106,55 @@ class Store(Root):
         _retried(functools.partial(self.fs.rm_file, self._full(path)))
         self.cache.remove(self.fs.unstrip_protocol(self._full(path)))
 
-    def locked(self, folder: str) -> contextlib.AbstractContextManager[Callable[[], None]]:
-        return locks.flagged(self, folder)
+    def locked(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        if self._conditional is None:
+            self._conditional = self._honours_conditions(folder)
+        return contextlib.nullcontext() if self._conditional else locks.flagged(self, folder)
+
+    def has_conditional_writes(self) -> bool:
+        return bool(self._conditional)
+
+    def replace(self, path: str, make: Callable[[], bytes]) -> bool:
+        if not self._conditional:
+            return super().replace(path, make)
+        full = self._full(path)
+        try:
+            condition = {"IfMatch": _retried(functools.partial(self.fs.info, full))["ETag"]}
+        except FileNotFoundError:
+            condition = {"IfNoneMatch": "*"}
+        try:
+            return self._put_if(full, make(), condition)
+        finally:
+            self.cache.remove(self.fs.unstrip_protocol(full))
+
+    def _honours_conditions(self, folder: str) -> bool:
+        """Tries a write that must fail. Some stores that speak S3 refuse conditions, or skip them.
+
+        It is made in the folder, since that may be the only place where this process may write.
+        """
+        if "s3" not in self.fs.protocol:
+            return False
+        path = posixpath.join(folder, ".farhand-probe")
+        try:
+            is_written = self._put_if(self._full(path), b"", {"IfMatch": '"0"'})
+        except FileError as error:
+            if _status(error.__cause__) in _UNKNOWN_HEADER:
+                return False
+            raise
+        if is_written:
+            self.remove(path)
+        return not is_written
+
+    def _put_if(self, full: str, data: bytes, condition: dict[str, str]) -> bool:
+        bucket, key, _ = self.fs.split_path(full)
+        try:
+            self.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
+        except Exception as error:
+            cause = error.__cause__ or error
+            if _status(cause) in _UNMET_CONDITION:
+                return False
+            raise FileError(_describe(cause)) from cause
+        return True
 
     def _full(self, path: str) -> str:
         # Quoted, so that a server can't read "%2e%2e", "?" or "#" as more than a part of a name.

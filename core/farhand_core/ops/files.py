@@ -44,7 +44,7 @@ def _check_texts(*texts: object) -> None:
 
 def _check_ints(*operands: TensorSpec) -> None:
     if any(operand.weak is not int for operand in operands):
-        raise InvalidTypeError("a ticket or a row number is a Python int")
+        raise InvalidTypeError("a ticket, an attempt or a row number is a Python int")
 
 
 def _on_host(array: Any) -> Array:
@@ -143,46 +143,51 @@ def _read_manifest_infer(*, folder: str) -> TensorSpec:
 
 
 def _read_manifest(xp: Namespace, *, folder: str) -> Any:
-    from farhand_core.files import manifests
+    from farhand_core.files import commits, manifests
 
-    return _as_tensor(xp, manifests.encode(manifests.read(folder)))
+    return _as_tensor(xp, manifests.encode(commits.read(folder)))
 
 
 READ_MANIFEST = _file_op("read_manifest", _read_manifest_infer, _read_manifest)
 
 
-def _commit_infer(
-    manifest: TensorSpec, *, folder: str, keep: int | None, replace: bool
-) -> TensorSpec:
+def _save_step_infer(attempt: TensorSpec, *, folder: str) -> TensorSpec:
     _check_texts(folder)
+    _check_ints(attempt)
+    return _BYTES
+
+
+def _begin_save(xp: Namespace, attempt: int, *, folder: str) -> Any:
+    from farhand_core.files import commits, manifests
+
+    return _as_tensor(xp, manifests.encode(commits.begin(folder, attempt)))
+
+
+BEGIN_SAVE = _file_op("begin_checkpoint", _save_step_infer, _begin_save)
+"""Claims a folder for an `attempt`, which is 32 bits of the client's choice. Gives the manifest."""
+
+
+def _commit_infer(attempt: TensorSpec, manifest: TensorSpec, *, folder: str) -> TensorSpec:
+    _save_step_infer(attempt, folder=folder)
     check_tensor(manifest)
-    if keep is not None and (type(keep) is not int or keep < 1):
-        raise InvalidArgumentError(f"keep is 1 or more, not {keep!r}")
     return _DONE
 
 
-def _commit(xp: Namespace, manifest: Any, *, folder: str, keep: int | None, replace: bool) -> Any:
-    from farhand_core.files import manifests
+def _commit_save(xp: Namespace, attempt: int, manifest: Any, *, folder: str) -> Any:
+    from farhand_core.files import commits
 
-    new = manifests.decode(_on_host(manifest).tobytes())
-    manifests.commit(folder, new, keep, replace=replace)
+    commits.commit(folder, attempt, _on_host(manifest).tobytes())
     return xp.zeros(_DONE.shape, _DONE.dtype)
 
 
-COMMIT_MANIFEST = _file_op("commit_manifest", _commit_infer, _commit)
-"""Adds the checkpoints of its operand, a manifest, to those of the folder."""
+COMMIT_SAVE = _file_op("commit_checkpoint", _commit_infer, _commit_save)
 
 
-def _sweep_infer(*, folder: str) -> TensorSpec:
-    _check_texts(folder)
-    return _DONE
+def _abandon_save(xp: Namespace, attempt: int, *, folder: str) -> Any:
+    from farhand_core.files import commits
+
+    return _as_tensor(xp, bytes([commits.abandon(folder, attempt)]))
 
 
-def _sweep(xp: Namespace, *, folder: str) -> Any:
-    from farhand_core.files import manifests
-
-    manifests.sweep(folder)
-    return xp.zeros(_DONE.shape, _DONE.dtype)
-
-
-SWEEP = _file_op("sweep_checkpoints", _sweep_infer, _sweep)
+ABANDON_SAVE = _file_op("abandon_checkpoint", _save_step_infer, _abandon_save)
+"""Gives one byte, which is 0 if another save has taken the folder over."""

@@ -1,0 +1,142 @@
+"""What a checkpoint holds: variables by name, their optimiser's state, and the random stream."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from farhand import _scope, random
+from farhand._session import Session
+from farhand._variable import Variable
+from farhand.optim import _Optimizer
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.files.manifests import Entry, Stream
+
+_MAX_NAME_LENGTH = 65_536
+
+
+class Item(NamedTuple):
+    """A variable in a checkpoint.
+
+    Attributes:
+        position: Its name, with the fields of named tuples as numbers.
+        identity: The same for all names of one variable.
+        is_implied: Whether it holds zeros where the checkpoint that is restored lacks it.
+    """
+
+    name: str
+    position: str
+    variable: Variable
+    identity: Hashable
+    is_implied: bool = False
+
+    def stored_name(self, entry: Entry) -> str:
+        """Returns what a checkpoint calls it. One of version 1, or of a list, has no fields."""
+        is_numbered = self.name not in entry.variables and self.position in entry.variables
+        return self.position if is_numbered else self.name
+
+
+def listed(tree: Any) -> list[Item]:
+    """Returns the variables that nested dicts, lists and tuples hold now."""
+    return _distinct(list(_walk(tree, (), ())))
+
+
+def to_save(model: list[Item], optimizer: _Optimizer | None) -> list[Item]:
+    if optimizer is None:
+        return model
+    slots = [slot for item in model for slot in _slots(item, optimizer)]
+    return _distinct([*model, *slots, *_settings(optimizer)])
+
+
+def to_restore(model: list[Item], optimizer: _Optimizer | None, entry: Entry) -> list[Item]:
+    """Like `to_save`, but the optimiser's settings may not be what they were when it saved."""
+    if optimizer is None:
+        return model
+    owners = {name.rpartition(":")[0] for name in entry.variables}
+    is_alike = entry.optimizer == kind(optimizer)
+    slots = []
+    for item in model:
+        has_state = item.stored_name(entry) in owners
+        for slot in _slots(item, optimizer, even_unused=has_state and is_alike):
+            slots.append(slot._replace(is_implied=is_alike and not has_state))
+    settings = [item for item in _settings(optimizer) if item.name in entry.variables]
+    return _distinct([*model, *slots, *settings])
+
+
+def is_whole(entry: Entry, items: list[Item]) -> bool:
+    """Tells whether the items are all of a checkpoint, but for its optimiser's settings."""
+    others = entry.variables.keys() - {item.stored_name(entry) for item in items}
+    return all(name.startswith(":") for name in others)
+
+
+def kind(optimizer: _Optimizer | None) -> str | None:
+    return None if optimizer is None else type(optimizer).__name__
+
+
+def random_stream() -> Stream:
+    session = default_session()
+    task = session._agent.task if session and session._agent else None
+    return Stream(*random._default._state, rank=task.task if task else 0)
+
+
+def default_session() -> Session | None:
+    session = _scope.sessions[-1] if _scope.sessions else None
+    return session if isinstance(session, Session) else None
+
+
+def resume(stream: Stream) -> None:
+    """Another rank goes on as far into its own stream, or all ranks would then draw the same."""
+    own = random_stream()
+    random._default._state = (stream if stream.rank == own.rank else own).key, stream.draws
+
+
+def _walk(tree: Any, names: tuple[str, ...], positions: tuple[str, ...]) -> Iterator[Item]:
+    name = "/".join(names) or "variable"
+    if isinstance(tree, Variable):
+        if "#" in name:
+            raise InvalidArgumentError(f"a name in a checkpoint can't have a '#', as {name!r} does")
+        if len(name) > _MAX_NAME_LENGTH:
+            raise InvalidArgumentError(
+                f"a name in a checkpoint has at most {_MAX_NAME_LENGTH} characters, not {len(name)}"
+            )
+        yield Item(name, "/".join(positions) or name, tree, _identity(tree))
+    elif isinstance(tree, Mapping | list | tuple):
+        fields = getattr(type(tree), "_fields", None) if isinstance(tree, tuple) else None
+        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            field = fields[key] if fields else str(key)
+            yield from _walk(branch, (*names, field), (*positions, str(key)))
+    else:
+        raise InvalidTypeError(
+            f"a checkpoint holds variables, but {name!r} is a {type(tree).__name__}"
+        )
+
+
+def _identity(variable: Variable) -> Hashable:
+    return (variable.device, variable.shared_name) if variable.shared_name else id(variable)
+
+
+def _slots(item: Item, optimizer: _Optimizer, *, even_unused: bool = False) -> list[Item]:
+    if item.variable.dtype.kind in "biu":
+        return []
+    return [
+        Item(f"{item.name}:{slot}", f"{item.position}:{slot}", variable, (item.identity, slot))
+        for slot, variable in optimizer._state(item.variable, even_unused=even_unused).items()
+    ]
+
+
+def _settings(optimizer: _Optimizer) -> list[Item]:
+    return [
+        Item(f":{name}", f":{name}", value, _identity(value))
+        for name, value in vars(optimizer).items()
+        if isinstance(value, Variable)
+    ]
+
+
+def _distinct(items: list[Item]) -> list[Item]:
+    by_name: dict[str, Item] = {}
+    for item in items:
+        if by_name.setdefault(item.name, item).variable is not item.variable:
+            raise InvalidArgumentError(
+                f"two variables of the checkpoint are both named {item.name!r}"
+            )
+    return list(by_name.values())
