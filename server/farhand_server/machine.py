@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +21,9 @@ _HEAP_BLOCK_BYTES = 4 << 20  # more would raise the peak memory of a transfer ov
 
 
 def core_count() -> int:
-    """Returns how many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Returns how many cores this process may run on, and its cgroups' quotas let it keep busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *map(math.ceil, cgroup_quotas())])
 
 
 def quiet_blas() -> dict[str, str]:
@@ -54,7 +55,23 @@ def default_memory_limit(allowance: int | None = None) -> int:
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Yields the memory limit of this process's cgroup and of each above it, version 1 or 2."""
+    """Yields the memory limit of this process's cgroup and of each above it."""
+    for (limit,) in _settings(root, "memory", ["memory.limit_in_bytes"], ["memory.max"]):
+        yield limit
+
+
+def cgroup_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """Yields the CPU quota, in cores, of this process's cgroup and of each above it."""
+    version_1 = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    for quota, period in _settings(root, "cpu", version_1, ["cpu.max"]):
+        if quota > 0:
+            yield quota / period
+
+
+def _settings(
+    root: Path, controller: str, version_1: list[str], version_2: list[str]
+) -> Iterator[list[int]]:
+    """Yields the numbers in a version's files, for each of this process's cgroups that has any."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -62,12 +79,14 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
     for line in lines:
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            mount, name = "sys/fs/cgroup", "memory.max"
-        elif "memory" in controllers.split(","):
-            mount, name = "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+            mounts, names = {""}, version_2
+        elif controller in controllers.split(","):
+            mounts, names = {controller, controllers}, version_1  # "cpu", or only "cpu,cpuacct"
         else:
             continue
         own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        # A container may have its own group mounted at the top, so the deeper folders are absent.
+        for mount, above in itertools.product(mounts, (own, *own.parents)):
+            folder = root / "sys/fs/cgroup" / mount / above
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                yield int((root / mount / folder / name).read_text())
+                yield [int(word) for name in names for word in (folder / name).read_text().split()]
