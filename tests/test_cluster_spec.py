@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import farhand as fh
 from farhand_core.addresses import Address
 from farhand_core.cluster_spec import ClusterSpec
 from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.names import DeviceName, TaskName
+from tests.support import W1, free_port
 
 JOBS = {"ps": {3: "[::1]:7003"}, "worker": ["a:7001", "10.0.0.2:7002"]}
 
@@ -69,6 +71,22 @@ def test_tf_config_without_a_cluster_is_no_spec(monkeypatch, text):
     assert ClusterSpec.from_environment() is None
 
 
+@pytest.mark.parametrize("job", ["chief", "evaluator"])
+def test_a_chief_or_an_evaluator_need_run_no_daemon(cluster, job):
+    jobs = cluster.spec.as_dict() | {job: [f"127.0.0.1:{free_port()}"]}
+    with fh.connect({"cluster": jobs}, token=cluster.token) as session:
+        assert fh.ones(2, device=W1).tolist() == [1, 1]
+        assert len(session.devices()) == len(cluster.spec.tasks)
+        with pytest.raises(fh.errors.WorkerLostError, match=job):
+            fh.ones(2, device=f"/job:{job}")
+
+
+def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
+    (tmp_path / "cluster").write_text(json.dumps(JOBS))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert ClusterSpec.from_file("~/cluster") == ClusterSpec(JOBS)
+
+
 def test_a_broken_tf_config_is_named(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", "{'cluster': {}}")
     with pytest.raises(InvalidArgumentError, match=r"in TF_CONFIG: not valid JSON.*column 2"):
@@ -110,6 +128,8 @@ def test_yaml_scalars_stay_as_written(tmp_path):
         ({"worker": ["a:1"], " worker": ["b:1"]}, "the key 'worker' appears twice"),
         ({"worker": ["a:1"], "ps": ["A:1"]}, "/job:ps.* and /job:worker.* the same address"),
         ({"my job": ["a:1"]}, "'my job' is not a job name"),
+        ({"cluster": JOBS, "task": {"type": "Worker"}}, "the type 'Worker', but the jobs are"),
+        ({"cluster": JOBS, "task": {"type": "worker", "index": 9}}, "the index 9, but job"),
         ({"cluster": JOBS, "task": "worker"}, "'task' should be like"),
         ({"cluster": JOBS, "evaluator": ["e:1"]}, "'evaluator' is beside 'cluster'"),
     ],

@@ -68,11 +68,11 @@ class ImmediateExecutionDistributedManager:
             timeout: How long to wait for queued work, and for new tasks to come up.
         """
         deadline = time.monotonic() + check_seconds("timeout", timeout)
-        self._switch(Roster(as_spec(spec)), reset_context, keep_alive_secs, deadline)
+        self._switch(as_spec(spec), reset_context, keep_alive_secs, deadline)
 
     def initialize_local_only_context(self) -> None:
         """Leaves every worker, and frees this session's tensors there. Ops then run locally."""
-        self._switch(Roster(None), True, None, time.monotonic())
+        self._switch(None, True, None, time.monotonic())
 
     def enable_collective_ops(
         self,
@@ -121,9 +121,9 @@ class ImmediateExecutionDistributedManager:
             self._world._close()
 
     def _switch(
-        self, roster: Roster, reset: bool, keep_alive_secs: float | None, deadline: float
+        self, spec: ClusterSpec | None, reset: bool, keep_alive_secs: float | None, deadline: float
     ) -> None:
-        connections = self._connections
+        connections, roster = self._connections, Roster(spec)
         with self._updating:
             connections.check_open()
             if not reset:
@@ -139,7 +139,8 @@ class ImmediateExecutionDistributedManager:
             lease = connections.keep_alive_secs
             if keep_alive_secs is not None:
                 lease = check_seconds("keep_alive_secs", keep_alive_secs)
-            added = self._open_all([members[t] for t in members if t not in kept], lease, deadline)
+            awaited = sorted(spec._awaited() - kept) if spec else []  # others open on first use
+            added = self._open_all([members[task] for task in awaited], lease, deadline)
             connections.roster, connections.keep_alive_secs = roster, lease
             for task in connections.live().keys() - kept:
                 what = "was reset" if task in members and reset else "was removed from the cluster"

@@ -17,6 +17,9 @@ from farhand_core.names import TaskName, check_job
 
 _EXAMPLE = '{"worker": ["host:port"]}'
 
+# A launcher lists these roles in `TF_CONFIG` with the rest, though they usually run only a script.
+_SCRIPT_JOBS = frozenset(["chief", "master", "evaluator"])
+
 
 class ClusterSpec:
     """An immutable map from tasks to addresses.
@@ -29,30 +32,33 @@ class ClusterSpec:
     `current_task`.
     """
 
-    __slots__ = ("_current_task", "_tasks")
+    __slots__ = ("_current_task", "_optional_jobs", "_tasks")
 
     def __init__(self, mapping: Mapping[str, Any] | ClusterSpec) -> None:
         if isinstance(mapping, ClusterSpec):
             self._tasks: dict[TaskName, Address] = mapping._tasks
             self._current_task: TaskName | None = mapping._current_task
+            self._optional_jobs: frozenset[str] = mapping._optional_jobs
             return
         if not isinstance(mapping, Mapping):
             raise InvalidTypeError(
                 f"a cluster spec maps jobs to addresses, like {_EXAMPLE}, not {_show(mapping)}"
             )
         jobs = _stripped(mapping.items())
-        self._current_task = None
+        self._current_task, self._optional_jobs = None, frozenset()
         if _is_tf_config(jobs):
             _check_no_job_outside(jobs)
             self._current_task = _current_task(jobs.get("task"))
+            self._optional_jobs = _SCRIPT_JOBS
             jobs = _stripped(jobs["cluster"].items())
         self._tasks = dict(sorted(_read_jobs(jobs)))
         _check_distinct(self._tasks)
+        _check_listed(self._current_task, self._tasks)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> ClusterSpec:
         """Reads a `.json`, `.yaml`, `.yml` or `.toml` file. Any other name is read as JSON."""
-        path = Path(path)
+        path = Path(os.path.expanduser(path))
         load = {".yaml": _load_yaml, ".yml": _load_yaml, ".toml": _load_toml}
         try:
             spec = cls(load.get(path.suffix.lower(), _load_json)(path.read_bytes()) or {})
@@ -93,7 +99,7 @@ class ClusterSpec:
 
     @property
     def current_task(self) -> TaskName | None:
-        """The task that `TF_CONFIG` says this process is. An evaluator needn't be in `tasks`."""
+        """The task that `TF_CONFIG` says this process is. Only an evaluator needn't be listed."""
         return self._current_task
 
     def as_dict(self) -> dict[str, list[str] | dict[int, str]]:
@@ -105,6 +111,11 @@ class ClusterSpec:
             job: list(tasks.values()) if max(tasks) == len(tasks) - 1 else tasks
             for job, tasks in jobs.items()
         }
+
+    def _awaited(self) -> set[TaskName]:
+        """Returns the tasks that are sure to run a daemon, which a client can thus wait for."""
+        sure = {task for task in self._tasks if task.job not in self._optional_jobs}
+        return sure or set(self._tasks)
 
     def __eq__(self, other: object) -> bool:
         return self._tasks == other._tasks if isinstance(other, ClusterSpec) else NotImplemented
@@ -139,6 +150,18 @@ def _current_task(task: Any) -> TaskName | None:
             f'\'task\' should be like {{"type": "worker", "index": 0}}, not {_show(task)}'
         )
     return TaskName(check_job(job.strip()), 0, index)
+
+
+def _check_listed(task: TaskName | None, tasks: Mapping[TaskName, Address]) -> None:
+    if task is None or task in tasks or not tasks:
+        return
+    if numbers := [other.task for other in tasks if other.job == task.job]:
+        raise InvalidArgumentError(
+            f"'task' has the index {task.task}, but job {task.job!r} has only {_show(numbers)}"
+        )
+    if task.job != "evaluator":  # which by custom is no part of the cluster
+        jobs = sorted({other.job for other in tasks})
+        raise InvalidArgumentError(f"'task' has the type {task.job!r}, but the jobs are {jobs}")
 
 
 def _read_jobs(jobs: Mapping[Any, Any]) -> Iterator[tuple[TaskName, Address]]:
