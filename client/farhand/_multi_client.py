@@ -169,7 +169,7 @@ class World:
         call = Call(name, attrs, [self._peers[rank] for rank in group], group)
         place = group.index(self.rank)
         value = Failed.because(x) if isinstance(x, Exception) else x
-        key = f"{','.join(map(str, group))}/{attrs.get('key', '')}"
+        key = f"{','.join(map(str, group))}/{collectives.key_and_label(attrs)[0]}"
         sequence = self._sequences.setdefault(key, _Sequence())
         exchange = Exchange(call, self._endpoint.notes, self._route, _allocate, self.timeout)
 

@@ -6,8 +6,9 @@ Each function takes one of three things.
   Workers exchange the data directly, and the call returns at once.
 - One tensor. On a `ParallelDevice`, its components are the ranks. After `enable_collective_ops`,
   it is this process's part. Otherwise it is a group of one.
-- A dict of such tensors, such as a model's gradients, with any lists, tuples and dicts inside it.
-  Each tensor takes part in a collective of its own, and `None` stays as it is.
+- A dict or named tuple of such tensors, such as a model's gradients, with any lists, tuples and
+  dicts inside it. Each tensor takes part in a collective of its own, and `None` stays as it is.
+  Processes match entries by name, and must have the same names and the same `None`s.
 
 `group` and `key` are for multi-client mode. `group` lists the ranks that take part, in order, and
 is by default all of them. Calls match by their order within a group and a key, so threads that run
@@ -16,14 +17,14 @@ collectives at the same time each need a `key` of their own.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
+from farhand import _nests
 from farhand._conversion import to_int, to_ints
 from farhand._dispatch import dispatch
 from farhand._tensor import Tensor, as_tensor
-from farhand._trees import leaves
+from farhand._trees import with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import collectives as ops
 
@@ -145,8 +146,9 @@ def _run(
     for_one, for_all = forms
     if not isinstance(key, str | int | None):
         raise InvalidTypeError(f"{for_one.name}: a key is a string or an integer, not {key!r}")
-    if isinstance(x, dict):
-        return _each(for_one.name, lambda leaf: _run(forms, leaf, group, key, **attrs), x)
+    if _nests.is_record(x):
+        _check_one_rank(for_one.name, x)
+        return _each(x, group, key, lambda leaf, key: _run(forms, leaf, group, key, **attrs))
     if isinstance(x, list | tuple):
         if group is not None or not x or not all(isinstance(part, Tensor) for part in x):
             raise InvalidArgumentError(
@@ -162,24 +164,36 @@ def _run(
     return Tensor(dispatch(for_one, [as_tensor(x).handle], attrs))
 
 
-def _each(name: str, run: Callable[[Any], Tensor], tree: Any) -> Any:
-    """Runs a collective for each leaf, in an order on which separate processes agree."""
-    if isinstance(tree, dict):
-        results = copy.copy(tree)
-        # The `repr` of any other key, such as a variable, may show an address or a rank's values.
-        is_named = all(isinstance(part, str | int) for part in leaves(list(tree)))
-        for entry in sorted(tree, key=repr) if is_named else tree:
-            results[entry] = _each(name, run, tree[entry])
-        return results
-    if isinstance(tree, list | tuple):
-        if len({item.device for item in tree if isinstance(item, Tensor)}) > 1:
-            raise InvalidArgumentError(
-                f"{name}: a dict holds one rank's tensors, but a list in it spans several "
-                "devices. If those are the ranks, pass that list by itself"
-            )
-        items = [_each(name, run, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return None if tree is None else run(tree)
+def _each(tree: Any, group: _Group, key: _Key, run: Callable[[Any, str], Tensor]) -> Any:
+    """Runs a collective for each leaf, in an order on which separate processes agree.
+
+    Each call says which entry of what nest it is for. So ranks whose nests differ all fail at
+    the first, and a backward pass can't pair one entry's gradient with another's.
+    """
+    entries = list(_nests.named_leaves(tree))
+    outline = _nests.outline(entries)
+    present = {path: leaf for path, leaf in entries if leaf is not None}
+    if not present and ops.join_group is not None:  # the other ranks may have some, and wait
+        all_reduce(as_tensor(0), group=group, key=ops.labelled(key, outline))
+    results = {
+        path: run(present[path], ops.labelled(key, f"{path} of {outline}"))
+        for path in sorted(present)
+    }
+    return with_leaves(tree, [results.get(path) for path, _ in entries])
+
+
+def _check_one_rank(name: str, tree: Any) -> None:
+    if not isinstance(tree, dict | list | tuple):
+        return
+    items = tree.values() if isinstance(tree, dict) else tree
+    devices = {item.device for item in items if isinstance(item, Tensor)}
+    if len(devices) > 1 and not _nests.is_record(tree):
+        raise InvalidArgumentError(
+            f"{name}: a dict holds one rank's tensors, but a list in it spans several "
+            "devices. If those are the ranks, pass that list by itself"
+        )
+    for item in items:
+        _check_one_rank(name, item)
 
 
 def _reduction(op: str) -> str:

@@ -1,6 +1,8 @@
 """What each process of test_multi_client.py runs: `farhand run -m tests.collectives.ranks NAME`."""
 
+import collections
 import concurrent.futures
+import enum
 import os
 import signal
 import sys
@@ -82,6 +84,46 @@ def disagreements(session, world):
         assert total() == 3
 
 
+def nests(session, world):
+    colour = enum.Enum("Colour", "RED BLUE")
+    keys = ["a", 7, 2.5, b"a", None, ("a", 1), frozenset("xyz"), colour.RED, colour.BLUE, int, str]
+    own = [np.str_("a"), np.int64(7), np.float32(2.5), *keys[3:]] if world.rank else keys
+    order = np.random.default_rng(world.rank).permutation(len(keys))
+    entries = {own[n]: {"x": [fh.asarray(n), None]} for n in order}
+    for totals in (
+        collectives.all_reduce(entries),
+        fh.function(lambda: collectives.all_reduce(entries))(),
+    ):
+        assert [int(totals[key]["x"][0]) for key in keys] == [3 * n for n in range(len(keys))]
+
+    pair = collections.namedtuple("Pair", "b w" if world.rank else "w b")
+    totals = collectives.all_reduce(pair(w=fh.asarray(1), b=fh.asarray(10)))
+    assert (type(totals), int(totals.w), int(totals.b)) == (pair, 3, 30)
+    assert collectives.all_reduce({"a": None}) == {"a": None}
+
+    one = fh.asarray(1.0)
+    many = dict.fromkeys(range(20), one)
+    for usual, odd, text in [
+        ({"bias": one, "loss": one}, {"loss": one, "scale": one}, r"\['scale'\]"),
+        ({"a": one, "b": None}, {"a": None, "b": one}, "unconnected_gradients"),
+        ({"a": one}, {"a": None}, r"\['a'\]=None"),
+        ({"a": one}, {}, "{}"),
+        ({"a": [one]}, {"a": [one, one]}, r"\['a'\]\[1\]"),
+        (many | {"y": one}, many | {"z": one}, "15 more"),
+    ]:
+        with pytest.raises(errors.InvalidArgumentError, match=text):
+            collectives.all_reduce(odd if world.rank == 1 else usual)
+        assert total() == 3
+
+    def loss(x):
+        return collectives.all_reduce({"left": x, "right": 2 * x})[
+            "left" if world.rank else "right"
+        ]
+
+    with pytest.raises(errors.InvalidArgumentError, match=r"(?s)as \['right'\].*as \['left'\]"):
+        fh.grad(loss)(one)
+
+
 def failed_input(session, world):
     with fh.device("/job:worker/task:0"):
         x = fh.take(fh.ones(3), fh.asarray([9 if world.rank == 2 else 0]))
@@ -125,7 +167,7 @@ def interrupted(session, world):
 
 
 def all_that_can_go_on(session, world):
-    for step in (values, derivatives, groups_and_keys, disagreements, failed_input, late):
+    for step in (values, derivatives, groups_and_keys, disagreements, nests, failed_input, late):
         step(session, world)
         session.manager.coordination_agent.barrier("next")
     interrupted(session, world)

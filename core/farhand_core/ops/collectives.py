@@ -187,6 +187,19 @@ def pattern_of(name: str, attrs: Attrs) -> Pattern:
     return _PATTERNS[name.removesuffix("_group")](**own)
 
 
+def labelled(key: str | int | None, label: str) -> str:
+    """Returns a key that also says what its tensor is, on which the ranks must then agree.
+
+    The label rides in the key so that traces and derivative rules pass it on as they do that.
+    """
+    return f"{'' if key is None else key}\0{label}"
+
+
+def key_and_label(attrs: Attrs) -> tuple[str, str]:
+    key, _, label = attrs.get("key", "").partition("\0")
+    return key, label
+
+
 join_group: Callable[[str, Array | Exception, Attrs], Array] | None = None
 """In multi-client mode, does this process's part. Otherwise a single operand is a group of one."""
 

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from farhand_core import wire
-from farhand_core.ops.collectives import Pattern, describe, disagreement, pattern_of
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.collectives import Pattern, describe, disagreement, key_and_label, pattern_of
 from farhand_core.ops.registry import Attrs
 from farhand_core.specs import TensorSpec
 from farhand_protos.v1 import worker_pb2 as pb
 
 _MAX_AGREEMENTS = 1024
+_NONE_HINT = "For zeros in place of None, take gradients with unconnected_gradients='zero'"
 
 
 class Agreement(NamedTuple):
@@ -27,7 +29,7 @@ class Call:
     """A collective with its attributes and its group.
 
     Attributes:
-        text: The op and its attributes, as the ranks compare them.
+        text: The op, its attributes and what the tensor is, as the ranks compare them.
         ranks: The process that holds each rank. A process may hold several.
         names: How errors speak of each rank.
         members: Each process, by its first rank.
@@ -40,7 +42,8 @@ class Call:
         self.name = name
         self.attrs = {attr: attrs[attr] for attr in sorted(attrs) if attr not in ("group", "key")}
         arguments = ", ".join(f"{attr}={value!r}" for attr, value in self.attrs.items())
-        self.text = f"{name}({arguments})"
+        _, label = key_and_label(attrs)
+        self.text = f"{name}({arguments})" + (label and f" as {label}")
         self.ranks = ranks
         labelled = zip(labels or range(len(ranks)), ranks, strict=True)
         self.names = [f"rank {label} ({peer.task})" for label, peer in labelled]
@@ -57,7 +60,9 @@ class Call:
         specs = [wire.decode_spec(entry.tensor) for entry in entries]
         if any(entry.call != self.text for entry in entries):
             pairs = zip(specs, entries, strict=True)
-            raise disagreement([f"{describe(s)} to {e.call}" for s, e in pairs], self.names)
+            error = disagreement([f"{describe(s)} to {e.call}" for s, e in pairs], self.names)
+            has_none = any("]=None" in entry.call for entry in entries)
+            raise InvalidArgumentError(f"{error}\n{_NONE_HINT}") if has_none else error
         pattern = pattern_of(self.name, self.attrs)
         agreement = Agreement(pattern, specs, pattern.results(specs, self.names))
         if len(self._agreements) >= _MAX_AGREEMENTS:
