@@ -73,13 +73,13 @@ def test_clip_matches_numpy(device):
         assert_same(fh.clip(fh.asarray(x)), x)
 
 
-def test_clip_keeps_floats_and_never_wraps_integers(device):
+def test_clip_promotes_with_its_bounds(device):
     small = np.array([-100, 5, 100], np.int8)
     check(fh.clip, np.clip, small, -1000, 1000)
     check(fh.clip, np.clip, small, np.array(300), None)
     check(fh.clip, np.clip, small, 0.5, 7.5)
     single = np.array([-1, 2, np.nan], np.float32)
-    assert_same(fh.clip(fh.asarray(single), fh.zeros(3), 1), np.float32([0, 1, np.nan]))
+    assert_same(fh.clip(fh.asarray(single), fh.zeros(3), 1), np.float64([0, 1, np.nan]))
 
 
 @pytest.mark.parametrize("decimals", [-1, 2])
@@ -116,11 +116,11 @@ def test_complex_tanh_of_infinity_keeps_the_sign_of_the_imaginary_part(device):
     assert np.signbit(result.imag).tolist() == [False, True]
 
 
-def test_real_and_imag_are_new_tensors(device):
+def test_real_and_imag_are_views(device):
     x = fh.asarray([1 + 2j])
     part = fh.real(x)
     part += 1
-    assert (x.tolist(), part.tolist(), fh.imag(part).tolist()) == ([1 + 2j], [2], [0])
+    assert (x.tolist(), part.tolist(), fh.imag(part).tolist()) == ([2 + 2j], [2], [0])
 
 
 def test_errors_name_the_op_and_what_it_got(device):

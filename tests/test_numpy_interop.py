@@ -22,6 +22,13 @@ CALLS = [
     "astype(x,int)",
     "atleast_1d(x[0,0])",
     "atleast_2d(v)",
+    "atleast_3d(v)",
+    "dsplit(x[None],3)",
+    "may_share_memory(x,v)",
+    "shares_memory(x,x.T)",
+    "rollaxis(x,1)",
+    "rot90(x)",
+    "sum(x,where=x>1)",
     "bincount(i)",
     "broadcast_arrays(x,v)",
     "broadcast_to(v,(2,3))",
@@ -264,7 +271,6 @@ def test_other_functions_run_on_fetched_values():
         (np.broadcast_arrays(x[:2], None)[0], [1, 8]),
         (x[:2].to_numpy(), [1, 8]),
         (np.nancumsum(x), [1, 9, 9, 9]),
-        (np.sum(x, where=x > 1, keepdims=True), [8]),
         (np.unique(x[:2], axis=0), [1, 8]),
     ]:
         assert type(result) is np.ndarray
@@ -280,7 +286,7 @@ def test_no_write_by_numpy_is_lost():
     np.add.at(x[1], [1, 1], 1)
     assert x.tolist() == [[1, 2], [3, 3]]
     with pytest.raises(ValueError, match="read-only"):
-        np.nan_to_num(x, copy=False)
+        np.lib.stride_tricks.sliding_window_view(x[0], 2)[...] = 0
 
 
 def test_a_masked_array_is_refused():
@@ -292,7 +298,10 @@ def test_a_masked_array_is_refused():
 
 def test_conversion_to_numpy():
     x = fh.arange(3)
-    np.asarray(x)[0] = 9
+    with pytest.raises(ValueError, match="read-only"):
+        np.asarray(x)[0] = 9
+    for copy in np.array(x), x.numpy(), np.asarray(x, float), np.from_dlpack(x, copy=True):
+        copy[0] = 9
     assert np.array(x, dtype=np.float32).tolist() == [0, 1, 2]
     with pytest.raises(ValueError, match="copy"):
         np.asarray(x, copy=False)
@@ -302,8 +311,7 @@ def test_dlpack_export():
     x = fh.arange(6).reshape(2, 3).T
     exported = np.from_dlpack(x, device="cpu")
     assert exported.tolist() == x.tolist() and x.__dlpack_device__() == (1, 0)
-    exported[0] = 9
-    assert x[0, 0] == 0
+    assert not exported.flags.writeable
     for tensor, options in [
         (x, {"dl_device": (2, 0)}),
         (x.astype(fh.bfloat16), {}),

@@ -111,11 +111,11 @@ def test_einsum_takes_numbered_axes(device):
     check(fh.einsum, np.einsum, a, [0, 0, 1], b, [1, 2], [2, 0], optimize=True)
 
 
-def test_einsum_gives_a_new_tensor(device):
+def test_einsum_of_a_diagonal_writes_through(device):
     x = fh.eye(2)
     diagonal = fh.einsum("ii->i", x)
     diagonal += 1
-    assert_same(x, np.eye(2))
+    assert_same(x, 2 * np.eye(2))
 
 
 @pytest.mark.parametrize(

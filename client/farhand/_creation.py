@@ -284,7 +284,7 @@ def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor
 
 
 def diag(x: Any, /, k: int = 0) -> Tensor:
-    """Returns a matrix with the vector `x` on a diagonal, or that diagonal of the matrix `x`."""
+    """Returns a matrix with the vector `x` on a diagonal, or a read-only view of a matrix's."""
     x, k = as_tensor(x), to_int(k, "k")
     if x.ndim == 2:
         diagonal: Tensor = x.diagonal(k)

@@ -89,11 +89,11 @@ def histogram(
         raise InvalidArgumentError(
             f"histogram: weights of shape {given[0].shape} don't match {values.shape}"
         )
-    values = values.ravel()
+    values = values.reshape(-1)
     edges = _bin_edges(values, bins, range)
     # The first and the last of these slots take what lies outside the bins, and NaN.
     slots = farhand.searchsorted(edges, values, side="right") - (values == edges[-1:])
-    counts = apply(BINCOUNT, slots, *(w.ravel() for w in given), length=len(edges) + 1)[1:-1]
+    counts = apply(BINCOUNT, slots, *(w.reshape(-1) for w in given), length=len(edges) + 1)[1:-1]
     if density:
         counts = counts / np.diff(edges).astype(float64) / counts.sum()
     elif given:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import farhand
 from farhand._conversion import to_int
-from farhand._options import TensorLike
+from farhand._options import TensorLike, as_tensors
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.ops import elementwise as ops
 from farhand_core.ops.copies import COPY
+from farhand_core.specs import SCALAR_SPECS
 
 
 def abs(x: TensorLike, /) -> Tensor:
@@ -93,11 +94,17 @@ def ceil(x: TensorLike, /) -> Tensor:
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """Limits `x` to the range from `min` to `max`. A bound of `None` is no bound.
 
-    Floats keep their dtype. Integers promote with the bounds, as they do in NumPy.
+    The result has the dtype that `x` and the bounds promote to.
     """
-    if min is None:
-        return apply(COPY, x) if max is None else apply(ops.CLIP_MAX, x, max)
-    return apply(ops.CLIP_MIN, x, min) if max is None else apply(ops.CLIP, x, min, max)
+    given = [bound for bound in (min, max) if bound is not None]
+    if not given:
+        return apply(COPY, x)
+    tensor, *typed = as_tensors(x, *(bound for bound in given if type(bound) not in SCALAR_SPECS))
+    bounds = [bound if type(bound) in SCALAR_SPECS else typed.pop(0) for bound in given]
+    # The op keeps a float's dtype, which would round a wider bound.
+    tensor = tensor.astype(farhand.result_type(tensor, *bounds), copy=False)
+    op = ops.CLIP_MAX if min is None else ops.CLIP_MIN if max is None else ops.CLIP
+    return apply(op, tensor, *bounds)
 
 
 def conj(x: TensorLike, /) -> Tensor:
@@ -166,8 +173,8 @@ def hypot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 def imag(x: TensorLike, /) -> Tensor:
-    """Returns the imaginary part, as a new tensor. For real numbers it is 0."""
-    return apply(ops.IMAG, x)
+    """Returns a view of the imaginary parts. Those of real numbers are read-only zeros."""
+    return as_tensor(x).imag
 
 
 def isfinite(x: TensorLike, /) -> Tensor:
@@ -305,8 +312,8 @@ def power(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 def real(x: TensorLike, /) -> Tensor:
-    """Returns the real part, as a new tensor."""
-    return apply(ops.REAL, x)
+    """Returns a view of the real parts. A real tensor is its own."""
+    return as_tensor(x).real
 
 
 def reciprocal(x: TensorLike, /) -> Tensor:

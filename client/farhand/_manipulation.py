@@ -43,7 +43,7 @@ def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
             f"reshape: this view of shape {x.shape} needs a copy for {sizes}"
         )
     # A reshape alone may share its operand's memory, and so keep all of a view's root alive.
-    return result.copy() if copy and source else result
+    return tensor._alike(result.copy() if copy and source else result)
 
 
 def _sizes_in_trace(shape: Any, x: Tensor) -> tuple[Any, ...]:
@@ -101,6 +101,8 @@ def squeeze(x: Any, /, axis: Ints | None = None) -> Tensor:
     dropped = [position for position in named if tensor.shape[position] == 1]
     if axis is not None and len(dropped) < len(named):
         raise InvalidArgumentError(f"squeeze: axis {axis} of {tensor.shape} is not of size 1")
+    if tensor._is_scalar:
+        return tensor
     return tensor[*(0 if axis in dropped else slice(None) for axis in range(tensor.ndim)), ...]
 
 
@@ -109,7 +111,7 @@ def flip(x: Any, /, axis: Ints | None = None) -> Tensor:
     tensor = as_tensor(x)
     axes = range(tensor.ndim)
     flipped = axes if axis is None else _axes(axis, tensor.ndim)
-    return tensor[*(slice(None, None, -1 if axis in flipped else 1) for axis in axes), ...]
+    return tensor[tuple(slice(None, None, -1 if axis in flipped else 1) for axis in axes)]
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
@@ -170,7 +172,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
 def concat(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
     """Joins tensors along an axis that they have, or with `axis=None`, end to end when flat."""
     if axis is None:
-        return apply(CONCAT, *(x.ravel() for x in as_tensors(*arrays)), axis=0)
+        return apply(CONCAT, *(x.reshape(-1) for x in as_tensors(*arrays)), axis=0)
     return apply(CONCAT, *arrays, axis=to_int(axis, "an axis"))
 
 
@@ -224,7 +226,7 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
 
     `repeats` is one count for all, or a count for each. If it is a tensor, the call waits for it.
     """
-    tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
+    tensor = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
     axis = axis_index(0 if axis is None else to_int(axis, "an axis"), tensor.ndim)
     counts = repeats if isinstance(repeats, Tensor) else to_array(repeats)
     if counts.size == 0:

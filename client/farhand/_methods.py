@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import farhand
 from farhand._conversion import Ints, to_int
+from farhand._layouts import is_contiguous
+from farhand._outputs import stored
+from farhand._reducing_methods import ReducingMethods
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.elementwise import IMAG
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.promotion import Axes
 from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS
@@ -17,7 +21,7 @@ if TYPE_CHECKING:
     from farhand._tensor import Tensor
 
 
-class NumPyMethods:
+class NumPyMethods(ReducingMethods):
     """A part of `Tensor`. Each method is the `farhand` function of its name, in NumPy's form."""
 
     __slots__ = ()
@@ -50,10 +54,8 @@ class NumPyMethods:
     @property
     def imag(self: Any) -> Tensor:
         """A view of the imaginary parts. Those of a real tensor are read-only zeros."""
-        if self.dtype.kind != "c":
-            zero = farhand.zeros((), dtype=self.dtype, device=self.device)
-            return farhand.broadcast_to(zero, self.shape)
-        part: Tensor = self._view(COMPLEX_PART, imaginary=True)
+        is_complex = self.dtype.kind == "c"
+        part: Tensor = self._view(COMPLEX_PART, imaginary=True) if is_complex else self._view(IMAG)
         return part
 
     @imag.setter
@@ -83,8 +85,8 @@ class NumPyMethods:
         return farhand.reshape(self, _unpacked(shape), copy=copy)
 
     def ravel(self: Any) -> Tensor:
-        """Returns the values along one axis, as a view where possible."""
-        return farhand.reshape(self, -1)
+        """Returns the values along one axis, as a view if they lie in order without gaps."""
+        return farhand.reshape(self if is_contiguous(self) else self.copy(), -1)
 
     def flatten(self: Any) -> Tensor:
         """Returns a copy of the values along one axis."""
@@ -109,92 +111,44 @@ class NumPyMethods:
         """Repeats each element, or each slice along `axis`."""
         return farhand.repeat(self, repeats, axis=axis)
 
-    def take(self: Any, indices: Any, axis: int | None = None) -> Tensor:
+    def take(self: Any, indices: Any, axis: int | None = None, out: Any = None) -> Tensor:
         """Returns the slices at `indices` along `axis`, or else the flat tensor's elements."""
-        return farhand.take(self, indices, axis=axis)
+        return stored("take", farhand.take(self, indices, axis=axis), out)
 
     def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-        """Returns the diagonal of two axes, as the last axis."""
+        """Returns a read-only view of the diagonal of two axes, as the last axis."""
         matrices = farhand.moveaxis(self, (axis1, axis2), (-2, -1))
         return farhand.linalg.diagonal(matrices, offset=offset)
 
-    def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    def trace(
+        self: Any,
+        offset: int = 0,
+        axis1: int = 0,
+        axis2: int = 1,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Tensor:
         """Returns the sum along the diagonal of two axes."""
-        return farhand.sum(self.diagonal(offset, axis1, axis2), axis=-1)
+        total: Tensor = self.diagonal(offset, axis1, axis2).sum(-1, dtype, out)
+        return total
 
-    def dot(self: Any, other: Any) -> Tensor:
+    def dot(self: Any, other: Any, out: Any = None) -> Tensor:
         """Multiplies and sums over the last axis of this tensor and the second-last of `other`."""
-        return farhand.dot(self, other)
+        return stored("dot", farhand.dot(self, other), out, "same_kind")
 
     def conj(self: Any) -> Tensor:
-        """Returns the complex conjugates."""
-        return farhand.conj(self)
+        """Returns the complex conjugates. A real tensor is its own."""
+        return farhand.conj(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
-    def clip(self: Any, min: Any = None, max: Any = None) -> Tensor:
+    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
         """Returns the values limited to the range from `min` to `max`."""
-        return farhand.clip(self, min, max)
+        return stored("clip", farhand.clip(self, min, max), out, "same_kind", broadcasts=True)
 
-    def round(self: Any, decimals: int = 0) -> Tensor:
+    def round(self: Any, decimals: int = 0, out: Any = None) -> Tensor:
         """Rounds to `decimals` places, with halves going to the even neighbour."""
-        return farhand.round(self, decimals)
-
-    def sum(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the sum over `axis`, or else over all axes."""
-        return farhand.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def prod(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the product over `axis`, or else over all axes."""
-        return farhand.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the mean over `axis`, or else over all axes."""
-        return _cast(farhand.mean(_cast(self, dtype), axis=axis, keepdims=keepdims), dtype)
-
-    def var(
-        self: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-    ) -> Tensor:
-        """Returns the variance over `axis`, dividing by the count less `ddof`."""
-        return farhand.var(_cast(self, dtype), axis=axis, correction=ddof, keepdims=keepdims)
-
-    def std(
-        self: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-    ) -> Tensor:
-        """Returns the standard deviation over `axis`, dividing by the count less `ddof`."""
-        return farhand.std(_cast(self, dtype), axis=axis, correction=ddof, keepdims=keepdims)
-
-    def max(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the largest value over `axis`, or else over all axes."""
-        return farhand.max(self, axis=axis, keepdims=keepdims)
-
-    def min(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the smallest value over `axis`, or else over all axes."""
-        return farhand.min(self, axis=axis, keepdims=keepdims)
-
-    def all(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        """Tells whether every value over `axis` is true."""
-        return farhand.all(self, axis=axis, keepdims=keepdims)
-
-    def any(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        """Tells whether some value over `axis` is true."""
-        return farhand.any(self, axis=axis, keepdims=keepdims)
-
-    def cumsum(self: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-        """Returns the running sum along `axis`, or else of the flat tensor."""
-        return farhand.cumsum(self, axis, dtype)
-
-    def cumprod(self: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-        """Returns the running product along `axis`, or else of the flat tensor."""
-        return farhand.cumprod(self, axis, dtype)
-
-    def argmax(self: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the position of the largest value along `axis`, or else in the flat tensor."""
-        return farhand.argmax(self, axis=axis, keepdims=keepdims)
-
-    def argmin(self: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        """Returns the position of the smallest value along `axis`, or else in the flat tensor."""
-        return farhand.argmin(self, axis=axis, keepdims=keepdims)
+        return stored("round", farhand.round(self, decimals), out, "same_kind", broadcasts=True)
 
     def nonzero(self: Any) -> tuple[Tensor, ...]:
         """Returns the positions of the non-zero elements, with one tensor for each axis."""
@@ -221,7 +175,3 @@ def _array_to_set(x: Tensor) -> Tensor:
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
-
-
-def _cast(x: Tensor, dtype: Any) -> Tensor:
-    return x if dtype is None else farhand.astype(x, dtype, copy=False)

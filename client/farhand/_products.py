@@ -12,7 +12,8 @@ from farhand._options import TensorLike, as_tensors
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.limits import MAX_RANK
-from farhand_core.ops.contractions import EINSUM, TENSORDOT
+from farhand_core.ops.contractions import EINSUM, TENSORDOT, read_equation
+from farhand_core.ops.matrices import DIAGONAL
 from farhand_core.ops.products import MATMUL, VECDOT
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -34,7 +35,7 @@ def dot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Returns the matrix of the products of each element of `x1` with each of `x2`."""
     a, b = as_tensors(x1, x2)
-    return a.ravel()[:, None] * b.ravel()
+    return a.reshape(-1)[:, None] * b.reshape(-1)
 
 
 def trace(x: TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
@@ -75,11 +76,13 @@ def tensordot(
         if not 0 <= count <= MAX_RANK:
             raise InvalidArgumentError(f"tensordot: can't sum over {count} axes")
         left, right = tuple(range(-count, 0)), tuple(range(count))
-    return apply(TENSORDOT, x1, x2, left=left, right=right)
+    return apply(TENSORDOT, *as_tensors(x1, x2), left=left, right=right)._as_array()
 
 
 def einsum(subscripts: str | TensorLike, /, *operands: Any, optimize: Any = True) -> Tensor:
-    """Sums products of `operands` as NumPy's `einsum` does, and returns a new tensor.
+    """Sums products of `operands` as NumPy's `einsum` does.
+
+    With one operand and nothing to sum, as in `"ii->i"`, the result is a view.
 
     >>> einsum("ij,kj->ik", [[1, 2]], [[3, 4]]).shape
     (1, 1)
@@ -92,7 +95,23 @@ def einsum(subscripts: str | TensorLike, /, *operands: Any, optimize: Any = True
         output = "->" + _spelled(arguments.pop()) if len(arguments) % 2 else ""
         subscripts = ",".join(map(_spelled, arguments[1::2])) + output
         operands = tuple(arguments[::2])
-    return apply(EINSUM, *operands, subscripts=str(subscripts))
+    tensors = as_tensors(*operands)
+    if len(tensors) == 1:
+        (labels,), result, _ = read_equation(str(subscripts), [tensors[0]._spec])
+        if labels and set(labels) == set(result):
+            return _rearranged(tensors[0], labels, result)
+    return apply(EINSUM, *tensors, subscripts=str(subscripts))
+
+
+def _rearranged(x: Tensor, labels: str, wanted: str) -> Tensor:
+    """Returns a view with the axes `wanted`. Axes that share a label give their diagonal."""
+    for label in wanted:
+        while labels.count(label) > 1:
+            first = labels.index(label)
+            pair = first, labels.index(label, first + 1)
+            x = farhand.moveaxis(x, pair, (-2, -1))._view(DIAGONAL, offset=0)
+            labels = labels.replace(label, "", 2) + label
+    return farhand.permute_dims(x, [labels.index(label) for label in wanted])
 
 
 def _spelled(labels: Any) -> str:

@@ -31,7 +31,7 @@ class Protocols:
     def item(self: Any, *position: int) -> Any:
         """Returns the only element, or the one at a flat or full position, as a Python number."""
         if position:
-            self = self.ravel()[position] if len(position) == 1 else self[position]
+            self = self.reshape(-1)[position] if len(position) == 1 else self[position]
         if self._spec.known and self.size != 1:
             raise InvalidArgumentError(f"item: needs one element, not the shape {self.shape}")
         return self.numpy().item()
@@ -99,6 +99,8 @@ class Protocols:
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         # A pickle outlives the session, so it holds the values and names no device.
+        if self._is_scalar:
+            return operator.getitem, (self._as_array(), ())
         return farhand.asarray, (self.numpy(),)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -112,7 +114,10 @@ class Protocols:
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a NumPy array can't share a tensor's memory; allow a copy")
-        return np.asarray(self.numpy(), dtype=dtype)
+        values = np.asarray(self.numpy(), dtype=dtype)
+        # Whoever asked for no copy would expect a write to reach the tensor.
+        values.flags.writeable = bool(copy) or values.dtype != self.dtype
+        return values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         from farhand._numpy.ufuncs import call_ufunc
@@ -137,9 +142,9 @@ class Protocols:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Exports a copy of the values in this process's memory.
+        """Exports a copy of the values in this process's memory, read-only unless `copy` is true.
 
-        With `copy=False`, a tensor on the local device lends its memory, read-only.
+        With `copy=False`, a tensor on the local device lends its memory.
         """
         if dl_device is not None and tuple(dl_device) != DLPACK_CPU:
             raise BufferError(f"tensors export to the CPU, {DLPACK_CPU}, not to {dl_device}")
@@ -148,7 +153,10 @@ class Protocols:
         if is_bfloat16(self.dtype):
             raise BufferError("bfloat16 can't be exported; call .astype(farhand.float32) first")
         if copy is not False:
-            return self.numpy().__dlpack__(max_version=max_version)
+            values = self.numpy()
+            # Before version 1, DLPack had no way to say that an array is read-only.
+            values.flags.writeable = bool(copy) or (max_version or (0, 0)) < (1, 0)
+            return values.__dlpack__(max_version=max_version)
         handle = self.handle
         if not isinstance(handle, LocalHandle):
             raise BufferError(f"a tensor on {self.device} can't be exported without a copy")

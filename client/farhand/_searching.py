@@ -70,12 +70,12 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Tensor | tuple[T
     for scalar, other in (x1, x2), (x2, x1):
         if type(scalar) is int and not 0 <= scalar < 128 and isinstance(other, Tensor):
             check_storable(scalar, other.dtype)
-    return apply(WHERE, condition, x1, x2)
+    return apply(WHERE, condition, x1, x2)._as_array()
 
 
 def take(x: Any, /, indices: Any, axis: int | None = None) -> Tensor:
     """Returns the slices at `indices` along `axis`, or else those elements of the flat tensor."""
-    tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
+    tensor = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
     axis = axis_index(_axis(axis) or 0, tensor.ndim)
     indices = _integers(indices)
     if indices.dtype.kind not in "iu":
@@ -86,7 +86,7 @@ def take(x: Any, /, indices: Any, axis: int | None = None) -> Tensor:
 
 def take_along_axis(x: Any, /, indices: Any, axis: int | None = -1) -> Tensor:
     """Looks up each vector of `indices` along `axis` in the matching vector of `x`."""
-    tensor = as_tensor(x).ravel() if axis is None else as_tensor(x)
+    tensor = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
     axis = axis_index(_axis(axis) or 0, tensor.ndim)
     indices = _integers(indices)
     if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":

@@ -26,6 +26,6 @@ def argsort(
 
 def _along(op: OpDef, x: Any, axis: int | None, descending: bool, stable: bool) -> Tensor:
     if axis is None:
-        x, axis = as_tensor(x).ravel(), 0
+        x, axis = as_tensor(x).reshape(-1), 0
     axis = to_int(axis, "an axis")
     return apply(op, x, axis=axis, descending=bool(descending), stable=bool(stable))

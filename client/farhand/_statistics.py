@@ -10,7 +10,7 @@ from typing import Any
 
 import farhand
 from farhand._conversion import to_int
-from farhand._options import AxesLike, TensorLike, to_axes, to_float
+from farhand._options import AxesLike, TensorLike, as_tensors, to_axes, to_float
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import DType, as_dtype
 from farhand_core.errors import InvalidArgumentError
@@ -124,12 +124,12 @@ def cumulative_prod(
 
 def cumsum(x: TensorLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Returns the running totals along `axis`, or else of the flat tensor."""
-    return cumulative_sum(as_tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
+    return cumulative_sum(as_tensor(x).reshape(-1) if axis is None else x, axis=axis, dtype=dtype)
 
 
 def cumprod(x: TensorLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Returns the running products along `axis`, or else of the flat tensor."""
-    return cumulative_prod(as_tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
+    return cumulative_prod(as_tensor(x).reshape(-1) if axis is None else x, axis=axis, dtype=dtype)
 
 
 def diff(
@@ -146,6 +146,8 @@ def diff(
     `prepend` and `append` are first joined to `x`. A scalar stands for one slice of that value.
     """
     n, axis = to_int(n, "n"), to_int(axis, "the axis")
+    if n == 0:
+        return as_tensor(x)
     if prepend is not None or append is not None:
         x = as_tensor(x)
         parts = [_edge(part, x, axis) for part in (prepend, x, append) if part is not None]
@@ -176,8 +178,5 @@ def _edge(part: TensorLike, x: Tensor, axis: int) -> Tensor:
     """Returns something that `diff` is to join to `x`, with a scalar made into a slice."""
     shape = list(x.shape)
     shape[axis_index(axis, x.ndim)] = 1
-    if isinstance(part, int | float | complex):
-        dtype = farhand.result_type(x, part)
-        return farhand.full(tuple(shape), part, dtype=dtype, device=x.device)
-    part = as_tensor(part)
+    _, part = as_tensors(x, part)
     return part if part.ndim else farhand.broadcast_to(part, tuple(shape))

@@ -22,6 +22,7 @@ from farhand._tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops import decompositions, matrices, products, reductions
+from farhand_core.ops.identities import IDENTITY
 from farhand_core.ops.promotion import accumulator, axes_of, inexact
 
 __all__ = [
@@ -103,8 +104,9 @@ def det(x: TensorLike, /) -> Tensor:
 
 
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
-    """Returns a copy of the diagonal that lies `offset` places above the main one."""
-    return apply(matrices.DIAGONAL, x, offset=to_int(offset, "offset"))
+    """Returns a read-only view of the diagonal that lies `offset` places above the main one."""
+    view = as_tensor(x)._view(matrices.DIAGONAL, offset=to_int(offset, "offset"))
+    return view._view(IDENTITY)  # through which no write passes
 
 
 def eig(x: TensorLike, /) -> EigResult:
@@ -197,7 +199,7 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
         identity = farhand.eye(x.shape[-1], dtype=x.dtype, device=x.device)
         return farhand.zeros_like(x) + identity
     square = inv(x) if n < 0 else x
-    result = Tensor(square.handle)
+    result = square
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result
         if bit == "1":

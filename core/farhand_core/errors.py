@@ -39,6 +39,10 @@ class NumericOverflowError(FarhandError, OverflowError):
     """A Python number that doesn't fit the dtype that it meets."""
 
 
+class DivisionByZeroError(FarhandError, ZeroDivisionError):
+    """Weights that sum to zero. Division itself gives `inf` or `nan`, as in NumPy."""
+
+
 class OutOfMemoryError(FarhandError, MemoryError):
     """A result that would take a worker past its memory limit."""
 

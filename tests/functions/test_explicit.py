@@ -157,6 +157,13 @@ def test_stored_updates_draws_and_decompositions_still_load():
     assert {"adam_step", "random_normal", "svd"} <= {node.op for node in stored.graph.nodes}
 
 
+def test_a_stored_average_checks_its_weights():
+    average = graphs.load(SAMPLE.with_name("version_1_average.function"))
+    assert average(np.array([1.0, 5.0]), np.array([3.0, 1.0]))[0].item() == 2
+    with pytest.raises(ZeroDivisionError):
+        average(np.ones(2), np.array([1.0, -1.0]))[0].item()
+
+
 def test_a_file_that_is_damaged_or_too_new_is_named(tmp_path):
     path, data = tmp_path / "bad.function", SAMPLE.read_bytes()
     for damaged in (b"", b"not a function", data[: len(data) // 2]):

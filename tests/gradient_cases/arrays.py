@@ -81,6 +81,7 @@ CASES = {
         (written(lambda x, v: x.reshape(6, 2).T[1].fill(v)), (X, normal((1, 1, 6)))),
         (written(lambda x: x.__setitem__(0, x[2])), (X,)),
         (written(scale_a_row), (X, normal(4))),
+        (written(lambda x, v: fh.einsum("ii->i", x[:, :3]).fill(v)), (X, normal(3))),
         (written(set_imaginary_parts), (Z, normal(3))),
         (read_a_view_after_a_write, (X, normal(4))),
     ],

@@ -5,7 +5,9 @@ Each returns `NotImplemented` for a case that it leaves to NumPy.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,76 @@ import numpy as np
 import farhand as fh
 from farhand import linalg
 from farhand._conversion import to_array, to_ints
+from farhand._layouts import overlap
 from farhand._manipulation import with_axes
 from farhand._options import as_tensors
 from farhand._tensor import Tensor
 from farhand_core.ops.manipulation import PAD_MODES
-from farhand_core.ops.operands import axis_indices
+from farhand_core.ops.operands import axis_index, axis_indices
+from farhand_core.ops.promotion import is_integral
 
 _ABSENT: Any = object()
+
+
+def _for_each(view: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    def views(*arys: Any) -> Any:
+        found = tuple(
+            view(x) if isinstance(x, Tensor) else getattr(np, view.__name__)(x) for x in arys
+        )
+        return found[0] if len(found) == 1 else found
+
+    return views
+
+
+@_for_each
+def atleast_1d(x: Tensor) -> Tensor:
+    return with_axes(x, 1)
+
+
+@_for_each
+def atleast_2d(x: Tensor) -> Tensor:
+    return with_axes(x, 2)
+
+
+@_for_each
+def atleast_3d(x: Tensor) -> Tensor:
+    return with_axes(x, 2)[..., None] if x.ndim < 3 else x
+
+
+def rollaxis(a: Tensor, axis: int, start: int = 0) -> Any:
+    if not -a.ndim <= start <= a.ndim:
+        return NotImplemented
+    axis, start = axis_index(axis, a.ndim), start + a.ndim if start < 0 else start
+    return fh.moveaxis(a, axis, start - 1 if axis < start else start)
+
+
+def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    first, second = axis_indices(axes, m.ndim)
+    turned = fh.flip(m, [(), second, (first, second), first][k % 4])
+    return turned.swapaxes(first, second) if k % 2 else turned
+
+
+def shares_memory(a: Any, b: Any, /, max_work: int = -1) -> bool:
+    test = functools.partial(np.shares_memory, max_work=max_work)
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and overlap(a, b, test)
+
+
+def may_share_memory(a: Any, b: Any, /, max_work: int = 0) -> bool:
+    """A read-only array may be `np.asarray(tensor)`. NumPy's `permutation` asks, then copies."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return overlap(a, b, functools.partial(np.may_share_memory, max_work=max_work))
+    return any(isinstance(x, np.ndarray) and not x.flags.writeable for x in (a, b))
+
+
+def nan_to_num(
+    x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Tensor:
+    result = fh.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+    if copy or x._is_scalar:
+        return result
+    if not is_integral(x.dtype):
+        x[...] = result
+    return x if x.ndim else result
 
 
 def column_stack(tup: Any) -> Tensor:
@@ -28,8 +93,7 @@ def column_stack(tup: Any) -> Tensor:
 
 
 def dstack(tup: Any) -> Tensor:
-    parts = [with_axes(x, 2) for x in as_tensors(*tup)]
-    return fh.concat([x[..., None] if x.ndim == 2 else x for x in parts], axis=2)
+    return fh.concat(map(atleast_3d, as_tensors(*tup)), axis=2)
 
 
 def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
@@ -44,6 +108,10 @@ def vsplit(ary: Tensor, indices_or_sections: Any) -> Any:
     return fh.split(ary, indices_or_sections) if ary.ndim > 1 else NotImplemented
 
 
+def dsplit(ary: Tensor, indices_or_sections: Any) -> Any:
+    return fh.split(ary, indices_or_sections, 2) if ary.ndim > 2 else NotImplemented
+
+
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in PAD_MODES or isinstance(pad_width, dict):
         return NotImplemented
@@ -51,13 +119,19 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
 
 
 def clip(
-    a: Any, a_min: Any = _ABSENT, a_max: Any = _ABSENT, *, min: Any = None, max: Any = None
+    a: Any,
+    a_min: Any = _ABSENT,
+    a_max: Any = _ABSENT,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
 ) -> Any:
     if a_min is _ABSENT and a_max is _ABSENT:
-        return fh.clip(a, min, max)
+        return Tensor.clip(a, min, max, out)
     if a_min is _ABSENT or a_max is _ABSENT or min is not None or max is not None:
         return NotImplemented  # for NumPy to refuse
-    return fh.clip(a, a_min, a_max)
+    return Tensor.clip(a, a_min, a_max, out)
 
 
 def fill_diagonal(a: Any, val: Any) -> Any:

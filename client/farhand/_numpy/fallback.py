@@ -11,25 +11,29 @@ from farhand._autodiff.recorder import require_constants
 from farhand._fetch import fetch
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves
-from farhand_core.dtypes import FLOATING
 
 
 def on_host(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Any = ()
 ) -> Any:
-    """Calls `function` with arrays for tensors, and stores back those among `written` and `out=`.
+    """Calls `function` with arrays for tensors, and stores back those among `written`.
 
-    The other arrays are read-only, so a write that would be lost raises instead.
+    The other arrays are read-only, and so is any view of them that `function` returns, so a write
+    that would be lost raises instead.
     """
     given = leaves((args, kwargs))
     tensors = {id(leaf): leaf for leaf in given if isinstance(leaf, Tensor)}
     arrays = fetch(tensors)
-    targets = {id(leaf) for leaf in leaves((written, kwargs.get("out")))} & tensors.keys()
-    for key, array in arrays.items():
-        array.flags.writeable = key in targets
+    targets = {id(leaf) for leaf in leaves(written)} & tensors.keys()
+    for key in tensors.keys() - targets:
+        arrays[key].flags.writeable = False
+        if tensors[key]._is_scalar:
+            arrays[key] = arrays[key][()]
     args, kwargs = map_leaves(lambda leaf: arrays.get(id(leaf), leaf), (args, kwargs))
     result = function(*args, **kwargs)
-    if any(map(_is_inexact, leaves([result, [arrays[key] for key in targets]]))):
+    changed = [arrays[key] for key in targets]
+    changed += [leaf for leaf in leaves(written) if isinstance(leaf, np.ndarray)]
+    if not all(map(_is_discrete, leaves([result, changed]))):
         require_constants(_name(function), tensors.values())
     for key in targets:
         tensors[key][...] = arrays[key]
@@ -39,10 +43,11 @@ def on_host(
     return originals.get(id(result), result) if isinstance(result, np.ndarray) else result
 
 
-def _is_inexact(value: Any) -> bool:
+def _is_discrete(value: Any) -> bool:
+    """Tells whether `value` is known to have no derivative."""
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype in FLOATING
-    return isinstance(value, float | complex)
+        return value.dtype.kind in "biuSU"
+    return value is None or isinstance(value, int | str | type | np.dtype)
 
 
 def _name(function: Callable[..., Any]) -> str:

@@ -12,8 +12,10 @@ from typing import Any
 import farhand as fh
 from farhand._manipulation import with_axes
 from farhand._options import as_tensors, to_axes
-from farhand._tensor import Tensor
+from farhand._status import confirmed
+from farhand._tensor import Tensor, apply
 from farhand_core.ops.calculus import sliced
+from farhand_core.ops.identities import TOTAL_WEIGHT
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.promotion import accumulator, axes_of, inexact, is_integral, real_of
 
@@ -29,7 +31,8 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
             return NotImplemented
         weights = weights.reshape([-1 if one == axis % a.ndim else 1 for one in range(a.ndim)])
     weights = weights.astype(fh.result_type(inexact(a.dtype), weights), copy=False)
-    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+    total = confirmed(apply(TOTAL_WEIGHT, weights.sum(axis, keepdims=keepdims)))
+    return (a * weights).sum(axis, keepdims=keepdims) / total
 
 
 def ptp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -96,7 +99,7 @@ def inner(a: Any, b: Any, /) -> Tensor:
 
 def vdot(a: Any, b: Any, /) -> Tensor:
     x, y = as_tensors(a, b)
-    return fh.vecdot(x.ravel(), y.ravel())
+    return fh.vecdot(x.reshape(-1), y.reshape(-1))
 
 
 def cross(a: Any, b: Any) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 import farhand as fh
 from farhand import fft, linalg
 from farhand._conversion import NotNumbersError
-from farhand._manipulation import with_axes
 from farhand._numpy import counterparts, formulas
 from farhand._numpy.fallback import on_host
+from farhand._options import as_tensors
 from farhand._tensor import Tensor
 from farhand_core.dtypes import as_dtype
 
@@ -36,8 +36,9 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.array_equal: counterparts.array_equal,
     np.array_split: fh.array_split,
     np.astype: Tensor.astype,
-    np.atleast_1d: lambda x: with_axes(x, 1),
-    np.atleast_2d: lambda x: with_axes(x, 2),
+    np.atleast_1d: counterparts.atleast_1d,
+    np.atleast_2d: counterparts.atleast_2d,
+    np.atleast_3d: counterparts.atleast_3d,
     np.average: formulas.average,
     np.bincount: fh.bincount,
     np.broadcast_arrays: fh.broadcast_arrays,
@@ -46,7 +47,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.clip: counterparts.clip,
     np.column_stack: counterparts.column_stack,
     np.concatenate: fh.concatenate,
-    np.copy: Tensor.copy,
+    np.copy: lambda a: fh.array(a),
     np.corrcoef: formulas.corrcoef,
     np.count_nonzero: fh.count_nonzero,
     np.cov: fh.cov,
@@ -60,12 +61,13 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.diff: fh.diff,
     np.digitize: counterparts.digitize,
     np.dot: fh.dot,
+    np.dsplit: counterparts.dsplit,
     np.dstack: counterparts.dstack,
     np.einsum: counterparts.einsum,
     np.empty_like: fh.empty_like,
     np.expand_dims: fh.expand_dims,
     np.fill_diagonal: counterparts.fill_diagonal,
-    np.flatnonzero: lambda a: fh.nonzero(a.ravel())[0],
+    np.flatnonzero: lambda a: fh.nonzero(a.reshape(-1))[0],
     np.flip: fh.flip,
     np.fliplr: lambda m: fh.flip(m, axis=1),
     np.flipud: lambda m: fh.flip(m, axis=0),
@@ -84,12 +86,13 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.kron: formulas.kron,
     np.matrix_transpose: fh.matrix_transpose,
     np.max: Tensor.max,
+    np.may_share_memory: counterparts.may_share_memory,
     np.mean: Tensor.mean,
     np.median: fh.median,
     np.meshgrid: fh.meshgrid,
     np.min: Tensor.min,
     np.moveaxis: fh.moveaxis,
-    np.nan_to_num: fh.nan_to_num,
+    np.nan_to_num: counterparts.nan_to_num,
     np.nanmax: formulas.nanmax,
     np.nanmean: formulas.nanmean,
     np.nanmin: formulas.nanmin,
@@ -112,9 +115,12 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.reshape: fh.reshape,
     np.result_type: fh.result_type,
     np.roll: fh.roll,
+    np.rollaxis: counterparts.rollaxis,
+    np.rot90: counterparts.rot90,
     np.round: Tensor.round,
     np.searchsorted: fh.searchsorted,
     np.shape: lambda a: a.shape,
+    np.shares_memory: counterparts.shares_memory,
     np.size: counterparts.size,
     np.sort: counterparts.sort,
     np.split: fh.split,
@@ -187,7 +193,23 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.linalg.vector_norm: linalg.vector_norm,
 }
 
-_WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+# The arguments that NumPy's functions write to, besides `out`.
+_TARGETS: dict[Callable[..., Any], str] = {
+    np.copyto: "dst",
+    np.fill_diagonal: "a",
+    np.place: "arr",
+    np.put: "a",
+    np.put_along_axis: "arr",
+    np.putmask: "a",
+}
+
+# Before NumPy 2.4, its compiled functions don't tell their parameters.
+_PARAMETERS: dict[Callable[..., Any], tuple[str, ...]] = {
+    np.concatenate: ("arrays", "axis", "out"),
+    np.copyto: ("dst",),
+    np.dot: ("a", "b", "out"),
+    np.putmask: ("a",),
+}
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 
@@ -195,25 +217,40 @@ _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Implements `Tensor.__array_function__`."""
     if function in _ROUTES:
-        result = _follow(_ROUTES[function], args, kwargs)
+        result = follow(_ROUTES[function], args, kwargs)
         if result is not NotImplemented:
             return result
+    named = dict(zip(_parameters(function), args, strict=False)) | kwargs
+    written = [named.get("out"), named.get(_TARGETS.get(function, "out"))]
+    if named.get("overwrite_input"):
+        written.append(named["a"])
     # Without its dispatcher, the function can't send a tensor that we missed back here.
-    implementation = getattr(function, "__wrapped__", function)
-    return on_host(implementation, args, kwargs, args[:1] if function in _WRITE_TO_FIRST else ())
+    return on_host(getattr(function, "__wrapped__", function), args, kwargs, written)
 
 
-def _follow(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def follow(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Returns our function's result, or `NotImplemented` if it can't take these arguments."""
     options = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
     if options.get("out", ...) is None:
         del options["out"]
     if not _takes(ours, len(args), tuple(options)) or not _can_hold(options.get("dtype")):
         return NotImplemented
+    if getattr(Tensor, ours.__name__, None) is ours and not isinstance(args[0], Tensor):
+        args = (*as_tensors(args[0]), *args[1:])  # as in `np.sum(array, out=tensor)`
     try:
         return ours(*args, **options)
     except NotNumbersError:  # as in `np.where(mask, "red", "blue")`
         return NotImplemented
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    """Returns the names of the arguments that a NumPy function takes by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return _PARAMETERS.get(function, ())
+    return tuple(one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD)
 
 
 def _can_hold(dtype: Any) -> bool:

@@ -11,8 +11,10 @@ import numpy as np
 import farhand
 from farhand._indexing import parse
 from farhand._numpy.fallback import on_host
+from farhand._numpy.functions import follow
+from farhand._options import as_tensors
+from farhand._outputs import stored
 from farhand._tensor import Tensor, as_tensor
-from farhand_core.errors import InvalidTypeError
 
 # NumPy 2 has all of these under their Array API names too.
 _SHARED_NAMES = """
@@ -34,18 +36,15 @@ _CALLS: dict[np.ufunc, Callable[..., Any]] = {
     np.rint: lambda x: farhand.round(_inexact(x)),
 }
 
-_REDUCTIONS: dict[np.ufunc, Callable[..., Tensor]] = {
-    np.add: farhand.sum,
-    np.multiply: farhand.prod,
-    np.maximum: farhand.max,
-    np.minimum: farhand.min,
-    np.logical_and: farhand.all,
-    np.logical_or: farhand.any,
-}
-
-_ACCUMULATIONS: dict[np.ufunc, Callable[..., Tensor]] = {
-    np.add: farhand.cumulative_sum,
-    np.multiply: farhand.cumulative_prod,
+_METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
+    (np.add, "reduce"): Tensor.sum,
+    (np.multiply, "reduce"): Tensor.prod,
+    (np.maximum, "reduce"): Tensor.max,
+    (np.minimum, "reduce"): Tensor.min,
+    (np.logical_and, "reduce"): Tensor.all,
+    (np.logical_or, "reduce"): Tensor.any,
+    (np.add, "accumulate"): Tensor.cumsum,
+    (np.multiply, "accumulate"): Tensor.cumprod,
 }
 
 
@@ -63,38 +62,35 @@ def call_ufunc(
             return NotImplemented
     if method == "at":
         return _at(ufunc, *inputs)
-    rest = {name: value for name, value in options.items() if name != "out"}
-    result = _on_device(ufunc, method, inputs, rest) if len(outputs) <= 1 else None
-    if result is None:
-        return on_host(getattr(ufunc, method), inputs, options)
-    return _stored(ufunc, result, outputs[0]) if outputs else result
+    result = _on_device(ufunc, method, inputs, options) if len(outputs) <= 1 else NotImplemented
+    if result is NotImplemented:
+        return on_host(getattr(ufunc, method), inputs, options, outputs)
+    return result
 
 
 def _on_device(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    """Returns the result, or `None` if Farhand has no such function or no such option."""
-    if options.get("dtype", ...) is None:
-        del options["dtype"]
-    if method == "__call__" and ufunc in _CALLS and not options:
-        return _CALLS[ufunc](*inputs)
-    if method == "outer" and ufunc in _CALLS and ufunc.signature is None and not options:
-        rows, columns = map(as_tensor, inputs)
-        return _CALLS[ufunc](rows[..., *(None,) * columns.ndim], columns)
-    if method == "reduce" and ufunc in _REDUCTIONS and options.keys() <= {"axis", "keepdims"}:
-        return _REDUCTIONS[ufunc](*inputs, **{"axis": 0, **options})
-    if method == "accumulate" and ufunc in _ACCUMULATIONS and options.keys() <= {"axis", "dtype"}:
-        return _ACCUMULATIONS[ufunc](*inputs, **{"axis": 0, **options})
-    return None
-
-
-def _stored(ufunc: np.ufunc, result: Tensor, out: Any) -> Any:
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise InvalidTypeError(
-            f"{ufunc.__name__}: a result of {result.dtype} can't be stored in {out.dtype}"
-        )
-    out[...] = result if isinstance(out, Tensor) else result.numpy()
-    return out
+    """Returns the result, or `NotImplemented` if Farhand has no such function or option."""
+    rest = {name: value for name, value in options.items() if name != "dtype" or value is not None}
+    (out,) = rest.pop("out", (None,))
+    if (ufunc, method) in _METHODS:
+        (x,), rest = map(as_tensor, inputs), {"axis": 0, **rest, "out": out}
+        # Unlike the methods, a ufunc doesn't flatten a tensor to run along it.
+        if x.ndim == 0 or (method == "accumulate" and type(rest["axis"]) is not int):
+            return NotImplemented
+        return follow(_METHODS[ufunc, method], (x,), rest)
+    if ufunc not in _CALLS or rest:
+        return NotImplemented
+    if method == "outer" and ufunc.signature is None:
+        rows, columns = as_tensors(*inputs)
+        inputs = rows[..., *(None,) * columns.ndim], columns
+    elif method != "__call__":
+        return NotImplemented
+    result = follow(_CALLS[ufunc], inputs, {})
+    if result is NotImplemented:
+        return result
+    return stored(ufunc.__name__, result, out, "same_kind", broadcasts=ufunc.signature is None)
 
 
 def _at(ufunc: np.ufunc, target: Any, key: Any, *values: Any) -> None:

@@ -114,6 +114,12 @@ def _equation(subscripts: str, operands: Sequence[Any]) -> Equation:
     return _parse(subscripts, tuple(getattr(x, "shape", ()) for x in operands))
 
 
+def read_equation(subscripts: str, operands: Sequence[TensorSpec]) -> Equation:
+    """Returns what `einsum` makes of its subscripts, or raises as it would."""
+    EINSUM.result_specs(operands, {"subscripts": subscripts})
+    return _equation(subscripts, operands)
+
+
 def _einsum_infer(*operands: TensorSpec, subscripts: str) -> TensorSpec:
     _, output, sizes = _equation(subscripts, operands)
     return TensorSpec([sizes[letter] for letter in output], common_dtype(*operands))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from farhand_core.ops.registry import OpDef, Pullback, register
+from farhand_core.dtypes import Array
+from farhand_core.errors import DivisionByZeroError
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 UNCHANGED = Pullback(lambda xp, g, out, x, **attrs: g)
@@ -22,5 +24,23 @@ def identity(name: str, pullback: Pullback | None = UNCHANGED) -> OpDef:
     )
 
 
+def _total_weight(xp: Namespace, total: Array) -> Array:
+    if (total == 0).any():
+        raise DivisionByZeroError("the weights sum to zero, so they give no average")
+    return total
+
+
 IDENTITY = identity("identity")
 STOP_GRADIENT = identity("stop_gradient", None)
+
+# The divisor of a weighted average. It is checked, but its tangent may well be zero.
+TOTAL_WEIGHT = register(
+    OpDef(
+        name="total_weight",
+        infer=IDENTITY.infer,
+        kernel=_total_weight,
+        aliases=True,
+        vjp=[UNCHANGED],
+        jvp=lambda xp, tangents, out, total: tangents[0],
+    )
+)

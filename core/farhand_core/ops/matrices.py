@@ -243,6 +243,13 @@ def _diagonal_infer(a: TensorSpec, *, offset: int) -> TensorSpec:
     return TensorSpec((*a.shape[:-2], length), a.dtype)
 
 
+def _diagonal(xp: Namespace, a: Array, *, offset: int) -> Array:
+    view = a.diagonal(offset, -2, -1)
+    if xp is np:
+        view.flags.writeable = a.flags.writeable  # for `assign`
+    return view
+
+
 def _diagonal_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, offset: int) -> Any:
     return xp.apply_op("on_diagonal", g, offset=offset, size=a.shape[-2:])
 
@@ -269,7 +276,8 @@ DIAGONAL = register(
     OpDef(
         name="diagonal",
         infer=_diagonal_infer,
-        kernel=lambda xp, a, *, offset: a.diagonal(offset, -2, -1).copy(),
+        kernel=_diagonal,
+        aliases=True,
         vjp=[Pullback(_diagonal_vjp)],
         linear=True,
     )

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 
 from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.matrices import DIAGONAL
 from farhand_core.ops.operands import check_assignable, check_python_ints, check_tensor
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -263,7 +264,7 @@ COMPLEX_PART = register(
     )
 )
 
-WRITABLE = frozenset({GETITEM, SELECT, PERMUTE_DIMS, RESHAPE, COMPLEX_PART})
+WRITABLE = frozenset({GETITEM, SELECT, PERMUTE_DIMS, RESHAPE, COMPLEX_PART, DIAGONAL})
 """The view ops that a path may hold. A view made by any other op is read-only."""
 
 
@@ -287,7 +288,7 @@ def spec_at(path: Path, x: TensorSpec, positions: Sequence[TensorSpec]) -> Tenso
     target: Any = x
     for op, operands, attrs in steps(path, positions):
         if op not in WRITABLE:
-            raise InvalidArgumentError(f"the result of {op.name} is read-only; write to a copy")
+            raise InvalidArgumentError("this view is read-only, as NumPy's is; write to a .copy()")
         target = op.infer(target, *operands, **attrs)
     spec: TensorSpec = target
     return spec
