@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from farhand_core.stream import Outbox
@@ -33,12 +33,16 @@ class Batches:
 
     Attributes:
         limit: The words that make a batch full.
+        reached: The latest milestone that the worker has reached.
     """
 
     def __init__(self) -> None:
         self.code: list[int] = []
         self.limit = BATCH_WORDS
         self.lock = threading.Lock()
+        self.reached = 0
+        self._milestones = 0
+        self._milestone_at: int | None = None  # where the latest is in `code`, until that is sealed
         self._commands: list[pb.Command] = []
         self._pins: list[object] = []
         self._nbytes = 0
@@ -64,6 +68,29 @@ class Batches:
         self._commands.append(command)
         self._nbytes += nbytes
         return COMMAND, len(self._commands) - 1
+
+    def milestone(self) -> int:
+        """Returns what `reached` will be, at least, once the instructions so far have run.
+
+        It is cheap enough for every op, since the worker is asked only for the last of a batch.
+        """
+        with self.lock:
+            self._milestone_at = len(self.code)
+            self._milestones += 1
+            return self._milestones
+
+    def answered(self, request: int) -> None:
+        """Takes note of a result that no caller asked for. A milestone's request is negative."""
+        self.reached = max(self.reached, -request)
+
+    @property
+    def has_work(self) -> bool:
+        """Tells whether anything that the program asked for has yet to run."""
+        with self.lock:
+            return _is_work(self.code[:], self._commands) or any(
+                _is_work(sealed.batch.code, sealed.batch.commands)
+                for sealed in self._outbox.after(0)
+            )
 
     @property
     def is_full(self) -> bool:
@@ -94,6 +121,10 @@ class Batches:
     def seal(self) -> None:
         """Makes a numbered batch of what has gathered, if anything has."""
         with self.lock:
+            if (at := self._milestone_at) is not None:
+                sync = pb.Command(sync=pb.Sync(request=-self._milestones))
+                self.code[at:at] = self.stage(sync, 0, None)
+                self._milestone_at = None
             count = len(self.code)
             if not count:
                 return
@@ -117,10 +148,16 @@ class Batches:
                 sealed.pins.clear()
 
     def discard(self, on_work: Callable[[], object]) -> None:
-        """Drops all that has not run, but first calls `on_work` if there is more than releases."""
+        """Drops all that has not run, but first calls `on_work` if there is work among it."""
         self.seal()
         unrun = self.after(0)
-        if any(max(sealed.batch.code) >= 0 for sealed in unrun):
+        if any(_is_work(sealed.batch.code, sealed.batch.commands) for sealed in unrun):
             on_work()
         if unrun:
             self.executed(unrun[-1].batch.number)
+
+
+def _is_work(code: Sequence[int], commands: Sequence[pb.Command]) -> bool:
+    """Tells whether there is more than releases, and news of other workers, in two words each."""
+    news = sum(command.HasField("peer_lost") for command in commands)
+    return sum(word >= 0 for word in code) > 2 * news

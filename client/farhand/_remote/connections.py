@@ -17,6 +17,7 @@ from farhand._remote import probe
 from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import Failures
 from farhand._remote.link import Link, forked
+from farhand._remote.reach import Reach
 from farhand._remote.roster import Roster
 from farhand._scope import DeviceSource
 from farhand_coordination.members import Member
@@ -54,6 +55,7 @@ class Connections:
         self.keep_alive_secs = keep_alive_secs
         self.failures = Failures()
         self.roster = Roster(None)
+        self.reach = Reach(dialer, lambda: self.roster)
         self.closed = False
         self.owner = owner
         self._synchronous = synchronous
@@ -88,7 +90,7 @@ class Connections:
         """Returns the live connection to `task`, opening one if need be."""
         with self._opening.setdefault(task, threading.Lock()):
             if (current := self.live().get(task)) is None:
-                current = self._reach(task)
+                current = self._open_latest(task)
                 self.adopt(current)
             return current
 
@@ -105,7 +107,14 @@ class Connections:
             heartbeat_timeout=self.dialer.heartbeat_timeout,
             client=_introduction(),
         )
-        link = Link(route, attach, self.failures, synchronous=self._synchronous, on_end=self._ended)
+        link = Link(
+            route,
+            attach,
+            self.failures,
+            self.reach,
+            synchronous=self._synchronous,
+            on_end=self._ended,
+        )
         self._links -= {old for old in self._links.copy() if old.failure and not old.is_running}
         self._links.add(link)
         self.check_open()
@@ -121,6 +130,8 @@ class Connections:
         self._latest[connection.member.task] = connection
         if previous and previous.link.info.incarnation != link.info.incarnation:
             previous.link.restarted()
+        elif previous:
+            previous.link.make_way_for(link)
         if link.failure is not None:  # it ended before `_ended` could find it
             self._ended(link)
 
@@ -146,15 +157,43 @@ class Connections:
                 wait(deadline)
             except Empty:
                 raise DeadlineExceededError(f"{task} is still at work", task=str(task)) from None
-        # The thread that has just found a loss may not have reported it yet.
-        for connection in self._latest.copy().values():
-            connection.link.discard()
+        self._report_losses()
+
+    def finish_effects(self, deadline: float = math.inf) -> None:
+        """Waits for the updates to shared variables so far, and raises if any of them was lost."""
+        for task, connection in self._latest.copy().items():
+            link = connection.link
+            try:
+                is_whole = link.finish_effects(deadline)
+            except Empty:
+                raise DeadlineExceededError(
+                    f"{task} has yet to apply this session's updates to shared variables",
+                    task=str(task),
+                ) from None
+            if not is_whole:
+                raise link.error()
+
+    def finish(self, patience: float) -> None:
+        """Waits for all work whose effect may outlast the session, and `patience` for the rest."""
+        links = [connection.link for connection in self.live().values()]
+        deadline = time.monotonic() + patience
+        for link in links:
+            link.finish_effects()
+        for link in links if patience else ():
+            link.finish_rest(deadline)
+        self._report_losses()
 
     def close(self) -> None:
         self.closed = True
+        self.reach.close()
         hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
 
-    def _reach(self, task: TaskName) -> Connection:
+    def _report_losses(self) -> None:
+        """The thread that has just found a loss may not have reported it yet."""
+        for connection in self._latest.copy().values():
+            connection.link.discard()
+
+    def _open_latest(self, task: TaskName) -> Connection:
         """Opens a connection, with a second try if the coordinator has news of the task."""
         member = self.roster.members().get(task)
         try:

@@ -14,11 +14,12 @@ from typing import Any, Literal
 
 import grpc
 
-from farhand._remote import background
+from farhand._remote import background, farewell
 from farhand._remote.batches import Batches
 from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id
 from farhand._remote.probe import probe
+from farhand._remote.reach import Reach
 from farhand_core import transport
 from farhand_core.errors import (
     CancelledError,
@@ -34,7 +35,6 @@ from farhand_core.stream import Break, Inbox, Outage
 from farhand_core.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
-_RUN = "/farhand.v1.Worker/Run"
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
@@ -51,6 +51,7 @@ class Link:
         failure: Why the link is over, once it is.
         is_running: Whether its thread, and so perhaps a connection, is still there.
         doubt: A copy to this worker with a lower id may have failed, or been cancelled.
+        effects: The milestone after the latest op whose effect may outlast the session.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Link:
         route: Route,
         attach: pb.Attach,
         failures: Failures,
+        reach: Reach,
         *,
         synchronous: bool,
         on_end: Callable[[Link], None],
@@ -71,12 +73,16 @@ class Link:
         self.failure: pb.Failure | None = None
         self.is_running = False
         self.doubt = 0
+        self.effects = 0
         self._attach = attach
+        self._reach = reach
         self._synchronous = synchronous
         self._on_end = on_end
         self._parent = 0  # in a forked child, the process that this belongs to
         self._inbox = Inbox()
         self._outage = Outage(route.dialer.heartbeat_timeout)
+        self._lease_end = math.inf  # while the worker is out of reach
+        self._is_given_up = False  # for its silence, so the worker may still have the session
         self._may_restart = False
         self._resumed = time.monotonic()  # when a submitter last stopped waiting for room
         self._ending = threading.Lock()
@@ -168,6 +174,35 @@ class Link:
         id = new_id()
         return self.request(id, pb.Command(sync=pb.Sync(request=id)))
 
+    def finish_effects(self, deadline: float = math.inf) -> bool:
+        """Waits for the ops whose effects may outlast the session. Tells if none of them is lost.
+
+        A loss is told only once. Raises `queue.Empty` at the deadline.
+        """
+        if (milestone := self.effects) <= self.batches.reached:
+            return True
+        self.flush()
+        self._wait_until(lambda: self.failure or self.batches.reached >= milestone, deadline)
+        if self.batches.reached >= milestone:
+            return True
+        self.effects = 0
+        return False
+
+    def finish_rest(self, deadline: float) -> None:
+        """Waits for all queued work, which is not worth waiting out an outage for."""
+        if self.failure is None and self.batches.has_work:
+            milestone = self.batches.milestone()
+            self.flush()
+            with contextlib.suppress(Empty):
+                self._wait_until(
+                    lambda: (
+                        self.failure
+                        or self.batches.reached >= milestone
+                        or self._reach.is_paused(self)
+                    ),
+                    deadline,
+                )
+
     def cancel(self) -> None:
         self.submit(pb.Command(cancel=pb.Cancel()), urgent=True)
         self.doubt = new_id()
@@ -180,7 +215,11 @@ class Link:
         def run() -> pb.Failure | None:
             try:
                 self._transfers.add(transfer)
-                return self.failure or direction(transfer)
+                while failure := self.failure or direction(transfer):
+                    if self.failure or not _is_silence(failure) or not self._reach.is_offline():
+                        return failure
+                    time.sleep(transport.RETRY_PAUSE)
+                return None
             except ValueError:  # the channel was closed under it
                 if self.failure is None:
                     raise
@@ -202,6 +241,7 @@ class Link:
         """The link's thread does this again as it exits, in case Ctrl-C cut it short in `end`."""
         assert self.failure is not None
         self.discard()
+        self._reach.resume(self, is_back=False)
         self._on_end(self)
         for transfer in self._transfers.copy():
             transfer.abort(self.failure)
@@ -225,9 +265,15 @@ class Link:
         if self.failure and self.failure.error.kind == WorkerLostError.__name__:
             self.failure = pb.Failure(error=to_proto(error), origin=self.failure.origin)
 
+    def make_way_for(self, successor: Link) -> None:
+        """Has a worker that turns out to be alive free what this link held there."""
+        if self._is_given_up and self.is_running:
+            background.start(lambda: farewell.say(successor.route, self._attach))()
+            self.route.close()
+
     def join(self, deadline: float) -> None:
         """After `end`, gives the worker until `deadline` to take its leave, then hangs up."""
-        if self._attach.resume:
+        if self._attach.resume and not self._is_given_up:
             with contextlib.suppress(Empty):
                 self._wait_until(lambda: not self.is_running, deadline)
         self.route.close()
@@ -254,6 +300,8 @@ class Link:
     def _answer(self, request: int, result: pb.Result | None) -> None:
         if answer := self._waiters.pop(request, None):
             answer.put(result)
+        else:
+            self.batches.answered(request)
 
     # The sending thread
 
@@ -299,6 +347,8 @@ class Link:
             self.end(translate(error))
         finally:
             self._wind_up()
+            if self._is_given_up:
+                farewell.insist(self.route, self._attach)
             self.route.close()
             self.is_running = False
             self._notify()
@@ -307,7 +357,7 @@ class Link:
         """Runs one connection until it breaks or the session is over."""
         wake = self._wake
         # Making a generated stub while another thread closes the channel crashes the process.
-        run = self.route.channel.stream_stream(_RUN, pb.Batch.SerializeToString, self._take)
+        run = self.route.channel.stream_stream(farewell.RUN, pb.Batch.SerializeToString, self._take)
         call: Any = run(self._requests(wake), metadata=self.route.metadata)
         try:
             for error in filter(None, call):
@@ -346,6 +396,8 @@ class Link:
             self._attach.incarnation = self.info.incarnation
             self._attach.resume = self.route.is_proven = True
             self._outage.end()
+            self._lease_end = math.inf
+            self._reach.resume(self, is_back=True)
         elif reply.HasField("ended"):
             error = from_proto(reply.ended)
             if not isinstance(error, WorkerLostError):
@@ -360,12 +412,39 @@ class Link:
             self.end(mismatch)
         elif not transport.is_transient(error):
             self.end(self._lost(f"is lost: {cause}") if self._attach.resume else cause)
-        elif self._outage.is_final(how := transport.classify(error), began, time.monotonic()):
-            self._may_restart = how is Break.REFUSED and self._attach.resume
+        elif (how := transport.classify(error)) is Break.REFUSED:
+            self._may_restart = self._attach.resume
             self.end(self._lost(f"is lost: {cause}"))
+        elif self.failure is None:
+            self._bear_silence(how, cause, began)
+
+    def _bear_silence(self, how: Break, cause: FarhandError, began: float) -> None:
+        """A silent worker is lost only if others answer. If none does, the lease is the limit."""
+        now, lease = time.monotonic(), self._attach.keep_alive_secs
+        is_overdue = self._outage.is_final(how, began, now)
+        is_mere_cut = how is Break.CUT and self._lease_end == math.inf
+        self._lease_end = min(self._lease_end, now + lease)
+        # With nothing at stake here, and no word that the worker is up, there is no cause to wait.
+        may_wait = self._attach.resume or self._reach.has_coordinator
+        # This asks before the worker is overdue too, since the outage may end just as it is.
+        is_offline = may_wait and not is_mere_cut and self._reach.is_offline()
+        if not is_overdue or self.failure is not None:
+            return
+        if is_offline and now < self._lease_end:
+            self._reach.pause(self, cause, self._lease_end - now)
+            self._notify()
+        else:
+            self._is_given_up = self._attach.resume
+            waited = f", and the lease of {lease:g} s has run out" if is_offline else ""
+            self.end(self._lost(f"is lost: {cause}{waited}"))
 
     def _lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.route.task} {what_happened}", task=self.route.task)
+
+
+def _is_silence(failure: pb.Failure) -> bool:
+    """Tells whether a transfer gave up on its worker, as opposed to finding a failed tensor."""
+    return failure.error.kind == WorkerLostError.__name__ and not failure.origin
 
 
 def forked(parent: int) -> FailedPreconditionError:

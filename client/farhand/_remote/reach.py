@@ -1,0 +1,128 @@
+"""Tells a worker that has gone silent from a client that is offline, by asking everyone else."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from farhand._remote import background
+from farhand._remote.probe import probe
+from farhand._remote.roster import Roster
+from farhand_coordination.agent import Agent
+from farhand_core.addresses import Address
+from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
+from farhand_core.transport import Dialer
+
+log = logging.getLogger("farhand")
+
+_ASKED = 8  # addresses of workers in one round
+_ANSWER_SECONDS = 2.0
+_HEAD_START = 0.1  # for the coordinator, which has a connection open and so costs the least to ask
+_FRESH_SECONDS = 0.25  # for which one round serves everyone who asks
+
+
+class Reach:
+    """One session's view of whether any of its cluster answers."""
+
+    def __init__(self, dialer: Dialer, roster: Callable[[], Roster]) -> None:
+        self._dialer = dialer
+        self._roster = roster
+        self._asking = threading.Lock()
+        self._asked = self._missed = -math.inf
+        self._answers: SimpleQueue[None] = SimpleQueue()
+        self._is_closed = False
+        self._paused: set[object] = set()
+
+    @property
+    def has_coordinator(self) -> bool:
+        return self._roster().agent is not None
+
+    def is_offline(self) -> bool:
+        """Tells whether nothing answers, or nothing did so lately that not all is back yet.
+
+        It takes a lock, and up to two seconds. So it is not for users' threads.
+        """
+        with self._asking:
+            if not self._is_closed and time.monotonic() > self._asked + _FRESH_SECONDS:
+                if not self._anyone_answers():
+                    self._missed = time.monotonic()
+                self._asked = time.monotonic()
+        return time.monotonic() < self._missed + self._dialer.heartbeat_timeout + _ANSWER_SECONDS
+
+    def pause(self, link: object, why: object, seconds: float) -> None:
+        """Notes that a link is waiting out an outage, and tells the user of the first."""
+        with self._asking:
+            if not self._paused and not self._is_closed:
+                log.warning(
+                    "nothing in the cluster answers (%s), so this process seems to be offline. "
+                    "Workers keep its tensors, and it waits for up to %.0f s more",
+                    *(why, seconds),
+                )
+            self._paused.add(link)
+
+    def resume(self, link: object, *, is_back: bool) -> None:
+        """Notes that a link has an answer, or has ended."""
+        if link in self._paused:
+            self._paused.discard(link)
+            if is_back and not self._paused:
+                log.warning("the cluster answers again")
+
+    def is_paused(self, link: object) -> bool:
+        return link in self._paused
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._answers.put(None)
+
+    def _anyone_answers(self) -> bool:
+        answers = self._answers = SimpleQueue()
+        roster = self._roster()
+        patience = min(_ANSWER_SECONDS, self._dialer.heartbeat_timeout / 2)
+
+        def ask(question: Callable[[], bool]) -> None:
+            background.spawn(lambda: question() and answers.put(None), "farhand-probe")
+
+        def is_answered(seconds: float) -> bool:
+            with contextlib.suppress(Empty):
+                answers.get(timeout=seconds)
+                return True
+            return False
+
+        if roster.agent is not None:
+            ask(functools.partial(_coordinator_answers, roster.agent, patience))
+            if is_answered(_HEAD_START):
+                return True
+        members = sorted(roster.members().values(), key=lambda member: not member.alive)
+        addresses = [a for m in members for a in (m.address, m.external_address) if a is not None]
+        for address in addresses[:_ASKED]:
+            ask(functools.partial(_worker_answers, address, self._dialer))
+        return is_answered(patience)
+
+
+def _coordinator_answers(agent: Agent, patience: float) -> bool:
+    try:
+        agent.task_states(timeout=patience)
+    except FarhandError as error:
+        return _is_refusal(error)
+    return True
+
+
+def _worker_answers(address: Address, dialer: Dialer) -> bool:
+    try:
+        probe(address, dialer)
+    except DeadlineExceededError:  # it is only busy
+        return True
+    except FarhandError as error:
+        return isinstance(error, UnavailableError) and _is_refusal(error)
+    return True
+
+
+def _is_refusal(error: FarhandError) -> bool:
+    """A machine that refuses a connection shows that the network leads there."""
+    return "connection refused" in str(error).lower()
