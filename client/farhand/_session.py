@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
+import logging
 import math
 import os
 import time
-import warnings
 from dataclasses import dataclass
 from queue import Empty
 from typing import Self, get_args
 
 from farhand import _scope
-from farhand._call_sites import stack_level
+from farhand._call_sites import on_behalf_of
 from farhand._device import Device
+from farhand._ending import Ending, ExitHandler
 from farhand._manager import ImmediateExecutionDistributedManager
 from farhand._remote import background
 from farhand._remote.connections import Connections
 from farhand._remote.roster import Roster
+from farhand._scheduling.backlog import Backlog
 from farhand._scope import CopyPolicy
 from farhand_coordination.agent import Agent
-from farhand_core.errors import DeadlineExceededError, InvalidArgumentError, WorkerLostError
+from farhand_core.errors import InvalidArgumentError, WorkerLostError
 from farhand_core.names import DeviceName
 from farhand_core.transport import Dialer, check_seconds
 
-_EXIT_SECONDS = 2.0
+log = logging.getLogger("farhand")
+
+_EXIT_SECONDS = 2.0  # how long an exit waits for work that has no lasting effect
 _HURRIED_SECONDS = 0.1  # how long closing waits for goodbyes after an exception
 
 
@@ -76,13 +79,15 @@ class Session:
         self._agent = agent
         self._cancellations = 0  # a loop that this process drives watches it
         self._pid = os.getpid()
+        self._backlogs: set[Backlog] = set()
         self._connections = Connections(self, dialer, keep_alive_secs, synchronous=synchronous)
         self._manager = ImmediateExecutionDistributedManager(self._connections, agent)
         if agent is not None:
             self._connections.roster = Roster(agent)
+            agent._caller.before_telling = self._connections.finish_effects
             agent.watch(self._connections.follow)
         _scope.sessions.append(self)
-        atexit.register(self._close_at_exit)
+        self._exit_handler = ExitHandler(self._close_at_exit)
 
     @property
     def manager(self) -> ImmediateExecutionDistributedManager:
@@ -154,14 +159,16 @@ class Session:
         )
 
     def close(self) -> None:
-        """Lets queued work finish, warns of errors that nobody read, and frees every tensor."""
-        self._close(patience=math.inf)
+        """Lets queued work finish, frees every tensor, and raises any error that nobody read."""
+        self._close(Ending.WELL, math.inf)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._close(patience=math.inf if kind is None else 0)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object = None, *details: object
+    ) -> None:
+        self._close(Ending.of_block(kind, error), math.inf if kind is None else _EXIT_SECONDS)
 
     def __repr__(self) -> str:
         if self._connections.closed:
@@ -176,38 +183,74 @@ class Session:
     def _resolve(self, name: DeviceName) -> Device:
         return self._connections.resolve(name)
 
-    def _close_at_exit(self) -> None:
-        self._close(patience=_EXIT_SECONDS, at_exit=True)
+    def _add_backlog(self, backlog: Backlog) -> None:
+        self._backlogs -= {old for old in self._backlogs.copy() if old.is_over}
+        self._backlogs.add(backlog)
 
-    def _close(self, patience: float, *, at_exit: bool = False) -> None:
-        if os.getpid() != self._pid:
+    def _finish(self, ending: Ending, patience: float) -> None:
+        """Waits for the work that has lasting effects, and up to `patience` for the rest."""
+        if ending is Ending.INTERRUPTED or self._connections.closed or os.getpid() != self._pid:
+            return
+        for backlog in self._backlogs.copy():
+            if ending is Ending.IN_ERROR:
+                backlog.cancel()
+            if not on_behalf_of.get():  # a scheduled call's callback would wait for itself
+                backlog.wait()
+        self._connections.finish(patience if ending is Ending.WELL else 0)
+
+    def _close(self, ending: Ending, patience: float) -> None:
+        if os.getpid() != self._pid or self._connections.closed:
             _scope.forget(self)
             return
-        if self._connections.closed:
-            patience = 0
-        is_hurried = True
+        seconds = _HURRIED_SECONDS
         try:
-            if patience:
-                with contextlib.suppress(DeadlineExceededError):
-                    self._connections.drain(time.monotonic() + patience)
-                is_hurried = False
+            self._finish(ending, patience)
+            error = self._take_unread()
+            if ending is Ending.WELL:
+                seconds = math.inf
         finally:
-            if at_exit:  # when Python may refuse a new thread
-                self._hang_up()  # it stays the default, so threads still at work hear why
-            else:
-                # Elsewhere, so that Ctrl-C can neither leave it half done nor wait for it.
-                wait = background.start(self._hang_up)
-                self._connections.closed = True
-                _scope.forget(self)
-                with contextlib.suppress(Empty):
-                    wait(time.monotonic() + (_HURRIED_SECONDS if is_hurried else math.inf))
-        if patience and (error := self._connections.failures.take_unread()):
-            text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-            warnings.warn(f"nobody read this error: {text}", RuntimeWarning, stack_level())
+            # Elsewhere, so that Ctrl-C can neither leave it half done nor wait for it.
+            wait = background.start(self._hang_up)
+            self._connections.closed = True
+            _scope.forget(self)
+            with contextlib.suppress(Empty):
+                wait(time.monotonic() + seconds)
+        if error is not None and ending is Ending.WELL:
+            error.add_note("Nobody read this error before the session closed.")
+            raise error
+        _tell_of(error, ending)
+
+    def _close_at_exit(self, ending: Ending) -> bool:
+        """Tells whether all went well. It stays the default, so threads still at work hear why."""
+        if os.getpid() != self._pid:
+            return True
+        try:
+            self._finish(ending, _EXIT_SECONDS)
+            error = None if self._connections.closed else self._take_unread()
+        finally:
+            self._hang_up()  # here, since Python may refuse a new thread
+        _tell_of(error, ending)
+        return error is None
+
+    def _take_unread(self) -> BaseException | None:
+        """Returns the earliest error that nobody has read, with a note on the rest."""
+        errors = [e for b in self._backlogs.copy() for _, e in sorted(b.unread.copy().items())]
+        self._backlogs.clear()
+        first = self._connections.failures.take_unread() or (errors.pop(0) if errors else None)
+        if first is not None and errors:
+            first.add_note(f"Scheduled calls that also failed: {len(errors)}, as in {errors[0]!r}")
+        return first
 
     def _hang_up(self) -> None:
         self._manager._leave_world()
         self._connections.close()
         if self._agent is not None:
             self._agent.close()
-        atexit.unregister(self._close_at_exit)
+        self._exit_handler.cancel()
+
+
+def _tell_of(error: BaseException | None, ending: Ending) -> None:
+    """Shows an unread error where it can't be raised, or would hide the program's own."""
+    if error is not None and ending is not Ending.INTERRUPTED:
+        text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        log.error("nobody read this error: %s", text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections.abc import Callable
 
 from farhand_coordination.limits import MAX_WRITE_SECONDS
 from farhand_coordination.link import Link
@@ -19,10 +20,16 @@ _VERDICT_SECONDS = 1.0
 
 
 class Caller:
-    """Makes calls over `link`. In each method, `what` names the call in an error."""
+    """Makes calls over `link`. In each method, `what` names the call in an error.
+
+    Attributes:
+        before_telling: Called with the deadline before a call that other tasks may take as a
+            sign that this one's work so far is done.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link = link
+        self.before_telling: Callable[[float], None] = lambda deadline: None
         self._pid = os.getpid()
 
     @property
@@ -44,9 +51,13 @@ class Caller:
         why: str = "the coordinator didn't answer",
         *,
         grace: float = 0.0,
+        tells: bool = False,
     ) -> pb.CallResult:
         self.check_process()
-        result = self.link.call(request, deadline_after(timeout), grace)
+        deadline = deadline_after(timeout)
+        if tells:
+            self.before_telling(deadline)
+        result = self.link.call(request, deadline, grace)
         if result is None:
             raise self.timed_out(what, timeout, why)
         return result
@@ -54,7 +65,7 @@ class Caller:
     def meet(self, arrive: Call.Arrive, timeout: float | None, what: str) -> pb.CallResult:
         if timeout is not None:
             arrive.timeout = check_seconds("timeout", timeout)
-        return self.ask(Call(arrive=arrive), timeout, what, grace=_VERDICT_SECONDS)
+        return self.ask(Call(arrive=arrive), timeout, what, grace=_VERDICT_SECONDS, tells=True)
 
     def write(self, request: Call, timeout: float | None, what: str) -> pb.CallResult:
         # A write must not be repeated for longer than the coordinator keeps its receipt.
@@ -63,7 +74,8 @@ class Caller:
             raise LimitExceededError(
                 f"{what} can wait {MAX_WRITE_SECONDS} s at most, not {timeout}"
             )
-        return self.ask(request, timeout, f"{what}, which may or may not have taken effect,")
+        what = f"{what}, which may or may not have taken effect,"
+        return self.ask(request, timeout, what, tells=not request.HasField("cancel_barrier"))
 
     def timed_out(self, what: str, timeout: float | None, why: str) -> DeadlineExceededError:
         return DeadlineExceededError(

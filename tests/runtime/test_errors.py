@@ -55,11 +55,12 @@ def test_sync_raises_an_unread_error_once(session):
     session.sync()
 
 
-def test_close_warns_of_an_unread_error_only(cluster):
-    with pytest.warns(RuntimeWarning, match="nobody read") as caught, fh.connect(cluster):
+def test_close_raises_an_unread_error_only(cluster):
+    with pytest.raises(IndexError, match="Nobody read") as caught, fh.connect(cluster) as session:
         _, line = failing()
-    assert line in str(caught[0].message)
-    with warnings.catch_warnings(action="error"), fh.connect(cluster), pytest.raises(IndexError):
+    assert line in str(caught.value)
+    assert "closed" in repr(session)
+    with fh.connect(cluster), pytest.raises(IndexError):
         failing()[0].numpy()
 
 

@@ -18,8 +18,10 @@ from farhand_core.errors import LimitExceededError
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.names import DeviceName
 from farhand_core.ops import collectives
+from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.collectives import CollectiveOp
 from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.variables import CREATE
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.wire import SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
@@ -35,6 +37,7 @@ class _Call:
     template: Claim
     results: TensorSpec | tuple[TensorSpec, ...]
     only_result: TensorSpec | None  # set in the usual case: one result, of a known shape
+    may_last: bool  # whether its effect may outlast the session
 
 
 class RemoteDevice(Device):
@@ -58,6 +61,7 @@ class RemoteDevice(Device):
         self._number = len(siblings)
         siblings.append(self)
         self._cpu = siblings[0]
+        self._has_shared_variables = False
         self._code = link.batches.code
         self._enqueue = self._code.append
         self._calls: dict[tuple[Any, ...], _Call] = {}
@@ -91,11 +95,14 @@ class RemoteDevice(Device):
         return result
 
     def _execute_general(self, call: _Call, words: list[int]) -> Any:
-        """Finishes `_execute` for an op with several results, or with shapes that values decide."""
+        """Finishes `_execute` for several results, shapes that values decide, or an effect."""
         specs = call.results if isinstance(call.results, tuple) else (call.results,)
         results = tuple([RemoteHandle(self, spec) for spec in specs])
         self._code.extend(words + [result.id for result in results])
-        self._link.attend()
+        if call.may_last:
+            self._link.effects = self._link.batches.milestone()
+        if not call.may_last or len(self._code) > self._link.mark:
+            self._link.attend()
         if not all(spec.known for spec in specs):
             for result, spec in zip(results, self._describe(results), strict=True):
                 result.spec = spec
@@ -142,7 +149,15 @@ class RemoteDevice(Device):
         usual = results if isinstance(results, TensorSpec) and results.known else None
         if type(op) is CollectiveOp:  # at each call, multi-client mode may be on or off
             usual = None
-        call = self._calls[key] = _Call(template, results, usual)
+        if op is CREATE and attrs["shared_name"] and not self._has_shared_variables:
+            self._has_shared_variables = True
+            self._calls.clear()
+        may_last = (
+            self._has_shared_variables
+            and isinstance(op, StatefulOp)
+            and (op.updates or bool(op.definition))
+        )
+        call = self._calls[key] = _Call(template, results, None if may_last else usual, may_last)
         return call
 
     def _forget(self, op: OpDef) -> None:

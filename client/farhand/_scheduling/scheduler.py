@@ -8,18 +8,19 @@ import itertools
 import math
 import threading
 import time
-import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any, Self
 
 from farhand import _scope
 from farhand._call_sites import call_site, on_behalf_of
+from farhand._ending import Ending
 from farhand._functions.function import Function, function
 from farhand._functions.graph_function import GraphFunction
 from farhand._remote import background
+from farhand._scheduling.backlog import Backlog, Outcome
 from farhand._scheduling.calls import PerWorker, Runner, frozen
 from farhand._session import Session
 from farhand_core.errors import (
@@ -30,7 +31,6 @@ from farhand_core.errors import (
     InvalidTypeError,
     WorkerLostError,
 )
-from farhand_core.lifetime import wait_for
 from farhand_core.names import TaskName, check_job
 from farhand_core.transport import check_seconds
 
@@ -53,7 +53,7 @@ class Scheduler:
     """Runs traced functions on whichever worker of a job is free, and again if that one is lost.
 
     It uses the default session, and workers that join it later get work too. Leaving its `with`
-    block waits for every call, unless an exception is the reason.
+    block, or closing the session, waits for every call unless an error is the reason.
 
     Args:
         job: The tasks that run calls. Keep variables on others, such as the job "ps".
@@ -83,13 +83,12 @@ class Scheduler:
         self._lock = threading.RLock()
         self._queued = threading.Condition(self._lock)
         self._queue: collections.deque[_Call] = collections.deque()
-        self._unfinished: set[_Call] = set()
+        self._backlog = Backlog()
         self._first_error: tuple[int, BaseException] | None = None
-        self._joiners: set[SimpleQueue[None]] = set()
         self._next_dial: dict[TaskName, float] = {}  # infinite while a thread serves the task
         self._working: set[TaskName] = set()
         self._last_trouble = ""
-        self._is_closed = False
+        session._add_backlog(self._backlog)
         background.spawn(self._supervise, "farhand-scheduler")
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -105,17 +104,19 @@ class Scheduler:
                 "Wrap it once in farhand.function, and submit that"
             )
         traced = fn if isinstance(fn, Function | GraphFunction) else self._traced(fn)
-        call = _Call(next(self._numbers), traced, frozen((args, kwargs)), Future(), call_site(0))
+        number = next(self._numbers)
+        future = Outcome(self._backlog, number)
+        call = _Call(number, traced, frozen((args, kwargs)), future, call_site(0))
         self._connections.check_open()
         # A cancelled call may stay in the queue for long, and `join` shouldn't wait for it.
-        call.future.add_done_callback(functools.partial(self._on_done, weakref.ref(call)))
+        future.add_done_callback(self._on_done)
         with self._lock:
-            if self._is_closed:
+            if self._backlog.is_closed:
                 raise FailedPreconditionError("the scheduler is closed")
             self._queue.append(call)
-            self._unfinished.add(call)
+            self._backlog.add(future)
             self._queued.notify()
-        return call.future
+        return future
 
     def per_worker(self, make: Callable[[int], Any]) -> PerWorker:
         """Returns an argument for `submit` that stands for a value of the running worker's own.
@@ -134,25 +135,20 @@ class Scheduler:
     def join(self, *, timeout: float | None = None) -> None:
         """Waits for every call. Raises the error of the first that failed since the last `join`."""
         seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
-        deadline = time.monotonic() + seconds
-        changes: SimpleQueue[None] = SimpleQueue()
         try:
-            self._joiners.add(changes)
-            while self._unfinished:
-                wait_for(changes, deadline)
+            self._backlog.wait(time.monotonic() + seconds)
         except Empty:
-            raise DeadlineExceededError(f"{len(self._unfinished)} calls are unfinished") from None
-        finally:
-            self._joiners.discard(changes)
+            raise DeadlineExceededError(f"{len(self._backlog)} calls are unfinished") from None
         with self._lock:
             first, self._first_error = self._first_error, None
+            self._backlog.unread.clear()
         if first is not None:
             raise first[1]
 
     def close(self) -> None:
         """Cancels the calls that have not started, and returns. Those that are running finish."""
         with self._lock:
-            self._is_closed = True
+            self._backlog.is_closed = True
             calls = self._take_all()  # before a thread that sees the end can take or fail one
             self._queued.notify_all()
         for call in calls:
@@ -160,24 +156,37 @@ class Scheduler:
                 call.future.set_running_or_notify_cancel()
             else:
                 self._fail(call, FailedPreconditionError("the scheduler closed before a rerun"))
+                call.future.exception()  # the program asked for this, so it is no news
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object = None, *details: object
+    ) -> None:
         try:
-            if kind is None:
+            if Ending.of_block(kind, error) is Ending.WELL:
                 self.join()
         finally:
             self.close()
 
     def __repr__(self) -> str:
-        return f"<Scheduler with {len(self._working)} workers and {len(self._unfinished)} calls>"
+        return f"<Scheduler with {len(self._working)} workers and {len(self._backlog)} calls>"
 
     def _supervise(self) -> None:
+        why = "the session is closed"
+        try:
+            self._keep_workers_busy()
+        except RuntimeError as error:  # Python refuses another thread
+            why = f"the scheduler has stopped: {error}"
+        with self._lock:
+            self._backlog.is_closed = True
+        self._fail_all(functools.partial(FailedPreconditionError, why))
+
+    def _keep_workers_busy(self) -> None:
         """Gives each worker a thread, and fails the calls that none will ever take."""
         waiting_since = time.monotonic()
-        while not self._is_closed and not self._connections.closed:
+        while not self._backlog.is_closed and not self._connections.closed:
             now = time.monotonic()
             for task, member in self._connections.roster.members().items():
                 if task.job == self._job and member.alive and self._next_dial.get(task, 0) <= now:
@@ -189,15 +198,12 @@ class Scheduler:
                 why = f"the job {self._job!r} has had no worker for {self._worker_timeout:g} s"
                 self._fail_all(functools.partial(WorkerLostError, why + self._last_trouble))
             time.sleep(_LOOK_SECONDS)
-        with self._lock:
-            self._is_closed = True
-        self._fail_all(functools.partial(FailedPreconditionError, "the session is closed"))
 
     def _serve(self, task: TaskName) -> None:
         try:
             runner = Runner(self._connections.to(task).devices[0])
             self._working.add(task)
-            while not self._is_closed and not runner.device._retired:
+            while not self._backlog.is_closed and not runner.device._retired:
                 if call := self._take(runner):
                     self._run(call, runner, task)
                     del call  # and its arguments, while this waits for another
@@ -235,12 +241,12 @@ class Scheduler:
             raise WorkerLostError(str(error)) from None
         else:
             call.future.set_result(results)
-            self._forget(call)
+            self._backlog.discard(call.future)
 
     def _requeue(self, call: _Call) -> bool:
         call.losses += 1
         with self._lock:
-            if call.losses > self._retries or self._is_closed:
+            if call.losses > self._retries or self._backlog.is_closed:
                 return False
             self.reruns += 1
             self._queue.appendleft(call)
@@ -260,16 +266,10 @@ class Scheduler:
         with self._lock:
             if self._first_error is None or call.number < self._first_error[0]:
                 self._first_error = call.number, error
+            self._backlog.unread[call.number] = error
         call.future.set_exception(error)
-        self._forget(call)
+        self._backlog.discard(call.future)
 
-    def _on_done(self, reference: weakref.ref[_Call], future: Future[Any]) -> None:
-        """The reference is weak, or a future that is kept would keep its call's arguments."""
-        if future.cancelled() and (call := reference()):
-            self._forget(call)
-
-    def _forget(self, call: _Call) -> None:
-        self._unfinished.discard(call)
-        if not self._unfinished:
-            for changes in self._joiners.copy():
-                changes.put(None)
+    def _on_done(self, future: Future[Any]) -> None:
+        if future.cancelled():
+            self._backlog.discard(future)
