@@ -25,7 +25,7 @@ class NamespaceInfo:
 
     def devices(self) -> tuple[Device, ...]:
         """Returns the local device, and those of the default session."""
-        session: Any = _scope.sessions[-1] if _scope.sessions else None
+        session: Any = _scope.default_session()
         remote = map(_scope.resolve, session.devices() if session else ())
         return tuple(dict.fromkeys((LOCAL, *remote)))
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
@@ -81,12 +83,16 @@ current_scope = _scope.get
 listeners: list[Listener] = []
 """Those whose blocks are open, anywhere in the process."""
 
-sessions: list[DeviceSource] = []
-"""The open sessions. The last is the default."""
+sessions: dict[DeviceSource, int] = {}
+"""The open sessions, oldest first, each with its claim to serve the threads that opened none."""
+
+# Those that this thread or coroutine opened, or that its parent had when it began.
+_own = contextvars.ContextVar[tuple[DeviceSource, ...]]("farhand_sessions", default=())
 
 custom_devices: weakref.WeakValueDictionary[DeviceName, Device] = weakref.WeakValueDictionary()
 
 _default: Device = LOCAL
+_defaults: dict[object, Device] = {}  # the last that was set in each session
 
 
 class Block:
@@ -186,13 +192,30 @@ def set_default_device(name: DeviceLike | None, /) -> None:
     """Sets where this process makes new tensors outside any scope. `None` is the local device."""
     global _default
     if isinstance(name, Device | None):
-        _default = name or LOCAL
+        chosen = name or LOCAL
     else:
-        _default = _resolve_name(DeviceName.parse(name))
+        chosen = _resolve_name(DeviceName.parse(name))
+    for session in _own.get() or (default_session(),):
+        _defaults.pop(session, None)
+    if chosen._is_remote:
+        _defaults[_own_session() or chosen._owner] = chosen
+    _default = chosen
 
 
 def default_device() -> Device:
-    return resolve(_default)
+    return resolve(_own_default() if _defaults else _default)
+
+
+def _own_default() -> Device:
+    """Keeps the default that another thread set from leading into that thread's session."""
+    own, default = _own.get(), _default
+    for session in reversed(own):
+        if session in _defaults:
+            return _defaults.get(session, default)
+    if default._is_remote and default._owner not in own and (session := _own_session()):
+        with contextlib.suppress(InvalidArgumentError):  # its cluster has no such device
+            return session._resolve(default._name)
+    return default
 
 
 def resolve(like: DeviceLike) -> Device:
@@ -212,17 +235,57 @@ def creation_device(like: DeviceLike | None) -> Device:
     return (current_scope().resolve() or default_device()) if like is None else resolve(like)
 
 
+def default_session() -> DeviceSource | None:
+    """Returns the session that device names refer to here."""
+    if session := _own_session():
+        return session
+    claims = sessions.copy()
+    return max(reversed(claims), key=claims.__getitem__, default=None)
+
+
+def _own_session() -> DeviceSource | None:
+    for session in reversed(_own.get()):
+        if session in sessions:
+            return session
+    return None
+
+
+def register(session: DeviceSource) -> None:
+    """Adds a session that this thread or coroutine has just opened.
+
+    One that was opened elsewhere than in the program's main line may be a request's, soon to close.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    sessions[session] = is_main + (is_main and not _is_in_coroutine())
+    adopt(session)
+
+
+def adopt(session: DeviceSource) -> None:
+    """Makes a session the default of this thread or coroutine, for as long as it is open."""
+    _own.set((*[own for own in _own.get() if own in sessions and own is not session], session))
+
+
+def _is_in_coroutine() -> bool:
+    with contextlib.suppress(KeyError, RuntimeError):  # asyncio isn't imported, or isn't running
+        return sys.modules["asyncio"].current_task() is not None
+    return False
+
+
 def forget(session: DeviceSource) -> None:
     """Takes a session that is closing out of the defaults."""
-    if session in sessions:
-        sessions.remove(session)
+    sessions.pop(session, None)
+    _own.set(tuple([own for own in _own.get() if own in sessions]))
     clear_default_device(session)
 
 
 def clear_default_device(session: DeviceSource) -> None:
     """Makes the local device the default again, if the default is one of this session's."""
+    global _default
+    for setter, device in _defaults.copy().items():
+        if session is setter or session is device._owner:
+            _defaults.pop(setter, None)
     if _default._owner is session:
-        set_default_device(None)
+        _default = LOCAL
 
 
 def _within(outer: Scope, text: str) -> DeviceName:
@@ -234,7 +297,7 @@ def _within(outer: Scope, text: str) -> DeviceName:
 
 def _resolve_name(name: DeviceName) -> Device:
     if name.job is None and name.task is None:
-        home = _default._name
+        home = _own_default()._name
         name = DeviceName(home.job, home.replica, home.task).refined(name)
     if name.job == LOCAL_JOB:
         if name.matches(LOCAL._name):
@@ -245,8 +308,8 @@ def _resolve_name(name: DeviceName) -> Device:
                 return candidate
         offered = ", ".join(map(str, here))
         raise InvalidArgumentError(f"there is no device {name}; this process has {offered}")
-    if not sessions:
+    if (session := default_session()) is None:
         raise InvalidArgumentError(
             f"there is no device {name}: without farhand.connect(...), the only one is {LOCAL}"
         )
-    return sessions[-1]._resolve(name)
+    return session._resolve(name)

@@ -61,9 +61,9 @@ class WorkerStats:
 
 
 class Session:
-    """What `connect` returns. It is the process's default until it is closed.
+    """What `connect` returns. Device names refer to it in the thread or coroutine that opened it.
 
-    Any thread may use it. Leaving its `with` block closes it.
+    Any thread may use it and its tensors. Leaving its `with` block closes it.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Session:
             self._connections.roster = Roster(agent)
             agent._caller.before_telling = self._connections.finish_effects
             agent.watch(self._connections.follow)
-        _scope.sessions.append(self)
+        _scope.register(self)
         self._exit_handler = ExitHandler(self._close_at_exit)
 
     @property
@@ -163,6 +163,7 @@ class Session:
         self._close(Ending.WELL, math.inf)
 
     def __enter__(self) -> Self:
+        _scope.adopt(self)
         return self
 
     def __exit__(
@@ -192,6 +193,7 @@ class Session:
         if ending is Ending.INTERRUPTED or self._connections.closed or os.getpid() != self._pid:
             return
         for backlog in self._backlogs.copy():
+            backlog.is_awaited = True
             if ending is Ending.IN_ERROR:
                 backlog.cancel()
             if not on_behalf_of.get():  # a scheduled call's callback would wait for itself

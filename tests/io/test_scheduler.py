@@ -152,8 +152,8 @@ def test_a_make_that_exits_ends_its_call_and_no_other(session):
         assert scheduler.submit(fh.ones, 1).result() == [1]
 
 
-def test_closing_the_session_ends_the_calls(cluster):
-    with fh.connect(cluster):
+def test_closing_the_session_ends_the_calls_that_no_worker_will_take(cluster):
+    with pytest.raises(RuntimeError, match="'absent' never had a worker"), fh.connect(cluster):
         future = fh.Scheduler("absent").submit(fh.ones, 1)
     assert "session is closed" in str(future.exception(20))
 

@@ -80,7 +80,7 @@ def random_stream() -> Stream:
 
 
 def default_session() -> Session | None:
-    session = _scope.sessions[-1] if _scope.sessions else None
+    session = _scope.default_session()
     return session if isinstance(session, Session) else None
 
 

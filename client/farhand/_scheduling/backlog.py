@@ -16,11 +16,13 @@ class Backlog:
     Attributes:
         unread: The errors that have been taken from no future and no `join`, by call number.
         is_closed: Whether no more calls can come.
+        is_awaited: Whether the session is waiting to close.
     """
 
     def __init__(self) -> None:
         self.unread: dict[int, BaseException] = {}
         self.is_closed = False
+        self.is_awaited = False
         self._unfinished: set[Future[Any]] = set()
         self._waiters: set[SimpleQueue[None]] = set()
 

@@ -36,6 +36,7 @@ from farhand_core.transport import check_seconds
 
 _LOOK_SECONDS = 0.1  # between looks at the session's own list of members
 _REDIAL_SECONDS = 1.0
+_LAST_SECONDS = 2.0  # for which a closing session waits for a job that it has never heard of
 _MAX_FUNCTIONS = 64
 
 
@@ -67,7 +68,7 @@ class Scheduler:
     def __init__(
         self, job: str = "worker", *, retries: int = 5, worker_timeout: float = 300.0
     ) -> None:
-        session = _scope.sessions[-1] if _scope.sessions else None
+        session = _scope.default_session()
         if not isinstance(session, Session):
             raise FailedPreconditionError("a scheduler needs a session: call farhand.connect first")
         if type(retries) is not int or retries < 0:
@@ -188,8 +189,11 @@ class Scheduler:
         waiting_since = time.monotonic()
         while not self._backlog.is_closed and not self._connections.closed:
             now = time.monotonic()
-            for task, member in self._connections.roster.members().items():
-                if task.job == self._job and member.alive and self._next_dial.get(task, 0) <= now:
+            members = [
+                m for m in self._connections.roster.members().items() if m[0].job == self._job
+            ]
+            for task, member in members:
+                if member.alive and self._next_dial.get(task, 0) <= now:
                     self._next_dial[task] = math.inf
                     background.spawn(functools.partial(self._serve, task), "farhand-scheduler")
             if self._working or not self._queue:
@@ -197,9 +201,13 @@ class Scheduler:
             elif now - waiting_since > self._worker_timeout:
                 why = f"the job {self._job!r} has had no worker for {self._worker_timeout:g} s"
                 self._fail_all(functools.partial(WorkerLostError, why + self._last_trouble))
+            elif self._backlog.is_awaited and not members and now - waiting_since > _LAST_SECONDS:
+                why = f"the session is closed, and the job {self._job!r} never had a worker"
+                self._fail_all(functools.partial(FailedPreconditionError, why))
             time.sleep(_LOOK_SECONDS)
 
     def _serve(self, task: TaskName) -> None:
+        _scope.adopt(self._connections.owner)
         try:
             runner = Runner(self._connections.to(task).devices[0])
             self._working.add(task)
