@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from farhand._device import Device, Operand, TensorHandle
+from farhand_core.caches import Cache
 from farhand_core.dtypes import Array, as_dtype
 from farhand_core.errors import translate
 from farhand_core.names import LOCAL_TASK
@@ -31,7 +31,8 @@ class LocalHandle(TensorHandle):
 class LocalDevice(Device):
     def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
         specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
-        plan = _plan(op, tuple(specs), tuple(attrs.items()))
+        key = op, tuple(specs), tuple(attrs.items())
+        plan = _plans.get(key) or _plans.add(key, Plan(op, specs, dict(attrs), np))
         values = [x.array if isinstance(x, LocalHandle) else x for x in operands]
         try:
             with np.errstate(all="ignore"):
@@ -53,13 +54,13 @@ class LocalDevice(Device):
     def _copy_out(self, handle: LocalHandle, target: Device) -> TensorHandle:
         return target._upload(handle.array)
 
+    def _forget(self, op: OpDef) -> None:
+        _plans.discard_where(lambda key: key[0] is op)
+
     def __reduce__(self) -> str:
         return "LOCAL"
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(op: OpDef, specs: tuple[TensorSpec, ...], attrs: tuple[tuple[str, Any], ...]) -> Plan:
-    return Plan(op, specs, dict(attrs), np)
-
+_plans: Cache[Plan] = Cache()
 
 LOCAL = LocalDevice(LOCAL_TASK.device())

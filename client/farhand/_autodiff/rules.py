@@ -13,6 +13,7 @@ from farhand._dispatch import dispatch
 from farhand._scope import current_scope
 from farhand._tensor import Tensor
 from farhand_core import dtypes
+from farhand_core.caches import ENTRY_BYTES, Cache
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.reductions import SUM
@@ -30,9 +31,16 @@ MISSING = Pullback(_no_rule)
 """Stands for each pullback of an op without `vjp`. It is an error only once it is needed."""
 
 
-@functools.lru_cache(maxsize=1024)
+_pullbacks: Cache[Sequence[Pullback | None]] = Cache()
+
+
 def pullbacks(op: OpDef, count: int) -> Sequence[Pullback | None]:
     """Returns the pullback for each of `count` operands."""
+    key = op, count
+    return _pullbacks.get(key) or _pullbacks.add(key, _listed(*key), ENTRY_BYTES * (1 + count))
+
+
+def _listed(op: OpDef, count: int) -> Sequence[Pullback | None]:
     if op.vjp is None:
         return [MISSING] * count
     if callable(op.vjp):

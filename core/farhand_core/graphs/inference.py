@@ -14,6 +14,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from farhand_core.caches import Cache
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
@@ -26,12 +27,15 @@ _RANDOM_TRIES = 128
 
 Results = TensorSpec | tuple[TensorSpec, ...]
 
+_probed: Cache[Results] = Cache()
+
 
 def infer(op: OpDef, operands: Sequence[TensorSpec], attrs: Attrs) -> Results:
     """Returns what can be told of the results. Raises if no sizes at all would fit."""
     if all(spec.known for spec in operands):
         return op.result_specs(operands, attrs)
-    return _probe(op, tuple(operands), tuple(attrs.items()))
+    key = op, tuple(operands), tuple(attrs.items())
+    return _probed.get(key) or _probed.add(key, _probe(*key))
 
 
 def covers(general: TensorSpec, special: TensorSpec) -> bool:
@@ -65,7 +69,6 @@ def as_tuple(results: Results) -> tuple[TensorSpec, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-@functools.lru_cache(maxsize=4096)
 def _probe(
     op: OpDef, operands: tuple[TensorSpec, ...], attrs: tuple[tuple[str, Any], ...]
 ) -> Results:

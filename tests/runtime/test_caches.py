@@ -1,0 +1,40 @@
+"""What is remembered about ops takes a bounded number of bytes."""
+
+import gc
+import tracemalloc
+
+import farhand as fh
+from farhand_core.caches import Cache
+
+
+def test_large_keys_push_out_only_each_other():
+    cache = Cache()
+    cache.add(("small",), 1)
+    for number in range(50):
+        cache.add((number, "x" * 100_000), 2)
+    assert cache.get(("small",)) == 1
+    assert [key[0] for key in cache] == ["small", *range(40, 50)]
+    cache.add(huge := (0,) * 100_000, 3)
+    assert list(cache) == [("small",), huge]
+
+
+def test_small_keys_are_bounded_too():
+    cache = Cache()
+    for number in range(20_000):
+        cache.add((number,), number)
+    assert 4096 < len(list(cache)) < 10_000 and cache.get((19_999,)) == 19_999
+
+
+def test_stacking_a_growing_history_under_a_tape_leaves_little():
+    x = fh.ones(1)
+    tracemalloc.start()
+    try:
+        for count in range(500, 530):
+            with fh.GradientTape() as tape:
+                tape.watch(x)
+                fh.stack([x] * count)
+        del tape
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 2 << 20
+    finally:
+        tracemalloc.stop()
