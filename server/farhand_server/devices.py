@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,8 @@ from farhand_core.dtypes import Array
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.ops.registry import Namespace
 from farhand_core.specs import TensorSpec
-from farhand_server import spares
+from farhand_server import cards, spares
 from farhand_server.memory import Memory
-
-log = logging.getLogger("farhand.worker")
-
-_CARD_SHARE = 0.9  # the rest is for kernels' temporaries and CUDA's libraries
 
 
 class Device:
@@ -56,26 +51,12 @@ class Card(Device):
         cupyx.seterr(linalg="raise")  # or a singular matrix would silently give garbage
 
     def _copy(self, array: Any) -> Any:
-        return self.xp.array(array)
+        return self.xp.array(array, order="C")  # only contiguous memory passes between cards
 
 
 def discover(task: TaskName, memory_limit: int) -> list[Device]:
     """Returns the CPU, then the cards."""
-    return [Device(task.device(), Memory(memory_limit)), *_cards(task)]
-
-
-def _cards(task: TaskName) -> list[Device]:
-    try:
-        import cupy
-    except ImportError:
-        return []
-    try:
-        count = cupy.cuda.runtime.getDeviceCount()
-        sizes = [cupy.cuda.runtime.getDeviceProperties(i)["totalGlobalMem"] for i in range(count)]
-    except RuntimeError as error:
-        log.info("CuPy is installed, but finds no card: %s", error)
-        return []
-    return [
-        Card(task.device("GPU", index), Memory(int(_CARD_SHARE * size)), cupy)
-        for index, size in enumerate(sizes)
-    ]
+    found = [Device(task.device(), Memory(memory_limit))]
+    for index, (xp, limit) in enumerate(cards.discover()):
+        found.append(Card(task.device("GPU", index), Memory(limit), xp))
+    return found

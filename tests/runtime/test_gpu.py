@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from tests.runtime.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
 from tests.support import W0, W1
 
 GPU = W0 + "/gpu:0"
@@ -42,6 +43,20 @@ def test_kernels_agree_with_the_cpu(program):
     result = program(fh.asarray(source, device=GPU))
     assert "GPU" in str(result.device)
     np.testing.assert_allclose(result.numpy(), program(fh.asarray(source)).numpy(), atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_kernels_agree_with_the_cpu_where_cupy_alone_would_not(name, dtype):
+    with fh.device(GPU):
+        actual = outcome(PROGRAMS[name], operand(dtype))
+    assert_same(actual, outcome(PROGRAMS[name], operand(dtype)))
+
+
+def test_a_strided_tensor_passes_between_cards(session):
+    if not any(str(device).endswith("task:0/device:GPU:1") for device in session.devices()):
+        pytest.skip("this needs two cards")
+    assert fh.arange(6, device=GPU)[::2].to_device(W0 + "/gpu:1").tolist() == [0, 2, 4]
 
 
 def test_a_singular_matrix_raises():
