@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import itertools
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class CustomHandle(TensorHandle, abc.ABC):
     `farhand.Tensor(handle)` makes a tensor of it. Like every handle, it never changes.
     """
 
+    _writer: int | None = None  # the thread whose next op on this value is an update of it
+
     def __init__(self, device: CustomDevice, dtype: Any) -> None:
         if current_trace() is not None:
             raise UnsupportedError(
@@ -66,6 +69,13 @@ class CustomHandle(TensorHandle, abc.ABC):
         if self._spec is None:
             self._spec = TensorSpec(self.compute_shape(), self._dtype)
         return self._spec
+
+    def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
+        self._writer = threading.get_ident()
+        try:
+            return start()
+        finally:
+            self._writer = None
 
 
 class CustomDevice(Device):
@@ -121,8 +131,11 @@ class CustomDevice(Device):
             Tensor(x) if isinstance(x, TensorHandle) and x.device is not self else x
             for x in operands
         ]
+        operation = Operation._of(op, inputs, attrs)
+        if inputs and getattr(inputs[0], "_writer", None) == threading.get_ident():
+            inputs[0]._writer, operation._is_update = None, True  # type: ignore[union-attr]
         with self._in_hook():
-            result = self.execute(Operation._of(op, inputs, attrs))
+            result = self.execute(operation)
         for handle in result if isinstance(result, tuple) else [result]:
             self._check_own(handle, "execute")
         return result

@@ -44,6 +44,13 @@ class TensorHandle:
         """Returns how often a tensor that pointed here has been written to, and so moved on."""
         return getattr(self, "_writes", 0)
 
+    def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
+        """Returns `start()`, the result of one op that is to take this value's place.
+
+        If the op fails later, its result is this value again once the failure has been raised.
+        """
+        return start()
+
     def wait(self) -> None:
         """Waits until the value is computed, without fetching it. Raises if computing it failed."""
 

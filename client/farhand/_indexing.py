@@ -78,14 +78,6 @@ def without_gaps(pattern: Pattern) -> Pattern:
     return tuple(entry for entry in pattern if entry != "gap")
 
 
-def may_fail(indices: list[Any], value: Any) -> bool:
-    """Tells whether a write of `value` depends on values that `parse` couldn't check."""
-    arrays = [x for x in indices if type(x) is not int]
-    if len(arrays) == 1 and arrays[0].dtype.kind == "b":
-        return any(size != 1 for size in getattr(value, "shape", ()))
-    return any(x.dtype.kind == "b" or isinstance(x, farhand.Tensor) for x in arrays)
-
-
 def _converted(entry: Any) -> Any:
     """Returns a key's entry as a basic one, a tensor or a NumPy array."""
     if type(entry) in _BASIC_TYPES or isinstance(entry, farhand.Tensor):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from farhand._device import TensorHandle
 from farhand_core.dtypes import Array
-from farhand_core.ops.views import steps
+from farhand_core.ops.views import Path, steps
+from farhand_core.specs import TensorSpec
 
 if TYPE_CHECKING:
     from farhand._tensor import Tensor
@@ -20,36 +22,57 @@ def is_contiguous(x: Tensor) -> bool:
     """Tells whether the elements of `x` are known to lie in order, with no gaps between them."""
     if x._step is None:
         return True
-    layout = _layout(x, exact=False)
-    return layout is not None and layout.flags.c_contiguous
+    laid_out = layout(x._root._spec, *x._step.path())
+    return laid_out is not None and laid_out.flags.c_contiguous
+
+
+def can_reshape(root: TensorSpec, path: Path, positions: list[Any], shape: tuple[int, ...]) -> bool:
+    """Tells whether NumPy could give the view at `path` a new shape without copying it."""
+    laid_out = layout(root, path, positions)
+    try:
+        return laid_out is not None and laid_out.reshape(shape, copy=False) is not None
+    except ValueError:
+        return False
 
 
 def overlap(a: Tensor, b: Tensor, test: Any) -> bool:
     """Applies NumPy's `shares_memory` or `may_share_memory` to two tensors."""
     if a._root is not b._root:
         return False
-    first, second = _layout(a, exact=True), _layout(b, exact=True)
+    paths = [x._step.path() if x._step else ((), []) for x in (a, b)]
+    first, second = (layout(a._root._spec, *path, exact=True) for path in paths)
     return a is b if first is None or second is None else bool(test(first, second))
 
 
-def _layout(x: Tensor, exact: bool) -> Array | None:
-    """Returns an array that is laid out as `x`, but has no memory and so must never be read.
+def layout(
+    root: TensorSpec, path: Path, positions: list[Any], *, exact: bool = False
+) -> Array | None:
+    """Returns an array that is laid out as the view at `path`. It has no memory to be read.
 
     Unless it is to be `exact`, positions that only a device knows are taken as 0.
     """
-    spec = x._root._spec
-    if not spec.known:
+    if not root.known:
         return None
+    array = _dense(root)
+    for op, operands, attrs in steps(path, positions):
+        if not op.aliases:
+            return None
+        array = op.kernel(np, array, *(_position(one, exact) for one in operands), **attrs)
+    return array
+
+
+def offset(laid_out: Array) -> int:
+    """Returns how many bytes into its root the first element of a layout is."""
+    return int(laid_out.ctypes.data - _ORIGIN.ctypes.data)
+
+
+@functools.lru_cache(maxsize=256)
+def _dense(spec: TensorSpec) -> Array:
     strides = [spec.dtype.itemsize] * spec.ndim
     for axis in range(spec.ndim - 1, 0, -1):
         strides[axis - 1] = strides[axis] * spec.shape[axis]
     dtype = spec.dtype if spec.dtype.kind == "c" else f"u{spec.dtype.itemsize}"
-    layout = np.lib.stride_tricks.as_strided(_ORIGIN.view(dtype), spec.shape, strides)
-    for op, positions, attrs in steps(*x._step.path()) if x._step else ():
-        if not op.aliases:
-            return None
-        layout = op.kernel(np, layout, *(_position(one, exact) for one in positions), **attrs)
-    return layout
+    return np.lib.stride_tricks.as_strided(_ORIGIN.view(dtype), spec.shape, strides)
 
 
 def _position(position: int | TensorHandle, exact: bool) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -33,6 +34,8 @@ class Operation:
     >>> op.execute().shape
     (2, 2)
     """
+
+    _is_update = False  # whether the result is to take the first input's place
 
     def __init__(self, name: str) -> None:
         self._op = _find(name)
@@ -88,6 +91,9 @@ class Operation:
 
     def execute_on(self, device: DeviceLike, inputs: Sequence[Any]) -> Any:
         """Starts the same op with other inputs on another device, as a custom device does."""
+        if self._is_update and isinstance(target := inputs[0], Tensor):
+            start = functools.partial(_run, self._op, inputs, self.attrs, device)
+            return Tensor(target.handle._updated(lambda: start().handle))
         return _run(self._op, inputs, self.attrs, device)
 
     def clear(self) -> Self:

@@ -26,20 +26,11 @@ class ReadOnlyTensor(Tensor):
         _refuse_write()
 
     def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
-        return read_only_view(self, op, positions, attrs)
+        return ReadOnlyTensor(dispatch(op, [self.handle, *positions], attrs))
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         result = dispatch(op, [self.handle, *map(as_operand, others)], attrs)
         return Tensor(fitted(op, result, self._spec))
-
-
-def read_only_view(
-    tensor: Tensor, op: OpDef, positions: tuple[int, ...], attrs: Any
-) -> ReadOnlyTensor:
-    whole = tensor.handle
-    part = dispatch(op, [whole, *positions], attrs)
-    part._is_snapshot = whole._is_snapshot
-    return ReadOnlyTensor(part)
 
 
 def _refuse_write() -> NoReturn:

@@ -133,12 +133,13 @@ class Session:
     def cancel(self) -> None:
         """Drops the ops that have not started, whose results then raise `CancelledError`.
 
-        It returns at once. Tensors that exist stay, and a kernel that is running finishes.
+        Once it returns, none of them will start. Tensors that exist stay, and a kernel that is
+        running finishes. The target of a dropped update raises once, and then has its old values.
         """
         self._cancellations += 1
         self._connections.failures.expect_cancellations()
-        for connection in self._connections.live().values():
-            connection.link.cancel()
+        for heard in [each.link.cancel() for each in self._connections.live().values()]:
+            heard()
 
     def stats(self, task: str | Device) -> WorkerStats:
         """Returns a worker's figures, once it has run what this session has queued for it."""

@@ -18,11 +18,10 @@ class _Deferring(Block):
 
 
 def deferred_errors() -> contextlib.AbstractContextManager[None]:
-    """Lets linear algebra, and writes at tensor indices, return at once in a `with` block.
+    """Lets linear algebra return at once in a `with` block, as other ops do.
 
-    An error from a worker is then raised when the result is read, not at the call, and a write
-    that fails takes its target's values with it. The setting belongs to the current thread or
-    coroutine.
+    An error from a worker is then raised when the result is read, not at the call. The setting
+    belongs to the current thread or coroutine.
     """
     return _Deferring()
 

@@ -13,7 +13,7 @@ from farhand import _views
 from farhand._conversion import check_storable, leaf_types, to_array
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
-from farhand._indexing import are_scalars, may_fail, parse, without_gaps
+from farhand._indexing import are_scalars, parse, without_gaps
 from farhand._local import LOCAL
 from farhand._methods import NumPyMethods
 from farhand._open_sizes import open_shape, open_size
@@ -205,7 +205,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.ADD, self, other)
 
     def __iadd__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.ADD, self, other)
+        return self._in_place(elementwise.ADD, other)
 
     def __sub__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.SUBTRACT, self, other)
@@ -214,7 +214,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.SUBTRACT, self, other)
 
     def __isub__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.SUBTRACT, self, other)
+        return self._in_place(elementwise.SUBTRACT, other)
 
     def __mul__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.MULTIPLY, self, other)
@@ -223,7 +223,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.MULTIPLY, self, other)
 
     def __imul__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.MULTIPLY, self, other)
+        return self._in_place(elementwise.MULTIPLY, other)
 
     def __truediv__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.DIVIDE, self, other)
@@ -232,7 +232,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.DIVIDE, self, other)
 
     def __itruediv__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.DIVIDE, self, other)
+        return self._in_place(elementwise.DIVIDE, other)
 
     def __floordiv__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.FLOOR_DIVIDE, self, other)
@@ -241,7 +241,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.FLOOR_DIVIDE, self, other)
 
     def __ifloordiv__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.FLOOR_DIVIDE, self, other)
+        return self._in_place(elementwise.FLOOR_DIVIDE, other)
 
     def __mod__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.REMAINDER, self, other)
@@ -250,7 +250,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.REMAINDER, self, other)
 
     def __imod__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.REMAINDER, self, other)
+        return self._in_place(elementwise.REMAINDER, other)
 
     def __pow__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.POW, self, other)
@@ -259,7 +259,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.POW, self, other)
 
     def __ipow__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.POW, self, other)
+        return self._in_place(elementwise.POW, other)
 
     def __matmul__(self, other: Any, /) -> Tensor:
         return _operate(products.MATMUL, self, other)
@@ -268,7 +268,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(products.MATMUL, self, other)
 
     def __imatmul__(self, other: Any, /) -> Tensor:
-        return _in_place(products.MATMUL, self, other)
+        return self._in_place(products.MATMUL, other)
 
     def __and__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.BITWISE_AND, self, other)
@@ -277,7 +277,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.BITWISE_AND, self, other)
 
     def __iand__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.BITWISE_AND, self, other)
+        return self._in_place(elementwise.BITWISE_AND, other)
 
     def __or__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.BITWISE_OR, self, other)
@@ -286,7 +286,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.BITWISE_OR, self, other)
 
     def __ior__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.BITWISE_OR, self, other)
+        return self._in_place(elementwise.BITWISE_OR, other)
 
     def __xor__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.BITWISE_XOR, self, other)
@@ -295,7 +295,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.BITWISE_XOR, self, other)
 
     def __ixor__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.BITWISE_XOR, self, other)
+        return self._in_place(elementwise.BITWISE_XOR, other)
 
     def __lshift__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.BITWISE_LEFT_SHIFT, self, other)
@@ -304,7 +304,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.BITWISE_LEFT_SHIFT, self, other)
 
     def __ilshift__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.BITWISE_LEFT_SHIFT, self, other)
+        return self._in_place(elementwise.BITWISE_LEFT_SHIFT, other)
 
     def __rshift__(self, other: Any, /) -> Tensor:
         return _operate(elementwise.BITWISE_RIGHT_SHIFT, self, other)
@@ -313,7 +313,7 @@ class Tensor(NumPyMethods, Protocols):
         return _reflect(elementwise.BITWISE_RIGHT_SHIFT, self, other)
 
     def __irshift__(self, other: Any, /) -> Tensor:
-        return _in_place(elementwise.BITWISE_RIGHT_SHIFT, self, other)
+        return self._in_place(elementwise.BITWISE_RIGHT_SHIFT, other)
 
     def __divmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
         return (self // other, self % other) if _is_operand(other) else NotImplemented
@@ -361,26 +361,36 @@ class Tensor(NumPyMethods, Protocols):
         root = source.root if source else self
         return Tensor(None, View(root, source, op, list(positions), attrs))
 
+    def _in_place(self, op: OpDef, other: Any) -> Tensor:
+        """Is behind `+=` and its kin."""
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        if self._is_scalar:
+            old = self.handle
+            return Tensor(_views.updated(old, op, [old, as_operand(other, (self,))], {}))
+        if type(other) is int and op is not elementwise.DIVIDE:
+            # The call can tell these, so they are not left to the kernel.
+            check_storable(other, self.dtype)
+            if op is elementwise.POW and other < 0 and self.dtype.kind in "iu":
+                raise InvalidArgumentError(f"pow: integers can't be raised to the power {other}")
+        return self._update(op, other)
+
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         """Replaces this tensor's values with `op(self, *others)`."""
         operands = [self._detached(other) for other in others]
-        _views.check_update(op, self._spec, operands, attrs)
-        # A tensor of exponents may hold a negative one, which integers can't take.
-        fallible = op is elementwise.POW and self.dtype.kind in "iu" and type(others[0]) is not int
         if self._source is None:
-            _views.update(self, op, operands, attrs, fallible)
+            _views.update(self, op, operands, attrs)
         else:
-            _views.update_view(self._source, op, operands, attrs, fallible)
+            _views.update_view(self._source, op, operands, attrs)
         return self
 
     def _scatter(self, pattern: Pattern, indices: list[Any], value: Any, accumulate: bool) -> None:
         """Writes or adds `value` at integer arrays or masks."""
         value = self._storable(value)
         path, positions = self._step.path() if self._step else ((), [])
-        fallible = may_fail(indices, value) or _views.has_tensors(positions)
         operands = [value, *positions, *map(self._detached, indices)]
         attrs = {"path": path, "pattern": pattern, "accumulate": accumulate}
-        _views.update(self._root, SCATTER, operands, attrs, fallible)
+        _views.replace(self._root, SCATTER, operands, attrs)
 
     def _storable(self, value: Any) -> Operand:
         """Returns `value` as an operand to be written into this tensor."""
@@ -474,16 +484,3 @@ def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
             return NotImplemented  # type: ignore[no-any-return]
         other = as_operand(other, (tensor,))
     return Tensor(dispatch(op, [other, tensor._handle or tensor.handle], {}))
-
-
-def _in_place(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
-    if tensor._is_scalar:
-        return _operate(op, tensor, other)
-    if type(other) is int and op is not elementwise.DIVIDE:
-        # A kernel that found these out would already have been given the tensor's memory.
-        check_storable(other, tensor.dtype)
-        if op is elementwise.POW and other < 0 and tensor.dtype.kind in "iu":
-            raise InvalidArgumentError(f"pow: integers can't be raised to the power {other}")
-    elif not _is_operand(other):
-        return NotImplemented  # type: ignore[no-any-return]
-    return tensor._update(op, other)

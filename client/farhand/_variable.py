@@ -11,25 +11,26 @@ from farhand._conversion import to_array
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._indexing import are_scalars, parse
-from farhand._read_only import ReadOnlyTensor, read_only_view
+from farhand._read_only import ReadOnlyTensor
 from farhand._scope import DeviceLike, current_scope
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor, as_operand, holds_tensors
+from farhand._variable_parts import Part, Selection, Subscript, change_of, is_written, noted
 from farhand._views import Step
 from farhand_core.dtypes import DType
 from farhand_core.ops import elementwise
 from farhand_core.ops import variables as ops
 from farhand_core.ops.gathers import SCATTER
 from farhand_core.ops.registry import Attrs, OpDef
-from farhand_core.ops.views import ASSIGN, GETITEM, Pattern
+from farhand_core.ops.views import ASSIGN, GETITEM, SELECT, Path, Pattern
 
 
 class Variable(Tensor):
     """A tensor's worth of mutable state on one device, usable wherever a tensor is.
 
     Each use reads a snapshot, which later updates don't change. Updates are atomic, run where the
-    variable lives and return at once. One that fails leaves the variable as it was, and the
-    session's `sync()` raises its error. Tapes watch variables without being asked.
+    variable lives and return at once. If one fails, the next read raises its error, and the
+    variable then has its last good value. Tapes watch variables without being asked.
 
     Args:
         value: The first value, which fixes the shape and dtype.
@@ -112,20 +113,30 @@ class Variable(Tensor):
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands, basic = parse(key, self._spec.shape)
         whole_rows = pattern[:1] == ("index",) and {"all", "gap"}.issuperset(pattern[1:])
+        is_dealt = any(self._is_dealt(operand) for operand in operands)
         if not basic and whole_rows and operands[0].dtype.kind in "iu":
-            rows = self._read_rows(operands[0])
-            return ReadOnlyTensor(rows.handle) if are_scalars(operands) else rows
-        if any(self._is_dealt(operand) for operand in operands):
+            part = self._read_rows(operands[0])
+            if are_scalars(operands) and part.ndim:
+                place = Step(None, SELECT, [as_operand(operands[0])], {"pattern": ("index",)})
+                part = Part(part.handle, self, place)
+        elif is_dealt:
             return ReadOnlyTensor(self.read()[key].handle)
-        # The part is taken where the variable lives, so that only it travels.
-        with farhand.device(self.device):
-            part = super().__getitem__(key)
-        part.handle._is_snapshot = True
-        return part
+        else:
+            # The part is taken where the variable lives, so that only it travels.
+            with farhand.device(self.device):
+                part = super().__getitem__(key)
+            part.handle._is_snapshot = True
+        subscript = Subscript.here(self, key)
+        return Selection(part.handle, subscript) if type(part) is Tensor else noted(part, subscript)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
+        target = Subscript.here(self, key)
+        if is_written(value, target):
+            return
         pattern, operands, basic = parse(key, self._spec.shape)
-        if basic:
+        if change := change_of(value, target):
+            self._apply_at(*change, (), list(map(self._operand, operands)), pattern)
+        elif basic:
             step = Step(None, GETITEM, operands, {"pattern": pattern, "copy": False})
             path, positions = step.path()
             self._apply(ASSIGN, [self._storable(value), *positions], {"path": path})
@@ -143,7 +154,8 @@ class Variable(Tensor):
         return self.__copy__()
 
     def _view(self, op: OpDef, *positions: int, **attrs: Any) -> Tensor:
-        return read_only_view(self, op, positions, attrs)
+        value = dispatch(op, [self.handle, *positions], attrs)
+        return Part(value, self, Step(None, op, list(positions), attrs))
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Self:
         if op is elementwise.ADD:
@@ -158,6 +170,11 @@ class Variable(Tensor):
 
     def _apply(self, op: OpDef, operands: list[Operand], attrs: Attrs) -> Self:
         return self._change(ops.APPLY, operands, op=op.name, attrs=tuple(attrs.items()))
+
+    def _apply_at(
+        self, op: OpDef, operand: Operand, path: Path, place: list[Operand], pattern: Pattern
+    ) -> None:
+        self._change(ops.APPLY_AT, [operand, *place], op=op.name, path=path, pattern=pattern)
 
     def _change(self, update: OpDef, operands: list[Operand], /, **attrs: Any) -> Self:
         cell = self._cell

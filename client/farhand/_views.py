@@ -8,8 +8,7 @@ A root counts as C-contiguous, however its array happens to be laid out on its d
 from __future__ import annotations
 
 import functools
-import math
-import sys
+import operator
 import threading
 from typing import Any, Protocol
 
@@ -18,27 +17,31 @@ import numpy as np
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._indexing import compose, parse
+from farhand._layouts import can_reshape, layout, offset
 from farhand._scope import current_scope
-from farhand._status import is_deferred
 from farhand._tracing import current_trace
-from farhand_core.dtypes import Array
-from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.operands import agreed
 from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.ops.views import (
     ASSIGN,
-    BROADCAST_TO,
     COMPLEX_PART,
     GETITEM,
     PERMUTE_DIMS,
     RESHAPE,
+    SELECT,
+    STRIDED,
     WRITABLE,
     Path,
     numpy_key,
     steps,
 )
+from farhand_core.ownership import is_exclusive
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+_MAX_DEPTH = 6
+_HANDLE = operator.attrgetter("_handle")
 
 _making_lock = threading.RLock()
 
@@ -64,7 +67,7 @@ def _writing(root: Root) -> threading.RLock:
 class Step:
     """One view op, applied to what `parent` gives, or else to the root."""
 
-    __slots__ = ("attrs", "before_write", "device", "op", "parent", "positions", "spec", "strides")
+    __slots__ = ("attrs", "before_write", "depth", "device", "op", "parent", "positions", "spec")
 
     spec: TensorSpec
     device: Device
@@ -74,13 +77,14 @@ class Step:
         self.op = op
         self.positions = positions
         self.attrs = attrs
-        self.strides: tuple[int, ...] | None = None  # worked out when a reshape first asks
+        self.depth: int = parent.depth + 1 if parent else 1
         self.before_write: dict[Any, Any] | None = None  # see `_autodiff.views`
 
     def repeats(self, other: Step) -> bool:
         """Tells whether `other` takes the same part of the same parent."""
+        mine, theirs = self.parent, other.parent
         return (
-            self.parent is other.parent
+            (mine is theirs or bool(mine and theirs and mine.repeats(theirs)))
             and self.op is other.op
             and self.positions == other.positions
             and self.attrs == other.attrs
@@ -99,11 +103,16 @@ class Step:
 
 
 def next_step(root: Root, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> Step:
-    """Returns the step that follows `last`, or one that does the work of both.
+    """Returns the step that follows `last`, or a shorter chain that leads to the same view.
 
-    Without merging, each write in a loop over `rest = rest[1:]` would take longer than the last.
+    Without that, each write in a loop over `rest = rest[1:]` would take longer than the last.
     """
-    if last is None or last.op is not op or not _all_known(root, last):
+    step = _merged(root, last, op, positions, attrs)
+    return step if step.depth <= _MAX_DEPTH else _flattened(root, step)
+
+
+def _merged(root: Root, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> Step:
+    if last is None or last.op is not op or not (last.spec.known and root._handle.spec.known):
         return Step(last, op, positions, attrs)
     before = last.parent
     if op is RESHAPE:
@@ -120,8 +129,28 @@ def next_step(root: Root, last: Step | None, op: OpDef, positions: list[Any], at
     return Step(last, op, positions, attrs)
 
 
-def _all_known(root: Root, step: Step) -> bool:
-    return bool(step.spec.known and root._handle.spec.known)
+def _flattened(root: Root, last: Step) -> Step:
+    """Puts one `strided` step in place of a chain, as far back as its positions are known."""
+    base: Step | None = last
+    while base and base.op in WRITABLE and base.op is not SELECT:
+        base = base.parent
+    whole = root._handle.spec
+    if base and not ((start := layout(whole, *base.path())) is not None and start.flags.contiguous):
+        return last
+    spec = base.spec if base else whole
+    path, positions = last.path()
+    earlier, taken = base.path() if base else ((), [])
+    # Taking a complex part changes the size of the elements, but may as well come last.
+    parts = [attrs for name, attrs, _ in path[len(earlier) :] if name == COMPLEX_PART.name]
+    path = tuple(entry for entry in path[len(earlier) :] if entry[0] != COMPLEX_PART.name)
+    view = layout(spec, path, positions[len(taken) :])
+    if view is None or not path:
+        return last
+    strides = tuple(stride // view.itemsize for stride in view.strides)
+    first = offset(view) // view.itemsize if view.size else 0
+    step = Step(base, STRIDED, [first], {"shape": view.shape, "strides": strides})
+    step.spec = TensorSpec(view.shape, spec.dtype)
+    return Step(step, COMPLEX_PART, [], dict(parts[0])) if parts else step
 
 
 class View:
@@ -148,7 +177,11 @@ class View:
 
     def read(self) -> TensorHandle:
         cached: TensorHandle | None = self.root._view_values.get(self.step)
-        return cached or _compute(self.root, self.step)
+        if cached and (
+            cached.device is self.root._handle.device or cached.device._is_sound(cached)
+        ):
+            return cached
+        return _compute(self.root, self.step)
 
 
 def _compute(root: Root, step: Step) -> TensorHandle:
@@ -172,43 +205,26 @@ def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) 
 def write(root: Root, step: Step, value: Operand) -> None:
     """Writes `value` over the part of `root` that `step` leads to."""
     path, positions = step.path()
-    update(root, ASSIGN, [value, *positions], {"path": path}, has_tensors(positions))
+    replace(root, ASSIGN, [value, *positions], {"path": path})
 
 
-def has_tensors(positions: list[Any]) -> bool:
-    """Tells whether only the device can know if `positions` are in range."""
-    return not {int}.issuperset(map(type, positions))
+def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
+    """Points `root` at `op(root, *operands)`, cast to its dtype as far as NumPy would."""
+    if check_update(op, root._handle.spec, operands, attrs).dtype == root._handle.dtype:
+        replace(root, op, operands, attrs)
+        return
+    with _writing(root):
+        whole = root._handle
+        value = fitted(op, dispatch(op, [whole, *operands], attrs, whole.device), whole.spec)
+        del whole
+        replace(root, ASSIGN, [value], {"path": ()})
 
 
-def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs, fallible: bool) -> None:
+def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
     """Points `root` at `op(root, *operands)`, computed where it lives and, if possible, in place.
 
-    The result must fit in the root's place, which `check_update` checks. If the op is `fallible`,
-    so that its values can make it fail, this waits to learn whether they did.
+    It doesn't wait. Kernels fail before they write, so the device can take back a failed update.
     """
-    old, new = _replace(root, op, operands, attrs)
-    if fallible:
-        _confirm(root, old, new)
-
-
-def _confirm(root: Root, old: TensorHandle, new: TensorHandle) -> None:
-    """Takes back a write that failed. Kernels raise before they write, so `old` is intact."""
-    if is_deferred(new.device):
-        return
-    try:
-        new.wait()
-    except FarhandError:
-        with _writing(root):
-            if root._handle is new:
-                root._handle = old
-                _refresh_views(root, _forget_views(root))
-        raise
-
-
-def _replace(
-    root: Root, op: OpDef, operands: list[Operand], attrs: Attrs
-) -> tuple[TensorHandle, TensorHandle]:
-    """Starts an update. Returns the root's handles from before and after it."""
     if (trace := current_trace()) and not trace.can_write(root._handle):
         raise InvalidArgumentError(
             "a traced function can't write to its arguments, or to a tensor from outside it. "
@@ -218,18 +234,20 @@ def _replace(
         if root._view_values:
             _announce_write(root)
         stale = _forget_views(root)
-        # The two references are the root's and the argument of `getrefcount`.
-        donate = sys.getrefcount(root._handle) == 2
+        donate = is_exclusive(_HANDLE, root)
         old = root._handle
         if donate:
             old._copies = None
         else:
             old._writes = old._write_count() + 1  # a traced function may have captured it
-        result = dispatch(op, [old, *operands], attrs, old.device, donate)
-        root._handle = new = fitted(op, result, old.spec)
+        root._handle = updated(old, op, [old, *operands], attrs, old.device, donate)
         _forget_views(root)
         _refresh_views(root, stale)
-    return old, new
+
+
+def updated(old: TensorHandle, *call: Any) -> TensorHandle:
+    """Returns `dispatch(*call)`, as the value that takes the place of `old`."""
+    return old._updated(functools.partial(dispatch, *call))
 
 
 def _announce_write(root: Root) -> None:
@@ -256,35 +274,33 @@ def _forget_views(root: Root) -> list[Step]:
     return cached
 
 
-def update_view(
-    view: View, op: OpDef, operands: list[Operand], attrs: Attrs, fallible: bool
-) -> None:
+def update_view(view: View, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
     """Writes `op(view, *operands)` over the part of its root that `view` shows."""
-    root, (path, positions) = view.root, view.step.path()
-    with _writing(root):
-        result = dispatch(op, [view.read(), *operands], attrs, root._handle.device)
-        value = fitted(op, result, view.spec)
-        old, new = _replace(root, ASSIGN, [value, *positions], {"path": path})
-    if fallible or has_tensors(positions):
-        _confirm(root, old, new)
+    check_update(op, view.spec, operands, attrs)
+    with _writing(view.root):
+        result = dispatch(op, [view.read(), *operands], attrs, view.root._handle.device)
+        write(view.root, view.step, fitted(op, result, view.spec))
 
 
-def check_update(op: OpDef, target: TensorSpec, operands: list[Operand], attrs: Attrs) -> None:
-    """Raises unless `op(target, *operands)` can take the place of `target`.
+def check_update(
+    op: OpDef, target: TensorSpec, operands: list[Operand], attrs: Attrs
+) -> TensorSpec:
+    """Returns the spec of `op(target, *operands)`, or raises if that can't take `target`'s place.
 
     This comes before the op runs, because by then the target's memory has been given up.
     """
     specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
-    _check_update(op, (target, *specs), tuple(attrs.items()))
+    return _check_update(op, (target, *specs), tuple(attrs.items()))
 
 
 @functools.lru_cache(maxsize=4096)
 def _check_update(
     op: OpDef, specs: tuple[TensorSpec, ...], attrs: tuple[tuple[str, Any], ...]
-) -> None:
+) -> TensorSpec:
     result = op.result_specs(specs, dict(attrs))
     assert isinstance(result, TensorSpec)
     _check_fit(op, result, specs[0])
+    return result
 
 
 def _check_fit(op: OpDef, result: TensorSpec, target: TensorSpec) -> None:
@@ -311,44 +327,4 @@ def fitted(op: OpDef, result: TensorHandle, target: TensorSpec) -> TensorHandle:
 
 
 def reshapes_in_place(view: View, shape: tuple[int, ...]) -> bool:
-    """Tells whether NumPy could give `view` a new shape without copying it."""
-    if not _all_known(view.root, view.step):
-        return False
-    strides = _strides(view.root._handle.shape, view.step)
-    return strides is not None and _can_reshape(view.spec.shape, strides, shape)
-
-
-def _strides(root_shape: tuple[int, ...], last: Step) -> tuple[int, ...] | None:
-    """Returns the strides, in elements, that NumPy's view would have, if they can be told."""
-    pending = []
-    step: Step | None = last
-    while step is not None and step.strides is None:
-        if step.op not in WRITABLE and step.op is not BROADCAST_TO:
-            return None
-        pending.append(step)
-        step = step.parent
-    for step in reversed(pending):
-        if step.parent is None:
-            dense = [math.prod(root_shape[axis + 1 :]) for axis in range(len(root_shape))]
-            probe = _probe(root_shape, tuple(dense))
-        else:
-            probe = _probe(step.parent.spec.shape, step.parent.strides)
-        if step.op is not COMPLEX_PART:
-            positions = [x if type(x) is int else 0 for x in step.positions]
-            probe = step.op.kernel(np, probe, *positions, **step.attrs)
-        step.strides = probe.strides
-    return last.strides
-
-
-@functools.lru_cache(maxsize=4096)
-def _can_reshape(old: tuple[int, ...], strides: tuple[int, ...], new: tuple[int, ...]) -> bool:
-    try:
-        _probe(old, strides).reshape(new, copy=False)
-    except ValueError:
-        return False
-    return True
-
-
-def _probe(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Array:
-    """Returns an array with a layout but no memory behind it. It must never be read."""
-    return np.lib.stride_tricks.as_strided(np.empty(1, np.int8), shape, strides)
+    return can_reshape(view.root._handle.spec, *view.step.path(), shape)

@@ -71,15 +71,20 @@ class _Optimizer(abc.ABC):
         self.apply_gradients(zip(matched, leaves(variables), strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
-        """Takes one step for each (gradient, variable). It doesn't wait for the steps to run."""
+        """Takes one step for each (gradient, variable). It doesn't wait for the steps to run.
+
+        A variable that is listed twice takes one, as a tape gives its whole gradient each time.
+        """
         # A mistake in one pair shouldn't leave the model half stepped.
-        steps = [(variable, _operands(gradient, variable)) for gradient, variable in pairs]
+        steps: dict[Variable, list[Operand]] = {}
+        for gradient, variable in pairs:
+            if operands := _operands(gradient, variable):
+                steps.setdefault(variable, operands)
         rate = as_operand(self.learning_rate)
         if current_trace() is not None:
             self._is_traced = True
-        for variable, operands in steps:
-            if operands:
-                self._step(variable, operands[0], rate, operands[1:])
+        for variable, operands in steps.items():
+            self._step(variable, operands[0], rate, operands[1:])
 
     def state(self, variables: Any) -> Any:
         """Replaces each variable in a nest with a dict of the variables that hold its state.

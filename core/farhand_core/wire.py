@@ -15,12 +15,17 @@ import numpy as np
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array
-from farhand_core.errors import InvalidArgumentError, NumericOverflowError
+from farhand_core.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    NumericOverflowError,
+    WorkerLostError,
+)
 from farhand_core.specs import TensorSpec
 from farhand_protos.v1 import worker_pb2 as pb
 
 COMMAND = 0
-"""The word that stands before a command's index in `Batch.code`."""
+"""The word that stands before a command's index in `Batch.code`, or a replacement's negated id."""
 
 INLINE_BYTES = 256 << 10
 """Tensors up to this size ride in a batch or a reply. Larger ones get a call of their own."""
@@ -28,6 +33,17 @@ INLINE_BYTES = 256 << 10
 _WIDE = -(1 << 63)
 _WORD = struct.Struct("<q")
 _DOUBLE = struct.Struct("<d")
+
+
+def topic(failure: pb.Failure) -> str:
+    """Returns what failures have in common if they are one piece of news to their client.
+
+    Those inherited from one op do, as do those from one task's loss, and all cancellations.
+    """
+    error = failure.error
+    if error.kind in (WorkerLostError.__name__, CancelledError.__name__):
+        return error.kind + error.task
+    return str(failure.origin)
 
 
 def _int_words(value: int) -> Sequence[int]:

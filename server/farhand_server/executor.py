@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
 import threading
@@ -11,9 +12,9 @@ from typing import Any, Protocol
 from farhand_core import wire
 from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
-from farhand_core.ops import cells
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.cursor import Cursor
+from farhand_server.damage import Damage, Damaged
 from farhand_server.devices import Device
 from farhand_server.mailbox import Mailbox
 from farhand_server.peers import Peers
@@ -27,7 +28,6 @@ from farhand_server.values import (
     arrived,
     detached,
     for_peers,
-    skipped_update,
     unwrap,
 )
 
@@ -62,6 +62,7 @@ class Executor:
         self._cpu = self._active = host.devices[0]
         self._timing = Timing(self.values)
         self._reply = pb.Reply()
+        self._damage = Damage(self.values, self._report_damage)
         self._cursor = Cursor([])  # in the batch that is running
         self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
         self._cancels_lock = threading.Lock()
@@ -82,8 +83,12 @@ class Executor:
                         offers.pop(id, None)
                     if values.pop(id, None) is None:
                         templates.pop(id, None)
+                elif (index := next(words)) < 0:
+                    old = next(words)
+                    if type(values.get(-index)) is Failed:
+                        self._damage.replace(-index, old)
                 else:
-                    run_command(batch.commands[next(words)])
+                    run_command(batch.commands[index])
                     run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
                     if not cursor.is_at_end and self._reply.results:
@@ -100,6 +105,7 @@ class Executor:
         match command.WhichOneof("kind"):
             case "cancel":
                 self._count_cancel(+1)
+                self._send(pb.Reply(results=[pb.Result(request=command.cancel.request)]))
             case "abort":
                 self._aborts_ahead[command.abort.id] = detached(command.abort.failure)
             case "peer_lost":
@@ -111,6 +117,7 @@ class Executor:
         self.rendezvous.close()
 
     def close(self) -> None:
+        self._damage.mend(None)  # shared variables outlive the session
         self.values.clear()
         self._templates.clear()
         self.rendezvous.close()
@@ -142,6 +149,25 @@ class Executor:
         except Exception as error:
             failed = self._failed(error, ids[0] if ids else 0, template.name, device, site)
             values.update(dict.fromkeys(ids, failed))
+            if ids:
+                self._spread_damage(template, operands, failed.failure, ids[0])
+
+    def _spread_damage(
+        self, template: Template, operands: list[Any], failure: pb.Failure, id: int
+    ) -> None:
+        """Damages the variables that a failed op was to change, or the view of a damaged tensor."""
+        if template.targets:
+            self._damage.block([operands[i] for i in template.targets], failure, id)
+        elif operands and isinstance(operands[0], Damaged) and template.is_view:
+            intact = [operands[0].last_good, *operands[1:]]
+            with contextlib.suppress(Exception):  # a view that is at fault itself stays failed
+                (view,) = template.plan(intact).run(intact)
+                self._damage.keep(id, operands[0].failure, template.device.memory.track(view))
+
+    def _report_damage(self, failure: pb.Failure) -> None:
+        self._reply.damage.append(failure)
+        if len(self._reply.damage) >= _FAILURES_PER_REPLY:
+            self._flush()
 
     def _is_spent(self, value: Any) -> bool:
         """Tells whether `value` is among the releases that follow the running op."""
@@ -174,6 +200,8 @@ class Executor:
                 self._produce("to_device", command.move, self._device(command.move), self._move)
             case "fail":
                 self.values[command.fail.id] = Failed(detached(command.fail.failure))
+            case "mend":
+                self._damage.mend(set(command.mend.topics))
             case "cancel":
                 self._count_cancel(-1)
             case "abort":
@@ -252,8 +280,6 @@ class Executor:
         if isinstance(error, FailedInside):
             is_urgent = True  # the client may have other parts of the call to stop
             op, site, error = error.op, error.site or site, error.error
-        if isinstance(error, Failed) and cells.is_update(op) and not self._cancels_ahead:
-            error = skipped_update(error)
         failed = Failed.because(error, origin=id, op=op, device=str(device.name), site=site)
         if not isinstance(error, Failed):
             self._reply.failures.append(failed.failure)

@@ -36,6 +36,7 @@ class Template:
     Attributes:
         read: Takes one instruction's operands from the words. Returns them and their signature.
         runners: What runs the op on operands of each signature that `prepare` has seen.
+        targets: The positions of the operands that it changes if they are variables.
     """
 
     def __init__(
@@ -50,7 +51,10 @@ class Template:
             raise LimitExceededError(f"an op has at most {MAX_OPERANDS} operands or results")
         if not set(define.operands) <= {pb.OPERAND_KIND_TENSOR, *wire.SCALAR_READERS}:
             raise InvalidArgumentError(f"template {define.id} has an unknown kind of operand")
+        if max(define.targets, default=-1) >= len(define.operands):
+            raise InvalidArgumentError(f"template {define.id} has a target that is no operand")
         self.name = define.op
+        self.targets = define.targets[:]
         self.device = device
         self.result_count = define.results
         self.read = _reader(define.operands)
@@ -61,19 +65,30 @@ class Template:
         self._check_cancelled = check_cancelled
         self._is_spent = is_spent
 
+    @functools.cached_property
+    def is_view(self) -> bool:
+        op, copy = OPS.get(self.name), self._define.attrs.get("copy")
+        if op is None or isinstance(op, StatefulOp) or self._define.function:
+            return False
+        return bool(op.aliases) and self.result_count == 1 and not (copy and copy.boolean)
+
     @property
     def is_cancellable(self) -> bool:
-        """Making a variable is not: it, or an optimiser with it as state, would stay unusable."""
+        """Making a variable or a view is not: it costs nothing, and would stay unusable."""
         op = OPS.get(self.name)
-        return not (isinstance(op, StatefulOp) and op.makes_cell)
+        return not (self.is_view or (isinstance(op, StatefulOp) and op.makes_cell))
 
-    def prepare(self, operands: list[Any], signature: Signature) -> Runner:
-        """Makes the runner for a new signature. Raises for operands that failed, or don't fit."""
+    def plan(self, operands: list[Any]) -> Plan:
+        """Raises for operands that failed, or don't fit."""
         specs = [
             SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
         ]
         attrs = {name: wire.decode_attribute(value) for name, value in self._define.attrs.items()}
-        plan = Plan(self._op(), specs, attrs, self.device.xp, self.device.memory)
+        return Plan(self._op(), specs, attrs, self.device.xp, self.device.memory)
+
+    def prepare(self, operands: list[Any], signature: Signature) -> Runner:
+        """Makes the runner for a new signature."""
+        plan = self.plan(operands)
         if len(plan.results) != self.result_count:
             raise InvalidArgumentError(
                 f"the op has {len(plan.results)} results, not {self.result_count}"

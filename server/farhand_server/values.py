@@ -75,13 +75,6 @@ def for_peers(value: Any) -> Any:
     return value
 
 
-def skipped_update(inherited: Failed) -> Exception:
-    """Returns a failure of the update's own. Nobody reads an update, so it would go unnoticed."""
-    cause = from_proto(inherited.failure.error)
-    origin = inherited.failure.op or "an operand"
-    return type(cause)(f"the update was skipped because {origin} failed: {cause}", task=cause.task)
-
-
 def detached(failure: pb.Failure) -> pb.Failure:
     """Returns a copy that doesn't keep the message around it in memory."""
     return pb.Failure.FromString(failure.SerializeToString())

@@ -53,7 +53,7 @@ class Connections:
     ) -> None:
         self.dialer = dialer
         self.keep_alive_secs = keep_alive_secs
-        self.failures = Failures()
+        self.failures = Failures(self._mend)
         self.roster = Roster(None)
         self.reach = Reach(dialer, lambda: self.roster)
         self.closed = False
@@ -187,6 +187,10 @@ class Connections:
         self.closed = True
         self.reach.close()
         hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
+
+    def _mend(self, topics: Collection[str]) -> None:
+        for connection in self.live().values():
+            connection.link.mend(topics)
 
     def _report_losses(self) -> None:
         """The thread that has just found a loss may not have reported it yet."""

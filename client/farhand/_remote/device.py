@@ -135,6 +135,7 @@ class RemoteDevice(Device):
                 device=self._number,
                 donate=donate,
                 function=op.definition,
+                targets=() if getattr(op, "is_awaited", False) else _targets(op, len(specs)),
             )
             if (nbytes := define.ByteSize()) - len(op.definition) > MAX_ATTRIBUTE_BYTES:
                 raise LimitExceededError(
@@ -152,18 +153,14 @@ class RemoteDevice(Device):
         if op is CREATE and attrs["shared_name"] and not self._has_shared_variables:
             self._has_shared_variables = True
             self._calls.clear()
-        may_last = (
-            self._has_shared_variables
-            and isinstance(op, StatefulOp)
-            and (op.updates or bool(op.definition))
-        )
+        may_last = self._has_shared_variables and bool(_targets(op, len(specs)))
         call = self._calls[key] = _Call(template, results, None if may_last else usual, may_last)
         return call
 
     def _forget(self, op: OpDef) -> None:
         for table in (self._calls, self._templates):
             for key in list(table):
-                if key[0] is op:
+                if key[0].kernel is op.kernel:  # its awaited twin too
                     table.pop(key, None)
 
     def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
@@ -200,3 +197,7 @@ class RemoteDevice(Device):
 
     def _successor(self) -> Device:
         return self._source._resolve(self._name)
+
+
+def _targets(op: OpDef, count: int) -> Sequence[int]:
+    return op.targets(count) if isinstance(op, StatefulOp) else ()

@@ -4,42 +4,49 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from farhand import _call_sites
 from farhand._remote.ids import new_id
 from farhand_core.errors import CancelledError, FarhandError, WorkerLostError, from_proto
+from farhand_core.wire import topic
 from farhand_protos.v1 import worker_pb2 as pb
 
 _REMEMBERED = 10_000
 _LISTED = 5
+_SKIPPED = "An update was skipped for this, so its target has the values from before it."
 
 _Watcher = Callable[[pb.Failure], None]
 
 
 class Failures:
-    """One session's failures. Each is raised by every read of it, or else once by `sync`."""
+    """One session's failures. Each is raised by every read of it, or else once by `sync`.
 
-    def __init__(self) -> None:
+    Args:
+        mend: Hears the topics of the failures that are about to be raised.
+    """
+
+    def __init__(self, mend: Callable[[Collection[str]], None]) -> None:
+        self._mend = mend
         self._lock = threading.Lock()
-        self._unread: dict[int, pb.Failure] = {}
-        # A failure can be read from one worker before the worker where it arose has reported it.
-        self._read: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._unread: dict[str, pb.Failure] = {}  # by topic
+        self._alike: dict[tuple[str, str, int], pb.Failure] = {}
+        # When each topic was last raised, as an id. A failure can be read from one worker before
+        # the worker where it arose has reported it.
+        self._told: collections.OrderedDict[str, int] = collections.OrderedDict()
         self._watchers: collections.OrderedDict[int, _Watcher] = collections.OrderedDict()
-        self._cancelled_below = 0
 
     def expect_cancellations(self) -> None:
         """Notes that the user has cancelled the ops so far, and needs no news of that."""
-        self._cancelled_below = new_id()
+        self._count_as_read(CancelledError.__name__)
 
     def report(self, failure: pb.Failure) -> None:
-        is_expected = (
-            failure.origin < self._cancelled_below and failure.error.kind == CancelledError.__name__
-        )
+        """Takes a failure that has just arisen, or that has just damaged an update's target."""
+        about = topic(failure)
         with self._lock:
-            is_news = not is_expected and failure.origin not in self._read
-            if is_news and len(self._unread) < _REMEMBERED:
-                self._unread[failure.origin] = pb.Failure.FromString(failure.SerializeToString())
+            is_news = (failure.update or failure.origin) > self._told.get(about, -1)
+            if is_news and (failure.update or about not in self._unread):
+                self._unread[about] = self._kept(failure)
             watcher = self._watchers.pop(failure.origin, None)
         if watcher is not None:
             watcher(failure)
@@ -47,7 +54,7 @@ class Failures:
     def watch(self, origin: int, watcher: _Watcher) -> None:
         """Has `watcher` called if a failure arises in the tensor `origin`, or just has."""
         with self._lock:
-            if (failure := self._unread.get(origin)) is None:
+            if (failure := self._unread.get(str(origin))) is None:
                 self._watchers[origin] = watcher
                 if len(self._watchers) > _REMEMBERED:
                     self._watchers.popitem(last=False)
@@ -56,35 +63,45 @@ class Failures:
 
     def read(self, failure: pb.Failure) -> FarhandError:
         """Returns the error to raise for `failure`, which `sync` then has no need to raise."""
-        with self._lock:
-            self._unread.pop(failure.origin, None)
-            self._read[failure.origin] = None
-            if len(self._read) > _REMEMBERED:
-                self._read.popitem(last=False)
-            if failure.error.kind == WorkerLostError.__name__:
-                # One loss shows up in many places, and is one piece of news.
-                task = failure.error.task
-                self._unread = {id: f for id, f in self._unread.items() if f.error.task != task}
-        return as_error(failure)
+        error = as_error(failure)
+        self._count_as_read(topic(failure))
+        self._mend([topic(failure)])
+        return error
 
     def forget_loss(self, task: str) -> None:
         """Counts as read the failures that the loss of `task` has caused so far."""
-        with self._lock:
-            self._unread = {id: f for id, f in self._unread.items() if f.error.task != task}
+        self._count_as_read(WorkerLostError.__name__ + task)
 
     def take_unread(self) -> FarhandError | None:
         """Returns the earliest failure that nobody has read, with notes on the rest."""
         with self._lock:
             unread, self._unread = self._unread, {}
+            self._alike.clear()
         if not unread:
             return None
-        first, *others = (unread[origin] for origin in sorted(unread))
+        first, *others = sorted(unread.values(), key=lambda failure: failure.origin)
         error = as_error(first)
         for other in others[:_LISTED]:
             error.add_note(f"Also failed: {as_error(other)}")
         if len(others) > _LISTED:
             error.add_note(f"So did {len(others) - _LISTED} more.")
+        self._mend(unread)
         return error
+
+    def _count_as_read(self, about: str) -> None:
+        with self._lock:
+            self._unread.pop(about, None)
+            self._told[about] = new_id()
+            self._told.move_to_end(about)
+            if len(self._told) > _REMEMBERED:
+                self._told.popitem(last=False)
+
+    def _kept(self, failure: pb.Failure) -> pb.Failure:
+        """Returns a copy. Once there are very many, those from one line share the first one's."""
+        copy = pb.Failure.FromString(failure.SerializeToString())
+        if len(self._unread) < _REMEMBERED:
+            return copy
+        return self._alike.setdefault((failure.error.kind, failure.op, failure.site), copy)
 
 
 def as_error(failure: pb.Failure) -> FarhandError:
@@ -93,4 +110,6 @@ def as_error(failure: pb.Failure) -> FarhandError:
         line = _call_sites.describe(failure.site)
         where = f"{failure.op} on {failure.device}" + (f", called at {line}" if line else "")
         error.args = (f"{error}\n  in {where}",)
+    if failure.update:
+        error.args = (f"{error}\n  {_SKIPPED}",)
     return error

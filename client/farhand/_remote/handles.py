@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from farhand._device import TensorHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand_core.specs import TensorSpec
+from farhand_core.wire import COMMAND
 
 if TYPE_CHECKING:
     from farhand._remote.device import RemoteDevice
@@ -33,6 +35,12 @@ class RemoteHandle(TensorHandle):
         self._is_snapshot = False
         self.id = id = new_id()
         self.__del__ = MethodType(device._enqueue, -id)
+
+    def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
+        new = start()
+        if type(new) is RemoteHandle and new.spec is self.spec and new.device is self.device:
+            self.device._code.extend((COMMAND, -new.id, self.id))
+        return new
 
     def wait(self) -> None:
         self.device._describe([self])

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
@@ -203,9 +203,17 @@ class Link:
                     deadline,
                 )
 
-    def cancel(self) -> None:
-        self.submit(pb.Command(cancel=pb.Cancel()), urgent=True)
+    def cancel(self) -> Callable[..., pb.Result | None]:
+        """Returns a function that waits until the worker has heard."""
+        id = new_id()
+        heard = self.request(id, pb.Command(cancel=pb.Cancel(request=id)))
         self.doubt = new_id()
+        return heard
+
+    def mend(self, topics: Iterable[str]) -> None:
+        """Has the targets of updates that failed for these reasons work again."""
+        self.submit(pb.Command(mend=pb.Mend(topics=topics)), urgent=True)
+        self.doubt = new_id()  # some copies may be of those targets
 
     def start_transfer(
         self, transfer: Transfer, direction: Callable[[Transfer], pb.Failure | None]
@@ -386,6 +394,8 @@ class Link:
                 self.failures.report(failure)
                 if failure.op in ("asarray", "to_device"):
                     self.doubt = new_id()
+            for failure in reply.damage[:]:
+                self.failures.report(failure)
             self.batches.executed(reply.executed)
             for result in reply.results[:]:
                 self._answer(result.request, result)

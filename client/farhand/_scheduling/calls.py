@@ -19,6 +19,7 @@ from farhand._tensor import Tensor
 from farhand._trees import map_leaves
 from farhand._variable import Variable
 from farhand_core.errors import OutOfRangeError, WorkerLostError
+from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.registry import Attrs, OpDef
 
 
@@ -98,6 +99,8 @@ class Runner:
             if any(source is self.device for source in sources):
                 self._latest[self.device].wait()
                 self._is_caught_up = True
+        if isinstance(op, StatefulOp):  # a failure is this call's, and must not reach the others
+            op = op.awaited
         result = execute(op, operands, attrs, device, donate)
         for handle in result[:1] if isinstance(result, tuple) else [result]:
             self._latest[handle.device] = handle

@@ -14,7 +14,7 @@ from farhand_core.graphs.inference import covers
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.ops.cells import Ledger, StatefulOp
 from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import Namespace, Specialized, lookup
+from farhand_core.ops.registry import OPS, Namespace, Specialized, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
@@ -42,6 +42,15 @@ class FunctionOp(StatefulOp):
     """A whole graph as one op, whose operands are its parameters. It is not registered."""
 
     graph: Graph
+
+    def targets(self, count: int) -> Sequence[int]:
+        updated = {
+            value
+            for node in self.graph.nodes
+            if any(getattr(OPS.get(x.op), "updates", False) for x in ir.walk([node]))
+            for value in node.values
+        }
+        return [position for position, x in enumerate(self.graph.parameters) if x in updated]
 
 
 def function_op(graph: Graph, host: Host, definition: bytes = b"") -> FunctionOp:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import dataclasses
+import functools
+import operator
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
-from farhand_core.blocks import owns_memory
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import (
     AlreadyExistsError,
@@ -17,27 +18,38 @@ from farhand_core.errors import (
     LimitExceededError,
     NotFoundError,
 )
-from farhand_core.ops.registry import OPS, OpDef
+from farhand_core.ops.registry import OpDef
+from farhand_core.ownership import is_writable
 
 MAX_SHARED_VARIABLES = 65_536
 """Variables with a `shared_name` on one worker."""
 
 _MAX_SLOTS = 64
+_ARRAY = operator.attrgetter("_array")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class StatefulOp(OpDef):
     """An op that touches a cell, so that its calls must not be merged, dropped or reordered.
 
     Attributes:
         makes_cell: Whether the result is a cell. The kernel then takes the device's `Ledger`
             as the keyword `ledger`.
-        updates: Whether it runs for its effect. Nobody reads such an op's result, so its failure
-            is reported even when it is inherited from an operand.
+        updates: Whether it changes the cells among its operands.
+        is_awaited: Whether the caller sees to its failure, so that its targets need not show it.
     """
 
     makes_cell: bool = False
     updates: bool = False
+    is_awaited: bool = False
+
+    def targets(self, count: int) -> Sequence[int]:
+        """Returns the positions, among `count` operands, at which a cell may be changed."""
+        return range(count if self.updates else 0)
+
+    @functools.cached_property
+    def awaited(self) -> StatefulOp:
+        return dataclasses.replace(self, is_awaited=True)
 
 
 class Ledger(Protocol):
@@ -78,28 +90,32 @@ class Cell:
         self.lock = threading.RLock()
         self._array: Array | None = array
         self._slots: dict[str, Cell] = {}
-        if not owns_memory(array):
-            self.writable()  # a view would keep all of its base in memory
+        self._blocks: dict[int, Callable[[], Exception]] = {}  # by thread, and so by session
 
     @property
     def is_deleted(self) -> bool:
         return self._array is None
 
     def read(self) -> Array:
-        if self._array is None:
-            raise FailedPreconditionError(f"{self} has been deleted")
-        return self._array
+        if self._blocks and (failure := self._blocks.get(threading.get_ident())):
+            raise failure()
+        return self._present()
+
+    def block(self, failure: Callable[[], Exception]) -> None:
+        """Has this thread's reads and updates raise `failure()`, until it calls `unblock`."""
+        self._blocks[threading.get_ident()] = failure
+
+    def unblock(self) -> None:
+        del self._blocks[threading.get_ident()]
 
     def writable(self) -> Array:
         """Returns the array, for a caller who holds `lock` to overwrite."""
-        array = self.read()
-        # The three references are the cell's, this function's and the argument of `getrefcount`.
-        # NumPy points every view at the array that owns the memory, so views count too.
-        if sys.getrefcount(array) > 3 or not owns_memory(array) or not array.flags.c_contiguous:
-            with self.ledger.reserved(array.nbytes):
-                array = array.copy(order="C")
+        self.read()
+        if not is_writable(_ARRAY, self):
+            with self.ledger.reserved(self.read().nbytes):
+                array = self.read().copy(order="C")
             self._array = self.ledger.track(array)
-        return array
+        return self._present()
 
     def replace(self, array: Array) -> None:
         """Takes an array of the same shape and dtype, which is already counted, without copying."""
@@ -107,15 +123,16 @@ class Cell:
         self._array = array
 
     def slot(self, xp: Any, name: str, shape: tuple[int, ...], dtype: DType) -> Cell:
-        """Returns zeroed state to keep beside this cell. A shared cell shares that too."""
-        self.read()
+        """Returns zeroed state to keep beside this cell. A shared cell shares that too.
+
+        It takes its memory at its first update, which unlike this can fail and be tried again.
+        """
+        self._present()
         slot = self._slots.get(name)
         if slot is None or slot._array is None:
             if len(self._slots) >= _MAX_SLOTS:
                 raise LimitExceededError(f"a variable has at most {_MAX_SLOTS} pieces of state")
-            with self.ledger.reserved(self.read().size * dtype.itemsize if shape else 0):
-                array = xp.zeros(shape, dtype)
-            slot = Cell(self.ledger.track(array), self.ledger)
+            slot = Cell(xp.broadcast_to(xp.zeros((), dtype), shape), self.ledger)
             if self.shared_name is not None:
                 self._slots[name] = slot
         slot.check_fits(shape, dtype)
@@ -136,6 +153,11 @@ class Cell:
             for cell in (self, *self._slots.values()):
                 cell._array = None
             self._slots.clear()
+
+    def _present(self) -> Array:
+        if self._array is None:
+            raise FailedPreconditionError(f"{self} has been deleted")
+        return self._array
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidTypeError("only the variable ops take a variable's handle; read it first")
@@ -164,11 +186,6 @@ def attach(name: str, initial: Array, ledger: Ledger) -> Cell:
         raise AlreadyExistsError(f"{cell} exists on another device of this task")
     cell.check_fits(initial.shape, initial.dtype)
     return cell
-
-
-def is_update(name: str) -> bool:
-    op = OPS.get(name)
-    return isinstance(op, StatefulOp) and op.updates
 
 
 def shared_cells() -> list[Cell]:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy import ndarray
 
-from farhand_core.blocks import owns_memory
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
 from farhand_core.ops import blas
 from farhand_core.ops.cells import UNLIMITED, Ledger, StatefulOp, checked
 from farhand_core.ops.registry import Attrs, Namespace, OpDef, Specialized
+from farhand_core.ownership import FIRST, is_writable
 from farhand_core.specs import TensorSpec
 
 
@@ -60,14 +59,7 @@ class Plan:
 
     def can_overwrite(self, operands: list[Any]) -> bool:
         """Tells whether `run` can reuse the first operand, whose one holder has given it up."""
-        # NumPy points every view at the array that owns the memory, so views count as references.
-        # The three allowed are the holder's, the list's and the argument of `getrefcount`.
-        return (
-            self._in_place is not None
-            and sys.getrefcount(operands[0]) == 3
-            and owns_memory(operands[0])
-            and operands[0].flags.c_contiguous
-        )
+        return self._in_place is not None and is_writable(FIRST, operands, holders=2)
 
     def run(self, operands: list[Any], overwrite: bool = False) -> Sequence[Array]:
         kernel = self._in_place if overwrite and self._in_place else self._kernel

@@ -1,6 +1,6 @@
 """Ops on variables. Their first operand is a `Cell`, whose spec is that of its value.
 
-An update does all that can fail before its first write, so a failure leaves the variable as it
+An update does all that can fail before its first write, so a failure leaves the cell's array as it
 was. Its result is an empty tensor, which is there to carry that failure.
 """
 
@@ -15,9 +15,11 @@ from farhand_core.dtypes import Array, DType, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import cells
 from farhand_core.ops.cells import Cell, Ledger, StatefulOp, checked
+from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.operands import check_tensor
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, lookup, register
 from farhand_core.ops.rows import row_numbers, rows_spec, summed_rows, take_rows
+from farhand_core.ops.views import Path, Pattern, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 MAX_NAME_LENGTH = 1024
@@ -55,6 +57,10 @@ def _create_infer(value: TensorSpec, *, shared_name: str | None) -> TensorSpec:
 
 def _create(xp: Namespace, value: Array, *, shared_name: str | None, ledger: Ledger) -> Cell:
     value = xp.asarray(value)
+    if not owns_memory(value):  # a view would keep all of its base in memory
+        with ledger.reserved(value.nbytes):
+            value = value.copy(order="C")
+        ledger.track(value)
     return Cell(value, ledger) if shared_name is None else cells.attach(shared_name, value, ledger)
 
 
@@ -219,11 +225,15 @@ _WRITES = ("assign", "scatter")
 def _check_apply(
     cell: TensorSpec, *operands: TensorSpec, op: str, attrs: tuple[tuple[str, Any], ...]
 ) -> None:
+    check_fits(_new_value(op, cell, *operands, **dict(attrs)), cell)
+
+
+def _new_value(op: str, /, *operands: TensorSpec, **attrs: Any) -> TensorSpec:
     inner = lookup(op)
-    result = None if isinstance(inner, StatefulOp) else inner.infer(cell, *operands, **dict(attrs))
+    result = None if isinstance(inner, StatefulOp) else inner.infer(*operands, **attrs)
     if not isinstance(result, TensorSpec):
         raise InvalidArgumentError(f"{op} doesn't compute one new value from an old one")
-    check_fits(result, cell)
+    return result
 
 
 def _apply(
@@ -240,6 +250,34 @@ def _apply(
             _assign(xp, cell, result)
 
 
+def _check_apply_at(
+    cell: TensorSpec, value: TensorSpec, *place: TensorSpec, op: str, path: Path, pattern: Pattern
+) -> None:
+    split = path_operands(path)
+    part: Any = GATHER.infer(spec_at(path, cell, place[:split]), *place[split:], pattern=pattern)
+    # How much a mask selects shows only in the kernel, which can still refuse.
+    result = _new_value(op, part if part.known else TensorSpec((), part.dtype), value)
+    if part.known:
+        SCATTER.infer(cell, result, *place, path=path, pattern=pattern, accumulate=False)
+
+
+def _apply_at(
+    xp: Namespace, cell: Cell, value: Any, *place: Any, op: str, path: Path, pattern: Pattern
+) -> None:
+    assert SCATTER.in_place
+    value, *rest = (x if type(x) in SCALAR_SPECS else xp.asarray(x) for x in (value, *place))
+    split = path_operands(path)
+    with checked(cell).lock:
+        array = cell.writable()
+        part = GATHER.kernel(
+            xp, view_at(xp, path, array, rest[:split]), *rest[split:], pattern=pattern
+        )
+        with cell.ledger.reserved(part.nbytes):
+            result = lookup(op).kernel(xp, xp.asarray(part), value)
+        SCATTER.in_place(xp, array, result, *rest, path=path, pattern=pattern, accumulate=False)
+        del array, part  # or whoever takes the lock next would find the array shared
+
+
 ASSIGN = update_op("assign_variable", _check_assign, _assign)
 ASSIGN_ADD = update_op("assign_add", _check_add, _accumulator("add"))
 ASSIGN_SUB = update_op("assign_sub", _check_add, _accumulator("subtract"))
@@ -248,3 +286,6 @@ DELETE = update_op("delete_variable", check_tensor, lambda xp, cell: checked(cel
 
 APPLY = update_op("update_variable", _check_apply, _apply)
 """Sets a variable to `op(variable, *operands, **attrs)` in one step, as in `v *= 2`."""
+
+APPLY_AT = update_op("update_variable_part", _check_apply_at, _apply_at)
+"""The same with one operand, for the part that a `scatter` would write, as in `v[0] += 1`."""

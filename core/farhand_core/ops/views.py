@@ -12,6 +12,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.ops.matrices import DIAGONAL
@@ -264,7 +266,52 @@ COMPLEX_PART = register(
     )
 )
 
-WRITABLE = frozenset({GETITEM, SELECT, PERMUTE_DIMS, RESHAPE, COMPLEX_PART, DIAGONAL})
+
+def _strided_infer(
+    x: TensorSpec, first: TensorSpec, *, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> TensorSpec:
+    check_tensor(x)
+    check_python_ints(first)
+    if len(strides) != len(shape):
+        raise InvalidArgumentError(f"the strides {strides} don't fit the shape {shape}")
+    return TensorSpec(map(operator.index, shape), x.dtype)
+
+
+def _strided(
+    xp: Namespace, x: Array, first: int, *, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Any:
+    flat = xp.ascontiguousarray(x).reshape(-1)
+    if 0 in shape:
+        return flat[:0].reshape(shape)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low, high = (first + sum(end(0, reach) for reach in reaches) for end in (min, max))
+    if low < 0 or high >= flat.size:
+        raise OutOfRangeError(f"the view reaches outside the {flat.size} elements of its base")
+    strides = tuple(stride * x.itemsize for stride in strides)
+    if xp is np:  # `as_strided` would hide which array owns the memory
+        return np.ndarray(shape, x.dtype, flat.view(np.uint8), first * x.itemsize, strides)
+    return xp.lib.stride_tricks.as_strided(flat[first:], shape, strides)
+
+
+def _strided_vjp(xp: Namespace, g: Any, out: Any, x: Any, first: int, **attrs: Any) -> Any:
+    path = (("strided", tuple(attrs.items()), 1),)
+    return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, first, path=path)
+
+
+# What a long chain of the other views comes to. `first` and `strides` count elements in C order,
+# and never reach one twice.
+STRIDED = register(
+    OpDef(
+        name="strided",
+        infer=_strided_infer,
+        kernel=_strided,
+        aliases=lambda x, first, **attrs: x.flags.c_contiguous,
+        vjp=[Pullback(_strided_vjp), None],
+        linear=True,
+    )
+)
+
+WRITABLE = frozenset({GETITEM, SELECT, PERMUTE_DIMS, RESHAPE, COMPLEX_PART, DIAGONAL, STRIDED})
 """The view ops that a path may hold. A view made by any other op is read-only."""
 
 

@@ -266,6 +266,7 @@ class Batch(_message.Message):
           n > 0   run template n: n, call site, the operands, an id for each result
           n < 0   release the tensor, export or template with the id -n
           0       run a command: 0, its index in `commands`
+          0, -n   note that tensor n is an update of tensor m: 0, -n, m. See Mend
 
         The client picks all ids, from one range of positive numbers. A call site is any
         number; it comes back in the Failure if the op fails.
@@ -349,6 +350,7 @@ class Reply(_message.Message):
     EXECUTED_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    DAMAGE_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -360,6 +362,10 @@ class Reply(_message.Message):
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
         """Failures that arose since the last reply, without those inherited from an operand."""
+
+    @_builtins.property
+    def damage(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
+        """The failure of each update that has damaged its target since the last reply. See Mend."""
 
     @_builtins.property
     def attached(self) -> Global___WorkerInfo:
@@ -376,12 +382,13 @@ class Reply(_message.Message):
         executed: _builtins.int = ...,
         results: _abc.Iterable[Global___Result] | None = ...,
         failures: _abc.Iterable[Global___Failure] | None = ...,
+        damage: _abc.Iterable[Global___Failure] | None = ...,
         attached: Global___WorkerInfo | None = ...,
         ended: _common_pb2.Error | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "ended", b"ended"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -400,6 +407,7 @@ class Command(_message.Message):
     MOVE_FIELD_NUMBER: _builtins.int
     FAIL_FIELD_NUMBER: _builtins.int
     SYNC_FIELD_NUMBER: _builtins.int
+    MEND_FIELD_NUMBER: _builtins.int
     COLLECTIVE_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
@@ -424,6 +432,8 @@ class Command(_message.Message):
     @_builtins.property
     def sync(self) -> Global___Sync: ...
     @_builtins.property
+    def mend(self) -> Global___Mend: ...
+    @_builtins.property
     def collective(self) -> Global___Collective: ...
     @_builtins.property
     def profile(self) -> _insight_pb2.Profile: ...
@@ -447,17 +457,18 @@ class Command(_message.Message):
         move: Global___Move | None = ...,
         fail: Global___Fail | None = ...,
         sync: Global___Sync | None = ...,
+        mend: Global___Mend | None = ...,
         collective: Global___Collective | None = ...,
         profile: _insight_pb2.Profile | None = ...,
         cancel: Global___Cancel | None = ...,
         peer_lost: Global___PeerLost | None = ...,
         abort: Global___Abort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "collective", "profile", "cancel", "peer_lost", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "mend", "collective", "profile", "cancel", "peer_lost", "abort"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -498,6 +509,7 @@ class Define(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     DONATE_FIELD_NUMBER: _builtins.int
     FUNCTION_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     op: _builtins.str
     results: _builtins.int
@@ -510,6 +522,10 @@ class Define(_message.Message):
     def attrs(self) -> _containers.MessageMap[_builtins.str, Global___Attribute]: ...
     @_builtins.property
     def operands(self) -> _containers.RepeatedScalarFieldContainer[Global___OperandKind.ValueType]: ...
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The positions of the operands that it changes if they are variables. See Mend."""
+
     def __init__(
         self,
         *,
@@ -521,10 +537,11 @@ class Define(_message.Message):
         device: _builtins.int = ...,
         donate: _builtins.bool = ...,
         function: _builtins.bytes = ...,
+        targets: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attrs", b"attrs", "device", b"device", "donate", b"donate", "function", b"function", "id", b"id", "op", b"op", "operands", b"operands", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attrs", b"attrs", "device", b"device", "donate", b"donate", "function", b"function", "id", b"id", "op", b"op", "operands", b"operands", "results", b"results", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -841,20 +858,54 @@ Global___Sync: _TypeAlias = Sync  # noqa: Y015
 
 @_typing.final
 class Cancel(_message.Message):
-    """Earlier ops and receives that have not run yet fail with CancelledError."""
+    """Earlier ops and receives that have not run yet fail with CancelledError.
+    The Result is sent as soon as this arrives. None of them starts after that.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    REQUEST_FIELD_NUMBER: _builtins.int
+    request: _builtins.int
     def __init__(
         self,
+        *,
+        request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
+
+@_typing.final
+class Mend(_message.Message):
+    """An update that fails damages its target, a tensor or a variable. The target then reads as that
+    failure to this session, and so do its views. This gives them back their last good values.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPICS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of the failures that the client has raised. That of a WorkerLostError or a CancelledError is
+        its kind followed by its task, and that of any other is its origin, in decimal.
+        """
+
+    def __init__(
+        self,
+        *,
+        topics: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["topics", b"topics"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Mend: _TypeAlias = Mend  # noqa: Y015
 
 @_typing.final
 class PeerLost(_message.Message):
@@ -961,11 +1012,14 @@ class Failure(_message.Message):
     OP_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     SITE_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     origin: _builtins.int
     """The id of the tensor in which it arose."""
     op: _builtins.str
     device: _builtins.str
     site: _builtins.int
+    update: _builtins.int
+    """If it has damaged the target of an update, the id of that update's result."""
     @_builtins.property
     def error(self) -> _common_pb2.Error: ...
     def __init__(
@@ -976,10 +1030,11 @@ class Failure(_message.Message):
         op: _builtins.str = ...,
         device: _builtins.str = ...,
         site: _builtins.int = ...,
+        update: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "op", b"op", "origin", b"origin", "site", b"site"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "op", b"op", "origin", b"origin", "site", b"site", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
