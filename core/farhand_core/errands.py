@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from farhand_core import chunks, transport
+from farhand_core import chunks, descriptors, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError, WorkerLostError, to_proto
 from farhand_core.lane import TRIES, Connection, Lane
@@ -156,7 +156,9 @@ class Errand(abc.ABC):
         elif transport.is_transient(error):
             if not self._outage.is_final(transport.classify(error), began, time.monotonic()):
                 return None
-            cause = WorkerLostError(f"{self._route.task} is lost: {cause}", task=self._route.task)
+            if not descriptors.is_shortage(cause):
+                task = self._route.task
+                cause = WorkerLostError(f"{task} is lost: {cause}", task=task)
         return pb.Failure(error=to_proto(cause))
 
 

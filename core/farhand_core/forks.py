@@ -6,9 +6,11 @@ import functools
 import gc
 import os
 import weakref
+from collections.abc import Callable
 from typing import TypeVar
 
 from farhand_core.errors import FailedPreconditionError
+from farhand_core.platforms import IS_POSIX
 
 Channel = TypeVar("Channel")
 
@@ -33,6 +35,12 @@ def guard(channel: Channel) -> Channel:
     return channel
 
 
+def in_each_child(action: Callable[[], None]) -> None:
+    """Has every forked child call `action` first of all, on the systems that can fork."""
+    if IS_POSIX:
+        os.register_at_fork(after_in_child=action)
+
+
 def _abandon_channels() -> None:
     """Leaks them on purpose. Freeing one, as exiting would, waits for threads that aren't there."""
     if _owner is not None:
@@ -42,4 +50,4 @@ def _abandon_channels() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([ref() for ref in list(_channels.values())]))
 
 
-os.register_at_fork(after_in_child=_abandon_channels)
+in_each_child(_abandon_channels)

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import grpc
 
-from farhand_core import auth, forks, handshakes
+from farhand_core import auth, descriptors, forks, handshakes
 from farhand_core.addresses import Address
 from farhand_core.errors import (
     AuthenticationError,
@@ -208,7 +208,9 @@ def _reason(error: grpc.RpcError) -> str:
     if "DNS query cancelled" in (error.details() or ""):
         return "looking up its name timed out"
     reason = (error.details() or "the connection broke").rpartition("last error: ")[2]
-    return re.sub(r"^[A-Z_]+: (ipv[46]:\S+: )?", "", reason)
+    if descriptors.is_shortage(reason):  # which gRPC follows with the raw bytes of an address
+        return descriptors.shortage()
+    return re.sub(r"^[A-Z_]+: (ipv[46]:\S+: )?|[\0-\x1f].*", "", reason, flags=re.DOTALL)
 
 
 def _ms(seconds: float) -> int:
