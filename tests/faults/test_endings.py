@@ -26,7 +26,8 @@ def start(rig, total, gate, work, ending):
     """Starts a script with `work()`, whose `held()` is a 1 that waits for the gate."""
     source = f"""
 def held(x=None):
-    return fh.apply_op("gate", fh.ones((), device=W0) if x is None else x, folder={str(gate.folder)!r})
+    x = fh.ones((), device=W0) if x is None else x
+    return fh.apply_op("gate", x, folder={str(gate.folder)!r})
 def work():
     total = fh.Variable(0.0, shared_name={total.shared_name!r}, device=W0)
 {textwrap.indent(work, "    ")}
