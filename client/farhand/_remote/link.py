@@ -20,7 +20,7 @@ from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id
 from farhand._remote.probe import probe
 from farhand._remote.reach import Reach
-from farhand_core import transport
+from farhand_core import descriptors, forks, transport
 from farhand_core.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -425,6 +425,8 @@ class Link:
         elif (how := transport.classify(error)) is Break.REFUSED:
             self._may_restart = self._attach.resume
             self.end(self._lost(f"is lost: {cause}"))
+        elif descriptors.is_shortage(cause) and not self._attach.resume:
+            self.end(cause)
         elif self.failure is None:
             self._bear_silence(how, cause, began)
 
@@ -438,6 +440,7 @@ class Link:
         may_wait = self._attach.resume or self._reach.has_coordinator
         # This asks before the worker is overdue too, since the outage may end just as it is.
         is_offline = may_wait and not is_mere_cut and self._reach.is_offline()
+        is_offline |= descriptors.is_shortage(cause)
         if not is_overdue or self.failure is not None:
             return
         if is_offline and now < self._lease_end:
@@ -470,4 +473,4 @@ def _stop_ops_after_fork() -> None:
         link.mark, link._parent = 0, link._parent or os.getppid()
 
 
-os.register_at_fork(after_in_child=_stop_ops_after_fork)
+forks.in_each_child(_stop_ops_after_fork)
