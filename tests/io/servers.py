@@ -14,6 +14,9 @@ class Server(http.server.ThreadingHTTPServer):
     Attributes:
         faults: For the next requests of each method, a status to answer, "cut" or a function.
         sent: The bytes of the bodies of successful GETs.
+        marks: Gives the headers that tell a file's version, from its bytes.
+        refusal_headers: Go with the status of a fault.
+        uploads: The sizes of the bodies of PUTs.
     """
 
     def __init__(self, upstream=None):
@@ -26,7 +29,9 @@ class Server(http.server.ThreadingHTTPServer):
         self.files, self.redirects, self.paths = {}, {}, []
         self.faults = {"GET": [], "HEAD": [], "PUT": [], "POST": [], "DELETE": []}
         self.has_ranges = True
-        self.sent = []
+        self.marks = lambda data: {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
+        self.refusal_headers = {}
+        self.sent, self.uploads = [], []
 
     def handle_error(self, request, client_address):
         pass
@@ -51,19 +56,22 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.headers.get("Expect"):
             self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command == "PUT":
+            server.uploads.append(len(request))
         faults = server.faults[self.command]
         fault = faults.pop(0) if faults else None
         if callable(fault):
             fault()
         if isinstance(fault, int):
-            status, headers, body = fault, {}, b""
+            status, headers, body = fault, server.refusal_headers, b""
         else:
             status, headers, body = self.forward(request) if server.upstream else self.look_up()
         if self.command == "GET" and status < 300:
             server.sent.append(len(body))
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
+            if value is not None:
+                self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
@@ -75,10 +83,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 302, {"Location": self.server.redirects[self.path]}, b""
         if (data := self.server.files.get(self.path)) is None:
             return 404, {}, b""
-        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
+        headers = self.server.marks(data)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and self.server.has_ranges:
-            return 206, headers, data[int(wanted[1]) : int(wanted[2]) + 1]
+            part = data[int(wanted[1]) : int(wanted[2]) + 1]
+            span = f"bytes {wanted[1]}-{int(wanted[1]) + len(part) - 1}/{len(data)}"
+            return 206, {**headers, "Content-Range": span}, part
         return 200, headers, data
 
     def forward(self, request):

@@ -1,5 +1,6 @@
 """The block cache on its own, with a clock and fetches that the test controls."""
 
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,6 +50,26 @@ def test_reads_fetch_whole_blocks_in_order_and_once():
     file.read(0, 48)
     assert file.fetches == [(0, 16), (16, 16), (32, 16)]
     assert (file.cache.hits, file.cache.misses, file.cache.nbytes) == (3, 3, 48)
+
+
+@pytest.mark.parametrize("run", [16, 40, 64])
+def test_every_read_in_runs_gives_the_files_bytes(run):
+    file, rng = File(BlockCache(8, 80)), random.Random(0)
+    for _ in range(2000):
+        offset, count = rng.randrange(100), rng.randrange(50)
+        assert file.cache.read("a", offset, count, file.fetch, run) == DATA[offset : offset + count]
+        assert file.cache.nbytes <= 80
+
+
+def test_a_fetch_takes_the_missing_neighbours_and_a_pass_reads_ever_further_ahead():
+    file = File(BlockCache(4, 100))
+    file.cache.read("a", 60, 1, file.fetch, 16)
+    file.cache.read("a", 52, 30, file.fetch, 16)
+    assert file.fetches == [(60, 4), (52, 8), (64, 16), (80, 16)]
+    file.fetches.clear()
+    for offset in range(48):
+        file.cache.read("a", offset, 1, file.fetch, 16)
+    assert file.fetches == [(0, 4), (4, 4), (8, 8), (16, 16), (32, 16)]
 
 
 @pytest.mark.parametrize(("block_size", "max_bytes"), [(0, 100), (16, 0), (16, 19)])

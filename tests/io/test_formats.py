@@ -2,12 +2,15 @@
 
 import io
 import itertools
+import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import farhand as fh
+from farhand._files import jobs
 from farhand_core import dtypes
 from farhand_core.files import layouts
 from tests.support import W0, W1
@@ -92,6 +95,67 @@ def test_what_is_saved_loads_here_and_in_the_formats_own_library(device, folder,
     for key, array in arrays.items():
         assert_same(loaded[key], array)
         assert theirs[key].tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_an_archive_that_another_program_made_loads_as_in_numpy(folder, compression):
+    with zipfile.ZipFile(folder / "x.npz", "w", compression) as archive:
+        for number, name in enumerate(["a.npy", "bare", "in/b.npy", "a"]):
+            with archive.open(name, "w") as member:
+                np.save(member, np.full((500, 2), number))
+        archive.mkdir("in")
+        archive.writestr("README", "not an array")
+        archive.writestr("__MACOSX/._a.npy", "attributes")
+    with np.load(folder / "x.npz") as theirs:
+        for rows in (None, slice(3, 9)):
+            loaded = fh.io.load(folder / "x.npz", rows=rows)
+            assert loaded.keys() == {"a", "a.npy", "bare", "in/b"}
+            for key, tensor in loaded.items():
+                assert_same(tensor, theirs[key][rows or ...])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        np.array(["cat", "dog"]),
+        np.array({"epoch": 3}),
+        np.zeros(1, [(f"column {number}", "f4") for number in range(600)]),
+        np.zeros(1, ml_dtypes.float8_e5m2),
+        None,
+    ],
+    ids=["strings", "pickled", "records", "float8", "text"],
+)
+def test_one_odd_member_hides_no_other(device, folder, odd):
+    path = f"{folder.name}/x.npz"
+    np.savez(path, images=np.ones((2, 4)), **({} if odd is None else {"notes": odd}))
+    if odd is None:
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr("notes.npy", "not an array")
+    with pytest.warns(UserWarning, match="leaves out.*'notes'") as caught:
+        specs = fh.io.describe(path)
+    assert (specs, caught[0].filename) == ({"images": fh.TensorSpec((2, 4), "float64")}, __file__)
+    assert_same(fh.io.load(path, keys=specs)["images"], np.ones((2, 4)))
+    with pytest.raises(TypeError, match=r"'notes'.*keys="):
+        fh.io.load(path)
+
+
+def test_more_keys_than_one_op_takes_load_from_one_version(device, folder, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_ATTRIBUTE_BYTES", 1000)
+    arrays = {f"layer {number}": np.full(2, number) for number in range(9)}
+    fh.io.save(path := f"{folder.name}/x.safetensors", arrays)
+    start = jobs.start
+
+    def start_and_replace(op, *args):
+        made = start(op, *args)
+        if op.name == "load_file":
+            made[0].wait()
+            safetensors.numpy.save_file({key: -x for key, x in arrays.items()}, folder / "new")
+            (folder / "new").replace(path)
+        return made
+
+    monkeypatch.setattr(jobs, "start", start_and_replace)
+    loaded = fh.io.load(path, keys=arrays)
+    assert [x.tolist() for x in loaded.values()] == [x.tolist() for x in arrays.values()]
 
 
 def test_views_variables_and_arrays_are_saved(device, folder):

@@ -1,5 +1,6 @@
 """Bad files, paths and arguments: each gets an error that names the cause, and the worker lives."""
 
+import gzip
 import io
 import json
 import os
@@ -11,6 +12,7 @@ import pytest
 
 import farhand as fh
 from farhand.errors import CorruptFileError, FarhandError, FileError
+from farhand_core.files.folders import Folder
 from tests.support import W0
 
 ARRAY = np.arange(24.0).reshape(6, 4)
@@ -139,6 +141,47 @@ def test_a_dtype_that_no_tensor_has(folder, dtype):
     np.save(folder / "x.npy", np.zeros(2, dtype))
     with pytest.raises(TypeError, match=r"x\.npy.*can't hold"):
         fh.io.load(folder / "x.npy")
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors", "x.safetensors.index.json"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:5e\nsize 9\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><title>Sign in</title>", "a web page"),
+        (gzip.compress(npy(), mtime=0), "gzip"),
+    ],
+    ids=["pointer", "page", "gzip"],
+)
+def test_what_a_file_is_instead_is_named(folder, name, content, cause):
+    (folder / name).write_bytes(content)
+    with pytest.raises(CorruptFileError, match=f"{name}.*{cause}"):
+        fh.io.load(folder / name)
+
+
+@pytest.mark.parametrize(("name", "real"), [("x.npy", "x.npz"), ("x.npz", "x.npy")])
+def test_a_file_with_the_other_ending_is_told_its_own(folder, name, real):
+    (folder / name).write_bytes(SOUND[real])
+    with pytest.raises(CorruptFileError, match=f"{name}.*{real[1:]}"):
+        fh.io.load(folder / name)
+
+
+def test_a_path_from_home_is_refused_on_a_worker_and_expanded_here(
+    session, root, folder, monkeypatch
+):
+    with pytest.raises(ValueError, match="'~' leads to no home folder"):
+        fh.io.save("~/results/x.npy", fh.ones(2, device=W0))
+    monkeypatch.setenv("HOME", str(folder))
+    fh.io.save("~/x.npy", ARRAY)
+    assert (folder / "x.npy").exists() and not (root / "~").exists()
+
+
+def test_a_file_that_is_overwritten_while_it_is_read_gives_no_mixture(folder):
+    (folder / "x").write_bytes(b"aaaa")
+    os.utime(folder / "x", (0, 0))
+    with pytest.raises(FileError, match="changed"), Folder(str(folder)).open("x") as file:
+        file.read(0, 2)
+        (folder / "x").write_bytes(b"bbbb")
 
 
 def test_what_is_not_a_file(device, folder):

@@ -18,6 +18,7 @@ import pytest
 
 import farhand as fh
 from farhand.errors import FileError
+from farhand_core.files import origins
 from farhand_core.files.cache import BlockCache
 from farhand_core.files.stores import Store
 from tests.io.servers import serving
@@ -162,6 +163,7 @@ def test_a_file_that_changes_during_a_load_gives_no_mixture(store):
 
 
 def test_readers_that_share_blocks_never_mix_two_versions(monkeypatch):
+    monkeypatch.setattr(origins, "_EXACT_MARKS", ["created"])
     store = Store("memory://versions", BlockCache(block_size=2))
     store.fs.pipe("/versions/x", b"aaaa")
     with pytest.raises(FileError, match="changed"), store.open("x") as fetcher:
@@ -171,16 +173,13 @@ def test_readers_that_share_blocks_never_mix_two_versions(monkeypatch):
             fetcher.read(2, 2)
             assert follower.read(0, 4) == b"aabb"
 
-    # When a server ignores ranges, a reader keeps the whole of the version that it first saw.
-    cat_file = store.fs.cat_file
-    monkeypatch.setattr(store.fs, "cat_file", lambda path, start, end: cat_file(path))
-    with pytest.raises(FileError, match="changed"), store.open("x") as old:
-        old.read(0, 2)
-        store.fs.pipe("/versions/x", b"cccc")
-        with store.open("x") as new:
-            with pytest.raises(FileError, match="changed"):
-                old.read(2, 2)
-            assert new.read(0, 4) == b"cccc"
+
+def test_a_file_that_changes_and_changes_back_gives_no_mixture(store):
+    store.put("back.npy", old := npy(ARRAY))
+    store.server.faults["GET"] += [None, lambda: store.put("back.npy", npy(-ARRAY))]
+    store.server.faults["HEAD"] += [None, lambda: store.put("back.npy", old)]
+    with pytest.raises(FileError, match=r"back\.npy.*changed"):
+        fh.io.load("back.npy")
 
 
 def test_transient_errors_are_retried(store):
@@ -270,6 +269,17 @@ def test_a_failed_save_to_s3_leaves_the_old_file(s3):
 def test_a_save_to_s3_in_several_parts(s3):
     fh.io.save("large.npy", fh.arange(16_000_000))
     assert fh.io.load("large.npy", rows=slice(-1, None)).numpy() == [15_999_999]
+
+
+def test_the_parts_of_an_upload_are_of_one_size(s3, monkeypatch):
+    """Cloudflare R2 refuses any others."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.server.url)
+    store = Store("s3://bucket/data", BlockCache())
+    store.fs.default_block_size = 5 * BLOCK
+    with store.create("parts") as file:
+        for blocks in (3, 3, 4, 3):
+            file.write(bytes(blocks * BLOCK))
+    assert s3.server.uploads == [5 * BLOCK, 5 * BLOCK, 3 * BLOCK]
 
 
 def test_checkpoints_on_s3(s3):

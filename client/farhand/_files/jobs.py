@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from farhand._device import Device, Operand, TensorHandle
 from farhand._files.progress import showing
@@ -21,9 +20,12 @@ from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
 from farhand_core.files import access
-from farhand_core.ops import files as ops
+from farhand_core.limits import MAX_ATTRIBUTE_BYTES
 from farhand_core.ops.registry import Attrs, OpDef
-from farhand_core.specs import TensorSpec
+
+T = TypeVar("T")
+
+_SPEC_BYTES = 256  # over half of what a shape of the highest rank, a dtype and a checksum take
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,18 @@ def ask(op: OpDef, device: Device, *operands: Operand, **attrs: Any) -> bytes:
     return Tensor(start(op, device, operands, attrs)).numpy().tobytes()
 
 
-def describe(device: Device, path: str, keys: tuple[str, ...] | None) -> dict[str, TensorSpec]:
-    listing = json.loads(ask(ops.DESCRIBE, device, path=path, keys=keys))
-    return {key: TensorSpec(shape, dtype) for key, (shape, dtype) in listing.items()}
+def portions(items: Iterable[T], key: Callable[[T], str]) -> Iterator[tuple[T, ...]]:
+    """Splits tensors into groups whose keys and shapes fit in the attributes of one op."""
+    portion: list[T] = []
+    nbytes = 0
+    for item in items:
+        if nbytes > MAX_ATTRIBUTE_BYTES // 2:
+            yield tuple(portion)
+            portion, nbytes = [], 0
+        portion.append(item)
+        nbytes += len(key(item).encode(errors="replace")) + _SPEC_BYTES
+    if portion:
+        yield tuple(portion)
 
 
 def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import posixpath
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Mapping, Sequence
 
 from farhand._device import Device
 from farhand._files import jobs
@@ -13,12 +11,8 @@ from farhand._files.state import Item
 from farhand._tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, NotFoundError
 from farhand_core.files.manifests import Entry, Part, shard_name
-from farhand_core.limits import MAX_ATTRIBUTE_BYTES
+from farhand_core.files.roots import joined
 from farhand_core.ops import files as ops
-
-T = TypeVar("T")
-
-_SPEC_BYTES = 256  # over half of what a shape of the highest rank, a dtype and a checksum take
 
 
 def write(
@@ -36,10 +30,10 @@ def write(
 
     saves: dict[str, jobs.Job] = {}
     for writer, tensors in held.items():
-        for portion in _portions(tensors, str):
+        for portion in jobs.portions(tensors, str):
             file = shard_name(step, attempt, len(saves))
             handles = [tensors[key].handle for key in portion]
-            attrs = {"path": posixpath.join(folder, file), "keys": portion, "checksums": True}
+            attrs = {"path": joined(folder, file), "keys": portion, "checksums": True}
             nbytes = sum(handle.spec.nbytes for handle in handles)
             saves[file] = jobs.Job(ops.SAVE, writer, handles, attrs, nbytes)
     results = jobs.run(f"Saving step {step} in {folder!r}", list(saves.values()))
@@ -64,9 +58,9 @@ def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list
 
     loads, order = [], []
     for (reader, file), wanted in reads.items():
-        for portion in _portions(wanted, lambda part: part.key):
+        for portion in jobs.portions(wanted, lambda part: part.key):
             stored = tuple((p.key, p.spec.shape, p.spec.dtype, None, p.crc32) for p in portion)
-            attrs = {"path": posixpath.join(folder, file), "stored": stored}
+            attrs = {"path": joined(folder, file), "stored": stored}
             nbytes = sum(part.spec.nbytes for part in portion)
             loads.append(jobs.Job(ops.LOAD, reader, [], attrs, nbytes))
             order += [(reader, part) for part in portion]
@@ -115,17 +109,3 @@ def _parts(entry: Entry, item: Item, where: str) -> list[Part]:
                 f"{where} has {name!r} as {part.spec}, but the variable is {spec}"
             )
     return parts
-
-
-def _portions(items: Iterable[T], key: Callable[[T], str]) -> Iterator[tuple[T, ...]]:
-    """Splits tensors into groups whose keys and shapes fit in the attributes of one op."""
-    portion: list[T] = []
-    nbytes = 0
-    for item in items:
-        if nbytes > MAX_ATTRIBUTE_BYTES // 2:
-            yield tuple(portion)
-            portion, nbytes = [], 0
-        portion.append(item)
-        nbytes += len(key(item).encode(errors="replace")) + _SPEC_BYTES
-    if portion:
-        yield tuple(portion)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+import secrets
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import farhand
+from farhand._call_sites import stack_level
 from farhand._device import Device
 from farhand._files import jobs
 from farhand._scope import DeviceLike, creation_device, current_scope, default_device, resolve
@@ -17,8 +21,11 @@ from farhand_core.errors import (
     OutOfRangeError,
     translate,
 )
+from farhand_core.files.roots import split_query
 from farhand_core.ops import files as ops
 from farhand_core.specs import TensorSpec
+
+_LISTED = 3
 
 
 def load(
@@ -30,7 +37,8 @@ def load(
 ) -> Any:
     """Returns a tensor for a `.npy` file, and a dict of them for `.npz` and `.safetensors`.
 
-    It reads only the bytes that it needs, and returns once it has them.
+    The `index.json` of a sharded model gives the tensors of all its files. It reads only the bytes
+    that it needs, and returns once it has them.
 
     Args:
         device: Which device reads the file, and gets the tensors. By default that is the
@@ -43,21 +51,35 @@ def load(
     if not isinstance(rows, slice | None):
         raise InvalidTypeError(f"load: rows is a slice, not a {type(rows).__name__}")
     with jobs.outside_scopes("load"):
-        readers = jobs.components(target)
-        specs = jobs.describe(readers[0], path, keys)
+        readers = [(reader, secrets.randbits(62)) for reader in jobs.components(target)]
+        specs, others = _listing(path, keys, *readers[0])
+        if others:
+            raise InvalidTypeError(
+                f"{_left_out(path, others)}. Choose among the other {len(specs)} with keys=, "
+                "whose names fh.io.describe gives"
+            )
         if not specs:
             return {}
-        loads = [_load_job(reader, path, specs, rows) for reader in readers]
-        parts = zip(*jobs.run(f"Loading {path!r}", loads), strict=True)
-        tensors = [jobs.packed(target, iter(each)) for each in parts]
+        loads = [job for reader in readers for job in _load_jobs(path, specs, rows, *reader)]
+        loaded = [each for part in jobs.run(f"Loading {_shown(path)}", loads) for each in part]
+        tensors = [
+            jobs.packed(target, iter(loaded[number :: len(specs)]))._as_array()
+            for number in range(len(specs))
+        ]
     return tensors[0] if ops.holds_one_tensor(path) else dict(zip(specs, tensors, strict=True))
 
 
 def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> Any:
-    """Returns what `load` would, with a `TensorSpec` for each tensor. It reads only headers."""
+    """Returns what `load` would, with a `TensorSpec` for each tensor. It reads only headers.
+
+    A member that no tensor can hold, such as an array of strings, is left out with a warning.
+    """
     path, target = jobs.as_path(path), creation_device(device)
     with jobs.outside_scopes("describe"):
-        specs = jobs.describe(jobs.components(target)[0], path, None)
+        specs, others = _listing(path, None, jobs.components(target)[0])
+    if others:
+        message = f"describe leaves out what is no tensor in {_left_out(path, others)}"
+        warnings.warn(message, stacklevel=stack_level())
     return next(iter(specs.values())) if ops.holds_one_tensor(path) else specs
 
 
@@ -85,7 +107,7 @@ def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | Non
         handles = [farhand.asarray(value, device=writer).handle for value in named.values()]
         attrs = {"path": path, "keys": keys, "checksums": False}
         nbytes = sum(handle.spec.nbytes for handle in handles)
-        jobs.run(f"Saving {path!r}", [jobs.Job(ops.SAVE, writer, handles, attrs, nbytes)])
+        jobs.run(f"Saving {_shown(path)}", [jobs.Job(ops.SAVE, writer, handles, attrs, nbytes)])
 
 
 def _as_keys(path: str, keys: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -97,7 +119,7 @@ def _as_keys(path: str, keys: Iterable[str] | None) -> tuple[str, ...] | None:
         raise InvalidTypeError(f"load: keys is a list of names: write [{keys!r}]")
     if not isinstance(keys, Iterable):
         raise InvalidTypeError(f"load: keys is a list of names, not {keys!r}")
-    return tuple(map(_checked_key, keys))
+    return tuple(dict.fromkeys(map(_checked_key, keys)))
 
 
 def _checked_key(key: object) -> str:
@@ -108,21 +130,46 @@ def _checked_key(key: object) -> str:
     return key
 
 
-def _load_job(
-    device: Device, path: str, specs: Mapping[str, TensorSpec], rows: slice | None
-) -> jobs.Job:
-    stored: list[ops.Stored] = []
-    positions: list[int] = []
-    nbytes = 0
-    for key, spec in specs.items():
-        shape, count = spec.shape, None
-        if rows is not None:
-            chosen = _chosen_rows(rows, spec, repr(path) + (f": {key!r}" if key else ""))
-            shape, count = (len(chosen), *shape[1:]), len(chosen)
-            positions += (chosen.start, chosen.step)
-        stored.append((key, spec.shape, spec.dtype, count, None))
-        nbytes += TensorSpec(shape, spec.dtype).nbytes
-    return jobs.Job(ops.LOAD, device, positions, {"path": path, "stored": tuple(stored)}, nbytes)
+def _shown(path: str) -> str:
+    return repr(split_query(path)[0])
+
+
+def _left_out(path: str, others: Mapping[str, str]) -> str:
+    reasons = list(others.values())
+    more = f"; and {len(reasons) - _LISTED} more" if len(reasons) > _LISTED else ""
+    return f"{_shown(path)}: {'; '.join(reasons[:_LISTED])}{more}"
+
+
+def _listing(
+    path: str, keys: tuple[str, ...] | None, device: Device, *ticket: int
+) -> tuple[dict[str, TensorSpec], dict[str, str]]:
+    """Returns the specs of a file's tensors, and why each of its other members is not one."""
+    specs: dict[str, TensorSpec] = {}
+    for part in jobs.portions(keys, str) if keys else [keys]:
+        found, others = json.loads(jobs.ask(ops.DESCRIBE, device, *ticket, path=path, keys=part))
+        specs.update({key: TensorSpec(shape, dtype) for key, (shape, dtype) in found.items()})
+    return specs, others
+
+
+def _load_jobs(
+    path: str, specs: Mapping[str, TensorSpec], rows: slice | None, device: Device, ticket: int
+) -> Iterator[jobs.Job]:
+    portions = list(jobs.portions(specs, str))
+    for keys in portions:
+        stored: list[ops.Stored] = []
+        positions: list[int] = []
+        nbytes = 0
+        for key in keys:
+            spec = specs[key]
+            shape, count = spec.shape, None
+            if rows is not None:
+                chosen = _chosen_rows(rows, spec, _shown(path) + (f": {key!r}" if key else ""))
+                shape, count = (len(chosen), *shape[1:]), len(chosen)
+                positions += (chosen.start, chosen.step)
+            stored.append((key, spec.shape, spec.dtype, count, None))
+            nbytes += TensorSpec(shape, spec.dtype).nbytes
+        attrs = {"path": path, "stored": tuple(stored), "is_last": keys is portions[-1]}
+        yield jobs.Job(ops.LOAD, device, positions, attrs, nbytes, ticket)
 
 
 def _chosen_rows(rows: slice, spec: TensorSpec, name: str) -> range:

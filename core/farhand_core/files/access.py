@@ -18,7 +18,7 @@ from pathlib import Path
 
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.files.cache import BlockCache
-from farhand_core.files.roots import Root, clean, naming
+from farhand_core.files.roots import Root, clean, is_http, naming, split_query
 
 _PRUNE_SECONDS = 1.0
 
@@ -59,7 +59,7 @@ def own_files() -> Iterator[None]:
 @contextlib.contextmanager
 def located(path: str) -> Iterator[tuple[Root, str]]:
     """Gives the root that `path` is under and the way from there, and names it in any error."""
-    with naming(path):
+    with naming(split_query(path)[0]):  # a query is often a signature, and so a secret
         if _is_own.get():
             yield _locate_own(path)
         elif _root is None:
@@ -88,9 +88,11 @@ def _locate_own(path: str) -> tuple[Root, str]:
     if not _is_url(path):
         # Not `abspath`, which takes "link/.." to another place than the system does.
         return _folder("/"), str(Path(os.path.expanduser(_plain(path))).absolute()).lstrip("/")
+    if is_http(path):
+        plain, query = split_query(path)
+        url = urllib.parse.urlsplit(plain)
+        return _store(f"{url.scheme}://{url.netloc}{query}", is_confined=False), url.path[1:]
     parent, _, name = path.rpartition("/")
-    if path.startswith("http"):
-        name = urllib.parse.unquote(name)
     return _store(parent, is_confined=False), name
 
 
@@ -110,9 +112,14 @@ def _folder(location: str) -> Root:
 
 @functools.lru_cache(maxsize=16)
 def _store(url: str, *, is_confined: bool) -> Root:
-    from farhand_core.files.stores import Store
+    try:
+        from farhand_core.files.stores import Store
 
-    store = Store(url, cache, is_confined=is_confined)
+        store = Store(url, cache, is_confined=is_confined)
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"files at a URL need more packages: install Farhand's extra `io` ({error})"
+        ) from None
     _start_pruning()
     return store
 

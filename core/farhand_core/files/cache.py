@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -63,20 +65,27 @@ class BlockCache:
         """Tells whether a read of `count` bytes goes through the cache."""
         return self.block_size > 0 and count <= self.max_bytes
 
-    def read(self, file: str, offset: int, count: int, fetch: Fetcher) -> bytes:
-        """Returns `count` bytes, or as many as there are before the end of the file."""
+    def read(self, file: str, offset: int, count: int, fetch: Fetcher, run: int = 0) -> bytes:
+        """Returns `count` bytes, or as many as there are before the end of the file.
+
+        Args:
+            run: One fetch takes neighbouring blocks, up to this many bytes. It also reads ahead,
+                by as many blocks as lie right before it, since those tell of a pass over the file.
+        """
         if count == 0:
             return b""
         if not self.admits(count):
             return fetch(offset, count)
         parts = []
-        for start in range(offset - offset % self.block_size, offset + count, self.block_size):
-            data = self._block(file, start, fetch)
-            if offset >= start + len(data):
-                raise OutOfRangeError(f"{file} ends before byte {offset}")
-            parts.append(data[max(offset - start, 0) : offset + count - start])
-            if len(data) < self.block_size:
-                break
+        start, end = offset - offset % self.block_size, offset + count
+        while start < end:
+            for data in self._blocks(file, start, end, min(run, self.max_bytes // 2), fetch):
+                if offset >= start + len(data):
+                    raise OutOfRangeError(f"{file} ends before byte {offset}")
+                parts.append(memoryview(data)[max(offset - start, 0) : max(end - start, 0)])
+                if len(data) < self.block_size:
+                    return b"".join(parts)
+                start += self.block_size
         return b"".join(parts)
 
     def validate(self, file: str, signature: Hashable) -> bool:
@@ -114,7 +123,9 @@ class BlockCache:
                 if any(map(self._is_stale, blocks.values())):
                     self.remove(file)
 
-    def _block(self, file: str, start: int, fetch: Fetcher) -> bytes:
+    def _blocks(self, file: str, start: int, end: int, run: int, fetch: Fetcher) -> list[bytes]:
+        """Returns the block at `start`, and any that were fetched along with it."""
+        size = self.block_size
         with self._changed:
             while (block := self._look_up(file, start)).is_fetching:
                 self._changed.wait_for(lambda: not block.is_fetching)
@@ -122,15 +133,33 @@ class BlockCache:
                     break
             if block.data is not None:
                 self.hits += 1
-                return block.data
-            block.is_fetching = True
-            self.misses += 1
-        data = None
+                return [block.data]
+            claimed = {start: block}
+            for following in self._worth_fetching(file, start, end, run):
+                claimed[following] = self._look_up(file, following)
+            for each in claimed.values():
+                each.is_fetching = True
+        fetched: dict[int, bytes] = {}
         try:
-            data = fetch(start, self.block_size)
+            data = fetch(start, len(claimed) * size)
+            fetched = {start + n: data[n : n + size] for n in range(0, len(data) or 1, size)}
         finally:
-            self._finish(file, start, block, data)
-        return data
+            # Each block is ended, even if ending another raises.
+            with self._changed, contextlib.ExitStack() as endings:
+                self.misses += len(fetched)
+                for at, each in reversed(claimed.items()):
+                    endings.callback(self._finish, file, at, each, fetched.get(at))
+        return list(fetched.values())
+
+    def _worth_fetching(self, file: str, start: int, end: int, run: int) -> list[int]:
+        """Returns the blocks after the one at `start` that its fetch should also take."""
+        size, known = self.block_size, self._files[file]
+        before = itertools.takewhile(
+            known.__contains__, range(start - size, start - run - 1, -size)
+        )
+        wanted = max(end - start, size * len(list(before)))
+        after = range(start + size, start + min(wanted, run - run % size), size)
+        return list(itertools.takewhile(lambda at: at not in known, after))
 
     def _look_up(self, file: str, start: int) -> _Block:
         block = self._files.get(file, {}).get(start)

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from farhand_core.errors import FileError, MissingFileError
 from farhand_core.files import access, manifests
 from farhand_core.files.manifests import NAME, SHARD, Entry
-from farhand_core.files.roots import Root
+from farhand_core.files.roots import Root, joined
 
 _CLAIM = re.compile(r"\.farhand-save-[0-9a-f]{8}")
 _MANIFEST_DRAFT = re.compile(rf"\.{re.escape(NAME)}\.[0-9a-f]{{8}}\.tmp")
@@ -141,7 +141,7 @@ class _Place:
 @contextlib.contextmanager
 def _located(folder: str) -> Iterator[_Place]:
     """Names the manifest in any error."""
-    with access.located(posixpath.join(folder, NAME)) as (root, path):
+    with access.located(joined(folder, NAME)) as (root, path):
         yield _Place(root, posixpath.dirname(path))
 
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
 from farhand_core.files.drafts import sync_folder, whole_file_in
-from farhand_core.files.roots import Root, Source, outside
+from farhand_core.files.roots import Root, Source, changed, outside
 
 # With O_PATH, passing through a folder needs no right to list it.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
@@ -37,7 +37,9 @@ class Folder(Root):
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         try:
-            yield _File(descriptor, self)
+            file = _File(descriptor, self)
+            yield file
+            file.check_unchanged()
         finally:
             os.close(descriptor)
 
@@ -98,8 +100,15 @@ class _File(Source):
         if not stat.S_ISREG(status.st_mode):
             raise FileError("it is not a regular file")
         self.size = status.st_size
+        self._written_at = status.st_mtime_ns
         self._descriptor = descriptor
         self._root = root
+
+    def check_unchanged(self) -> None:
+        """Raises if it was overwritten meanwhile, as `numpy.save` does it."""
+        status = os.fstat(self._descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._written_at):
+            raise changed()
 
     def read_into(self, offset: int, target: memoryview) -> None:
         while target:

@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,28 @@ Advance: TypeAlias = Callable[[int], None]
 
 _PIECE = 32 << 20
 _SMALL_GAP = 4096  # a disk reads whole pages, so skipping less than one saves nothing
+
+
+class Reader(Protocol):
+    """An open file of some format. `spec` raises `InvalidTypeError` for what is not a tensor."""
+
+    def keys(self) -> list[str]: ...
+
+    def spec(self, key: str) -> TensorSpec: ...
+
+    def read(self, key: str, rows: range | None, advance: Advance) -> Array: ...
+
+
+class Window(Source):
+    """A part of a source."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self.size = size
+        self._source = source
+        self._start = start
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self._source.read_into(self._start + offset, target)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array
-from farhand_core.errors import CorruptFileError, FarhandError, InvalidTypeError, translate
-from farhand_core.files.layouts import Advance, Layout, pieces
-from farhand_core.files.roots import Source
+from farhand_core.errors import CorruptFileError, FarhandError, InvalidTypeError
+from farhand_core.files.layouts import Advance, Layout, Window, pieces
+from farhand_core.files.roots import Source, naming
 from farhand_core.specs import TensorSpec
 
 ONLY_KEY = ""
@@ -27,6 +27,8 @@ _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
 _DRAIN_BYTES = 1 << 20
+_IS_ENCRYPTED = 0x1
+_FINDER_FOLDER = "__MACOSX/"  # where macOS puts each file's attributes, under that file's name
 
 # NumPy writes bfloat16 as two raw bytes. Truly raw bytes have no byte order, and are "|V2".
 _BFLOAT16 = "<V2"
@@ -57,42 +59,61 @@ class NpzReader:
         self._members = {
             member.filename.removesuffix(".npy"): member
             for member in self._archive.infolist()
-            if member.filename.endswith(".npy")
+            if member.filename.endswith(".npy") and not member.filename.startswith(_FINDER_FOLDER)
         }
+        # NumPy goes by what a member holds, and prefers one that has the very name that is asked.
+        for member in self._archive.infolist():
+            if not member.filename.endswith(".npy") and self._is_array(member):
+                if namesake := self._members.get(member.filename):
+                    self._members[namesake.filename] = namesake
+                self._members[member.filename] = member
 
     def keys(self) -> list[str]:
         return list(self._members)
 
     def spec(self, key: str) -> TensorSpec:
-        with self._opened(key, is_whole=False) as member:
-            return _read_header(member).spec
+        with naming(key):
+            with self._opened(self._members[key], is_whole=False) as member:
+                if _has_magic(member):
+                    return _read_header(member).spec
+            with self._opened(self._members[key], is_whole=True):
+                pass  # its CRC tells a damaged array from what never was one
+            raise InvalidTypeError("it holds no array")
 
     def read(self, key: str, rows: range | None, advance: Advance) -> Array:
         is_whole = rows is None or rows == range(self.spec(key).shape[0])
-        with self._opened(key, is_whole=is_whole) as member:
+        with naming(key), self._opened(self._members[key], is_whole=is_whole) as member:
             return _read_header(member).read(member, rows, advance)
 
+    def _is_array(self, member: zipfile.ZipInfo) -> bool:
+        with contextlib.suppress(InvalidTypeError), self._opened(member, is_whole=False) as source:
+            return _has_magic(source)
+        return False
+
     @contextlib.contextmanager
-    def _opened(self, key: str, *, is_whole: bool) -> Iterator[Source]:
-        member = self._members[key]
-        try:
-            start = self._data_offset(member)
-            if member.compress_type == zipfile.ZIP_STORED and not is_whole:
-                yield _Window(self._source, start, member.file_size)
-            else:  # zipfile inflates it, and checks its CRC on reaching the end
-                with _zip_errors(), self._archive.open(member) as stream:
-                    yield _Sequential(stream, member.file_size)
-                    # A damaged header can claim less than there is, and so stop short of the CRC.
-                    while is_whole and stream.read(_DRAIN_BYTES):
-                        pass
-        except FarhandError as error:
-            raise translate(error, repr(key)) from None
+    def _opened(self, member: zipfile.ZipInfo, *, is_whole: bool) -> Iterator[Source]:
+        start = self._data_offset(member)
+        if member.flag_bits & _IS_ENCRYPTED:
+            raise InvalidTypeError("it is encrypted")
+        if member.compress_type == zipfile.ZIP_STORED and not is_whole:
+            yield Window(self._source, start, member.file_size)
+            return
+        # zipfile inflates it, and checks its CRC on reaching the end.
+        with _zip_errors():
+            try:
+                opened = self._archive.open(member)
+            except NotImplementedError:
+                raise InvalidTypeError("it is compressed in a way that Python can't read") from None
+        with opened as stream:
+            yield _Sequential(stream, member.file_size)
+            # A damaged header can claim less than there is, and so stop short of the CRC.
+            with _zip_errors():
+                while is_whole and stream.read(_DRAIN_BYTES):
+                    pass
 
     def _data_offset(self, member: zipfile.ZipInfo) -> int:
         ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE_RATIO}
-        if member.compress_type not in ratios:
-            raise CorruptFileError("it is compressed in a way that NumPy doesn't use")
-        if member.file_size > member.compress_size * ratios[member.compress_type]:
+        if member.file_size > member.compress_size * ratios.get(member.compress_type, math.inf):
             raise CorruptFileError(f"it claims {member.file_size} bytes, more than it can hold")
         header = self._source.read(max(member.header_offset, 0), _LOCAL_HEADER.size)
         magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
@@ -120,14 +141,20 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) ->
                 write_npy(member, {key: array}, advance)
 
 
+def _has_magic(source: Source) -> bool:
+    return source.read(0, min(source.size, len(_MAGIC))) == _MAGIC
+
+
 def _read_header(source: Source) -> Layout:
     start = source.read(0, min(source.size, 12))
     if len(start) < 12 or not start.startswith(_MAGIC) or start[6] not in (1, 2, 3):
         raise CorruptFileError("it doesn't start as a .npy file of version 1, 2 or 3 does")
     width = 2 if start[6] == 1 else 4
     length = int.from_bytes(start[8 : 8 + width], "little")
+    if 8 + width + length > source.size:
+        raise CorruptFileError(f"it is cut short: its header claims to be {length} bytes long")
     if length > _MAX_HEADER_BYTES:
-        raise CorruptFileError(f"its header claims to be {length} bytes long")
+        raise InvalidTypeError("its header is as long as that of records, which tensors can't hold")
     header = (start + source.read(12, max(8 + width + length - 12, 0)))[8:]
     # Version 3 differs from 2 only in the names of fields, which no tensor has.
     npy = np.lib.format
@@ -136,6 +163,8 @@ def _read_header(source: Source) -> Layout:
         shape, is_fortran, stored = parse(io.BytesIO(header))
         TensorSpec(shape, dtypes.bool_)
     except Exception as error:
+        if isinstance(error.__cause__, TypeError):  # NumPy doesn't know it without a plug-in
+            raise InvalidTypeError(f"tensors can't hold its dtype: {error}") from None
         raise CorruptFileError(f"its header is not valid: {error}") from None
     if stored.hasobject:
         raise InvalidTypeError("it holds pickled Python objects, which are never loaded")
@@ -150,9 +179,11 @@ def _read_header(source: Source) -> Layout:
 def _zip_errors() -> Iterator[None]:
     try:
         yield
-    except FarhandError:
+    except (FarhandError, MemoryError):
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except Exception as error:  # each way of compressing has errors of its own
+        if isinstance(error, OSError) and error.errno:
+            raise
         if isinstance(error.__context__, FarhandError):  # zipfile hides a failure to read
             raise error.__context__ from None
         raise CorruptFileError(f"it is not a sound zip file: {error}") from None
@@ -183,16 +214,6 @@ class _Stream(io.RawIOBase):
         return data
 
 
-class _Window(Source):
-    def __init__(self, source: Source, start: int, size: int) -> None:
-        self.size = size
-        self._source = source
-        self._start = start
-
-    def read_into(self, offset: int, target: memoryview) -> None:
-        self._source.read_into(self._start + offset, target)
-
-
 class _Sequential(Source):
     """A stream that is best read from front to back."""
 
@@ -201,8 +222,9 @@ class _Sequential(Source):
         self._stream = stream
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        self._stream.seek(offset)
-        data = self._stream.read(len(target))
+        with _zip_errors():
+            self._stream.seek(offset)
+            data = self._stream.read(len(target))
         if len(data) < len(target):
             raise CorruptFileError(f"it is cut short at byte {offset + len(data)}")
         target[:] = data

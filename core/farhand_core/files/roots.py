@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import posixpath
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
@@ -44,9 +45,11 @@ class Root(abc.ABC):
 
     Attributes:
         bytes_read: What has come from the disk or the network, so without a cache's hits.
+        is_remote: Whether opening a file takes requests to a server.
     """
 
     bytes_read = 0
+    is_remote = False
 
     @abc.abstractmethod
     def open(self, path: str) -> contextlib.AbstractContextManager[Source]: ...
@@ -96,11 +99,42 @@ def clean(path: str) -> str:
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if path.startswith("/") or "://" in path or ".." in parts:
         raise outside("a path is relative to it, and has no '..' and no URL")
+    if path.startswith("~") and "/" in path:
+        raise outside(
+            "a path is relative to it, and '~' leads to no home folder. "
+            "For a folder of that very name, start with './'"
+        )
     if "\\" in path or "\0" in path or len(path) > _MAX_PATH_LENGTH:
         raise InvalidArgumentError(
             f"a path has at most {_MAX_PATH_LENGTH} characters, and no backslash or NUL"
         )
     return "/".join(parts)
+
+
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def split_query(location: str) -> tuple[str, str]:
+    """Returns a path or URL without its query, which only HTTP has, and that with its '?'."""
+    if not is_http(location):
+        return location, ""
+    plain, mark, query = location.partition("#")[0].partition("?")
+    return plain, mark + query
+
+
+def joined(folder: str, name: str) -> str:
+    """Returns the path or URL of a file in a folder."""
+    plain, query = split_query(folder)
+    return posixpath.join(plain, name) + query
+
+
+def suffix_of(path: str) -> str:
+    return posixpath.splitext(split_query(path)[0])[1].lower()
+
+
+def changed() -> FileError:
+    return FileError("it changed while it was being read")
 
 
 def outside(why: str) -> InvalidArgumentError:

@@ -1,89 +1,125 @@
 """The safetensors format: a JSON header after its length, and then each tensor's bytes.
 
 The library of that name wants a local file or all of the bytes at once, and this needs neither.
+It refuses whatever the library does. The format has no checksums, so ours go in its metadata.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
+import math
+import operator
+import zlib
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array
-from farhand_core.errors import CorruptFileError, InvalidArgumentError, InvalidTypeError
-from farhand_core.files.layouts import Advance, Layout, pieces
+from farhand_core.errors import (
+    CorruptFileError,
+    FarhandError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    translate,
+)
+from farhand_core.files.checksums import Checked, Checksums
+from farhand_core.files.layouts import Advance, Layout, Window, pieces
 from farhand_core.files.roots import Source
 from farhand_core.specs import TensorSpec
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_DEPTH = 127  # that of the library's JSON parser
+_MAX_NUMBER = 2**64 - 1
 _METADATA = "__metadata__"
 
 # The format has no complex128. Such a tensor is stored as pairs of F64, and listed under this key.
 _PAIRS = "farhand.v1.complex128"
+_DATA_CHECKSUMS = "farhand.v1.data_crc32"
+_HEADER_CHECKSUM = "farhand.v1.header_crc32"
 
-_CODES = {
-    "bool": "BOOL",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "uint64": "U64",
-    "bfloat16": "BF16",
-    "float16": "F16",
-    "float32": "F32",
-    "float64": "F64",
-    "complex64": "C64",
+# A program that changes the tensors may copy the metadata, checksums and all. It won't copy the
+# white space, so the checksums count only in a header that starts with this.
+_OWN_START = b"{ \t \t"
+
+
+class _Type(NamedTuple):
+    name: str
+    bits: int
+
+
+_TYPES = {
+    "BOOL": _Type("bool", 8),
+    **{f"I{bits}": _Type(f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": _Type(f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": _Type(f"float{bits}", bits) for bits in (16, 32, 64)},
+    "BF16": _Type("bfloat16", 16),
+    "C64": _Type("complex64", 64),
+    "F8_E4M3": _Type("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": _Type("float8_e4m3fnuz", 8),
+    "F8_E5M2": _Type("float8_e5m2", 8),
+    "F8_E5M2FNUZ": _Type("float8_e5m2fnuz", 8),
+    "F8_E8M0": _Type("float8_e8m0fnu", 8),
+    "F6_E2M3": _Type("float6_e2m3fn", 6),
+    "F6_E3M2": _Type("float6_e3m2fn", 6),
+    "F4": _Type("float4_e2m1fn", 4),
 }
-_NAMES = {code: name for name, code in _CODES.items()}
+_CODES = {kind.name: code for code, kind in _TYPES.items()}
 
 
 class SafetensorsReader:
+    """Gives float8 tensors as bfloat16, which holds each of their values exactly."""
+
     def __init__(self, source: Source) -> None:
         length = int.from_bytes(source.read(0, 8), "little")
         if length > _MAX_HEADER_BYTES:
             raise CorruptFileError(f"its header claims to be {length} bytes long")
-        self._source = source
-        self._start = 8 + length
         header = source.read(8, length)
         try:
-            self._entries: dict[str, Any] = json.loads(header)
-            metadata = self._entries.pop(_METADATA, None) or {}
+            self._entries = _parse(header)
+            metadata = _checked_metadata(self._entries.pop(_METADATA, None))
             self._pairs = set(json.loads(metadata.get(_PAIRS, "[]")))
-            end = max(map(_checked_end, self._entries.values()), default=0)
-            spans = sorted(entry["data_offsets"] for entry in self._entries.values())
-            spans = [span for span in spans if span[0] < span[1]]
-            if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
-                raise ValueError("two tensors claim the same bytes")
+            nbytes = _data_size(self._entries)
+            self._data: Source = Window(source, 8 + length, nbytes)
+            if header.startswith(_OWN_START):
+                if metadata.pop(_HEADER_CHECKSUM, None) != _checksum(metadata, self._entries):
+                    raise ValueError("it doesn't match its checksum")
+                self._data = Checked(self._data, Checksums.parse(metadata[_DATA_CHECKSUMS], nbytes))
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise CorruptFileError(f"its header is not valid: {error}") from None
-        source.check_holds(self._start + end)
+        source.check_holds(end := 8 + length + nbytes)
+        if source.size > end:
+            raise CorruptFileError(f"it has {source.size - end} bytes that no tensor claims")
 
     def keys(self) -> list[str]:
         return list(self._entries)
 
     def spec(self, key: str) -> TensorSpec:
         entry = self._entries[key]
-        shape, (begin, end) = entry["shape"], entry["data_offsets"]
-        if entry["dtype"] not in _NAMES:
-            raise InvalidTypeError(f"{key!r} is of {entry['dtype']!r}, which tensors can't hold")
-        spec = TensorSpec(shape, _NAMES[entry["dtype"]])
-        if key in self._pairs and spec.dtype == dtypes.float64 and shape[-1:] == [2]:
-            spec = TensorSpec(shape[:-1], dtypes.complex128)
-        if spec.nbytes != end - begin:
-            raise CorruptFileError(
-                f"{key!r} claims to be {spec.dtype} of shape {spec.shape}, "
-                f"but has {end - begin} bytes"
-            )
-        return spec
+        code, shape = entry["dtype"], entry["shape"]
+        name, bits = _TYPES[code]
+        if bits < 8:
+            raise InvalidTypeError(f"{key!r} is of {code} ({name}), which tensors can't hold")
+        try:
+            if key in self._pairs and code == "F64" and shape[-1:] == [2]:
+                return TensorSpec(shape[:-1], dtypes.complex128)
+            return TensorSpec(shape, "bfloat16" if code.startswith("F8") else name)
+        except FarhandError as error:
+            raise InvalidTypeError(f"{key!r} has a shape that no tensor can: {error}") from None
 
     def read(self, key: str, rows: range | None, advance: Advance) -> Array:
-        layout = Layout(self.spec(key), self._start + self._entries[key]["data_offsets"][0])
-        return layout.read(self._source, rows, advance)
+        entry, spec = self._entries[key], self.spec(key)
+        offset = entry["data_offsets"][0]
+        try:
+            if not entry["dtype"].startswith("F8"):
+                return Layout(spec, offset).read(self._data, rows, advance)
+            layout = Layout(TensorSpec(spec.shape, dtypes.uint8), offset)
+            narrow = layout.read(self._data, rows, lambda count: advance(count * 2))
+            return narrow.view(np.dtype(_TYPES[entry["dtype"]].name)).astype(spec.dtype)
+        except CorruptFileError as error:
+            raise translate(error, repr(key)) from None
 
 
 def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
@@ -91,7 +127,6 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Adv
         raise InvalidArgumentError(f"safetensors keeps the key {_METADATA!r} for itself")
     # With the widest items first, each tensor is aligned for a reader that maps the file.
     order = sorted(arrays, key=lambda key: -arrays[key].itemsize)
-    pairs = [key for key in arrays if arrays[key].dtype == dtypes.complex128]
     entries: dict[str, Any] = dict.fromkeys(arrays)
     end = 0
     for key in order:
@@ -103,10 +138,20 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Adv
             "data_offsets": [end, end + array.nbytes],
         }
         end += array.nbytes
-    if pairs:
-        entries[_METADATA] = {_PAIRS: json.dumps(pairs)}
-    header = json.dumps(entries, separators=(",", ":")).encode()
+    # `transformers` refuses metadata with no format, and takes a file without any for this one.
+    metadata = {"format": "pt"}
+    if pairs := [key for key in arrays if arrays[key].dtype == dtypes.complex128]:
+        metadata[_PAIRS] = json.dumps(pairs)
+    data = (piece for key in order for piece in pieces(arrays[key]))
+    metadata[_DATA_CHECKSUMS] = str(Checksums.of(data, end))
+    metadata[_HEADER_CHECKSUM] = _checksum(metadata, entries)
+    header = _OWN_START + _encode({_METADATA: metadata, **entries}).removeprefix(b"{")
     header += b" " * (-len(header) % 8)
+    if len(header) > _MAX_HEADER_BYTES:
+        raise InvalidArgumentError(
+            f"its header would be over the format's limit of {_MAX_HEADER_BYTES} bytes. "
+            "Spread the tensors over several files"
+        )
     file.write(len(header).to_bytes(8, "little") + header)
     for key in order:
         for piece in pieces(arrays[key]):
@@ -114,12 +159,70 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Adv
             advance(len(piece))
 
 
-def _checked_end(entry: Any) -> int:
-    """Returns where an entry's bytes end, having checked the types of its fields."""
-    begin, end = entry["data_offsets"]
-    numbers = [begin, end, *entry["shape"]]
-    if not isinstance(entry["dtype"], str) or not isinstance(entry["shape"], list):
-        raise ValueError("a tensor's dtype is not a string, or its shape is not a list")
-    if any(type(number) is not int or number < 0 for number in numbers) or begin > end:
-        raise ValueError("a tensor's sizes and offsets are not whole numbers in order")
-    return int(end)
+def _encode(value: Any) -> bytes:
+    """Returns strict JSON, which has no NaN, no infinity and no half of a surrogate pair."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _checksum(metadata: Mapping[str, str], entries: Mapping[str, Any]) -> str:
+    return f"{zlib.crc32(_encode([metadata, entries])):08x}"
+
+
+def _parse(header: bytes) -> dict[str, Any]:
+    """Reads JSON as strictly as the library does, which Python would not."""
+
+    def as_number(text: str) -> int | float:
+        return int(text) if text.isdigit() and len(text) <= 20 else float(text)
+
+    def as_dict(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(items)) < len(items):
+            raise ValueError("a name is in it twice")
+        return fields
+
+    entries = json.loads(header.decode(), parse_int=as_number, object_pairs_hook=as_dict)
+    if not isinstance(entries, dict):
+        raise ValueError("it is not a JSON object")
+    _encode(entries)
+    return entries
+
+
+def _checked_metadata(metadata: Any) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise ValueError("its metadata is not an object of strings")
+    return metadata
+
+
+def _data_size(entries: Mapping[str, Any]) -> int:
+    """Returns how many bytes the tensors have, once it is sure that they lie end to end."""
+    position = 0
+    for begin, end, key in sorted((*_span(key, entry), key) for key, entry in entries.items()):
+        if begin != position:
+            raise ValueError(f"{key!r} starts at byte {begin} of the data, and not at {position}")
+        position = end
+    return position
+
+
+def _span(key: str, entry: Any) -> tuple[int, int]:
+    """Returns where an entry's bytes begin and end, having checked its fields."""
+    code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    if code not in _TYPES:
+        raise ValueError(f"{key!r} is of {code!r}, which is not a dtype of the format")
+    if not isinstance(shape, list) or any(type(n) is not int for n in (begin, end, *shape)):
+        raise ValueError(f"the sizes and offsets of {key!r} are not whole numbers")
+    if any(
+        n > _MAX_NUMBER for n in itertools.chain(shape, itertools.accumulate(shape, operator.mul))
+    ):
+        raise ValueError(f"the shape of {key!r} is too large")
+    if math.prod(shape) * _TYPES[code].bits != 8 * (end - begin):
+        raise ValueError(f"{key!r} claims to be {code} of shape {shape}, in {end - begin} bytes")
+    if len(entry) > 3 and _depth(entry) >= _MAX_DEPTH:
+        raise ValueError(f"the fields of {key!r} are nested too deeply")
+    return begin, end
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple, Protocol
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import IO, NamedTuple
 
 from farhand_core.dtypes import Array
-from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError, NotFoundError
+from farhand_core.errors import (
+    CorruptFileError,
+    FileError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    NotFoundError,
+)
 from farhand_core.files import access, npy, safetensors
-from farhand_core.files.layouts import Advance, checksum
-from farhand_core.files.roots import Source
+from farhand_core.files.indexes import IndexReader
+from farhand_core.files.layouts import Advance, Reader, checksum
+from farhand_core.files.roots import Root, Source, suffix_of
+from farhand_core.files.visits import Visits
 from farhand_core.specs import TensorSpec
 
 _LISTED = 8
-
-
-class Reader(Protocol):
-    def keys(self) -> list[str]: ...
-
-    def spec(self, key: str) -> TensorSpec: ...
-
-    def read(self, key: str, rows: range | None, advance: Advance) -> Array: ...
+_INDEX = ".json"
+_PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 
 
 class _Format(NamedTuple):
@@ -36,6 +39,22 @@ _FORMATS = {
     ".safetensors": _Format(safetensors.SafetensorsReader, safetensors.write_safetensors),
 }
 
+# How files start that are often found under another's name: the name that they should have, if
+# any, and what they are.
+_IMPOSTORS = {
+    rb"version https://git-lfs": (
+        None,
+        "a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository",
+    ),
+    rb"(?i)\s*<(!doctype html|html)": (
+        None,
+        "a web page, and not the file itself. Use the address that downloads it",
+    ),
+    rb"\x1f\x8b\x08": (None, "compressed with gzip. Unpack it first"),
+    rb"\x93NUMPY": (".npy", "a .npy file, so its name has to end in that"),
+    rb"PK\x03\x04": (".npz", "a zip file. If NumPy wrote it, its name has to end in .npz"),
+}
+
 
 class Wanted(NamedTuple):
     """A tensor to load. `spec` is of all its rows, and `crc32` of the rows that are loaded."""
@@ -46,21 +65,56 @@ class Wanted(NamedTuple):
     crc32: int | None
 
 
-def describe(path: str, keys: Sequence[str] | None) -> dict[str, TensorSpec]:
-    with _opened(path, keys or ()) as reader:
-        return {key: reader.spec(key) for key in (reader.keys() if keys is None else keys)}
+class Listing(NamedTuple):
+    """A file's tensors, and for each other member the reason why it is not one."""
+
+    specs: dict[str, TensorSpec]
+    others: dict[str, str]
 
 
-def load(path: str, wanted: Sequence[Wanted], ticket: int) -> list[Array]:
-    arrays = []
-    with _opened(path, [each.key for each in wanted]) as reader, access.counting(ticket) as advance:
-        for key, spec, rows, crc32 in wanted:
+class _Opened(NamedTuple):
+    reader: Reader
+    is_remote: bool
+
+
+_visits = Visits[_Opened]()
+
+
+def describe(path: str, keys: Sequence[str] | None, ticket: int | None = None) -> Listing:
+    """Lists a file. `ticket` is that of a load that will follow, and need not fetch it anew."""
+    listing = Listing({}, {})
+    with _visits.paying((ticket, path), _open(path)) as visit:
+        reader = visit.value.reader
+        _check_has(reader, keys or ())
+        for key in reader.keys() if keys is None else keys:
+            try:
+                listing.specs[key] = reader.spec(key)
+            except InvalidTypeError as error:
+                if keys is not None:
+                    raise
+                listing.others[key] = str(error)
+        visit.goes_on = ticket is not None and visit.value.is_remote and bool(listing.specs)
+    return listing
+
+
+def load(path: str, wanted: Sequence[Wanted], ticket: int, *, is_last: bool = True) -> list[Array]:
+    """Reads tensors. Until the one that `is_last`, loads with this ticket read the same version."""
+    arrays = {}
+    with _visits.paying((ticket, path), _open(path)) as visit, access.counting(ticket) as advance:
+        reader = visit.value.reader
+        _check_has(reader, [each.key for each in wanted])
+        for key, spec, _, _ in wanted:
             if (found := reader.spec(key)) is not spec:
                 raise FileError(f"it has changed: {key!r} was {spec}, and is {found}")
-            arrays.append(reader.read(key, rows, advance))
-            if crc32 is not None and checksum(arrays[-1]) != crc32:
+        # In the file's order, which lets a disk or a cache read ahead.
+        places = {key: place for place, key in enumerate(reader.keys())}
+        for number in sorted(range(len(wanted)), key=lambda number: places[wanted[number].key]):
+            key, _, rows, crc32 = wanted[number]
+            arrays[number] = reader.read(key, rows, advance)
+            if crc32 is not None and checksum(arrays[number]) != crc32:
                 raise CorruptFileError(f"{key!r} doesn't match its checksum")
-    return arrays
+        visit.goes_on = not is_last
+    return [arrays[number] for number in range(len(wanted))]
 
 
 def save(path: str, arrays: Mapping[str, Array], ticket: int) -> None:
@@ -70,23 +124,62 @@ def save(path: str, arrays: Mapping[str, Array], ticket: int) -> None:
             write(file, arrays, advance)
 
 
+def _open(path: str) -> Generator[_Opened]:
+    # The shards stay open with their index, so that a change in any is noticed at the end.
+    with access.located(path) as (root, place), contextlib.ExitStack() as files:
+
+        def open_shard(name: str) -> Reader:
+            beside = posixpath.join(posixpath.dirname(place), name)
+            return files.enter_context(_reading(root, beside, name))
+
+        if suffix_of(path) == _INDEX:
+            source = files.enter_context(root.open(place))
+            with _unmasking(source, _INDEX):
+                reader: Reader = IndexReader(source, open_shard)
+        else:
+            reader = files.enter_context(_reading(root, place, path))
+        yield _Opened(reader, root.is_remote)
+
+
 @contextlib.contextmanager
-def _opened(path: str, keys: Sequence[str]) -> Iterator[Reader]:
-    with access.located(path) as (root, place):
-        make_reader = _format(path).reader
-        with root.open(place) as source:
-            reader = make_reader(source)
-            known = reader.keys()
-            missing = set(keys).difference(known)
-            if not missing:
-                yield reader
-                return
+def _reading(root: Root, place: str, name: str) -> Iterator[Reader]:
+    kind = _format(name)
+    with root.open(place) as source:
+        with _unmasking(source, suffix_of(name)):
+            reader = kind.reader(source)
+        yield reader
+
+
+@contextlib.contextmanager
+def _unmasking(source: Source, suffix: str) -> Iterator[None]:
+    """If a file turns out not to be of its format, says what it is instead."""
+    try:
+        yield
+    except CorruptFileError:
+        start = source.read(0, min(source.size, 64))
+        for pattern, (own_suffix, what) in _IMPOSTORS.items():
+            if re.match(pattern, start) and suffix != own_suffix:
+                raise CorruptFileError(f"it is {what}") from None
+        raise
+
+
+def _check_has(reader: Reader, keys: Sequence[str]) -> None:
+    known = reader.keys()
+    if missing := set(keys).difference(known):
         listed = ", ".join(map(repr, known[:_LISTED])) + (", ..." if len(known) > _LISTED else "")
         raise NotFoundError(f"it has no tensor {min(missing)!r}, only {listed or 'none'}")
 
 
 def _format(path: str) -> _Format:
-    suffix = posixpath.splitext(path)[1].lower()
-    if suffix not in _FORMATS:
-        raise InvalidArgumentError(f"a file of tensors ends in one of {', '.join(_FORMATS)}")
-    return _FORMATS[suffix]
+    suffix = suffix_of(path)
+    if suffix in _FORMATS:
+        return _FORMATS[suffix]
+    if "?" in path and suffix_of(path.partition("?")[0]) in (*_FORMATS, _INDEX):
+        why = "a query goes only with a whole HTTP URL, such as a worker's --data-root"
+    elif suffix == _INDEX:
+        why = "the index of a sharded model can be loaded, but not saved"
+    elif suffix in _PICKLES:
+        why = f"a {suffix} file is usually pickled, and those are never loaded"
+    else:
+        why = "the ending tells the format"
+    raise InvalidArgumentError(f"a file of tensors ends in one of {', '.join(_FORMATS)}: {why}")

@@ -7,7 +7,6 @@ A `ticket` is a number of the client's choice, by which it can ask how far the o
 from __future__ import annotations
 
 import json
-import posixpath
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,6 +15,7 @@ import numpy as np
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.files.roots import suffix_of
 from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.operands import check_tensor
 from farhand_core.ops.registry import Namespace, OpDef, register
@@ -29,7 +29,7 @@ _DONE = TensorSpec((0,), dtypes.bool_)
 
 
 def holds_one_tensor(path: str) -> bool:
-    return posixpath.splitext(path)[1].lower() == ".npy"
+    return suffix_of(path) == ".npy"
 
 
 def _file_op(name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> OpDef:
@@ -55,25 +55,33 @@ def _as_tensor(xp: Namespace, data: bytes) -> Any:
     return xp.array(np.frombuffer(data, np.uint8))
 
 
-def _describe_infer(*, path: str, keys: tuple[str, ...] | None) -> TensorSpec:
+def _describe_infer(*ticket: TensorSpec, path: str, keys: tuple[str, ...] | None) -> TensorSpec:
     _check_texts(path, *(keys or ()))
+    _check_ints(*ticket)
     return _BYTES
 
 
-def _describe(xp: Namespace, *, path: str, keys: tuple[str, ...] | None) -> Any:
+def _describe(
+    xp: Namespace, ticket: int | None = None, *, path: str, keys: tuple[str, ...] | None
+) -> Any:
     from farhand_core.files import tensors
 
-    specs = tensors.describe(path, keys)
+    specs, others = tensors.describe(path, keys, ticket)
     listing = {key: (spec.shape, dtypes.name_of(spec.dtype)) for key, spec in specs.items()}
-    return _as_tensor(xp, json.dumps(listing).encode())
+    return _as_tensor(xp, json.dumps([listing, others]).encode())
 
 
 DESCRIBE = _file_op("describe_file", _describe_infer, _describe)
-"""Gives JSON with the shape and dtype of each tensor in a file, or of those among `keys`."""
+"""Gives JSON with the shape and dtype of each tensor in a file, or of those among `keys`, and then
+why each other member is no tensor. Its operand, if any, is the ticket of a load that follows."""
 
 
 def _load_infer(
-    ticket: TensorSpec, *positions: TensorSpec, path: str, stored: tuple[Stored, ...]
+    ticket: TensorSpec,
+    *positions: TensorSpec,
+    path: str,
+    stored: tuple[Stored, ...],
+    is_last: bool = True,
 ) -> tuple[TensorSpec, ...]:
     _check_texts(path, *(key for key, *_ in stored))
     _check_ints(ticket, *positions)
@@ -89,7 +97,12 @@ def _load_infer(
 
 
 def _load(
-    xp: Namespace, ticket: int, *positions: int, path: str, stored: tuple[Stored, ...]
+    xp: Namespace,
+    ticket: int,
+    *positions: int,
+    path: str,
+    stored: tuple[Stored, ...],
+    is_last: bool = True,
 ) -> list[Any]:
     from farhand_core.files import tensors
 
@@ -103,11 +116,12 @@ def _load(
             if not shape or (rows and not (0 <= start < shape[0] and 0 <= rows[-1] < shape[0])):
                 raise OutOfRangeError(f"{path!r}: the shape {shape} has no rows {rows}")
         wanted.append(tensors.Wanted(key, TensorSpec(shape, dtype), rows, crc32))
-    return list(map(xp.asarray, tensors.load(path, wanted, ticket)))
+    return list(map(xp.asarray, tensors.load(path, wanted, ticket, is_last=is_last)))
 
 
 LOAD = _file_op("load_file", _load_infer, _load)
-"""Its results' sizes are known beforehand, so the memory limit applies before anything is read."""
+"""Its results' sizes are known beforehand, so the memory limit applies before anything is read.
+Unless it `is_last`, the file stays open for another load with the same ticket."""
 
 
 def _save_infer(
