@@ -135,6 +135,22 @@ def test_an_optimisers_rate_and_its_later_state_are_saved(folder):
         fh.Checkpoint(folder, w, optimizer=fh.optim.Adam()).restore()
 
 
+def test_a_failed_update_stops_a_save_and_a_restore_once(session, folder):
+    variables = [fh.Variable(np.ones(2), device=PS) for _ in range(3)]
+    checkpoint = fh.Checkpoint(folder.name, variables)
+    checkpoint.save()
+    for action in (checkpoint.save, checkpoint.restore):
+        for variable in variables:
+            variable.assign(2)
+        with fh.deferred_errors():
+            variables[1].scatter_add([5], 1.0)
+        with pytest.raises(IndexError, match="row 5"):
+            action()
+        assert checkpoint.steps() == [1] and np.all(np.equal(fh.fetch(variables), 2))
+    checkpoint.restore()
+    assert np.all(np.equal(fh.fetch(variables), 1))
+
+
 def draws():
     return [float(fh.random.normal()) for _ in range(2)]
 

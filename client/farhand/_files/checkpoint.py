@@ -23,6 +23,7 @@ from farhand._files import jobs, shards, state
 from farhand._files.runs import Run, run_of
 from farhand._files.state import Item
 from farhand._local import LOCAL
+from farhand._remote.device import RemoteDevice
 from farhand._scheduling.steps import between_steps
 from farhand._scope import DeviceLike, default_device, resolve
 from farhand._session import Session
@@ -135,8 +136,12 @@ class Checkpoint:
             items = [item for item, _ in values]
             if state.is_whole(entry, items):  # or else it only borrows from another run
                 changes.append(functools.partial(self._resume, entry))
-            wait = functools.partial(_wait_for, items)
-            between_steps(_devices(model), lambda: _all_or_none(changes, wait))
+
+            def change() -> None:
+                _wait_for(items)  # until a failed update has raised, its variable takes no value
+                _all_or_none(changes, functools.partial(_wait_for, items))
+
+            between_steps(_devices(model), change)
         return entry.step
 
     def __repr__(self) -> str:
@@ -268,9 +273,16 @@ def _other_storage(home: Device) -> Iterator[Device]:
 
 
 def _wait_for(items: list[Item]) -> None:
-    """Other sessions, and the ops of other threads, see the new values once this returns."""
-    for variable in {item.variable.device: item.variable for item in items}.values():
-        variable.handle.wait()
+    """Waits until the variables' updates have run, and raises if one has failed."""
+    remote: dict[RemoteDevice, list[Any]] = collections.defaultdict(list)
+    for item in items:
+        for value in jobs.unpacked(item.variable.read()):
+            if isinstance(value.device, RemoteDevice):
+                remote[value.device].append(value.handle)
+            else:
+                value.handle.wait()
+    for device, handles in remote.items():
+        device._describe(handles)
 
 
 def _all_or_none(changes: list[Callable[[], object]], wait: Callable[[], None]) -> None:
