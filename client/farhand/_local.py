@@ -55,7 +55,7 @@ class LocalDevice(Device):
         return target._upload(handle.array)
 
     def _forget(self, op: OpDef) -> None:
-        _plans.discard_where(lambda key: key[0] is op)
+        _plans.discard_where(lambda key: key[0].kernel is op.kernel)
 
     def __reduce__(self) -> str:
         return "LOCAL"

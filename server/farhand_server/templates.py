@@ -20,6 +20,7 @@ from farhand_server.memory import Memory
 from farhand_server.values import UNKNOWN, unwrap
 
 _MAX_PLANS = 256
+_MAX_SIGNATURE_ITEMS = 8192  # in all plans of one template
 _RESERVE_ABOVE = 64 << 10  # a smaller result is checked against the limit once it exists
 
 
@@ -97,7 +98,8 @@ class Template:
         if self._donate or plan.nbytes > _RESERVE_ABOVE:
             may_reuse = (lambda _: True) if self._donate else self._is_spent
             runner = functools.partial(_run_thriftily, plan, self.device.memory, may_reuse)
-        if len(self.runners) >= _MAX_PLANS:
+        count = len(self.runners)
+        if count >= _MAX_PLANS or count * len(signature) > _MAX_SIGNATURE_ITEMS:
             self.runners.clear()
         self.runners[signature] = runner
         return runner

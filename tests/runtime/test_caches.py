@@ -5,6 +5,7 @@ import tracemalloc
 
 import farhand as fh
 from farhand_core.caches import Cache
+from tests.support import W0
 
 
 def test_large_keys_push_out_only_each_other():
@@ -38,3 +39,15 @@ def test_stacking_a_growing_history_under_a_tape_leaves_little():
         assert tracemalloc.get_traced_memory()[0] < 2 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_worker_is_left_few_large_templates_and_keeps_its_functions(session):
+    x = fh.ones(1, device=W0)
+    total = fh.function(lambda *parts: fh.sum(fh.stack(parts)))
+    parts = [x + 0 for _ in range(100)]
+    total(*parts)
+    functions = [key for key in x.device._templates if key[0].definition]
+    for count in range(2000, 2040):
+        fh.stack([x] * count)
+    assert len([key for key in x.device._templates if key[0].name == "stack"]) < 20
+    assert functions and all(map(x.device._templates.get, functions))

@@ -13,6 +13,7 @@ from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.link import Link
 from farhand._scope import DeviceSource
 from farhand_core import wire
+from farhand_core.caches import ENTRY_BYTES, Cache
 from farhand_core.dtypes import Array
 from farhand_core.errors import LimitExceededError
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
@@ -26,7 +27,6 @@ from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.wire import SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
 
-_MAX_SIGNATURES = 4096
 _OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
 
 
@@ -64,8 +64,8 @@ class RemoteDevice(Device):
         self._has_shared_variables = False
         self._code = link.batches.code
         self._enqueue = self._code.append
-        self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._templates: dict[tuple[Any, ...], Claim] = {}
+        self._calls: Cache[_Call] = Cache()
+        self._templates: Cache[Claim] = Cache()  # one is released once no call has it either
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         signature = [op, donate, *attrs.items()] if attrs else [op, donate]
@@ -123,6 +123,8 @@ class RemoteDevice(Device):
             )
         kinds = tuple([wire.OPERAND_KINDS[spec.weak] for spec in specs])
         template_key = op, donate, tuple(attrs.items()), kinds, count
+        # A function is costly to define again, and is forgotten when it dies.
+        weight = ENTRY_BYTES if op.definition else None
         template = self._templates.get(template_key)
         if template is None:
             template = Claim(self._link)
@@ -143,25 +145,20 @@ class RemoteDevice(Device):
                     f"not {nbytes}. Pass large data as a tensor"
                 )
             self._link.submit(pb.Command(define=define), nbytes=nbytes)
-            self._templates[template_key] = template
-        if len(self._calls) >= _MAX_SIGNATURES:
-            self._templates.clear()
-            self._calls.clear()  # which releases the templates, once no thread is using them
+            self._templates.add(template_key, template, weight)
         usual = results if isinstance(results, TensorSpec) and results.known else None
         if type(op) is CollectiveOp:  # at each call, multi-client mode may be on or off
             usual = None
         if op is CREATE and attrs["shared_name"] and not self._has_shared_variables:
             self._has_shared_variables = True
-            self._calls.clear()
+            self._calls = Cache()
         may_last = self._has_shared_variables and bool(_targets(op, len(specs)))
-        call = self._calls[key] = _Call(template, results, None if may_last else usual, may_last)
-        return call
+        call = _Call(template, results, None if may_last else usual, may_last)
+        return self._calls.add(key, call, weight)
 
     def _forget(self, op: OpDef) -> None:
-        for table in (self._calls, self._templates):
-            for key in list(table):
-                if key[0].kernel is op.kernel:  # its awaited twin too
-                    table.pop(key, None)
+        for cache in (self._calls, self._templates):
+            cache.discard_where(lambda key: key[0].kernel is op.kernel)  # its awaited twin too
 
     def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
         return list(map(wire.decode_spec, moves.describe(self._link, handles)))
