@@ -7,13 +7,14 @@ import functools
 import os
 from typing import Any
 
-from farhand import _slurm
+from farhand import _launch, _slurm
 from farhand._managed_cluster import ManagedCluster
 from farhand._manager import CONNECT_TIMEOUT, SpecLike, as_spec
 from farhand._remote import background
 from farhand._scope import CopyPolicy
 from farhand._session import Session
 from farhand_coordination.agent import Agent
+from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
 from farhand_core import forks
 from farhand_core import tls as tls_settings
@@ -69,8 +70,11 @@ def connect(
         tls = tls_settings.from_environment()
     token = token or None
     where = locate(target)
-    if target is None and task is None:
-        task = _own_task(where)
+    name, claim = None, Claim()
+    if target is None:
+        name, claim = _launch.own_name(task, heed_slurm=isinstance(where, str))
+    elif task is not None:
+        name = TaskName.parse(task)
     dialer = Dialer(token, tls)
     if heartbeat_timeout is not None:
         dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
@@ -80,12 +84,12 @@ def connect(
     with contextlib.ExitStack() as on_failure:
         agent = None
         if isinstance(where, str):
-            member = None if task is None else Member(TaskName.parse(task))
-            agent = on_failure.enter_context(Agent(where, dialer, member=member))
+            member = None if name is None else Member(name)
+            agent = on_failure.enter_context(Agent(where, dialer, member=member, claim=claim))
             background.start(functools.partial(agent._start, timeout))()
             if heartbeat_timeout is None:
                 dialer = Dialer(token, tls, agent.heartbeat_timeout)
-        elif task is not None:
+        elif name is not None:
             raise InvalidArgumentError("task= joins through a coordinator, and a spec has none")
         session = Session(
             agent,
@@ -101,14 +105,6 @@ def connect(
     return session
 
 
-def _own_task(where: str | ClusterSpec) -> str | None:
-    """Returns the name that this process's launcher has given it, if any."""
-    rank: str | int | None = os.environ.get("FARHAND_RANK") or None
-    if rank is None and isinstance(where, str) and (job := _slurm.current_job()):
-        rank = job.rank
-    return None if rank is None else f"/job:client/task:{rank}"
-
-
 def locate(target: SpecLike | None) -> str | ClusterSpec:
     """Returns a coordinator's address, or a spec."""
     if target is None:
@@ -122,5 +118,5 @@ def locate(target: SpecLike | None) -> str | ClusterSpec:
             )
         return found
     if isinstance(target, str) and not target.lower().endswith(_SPEC_SUFFIXES):
-        return as_spec(target) if os.path.isfile(target) else target
+        return as_spec(target) if os.path.isfile(os.path.expanduser(target)) else target
     return as_spec(target)

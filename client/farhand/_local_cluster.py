@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,10 @@ class LocalCluster(ManagedCluster[Daemon]):
         token: By default, a new random one.
         tls: Certificates in place of the token's, or `False` for none. `connect(cluster)` follows.
     """
+
+    def _as_root(self, root: str) -> str:
+        # It has to be the same for a worker that starts after a change of folder.
+        return root if "://" in root or not root else os.path.abspath(os.path.expanduser(root))
 
     def _prepare(self, workers: int) -> str:
         # A notebook cell that is run again and again would fill the machine without a word.

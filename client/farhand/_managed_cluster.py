@@ -14,6 +14,7 @@ from numbers import Integral
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from farhand._device import Device
+from farhand_coordination.agent import Agent
 from farhand_core import auth
 from farhand_core.addresses import Address
 from farhand_core.cluster_spec import ClusterSpec
@@ -21,7 +22,7 @@ from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, I
 from farhand_core.names import DeviceName, TaskName, check_job
 from farhand_core.sizes import parse_size
 from farhand_core.tls import Encryption, check_tls
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
+from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, Dialer, check_seconds
 from farhand_server.config import WorkerConfig
 
 
@@ -79,7 +80,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             memory_limit=None if memory_limit is None else parse_size(memory_limit),
             threads=threads,
             plugins=list(plugins),
-            data_root=None if data_root is None else _anchored(os.fspath(data_root)),
+            data_root=None if data_root is None else self._as_root(os.fspath(data_root)),
             heartbeat_timeout=check_seconds("heartbeat_timeout", heartbeat_timeout),
         )
         self._workers: dict[TaskName, Handle] = {}
@@ -103,7 +104,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
                 self.dashboard_url = f"{scheme}://{page}/#key={auth.view_key(self.token)}"
             self._coordinator = self._start_coordinator(settings)
             if port:
-                # Another cluster may have the port, and these workers would displace its own.
+                # Another cluster may have the port, and these workers would join it.
                 self._wait_until_ready([self._coordinator])
             # A port that is reserved lets the coordinator and the workers start side by side.
             self._start_workers(tasks, also=[] if port else [self._coordinator])
@@ -133,7 +134,10 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
     def add_worker(self, job: str = "worker") -> str:
         """Starts the next task of `job`, and returns its name once it has joined."""
         self._check_open()
-        index = max((task.task + 1 for task in self._workers if task.job == job), default=0)
+        with Agent(self.address, Dialer(self.token, self._tls)) as agent:
+            agent._start()
+            known = {*self._workers, *agent.members()}  # others may have joined by themselves
+        index = max((task.task + 1 for task in known if task.job == job), default=0)
         task = TaskName(check_job(job), 0, index)
         try:
             self._start_workers([task])
@@ -161,6 +165,10 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
     def __repr__(self) -> str:
         state = f"{len(self._workers)} workers" if self._coordinator else "closed"
         return f"<{type(self).__name__} at {self.address}, {state}>"
+
+    def _as_root(self, root: str) -> str:
+        """Returns a data root as the workers are to get it."""
+        return root
 
     @abc.abstractmethod
     def _prepare(self, workers: int) -> str:
@@ -213,11 +221,6 @@ def _tasks(workers: int | Mapping[str, int]) -> list[TaskName]:
 def _check_port(name: str, port: int) -> None:
     if type(port) is not int or not 0 <= port <= 65535:
         raise InvalidArgumentError(f"{name} is up to 65535, or 0 for a free one, not {port!r}")
-
-
-def _anchored(root: str) -> str:
-    """Returns a root that is the same for a worker that starts after a change of folder."""
-    return root if "://" in root or not root else os.path.abspath(os.path.expanduser(root))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import socket
 import threading
 import time
@@ -12,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from farhand import _slurm
+from farhand import _launch
 from farhand._device import TensorHandle
 from farhand._remote import background
 from farhand_coordination.agent import Agent
@@ -267,16 +266,12 @@ def _allocate(spec: TensorSpec) -> Array:
 
 
 def _world_size(size: int | None, rank: int) -> int:
+    size = _launch.rank_count() if size is None else size
     if size is None:
-        text = os.environ.get("FARHAND_WORLD_SIZE", "")
-        if not text and (job := _slurm.current_job()):
-            text = str(job.ranks or "")
-        if not text.isdecimal():
-            raise InvalidArgumentError(
-                "enable_collective_ops needs the number of ranks: pass it, set "
-                "FARHAND_WORLD_SIZE, or start the script with `farhand run` or `srun`"
-            )
-        size = int(text)
+        raise InvalidArgumentError(
+            "enable_collective_ops needs the number of ranks: pass it, set "
+            "FARHAND_WORLD_SIZE, or start the script with `farhand run` or `srun`"
+        )
     if not isinstance(size, int) or not rank < size:
         raise InvalidArgumentError(f"this process is rank {rank}, so there can't be {size!r} ranks")
     return size

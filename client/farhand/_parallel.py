@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 import farhand as fh
@@ -102,6 +102,10 @@ class ParallelDevice(CustomDevice, Block):
 
     def pack(self, tensors: Sequence[Any]) -> fh.Tensor:
         """Makes one tensor of a tensor or array for each component. A variable gives its value."""
+        if isinstance(tensors, Mapping | Set):
+            raise InvalidTypeError(
+                f"pack: it takes a list in the components' order, not a {type(tensors).__name__}"
+            )
         if len(tensors) != len(self._components):
             raise InvalidArgumentError(
                 f"pack: {self} has {len(self._components)} components, "

@@ -89,9 +89,9 @@ def start_coordinator(settings: Mapping[str, Any]) -> Daemon:
     return Daemon("farhand_coordination", settings, "the coordinator", _blas_environment(1))
 
 
-def start_worker(config: WorkerConfig) -> Daemon:
+def start_worker(config: WorkerConfig, variables: Mapping[str, str] | None = None) -> Daemon:
     """Starts a worker, which finds its plugins where this process would."""
-    environment = _blas_environment(config.threads or 1)
+    environment = {**_blas_environment(config.threads or 1), **(variables or {})}
     if config.plugins:
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     name = str(TaskName(config.job, config.replica, config.task))

@@ -84,19 +84,26 @@ class Keeper:
 def start_worker(config: WorkerConfig) -> Daemon:
     """Starts a worker on the calling actor's node, with that actor's share of it."""
     context = ray.get_runtime_context()
-    cpus = context.get_assigned_resources().get("CPU", 1)
+    assigned = context.get_assigned_resources()
+    cpus = assigned.get("CPU", 1)
     limit = config.memory_limit
-    if limit is None:
+    if limit is None and assigned.get("memory"):
+        limit = machine.default_memory_limit(int(assigned["memory"]))
+    elif limit is None:
         (node,) = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
         share = min(1, cpus / node["Resources"].get("CPU", machine.core_count()))
-        limit = int(machine.default_memory_limit() * share)
+        # Ray's "memory" is what the node has left beside the object store.
+        limit = int(machine.default_memory_limit(int(node["Resources"].get("memory", 0))) * share)
     config = dataclasses.replace(
         config,
         listen=str(Address(ray.util.get_node_ip_address(), 0)),
         threads=config.threads or max(1, int(cpus)),
         memory_limit=limit,
     )
-    return _processes.start_worker(config)
+    # Ray hides no card from an actor that asked for none, or when it is told to set no variable.
+    cards = ",".join(context.get_accelerator_ids().get("GPU", ()))
+    is_confined = cards and os.environ.get("HIP_VISIBLE_DEVICES") == cards  # AMD's would nest
+    return _processes.start_worker(config, {} if is_confined else {"CUDA_VISIBLE_DEVICES": cards})
 
 
 class Placed:

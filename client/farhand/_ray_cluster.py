@@ -35,7 +35,8 @@ class RayCluster(ManagedCluster["Placed"]):
         workers: How many tasks the job "worker" has, or counts by job: `{"worker": 2, "ps": 1}`.
         actor_options: Ray's options for each worker's actor, such as `{"num_gpus": 1}`.
         start_timeout: How many seconds Ray has to find room for a daemon, and start it.
-        memory_limit: For each worker, which reserves it. By default, its CPUs' share of its node.
+        memory_limit: For each worker, which reserves it. By default, its CPUs' share of the
+            memory that Ray has on its node.
         threads: How many CPUs each worker reserves. By default, 1.
     """
 

@@ -47,6 +47,8 @@ class Job:
     """The Slurm job that this process is in.
 
     Attributes:
+        attempt: How often it has been requeued.
+        step: The number of the `srun` that this process is in.
         node: Slurm's name for this machine. A shell on a login node has none.
         rank: This process's number among those that its `srun` started. A batch script or an
             interactive shell has none, since it may run many programs.
@@ -54,6 +56,8 @@ class Job:
     """
 
     id: int
+    attempt: int
+    step: int | None
     hosts: tuple[str, ...]
     node: str | None
     rank: int | None
@@ -88,6 +92,8 @@ def current_job() -> Job | None:
     is_task = step is not None and step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
     return Job(
         id=job_id,
+        attempt=_number("SLURM_RESTART_COUNT") or 0,
+        step=step,
         hosts=tuple(expand_hosts(hosts)),
         node=os.environ.get("SLURMD_NODENAME"),
         rank=_number("SLURM_PROCID") if is_task else None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from farhand_coordination import members, values
 from farhand_coordination.calls import Call, Caller
+from farhand_coordination.claims import Claim
 from farhand_coordination.groups import Group, Tasks, spell_out
 from farhand_coordination.limits import MAX_ERROR_BYTES
 from farhand_coordination.link import Link
@@ -58,6 +59,7 @@ class Agent:
         dialer: Dialer,
         *,
         member: Member | None = None,
+        claim: Claim | None = None,
         on_superseded: Callable[[], object] | None = None,
     ) -> None:
         """Prepares an agent, which `_start` connects.
@@ -65,16 +67,17 @@ class Agent:
         Args:
             target: The coordinator's `host:port`, or several joined by commas.
             member: The task to register and keep alive. Without one, it is an observer.
+            claim: How it asks for that name, if another might do.
             on_superseded: Called if a newer process registers as the same task. The agent has
                 then stopped for good.
         """
-        self._member = member
         self._on_superseded = on_superseded
         self._preemption: Preemption | None = None
         self._link = Link(
             target,
             dialer,
             members.to_proto(member) if member else None,
+            claim or Claim(),
             on_change=self._changed,
             on_superseded=self._superseded,
         )
@@ -124,7 +127,7 @@ class Agent:
     @property
     def task(self) -> TaskName | None:
         """This process's name in the cluster, or `None` for an observer."""
-        return self._member.task if self._member else None
+        return self._link.task
 
     @property
     def heartbeat_timeout(self) -> float:
@@ -212,6 +215,7 @@ class Agent:
 
         A whole name is waited for even if it hasn't registered yet; a partial one stands for the
         tasks that have. The default is this task's job, and every task that runs no server.
+        The ranks of a `farhand run` or an `srun` are waited for even before they register.
 
         Raises:
             DeadlineExceededError: A waiter's time ran out. It names the tasks that were missing.

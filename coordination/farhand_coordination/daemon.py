@@ -91,7 +91,7 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
     store = _choose_store(config)
     begin_term = functools.partial(_begin_term, store, heartbeat_timeout, _expected_tasks(config))
 
-    service, checks = Service(), health.aio.HealthServicer()
+    service, checks = Service(store), health.aio.HealthServicer()
     options = [*transport.server_options(heartbeat_timeout), NO_BANDWIDTH_PROBES]
     server = grpc.aio.server(interceptors=[TokenCheck(token)], options=options)
     coordination_pb2_grpc.add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]

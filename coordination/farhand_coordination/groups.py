@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.names import DeviceName, TaskName
@@ -50,6 +50,13 @@ class Group:
 
     def names(self) -> list[str]:
         return sorted(str(name) or "/" for name in (*self.named, *self.patterns))
+
+
+@functools.lru_cache(maxsize=16)
+def with_ranks(group: Group, job: str, replica: int, count: int) -> Group:
+    """Names outright the ranks of a launch that `group` stands for, registered or not."""
+    ranks = (TaskName(job, replica, rank) for rank in range(count))
+    return replace(group, named=group.named.union(filter(group.includes, ranks)))
 
 
 def spell_out(tasks: Iterable[str]) -> str:

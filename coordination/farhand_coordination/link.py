@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from farhand_coordination.claims import Claim
 from farhand_coordination.members import MemberView
 from farhand_core import errors, transport
 from farhand_core.addresses import Address
@@ -46,6 +47,7 @@ _log = logging.getLogger("farhand.agent")
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _PAUSE_PER_MEMBER = 0.002  # A large cluster spreads its return over more time.
+_COUNTERS_REMEMBERED = 1000
 
 # gRPC would answer each message with a ping, to size its buffers for bulk data. A coordinator's
 # messages are few and small, so that doubles the packets for nothing.
@@ -77,6 +79,7 @@ class Link:
         target: str,
         dialer: transport.Dialer,
         member: pb.Member | None,
+        claim: Claim,
         *,
         on_change: Callable[[], None],
         on_superseded: Callable[[], None],
@@ -88,6 +91,10 @@ class Link:
         self._on_change = on_change
         self._on_superseded = on_superseded
         self._hello = pb.AgentMessage.Hello(agent=secrets.randbits(64), member=member)
+        self.claim = claim
+        claim.add_to(self._hello)
+        self._counters: set[str] = set()  # the keys incremented, in case their state is lost
+        self.task = TaskName.parse(member.task) if member else None
         self.view = MemberView()
         self.expected_tasks: list[TaskName] = []
 
@@ -142,6 +149,8 @@ class Link:
         """Returns the result, or `None` if there is none by `grace` seconds after the deadline."""
         call = _Call(request, deadline, SimpleQueue())
         number = request.number = next(self._numbers)
+        if request.HasField("increment") and len(self._counters) < _COUNTERS_REMEMBERED:
+            self._counters.add(request.increment.key)
         try:
             self._calls[number] = call
             self.check_open()
@@ -245,6 +254,7 @@ class Link:
         self, address: Address, outbox: Outbox
     ) -> Iterator[Iterator[pb.CoordinatorMessage]]:
         self._hello.heartbeat_timeout = self.heartbeat_timeout
+        self._hello.counters[:] = self._counters.copy()
         outbox.put(pb.AgentMessage(hello=self._hello))
         dialer = self._dialer.towards(address)
         with dialer.channel(address) as channel:
@@ -264,6 +274,14 @@ class Link:
         self, address: Address, welcome: pb.CoordinatorMessage.Welcome, outbox: Outbox
     ) -> None:
         self._hello.joined = welcome.joined
+        if welcome.task:
+            self.task = TaskName.parse(welcome.task)
+            self._hello.member.task = welcome.task
+        if self._hello.state not in (0, welcome.state):
+            _log.warning("the coordinator at %s has restarted without its keys", address)
+            self._hello.outlived_a_state = True
+            self._counters.clear()
+        self._hello.state = welcome.state
         self.expected_tasks = [TaskName.parse(task) for task in welcome.expected_tasks]
         self.view.apply(welcome.members)
         self._outbox = outbox
@@ -282,11 +300,14 @@ class Link:
             self._dialer = dataclasses.replace(self._dialer, heartbeat_timeout=timeout)
             return self._visit(address)
         if refusal.reason == Refusal.STANDBY:
-            self._note(address, f"{address} is a standby, not the leader")
+            why = f"can't lead: {refusal.error.message}" if refusal.HasField("error") else None
+            self._note(address, f"{address} {why or 'is a standby, not the leader'}")
             return False
         error = errors.from_proto(refusal.error)
         self._note(address, f"{address} refused: {error}")
-        if refusal.reason == Refusal.SUPERSEDED and self._ended is None:
+        if refusal.reason == Refusal.TAKEN:
+            self.claim.revise(self._hello, refusal)
+        elif refusal.reason == Refusal.SUPERSEDED and self._ended is None:
             self._end(error)
             self._on_superseded()
         elif not self._ever_attached:

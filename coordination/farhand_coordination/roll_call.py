@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from farhand_coordination import values
 from farhand_coordination.calls import Call, Caller, deadline_after
-from farhand_coordination.groups import Group, Tasks, spell_out
+from farhand_coordination.groups import Group, Tasks, spell_out, with_ranks
 from farhand_coordination.limits import MAX_MEMBERS
 from farhand_coordination.link import take
 from farhand_coordination.members import Members, TaskState, alive, among
@@ -39,6 +39,8 @@ class RollCall:
         unseen = self._caller.ask(Call(sync=Call.Sync()), timeout, "wait_for_all_tasks").members
         before = link.view.members()
         group = group or Group.of(link.expected_tasks or "/")
+        if task := link.task:
+            group = with_ranks(group, task.job, task.replica, link.claim.ranks)
         changes: SimpleQueue[bool] = SimpleQueue()
         try:
             self._sleepers.add(changes)

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from farhand_coordination.machines.coordinator import Coordinator, Refusal
 from farhand_coordination.machines.instructions import HangUp, Instruction, Log, Save, Send
 from farhand_coordination.stores import Store
-from farhand_core import auth
+from farhand_core import auth, errors
 from farhand_core.names import TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
 
@@ -125,18 +125,22 @@ class Term:
 class Service:
     """Hands each stream to the current term, or turns it away while another coordinator leads."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
         self.term: Term | None = None
+        self._store = store
 
     async def Attach(self, requests: AsyncIterator[pb.AgentMessage], context: Context) -> None:
         if self.term is None or self.term.is_over:
-            await context.write(pb.CoordinatorMessage(refusal=Refusal(reason=Refusal.STANDBY)))
+            obstacle = self._store.obstacle
+            error = errors.to_proto(obstacle) if obstacle else None
+            refusal = Refusal(reason=Refusal.STANDBY, error=error)
+            await context.write(pb.CoordinatorMessage(refusal=refusal))
         else:
             await self.term.attach(requests, context)
 
     async def Survey(self, request: object = None, context: object = None) -> pb.CoordinatorInfo:
         if self.term is None or self.term.is_over:
-            return pb.CoordinatorInfo(leading=False)
+            return pb.CoordinatorInfo(leading=False, obstacle=str(self._store.obstacle or ""))
         return self.term.survey()
 
 

@@ -45,7 +45,7 @@ def report(error: object) -> None:
 
 
 def run_daemon(
-    name: str,
+    name: Callable[[], str],
     serve: Callable[[Callable[[Address], None]], None],
     level: LogLevel,
     format: LogFormat,
@@ -53,14 +53,17 @@ def run_daemon(
     no_auth: bool,
     tls: Encryption,
 ) -> NoReturn:
-    """Runs `serve(ready)` with a log on standard error, and then ends the process."""
+    """Runs `serve(ready)` with a log on standard error, and then ends the process.
+
+    `name` is asked each time, since a worker may learn its number only from its coordinator.
+    """
 
     def ready(address: Address) -> None:
         if no_auth:
             log.warning("anyone who can reach %s is let in, without a token", address)
         if tls is False or (no_auth and not tls):
             log.warning("traffic to %s is in clear, for anyone on the network to read", address)
-        log.info("%s is listening on %s", name, address)
+        log.info("%s is listening on %s", name(), address)
 
     _start_logging(name, level, format)
     try:
@@ -71,11 +74,11 @@ def run_daemon(
         else:
             report(error)
         lifetime.leave(1)
-    log.info("%s has stopped", name)
+    log.info("%s has stopped", name())
     lifetime.leave(0)
 
 
-def _start_logging(name: str, level: LogLevel, format: LogFormat) -> None:
+def _start_logging(name: Callable[[], str], level: LogLevel, format: LogFormat) -> None:
     handler = logging.StreamHandler()
     if format is LogFormat.JSON:
         handler.setFormatter(_Json(name))
@@ -84,7 +87,7 @@ def _start_logging(name: str, level: LogLevel, format: LogFormat) -> None:
     logging.basicConfig(level=level.name, handlers=[handler], force=True)
     # Python would write all of these straight to standard error.
     logging.captureWarnings(True)
-    sys.excepthook = lambda *error: log.critical("%s has crashed", name, exc_info=error)
+    sys.excepthook = lambda *error: log.critical("%s has crashed", name(), exc_info=error)
     sys.unraisablehook = lambda case: log.error("an error was ignored", exc_info=case.exc_value)
     threading.excepthook = _log_thread_crash
 
@@ -98,7 +101,7 @@ def _log_thread_crash(crash: threading.ExceptHookArgs) -> None:
 class _Json(logging.Formatter):
     """Writes each record as one line of ASCII."""
 
-    def __init__(self, daemon: str) -> None:
+    def __init__(self, daemon: Callable[[], str]) -> None:
         super().__init__()
         self._daemon = daemon
 
@@ -107,7 +110,7 @@ class _Json(logging.Formatter):
         fields = {
             "time": time.isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "daemon": self._daemon,
+            "daemon": self._daemon(),
             "logger": record.name,
             "message": record.getMessage(),
         }

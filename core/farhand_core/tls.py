@@ -162,7 +162,7 @@ def _read(path: str | os.PathLike[str] | None) -> bytes | None:
     if path is None:
         return None
     try:
-        pem = Path(path).read_bytes()
+        pem = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise InvalidArgumentError(f"can't read the TLS file {path}: {error.strerror}") from None
     if b"-----BEGIN " not in pem:

@@ -16,6 +16,7 @@ class WorkerConfig:
     """How to run one worker.
 
     Attributes:
+        any_task: Whether it takes the coordinator's first free number, from `task` on.
         advertise: The address at which peers reach it, if that isn't `listen`.
         advertise_external: A second address, for clients outside the peers' network.
         lane_port: Where the bulk lane listens, on the host of `listen`. By default, a free port.
@@ -34,6 +35,7 @@ class WorkerConfig:
 
     job: str = "worker"
     task: int = 0
+    any_task: bool = False
     replica: int = 0
     listen: str = "127.0.0.1:0"
     advertise: str | None = None

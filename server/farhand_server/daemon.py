@@ -17,6 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from farhand_coordination.agent import Agent
+from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
 from farhand_core import auth, lifetime, transport
 from farhand_core.addresses import Address
@@ -46,8 +47,12 @@ _MAX_CALLS = 8192
 _GOODBYE_SECONDS = 0.5
 
 
-def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
-    """Runs a worker until SIGTERM or SIGINT. Calls `ready` once clients can find it."""
+def serve(
+    config: WorkerConfig,
+    ready: Callable[[Address], None],
+    named: Callable[[TaskName], None] = lambda task: None,
+) -> None:
+    """Runs a worker until SIGTERM or SIGINT. Calls `named`, then `ready`, once it can be found."""
     outcomes: queue.SimpleQueue[FarhandError | None] = queue.SimpleQueue()
     lifetime.on_stop_signal(lambda: outcomes.put(None))
     listen = Address.parse(config.listen)
@@ -67,14 +72,12 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
     if config.coordinator:
         member = _member(worker, config, bound)
         _warn_if_hidden(member, config.coordinator)
-        superseded = AbortedError(
-            f"another process has registered as {worker.task}; give each worker its own --task"
-        )
         directory.agent = Agent(
             config.coordinator,
             dialer,
             member=member,
-            on_superseded=lambda: outcomes.put(superseded),
+            claim=Claim(any_number=config.any_task),
+            on_superseded=lambda: outcomes.put(_superseded(worker.task)),
         )
 
     def announce() -> None:
@@ -85,6 +88,8 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
         except FarhandError as error:
             outcomes.put(error)
         else:
+            worker.take_name((directory.agent and directory.agent.task) or worker.task)
+            named(worker.task)
             for name in ("", SERVICE_NAME):
                 checks.set(name, health_pb2.HealthCheckResponse.SERVING)
             ready(bound)
@@ -104,6 +109,10 @@ def serve(config: WorkerConfig, ready: Callable[[Address], None]) -> None:
         stopped.wait(2 * _GOODBYE_SECONDS)
 
 
+def _superseded(task: TaskName) -> FarhandError:
+    return AbortedError(f"another process has registered as {task} while this one was out of reach")
+
+
 def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Directory) -> Worker:
     task = TaskName.parse(str(TaskName(check_job(config.job), config.replica, config.task)))
     limit = config.memory_limit
@@ -118,9 +127,12 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         access.set_root(config.data_root, cache)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     machine.keep_freed_memory()
-    set_thread_count(config.threads or machine.core_count())
-    if config.threads and not machine.blas_threads_are_set():
-        threadpoolctl.threadpool_limits(config.threads)
+    threads = config.threads or machine.core_count()
+    set_thread_count(threads)
+    if not machine.blas_threads_are_set():
+        for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+            # A library's own count ignores quotas, but may be wiser about hyperthreads.
+            pool.set_num_threads(config.threads or min(threads, pool.num_threads))
     blas.ration_threads()
     return Worker(
         task, devices.discover(task, memory_limit), dialer, directory, config.max_sessions

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from farhand_core import lifetime
 from farhand_core.console import LogFormat, LogLevel, run_daemon
-from farhand_core.names import TaskName
+from farhand_core.names import DeviceName
 from farhand_server import machine
 from farhand_server.config import WorkerConfig
 
@@ -37,9 +37,10 @@ def _main() -> NoReturn:
     config = WorkerConfig(**settings)
     if config.plugins:
         sys.path.append(os.getcwd())
+    names = [_name(config)]
     run_daemon(
-        _name(config),
-        partial(serve, config),
+        lambda: names[-1],
+        partial(serve, config, named=names.append),
         LogLevel(level),
         LogFormat(format),
         no_auth=config.no_auth,
@@ -48,7 +49,7 @@ def _main() -> NoReturn:
 
 
 def _name(config: WorkerConfig) -> str:
-    return str(TaskName(config.job, config.replica, config.task))
+    return str(DeviceName(config.job, config.replica, None if config.any_task else config.task))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from farhand_server.peers import Peers
 from farhand_server.session import Session
 
 _CLIENT_LENGTH = 200
+_NAMING_SECONDS = 2.0
 
 
 class Worker:
@@ -41,6 +42,14 @@ class Worker:
         self._max_sessions = max_sessions
         self._sessions: dict[str, Session] = {}
         self._opening = threading.Lock()
+        self._has_name = threading.Event()
+
+    def take_name(self, task: TaskName) -> None:
+        """Settles which task this is. With a coordinator, that is known only once it has joined."""
+        for device in self.devices:
+            device.name = dataclasses.replace(device.name, task=task.task)
+        self.task = task
+        self._has_name.set()
 
     def describe(self) -> pb.WorkerInfo:
         sessions = list(self._sessions.values())
@@ -72,6 +81,8 @@ class Worker:
 
     def open(self, attach: pb.Attach) -> Session:
         """Returns the session that a new stream asks for, made afresh unless it is resuming."""
+        if attach.task != str(self.task):
+            self._has_name.wait(_NAMING_SECONDS)  # a client may hear of it a moment sooner
         if attach.task != str(self.task):
             raise InvalidArgumentError(f"the worker there is {self.task}, not {attach.task}")
         with self._opening:

@@ -1,5 +1,6 @@
 """The `farhand` command."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -50,6 +51,9 @@ def _farhand(
 
 
 def main() -> NoReturn:
+    # Names, paths and errors may hold any character. Standard error escapes them as it is.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="farhand")
     except FarhandError as error:

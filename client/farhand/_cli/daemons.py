@@ -1,17 +1,12 @@
 """`farhand worker` and `farhand coordinator`."""
 
-import os
-import socket
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from farhand import _slurm
-from farhand._cli import flags
+from farhand._cli import flags, states
 from farhand._cli.flags import flag
-from farhand_core.addresses import Address
 from farhand_core.console import LogFormat, LogLevel, run_daemon
-from farhand_core.errors import InvalidArgumentError
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
 from farhand_core.sizes import format_size
@@ -24,7 +19,12 @@ def worker(
     job: Annotated[str, flag("job", "NAME", "The job that this task is in.")] = "worker",
     task: Annotated[
         int | None,
-        flag("task", "N", "Its number within the job. By default 0, or its rank in srun.", min=0),
+        flag(
+            "task",
+            "N",
+            "Its number within the job. By default the first free one, from 0 or its srun rank.",
+            min=0,
+        ),
     ] = None,
     replica: Annotated[int, flag("replica", "N", "Its replica number.", min=0)] = 0,
     listen: Annotated[
@@ -98,6 +98,7 @@ def worker(
       export FARHAND_TOKEN=...
       farhand worker --task 0 --listen 0.0.0.0:7471 --coordinator head:7470
     """
+    is_numbered = task is not None
     if slurm := _slurm.current_job():
         task = slurm.rank if task is None else task
         coordinator = coordinator or slurm.coordinator
@@ -107,6 +108,7 @@ def worker(
     config = WorkerConfig(
         job=job,
         task=task or 0,
+        any_task=bool(coordinator) and not is_numbered,
         replica=replica,
         listen=listen or ("127.0.0.1:0" if coordinator else flags.WORKER_ADDRESS),
         advertise=advertise,
@@ -206,8 +208,8 @@ def coordinator(
 
     slurm = _slurm.current_job()
     listen = listen or (slurm.coordinator_listen() if slurm else flags.COORDINATOR_ADDRESS)
-    if not (state_dir or store or slurm):  # a job must not start with the keys of the last
-        state_dir = _default_state_dir(listen)
+    if not (state_dir or store):
+        state_dir = states.default_folder(listen, slurm)
     store_tls = flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name)
     config = CoordinatorConfig(
         listen=listen,
@@ -223,21 +225,10 @@ def coordinator(
         metrics=metrics,
     )
     run_daemon(
-        "the coordinator",
+        lambda: "the coordinator",
         partial(serve, config),
         log_level,
         log_format,
         no_auth=no_auth,
         tls=config.tls,
     )
-
-
-def _default_state_dir(listen: str) -> str | None:
-    """Returns a folder for this host and port. Port 0 has none: no agent could find it again."""
-    try:
-        port = Address.parse(listen).port
-    except InvalidArgumentError:  # the daemon reports it, in the log's format
-        return None
-    states = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    # Machines may share a home folder.
-    return str(Path(states, "farhand", f"{socket.gethostname()}-{port}")) if port else None

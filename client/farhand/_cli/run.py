@@ -57,6 +57,7 @@ def run(
     Example:
       farhand run -n 4 train.py
     """
+    script[0] = os.path.expanduser(script[0])
     if not module and not os.path.exists(script[0]):
         raise InvalidArgumentError(f"there is no script {script[0]!r}")
     stops: list[None] = []
@@ -97,6 +98,7 @@ def _environment(cluster: LocalCluster, rank: int, size: int) -> dict[str, str]:
         "FARHAND_TOKEN": cluster.token,
         "FARHAND_RANK": str(rank),
         "FARHAND_WORLD_SIZE": str(size),
+        "FARHAND_LAUNCH": f"run/{os.getpid()}",
     }
 
 

@@ -63,6 +63,7 @@ class Monitor:
         latest = heapq.nlargest(_SHOWN_ERRORS, errors, key=lambda error: error["time"])
         return {
             "leading": info.leading,
+            "obstacle": info.obstacle,
             "now": now,
             # Often enough that a loss, which takes half of the timeout, shows within all of it.
             "poll": min(self._interval(), max(0.1, self._dialer.heartbeat_timeout / 4)),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from farhand_coordination import values
-from farhand_coordination.groups import Group, spell_out
+from farhand_coordination.groups import Group, spell_out, with_ranks
 from farhand_coordination.limits import MAX_MEMBERS
 from farhand_coordination.machines.instructions import CallId
 from farhand_coordination.machines.roster import Roster
@@ -24,7 +24,7 @@ from farhand_core.errors import (
     LimitExceededError,
     WorkerLostError,
 )
-from farhand_core.names import TaskName
+from farhand_core.names import DeviceName, TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Arrive = pb.AgentCall.Arrive
@@ -41,6 +41,7 @@ class _Place(NamedTuple):
 
     purpose: Arrive.Purpose.ValueType
     name: str | Group = ""
+    apart: DeviceName | None = None  # the replica of a launch that keeps to itself
 
     @property
     def takes_survivors(self) -> bool:
@@ -95,8 +96,7 @@ class Barriers:
             raise LimitExceededError(f"at most {MAX_MEMBERS} tasks can be named in one call")
         if not request.timeout >= 0:
             raise InvalidArgumentError(f"a timeout is 0 seconds or more, not {request.timeout}")
-        group = Group.of(request.tasks) if request.tasks else self._default_group(task.job)
-        place = _place(request, group)
+        group, place = self._meeting(task, request)
         self._check_caller(task, place, group)
         if place in self._cancelled_for.get(task, ()):
             self._cancelled_for[task].remove(place)
@@ -135,8 +135,9 @@ class Barriers:
         if not current.arrived:
             del self._rounds[current.place]
 
-    def cancel(self, name: str) -> None:
-        current = self._rounds.get(_Place(Arrive.BARRIER, name))
+    def cancel(self, name: str, caller: TaskName | None) -> None:
+        own = _Place(Arrive.BARRIER, name, self._apart(caller) if caller else None)
+        current = self._rounds.get(own) or self._rounds.get(own._replace(apart=None))
         if current is None:
             raise FailedPreconditionError(f"can't cancel the barrier {name!r}: nobody waits at it")
         for task in filter(self._roster.is_alive, current.missing):
@@ -185,6 +186,24 @@ class Barriers:
                 )
                 self._finish(current, _failure(error))
 
+    def _meeting(self, task: TaskName, request: Arrive) -> tuple[Group, _Place]:
+        """Returns whom `task` is to meet, and where."""
+        apart = None if request.tasks else self._apart(task)
+        if request.tasks:
+            group = Group.of(request.tasks)
+        else:
+            group = Group(patterns=frozenset([apart])) if apart else self._default_group(task.job)
+        place = _place(request, group)._replace(apart=apart)
+        ranks = self._roster[task].member.launch.ranks
+        if ranks and not place.takes_survivors:
+            group = with_ranks(group, task.job, task.replica, ranks)
+        return group, place
+
+    def _apart(self, task: TaskName) -> DeviceName | None:
+        """Returns the replica of a rank that found its name in use by some other program."""
+        has_moved = task.replica and self._roster[task].member.launch.id
+        return DeviceName(task.job, task.replica) if has_moved else None
+
     def _check_caller(self, task: TaskName, place: _Place, group: Group) -> None:
         if not self._roster.is_alive(task):
             raise self._loss(place, task)
@@ -229,6 +248,8 @@ class Barriers:
         return named or entry.member.state != pb.Member.LEFT
 
     def _has(self, group: Group, task: TaskName) -> bool:
+        if group.with_scripts and self._apart(task):
+            return False
         return group.includes(task, runs_server=bool(self._roster[task].member.address))
 
     def _loss(self, place: _Place, task: TaskName) -> FarhandError:

@@ -5,17 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from farhand_coordination import values
 from farhand_coordination.limits import MAX_WAITING_CALLS
-from farhand_coordination.machines import roster
+from farhand_coordination.machines import naming, roster
 from farhand_coordination.machines.barriers import Barriers
-from farhand_coordination.machines.instructions import CallId, Change, HangUp, Instruction, Send
+from farhand_coordination.machines.instructions import (
+    CallId,
+    Change,
+    HangUp,
+    Instruction,
+    Save,
+    Send,
+    Write,
+)
 from farhand_coordination.machines.keys import Keys
 from farhand_coordination.machines.receipts import Receipts
 from farhand_core import errors
 from farhand_core.errors import (
     AbortedError,
+    AlreadyExistsError,
     FailedPreconditionError,
     FarhandError,
     InvalidArgumentError,
@@ -33,6 +43,8 @@ _PAUSE_PER_AGENT = 0.001
 # News of new tasks alone is less pressing, and comes in floods while a cluster starts.
 _PAUSE_PER_AGENT_FOR_NEWCOMERS = 0.004
 
+_IDENTITY = "identity"
+
 
 @dataclass
 class _Peer:
@@ -42,6 +54,7 @@ class _Peer:
     agent: int
     task: TaskName | None
     roster_version: int
+    outlived_a_state: bool
     # The calls that are blocked, each with the key that it waits for, if it is a get.
     blocked: dict[int, str | None] = field(default_factory=dict)
 
@@ -52,7 +65,8 @@ class Coordinator:
     Args:
         records: What earlier terms saved.
         first_version: A number above every roster version that earlier terms gave out, such as
-            the time in microseconds. It orders incarnations even if nothing was saved.
+            the time in microseconds. It orders incarnations even if nothing was saved, and
+            names a state that begins with this term.
         expected: The tasks of the cluster's spec, if it has one.
     """
 
@@ -70,6 +84,10 @@ class Coordinator:
         self._expected = [str(task) for task in expected]
         self._instructions: list[Instruction] = []
         instruct = self._instructions.append
+        identity = records.get(_IDENTITY) or pb.KeyValue(integer=first_version).SerializeToString()
+        self._state = pb.KeyValue.FromString(identity).integer
+        if _IDENTITY not in records:
+            instruct(Save((Write(_IDENTITY, identity),)))
         self._provisional = True
         self._provisional_until = now + heartbeat_timeout
         self._roster = roster.Roster(
@@ -144,19 +162,28 @@ class Coordinator:
         if earlier := self._by_agent.get(hello.agent):
             self._detach(earlier)
             self._instructions.append(HangUp(earlier.stream))
-        task = None
+        task, outlived = None, hello.state not in (0, self._state)
         if hello.HasField("member"):
             try:
-                task, member = roster.checked(hello.member)
-                if self._roster.is_superseded(task, member.incarnation, hello.joined):
+                wish, member = roster.checked(hello.member)
+                task = naming.choose(wish, hello, self._roster, self._by_task)
+                member.task = str(task)
+                is_superseded = self._roster.is_superseded(task, member.incarnation, hello.joined)
+                if is_superseded and not (outlived and self._was_given_in_ignorance(task)):
                     self._refuse(stream, Refusal.SUPERSEDED, _superseded(task))
                     return
                 self._register(task, member, hello.joined)
+            except naming.Taken as taken:
+                self._refuse_name(stream, taken.task)
+                return
             except FarhandError as error:
                 self._refuse(stream, Refusal.INVALID, error)
                 return
 
-        peer = _Peer(stream, hello.agent, task, self._roster.version)
+        if outlived:
+            self._keys.note_lost(hello.counters)
+        outlived |= hello.outlived_a_state
+        peer = _Peer(stream, hello.agent, task, self._roster.version, outlived)
         self._by_stream[stream] = self._by_agent[hello.agent] = peer
         if task is not None:
             self._by_task[task] = peer
@@ -165,8 +192,15 @@ class Coordinator:
             joined=self._roster[task].joined if task else 0,
             members=self._changes_since(0),
             expected_tasks=self._expected,
+            task=task and str(task),
+            state=self._state,
         )
         self._instructions.append(Send(stream, pb.CoordinatorMessage(welcome=welcome)))
+
+    def _was_given_in_ignorance(self, task: TaskName) -> bool:
+        """Tells whether a worker has just joined under a name whose owner had yet to come back."""
+        entry = self._roster[task]
+        return self._provisional and entry.joined > self._state and bool(entry.member.address)
 
     def _register(self, task: TaskName, member: pb.Member, joined: int) -> None:
         if joined >= 2**63:
@@ -212,14 +246,28 @@ class Coordinator:
             self._roster.expect_back(peer.task, by=self._now + self._heartbeat_timeout / 2)
 
     def _refuse(
-        self, stream: int, reason: Refusal.Reason.ValueType, error: FarhandError | None = None
+        self,
+        stream: int,
+        reason: Refusal.Reason.ValueType,
+        error: FarhandError | None = None,
+        **details: Any,
     ) -> None:
         refusal = Refusal(
             reason=reason,
             error=errors.to_proto(error) if error else None,
             heartbeat_timeout=self._heartbeat_timeout,
+            **details,
         )
         self._instructions += [Send(stream, pb.CoordinatorMessage(refusal=refusal)), HangUp(stream)]
+
+    def _refuse_name(self, stream: int, task: TaskName) -> None:
+        holder, is_attached = self._roster[task].member, task in self._by_task
+        error = AlreadyExistsError(
+            f"{task} is already running, at {holder.address}; stop it first, or leave out --task "
+            "to take a free number",
+            task=str(task),
+        )
+        self._refuse(stream, Refusal.TAKEN, error, holder=holder, holder_is_attached=is_attached)
 
     # Calls
 
@@ -253,7 +301,9 @@ class Coordinator:
                 self._wake_readers(key)
             case "increment":
                 key = values.check_key(request.increment.key)
-                changes = self._keys.increment(key, request.increment.amount)
+                changes = self._keys.increment(
+                    key, request.increment.amount, outlived_a_state=peer.outlived_a_state
+                )
                 self._conclude([call], pb.CallResult(value=self._keys.get(key)), changes)
                 self._wake_readers(key)
             case "delete":
@@ -264,7 +314,7 @@ class Coordinator:
                 _block(peer, call)
                 self._barriers.arrive(task, call, request.arrive, self._now)
             case "cancel_barrier":
-                self._barriers.cancel(request.cancel_barrier.name)
+                self._barriers.cancel(request.cancel_barrier.name, peer.task)
                 self._conclude([call], done)
             case "report_error":
                 task = _task_of(peer, "report an error")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 
 from farhand_coordination import values
 from farhand_coordination.limits import MAX_KEYS, MAX_LIST_BYTES, MAX_STORE_BYTES
@@ -19,6 +20,8 @@ class Keys:
         self._records = dict(section(records, _SECTION))
         self._sorted = sorted(self._records)
         self._bytes = sum(map(self._size, self._sorted))
+        self._begun_at_zero: set[str] = set()  # by an increment, in this term
+        self._lost_counters: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._records)
@@ -55,20 +58,36 @@ class Keys:
         if is_new:
             bisect.insort(self._sorted, key)
         self._records[key] = record
+        self._begun_at_zero.discard(key)
         self._bytes = total
         return [Write(_SECTION + key, record)]
 
-    def increment(self, key: str, amount: int) -> list[Change]:
+    def note_lost(self, counters: Iterable[str]) -> None:
+        """Takes note of keys that were counting in a state that is gone."""
+        self._lost_counters.update(itertools.islice(counters, MAX_KEYS - len(self._lost_counters)))
+
+    def increment(self, key: str, amount: int, *, outlived_a_state: bool = False) -> list[Change]:
         value = self.get(key)
+        from_zero = value is None or key in self._begun_at_zero
+        if from_zero and (outlived_a_state or key in self._lost_counters):
+            raise FailedPreconditionError(
+                f"can't increment {key!r}: the coordinator has restarted without its keys, so the "
+                "count would start again. Put the value to go on from, with overwrite=True. "
+                "A coordinator with --state-dir keeps its keys"
+            )
         current = 0 if value is None else values.from_proto(value)
         if not isinstance(current, int):
             raise FailedPreconditionError(
                 f"can't increment {key!r}: it holds {type(current).__name__}, not an integer"
             )
         total = values.check_integer(current + amount, f"{key!r} plus {amount}")
-        return self.put(key, pb.KeyValue(integer=total), overwrite=True)
+        changes = self.put(key, pb.KeyValue(integer=total), overwrite=True)
+        if from_zero:
+            self._begun_at_zero.add(key)
+        return changes
 
     def delete(self, key: str) -> list[Change]:
+        self._lost_counters -= {k for k in self._lost_counters if f"{k}/".startswith(f"{key}/")}
         self._remove(self._under(key))
         if key in self._records:
             position = bisect.bisect_left(self._sorted, key)
@@ -79,6 +98,7 @@ class Keys:
         for key in self._sorted[positions]:
             self._bytes -= self._size(key)
             del self._records[key]
+            self._begun_at_zero.discard(key)
         del self._sorted[positions]
 
     def _under(self, prefix: str) -> slice:

@@ -165,7 +165,12 @@ def checked(offered: pb.Member) -> tuple[TaskName, pb.Member]:
         devices=offered.devices,
         state=pb.Member.ALIVE,
         preempted=offered.preempted,
+        launch=offered.launch if offered.HasField("launch") else None,
     )
+    if member.launch.ranks > MAX_MEMBERS:
+        raise LimitExceededError(
+            f"{task} is one of {member.launch.ranks} ranks; the limit is {MAX_MEMBERS} tasks"
+        )
     if member.ByteSize() > MAX_MEMBER_BYTES:
         raise LimitExceededError(
             f"{task} registers with {member.ByteSize()} bytes; the limit is {MAX_MEMBER_BYTES}"

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Sequence
 
 from farhand_coordination.machines.instructions import Save
-from farhand_core.errors import FailedPreconditionError
+from farhand_core.errors import FailedPreconditionError, FarhandError
 
 FORMAT_VERSION = 1
 
@@ -28,6 +28,9 @@ class Store:
 
     is_shared = False
     """Whether several coordinators may use it, so that `lead` can take any length of time."""
+
+    obstacle: FarhandError | None = None
+    """Why `lead` can't get on, unless that is only because another coordinator leads."""
 
     async def open(self) -> None:
         """Raises a `FarhandError` if the store can't be used."""

@@ -39,10 +39,16 @@ _URL = re.compile(r"(?P<scheme>etcds?)://(?P<addresses>[^/@]+)(?P<prefix>/[!-~]*
 _POLL_SECONDS = 0.2
 _OPEN_SECONDS = 10.0
 _LOAD_SECONDS = 60.0
+_PAGE_BYTES = 8 << 20
+_PAGE_RECORDS = range(8, 4097)
 _SHORTEST_LEASE_SECONDS = 2
 # Under etcd's own defaults, which are 128 operations and 1.5 MiB.
 _TRANSACTION_CHANGES = 100
 _TRANSACTION_BYTES = 1 << 20
+
+
+class _Full(UnavailableError):
+    """etcd has reached its quota, and takes no write until someone has made room."""
 
 
 class EtcdStore(Store):
@@ -81,8 +87,8 @@ class EtcdStore(Store):
             try:
                 reply = await self._etcd.transact(create_or_read, self._lease_seconds)
                 break
-            except UnavailableError:
-                if time.monotonic() > deadline:
+            except UnavailableError as error:
+                if isinstance(error, _Full) or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(_POLL_SECONDS)
         if not reply.succeeded:
@@ -90,18 +96,16 @@ class EtcdStore(Store):
             check_format(stored.decode(errors="replace"), self._url)
 
     async def lead(self) -> dict[str, bytes]:
-        reachable = True
         while True:
             try:
                 await self._resign()
-                if await self._campaign():
+                has_won = await self._campaign()
+                self.obstacle = None
+                if has_won:
                     self._renewal = asyncio.create_task(self._renew())
                     return await self._load()
-                reachable = True
             except UnavailableError as error:
-                if reachable:
-                    _log.warning("waiting for the store: %s", error)
-                reachable = False
+                self._note(error)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def keep_leading(self) -> None:
@@ -115,6 +119,7 @@ class EtcdStore(Store):
                 if not await self._write(changes, self._lease_seconds):
                     raise Deposed("another coordinator leads")
         except UnavailableError as error:
+            self._note(error)
             # The write may have landed or not. Leading afresh, from what etcd holds, settles it.
             raise Deposed(str(error)) from None
         if time.monotonic() >= self._leads_until:
@@ -124,6 +129,11 @@ class EtcdStore(Store):
         with contextlib.suppress(UnavailableError):
             await self._resign()
         await self._etcd.aclose()
+
+    def _note(self, obstacle: UnavailableError) -> None:
+        if type(obstacle) is not type(self.obstacle):
+            _log.warning("waiting for the store: %s", obstacle)
+        self.obstacle = obstacle
 
     async def _campaign(self) -> bool:
         timeout = self._lease_seconds
@@ -164,9 +174,20 @@ class EtcdStore(Store):
             self._lease = 0
 
     async def _load(self) -> dict[str, bytes]:
+        """Reads in pages, since etcd builds each reply whole. Nobody else can write meanwhile."""
         start, end = (bound.encode() for bound in Erase.under(f"{self._prefix}/state"))
-        reply = await self._etcd.read(rpc.RangeRequest(key=start, range_end=end), _LOAD_SECONDS)
-        return {pair.key.removeprefix(start).decode(): pair.value for pair in reply.kvs}
+        request = rpc.RangeRequest(key=start, range_end=end, limit=_PAGE_RECORDS[0])
+        records: dict[str, bytes] = {}
+        while True:
+            page = await self._etcd.read(request, _LOAD_SECONDS)
+            records |= {pair.key.removeprefix(start).decode(): pair.value for pair in page.kvs}
+            if not page.more:
+                return records
+            request.key = page.kvs[-1].key + b"\0"
+            fitting = len(page.kvs) * _PAGE_BYTES // page.ByteSize()
+            request.limit = max(
+                _PAGE_RECORDS[0], min(fitting, 2 * request.limit, _PAGE_RECORDS[-1])
+            )
 
     async def _write(self, changes: Sequence[Change], timeout: float) -> bool:
         """Applies `changes` if this coordinator's election is still the latest."""
@@ -242,6 +263,12 @@ class _Endpoints:
         except grpc.aio.AioRpcError as error:
             self._current = (index + 1) % len(self._channels)
             reason = (error.details() or error.code().name).rpartition("last error: ")[2]
+            if "database space exceeded" in reason:
+                raise _Full(
+                    f"etcd at {self._addresses[index]} is full (NOSPACE). Make room with `etcdctl "
+                    "compact` and `defrag`, or raise its --quota-backend-bytes, and then run "
+                    "`etcdctl alarm disarm`. --auto-compaction-retention keeps it from filling"
+                ) from None
             raise UnavailableError(f"etcd at {self._addresses[index]} failed: {reason}") from None
 
 

@@ -76,11 +76,14 @@ class CoordinatorInfo(_message.Message):
     BARRIERS_FIELD_NUMBER: _builtins.int
     AGENTS_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
     leading: _builtins.bool
-    """Otherwise it stands by for another coordinator, and the rest is empty."""
+    """Otherwise it stands by, and the rest but `obstacle` is empty."""
     agents: _builtins.int
     """Open streams: of tasks, and of clients that are not tasks."""
     keys: _builtins.int
+    obstacle: _builtins.str
+    """What is wrong with its store, if that is why it doesn't lead."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     @_builtins.property
@@ -93,10 +96,11 @@ class CoordinatorInfo(_message.Message):
         barriers: _abc.Iterable[Global___CoordinatorInfo.Barrier] | None = ...,
         agents: _builtins.int = ...,
         keys: _builtins.int = ...,
+        obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "barriers", b"barriers", "keys", b"keys", "leading", b"leading", "members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "barriers", b"barriers", "keys", b"keys", "leading", b"leading", "members", b"members", "obstacle", b"obstacle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -135,6 +139,32 @@ class Member(_message.Message):
     FAILED: Member.State.ValueType  # 4
     """Reported an error. Final for this incarnation."""
 
+    @_typing.final
+    class Launch(_message.Message):
+        """Scripts that were started together, as the tasks of one job and replica."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        RANKS_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        """The same for all of them. If it is set, the coordinator picks the replica:
+        the first in which the name is free and no other launch is attached.
+        """
+        ranks: _builtins.int
+        """Their tasks are numbered from 0 up to this. Their barriers wait for all."""
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            ranks: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "ranks", b"ranks"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TASK_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -143,6 +173,7 @@ class Member(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     PREEMPTED_FIELD_NUMBER: _builtins.int
+    LAUNCH_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The full name, such as "/job:worker/replica:0/task:1"."""
     incarnation: _builtins.int
@@ -162,6 +193,8 @@ class Member(_message.Message):
     def error(self) -> _common_pb2.Error:
         """Why the task is LOST or FAILED."""
 
+    @_builtins.property
+    def launch(self) -> Global___Member.Launch: ...
     def __init__(
         self,
         *,
@@ -173,10 +206,11 @@ class Member(_message.Message):
         state: Global___Member.State.ValueType = ...,
         error: _common_pb2.Error | None = ...,
         preempted: _builtins.bool = ...,
+        launch: Global___Member.Launch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "launch", b"launch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "error", b"error", "external_address", b"external_address", "incarnation", b"incarnation", "preempted", b"preempted", "state", b"state", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "error", b"error", "external_address", b"external_address", "incarnation", b"incarnation", "launch", b"launch", "preempted", b"preempted", "state", b"state", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -259,6 +293,11 @@ class AgentMessage(_message.Message):
         MEMBER_FIELD_NUMBER: _builtins.int
         JOINED_FIELD_NUMBER: _builtins.int
         HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
+        ANY_NUMBER_FIELD_NUMBER: _builtins.int
+        REPLACES_FIELD_NUMBER: _builtins.int
+        STATE_FIELD_NUMBER: _builtins.int
+        COUNTERS_FIELD_NUMBER: _builtins.int
+        OUTLIVED_A_STATE_FIELD_NUMBER: _builtins.int
         agent: _builtins.int
         """Random, and the same on all of this agent's streams. It scopes call numbers."""
         joined: _builtins.int
@@ -269,9 +308,25 @@ class AgentMessage(_message.Message):
         """The timeout, in seconds, that this connection's pings are set for. If it
         isn't the coordinator's, the answer is RETUNE. 0 accepts any.
         """
+        any_number: _builtins.bool
+        """A worker takes the first free number from that of `member.task`."""
+        replaces: _builtins.int
+        """The incarnation of a `Refusal.holder` that the agent found to be gone."""
+        state: _builtins.int
+        """`Welcome.state` from the last stream, or 0."""
+        outlived_a_state: _builtins.bool
+        """The agent has seen a state vanish before now. Like one that finds so with
+        this Hello, it may increment only keys that have been put since.
+        """
         @_builtins.property
         def member(self) -> Global___Member:
             """The task to register. Absent for an observer, which can use keys and watch."""
+
+        @_builtins.property
+        def counters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Keys that the agent has incremented in that state. If the state is gone,
+            an Increment of one fails until it has been put or deleted.
+            """
 
         def __init__(
             self,
@@ -280,10 +335,15 @@ class AgentMessage(_message.Message):
             member: Global___Member | None = ...,
             joined: _builtins.int = ...,
             heartbeat_timeout: _builtins.float = ...,
+            any_number: _builtins.bool = ...,
+            replaces: _builtins.int = ...,
+            state: _builtins.int = ...,
+            counters: _abc.Iterable[_builtins.str] | None = ...,
+            outlived_a_state: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "member", b"member"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "any_number", b"any_number", "counters", b"counters", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "member", b"member", "outlived_a_state", b"outlived_a_state", "replaces", b"replaces", "state", b"state"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -707,10 +767,16 @@ class CoordinatorMessage(_message.Message):
         JOINED_FIELD_NUMBER: _builtins.int
         MEMBERS_FIELD_NUMBER: _builtins.int
         EXPECTED_TASKS_FIELD_NUMBER: _builtins.int
+        TASK_FIELD_NUMBER: _builtins.int
+        STATE_FIELD_NUMBER: _builtins.int
         heartbeat_timeout: _builtins.float
         """How long, in seconds, a task may stay silent before it is LOST."""
         joined: _builtins.int
         """When this incarnation first registered, on a count that only rises."""
+        task: _builtins.str
+        """The name that the member got, which later streams must ask for."""
+        state: _builtins.int
+        """Names the stored state. It changes when a coordinator starts without it."""
         @_builtins.property
         def members(self) -> Global___MemberUpdate: ...
         @_builtins.property
@@ -724,10 +790,12 @@ class CoordinatorMessage(_message.Message):
             joined: _builtins.int = ...,
             members: Global___MemberUpdate | None = ...,
             expected_tasks: _abc.Iterable[_builtins.str] | None = ...,
+            task: _builtins.str = ...,
+            state: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tasks", b"expected_tasks", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "members", b"members"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tasks", b"expected_tasks", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "members", b"members", "state", b"state", "task", b"task"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -748,9 +816,13 @@ class CoordinatorMessage(_message.Message):
             SUPERSEDED: CoordinatorMessage.Refusal._Reason.ValueType  # 1
             """A newer incarnation has this task's name. The agent must stop."""
             STANDBY: CoordinatorMessage.Refusal._Reason.ValueType  # 2
-            """Another coordinator leads. Try the next address."""
+            """Another coordinator leads, or `error` says why none can. Try the next."""
             RETUNE: CoordinatorMessage.Refusal._Reason.ValueType  # 3
             """Connect again, with pings set for `heartbeat_timeout`."""
+            TAKEN: CoordinatorMessage.Refusal._Reason.ValueType  # 4
+            """The name is that of `holder`, a worker that may still run. It is free once
+            that is LOST, or has no stream and is named in `Hello.replaces`.
+            """
 
         class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
         INVALID: CoordinatorMessage.Refusal.Reason.ValueType  # 0
@@ -758,27 +830,38 @@ class CoordinatorMessage(_message.Message):
         SUPERSEDED: CoordinatorMessage.Refusal.Reason.ValueType  # 1
         """A newer incarnation has this task's name. The agent must stop."""
         STANDBY: CoordinatorMessage.Refusal.Reason.ValueType  # 2
-        """Another coordinator leads. Try the next address."""
+        """Another coordinator leads, or `error` says why none can. Try the next."""
         RETUNE: CoordinatorMessage.Refusal.Reason.ValueType  # 3
         """Connect again, with pings set for `heartbeat_timeout`."""
+        TAKEN: CoordinatorMessage.Refusal.Reason.ValueType  # 4
+        """The name is that of `holder`, a worker that may still run. It is free once
+        that is LOST, or has no stream and is named in `Hello.replaces`.
+        """
 
         REASON_FIELD_NUMBER: _builtins.int
         ERROR_FIELD_NUMBER: _builtins.int
         HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
+        HOLDER_FIELD_NUMBER: _builtins.int
+        HOLDER_IS_ATTACHED_FIELD_NUMBER: _builtins.int
         reason: Global___CoordinatorMessage.Refusal.Reason.ValueType
         heartbeat_timeout: _builtins.float
+        holder_is_attached: _builtins.bool
         @_builtins.property
         def error(self) -> _common_pb2.Error: ...
+        @_builtins.property
+        def holder(self) -> Global___Member: ...
         def __init__(
             self,
             *,
             reason: Global___CoordinatorMessage.Refusal.Reason.ValueType = ...,
             error: _common_pb2.Error | None = ...,
             heartbeat_timeout: _builtins.float = ...,
+            holder: Global___Member | None = ...,
+            holder_is_attached: _builtins.bool = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "holder", b"holder"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "heartbeat_timeout", b"heartbeat_timeout", "reason", b"reason"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "heartbeat_timeout", b"heartbeat_timeout", "holder", b"holder", "holder_is_attached", b"holder_is_attached", "reason", b"reason"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -837,7 +920,8 @@ Global___CoordinatorMessage: _TypeAlias = CoordinatorMessage  # noqa: Y015
 @_typing.final
 class StoredMember(_message.Message):
     """The messages below are never sent. With KeyValue, under "keys/KEY", they are
-    the records of the coordinator's store, in format 1.
+    the records of the coordinator's store, in format 1. The record "identity", if
+    there is one, is a KeyValue whose integer is `Welcome.state`.
 
     Stored under "members/TASK".
     """

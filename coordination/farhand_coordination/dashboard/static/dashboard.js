@@ -244,6 +244,7 @@ async function poll() {
     main.hidden = false;
     byId("login").hidden = true;
     if (state.leading) showConnection("good", "Live");
+    else if (state.obstacle) showConnection("bad", state.obstacle);
     else showConnection("warn", "On standby: another coordinator leads");
     draw(state);
   }
