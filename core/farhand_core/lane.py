@@ -27,6 +27,7 @@ from farhand_core import traffic
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.limits import MAX_MESSAGE_BYTES
+from farhand_core.tls_stream import TlsStream
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -41,13 +42,9 @@ _LENGTH = struct.Struct("<I")
 _CONNECT_SECONDS = 1.0
 _FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it then doubles
 _MAX_IDLE = 8
-_CUT = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError)
+_CUT = (ConnectionResetError, BrokenPipeError)
 
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses to send or receive over 2 GiB in one call
-_TLS_WRITE_BYTES = (256 << 10, 4 << 20)  # the least and the most in one call
-_RECORD_BYTES = 16 << 10  # what one call receives under TLS
-_SLOW_RECORD_SECONDS = 0.002
-_MAX_SLOW_RECORDS = 16
 
 
 def is_enabled() -> bool:
@@ -76,7 +73,7 @@ class Connection:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
         self._flags = 0
-        self._slow_records = 0
+        self._tls: TlsStream | None = None
         self._pid = os.getpid()
 
     @property
@@ -87,23 +84,15 @@ class Connection:
 
     @property
     def is_starved(self) -> bool:
-        """Tells whether TLS records come in at a crawl.
-
-        Each has to get the GIL back, which takes 5 ms if another thread is busy: 3 MB a second.
-        """
-        return self._slow_records >= _MAX_SLOW_RECORDS
+        """Tells whether other threads keep this one from decrypting at a useful rate."""
+        return self._tls is not None and self._tls.is_starved
 
     def secure(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
         """Starts TLS: as the caller of `hostname`, or else as the server."""
-        self._socket = context.wrap_socket(
-            self._socket, server_side=hostname is None, server_hostname=hostname
-        )
+        self._tls = TlsStream(self._socket, context, hostname)
 
     def set_patience(self, seconds: float) -> None:
         """Sets how long a send or a receive may go without moving a byte."""
-        if isinstance(self._socket, ssl.SSLSocket):
-            self._socket.settimeout(seconds)
-            return
         # With the kernel keeping time, one call moves a whole tensor and takes the GIL just once.
         self._socket.settimeout(None)
         timeval = struct.pack("ll", *divmod(max(1, int(seconds * 1e6)), 1_000_000))
@@ -113,38 +102,21 @@ class Connection:
 
     def send(self, data: bytes | memoryview) -> None:
         traffic.count_sent(len(data))
-        if not self._flags:
-            self._send_timed(memoryview(data))
+        if self._tls:
+            self._tls.send(memoryview(data))
             return
         for start in range(0, len(data), _MAX_CALL_BYTES):
             self._socket.sendall(data[start : start + _MAX_CALL_BYTES])
-
-    def _send_timed(self, data: memoryview) -> None:
-        """A Python timeout bounds the whole call, however steadily the bytes are moving.
-
-        But each call has to get the GIL back, so calls grow for as long as they end in good time.
-        """
-        least, most = _TLS_WRITE_BYTES
-        size, good_time = least, (self._socket.gettimeout() or 0.0) / 32
-        while data:
-            began = time.monotonic()
-            self._socket.sendall(data[:size])
-            data = data[size:]
-            size = min(2 * size, most) if time.monotonic() - began < good_time else least
 
     def send_frame(self, message: bytes, data: bytes | memoryview = b"") -> None:
         self.send(b"".join((_LENGTH.pack(len(message)), message, data)))
 
     def receive_some(self, target: memoryview) -> int:
-        """Fills the start of `target`, and usually all of it. Returns how much."""
-        if self._flags:
-            count = self._socket.recv_into(target, min(len(target), _MAX_CALL_BYTES), self._flags)
+        """Fills the start of `target`, and without TLS usually all of it. Returns how much."""
+        if self._tls:
+            count = self._tls.receive_some(target)
         else:
-            began = time.monotonic()
-            count = self._socket.recv_into(target[:_RECORD_BYTES])
-            if count == _RECORD_BYTES:
-                is_slow = time.monotonic() - began > _SLOW_RECORD_SECONDS
-                self._slow_records = max(0, self._slow_records + (1 if is_slow else -1))
+            count = self._socket.recv_into(target[:_MAX_CALL_BYTES], 0, self._flags)
         if not count:
             raise ConnectionResetError("the other end hung up")
         traffic.count_received(count)
@@ -167,7 +139,7 @@ class Connection:
 
     def is_readable(self, seconds: float) -> bool:
         """Waits for something to receive, or for the other end to hang up."""
-        if isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+        if self._tls and self._tls.has_unread:
             return True
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
@@ -178,8 +150,7 @@ class Connection:
         if os.getpid() != self._pid:  # a forked child shares the socket with its parent
             return
         with contextlib.suppress(OSError):
-            # A TLS socket's own method would also drop its encryption.
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()
