@@ -52,17 +52,21 @@ spec:
           resources:
             requests: {cpu: 250m, memory: 1Gi}
             limits: {cpu: "1", memory: 1Gi}
-          # These name no service, so a standby passes them too and a rollout can go on.
+          # Kubernetes' own gRPC probes speak no TLS. A standby passes these, so a rollout goes on.
           startupProbe:
-            grpc: {port: 7470}
-            periodSeconds: 2
-            failureThreshold: 150
+            exec: &health
+              command: [farhand, health, "127.0.0.1:7470"]
+            periodSeconds: 3
+            timeoutSeconds: 20
+            failureThreshold: 100
           readinessProbe:
-            grpc: {port: 7470}
-            timeoutSeconds: 5
+            exec: *health
+            periodSeconds: 15
+            timeoutSeconds: 20
           livenessProbe:
-            grpc: {port: 7470}
-            timeoutSeconds: 5
+            exec: *health
+            periodSeconds: 30
+            timeoutSeconds: 20
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

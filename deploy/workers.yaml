@@ -58,20 +58,26 @@ spec:
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}
+          # Kubernetes' own gRPC probes speak no TLS, and can't tell a long kernel from a hang.
           startupProbe:
-            grpc: {port: 7471}
-            periodSeconds: 2
-            failureThreshold: 150
-          readinessProbe:
-            grpc: {port: 7471}
-            timeoutSeconds: 5
-          # A gRPC probe can't tell a long kernel from a hang, and a restart loses every tensor.
-          livenessProbe:
-            exec:
+            exec: &health
               command: [farhand, health, "127.0.0.1:7471"]
+            periodSeconds: 3
+            timeoutSeconds: 20
+            failureThreshold: 100
+          readinessProbe:
+            exec: *health
+            periodSeconds: 15
+            timeoutSeconds: 20
+          livenessProbe:
+            exec: *health
             periodSeconds: 30
             timeoutSeconds: 20
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+      volumes:
+        - {name: scratch, emptyDir: {}}

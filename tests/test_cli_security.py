@@ -181,3 +181,18 @@ def test_mutual_tls_on_every_link(start, tmp_path):
         for lacking in (None, fh.TLS(ca=files.ca)):
             with pytest.raises(fh.errors.AuthenticationError, match="TLS"):
                 fh.connect(target, tls=lacking)
+
+
+@pytest.mark.parametrize("command", SERVICES)
+def test_a_short_token_is_refused(command):
+    assert "openssl rand -hex 32" in error_of(run(command, *ANY_PORT, "--token", "sesame"))
+
+
+def test_no_tls_is_a_flag_of_daemons_and_callers(start):
+    flags = "--token", TOKEN, "--no-tls"
+    address = start("coordinator", *ANY_PORT, *flags).ready()
+    worker = start("worker", "--coordinator", address, *flags)
+    assert run("health", worker.ready()).returncode == 0
+    assert "is in clear" in worker.output
+    assert [task["state"] for task in status(address, *flags).values()] == ["alive"]
+    assert "FARHAND_NO_TLS=1" in error_of(run("status", address, "--token", TOKEN))

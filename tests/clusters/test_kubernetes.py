@@ -54,6 +54,13 @@ def test_selectors_and_ports_agree(name):
     assert container["resources"]["limits"].keys() == {"cpu", "memory"}
 
 
+@pytest.mark.parametrize("name", SETS)
+def test_no_probe_is_of_the_kind_that_speaks_no_tls(name):
+    (container,) = SETS[name]["template"]["spec"]["containers"]
+    probes = [probe for key, probe in container.items() if key.endswith("Probe")]
+    assert probes and not any("grpc" in probe for probe in probes)
+
+
 def test_kustomize_builds_them_only_with_a_token(tmp_path):
     if not shutil.which("kustomize"):
         pytest.skip("kustomize is not installed")
@@ -112,8 +119,6 @@ class Pod:
         address = self._network.addresses[self._host]
         host = Network.MACHINE
         match self._container[probe]:
-            case {"grpc": {"port": port}}:
-                command = ["farhand", "health", f"{address}:{port}"]
             case {"httpGet": {"port": port, "path": path}}:
                 get = f"import urllib.request as r; r.urlopen('http://{address}:{port}{path}')"
                 command = ["python", "-c", get]
@@ -139,7 +144,7 @@ def test_the_pods_commands_run_the_demo_and_outlast_a_coordinator(tmp_path):
             pod.start()
         for host, pod in pods.items():
             wait_until(lambda pod=pod: pod.passes("readinessProbe"), 100, network.logs)
-            assert "etcd" in host or pod.passes("livenessProbe")
+            assert "etcd" in host or (pod.passes("startupProbe") and pod.passes("livenessProbe"))
 
         logs = {host: tmp_path / f"{host}.log" for host in pods if "coordinator" in host}
         (leader,) = (host for host, log in logs.items() if "leading" in log.read_text())

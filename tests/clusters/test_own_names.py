@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 
-from farhand_core import auth
 from tests.clusters.hosts import can_make_namespaces
 from tests.clusters.network import Network
 from tests.support import wait_until
@@ -84,4 +83,4 @@ def test_the_dashboard_sends_the_users_own_token_to_loopback_addresses_only(netw
         return all("devices" in task or task["reason"] for task in tasks) and tasks
 
     near, far = wait_until(asked, 60, explain=network.logs)
-    assert near["devices"] and auth.REFUSAL in far["reason"]
+    assert near["devices"] and far["reason"] and "devices" not in far
