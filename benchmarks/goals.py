@@ -38,7 +38,7 @@ class Goal:
 
 
 def goals(results: Results) -> list[Goal]:
-    groups = (_ops, _training, _delays, _kernels, _moves, _many_workers, _agents)
+    groups = (_ops, _training, _delays, _kernels, _moves, _encryption, _many_workers, _agents)
     return [goal for group in groups for goal in group(results)]
 
 
@@ -110,6 +110,14 @@ def _moves(results: Results) -> Iterator[Goal]:
         for bulk, path in ("lane", "the lane"), ("grpc", "gRPC"):
             peak = results.figure("moves", key=f"{bulk} {name} peak")
             yield Goal(f"Peak memory of {name} over {path} (tensors)", peak, at_most=1.2)
+
+
+def _encryption(results: Results) -> Iterator[Goal]:
+    on, off = (results.figure("encryption", key=key) for key in ("on", "off"))
+    yield Goal(_title("chain", "encrypted"), on, off, "In clear", at_least=0.9)
+    for name in ("put", "get", "across"):
+        ours, dask = (results.figure("encryption", key=f"{s} {name}") for s in ("farhand", "dask"))
+        yield Goal(_title(name, "encrypted"), ours, dask, "Dask with TLS", at_least=1)
 
 
 def _many_workers(results: Results) -> Iterator[Goal]:

@@ -20,6 +20,8 @@ _MOST_PENDING = 64
 
 
 class Dask(System):
+    security: bool | None = None
+
     def start(self) -> None:
         # With no memory limit, a worker neither spills to disk nor pauses.
         options = {"n_workers": self.workers, "threads_per_worker": 1, "memory_limit": None}
@@ -27,7 +29,9 @@ class Dask(System):
             port = free_port()
             relayed = f"tcp://{self.route(f'127.0.0.1:{port}')}"
             options |= {"n_workers": 1, "worker_port": port, "contact_address": relayed}
-        cluster = LocalCluster(host="127.0.0.1", dashboard_address=None, **options)
+        cluster = LocalCluster(
+            host="127.0.0.1", dashboard_address=None, security=self.security, **options
+        )
         self.cleanup.enter_context(cluster)
         self._client = self.cleanup.enter_context(Client(cluster, direct_to_workers=True))
         self._addresses = list(self._client.nthreads())
@@ -87,6 +91,10 @@ class Dask(System):
             return actor.finish().result()
 
         return run
+
+
+class DaskWithTLS(Dask):
+    security = True  # for certificates that it makes itself
 
 
 def _finished(future: Any) -> Any:
