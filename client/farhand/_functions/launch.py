@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class _Step(NamedTuple):
     device: Device
     inputs: list[int]
     results: list[int]
+    expired: list[int]  # the values that no later stage needs
 
 
 class Launch:
@@ -79,16 +81,22 @@ class Launch:
                 op = _as_op(optimizer.finish(stage.graph, _kind(device)))
             inputs = [numbers[value] for value in stage.graph.parameters]
             results = [numbers[value] for value in stage.graph.outputs]
-            self._steps.append(_Step(stage, op, device, inputs, results))
+            self._steps.append(_Step(stage, op, device, inputs, results, []))
+        widths = collections.Counter(step.stage.wave for step in self._steps if step.op)
+        self._shared_waves = {wave for wave, width in widths.items() if width > 1}
+        needed = set(self._outputs)
+        for step in reversed(self._steps):
+            step.expired.extend({n for n in step.inputs if n >= self._first_result} - needed)
+            needed.update(step.inputs)
 
     def parts(self) -> list[tuple[Device, Graph]]:
         return [(s.device, s.op.graph if s.op else s.stage.graph) for s in self._steps]
 
     def run(self, operands: Sequence[Operand]) -> list[TensorHandle]:
         values: dict[int, Any] = dict(enumerate(operands))
-        copies: dict[tuple[int, int], TensorHandle] = {}
+        copies: dict[int, dict[int, TensorHandle]] = {}  # by value, and the id of the device
         waves: dict[int, list[Sequence[TensorHandle]]] = {}
-        for stage, op, device, inputs, results in self._steps:
+        for stage, op, device, inputs, results, expired in self._steps:
             given = [values[number] for number in inputs]
             if op is None:
                 with farhand.device(device):
@@ -99,15 +107,19 @@ class Launch:
                 # The function's own copies are explicit, so no copy policy objects to them.
                 for position, number in enumerate(inputs):
                     if number >= self._first_result and given[position].device is not device:
-                        if (key := (number, id(device))) not in copies:
-                            copies[key] = _passed(given[position], device)
-                        given[position] = copies[key]
+                        passed = copies.setdefault(number, {})
+                        if id(device) not in passed:
+                            passed[id(device)] = _passed(given[position], device)
+                        given[position] = passed[id(device)]
                 made = dispatch(op, given, {}, device)
-                waves.setdefault(stage.wave, []).append(made)
+                if stage.wave in self._shared_waves:
+                    waves.setdefault(stage.wave, []).append(made)
             values.update(zip(results, made, strict=True))
+            for number in expired:
+                del values[number]
+                copies.pop(number, None)
         for wave in waves.values():
-            if len(wave) > 1:
-                tie(wave)
+            tie(wave)
         return [values[number] for number in self._outputs]
 
     def __del__(self) -> None:

@@ -11,6 +11,7 @@ stage runs and that every output holds that first error.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -101,7 +102,6 @@ class _Draft:
     nodes: list[Node] = field(default_factory=list)
     inputs: dict[Value, None] = field(default_factory=dict)
     results: dict[Value, None] = field(default_factory=dict)
-    awaited: set[_Draft] = field(default_factory=set)  # directly or not
     done: Value | None = None
 
 
@@ -158,11 +158,9 @@ class _Splitter:
         self, outputs: Sequence[Value], destinations: Sequence[str | None], here: str
     ) -> list[Value]:
         """Returns a value for each output that is on its device once every stage has run."""
-        self._order()
-        working = {draft for draft in self._drafts if draft.device != DRIVEN}
         last_wave = max((draft.wave for draft in self._drafts), default=0)
-        closing = {d.device: d for d in working if working <= d.awaited | {d}}
-        closing = {device: d for device, d in closing.items() if d.wave == last_wave}
+        last = [d for d in self._drafts if d.wave == last_wave and d.device != DRIVEN]
+        closing = {last[0].device: last[0]} if len(last) == 1 else {}  # it waits for all others
         delivered = []
         for value, device in zip(outputs, destinations, strict=True):
             maker = self._makers.get(value)
@@ -219,17 +217,16 @@ class _Splitter:
                 maker.results[value] = None
 
     def _order(self) -> None:
-        """Sorts the drafts by wave, and has each wait for those of the earlier waves."""
+        """Sorts the drafts by wave, and has each wait for all those of the wave before."""
         self._drafts.sort(key=lambda draft: draft.wave)
         working = [draft for draft in self._drafts if draft.device != DRIVEN]
-        for position, draft in enumerate(working):
-            for value in draft.inputs:
-                if maker := self._makers.get(value):
-                    draft.awaited |= {maker, *maker.awaited}
-            for earlier in reversed(working[:position]):
-                if earlier.wave < draft.wave and earlier not in draft.awaited:
-                    self._pass(self._done(earlier), draft)
-                    draft.awaited |= {earlier, *earlier.awaited}
+        waves = [list(wave) for _, wave in itertools.groupby(working, lambda draft: draft.wave)]
+        for before, wave in itertools.pairwise(waves):
+            for draft in wave:
+                awaited = set(map(self._makers.get, draft.inputs))
+                for earlier in reversed(before):
+                    if earlier not in awaited:
+                        self._pass(self._done(earlier), draft)
 
     def _done(self, draft: _Draft) -> Value:
         """Returns an empty result of the draft's, which says only that it has run."""
