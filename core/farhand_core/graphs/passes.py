@@ -37,12 +37,23 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         node = node.substitute(replacements)
-        first = node if node.is_stateful else seen.setdefault(_identity(node), node)
+        first = seen.setdefault(_identity(node), node) if _is_repeatable(node) else node
         if first is node:
             nodes.append(node)
         else:
             replacements.update(zip(node.results, first.results, strict=True))
     return graph.with_nodes(nodes, replacements)
+
+
+def _is_repeatable(node: Node) -> bool:
+    """Tells whether a node is known to give the same results, whenever and wherever it runs.
+
+    A user's own kernel may draw random numbers, or need what only the workers have.
+    """
+    ops = [OPS[inner.op] for inner in ir.walk([node]) if inner.op in OPS]
+    return not node.is_stateful and all(
+        op.infer.__module__.startswith("farhand_core.") for op in ops
+    )
 
 
 def _identity(node: Node) -> tuple[Any, ...]:
@@ -71,12 +82,11 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _folded(node: Node, known: dict[Value, Any]) -> list[Node] | None:
-    if node.op in ir.STRUCTURAL or node.is_stateful or any(x not in known for x in node.values):
+    if node.op in ir.STRUCTURAL or any(x not in known for x in node.values):
         return None
     op = lookup(node.op)
     is_small = all(x.spec.known and x.spec.nbytes <= ir.MAX_CONSTANT_BYTES for x in node.results)
-    # A user's own kernel may need what only the workers have.
-    if not is_small or not op.infer.__module__.startswith("farhand_core."):
+    if not is_small or not _is_repeatable(node):
         return None
     operands = [known[x] if isinstance(x, Value) else x for x in node.inputs]
     try:
