@@ -13,7 +13,17 @@ from farhand_core.dtypes import Array
 if TYPE_CHECKING:
     from farhand._autodiff.tape import GradientTape
     from farhand._tensor import Tensor
-    from farhand.random import _Stream
+    from farhand.random import Generator, _Stream
+
+
+class Tunable:
+    """Has numbers among its attributes, which a traced function reads anew at each call.
+
+    Attributes:
+        _form: All else that decides which ops it issues. A change of that needs a new trace.
+    """
+
+    _form: tuple[Any, ...] = ()
 
 
 class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
@@ -30,6 +40,14 @@ class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
     @abc.abstractmethod
     def draw(self, stream: _Stream) -> list[Operand]:
         """Returns operands that hold a stream's next draw at each call. `None` is the default."""
+
+    @abc.abstractmethod
+    def note_generator(self, generator: Generator) -> None:
+        """Hears that the traced code has made a generator, which each run would start afresh."""
+
+    @abc.abstractmethod
+    def setting(self, owner: Tunable, name: str) -> Operand:
+        """Returns an operand that holds, at each call, the float that an attribute is then."""
 
     @abc.abstractmethod
     def real_device(self, device: Device | None) -> Device | None:

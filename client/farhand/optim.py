@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from farhand._device import Operand
 from farhand._dispatch import dispatch
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor, as_operand
-from farhand._tracing import current_trace
+from farhand._tracing import Tunable, current_trace
 from farhand._trees import leaves, map_leaves
 from farhand._variable import Variable
 from farhand_core.dtypes import FLOATING, int64
@@ -23,6 +22,7 @@ from farhand_core.ops import optimizers as ops
 __all__ = ["SGD", "Adam"]
 
 _Rate: TypeAlias = float | Tensor
+_Settings: TypeAlias = dict[str, Operand]
 _State: TypeAlias = dict[str, Variable]
 
 # Each setting is at least 0, and below its limit.
@@ -36,9 +36,7 @@ _LIMITS = {
 }
 
 
-class _Optimizer(abc.ABC):
-    _is_traced = False  # whether some function's graph holds the settings as they are
-
+class _Optimizer(Tunable, abc.ABC):
     def __init__(self, learning_rate: _Rate, weight_decay: float) -> None:
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
@@ -48,19 +46,20 @@ class _Optimizer(abc.ABC):
         """Checks a setting, whether it is given at the start or changed later."""
         if name in _LIMITS and not (name == "learning_rate" and isinstance(value, Tensor)):
             value = _setting(name, value, _LIMITS[name])
-        if self._is_traced and current_trace() is None and self._would_change(name, value):
-            self._is_traced = False
-            warnings.warn(
-                f"functions that have been traced keep the optimiser's old {name}. For a schedule, "
-                "make learning_rate a farhand.Variable before the first call, and assign to that",
-                stacklevel=2,
-            )
         super().__setattr__(name, value)
+        if name in ("learning_rate", "momentum", "nesterov"):
+            now = vars(self).get
+            tensor = rate if isinstance(rate := now("learning_rate"), Tensor) else None
+            self._form = tensor, bool(now("momentum")), bool(now("nesterov"))
 
-    def _would_change(self, name: str, value: Any) -> bool:
-        old = getattr(self, name, value)
-        is_same = old is value or (type(old) is type(value) is float and old == value)
-        return (name in _LIMITS or name == "nesterov") and not is_same
+    def _settings(self) -> dict[str, Operand]:
+        """In a trace the numbers are parameters, so that a schedule needs no new one."""
+        trace = current_trace()
+        return {
+            name: trace.setting(self, name) if trace and type(x) is float else as_operand(x)
+            for name in _LIMITS
+            if (x := getattr(self, name, None)) is not None
+        }
 
     def apply(self, gradients: Any, variables: Any) -> None:
         """Takes one step for a variable, or for nested lists, tuples and dicts of them.
@@ -80,11 +79,9 @@ class _Optimizer(abc.ABC):
         for gradient, variable in pairs:
             if operands := _operands(gradient, variable):
                 steps.setdefault(variable, operands)
-        rate = as_operand(self.learning_rate)
-        if current_trace() is not None:
-            self._is_traced = True
+        settings = self._settings()
         for variable, operands in steps.items():
-            self._step(variable, operands[0], rate, operands[1:])
+            self._step(variable, operands[0], settings, operands[1:])
 
     def state(self, variables: Any) -> Any:
         """Replaces each variable in a nest with a dict of the variables that hold its state.
@@ -106,7 +103,9 @@ class _Optimizer(abc.ABC):
     def _new_state(self, variable: Variable) -> _State: ...
 
     @abc.abstractmethod
-    def _step(self, variable: Variable, g: Operand, rate: Operand, rows: list[Operand]) -> None: ...
+    def _step(
+        self, variable: Variable, g: Operand, settings: _Settings, rows: list[Operand]
+    ) -> None: ...
 
 
 class SGD(_Optimizer):
@@ -139,14 +138,16 @@ class SGD(_Optimizer):
     def _new_state(self, variable: Variable) -> _State:
         return {"velocity": variable._slot("sgd/velocity", ops.mean_dtype(variable.dtype))}
 
-    def _step(self, variable: Variable, g: Operand, rate: Operand, rows: list[Operand]) -> None:
-        cell = variable._cell
+    def _step(
+        self, variable: Variable, g: Operand, settings: _Settings, rows: list[Operand]
+    ) -> None:
+        cell, rate, decay = variable._cell, settings["learning_rate"], settings["weight_decay"]
         if self.momentum:
             velocity = self._state(variable)["velocity"]._cell
-            operands = [cell, velocity, g, rate, self.weight_decay, self.momentum, *rows]
+            operands = [cell, velocity, g, rate, decay, settings["momentum"], *rows]
             dispatch(ops.MOMENTUM_STEP, operands, {"nesterov": bool(self.nesterov)}, cell.device)
         else:
-            dispatch(ops.SGD_STEP, [cell, g, rate, self.weight_decay, *rows], {}, cell.device)
+            dispatch(ops.SGD_STEP, [cell, g, rate, decay, *rows], {}, cell.device)
 
 
 class Adam(_Optimizer):
@@ -183,10 +184,13 @@ class Adam(_Optimizer):
             "steps": variable._slot("adam/steps", int64, scalar=True),
         }
 
-    def _step(self, variable: Variable, g: Operand, rate: Operand, rows: list[Operand]) -> None:
+    def _step(
+        self, variable: Variable, g: Operand, settings: _Settings, rows: list[Operand]
+    ) -> None:
         cells = [each._cell for each in (variable, *self._state(variable).values())]
-        settings = [rate, self.weight_decay, self.beta_1, self.beta_2, self.epsilon]
-        dispatch(ops.ADAM_STEP, [*cells, g, *settings, *rows], {}, cells[0].device)
+        names = "learning_rate", "weight_decay", "beta_1", "beta_2", "epsilon"
+        numbers = [settings[name] for name in names]
+        dispatch(ops.ADAM_STEP, [*cells, g, *numbers, *rows], {}, cells[0].device)
 
 
 def _setting(name: str, value: float, below: float) -> float:

@@ -58,13 +58,12 @@ class Generator:
     """
 
     def __init__(self, seed: int | None = None) -> None:
-        seed = secrets.randbits(128) if seed is None else to_int(seed, "a seed")
-        if seed < 0:
-            raise InvalidArgumentError(f"a seed can't be negative, but is {seed}")
+        seed = secrets.randbits(128) if seed is None else _checked_seed(seed)
         # Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor.
         self._key = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
         self._numbers = itertools.count()
-        self._is_traced = current_trace() is not None  # then each call would start it afresh
+        if trace := current_trace():
+            trace.note_generator(self)
 
     def random(
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
@@ -164,8 +163,14 @@ class _Masks(NamedTuple):
     device: Device | None
 
 
+class _Restart(NamedTuple):
+    """Stands among a traced function's draws for a call of `seed`."""
+
+    seed: int | None
+
+
 _Seed: TypeAlias = int | Generator | None
-_Stream: TypeAlias = Generator | _Masks | None
+_Stream: TypeAlias = Generator | _Masks | _Restart | None
 
 _default = Generator()
 
@@ -178,7 +183,10 @@ def default_rng(seed: int | Generator | None = None) -> Generator:
 def seed(seed: int | None = None, /) -> None:
     """Restarts the stream that this process draws from when a call names no seed."""
     global _default
-    _default = Generator(seed)
+    if trace := current_trace():
+        trace.draw(_Restart(None if seed is None else _checked_seed(seed)))
+    else:
+        _default = Generator(seed)
 
 
 def uniform(
@@ -359,7 +367,7 @@ def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
 
     Each component of a parallel device gets other numbers, unless `seed` is an int.
     """
-    if seed is None or (isinstance(seed, Generator) and not seed._is_traced):
+    if seed is None or isinstance(seed, Generator):
         position = _advance(_Masks(seed, _real(current_scope().resolve()) or _real(x.device)))
     else:
         position = _position(seed)
@@ -368,8 +376,13 @@ def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
 
 def _position(seed: _Seed) -> list[Any]:
     """Returns the first two operands of a random op."""
-    stream = seed if seed is None or isinstance(seed, Generator) else Generator(seed)
-    return stream._next_draw() if stream and stream._is_traced else _advance(stream)
+    return _advance(seed if seed is None or isinstance(seed, Generator) else Generator(seed))
+
+
+def _checked_seed(seed: int) -> int:
+    if (seed := to_int(seed, "a seed")) < 0:
+        raise InvalidArgumentError(f"a seed can't be negative, but is {seed}")
+    return seed
 
 
 def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
@@ -378,6 +391,9 @@ def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
         stream = _Masks(stream.stream, stream.device or _real(here))
     if trace := current_trace():
         return trace.draw(stream)
+    if isinstance(stream, _Restart):
+        seed(stream.seed)
+        return [0, 0]
     if not isinstance(stream, _Masks):
         return (stream or _default)._next_draw()
     key, number = _advance(stream.stream)

@@ -132,16 +132,3 @@ def test_a_setting_is_checked_when_it_is_changed():
         optimizer.learning_rate = -1
     with pytest.raises(TypeError, match="momentum must be a number, not a Variable"):
         optimizer.momentum = fh.Variable(0.5)  # only its value of now would count
-
-
-@pytest.mark.filterwarnings("error")
-def test_changing_a_setting_that_a_trace_has_fixed_warns():
-    x, optimizer = fh.Variable(0.0), SGD(fh.Variable(1.0))
-    step = fh.function(lambda: optimizer.apply(1.0, x))
-    step()
-    optimizer.learning_rate *= 2
-    optimizer.momentum = 0
-    step()
-    assert float(x) == -3
-    with pytest.warns(UserWarning, match="keep the optimiser's old learning_rate"):
-        optimizer.learning_rate = 0.5

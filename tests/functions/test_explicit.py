@@ -171,9 +171,9 @@ def test_a_file_that_is_damaged_or_too_new_is_named(tmp_path):
         with pytest.raises(InvalidArgumentError, match=r"bad\.function: the data is not"):
             graphs.load(path)
     message = function_pb2.Function.FromString(data)
-    message.version = 2
+    message.version = 3
     path.write_bytes(message.SerializeToString())
-    with pytest.raises(UnsupportedError, match="format version 2"):
+    with pytest.raises(UnsupportedError, match="format version 3"):
         graphs.load(path)
 
 

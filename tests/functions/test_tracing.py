@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import farhand as fh
-from farhand._functions.function import MAX_TRACES
+from farhand._functions.traces import MAX_TRACES
 from farhand.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from tests.support import W0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Collection, Sequence
@@ -83,6 +84,10 @@ class OpNode(Node):
                 walk.add(parent, rule(farhand, g, *arguments, **attrs), self.name)
 
 
+class SparingBackward(functools.partial[Sequence[Tensor | None]]):
+    """A backward function that takes `None`, not zeros, for a result that has no gradient."""
+
+
 class CallNode(Node):
     """The results of a call with one backward function. Each edge has that operand's position."""
 
@@ -160,7 +165,8 @@ class BackwardPass:
             if g is None:
                 continue
             if type(g) is list:
-                g = _with_zeros(g, node.spec)
+                if not isinstance(getattr(node, "backward", None), SparingBackward):
+                    g = _with_zeros(g, node.spec)
             elif (g._handle or g._source).device is not device:
                 g = moved_back(g, device)
             if node in sources:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import farhand
 from farhand import _scope
+from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.recorder import recorders
 from farhand._autodiff.tape import GradientTape
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
+from farhand._functions.definition import state_key
 from farhand._functions.tracer import NestedOp, Tracer
 from farhand._parallel import plain_parts
 from farhand._tensor import Tensor
@@ -104,7 +107,7 @@ def emit(
     # One backward branch or loop serves all operands, where a rule for each would repeat it.
     for recorder in recorders():
         if isinstance(recorder, GradientTape):
-            recorder._record_call(name, operands, results, derivatives.backward)
+            recorder._record_call(name, operands, results, SparingBackward(derivatives.backward))
     return results
 
 
@@ -126,12 +129,13 @@ def _only_traced(*arguments: Any, **attrs: Any) -> None:
 
 def _drive(condition: Condition, step: Step, carried: Handles, history: bool) -> Handles:
     """Runs a loop from this process, which reads the condition before each iteration."""
-    cancellations = _cancellations()
+    sessions = [_scope.default_session(), *(handle.device._owner for handle in carried)]
+    cancellations = _cancellations(sessions)
     rows = []
     for number in itertools.count():
         if not is_true("while_loop", Tensor(condition(number, carried))):
             break
-        if _cancellations() > cancellations:
+        if _cancellations(sessions) > cancellations:
             raise CancelledError("the loop was cancelled while it ran")
         if history:
             rows.append(carried)
@@ -144,8 +148,8 @@ def _drive(condition: Condition, step: Step, carried: Handles, history: bool) ->
     return [farhand.asarray(len(rows)).handle, *(stack[:-1].handle for stack in stacks)]
 
 
-def _cancellations() -> int:
-    return sum(getattr(session, "_cancellations", 0) for session in _scope.sessions)
+def _cancellations(sessions: Sequence[object]) -> int:
+    return sum(getattr(session, "_cancellations", 0) for session in sessions)
 
 
 @contextlib.contextmanager
@@ -186,14 +190,20 @@ def _bodies(
     captures = list({handle: None for tracer in tracers for handle in tracer.captures})
     bodies = [t.graph(handles, captures) for t, handles in zip(tracers, outputs, strict=True)]
     watchers = [recorder for recorder in recorders() if not isinstance(recorder, Tracer)]
+    uses: dict[Hashable, set[str]] = collections.defaultdict(set)
+    for body in bodies:
+        keys = dict(
+            zip(reversed(body.parameters), map(state_key, reversed(captures)), strict=False)
+        )
+        for node in body.nodes:
+            for value in node.values:
+                if value.is_variable:
+                    uses[keys[value]].add(node.op)
     for index, handle in enumerate(captures):
         if (variable := variable_of(handle)) is None:
             continue
         position = index - len(captures)
-        uses = {
-            n.op for body in bodies for n in body.nodes if body.parameters[position] in n.values
-        }
-        if _is_read_once(variable, uses, is_watched=bool(watchers)):
+        if _is_read_once(variable, uses[state_key(handle)], is_watched=bool(watchers)):
             bodies = [_taking_value(body, body.parameters[position]) for body in bodies]
             captures[index] = variable.handle
         elif any(node.op == READ.name for body in bodies for node in ir.walk(body.nodes)):

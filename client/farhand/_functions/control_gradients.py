@@ -6,11 +6,11 @@ and costs the same whether or not a tape is on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from farhand._autodiff.forward import ForwardAccumulator
-from farhand._autodiff.rules import DIFFERENTIABLE, zeros
+from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._device import Device, Operand, TensorHandle
@@ -19,10 +19,12 @@ from farhand._functions.replay import Replay
 from farhand._tensor import Tensor, apply
 from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
-from farhand_core.graphs.ir import Graph, Node
+from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.passes import keep_ancestors
-from farhand_core.ops.registry import Attrs
+from farhand_core.ops.registry import OPS, Attrs
 from farhand_core.ops.rows import TAKE_ROWS
+
+_Seeds: TypeAlias = Mapping[int, TensorHandle]
 
 
 class Derivatives:
@@ -42,11 +44,14 @@ class Derivatives:
         self._history = attrs.get("history", False)
         self._replay = Replay(devices)
 
-    def backward(self, seeds: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor | None]:
-        handles = [seed.handle for seed in seeds]
-        if self._name == ir.COND:
-            return list(map(Tensor, self._branch_backward(handles, positions)))
-        return list(map(Tensor, self._loop_backward(handles, positions)))
+    def backward(self, seeds: Sequence[Any], positions: Sequence[int]) -> list[Tensor | None]:
+        """A result without a seed is left out, and so is an operand that only leads to such."""
+        given = {i: seed.handle for i, seed in enumerate(seeds) if seed is not None}
+        reached = _operands_behind(self._name, self._bodies, self._history, given)
+        wanted = [position for position in positions if position in reached]
+        pull = self._branch_backward if self._name == ir.COND else self._loop_backward
+        found = dict(zip(wanted, map(Tensor, pull(given, wanted)), strict=True)) if wanted else {}
+        return [found.get(position) for position in positions]
 
     def __call__(self, xp: Any, tangents: Sequence[Tensor | None], *_: Any, **__: Any) -> Any:
         """The node's `jvp` rule."""
@@ -55,14 +60,14 @@ class Derivatives:
         found = push(given)
         return [None if tangent is None else Tensor(tangent) for tangent in found]
 
-    def _branch_backward(self, seeds: Handles, positions: Sequence[int]) -> Handles:
+    def _branch_backward(self, seeds: _Seeds, positions: Sequence[int]) -> Handles:
         predicate, *operands = self._operands
         inner = [position - 1 for position in positions]
         first, second = self._pure_bodies()
         return branch(
             predicate,
-            lambda: self._pull(first, operands, inner, dict(enumerate(seeds))),
-            lambda: self._pull(second, operands, inner, dict(enumerate(seeds))),
+            lambda: self._pull(first, operands, inner, seeds),
+            lambda: self._pull(second, operands, inner, seeds),
         )
 
     def _branch_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
@@ -76,10 +81,11 @@ class Derivatives:
         )
         return _spread(pushed, _smooth(first), len(first.outputs))
 
-    def _loop_backward(self, seeds: Handles, positions: Sequence[int]) -> Handles:
+    def _loop_backward(self, seeds: _Seeds, positions: Sequence[int]) -> Handles:
         """Runs the loop again to keep what it carries, and then goes back through that."""
         condition, step = self._pure_bodies()
-        count, smooth = len(step.outputs), _smooth(step)
+        count = len(step.outputs)
+        smooth = sorted(i for i in _behind_steps(step, seeds) if i < count)
         initial, others = self._operands[:count], self._operands[count:]
         summed = [position for position in positions if position >= count]
         length, *stacks = loop(
@@ -103,8 +109,8 @@ class Derivatives:
             sums = [(Tensor(total) + Tensor(term)).handle for total, term in pairs]
             return [number.handle, *gradients[: len(smooth)], *sums]
 
-        nothing = [zeros(self._operands[position].spec).handle for position in summed]
-        start = [length, *(seeds[position] for position in smooth), *nothing]
+        first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in (*smooth, *summed)]
+        start = [length, *first]
         _, *last = loop(lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start)
         found = dict(zip((*smooth, *summed), last, strict=True))
         return [found[position] for position in positions]
@@ -136,17 +142,16 @@ class Derivatives:
         body: Graph,
         operands: Sequence[Operand],
         positions: Sequence[int],
-        seeds: Mapping[int, TensorHandle],
+        seeds: _Seeds,
     ) -> Handles:
         """Returns the gradients of some of a body's parameters, given those of its outputs."""
         sources, run = self._apart(body, operands, positions)
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             outputs = run()
-        smooth = _smooth(body)
-        weights = [Tensor(seeds[position]) for position in smooth]
+        weights = list(map(Tensor, seeds.values()))
         gradients = tape.gradient(
-            [outputs[i] for i in smooth], sources, weights, unconnected_gradients="zero"
+            [outputs[i] for i in seeds], sources, weights, unconnected_gradients="zero"
         )
         return [gradient.handle for gradient in gradients]
 
@@ -189,6 +194,48 @@ def without_updates(graph: Graph, name: str) -> Graph:
 
     needed = keep_ancestors(graph, lambda node: node.op == ir.CUSTOM_GRADIENT)
     return needed.with_nodes(map(pure, needed.nodes))
+
+
+def _operands_behind(
+    name: str, bodies: Sequence[Graph], has_history: bool, results: Collection[int]
+) -> set[int]:
+    """Returns the operands of a branch or loop that a gradient can reach from some results."""
+    if name == ir.COND:
+        return {1 + i for body in bodies for i in _parameters_behind(body, results)}
+    return _behind_steps(bodies[1], [i - has_history for i in results])
+
+
+def _behind_steps(step: Graph, results: Collection[int]) -> set[int]:
+    """Returns what a gradient can reach in any number of iterations, none included."""
+    found = set(results)
+    while True:
+        carried = [i for i in found if i < len(step.outputs)]
+        if (more := {i - 1 for i in _parameters_behind(step, carried)}) <= found:
+            return found
+        found |= more
+
+
+def _parameters_behind(body: Graph, outputs: Collection[int]) -> set[int]:
+    reached: set[ir.Input] = set()
+
+    def reach(inputs: Iterable[ir.Input]) -> None:
+        reached.update(x for x in inputs if isinstance(x, Value) and x.spec.dtype in DIFFERENTIABLE)
+
+    reach(body.outputs[i] for i in outputs)
+    for node in reversed(body.nodes):
+        if not (results := [i for i, x in enumerate(ir.explained_by(node)) if x in reached]):
+            continue
+        if node.op in (ir.COND, ir.WHILE_LOOP):
+            has_history = node.attrs.get("history", False)
+            reach(
+                node.inputs[i] for i in _operands_behind(node.op, node.bodies, has_history, results)
+            )
+        elif node.op in OPS:
+            rules = pullbacks(OPS[node.op], len(node.inputs))
+            reach(x for x, rule in zip(node.inputs, rules, strict=False) if rule is not None)
+        else:
+            reach(node.inputs)
+    return {i for i, value in enumerate(body.parameters) if value in reached}
 
 
 def _smooth(body: Graph) -> list[int]:

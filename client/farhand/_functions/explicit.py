@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import farhand
-from farhand._functions.function import identifier
 from farhand._functions.graph_function import GraphFunction
+from farhand._functions.signatures import identifier
 from farhand._functions.tracer import Tracer
 from farhand._tensor import Tensor
 from farhand_core.errors import (
@@ -50,7 +50,7 @@ class FunctionBuilder:
         self._check_open()
         with self._tracer.active():
             handles = [farhand.asarray(output).handle for output in outputs]
-        function = GraphFunction._traced(self._tracer, handles, {})
+        function = GraphFunction._of(self._tracer.definition(handles, {}))
         self._tracer.end()
         return function
 
@@ -123,6 +123,7 @@ def _find(name: str) -> _Entry:
 
 def _is_same(first: GraphFunction, second: GraphFunction) -> bool:
     return first is second or (
-        (first._captures, first._streams) == (second._captures, second._streams)
+        (first._captures, first._settings, first._streams)
+        == (second._captures, second._settings, second._streams)
         and encoding.encode(first.graph) == encoding.encode(second.graph)
     )

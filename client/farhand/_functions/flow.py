@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import farhand
@@ -11,10 +12,11 @@ from farhand._device import Operand, TensorHandle
 from farhand._functions import control
 from farhand._functions.control import Handles
 from farhand._functions.function import Function
+from farhand._functions.watch import Watch
 from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand._trees import leaves, map_leaves, with_leaves
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 
 
 def cond(
@@ -31,13 +33,15 @@ def cond(
     if not isinstance(pred, Tensor):
         return (true_fn if pred else false_fn)(*operands)
     forms: list[Any] = []
+    bodies = _Bodies("cond")
 
     def run(f: Callable[..., Any]) -> Handles:
-        result = f(*operands)
+        result = bodies.run(f, operands)
         forms.append(map_leaves(lambda leaf: None if leaf is None else ..., result))
         return _handles("cond: the branches must return the same form", forms[0], result)
 
-    handles = control.branch(_predicate("cond", pred), lambda: run(true_fn), lambda: run(false_fn))
+    predicate = _predicate("cond", pred)
+    handles = bodies.trace(control.branch, predicate, lambda: run(true_fn), lambda: run(false_fn))
     return _filled(forms[0], handles)
 
 
@@ -70,9 +74,11 @@ def _loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: A
     form = map_leaves(lambda leaf: None if leaf is None else ..., loop_vars)
     initial = _handles("while_loop", form, loop_vars)
 
+    bodies = _Bodies("while_loop")
+
     def call(f: Callable[..., Any], carried: Handles) -> Any:
         state = _filled(form, carried)
-        return f(*state) if is_spread else f(state)
+        return bodies.run(f, state if is_spread else [state])
 
     def step(_: Operand, carried: Handles) -> Handles:
         result = call(body_fn, carried)
@@ -80,10 +86,48 @@ def _loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: A
             result = [result]
         return _handles("while_loop: the body must return what it takes", form, result, carried)
 
-    handles = control.loop(
-        lambda _, carried: _predicate("while_loop", call(cond_fn, carried)), step, initial
+    handles = bodies.trace(
+        control.loop,
+        lambda _, carried: _predicate("while_loop", call(cond_fn, carried)),
+        step,
+        initial,
     )
     return _filled(form, handles)
+
+
+class _Unsettled(BaseException):
+    """Abandons the tracing of a branch or loop, which is then begun again."""
+
+
+class _Bodies:
+    """Refuses Python state that a branch or loop changes, as it would change just once."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._forgiven: set[int] = set()
+
+    def trace(self, construct: Callable[..., Handles], *args: Any) -> Handles:
+        while True:
+            with contextlib.suppress(_Unsettled):
+                return construct(*args)
+
+    def run(self, f: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if current_trace() is None:  # this process drives the loop
+            return f(*args)
+        watch = Watch(f, [("an operand", x) for x in leaves(args)])
+        result = watch.run(*args)
+        # A branch runs at most once for each draw, as the function is then traced at each call.
+        label = watch.change() or (watch.draw() if self._name == "while_loop" else None)
+        if label is None:
+            return result
+        if id(f) not in self._forgiven:  # it may only have filled a cache
+            self._forgiven.add(id(f))
+            raise _Unsettled
+        raise UnsupportedError(
+            f"{self._name}: {getattr(f, '__name__', 'a body')} changes {label}, but its Python "
+            "code runs only while it is traced, however often the device runs it. Keep the state "
+            "in a farhand.Variable or a carried value, and draw from farhand.random"
+        )
 
 
 def _check_callable(name: str, *functions: object) -> None:

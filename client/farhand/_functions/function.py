@@ -3,45 +3,31 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import inspect
-import re
 import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import farhand
 from farhand._autodiff.values import matching_leaves
 from farhand._call_sites import stack_level
 from farhand._device import TensorHandle
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
-from farhand._functions.signatures import Form, is_traced, signature
-from farhand._functions.tracer import Tracer
+from farhand._functions.signatures import identifier, is_traced, signature, without_twins
+from farhand._functions.traces import Trace, Traces, make_trace
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves, with_leaves
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.graphs.optimizer import check_pass_names
 from farhand_core.specs import TensorSpec
-
-MAX_TRACES = 64
-"""For each function. The one that was used longest ago makes room."""
 
 _CALLS_WATCHED = 10
 _TOO_MANY_TRACES = 5
 _GENERAL = "general"  # the key of the trace for an input signature
-
-
-class _Trace(NamedTuple):
-    function: GraphFunction
-    results: Form
-    constants: list[Any]  # the arguments that were not traced, whose ids may be in its key
-    captured: list[tuple[TensorHandle, int]]  # each tensor's handle, with its count of writes
-
-    def is_current(self) -> bool:
-        """Tells whether the tensors from outside still have the values that were captured."""
-        return not self.captured or all(x._write_count() == count for x, count in self.captured)
 
 
 class Function:
@@ -70,7 +56,7 @@ class Function:
         self._name = identifier(getattr(f, "__name__", type(f).__name__))
         self._input_signature = None if input_signature is None else tuple(input_signature)
         self._passes = dict(passes or {})
-        self._traces: collections.OrderedDict[Hashable, _Trace] = collections.OrderedDict()
+        self._traces = Traces()
         self._tracing = threading.RLock()
         self._unfinished: set[Hashable] = set()
         self._needs_sizes = False
@@ -91,13 +77,22 @@ class Function:
             key = signature((args, kwargs) if kwargs else args, arguments), bool(kwargs)
             if TensorSpec in map(type, arguments):
                 raise InvalidTypeError(f"{self._name}: a TensorSpec has no values; see .trace()")
-            trace = self._find(key, args, kwargs)
+            distinct, twins = without_twins(arguments)
+            trace = self._find(key, args, kwargs, twins)
         else:
             arguments = self._fit(self._input_signature, args, kwargs)
-            trace = self._find_for_signature(self._input_signature, arguments)
-        if trace.function._sums_gradients(arguments):
-            return self._call_eagerly(arguments, args, kwargs)
-        return trace.results.filled(trace.function._call(arguments))
+            distinct, twins = without_twins(arguments)
+            trace = self._find_for_signature(self._input_signature, arguments, twins)
+        function = trace.function
+        if (objection := function._objection(distinct)) is None:
+            return trace.results.filled(function._call(distinct))
+        if trace.obstacle is not None:
+            raise UnsupportedError(
+                f"{self._name} {objection}. Nor can it run again eagerly, as {trace.obstacle}"
+            )
+        if objection is SUMS_GRADIENTS:
+            warnings.warn(f"{self._name} runs eagerly, as it {objection}", stacklevel=stack_level())
+        return self._call_eagerly(arguments, args, kwargs)
 
     def trace(self, *args: Any, **kwargs: Any) -> GraphFunction:
         """Returns the graph for these arguments, without running it. A `TensorSpec` can stand for
@@ -126,6 +121,12 @@ class Function:
             bound[self] = Function(method, self._input_signature, passes=self._passes)
         return bound[self]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Function:
+        """The copy starts without traces. If the function is a method, its object is copied."""
+        twin = Function(copy.deepcopy(self._f, memo), self._input_signature, passes=self._passes)
+        twin._attribute = self._attribute
+        return twin
+
     def __repr__(self) -> str:
         return f"<Function {self._name} with {len(self._traces)} traces>"
 
@@ -139,9 +140,6 @@ class Function:
     def _call_eagerly(
         self, arguments: list[Argument], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        warnings.warn(
-            f"{self._name} runs eagerly, as it {SUMS_GRADIENTS}", stacklevel=stack_level()
-        )
         tensors = (
             Tensor(x) if isinstance(x, TensorHandle) else farhand.asarray(x) for x in arguments
         )
@@ -164,17 +162,19 @@ class Function:
         pairs = zip(matching_leaves(self._name, specs, args), leaves(specs), strict=True)
         return [fitted(x, spec, f"{self._name}: argument {i}") for i, (x, spec) in enumerate(pairs)]
 
-    def _find_for_signature(self, specs: tuple[Any, ...], arguments: list[Argument]) -> _Trace:
+    def _find_for_signature(
+        self, specs: tuple[Any, ...], arguments: list[Argument], twins: tuple[int, ...]
+    ) -> Trace:
         obstacle = None
         if not self._needs_sizes:
             try:
-                return self._find(_GENERAL, specs, {})
+                return self._find(_GENERAL, specs, {}, twins)
             except Exception as error:
                 if all(spec.known for spec in leaves(specs)):
                     raise
                 obstacle = f"{type(error).__name__}: {error}"
         exact = tuple([TensorSpec(x.shape, x.dtype) for x in arguments])
-        trace = self._find(exact, with_leaves(specs, exact), {})
+        trace = self._find(exact, with_leaves(specs, exact), {}, twins)
         if obstacle is not None:
             self._needs_sizes = True
             warnings.warn(
@@ -184,82 +184,63 @@ class Function:
             )
         return trace
 
-    def _find(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
-        try:
-            self._traces.move_to_end(key)
-            if (trace := self._traces[key]).is_current():
-                return trace
-        except KeyError:
-            pass
+    def _find(
+        self,
+        key: Hashable,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        twins: tuple[int, ...] = (),
+    ) -> Trace:
+        if twins:
+            key = key, twins, None
+        if trace := self._traces.find(key):
+            return trace
         with self._tracing:
-            if key in self._traces and self._traces[key].is_current():
-                return self._traces[key]
+            if trace := self._traces.find(key):
+                return trace
             if key in self._unfinished:
                 raise InvalidArgumentError(
                     f"{self._name} calls itself with the same signature, so its trace would never "
                     "end; write the recursion as a farhand.while_loop"
                 )
-            self._unfinished.add(key)
+            self._trace_count += 1
+            names = [*self._python_signature.parameters, *["x"] * len(args)]
+            named = list(zip(names, args, strict=False))
             try:
-                trace = self._trace(args, kwargs)
+                self._unfinished.add(key)
+                trace = make_trace(self._name, self._f, named, kwargs, twins, self._passes)
             finally:
-                self._unfinished.remove(key)
+                self._unfinished.discard(key)
             # One that uses the values of a trace around it is of no use once that has ended.
             if not trace.function._is_inner:
-                self._traces[key] = trace
-                self._note_trace()
-            if len(self._traces) > MAX_TRACES:
-                self._traces.popitem(last=False)
+                if trace.obstacle is None:
+                    self._traces.add(key, trace)
+                self._warn_if_slow(trace)
             return trace
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
-        self._trace_count += 1
-        tracer = Tracer(self._name)
-        constants = []
-
-        def traced(name: str, leaf: Any) -> Any:
-            if not is_traced(leaf):
-                constants.append(leaf)
-                return leaf
-            spec = leaf._spec if isinstance(leaf, Tensor) else TensorSpec(leaf.shape, leaf.dtype)
-            return Tensor(tracer.add_argument(spec, identifier(name)))._as_array()
-
-        def stand_in(name: str, tree: Any) -> Any:
-            return map_leaves(functools.partial(traced, name), tree)
-
-        names = [*self._python_signature.parameters, *["x"] * len(args)]
-        try:
-            args = tuple(map(stand_in, names, args))
-            kwargs = {name: stand_in(name, tree) for name, tree in kwargs.items()}
-            outputs: list[TensorHandle] = []
-            with tracer.active():
-                results = Form(self._f(*args, **kwargs), outputs)
-            traced_function = GraphFunction._traced(tracer, outputs, self._passes)
-            tensors = [x for x, value in tracer.captures.items() if not value.is_variable]
-            captured = [(handle, handle._write_count()) for handle in tensors]
-            return _Trace(traced_function, results, constants, captured)
-        except Exception as error:
-            if tracer.has_unknown_sizes and re.search("NoneType|OpenSize", str(error)):
-                error.add_note(
-                    f"While {self._name} is traced, a size that depends on values, or that a "
-                    "TensorSpec leaves open, is not a number."
-                )
-            raise
-        finally:
-            tracer.end()
-
-    def _note_trace(self) -> None:
+    def _warn_if_slow(self, trace: Trace) -> None:
         self._traced_at.append(self._calls)
         is_constant = self._calls - self._traced_at[0] < _CALLS_WATCHED and self._traced_at[0] > 0
-        if len(self._traced_at) == _TOO_MANY_TRACES and is_constant and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{self._name} was traced again in {_TOO_MANY_TRACES} of its last {_CALLS_WATCHED} "
-                "calls. Each new shape, Python number or other object is a new trace, as is a "
-                "write to a captured tensor: pass numbers that change as tensors, and give "
-                "shapes that change an input_signature",
-                stacklevel=stack_level(),
+        if self._has_warned:
+            return
+        if len(self._traced_at) == _TOO_MANY_TRACES and is_constant:
+            why = trace.obstacle or self._traces.last_miss
+            message = (
+                f"was traced again in {_TOO_MANY_TRACES} of its last {_CALLS_WATCHED} calls"
+                + (f", since {why}. " if why else ". ")
+                + "Each new shape, Python number or other object is a new trace: pass numbers "
+                "that change as tensors, keep state in a farhand.Variable, and give shapes that "
+                "change an input_signature"
             )
+        elif large := [guard.label for guard in trace.guards.arrays if guard.is_slow]:
+            message = (
+                f"reads through the large array {large[0]} at each call, to see if it has "
+                "changed. Make it a tensor, or set its flags.writeable to False"
+            )
+        else:
+            return
+        self._has_warned = True
+        warnings.warn(f"{self._name} {message}", stacklevel=stack_level())
 
 
 class _Bound(dict[Function, Function]):
@@ -303,7 +284,8 @@ def function(
 
     Args:
         f: It is traced once for each signature: the shapes and dtypes of its tensors and arrays,
-            and the values of its other arguments.
+            and the values of its other arguments. It is traced again when a name, attribute, item
+            or array that it read from outside has changed.
         input_signature: A `TensorSpec`, or a nest of them, for each argument. One trace then
             serves all arguments that fit.
         passes: `False` for any optimiser pass to leave out, by its name in `graphs.PASSES`.
@@ -311,9 +293,3 @@ def function(
     if f is None:
         return lambda f: Function(f, input_signature, passes=passes)
     return Function(f, input_signature, passes=passes)
-
-
-def identifier(name: str) -> str:
-    """Returns the nearest thing to `name` that a graph or a value can be called."""
-    name = re.sub(r"[^A-Za-z0-9_]", "_", name.strip("<>"))[:128]
-    return name if re.match(r"[A-Za-z_]", name) else f"_{name}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,11 +13,13 @@ import farhand
 from farhand import random
 from farhand._autodiff.recorder import recorders
 from farhand._device import Device, Operand, TensorHandle
+from farhand._functions import extraction, saving
+from farhand._functions.definition import Definition
 from farhand._functions.launch import Launch
 from farhand._functions.replay import Replay
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
-from farhand._local import LOCAL, LocalHandle
+from farhand._local import LOCAL
 from farhand._scope import current_scope, custom_devices, default_device, resolve
 from farhand._tensor import Tensor, holds_tensors
 from farhand._tracing import current_trace
@@ -26,14 +28,13 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import (
     InvalidArgumentError,
     InvalidTypeError,
-    NotFoundError,
     UnsupportedError,
     translate,
 )
-from farhand_core.graphs import checks, encoding, ir
+from farhand_core.files.drafts import whole_file
+from farhand_core.graphs import ir
 from farhand_core.graphs.inference import covers
-from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.graphs.ir import Graph, Value
 from farhand_core.specs import TensorSpec
 
 _MAX_LAUNCHES = 64
@@ -42,6 +43,11 @@ SUMS_GRADIENTS = (
     "takes a gradient for a value that is not on the parallel device of the call. That is a sum "
     "over the components, which a graph that runs on each alone can't make. Put the value on the "
     "parallel device, and all_reduce its gradient"
+)
+
+_SPLITS_A_TENSOR = (
+    "differentiates for a tensor that reaches it twice, as an argument and as another argument or "
+    "a capture, but its graph takes those for two. Pass a .copy()"
 )
 
 Argument: TypeAlias = TensorHandle | Array
@@ -66,33 +72,24 @@ class GraphFunction:
         )
 
     @classmethod
-    def _of(cls, *parts: Any) -> GraphFunction:
+    def _of(cls, definition: Definition) -> GraphFunction:
         function = cls.__new__(cls)
-        function._hold(*parts)
+        function._hold(definition)
         return function
 
-    def _hold(
-        self,
-        graph: Graph,
-        captures: Sequence[TensorHandle] = (),
-        streams: Sequence[random._Stream] = (),
-        devices: Mapping[str, Device] | None = None,
-        passes: Mapping[str, bool] | None = None,
-        sources: Sequence[Sequence[int]] = (),
-    ) -> None:
-        self._graph = graph
-        self._captures = list(captures)
-        self._streams = list(streams)
-        self._passes = passes or {}
-        self._sources = sources  # see `Tracer.sources`
-        self._arguments = graph.parameters[
-            : len(graph.parameters) - len(captures) - 2 * len(streams)
-        ]
+    def _hold(self, definition: Definition) -> None:
+        graph, captures = definition.graph, list(definition.captures.values())
+        self._definition = definition
+        self._arguments = definition.arguments
+        self._captures = captures
+        self._settings = list(definition.settings.values())
+        self._streams = [draw.stream for draw in definition.draws]
+        positions = {value: position for position, value in enumerate(graph.parameters)}
+        self._sources = [[positions[value] for value in source] for source in definition.sources]
+        self._watched = [positions[value] for value in definition.watched]
         self._variables = list(map(variable_of, captures))  # kept alive
-        self._named = {
-            n.device: (devices or {}).get(n.device, n.device) for n in ir.walk(graph.nodes)
-        }
-        self._named.pop("", None)
+        labels = {node.device for node in ir.walk(graph.nodes)} - {""}
+        self._named = {label: definition.devices.get(label, label) for label in sorted(labels)}
         self._is_general = not all(value.spec.known for value in self._arguments)
         self._is_inner = any(isinstance(handle, TracedHandle) for handle in captures)
         self._has_variable_arguments = any(value.is_variable for value in self._arguments)
@@ -102,25 +99,14 @@ class GraphFunction:
         self._anchor = max(anchors, key=_attraction, default=None)
         self._ready: dict[tuple[Any, ...], _Ready] = {}
 
-    @classmethod
-    def _traced(
-        cls, tracer: Tracer, outputs: Iterable[TensorHandle], passes: Mapping[str, bool]
-    ) -> GraphFunction:
-        graph = tracer.graph(outputs)
-        checks.check_size(graph)
-        streams = [stream for stream, _, _ in tracer.draws]
-        return cls._of(
-            graph, list(tracer.captures), streams, tracer.devices, passes, tracer.sources()
-        )
-
     @property
     def graph(self) -> Graph:
         """The ops as they were traced.
 
-        Its parameters are the arguments, then what was captured, and then a key and a number for
-        each random draw.
+        Its parameters are the arguments, what was captured, the settings of optimisers, and then
+        a key and a number for each random draw.
         """
-        return self._graph
+        return self._definition.graph
 
     @property
     def name(self) -> str:
@@ -139,8 +125,13 @@ class GraphFunction:
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
         checked = self._checked(arguments)
-        if self._sums_gradients(checked):
-            raise UnsupportedError(f"{self.name} {SUMS_GRADIENTS}")
+        if objection := self._objection(checked):
+            raise UnsupportedError(f"{self.name} {objection}")
+        if self._definition.hides_ops and recorders():
+            raise UnsupportedError(
+                f"{self.name} stops a tape in a branch or loop, so it can't be called under "
+                "another tape or in a trace. Use farhand.stop_gradient there"
+            )
         return tuple(map(Tensor, self._call(checked)))
 
     def parts(self, *arguments: Any) -> list[tuple[Device, Graph]]:
@@ -154,61 +145,29 @@ class GraphFunction:
     ) -> GraphFunction:
         """Returns the part of this function that computes the values `outputs` from `inputs`.
 
-        Values go by the names that printing shows. What was captured stays so, and updates of
-        variables are left out.
+        Values go by the names that printing shows. What was captured stays so. Of the updates of
+        variables, only those that the outputs depend on are kept.
         """
-        values = {value.name: value for value in self.graph.values()}
-        if unknown := [each for each in (*inputs, *outputs) if each not in values]:
-            raise NotFoundError(f"extract: {self.name} has no value named {unknown[0]!r}")
-        if len(set(inputs)) < len(inputs):
-            raise InvalidArgumentError(f"extract: the inputs {list(inputs)} name a value twice")
-        given = [values[each] for each in inputs]
-        taken = {value.name: Value(value.name, value.spec, value.is_variable) for value in given}
-        replacements = {value: taken[value.name] for value in given}
-        nodes = [_renaming(node.substitute(replacements), given) for node in self.graph.nodes]
-        wanted = tuple(taken.get(each) or values[each] for each in outputs)
-        graph = _pruned(Graph(name or self.name, (), tuple(nodes), wanted))
-        used = {*wanted, *(value for node in graph.nodes for value in node.values)}
-        if missing := [value.name for value in self._arguments if value in used]:
-            raise InvalidArgumentError(f"extract: the outputs need {missing}, which aren't inputs")
-        rest = self.graph.parameters[len(self._arguments) :]
-        captured = {v: h for v, h in zip(rest, self._captures, strict=False) if v in used}
-        graph = graph.replace(parameters=(*taken.values(), *captured, *rest[len(self._captures) :]))
-        checks.check(graph)
-        devices = {
-            label: device for label, device in self._named.items() if isinstance(device, Device)
-        }
-        return self._of(graph, list(captured.values()), self._streams, devices, self._passes)
+        return self._of(extraction.extract(self._definition, inputs, outputs, name or self.name))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the function to a file, with the values of the tensors that it captured.
 
-        A variable that it captured becomes an argument, after the others.
+        A variable that it captured becomes an argument, after the others. The file appears whole
+        or not at all.
         """
-        Path(path).write_bytes(self._encode())
+        data = saving.to_bytes(self._definition)
+        with whole_file(Path(path).expanduser()) as file:
+            file.write(data)
+
+    def __deepcopy__(self, memo: object) -> GraphFunction:
+        return self  # like a Python function, it shares what it captured
 
     def __str__(self) -> str:
         return str(self.graph)
 
     def __repr__(self) -> str:
         return f"<GraphFunction {self.name} with {len(self.graph.nodes)} nodes>"
-
-    def _encode(self) -> bytes:
-        captured = zip(self.graph.parameters[len(self._arguments) :], self._captures, strict=False)
-        constants = {
-            value: Node(ir.CONSTANT, (), (value,), constant=Tensor(handle).numpy())
-            for value, handle in captured
-            if not value.is_variable
-        }
-        parameters = tuple(value for value in self.graph.parameters if value not in constants)
-        # A call goes to the parallel device of its variables, whatever that is called by then.
-        homes = {
-            str(v.device)
-            for v in self._variables
-            if v is not None and hasattr(v.device, "components")
-        }
-        nodes = (*constants.values(), *(ir.unplaced(node, homes) for node in self.graph.nodes))
-        return encoding.encode(self.graph.replace(parameters=parameters, nodes=nodes))
 
     def _checked(self, arguments: Sequence[Any]) -> list[Argument]:
         if len(arguments) != len(self._arguments):
@@ -226,6 +185,14 @@ class GraphFunction:
                 f"{self.name}: {parameter.name} must be a variable of {parameter.spec}"
             )
         return argument._cell
+
+    def _objection(self, arguments: Sequence[Argument]) -> str | None:
+        """Says why the graph would not do for these arguments what its ops would do eagerly."""
+        if self._watched:
+            ids = list(map(id, (*arguments, *self._captures)))
+            if len(set(ids)) < len(ids) and any(ids.count(ids[i]) > 1 for i in self._watched):
+                return _SPLITS_A_TENSOR
+        return SUMS_GRADIENTS if self._sums_gradients(arguments) else None
 
     def _sums_gradients(self, arguments: Sequence[Argument]) -> bool:
         """Tells whether a call on a parallel device would take a gradient for a plain value.
@@ -251,7 +218,7 @@ class GraphFunction:
         here = self._place(arguments)
         handles = _uploaded(arguments, here)
         launch, extras, _ = self._prepare(here, handles)
-        return launch.run([*handles, *self._captures, *self._draws(here), *extras])
+        return launch.run([*handles, *self._captures, *self._numbers(here), *extras])
 
     def _replay(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
         """Issues the ops one by one, since a tape or a trace has to see them."""
@@ -265,12 +232,16 @@ class GraphFunction:
         if trace:
             for source in self._sources:
                 trace.note_source(given[position] for position in source)
-        operands = [*given, *self._draws(here)]
+        operands = [*given, *self._numbers(here)]
         with farhand.device(None if not trace and self._is_spread(handles) else here):
             return Replay(self._devices())(self.graph, operands)
 
-    def _draws(self, here: Device | None) -> list[Operand]:
-        return [operand for stream in self._streams for operand in random._advance(stream, here)]
+    def _numbers(self, here: Device | None) -> list[Operand]:
+        """Returns this call's settings, and the positions of its draws."""
+        numbers = [setting.read() for setting in self._settings]
+        for stream in self._streams:
+            numbers += random._advance(stream, here)
+        return numbers
 
     def _devices(self) -> dict[str, Device]:
         with farhand.device(None):
@@ -317,7 +288,7 @@ class GraphFunction:
             residents = {value: x.device for value, x in pairs if is_spread and _is_resident(x)}
             if len(self._ready) >= _MAX_LAUNCHES:
                 self._ready.clear()
-            launch = Launch(graph, here, named, homes, residents, self._passes)
+            launch = Launch(graph, here, named, homes, residents, self._definition.passes)
             ready = self._ready[key] = _Ready(launch, extras, devices)
         return ready
 
@@ -327,7 +298,7 @@ class GraphFunction:
         """Returns the graph for the shapes of `operands`, and whatever more that one takes."""
         tracer = Tracer(self.name)
         try:
-            specs = [x.spec for x in operands] + [ir.INTEGER] * (2 * len(self._streams))
+            specs = [x.spec for x in (*operands, *self.graph.parameters[len(operands) :])]
             inputs: list[TensorHandle] = []
             for position, (value, spec) in enumerate(
                 zip(self.graph.parameters, specs, strict=True)
@@ -348,24 +319,11 @@ class GraphFunction:
 
 def load(path: str | os.PathLike[str]) -> GraphFunction:
     """Reads a function that `GraphFunction.save` wrote. The file holds data, and no code."""
-    data = Path(path).read_bytes()
+    data = Path(path).expanduser().read_bytes()
     try:
-        graph = encoding.decode(data)
+        return GraphFunction._of(saving.from_bytes(data))
     except Exception as error:
         raise translate(error, os.fspath(path)) from None
-    # Large constants are sent to workers as tensors are, and not as part of the graph.
-    large = {
-        node.results[0]: LocalHandle(node.constant)
-        for node in graph.nodes
-        if node.constant is not None and node.constant.nbytes > ir.MAX_CONSTANT_BYTES
-    }
-    arguments = [value for value in graph.parameters if not value.spec.weak]
-    draws = [value for value in graph.parameters if value.spec.weak]
-    if len(draws) % 2:
-        raise InvalidArgumentError(f"{os.fspath(path)}: a random draw has a key but no number")
-    nodes = [node for node in graph.nodes if node.constant is None or node.results[0] not in large]
-    graph = graph.with_nodes(nodes).replace(parameters=(*arguments, *large, *draws))
-    return GraphFunction._of(graph, list(large.values()), [None] * (len(draws) // 2))
 
 
 def fitted(argument: Any, spec: TensorSpec, role: str) -> Argument:
@@ -406,19 +364,3 @@ def _attraction(handle: TensorHandle) -> tuple[bool, bool, bool, int]:
 
 def _is_resident(handle: TensorHandle) -> bool:
     return handle.device._is_remote and not handle._is_snapshot and variable_of(handle) is None
-
-
-def _renaming(node: Node, given: Sequence[Value]) -> Node:
-    """Frees the names of those results of a node that are now parameters."""
-    results = [Value(f"{x.name}.unused", x.spec) if x in given else x for x in node.results]
-    return node.replace(results=tuple(results))
-
-
-def _pruned(graph: Graph) -> Graph:
-    """Keeps what the outputs need, with the custom gradients that belong to it."""
-    made = set(keep_ancestors(graph, lambda node: False).producers())
-
-    def explains_a_kept_value(node: Node) -> bool:
-        return node.op == ir.CUSTOM_GRADIENT and not made.isdisjoint(ir.explained_by(node))
-
-    return keep_ancestors(graph, explains_a_kept_value)

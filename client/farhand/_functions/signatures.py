@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import copy
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from farhand._device import TensorHandle
+from farhand._functions.outside import is_library
 from farhand._open_sizes import OpenSize
 from farhand._tensor import Tensor
 from farhand._trees import map_leaves
@@ -74,6 +80,24 @@ def is_traced(leaf: Any) -> bool:
     return isinstance(leaf, kinds) and not isinstance(leaf, Variable)
 
 
+def without_twins(arguments: list[Any]) -> tuple[list[Any], tuple[int, ...]]:
+    """Returns each argument once, and if any came twice, where each first came.
+
+    A tape tells tensors by their handles, so it must see one that is passed twice as one.
+    """
+    if len(set(map(id, arguments))) == len(arguments):
+        return arguments, ()
+    firsts: dict[int, int] = {}
+    twins = tuple([firsts.setdefault(id(x), position) for position, x in enumerate(arguments)])
+    return [arguments[position] for position in firsts.values()], twins
+
+
+def identifier(name: str) -> str:
+    """Returns the nearest thing to `name` that a graph or a value can be called."""
+    name = re.sub(r"[^A-Za-z0-9_]", "_", name.strip("<>"))[:128]
+    return name if re.match(r"[A-Za-z_]", name) else f"_{name}"
+
+
 class _Slot:
     """The place of a tensor in a `Form`."""
 
@@ -84,6 +108,23 @@ class _Slot:
 _SLOT = _Slot()
 
 
+class _Fresh:
+    """An object that the traced code made, of which each call returns a copy."""
+
+    def __init__(self, value: Any, outside: Mapping[int, Any]) -> None:
+        self._outside = {} if isinstance(value, np.ndarray) else dict(outside)
+        self._value = copy.deepcopy(value, self._outside.copy())
+
+    def copy(self) -> Any:
+        return copy.deepcopy(self._value, self._outside.copy())
+
+
+def _is_mutable(value: Any) -> bool:
+    if isinstance(value, np.ndarray | set | bytearray | collections.deque | SimpleNamespace):
+        return True
+    return not is_library(type(value).__module__) and not isinstance(value, type | ModuleType)
+
+
 class Form:
     """A nest without its tensors.
 
@@ -91,16 +132,24 @@ class Form:
         tree: The nest, with a marker for each tensor.
     """
 
-    def __init__(self, tree: Any, handles: list[TensorHandle]) -> None:
-        """Appends the handle of each tensor in `tree` to `handles`."""
+    def __init__(self, tree: Any, handles: list[TensorHandle], outside: Mapping[int, Any]) -> None:
+        """Appends the handle of each tensor in `tree` to `handles`.
+
+        `outside` has, by id, the objects that were there before the code that made `tree` ran.
+        """
 
         def emptied(leaf: Any) -> Any:
             if isinstance(leaf, OpenSize):
                 leaf.refuse()
-            if not isinstance(leaf, Tensor):
-                return leaf
-            handles.append(leaf.handle)
-            return _SLOT
+            if isinstance(leaf, Tensor):
+                handles.append(leaf.handle)
+                return _SLOT
+            # A view of an array from outside is that array's, whoever made it.
+            owner = leaf.base if isinstance(leaf, np.ndarray) else None
+            if _is_mutable(leaf) and id(leaf) not in outside and id(owner) not in outside:
+                with contextlib.suppress(Exception):  # what can't be copied is returned as it is
+                    return _Fresh(leaf, outside)
+            return leaf
 
         self.tree = map_leaves(emptied, tree)
 
@@ -108,4 +157,10 @@ class Form:
         if self.tree is _SLOT:
             return Tensor(handles[0])
         remaining = iter(handles)
-        return map_leaves(lambda x: Tensor(next(remaining)) if x is _SLOT else x, self.tree)
+
+        def fill(leaf: Any) -> Any:
+            if leaf is _SLOT:
+                return Tensor(next(remaining))
+            return leaf.copy() if type(leaf) is _Fresh else leaf
+
+        return map_leaves(fill, self.tree)

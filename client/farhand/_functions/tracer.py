@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
+from farhand import random
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.recorder import Backward, Recorder, recorders
+from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._call_sites import call_site
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
+from farhand._functions.definition import Definition, Draw, Setting
+from farhand._functions.guards import is_same
 from farhand._functions.symbols import HERE, TracedDevice, TracedHandle
 from farhand._local import LOCAL, LocalHandle
 from farhand._scope import Scope, entered
 from farhand._tensor import Tensor
-from farhand._tracing import Trace
+from farhand._tracing import Trace, Tunable
 from farhand._variable import variable_of
 from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
@@ -28,12 +32,10 @@ from farhand_core.limits import MAX_GRAPH_DEPTH
 from farhand_core.ops import variables
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
+from farhand_core.ops.identities import STOP_GRADIENT
 from farhand_core.ops.keys import DERIVE_KEY
 from farhand_core.ops.registry import OPS, Attrs, OpDef
-from farhand_core.specs import TensorSpec
-
-if TYPE_CHECKING:
-    from farhand.random import _Stream
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # Their tangents are right whatever the sizes turn out to be.
 _SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows"})
@@ -54,7 +56,6 @@ class Tracer(Recorder, Trace):
 
     Attributes:
         captures: The parameter for each handle from outside that the traced code has used.
-        draws: For each random draw, its stream and the parameters for its key and its number.
         devices: The devices that nodes name.
         handles: Kept alive, so that a tape remembers every op until the trace ends.
         site: Stands in for the calling line, while another graph's nodes are copied in.
@@ -71,7 +72,6 @@ class Tracer(Recorder, Trace):
         self.nodes: list[Node] = []
         self.arguments: list[Value] = []
         self.captures: dict[TensorHandle, Value] = {}
-        self.draws: list[tuple[_Stream, Value, Value]] = []
         self.devices: dict[str, Device] = parent.devices if parent else {}
         self.handles: dict[Value, TracedHandle] = {}
         self.site = 0
@@ -79,6 +79,13 @@ class Tracer(Recorder, Trace):
         self.has_ended = False
         self.has_unknown_sizes = False
         self._recording = True
+        self._root: Tracer = parent._root if parent else self
+        self._draws: list[Draw] = []
+        self._generators: set[random.Generator] = set()
+        self._settings: dict[tuple[Setting, float], TracedHandle] = {}  # with the value it had
+        self._around: list[Recorder] = []  # those that will see the finished graph
+        self._watched: set[TensorHandle] = set()
+        self._hides_ops = False
         self._names = Names()
         self._read_only: set[Value] = set()
         self._stand_ins: dict[int, TracedDevice] = parent._stand_ins if parent else {}
@@ -88,6 +95,8 @@ class Tracer(Recorder, Trace):
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Traces the ops of a `with` block."""
+        for recorder in recorders():
+            self._around += recorder._listening() if isinstance(recorder, Tracer) else [recorder]
         return entered(Scope(HERE._name, HERE, self._interpret))
 
     def add_argument(self, spec: TensorSpec, name: str, *, writable: bool = False) -> TracedHandle:
@@ -126,17 +135,57 @@ class Tracer(Recorder, Trace):
     def graph(
         self, outputs: Iterable[TensorHandle], captures: Iterable[TensorHandle] | None = None
     ) -> Graph:
-        """Returns the graph so far. It takes the arguments, the captures and then the draws."""
+        """Returns the graph so far, which takes the arguments and then the captures."""
+        for recorder in self._around:
+            if any(map(recorder._follows, self.handles.values())):
+                raise UnsupportedError(
+                    f"a {type(recorder).__name__} from outside {self.name} can't watch, or "
+                    "differentiate, a tensor that is traced in it. Open a tape in there"
+                )
         values = tuple(map(self.capture, outputs))
         captured = [self.capture(x) for x in (self.captures if captures is None else captures)]
-        drawn = [value for _, key, number in self.draws for value in (key, number)]
-        return Graph(self.name, (*self.arguments, *captured, *drawn), tuple(self.nodes), values)
+        return Graph(self.name, (*self.arguments, *captured), tuple(self.nodes), values)
+
+    def definition(
+        self,
+        outputs: Iterable[TensorHandle],
+        passes: Mapping[str, bool],
+        is_free: Callable[[Tunable, str], bool] = lambda owner, name: True,
+    ) -> Definition:
+        """Returns the whole function. A setting that it touched itself keeps the value it had."""
+        graph = self.graph(outputs)
+        settings, fixed = {}, {}
+        for (setting, number), handle in self._settings.items():
+            if is_free(*setting) and is_same(getattr(*setting), number):
+                settings[handle._value] = setting
+            else:
+                fixed[handle._value] = number
+        drawn = [value for draw in self._draws for value in (draw.key, draw.number)]
+        graph = graph.with_nodes(node.substitute(fixed) for node in graph.nodes)
+        graph = graph.replace(parameters=(*graph.parameters, *settings, *drawn))
+        checks.check_size(graph)
+        given = {self.handles[value]: value for value in self.arguments} | self.captures
+        return Definition(
+            graph,
+            {value: handle for handle, value in self.captures.items()},
+            settings,
+            self._draws,
+            self.devices,
+            passes,
+            [
+                [v for h, v in given.items() if self._bits.get(h, 0) & bits]
+                for bits in self._sources
+            ],
+            [value for h, value in given.items() if h in self._watched and not value.is_variable],
+            self._hides_ops,
+        )
 
     def end(self) -> None:
         """Lets go of all that was traced, which a handle that has leaked would otherwise keep."""
         self.has_ended = True
         self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
         self.devices, self._stand_ins, self._bits, self.iteration = {}, {}, {}, None
+        self._draws, self._settings, self._around, self._watched = [], {}, [], set()
 
     def origins(self, operands: Iterable[Operand]) -> int:
         """Returns a bit for each of the function's parameters that `operands` come from."""
@@ -150,12 +199,6 @@ class Tracer(Recorder, Trace):
 
     def note_source(self, handles: Iterable[TensorHandle]) -> None:
         self._sources.add(self.origins(handles))
-
-    def sources(self) -> list[list[int]]:
-        """Returns, for each source of a gradient, the positions of the parameters behind it."""
-        parameters = [*map(self.handles.__getitem__, self.arguments), *self.captures]
-        bits = [self._bits.get(handle, 0) for handle in parameters]
-        return [[i for i, bit in enumerate(bits) if bit & source] for source in self._sources]
 
     def upload(self, array: Array, device: Device | None) -> TensorHandle:
         local, where = cast(LocalHandle, LOCAL._upload(array)), self._stand_in(device or HERE)
@@ -195,11 +238,22 @@ class Tracer(Recorder, Trace):
         is_own = isinstance(handle, TracedHandle) and handle._tracer is self
         return is_own and self.capture(handle) not in self._read_only
 
-    def draw(self, stream: _Stream) -> list[Operand]:
+    def note_generator(self, generator: random.Generator) -> None:
+        self._generators.add(generator)
+
+    def draw(self, stream: random._Stream) -> list[Operand]:
+        generator = stream.stream if isinstance(stream, random._Masks) else stream
+        if isinstance(generator, random.Generator) and generator in self._generators:
+            return generator._next_draw()
         if self.parent is None:
             key, number = (self._new(name, ir.INTEGER, HERE) for name in ("key", "draw"))
-            self.draws.append((stream, key._value, number._value))
+            self._draws.append(Draw(stream, key._value, number._value))
             return [key, number]
+        if isinstance(stream, random._Restart):
+            raise UnsupportedError(
+                "random.seed can't be called in a traced branch or loop. Call it before, or "
+                "draw from a Generator that is made there"
+            )
         position = self.parent.draw(stream)
         if self.iteration is not None:
             position[0] = self._interpret(
@@ -207,12 +261,19 @@ class Tracer(Recorder, Trace):
             )
         return position
 
+    def setting(self, owner: Tunable, name: str) -> Operand:
+        root, key = self._root, (Setting(owner, name), getattr(owner, name))
+        if key not in root._settings:
+            root._settings[key] = root._new(name, SCALAR_SPECS[float], HERE)
+        return root._settings[key]
+
     def real_device(self, device: Device | None) -> Device | None:
         return device._target if isinstance(device, TracedDevice) else device
 
     def defer_gradient(
         self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
     ) -> list[Tensor | None] | None:
+        self._root._watched.update(x._handle for x in sources if x._handle is not None)
         if not self.has_unknown_sizes:
             return None
         from farhand._functions.late_gradients import defer_gradient
@@ -243,7 +304,33 @@ class Tracer(Recorder, Trace):
         if isinstance(op, GroupOp):
             for handle, rank in zip(handles, operands, strict=True):
                 handle.device = self._stand_in(cast(TensorHandle, rank).device)
+        self._note_watched(operands)
+        if not all(recorder._recording for recorder in self._around):
+            handles = list(map(self._hidden, handles))
         return tuple(handles) if isinstance(results, tuple) else handles[0]
+
+    def _listening(self) -> list[Recorder]:
+        return [recorder for recorder in self._around if recorder._recording]
+
+    def _note_watched(self, operands: Iterable[Operand]) -> None:
+        """Notes the function's own parameters among `operands` that a recorder in it follows."""
+        handles = [x for x in operands if isinstance(x, TensorHandle)]
+        given = [x for x in handles if x in self._bits or not isinstance(x, TracedHandle)]
+        for recorder in recorders() if given else ():
+            self._root._watched.update(filter(recorder._follows, given))
+
+    def _hidden(self, result: TensorHandle) -> TensorHandle:
+        """Makes a constant of what is computed while a tape around this graph is stopped."""
+        if result.dtype not in DIFFERENTIABLE or result.spec.weak:
+            return result
+        if any(not recorder._supplies_derivative for recorder in self._listening()):
+            raise UnsupportedError(
+                f"stop_recording in {self.name}, which is traced, can't hide ops from one tape and "
+                "show them to another around it. Use farhand.stop_gradient"
+            )
+        self._root._hides_ops = True
+        device = cast(TracedDevice, result.device)
+        return self.emit(STOP_GRADIENT.name, [result], [result.spec], device)[0]
 
     def _bit(self, parameter: TensorHandle) -> int:
         return self._bits.setdefault(parameter, 1 << len(self._bits))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 
 from google.protobuf.message import DecodeError
@@ -9,23 +10,49 @@ from google.protobuf.message import DecodeError
 from farhand_core import dtypes, wire
 from farhand_core.errors import InvalidArgumentError, UnsupportedError, translate
 from farhand_core.graphs import checks
-from farhand_core.graphs.ir import INTEGER, Graph, Input, Node, Value
+from farhand_core.graphs.ir import Graph, Input, Node, Value
 from farhand_core.limits import MAX_GRAPH_DEPTH
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_protos.v1 import function_pb2 as pb
 
-VERSION = 1
+_BARE, _SEALED = 1, 2  # the versions of the format
+_SEAL_BYTES = 34  # a checksum, with its field's tag and length
+_NUMBERS = {
+    pb.GraphValue.KIND_INTEGER: SCALAR_SPECS[int],
+    pb.GraphValue.KIND_FLOAT: SCALAR_SPECS[float],
+}
+_NUMBER_KINDS = {spec: kind for kind, spec in _NUMBERS.items()}
 
 
 def encode(graph: Graph, *, with_sites: bool = False) -> bytes:
-    """Sites mean something only to the process that traced the graph, so a file has none."""
-    message = pb.Function(version=VERSION)
-    _write_graph(graph, message.graph, with_sites)
-    return message.SerializeToString(deterministic=True)
+    return to_message(graph, with_sites=with_sites).SerializeToString(deterministic=True)
 
 
 def decode(data: bytes) -> Graph:
     """Returns a graph that has passed every check, whatever `data` holds."""
+    return from_message(parse(data))
+
+
+def to_message(graph: Graph, *, with_sites: bool = False) -> pb.Function:
+    """Sites mean something only to the process that traced the graph, so a file has none."""
+    message = pb.Function(version=_BARE)
+    _write_graph(graph, message.graph, with_sites)
+    return message
+
+
+def sealed(message: pb.Function) -> bytes:
+    """Returns the bytes for a file, which end with their checksum."""
+    message.version = _SEALED
+    data = message.SerializeToString(deterministic=True)
+    return data + _seal(data)
+
+
+def _seal(data: bytes | memoryview) -> bytes:
+    return pb.Function(checksum=hashlib.sha256(data).digest()).SerializeToString()
+
+
+def parse(data: bytes) -> pb.Function:
+    """Returns a message of a known version, which matches its checksum if it should have one."""
     try:
         message = pb.Function.FromString(data)
     except DecodeError:
@@ -34,11 +61,19 @@ def decode(data: bytes) -> Graph:
         ) from None
     if not message.version or not message.HasField("graph"):
         raise InvalidArgumentError("the data is not a function: it has no version or no graph")
-    if message.version != VERSION:
+    if message.version not in (_BARE, _SEALED):
         raise UnsupportedError(
             f"the function is of format version {message.version}, but this release of Farhand "
-            f"reads only version {VERSION}"
+            f"reads only up to version {_SEALED}"
         )
+    needs_seal = message.version == _SEALED or message.checksum
+    if needs_seal and not data.endswith(_seal(memoryview(data)[:-_SEAL_BYTES])):
+        raise InvalidArgumentError("the function is damaged: it doesn't match its checksum")
+    return message
+
+
+def from_message(message: pb.Function) -> Graph:
+    """Returns a graph that has passed every check, whatever the message holds."""
     try:
         graph = _read_graph(message.graph)
     except Exception as error:
@@ -68,8 +103,8 @@ def _write_graph(graph: Graph, message: pb.Graph, with_sites: bool) -> None:
 
 def _encode_value(value: Value) -> pb.GraphValue:
     spec = value.spec
-    if spec is INTEGER:
-        return pb.GraphValue(name=value.name, kind=pb.GraphValue.KIND_INTEGER)
+    if spec in _NUMBER_KINDS:
+        return pb.GraphValue(name=value.name, kind=_NUMBER_KINDS[spec])
     return pb.GraphValue(
         name=value.name,
         kind=pb.GraphValue.KIND_VARIABLE if value.is_variable else pb.GraphValue.KIND_TENSOR,
@@ -120,8 +155,8 @@ def _read_graph(message: pb.Graph) -> Graph:
 
 
 def _decode_value(message: pb.GraphValue) -> Value:
-    if message.kind == pb.GraphValue.KIND_INTEGER:
-        return Value(message.name, INTEGER)
+    if message.kind in _NUMBERS:
+        return Value(message.name, _NUMBERS[message.kind])
     if message.kind not in (pb.GraphValue.KIND_TENSOR, pb.GraphValue.KIND_VARIABLE):
         raise InvalidArgumentError(f"{message.name!r:.80} is of an unknown kind")
     shape = [None if size == -1 else size for size in message.shape]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from farhand_protos.v1 import worker_pb2 as farhand__protos_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n farhand_protos/v1/function.proto\x12\nfarhand.v1\x1a\x1e\x66\x61rhand_protos/v1/worker.proto\"=\n\x08\x46unction\x12\x0f\n\x07version\x18\x01 \x01(\r\x12 \n\x05graph\x18\x02 \x01(\x0b\x32\x11.farhand.v1.Graph\"x\n\x05Graph\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\nparameters\x18\x02 \x03(\x0b\x32\x16.farhand.v1.GraphValue\x12$\n\x05nodes\x18\x03 \x03(\x0b\x32\x15.farhand.v1.GraphNode\x12\x0f\n\x07outputs\x18\x04 \x03(\t\"\xb7\x01\n\nGraphValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.farhand.v1.GraphValue.Kind\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x12\x12\x14\n\x0cunknown_rank\x18\x05 \x01(\x08\"<\n\x04Kind\x12\x0f\n\x0bKIND_TENSOR\x10\x00\x12\x11\n\rKIND_VARIABLE\x10\x01\x12\x10\n\x0cKIND_INTEGER\x10\x02\"\xdf\x02\n\tGraphNode\x12\n\n\x02op\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.farhand.v1.GraphOperand\x12\'\n\x07results\x18\x03 \x03(\x0b\x32\x16.farhand.v1.GraphValue\x12/\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32 .farhand.v1.GraphNode.AttrsEntry\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04site\x18\x06 \x01(\x03\x12!\n\x06\x62odies\x18\x07 \x03(\x0b\x32\x11.farhand.v1.Graph\x12(\n\x08\x63onstant\x18\x08 \x01(\x0b\x32\x16.farhand.v1.TensorData\x12\x12\n\noverwrites\x18\t \x01(\x08\x1a\x43\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.farhand.v1.Attribute:\x02\x38\x01\"\x9a\x01\n\x0cGraphOperand\x12\x0f\n\x05value\x18\x01 \x01(\tH\x00\x12\x31\n\x06number\x18\x02 \x01(\x0b\x32\x1f.farhand.v1.GraphOperand.NumberH\x00\x1a>\n\x06Number\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.farhand.v1.OperandKind\x12\r\n\x05words\x18\x02 \x03(\x12\x42\x06\n\x04kindb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n farhand_protos/v1/function.proto\x12\nfarhand.v1\x1a\x1e\x66\x61rhand_protos/v1/worker.proto\"\xeb\x01\n\x08\x46unction\x12\x0f\n\x07version\x18\x01 \x01(\r\x12 \n\x05graph\x18\x02 \x01(\x0b\x32\x11.farhand.v1.Graph\x12\x1f\n\x05\x64raws\x18\x03 \x03(\x0b\x32\x10.farhand.v1.Draw\x12,\n\ngenerators\x18\x04 \x03(\x0b\x32\x18.farhand.v1.RandomStream\x12\'\n\x07sources\x18\x05 \x03(\x0b\x32\x16.farhand.v1.ValueNames\x12\x0f\n\x07watched\x18\x06 \x03(\t\x12\x11\n\thides_ops\x18\x07 \x01(\x08\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x0c\"V\n\x04\x44raw\x12\x13\n\tgenerator\x18\x01 \x01(\rH\x00\x12\x11\n\x07restart\x18\x02 \x01(\tH\x00\x12\x1c\n\x14\x64iffers_by_component\x18\x03 \x01(\x08\x42\x08\n\x06source\"+\n\x0cRandomStream\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\x1b\n\nValueNames\x12\r\n\x05names\x18\x01 \x03(\t\"x\n\x05Graph\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\nparameters\x18\x02 \x03(\x0b\x32\x16.farhand.v1.GraphValue\x12$\n\x05nodes\x18\x03 \x03(\x0b\x32\x15.farhand.v1.GraphNode\x12\x0f\n\x07outputs\x18\x04 \x03(\t\"\xc7\x01\n\nGraphValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.farhand.v1.GraphValue.Kind\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x12\x12\x14\n\x0cunknown_rank\x18\x05 \x01(\x08\"L\n\x04Kind\x12\x0f\n\x0bKIND_TENSOR\x10\x00\x12\x11\n\rKIND_VARIABLE\x10\x01\x12\x10\n\x0cKIND_INTEGER\x10\x02\x12\x0e\n\nKIND_FLOAT\x10\x03\"\xdf\x02\n\tGraphNode\x12\n\n\x02op\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.farhand.v1.GraphOperand\x12\'\n\x07results\x18\x03 \x03(\x0b\x32\x16.farhand.v1.GraphValue\x12/\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32 .farhand.v1.GraphNode.AttrsEntry\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04site\x18\x06 \x01(\x03\x12!\n\x06\x62odies\x18\x07 \x03(\x0b\x32\x11.farhand.v1.Graph\x12(\n\x08\x63onstant\x18\x08 \x01(\x0b\x32\x16.farhand.v1.TensorData\x12\x12\n\noverwrites\x18\t \x01(\x08\x1a\x43\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.farhand.v1.Attribute:\x02\x38\x01\"\x9a\x01\n\x0cGraphOperand\x12\x0f\n\x05value\x18\x01 \x01(\tH\x00\x12\x31\n\x06number\x18\x02 \x01(\x0b\x32\x1f.farhand.v1.GraphOperand.NumberH\x00\x1a>\n\x06Number\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.farhand.v1.OperandKind\x12\r\n\x05words\x18\x02 \x03(\x12\x42\x06\n\x04kindb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,20 +34,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GRAPHNODE_ATTRSENTRY']._loaded_options = None
   _globals['_GRAPHNODE_ATTRSENTRY']._serialized_options = b'8\001'
-  _globals['_FUNCTION']._serialized_start=80
-  _globals['_FUNCTION']._serialized_end=141
-  _globals['_GRAPH']._serialized_start=143
-  _globals['_GRAPH']._serialized_end=263
-  _globals['_GRAPHVALUE']._serialized_start=266
-  _globals['_GRAPHVALUE']._serialized_end=449
-  _globals['_GRAPHVALUE_KIND']._serialized_start=389
-  _globals['_GRAPHVALUE_KIND']._serialized_end=449
-  _globals['_GRAPHNODE']._serialized_start=452
-  _globals['_GRAPHNODE']._serialized_end=803
-  _globals['_GRAPHNODE_ATTRSENTRY']._serialized_start=736
-  _globals['_GRAPHNODE_ATTRSENTRY']._serialized_end=803
-  _globals['_GRAPHOPERAND']._serialized_start=806
-  _globals['_GRAPHOPERAND']._serialized_end=960
-  _globals['_GRAPHOPERAND_NUMBER']._serialized_start=890
-  _globals['_GRAPHOPERAND_NUMBER']._serialized_end=952
+  _globals['_FUNCTION']._serialized_start=81
+  _globals['_FUNCTION']._serialized_end=316
+  _globals['_DRAW']._serialized_start=318
+  _globals['_DRAW']._serialized_end=404
+  _globals['_RANDOMSTREAM']._serialized_start=406
+  _globals['_RANDOMSTREAM']._serialized_end=449
+  _globals['_VALUENAMES']._serialized_start=451
+  _globals['_VALUENAMES']._serialized_end=478
+  _globals['_GRAPH']._serialized_start=480
+  _globals['_GRAPH']._serialized_end=600
+  _globals['_GRAPHVALUE']._serialized_start=603
+  _globals['_GRAPHVALUE']._serialized_end=802
+  _globals['_GRAPHVALUE_KIND']._serialized_start=726
+  _globals['_GRAPHVALUE_KIND']._serialized_end=802
+  _globals['_GRAPHNODE']._serialized_start=805
+  _globals['_GRAPHNODE']._serialized_end=1156
+  _globals['_GRAPHNODE_ATTRSENTRY']._serialized_start=1089
+  _globals['_GRAPHNODE_ATTRSENTRY']._serialized_end=1156
+  _globals['_GRAPHOPERAND']._serialized_start=1159
+  _globals['_GRAPHOPERAND']._serialized_end=1313
+  _globals['_GRAPHOPERAND_NUMBER']._serialized_start=1243
+  _globals['_GRAPHOPERAND_NUMBER']._serialized_end=1305
 # @@protoc_insertion_point(module_scope)

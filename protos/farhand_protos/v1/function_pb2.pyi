@@ -26,23 +26,129 @@ class Function(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     GRAPH_FIELD_NUMBER: _builtins.int
+    DRAWS_FIELD_NUMBER: _builtins.int
+    GENERATORS_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    WATCHED_FIELD_NUMBER: _builtins.int
+    HIDES_OPS_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     version: _builtins.int
-    """1. A reader refuses a version that it doesn't know."""
+    """2 in a file, which has the fields after `graph`. 1 without those: for a worker, and in older
+    files. A reader refuses a version that it doesn't know.
+    """
+    hides_ops: _builtins.bool
+    """Some ops are hidden from a tape in the function, so no tape may be around a call."""
+    checksum: _builtins.bytes
+    """The SHA-256 of all bytes before this field, which comes last."""
     @_builtins.property
     def graph(self) -> Global___Graph: ...
+    @_builtins.property
+    def draws(self) -> _containers.RepeatedCompositeFieldContainer[Global___Draw]:
+        """One for each pair of integer parameters, which are a draw's key and number."""
+
+    @_builtins.property
+    def generators(self) -> _containers.RepeatedCompositeFieldContainer[Global___RandomStream]: ...
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValueNames]:
+        """For each source of a gradient, the values that it comes from."""
+
+    @_builtins.property
+    def watched(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parameters that a tape in the function follows. No other may be given the same tensor."""
+
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         graph: Global___Graph | None = ...,
+        draws: _abc.Iterable[Global___Draw] | None = ...,
+        generators: _abc.Iterable[Global___RandomStream] | None = ...,
+        sources: _abc.Iterable[Global___ValueNames] | None = ...,
+        watched: _abc.Iterable[_builtins.str] | None = ...,
+        hides_ops: _builtins.bool = ...,
+        checksum: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "draws", b"draws", "generators", b"generators", "graph", b"graph", "hides_ops", b"hides_ops", "sources", b"sources", "version", b"version", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Function: _TypeAlias = Function  # noqa: Y015
+
+@_typing.final
+class Draw(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATOR_FIELD_NUMBER: _builtins.int
+    RESTART_FIELD_NUMBER: _builtins.int
+    DIFFERS_BY_COMPONENT_FIELD_NUMBER: _builtins.int
+    generator: _builtins.int
+    """0 for the default stream, and else a position in `generators`, counted from 1."""
+    restart: _builtins.str
+    """No draw, but a restart of the default stream: its seed in hexadecimal, or empty for any."""
+    differs_by_component: _builtins.bool
+    """Each component of a parallel device gets other numbers."""
+    def __init__(
+        self,
+        *,
+        generator: _builtins.int = ...,
+        restart: _builtins.str = ...,
+        differs_by_component: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["generator", b"generator", "restart", b"restart", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["differs_by_component", b"differs_by_component", "generator", b"generator", "restart", b"restart", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["generator", "restart"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Draw: _TypeAlias = Draw  # noqa: Y015
+
+@_typing.final
+class RandomStream(_message.Message):
+    """Where a generator stood when the function was saved."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    key: _builtins.int
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        key: _builtins.int = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RandomStream: _TypeAlias = RandomStream  # noqa: Y015
+
+@_typing.final
+class ValueNames(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ValueNames: _TypeAlias = ValueNames  # noqa: Y015
 
 @_typing.final
 class Graph(_message.Message):
@@ -96,6 +202,8 @@ class GraphValue(_message.Message):
         """Only for a parameter: a variable, which the variable ops read and update."""
         KIND_INTEGER: GraphValue._Kind.ValueType  # 2
         """Only for a parameter: a Python int, such as the number of a random draw."""
+        KIND_FLOAT: GraphValue._Kind.ValueType  # 3
+        """Only for a parameter: a Python float, such as a learning rate."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_TENSOR: GraphValue.Kind.ValueType  # 0
@@ -103,6 +211,8 @@ class GraphValue(_message.Message):
     """Only for a parameter: a variable, which the variable ops read and update."""
     KIND_INTEGER: GraphValue.Kind.ValueType  # 2
     """Only for a parameter: a Python int, such as the number of a random draw."""
+    KIND_FLOAT: GraphValue.Kind.ValueType  # 3
+    """Only for a parameter: a Python float, such as a learning rate."""
 
     NAME_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int

@@ -1,0 +1,82 @@
+"""Cutting the part between some values out of a function."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Hashable, Sequence
+
+from farhand._functions.definition import Definition, state_key
+from farhand_core.errors import InvalidArgumentError, NotFoundError
+from farhand_core.graphs import checks, ir
+from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.graphs.passes import keep_ancestors
+
+
+def extract(
+    whole: Definition, inputs: Sequence[str], outputs: Sequence[str], name: str
+) -> Definition:
+    values = {value.name: value for value in whole.graph.values()}
+    if unknown := [each for each in (*inputs, *outputs) if each not in values]:
+        raise NotFoundError(f"extract: {whole.graph.name} has no value named {unknown[0]!r}")
+    if len(set(inputs)) < len(inputs):
+        raise InvalidArgumentError(f"extract: the inputs {list(inputs)} name a value twice")
+    taken = {value: dataclasses.replace(value) for value in map(values.__getitem__, inputs)}
+    nodes = [_renaming(node.substitute(taken), taken) for node in whole.graph.nodes]
+    wanted = tuple(taken.get(values[each], values[each]) for each in outputs)
+    graph = _pruned(Graph(name, (), tuple(nodes), wanted), whole)
+    used = {*wanted, *(value for node in graph.nodes for value in node.values)}
+    if missing := [value.name for value in whole.arguments if value in used]:
+        raise InvalidArgumentError(f"extract: the outputs need {missing}, which aren't inputs")
+    captures = {value: handle for value, handle in whole.captures.items() if value in used}
+    numbers = whole.graph.parameters[len(whole.arguments) + len(whole.captures) :]
+    graph = graph.replace(parameters=(*taken.values(), *captures, *numbers))
+    checks.check(graph)
+    kept = {value: value for value in captures} | taken
+    return dataclasses.replace(
+        whole,
+        graph=graph,
+        captures=captures,
+        sources=[
+            [kept[value] for value in _descendants(whole.graph, source) if value in kept]
+            for source in whole.sources
+        ],
+        watched=[kept[value] for value in whole.watched if value in kept],
+    )
+
+
+def _renaming(node: Node, given: Collection[Value]) -> Node:
+    """Frees the names of those results of a node that are now parameters."""
+    results = [Value(f"{x.name}.unused", x.spec) if x in given else x for x in node.results]
+    return node.replace(results=tuple(results))
+
+
+def _pruned(graph: Graph, whole: Definition) -> Graph:
+    """Keeps what the outputs need, with the custom gradients that belong to it.
+
+    A read of a variable needs the updates that come before it.
+    """
+    needed = set(graph.outputs)
+    touched: set[Hashable] = set()
+    kept = set()
+    for node in reversed(graph.nodes):
+        cells = [whole.captures.get(value, value) for value in node.values if value.is_variable]
+        states = set(map(state_key, cells))
+        if not needed.isdisjoint(node.results) or (node.has_effects and states & touched):
+            kept.add(node)
+            needed.update(node.values)
+            touched |= states
+    made = {value for node in kept for value in node.results}
+
+    def is_kept(node: Node) -> bool:
+        explains = node.op == ir.CUSTOM_GRADIENT and not made.isdisjoint(ir.explained_by(node))
+        return explains or node in kept
+
+    return keep_ancestors(graph, is_kept)
+
+
+def _descendants(graph: Graph, values: Collection[Value]) -> set[Value]:
+    found = set(values)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.values):
+            found.update(node.results)
+    return found

@@ -1,0 +1,145 @@
+"""One trace of a Python function, and the cache of those that a function has."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from farhand._autodiff.recorder import recorders
+from farhand._device import TensorHandle
+from farhand._functions.graph_function import GraphFunction
+from farhand._functions.guards import ATOMS, Guards, Place
+from farhand._functions.signatures import Form, identifier, is_traced
+from farhand._functions.tracer import Tracer
+from farhand._functions.watch import Watch, rely_on
+from farhand._tensor import Tensor
+from farhand._trees import leaves, map_leaves
+from farhand_core.specs import TensorSpec
+
+MAX_TRACES = 64
+"""Signatures of each function. The one that was used longest ago makes room."""
+
+_MAX_VARIANTS = 4  # of one signature, for flags that go back and forth
+
+
+class Trace(NamedTuple):
+    """What one run of the Python function left.
+
+    Attributes:
+        constants: The arguments that were not traced, whose ids may be in the signature.
+        captured: Each captured tensor's handle, with its count of writes.
+        obstacle: Why the trace is good for only the call that made it, if that is so.
+    """
+
+    function: GraphFunction
+    results: Form
+    guards: Guards
+    constants: list[Any]
+    captured: list[tuple[TensorHandle, int]]
+    obstacle: str | None
+
+    def has_stale_captures(self) -> bool:
+        return any(handle._write_count() != count for handle, count in self.captured)
+
+
+class Traces:
+    """The traces of a function, by signature.
+
+    Attributes:
+        last_miss: What had changed when a signature's traces last were of no use.
+    """
+
+    def __init__(self) -> None:
+        self.last_miss: str | None = None
+        self._variants: collections.OrderedDict[Hashable, list[Trace]] = collections.OrderedDict()
+
+    def __len__(self) -> int:
+        return sum(map(len, list(self._variants.values())))
+
+    def find(self, key: Hashable) -> Trace | None:
+        """Returns a trace that does what the Python function would do now."""
+        try:
+            self._variants.move_to_end(key)
+            variants = self._variants[key]
+        except KeyError:
+            self.last_miss = None
+            return None
+        for trace in variants:
+            if trace.guards.broken() or (trace.captured and trace.has_stale_captures()):
+                continue
+            if recorders():
+                if trace.function._definition.hides_ops:
+                    continue
+                rely_on(trace.guards)
+            return trace
+        broken = variants[0].guards.broken()
+        self.last_miss = f"{broken.label if broken else 'a tensor that it captured'} has changed"
+        return None
+
+    def add(self, key: Hashable, trace: Trace) -> None:
+        older = filter(_may_return, self._variants.get(key, ()))
+        self._variants[key] = [trace, *older][:_MAX_VARIANTS]
+        if len(self._variants) > MAX_TRACES:
+            self._variants.popitem(last=False)
+
+
+def _may_return(trace: Trace) -> bool:
+    """Tells whether only a plain value keeps a trace from use. Others could hold much memory."""
+    broken = trace.guards.broken()
+    is_plain = isinstance(broken, Place) and isinstance(broken.value, ATOMS)
+    return is_plain and not trace.has_stale_captures()
+
+
+def make_trace(
+    name: str,
+    f: Callable[..., Any],
+    args: Sequence[tuple[str, Any]],
+    kwargs: Mapping[str, Any],
+    twins: Sequence[int],
+    passes: Mapping[str, bool],
+) -> Trace:
+    """Runs `f` on stand-ins for its tensors. Each of `args` comes with its parameter's name.
+
+    `twins`, unless it is empty, has for each tensor the position of the first that is the same.
+    """
+    tracer = Tracer(name)
+    given = [(label, x) for label, tree in (*args, *kwargs.items()) for x in leaves(tree)]
+    constants = [(label, x) for label, x in given if not is_traced(x)]
+    stand_ins: list[Tensor] = []
+
+    def traced(label: str, leaf: Any) -> Any:
+        if not is_traced(leaf):
+            return leaf
+        if twins and (first := twins[len(stand_ins)]) < len(stand_ins):
+            stand_ins.append(stand_ins[first])
+        else:
+            spec = leaf._spec if isinstance(leaf, Tensor) else TensorSpec(leaf.shape, leaf.dtype)
+            stand_ins.append(Tensor(tracer.add_argument(spec, identifier(label)))._as_array())
+        return stand_ins[-1]
+
+    def stand_in(label: str, tree: Any) -> Any:
+        return map_leaves(functools.partial(traced, label), tree)
+
+    try:
+        positional = [stand_in(label, tree) for label, tree in args]
+        named = {label: stand_in(label, tree) for label, tree in kwargs.items()}
+        watch = Watch(f, constants)
+        outputs: list[TensorHandle] = []
+        with tracer.active():
+            results = Form(watch.run(*positional, **named), outputs, watch.outside.known)
+        function = GraphFunction._of(tracer.definition(outputs, passes, watch.leaves_alone))
+    except Exception as error:
+        if tracer.has_unknown_sizes and re.search("NoneType|OpenSize", str(error)):
+            error.add_note(
+                f"While {name} is traced, a size that depends on values, or that a "
+                "TensorSpec leaves open, is not a number."
+            )
+        raise
+    finally:
+        tracer.end()
+    tensors = [x for value, x in function._definition.captures.items() if not value.is_variable]
+    captured = [(handle, handle._write_count()) for handle in tensors]
+    return Trace(function, results, watch.guards(), constants, captured, watch.obstacle())
