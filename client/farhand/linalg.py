@@ -21,8 +21,9 @@ from farhand._status import confirmed
 from farhand._tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.numpy_errors import LinAlgError
-from farhand_core.ops import decompositions, matrices, products, reductions
+from farhand_core.ops import decompositions, matrices, products
 from farhand_core.ops.identities import IDENTITY
+from farhand_core.ops.norms import VECTOR_NORM
 from farhand_core.ops.promotion import accumulator, axes_of, inexact
 
 __all__ = [
@@ -301,7 +302,7 @@ def vector_norm(
     An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
     """
     ord = to_float(ord, "ord")
-    return apply(reductions.VECTOR_NORM, x, axis=to_axes(axis), keepdims=bool(keepdims), ord=ord)
+    return apply(VECTOR_NORM, x, axis=to_axes(axis), keepdims=bool(keepdims), ord=ord)
 
 
 def _matrices(function: str, x: TensorLike, *, square: bool = False) -> Tensor:

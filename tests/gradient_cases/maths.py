@@ -115,6 +115,8 @@ CASES = {
     "subtract": binary(fh.subtract) + mixed(fh.subtract),
     "multiply": binary(fh.multiply) + mixed(fh.multiply) + both(lambda x: x * 2j, (3,)),
     "divide": binary(fh.divide) + mixed(fh.divide),
+    "chain_multiply": binary(op("chain_multiply")) + mixed(op("chain_multiply")),
+    "chain_divide": binary(op("chain_divide")) + mixed(op("chain_divide")),
     "remainder": binary(fh.remainder),
     "pow": [
         *binary(fh.pow),
@@ -183,6 +185,7 @@ CASES = {
         for order in (0, 1, 2, 3, -1.5, np.inf, -np.inf)
         for case in both(partial(fh.linalg.vector_norm, ord=order, axis=0), (3, 2))
     ],
+    "direction": both(op("direction", axis=(0,)), (3, 2)),
     "cumulative_sum": both(fh.cumulative_sum, (4,))
     + both(partial(fh.cumulative_sum, axis=-2, include_initial=True), (3, 2)),
     "cumulative_prod": [
@@ -202,6 +205,10 @@ CASES = {
         ]
         for case in both(fh.matmul, *shapes)
     ],
+    "chain_matmul": both(op("chain_matmul"), (2, 3), (3, 2)),
+    "chain_vecdot": both(op("chain_vecdot", axis=-1), (2, 3), (3,)),
+    "chain_einsum": both(op("chain_einsum", subscripts="ij,kj"), (2, 3), (2, 3)),
+    "chain_tensordot": both(op("chain_tensordot", left=(0,), right=(1,)), (2, 3), (2, 2)),
     "matmul_adjoint_left": both(op("matmul_adjoint_left"), (2, 3, 2), (3, 4)),
     "matmul_adjoint_right": both(op("matmul_adjoint_right"), (2, 3), (2, 4, 3)),
     "vecdot": both(fh.vecdot, (2, 3), (3,))
@@ -221,6 +228,7 @@ CASES = {
     "solve": both(conditioned(fh.linalg.solve), (3, 3), (3,))
     + both(conditioned(fh.linalg.solve), (3, 3, 3), (3,))
     + both(conditioned(fh.linalg.solve), (3, 3), (2, 3, 2)),
+    "chain_solve": both(conditioned(op("chain_solve")), (3, 3), (3, 2)),
     "inv": both(conditioned(fh.linalg.inv), (2, 3, 3)),
     "pinv": both(fh.linalg.pinv, (4, 2))
     + both(fh.linalg.pinv, (2, 2, 4))

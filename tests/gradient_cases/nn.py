@@ -32,6 +32,7 @@ CASES = {
         (partial(nn.layer_norm, axis=axis, epsilon=0.1), (normal((2, 3, 4)),))
         for axis in (-1, (0, 2))
     ],
+    "deviation": [(op("deviation", axis=(-1,), epsilon=0.1), (normal((2, 4)),))],
     "softmax": [(partial(nn.softmax, axis=axis), (normal((2, 3, 4)),)) for axis in (-1, (0, 2))],
     "log_softmax": [(partial(nn.log_softmax, axis=axis), (normal((3, 4)),)) for axis in (-1, 0)],
     "cross_entropy": [
@@ -44,6 +45,7 @@ CASES = {
         (partial(nn.conv2d, **CONV), (normal(IMAGES), normal(FILTERS), normal(6))),
         (partial(nn.conv2d, padding="same"), (normal((1, 3, 3, 1)), normal((3, 3, 1, 2)))),
     ],
+    "chain_conv2d": [(op("chain_conv2d", **CONV), (normal(IMAGES), normal(FILTERS)))],
     "conv2d_images": [
         (op("conv2d_images", shape=IMAGES, **CONV), (normal(RESULTS), normal(FILTERS)))
     ],

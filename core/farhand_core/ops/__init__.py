@@ -2,6 +2,7 @@
 
 from farhand_core.ops import (
     activations,
+    chain,
     collectives,
     contractions,
     convolutions,
@@ -17,6 +18,7 @@ from farhand_core.ops import (
     keys,
     manipulation,
     matrices,
+    norms,
     optimizers,
     pooling,
     products,
@@ -31,6 +33,7 @@ from farhand_core.ops import (
 
 __all__ = [
     "activations",
+    "chain",
     "collectives",
     "contractions",
     "convolutions",
@@ -46,6 +49,7 @@ __all__ = [
     "keys",
     "manipulation",
     "matrices",
+    "norms",
     "optimizers",
     "pooling",
     "products",

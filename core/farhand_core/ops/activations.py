@@ -14,6 +14,8 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.ops import threads
 from farhand_core.ops.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.calculus import over, times, widened
+from farhand_core.ops.norms import is_in_range, scale_of
 from farhand_core.ops.promotion import accumulator, axes_of, inexact, require_real
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
@@ -27,13 +29,13 @@ def _float_infer(x: TensorSpec) -> TensorSpec:
 def _in_floats(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Has `kernel` work on floats of at least single precision."""
 
-    def widened(xp: Namespace, x: Any, *rest: Any, **attrs: Any) -> Any:
+    def run(xp: Namespace, x: Any, *rest: Any, **attrs: Any) -> Any:
         x = xp.asarray(x)
         dtype = inexact(x.dtype)
         result = kernel(xp, x.astype(accumulator(dtype), copy=False), *rest, **attrs)
         return xp.asarray(result).astype(dtype, copy=False)
 
-    return widened
+    return run
 
 
 def _along_axes(kernel: Callable[..., Any]) -> Specialized:
@@ -86,7 +88,10 @@ def _sigmoid(xp: Namespace, x: Array) -> Any:
 
 
 SIGMOID = _symmetric(
-    "sigmoid", _float_infer, _in_floats(_sigmoid), lambda xp, g, out, x: g * (out * (1 - out))
+    "sigmoid",
+    _float_infer,
+    _in_floats(_sigmoid),
+    lambda xp, g, out, x: times(xp, g, out * (1 - out)),
 )
 
 
@@ -105,7 +110,7 @@ NORMAL_CDF = _symmetric(
     "normal_cdf",
     _float_infer,
     _in_floats(lambda xp, x: _cdf_function(xp)(x)),
-    lambda xp, g, out, x: g * (xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
+    lambda xp, g, out, x: times(xp, g, xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
     reads=(0,),
 )
 
@@ -133,11 +138,11 @@ def _gelu_tanh(xp: Namespace, spec: TensorSpec) -> Loop:
 
 
 def _gelu_tanh_slope(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
-    x = xp.astype(x, accumulator(x.dtype), copy=False)
+    x = xp.clip(widened(xp, x), -10, 10)  # by there the tanh is 1 to the last bit
     cubic = x * x * _GELU_CUBIC
     tanh = xp.tanh(x * (cubic + _GELU_LINEAR))
     steepness = xp.apply_op("tanh_slope", x, tanh) * (3 * cubic + _GELU_LINEAR)
-    return v * (0.5 * (1 + tanh + steepness))
+    return times(xp, v, 0.5 * (1 + tanh + steepness))
 
 
 GELU_TANH = elementwise(
@@ -169,17 +174,17 @@ def _log_softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...]) -> Any:
 
 
 def _softmax_rule(xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...]) -> Any:
-    return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
+    return times(xp, g - xp.sum(times(xp, g, out), axis=axis, keepdims=True), out)
 
 
 def _log_softmax_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...]) -> Any:
-    return g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)
+    return g - times(xp, xp.sum(widened(xp, g), axis=axis, keepdims=True), xp.exp(out))
 
 
 def _log_softmax_jvp(
     xp: Namespace, tangents: Any, out: Any, x: Any, *, axis: tuple[int, ...]
 ) -> Any:
-    return tangents[0] - xp.sum(xp.exp(out) * tangents[0], axis=axis, keepdims=True)
+    return tangents[0] - xp.sum(times(xp, tangents[0], xp.exp(out)), axis=axis, keepdims=True)
 
 
 SOFTMAX = _symmetric("softmax", _softmax_infer, _along_axes(_softmax), _softmax_rule)
@@ -195,21 +200,60 @@ LOG_SOFTMAX = register(
 )
 
 
-def _standardize(xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float) -> Any:
+def _moments(x: Array, axis: tuple[int, ...]) -> tuple[Array, Array]:
+    """Returns the deviations from the mean, and the mean of their squares."""
     totals = x.sum(axis=axis, keepdims=True)
     count = x.size // max(totals.size, 1)
     centred = x - totals / count
-    centred /= xp.sqrt((centred * centred).sum(axis=axis, keepdims=True) / count + epsilon)
-    return centred
+    return centred, (centred * centred).sum(axis=axis, keepdims=True) / count
+
+
+def _standardize(xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float) -> Any:
+    centred, variance = _moments(x, axis)
+    if not x.size or is_in_range(variance := variance + epsilon):
+        centred /= xp.sqrt(variance)
+        return centred
+    scale = scale_of(xp, x, axis)
+    centred, variance = _moments(x / scale, axis)
+    return centred / xp.hypot(xp.sqrt(variance), math.sqrt(epsilon) / scale)
 
 
 def _standardize_rule(
     xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...], epsilon: float
 ) -> Any:
     # Neither a shift of all elements nor a stretch of them changes the result.
-    shift, stretch = (xp.mean(y, axis=axis, keepdims=True) for y in (g, g * out))
-    return (g - shift - out * stretch) / xp.sqrt(xp.var(x, axis=axis, keepdims=True) + epsilon)
+    shift, stretch = (xp.mean(y, axis=axis, keepdims=True) for y in (g, times(xp, g, out)))
+    deviation = xp.apply_op("deviation", x, axis=axis, epsilon=epsilon)
+    return over(xp, g - shift - times(xp, stretch, out), deviation)
 
+
+def _deviation_infer(x: TensorSpec, *, axis: tuple[int, ...], epsilon: float) -> TensorSpec:
+    axes = axes_of(x.shape, axis)
+    shape = [1 if index in axes else size for index, size in enumerate(x.shape)]
+    return TensorSpec(shape, _float_infer(x).dtype)
+
+
+def _deviation(xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float) -> Any:
+    if is_in_range(variance := _moments(x, axis)[1] + epsilon) or not x.size:
+        return xp.sqrt(variance)
+    scale = scale_of(xp, x, axis)
+    return xp.hypot(xp.sqrt(_moments(x / scale, axis)[1]) * scale, math.sqrt(epsilon))
+
+
+def _deviation_vjp(xp: Namespace, g: Any, out: Any, x: Any, **attrs: Any) -> Any:
+    count = math.prod(x.shape[one] for one in attrs["axis"])
+    return times(xp, g / count, xp.apply_op("standardize", x, **attrs))
+
+
+DEVIATION = register(
+    OpDef(
+        name="deviation",
+        infer=_deviation_infer,
+        kernel=_in_floats(_deviation),
+        vjp=[Pullback(_deviation_vjp, (0,))],
+    )
+)
+"""`sqrt(var(x) + epsilon)`, which `standardize` divides by, even where the variance overflows."""
 
 STANDARDIZE = _symmetric(
     "standardize",
@@ -265,11 +309,11 @@ def _excess(xp: Namespace, logits: Any, labels: Any) -> Any:
 
 
 def _cross_entropy_vjp(xp: Namespace, g: Any, out: Any, logits: Any, labels: Any) -> Any:
-    return g[..., None] * _excess(xp, logits, labels)
+    return times(xp, g[..., None], _excess(xp, logits, labels))
 
 
 def _cross_entropy_jvp(xp: Namespace, tangents: Any, out: Any, logits: Any, labels: Any) -> Any:
-    return xp.sum(tangents[0] * _excess(xp, logits, labels), axis=-1)
+    return xp.sum(times(xp, tangents[0], _excess(xp, logits, labels)), axis=-1)
 
 
 CROSS_ENTROPY = register(

@@ -7,7 +7,39 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from farhand_core.ops.promotion import accumulator
 from farhand_core.ops.registry import Namespace
+
+
+def times(xp: Namespace, v: Any, slope: Any) -> Any:
+    """Returns `v * slope`, which is 0 where either is 0, whatever the other. See `chain`."""
+    return v * slope if _is_harmless(slope) else xp.apply_op("chain_multiply", v, slope)
+
+
+def over(xp: Namespace, v: Any, divisor: Any) -> Any:
+    """Returns `times(v, 1 / divisor)`, in one step."""
+    return v / divisor if _is_harmless(divisor) else xp.apply_op("chain_divide", v, divisor)
+
+
+def dot(xp: Namespace, *matrices: Any) -> Any:
+    """Returns the matrix product, with each term taken as `times` takes it."""
+    return functools.reduce(functools.partial(xp.apply_op, "chain_matmul"), matrices)
+
+
+def solved(xp: Namespace, a: Any, b: Any) -> Any:
+    """Returns `solve(a, b)`, in which a column of zeros stays one whatever `a` holds."""
+    return xp.apply_op("chain_solve", a, b)
+
+
+def _is_harmless(factor: Any) -> bool:
+    """Tells whether `factor` is a number that every dtype holds as neither zero nor infinite."""
+    return type(factor) in (int, float) and 1e-7 < abs(factor) < 6e4
+
+
+def widened(xp: Namespace, x: Any) -> Any:
+    """Returns `x` in at least single precision."""
+    wide = accumulator(x.dtype)
+    return x if wide == x.dtype else xp.astype(x, wide)
 
 
 def is_complex(x: Any) -> bool:

@@ -7,6 +7,7 @@ whose arrays are all at hand; `farhand_server.collectives` moves them between pr
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.calculus import conj
+from farhand_core.ops.calculus import conj, times
 from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.cumulative import product_of_others
 from farhand_core.ops.operands import axis_index
@@ -238,21 +239,25 @@ def _others(xp: Namespace, x: Any, where: Attrs) -> Any:
 
 def _all_reduce_back(xp: Namespace, g: Any, x: Any, *, op: str, **where: Any) -> Any:
     if op == "product":
-        terms = _each(xp, lambda g, others: g * conj(xp, others), g, _others(xp, x, where))
+        terms = _each(
+            xp, lambda g, others: times(xp, g, conj(xp, others)), g, _others(xp, x, where)
+        )
         own = xp.collectives.reduce_scatter(terms, **where)
         return _each(xp, lambda own: xp.sum(own, axis=0), own)
     total = xp.collectives.all_reduce(g, "mean" if op == "mean" else "sum", **where)
     if op in ("min", "max"):
-        return _each(xp, xp.multiply, total, _weights(xp, x, op, where))
+        return _each(xp, functools.partial(times, xp), total, _weights(xp, x, op, where))
     return total
 
 
 def _all_reduce_forward(xp: Namespace, t: Any, x: Any, *, op: str, **where: Any) -> Any:
     if op == "product":
-        terms = _each(xp, xp.multiply, _stacked(xp, t, where), _others(xp, x, where))
+        terms = _each(
+            xp, functools.partial(times, xp), _stacked(xp, t, where), _others(xp, x, where)
+        )
         return _each(xp, lambda terms: xp.sum(terms, axis=0), terms)
     if op in ("min", "max"):
-        t, op = _each(xp, xp.multiply, t, _weights(xp, x, op, where)), "sum"
+        t, op = _each(xp, functools.partial(times, xp), t, _weights(xp, x, op, where)), "sum"
     return xp.collectives.all_reduce(t, op, **where)
 
 

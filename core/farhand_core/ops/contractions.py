@@ -13,10 +13,11 @@ import numpy as np
 
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExceededError
 from farhand_core.ops.calculus import conj, reshaped
+from farhand_core.ops.chain import register_product
 from farhand_core.ops.operands import common_dtype, differ
 from farhand_core.ops.products import in_dtype, multilinear
 from farhand_core.ops.promotion import axes_of, listed, require_count
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized
 from farhand_core.specs import TensorSpec
 
 _DIRECT_PRODUCTS = 1 << 14
@@ -159,7 +160,7 @@ def _gradient(xp: Namespace, g: Any, position: int, operands: Sequence[Any], eq:
     # The gradient is constant along an axis that was summed on its own.
     shape = operands[position].shape
     present = "".join(letter for letter in wanted if letter in "".join(terms))
-    gradient = xp.einsum(f"{','.join(terms)}->{present}", *factors)
+    gradient = xp.apply_op("chain_einsum", *factors, subscripts=f"{','.join(terms)}->{present}")
     if present == wanted:
         return gradient
     kept = tuple(
@@ -175,13 +176,13 @@ def _einsum_vjp(position: int, count: int) -> Pullback:
     return Pullback(rule, tuple(index for index in range(count) if index != position))
 
 
-EINSUM = register(
+EINSUM = register_product(
     OpDef(
         name="einsum",
         infer=_einsum_infer,
         kernel=Specialized(_einsum),
         vjp=_einsum_vjp,
-        jvp=multilinear("einsum"),
+        jvp=multilinear("chain_einsum"),
     )
 )
 
@@ -219,12 +220,12 @@ def _tensordot_vjp(position: int, count: int) -> Pullback:
     return Pullback(rule, (1 - position,))
 
 
-TENSORDOT = register(
+TENSORDOT = register_product(
     OpDef(
         name="tensordot",
         infer=_tensordot_infer,
         kernel=Specialized(_tensordot),
         vjp=_tensordot_vjp,
-        jvp=multilinear("tensordot"),
+        jvp=multilinear("chain_tensordot"),
     )
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.chain import register_product, without_zero_terms
 from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.products import multilinear
 from farhand_core.ops.promotion import accumulator, inexact, require_real
@@ -144,7 +146,7 @@ def _filters(xp: Namespace, images: Array, g: Array, *, shape: Shape, **attrs: A
 
 # The three ops are the partial derivatives of one trilinear form, in images, filters and results.
 # So the gradient for any of these is its op, applied to the other two.
-_OPS = {"images": "conv2d_images", "filters": "conv2d_filters", "results": "conv2d"}
+_OPS = {"images": "conv2d_images", "filters": "conv2d_filters", "results": "chain_conv2d"}
 _OPERANDS = {
     "results": ("images", "filters"),
     "images": ("results", "filters"),
@@ -166,10 +168,11 @@ def _pullback(gives: str, position: int) -> Pullback:
 
 
 def _bilinear(gives: str, infer: Callable[..., TensorSpec], kernel: Callable[..., Array]) -> OpDef:
-    name = _OPS[gives]
-    jvp = multilinear(name)
     vjp = [_pullback(gives, 0), _pullback(gives, 1)]
-    return register(OpDef(name=name, infer=infer, kernel=_in_floats(kernel), vjp=vjp, jvp=jvp))
+    op = functools.partial(OpDef, infer=infer, vjp=vjp, jvp=multilinear(_OPS[gives]))
+    if gives == "results":
+        return register_product(op(name="conv2d", kernel=_in_floats(kernel)))
+    return register(op(name=_OPS[gives], kernel=without_zero_terms(_in_floats(kernel))))
 
 
 CONV2D = _bilinear("results", _conv_infer, _conv)

@@ -8,7 +8,7 @@ from typing import Any
 
 from farhand_core.dtypes import DType, as_dtype, int64, uint64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.calculus import conj, filled, sliced
+from farhand_core.ops.calculus import conj, filled, sliced, times, widened
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.promotion import accumulator, grown, require_tensors
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
@@ -77,10 +77,11 @@ def _recurrence(xp: Namespace, factors: Any, terms: Any, axis: int) -> Any:
 
     Unlike the usual formula for a product's derivative, this divides by nothing, so zeros are fine.
     """
+    factors, terms = widened(xp, factors), widened(xp, terms)
     reach = 1
     while reach < terms.shape[axis]:
-        terms = terms + factors * _delayed(xp, terms, axis, reach, 0)
-        factors = factors * _delayed(xp, factors, axis, reach, 0)
+        terms = terms + times(xp, factors, _delayed(xp, terms, axis, reach, 0))
+        factors = times(xp, factors, _delayed(xp, factors, axis, reach, 0))
         reach *= 2
     return terms
 
@@ -95,7 +96,7 @@ def _cumulative_prod_vjp(
     g = sliced(g, axis, 1, None) if include_initial else g
     factors = _delayed(xp, xp.flip(conj(xp, x), axis=axis), axis, 1, 0)
     later = xp.flip(_recurrence(xp, factors, xp.flip(g, axis=axis), axis), axis=axis)
-    return later * conj(xp, _products_before(xp, out, axis, include_initial))
+    return times(xp, later, conj(xp, _products_before(xp, out, axis, include_initial)))
 
 
 def _cumulative_prod_jvp(
@@ -108,7 +109,7 @@ def _cumulative_prod_jvp(
     include_initial: bool = False,
     **_: Any,
 ) -> Any:
-    terms = tangents[0] * _products_before(xp, out, axis, include_initial)
+    terms = times(xp, tangents[0], _products_before(xp, out, axis, include_initial))
     tangent = _recurrence(xp, x, terms, axis)
     if include_initial:
         return xp.concat([filled(xp, tangent, axis, 1, 0), tangent], axis=axis)
@@ -134,10 +135,13 @@ def product_of_others(xp: Namespace, x: Any, axes: tuple[int, ...]) -> Any:
 
     rest = [axis for axis in range(x.ndim) if axis not in axes]
     order = (*rest, *axes)
-    moved = xp.permute_dims(x, order)
+    moved = xp.permute_dims(widened(xp, x), order)
     length = math.prod(moved.shape[len(rest) :])
     rows = xp.reshape(moved, (*moved.shape[: len(rest)], length))
-    others = before(rows) * xp.flip(before(xp.flip(rows, axis=-1)), axis=-1)
+    others = times(xp, before(rows), xp.flip(before(xp.flip(rows, axis=-1)), axis=-1))
+    # A run of factors may have overflowed before it met a zero.
+    meets_zero = xp.sum(rows == 0, axis=-1, keepdims=True) > (rows == 0)
+    others = xp.where(xp.isnan(others) & meets_zero, 0, others)
     return xp.permute_dims(xp.reshape(others, moved.shape), tuple(map(order.index, range(x.ndim))))
 
 

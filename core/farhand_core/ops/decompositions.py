@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.calculus import adjoint, conj, is_complex, real
+from farhand_core.ops.calculus import adjoint, conj, dot, over, real, solved
 from farhand_core.ops.matrices import (
     lapack,
     require_finite,
@@ -32,15 +32,13 @@ def _diagonal_matrix(xp: Namespace, values: Any) -> Any:
     return xp.apply_op("on_diagonal", values, offset=0, size=(values.shape[-1],) * 2)
 
 
-def _quotient(xp: Namespace, numerator: Any, divisor: Any) -> Any:
-    """Takes 0/0 as 0, so that a factor which has no derivative harms only those who use it."""
-    return numerator / xp.where((divisor == 0) & (numerator == 0), 1, divisor)
-
-
 def _over_gaps(xp: Namespace, a: Any, values: Any) -> Any:
-    """Returns `a[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
+    """Returns `a[i, j] / (values[j] - values[i])`, with zeros on the diagonal.
+
+    0/0 is 0 here, so that a factor which has no derivative harms only those who use it.
+    """
     on_diagonal = xp.eye(a.shape[-1], dtype=xp.bool, device=a.device)
-    return _quotient(xp, xp.where(on_diagonal, 0, a), values[..., None, :] - values[..., None])
+    return over(xp, xp.where(on_diagonal, 0, a), values[..., None, :] - values[..., None])
 
 
 def _without_completion(xp: Namespace, g: Any, basis: Any, rank: int) -> tuple[Any, Any]:
@@ -51,7 +49,7 @@ def _without_completion(xp: Namespace, g: Any, basis: Any, rank: int) -> tuple[A
     if basis.shape[-1] == rank:
         return g, basis
     first, rest = basis[..., :rank], basis[..., rank:]
-    return g[..., :rank] - rest @ (adjoint(xp, g[..., rank:]) @ first), first
+    return g[..., :rank] - dot(xp, rest, dot(xp, adjoint(xp, g[..., rank:]), first)), first
 
 
 # Cholesky
@@ -64,17 +62,18 @@ def _lower_half(xp: Namespace, a: Any) -> Any:
 
 def _between_inverses(xp: Namespace, factor: Any, hermitian: Any) -> Any:
     """Returns `inv(factor) @ hermitian @ adjoint(inv(factor))`."""
-    return xp.apply_op("solve", factor, adjoint(xp, xp.apply_op("solve", factor, hermitian)))
+    return solved(xp, factor, adjoint(xp, solved(xp, factor, hermitian)))
 
 
 def _cholesky_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, upper: bool) -> Any:
     g, factor = (adjoint(xp, g), out) if upper else (g, adjoint(xp, out))
-    return _between_inverses(xp, factor, _hermitian(xp, _lower_half(xp, factor @ g)))
+    return _between_inverses(xp, factor, _hermitian(xp, _lower_half(xp, dot(xp, factor, g))))
 
 
 def _cholesky_jvp(xp: Namespace, tangents: Sequence[Any], out: Any, a: Any, *, upper: bool) -> Any:
     lower = adjoint(xp, out) if upper else out
-    change = lower @ _lower_half(xp, _between_inverses(xp, lower, _hermitian(xp, tangents[0])))
+    change = _lower_half(xp, _between_inverses(xp, lower, _hermitian(xp, tangents[0])))
+    change = dot(xp, lower, change)
     return adjoint(xp, change) if upper else change
 
 
@@ -102,9 +101,9 @@ def _qr_infer(a: TensorSpec, *, mode: str) -> tuple[TensorSpec, TensorSpec]:
 
 def _square_qr_vjp(xp: Namespace, g_q: Any, g_r: Any, q: Any, r: Any) -> Any:
     """The gradient where `r` is square."""
-    mixed = _lower_half(xp, r @ adjoint(xp, g_r) - adjoint(xp, g_q) @ q)
-    scaled = g_q + q @ (mixed + adjoint(xp, mixed))
-    return adjoint(xp, xp.apply_op("solve", r, adjoint(xp, scaled)))
+    mixed = _lower_half(xp, dot(xp, r, adjoint(xp, g_r)) - dot(xp, adjoint(xp, g_q), q))
+    scaled = g_q + dot(xp, q, mixed + adjoint(xp, mixed))
+    return adjoint(xp, solved(xp, r, adjoint(xp, scaled)))
 
 
 def _qr_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, mode: str) -> Any:
@@ -115,9 +114,9 @@ def _qr_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, mode: str) -> Any:
         return _square_qr_vjp(xp, g_q, g_r[..., :columns, :], q, r[..., :columns, :])
     # The square part of a wide matrix fixes Q, and the rest is only multiplied by it.
     g_rest = g_r[..., rows:]
-    g_q = g_q + q @ (r[..., rows:] @ adjoint(xp, g_rest))
+    g_q = g_q + dot(xp, q, dot(xp, r[..., rows:], adjoint(xp, g_rest)))
     g_square = _square_qr_vjp(xp, g_q, g_r[..., :rows], q, r[..., :rows])
-    return xp.concat([g_square, q @ g_rest], axis=-1)
+    return xp.concat([g_square, dot(xp, q, g_rest)], axis=-1)
 
 
 QR = lapack(
@@ -183,12 +182,12 @@ def _eig_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
     left = adjoint(xp, vectors)
     turns = left @ (g_vectors - vectors * along[..., None, :])
     inner = _over_gaps(xp, turns, conj(xp, values)) + _diagonal_matrix(xp, g_values)
-    return xp.apply_op("solve", left, inner @ left)
+    return solved(xp, left, inner @ left)
 
 
 def _eigvals_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
     left = adjoint(xp, xp.apply_op("eig", a)[1])
-    return xp.apply_op("solve", left, g[..., None] * left)
+    return solved(xp, left, g[..., None] * left)
 
 
 EIG = lapack("eig", _eig_infer, lambda xp, a: xp.linalg.eig(a), vjp=[Pullback(_eig_vjp, (RESULT,))])
@@ -223,16 +222,16 @@ def _svd_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, full_matrices: bool) ->
     turns_u, turns_v = within_u - adjoint(xp, within_u), within_v - adjoint(xp, within_v)
     by_column = s[..., None, :]
 
-    if is_complex(a):
-        g_s = g_s + _quotient(xp, xp.linalg.diagonal(turns_u - turns_v), 4 * s)
-    inner = _over_gaps(xp, turns_u * by_column + s[..., None] * turns_v, s * s)
+    # The gaps between squares, as partial fractions, since the squares themselves may overflow.
+    opposite = over(xp, turns_u - turns_v, by_column + s[..., None])
+    inner = (_over_gaps(xp, turns_u + turns_v, s) + opposite) / 2
     left = u @ (inner + _diagonal_matrix(xp, g_s))
     # The vectors of the longer side can also leave the space that they span.
     if u.shape[-2] > rank:
-        left = left + _quotient(xp, g_u - u @ within_u, by_column)
+        left = left + over(xp, g_u - u @ within_u, by_column)
     gradient = left @ adjoint(xp, v)
     if v.shape[-2] > rank:
-        gradient = gradient + u @ adjoint(xp, _quotient(xp, g_v - v @ within_v, by_column))
+        gradient = gradient + u @ adjoint(xp, over(xp, g_v - v @ within_v, by_column))
     return gradient
 
 

@@ -12,28 +12,28 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from farhand_core.ops import loops
+from farhand_core.ops import chain, loops
 from farhand_core.ops.broadcasting import Partial, elementwise
-from farhand_core.ops.calculus import conj, is_complex, nonzero
+from farhand_core.ops.calculus import conj, is_complex, nonzero, over, times
 from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.promotion import real_of
 from farhand_core.ops.registry import RESULT, Namespace, OpDef
 from farhand_core.specs import SCALAR_SPECS
 
 
-def _from_operand(times: Callable[..., Any]) -> Partial:
-    """The derivative of a unary op, as `times(xp, v, x)`."""
-    return Partial(lambda xp, v, out, x: times(xp, v, x), (0,))
+def _from_operand(rule: Callable[..., Any]) -> Partial:
+    """The derivative of a unary op, as `rule(xp, v, x)`."""
+    return Partial(lambda xp, v, out, x: rule(xp, v, x), (0,))
 
 
-def _from_result(times: Callable[..., Any]) -> Partial:
-    """The derivative of a unary op, as `times(xp, v, out)`."""
-    return Partial(lambda xp, v, out, x: times(xp, v, out), (RESULT,))
+def _from_result(rule: Callable[..., Any]) -> Partial:
+    """The derivative of a unary op, as `rule(xp, v, out)`."""
+    return Partial(lambda xp, v, out, x: rule(xp, v, out), (RESULT,))
 
 
-def _self_adjoint(times: Callable[..., Any], reads: tuple[int, ...] = ()) -> Partial:
+def _self_adjoint(rule: Callable[..., Any], reads: tuple[int, ...] = ()) -> Partial:
     """A derivative that is the same in both modes, for complex numbers too."""
-    return Partial(times, reads, transposed=times)
+    return Partial(rule, reads, transposed=rule)
 
 
 _ONE = _self_adjoint(lambda xp, v, *_: v)
@@ -46,38 +46,39 @@ def _pow_by_base(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
     # `x ** 0` is constant even at 0, where the general formula gives 0 * inf.
     if not isinstance(y, int | float | complex):
         y = xp.astype(y, out.dtype, copy=False)
-        return v * y * x ** (xp.where((y == 0) & (x == 0), 1, y) - 1)
+        return times(xp, times(xp, v, y), x ** (xp.where((y == 0) & (x == 0), 1, y) - 1))
     if y in (0, 1):
-        return v * y
-    return v * y * (x if y == 2 else x ** (y - 1))
+        return times(xp, v, y)
+    return times(xp, times(xp, v, y), x if y == 2 else x ** (y - 1))
 
 
 def _pow_by_exponent(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
     # `0 ** y` is constant too, so the logarithm of 0 counts as 0.
     if not isinstance(x, int | float | complex):
-        return v * out * xp.log(nonzero(xp, xp.astype(x, out.dtype, copy=False)))
-    logarithm = cmath.log(x or 1)
-    if is_complex(out):
-        return v * out * logarithm
-    return v * out * (math.nan if logarithm.imag else logarithm.real)
+        logarithm = xp.log(nonzero(xp, xp.astype(x, out.dtype, copy=False)))
+    elif not is_complex(out):
+        logarithm = math.nan if x.real < 0 else math.log(x.real or 1)
+    else:
+        logarithm = cmath.log(x or 1)
+    return times(xp, times(xp, v, out), logarithm)
+
+
+def _hypot_by(xp: Namespace, v: Any, side: Any, other: Any) -> Any:
+    # As `side / hypot` this would be 0 or NaN where that is infinite.
+    other = abs(other) if isinstance(other, int | float) else xp.where(other < 0, -other, other)
+    return times(xp, v, xp.sin(xp.atan2(side, other)))
 
 
 ADD = elementwise("add", _ONE, _ONE)
 SUBTRACT = elementwise("subtract", _ONE, _MINUS_ONE)
 NEGATIVE = elementwise("negative", _MINUS_ONE)
 POSITIVE = elementwise("positive", _ONE)
-MULTIPLY = elementwise(
-    "multiply",
-    Partial(lambda xp, v, out, x, y: v * y, (1,)),
-    Partial(lambda xp, v, out, x, y: v * x, (0,)),
-)
-DIVIDE = elementwise(
-    "divide",
-    Partial(lambda xp, v, out, x, y: v / y, (1,)),
-    Partial(lambda xp, v, out, x, y: -v * out / y, (1, RESULT)),
-)
+MULTIPLY = elementwise("multiply", *chain.PRODUCT_RULE)
+DIVIDE = elementwise("divide", *chain.QUOTIENT_RULE)
 FLOOR_DIVIDE = elementwise("floor_divide", None, None, loop=loops.floor_divide)
-REMAINDER = elementwise("remainder", _ONE, Partial(lambda xp, v, out, x, y: -v * (x // y), (0, 1)))
+REMAINDER = elementwise(
+    "remainder", _ONE, Partial(lambda xp, v, out, x, y: times(xp, -v, x // y), (0, 1))
+)
 POW = elementwise(
     "pow",
     Partial(_pow_by_base, (0, 1)),
@@ -85,13 +86,15 @@ POW = elementwise(
     ufunc="power",
     loop=loops.pow,
 )
-RECIPROCAL = elementwise("reciprocal", _from_result(lambda xp, v, out: -v * out * out))
+RECIPROCAL = elementwise(
+    "reciprocal", _from_result(lambda xp, v, out: times(xp, times(xp, -v, out), out))
+)
 SQUARE = elementwise("square", _from_operand(lambda xp, v, x: xp.apply_op("square_slope", v, x)))
-SQRT = elementwise("sqrt", _from_result(lambda xp, v, out: v / (2 * out)))
+SQRT = elementwise("sqrt", _from_result(lambda xp, v, out: over(xp, v, 2 * out)))
 HYPOT = elementwise(
     "hypot",
-    Partial(lambda xp, v, out, x, y: v * (x / nonzero(xp, out)), (0, RESULT)),
-    Partial(lambda xp, v, out, x, y: v * (y / nonzero(xp, out)), (1, RESULT)),
+    Partial(lambda xp, v, out, x, y: _hypot_by(xp, v, x, y), (0, 1)),
+    Partial(lambda xp, v, out, x, y: _hypot_by(xp, v, y, x), (0, 1)),
 )
 
 # `2 * g * x` as one op, since the backward pass of every squared error needs it.
@@ -105,52 +108,83 @@ SQUARE_SLOPE = elementwise(
 
 # Exponentials and logarithms
 
-EXP = elementwise("exp", _from_result(lambda xp, v, out: v * out))
-EXPM1 = elementwise("expm1", _from_operand(lambda xp, v, x: v * xp.exp(x)), loop=loops.expm1)
-LOG = elementwise("log", _from_operand(lambda xp, v, x: v / x))
-LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: v / (1 + x)))
-LOG2 = elementwise("log2", _from_operand(lambda xp, v, x: v / (x * math.log(2))))
-LOG10 = elementwise("log10", _from_operand(lambda xp, v, x: v / (x * math.log(10))))
+
+def _share_of_sum(xp: Namespace, v: Any, mine: Any, other: Any) -> Any:
+    # Not `exp(mine - out)`, since a large `out` has lost the digits that matter.
+    lead = mine - other
+    lead = xp.where(xp.isnan(lead) & (mine == other), 0, lead)
+    return times(xp, v, xp.apply_op("sigmoid", lead))
+
+
+EXP = elementwise("exp", _from_result(times))
+EXPM1 = elementwise(
+    "expm1", _from_operand(lambda xp, v, x: times(xp, v, xp.exp(x))), loop=loops.expm1
+)
+LOG = elementwise("log", _from_operand(over))
+LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: over(xp, v, 1 + x)))
+LOG2 = elementwise("log2", _from_operand(lambda xp, v, x: over(xp, v / math.log(2), x)))
+LOG10 = elementwise("log10", _from_operand(lambda xp, v, x: over(xp, v / math.log(10), x)))
 LOGADDEXP = elementwise(
     "logaddexp",
-    Partial(lambda xp, v, out, x, y: v * xp.exp(x - out), (0, RESULT)),
-    Partial(lambda xp, v, out, x, y: v * xp.exp(y - out), (1, RESULT)),
+    Partial(lambda xp, v, out, x, y: _share_of_sum(xp, v, x, y), (0, 1)),
+    Partial(lambda xp, v, out, x, y: _share_of_sum(xp, v, y, x), (0, 1)),
 )
 
-# Trigonometric and hyperbolic functions
+# Trigonometric and hyperbolic functions. Their slopes take no square, which would overflow far
+# from 0 and lose digits next to 1.
 
 
 def _over_squared_length(xp: Namespace, v: Any, side: Any, x: Any, y: Any) -> Any:
     length = xp.hypot(x, y)
-    return v * (side / length / length)
+    return over(xp, times(xp, v, over(xp, side, length)), length)
 
 
-SIN = elementwise("sin", _from_operand(lambda xp, v, x: v * xp.cos(x)))
-COS = elementwise("cos", _from_operand(lambda xp, v, x: -v * xp.sin(x)))
-TAN = elementwise("tan", _from_result(lambda xp, v, out: v * (1 + out * out)))
-ASIN = elementwise("asin", _from_operand(lambda xp, v, x: v / xp.sqrt(1 - x * x)), ufunc="arcsin")
-ACOS = elementwise("acos", _from_operand(lambda xp, v, x: -v / xp.sqrt(1 - x * x)), ufunc="arccos")
-ATAN = elementwise("atan", _from_operand(lambda xp, v, x: v / (1 + x * x)), ufunc="arctan")
+def _over_cosine(xp: Namespace, v: Any, x: Any) -> Any:
+    return over(xp, v, xp.sqrt(1 - x) * xp.sqrt(1 + x))
+
+
+def _over_hyperbolic_cosine(xp: Namespace, v: Any, x: Any) -> Any:
+    if is_complex(x):
+        return over(xp, v, xp.sqrt(1 + 1j * x) * xp.sqrt(1 - 1j * x))
+    return over(xp, v, xp.hypot(1, x))
+
+
+def _atan_tangent(xp: Namespace, v: Any, x: Any) -> Any:
+    return _over_hyperbolic_cosine(xp, _over_hyperbolic_cosine(xp, v, x), x)
+
+
+SIN = elementwise("sin", _from_operand(lambda xp, v, x: times(xp, v, xp.cos(x))))
+COS = elementwise("cos", _from_operand(lambda xp, v, x: times(xp, -v, xp.sin(x))))
+TAN = elementwise("tan", _from_result(lambda xp, v, out: times(xp, v, 1 + out * out)))
+ASIN = elementwise("asin", _from_operand(_over_cosine), ufunc="arcsin")
+ACOS = elementwise("acos", _from_operand(lambda xp, v, x: _over_cosine(xp, -v, x)), ufunc="arccos")
+ATAN = elementwise("atan", _from_operand(_atan_tangent), ufunc="arctan")
 ATAN2 = elementwise(
     "atan2",
     Partial(lambda xp, v, out, y, x: _over_squared_length(xp, v, x, x, y), (0, 1)),
     Partial(lambda xp, v, out, y, x: -_over_squared_length(xp, v, y, x, y), (0, 1)),
     ufunc="arctan2",
 )
-SINH = elementwise("sinh", _from_operand(lambda xp, v, x: v * xp.cosh(x)))
-COSH = elementwise("cosh", _from_operand(lambda xp, v, x: v * xp.sinh(x)))
+SINH = elementwise("sinh", _from_operand(lambda xp, v, x: times(xp, v, xp.cosh(x))))
+COSH = elementwise("cosh", _from_operand(lambda xp, v, x: times(xp, v, xp.sinh(x))))
 TANH = elementwise(
     "tanh", _from_result(lambda xp, v, out: xp.apply_op("tanh_slope", v, out)), loop=loops.tanh
 )
-ASINH = elementwise("asinh", _from_result(lambda xp, v, out: v / xp.cosh(out)), ufunc="arcsinh")
-ACOSH = elementwise("acosh", _from_result(lambda xp, v, out: v / xp.sinh(out)), ufunc="arccosh")
-ATANH = elementwise("atanh", _from_operand(lambda xp, v, x: v / (1 - x * x)), ufunc="arctanh")
+ASINH = elementwise("asinh", _from_operand(_over_hyperbolic_cosine), ufunc="arcsinh")
+ACOSH = elementwise(
+    "acosh",
+    _from_operand(lambda xp, v, x: over(xp, v, xp.sqrt(x - 1) * xp.sqrt(x + 1))),
+    ufunc="arccosh",
+)
+ATANH = elementwise(
+    "atanh", _from_operand(lambda xp, v, x: over(xp, over(xp, v, 1 - x), 1 + x)), ufunc="arctanh"
+)
 
 # `g * (1 - y * y)` as one op, since every tanh layer's backward pass needs it.
 TANH_SLOPE = elementwise(
     "tanh_slope",
     Partial(lambda xp, v, out, g, y: xp.apply_op("tanh_slope", v, y), (1,)),
-    Partial(lambda xp, v, out, g, y: v * -2 * g * y, (0, 1)),
+    Partial(lambda xp, v, out, g, y: times(xp, times(xp, v * -2, g), y), (0, 1)),
     dtype=lambda g, y: common_dtype(g, y, SCALAR_SPECS[int]),
     loop=loops.tanh_slope,
 )
@@ -159,7 +193,7 @@ TANH_SLOPE = elementwise(
 
 
 def _abs_tangent(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
-    scaled = v * conj(xp, xp.sign(x))
+    scaled = times(xp, v, conj(xp, xp.sign(x)))
     return xp.real(scaled) if is_complex(x) else scaled
 
 
@@ -167,17 +201,20 @@ def _sign_tangent(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
     if not is_complex(x):
         return xp.zeros_like(v)
     # Only the part of `v` across the direction of `x` turns it.
-    return (v - out * xp.real(v * xp.conj(out))) / xp.where(x == 0, math.inf, xp.abs(x))
+    across = v - times(xp, xp.real(times(xp, v, xp.conj(out))), out)
+    return over(xp, across, xp.where(x == 0, math.inf, xp.abs(x)))
 
 
 ABS = elementwise(
     "abs",
-    Partial(_abs_tangent, (0,), transposed=lambda xp, g, out, x: g * xp.sign(x)),
+    Partial(_abs_tangent, (0,), transposed=lambda xp, g, out, x: times(xp, g, xp.sign(x))),
     ufunc="absolute",
 )
 SIGN = elementwise("sign", _self_adjoint(_sign_tangent, (0, RESULT)))
 COPYSIGN = elementwise(
-    "copysign", Partial(lambda xp, v, out, x, y: v * xp.sign(x) * xp.sign(out), (0, RESULT)), None
+    "copysign",
+    Partial(lambda xp, v, out, x, y: times(xp, v, xp.sign(x) * xp.sign(out)), (0, RESULT)),
+    None,
 )
 CONJ = elementwise("conj", _self_adjoint(lambda xp, v, out, x: conj(xp, v)), ufunc="conjugate")
 REAL = elementwise(
@@ -210,11 +247,11 @@ NEXTAFTER = elementwise("nextafter", _ONE, None)
 def _if_chosen(position: int) -> Partial:
     """The derivative of `maximum` or `minimum`. Operands that tie get half each."""
 
-    def times(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
+    def rule(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
         mine, other = operands[position], operands[1 - position]
         return xp.where(out == other, xp.where(out == mine, v / 2, 0), v)
 
-    return Partial(times, (0, 1, RESULT))
+    return Partial(rule, (0, 1, RESULT))
 
 
 def _clip(name: str, ends: str) -> OpDef:
@@ -223,12 +260,12 @@ def _clip(name: str, ends: str) -> OpDef:
 
     def partial(position: int) -> Partial:
         # The first operand that equals the result is the one that it varies with.
-        def times(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
+        def rule(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
             for earlier in operands[:position]:
                 v = xp.where(out == earlier, 0, v)
             return v if position == count - 1 else xp.where(out == operands[position], v, 0)
 
-        return Partial(times, (*range(min(position + 1, count - 1)), RESULT))
+        return Partial(rule, (*range(min(position + 1, count - 1)), RESULT))
 
     loop = functools.partial(loops.clip, ends=ends)
     return elementwise(name, *map(partial, range(count)), dtype=loops.clip_dtype, loop=loop)

@@ -13,6 +13,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, is_half
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
+from farhand_core.ops.calculus import widened
 from farhand_core.ops.operands import (
     axis_index,
     broadcast,
@@ -135,6 +136,7 @@ def scatter_into_zeros(
     xp: Namespace, shape: tuple[int, ...], g: Any, indices: Sequence[Any], pattern: Pattern
 ) -> Any:
     """Returns the gradient of a tensor of `shape`, given that of what was gathered from it."""
+    g = widened(xp, g)
     zeros = xp.zeros(shape, dtype=g.dtype)
     return xp.apply_op("scatter", zeros, g, *indices, path=(), pattern=pattern, accumulate=True)
 

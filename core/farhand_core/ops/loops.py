@@ -11,6 +11,7 @@ from typing import Any
 from farhand_core.dtypes import DType
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.broadcasting import Loop
+from farhand_core.ops.chain import either_is_zero, zero_where
 from farhand_core.ops.operands import check_python_ints, common_dtype
 from farhand_core.ops.promotion import accumulator, is_integral, require_real
 from farhand_core.ops.registry import Namespace
@@ -125,7 +126,7 @@ def clip_dtype(x: TensorSpec, *bounds: TensorSpec) -> DType:
 
 
 def square_slope(xp: Namespace, v: TensorSpec, x: TensorSpec) -> Loop:
-    return lambda v, x, out=None: xp.multiply(v * 2, x, out=out)
+    return zero_where(xp, lambda v, x, out: xp.multiply(v * 2, x, out=out), either_is_zero)
 
 
 def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
@@ -137,7 +138,6 @@ def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
         xp.subtract(one, slope, slope)
         return xp.multiply(v, slope, slope if out is None else out)
 
-    if v is not y or not y.ndim or y.dtype.kind != "f":
-        return loop
     one = xp.ones((), y.dtype)
-    return in_one_buffer
+    is_plain = v is y and y.ndim and y.dtype.kind == "f"
+    return zero_where(xp, in_one_buffer if is_plain else loop, lambda v, y: (v == 0) | (y * y == 1))

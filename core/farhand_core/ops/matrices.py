@@ -13,7 +13,7 @@ import numpy as np
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.numpy_errors import LinAlgError
-from farhand_core.ops.calculus import adjoint, conj, is_complex, total
+from farhand_core.ops.calculus import adjoint, conj, dot, is_complex, solved, times, total
 from farhand_core.ops.operands import broadcast, common_dtype, differ
 from farhand_core.ops.promotion import (
     accumulator,
@@ -102,23 +102,23 @@ def _solve(xp: Namespace, a: Array, b: Array) -> Any:
 def _solve_by_matrix(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         g, out = g[..., None], out[..., None]
-    return -xp.apply_op("matmul_adjoint_right", xp.apply_op("solve", adjoint(xp, a), g), out)
+    return -xp.apply_op("matmul_adjoint_right", solved(xp, adjoint(xp, a), g), out)
 
 
 def _solve_by_right_side(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1 < g.ndim:
-        return xp.apply_op("solve", adjoint(xp, a), g[..., None])[..., 0]
-    return xp.apply_op("solve", adjoint(xp, a), g)
+        return solved(xp, adjoint(xp, a), g[..., None])[..., 0]
+    return solved(xp, adjoint(xp, a), g)
 
 
 def _solve_jvp(xp: Namespace, tangents: Sequence[Any], out: Any, a: Any, b: Any) -> Any:
     da, db = tangents
     if da is None:
-        return xp.apply_op("solve", a, db)
+        return solved(xp, a, db)
     if b.ndim > 1:
-        return xp.apply_op("solve", a, total([db, -(da @ out)]))
+        return solved(xp, a, total([db, -dot(xp, da, out)]))
     column = None if db is None else db[:, None]
-    return xp.apply_op("solve", a, total([column, -(da @ out[..., None])]))[..., 0]
+    return solved(xp, a, total([column, -dot(xp, da, out[..., None])]))[..., 0]
 
 
 SOLVE = lapack(
@@ -130,6 +130,13 @@ SOLVE = lapack(
 )
 
 
+def _chain_solve(xp: Namespace, a: Array, b: Array) -> Any:
+    return xp.where(b.any(axis=-2 if b.ndim > 1 else 0, keepdims=True), _solve(xp, a, b), 0)
+
+
+CHAIN_SOLVE = lapack("chain_solve", _solve_infer, _chain_solve, vjp=SOLVE.vjp, jvp=SOLVE.jvp)
+
+
 def _inv_vjp(xp: Namespace, g: Any, out: Any, *operands: Any) -> Any:
     return -xp.apply_op("matmul_adjoint_right", xp.apply_op("matmul_adjoint_left", out, g), out)
 
@@ -139,7 +146,7 @@ INV = lapack(
     same_square,
     lambda xp, a: xp.linalg.inv(a),
     vjp=[Pullback(_inv_vjp, (RESULT,))],
-    jvp=lambda xp, tangents, out, a: -(out @ tangents[0] @ out),
+    jvp=lambda xp, tangents, out, a: -dot(xp, out, tangents[0], out),
 )
 
 
@@ -169,11 +176,11 @@ PINV = lapack(
 
 
 def _inner(xp: Namespace, a: Any, b: Any) -> Any:
-    return xp.sum(a * b, axis=(-2, -1))
+    return xp.sum(times(xp, a, b), axis=(-2, -1))
 
 
 def _det_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
-    return g[..., None, None] * conj(xp, xp.apply_op("cofactors", a))
+    return times(xp, g[..., None, None], conj(xp, xp.apply_op("cofactors", a)))
 
 
 DET = lapack(
@@ -199,7 +206,7 @@ def _cofactors(xp: Namespace, a: Array) -> Any:
 def _cofactors_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
     inverse = adjoint(xp, xp.apply_op("inv", a))
     weight = _inner(xp, g, conj(xp, out))[..., None, None]
-    return weight * inverse - inverse @ xp.matrix_transpose(g) @ conj(xp, out)
+    return times(xp, weight, inverse) - dot(xp, inverse, xp.matrix_transpose(g), conj(xp, out))
 
 
 # The derivative of the determinant.
@@ -216,14 +223,14 @@ def _slogdet_infer(a: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 def _slogdet_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
     g_sign, weight = g
     if is_complex(a):
-        weight = weight + 1j * xp.imag(g_sign * xp.conj(out[0]))
-    return weight[..., None, None] * adjoint(xp, xp.apply_op("inv", a))
+        weight = weight + 1j * xp.imag(times(xp, g_sign, xp.conj(out[0])))
+    return times(xp, weight[..., None, None], adjoint(xp, xp.apply_op("inv", a)))
 
 
 def _slogdet_jvp(xp: Namespace, tangents: Sequence[Any], out: Any, a: Any) -> Any:
-    change = xp.linalg.trace(xp.apply_op("solve", a, tangents[0]))
+    change = xp.linalg.trace(solved(xp, a, tangents[0]))
     if is_complex(a):
-        return 1j * xp.imag(change) * out[0], xp.real(change)
+        return times(xp, 1j * xp.imag(change), out[0]), xp.real(change)
     return xp.zeros_like(change), change
 
 

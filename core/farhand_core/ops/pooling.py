@@ -7,7 +7,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.promotion import require_real
+from farhand_core.ops.promotion import accumulator, require_real
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.ops.windows import Padding, Pair, Window
 from farhand_core.specs import TensorSpec
@@ -54,10 +54,10 @@ def _spread_infer(g: TensorSpec, images: TensorSpec, **attrs: Any) -> TensorSpec
 
 
 def _spread(xp: Namespace, g: Array, images: Array, **attrs: Any) -> Array:
-    spread: Array = xp.zeros(images.shape, g.dtype)
+    spread: Array = xp.zeros(images.shape, accumulator(g.dtype))
     for inside, pixels, wins in _winners(xp, images, **attrs):
         spread[pixels] += xp.where(wins, g[inside], g.dtype.type(0))
-    return spread
+    return spread.astype(g.dtype, copy=False)
 
 
 def _pick_infer(values: TensorSpec, images: TensorSpec, **attrs: Any) -> TensorSpec:

@@ -10,7 +10,8 @@ from typing import Any
 from farhand_core.dtypes import bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.numpy_errors import AxisError
-from farhand_core.ops.calculus import conj, total
+from farhand_core.ops.calculus import conj, dot, times, total
+from farhand_core.ops.chain import register_product, without_zero_terms
 from farhand_core.ops.operands import axis_index, broadcast, common_dtype, differ
 from farhand_core.ops.promotion import accumulator, require_tensors
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
@@ -70,15 +71,16 @@ def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
 
 def _matmul_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
-        return g[..., None] * conj(xp, b)
+        return times(xp, g[..., None], conj(xp, b))
     if a.ndim == 1:
-        return xp.vecdot(b, g[..., None, :])
+        return xp.apply_op("chain_vecdot", b, g[..., None, :], axis=-1)
     return xp.apply_op("matmul_adjoint_right", g, b)
 
 
 def _matmul_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if a.ndim == 1:
-        return conj(xp, a) * g if b.ndim == 1 else conj(xp, a)[:, None] * g[..., None, :]
+        a, g = (a, g) if b.ndim == 1 else (a[:, None], g[..., None, :])
+        return times(xp, g, conj(xp, a))
     if b.ndim == 1:
         return xp.apply_op("matmul_adjoint_left", a, g[..., None])[..., 0]
     if b.ndim == 2 < a.ndim:
@@ -88,13 +90,13 @@ def _matmul_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     return xp.apply_op("matmul_adjoint_left", a, g)
 
 
-MATMUL = register(
+MATMUL = register_product(
     OpDef(
         name="matmul",
         infer=_matmul_infer,
         kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
         vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
-        jvp=multilinear("matmul"),
+        jvp=multilinear("chain_matmul"),
     )
 )
 
@@ -119,7 +121,7 @@ def _with_adjoint(position: int) -> Specialized:
         multiply = _multiply(xp, *operands)
         return in_dtype(xp, lambda a, b: multiply(a, adjoint(b)), operands)
 
-    return Specialized(choose)
+    return without_zero_terms(Specialized(choose))
 
 
 def _adjoint_left_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
@@ -140,7 +142,7 @@ MATMUL_ADJOINT_LEFT = register(
         kernel=_with_adjoint(0),
         vjp=[
             Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
-            Pullback(lambda xp, g, out, a, b: a @ g, (0,)),
+            Pullback(lambda xp, g, out, a, b: dot(xp, a, g), (0,)),
         ],
         jvp=multilinear("matmul_adjoint_left"),
     )
@@ -152,7 +154,7 @@ MATMUL_ADJOINT_RIGHT = register(
         infer=_adjoint_right_infer,
         kernel=_with_adjoint(1),
         vjp=[
-            Pullback(lambda xp, g, out, a, b: g @ b, (1,)),
+            Pullback(lambda xp, g, out, a, b: dot(xp, g, b), (1,)),
             Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),
         ],
         jvp=multilinear("matmul_adjoint_right"),
@@ -190,8 +192,9 @@ def _scaled_vectors(xp: Namespace, scale: Any, vectors: Any, target: Any, axis: 
     """Returns `vectors` times `scale`, with the vectors lying where those of `target` do."""
     in_vectors, in_target = _from_the_end(vectors, target, axis)
     if in_vectors == in_target == -1:
-        return scale[..., None] * vectors
-    return xp.moveaxis(scale[..., None] * xp.moveaxis(vectors, in_vectors, -1), -1, in_target)
+        return times(xp, scale[..., None], vectors)
+    scaled = times(xp, scale[..., None], xp.moveaxis(vectors, in_vectors, -1))
+    return xp.moveaxis(scaled, -1, in_target)
 
 
 def _vecdot_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
@@ -202,13 +205,13 @@ def _vecdot_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: i
     return _scaled_vectors(xp, g, a, b, axis)
 
 
-VECDOT = register(
+VECDOT = register_product(
     OpDef(
         name="vecdot",
         infer=lambda a, b, *, axis: TensorSpec(_stack_of_vectors(a, b, axis), common_dtype(a, b)),
         kernel=Specialized(_vecdot),
         vjp=[Pullback(_vecdot_by_left, (1,)), Pullback(_vecdot_by_right, (0,))],
-        jvp=multilinear("vecdot"),
+        jvp=multilinear("chain_vecdot"),
     )
 )
 
@@ -228,12 +231,18 @@ def _cross(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callabl
     return in_dtype(xp, lambda a, b: xp.cross(a, b, axis=axis), (a, b))
 
 
+def _chain_cross(xp: Namespace, a: Any, b: Any, axis: int) -> Any:
+    """Spells `cross` out, so that a zero in either operand stays one."""
+    ahead = times(xp, a, xp.roll(b, -1, axis=axis)) - times(xp, xp.roll(a, -1, axis=axis), b)
+    return xp.roll(ahead, -1, axis=axis)
+
+
 def _cross_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
-    return xp.apply_op("cross", conj(xp, b), g, axis=axis)
+    return _chain_cross(xp, conj(xp, b), g, axis)
 
 
 def _cross_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: int) -> Any:
-    return xp.apply_op("cross", g, conj(xp, a), axis=axis)
+    return _chain_cross(xp, g, conj(xp, a), axis)
 
 
 CROSS = register(
@@ -242,6 +251,5 @@ CROSS = register(
         infer=_cross_infer,
         kernel=Specialized(_cross),
         vjp=[Pullback(_cross_by_left, (1,)), Pullback(_cross_by_right, (0,))],
-        jvp=multilinear("cross"),
     )
 )

@@ -1,4 +1,4 @@
-"""Ops that reduce axes away: sums, extremes, moments, medians and norms."""
+"""Ops that reduce axes away: sums, extremes, moments and medians."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from farhand_core.dtypes import Array, DType, as_dtype, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import threads
-from farhand_core.ops.calculus import conj, nonzero, real, reshaped
+from farhand_core.ops.calculus import conj, real, reshaped, times, widened
 from farhand_core.ops.cumulative import product_of_others, total_dtype
 from farhand_core.ops.promotion import Axes, accumulator, axes_of, inexact, real_of, require_real
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
@@ -45,7 +45,7 @@ def _extent(shape: tuple[Any, ...], axis: Axes, keepdims: bool) -> Extent:
     return Extent(axes, length, kept, kept if keepdims else dropped)
 
 
-def _reduction(
+def reduction(
     name: str,
     dtype_rule: Callable[..., DType],
     choose: Callable[..., Callable[[Array], Array]],
@@ -81,7 +81,7 @@ def _reduction(
     return register(OpDef(name=name, infer=infer, kernel=Specialized(choose_kernel), **derivatives))
 
 
-def _folded(
+def folded(
     xp: Namespace,
     x: TensorSpec,
     extent: Extent,
@@ -100,16 +100,16 @@ def _fold(method: str) -> Callable[..., Callable[[Array], Array]]:
     def choose(xp: Namespace, x: TensorSpec, extent: Extent, result: DType, **_: Any) -> Any:
         reduce = getattr(xp.ndarray, method)
         if method not in ("sum", "prod"):
-            return _folded(xp, x, extent, reduce)
+            return folded(xp, x, extent, reduce)
         if xp is np and method == "sum":
             reduce = np.add.reduce  # which the method reaches only through a wrapper in Python
         wide = accumulator(result)
-        return _folded(xp, x, extent, functools.partial(reduce, dtype=wide))
+        return folded(xp, x, extent, functools.partial(reduce, dtype=wide))
 
     return choose
 
 
-def _with_slope(slope: Callable[..., Any]) -> dict[str, Any]:
+def with_slope(slope: Callable[..., Any]) -> dict[str, Any]:
     """Returns both derivative rules of a reduction.
 
     `slope(xp, out, x, extent, **options)` gives each element's gradient when the result's is 1.
@@ -128,7 +128,7 @@ def _with_slope(slope: Callable[..., Any]) -> dict[str, Any]:
     ) -> Any:
         extent = _extent(x.shape, axis, keepdims)
         g, out = _aligned(xp, g, extent), _aligned(xp, out, extent)
-        return g * slope(xp, out, x, extent, **options)
+        return times(xp, g, slope(xp, out, x, extent, **options))
 
     def jvp(
         xp: Namespace,
@@ -142,7 +142,7 @@ def _with_slope(slope: Callable[..., Any]) -> dict[str, Any]:
     ) -> Any:
         extent = _extent(x.shape, axis, keepdims)
         weights = slope(xp, _aligned(xp, out, extent), x, extent, **options)
-        tangent = xp.sum(tangents[0] * conj(xp, weights), axis=axis, keepdims=keepdims)
+        tangent = xp.sum(times(xp, tangents[0], conj(xp, weights)), axis=axis, keepdims=keepdims)
         return tangent if out.dtype.kind == "c" else real(xp, tangent)
 
     return {"vjp": [Pullback(vjp, (0, RESULT))], "jvp": jvp}
@@ -218,32 +218,32 @@ SPREAD = register(
         linear=True,
     )
 )
-SUM = _reduction(
+SUM = reduction(
     "sum",
     lambda x, extent, dtype=None: total_dtype(x, dtype),
     _fold("sum"),
     **_spreading(mean=False),
 )
-MEAN = _reduction("mean", lambda x, extent: inexact(x.dtype), _mean, **_spreading(mean=True))
-PROD = _reduction(
+MEAN = reduction("mean", lambda x, extent: inexact(x.dtype), _mean, **_spreading(mean=True))
+PROD = reduction(
     "prod",
     lambda x, extent, dtype=None: total_dtype(x, dtype),
     _fold("prod"),
-    **_with_slope(lambda xp, out, x, extent, **_: conj(xp, product_of_others(xp, x, extent.axes))),
+    **with_slope(lambda xp, out, x, extent, **_: conj(xp, product_of_others(xp, x, extent.axes))),
 )
-ALL = _reduction("all", lambda x, extent: bool_, _fold("all"), vjp=[None])
-ANY = _reduction("any", lambda x, extent: bool_, _fold("any"), vjp=[None])
+ALL = reduction("all", lambda x, extent: bool_, _fold("all"), vjp=[None])
+ANY = reduction("any", lambda x, extent: bool_, _fold("any"), vjp=[None])
 
 # Extremes and medians
 
 
-def _extreme_dtype(x: TensorSpec, extent: Extent) -> DType:
+def extreme_dtype(x: TensorSpec, extent: Extent) -> DType:
     if extent.length == 0:
         raise InvalidArgumentError(f"the axes {extent.axes} of the shape {x.shape} are empty")
     return x.dtype
 
 
-def _shared_among_ties(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
+def shared_among_ties(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
     chosen = xp.astype(x == out, accumulator(x.dtype))
     return chosen / xp.sum(chosen, axis=extent.axes, keepdims=True)
 
@@ -265,23 +265,23 @@ def _median_slope(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
         return x
     below = xp.max(xp.where(x <= out, x, -math.inf), axis=extent.axes, keepdims=True)
     above = xp.min(xp.where(x >= out, x, math.inf), axis=extent.axes, keepdims=True)
-    return (_shared_among_ties(xp, below, x, extent) + _shared_among_ties(xp, above, x, extent)) / 2
+    return (shared_among_ties(xp, below, x, extent) + shared_among_ties(xp, above, x, extent)) / 2
 
 
-MAX = _reduction("max", _extreme_dtype, _fold("max"), **_with_slope(_shared_among_ties))
-MIN = _reduction("min", _extreme_dtype, _fold("min"), **_with_slope(_shared_among_ties))
-MEDIAN = _reduction("median", _median_dtype, _median, **_with_slope(_median_slope))
+MAX = reduction("max", extreme_dtype, _fold("max"), **with_slope(shared_among_ties))
+MIN = reduction("min", extreme_dtype, _fold("min"), **with_slope(shared_among_ties))
+MEDIAN = reduction("median", _median_dtype, _median, **with_slope(_median_slope))
 
 # Variances
 
 
-def _require_number(name: str, value: Any) -> None:
+def require_number(name: str, value: Any) -> None:
     if not isinstance(value, int | float) or math.isnan(value):
         raise InvalidTypeError(f"{name} is a number, not {value!r}")
 
 
 def _variance_dtype(x: TensorSpec, extent: Extent, correction: float = 0.0) -> DType:
-    _require_number("correction", correction)
+    require_number("correction", correction)
     return real_of(inexact(x.dtype))
 
 
@@ -290,7 +290,7 @@ def _freedom(extent: Extent, correction: float) -> float:
     return extent.length - correction if extent.length > correction else math.nan
 
 
-def _squares(x: Any) -> Any:
+def squares(x: Any) -> Any:
     return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
 
 
@@ -298,10 +298,10 @@ def _var(
     xp: Namespace, x: TensorSpec, extent: Extent, result: DType, correction: float = 0.0
 ) -> Callable[[Array], Any]:
     def deviations(values: Array, center: Array, **where: Any) -> Any:
-        return _squares(values - center).sum(**where)
+        return squares(values - center).sum(**where)
 
     mean = _mean(xp, x, extent, inexact(x.dtype))
-    add_up = _folded(xp, x, extent, deviations, xp.sum)
+    add_up = folded(xp, x, extent, deviations, xp.sum)
     return lambda values: add_up(values, mean(values)) / _freedom(extent, correction)
 
 
@@ -310,58 +310,19 @@ def _std(xp: Namespace, *arguments: Any, **options: Any) -> Callable[[Array], An
     return lambda values: xp.sqrt(variance(values))
 
 
+def _centred(xp: Namespace, x: Any, extent: Extent) -> Any:
+    x = widened(xp, x)
+    return x - xp.mean(x, axis=extent.axes, keepdims=True)
+
+
 def _var_slope(xp: Namespace, out: Any, x: Any, extent: Extent, correction: float = 0.0) -> Any:
-    return (x - xp.mean(x, axis=extent.axes, keepdims=True)) * (2 / _freedom(extent, correction))
+    return _centred(xp, x, extent) * (2 / _freedom(extent, correction))
 
 
 def _std_slope(xp: Namespace, out: Any, x: Any, extent: Extent, correction: float = 0.0) -> Any:
-    return _var_slope(xp, out, x, extent, correction) / (2 * nonzero(xp, out))
+    direction = xp.apply_op("direction", _centred(xp, x, extent), axis=extent.axes)
+    return direction / math.sqrt(_freedom(extent, correction))
 
 
-VAR = _reduction("var", _variance_dtype, _var, **_with_slope(_var_slope))
-STD = _reduction("std", _variance_dtype, _std, **_with_slope(_std_slope))
-
-# Norms
-
-
-def _norm_dtype(x: TensorSpec, extent: Extent, ord: float = 2.0) -> DType:
-    _require_number("ord", ord)
-    if ord == -math.inf:
-        _extreme_dtype(x, extent)
-    return real_of(inexact(x.dtype))
-
-
-def _vector_norm(
-    xp: Namespace, x: TensorSpec, extent: Extent, result: DType, ord: float = 2.0
-) -> Callable[[Array], Any]:
-    wide = accumulator(inexact(x.dtype))
-    if x.size == 0:
-        return lambda values: xp.full(extent.kept, 0 if ord >= 0 else math.inf)
-
-    def partial(values: Array, **where: Any) -> Any:
-        values = xp.asarray(values, wide)
-        if ord == 2:
-            return combine(_squares(values), **where)
-        if ord == 0:
-            return combine(values != 0, **where)
-        return combine(xp.abs(values) if plain else xp.abs(values) ** ord, **where)
-
-    combine = {math.inf: xp.max, -math.inf: xp.min}.get(ord, xp.sum)
-    plain = ord in (0, 1, math.inf, -math.inf)
-    reduce = _folded(xp, x, extent, partial, combine)
-    return reduce if plain else lambda values: reduce(values) ** (1 / ord)
-
-
-def _norm_slope(xp: Namespace, out: Any, x: Any, extent: Extent, ord: float = 2.0) -> Any:
-    if ord == 0:
-        return xp.zeros_like(x)
-    if ord == 1:
-        return xp.sign(x)
-    if ord == 2:
-        return x / nonzero(xp, out)
-    if math.isinf(ord):
-        return xp.sign(x) * _shared_among_ties(xp, out, xp.abs(x), extent)
-    return xp.sign(x) * (nonzero(xp, xp.abs(x)) / nonzero(xp, out)) ** (ord - 1)
-
-
-VECTOR_NORM = _reduction("vector_norm", _norm_dtype, _vector_norm, **_with_slope(_norm_slope))
+VAR = reduction("var", _variance_dtype, _var, **with_slope(_var_slope))
+STD = reduction("std", _variance_dtype, _std, **with_slope(_std_slope))

@@ -7,6 +7,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.promotion import accumulator
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
@@ -37,11 +38,15 @@ def take_rows(xp: Namespace, table: Array, indices: Any) -> Array:
 
 
 def summed_rows(xp: Namespace, indices: Any, rows: Array, count: int) -> tuple[Array, Array]:
-    """Returns each row number once, with the sum of the rows that were given for it."""
+    """Returns each row number once, with the sum of the rows that were given for it.
+
+    Half-precision rows are added up in float32, and the sums stay in that.
+    """
     numbers = row_numbers(xp, indices, count)
     row_shape = rows.shape[numbers.ndim :]
     width = math.prod(row_shape)
     distinct, places = xp.unique(numbers.reshape(-1), return_inverse=True)
+    rows = rows.astype(accumulator(rows.dtype), copy=False)
     sums = xp.zeros((len(distinct), *row_shape), rows.dtype)
     # `add.at` is several times quicker on single elements than on whole rows.
     elements = places[:, None] * width + xp.arange(width)
@@ -57,8 +62,9 @@ def _spread_infer(rows: TensorSpec, indices: TensorSpec, *, count: int) -> Tenso
 
 
 def _spread(xp: Namespace, rows: Any, indices: Any, *, count: int) -> Array:
-    numbers, sums = summed_rows(xp, indices, xp.asarray(rows), count)
-    table: Array = xp.zeros((count, *sums.shape[1:]), sums.dtype)
+    rows = xp.asarray(rows)
+    numbers, sums = summed_rows(xp, indices, rows, count)
+    table: Array = xp.zeros((count, *sums.shape[1:]), rows.dtype)
     table[numbers] = sums
     return table
 

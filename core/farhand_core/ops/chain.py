@@ -1,0 +1,97 @@
+"""The products of the chain rule, in which a zero outweighs an infinity or a NaN.
+
+What a mask leaves out has a gradient of zero, and what stands still has a tangent of zero. Either
+may meet a slope that is not finite, as in `where(x > 0, sqrt(x), 0)`, and the term is then zero.
+Each kernel here takes the ordinary product, and looks again only if that holds a NaN.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from farhand_core.dtypes import float64
+from farhand_core.ops.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.calculus import over, times
+from farhand_core.ops.registry import RESULT, Namespace, OpDef, Specialized, register
+from farhand_core.specs import TensorSpec
+
+
+def _has_nan(xp: Namespace, x: Any) -> Any:
+    return xp.count_nonzero(xp.isnan(x))  # for a small array, twice as quick as `any`
+
+
+def zero_where(xp: Namespace, loop: Loop, is_zero: Callable[..., Any]) -> Loop:
+    """Returns `loop`, made to give 0 in place of NaN wherever `is_zero(*operands)`."""
+
+    def mended(v: Any, x: Any, out: Any = None) -> Any:
+        result = loop(v, x, out=out)
+        if _has_nan(xp, result):
+            result = xp.asarray(result)
+            xp.copyto(result, xp.zeros((), result.dtype), where=xp.isnan(result) & is_zero(v, x))
+        return result
+
+    return mended
+
+
+def either_is_zero(v: Any, x: Any) -> Any:
+    return (v == 0) | (x == 0)
+
+
+PRODUCT_RULE = (
+    Partial(lambda xp, v, out, x, y: times(xp, v, y), (1,)),
+    Partial(lambda xp, v, out, x, y: times(xp, v, x), (0,)),
+)
+QUOTIENT_RULE = (
+    Partial(lambda xp, v, out, x, y: over(xp, v, y), (1,)),
+    Partial(lambda xp, v, out, x, y: over(xp, times(xp, -v, out), y), (1, RESULT)),
+)
+
+CHAIN_MULTIPLY = elementwise(
+    "chain_multiply",
+    *PRODUCT_RULE,
+    ufunc="multiply",
+    loop=lambda xp, v, x: zero_where(xp, xp.multiply, either_is_zero),
+)
+CHAIN_DIVIDE = elementwise(
+    "chain_divide",
+    *QUOTIENT_RULE,
+    ufunc="divide",
+    loop=lambda xp, v, x: zero_where(xp, xp.divide, lambda v, x: (v == 0) | xp.isinf(x)),
+)
+
+
+def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:
+    """Has the kernel of a sum of products leave out each product that has a zero factor."""
+
+    def choose(xp: Namespace, *specs: TensorSpec, **attrs: Any) -> Callable[..., Any]:
+        if isinstance(kernel, Specialized):
+            contract = kernel.choose(xp, *specs, **attrs)
+        else:
+            contract = functools.partial(kernel, xp, **attrs)
+
+        def count(masks: list[Any]) -> Any:
+            return kernel(xp, *[mask.astype(float64) for mask in masks], **attrs)
+
+        def mended(*factors: Any) -> Any:
+            result = contract(*factors)
+            if not _has_nan(xp, result):
+                return result
+            arrays = list(map(xp.asarray, factors))
+            finite = [xp.where(xp.isfinite(x), x, xp.zeros((), x.dtype)) for x in arrays]
+            terms = count([x != 0 for x in arrays])
+            is_sound = terms == count([x != 0 for x in finite])
+            result = xp.where(is_sound, xp.asarray(contract(*finite), result.dtype), result)
+            return xp.where(terms == 0, xp.zeros((), result.dtype), result)
+
+        return mended
+
+    return Specialized(choose)
+
+
+def register_product(op: OpDef) -> OpDef:
+    """Registers a sum of products, and its twin for derivative rules, `chain_<name>`."""
+    register(dataclasses.replace(op, name=f"chain_{op.name}", kernel=without_zero_terms(op.kernel)))
+    return register(op)
