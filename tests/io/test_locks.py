@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
+from botocore.exceptions import ClientError
 
 import farhand as fh
 from farhand_core.files import access, locks
@@ -35,6 +36,22 @@ def test_one_holds_the_lock_at_a_time(bucket):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(visit, range(15)))
     assert Store(bucket, BlockCache()).names("") == []
+
+
+@pytest.mark.parametrize(("status", "honours"), [(412, True), (200, False), (501, False)])
+def test_a_store_that_skips_or_refuses_conditions_is_locked(bucket, status, honours):
+    store = Store(bucket, BlockCache())
+    store.fs.pipe_file("/locks/other", b"")
+
+    def call_s3(method, **request):
+        if status != 200:
+            raise OSError from ClientError({"ResponseMetadata": {"HTTPStatusCode": status}}, method)
+        store.fs.pipe_file(request["Key"], request["Body"])
+
+    vars(store.fs).update(protocol="s3", call_s3=call_s3, split_path=lambda path: ("", path, None))
+    with store.locked(""):
+        assert store.has_conditional_writes() == honours
+        assert len(store.fs.find("/locks/run")) == (0 if honours else 1)
 
 
 def test_a_holder_that_stalls_is_passed(bucket, monkeypatch):

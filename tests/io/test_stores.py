@@ -1,6 +1,7 @@
 """Data roots at a URL: a real HTTP server, and moto's S3 behind one. All are on loopback."""
 
 import contextlib
+import functools
 import io
 import os
 import pty
@@ -17,10 +18,12 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand._files import jobs
 from farhand.errors import FileError
 from farhand_core.files import origins
 from farhand_core.files.cache import BlockCache
 from farhand_core.files.stores import Store
+from farhand_core.ops.files import BEGIN_SAVE
 from tests.io.servers import serving
 from tests.support import W0, free_port, wait_until
 
@@ -280,6 +283,21 @@ def test_the_parts_of_an_upload_are_of_one_size(s3, monkeypatch):
         for blocks in (3, 3, 4, 3):
             file.write(bytes(blocks * BLOCK))
     assert s3.server.uploads == [5 * BLOCK, 5 * BLOCK, 3 * BLOCK]
+
+
+def test_a_manifest_that_reaches_s3_after_another_save_has_begun_is_refused(s3):
+    slow = fh.Checkpoint("stalled", own := fh.Variable(1.0), keep=1)
+    slow.save()
+    with fh.connect(s3.cluster) as other:
+        (device,) = other.devices()
+        overtake = functools.partial(jobs.ask, BEGIN_SAVE, device, 7, folder="stalled")
+        s3.server.reset()
+        s3.server.faults["PUT"] += [None, None, overtake]  # its claim, tensors and manifest
+        assert slow.save() == 2
+    paths = " ".join(s3.server.paths)
+    assert len(set(re.findall(r"step-2-\w+", paths))) == 2 and "farhand-lock" not in paths
+    own.assign(0)
+    assert (slow.restore(), float(own), slow.steps()) == (2, 1, [2])
 
 
 def test_checkpoints_on_s3(s3):

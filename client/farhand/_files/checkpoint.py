@@ -132,6 +132,7 @@ class Checkpoint:
             if step is None and not entries:
                 return None
             entry, values = self._read(entries, step, model, home)
+            changes: list[Callable[[], object]]
             changes = [functools.partial(item.variable.assign, value) for item, value in values]
             items = [item for item, _ in values]
             if state.is_whole(entry, items):  # or else it only borrows from another run
