@@ -79,6 +79,15 @@ def test_a_change_that_the_headers_hide_gives_no_mixture(server, marks):
         server.load("x.npy")
 
 
+def test_a_large_read_without_etags_is_right_and_is_compared(server, monkeypatch):
+    monkeypatch.setattr(remote_files, "_REQUEST_BYTES", MIB // 2)
+    server.marks, server.files["/x.npy"] = lambda data: {}, npy(ARRAY)
+    assert np.array_equal(server.load("x.npy").numpy(), ARRAY)
+    server.faults["GET"] += [None, lambda: server.files.update({"/x.npy": npy(-ARRAY)})]
+    with pytest.raises(FileError, match="changed"):
+        server.load("x.npy")
+
+
 def test_an_etag_of_a_second_that_is_over_is_trusted(server):
     server.marks = lambda data: {"ETag": f'"{10**9:x}-9"', "Last-Modified": date(10**9)}
     server.files["/x.npy"] = npy(ARRAY)

@@ -24,7 +24,7 @@ from farhand_core.files.roots import Source, changed
 
 _REQUEST_BYTES = 8 << 20
 _DOWNLOAD_BYTES = 1 << 20
-_FETCHES_AT_ONCE = 4
+_BYTES_AT_ONCE = 32 << 20
 
 
 class RemoteFile(Source):
@@ -58,7 +58,7 @@ class RemoteFile(Source):
         self._request_bytes = _REQUEST_BYTES
         if not self.version.is_exact:
             self._request_bytes *= 2  # since each request will be made twice
-            self._cache = BlockCache(cache.block_size, min(cache.max_bytes, 4 * _REQUEST_BYTES), 0)
+            self._cache = BlockCache(cache.block_size, min(cache.max_bytes, _BYTES_AT_ONCE), 0)
             self._cache.validate(key, self.version)
         if self.version.size is None:
             self._download = Download(None, self._get_whole, retried, count)
@@ -69,13 +69,17 @@ class RemoteFile(Source):
     def read_into(self, offset: int, target: memoryview) -> None:
         end = offset + len(target)
         self.check_holds(end)
-        block = self._cache.block_size or 1
+        is_cached = self.version.is_exact or len(target) < _REQUEST_BYTES
+        block = max(self._cache.block_size, 1) if is_cached else 1
         piece = self._request_bytes if self._download is None else _DOWNLOAD_BYTES
         piece = max(piece - piece % block, block)
         edges = [offset, *range(offset - offset % block + piece, end, piece), end]
 
         def fill(start: int, stop: int) -> None:
-            data = self._cache.read(self._key, start, stop - start, self._fetch, piece)
+            if is_cached:
+                data = self._cache.read(self._key, start, stop - start, self._fetch, piece)
+            else:
+                data = self._fetch(start, stop - start)
             target[start - offset : stop - offset] = data
 
         self._run([functools.partial(fill, *span) for span in itertools.pairwise(edges)])
@@ -108,7 +112,8 @@ class RemoteFile(Source):
             for task in tasks:
                 task()
             return
-        with concurrent.futures.ThreadPoolExecutor(_FETCHES_AT_ONCE, "farhand-fetch") as pool:
+        threads = _BYTES_AT_ONCE // self._request_bytes
+        with concurrent.futures.ThreadPoolExecutor(threads, "farhand-fetch") as pool:
             list(pool.map(operator.call, tasks))
 
     def _fetch(self, offset: int, count: int) -> bytes:
