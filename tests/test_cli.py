@@ -87,6 +87,7 @@ def test_every_command_has_an_example_that_parses(command):
 def test_every_setting_has_a_flag(command, config):
     for field in dataclasses.fields(config):
         name = f"--{field.name.replace('_', '-')}".replace("plugins", "plugin")
+        name = name.replace("any-task", "task")  # which is set by leaving that out
         wanted = {f"{name}-ca", f"{name}-cert", f"{name}-key"} if name.endswith("tls") else {name}
         assert wanted <= flags_of(command).keys()
 
@@ -201,15 +202,23 @@ def test_a_worker_that_only_its_own_machine_can_reach_warns(caplog, address, coo
 
 
 @pytest.mark.slow
-def test_a_worker_that_is_replaced_says_so(start):
-    address = start("coordinator", *ANY_PORT).ready()
+def test_a_worker_that_was_replaced_while_frozen_says_so(start):
+    address = start("coordinator", *ANY_PORT, "--heartbeat-timeout", 2).ready()
     old = start("worker", "--coordinator", address)
     old.ready()
-    start("worker", "--coordinator", address)
+    old.process.send_signal(signal.SIGSTOP)
+    start("worker", "--coordinator", address, "--task", 0).ready()
+    old.process.send_signal(signal.SIGCONT)
     assert old.process.wait(60) == 1
-    assert old.output.endswith(
-        f"Error: another process has registered as {WORKER_0}; give each worker its own --task\n"
-    )
+    assert f"Error: another process has registered as {WORKER_0} while" in old.output
+
+
+def test_output_fits_any_encoding():
+    with fh.LocalCluster(0) as own, fh.connect(own, task="/job:client/task:0") as session:
+        session.manager.coordination_agent.report_error("loss \u2192 nan")
+        done = run("status", own.address, FARHAND_TOKEN=own.token, PYTHONIOENCODING="ascii")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert r"loss \u2192 nan" in done.stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the figure is for Linux")

@@ -59,18 +59,14 @@ def closed_address():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
-def test_starting(tmp_path):
-    with fh.LocalCluster(1) as cluster, Background(tmp_path) as start:
-        flags = "--job", "twin", "--coordinator", cluster.address
-        first = start("worker", *flags, FARHAND_TOKEN=cluster.token)
-        first.ready()
-        start("worker", *flags, FARHAND_TOKEN=cluster.token)
-        first.process.wait()
+def test_starting():
+    with fh.LocalCluster(1, heartbeat_timeout=2) as cluster:
+        flags = "--task", 0, "--coordinator", cluster.address
         check(
             "A daemon won't start, or stops",
             message(auth.server_token, Address("0.0.0.0", 7471), None),
             error_of(run("worker", "--listen", cluster.address)),
-            first.output,
+            error_of(run("worker", *flags, FARHAND_TOKEN=cluster.token)),
         )
 
 

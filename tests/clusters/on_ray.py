@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import ray
@@ -74,6 +75,18 @@ def test_it_has_the_interface_of_a_local_cluster():
             call(W0)
 
 
+def test_a_worker_has_its_actors_folder_memory_and_cards(tmp_path):
+    (tmp_path / "data").mkdir()
+    np.save(tmp_path / "data" / "x.npy", np.arange(3))
+    environment = {"env_vars": {"HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,1"}}
+    options = {"memory": 100 << 20, "runtime_env": environment}
+    with fh.RayCluster(1, data_root="~/data", actor_options=options) as cluster:
+        assert psutil.Process(cluster.pid(W0)).environ()["CUDA_VISIBLE_DEVICES"] == ""
+        with fh.connect(cluster) as session, fh.device(W0):
+            assert fh.io.load("x.npy").tolist() == [0, 1, 2]
+            assert session.stats(W0).memory_limit == 80 << 20
+
+
 def test_the_token_is_in_no_log_command_line_or_environment():
     with fh.RayCluster(1, dashboard_port=0) as cluster, fh.connect(cluster):
         os.kill(cluster.pid(W0), signal.SIGKILL)  # Ray has more to say of an actor that died
@@ -87,7 +100,9 @@ def test_the_token_is_in_no_log_command_line_or_environment():
 
 def test_ray_restarts_whatever_dies():
     with fh.RayCluster(2, threads=2) as cluster, fh.connect(cluster) as session:
-        assert session.stats(W0).memory_limit == default_memory_limit() // 2  # 2 CPUs of 4
+        beside_the_store = int(ray.cluster_resources()["memory"])
+        limit = default_memory_limit(beside_the_store) // 2  # 2 CPUs of 4
+        assert session.stats(W0).memory_limit == limit < default_memory_limit() // 2
         agent = session.manager.coordination_agent
         agent.put("kept", "yes")
         bystander = fh.arange(3, device=W0)

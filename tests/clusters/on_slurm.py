@@ -82,6 +82,22 @@ def test_scripts_under_srun_are_ranks(sbatch, tmp_path):
     assert all(f"/job:client/replica:0/task:{n} of 3: 6" in output for n in range(3))
 
 
+def test_two_steps_share_a_job(sbatch, tmp_path):
+    (tmp_path / "ranks.py").write_text(
+        "import sys, time, farhand as fh\n"
+        "with fh.connect() as session:\n"
+        "    agent = session.manager.coordination_agent\n"
+        "    agent.wait_for_all_tasks(['/replica:0/job:client', '/replica:1/job:client'])\n"
+        "    session.manager.enable_collective_ops()\n"
+        "    print('total', int(fh.collectives.all_reduce(fh.asarray(int(sys.argv[1])))))\n"
+        "    agent.increment('done')\n"
+        "    while agent.get('done') < 4: time.sleep(0.1)\n"
+    )
+    step = f"srun --overlap python {tmp_path}/ranks.py"
+    output = sbatch("--ntasks=2", f"--wrap=farhand coordinator & {step} 1 & {step} 10; wait $!")
+    assert sorted(re.findall(r"total (\d+)", output)) == ["2", "2", "20", "20"]
+
+
 def test_a_job_on_several_nodes_needs_a_token(sbatch):
     output = sbatch("--nodes=2", "--wrap=srun farhand worker", ending="FAILED")
     assert "needs a token: set FARHAND_TOKEN" in output

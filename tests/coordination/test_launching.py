@@ -9,7 +9,7 @@ from tests.support import W0
 def test_a_cluster_whose_port_is_taken_leaves_the_one_that_has_it_alone(
     cluster, session, monkeypatch
 ):
-    # A worker that starts at all may register, and so displace its namesake.
+    # A worker that starts at all would ask the other cluster for a name.
     monkeypatch.setattr(fh.LocalCluster, "_start_worker", lambda *_: pytest.fail("one started"))
     x = fh.ones(2, device=W0)
     with pytest.raises(fh.errors.UnavailableError, match="can't listen"):

@@ -97,6 +97,7 @@ def test_a_second_worker_takes_a_free_number_and_a_restarted_one_its_own(tmp_pat
                 worker.process.kill()
                 worker.process.wait()
             assert kept.tolist() == [1, 1]
+            assert cluster.add_worker() == "/job:worker/replica:0/task:2"
 
 
 def test_a_barrier_waits_for_ranks_that_have_not_joined(harness, coordinator, join):

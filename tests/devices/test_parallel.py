@@ -1,5 +1,7 @@
 """`ParallelDevice`."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -360,6 +362,14 @@ def test_components_cant_share_a_variable(parallel):
     for devices in [W0, W0], [parallel, fh.ParallelDevice([PS, W1])]:
         with pytest.raises(ValueError, match="only one variable named 'step'"):
             fh.Variable(0, shared_name="step", device=fh.ParallelDevice(devices))
+
+
+def test_a_named_tuple_is_one_ranks_entries_and_a_dict_is_not_packed(parallel):
+    pair = collections.namedtuple("Pair", "w b")
+    totals = fh.collectives.all_reduce(pair(parallel.pack([1, 2]), parallel.pack([10, 20])))
+    assert (parts(totals.w), parts(totals.b)) == ([3, 3], [30, 30])
+    with pytest.raises(TypeError, match="a list in the components' order"):
+        parallel.pack({0: 5.0, 1: 6.0})
 
 
 def test_a_dict_with_variables_for_keys_is_reduced_in_its_own_order(parallel, monkeypatch):
