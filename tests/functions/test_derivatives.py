@@ -177,3 +177,92 @@ def test_gradients_cross_workers(session, inside):
     for actual, expected in zip(traced, gradients(loss, x), strict=True):
         assert actual.device == expected.device
         assert_allclose(actual.numpy(), expected.numpy())
+
+
+def taped_gradient(f, x):
+    with fh.GradientTape() as tape:
+        tape.watch(x)
+        y = f(x, tape)
+    return tape.gradient(y, x)
+
+
+BODIES = {
+    "branch": lambda f, x: fh.cond(fh.sum(x) > 0, lambda: f(x), lambda: (x, x)),
+    "loop": lambda f, x: fh.while_loop(
+        lambda i, *_: i < 1, lambda i, y, _: (i + 1, *f(y)), (0, x, x)
+    )[1:],
+    "function": lambda f, x: fh.function(f)(x),
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_result_that_the_loss_ignores_has_no_part_in_the_gradient(device, body):
+    v = fh.Variable(0.0)
+
+    @fh.function
+    def gradients(x):
+        with fh.GradientTape() as tape:
+            tape.watch(x)
+            y, _ = BODIES[body](lambda x: (7 * x, fh.sqrt(x * v)), x)
+        return tape.gradient(y, [x, v])
+
+    for_x, for_v = gradients(fh.asarray([0.0, 9.0]))
+    assert (for_x.tolist(), for_v) == ([7, 7], None)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fh.function])
+@pytest.mark.parametrize("body", BODIES)
+def test_stop_recording_holds_in_a_traced_body(device, body, wrap):
+    def f(x, tape):
+        def scaled(y):
+            with tape.stop_recording():
+                scale = y * y
+            return scale * y, y
+
+        return BODIES[body](scaled, x)[0]
+
+    assert float(wrap(lambda x: taped_gradient(f, x))(fh.asarray(5.0))) == 25
+
+
+def test_a_traced_body_does_not_mislead_tapes_from_outside():
+    def stopping(x, tape):
+        def scaled():
+            with tape.stop_recording():
+                return x * x
+
+        return x * fh.cond(x > 0, scaled, lambda: x)
+
+    x, first = fh.asarray(5.0), fh.function(lambda x: taped_gradient(stopping, x))
+    assert float(first(x)) == 25
+    with pytest.raises(fh.errors.UnsupportedError, match="stop_gradient"):
+        fh.grad(first)(x)
+    with fh.GradientTape() as tape, pytest.raises(fh.errors.UnsupportedError, match="outside"):
+        fh.function(lambda y: tape.watch(y) or y * y)(x)
+
+
+def test_a_tensor_that_arrives_twice_is_one_to_a_tape(device):
+    def f(query, key):
+        return taped_gradient(lambda query, _: query * key, query)
+
+    x, traced = fh.asarray(7.0), fh.function(f)
+    assert [float(traced(x, key)) for key in (x, x.copy(), x)] == [14, 7, 14]
+    capturing = fh.function(lambda query: f(query, x))
+    assert [float(capturing(query)) for query in (x, x.copy(), x)] == [14, 7, 14]
+    with pytest.raises(fh.errors.UnsupportedError, match="reaches it twice"):
+        traced.trace(x, x)(x, x)
+
+
+def test_a_taped_loop_sees_its_updates_through_a_shared_variables_other_name(session):
+    reader, writer = (fh.Variable(0.0, shared_name="clock", device=W0) for _ in range(2))
+
+    def step(i, total):
+        writer.assign_add(10)
+        return i + 1, total + reader
+
+    @fh.function
+    def run(x):
+        with fh.GradientTape():
+            return fh.while_loop(lambda i, total: i < 2, step, (0, x))[1]
+
+    assert float(run(fh.asarray(0.0))) == 30
+    writer.delete()

@@ -1,6 +1,7 @@
 """Where a call runs, and calls that span workers."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -184,3 +185,25 @@ def check_memory_limit():
         return x
 
     assert fh.function(one_at_a_time)(one).tolist() == [1]
+
+
+def test_hopping_between_workers_takes_memory_in_proportion(session):
+    x = fh.ones(3, device=W0)
+
+    def peak(hops):
+        def relay(x):
+            for hop in range(hops):
+                with fh.device((W0, W1)[hop % 2]):
+                    x = fh.sin(x)
+            return x
+
+        graph = fh.function(relay).trace(x)
+        tracemalloc.start()
+        try:
+            assert len(graph.parts(x)) == hops
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)
+    assert peak(500) < 15 * peak(50)

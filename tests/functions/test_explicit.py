@@ -1,6 +1,7 @@
 """Functions built by hand, cut out of others, registered, saved and printed."""
 
 import gc
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from farhand.errors import (
 from farhand_core.graphs import ir
 from farhand_core.ops.registry import OPS
 from farhand_protos.v1 import function_pb2
-from tests.support import W0
+from tests.support import W0, W1
 
 SAMPLE = Path(__file__).parent / "version_1.function"
 """Written by format version 1. Every later release must still read it."""
@@ -198,3 +199,81 @@ def test_every_op_that_a_file_can_hold_is_in_a_stored_sample():
     own = {name for name, module in modules.items() if module.startswith("farhand_core.")}
     for_files = {name for name in own if modules[name] == "farhand_core.ops.files"}
     assert own - for_files - stored == {"variable", "variable_slot", "delete_variable"}
+
+
+def test_a_part_keeps_the_updates_that_its_outputs_depend_on():
+    v, other = fh.Variable(0.0), fh.Variable(0.0)
+
+    def f(x):
+        other.assign_add(x)
+        v.assign_add(x)
+        return v * 2
+
+    part = fh.function(f).trace(np.float64(0)).extract(["x"], ["multiply"])
+    assert [float(part(1.0)[0]), float(v), float(other)] == [2, 1, 0]
+
+
+def with_draws_and_a_step():
+    rng, w, optimizer = fh.random.Generator(7), fh.Variable([1.0, 2.0]), fh.optim.SGD(0.5)
+
+    def f(x):
+        optimizer.apply(fh.grad(lambda w: fh.sum(w * x))(w), w)
+        fh.random.seed(3)
+        return rng.normal(), fh.random.normal(), fh.nn.dropout(fh.ones(8), seed=rng)
+
+    rng.normal()
+    return fh.function(f).trace(np.zeros(2))
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_saved_function_keeps_its_generators_and_settings(device, tmp_path, is_stored):
+    source, path = with_draws_and_a_step(), SAMPLE.with_name("version_2.function")
+    if not is_stored:
+        source.save(path := tmp_path / "f.function")
+    loaded, w = graphs.load(path), fh.Variable([1.0, 2.0])
+    for _ in range(2):
+        assert [y.tolist() for y in loaded([1, 2], w)] == [y.tolist() for y in source([1, 2])]
+    assert w.tolist() == [0, 0]
+
+
+def test_a_saved_or_extracted_gradient_is_not_taken_for_each_component_alone(session, tmp_path):
+    both, w = fh.ParallelDevice([W0, W1]), fh.asarray([1.0])
+    x = both.pack([np.array([1.0]), np.array([10.0])])
+    source = fh.function(lambda w, x: fh.grad(lambda w: fh.sum(w * w * x))(w)).trace(w, w)
+    source.save(tmp_path / "f")
+    part = source.extract(["w", "x"], [source.graph.outputs[0].name])
+    for f in (source, graphs.load(tmp_path / "f"), part):
+        with pytest.raises(UnsupportedError, match="sum over the components"):
+            f(w, x)
+        assert [y.tolist() for y in both.unpack(f(both.pack([w, w]), x)[0])] == [[2], [20]]
+
+
+def test_any_damage_to_a_file_is_refused(tmp_path):
+    path, data = tmp_path / "f.function", SAMPLE.with_name("version_2.function").read_bytes()
+    flipped = [data[:i] + bytes([data[i] ^ 3]) + data[i + 1 :] for i in range(len(data))]
+    for damaged in (*flipped, *(data[:end] for end in range(len(data))), data + b"\x38\x01"):
+        path.write_bytes(damaged)
+        with pytest.raises(fh.errors.FarhandError, match=r"f\.function"):
+            graphs.load(path)
+
+
+def test_a_save_that_fails_leaves_the_old_file_and_one_that_works_keeps_its_mode(tmp_path):
+    path, weights = tmp_path / "f.function", fh.ones(100_000)
+    affine().save(path)
+    path.chmod(0o600)
+    large, limits = fh.function(lambda: weights).trace(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            large.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (graphs.load(path).name, list(tmp_path.iterdir())) == ("affine", [path])
+    large.save(path)
+    assert (graphs.load(path).name, path.stat().st_mode & 0o777) == ("lambda", 0o600)
+
+
+def test_a_function_with_many_small_weights_runs_once_it_is_loaded(tmp_path):
+    weights = [fh.full(8192, float(i)) for i in range(260)]
+    fh.function(lambda x: sum(weights, x)).trace(fh.zeros(8192)).save(tmp_path / "f")
+    assert float(graphs.load(tmp_path / "f")(fh.zeros(8192))[0][0]) == sum(range(260))

@@ -350,3 +350,41 @@ def test_threads_share_one_trace(device):
     for thread in threads:
         thread.join()
     assert (int(total), f.trace_count) == (200, 1)
+
+
+def test_seeding_in_the_body_restarts_the_stream_at_each_call(device):
+    def draws(wrap):
+        def f():
+            before = fh.random.normal()
+            fh.random.seed(5)
+            return before, fh.random.normal()
+
+        fh.random.seed(1)
+        f = wrap(f)
+        return [float(x) for _ in range(3) for x in (*f(), fh.random.normal())]
+
+    assert draws(fh.function) == draws(lambda f: f)
+    with pytest.raises(fh.errors.UnsupportedError, match="branch or loop"):
+        fh.while_loop(lambda i: i < 1, lambda i: fh.random.seed(0) or i + 1, 0)
+
+
+def test_a_generator_that_the_body_makes_is_as_fresh_as_it_would_be_eagerly():
+    kept = {}
+
+    @fh.function
+    def f():
+        own, lasting = fh.random.Generator(0), kept.setdefault("rng", fh.random.Generator(0))
+        looped = fh.while_loop(
+            lambda i, *_: i < 2, lambda i, _, last: (i + 1, last, own.normal()), (0, 0.0, 0.0)
+        )
+        return fh.stack([*looped[1:], lasting.normal()])
+
+    rows = np.stack([f().numpy() for _ in range(4)])
+    assert [len(set(column)) for column in rows.T] == [1, 1, 4]
+    assert rows[0, 0] != rows[0, 1]
+
+
+def test_a_custom_op_runs_as_often_as_it_is_called():
+    rng = np.random.default_rng(0)
+    noisy = fh.register_op("noisy_twin", lambda x: x, lambda xp, x: x + rng.normal(size=x.shape))
+    assert fh.function(lambda x: noisy(x) - noisy(x))(fh.zeros(3)).numpy().all()
