@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import socket
 
 import grpc
 import numpy as np
@@ -14,8 +15,9 @@ from farhand.errors import AuthenticationError, InvalidArgumentError
 from farhand_core import auth, certificates, lane, tls, tls_stream
 from farhand_core.addresses import Address
 from farhand_core.errands import Route
+from farhand_core.stream import Break
 from farhand_core.tls import Credentials
-from farhand_core.transport import Dialer
+from farhand_core.transport import Dialer, classify
 from tests.collectives.support import start_with_lane_relay
 from tests.faults.rig import TOKEN, large
 from tests.support import W0
@@ -80,6 +82,14 @@ def test_a_successor_with_another_token_is_not_waited_for(rig):
     worker.restart()
     with pytest.raises(fh.errors.WorkerLostError):
         (x + 1).numpy()
+
+
+def test_a_handshake_that_gets_no_answer_is_silence_and_not_a_cut():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        channel = Dialer(TOKEN, heartbeat_timeout=0.2).channel(Address(*silent.getsockname()))
+        with channel, pytest.raises(grpc.RpcError) as raised:
+            channel.unary_unary("/any/call")(b"")
+    assert classify(raised.value) is Break.SILENT
 
 
 def test_both_ends_must_ask_for_clear(rig, shared, monkeypatch):
