@@ -65,7 +65,9 @@ def test_a_dead_worker_turns_red_within_the_heartbeat_timeout(page, how):
     expect(page.get_by_role("status")).to_have_text("The coordinator doesn't answer")
 
 
-def test_it_asks_for_the_token(page, watched):
+def test_it_asks_for_the_token_and_does_not_send_it(page, watched):
+    sent = set()
+    page.on("request", lambda request: sent.add(request.headers.get("authorization")))
     page.goto(base_url(watched))
     for wrong in ("wrong", "☃"):
         page.get_by_label("token").fill(wrong)
@@ -75,6 +77,18 @@ def test_it_asks_for_the_token(page, watched):
     page.get_by_label("token").fill(watched.token)
     page.keyboard.press("Enter")
     expect(row(page, WORKER_0)).to_be_visible()
+    assert f"Bearer {watched.dashboard_url.partition('#key=')[2]}" in sent
+    assert f"Bearer {watched.token}" not in sent
+
+
+def test_in_clear_from_another_machine_it_asks_for_a_link_instead(page, watched):
+    page.add_init_script("Object.defineProperty(window, 'isSecureContext', {value: false})")
+    page.goto(base_url(watched))
+    expect(page.get_by_text("farhand view-key")).to_be_visible()
+    expect(page.get_by_label("token")).to_be_hidden()
+    page.goto(watched.dashboard_url)
+    expect(row(page, WORKER_0)).to_be_visible()
+    expect(page.get_by_text("farhand view-key")).to_be_hidden()
 
 
 def test_the_link_loads_nothing_from_elsewhere_and_its_key_is_put_away(page, watched):

@@ -219,7 +219,8 @@ function askForToken(wasRefused) {
   sessionStorage.removeItem("key");
   showConnection("dim", "");
   main.hidden = true;
-  byId("login").hidden = false;
+  // Anyone on the network could have changed a page that came from another machine in clear.
+  byId(isSecureContext ? "login" : "link-only").hidden = false;
   byId("refusal").textContent = wasRefused ? "That token or link is not this cluster's." : "";
   byId("token").focus();
 }
@@ -242,7 +243,7 @@ async function poll() {
   timer = setTimeout(poll, 1000 * (state?.poll ?? RETRY_SECONDS));
   if (state) {
     main.hidden = false;
-    byId("login").hidden = true;
+    byId("login").hidden = byId("link-only").hidden = true;
     if (state.leading) showConnection("good", "Live");
     else if (state.obstacle) showConnection("bad", state.obstacle);
     else showConnection("warn", "On standby: another coordinator leads");
@@ -259,10 +260,21 @@ function start() {
   poll();
 }
 
-byId("login").addEventListener("submit", (event) => {
+// The token never leaves the page: even localhost may be a port that is forwarded in clear.
+async function viewKey(token) {
+  const bytes = (text) => new TextEncoder().encode(text);
+  const hmac = { name: "HMAC", hash: "SHA-256" };
+  const secret = await crypto.subtle.importKey("raw", bytes(token), hmac, false, ["sign"]);
+  const digest = new Uint8Array(await crypto.subtle.sign(hmac, secret, bytes("view")));
+  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+byId("login").addEventListener("submit", async (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", byId("token").value.trim());
+  const token = byId("token").value.trim();
   byId("token").value = "";
+  if (!token) return;
+  sessionStorage.setItem("key", await viewKey(token));
   poll();
 });
 addEventListener("hashchange", start);
