@@ -1,7 +1,9 @@
 """Reading what the daemons serve over HTTP."""
 
 import json
+import shlex
 import ssl
+import sys
 import urllib.error
 import urllib.request
 
@@ -10,6 +12,7 @@ from tests.support import wait_until
 WORKER_0 = "/job:worker/replica:0/task:0"
 WORKER_1 = "/job:worker/replica:0/task:1"
 ANY_PORT = "127.0.0.1:0"
+SHELL_PRELUDE = f'farhand() {{ {shlex.quote(sys.executable)} -m farhand "$@"; }}'
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>$bold$</b> &amp;"
 
 

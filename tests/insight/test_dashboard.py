@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,7 +14,16 @@ import farhand as fh
 from farhand_core import auth
 from tests.commands import error_of, run
 from tests.faults import plugin as faults
-from tests.insight.support import ANY_PORT, WORKER_0, WORKER_1, base_url, get, shown, states
+from tests.insight.support import (
+    ANY_PORT,
+    SHELL_PRELUDE,
+    WORKER_0,
+    WORKER_1,
+    base_url,
+    get,
+    shown,
+    states,
+)
 from tests.pages import ROOT, blocks
 from tests.support import W0, W1, make_certificates
 
@@ -39,7 +47,10 @@ def test_the_key_in_the_link_opens_nothing_else(watched):
 
 def test_the_manuals_command_prints_the_key(watched):
     (command,) = blocks(ROOT / "docs" / "dashboard.md", "sh")
-    variables = {"FARHAND_TOKEN": watched.token, "PATH": os.path.dirname(sys.executable)}
+    command, variables = (
+        f"{SHELL_PRELUDE}\n{command}",
+        os.environ | {"FARHAND_TOKEN": watched.token},
+    )
     key = subprocess.check_output(command, shell=True, env=variables, text=True, timeout=60)
     assert watched.dashboard_url.endswith(f"#key={key.strip()}")
 

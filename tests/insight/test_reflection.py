@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import farhand as fh
-from tests.insight.support import WORKER_0
+from tests.insight.support import SHELL_PRELUDE, WORKER_0
 from tests.pages import ROOT, blocks
 from tests.support import W0
 
@@ -27,7 +27,7 @@ def manual(watched):
         pattern = pattern.replace("COORDINATOR", watched.address).replace("WORKER", str(worker))
         (command,) = (command for command in commands if command.endswith(pattern))
         return subprocess.run(
-            ["bash", "-c", f"{definition}\n{command}"],
+            ["bash", "-c", f"{SHELL_PRELUDE}\n{definition}\n{command}"],
             env=os.environ | {"FARHAND_TOKEN": token},
             capture_output=True,
             text=True,
@@ -57,6 +57,6 @@ def test_it_calls_a_worker(manual, watched):
     assert (tensor["dtype"], tensor["shape"]) == ("float64", ["3", "5"])
 
 
-def test_reflection_needs_the_token(manual):
+def test_another_token_fails_the_handshake(manual):
     for daemon in ("COORDINATOR", "WORKER"):
-        assert "missing or wrong token" in manual(f"{daemon} list", token="wrong").stderr
+        assert "signed by unknown authority" in manual(f"{daemon} list", token="wrong").stderr
