@@ -196,7 +196,7 @@ def test_matrices(device):
         (lambda: fh.arange("3"), TypeError),
         (lambda: fh.linspace(0, 1, -1), ValueError),
         (lambda: fh.linspace(0, 1, 2.5), TypeError),
-        (lambda: fh.tril(fh.ones(2)), ValueError),
+        (lambda: fh.tril(fh.ones(())), ValueError),
         (lambda: fh.meshgrid([1], indexing="yx"), ValueError),
     ],
 )

@@ -21,18 +21,11 @@ BINARY = [name for name, function in FUNCTIONS.items() if function.__code__.co_v
 UNARY = [name for name in FUNCTIONS if name not in BINARY]
 
 
-def reference(name):
-    if name == "round":
-        # NumPy makes bools into float16, where the standard keeps the dtype.
-        return lambda x: x if x.dtype.kind in "biu" else np.rint(x)
-    return getattr(np, name)
-
-
 @pytest.mark.parametrize("name", UNARY)
 def test_unary_functions_match_numpy(device, name):
     rng = np.random.default_rng(0)
     for dtype in ALL_DTYPES:
-        check(FUNCTIONS[name], reference(name), random_array(rng, random_shape(rng), dtype))
+        check(FUNCTIONS[name], getattr(np, name), random_array(rng, random_shape(rng), dtype))
 
 
 @pytest.mark.parametrize("name", BINARY)
@@ -47,14 +40,14 @@ def test_binary_functions_match_numpy(device, name):
             SCALARS[rng.integers(len(SCALARS))],
         ):
             operands = (x, other) if rng.random() < 0.5 else (other, x)
-            check(FUNCTIONS[name], reference(name), *operands)
+            check(FUNCTIONS[name], getattr(np, name), *operands)
 
 
 @pytest.mark.parametrize("name", BINARY)
 def test_every_pair_of_dtypes_promotes_as_in_numpy(name):
     arrays = [np.ones(2, dtype) for dtype in ALL_DTYPES]
     for x, y in itertools.product([*arrays, True, 3, 0.5, 1.5j], repeat=2):
-        check(FUNCTIONS[name], reference(name), x, y)
+        check(FUNCTIONS[name], getattr(np, name), x, y)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)

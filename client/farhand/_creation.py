@@ -294,11 +294,17 @@ def diag(x: Any, /, k: int = 0) -> Tensor:
     return apply(ON_DIAGONAL, x, offset=k, size=(x.shape[0] + abs(k),) * 2)
 
 
+def _as_matrices(x: Any) -> Tensor:
+    """As in NumPy, a vector stands for the square matrix that has it in each row."""
+    x = as_tensor(x)
+    return broadcast_to(x, x.shape * 2) if x._spec.ndim == 1 else x
+
+
 def tril(x: Any, /, k: int = 0) -> Tensor:
     """Returns each matrix with zeros above a diagonal, `k` places above the main one."""
-    return apply(TRIL, x, to_int(k, "k"))
+    return apply(TRIL, _as_matrices(x), to_int(k, "k"))
 
 
 def triu(x: Any, /, k: int = 0) -> Tensor:
     """Returns each matrix with zeros below a diagonal, `k` places above the main one."""
-    return apply(TRIU, x, to_int(k, "k"))
+    return apply(TRIU, _as_matrices(x), to_int(k, "k"))

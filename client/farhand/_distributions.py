@@ -11,7 +11,7 @@ import farhand
 from farhand._autodiff.recorder import require_constants
 from farhand._conversion import to_array
 from farhand._fetch import fetch
-from farhand._options import AxesLike, TensorLike, as_tensors, to_axes, to_float
+from farhand._options import AxesLike, TensorLike, as_tensors, scalar_if_0d, to_axes, to_float
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import Array, float64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, translate
@@ -62,7 +62,9 @@ def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: AxesLike, keepdim
     between = near + (far - near) * weight.astype(near.dtype)
     between = farhand.where(farhand.isinf(near) & (near != -far), near, between)
     result = farhand.where(farhand.isnan(rows[-1]), math.nan, between).astype(dtype, copy=False)
-    return farhand.expand_dims(result, [place.ndim + one for one in axes]) if keepdims else result
+    if keepdims:
+        return farhand.expand_dims(result, [place.ndim + one for one in axes])
+    return scalar_if_0d(result)
 
 
 def histogram(

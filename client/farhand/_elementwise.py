@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import farhand
 from farhand._conversion import to_int
-from farhand._options import TensorLike, as_tensors
+from farhand._options import TensorLike, as_tensors, scalar_if_0d
 from farhand._tensor import Tensor, apply, as_tensor
+from farhand_core.dtypes import float16
 from farhand_core.ops import elementwise as ops
 from farhand_core.ops.copies import COPY
 from farhand_core.specs import SCALAR_SPECS
@@ -268,17 +269,17 @@ def nan_to_num(
     """Replaces NaN and the infinities, by default with 0 and the dtype's extremes."""
     x = as_tensor(x)
     if x.dtype.kind in "biu":
-        return Tensor(x.copy().handle)
+        return scalar_if_0d(x.copy())
     if x.dtype.kind == "c":
         # Part by part, since an infinity that is kept would put NaN into `real + imag * 1j`.
         result = x.copy()._as_array()
         result.real = nan_to_num(x.real, nan=nan, posinf=posinf, neginf=neginf)
         result.imag = nan_to_num(x.imag, nan=nan, posinf=posinf, neginf=neginf)
-        return Tensor(result.handle)
+        return scalar_if_0d(result)
     limits = farhand.finfo(x.dtype)
     result = farhand.where(x == farhand.inf, limits.max if posinf is None else posinf, x)
     result = farhand.where(x == -farhand.inf, limits.min if neginf is None else neginf, result)
-    return farhand.where(isnan(x), nan, result).astype(x.dtype, copy=False)
+    return scalar_if_0d(farhand.where(isnan(x), nan, result).astype(x.dtype, copy=False))
 
 
 def negative(x: TensorLike, /) -> Tensor:
@@ -327,9 +328,10 @@ def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
-    """Rounds to `decimals` places, in the same dtype. Halves go to the even neighbour."""
+    """Rounds to `decimals` places. Halves go to the even neighbour, and bools give float16."""
     if decimals == 0:
-        return apply(ops.ROUND, x)
+        x = as_tensor(x)
+        return apply(ops.ROUND, x.astype(float16) if x.dtype.kind == "b" else x)
     return apply(ops.ROUND_DECIMALS, x, to_int(decimals, "decimals"))
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from farhand._device import TensorHandle
 from farhand_core.dtypes import Array
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.views import Path, steps
 from farhand_core.specs import TensorSpec
 
@@ -35,7 +37,34 @@ def can_reshape(root: TensorSpec, path: Path, positions: list[Any], shape: tuple
         return False
 
 
-def overlap(a: Tensor, b: Tensor, test: Any) -> bool:
+def axes_in_order(x: Tensor, order: str) -> tuple[int, ...]:
+    """Returns the axes of `x`, from the slowest to the fastest, for one of NumPy's orders."""
+    if order not in ("C", "F", "A", "K"):
+        raise InvalidArgumentError(f"the order is 'C', 'F', 'A' or 'K', not {order!r}")
+    axes = tuple(range(x.ndim))
+    view = layout(x._root._spec, *x._step.path()) if order in "AK" and x._step else None
+    if view is None or view.flags.c_contiguous:
+        return axes[::-1] if order == "F" else axes
+    if order == "A":
+        return axes[::-1] if view.flags.f_contiguous else axes
+    # An axis that broadcasts keeps its place.
+    strided = [axis for axis in axes if view.strides[axis]]
+    by_stride = iter(sorted(strided, key=lambda axis: -abs(view.strides[axis])))
+    return tuple(next(by_stride) if axis in strided else axis for axis in axes)
+
+
+def arranged_like(x: Tensor, values: Array) -> Array:
+    """Returns the fetched `values` of `x` with its axes' order in memory.
+
+    Where NumPy would take a view of `x`, it can then take one of these, read-only if they are.
+    """
+    axes = axes_in_order(x, "K")
+    if axes == tuple(range(x.ndim)):
+        return values
+    return values.transpose(axes).copy().transpose(np.argsort(axes))
+
+
+def overlap(a: Tensor, b: Tensor, test: Callable[[Array, Array], bool]) -> bool:
     """Applies NumPy's `shares_memory` or `may_share_memory` to two tensors."""
     if a._root is not b._root:
         return False

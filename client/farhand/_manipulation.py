@@ -16,8 +16,9 @@ from farhand._tensor import Tensor, apply, as_tensor
 from farhand._views import View, reshapes_in_place
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.manipulation import CONCAT, PAD, REPEAT, ROLL, STACK, TILE
-from farhand_core.ops.operands import axis_index, axis_indices, broadcast
+from farhand_core.ops.operands import axis_index, axis_indices, broadcast, common_dtype
 from farhand_core.ops.views import BROADCAST_TO, GETITEM, PERMUTE_DIMS, RESHAPE
+from farhand_core.specs import SCALAR_SPECS
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
@@ -164,7 +165,7 @@ def broadcast_to(x: Any, /, shape: Ints) -> Tensor:
 
 def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     """Returns the tensors broadcast to one shape. Those that had to grow are read-only views."""
-    tensors = [as_tensor(x) for x in arrays]
+    tensors = [as_tensor(x)._as_array() for x in arrays]
     shape: Any = broadcast(*(x.shape for x in tensors))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
 
@@ -172,8 +173,22 @@ def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
 def concat(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
     """Joins tensors along an axis that they have, or with `axis=None`, end to end when flat."""
     if axis is None:
-        return apply(CONCAT, *(x.reshape(-1) for x in as_tensors(*arrays)), axis=0)
+        return apply(CONCAT, *(x.reshape(-1) for x in _promoted(list(arrays))), axis=0)
     return apply(CONCAT, *arrays, axis=to_int(axis, "an axis"))
+
+
+def _promoted(values: list[Any]) -> list[Tensor]:
+    """Returns `as_tensors`, but Python scalars adapt to the others' dtype."""
+    tensors = as_tensors(*values)
+    specs = [
+        SCALAR_SPECS.get(type(value)) or x._spec for value, x in zip(values, tensors, strict=True)
+    ]
+    for position, spec in enumerate(specs):
+        if spec.weak:
+            dtype = common_dtype(*specs)
+            check_storable(values[position], dtype)
+            tensors[position] = tensors[position].astype(dtype)
+    return tensors
 
 
 def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
@@ -206,7 +221,7 @@ def roll(x: Any, /, shift: Ints, axis: Ints | None = None) -> Tensor:
     """Shifts elements along `axis`, or else through the flat tensor, wrapping around the end."""
     tensor, shifts = as_tensor(x), to_ints(shift, "a shift")
     if axis is None:
-        return apply(ROLL, tensor, sum(shifts), axes=None)
+        return apply(ROLL, tensor, sum(shifts), axes=None)._as_array()
     axes = to_ints(axis, "an axis")
     if len(shifts) == 1:
         shifts *= len(axes)
@@ -256,7 +271,7 @@ def pad(
         if mode != "constant" and (isinstance(constant_values, Tensor) or constant_values != 0):
             raise InvalidArgumentError(f"pad: the mode {mode!r} takes no constant_values")
         check_storable(constant_values, tensor.dtype)
-        return apply(PAD, tensor, constant_values, widths=widths, mode=mode)
+        return apply(PAD, tensor, constant_values, widths=widths, mode=mode)._as_array()
     for axis, fills in enumerate(_pairs(constant_values, tensor.ndim)):
         before, after = widths[axis]
         for pair, fill in zip(((before, 0), (0, after)), fills, strict=True):

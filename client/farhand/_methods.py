@@ -6,12 +6,12 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import farhand
-from farhand._conversion import Ints, to_int
-from farhand._layouts import is_contiguous
+from farhand._conversion import Ints, to_int, to_ints
+from farhand._layouts import axes_in_order, is_contiguous
 from farhand._outputs import stored
 from farhand._reducing_methods import ReducingMethods
 from farhand_core.dtypes import as_dtype
-from farhand_core.errors import InvalidArgumentError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.elementwise import IMAG
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.promotion import Axes
@@ -60,7 +60,9 @@ class NumPyMethods(ReducingMethods):
 
     @imag.setter
     def imag(self: Any, value: Any) -> None:
-        _array_to_set(self).imag[...] = value
+        if _array_to_set(self).dtype.kind != "c":
+            raise InvalidTypeError(f"a tensor of {self.dtype} has no imaginary parts to set")
+        self.imag[...] = value
 
     @property
     def itemsize(self: Any) -> int:
@@ -80,17 +82,23 @@ class NumPyMethods(ReducingMethods):
         """Sets every element to `value`."""
         self[...] = value
 
-    def reshape(self: Any, *shape: Ints, copy: bool | None = None) -> Tensor:
+    def reshape(self: Any, *shape: Ints, order: str = "C", copy: bool | None = None) -> Tensor:
         """Returns the values in a new shape, given as one tuple or as separate sizes."""
+        if order == "K":
+            raise InvalidArgumentError("reshape: the order is 'C', 'F' or 'A', not 'K'")
+        if order == "F" or (order != "C" and axes_in_order(self, order)[:1] > (0,)):
+            sizes = to_ints(_unpacked(shape), "a size")
+            return farhand.reshape(self.T, sizes[::-1], copy=copy).T
         return farhand.reshape(self, _unpacked(shape), copy=copy)
 
-    def ravel(self: Any) -> Tensor:
-        """Returns the values along one axis, as a view if they lie in order without gaps."""
-        return farhand.reshape(self if is_contiguous(self) else self.copy(), -1)
+    def ravel(self: Any, order: str = "C") -> Tensor:
+        """Returns the values along one axis, as a view if they lie in `order` without gaps."""
+        x = _in_order(self, order)
+        return farhand.reshape(x if is_contiguous(x) else x.copy(), -1)
 
-    def flatten(self: Any) -> Tensor:
+    def flatten(self: Any, order: str = "C") -> Tensor:
         """Returns a copy of the values along one axis."""
-        return farhand.reshape(self, -1, copy=True)
+        return farhand.reshape(_in_order(self, order), -1, copy=True)
 
     def transpose(self: Any, *axes: Ints | None) -> Tensor:
         """Returns a view with the axes in the given order, or else reversed."""
@@ -171,6 +179,10 @@ def _array_to_set(x: Tensor) -> Tensor:
     if x._is_scalar:
         raise AttributeError("the parts of a scalar can't be set; call farhand.asarray on it first")
     return x
+
+
+def _in_order(x: Tensor, order: str) -> Tensor:
+    return x if order == "C" else farhand.permute_dims(x, axes_in_order(x, order))
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:

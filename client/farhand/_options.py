@@ -29,6 +29,11 @@ def to_float(value: Any, role: str) -> float:
     return float(value)
 
 
+def scalar_if_0d(x: Tensor) -> Tensor:
+    """Returns the last step of a formula, which may be a view or a `where`, as an op's result."""
+    return x if x.ndim else Tensor(x.handle)
+
+
 def as_tensors(*values: Any) -> list[Tensor]:
     """Returns arguments that several ops will combine. Data goes straight to where those run."""
     data = [to_array(x) if type(x) in SCALAR_SPECS else x for x in values]

@@ -11,6 +11,7 @@ import numpy as np
 
 import farhand
 from farhand import _printing
+from farhand._layouts import arranged_like
 from farhand._local import LocalHandle
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -114,7 +115,7 @@ class Protocols:
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a NumPy array can't share a tensor's memory; allow a copy")
-        values = np.asarray(self.numpy(), dtype=dtype)
+        values = np.asarray(arranged_like(self, self.numpy()), dtype=dtype)
         # Whoever asked for no copy would expect a write to reach the tensor.
         values.flags.writeable = bool(copy) or values.dtype != self.dtype
         return values

@@ -32,7 +32,8 @@ class UniqueInverseResult(NamedTuple):
 
 def unique_all(x: Any, /) -> UniqueAllResult:
     """Returns the distinct values, their first flat positions, the inverse and their counts."""
-    return UniqueAllResult(*apply_many(UNIQUE, as_tensor(x), inverse=True, counts=True))
+    values, indices, inverse, counts = apply_many(UNIQUE, as_tensor(x), inverse=True, counts=True)
+    return UniqueAllResult(values, indices, inverse._as_array(), counts)
 
 
 def unique_counts(x: Any, /) -> UniqueCountsResult:
@@ -43,7 +44,7 @@ def unique_counts(x: Any, /) -> UniqueCountsResult:
 def unique_inverse(x: Any, /) -> UniqueInverseResult:
     """Returns the distinct values, and the indices into them that rebuild `x`."""
     values, _, inverse = apply_many(UNIQUE, as_tensor(x), inverse=True, counts=False)
-    return UniqueInverseResult(values, inverse)
+    return UniqueInverseResult(values, inverse._as_array())
 
 
 def unique_values(x: Any, /) -> Tensor:
@@ -78,11 +79,11 @@ def _with_one_nan(found: UniqueAllResult) -> UniqueAllResult:
     return UniqueAllResult(
         values,
         found.indices[kept],
-        farhand.minimum(found.inverse_indices, kept.sum() - 1),
+        farhand.minimum(found.inverse_indices, kept.sum() - 1)._as_array(),
         found.counts[kept] + farhand.isnan(values) * (~kept).sum(),
     )
 
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     """Tells for each element of `x1` whether it is in `x2`, or with `invert`, whether it isn't."""
-    return apply(ISIN, x1, x2, invert=bool(invert))
+    return apply(ISIN, x1, x2, invert=bool(invert))._as_array()

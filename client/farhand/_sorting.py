@@ -21,7 +21,8 @@ def argsort(
     x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """Returns the positions that sort `x` along `axis`. If `stable`, ties keep their order."""
-    return _along(ARGSORT, x, axis, descending, stable)
+    x = as_tensor(x)
+    return _along(ARGSORT, x[None] if x._spec.shape == () else x, axis, descending, stable)
 
 
 def _along(op: OpDef, x: Any, axis: int | None, descending: bool, stable: bool) -> Tensor:

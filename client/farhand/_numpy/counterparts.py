@@ -51,6 +51,10 @@ def atleast_3d(x: Tensor) -> Tensor:
     return with_axes(x, 2)[..., None] if x.ndim < 3 else x
 
 
+def reshape(a: Tensor, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Tensor:
+    return a.reshape(shape, order=order or "C", copy=copy)
+
+
 def rollaxis(a: Tensor, axis: int, start: int = 0) -> Any:
     if not -a.ndim <= start <= a.ndim:
         return NotImplemented

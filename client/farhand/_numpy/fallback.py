@@ -9,6 +9,7 @@ import numpy as np
 
 from farhand._autodiff.recorder import require_constants
 from farhand._fetch import fetch
+from farhand._layouts import arranged_like
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves
 
@@ -23,7 +24,7 @@ def on_host(
     """
     given = leaves((args, kwargs))
     tensors = {id(leaf): leaf for leaf in given if isinstance(leaf, Tensor)}
-    arrays = fetch(tensors)
+    arrays = {key: arranged_like(tensors[key], array) for key, array in fetch(tensors).items()}
     targets = {id(leaf) for leaf in leaves(written)} & tensors.keys()
     for key in tensors.keys() - targets:
         arrays[key].flags.writeable = False

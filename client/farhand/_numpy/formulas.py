@@ -11,7 +11,7 @@ from typing import Any
 
 import farhand as fh
 from farhand._manipulation import with_axes
-from farhand._options import as_tensors, to_axes
+from farhand._options import as_tensors, scalar_if_0d, to_axes
 from farhand._status import confirmed
 from farhand._tensor import Tensor, apply
 from farhand_core.ops.calculus import sliced
@@ -81,7 +81,7 @@ def _nan_extreme(reduce: Callable[..., Tensor], fill: float) -> Callable[..., Te
         found = reduce(_without_nans(a, fill), axis, keepdims=keepdims)
         if is_integral(a.dtype):
             return found
-        return fh.where(fh.isnan(a).all(axis, keepdims=keepdims), math.nan, found)
+        return scalar_if_0d(fh.where(fh.isnan(a).all(axis, keepdims=keepdims), math.nan, found))
 
     return extreme
 
@@ -94,7 +94,7 @@ nanmin = _nan_extreme(fh.min, math.inf)
 
 def inner(a: Any, b: Any, /) -> Tensor:
     x, y = as_tensors(a, b)
-    return fh.tensordot(x, y, axes=(-1, -1)) if x.ndim and y.ndim else x * y
+    return scalar_if_0d(fh.tensordot(x, y, axes=(-1, -1))) if x.ndim and y.ndim else x * y
 
 
 def vdot(a: Any, b: Any, /) -> Tensor:
@@ -162,7 +162,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     # At a sample, the result is that sample even beside an infinite or a repeated one.
     result = fh.where(x == xp[-1], fp[-1], fh.where(x == start, value, result))
     result = fh.where(x < xp[0], fp[0] if left is None else left, result)
-    return fh.where(x > xp[-1], fp[-1] if right is None else right, result)
+    return scalar_if_0d(fh.where(x > xp[-1], fp[-1] if right is None else right, result))
 
 
 def angle(z: Tensor, deg: bool = False) -> Tensor:

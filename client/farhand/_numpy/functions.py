@@ -112,7 +112,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.ravel: Tensor.ravel,
     np.real: lambda val: val.real,
     np.repeat: fh.repeat,
-    np.reshape: fh.reshape,
+    np.reshape: counterparts.reshape,
     np.result_type: fh.result_type,
     np.roll: fh.roll,
     np.rollaxis: counterparts.rollaxis,

@@ -15,6 +15,7 @@ from farhand._numpy.functions import follow
 from farhand._options import as_tensors
 from farhand._outputs import stored
 from farhand._tensor import Tensor, as_tensor
+from farhand_core.ops.promotion import require_real
 
 # NumPy 2 has all of these under their Array API names too.
 _SHARED_NAMES = """
@@ -28,11 +29,11 @@ _SHARED_NAMES = """
 
 _CALLS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, name): getattr(farhand, name) for name in _SHARED_NAMES.split()},
-    **dict.fromkeys((np.deg2rad, np.radians), lambda x: _inexact(x) * (math.pi / 180)),
-    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: _inexact(x) * (180 / math.pi)),
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: _real(x) * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: _real(x) * (180 / math.pi)),
     np.divmod: lambda x1, x2: (farhand.floor_divide(x1, x2), farhand.remainder(x1, x2)),
     np.exp2: lambda x: farhand.pow(2, _inexact(x)),
-    np.fabs: lambda x: farhand.abs(_inexact(x)),
+    np.fabs: lambda x: farhand.abs(_real(x)),
     np.rint: lambda x: farhand.round(_inexact(x)),
 }
 
@@ -50,6 +51,11 @@ _METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
 
 def _inexact(x: Tensor) -> Tensor:
     return x.astype(farhand.result_type(x, farhand.float16)) if x.dtype.kind in "biu" else x
+
+
+def _real(x: Tensor) -> Tensor:
+    require_real(x._spec)
+    return _inexact(x)
 
 
 def call_ufunc(

@@ -1,0 +1,118 @@
+"""Where Farhand departs from NumPy on purpose. Each is a row in `arrays.md` or `maths.md`."""
+
+import re
+
+import numpy as np
+
+import farhand as fh
+from tests.parity.operands import Operand
+
+
+def is_known(trial):
+    """Tells whether a trial that failed is one where the two are meant to differ."""
+    if trial.ours.error and trial.numpy.error and _has_two_faults(trial):
+        return True
+    if trial.ours.error:
+        return _says(trial.ours.error, "|".join(REFUSED)) or _writes_to_read_only_at(trial)
+    if trial.numpy.error:
+        return _says(trial.numpy.error, "|".join(ACCEPTED)) or _uses_scalar_as_array(trial)
+    return any(differs(trial) for differs in VALUES)
+
+
+# What Farhand says when it refuses what NumPy takes.
+REFUSED = [
+    "would drop the(ir)? imaginary",
+    "(clip.*|median|histogram|percentile|quantile): needs real numbers",
+    "Python (number|integer) .* out of bounds",
+    "each bound is one number",
+    "round_decimals: not defined for bool",
+    "can't be raised to the power|the count .* is negative|can't tile",  # even of no elements
+]
+
+# What NumPy says when it refuses what Farhand takes.
+ACCEPTED = [
+    "float16 is unsupported in linalg",
+    "output array is not acceptable|rule 'safe'|ufunc '(sqrt|add|divide)' output",  # an `out`
+    "not enough values to unpack|^division by zero",  # no axes, or no elements
+    "ufunc 'positive'",  # `clip` of bools, without bounds
+    "cannot convert float (NaN|infinity) to integer",  # only the worker sees a tensor's value
+]
+
+
+def _has_two_faults(trial):
+    """Either may be the one that is reported. NumPy also trips over some before it checks them."""
+    first = (
+        "read-only|don't broadcast|q must be|are empty|one section|not acceptable|needs a matrix"
+    )
+    return _says(trial.ours.error, first) or _says(trial.numpy.error, f"{first}|{_ABOUT_SCALARS}")
+
+
+def _writes_to_read_only_at(trial):
+    """NumPy's `ufunc.at` overlooks that an array is read-only."""
+    return ".at(" in trial.call and _says(trial.ours.error, "read-only")
+
+
+_ABOUT_SCALARS = r"'numpy\.|ArrayType|Unable to avoid copy|must be (a )?numpy\.ndarray|be an array"
+
+
+def _uses_scalar_as_array(trial):
+    has_scalar = any(isinstance(x, np.generic) for x in trial.numpy.given.values())
+    return has_scalar and _says(trial.numpy.error, _ABOUT_SCALARS)
+
+
+def _infinities_follow_the_standard(trial):
+    names = r"//|floor_divide|divmod|\*\*|pow|expm1|tanh|quantile|percentile|interp"
+    return re.search(names, trial.call) and _has(trial, lambda x: np.isinf(x).any())
+
+
+def _a_variance_without_freedom_is_nan(trial):
+    return any(_says(warning.message, "Degrees of freedom") for warning in trial.warnings)
+
+
+def _half_precision_is_transformed_in_single(trial):
+    return "fft" in trial.call and _has(trial, lambda x: x.dtype == fh.float16)
+
+
+def _quantiles_of_integers_are_computed_in_floats(trial):
+    is_integral = trial.draw.dtype.kind in "iu"
+    return (
+        is_integral
+        and re.search("quantile|percentile", trial.call)
+        and (
+            _has(
+                trial, lambda x: x.dtype.kind == "i" and (abs(x / np.iinfo(x.dtype).max) >= 1).any()
+            )
+            or trial.numpy.result.dtype.kind != "f"
+        )
+    )
+
+
+def _a_0d_index_is_an_int(trial):
+    return "[i" in trial.call and trial.numpy.given["i"].shape == ()
+
+
+def _a_cast_that_does_not_fit_is_undefined(trial):
+    """NumPy also casts partial results to an integer `out`."""
+    out = trial.numpy.given.get("o")
+    if out is not None and out.dtype.kind in "biu" and not np.can_cast(trial.draw.dtype, out.dtype):
+        return True
+    return any(_says(warning.message, "encountered in cast") for warning in trial.warnings)
+
+
+VALUES = [
+    _infinities_follow_the_standard,
+    _a_variance_without_freedom_is_nan,
+    _half_precision_is_transformed_in_single,
+    _quantiles_of_integers_are_computed_in_floats,
+    _a_0d_index_is_an_int,
+    _a_cast_that_does_not_fit_is_undefined,
+]
+
+
+def _says(error, pattern):
+    return bool(re.search(pattern, str(error)))
+
+
+def _has(trial, test):
+    operands = (x.base if isinstance(x, Operand) else x for x in trial.operands.values())
+    return any(test(x) for x in map(np.asarray, operands) if x.dtype.kind in "biufc")
