@@ -201,6 +201,12 @@ class Session:
                 backlog.wait()
         self._connections.finish(patience if ending is Ending.WELL else 0)
 
+    def _lose_cluster(self, ending: Ending) -> None:
+        """Prepares for the program to stop the workers that it started, with what is queued."""
+        self._finish(ending, _EXIT_SECONDS)
+        for connection in self._connections.live().values():
+            connection.link.is_written_off = self._connections.roster.agent is not None
+
     def _close(self, ending: Ending, patience: float) -> None:
         if os.getpid() != self._pid or self._connections.closed:
             _scope.forget(self)

@@ -8,7 +8,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -27,6 +27,7 @@ _MAX_TICKETS = 4096
 _GREETING_SECONDS = 5.0
 _MAX_STRANGERS = 256  # connections that have yet to show a ticket
 _IDLE_SECONDS = 300.0
+_NAME_LENGTH = 200
 
 
 class _Issued(NamedTuple):
@@ -34,13 +35,20 @@ class _Issued(NamedTuple):
     patience: float
     expiry: float
     is_direct: bool
+    lifeline: str
 
 
 class LaneServer:
     """Gives each connection a thread. Until `start`, it tells callers that there is no lane."""
 
-    def __init__(self, service: TransferService) -> None:
+    def __init__(
+        self,
+        service: TransferService,
+        hold: Callable[[str, socket.socket], None] = lambda session, line: None,
+    ) -> None:
+        """`hold` serves a session's lifeline."""
         self._service = service
+        self._hold = hold
         self._ports: dict[str, int] = {}
         self._own_ports: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -97,7 +105,11 @@ class LaneServer:
         patience = min(request.patience, _IDLE_SECONDS) if request.patience > 0.01 else 0.01
         with self._lock:
             self._tickets[_hashed(secret)] = _Issued(
-                proof, patience, time.monotonic() + _TICKET_SECONDS, is_direct
+                proof,
+                patience,
+                time.monotonic() + _TICKET_SECONDS,
+                is_direct,
+                request.lifeline[:_NAME_LENGTH],
             )
             if len(self._tickets) > _MAX_TICKETS:
                 del self._tickets[next(iter(self._tickets))]
@@ -139,6 +151,9 @@ class LaneServer:
             finally:
                 self._strangers.release()
             try:
+                if ticket.lifeline:
+                    self._hold(ticket.lifeline, sock)
+                    return
                 connection.send(ticket.proof)
                 connection.set_patience(ticket.patience)
                 while connection.is_readable(_IDLE_SECONDS):
@@ -162,7 +177,7 @@ class LaneServer:
                 ticket = self._tickets.pop(_hashed(secret), None)
                 if ticket is None or time.monotonic() > ticket.expiry:
                     raise ConnectionRefusedError("the ticket is wrong, used or too old")
-                if lacks_tls and not ticket.is_direct:
+                if lacks_tls and not (ticket.is_direct or ticket.lifeline):
                     raise ConnectionRefusedError("the ticket is for a connection with TLS")
                 self._connections.add(connection)
         except BaseException:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import grpc
 from farhand_core import auth
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import InspectRequest
+from farhand_server import lifeline
 from farhand_server.inspection import inspect
 from farhand_server.lane import LaneServer
 from farhand_server.run_call import RunHandler
@@ -23,7 +25,7 @@ class WorkerService:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._transfers = TransferService(worker)
-        self.lane = LaneServer(self._transfers)
+        self.lane = LaneServer(self._transfers, functools.partial(lifeline.hold, worker))
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         methods: dict[str, Any] = {

@@ -197,3 +197,12 @@ def test_a_key_is_not_put_after_an_update_that_was_lost(rig, gate):
         agent.put("done", 1)
     assert agent.try_get("done") is None
     agent.put("gave up", 1)
+
+
+def test_a_key_is_not_put_after_an_update_that_failed(shared, total):
+    agent = shared.connect().manager.coordination_agent
+    same = fh.Variable(0.0, shared_name=total.shared_name, device=W0)
+    same.assign(fh.ones(3, device=W0)[fh.asarray([7])][0])
+    with pytest.raises(IndexError):
+        agent.put(total.shared_name, 1)
+    assert agent.try_get(total.shared_name) is None

@@ -116,6 +116,24 @@ def test_what_was_given_up_on_a_worker_is_freed_once_it_answers(rig, who):
     assert fh.ones(8_000_000, device=W0).sum().item() == 8_000_000
 
 
+def test_a_client_that_is_killed_is_freed_long_before_its_lease_ends(shared):
+    observer = shared.connect()
+    client = shared.script("""
+        connect()
+        x = fh.ones(1 << 20, device=W0)
+        x.handle.wait()
+        while x.device._link._lifeline._socket is None:
+            x.handle.wait()
+        x.handle.wait()
+        print(flush=True)
+        input()
+    """)
+    client.stdout.readline()
+    assert observer.stats(W0).live_bytes >= 8 << 20
+    client.kill()
+    wait_until(lambda: observer.stats(W0).live_bytes == 0, 10)
+
+
 OUTAGE_SECONDS = 120
 
 LAPTOP = """

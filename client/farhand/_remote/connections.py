@@ -160,7 +160,7 @@ class Connections:
         self._report_losses()
 
     def finish_effects(self, deadline: float = math.inf) -> None:
-        """Waits for the updates to shared variables so far, and raises if any of them was lost."""
+        """Waits for the updates to shared variables so far, and raises if any was not applied."""
         for task, connection in self._latest.copy().items():
             link = connection.link
             try:
@@ -172,6 +172,8 @@ class Connections:
                 ) from None
             if not is_whole:
                 raise link.error()
+            if link.effects and (error := self.failures.take_unread_update()):
+                raise error
 
     def finish(self, patience: float) -> None:
         """Waits for all work whose effect may outlast the session, and `patience` for the rest."""

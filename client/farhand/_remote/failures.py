@@ -88,6 +88,12 @@ class Failures:
         self._mend(unread)
         return error
 
+    def take_unread_update(self) -> FarhandError | None:
+        """Returns the earliest failure that nobody has read and that has cost an update."""
+        with self._lock:
+            failures = [failure for failure in self._unread.values() if failure.update]
+        return self.read(min(failures, key=lambda failure: failure.update)) if failures else None
+
     def _count_as_read(self, about: str) -> None:
         with self._lock:
             self._unread.pop(about, None)

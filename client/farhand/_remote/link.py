@@ -18,8 +18,9 @@ from farhand._remote import background, farewell
 from farhand._remote.batches import Batches
 from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id
+from farhand._remote.lifeline import Lifeline
 from farhand._remote.probe import probe
-from farhand._remote.reach import Reach
+from farhand._remote.reach import Reach, Vigil
 from farhand_core import descriptors, forks, transport
 from farhand_core.errors import (
     CancelledError,
@@ -31,7 +32,7 @@ from farhand_core.errors import (
     translate,
 )
 from farhand_core.lifetime import wait_for
-from farhand_core.stream import Break, Inbox, Outage
+from farhand_core.stream import Break, Inbox
 from farhand_core.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -51,6 +52,7 @@ class Link:
         failure: Why the link is over, once it is.
         is_running: Whether its thread, and so perhaps a connection, is still there.
         doubt: A copy to this worker with a lower id may have failed, or been cancelled.
+        is_written_off: Whether the program is stopping the worker, and so loses no work with it.
         effects: The milestone after the latest op whose effect may outlast the session.
     """
 
@@ -73,15 +75,15 @@ class Link:
         self.failure: pb.Failure | None = None
         self.is_running = False
         self.doubt = 0
+        self.is_written_off = False
         self.effects = 0
         self._attach = attach
-        self._reach = reach
         self._synchronous = synchronous
         self._on_end = on_end
         self._parent = 0  # in a forked child, the process that this belongs to
         self._inbox = Inbox()
-        self._outage = Outage(route.dialer.heartbeat_timeout)
-        self._lease_end = math.inf  # while the worker is out of reach
+        self._vigil = Vigil(reach, route.dialer.heartbeat_timeout, attach.keep_alive_secs)
+        self._lifeline = Lifeline(route, attach.session)
         self._is_given_up = False  # for its silence, so the worker may still have the session
         self._may_restart = False
         self._resumed = time.monotonic()  # when a submitter last stopped waiting for room
@@ -196,9 +198,7 @@ class Link:
             with contextlib.suppress(Empty):
                 self._wait_until(
                     lambda: (
-                        self.failure
-                        or self.batches.reached >= milestone
-                        or self._reach.is_paused(self)
+                        self.failure or self.batches.reached >= milestone or self._vigil.is_paused
                     ),
                     deadline,
                 )
@@ -224,7 +224,7 @@ class Link:
             try:
                 self._transfers.add(transfer)
                 while failure := self.failure or direction(transfer):
-                    if self.failure or not _is_silence(failure) or not self._reach.is_offline():
+                    if self.failure or not _is_silence(failure) or not self._vigil.is_offline():
                         return failure
                     time.sleep(transport.RETRY_PAUSE)
                 return None
@@ -249,7 +249,7 @@ class Link:
         """The link's thread does this again as it exits, in case Ctrl-C cut it short in `end`."""
         assert self.failure is not None
         self.discard()
-        self._reach.resume(self, is_back=False)
+        self._vigil.end()
         self._on_end(self)
         for transfer in self._transfers.copy():
             transfer.abort(self.failure)
@@ -262,7 +262,7 @@ class Link:
         """Once the link is over, drops its queue. Work lost with a worker is an unread error."""
         if (failure := self.failure) is not None:
             self.mark = 0
-            is_loss = failure.error.kind == WorkerLostError.__name__
+            is_loss = failure.error.kind == WorkerLostError.__name__ and not self.is_written_off
             self.batches.discard(lambda: self.failures.report(failure) if is_loss else None)
 
     def restarted(self) -> None:
@@ -355,6 +355,7 @@ class Link:
             self.end(translate(error))
         finally:
             self._wind_up()
+            self._lifeline.cut()
             if self._is_given_up:
                 farewell.insist(self.route, self._attach)
             self.route.close()
@@ -404,10 +405,10 @@ class Link:
         elif reply.HasField("attached"):
             self.info = reply.attached
             self._attach.incarnation = self.info.incarnation
+            if not self._attach.resume:
+                self._lifeline.tie()
             self._attach.resume = self.route.is_proven = True
-            self._outage.end()
-            self._lease_end = math.inf
-            self._reach.resume(self, is_back=True)
+            self._vigil.answered()
         elif reply.HasField("ended"):
             error = from_proto(reply.ended)
             if not isinstance(error, WorkerLostError):
@@ -428,28 +429,11 @@ class Link:
         elif descriptors.is_shortage(cause) and not self._attach.resume:
             self.end(cause)
         elif self.failure is None:
-            self._bear_silence(how, cause, began)
-
-    def _bear_silence(self, how: Break, cause: FarhandError, began: float) -> None:
-        """A silent worker is lost only if others answer. If none does, the lease is the limit."""
-        now, lease = time.monotonic(), self._attach.keep_alive_secs
-        is_overdue = self._outage.is_final(how, began, now)
-        is_mere_cut = how is Break.CUT and self._lease_end == math.inf
-        self._lease_end = min(self._lease_end, now + lease)
-        # With nothing at stake here, and no word that the worker is up, there is no cause to wait.
-        may_wait = self._attach.resume or self._reach.has_coordinator
-        # This asks before the worker is overdue too, since the outage may end just as it is.
-        is_offline = may_wait and not is_mere_cut and self._reach.is_offline()
-        is_offline |= descriptors.is_shortage(cause)
-        if not is_overdue or self.failure is not None:
-            return
-        if is_offline and now < self._lease_end:
-            self._reach.pause(self, cause, self._lease_end - now)
-            self._notify()
-        else:
-            self._is_given_up = self._attach.resume
-            waited = f", and the lease of {lease:g} s has run out" if is_offline else ""
-            self.end(self._lost(f"is lost: {cause}{waited}"))
+            if not (why := self._vigil.verdict(how, cause, began)):
+                self._notify()  # of a pause
+            else:
+                self._is_given_up = self._attach.resume
+                self.end(self._lost(f"is lost: {why}"))
 
     def _lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.route.task} {what_happened}", task=self.route.task)

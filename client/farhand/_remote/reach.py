@@ -15,8 +15,10 @@ from farhand._remote import background
 from farhand._remote.probe import probe
 from farhand._remote.roster import Roster
 from farhand_coordination.agent import Agent
+from farhand_core import descriptors
 from farhand_core.addresses import Address
 from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
+from farhand_core.stream import Break, Outage
 from farhand_core.transport import Dialer
 
 log = logging.getLogger("farhand")
@@ -73,9 +75,6 @@ class Reach:
             if is_back and not self._paused:
                 log.warning("the cluster answers again")
 
-    def is_paused(self, link: object) -> bool:
-        return link in self._paused
-
     def close(self) -> None:
         self._is_closed = True
         self._answers.put(None)
@@ -103,6 +102,51 @@ class Reach:
         for address in addresses[:_ASKED]:
             ask(functools.partial(_worker_answers, address, self._dialer))
         return is_answered(patience)
+
+
+class Vigil:
+    """Decides when one worker's silence is a loss: if others answer, or else once the lease ends.
+
+    Attributes:
+        is_paused: Whether the worker would be lost by now, if this process weren't offline.
+    """
+
+    def __init__(self, reach: Reach, heartbeat_timeout: float, lease: float) -> None:
+        self.is_paused = False
+        self.is_offline = reach.is_offline
+        self._reach = reach
+        self._lease = lease
+        self._outage = Outage(heartbeat_timeout)
+        self._lease_end = math.inf  # while the worker is out of reach
+        self._has_answered = False
+
+    def answered(self) -> None:
+        self._outage.end()
+        self._lease_end, self._has_answered, self.is_paused = math.inf, True, False
+        self._reach.resume(self, is_back=True)
+
+    def end(self) -> None:
+        self._reach.resume(self, is_back=False)
+
+    def verdict(self, how: Break, cause: FarhandError, began: float) -> str | None:
+        """Notes the break of a call that was made at `began`. Returns why to give up, if so."""
+        now = time.monotonic()
+        is_overdue = self._outage.is_final(how, began, now)
+        is_mere_cut = how is Break.CUT and self._lease_end == math.inf
+        self._lease_end = min(self._lease_end, now + self._lease)
+        # With nothing at stake there, and no word that the worker is up, there is no cause to wait.
+        may_wait = self._has_answered or self._reach.has_coordinator
+        # This asks before the worker is overdue too, since the outage may end just as it is.
+        is_offline = may_wait and not is_mere_cut and self.is_offline()
+        if not is_overdue:
+            return None
+        if not (is_offline or descriptors.is_shortage(cause)):
+            return str(cause)
+        if now >= self._lease_end:
+            return f"{cause}, and the lease of {self._lease:g} s has run out"
+        self._reach.pause(self, cause, self._lease_end - now)
+        self.is_paused = True
+        return None
 
 
 def _coordinator_answers(agent: Agent, patience: float) -> bool:

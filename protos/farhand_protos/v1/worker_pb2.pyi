@@ -1141,22 +1141,29 @@ class TicketRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     PATIENCE_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    LIFELINE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """The "host:port" that the caller dialled. The lane's port may depend on it."""
     patience: _builtins.float
     """For how many seconds of silence the caller waits on the lane."""
     machine: _builtins.str
     """Names the caller's loopback interface. On Linux, the boot id and the network namespace."""
+    lifeline: _builtins.str
+    """Names a session, and asks for its lifeline. On that connection the caller uses no TLS, and
+    sends only the secret and its own port, in two bytes, lowest first. It closes it only when it
+    has no more use for the session, which then ends without waiting for its lease.
+    """
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         patience: _builtins.float = ...,
         machine: _builtins.str = ...,
+        lifeline: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "machine", b"machine", "patience", b"patience"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lifeline", b"lifeline", "machine", b"machine", "patience", b"patience"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
