@@ -96,7 +96,7 @@ class LaneServer:
         dialled = request.address.rpartition(":")[2]
         mapped = self._ports.get(request.address)
         port = mapped or self._own_ports.get(int(dialled) if dialled.isdecimal() else 0)
-        if not port:
+        if not port or (mapped and request.lifeline):  # what maps a port may hang up by itself
             return pb.Ticket()
         # A loopback address proves nothing: it may be a published port, or a tunnel's end.
         is_direct = self._spares_neighbours and not mapped and request.machine == lane.machine()

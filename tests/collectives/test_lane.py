@@ -234,6 +234,7 @@ def test_a_read_outwaits_a_long_op_on_the_lane(rig, gate):
 
 def test_a_worker_that_freezes_midway_is_lost_in_time(rig):
     lane = start_with_lane_relay(rig, heartbeat_timeout=SHORT)
+    rig.start(1)  # whose answers show that the client is not offline
     rig.connect(heartbeat_timeout=SHORT)
     x = fh.ones(8 * MIB, device=W0)
     x.handle.wait()
