@@ -28,6 +28,7 @@ class WorkerConfig:
         plugins: Modules to import, which register custom ops.
         data_root: The folder or URL under which it may read and write files.
         cache_size: For blocks of the files at a URL, beside `memory_limit`. 0 turns the cache off.
+            By default, an eighth of that limit, up to 256 MiB.
         cache_staleness: For how many seconds a cached block is used. 0 is without limit.
         heartbeat_timeout: How long a client may stay silent before its lease starts to run.
         metrics: The `host:port` at which to serve Prometheus metrics.
@@ -51,7 +52,7 @@ class WorkerConfig:
     threads: int | None = None
     plugins: Sequence[str] = ()
     data_root: str | None = field(default=None, repr=False)
-    cache_size: int | str = cache.DEFAULT_MAX_BYTES
+    cache_size: int | str | None = None
     cache_block_size: int | str = cache.DEFAULT_BLOCK_SIZE
     cache_staleness: float = cache.DEFAULT_MAX_STALENESS
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT

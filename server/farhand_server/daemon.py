@@ -23,7 +23,7 @@ from farhand_core import auth, lifetime, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.files import access
-from farhand_core.files.cache import BlockCache
+from farhand_core.files.cache import BlockCache, default_budget
 from farhand_core.names import TaskName, check_job
 from farhand_core.ops import blas
 from farhand_core.ops.threads import set_thread_count
@@ -122,7 +122,8 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
             raise InvalidArgumentError(f"{name} is 1 or more, not {count}")
     load_plugins(config.plugins)
     if config.data_root is not None:
-        budget = 0 if str(config.cache_size) == "0" else parse_size(config.cache_size)
+        size = default_budget(memory_limit) if config.cache_size is None else config.cache_size
+        budget = 0 if str(size) == "0" else parse_size(size)
         cache = BlockCache(parse_size(config.cache_block_size), budget, config.cache_staleness)
         access.set_root(config.data_root, cache)
     sys.setswitchinterval(_SWITCH_INTERVAL)

@@ -232,6 +232,14 @@ def test_the_query_of_a_root_goes_with_each_request(server):
             fh.io.load("x.npy?download=true")
 
 
+def test_a_worker_with_little_memory_keeps_a_small_cache(server):
+    server.files["/x.npy"] = npy(ARRAY)
+    cluster = fh.LocalCluster(1, data_root=server.url, memory_limit="16MiB")
+    with cluster, fh.connect(cluster) as session:
+        assert np.array_equal(fh.io.load("x.npy", device=W0).numpy(), ARRAY)
+        assert 0 < session.stats(W0).cache_bytes <= 2 * MIB
+
+
 class Hub(fsspec.AbstractFileSystem):
     """Like Hugging Face's, it keeps what it has listed, and knows a version only by `blob_id`."""
 

@@ -65,11 +65,16 @@ def worker(
     plugins: flags.Plugins = None,
     data_root: flags.DataRoot = None,
     cache_size: Annotated[
-        str,
-        flag("cache-size", "SIZE", "Memory for blocks of the files at a URL. 0 turns that off."),
-    ] = format_size(cache.DEFAULT_MAX_BYTES),
+        str | None,
+        flag(
+            "cache-size",
+            "SIZE",
+            "Memory for blocks of the files at a URL. 0 turns that off. "
+            "By default, an eighth of --memory-limit, up to 256 MiB.",
+        ),
+    ] = None,
     cache_block_size: Annotated[
-        str, flag("cache-block-size", "SIZE", "How much of such a file one request fetches.")
+        str, flag("cache-block-size", "SIZE", "The least that one request fetches of a file.")
     ] = format_size(cache.DEFAULT_BLOCK_SIZE),
     cache_staleness: Annotated[
         float,

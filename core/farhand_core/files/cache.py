@@ -23,6 +23,11 @@ DEFAULT_MAX_STALENESS = 3600.0
 _MAX_SIGNATURES = 65_536
 
 
+def default_budget(memory_limit: int) -> int:
+    """The cache is beside a worker's memory limit, so it has to fit in what that leaves over."""
+    return min(DEFAULT_MAX_BYTES, memory_limit // 8)
+
+
 @dataclass(eq=False)
 class _Block:
     fetched_at: float
