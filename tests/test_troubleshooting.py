@@ -65,6 +65,7 @@ def test_starting():
         check(
             "A daemon won't start, or stops",
             message(auth.server_token, Address("0.0.0.0", 7471), None),
+            message(auth.server_token, Address("0.0.0.0", 7471), "sesame"),
             error_of(run("worker", "--listen", cluster.address)),
             error_of(run("worker", *flags, FARHAND_TOKEN=cluster.token)),
         )

@@ -45,7 +45,7 @@ def diagnose(credentials: Credentials | None, address: Address, reason: str) -> 
         return None
     if credentials is None:
         return (
-            f"it uses TLS, and this process has no token, or has TLS turned off. {auth.ADVICE}. "
+            f"{auth.REFUSAL}, or only this process has TLS turned off. {auth.ADVICE}. "
             f"{_OR_OWN_CERTIFICATES}"
         )
     if credentials.cert is None:
