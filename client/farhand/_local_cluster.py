@@ -57,6 +57,7 @@ class LocalCluster(ManagedCluster[Daemon]):
             config = dataclasses.replace(config, memory_limit=limit)
         threads = config.threads or max(1, machine.core_count() // shares)
         self._config = dataclasses.replace(config, threads=threads)
+        self._card_share = f"{100 / shares:g}%"
         self._addresses: dict[str, Address] = {}
         return "127.0.0.1"
 
@@ -69,7 +70,8 @@ class LocalCluster(ManagedCluster[Daemon]):
     def _start_worker(self, task: TaskName, config: WorkerConfig) -> Daemon:
         if address := self._addresses.get(str(task)):
             config = dataclasses.replace(config, listen=str(address))
-        return _processes.start_worker(config)
+        limit = os.environ.get("CUPY_GPU_MEMORY_LIMIT", self._card_share)
+        return _processes.start_worker(config, {"CUPY_GPU_MEMORY_LIMIT": limit})
 
     def _wait_until_ready(self, daemons: Sequence[Daemon]) -> None:
         for daemon, address in _processes.wait_until_ready(daemons).items():

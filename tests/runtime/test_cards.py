@@ -5,6 +5,7 @@ import os
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import farhand as fh
@@ -16,6 +17,7 @@ from farhand_server import devices
 from farhand_server.cupy_arrays import CupyArrays
 from tests.runtime import stand_in_cupy
 from tests.runtime.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
+from tests.support import W0
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -55,6 +57,11 @@ def test_tensors_may_fill_most_of_what_cupy_may(discover, limit, expected):
         os.environ["CUPY_GPU_MEMORY_LIMIT"] = limit
     assert [card.memory.limit for card in discover("module([1000, 4000])")] == expected
     assert "CUPY_CACHE_IN_MEMORY" not in os.environ
+
+
+def test_the_workers_of_a_local_cluster_share_each_card(cluster):
+    expected = os.environ.get("CUPY_GPU_MEMORY_LIMIT", "33.3333%")
+    assert psutil.Process(cluster.pid(W0)).environ()["CUPY_GPU_MEMORY_LIMIT"] == expected
 
 
 @pytest.mark.parametrize(
