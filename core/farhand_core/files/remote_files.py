@@ -56,6 +56,8 @@ class RemoteFile(Source):
         self._crc32s: list[tuple[range, int]] = []
         self.version = self._look()
         self._request_bytes = _REQUEST_BYTES
+        # Bytes on their way are copied several times, and a small cache tells of little memory.
+        self._bytes_at_once = min(_BYTES_AT_ONCE, cache.max_bytes // 2 or _BYTES_AT_ONCE)
         if not self.version.is_exact:
             self._request_bytes *= 2  # since each request will be made twice
             self._cache = BlockCache(cache.block_size, min(cache.max_bytes, _BYTES_AT_ONCE), 0)
@@ -112,7 +114,7 @@ class RemoteFile(Source):
             for task in tasks:
                 task()
             return
-        threads = _BYTES_AT_ONCE // self._request_bytes
+        threads = max(1, self._bytes_at_once // self._request_bytes)
         with concurrent.futures.ThreadPoolExecutor(threads, "farhand-fetch") as pool:
             list(pool.map(operator.call, tasks))
 
