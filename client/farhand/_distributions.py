@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import farhand
+from farhand._autodiff.detours import obstruct
 from farhand._autodiff.recorder import require_constants
 from farhand._conversion import to_array
 from farhand._fetch import fetch
@@ -96,16 +97,22 @@ def histogram(
     # The first and the last of these slots take what lies outside the bins, and NaN.
     slots = farhand.searchsorted(edges, values, side="right") - (values == edges[-1:])
     counts = apply(BINCOUNT, slots, *(w.reshape(-1) for w in given), length=len(edges) + 1)[1:-1]
+    limits = farhand.asarray(edges, device=counts.device)
+    if range is None and np.ndim(bins) == 0:
+        obstruct(
+            "histogram: edges that span the values have no derivative; pass a range", values, limits
+        )
     if density:
-        counts = counts / np.diff(edges).astype(float64) / counts.sum()
+        counts = counts / farhand.diff(limits).astype(float64) / counts.sum()
     elif given:
         counts = counts.astype(given[0].dtype, copy=False)
-    return counts, farhand.asarray(edges, device=counts.device)
+    return counts, limits
 
 
 def _bin_edges(values: Tensor, bins: Any, span: tuple[float, float] | None) -> Array:
     if isinstance(bins, str):
         raise InvalidTypeError(f"histogram: bins is a count or the edges, not the rule {bins!r}")
+    require_constants("histogram", () if span is None else span)
     bins = to_array(bins)[()]
     needs_extremes = span is None and bins.ndim == 0 and values._spec.shape != (0,)
     extremes = fetch([values.min(), values.max()]) if needs_extremes else []

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dis
+import math
 import operator
+import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import farhand
 from farhand import _printing
+from farhand._autodiff.recorder import is_tracked, refuse_conversion
 from farhand._layouts import arranged_like
 from farhand._local import LocalHandle
 from farhand_core.dtypes import Array, is_bfloat16
@@ -57,15 +61,24 @@ class Protocols:
         return int(self._scalar("int"))
 
     def __float__(self) -> float:
+        if is_tracked(self) and not _is_formatting(sys._getframe().f_back):
+            refuse_conversion(self, "a Python float")
         return float(self._scalar("float"))
 
     def __complex__(self) -> complex:
+        refuse_conversion(self, "a Python complex")
         return complex(self._scalar("complex"))
 
     def __index__(self: Any) -> int:
         if self.dtype.kind not in "iu":
             raise InvalidTypeError(f"a tensor of {self.dtype} can't be used as an integer")
         return operator.index(self._scalar("int"))
+
+    def __floor__(self) -> int:
+        return math.floor(self._scalar("int"))  # type: ignore[no-any-return]
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._scalar("int"))  # type: ignore[no-any-return]
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self._scalar("float"), ndigits)
@@ -99,6 +112,7 @@ class Protocols:
         return self.__copy__()
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
+        refuse_conversion(self, "a pickle")
         # A pickle outlives the session, so it holds the values and names no device.
         if self._is_scalar:
             return operator.getitem, (self._as_array(), ())
@@ -115,6 +129,8 @@ class Protocols:
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a NumPy array can't share a tensor's memory; allow a copy")
+        if dtype is None or np.dtype(dtype).kind not in "biu":
+            refuse_conversion(self, "a NumPy array")
         values = np.asarray(arranged_like(self, self.numpy()), dtype=dtype)
         # Whoever asked for no copy would expect a write to reach the tensor.
         values.flags.writeable = bool(copy) or values.dtype != self.dtype
@@ -153,6 +169,7 @@ class Protocols:
             raise InvalidArgumentError(f"__dlpack__: the CPU has no streams, but got {stream!r}")
         if is_bfloat16(self.dtype):
             raise BufferError("bfloat16 can't be exported; call .astype(farhand.float32) first")
+        refuse_conversion(self, "a DLPack array")
         if copy is not False:
             values = self.numpy()
             # Before version 1, DLPack had no way to say that an array is read-only.
@@ -168,3 +185,11 @@ class Protocols:
     def __dlpack_device__(self) -> tuple[int, int]:
         """Returns where `__dlpack__` puts the values, which is always this process's memory."""
         return DLPACK_CPU
+
+
+def _is_formatting(caller: FrameType | None) -> bool:
+    """Tells whether `caller` is at `"%f" % x`, the one way to print that goes through `float`."""
+    return caller is not None and any(
+        step.offset == caller.f_lasti and step.argrepr in ("%", "%=")
+        for step in dis.get_instructions(caller.f_code)
+    )

@@ -8,10 +8,10 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-from farhand._device import Device, Operand
+from farhand._device import Device, Operand, TensorHandle
 from farhand._exits import AssuredExit
 from farhand._local import LOCAL
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
@@ -38,6 +38,12 @@ class Listener(Protocol):
     """A tape or an accumulator, as the threads and coroutines outside its block see it."""
 
     def _overhear(self, op: OpDef, operands: list[Operand], result: Any) -> None: ...
+
+    def _overhear_call(
+        self, operands: Sequence[TensorHandle], results: Sequence[TensorHandle]
+    ) -> None: ...
+
+    def _tracks(self, handle: TensorHandle) -> bool: ...
 
 
 class Scope:

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, Self
 
 import farhand
-from farhand._autodiff.recorder import recorders
+from farhand._autodiff.recorder import recorders, refuse_conversion
 from farhand._conversion import to_array
 from farhand._device import Operand, TensorHandle
 from farhand._dispatch import dispatch
@@ -144,6 +144,7 @@ class Variable(Tensor):
             self._scatter(pattern, operands, value, accumulate=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        refuse_conversion(self, "a pickle")
         # A pickle outlives the session, so it holds the value and names no device.
         return Variable, (self.numpy(),)
 

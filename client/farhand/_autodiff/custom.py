@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farhand._autodiff.recorder import Backward, Recorder, recorders
+from farhand._autodiff.recorder import Backward, Recorder, record_call
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._autodiff.values import as_tensor, renamed
 from farhand._device import Device, Operand, TensorHandle
@@ -54,9 +54,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         result = stop_gradient(returned[0])
         handles = [leaf.handle for leaf in leaves(result)]
         operands = [*filter(None, inputs), *(v._cell for v in survey.variables), *survey.captured]
-        # Outermost first, so that what an accumulator computes here is seen by those around it.
-        for recorder in reversed(recorders()):
-            recorder._record_call(name, operands, handles, call.backward)
+        record_call(name, operands, handles, call.backward)
         return result
 
     return with_custom_gradient
@@ -70,8 +68,6 @@ def _kept(argument: Any) -> Any:
 class _Survey(Recorder):
     """Finds what a function depends on besides its arguments."""
 
-    _supplies_derivative = True
-
     def __init__(self, inputs: Sequence[TensorHandle | None]) -> None:
         super().__init__()
         self.variables: dict[Variable, None] = {}
@@ -82,6 +78,11 @@ class _Survey(Recorder):
         self._known.add(variable._cell)
         if variable.dtype in DIFFERENTIABLE:
             self.variables[variable] = None
+
+    def _excuses(self, handle: TensorHandle) -> bool:
+        if handle not in self._known:
+            self.captured[handle] = None
+        return True
 
     def _interpret(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool

@@ -8,7 +8,8 @@ from weakref import ref
 
 import farhand
 from farhand._autodiff import groups, uneven
-from farhand._autodiff.recorder import Backward, Recorder, running_on
+from farhand._autodiff.detours import Differentiator
+from farhand._autodiff.recorder import Backward, running_on
 from farhand._autodiff.rules import (
     DIFFERENTIABLE,
     MISSING,
@@ -26,19 +27,20 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
+from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.collectives import CollectiveOp, GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.registry import Attrs, OpDef
 
 Tangent: TypeAlias = TensorHandle | str
-"""A tangent, or the name of the op without a rule that stands in its way.
+"""A tangent, or the reason why there is none, such as an op without a rule.
 
 That is an error only if someone asks, since the op may be off to the side of what is wanted.
 """
 
 
-class ForwardAccumulator(Recorder):
+class ForwardAccumulator(Differentiator):
     """Computes a Jacobian-vector product beside each op of a `with` block.
 
     >>> x = farhand.asarray(3.0)
@@ -87,7 +89,7 @@ class ForwardAccumulator(Recorder):
         for tensor in tensor_leaves("jvp", primals):
             tangent = self._tangents.get(ref(followed_handle(tensor)))
             if isinstance(tangent, str):
-                raise no_rule_error(tangent)
+                raise UnsupportedError(tangent)
             if tangent is not None:
                 found.append(Tensor(tangent))
             elif unconnected_gradients == "zero":
@@ -99,6 +101,11 @@ class ForwardAccumulator(Recorder):
     def _follows(self, handle: TensorHandle) -> bool:
         return ref(handle) in self._tangents
 
+    def _obstruct(
+        self, reason: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle]
+    ) -> None:
+        self._keep("", results, [reason] * len(results))
+
     def _interpret(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
     ) -> Any:
@@ -107,18 +114,22 @@ class ForwardAccumulator(Recorder):
             self._tangents.get(ref(x)) if rule and isinstance(x, TensorHandle) else None
             for x, rule in zip(operands, rules, strict=False)
         ]
-        if not self._recording or not any(tangents):
+        if not self._recording:
             return self._pass_on(op, operands, attrs, device, donate)
-        # Only a linear op's tangent can do without the value of the first operand.
-        donate = donate and op.linear and op.jvp is None and rules[0] is not None
+        if any(tangents):  # only a linear op's tangent can do without the first operand's value
+            donate = donate and op.linear and op.jvp is None and rules[0] is not None
         result = self._pass_on(op, operands, attrs, device, donate)
+        if isinstance(op, StatefulOp) and (content := self._note_state(op, operands, result)):
+            tangents[0] = self._tangents[ref(content)]
+        if not any(tangents):
+            return result
         results = result if type(result) is tuple else (result,)
         if DIFFERENTIABLE.isdisjoint([part.dtype for part in results]):
             return result
         obstacle = _obstacle(tangents)
         has_rule = op.jvp or (op.linear and op.vjp)
         if not has_rule and any(t and r is MISSING for t, r in zip(tangents, rules, strict=False)):
-            obstacle = op.name
+            obstacle = str(no_rule_error(op.name))
         with running_on(results[0].device, self._below):
             pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
             self._keep(op.name, results, pushed or [obstacle] * len(results))

@@ -131,7 +131,7 @@ def _outputs(result: Any) -> Any:
     if found and not any(isinstance(leaf, Tensor) for leaf in found):
         warnings.warn(
             f"the function returned a {type(found[0]).__name__} and no tensor, so its derivative "
-            "is zero. Nothing flows through float(x), x.item() or x.numpy(); a constant that is "
+            "is zero. Nothing flows through x.item() or x.numpy(); a constant that is "
             "meant can be returned as farhand.asarray(constant)",
             stacklevel=stack_level(),
         )

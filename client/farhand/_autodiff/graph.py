@@ -15,6 +15,8 @@ from farhand._device import Device
 from farhand._scope import Interpreter
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor
+from farhand_core.errors import UnsupportedError
+from farhand_core.ops.calculus import widened
 from farhand_core.ops.registry import Attrs
 from farhand_core.specs import TensorSpec
 
@@ -44,6 +46,19 @@ class Node:
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
         """Hands the parents their shares of this value's gradient."""
+
+    def refusal(self) -> UnsupportedError:
+        """Returns the error for a path that takes an edge without a rule."""
+        return no_rule_error(self.name)
+
+
+class Obstacle(Node):
+    """A value that no gradient can pass. Its name says why."""
+
+    __slots__ = ()
+
+    def refusal(self) -> UnsupportedError:
+        return UnsupportedError(self.name)
 
 
 class OpNode(Node):
@@ -123,17 +138,18 @@ class BackwardPass:
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
         needed: dict[Node, None] = {}
         missing = MISSING.rule
-        for node in _ancestors(targets):
+        for node in ancestors(targets):
             for parent, rule in node.edges:
                 if parent in needed:
                     if rule is missing:
-                        raise no_rule_error(node.name)
+                        raise node.refusal()
                     needed[node] = None
             if node in sources:
                 needed[node] = None
         self.needed = needed
         self.pending: dict[Node, Any] = {}
         self._sources = sources
+        self._widened: set[Node] = set()  # those of half precision whose sum so far is float32
 
     def add(self, node: Node, g: Tensor | None, name: str) -> None:
         """Adds to the gradient of `node` what the rule of the op `name` gave."""
@@ -142,7 +158,11 @@ class BackwardPass:
         if (g._handle or g._source).spec is not node.spec:
             g = as_gradient(name, g, node.spec)
         earlier = self.pending.get(node)
-        self.pending[node] = g if earlier is None else _sum(earlier, g, node.device)
+        if earlier is not None:
+            g = _sum(earlier, g, node.device)
+            if g.dtype != node.spec.dtype:
+                self._widened.add(node)
+        self.pending[node] = g
 
     def run(self, interpreter: Interpreter | None) -> dict[Node, Tensor]:
         """Returns the gradient of each source that has one, and lets go of each node it passes."""
@@ -164,6 +184,9 @@ class BackwardPass:
             g = pending.pop(node, None)
             if g is None:
                 continue
+            if self._widened and node in self._widened:
+                self._widened.remove(node)
+                g = farhand.astype(moved_back(g, device), node.spec.dtype)
             if type(g) is list:
                 if not isinstance(getattr(node, "backward", None), SparingBackward):
                     g = _with_zeros(g, node.spec)
@@ -180,12 +203,15 @@ def _with_zeros(parts: list[Tensor | None], specs: Sequence[TensorSpec]) -> tupl
     return tuple(zeros(spec) if part is None else part for part, spec in pairs)
 
 
-def _ancestors(targets: Sequence[Node]) -> list[Node]:
-    """Returns the targets and all that they came from, parents first."""
+def ancestors(targets: Sequence[Node], ends: Collection[int] = ()) -> list[Node]:
+    """Returns the targets and all that they came from, parents first.
+
+    It looks no further than the nodes whose numbers are among `ends`.
+    """
     seen = set(targets)
     nodes = list(seen)
     for node in nodes:
-        for parent, _ in node.edges:
+        for parent, _ in () if node.number in ends else node.edges:
             if parent not in seen:
                 seen.add(parent)
                 nodes.append(parent)
@@ -199,4 +225,4 @@ def _sum(first: Tensor, second: Tensor, home: Device) -> Tensor:
     with farhand.device(device):
         if isinstance(first, SparseGradient) and isinstance(second, SparseGradient):
             return first + second
-        return farhand.add(moved_back(first, device), moved_back(second, device))
+        return farhand.add(widened(farhand, moved_back(first, device)), moved_back(second, device))

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
-from farhand._scope import Block, Interpreter, Scope, current_scope
-from farhand._tensor import Tensor
+from farhand._scope import Block, Interpreter, Scope, current_scope, listeners
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.registry import Attrs, OpDef
 
 if TYPE_CHECKING:
+    from farhand._tensor import Tensor
     from farhand._variable import Variable
 
-Backward: TypeAlias = Callable[[Sequence[Tensor], Sequence[int]], Sequence[Tensor | None]]
+Backward: TypeAlias = Callable[[Sequence["Tensor"], Sequence[int]], Sequence["Tensor | None"]]
 """Takes the gradients of a call's results, and the positions of the operands that need one.
 
 Returns a gradient, or `None`, for each of those positions.
@@ -28,9 +28,6 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
     The interpreter that was current on entry lies below it. That one sees every op that this one
     does, and this one's own work too, which is all there is to nesting.
     """
-
-    _supplies_derivative = False
-    """Whether the block has a derivative of its own, so that its ops need none."""
 
     def __init__(self) -> None:
         self._below: Interpreter | None = None
@@ -72,6 +69,10 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
     def _note_variable(self, variable: Variable) -> None:
         """Hears that `variable` is about to be read."""
 
+    def _excuses(self, handle: TensorHandle) -> bool:
+        """Tells whether the block has a derivative of its own, so that it may fetch `handle`."""
+        return False
+
     def _pass_on(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
     ) -> Any:
@@ -89,17 +90,46 @@ def recorders() -> list[Recorder]:
     return found
 
 
+def record_call(
+    name: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle], backward: Backward
+) -> None:
+    """Tells all recorders of a call that has a backward function of its own."""
+    # Outermost first, so that what an accumulator computes here is seen by those around it.
+    for recorder in reversed(recorders()):
+        recorder._record_call(name, operands, results, backward)
+    for listener in current_scope().outside_listeners():
+        listener._overhear_call(operands, results)
+
+
+def is_tracked(value: object) -> bool:
+    """Tells whether `value` is a tensor that is being differentiated, here or in another thread."""
+    if not listeners or not isinstance(handle := getattr(value, "handle", None), TensorHandle):
+        return False
+    for recorder in recorders():
+        if recorder._excuses(handle):
+            return False
+        if recorder._follows(handle):
+            return True
+    return any(listener._tracks(handle) for listener in current_scope().outside_listeners())
+
+
 def require_constants(name: str, values: Iterable[object]) -> None:
     """Raises if derivatives pass through a value that `name` takes out of the recorders' sight."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    for recorder in recorders():
-        if recorder._supplies_derivative:
-            return
-        if any(recorder._follows(tensor.handle) for tensor in tensors):
-            raise UnsupportedError(
-                f"{name} works on fetched values, so it has no derivative. Use Farhand's "
-                "functions or custom_gradient, or hold its operands constant with stop_gradient"
-            )
+    if any(map(is_tracked, values)):
+        raise UnsupportedError(
+            f"{name} works on fetched values, so it has no derivative. Use Farhand's "
+            "functions or custom_gradient, or hold its operands constant with stop_gradient"
+        )
+
+
+def refuse_conversion(tensor: object, into: str) -> None:
+    """Raises if `tensor` is being differentiated, since its conversion may be nobody's intent."""
+    if is_tracked(tensor):
+        raise UnsupportedError(
+            f"a tensor that is being differentiated can't become {into}, which has no derivative. "
+            "Use Farhand's functions or custom_gradient, or read it on purpose with .item() or "
+            ".numpy()"
+        )
 
 
 class running_on(Block):

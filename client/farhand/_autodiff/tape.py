@@ -10,9 +10,18 @@ from weakref import ref
 
 import farhand
 from farhand._autodiff import groups, uneven
-from farhand._autodiff.graph import BackwardPass, CallNode, Node, OpNode, PartNode
-from farhand._autodiff.recorder import Backward, Recorder, recording, running_on
-from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
+from farhand._autodiff.detours import Differentiator
+from farhand._autodiff.graph import (
+    BackwardPass,
+    CallNode,
+    Node,
+    Obstacle,
+    OpNode,
+    PartNode,
+    ancestors,
+)
+from farhand._autodiff.recorder import Backward, recording, running_on
+from farhand._autodiff.rules import DIFFERENTIABLE, MISSING, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
 from farhand._call_sites import stack_level
@@ -25,6 +34,7 @@ from farhand._tracing import current_trace
 from farhand._trees import with_leaves
 from farhand._variable import Variable
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.creation import FULL
 from farhand_core.ops.registry import RESULT, Attrs, OpDef
@@ -32,7 +42,7 @@ from farhand_core.ops.registry import RESULT, Attrs, OpDef
 Unconnected: TypeAlias = Literal["none", "zero"]
 
 
-class GradientTape(Recorder):
+class GradientTape(Differentiator):
     """Records the ops of a `with` block, to differentiate them afterwards.
 
     >>> x = farhand.asarray(3.0)
@@ -66,6 +76,9 @@ class GradientTape(Recorder):
         self.__del__ = self._nodes.clear
         self._watched: dict[int, tuple[ref[Tensor], Node]] = {}  # by the id of the tensor
         self._variables: dict[Variable, None] = {}
+        # The numbers of the sources that it was asked about within its block, and of the answers.
+        self._asked: set[int] = set()
+        self._answers: set[int] = set()
 
     def watch(self, tensors: Any) -> None:
         """Follows a tensor or variable, or nested lists, tuples and dicts of them.
@@ -97,8 +110,7 @@ class GradientTape(Recorder):
 
     def reset(self) -> None:
         """Forgets all that was watched and recorded, as if the tape were new."""
-        self._nodes.clear()
-        self._watched.clear()
+        self._release()
         self._variables.clear()
         self._spent = False
         self._recording = self._is_open
@@ -193,7 +205,41 @@ class GradientTape(Recorder):
             self._release()
         interpreter = self._backward_interpreter()
         found = walk.run(interpreter)
-        return [_own(found[node], interpreter) if node in found else None for node in nodes]
+        gradients = [_own(found[node], interpreter) if node in found else None for node in nodes]
+        if self._recording:
+            self._note_answers(found)
+        return gradients
+
+    def _note_answers(self, found: dict[Node, Tensor]) -> None:
+        for source, gradient in found.items():
+            self._asked.add(source.number)
+            answer = gradient.values if isinstance(gradient, SparseGradient) else gradient
+            if node := self._nodes.get(ref(answer.handle)):
+                self._answers.add(node.number)
+
+    def _note_write(self, cell: TensorHandle, values: Sequence[TensorHandle]) -> None:
+        super()._note_write(cell, values)
+        source = self._nodes.get(ref(cell))
+        if source and source.number in self._asked and ref(cell) in self._written:
+            # A training step within the block. The next gradient is for the variables' new values,
+            # so what still counts is only what else the step took in, such as a learning rate.
+            step = self._nodes[ref(self._written[ref(cell)])]
+            step.edges = [
+                (node, MISSING.rule)
+                for node in ancestors([step], ends=self._answers)
+                if not node.edges and node.number not in self._asked
+            ]
+
+    def _obstruct(
+        self, reason: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle]
+    ) -> None:
+        edges = [(node, MISSING.rule) for x in operands if (node := self._nodes.get(ref(x)))]
+        for y in results:
+            self._nodes[ref(y, self._forget)] = Obstacle(reason, y.spec, y.device, edges)
+
+    def _overhear_variable(self, cell: TensorHandle) -> None:
+        if self._watches_variables:
+            self._follow(cell)
 
     def _plan(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
@@ -224,6 +270,7 @@ class GradientTape(Recorder):
     def _release(self) -> None:
         self._nodes.clear()
         self._watched.clear()
+        self._written.clear()
         self._spent = True
         self._recording = False
 
@@ -271,6 +318,8 @@ class GradientTape(Recorder):
             else:
                 arguments.append(operand)
         result = (self._below or execute)(op, operands, attrs, device, donate and 0 not in reads)
+        if isinstance(op, StatefulOp) and (content := self._note_state(op, operands, result)):
+            edges.append((nodes[ref(content)], MISSING.rule))
         if not edges:
             return result
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import farhand
 from farhand import _scope
+from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.recorder import recorders
 from farhand._autodiff.tape import GradientTape
@@ -104,6 +105,7 @@ def emit(
         jvp=weakref.proxy(derivatives),
     )
     results: Handles = dispatch(op, list(operands), attrs)
+    note_writes(operands)
     # One backward branch or loop serves all operands, where a rule for each would repeat it.
     for recorder in recorders():
         if isinstance(recorder, GradientTape):

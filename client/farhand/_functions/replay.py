@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import farhand
-from farhand._autodiff.recorder import recorders
+from farhand._autodiff.recorder import record_call
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._device import Device, Operand, TensorHandle
@@ -109,8 +109,7 @@ class Replay:
             found = dict(zip(attrs["positions"], map(Tensor, gradients), strict=True))
             return [found.get(position) for position in positions]
 
-        for recorder in reversed(recorders()):
-            recorder._record_call(attrs["name"], operands, results, backward)
+        record_call(attrs["name"], operands, results, backward)
 
 
 def _run_op(node: Node, inputs: list[Any]) -> Sequence[TensorHandle]:

@@ -41,6 +41,14 @@ def frozen(arguments: Any) -> Any:
     return map_leaves(freeze, arguments)
 
 
+class _Apart(entered):
+    """A call gives back arrays, so the tapes of other threads needn't hear of its ops."""
+
+    def _begin(self, scope: Scope) -> None:
+        super()._begin(scope)
+        scope.listeners = None
+
+
 class Runner:
     """Runs calls on one worker process, one at a time, and holds that worker's own values."""
 
@@ -69,7 +77,7 @@ class Runner:
             self._is_caught_up = True
 
     def _pinned(self, interpreter: Any) -> contextlib.AbstractContextManager[None]:
-        return entered(Scope(self.device._name, self.device, interpreter))
+        return _Apart(Scope(self.device._name, self.device, interpreter))
 
     def _own_value(self, leaf: Any) -> Any:
         if not isinstance(leaf, PerWorker):
