@@ -167,12 +167,15 @@ def test_a_tensor_index_out_of_range_is_an_index_error():
         ("x[1:] **= fh.asarray([2, 2, -1])", ValueError),
     ],
 )
-def test_a_write_that_fails_on_its_values_raises_at_the_call_and_loses_nothing(statement, error):
+def test_a_write_that_fails_on_its_values_raises_by_the_next_read_and_loses_nothing(
+    statement, error
+):
     original = np.arange(6).reshape(2, 3)
     x = fh.asarray(original)
     row = x[0]
     with pytest.raises(error):
         exec(statement, {"fh": fh, "np": np, "x": x})
+        x.numpy()
     assert_same(x, original)
     x[0, 0] = 4
     assert row.tolist() == [4, 1, 2]
@@ -226,14 +229,6 @@ def test_writes_do_not_wait_for_values():
     failed = x[fh.asarray([0, 1, 2, 9])]
     # A call that waited for the mask would meet its error.
     x[failed > 0] = 0
-    with pytest.raises(IndexError):
-        x.numpy()
-
-
-def test_a_deferred_write_fails_at_the_read():
-    x = fh.arange(4.0, device=W0)
-    with fh.deferred_errors():
-        x[fh.asarray([0, 9])] = 1
     with pytest.raises(IndexError):
         x.numpy()
 

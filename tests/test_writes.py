@@ -54,3 +54,39 @@ def test_a_worker_writes_with_no_room_for_a_second_buffer():
         with pytest.raises(MemoryError):
             x.numpy()
         assert fh.Tensor(held)[0, 0] == 2
+
+
+TURNS = {
+    "quarter": lambda x: x.T[::-1],
+    "reshaped": lambda x: x.reshape(-1)[::-1][::-1].reshape(x.shape[::-1]).T.T,
+    "complex part": lambda x: x.real.T[::-1],
+    "shrinking": lambda x: x.T[1:] if min(x.shape) > 30 else x.T[::-1],
+}
+
+
+@pytest.mark.parametrize("turn", TURNS.values(), ids=TURNS)
+def test_a_write_through_a_long_chain_of_views_costs_what_an_early_one_does(session, turn):
+    def play(xp, turns, **where):
+        boards = xp.zeros((2, 40, 50), dtype="complex64", **where)
+        board = boards[xp.asarray([0, 1], **where).argmax()]
+        for count in range(turns):
+            board = turn(board)
+            board[0, 1] = count
+        return boards
+
+    counts = []
+    for turns in (15, 150):
+        before = session.stats(W0).ops_executed
+        np.testing.assert_array_equal(play(fh, turns, device=W0), play(np, turns))
+        counts.append(session.stats(W0).ops_executed - before)
+    assert counts[1] < 15 * counts[0]
+
+
+@pytest.mark.parametrize("dtype", [fh.float64, fh.bfloat16])
+def test_gradients_pass_through_a_long_chain_of_views(dtype):
+    def last_corner(x):
+        for _ in range(9):
+            x = x.T[::-1]
+        return x[0, 0]
+
+    assert fh.grad(last_corner)(fh.zeros((2, 3), dtype)).tolist() == [[0, 0, 1], [0, 0, 0]]

@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
+from farhand._layouts import can_reshape
 from farhand._open_sizes import OpenSize
 from farhand._options import as_tensors
 from farhand._tensor import Tensor, apply, as_tensor
-from farhand._views import View, reshapes_in_place
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.manipulation import CONCAT, PAD, REPEAT, ROLL, STACK, TILE
 from farhand_core.ops.operands import axis_index, axis_indices, broadcast, common_dtype
@@ -35,8 +35,8 @@ def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     """
     tensor = as_tensor(x)
     sizes = to_ints(shape, "a size") if tensor._spec.known else _sizes_in_trace(shape, tensor)
-    source = tensor._source
-    if not copy and (type(source) is not View or reshapes_in_place(source, sizes)):
+    step = tensor._step
+    if not copy and (step is None or can_reshape(tensor._root._spec, *step.path(), sizes)):
         return tensor._view(RESHAPE, shape=sizes)
     result = apply(RESHAPE, tensor, shape=sizes)
     if copy is False:
@@ -44,7 +44,7 @@ def reshape(x: Any, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
             f"reshape: this view of shape {x.shape} needs a copy for {sizes}"
         )
     # A reshape alone may share its operand's memory, and so keep all of a view's root alive.
-    return tensor._alike(result.copy() if copy and source else result)
+    return tensor._alike(result.copy() if copy and tensor._source else result)
 
 
 def _sizes_in_trace(shape: Any, x: Tensor) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ import numpy as np
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import dispatch
 from farhand._indexing import compose, parse
-from farhand._layouts import can_reshape, layout, offset
+from farhand._layouts import layout, offset
 from farhand._scope import current_scope
 from farhand._tracing import current_trace
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -324,7 +324,3 @@ def fitted(op: OpDef, result: TensorHandle, target: TensorSpec) -> TensorHandle:
         return result
     cast: TensorHandle = dispatch(ASTYPE, [result], {"dtype": target.dtype}, result.device)
     return cast
-
-
-def reshapes_in_place(view: View, shape: tuple[int, ...]) -> bool:
-    return can_reshape(view.root._handle.spec, *view.step.path(), shape)

@@ -132,3 +132,16 @@ def test_a_setting_is_checked_when_it_is_changed():
         optimizer.learning_rate = -1
     with pytest.raises(TypeError, match="momentum must be a number, not a Variable"):
         optimizer.momentum = fh.Variable(0.5)  # only its value of now would count
+
+
+@pytest.mark.parametrize("optimizer", [fh.optim.SGD, fh.optim.Adam])
+def test_tied_weights_move_as_far_as_if_they_were_listed_once(optimizer):
+    def stepped(*names):
+        w = fh.Variable([1.0, 2.0])
+        model = dict.fromkeys(names, w)
+        with fh.GradientTape() as tape:
+            loss = fh.sum(w * w)
+        optimizer(0.1).apply(tape.gradient(loss, model), model)
+        return w.tolist()
+
+    assert stepped("embedding", "output") == stepped("embedding") != [1, 2]

@@ -117,20 +117,47 @@ def test_python_ints_that_do_not_fit_are_not_wrapped(value):
         fh.Variable([0], dtype=fh.uint8).assign(value)
 
 
-@pytest.mark.parametrize("read_first", [False, True])
-def test_an_update_with_a_failed_operand_is_skipped_and_reported(session, read_first):
-    v = fh.Variable([1.0], device=PS)
-    bad = fh.ones(2, device=W0)[fh.asarray([5], device=W0)]
-    if read_first:
-        with pytest.raises(IndexError):
-            bad.numpy()
-    v.assign_add(bad).assign_add(1)
-    with pytest.raises(IndexError) as caught:
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("v[0, 0] += 1", [[1, 0], [0, 0]]),
+        ("v[1] -= 1", [[0, 0], [-1, -1]]),
+        ("v[:, 1:] += 1", [[0, 1], [0, 1]]),
+        ("v[1][1:] += 1", [[0, 0], [0, 1]]),
+        ("v[[1, 1]] += 1", [[0, 0], [1, 1]]),
+        ("v[mask] += 1", [[1, 0], [0, 1]]),
+        ("v[one] += 1", [[0, 0], [1, 1]]),
+        ("v[one, one] += 1", [[0, 0], [0, 1]]),
+        ("row = v.T[0]; row += 1", [[1, 0], [1, 0]]),
+    ],
+)
+def test_sessions_that_update_one_part_lose_none_of_each_others_updates(
+    cluster, session, statement, expected
+):
+    def one_after_an_intrusion():
+        """Python calls this between the statement's read and its write."""
         session.sync()
-    report = "\n".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
-    assert "update was skipped" in report and "assign_add on /job:ps" in report
-    assert_array_equal(v, [2])
-    del caught
+        with fh.connect(cluster):
+            fh.Variable(np.zeros((2, 2)), shared_name="parts", device=PS).assign_add(10)
+        return 1
+
+    v = fh.Variable(np.zeros((2, 2)), shared_name="parts", device=PS)
+    names = {"v": v, "one": fh.asarray(1, device=PS), "mask": fh.eye(2, dtype=bool, device=PS)}
+    exec(statement.replace("= 1", "= value()"), {"value": one_after_an_intrusion}, names)
+    assert_array_equal(v, np.add(expected, 10))
+    v.delete()
+
+
+def test_a_copy_of_a_part_is_changed_and_written_back_as_in_numpy(device):
+    for v in (np.arange(4.0).reshape(2, 2), fh.Variable(np.arange(4.0).reshape(2, 2))):
+        element, rows, flat = v[0, 1], v[[1]], v.T.reshape(4)
+        element += 5
+        rows *= 2
+        flat += 100
+        v += 10
+        v[0, 1] = element
+        v[[1]] = rows
+        assert_array_equal(v, [[10, 6], [4, 6]])
 
 
 def test_placement(session):

@@ -87,6 +87,8 @@ def test_training_steps_that_wait_for_a_rank_change_no_replica(session, gate, tr
     training.run(3)
     session.cancel()
     gate.open()
+    with pytest.raises(CancelledError):
+        components(training.w)
     training.assert_has_taken(2)
     training.run(2)
     training.assert_has_taken(4)
@@ -99,6 +101,8 @@ def test_cancelling_the_first_step_leaves_the_optimiser_usable(session, gate, tr
     training.run(1)
     session.cancel()
     gate.open()
+    with pytest.raises(CancelledError):
+        components(training.w)
     training.run(2)
     training.assert_has_taken(2)
 
@@ -157,3 +161,19 @@ def test_a_later_update_with_a_cancelled_operand_is_reported(session, gate):
     with pytest.raises(CancelledError, match="skipped"):
         session.sync()
     assert float(total) == 1
+
+
+@pytest.mark.parametrize("make", [fh.asarray, fh.Variable])
+def test_the_target_of_a_dropped_update_raises_once(session, gate, make):
+    x = make([[1.0, 2.0], [3.0, 4.0]], device=W1)
+    hold(session, gate)
+    x += 1
+    row = x[0]
+    session.cancel()
+    gate.open()
+    session.sync()
+    with pytest.raises(CancelledError):
+        x.numpy()
+    assert x.tolist() == [[1, 2], [3, 4]]
+    if make is fh.asarray:
+        assert row.tolist() == [1, 2]
