@@ -23,8 +23,9 @@ def stored(
     """Returns `out` with `result` written over it, or `result` if `out` is `None`."""
     if out is None:
         return result
-    dtypes = result.dtype, dtype_of(name, out)
-    if not np.can_cast(*(float16 if is_bfloat16(x) else x for x in dtypes), casting):  # type: ignore[call-arg]
+    # NumPy doesn't know that bfloat16 is of the same kind as the other floats.
+    source, target = (float16 if is_bfloat16(x) else x for x in (result.dtype, dtype_of(name, out)))
+    if not np.can_cast(source, target, casting):
         raise InvalidTypeError(f"{name}: a result of {result.dtype} can't be stored in {out.dtype}")
     shape, room = result._spec.shape, getattr(out, "_spec", out).shape
     if agreed(broadcast(shape, room) if broadcasts else shape, room) is None:

@@ -34,7 +34,8 @@ def row_to_write(x: Tensor, position: int, target: Step, row: Tensor, caller: Fr
     source = row._step
     if source is None or caller.f_code.co_code[caller.f_lasti] == _SUBSCRIPT:
         return row
-    call, begun = (id(caller), caller.f_lasti), getattr(x, "_swap", None)
+    call = id(caller), caller.f_lasti
+    begun: Swap | None = getattr(x, "_swap", None)
     if (
         begun
         and begun.call == call

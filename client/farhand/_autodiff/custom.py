@@ -62,7 +62,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
 
 def _kept(argument: Any) -> Any:
     """Returns a tensor that the caller's later writes don't reach, as `backward` may read it."""
-    return Tensor(argument.handle) if type(argument) is Tensor else argument
+    return argument._alike(Tensor(argument.handle)) if type(argument) is Tensor else argument
 
 
 class _Survey(Recorder):

@@ -121,7 +121,7 @@ def _primals(caller: str, tree: Any) -> Any:
 
 def _snapshot(tree: Any) -> Any:
     """Returns a nest that stays as it is, whatever is done to `tree` and its tensors."""
-    return map_leaves(lambda x: x if isinstance(x, Variable) else Tensor(x.handle), tree)
+    return map_leaves(lambda x: x if isinstance(x, Variable) else x._alike(Tensor(x.handle)), tree)
 
 
 def _outputs(result: Any) -> Any:

@@ -64,16 +64,17 @@ def rollaxis(a: Tensor, axis: int, start: int = 0) -> Any:
 
 def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
     first, second = axis_indices(axes, m.ndim)
-    turned = fh.flip(m, [(), second, (first, second), first][k % 4])
+    flips: list[tuple[int, ...]] = [(), (second,), (first, second), (first,)]
+    turned = fh.flip(m, flips[k % 4])
     return turned.swapaxes(first, second) if k % 2 else turned
 
 
-def shares_memory(a: Any, b: Any, /, max_work: int = -1) -> bool:
+def shares_memory(a: Any, b: Any, /, max_work: Any = -1) -> bool:
     test = functools.partial(np.shares_memory, max_work=max_work)
     return isinstance(a, Tensor) and isinstance(b, Tensor) and overlap(a, b, test)
 
 
-def may_share_memory(a: Any, b: Any, /, max_work: int = 0) -> bool:
+def may_share_memory(a: Any, b: Any, /, max_work: Any = 0) -> bool:
     """A read-only array may be `np.asarray(tensor)`. NumPy's `permutation` asks, then copies."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return overlap(a, b, functools.partial(np.may_share_memory, max_work=max_work))
