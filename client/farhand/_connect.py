@@ -33,13 +33,13 @@ def connect(
     token: str | None = None,
     tls: Encryption = None,
     timeout: float = CONNECT_TIMEOUT,
-    keep_alive_secs: float = 60.0,
+    keep_alive_secs: float = 3600.0,
     heartbeat_timeout: float | None = None,
     task: str | None = None,
     copy_policy: CopyPolicy = "silent",
     synchronous: bool | None = None,
 ) -> Session:
-    """Opens a session, which is the process's default until it is closed.
+    """Opens a session, which is this thread's or coroutine's default until it is closed.
 
     Args:
         target: A `LocalCluster` or `RayCluster`, a coordinator's "host:port", or a `ClusterSpec`,
@@ -49,7 +49,8 @@ def connect(
         tls: Certificates of your own, or `False` for daemons that were started with `--no-tls`.
             By default what `FARHAND_TLS_*` and `FARHAND_NO_TLS` say, or else TLS from the token.
         timeout: How long to wait for the coordinator, or for a spec's workers, to come up.
-        keep_alive_secs: How long workers keep this session's tensors while it is out of reach.
+        keep_alive_secs: The lease: how long an outage may last. Workers keep this session's
+            tensors meanwhile, and the session waits.
         heartbeat_timeout: How long a worker may be silent before it is lost. By default the
             coordinator's setting, or else 10 seconds.
         task: A name under which this process joins the cluster, for barriers and the like.
@@ -62,7 +63,9 @@ def connect(
     check_seconds("timeout", timeout)
     check_seconds("keep_alive_secs", keep_alive_secs)
     check_tls(tls)
+    cluster = None
     if isinstance(target, ManagedCluster):
+        cluster = target
         target._check_open()
         token, tls = token or target.token, target._tls if tls is None else tls
         target = target.address
@@ -102,6 +105,8 @@ def connect(
         if isinstance(where, ClusterSpec):
             session.manager.set_or_update_server_def(where, timeout=timeout)
         on_failure.pop_all()
+    if cluster is not None:
+        cluster._users.add(session)
     return session
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from farhand import _processes
 from farhand._managed_cluster import ManagedCluster
 from farhand._processes import Daemon
+from farhand_core import platforms
 from farhand_core.addresses import Address
 from farhand_core.names import TaskName
 from farhand_server import machine
@@ -44,6 +45,7 @@ class LocalCluster(ManagedCluster[Daemon]):
         return root if "://" in root or not root else os.path.abspath(os.path.expanduser(root))
 
     def _prepare(self, workers: int) -> str:
+        platforms.require_daemons()
         # A notebook cell that is run again and again would fill the machine without a word.
         if len(running := _running.copy()) > 1:
             _log.warning(

@@ -9,11 +9,14 @@ import dataclasses
 import os
 import socket
 import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from farhand._device import Device
+from farhand._ending import Ending
+from farhand._session import Session
 from farhand_coordination.agent import Agent
 from farhand_core import auth
 from farhand_core.addresses import Address
@@ -85,6 +88,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         )
         self._workers: dict[TaskName, Handle] = {}
         self._coordinator: Handle | None = None
+        self._users: weakref.WeakSet[Session] = weakref.WeakSet()
         self._cleanup = contextlib.ExitStack()
         host = self._prepare(len(tasks))
         atexit.register(self.close)
@@ -148,19 +152,26 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         return str(task)
 
     def close(self) -> None:
-        """Stops every process."""
+        """Stops every process, once its sessions have finished the work that would last."""
+        self._close(Ending.WELL)
+
+    def _close(self, ending: Ending) -> None:
         atexit.unregister(self.close)
         coordinator, self._coordinator = self._coordinator, None
         if os.getpid() == self._pid:
             with self._cleanup:
                 if coordinator is not None:
-                    self._stop([*self._workers.values(), coordinator])
+                    self._cleanup.callback(self._stop, [*self._workers.values(), coordinator])
+                    for session in list(self._users):
+                        session._lose_cluster(ending)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(
+        self, kind: type[BaseException] | None = None, error: object = None, *details: object
+    ) -> None:
+        self._close(Ending.of_block(kind, error))
 
     def __repr__(self) -> str:
         state = f"{len(self._workers)} workers" if self._coordinator else "closed"

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from farhand_core import lifetime
+from farhand_core import forks, lifetime
 from farhand_core.addresses import Address
 from farhand_core.errors import DeadlineExceededError, UnavailableError, from_proto
 from farhand_core.names import TaskName
@@ -142,4 +142,4 @@ def _let_go_after_fork() -> None:
         daemon._close_pipes()
 
 
-os.register_at_fork(after_in_child=_let_go_after_fork)
+forks.in_each_child(_let_go_after_fork)

@@ -85,6 +85,7 @@ class Session:
         if agent is not None:
             self._connections.roster = Roster(agent)
             agent._caller.before_telling = self._connections.finish_effects
+            agent._caller.outage_allowance = self._connections.outage_allowance
             agent.watch(self._connections.follow)
         _scope.register(self)
         self._exit_handler = ExitHandler(self._close_at_exit)

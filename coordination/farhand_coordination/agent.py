@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from farhand_coordination import members, values
-from farhand_coordination.calls import Call, Caller
+from farhand_coordination.calls import Call, Caller, DefaultTimeout
 from farhand_coordination.claims import Claim
 from farhand_coordination.groups import Group, Tasks, spell_out
 from farhand_coordination.limits import MAX_ERROR_BYTES
@@ -35,10 +35,10 @@ from farhand_protos.v1 import coordination_pb2 as pb
 if TYPE_CHECKING:
     from farhand_coordination.preemption import Preemption
 
-CALL_TIMEOUT = 60.0
+CALL_TIMEOUT: float = DefaultTimeout(60)
 """The default, in seconds, for calls that wait only for the coordinator."""
 
-WAIT_TIMEOUT = 600.0
+WAIT_TIMEOUT: float = DefaultTimeout(600)
 """The default, in seconds, for calls that wait for other tasks."""
 
 # How long closing waits for a coordinator or a callback that is stuck: as a rule, and after Ctrl-C.

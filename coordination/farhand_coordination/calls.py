@@ -19,17 +19,26 @@ Call = pb.AgentCall
 _VERDICT_SECONDS = 1.0
 
 
+class DefaultTimeout(float):
+    """Seconds that the program did not choose, and so is not held to through no fault of its own.
+
+    They start once the process's own work is done, and again while it is offline.
+    """
+
+
 class Caller:
     """Makes calls over `link`. In each method, `what` names the call in an error.
 
     Attributes:
         before_telling: Called with the deadline before a call that other tasks may take as a
             sign that this one's work so far is done.
+        outage_allowance: Returns how long an outage may last, or 0 unless the process is offline.
     """
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self.before_telling: Callable[[float], None] = lambda deadline: None
+        self.outage_allowance: Callable[[], float] = lambda: 0.0
         self._pid = os.getpid()
 
     @property
@@ -52,12 +61,22 @@ class Caller:
         *,
         grace: float = 0.0,
         tells: bool = False,
+        longest: float = math.inf,
     ) -> pb.CallResult:
         self.check_process()
-        deadline = deadline_after(timeout)
+        deadline, is_default = deadline_after(timeout), isinstance(timeout, DefaultTimeout)
         if tells:
-            self.before_telling(deadline)
-        result = self.link.call(request, deadline, grace)
+            self.before_telling(math.inf if is_default else deadline)
+        if is_default:
+            deadline = deadline_after(timeout)
+        began = time.monotonic()
+
+        def reprieve() -> float:
+            if timeout is None or not is_default or self.link.outage() is None:
+                return 0.0
+            return min(timeout, began + min(longest, self.outage_allowance()) - time.monotonic())
+
+        result = self.link.call(request, deadline, grace, reprieve)
         if result is None:
             raise self.timed_out(what, timeout, why)
         return result
@@ -69,13 +88,14 @@ class Caller:
 
     def write(self, request: Call, timeout: float | None, what: str) -> pb.CallResult:
         # A write must not be repeated for longer than the coordinator keeps its receipt.
-        timeout = MAX_WRITE_SECONDS if timeout is None else check_seconds("timeout", timeout)
-        if timeout > MAX_WRITE_SECONDS:
+        timeout = MAX_WRITE_SECONDS if timeout is None else timeout
+        if check_seconds("timeout", timeout) > MAX_WRITE_SECONDS:
             raise LimitExceededError(
                 f"{what} can wait {MAX_WRITE_SECONDS} s at most, not {timeout}"
             )
         what = f"{what}, which may or may not have taken effect,"
-        return self.ask(request, timeout, what, tells=not request.HasField("cancel_barrier"))
+        tells = not request.HasField("cancel_barrier")
+        return self.ask(request, timeout, what, tells=tells, longest=MAX_WRITE_SECONDS)
 
     def timed_out(self, what: str, timeout: float | None, why: str) -> DeadlineExceededError:
         return DeadlineExceededError(

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import resource
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from farhand_coordination.link import NO_BANDWIDTH_PROBES
 from farhand_coordination.service import Service, Term, TokenCheck, first_of
 from farhand_coordination.stores import Deposed, Store
-from farhand_core import auth, transport
+from farhand_core import auth, descriptors, platforms, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import TaskName
@@ -73,7 +72,8 @@ def serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
     Calls `ready` with the bound address once agents can connect. Raises a `FarhandError` for a
     bad configuration, a taken port or a store that can't be used.
     """
-    _allow_many_connections()
+    platforms.require_daemons()
+    descriptors.look_after(_log)
     asyncio.run(_until_signal(config, ready))
 
 
@@ -165,12 +165,3 @@ def _expected_tasks(config: CoordinatorConfig) -> list[TaskName]:
     from farhand_core.cluster_spec import ClusterSpec
 
     return list(ClusterSpec.from_file(config.cluster_spec).tasks)
-
-
-def _allow_many_connections() -> None:
-    """Each agent takes a file descriptor, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

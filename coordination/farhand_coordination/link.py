@@ -145,8 +145,17 @@ class Link:
         if isinstance(answer, FarhandError):
             raise errors.translate(answer)
 
-    def call(self, request: pb.AgentCall, deadline: float, grace: float) -> pb.CallResult | None:
-        """Returns the result, or `None` if there is none by `grace` seconds after the deadline."""
+    def call(
+        self,
+        request: pb.AgentCall,
+        deadline: float,
+        grace: float,
+        reprieve: Callable[[], float] = lambda: 0.0,
+    ) -> pb.CallResult | None:
+        """Returns the result, or `None` if there is none by `grace` seconds after the deadline.
+
+        `reprieve` is asked then, and returns how many more seconds the call may take.
+        """
         call = _Call(request, deadline, SimpleQueue())
         number = request.number = next(self._numbers)
         if request.HasField("increment") and len(self._counters) < _COUNTERS_REMEMBERED:
@@ -157,7 +166,10 @@ class Link:
             if self._thread.ident is None:
                 raise FailedPreconditionError("the coordination agent has not been started")
             self._send(number)
-            answer = take(call.answer, deadline + grace)
+            while (answer := take(call.answer, call.deadline + grace)) is None:
+                if (seconds := reprieve()) <= 0:
+                    break
+                call.deadline = time.monotonic() + seconds
         finally:
             if self._calls.pop(number, None):
                 self._send(pb.AgentMessage(abandon=number))

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from farhand_coordination.machines.coordinator import Coordinator, Refusal
 from farhand_coordination.machines.instructions import HangUp, Instruction, Log, Save, Send
 from farhand_coordination.stores import Store
-from farhand_core import auth, errors
+from farhand_core import auth, descriptors, errors
 from farhand_core.names import TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
 
@@ -134,6 +134,10 @@ class Service:
             obstacle = self._store.obstacle
             error = errors.to_proto(obstacle) if obstacle else None
             refusal = Refusal(reason=Refusal.STANDBY, error=error)
+            await context.write(pb.CoordinatorMessage(refusal=refusal))
+        elif descriptors.are_scarce():
+            error = errors.to_proto(errors.LimitExceededError(descriptors.shortage()))
+            refusal = Refusal(reason=Refusal.INVALID, error=error)
             await context.write(pb.CoordinatorMessage(refusal=refusal))
         else:
             await self.term.attach(requests, context)

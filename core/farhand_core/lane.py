@@ -27,6 +27,7 @@ from farhand_core import traffic
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.limits import MAX_MESSAGE_BYTES
+from farhand_core.platforms import IS_POSIX
 from farhand_core.tls_stream import TlsStream
 from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
@@ -51,7 +52,7 @@ def is_enabled() -> bool:
     choice = os.environ.get("FARHAND_BULK") or "lane"
     if choice not in ("lane", "grpc"):
         raise InvalidArgumentError(f"FARHAND_BULK is 'lane' or 'grpc', not {choice!r}")
-    return choice == "lane"
+    return choice == "lane" and IS_POSIX  # on Windows, sockets take other options
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import dataclasses
 import secrets
 import threading
 
+from farhand_core import descriptors
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
 from farhand_core.files import access
 from farhand_core.names import TaskName
@@ -88,6 +89,8 @@ class Worker:
         with self._opening:
             if attach.resume or attach.session in self._sessions:
                 return self.find(attach.session, attach.incarnation or self.incarnation)
+            if descriptors.are_scarce():
+                raise LimitExceededError(f"{self.task} takes no session. {descriptors.shortage()}")
             if len(self._sessions) >= self._max_sessions:
                 raise LimitExceededError(
                     f"{self.task} has its {self._max_sessions} sessions already; "

@@ -206,3 +206,12 @@ def test_a_key_is_not_put_after_an_update_that_failed(shared, total):
     with pytest.raises(IndexError):
         agent.put(total.shared_name, 1)
     assert agent.try_get(total.shared_name) is None
+
+
+def test_a_cluster_that_closes_first_lets_its_session_finish():
+    with fh.LocalCluster(1) as cluster:
+        session = fh.connect(cluster)
+        scheduler = fh.Scheduler()
+        futures = [scheduler.submit(fh.sum, np.full(2, i)) for i in range(20)]
+    session.close()
+    assert [future.result(0) for future in futures] == list(range(0, 40, 2))

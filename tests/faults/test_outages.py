@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand.errors import WorkerLostError
+from farhand.errors import DeadlineExceededError, WorkerLostError
+from farhand_coordination.calls import DefaultTimeout
 from tests.chaos.network import Namespaces
 from tests.faults.rig import GRACE, SHORT, large, meanwhile, slow, within
 from tests.support import W0, W1, wait_until
@@ -44,11 +45,12 @@ def test_a_task_that_is_offline_goes_on_where_it_was(rig, caplog):
             meanwhile(x[:2].numpy),
             meanwhile(lambda: fh.asarray(large(), device=W0).numpy()),
             meanwhile(lambda: fh.ones(2, device=W1).numpy()),  # its first use
-            meanwhile(agent.increment, "count"),
+            meanwhile(lambda: agent.increment("count", timeout=DefaultTimeout(SHORT))),
         ]
         wait_for_pause(caplog)
         wait_until(lambda: not observer.members()[agent.task].alive)
-        time.sleep(2 * SHORT)
+        with pytest.raises(DeadlineExceededError):
+            agent.try_get("count", timeout=2 * SHORT)
         assert not any(wait.done() for wait in waits)
 
     for wait, wanted in zip(waits, [large() + 1, [0, 1], large(), [1, 1], 1], strict=True):

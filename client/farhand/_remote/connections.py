@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from queue import Empty
 
-from farhand._remote import probe
+from farhand._remote import background, probe
 from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import Failures
 from farhand._remote.link import Link, forked
@@ -184,6 +184,10 @@ class Connections:
         for link in links if patience else ():
             link.finish_rest(deadline)
         self._report_losses()
+
+    def outage_allowance(self) -> float:
+        """Returns the lease if this process is offline, and otherwise 0."""
+        return self.keep_alive_secs if background.start(self.reach.is_offline)() else 0.0
 
     def close(self) -> None:
         self.closed = True

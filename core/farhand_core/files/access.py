@@ -19,6 +19,7 @@ from pathlib import Path
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.files.cache import BlockCache
 from farhand_core.files.roots import Root, clean, is_http, naming, split_query
+from farhand_core.platforms import require_posix
 
 _PRUNE_SECONDS = 1.0
 
@@ -105,6 +106,7 @@ def _plain(location: str) -> str:
 
 
 def _folder(location: str) -> Root:
+    require_posix("a file on this machine", "a URL, or a worker's --data-root")
     from farhand_core.files.folders import Folder
 
     return Folder(_plain(location))
