@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from farhand_coordination.agent import Agent
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
-from farhand_core import auth, descriptors, lifetime, platforms, transport
+from farhand_core import auth, descriptors, lifetime, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.files import access
@@ -53,7 +53,6 @@ def serve(
     named: Callable[[TaskName], None] = lambda task: None,
 ) -> None:
     """Runs a worker until SIGTERM or SIGINT. Calls `named`, then `ready`, once it can be found."""
-    platforms.require_daemons()
     descriptors.look_after(log)
     outcomes: queue.SimpleQueue[FarhandError | None] = queue.SimpleQueue()
     lifetime.on_stop_signal(lambda: outcomes.put(None))

@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from typing import NoReturn
 
-from farhand_core import lifetime
+from farhand_core import lifetime, platforms
 from farhand_core.console import LogFormat, LogLevel, run_daemon
 from farhand_core.names import DeviceName
 from farhand_server import machine
@@ -22,6 +22,7 @@ _SETTINGS = "_FARHAND_WORKER_SETTINGS"
 
 
 def become_worker(config: WorkerConfig, level: LogLevel, format: LogFormat) -> NoReturn:
+    platforms.require_daemons()
     settings = lifetime.pack_settings(dataclasses.asdict(config) | {"log": (level, format)})
     label = ("farhand", "worker", _name(config))  # only for `ps` to show
     # -P keeps files in the current folder from shadowing the standard library.
