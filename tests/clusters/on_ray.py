@@ -75,12 +75,14 @@ def test_it_has_the_interface_of_a_local_cluster():
             call(W0)
 
 
-def test_a_worker_has_its_actors_folder_memory_and_cards(tmp_path):
+def test_a_worker_has_its_actors_folder_memory_and_cards(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     np.save(tmp_path / "data" / "x.npy", np.arange(3))
-    environment = {"env_vars": {"HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,1"}}
+    root = os.path.relpath(tmp_path / "data")  # from where Ray was started
+    monkeypatch.chdir(tmp_path / "data")
+    environment = {"env_vars": {"CUDA_VISIBLE_DEVICES": "0,1"}}
     options = {"memory": 100 << 20, "runtime_env": environment}
-    with fh.RayCluster(1, data_root="~/data", actor_options=options) as cluster:
+    with fh.RayCluster(1, data_root=root, actor_options=options) as cluster:
         assert psutil.Process(cluster.pid(W0)).environ()["CUDA_VISIBLE_DEVICES"] == ""
         with fh.connect(cluster) as session, fh.device(W0):
             assert fh.io.load("x.npy").tolist() == [0, 1, 2]
