@@ -247,7 +247,10 @@ def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> Non
 
 def updated(old: TensorHandle, *call: Any) -> TensorHandle:
     """Returns `dispatch(*call)`, as the value that takes the place of `old`."""
-    return old._updated(functools.partial(dispatch, *call))
+    new = old._updated(functools.partial(dispatch, *call))
+    for listener in current_scope().listeners or ():
+        listener._note_update(new)
+    return new
 
 
 def _announce_write(root: Root) -> None:

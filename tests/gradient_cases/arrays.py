@@ -85,6 +85,11 @@ CASES = {
         (written(set_imaginary_parts), (Z, normal(3))),
         (read_a_view_after_a_write, (X, normal(4))),
     ],
+    "strided": [
+        (lambda x: fh.apply_op("strided", x, 9, shape=(2, 2), strides=(-4, 2)), (X,)),
+        (lambda z: fh.apply_op("strided", z.T, 1, shape=(2,), strides=(3,)), (Z,)),
+    ],
+    "after": [(lambda x, mask: fh.apply_op("after", x, mask), (X, MASK))],
     "select": [
         (lambda x, i: x[i, None, 1:], (X, np.array(-2))),
         (lambda x, i: _scaled_row(x * 1, i), (X, np.array(1))),

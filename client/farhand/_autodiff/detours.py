@@ -14,11 +14,15 @@ from weakref import ref
 from farhand._autodiff.recorder import Recorder, recorders
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._device import Operand, TensorHandle
+from farhand._dispatch import dispatch, execute
+from farhand._local import LOCAL
 from farhand._scope import Scope, listeners
 from farhand._tensor import Tensor
+from farhand._tracing import current_trace
 from farhand._variable import variable_of
 from farhand_core.ops import variables
 from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.identities import AFTER
 from farhand_core.ops.registry import OpDef
 
 THROUGH_VARIABLE = (
@@ -94,6 +98,17 @@ class Differentiator(Recorder):
 
     def _contents(self, cells: Sequence[TensorHandle]) -> list[TensorHandle]:
         return [content for cell in cells if (content := self._written.get(ref(cell)))]
+
+    def _note_update(self, result: TensorHandle) -> None:
+        """Has a derivative through an update fail if that does, since it is then taken back."""
+        if result.device is LOCAL or current_trace() or not self._tracks(result):
+            return
+        outcome = execute(AFTER, [0, result], {}, result.device, False)
+
+        def backward(gradients: Sequence[Tensor], _: object) -> list[Tensor]:
+            return [Tensor(dispatch(AFTER, [gradients[0].handle, outcome], {}, outcome.device))]
+
+        self._record_call("update", [result], [result], backward)
 
     def _tracks(self, handle: TensorHandle) -> bool:
         return self._recording and self._follows(handle) and ref(handle) not in self._theirs

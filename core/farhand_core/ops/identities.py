@@ -44,3 +44,15 @@ TOTAL_WEIGHT = register(
         jvp=lambda xp, tangents, out, total: tangents[0],
     )
 )
+
+# `after(x, y)` is `x`, unless `y` has failed.
+AFTER = register(
+    OpDef(
+        name="after",
+        infer=lambda x, y: TensorSpec(x.shape, x.dtype),
+        kernel=lambda xp, x, y: x,
+        aliases=True,
+        vjp=[Pullback(lambda xp, g, out, x, y: xp.apply_op("after", g, y), (1,)), None],
+        linear=True,
+    )
+)
