@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import enum
 import hashlib
-import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -53,8 +52,8 @@ def _name(key: Any) -> str:
             return bytes.__repr__(key)
         case int():
             return str(int(key))
-        case numbers.Real() if key % 1 == 0:
-            return str(int(key // 1))
+        case float() if key.is_integer():
+            return str(int(key))
         case tuple():
             return f"({', '.join(map(_name, key))})"
         case frozenset():
@@ -64,8 +63,9 @@ def _name(key: Any) -> str:
     if isinstance(name := getattr(key, "__qualname__", None), str):
         return name
     # An object that equals only itself has no counterpart in another process, except by its place.
-    has_value = not isinstance(key, Tensor) and type(key).__eq__ is not object.__eq__
-    return repr(key) if has_value and " at 0x" not in repr(key) else f"<{type(key).__name__}>"
+    kind: Any = type(key)
+    has_value = not isinstance(key, Tensor) and kind.__eq__ is not object.__eq__
+    return repr(key) if has_value and " at 0x" not in repr(key) else f"<{kind.__name__}>"
 
 
 def _distinct(names: Iterable[str]) -> Iterator[str]:

@@ -192,7 +192,7 @@ class Coordinator:
             joined=self._roster[task].joined if task else 0,
             members=self._changes_since(0),
             expected_tasks=self._expected,
-            task=task and str(task),
+            task=str(task or ""),
             state=self._state,
         )
         self._instructions.append(Send(stream, pb.CoordinatorMessage(welcome=welcome)))
