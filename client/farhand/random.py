@@ -10,7 +10,9 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import numbers
 import secrets
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -26,9 +28,10 @@ from farhand._scope import DeviceLike, creation_device, current_scope
 from farhand._status import is_deferred
 from farhand._tensor import Tensor, apply
 from farhand._tracing import current_trace
-from farhand_core import dtypes
+from farhand_core import dtypes, forks
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import random as ops
+from farhand_core.ops.calculus import widened
 from farhand_core.ops.promotion import is_integral
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.rows import TAKE_ROWS
@@ -58,10 +61,11 @@ class Generator:
     """
 
     def __init__(self, seed: int | None = None) -> None:
-        seed = secrets.randbits(128) if seed is None else _checked_seed(seed)
-        # Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor.
-        self._key = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
+        self._key = _key_of(None if seed is None else _checked_seed(seed))
         self._numbers = itertools.count()
+        self._forks = 0
+        if seed is None:
+            _unseeded.add(self)
         if trace := current_trace():
             trace.note_generator(self)
 
@@ -69,7 +73,7 @@ class Generator:
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
     ) -> Tensor:
         """Returns numbers spread evenly from 0 up to 1."""
-        return uniform(_sized(size), dtype=dtype, device=device, seed=self)
+        return _as_numpys(uniform(_sized(size), dtype=dtype, device=device, seed=self), size)
 
     def uniform(
         self,
@@ -82,13 +86,15 @@ class Generator:
     ) -> Tensor:
         """Returns numbers spread evenly from `low` up to `high`."""
         shape = _sized(size, low, high)
-        return uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self)
+        return _as_numpys(
+            uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self), size
+        )
 
     def standard_normal(
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
     ) -> Tensor:
         """Returns normal numbers with the mean 0 and the standard deviation 1."""
-        return normal(_sized(size), dtype=dtype, device=device, seed=self)
+        return _as_numpys(normal(_sized(size), dtype=dtype, device=device, seed=self), size)
 
     def normal(
         self,
@@ -101,7 +107,9 @@ class Generator:
     ) -> Tensor:
         """Returns normal numbers with the mean `loc` and the standard deviation `scale`."""
         shape = _sized(size, loc, scale)
-        return normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self)
+        return _as_numpys(
+            normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self), size
+        )
 
     def integers(
         self,
@@ -113,7 +121,9 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns integers from `low` up to but without `high`, or from 0 if only one is given."""
-        return integers(low, high, _sized(size), dtype=dtype, device=device, seed=self)
+        return _as_numpys(
+            integers(low, high, _sized(size), dtype=dtype, device=device, seed=self), size
+        )
 
     def choice(
         self,
@@ -125,7 +135,9 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns a random sample of the numbers below `a`, or else of its rows."""
-        return choice(a, _sized(size), replace=replace, p=p, device=device, seed=self)
+        return _as_numpys(
+            choice(a, _sized(size), replace=replace, p=p, device=device, seed=self), size
+        )
 
     def permutation(self, x: int | TensorLike, *, device: DeviceLike | None = None) -> Tensor:
         """Returns the numbers below `x` in a random order, or else its rows."""
@@ -172,7 +184,31 @@ class _Restart(NamedTuple):
 _Seed: TypeAlias = int | Generator | None
 _Stream: TypeAlias = Generator | _Masks | _Restart | None
 
+
+def _key_of(seed: int | None) -> int:
+    """Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor."""
+    if seed is None:
+        return secrets.randbits(63)
+    return int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
+
+
+_unseeded: weakref.WeakSet[Generator] = weakref.WeakSet()
 _default = Generator()
+
+
+def _count_fork() -> None:
+    _default._forks += 1
+
+
+def _part_from_parent() -> None:
+    """Gives a forked child numbers of its own. After `seed`, they are the same in every run."""
+    _default._key = _key_of(_default._forks << 64 | _default._key)
+    for generator in _unseeded:
+        generator._key = _key_of(None)
+
+
+forks.before_each_fork(_count_fork)
+forks.in_each_child(_part_from_parent)
 
 
 def default_rng(seed: int | Generator | None = None) -> Generator:
@@ -198,11 +234,19 @@ def uniform(
     device: DeviceLike | None = None,
     seed: _Seed = None,
 ) -> Tensor:
-    """Returns numbers spread evenly from `low` up to `high`. The dtype is float64 by default."""
+    """Returns numbers spread evenly from `low` up to but without `high`.
+
+    The dtype is float64 by default.
+    """
     unit = _draw(ops.UNIFORM, shape, dtypes.float64 if dtype is None else dtype, device, seed)
+    if _is_number(low, 0) and _is_number(high, 1):
+        return unit
+    limit = float(farhand.finfo(unit.dtype).max)
+    for bound in (low, high):
+        if isinstance(bound, numbers.Real) and not abs(float(bound)) <= limit:
+            raise InvalidArgumentError(f"uniform: the bound {bound} doesn't fit {unit.dtype}")
     with farhand.device(unit.device):
-        low = _parameter(low)
-        return _stretched(unit, low, _parameter(high) - low)
+        return _in_shape(apply(ops.BETWEEN, unit, _parameter(low), _parameter(high)), unit)
 
 
 def normal(
@@ -298,6 +342,10 @@ def choice(
         p: The chance of each, or weights in proportion to those. If it is a tensor, the call
             waits to check it, unless errors are deferred.
     """
+    if isinstance(x, range):
+        places = choice(len(x), shape, replace=replace, p=p, device=device, seed=seed)
+        with farhand.device(places.device):
+            return (places * x.step + x.start)._as_array()
     if not isinstance(x, Tensor) and hasattr(x, "__len__"):
         x = farhand.asarray(x, device=_beside(p, device))
     rows = x if isinstance(x, Tensor) and x.ndim else None
@@ -314,8 +362,8 @@ def choice(
         elif replace:
             chosen = integers(max(count, 1), shape=shape, seed=seed)
         else:
-            chosen = permutation(count, seed=seed)[:needed].reshape(shape, copy=True)
-        return chosen if rows is None else apply(TAKE_ROWS, rows, chosen)
+            chosen = _draw(ops.SAMPLE, shape, dtypes.int64, None, seed, count)
+        return (chosen if rows is None else apply(TAKE_ROWS, rows, chosen))._as_array()
 
 
 def _checked_weights(p: Any, count: int, needed: int) -> Tensor:
@@ -332,19 +380,25 @@ def _checked_weights(p: Any, count: int, needed: int) -> Tensor:
 
 
 def _weighted(weights: Tensor, shape: tuple[int, ...], replace: bool, seed: _Seed) -> Tensor:
-    if weights.size:
-        weights = weights / weights.max()  # or their sum, or a wait, might overflow
     if replace:
+        if weights.size:
+            weights = weights / weights.max()  # or their sum might overflow
         totals = farhand.cumulative_sum(weights)
         return farhand.searchsorted(totals / totals[-1:], uniform(shape, seed=seed), "right")
     # Each item waits an exponential time at the rate of its weight, and the first to arrive win.
-    waits = -farhand.log(uniform(weights.shape, seed=seed)) / abs(weights)
+    # As logarithms, the waits of the smallest weights don't overflow and tie with those of zeros.
+    waits = farhand.log(-farhand.log(uniform(weights.shape, seed=seed))) - farhand.log(weights)
     return farhand.argsort(waits)[: math.prod(shape)].reshape(shape, copy=True)
 
 
 def _sized(size: _Shape | None, *parameters: Any) -> Any:
     """Returns `size`, or without one, the shape that the parameters broadcast to."""
     return farhand.broadcast_shapes(*map(np.shape, parameters)) if size is None else size
+
+
+def _as_numpys(drawn: Tensor, size: _Shape | None) -> Tensor:
+    """Without a size, one number is a scalar and no 0-d array, so `+=` changes no other name."""
+    return Tensor(drawn.handle) if size is None else drawn
 
 
 def _parameter(value: Any) -> Any:
@@ -359,7 +413,9 @@ def _draw(
     op: OpDef, shape: _Shape, dtype: Any, device: DeviceLike | None, seed: _Seed, *bounds: int
 ) -> Tensor:
     attrs = {"shape": to_ints(shape, "a size"), "dtype": dtypes.as_dtype(dtype)}
-    return Tensor(dispatch(op, [*_position(seed), *bounds], attrs, creation_device(device)))
+    return Tensor(
+        dispatch(op, [*_position(seed), *bounds], attrs, creation_device(device))
+    )._as_array()
 
 
 def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
@@ -414,13 +470,19 @@ def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:
     return device
 
 
+def _is_number(value: Any, number: int) -> bool:
+    return isinstance(value, int | float) and value == number
+
+
 def _stretched(unit: Tensor, start: Any, scale: Any) -> Tensor:
-    result = unit
-    if not isinstance(scale, int | float) or scale != 1:
+    if _is_number(start, 0) and _is_number(scale, 1):
+        return unit
+    result = widened(farhand, unit)
+    if not _is_number(scale, 1):
         result = result * scale
-    if not isinstance(start, int | float) or start != 0:
+    if not _is_number(start, 0):
         result = result + start
-    return farhand.astype(_in_shape(result, unit), unit.dtype, copy=False)
+    return _in_shape(farhand.astype(result, unit.dtype, copy=False), unit)
 
 
 def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
@@ -429,7 +491,7 @@ def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
         raise InvalidArgumentError(
             f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
         )
-    return result
+    return result._as_array()
 
 
 if not TYPE_CHECKING:

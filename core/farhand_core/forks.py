@@ -41,6 +41,11 @@ def in_each_child(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
+def before_each_fork(action: Callable[[], None]) -> None:
+    if IS_POSIX:
+        os.register_at_fork(before=action)
+
+
 def _abandon_channels() -> None:
     """Leaks them on purpose. Freeing one, as exiting would, waits for threads that aren't there."""
     if _owner is not None:

@@ -58,5 +58,6 @@ CASES = {
     ],
     "max_pool2d_spread": [(op("max_pool2d_spread", **POOL), (normal(POOLED), normal(IMAGES)))],
     "max_pool2d_pick": [(op("max_pool2d_pick", **POOL), (normal(IMAGES), normal(IMAGES)))],
+    "between": [(op("between"), (rng.uniform(0.1, 0.9, (2, 3)), normal(3), normal((2, 1))))],
     "identity": [(op("identity"), (normal(3),))],
 }

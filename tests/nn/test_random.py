@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -183,3 +186,95 @@ def test_a_negative_size_or_scale_is_refused():
         fh.random.choice(3, -1, replace=False)
     with pytest.raises(ValueError, match="can't be negative"):
         fh.random.normal(scale=np.float32(-1))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [
+        (1, 2, fh.float16),
+        (1, 2, fh.bfloat16),
+        (0.1, 0.11, fh.float16),
+        (-4e4, 4e4, fh.float16),
+        (1000, 1001, fh.float32),
+        (-3e38, 3e38, fh.float32),
+        (1e15, 1e15 + 1, fh.float64),
+        (-1e308, 1e308, fh.float64),
+    ],
+)
+@pytest.mark.parametrize("make", [float, fh.asarray], ids=["numbers", "tensors"])
+def test_uniform_fills_its_range_and_stays_below_high(low, high, dtype, make):
+    bounds = {"low": make(low), "high": make(high)}
+    x = random.uniform(100_000, **bounds, dtype=dtype, seed=0).numpy().astype(float)
+    assert low <= x.min() < low * 0.98 + high * 0.02 + np.spacing(low)
+    assert low * 0.25 + high * 0.75 < x.max() < high
+
+
+def test_uniform_favours_no_half_precision_number():
+    x = random.uniform(100_000, low=1, high=2, dtype=fh.bfloat16, seed=0).numpy().astype(float)
+    _, counts = np.unique(x, return_counts=True)
+    assert len(counts) == 128 and stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_uniform_with_odd_bounds():
+    assert random.uniform(3, low=2, high=2).tolist() == [2, 2, 2]
+    backwards = random.uniform(10_000, low=2, high=1, dtype=fh.bfloat16, seed=0)
+    assert 1 < backwards.min() < backwards.max() <= 2
+    for high in (1e5, np.inf, np.nan):
+        with pytest.raises(ValueError, match="doesn't fit float16"):
+            random.uniform(3, high=high, dtype=fh.float16)
+
+
+def test_a_half_precision_normal_overflows_only_where_its_value_does():
+    unit = random.normal(1000, dtype=fh.float16, seed=0).numpy().astype(np.float32)
+    x = random.normal(1000, loc=-6e4, scale=4e4, dtype=fh.float16, seed=0)
+    with np.errstate(over="ignore"):
+        assert_array_equal(x, (unit * 4e4 - 6e4).astype(np.float16))
+
+
+@pytest.mark.parametrize("items", [10**15, range(5, 10**15, 3)])
+def test_a_few_distinct_numbers_take_no_memory_for_the_rest(items, device):
+    chosen = random.choice(items, (2, 3), replace=False, seed=0).numpy().ravel().tolist()
+    assert len(set(chosen)) == 6 and max(chosen) > 10**14
+    assert all(x in (range(items) if isinstance(items, int) else items) for x in chosen)
+
+
+def test_the_smallest_weight_comes_before_none():
+    assert random.choice(3, 2, replace=False, p=[0, 1e-320, 1e300], seed=0).tolist() == [2, 1]
+
+
+FORKING = """
+import os
+import farhand as fh
+
+def draw_in_children():
+    for _ in range(2):
+        if os.fork() == 0:
+            print(*(fh.random.uniform(seed=s).item() for s in (None, unseeded, seeded)), flush=True)
+            os._exit(0)
+        os.wait()
+
+unseeded, seeded = fh.random.default_rng(), fh.random.default_rng(1)
+draw_in_children()
+for _ in range(2):
+    fh.random.seed(0)
+    draw_in_children()
+"""
+
+
+def test_forked_children_draw_numbers_of_their_own():
+    printed = subprocess.check_output([sys.executable, "-c", FORKING], text=True, timeout=60)
+    default, unseeded, seeded = zip(*map(str.split, printed.splitlines()), strict=True)
+    assert len(set(default[:4])) == 4 and default[2:4] == default[4:]
+    assert (len(set(unseeded)), len(set(seeded))) == (6, 1)
+
+
+def test_one_number_is_a_scalar_only_where_no_shape_is_named():
+    rng = random.default_rng(0)
+    for drawn, is_array in [
+        (rng.normal(5), False),
+        (rng.random(()), True),
+        (random.normal(), True),
+    ]:
+        alias = drawn
+        alias += 1
+        assert (alias is drawn) == is_array

@@ -7,6 +7,7 @@ from NumPy on the host even for a card, which makes them the same on every devic
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +16,17 @@ from typing import Any
 import numpy as np
 
 from farhand_core import dtypes
-from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16
+from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16, is_half
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.calculus import times
+from farhand_core.ops.operands import common_dtype
+from farhand_core.ops.promotion import accumulator, require_real
 from farhand_core.ops.registry import Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
+
+_MAX_SHUFFLED = 1 << 20
+"""Up to this many numbers, a sample is the start of the permutation with the same seed."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,10 +89,63 @@ def _permutation(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any
     return generator.permutation(np.arange(shape[0], dtype=int64)).astype(dtype, copy=False)
 
 
+def _sample(generator: Any, count: int, *, shape: tuple[int, ...], dtype: DType) -> Any:
+    """Draws distinct numbers below `count`. Of a large range, NumPy keeps only what it draws."""
+    if count > _MAX_SHUFFLED:
+        return generator.choice(count, shape, replace=False).astype(dtype, copy=False)
+    order = _permutation(generator, shape=(count,), dtype=dtype)
+    return order[: math.prod(shape)].reshape(shape).copy()
+
+
 UNIFORM = _random_op("random_uniform", _check_float, _uniform)
 NORMAL = _random_op("random_normal", _check_float, _normal)
 INTEGERS = _random_op("random_integers", _check_integer, _integers, integers=2)
 PERMUTATION = _random_op("random_permutation", _check_integer, _permutation)
+SAMPLE = _random_op("random_sample", _check_integer, _sample, integers=1)
+
+
+def _between_dtype(unit: TensorSpec, low: TensorSpec, high: TensorSpec) -> DType:
+    _check_float(unit.dtype)
+    require_real(low, high)
+    return unit.dtype
+
+
+def _between(xp: Namespace, unit: TensorSpec, *bounds: TensorSpec) -> Loop:
+    dtype = unit.dtype
+    wide = common_dtype(TensorSpec((), accumulator(dtype)), *bounds)
+
+    def nearest_toward(bound: Any, other: Any, is_outside: Callable[..., Any]) -> Any:
+        """Returns `bound` in the dtype, moved a step toward `other` if it has to be."""
+        rounded, side = bound.astype(dtype), xp.sign(other - bound)
+        inward = xp.nextafter(rounded, xp.asarray(side * math.inf).astype(dtype))
+        must_move = (side != 0) & is_outside((rounded.astype(float64) - bound) * side, 0)
+        return xp.where(must_move, inward, rounded)
+
+    def loop(unit: Any, low: Any, high: Any, out: Any = None) -> Any:
+        low, high = xp.asarray(low, float64), xp.asarray(high, float64)
+        # In halves, since the width may overflow where neither bound does.
+        exact = xp.asarray(unit, wide) * (high / 2 - low / 2).astype(wide) + (low / 2).astype(wide)
+        exact *= 2
+        values = xp.asarray(exact, dtype)
+        if is_half(dtype):  # rounding ties to even would favour every other number
+            lower = xp.nextafter(values, dtype.type(-math.inf))
+            values = xp.where(values.astype(wide) > exact, lower, values)
+        first, last = nearest_toward(low, high, xp.less), nearest_toward(high, low, xp.less_equal)
+        floor, ceiling = xp.where(low <= high, first, last), xp.where(low <= high, last, first)
+        return xp.minimum(xp.maximum(values, floor), ceiling, out=out)
+
+    return loop
+
+
+BETWEEN = elementwise(
+    "between",
+    Partial(lambda xp, v, out, unit, low, high: times(xp, v, high - low), (1, 2)),
+    Partial(lambda xp, v, out, unit, low, high: times(xp, v, 1 - unit), (0,)),
+    Partial(lambda xp, v, out, unit, low, high: times(xp, v, unit), (0,)),
+    dtype=_between_dtype,
+    loop=_between,
+)
+"""`low + unit * (high - low)` in the dtype of `unit`, which rounding never takes to `high`."""
 
 
 def _order_infer(key: TensorSpec, number: TensorSpec, x: TensorSpec) -> TensorSpec:
