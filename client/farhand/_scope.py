@@ -91,8 +91,11 @@ current_scope = _scope.get
 listeners: list[Listener] = []
 """Those whose blocks are open, anywhere in the process."""
 
-sessions: dict[DeviceSource, int] = {}
-"""The open sessions, oldest first, each with its claim to serve the threads that opened none."""
+sessions: list[DeviceSource] = []
+"""The open sessions, oldest first."""
+
+# How fit each is to serve the threads that opened none.
+_claims: weakref.WeakKeyDictionary[DeviceSource, int] = weakref.WeakKeyDictionary()
 
 # Those that this thread or coroutine opened, or that its parent had when it began.
 _own = contextvars.ContextVar[tuple[DeviceSource, ...]]("farhand_sessions", default=())
@@ -247,8 +250,7 @@ def default_session() -> DeviceSource | None:
     """Returns the session that device names refer to here."""
     if session := _own_session():
         return session
-    claims = sessions.copy()
-    return max(reversed(claims), key=claims.__getitem__, default=None)
+    return max(sessions[::-1], key=_claims.__getitem__, default=None)
 
 
 def _own_session() -> DeviceSource | None:
@@ -264,7 +266,8 @@ def register(session: DeviceSource) -> None:
     One that was opened elsewhere than in the program's main line may be a request's, soon to close.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    sessions[session] = is_main + (is_main and not _is_in_coroutine())
+    _claims[session] = is_main + (is_main and not _is_in_coroutine())
+    sessions.append(session)
     adopt(session)
 
 
@@ -281,7 +284,8 @@ def _is_in_coroutine() -> bool:
 
 def forget(session: DeviceSource) -> None:
     """Takes a session that is closing out of the defaults."""
-    sessions.pop(session, None)
+    with contextlib.suppress(ValueError):
+        sessions.remove(session)
     _own.set(tuple([own for own in _own.get() if own in sessions]))
     clear_default_device(session)
 

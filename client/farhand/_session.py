@@ -23,12 +23,13 @@ from farhand._remote.roster import Roster
 from farhand._scheduling.backlog import Backlog
 from farhand._scope import CopyPolicy
 from farhand_coordination.agent import Agent
-from farhand_core.errors import InvalidArgumentError, WorkerLostError
+from farhand_core.errors import FarhandError, InvalidArgumentError, WorkerLostError
 from farhand_core.names import DeviceName
 from farhand_core.transport import Dialer, check_seconds
 
 log = logging.getLogger("farhand")
 
+_UNREAD = "nobody read this error"
 _EXIT_SECONDS = 2.0  # how long an exit waits for work that has no lasting effect
 _HURRIED_SECONDS = 0.1  # how long closing waits for goodbyes after an exception
 
@@ -226,7 +227,8 @@ class Session:
             with contextlib.suppress(Empty):
                 wait(time.monotonic() + seconds)
         if error is not None and ending is Ending.WELL:
-            error.add_note("Nobody read this error before the session closed.")
+            if isinstance(error, FarhandError):  # a scheduled call may raise any other, too
+                error.args = (f"{_UNREAD}: {error}",)
             raise error
         _tell_of(error, ending)
 
@@ -263,4 +265,4 @@ def _tell_of(error: BaseException | None, ending: Ending) -> None:
     """Shows an unread error where it can't be raised, or would hide the program's own."""
     if error is not None and ending is not Ending.INTERRUPTED:
         text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-        log.error("nobody read this error: %s", text)
+        log.error("%s: %s", _UNREAD, text)

@@ -136,7 +136,7 @@ class Rig(contextlib.ExitStack):
     def connect(self, target=None, **options):
         """Returns a session that is dropped, without waiting for its work, with the rig."""
         session = fh.connect(target or self.target, **{"token": TOKEN, **options})
-        self.callback(session.__exit__, GeneratorExit)
+        self.callback(session.__exit__, KeyboardInterrupt)
         return session
 
     def script(self, source, **options):

@@ -163,7 +163,7 @@ def test_the_default_timeout_bounds_a_transfer_with_a_frozen_worker(rig, transfe
 
 
 def test_a_partitioned_worker_is_lost_but_a_short_outage_goes_unnoticed(rig):
-    (worker,) = rig.start(1, relayed=True, heartbeat_timeout=SHORT)
+    worker, _ = rig.start(2, relayed=True, heartbeat_timeout=SHORT)
     patient = rig.connect()
     kept = fh.asarray([1, 2], device=W0)
     session = rig.connect(heartbeat_timeout=SHORT)

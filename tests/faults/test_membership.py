@@ -200,7 +200,7 @@ def test_an_update_that_needs_a_cancelled_result_is_reported(shared, gate):
     gate.open()
     session.sync()
     weight.assign_add(dropped)
-    with pytest.raises(CancelledError, match="the update was skipped"):
+    with pytest.raises(CancelledError, match="An update was skipped"):
         session.sync()
     assert weight.numpy().tolist() == [1, 1]
 

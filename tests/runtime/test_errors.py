@@ -56,7 +56,7 @@ def test_sync_raises_an_unread_error_once(session):
 
 
 def test_close_raises_an_unread_error_only(cluster):
-    with pytest.raises(IndexError, match="Nobody read") as caught, fh.connect(cluster) as session:
+    with pytest.raises(IndexError, match="nobody read") as caught, fh.connect(cluster) as session:
         _, line = failing()
     assert line in str(caught.value)
     assert "closed" in repr(session)
