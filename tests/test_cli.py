@@ -75,7 +75,7 @@ def test_every_flag_has_a_variable_and_is_in_the_manual(command):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_an_example_that_parses(command):
-    examples = re.findall(rf"^ +farhand {command} (.*)$", COMMANDS[command].help, re.MULTILINE)
+    examples = re.findall(rf"^ +farhand {command}( .*)?$", COMMANDS[command].help, re.MULTILINE)
     assert examples
     for example in examples:
         COMMANDS[command].make_context(command, shlex.split(example))
