@@ -1,7 +1,6 @@
 """Holds `farhand.nn` to SciPy and scikit-learn."""
 
 import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from sklearn.metrics import log_loss
 
 import farhand as fh
 from farhand import nn
-from farhand_core.ops import activations, convolutions
+from farhand_core.ops import convolutions
 
 rng = np.random.default_rng(0)
 WIDE = np.array([[-1000, -30, -2, 0], [1e-3, 0.5, 30, 1000]])
@@ -39,11 +38,6 @@ def test_activations(device, ours, reference, dtype, rtol):
     assert result.dtype == dtype
     atol = max(float(fh.finfo(dtype).smallest_normal), rtol**3 * 100)
     assert_allclose(result.numpy().astype(float), reference(x.astype(float)), rtol, atol)
-
-
-def test_gelu_without_scipy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy.special", None)
-    assert_allclose(activations._cdf_function.__wrapped__(np)(WIDE), special.ndtr(WIDE))
 
 
 def test_approximate_gelu_is_close():

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.ops import threads
 from farhand_core.ops.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.calculus import over, times, widened
+from farhand_core.ops.labels import AxisRule, along, pointwise, subscripts
+from farhand_core.ops.libraries import scipy_for
 from farhand_core.ops.norms import is_in_range, scale_of
 from farhand_core.ops.promotion import accumulator, axes_of, inexact, require_real
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
@@ -57,12 +56,14 @@ def _symmetric(
     kernel: Callable[..., Any],
     rule: Callable[..., Any],
     reads: tuple[int, ...] = (RESULT,),
+    axes: AxisRule = pointwise,
 ) -> OpDef:
     """Registers an op of one operand whose Jacobian is symmetric, so one rule serves both modes."""
     return register(
         OpDef(
             name=name,
             infer=infer,
+            axes=axes,
             kernel=kernel,
             vjp=[Pullback(rule, reads)],
             jvp=lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
@@ -95,21 +96,14 @@ SIGMOID = _symmetric(
 )
 
 
-@functools.cache
-def _cdf_function(xp: Namespace) -> Callable[[Array], Any]:
-    try:
-        special = importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
-    except ImportError:
-        erfc = np.vectorize(math.erfc, otypes=[float])
-        return lambda x: 0.5 * erfc(x.astype(float) * -math.sqrt(0.5))
-    cdf: Callable[[Array], Any] = special.ndtr
-    return cdf
+def _normal_cdf(xp: Namespace, x: Array) -> Any:
+    return scipy_for(xp, "special").ndtr(x)
 
 
 NORMAL_CDF = _symmetric(
     "normal_cdf",
     _float_infer,
-    _in_floats(lambda xp, x: _cdf_function(xp)(x)),
+    _in_floats(_normal_cdf),
     lambda xp, g, out, x: times(xp, g, xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
     reads=(0,),
 )
@@ -187,12 +181,15 @@ def _log_softmax_jvp(
     return tangents[0] - xp.sum(times(xp, tangents[0], xp.exp(out)), axis=axis, keepdims=True)
 
 
-SOFTMAX = _symmetric("softmax", _softmax_infer, _along_axes(_softmax), _softmax_rule)
+SOFTMAX = _symmetric(
+    "softmax", _softmax_infer, _along_axes(_softmax), _softmax_rule, axes=along("axis")
+)
 
 LOG_SOFTMAX = register(
     OpDef(
         name="log_softmax",
         infer=_softmax_infer,
+        axes=along("axis"),
         kernel=_along_axes(_log_softmax),
         vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
         jvp=_log_softmax_jvp,
@@ -249,6 +246,7 @@ DEVIATION = register(
     OpDef(
         name="deviation",
         infer=_deviation_infer,
+        axes=along("axis"),
         kernel=_in_floats(_deviation),
         vjp=[Pullback(_deviation_vjp, (0,))],
     )
@@ -261,6 +259,7 @@ STANDARDIZE = _symmetric(
     _along_axes(_standardize),
     _standardize_rule,
     reads=(0, RESULT),
+    axes=along("axis"),
 )
 
 
@@ -278,7 +277,15 @@ def _one_hot(xp: Namespace, labels: Any, *, classes: int, dtype: DType) -> Any:
     return (xp.asarray(labels)[..., None] == xp.arange(classes)).astype(dtype)
 
 
-ONE_HOT = register(OpDef(name="one_hot", infer=_one_hot_infer, kernel=_one_hot, vjp=[None]))
+ONE_HOT = register(
+    OpDef(
+        name="one_hot",
+        infer=_one_hot_infer,
+        axes=subscripts("...->..._"),
+        kernel=_one_hot,
+        vjp=[None],
+    )
+)
 
 
 def _cross_entropy_infer(logits: TensorSpec, labels: TensorSpec) -> TensorSpec:
@@ -320,6 +327,7 @@ CROSS_ENTROPY = register(
     OpDef(
         name="cross_entropy",
         infer=_cross_entropy_infer,
+        axes=subscripts("..._,...->..."),
         kernel=_in_floats(_cross_entropy),
         vjp=[Pullback(_cross_entropy_vjp, (0, 1)), None],
         jvp=_cross_entropy_jvp,

@@ -13,6 +13,7 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops import threads
 from farhand_core.ops.calculus import conj, total
+from farhand_core.ops.labels import pointwise
 from farhand_core.ops.operands import broadcast
 from farhand_core.ops.promotion import listed, require_count
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
@@ -94,6 +95,7 @@ def elementwise(
             name=name,
             loop=loop or (lambda xp, *operands: getattr(xp, ufunc)),
             infer=infer,
+            axes=pointwise,
             kernel=Specialized(choose),
             in_place=Specialized(choose_in_place),
             vjp=[partial and _pullback(partial) for partial in partials],

@@ -14,6 +14,7 @@ import numpy as np
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExceededError
 from farhand_core.ops.calculus import conj, reshaped
 from farhand_core.ops.chain import register_product
+from farhand_core.ops.labels import SUM, Labels, Specs
 from farhand_core.ops.operands import common_dtype, differ
 from farhand_core.ops.products import in_dtype, multilinear
 from farhand_core.ops.promotion import axes_of, listed, require_count
@@ -126,6 +127,11 @@ def _einsum_infer(*operands: TensorSpec, subscripts: str) -> TensorSpec:
     return TensorSpec([sizes[letter] for letter in output], common_dtype(*operands))
 
 
+def _einsum_axes(operands: Specs, results: Specs, *, subscripts: str) -> Labels:
+    inputs, output, _ = _equation(subscripts, operands)
+    return Labels(inputs, [output], SUM)
+
+
 def _einsum(xp: Namespace, *operands: TensorSpec, subscripts: str) -> Callable[..., Any]:
     inputs, output, sizes = _equation(subscripts, operands)
     explicit = f"{','.join(inputs)}->{output}"
@@ -180,6 +186,7 @@ EINSUM = register_product(
     OpDef(
         name="einsum",
         infer=_einsum_infer,
+        axes=_einsum_axes,
         kernel=Specialized(_einsum),
         vjp=_einsum_vjp,
         jvp=multilinear("chain_einsum"),
@@ -199,6 +206,20 @@ def _tensordot_infer(
     return TensorSpec(rest_of_a + rest_of_b, common_dtype(a, b))
 
 
+def _tensordot_terms(*operands: Any, left: Sequence[int], right: Sequence[int]) -> tuple[str, ...]:
+    """Returns the subscripts of both operands and of the result, as `einsum` would take them."""
+    spare = _spare_letters("")
+    first, second = ([next(spare) for _ in getattr(x, "shape", ())] for x in operands)
+    for in_first, in_second in zip(left, right, strict=True):
+        second[in_second] = first[in_first]
+    return "".join(first), "".join(second), "".join(_singles(collections.Counter(first + second)))
+
+
+def _tensordot_axes(operands: Specs, results: Specs, **attrs: Any) -> Labels:
+    first, second, output = _tensordot_terms(*operands, **attrs)
+    return Labels([first, second], [output], SUM)
+
+
 def _tensordot(
     xp: Namespace, a: TensorSpec, b: TensorSpec, *, left: tuple[int, ...], right: tuple[int, ...]
 ) -> Callable[..., Any]:
@@ -209,12 +230,7 @@ def _tensordot_vjp(position: int, count: int) -> Pullback:
     def rule(
         xp: Namespace, g: Any, out: Any, *operands: Any, left: Sequence[int], right: Sequence[int]
     ) -> Any:
-        spare = _spare_letters("")
-        first, second = ([next(spare) for _ in getattr(x, "shape", ())] for x in operands)
-        for in_first, in_second in zip(left, right, strict=True):
-            second[in_second] = first[in_first]
-        output = "".join(_singles(collections.Counter(first + second)))
-        subscripts = f"{''.join(first)},{''.join(second)}->{output}"
+        subscripts = "{},{}->{}".format(*_tensordot_terms(*operands, left=left, right=right))
         return _gradient(xp, g, position, operands, _equation(subscripts, operands))
 
     return Pullback(rule, (1 - position,))
@@ -224,6 +240,7 @@ TENSORDOT = register_product(
     OpDef(
         name="tensordot",
         infer=_tensordot_infer,
+        axes=_tensordot_axes,
         kernel=Specialized(_tensordot),
         vjp=_tensordot_vjp,
         jvp=multilinear("chain_tensordot"),

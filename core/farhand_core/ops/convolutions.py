@@ -11,6 +11,7 @@ from typing import Any
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.chain import register_product, without_zero_terms
+from farhand_core.ops.labels import SUM, Labels, Specs, subscripts
 from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.products import multilinear
 from farhand_core.ops.promotion import accumulator, inexact, require_real
@@ -152,6 +153,7 @@ _OPERANDS = {
     "images": ("results", "filters"),
     "filters": ("images", "results"),
 }
+_TERMS = {"images": "n__i", "filters": "__io", "results": "n__o"}
 
 
 def _pullback(gives: str, position: int) -> Pullback:
@@ -168,8 +170,14 @@ def _pullback(gives: str, position: int) -> Pullback:
 
 
 def _bilinear(gives: str, infer: Callable[..., TensorSpec], kernel: Callable[..., Array]) -> OpDef:
+    def axes(operands: Specs, results: Specs, *, groups: int, **_: Any) -> Labels:
+        equation = "{},{}->{}".format(*(_TERMS[role] for role in (*_OPERANDS[gives], gives)))
+        if groups > 1:
+            equation = equation.replace("i", "_").replace("o", "_")
+        return subscripts(equation, SUM)(operands, results)
+
     vjp = [_pullback(gives, 0), _pullback(gives, 1)]
-    op = functools.partial(OpDef, infer=infer, vjp=vjp, jvp=multilinear(_OPS[gives]))
+    op = functools.partial(OpDef, infer=infer, axes=axes, vjp=vjp, jvp=multilinear(_OPS[gives]))
     if gives == "results":
         return register_product(op(name="conv2d", kernel=_in_floats(kernel)))
     return register(op(name=_OPS[gives], kernel=without_zero_terms(_in_floats(kernel))))

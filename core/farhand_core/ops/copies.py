@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.ops.identities import UNCHANGED, identity
+from farhand_core.ops.labels import pointwise
 from farhand_core.ops.registry import Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
@@ -11,6 +12,7 @@ COPY = register(
     OpDef(
         name="copy",
         infer=lambda x: TensorSpec(x.shape, x.dtype),
+        axes=pointwise,
         kernel=lambda xp, x: xp.array(x, order="C"),
         vjp=[UNCHANGED],
         linear=True,
@@ -31,6 +33,7 @@ ASTYPE = register(
     OpDef(
         name="astype",
         infer=lambda x, *, dtype: TensorSpec(x.shape, dtype),
+        axes=pointwise,
         kernel=_astype,
         vjp=[UNCHANGED],
         linear=True,

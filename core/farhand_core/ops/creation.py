@@ -8,6 +8,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.labels import Unlabelled, pointwise, subscripts
 from farhand_core.ops.operands import (
     check_assignable,
     check_castable,
@@ -16,6 +17,8 @@ from farhand_core.ops.operands import (
 )
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
+
+_BY_POSITION = Unlabelled("each value depends on its position in the whole")
 
 
 def _full_infer(fill: TensorSpec, *, shape: tuple[int, ...], dtype: DType) -> TensorSpec:
@@ -36,6 +39,7 @@ FULL = register(
     OpDef(
         name="full",
         infer=_full_infer,
+        axes=pointwise,
         kernel=_full,
         vjp=[Pullback(lambda xp, g, out, fill, **attrs: g)],
         linear=True,
@@ -54,6 +58,7 @@ FULL_LIKE = register(
     OpDef(
         name="full_like",
         infer=_full_like_infer,
+        axes=pointwise,
         kernel=lambda xp, x, fill, *, dtype: _full(xp, fill, shape=x.shape, dtype=dtype),
         vjp=[None, Pullback(lambda xp, g, out, x, fill, **attrs: g)],
         linear=True,
@@ -90,7 +95,9 @@ def _arange(
     return xp.arange(start, stop, step, dtype=dtype)
 
 
-ARANGE = register(OpDef(name="arange", infer=_arange_infer, kernel=_arange, vjp=[None] * 3))
+ARANGE = register(
+    OpDef(name="arange", infer=_arange_infer, axes=_BY_POSITION, kernel=_arange, vjp=[None] * 3)
+)
 
 
 def _linspace_infer(
@@ -123,6 +130,7 @@ LINSPACE = register(
     OpDef(
         name="linspace",
         infer=_linspace_infer,
+        axes=_BY_POSITION,
         kernel=_linspace,
         vjp=[_linspace_pullback(1, 0), _linspace_pullback(0, 1)],
         linear=True,
@@ -139,6 +147,7 @@ EYE = register(
     OpDef(
         name="eye",
         infer=_eye_infer,
+        axes=_BY_POSITION,
         kernel=lambda xp, k, *, rows, columns, dtype: xp.eye(rows, columns, k, dtype=dtype),
         vjp=[None],
     )
@@ -163,6 +172,7 @@ def _triangle(name: str) -> OpDef:
         OpDef(
             name=name,
             infer=_triangle_infer,
+            axes=subscripts("...__->...__"),
             kernel=kernel,
             vjp=[Pullback(lambda xp, g, out, x, k: xp.apply_op(name, g, k)), None],
             linear=True,

@@ -9,6 +9,7 @@ from typing import Any
 from farhand_core.dtypes import DType, as_dtype, int64, uint64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, filled, sliced, times, widened
+from farhand_core.ops.labels import along
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.promotion import accumulator, grown, require_tensors
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
@@ -59,6 +60,7 @@ CUMULATIVE_SUM = register(
     OpDef(
         name="cumulative_sum",
         infer=_cumulative_infer,
+        axes=along("axis"),
         kernel=_cumulative("cumsum", 0),
         vjp=[Pullback(_cumulative_sum_vjp)],
         linear=True,
@@ -120,6 +122,7 @@ CUMULATIVE_PROD = register(
     OpDef(
         name="cumulative_prod",
         infer=_cumulative_infer,
+        axes=along("axis"),
         kernel=_cumulative("cumprod", 1),
         vjp=[Pullback(_cumulative_prod_vjp, (0, RESULT))],
         jvp=_cumulative_prod_jvp,
@@ -169,5 +172,12 @@ def _diff_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axis: int, n: int) -> 
 
 
 DIFF = register(
-    OpDef(name="diff", infer=_diff_infer, kernel=_diff, vjp=[Pullback(_diff_vjp)], linear=True)
+    OpDef(
+        name="diff",
+        infer=_diff_infer,
+        axes=along("axis"),
+        kernel=_diff,
+        vjp=[Pullback(_diff_vjp)],
+        linear=True,
+    )
 )

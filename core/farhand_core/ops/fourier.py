@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.calculus import filled, sliced
+from farhand_core.ops.labels import along
 from farhand_core.ops.promotion import (
     accumulator,
     axes_of,
@@ -108,7 +109,16 @@ def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
             gradient = _mirrored_twice(xp, gradient, axes[-1], lengths[-1])
         return _resized(xp, gradient, x.shape)
 
-    return register(OpDef(name=name, infer=infer, kernel=kernel, vjp=[Pullback(vjp)], linear=True))
+    return register(
+        OpDef(
+            name=name,
+            infer=infer,
+            axes=along("axes"),
+            kernel=kernel,
+            vjp=[Pullback(vjp)],
+            linear=True,
+        )
+    )
 
 
 FFT = _transform("fft", "complex", adjoint="ifft")

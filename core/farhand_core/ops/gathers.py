@@ -14,6 +14,7 @@ import numpy as np
 from farhand_core.dtypes import Array, is_half
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.calculus import widened
+from farhand_core.ops.labels import SUM, WHOLE, Labels, Specs, Term, from_the_end
 from farhand_core.ops.operands import (
     axis_index,
     broadcast,
@@ -33,7 +34,9 @@ from farhand_core.ops.views import (
     path_operands,
     spec_at,
     takes_operand,
+    term_at,
     view_at,
+    write_labels,
 )
 from farhand_core.specs import TensorSpec
 
@@ -69,6 +72,32 @@ def _selected_shape(
     except InvalidArgumentError as error:
         raise OutOfRangeError(f"as indices, {error}") from None
     return (*kept[:place], *selected, *kept[place:], *sizes)
+
+
+def _selected_term(term: Term, pattern: Pattern, indices: Specs, *, by_index: bool) -> Term:
+    """Labels `x[key]`, given the term of `x`. The indices' own axes are whole unless `by_index`."""
+    remaining, axes = iter(indices), list(term)
+    kept: list[Any] = []
+    place = ndim = 0
+    for number, entry in enumerate(pattern):
+        if entry is None:
+            kept.append(WHOLE)
+        elif entry == "index":
+            if "index" not in pattern[:number]:
+                place = len(kept)
+            elif pattern[number - 1] != "index":
+                place = 0
+            index = next(remaining)
+            is_mask = index.dtype.kind == "b"
+            ndim = max(ndim, 1 if is_mask else index.ndim)
+            del axes[: index.ndim if is_mask else 1]
+        elif entry != "gap":
+            if takes_operand(entry):
+                next(remaining)
+            label = axes.pop(0)
+            kept.append(label if entry == "all" else WHOLE)
+    selected = from_the_end(ndim) if by_index else [WHOLE] * ndim
+    return [*kept[:place], *selected, *kept[place:], *axes]
 
 
 def _take_axes(sizes: list[int], count: int, x: TensorSpec) -> tuple[int, ...]:
@@ -128,6 +157,14 @@ def _gather(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> Array:
     return selected
 
 
+def _gather_axes(operands: Specs, results: Specs, *, pattern: Pattern) -> Labels:
+    x, *indices = operands
+    by_index = all(index.dtype.kind != "b" for index in indices)
+    terms = [from_the_end(index.ndim) for index in indices if by_index]
+    selected = _selected_term(range(x.ndim), pattern, indices, by_index=by_index)
+    return Labels([range(x.ndim), *terms], [selected])
+
+
 def _gather_vjp(xp: Namespace, g: Any, out: Any, x: Any, *indices: Any, pattern: Pattern) -> Any:
     return scatter_into_zeros(xp, x.shape, g, indices, pattern)
 
@@ -147,6 +184,7 @@ GATHER = register(
         infer=lambda x, *indices, pattern: TensorSpec(
             _selected_shape(x, pattern, indices), x.dtype
         ),
+        axes=_gather_axes,
         kernel=_gather,
         vjp=first_only(_gather_vjp),
         linear=True,
@@ -166,6 +204,15 @@ def _scatter_infer(
     target = spec_at(path, x, operands[:split])
     check_assignable(value, _selected_shape(target, pattern, operands[split:]), target.dtype)
     return x
+
+
+def _scatter_axes(
+    operands: Specs, results: Specs, *, path: Path, pattern: Pattern, accumulate: bool
+) -> Labels:
+    x, value, *rest = operands
+    split = path_operands(path)
+    target = term_at(path, x, rest[:split])
+    return write_labels(x, value, _selected_term(target, pattern, rest[split:], by_index=False))
 
 
 def _scatter_in_place(
@@ -216,6 +263,7 @@ SCATTER = register(
     OpDef(
         name="scatter",
         infer=_scatter_infer,
+        axes=_scatter_axes,
         kernel=lambda xp, x, *rest, **attrs: _scatter_in_place(
             xp, x.copy(order="C"), *rest, **attrs
         ),
@@ -232,6 +280,13 @@ def _unscatter_infer(
     value = TensorSpec(shape, spec_at(attrs["path"], g, operands).dtype)
     _scatter_infer(g, value, *operands, **attrs)
     return value
+
+
+def _unscatter_axes(operands: Specs, results: Specs, *, shape: Any, **attrs: Any) -> Labels:
+    g, *rest = operands
+    scatter = SCATTER.axis_labels([g, *results, *rest], attrs)
+    assert scatter
+    return Labels(scatter.operands[:1], scatter.operands[1:2], SUM)
 
 
 def _unscatter(
@@ -271,6 +326,7 @@ UNSCATTER = register(
     OpDef(
         name="unscatter",
         infer=_unscatter_infer,
+        axes=_unscatter_axes,
         kernel=_unscatter,
         vjp=first_only(_unscatter_vjp),
         linear=True,
@@ -290,6 +346,11 @@ def _along_infer(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec
     except (TypeError, ValueError) as error:
         raise OutOfRangeError(str(error)) from None
     return TensorSpec(shape, x.dtype)
+
+
+def _along_axes(operands: Specs, results: Specs, *, axis: int) -> Labels:
+    term = from_the_end(results[0].ndim)
+    return Labels([[WHOLE if label == term[axis] else label for label in term], term], [term])
 
 
 def _take_along_axis(xp: Namespace, x: Array, indices: Array, *, axis: int) -> Any:
@@ -312,6 +373,7 @@ TAKE_ALONG_AXIS = register(
     OpDef(
         name="take_along_axis",
         infer=_along_infer,
+        axes=_along_axes,
         kernel=_take_along_axis,
         vjp=first_only(_along_vjp),
         linear=True,

@@ -7,6 +7,7 @@ from typing import Any
 
 from farhand_core.dtypes import int64
 from farhand_core.errors import InvalidTypeError
+from farhand_core.ops.labels import Unlabelled
 from farhand_core.ops.registry import Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
@@ -23,4 +24,12 @@ def _derive(xp: Namespace, key: Any, number: Any) -> Any:
     return xp.asarray(int.from_bytes(digest[:8]) >> 1, int64)
 
 
-DERIVE_KEY = register(OpDef(name="derive_key", infer=_infer, kernel=_derive, vjp=[None, None]))
+DERIVE_KEY = register(
+    OpDef(
+        name="derive_key",
+        infer=_infer,
+        axes=Unlabelled("it takes and gives single numbers"),
+        kernel=_derive,
+        vjp=[None, None],
+    )
+)

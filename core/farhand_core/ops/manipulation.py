@@ -8,6 +8,7 @@ from typing import Any
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.gathers import scatter_into_zeros
+from farhand_core.ops.labels import WHOLE, Labels, Specs, aligned, along
 from farhand_core.ops.operands import (
     agreed,
     axis_index,
@@ -73,7 +74,14 @@ def _concat_vjp(position: int, count: int) -> Pullback:
 
 
 CONCAT = register(
-    OpDef(name="concat", infer=_concat_infer, kernel=_concat, vjp=_concat_vjp, linear=True)
+    OpDef(
+        name="concat",
+        infer=_concat_infer,
+        axes=along("axis"),
+        kernel=_concat,
+        vjp=_concat_vjp,
+        linear=True,
+    )
 )
 
 
@@ -88,6 +96,11 @@ def _stack_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
     return TensorSpec((*shape[:axis], len(parts), *shape[axis:]), dtype)
 
 
+def _stack_axes(parts: Specs, results: Specs, *, axis: int) -> Labels:
+    term, place = range(parts[0].ndim), axis % results[0].ndim
+    return Labels([term] * len(parts), [[*term[:place], WHOLE, *term[place:]]])
+
+
 def _stack(xp: Namespace, *parts: Any, axis: int) -> Any:
     arrays = tuple(xp.asarray(x, dtype=getattr(x, "dtype", type(x))) for x in parts)
     return xp.stack(arrays, axis=axis, dtype=_joined_dtype(arrays), casting="unsafe")
@@ -98,7 +111,14 @@ def _stack_vjp(position: int, count: int) -> Pullback:
 
 
 STACK = register(
-    OpDef(name="stack", infer=_stack_infer, kernel=_stack, vjp=_stack_vjp, linear=True)
+    OpDef(
+        name="stack",
+        infer=_stack_infer,
+        axes=_stack_axes,
+        kernel=_stack,
+        vjp=_stack_vjp,
+        linear=True,
+    )
 )
 
 
@@ -124,6 +144,7 @@ ROLL = register(
     OpDef(
         name="roll",
         infer=_roll_infer,
+        axes=along("axes"),
         kernel=_roll,
         vjp=lambda position, count: None if position else Pullback(_roll_vjp),
         linear=True,
@@ -139,6 +160,12 @@ def _tile_infer(x: TensorSpec, *, repetitions: tuple[int, ...]) -> TensorSpec:
     return TensorSpec([None if size is None else size * count for size, count in pairs], x.dtype)
 
 
+def _tile_axes(operands: Specs, results: Specs, *, repetitions: tuple[int, ...]) -> Labels:
+    ndim = operands[0].ndim
+    repeated = [axis for axis, count in enumerate(repetitions) if count != 1]
+    return aligned(operands, results, [*range(len(repetitions) - ndim), *repeated])
+
+
 def _tile_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, repetitions: tuple[int, ...]) -> Any:
     shape = (1,) * (len(repetitions) - x.ndim) + x.shape
     tiles = xp.reshape(g, [size for pair in zip(repetitions, shape, strict=True) for size in pair])
@@ -149,6 +176,7 @@ TILE = register(
     OpDef(
         name="tile",
         infer=_tile_infer,
+        axes=_tile_axes,
         kernel=lambda xp, x, *, repetitions: xp.tile(x, repetitions),
         vjp=[Pullback(_tile_vjp)],
         linear=True,
@@ -191,6 +219,7 @@ REPEAT = register(
     OpDef(
         name="repeat",
         infer=_repeat_infer,
+        axes=lambda operands, results, *, axis, total: aligned(operands[:1], results, [axis]),
         kernel=_repeat,
         vjp=[Pullback(_repeat_vjp, reads=(1,)), None],
         linear=True,
@@ -211,6 +240,10 @@ def _pad_infer(x: TensorSpec, fill: TensorSpec, *, widths: Widths, mode: str) ->
             raise InvalidArgumentError(f"the mode {mode!r} can't extend an empty axis")
         shape.append(None if size is None else before + size + after)
     return TensorSpec(shape, x.dtype)
+
+
+def _pad_axes(operands: Specs, results: Specs, *, widths: Widths, mode: str) -> Labels:
+    return aligned(operands[:1], results, [axis for axis, pair in enumerate(widths) if any(pair)])
 
 
 def _interior(shape: tuple[int, ...], widths: Widths) -> tuple[slice, ...]:
@@ -249,6 +282,7 @@ PAD = register(
     OpDef(
         name="pad",
         infer=_pad_infer,
+        axes=_pad_axes,
         kernel=_pad,
         vjp=[Pullback(_pad_vjp), Pullback(_pad_fill_vjp)],
         linear=True,

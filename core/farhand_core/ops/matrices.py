@@ -14,6 +14,7 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops.calculus import adjoint, conj, dot, is_complex, solved, times, total
+from farhand_core.ops.labels import WHOLE, AxisRule, Labels, Specs, subscripts
 from farhand_core.ops.operands import broadcast, common_dtype, differ
 from farhand_core.ops.promotion import (
     accumulator,
@@ -48,8 +49,19 @@ def require_finite(xp: Namespace, a: Array) -> Array:
     return a
 
 
+def _each_matrix(operands: Specs, results: Specs, **attrs: Any) -> Labels:
+    """The axis rule of an op on one stack of matrices, with which each result begins too."""
+    stack = operands[0].ndim - 2
+    terms = [[*range(stack), *[WHOLE] * (x.ndim - stack)] for x in (operands[0], *results)]
+    return Labels(terms[:1], terms[1:])
+
+
 def lapack(
-    name: str, infer: Callable[..., Any], compute: Callable[..., Any], **derivatives: Any
+    name: str,
+    infer: Callable[..., Any],
+    compute: Callable[..., Any],
+    axes: AxisRule = _each_matrix,
+    **derivatives: Any,
 ) -> OpDef:
     """Registers an op whose kernel `compute` needs operands of single precision or more."""
 
@@ -68,7 +80,9 @@ def lapack(
 
         return kernel
 
-    return register(OpDef(name=name, infer=infer, kernel=Specialized(choose), **derivatives))
+    return register(
+        OpDef(name=name, infer=infer, axes=axes, kernel=Specialized(choose), **derivatives)
+    )
 
 
 def _owned(xp: Namespace, value: Any, spec: TensorSpec) -> Any:
@@ -90,6 +104,11 @@ def _solve_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     stack = broadcast(a.shape[:-2], b.shape[:-2])
     dtype = common_dtype(*(TensorSpec((), inexact(x.dtype)) for x in (a, b)))
     return TensorSpec((*stack, *b.shape[-2:]), dtype)
+
+
+def _solve_axes(operands: Specs, results: Specs) -> Labels:
+    equation = "...__,..._k->..._k" if operands[1].ndim > 1 else "...__,_->..._"
+    return subscripts(equation)(operands, results)
 
 
 def _solve(xp: Namespace, a: Array, b: Array) -> Any:
@@ -125,6 +144,7 @@ SOLVE = lapack(
     "solve",
     _solve_infer,
     _solve,
+    _solve_axes,
     vjp=[Pullback(_solve_by_matrix, (0, RESULT)), Pullback(_solve_by_right_side, (0,))],
     jvp=_solve_jvp,
 )
@@ -134,7 +154,9 @@ def _chain_solve(xp: Namespace, a: Array, b: Array) -> Any:
     return xp.where(b.any(axis=-2 if b.ndim > 1 else 0, keepdims=True), _solve(xp, a, b), 0)
 
 
-CHAIN_SOLVE = lapack("chain_solve", _solve_infer, _chain_solve, vjp=SOLVE.vjp, jvp=SOLVE.jvp)
+CHAIN_SOLVE = lapack(
+    "chain_solve", _solve_infer, _chain_solve, _solve_axes, vjp=SOLVE.vjp, jvp=SOLVE.jvp
+)
 
 
 def _inv_vjp(xp: Namespace, g: Any, out: Any, *operands: Any) -> Any:
@@ -171,6 +193,7 @@ PINV = lapack(
     "pinv",
     _pinv_infer,
     lambda xp, a, rtol: xp.linalg.pinv(require_finite(xp, a), rtol),
+    subscripts("...__,...->...__"),
     vjp=[Pullback(_pinv_vjp, (0, RESULT)), None],
 )
 
@@ -283,6 +306,7 @@ DIAGONAL = register(
     OpDef(
         name="diagonal",
         infer=_diagonal_infer,
+        axes=subscripts("...__->..._"),
         kernel=_diagonal,
         aliases=True,
         vjp=[Pullback(_diagonal_vjp)],
@@ -295,6 +319,7 @@ ON_DIAGONAL = register(
     OpDef(
         name="on_diagonal",
         infer=_on_diagonal_infer,
+        axes=subscripts("..._->...__"),
         kernel=_on_diagonal,
         vjp=[Pullback(_on_diagonal_vjp)],
         linear=True,

@@ -10,6 +10,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.ops.calculus import conj, nonzero, over, real, times, widened
+from farhand_core.ops.labels import MAX, MIN, SUM, Combine, along
 from farhand_core.ops.promotion import accumulator, axes_of, inexact, real_of
 from farhand_core.ops.reductions import (
     Extent,
@@ -89,7 +90,18 @@ def _norm_slope(xp: Namespace, out: Any, x: Any, extent: Extent, ord: float = 2.
     return times(xp, signs, (nonzero(xp, xp.abs(x)) / nonzero(xp, out)) ** (ord - 1))
 
 
-VECTOR_NORM = reduction("vector_norm", _norm_dtype, _vector_norm, **with_slope(_norm_slope))
+def _norm_combine(ord: float = 2.0) -> Combine:
+    def merge(xp: Namespace, a: Any, b: Any, share: float) -> Any:
+        scale = xp.maximum(a, b) if ord > 0 else xp.minimum(a, b)
+        scale = xp.where(xp.isfinite(scale) & (scale > 0), scale, 1)
+        return ((a / scale) ** ord + (b / scale) ** ord) ** (1 / ord) * scale
+
+    return {0: SUM, 1: SUM, math.inf: MAX, -math.inf: MIN}.get(ord, Combine(merge))
+
+
+VECTOR_NORM = reduction(
+    "vector_norm", _norm_dtype, _vector_norm, _norm_combine, **with_slope(_norm_slope)
+)
 
 
 def _direction_infer(x: TensorSpec, *, axis: tuple[int, ...]) -> TensorSpec:
@@ -120,6 +132,7 @@ DIRECTION = register(
     OpDef(
         name="direction",
         infer=_direction_infer,
+        axes=along("axis"),
         kernel=_direction,
         vjp=[Pullback(_direction_rule, (0, RESULT))],
         jvp=lambda xp, tangents, out, x, *, axis: _direction_rule(

@@ -7,6 +7,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.labels import subscripts
 from farhand_core.ops.promotion import accumulator, require_real
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.ops.windows import Padding, Pair, Window
@@ -83,6 +84,7 @@ MAX_POOL2D = register(
     OpDef(
         name="max_pool2d",
         infer=_pool_infer,
+        axes=subscripts("n__c->n__c"),
         kernel=_pool,
         vjp=[Pullback(_rule("max_pool2d_spread"), reads=(0,))],
         jvp=lambda xp, tangents, out, x, **attrs: xp.apply_op(
@@ -95,6 +97,7 @@ MAX_POOL2D_SPREAD = register(
     OpDef(
         name="max_pool2d_spread",
         infer=_spread_infer,
+        axes=subscripts("n__c,n__c->n__c"),
         kernel=_spread,
         vjp=[Pullback(_rule("max_pool2d_pick"), reads=(1,)), None],
         linear=True,
@@ -105,6 +108,7 @@ MAX_POOL2D_PICK = register(
     OpDef(
         name="max_pool2d_pick",
         infer=_pick_infer,
+        axes=subscripts("n__c,n__c->n__c"),
         kernel=_pick,
         vjp=[Pullback(_rule("max_pool2d_spread"), reads=(1,)), None],
         linear=True,

@@ -12,6 +12,7 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.numpy_errors import AxisError
 from farhand_core.ops.calculus import conj, dot, times, total
 from farhand_core.ops.chain import register_product, without_zero_terms
+from farhand_core.ops.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
 from farhand_core.ops.operands import axis_index, broadcast, common_dtype, differ
 from farhand_core.ops.promotion import accumulator, require_tensors
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
@@ -69,6 +70,11 @@ def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     return TensorSpec((*stack, *a.shape[-2:-1], *columns), common_dtype(a, b))
 
 
+def _matmul_axes(operands: Specs, results: Specs) -> Labels:
+    rows, columns = "i" * (operands[0].ndim > 1), "j" * (operands[1].ndim > 1)
+    return subscripts(f"...{rows}k,...k{columns}->...{rows}{columns}", SUM)(operands, results)
+
+
 def _matmul_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return times(xp, g[..., None], conj(xp, b))
@@ -94,6 +100,7 @@ MATMUL = register_product(
     OpDef(
         name="matmul",
         infer=_matmul_infer,
+        axes=_matmul_axes,
         kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
         vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
         jvp=multilinear("chain_matmul"),
@@ -139,6 +146,7 @@ MATMUL_ADJOINT_LEFT = register(
     OpDef(
         name="matmul_adjoint_left",
         infer=_adjoint_left_infer,
+        axes=subscripts("...ki,...kj->...ij", SUM),
         kernel=_with_adjoint(0),
         vjp=[
             Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
@@ -152,6 +160,7 @@ MATMUL_ADJOINT_RIGHT = register(
     OpDef(
         name="matmul_adjoint_right",
         infer=_adjoint_right_infer,
+        axes=subscripts("...ik,...jk->...ij", SUM),
         kernel=_with_adjoint(1),
         vjp=[
             Pullback(lambda xp, g, out, a, b: dot(xp, g, b), (1,)),
@@ -178,6 +187,14 @@ def _stack_of_vectors(a: TensorSpec, b: TensorSpec, axis: int) -> tuple[Any, ...
         return broadcast(tuple(rest_of_a), tuple(rest_of_b))
     except InvalidArgumentError:
         raise InvalidArgumentError(f"the shapes {a.shape} and {b.shape} don't broadcast") from None
+
+
+def _vecdot_axes(operands: Specs, results: Specs, *, axis: int) -> Labels:
+    def term(x: TensorSpec) -> Term:
+        stack, place = from_the_end(x.ndim - 1), axis % x.ndim
+        return [*stack[:place], "k", *stack[place:]]
+
+    return Labels(list(map(term, operands)), [from_the_end(results[0].ndim)], SUM)
 
 
 def _vecdot(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callable[..., Any]:
@@ -209,6 +226,7 @@ VECDOT = register_product(
     OpDef(
         name="vecdot",
         infer=lambda a, b, *, axis: TensorSpec(_stack_of_vectors(a, b, axis), common_dtype(a, b)),
+        axes=_vecdot_axes,
         kernel=Specialized(_vecdot),
         vjp=[Pullback(_vecdot_by_left, (1,)), Pullback(_vecdot_by_right, (0,))],
         jvp=multilinear("chain_vecdot"),
@@ -249,6 +267,7 @@ CROSS = register(
     OpDef(
         name="cross",
         infer=_cross_infer,
+        axes=along("axis"),
         kernel=Specialized(_cross),
         vjp=[Pullback(_cross_by_left, (1,)), Pullback(_cross_by_right, (0,))],
     )

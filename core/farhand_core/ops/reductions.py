@@ -11,9 +11,10 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType, as_dtype, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops import threads
+from farhand_core.ops import labels, threads
 from farhand_core.ops.calculus import conj, real, reshaped, times, widened
 from farhand_core.ops.cumulative import product_of_others, total_dtype
+from farhand_core.ops.labels import Combine, Labels, Specs
 from farhand_core.ops.promotion import Axes, accumulator, axes_of, inexact, real_of, require_real
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
@@ -49,6 +50,7 @@ def reduction(
     name: str,
     dtype_rule: Callable[..., DType],
     choose: Callable[..., Callable[[Array], Array]],
+    combine: Combine | Callable[..., Combine] | None = None,
     **derivatives: Any,
 ) -> OpDef:
     """Registers an op with the attributes `axis`, `keepdims` and any options of its own.
@@ -57,6 +59,8 @@ def reduction(
         dtype_rule: `dtype_rule(x, extent, **options)` checks the call and gives the dtype.
         choose: `choose(xp, x, extent, result_dtype, **options)` returns a function that reduces
             an array. It keeps the reduced axes, and may leave its result in a wider dtype.
+        combine: What merges the results of parts, or a function of the options that returns it.
+            Without one, the reduced axes stay whole.
     """
 
     def infer(
@@ -64,6 +68,17 @@ def reduction(
     ) -> TensorSpec:
         extent = _extent(x.shape, axis, keepdims)
         return TensorSpec(extent.shape, dtype_rule(x, extent, **options))
+
+    def axes(
+        operands: Specs,
+        results: Specs,
+        *,
+        axis: Axes = None,
+        keepdims: bool = False,
+        **options: Any,
+    ) -> Labels:
+        chosen = combine(**options) if callable(combine) else combine
+        return labels.reduced(operands[0], results[0], axis, chosen)
 
     def choose_kernel(
         xp: Namespace, x: TensorSpec, *, axis: Axes = None, keepdims: bool = False, **options: Any
@@ -78,7 +93,9 @@ def reduction(
 
         return kernel
 
-    return register(OpDef(name=name, infer=infer, kernel=Specialized(choose_kernel), **derivatives))
+    return register(
+        OpDef(name=name, infer=infer, axes=axes, kernel=Specialized(choose_kernel), **derivatives)
+    )
 
 
 def folded(
@@ -164,6 +181,12 @@ def _spread_infer(
     return TensorSpec(shape, inexact(g.dtype) if mean else g.dtype)
 
 
+def _spread_axes(operands: Specs, results: Specs, *, axis: Axes, mean: bool, **_: Any) -> Labels:
+    (spread,), (given,), _combine = labels.reduced(results[0], operands[0], axis, None)
+    # A mean is divided by the length of the whole axis.
+    return Labels([given], [[x if x in given or not mean else labels.WHOLE for x in spread]])
+
+
 def _spread(xp: Namespace, g: TensorSpec, **attrs: Any) -> Callable[[Any], Array]:
     result = _spread_infer(g, **attrs)
     extent = _extent(result.shape, attrs["axis"], attrs["keepdims"])
@@ -213,6 +236,7 @@ SPREAD = register(
     OpDef(
         name="spread",
         infer=_spread_infer,
+        axes=_spread_axes,
         kernel=Specialized(_spread),
         vjp=[Pullback(_spread_vjp)],
         linear=True,
@@ -222,17 +246,21 @@ SUM = reduction(
     "sum",
     lambda x, extent, dtype=None: total_dtype(x, dtype),
     _fold("sum"),
+    labels.SUM,
     **_spreading(mean=False),
 )
-MEAN = reduction("mean", lambda x, extent: inexact(x.dtype), _mean, **_spreading(mean=True))
+MEAN = reduction(
+    "mean", lambda x, extent: inexact(x.dtype), _mean, labels.MEAN, **_spreading(mean=True)
+)
 PROD = reduction(
     "prod",
     lambda x, extent, dtype=None: total_dtype(x, dtype),
     _fold("prod"),
+    labels.PROD,
     **with_slope(lambda xp, out, x, extent, **_: conj(xp, product_of_others(xp, x, extent.axes))),
 )
-ALL = reduction("all", lambda x, extent: bool_, _fold("all"), vjp=[None])
-ANY = reduction("any", lambda x, extent: bool_, _fold("any"), vjp=[None])
+ALL = reduction("all", lambda x, extent: bool_, _fold("all"), labels.ALL, vjp=[None])
+ANY = reduction("any", lambda x, extent: bool_, _fold("any"), labels.ANY, vjp=[None])
 
 # Extremes and medians
 
@@ -268,8 +296,8 @@ def _median_slope(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
     return (shared_among_ties(xp, below, x, extent) + shared_among_ties(xp, above, x, extent)) / 2
 
 
-MAX = reduction("max", extreme_dtype, _fold("max"), **with_slope(shared_among_ties))
-MIN = reduction("min", extreme_dtype, _fold("min"), **with_slope(shared_among_ties))
+MAX = reduction("max", extreme_dtype, _fold("max"), labels.MAX, **with_slope(shared_among_ties))
+MIN = reduction("min", extreme_dtype, _fold("min"), labels.MIN, **with_slope(shared_among_ties))
 MEDIAN = reduction("median", _median_dtype, _median, **with_slope(_median_slope))
 
 # Variances

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from farhand_core.errors import AlreadyExistsError, NotFoundError, translate
+from farhand_core.ops.labels import AxisRule, Labels, Unlabelled
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 Namespace: TypeAlias = Any
@@ -21,6 +23,26 @@ A number that changes from call to call belongs among the operands.
 
 RESULT = -1
 """In `Pullback.reads`, the op's own result."""
+
+
+class Effects(enum.Flag):
+    """What an op depends on or changes, besides its operands and results."""
+
+    PURE = 0
+    RANDOM = enum.auto()
+    """It draws numbers. Its first two operands say from where in which stream, so a call can be
+    repeated, but a part of its result can't be drawn alone."""
+    VARIABLE = enum.auto()
+    """It makes, reads or changes a variable."""
+    FILE = enum.auto()
+    """It reads or writes files."""
+    COLLECTIVE = enum.auto()
+    """Other ranks wait for it."""
+    CUSTOM = enum.auto()
+    """A user's kernel may do anything, so its results may differ from one call to the next."""
+
+    STATEFUL = VARIABLE | FILE | COLLECTIVE
+    """Calls with any of these keep their order, and are never merged."""
 
 
 class Pullback(NamedTuple):
@@ -57,19 +79,21 @@ class Specialized:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpDef:
-    """One op: its shape rule, kernel and derivatives.
+    """One op: its shape rule, axis rule, kernel, effects and derivatives.
 
     Operands are positional, and are tensors or Python scalars. Attributes go by keyword.
 
     Attributes:
         infer: `infer(*specs, **attrs)` returns the result's `TensorSpec`, or a tuple of them, and
             raises for operands that don't fit. Clients and workers both cache it by signature.
+        axes: Its `AxisRule`, or why it has none. Only a user's op may give neither.
         kernel: `kernel(xp, *operands, **attrs)` returns an array or a tuple of them. It never
             writes to an operand. It may be `Specialized`, and so may `in_place`.
         in_place: Like `kernel`, but may overwrite its first operand, which is C-contiguous and
             has the result's shape and dtype.
         aliases: Whether the result shares its first operand's memory and so needs none.
             Where that depends on the layout, `aliases(*operands, **attrs)` tells.
+        effects: What it depends on or changes, besides its operands and results.
         vjp: A `Pullback` for each operand, or `None` for one that the result doesn't vary with.
             An op with any number of operands gives a function of (position, count) instead.
             Without `vjp`, differentiating the op is an error.
@@ -83,9 +107,11 @@ class OpDef:
 
     name: str
     infer: Callable[..., TensorSpec | tuple[TensorSpec, ...]]
+    axes: AxisRule | Unlabelled | None = None
     kernel: Callable[..., Any]
     in_place: Callable[..., Any] | None = None
     aliases: bool | Callable[..., bool] = False
+    effects: Effects = Effects.PURE
     vjp: Sequence[Pullback | None] | Callable[[int, int], Pullback | None] | None = None
     jvp: Callable[..., Any] | None = None
     linear: bool = False
@@ -104,6 +130,14 @@ class OpDef:
             return self.infer(*operands, **attrs)
         except Exception as error:
             raise translate(error, self.label) from None
+
+    def axis_labels(self, operands: Sequence[TensorSpec], attrs: Attrs) -> Labels | None:
+        """Runs the axis rule, if there is one, for operands whose shapes are known."""
+        if not callable(self.axes):
+            return None
+        results = self.result_specs(operands, attrs)
+        results = (results,) if isinstance(results, TensorSpec) else results
+        return self.axes(operands, results, **attrs).settled(operands, results)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

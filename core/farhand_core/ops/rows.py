@@ -7,6 +7,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.labels import SUM, WHOLE, Labels, Specs, from_the_end
 from farhand_core.ops.promotion import accumulator
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
@@ -69,6 +70,16 @@ def _spread(xp: Namespace, rows: Any, indices: Any, *, count: int) -> Array:
     return table
 
 
+def _take_axes(operands: Specs, results: Specs) -> Labels:
+    row, places = from_the_end(operands[0].ndim - 1), range(operands[1].ndim)
+    return Labels([[WHOLE, *row], places], [[*places, *row]])
+
+
+def _spread_axes(operands: Specs, results: Specs, *, count: int) -> Labels:
+    (table, places), (rows,), _ = _take_axes([*results, operands[1]], operands[:1])
+    return Labels([rows, places], [table], SUM)
+
+
 def _take_vjp(xp: Namespace, g: Any, out: Any, table: Any, indices: Any) -> Any:
     return xp.apply_op("spread_rows", g, indices, count=table.shape[0])
 
@@ -81,6 +92,7 @@ TAKE_ROWS = register(
     OpDef(
         name="take_rows",
         infer=rows_spec,
+        axes=_take_axes,
         kernel=take_rows,
         vjp=[Pullback(_take_vjp, reads=(1,)), None],
         linear=True,
@@ -91,6 +103,7 @@ SPREAD_ROWS = register(
     OpDef(
         name="spread_rows",
         infer=_spread_infer,
+        axes=_spread_axes,
         kernel=_spread,
         vjp=[Pullback(_spread_vjp, reads=(1,)), None],
         linear=True,

@@ -10,6 +10,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.labels import SUM, Labels, Specs, Unlabelled, pointwise, reduced, subscripts
 from farhand_core.ops.operands import (
     agreed,
     axis_index,
@@ -46,10 +47,13 @@ def _position_of_extreme(name: str) -> OpDef:
             raise InvalidArgumentError(f"the shape {x.shape} leaves nothing to choose from")
         return _counts_spec(x, None if axis is None else (axis,), keepdims)
 
+    def axes(operands: Specs, results: Specs, *, axis: int | None, keepdims: bool) -> Labels:
+        return reduced(operands[0], results[0], axis, None)
+
     def kernel(xp: Namespace, x: Array, *, axis: int | None, keepdims: bool) -> Any:
         return getattr(comparable(xp, x), name)(axis=axis, keepdims=keepdims)
 
-    return register(OpDef(name=name, infer=infer, kernel=kernel, vjp=[None]))
+    return register(OpDef(name=name, infer=infer, axes=axes, kernel=kernel, vjp=[None]))
 
 
 ARGMAX = _position_of_extreme("argmax")
@@ -66,6 +70,9 @@ COUNT_NONZERO = register(
     OpDef(
         name="count_nonzero",
         infer=lambda x, *, axes, keepdims: _counts_spec(x, axes, keepdims),
+        axes=lambda operands, results, *, axes, keepdims: reduced(
+            operands[0], results[0], axes, SUM
+        ),
         kernel=_count_nonzero,
         vjp=[None],
     )
@@ -82,6 +89,7 @@ NONZERO = register(
     OpDef(
         name="nonzero",
         infer=_nonzero_infer,
+        axes=Unlabelled("it gives positions in the whole, and its values decide how many"),
         kernel=lambda xp, x: xp.nonzero(comparable(xp, x)),
         vjp=[None],
     )
@@ -113,6 +121,7 @@ SEARCHSORTED = register(
     OpDef(
         name="searchsorted",
         infer=_searchsorted_infer,
+        axes=subscripts("_,...->..."),
         kernel=_searchsorted,
         vjp=[None, None, None],
     )
@@ -157,6 +166,7 @@ WHERE = register(
     OpDef(
         name="where",
         infer=_where_infer,
+        axes=pointwise,
         kernel=Specialized(_where),
         vjp=[
             None,
@@ -198,6 +208,7 @@ BINCOUNT = register(
     OpDef(
         name="bincount",
         infer=_bincount_infer,
+        axes=subscripts("n,n->_", SUM),
         kernel=_bincount,
         vjp=lambda position, count: Pullback(_bincount_vjp, reads=(0,)) if position else None,
         linear=True,

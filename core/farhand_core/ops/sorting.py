@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from farhand_core.dtypes import Array, bool_, int64
+from farhand_core.ops.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
 from farhand_core.ops.operands import axis_index, check_tensor
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.ops.searching import comparable
 from farhand_core.specs import TensorSpec
+
+_AGAINST_ALL = Unlabelled("it compares each element with all the others")
 
 
 def _sort_infer(x: TensorSpec, *, axis: int, descending: bool, stable: bool) -> TensorSpec:
@@ -51,6 +54,7 @@ SORT = register(
     OpDef(
         name="sort",
         infer=_sort_infer,
+        axes=along("axis"),
         kernel=_sort,
         vjp=[Pullback(_sort_vjp, reads=(0,))],
         jvp=_sort_jvp,
@@ -61,6 +65,7 @@ ARGSORT = register(
     OpDef(
         name="argsort",
         infer=lambda x, **attrs: TensorSpec(_sort_infer(x, **attrs).shape, int64),
+        axes=along("axis"),
         kernel=_argsort,
         vjp=[None],
     )
@@ -112,6 +117,7 @@ UNIQUE = register(
     OpDef(
         name="unique",
         infer=_unique_infer,
+        axes=_AGAINST_ALL,
         kernel=_unique,
         vjp=[Pullback(_unique_vjp, reads=(0, RESULT))],
         jvp=_unique_jvp,
@@ -122,10 +128,16 @@ FIRST_OCCURRENCES = register(
     OpDef(
         name="first_occurrences",
         infer=lambda x, *, length: TensorSpec((length,), int64),
+        axes=_AGAINST_ALL,
         kernel=lambda xp, x, *, length: _unique(xp, x, inverse=True, counts=False)[1],
         vjp=[None],
     )
 )
+
+
+def _isin_axes(operands: Specs, results: Specs, *, invert: bool) -> Labels:
+    elements, candidates = range(operands[0].ndim), from_the_end(operands[1].ndim)
+    return Labels([elements, candidates], [elements], ALL if invert else ANY)
 
 
 def _isin(xp: Namespace, x1: Any, x2: Any, *, invert: bool) -> Any:
@@ -136,6 +148,7 @@ ISIN = register(
     OpDef(
         name="isin",
         infer=lambda x1, x2, *, invert: TensorSpec(x1.shape, bool_),
+        axes=_isin_axes,
         kernel=_isin,
         vjp=[None, None],
     )

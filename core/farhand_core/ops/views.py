@@ -16,6 +16,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.labels import WHOLE, Labels, Specs, Term, Unlabelled, pointwise
 from farhand_core.ops.matrices import DIAGONAL
 from farhand_core.ops.operands import check_assignable, check_python_ints, check_tensor
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
@@ -94,6 +95,16 @@ def _getitem_infer(
     return TensorSpec((*shape, *sizes), x.dtype)
 
 
+def _getitem_axes(operands: Specs, results: Specs, *, pattern: Pattern, **attrs: Any) -> Labels:
+    axes = iter(range(operands[0].ndim))
+    kept: list[int | None] = []
+    for entry in pattern:
+        axis = WHOLE if entry is None else next(axes)
+        if entry != "index":
+            kept.append(axis if entry == "all" else WHOLE)
+    return Labels([range(operands[0].ndim)], [[*kept, *axes]])
+
+
 def _getitem(xp: Namespace, x: Array, *positions: int, pattern: Pattern, copy: bool) -> Array:
     view = x[(*numpy_key(pattern, positions), ...)]
     return view.copy() if copy else view
@@ -110,6 +121,7 @@ GETITEM = register(
     OpDef(
         name="getitem",
         infer=_getitem_infer,
+        axes=_getitem_axes,
         kernel=_getitem,
         aliases=True,
         vjp=lambda position, count: Pullback(_getitem_vjp) if position == 0 else None,
@@ -145,6 +157,7 @@ SELECT = register(
     OpDef(
         name="select",
         infer=_select_infer,
+        axes=_getitem_axes,
         kernel=_select,
         aliases=True,
         vjp=first_only(_select_vjp),
@@ -168,6 +181,7 @@ PERMUTE_DIMS = register(
     OpDef(
         name="permute_dims",
         infer=_permute_infer,
+        axes=lambda operands, results, *, axes: Labels([range(len(axes))], [axes]),
         kernel=lambda xp, x, *, axes: x.transpose(axes),
         aliases=True,
         vjp=[Pullback(_permute_vjp)],
@@ -211,10 +225,20 @@ def _reshape_infer(x: TensorSpec, *, shape: tuple[Any, ...]) -> TensorSpec:
     return TensorSpec(shape, x.dtype)
 
 
+def _reshape_axes(operands: Specs, results: Specs, *, shape: tuple[Any, ...]) -> Labels:
+    """An axis carries over if it keeps its size, and as many elements come before it."""
+    old, new = (
+        [(math.prod(x.shape[:axis]), size) for axis, size in enumerate(x.shape)]
+        for x in (operands[0], results[0])
+    )
+    return Labels([old], [[axis if axis in old else WHOLE for axis in new]])
+
+
 RESHAPE = register(
     OpDef(
         name="reshape",
         infer=_reshape_infer,
+        axes=_reshape_axes,
         kernel=_reshape,
         aliases=lambda x, *, shape: x.flags.c_contiguous,
         vjp=[Pullback(lambda xp, g, out, x, *, shape: xp.reshape(g, x.shape))],
@@ -235,6 +259,7 @@ BROADCAST_TO = register(
     OpDef(
         name="broadcast_to",
         infer=_broadcast_infer,
+        axes=pointwise,
         kernel=lambda xp, x, *, shape: xp.broadcast_to(xp.asarray(x), shape),
         aliases=True,
         vjp=[Pullback(lambda xp, g, out, x, *, shape: g)],
@@ -259,6 +284,7 @@ COMPLEX_PART = register(
     OpDef(
         name="complex_part",
         infer=_part_infer,
+        axes=pointwise,
         kernel=lambda xp, x, *, imaginary: x.imag if imaginary else x.real,
         aliases=True,
         vjp=[Pullback(_part_vjp)],
@@ -304,6 +330,7 @@ STRIDED = register(
     OpDef(
         name="strided",
         infer=_strided_infer,
+        axes=Unlabelled("its strides count the elements of the whole"),
         kernel=_strided,
         aliases=lambda x, first, **attrs: x.flags.c_contiguous,
         vjp=[Pullback(_strided_vjp), None],
@@ -341,6 +368,29 @@ def spec_at(path: Path, x: TensorSpec, positions: Sequence[TensorSpec]) -> Tenso
     return spec
 
 
+def term_at(path: Path, x: TensorSpec, positions: Specs) -> Term:
+    """Labels the part of `x` that `path` leads to, with the axes of `x` that reach it unchanged."""
+    term: Term = range(x.ndim)
+    for op, operands, attrs in steps(path, positions):
+        view: Any = op.infer(x, *operands, **attrs)
+        # A shape that is spelled out inside a path would not fit a part.
+        labels = None if "shape" in attrs else op.axis_labels([x, *operands], attrs)
+        if labels is None:
+            term = [WHOLE] * view.ndim
+        else:
+            origins = dict(zip(labels.operands[0], term, strict=True)) | {WHOLE: WHOLE}
+            term = [origins[label] for label in labels.results[0]]
+        x = view
+    return term
+
+
+def write_labels(x: TensorSpec, value: TensorSpec, target: Term) -> Labels:
+    """Labels a write of `value` over the part of `x` whose term is `target`."""
+    term = [axis if axis in target else WHOLE for axis in range(x.ndim)]
+    padded = [*[WHOLE] * value.ndim, *target]
+    return Labels([term, padded[len(target) :]], [term])
+
+
 def view_at(xp: Namespace, path: Path, x: Array, positions: Sequence[int]) -> Array:
     """Returns the part of `x` that `path` leads to. It is a view if `x` is C-contiguous."""
     for op, operands, attrs in steps(path, positions):
@@ -354,6 +404,11 @@ def _assign_infer(
     target = spec_at(path, x, positions)
     check_assignable(value, target.shape, target.dtype)
     return x
+
+
+def _assign_axes(operands: Specs, results: Specs, *, path: Path) -> Labels:
+    x, value, *positions = operands
+    return write_labels(x, value, term_at(path, x, positions))
 
 
 def _assign_in_place(xp: Namespace, x: Array, value: Any, *positions: int, path: Path) -> Array:
@@ -382,6 +437,7 @@ ASSIGN = register(
     OpDef(
         name="assign",
         infer=_assign_infer,
+        axes=_assign_axes,
         kernel=lambda xp, x, *rest, path: _assign_in_place(xp, x.copy(order="C"), *rest, path=path),
         in_place=_assign_in_place,
         vjp=_assign_vjp,
