@@ -25,7 +25,7 @@ class Damage:
     """One session's. Later updates inherit a target's failure, so it skips those too.
 
     Args:
-        report: Hears of each target as it is damaged, since nobody may ever read it.
+        report: Hears of each update that is skipped, since nobody may ever read its target.
     """
 
     def __init__(self, values: dict[int, Any], report: Callable[[pb.Failure], None]) -> None:
@@ -38,7 +38,7 @@ class Damage:
         """Notes that the tensor `new`, which has failed, was to take the place of `old`."""
         before = self._values.get(old, UNKNOWN)
         if isinstance(before, Damaged):
-            self.keep(new, before.failure, before.last_good)
+            self.keep(new, self._reported(before.failure, new), before.last_good)
         elif not isinstance(before, Failed):
             self.keep(new, self._reported(self._values[new].failure, new), before)
 
@@ -47,11 +47,10 @@ class Damage:
 
     def block(self, targets: Iterable[Any], failure: pb.Failure, update: int) -> None:
         """Has the variables among `targets` fail, for this session alone."""
-        if cells := [x for x in targets if type(x) is Cell and x not in self._cells]:
+        if cells := [x for x in targets if type(x) is Cell]:
             failure = self._reported(failure, update)
             for cell in cells:
-                self._cells[cell] = failure
-                cell.block(functools.partial(Failed, failure))
+                cell.block(functools.partial(Failed, self._cells.setdefault(cell, failure)))
 
     def mend(self, topics: Collection[str] | None) -> None:
         """Gives back their values to the targets of these failures, or with `None` to all."""

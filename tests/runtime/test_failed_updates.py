@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand.errors import WorkerLostError
+from farhand.errors import CancelledError, WorkerLostError
 from farhand_core import ownership
 from tests.support import PS, W0, W1, wait_until
 from tests.together.training import components
@@ -162,6 +162,21 @@ def test_a_lost_value_that_is_written_into_two_elements(rig, make):
     x[0] = lost
     with pytest.raises(WorkerLostError):
         x.numpy()
+    assert x.tolist() == START
+
+
+@pytest.mark.parametrize("make", [fh.asarray, fh.Variable])
+def test_sync_tells_of_an_update_that_follows_a_cancelled_one(session, make):
+    endless = fh.function(lambda n: fh.while_loop(lambda n: n >= 0, lambda n: (n + 1,), (n,)))
+    x = make(START, device=W0)
+    session.sync()
+    endless(fh.asarray(0, device=W0))
+    x += 1
+    session.cancel()
+    session.sync()
+    x += 1
+    with pytest.raises(CancelledError, match="update was skipped"):
+        session.sync()
     assert x.tolist() == START
 
 
