@@ -204,6 +204,19 @@ def test_workers_die_and_join_and_then_the_ps_dies(has_coordinator):
             assert scheduler.reruns == 1
 
 
+def test_a_loss_that_only_the_scheduler_has_seen_still_shows_in_the_update_that_it_cost():
+    with fh.LocalCluster({"worker": 2, "ps": 1}) as cluster, fh.connect(cluster):
+        total, lost = fh.Variable(0.0, device=PS), fh.ones((), device=W0)
+        with with_workers(2) as scheduler:
+            stop_under_a_call(scheduler, cluster, W0, lambda: scheduler.submit(fh.ones, 1))
+            total += lost
+            os.kill(cluster.pid(W0), signal.SIGKILL)
+        assert scheduler.reruns == 1
+        with pytest.raises(WorkerLostError, match="update was skipped"):
+            float(total)
+        assert float(total) == 0
+
+
 @pytest.mark.slow
 def test_a_frozen_workers_call_runs_elsewhere_and_a_deadly_call_is_given_up():
     with fh.LocalCluster(3, heartbeat_timeout=2) as cluster, fh.connect(cluster):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 
 from farhand import _call_sites
 from farhand._remote.ids import new_id
@@ -17,6 +18,9 @@ _LISTED = 5
 _SKIPPED = "An update was skipped for this, so its target has the values from before it."
 
 _Watcher = Callable[[pb.Failure], None]
+
+absorbs_losses = ContextVar("farhand_absorbs_losses", default=False)
+"""Set by a thread that gets over the loss of a worker, so that the program may never hear of it."""
 
 
 class Failures:
@@ -34,6 +38,7 @@ class Failures:
         # When each topic was last raised, as an id. A failure can be read from one worker before
         # the worker where it arose has reported it.
         self._told: collections.OrderedDict[str, int] = collections.OrderedDict()
+        self._absorbed: dict[str, int] = {}  # the same, for losses that only Farhand has seen
         self._watchers: collections.OrderedDict[int, _Watcher] = collections.OrderedDict()
 
     def expect_cancellations(self) -> None:
@@ -45,6 +50,8 @@ class Failures:
         about = topic(failure)
         with self._lock:
             is_news = (failure.update or failure.origin) > self._told.get(about, -1)
+            if not failure.update and failure.origin <= self._absorbed.get(about, -1):
+                is_news = False
             if is_news and (failure.update or about not in self._unread):
                 self._unread[about] = self._kept(failure)
             watcher = self._watchers.pop(failure.origin, None)
@@ -64,13 +71,20 @@ class Failures:
     def read(self, failure: pb.Failure) -> FarhandError:
         """Returns the error to raise for `failure`, which `sync` then has no need to raise."""
         error = as_error(failure)
-        self._count_as_read(topic(failure))
-        self._mend([topic(failure)])
+        if absorbs_losses.get() and isinstance(error, WorkerLostError) and not failure.update:
+            self.forget_loss(failure.error.task)
+        else:
+            self._count_as_read(topic(failure))
+            self._mend([topic(failure)])
         return error
 
     def forget_loss(self, task: str) -> None:
-        """Counts as read the failures that the loss of `task` has caused so far."""
-        self._count_as_read(WorkerLostError.__name__ + task)
+        """Counts as read what the loss of `task` has caused so far, unless it cost an update."""
+        about = WorkerLostError.__name__ + task
+        with self._lock:
+            self._absorbed[about] = new_id()
+            if about in self._unread and not self._unread[about].update:
+                del self._unread[about]
 
     def take_unread(self) -> FarhandError | None:
         """Returns the earliest failure that nobody has read, with notes on the rest."""

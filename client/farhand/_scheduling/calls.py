@@ -13,6 +13,7 @@ import farhand
 from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
 from farhand._remote.device import RemoteDevice
+from farhand._remote.failures import absorbs_losses
 from farhand._scheduling import steps
 from farhand._scope import Scope, entered
 from farhand._tensor import Tensor
@@ -60,6 +61,7 @@ class Runner:
 
     def run(self, function: Callable[..., Any], arguments: Any) -> Any:
         """Returns the results as arrays, once all of the call has run on every device."""
+        absorbs_losses.set(True)
         try:
             with self._pinned(None):
                 args, kwargs = map_leaves(self._own_value, arguments)
