@@ -203,6 +203,30 @@ def test_slices_of_slices_are_merged_into_the_right_one():
         assert_same((tensor, ours), (array, theirs))
 
 
+@pytest.mark.parametrize("last", ["x[x[:, 0].argmax()]", "np.broadcast_to(x, (1, 2, 3))"])
+@pytest.mark.parametrize("length", range(4))
+def test_a_chain_of_any_length_can_end_in_a_view_that_does_not_fold(last, length):
+    results = []
+    for x in fh.arange(6), np.arange(6):
+        x = x.reshape(2, 3)[:][None][0]
+        for _ in range(length):
+            x = x.T[:].T[:]
+        results.append(eval(last))
+    assert_same(*results)
+
+
+def test_a_long_chain_of_views_of_a_variable_folds_too():
+    expected = np.zeros((30, 30))
+    v = fh.Variable(expected)
+    for rest in v, expected:
+        for _ in range(29):
+            rest = rest[1:, ::-1].T
+            rest += 1
+        if isinstance(rest, fh.Tensor):
+            assert rest._place.step.depth < 8
+    assert_same(v.read(), expected)
+
+
 def test_a_write_through_a_long_chain_of_views_takes_no_more_ops(session):
     x = fh.zeros((200, 200), device=W0)
     rest = x

@@ -153,7 +153,7 @@ class Tensor(NumPyMethods, Protocols):
         root = self._root
         if basic:
             attrs = {"pattern": pattern, "copy": False}
-            step = _views.next_step(root, self._step, GETITEM, operands, attrs)
+            step = _views.next_step(root._spec, self._step, GETITEM, operands, attrs)
         elif are_scalars(operands):
             positions = list(map(self._detached, operands))
             step = Step(self._step, SELECT, positions, {"pattern": without_gaps(pattern)})

@@ -15,7 +15,7 @@ from farhand._dispatch import dispatch
 from farhand._layouts import can_reshape
 from farhand._read_only import ReadOnlyTensor
 from farhand._tensor import Tensor
-from farhand._views import Step, check_update
+from farhand._views import Step, check_update, next_step
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.views import RESHAPE, steps
 
@@ -49,7 +49,8 @@ class _Place:
 
     def __init__(self, variable: Variable, step: Step, value: TensorHandle) -> None:
         self.variable, self.step = variable, step
-        self.spec, self.device = value.spec, value.device
+        self.spec = step.spec = value.spec
+        self.device = value.device
 
     def read(self) -> TensorHandle:
         value = self.variable.handle
@@ -82,7 +83,7 @@ class Part(ReadOnlyTensor):
         value = dispatch(op, [self.handle, *positions], attrs)
         if op is RESHAPE and not can_reshape(variable._spec, *last.path(), attrs["shape"]):
             return Tensor(value)  # NumPy's is a copy
-        return Part(value, variable, Step(last, op, list(positions), attrs))
+        return Part(value, variable, next_step(variable._spec, last, op, list(positions), attrs))
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         variable = self._place.variable

@@ -102,7 +102,9 @@ class Step:
         return path, [position for s in chain for position in s.positions]
 
 
-def next_step(root: Root, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> Step:
+def next_step(
+    root: TensorSpec, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs
+) -> Step:
     """Returns the step that follows `last`, or a shorter chain that leads to the same view.
 
     Without that, each write in a loop over `rest = rest[1:]` would take longer than the last.
@@ -111,8 +113,10 @@ def next_step(root: Root, last: Step | None, op: OpDef, positions: list[Any], at
     return step if step.depth <= _MAX_DEPTH else _flattened(root, step)
 
 
-def _merged(root: Root, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> Step:
-    if last is None or last.op is not op or not (last.spec.known and root._handle.spec.known):
+def _merged(
+    root: TensorSpec, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs
+) -> Step:
+    if last is None or last.op is not op or not (last.spec.known and root.known):
         return Step(last, op, positions, attrs)
     before = last.parent
     if op is RESHAPE:
@@ -120,7 +124,7 @@ def _merged(root: Root, last: Step | None, op: OpDef, positions: list[Any], attr
     if op is PERMUTE_DIMS and len(attrs["axes"]) == last.spec.ndim:
         return Step(before, op, [], {"axes": tuple(last.attrs["axes"][i] for i in attrs["axes"])})
     if op is GETITEM:
-        shape = (before or root._handle).spec.shape
+        shape = (before.spec if before else root).shape
         first = numpy_key(last.attrs["pattern"], last.positions)
         key = compose(first, numpy_key(attrs["pattern"], positions), shape)
         if key is not None:
@@ -129,15 +133,16 @@ def _merged(root: Root, last: Step | None, op: OpDef, positions: list[Any], attr
     return Step(last, op, positions, attrs)
 
 
-def _flattened(root: Root, last: Step) -> Step:
+def _flattened(root: TensorSpec, last: Step) -> Step:
     """Puts one `strided` step in place of a chain, as far back as its positions are known."""
     base: Step | None = last
     while base and base.op in WRITABLE and base.op is not SELECT:
         base = base.parent
-    whole = root._handle.spec
-    if base and not ((start := layout(whole, *base.path())) is not None and start.flags.contiguous):
+    if base is last:
         return last
-    spec = base.spec if base else whole
+    if base and not ((start := layout(root, *base.path())) is not None and start.flags.contiguous):
+        return last
+    spec = base.spec if base else root
     path, positions = last.path()
     earlier, taken = base.path() if base else ((), [])
     # Taking a complex part changes the size of the elements, but may as well come last.
@@ -165,7 +170,8 @@ class View:
         self, root: Root, parent: View | None, op: OpDef, positions: list[Any], attrs: Attrs
     ) -> None:
         self.root = root
-        self.step = step = next_step(root, parent.step if parent else None, op, positions, attrs)
+        last = parent.step if parent else None
+        self.step = step = next_step(root._handle.spec, last, op, positions, attrs)
         if root._view_values is None:
             root._view_values = {}
         self.__del__ = functools.partial(root._view_values.pop, step, None)
