@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import tracemalloc
 import zipfile
 
 import ml_dtypes
@@ -112,6 +113,31 @@ def test_an_archive_that_another_program_made_loads_as_in_numpy(folder, compress
             assert loaded.keys() == {"a", "a.npy", "bare", "in/b"}
             for key, tensor in loaded.items():
                 assert_same(tensor, theirs[key][rows or ...])
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_is_inflated_only_as_far_as_it_is_read(tmp_path, compression):
+    path = tmp_path / "x.npz"
+    with zipfile.ZipFile(path, "w", compression) as archive, archive.open("a.npy", "w") as member:
+        np.save(member, np.zeros(2 << 20))
+    tracemalloc.start()
+    try:
+        assert fh.io.load(path, rows=slice(2), device=fh.asarray(0).device)["a"].shape == (2,)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 12 << 20  # LZMA's dictionary takes 8 MiB
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_an_inflated_member_has_to_match_its_crc(folder, compression):
+    path = folder / "x.npz"
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        with archive.open("a.npy", "w") as member:
+            np.save(member, np.arange(5000))
+        archive.getinfo("a.npy").CRC ^= 1
+    with pytest.raises(fh.errors.CorruptFileError, match="CRC"):
+        fh.io.load(path)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import math
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ ONLY_KEY = ""
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LZMA_HEADER = struct.Struct("<4xBI")
 _BEST_DEFLATE_RATIO = 1032
 _DRAIN_BYTES = 1 << 20
 _IS_ENCRYPTED = 0x1
@@ -101,8 +103,8 @@ class NpzReader:
         # zipfile inflates it, and checks its CRC on reaching the end.
         with _zip_errors():
             try:
-                opened = self._archive.open(member)
-            except NotImplementedError:
+                opened = self._inflated(member, start)
+            except (ImportError, NotImplementedError):
                 raise InvalidTypeError("it is compressed in a way that Python can't read") from None
         with opened as stream:
             yield _Sequential(stream, member.file_size)
@@ -110,6 +112,14 @@ class NpzReader:
             with _zip_errors():
                 while is_whole and stream.read(_DRAIN_BYTES):
                     pass
+
+    def _inflated(self, member: zipfile.ZipInfo, start: int) -> IO[bytes]:
+        if (inflate := _UNBOUNDED.get(member.compress_type)) is None:
+            return self._archive.open(member)
+        stored = copy.copy(member)
+        stored.compress_type, stored.compress_size = zipfile.ZIP_STORED, member.file_size
+        packed = Window(self._source, start, member.compress_size)
+        return zipfile.ZipExtFile(inflate(packed), "r", stored, close_fileobj=True)
 
     def _data_offset(self, member: zipfile.ZipInfo) -> int:
         ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE_RATIO}
@@ -173,6 +183,26 @@ def _read_header(source: Source) -> Layout:
     layout = Layout(spec, 8 + len(header), is_fortran, is_swapped=not stored.isnative)
     source.check_holds(layout.offset + spec.nbytes)
     return layout
+
+
+def _bzip2(packed: Source) -> Any:
+    import bz2  # which Python may be built without
+
+    return bz2.BZ2File(_Stream(packed))
+
+
+def _lzma(packed: Source) -> Any:
+    import lzma  # which Python may be built without
+
+    settings, dict_size = _LZMA_HEADER.unpack(packed.read(0, _LZMA_HEADER.size))
+    bits = {"lc": settings % 9, "lp": settings // 9 % 5, "pb": settings // 45}
+    filters = [{"id": lzma.FILTER_LZMA1, "dict_size": dict_size, **bits}]
+    data = Window(packed, _LZMA_HEADER.size, packed.size - _LZMA_HEADER.size)
+    return lzma.LZMAFile(_Stream(data), format=lzma.FORMAT_RAW, filters=filters)
+
+
+# With these, zipfile inflates all that it has read at once, and a few bytes can make gigabytes.
+_UNBOUNDED = {zipfile.ZIP_BZIP2: _bzip2, zipfile.ZIP_LZMA: _lzma}
 
 
 @contextlib.contextmanager
