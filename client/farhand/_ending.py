@@ -63,6 +63,8 @@ class _FailsLastFlush:
 class ExitHandler:
     """Calls `handle` as the process ends. If that returns false, the exit status is not 0."""
 
+    _is_interrupted = False  # one Ctrl-C is enough for all of them
+
     def __init__(self, handle: Callable[[Ending], bool]) -> None:
         self._handle = handle
         self._finalizer = None
@@ -79,9 +81,13 @@ class ExitHandler:
             self._finalizer.cancel()
 
     def _at_exit(self) -> None:
+        ending = Ending.INTERRUPTED if self._is_interrupted else Ending.of_program()
         is_well = False
         try:
-            is_well = self._handle(ending := Ending.of_program()) or ending is not Ending.WELL
+            is_well = self._handle(ending) or ending is not Ending.WELL
+        except KeyboardInterrupt:
+            ExitHandler._is_interrupted = True
+            raise
         finally:
             if not is_well:
                 fail_exit_status()

@@ -223,9 +223,9 @@ def _own_default() -> Device:
     for session in reversed(own):
         if session in _defaults:
             return _defaults.get(session, default)
-    if default._is_remote and default._owner not in own and (session := _own_session()):
+    if default._is_remote and default._owner not in own and (latest := _own_session()):
         with contextlib.suppress(InvalidArgumentError):  # its cluster has no such device
-            return session._resolve(default._name)
+            return latest._resolve(default._name)
     return default
 
 

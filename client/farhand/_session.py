@@ -31,6 +31,7 @@ log = logging.getLogger("farhand")
 
 _UNREAD = "nobody read this error"
 _EXIT_SECONDS = 2.0  # how long an exit waits for work that has no lasting effect
+_THREADS_SECONDS = 0.5
 _HURRIED_SECONDS = 0.1  # how long closing waits for goodbyes after an exception
 
 
@@ -247,7 +248,8 @@ class Session:
     def _take_unread(self) -> BaseException | None:
         """Returns the earliest error that nobody has read, with a note on the rest."""
         errors = [e for b in self._backlogs.copy() for _, e in sorted(b.unread.copy().items())]
-        self._backlogs.clear()
+        for backlog in self._backlogs.copy():
+            backlog.unread.clear()
         first = self._connections.failures.take_unread() or (errors.pop(0) if errors else None)
         if first is not None and errors:
             first.add_note(f"Scheduled calls that also failed: {len(errors)}, as in {errors[0]!r}")
@@ -258,6 +260,11 @@ class Session:
         self._connections.close()
         if self._agent is not None:
             self._agent.close()
+        # A thread that outlives Python keeps the program's globals, and so its files, unflushed.
+        deadline = time.monotonic() + _THREADS_SECONDS
+        for backlog in self._backlogs.copy():
+            for thread in backlog.threads.copy():
+                thread.join(max(0.0, deadline - time.monotonic()))
         self._exit_handler.cancel()
 
 

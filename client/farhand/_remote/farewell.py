@@ -6,6 +6,7 @@ The worker may only be frozen or cut off, and would keep the tensors for all of 
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import grpc
 
@@ -23,7 +24,7 @@ def say(route: Route, attach: pb.Attach) -> bool:
     """Tries once to end the session. Tells whether the worker is now without it."""
     batches = [pb.Batch(attach=attach), pb.Batch(close=True)]
     try:
-        run = route.channel.stream_stream(RUN, pb.Batch.SerializeToString)
+        run: Any = route.channel.stream_stream(RUN, pb.Batch.SerializeToString)
         list(run(iter(batches), metadata=route.metadata))
     except grpc.RpcError as error:
         return transport.classify(error) is Break.REFUSED or not transport.is_transient(error)

@@ -85,7 +85,7 @@ class Reach:
         patience = min(_ANSWER_SECONDS, self._dialer.heartbeat_timeout / 2)
 
         def ask(question: Callable[[], bool]) -> None:
-            background.spawn(lambda: question() and answers.put(None), "farhand-probe")
+            background.spawn(lambda: answers.put(None) if question() else None, "farhand-probe")
 
         def is_answered(seconds: float) -> bool:
             with contextlib.suppress(Empty):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -17,12 +18,14 @@ class Backlog:
         unread: The errors that have been taken from no future and no `join`, by call number.
         is_closed: Whether no more calls can come.
         is_awaited: Whether the session is waiting to close.
+        threads: The scheduler's, which end soon after the session closes.
     """
 
     def __init__(self) -> None:
         self.unread: dict[int, BaseException] = {}
         self.is_closed = False
         self.is_awaited = False
+        self.threads: set[threading.Thread] = set()
         self._unfinished: set[Future[Any]] = set()
         self._waiters: set[SimpleQueue[None]] = set()
 

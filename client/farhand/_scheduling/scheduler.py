@@ -175,6 +175,7 @@ class Scheduler:
         return f"<Scheduler with {len(self._working)} workers and {len(self._backlog)} calls>"
 
     def _supervise(self) -> None:
+        self._backlog.threads.add(threading.current_thread())
         why = "the session is closed"
         try:
             self._keep_workers_busy()
@@ -207,6 +208,7 @@ class Scheduler:
             time.sleep(_LOOK_SECONDS)
 
     def _serve(self, task: TaskName) -> None:
+        self._backlog.threads.add(threading.current_thread())
         _scope.adopt(self._connections.owner)
         try:
             runner = Runner(self._connections.to(task).devices[0])
@@ -219,6 +221,7 @@ class Scheduler:
             self._last_trouble = f". The last trouble: {error}"
         finally:
             self._working.discard(task)
+            self._backlog.threads.discard(threading.current_thread())
             self._next_dial[task] = time.monotonic() + _REDIAL_SECONDS
 
     def _take(self, runner: Runner) -> _Call | None:
