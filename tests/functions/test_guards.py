@@ -149,6 +149,28 @@ def test_other_things_that_can_change(monkeypatch):
     follows(lambda: model(), lambda: monkeypatch.setattr(Config, "__call__", lambda self: 2.0))
 
 
+def test_reads_that_name_no_owner(monkeypatch):
+    class Base:
+        scale = 1.0
+
+    class Derived(Base):
+        scale = 0.0
+
+        def inherited(self):
+            return super().scale
+
+    def matched():
+        match config:
+            case Config(scale):
+                return scale
+
+    config, line = Config(), np.poly1d([1.0])
+    follows(Derived().inherited, lambda: setattr(Base, "scale", 2.0))
+    follows(matched, lambda: setattr(config, "scale", 2.0))
+    follows(lambda: line(0.0), lambda: line.__setitem__(0, 2.0))
+    follows(lambda: globals()["SCALE"], lambda: monkeypatch.setitem(globals(), "SCALE", 2.0))
+
+
 def test_a_module_that_the_body_imports(monkeypatch):
     monkeypatch.setitem(sys.modules, "some_settings", module := types.ModuleType("some_settings"))
     module.SCALE = 1.0
@@ -263,11 +285,11 @@ def test_a_counter_counts_every_call_and_is_named():
         state["t"] += 1
         return x / state["t"]
 
-    with pytest.warns(UserWarning, match="since it changes an item of state"):
+    with pytest.warns(UserWarning, match=r"since it changes .*state"):
         assert [float(step(fh.asarray(60.0))) for _ in range(5)] == [60, 30, 20, 15, 12]
     state["t"] = 0
     assert (float(step(fh.asarray(60.0))), state["t"]) == (60, 1)
-    with pytest.raises(UnsupportedError, match="changes an item of state"):
+    with pytest.raises(UnsupportedError, match=r"changes .*state"):
         fh.function(lambda x: fh.cond(x > 0, lambda: step(x), lambda: x))(fh.asarray(1.0))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import threading
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import farhand
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.signatures import identifier
 from farhand._functions.tracer import Tracer
+from farhand._scope import Block, Scope
 from farhand._tensor import Tensor
 from farhand_core.errors import (
     AlreadyExistsError,
@@ -23,7 +23,7 @@ from farhand_core.graphs import checks, encoding
 from farhand_core.specs import TensorSpec
 
 
-class FunctionBuilder:
+class FunctionBuilder(Block):
     """Records the ops of its `with` blocks, until `finalize` makes a function of them.
 
     >>> with FunctionBuilder("double") as builder:
@@ -35,7 +35,6 @@ class FunctionBuilder:
 
     def __init__(self, name: str) -> None:
         self._tracer = Tracer(checks.check_name(name))
-        self._blocks: list[contextlib.AbstractContextManager[None]] = []
 
     def add_parameter(self, spec: TensorSpec, name: str = "x") -> Tensor:
         """Returns a tensor that stands for the next argument. Its name is made plain and unique."""
@@ -56,12 +55,11 @@ class FunctionBuilder:
 
     def __enter__(self) -> Self:
         self._check_open()
-        self._blocks.append(self._tracer.active())
-        self._blocks[-1].__enter__()
+        super().__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._blocks.pop().__exit__(*error)
+    def _begin(self, scope: Scope) -> None:
+        self._tracer.take_over(scope)
 
     def _check_open(self) -> None:
         if self._tracer.has_ended:

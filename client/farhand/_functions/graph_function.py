@@ -298,7 +298,8 @@ class GraphFunction:
         """Returns the graph for the shapes of `operands`, and whatever more that one takes."""
         tracer = Tracer(self.name)
         try:
-            specs = [x.spec for x in (*operands, *self.graph.parameters[len(operands) :])]
+            specs = [x.spec for x in operands]
+            specs += [number.spec for number in self.graph.parameters[len(operands) :]]
             inputs: list[TensorHandle] = []
             for position, (value, spec) in enumerate(
                 zip(self.graph.parameters, specs, strict=True)

@@ -53,7 +53,8 @@ _WRAPPED = ("__wrapped__", "__self__", "__func__", "fget", "fset", "func", "args
 @functools.cache
 def is_library(module: object) -> bool:
     """Tells whether a module's code has no state that bears on a result, but for what is known."""
-    return str(module).partition(".")[0] in _LIBRARIES | _OWN
+    package = str(module).partition(".")[0]
+    return package in _LIBRARIES or package in _OWN or package.startswith("namedtuple_")
 
 
 class Outside:
@@ -73,7 +74,7 @@ class Outside:
         self.iterators: list[str] = []
         self.recorders: list[str] = []
         self.known: dict[int, Any] = {}
-        self._escaped: set[int] = set()
+        self._followed: set[tuple[int, Path]] = set()
         self._loose: set[str] = set()
         self._owners: dict[str, list[tuple[Any, str]]] = {}  # escaped, by a name not yet loose
         self._closures: dict[CodeType, list[FunctionType]] = {}  # whose code has not run
@@ -82,7 +83,7 @@ class Outside:
 
     def follow(self, value: Any, label: str, paths: Iterable[Path] = ((),)) -> None:
         """Hears that the code can take these paths from a value."""
-        for path in paths:
+        for path in sorted(paths, key=repr):  # so that a message names the same value each run
             self._follow(value, label, path)
         self._settle()
 
@@ -123,8 +124,9 @@ class Outside:
         return read()
 
     def _follow(self, value: Any, label: str, path: Path) -> None:
-        if value is _MISSING or isinstance(value, ATOMS):
+        if value is _MISSING or isinstance(value, ATOMS) or (id(value), path) in self._followed:
             return
+        self._followed.add((id(value), path))
         self._know(value, label)
         if not path:
             self._escape(value, label)
@@ -135,7 +137,7 @@ class Outside:
 
     def _lose_track(self, value: Any, label: str, rest: Path) -> None:
         """Deals with a step that only running it could follow."""
-        self._escape(value, label)
+        self._follow(value, label, ())
         self._loosen(attributes(rest))
 
     def _item(self, owner: Any, label: str, key: Any, rest: Path) -> None:
@@ -183,12 +185,12 @@ class Outside:
         if not is_computed:
             self._later(self._read(owner, name, full, read), full, rest)
             return
-        self._read(owner, name, full, partial(own.get, name, _MISSING))
+        self._later(self._read(owner, name, full, partial(own.get, name, _MISSING)), full)
         if home and not is_library(home.__module__):  # its code will tell what it reads
             method = self._read(home, (name,), full, partial(vars(home).get, name))
             self._later(method, full)
             self._loosen(attributes(rest))
-            if isinstance(method, FunctionType | property) or callable(method):
+            if isinstance(method, property) or callable(method):
                 return
         elif home and not isinstance(owner, logging.Logger) and not _is_farhands(home):
             self._every_attribute(owner, label)  # as `queue.get()` or `event.is_set()` may read
@@ -259,13 +261,11 @@ class Outside:
                 self._later(function, function.__name__, (name,))
 
     def _escape(self, value: Any, label: str) -> None:
-        if id(value) in self._escaped:
-            return
-        self._escaped.add(id(value))
         kind = type(value)
         if issubclass(kind, Tensor):
             root = value._root
-            if not isinstance(root._handle, TracedHandle):  # its trace sees to that one's writes
+            # A variable is read at each call, and a trace sees to the writes of its own tensors.
+            if root._handle is not None and not isinstance(root._handle, TracedHandle):
                 self._read(root, None, label, partial(getattr, root, "_handle"))
             return
         if issubclass(kind, ModuleType) and is_library(value.__name__):
@@ -311,6 +311,8 @@ class Outside:
             self._every_attribute(value, label)
         elif state := _state_of(value):
             self.generators[id(value)] = Place(label, state)
+        elif type(value).__module__.startswith("numpy"):  # a polynomial, say
+            self._every_attribute(value, label)
         elif _is_opaque_iterator(value):
             self.iterators.append(label)
         for item in _items(value):
@@ -346,9 +348,10 @@ def _form_of(kind: type) -> str:
 
 def _own(value: Any) -> Mapping[str, Any]:
     try:
-        return vars(value)
+        own: Mapping[str, Any] = vars(value)
     except TypeError:
         return {}
+    return own
 
 
 def _bases(value: Any) -> tuple[type, ...]:

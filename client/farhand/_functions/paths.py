@@ -76,9 +76,14 @@ def reads_of(code: CodeType) -> Reads:
         elif kind == "module":
             reads.modules.add(name)
         position += 1
+    texts = [part for text in code.co_consts if isinstance(text, str) for part in text.split(".")]
     if "attrgetter" in code.co_names or not _BY_NAME.isdisjoint(code.co_names):
-        texts = [text for text in code.co_consts if isinstance(text, str)]
-        reads.loose.update(part for text in texts for part in text.split("."))
+        reads.loose.update(texts)
+    if "globals" in code.co_names:
+        for name in texts:
+            reads.globals.setdefault(name, set()).add(())
+    if "super" in code.co_names and code.co_argcount:
+        reads.locals.setdefault(code.co_varnames[0], set()).add(("__class__", "__mro__"))
     return reads
 
 
@@ -133,6 +138,8 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
             for verb, name in zip(verbs, names, strict=True):
                 kind = "store" if verb != "LOAD" else "cell" if name in cells else "local"
                 yield _Instruction(kind, name, is_joined)
+        elif op in ("LOAD_SUPER_ATTR", "MATCH_CLASS"):  # not attributes of what came just before
+            yield _Instruction("attribute", EVERY if op == "MATCH_CLASS" else argument, True)
         elif op.endswith("_ATTR") or op in ("LOAD_METHOD", "IMPORT_FROM"):
             yield _Instruction(
                 "attribute", EVERY if argument == "__dict__" else argument, is_joined

@@ -95,9 +95,14 @@ class Tracer(Recorder, Trace):
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Traces the ops of a `with` block."""
+        self.take_over(scope := Scope(None, None, None))
+        return entered(scope)
+
+    def take_over(self, scope: Scope) -> None:
+        """Makes a scope that is being entered this tracer's."""
         for recorder in recorders():
             self._around += recorder._listening() if isinstance(recorder, Tracer) else [recorder]
-        return entered(Scope(HERE._name, HERE, self._interpret))
+        scope.name, scope.device, scope.interpreter = HERE._name, HERE, self._interpret
 
     def add_argument(self, spec: TensorSpec, name: str, *, writable: bool = False) -> TracedHandle:
         handle = self._new(name, spec, HERE)

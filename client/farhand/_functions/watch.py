@@ -16,7 +16,7 @@ from farhand._tensor import Tensor
 from farhand._tracing import Tunable
 
 # A debugger, a profiler or a measure of coverage may have either one.
-_HOOKS = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
+_HOOKS: list[tuple[Any, Any]] = [(sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)]
 _ENTROPY = random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__
 _UNSEEDED = "a generator without a seed"
 
@@ -33,7 +33,7 @@ class Watch:
         self._f = f
         self._outer = _current()
         self._base: FrameType | None = None
-        self._seen: set[tuple[int, ...]] = set()
+        self._seen: set[tuple[int, int]] = set()
         self._imports: set[str] = set()
         self._is_blind = True
         self._is_unseeded = False
@@ -54,11 +54,11 @@ class Watch:
             put(hook)
             return self._call(args, kwargs)
         finally:
+            self._base = None
             if get() is hook:
                 put(before)
             else:  # as after `breakpoint()`
                 self._is_blind = True
-            self._base = None
             self._follow_imports()
 
     def guards(self) -> Guards:
@@ -74,7 +74,7 @@ class Watch:
         broken = self.guards().broken()
         if broken is None and self._takes_next:
             return next(iter(self.outside.iterators), None)
-        return broken and broken.label
+        return broken.label if broken else None
 
     def draw(self) -> str | None:
         """Names a source of random numbers that the function has drawn from, if there is one."""
@@ -98,6 +98,11 @@ class Watch:
 
     def _hear(self, frame: FrameType, event: str, _: object) -> None:
         if event != "call":
+            return
+        if self._base is None:  # Ctrl-C has kept `run` from taking the hook away
+            for get, put in _HOOKS:
+                if _owner(get()) is self:
+                    put(None)
             return
         self._is_blind = False
         module = frame.f_globals.get("__name__")
@@ -134,7 +139,7 @@ class Watch:
             if id(value) not in outside.known:
                 if not isinstance(value, (*ATOMS, Tensor)):  # it may hold what is from outside
                     outside.loosen(step for path in paths for step in attributes(path))
-            elif (key := (id(reads), id(paths), id(value))) not in self._seen:
+            elif (key := (id(paths), id(value))) not in self._seen:
                 self._seen.add(key)
                 outside.follow(value, name, paths)
 
