@@ -161,7 +161,8 @@ CREATION = [
 
 PRODUCTS = [
     *each("xp.%(r, w)", "dot matmul vecdot outer linalg.matmul linalg.vecdot linalg.cross"),
-    *each("np.%(x, y)", "dot inner kron outer vdot"),
+    *each("np.%(x, y)", "dot inner kron outer"),
+    *each("np.vdot(%)", "x,e x,x"),
     *each("xp.einsum('%', t)", "iji->ij iji->j ijk->kij ijk ...i->i... iji"),
     *each(
         "xp.linalg.%(m)",

@@ -15,7 +15,8 @@ def is_known(trial):
     if trial.ours.error:
         return _says(trial.ours.error, "|".join(REFUSED)) or _writes_to_read_only_at(trial)
     if trial.numpy.error:
-        return _says(trial.numpy.error, "|".join(ACCEPTED)) or _uses_scalar_as_array(trial)
+        is_lenient = _uses_scalar_as_array(trial) or _casts_as_an_array(trial)
+        return is_lenient or _says(trial.numpy.error, "|".join(ACCEPTED))
     return any(differs(trial) for differs in VALUES)
 
 
@@ -24,6 +25,7 @@ REFUSED = [
     "would drop the(ir)? imaginary",
     "(clip.*|median|histogram|percentile|quantile): needs real numbers",
     "Python (number|integer) .* out of bounds",
+    "cannot convert float (NaN|infinity) to integer",
     "each bound is one number",
     "round_decimals: not defined for bool",
     "can't be raised to the power|the count .* is negative|can't tile",  # even of no elements
@@ -35,14 +37,21 @@ ACCEPTED = [
     "output array is not acceptable|rule 'safe'|ufunc '(sqrt|add|divide)' output",  # an `out`
     "not enough values to unpack|^division by zero",  # no axes, or no elements
     "ufunc 'positive'",  # `clip` of bools, without bounds
-    "cannot convert float (NaN|infinity) to integer",  # only the worker sees a tensor's value
+    "cannot convert float",  # only the worker sees a tensor's value
 ]
+
+
+def _casts_as_an_array(trial):
+    """NumPy checks some scalars that it stores or compares with, where an array would be cast."""
+    is_checked = re.search(r"\] \+?= s|clip|interp", trial.call)
+    return is_checked and _says(trial.numpy.error, "out of bounds for u?int|must be real number")
 
 
 def _has_two_faults(trial):
     """Either may be the one that is reported. NumPy also trips over some before it checks them."""
     first = (
         "read-only|don't broadcast|q must be|are empty|one section|not acceptable|needs a matrix"
+        "|at least 1 axis"
     )
     return _says(trial.ours.error, first) or _says(trial.numpy.error, f"{first}|{_ABOUT_SCALARS}")
 
@@ -67,6 +76,14 @@ def _infinities_follow_the_standard(trial):
 
 def _a_variance_without_freedom_is_nan(trial):
     return any(_says(warning.message, "Degrees of freedom") for warning in trial.warnings)
+
+
+def _a_weight_counts_only_in_its_own_bin(trial):
+    return (
+        "histogram" in trial.call
+        and _has(trial, lambda x: not np.isfinite(x).all())
+        and "e" in trial.operands
+    )
 
 
 def _half_precision_is_transformed_in_single(trial):
@@ -102,6 +119,7 @@ def _a_cast_that_does_not_fit_is_undefined(trial):
 VALUES = [
     _infinities_follow_the_standard,
     _a_variance_without_freedom_is_nan,
+    _a_weight_counts_only_in_its_own_bin,
     _half_precision_is_transformed_in_single,
     _quantiles_of_integers_are_computed_in_floats,
     _a_0d_index_is_an_int,

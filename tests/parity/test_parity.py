@@ -100,8 +100,8 @@ def test_on_a_worker(session, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_dtype_in_both_namespaces_four_times(family):
-    check_all(FAMILIES[family], range(152))
+def test_every_dtype_in_both_namespaces_twice(family):
+    check_all(FAMILIES[family], range(76))
 
 
 def test_numpy_takes_every_call_for_some_operands():

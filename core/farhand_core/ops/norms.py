@@ -67,7 +67,7 @@ def _vector_norm(
             return totals ** (1 / ord)
         values = xp.asarray(values, wide)
         scale = scale_of(xp, values, extent.axes, "max" if ord > 0 else "min")
-        return reduce(values / scale) ** (1 / ord) * scale
+        return reduce(xp.abs(values) / scale) ** (1 / ord) * scale
 
     combine = {math.inf: xp.max, -math.inf: xp.min}.get(ord, xp.sum)
     reduce = folded(xp, x, extent, partial, combine)
