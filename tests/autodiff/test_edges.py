@@ -248,3 +248,12 @@ def test_half_precision_gradients_count_every_repeat(name, make, dtype):
     gradient = tape.gradient(y, x)
     assert (gradient.dtype, gradient.item()) == (dtype, COUNT)
     assert fh.Variable(fh.zeros_like(x)).assign_add(gradient).item() == COUNT
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_traced_loop_adds_up_half_precision_gradients_in_float32(dtype):
+    def repeated(x):
+        return fh.while_loop(lambda i, _: i < COUNT, lambda i, y: (i + 1, y + x), (0, x * 0))[1]
+
+    gradient = fh.function(fh.grad(repeated))(fh.zeros((), dtype))
+    assert (gradient.dtype, gradient.item()) == (dtype, COUNT)

@@ -8,7 +8,7 @@ the same variables, does no harm.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import ref
 
 from farhand._autodiff.recorder import Recorder, recorders
@@ -71,7 +71,7 @@ class Differentiator(Recorder):
     def _note_state(self, op: StatefulOp, operands: Sequence[Operand], result: Any) -> Any:
         """Keeps track of writes. For a read, returns what stands for the value written, if any."""
         if op is variables.READ or op is variables.READ_ROWS:
-            return self._written.get(ref(operands[0])) if self._written else None
+            return self._written.get(ref(cast(TensorHandle, operands[0])))
         if op is variables.CREATE:
             self._note_writes(operands, [result], keeps_contents=False)
         elif op.updates:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import farhand
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
@@ -21,6 +22,7 @@ from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.ops.calculus import widened
 from farhand_core.ops.registry import OPS, Attrs
 from farhand_core.ops.rows import TAKE_ROWS
 
@@ -109,11 +111,12 @@ class Derivatives:
             sums = [(Tensor(total) + Tensor(term)).handle for total, term in pairs]
             return [number.handle, *gradients[: len(smooth)], *sums]
 
-        first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in (*smooth, *summed)]
+        first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in smooth]
+        first += [widened(farhand, zeros(self._operands[i].spec)).handle for i in summed]
         start = [length, *first]
         _, *last = loop(lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start)
-        found = dict(zip((*smooth, *summed), last, strict=True))
-        return [found[position] for position in positions]
+        found = dict(zip((*smooth, *summed), map(Tensor, last), strict=True))
+        return [found[i].astype(self._operands[i].dtype, copy=False).handle for i in positions]
 
     def _loop_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
         """Runs the loop again, with a tangent beside each value that it carries."""

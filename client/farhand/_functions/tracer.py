@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from farhand import random
+from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.recorder import Backward, Recorder, recorders
 from farhand._autodiff.rules import DIFFERENTIABLE
@@ -328,7 +329,7 @@ class Tracer(Recorder, Trace):
         """Makes a constant of what is computed while a tape around this graph is stopped."""
         if result.dtype not in DIFFERENTIABLE or result.spec.weak:
             return result
-        if any(not recorder._supplies_derivative for recorder in self._listening()):
+        if any(isinstance(recorder, Differentiator) for recorder in self._listening()):
             raise UnsupportedError(
                 f"stop_recording in {self.name}, which is traced, can't hide ops from one tape and "
                 "show them to another around it. Use farhand.stop_gradient"
