@@ -10,7 +10,7 @@ import numpy as np
 from farhand._operation import apply_op
 from farhand._tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.registry import RESULT, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 Rule: TypeAlias = Callable[..., Any]
@@ -61,6 +61,7 @@ def register_op(
             name=name,
             infer=_checked_shape_rule(shape_rule, rules),
             kernel=_guarded_kernel(kernel),
+            effects=Effects.CUSTOM,
             vjp=None if rules is None else _pullbacks(name, rules, reads),
             jvp=jvp and _guarded_rule(name, jvp),
         )

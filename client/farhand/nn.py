@@ -55,8 +55,7 @@ def sigmoid(x: Tensor, /) -> Tensor:
 def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """Returns `x` times the standard normal distribution function of `x`.
 
-    With `approximate`, that function is estimated by a tanh. The exact one is quick only on a
-    device that has SciPy.
+    With `approximate`, that function is estimated by a tanh.
     """
     x = _value(x)
     if approximate:

@@ -5,7 +5,7 @@ import ctypes
 import time
 from pathlib import Path
 
-from farhand_core.ops.registry import OpDef, register
+from farhand_core.ops.registry import Effects, OpDef, register
 from farhand_core.specs import TensorSpec
 
 _tallies = collections.Counter()
@@ -45,7 +45,14 @@ def _same(x, **attrs):
     return x
 
 
-register(OpDef(name="gate", infer=_same, kernel=_gate))
-register(OpDef(name="hog", infer=_same, kernel=_hog))
-register(OpDef(name="quit", infer=_same, kernel=_quit))
-register(OpDef(name="tally", infer=lambda *_, name: TensorSpec((), "int64"), kernel=_tally))
+register(OpDef(name="gate", infer=_same, kernel=_gate, effects=Effects.CUSTOM))
+register(OpDef(name="hog", infer=_same, kernel=_hog, effects=Effects.CUSTOM))
+register(OpDef(name="quit", infer=_same, kernel=_quit, effects=Effects.CUSTOM))
+register(
+    OpDef(
+        name="tally",
+        infer=lambda *_, name: TensorSpec((), "int64"),
+        kernel=_tally,
+        effects=Effects.CUSTOM,
+    )
+)

@@ -2,7 +2,7 @@
 
 import time
 
-from farhand_core.ops.registry import OpDef, register
+from farhand_core.ops.registry import Effects, OpDef, register
 
 
 def _nap(xp, x, *, seconds):
@@ -14,5 +14,7 @@ def _complain(xp, x, *, text):
     raise ValueError(text)
 
 
-register(OpDef(name="nap", infer=lambda x, **attrs: x, kernel=_nap))
-register(OpDef(name="complain", infer=lambda x, **attrs: x, kernel=_complain))
+register(OpDef(name="nap", infer=lambda x, **attrs: x, kernel=_nap, effects=Effects.CUSTOM))
+register(
+    OpDef(name="complain", infer=lambda x, **attrs: x, kernel=_complain, effects=Effects.CUSTOM)
+)

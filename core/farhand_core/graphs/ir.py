@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Array, Scalar
-from farhand_core.ops.cells import StatefulOp
-from farhand_core.ops.registry import OPS, Attrs
+from farhand_core.ops.registry import OPS, Attrs, Effects, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 CONSTANT = "constant"
@@ -104,19 +105,13 @@ class Node:
     @property
     def is_stateful(self) -> bool:
         """Whether the node must keep its place among other such nodes, and can't be merged."""
-        return any(isinstance(OPS.get(node.op), StatefulOp) for node in walk([self]))
+        return bool(effects_of([self]) & Effects.STATEFUL)
 
     @property
     def has_effects(self) -> bool:
         """Whether the node must run even if nothing uses its results."""
-        for node in walk([self]):
-            op = OPS.get(node.op)
-            # A stateful op without a variable deals with the outside, as a collective does.
-            if isinstance(op, StatefulOp) and (
-                op.updates or not any(value.is_variable for value in node.values)
-            ):
-                return True
-        return False
+        ops = _ops_in([self])
+        return any(op.effects & Effects.EXTERNAL or getattr(op, "updates", False) for op in ops)
 
     def replace(self, **changes: Any) -> Node:
         """Returns this node with other values for some fields."""
@@ -200,6 +195,15 @@ class Names:
             name = f"{stem}_{self._counts[stem]}"
         self._counts[name] = 0
         return name
+
+
+def effects_of(nodes: Iterable[Node]) -> Effects:
+    """Returns the effects of all the ops in `nodes` and their bodies."""
+    return functools.reduce(operator.or_, (op.effects for op in _ops_in(nodes)), Effects.PURE)
+
+
+def _ops_in(nodes: Iterable[Node]) -> list[OpDef]:
+    return [OPS[node.op] for node in walk(nodes) if node.op in OPS]
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -20,10 +20,9 @@ import numpy as np
 from farhand_core.dtypes import bool_
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Names, Node, Value
-from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
-from farhand_core.ops.registry import OPS
+from farhand_core.ops.registry import OPS, Effects
 from farhand_core.specs import TensorSpec
 
 DRIVEN = "client"
@@ -85,8 +84,7 @@ def _pinned(node: Node, homes: Mapping[Value, str]) -> set[str]:
     """Returns the devices on which a node, or a part of it, has to run."""
     found = {homes[value] for value in node.values if value.is_variable}
     for inner in ir.walk([node]):
-        has_variable = any(value.is_variable for value in inner.values)
-        is_external = isinstance(OPS.get(inner.op), StatefulOp) and not has_variable
+        is_external = inner.op in OPS and OPS[inner.op].effects & Effects.EXTERNAL
         if is_external or inner.op == ir.GRADIENT:
             found.add(DRIVEN)
         # A constant is made wherever it is used.

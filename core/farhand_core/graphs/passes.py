@@ -11,7 +11,7 @@ import numpy as np
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Input, Node, Value, spec_of
 from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OPS, lookup
+from farhand_core.ops.registry import OPS, Effects, lookup
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -50,10 +50,7 @@ def _is_repeatable(node: Node) -> bool:
 
     A user's own kernel may draw random numbers, or need what only the workers have.
     """
-    ops = [OPS[inner.op] for inner in ir.walk([node]) if inner.op in OPS]
-    return not node.is_stateful and all(
-        op.infer.__module__.startswith("farhand_core.") for op in ops
-    )
+    return not ir.effects_of([node]) & (Effects.STATEFUL | Effects.CUSTOM)
 
 
 def _identity(node: Node) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from farhand_core.graphs.blocks import BlockedKernel
 from farhand_core.graphs.inference import covers
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.ops.cells import Ledger, StatefulOp
+from farhand_core.ops.labels import Unlabelled
 from farhand_core.ops.plan import Plan
 from farhand_core.ops.registry import OPS, Namespace, Specialized, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -72,6 +73,8 @@ def function_op(graph: Graph, host: Host, definition: bytes = b"") -> FunctionOp
         infer=infer,
         kernel=Specialized(lambda xp, *operands: compiled(xp)),
         aliases=True,  # a program accounts for its own memory
+        axes=Unlabelled("each of its ops has a rule of its own"),
+        effects=ir.effects_of(graph.nodes),
         graph=graph,
         definition=definition,
     )

@@ -16,21 +16,25 @@ from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, times
-from farhand_core.ops.cells import StatefulOp
 from farhand_core.ops.cumulative import product_of_others
+from farhand_core.ops.labels import AxisRule, Unlabelled
 from farhand_core.ops.operands import axis_index
-from farhand_core.ops.registry import Attrs, Namespace, Pullback, register
+from farhand_core.ops.registry import Attrs, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum", "product": "multiply"}
 """The reductions, each with the name of the function that combines two ranks."""
 
 _LISTED = 32
+_MOVES = Unlabelled("it moves values between ranks")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class CollectiveOp(StatefulOp):
+class CollectiveOp(OpDef):
     """An op that other ranks wait for, so every call counts and none may be moved."""
+
+    axes: AxisRule | Unlabelled | None = _MOVES
+    effects: Effects = Effects.COLLECTIVE
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -14,7 +14,7 @@ import numpy as np
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExceededError
 from farhand_core.ops.calculus import conj, reshaped
 from farhand_core.ops.chain import register_product
-from farhand_core.ops.labels import SUM, Labels, Specs
+from farhand_core.ops.labels import SUM, WHOLE, Labels, Specs
 from farhand_core.ops.operands import common_dtype, differ
 from farhand_core.ops.products import in_dtype, multilinear
 from farhand_core.ops.promotion import axes_of, listed, require_count
@@ -128,8 +128,10 @@ def _einsum_infer(*operands: TensorSpec, subscripts: str) -> TensorSpec:
 
 
 def _einsum_axes(operands: Specs, results: Specs, *, subscripts: str) -> Labels:
-    inputs, output, _ = _equation(subscripts, operands)
-    return Labels(inputs, [output], SUM)
+    inputs, output, sizes = _equation(subscripts, operands)
+    # An axis that broadcasts has a letter of its own, but is not there to be cut.
+    terms = [[x if x in output or sizes[x] != 1 else WHOLE for x in term] for term in inputs]
+    return Labels(terms, [output], SUM)
 
 
 def _einsum(xp: Namespace, *operands: TensorSpec, subscripts: str) -> Callable[..., Any]:

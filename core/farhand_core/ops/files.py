@@ -16,9 +16,9 @@ from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.files.roots import suffix_of
-from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.labels import Unlabelled
 from farhand_core.ops.operands import check_tensor
-from farhand_core.ops.registry import Namespace, OpDef, register
+from farhand_core.ops.registry import Effects, Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
 Stored: TypeAlias = tuple[str, tuple[int, ...], DType, int | None, int | None]
@@ -33,7 +33,8 @@ def holds_one_tensor(path: str) -> bool:
 
 
 def _file_op(name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> OpDef:
-    return register(StatefulOp(name=name, infer=infer, kernel=kernel))
+    axes = Unlabelled("a file is read or written as one")
+    return register(OpDef(name=name, infer=infer, axes=axes, kernel=kernel, effects=Effects.FILE))
 
 
 def _check_texts(*texts: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import DivisionByZeroError
+from farhand_core.ops.labels import aligned, pointwise
 from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
@@ -16,6 +17,7 @@ def identity(name: str, pullback: Pullback | None = UNCHANGED) -> OpDef:
         OpDef(
             name=name,
             infer=lambda x: TensorSpec(x.shape, x.dtype),
+            axes=pointwise,
             kernel=lambda xp, x: x,
             aliases=True,
             vjp=[pullback],
@@ -38,6 +40,7 @@ TOTAL_WEIGHT = register(
     OpDef(
         name="total_weight",
         infer=IDENTITY.infer,
+        axes=pointwise,
         kernel=_total_weight,
         aliases=True,
         vjp=[UNCHANGED],
@@ -50,6 +53,7 @@ AFTER = register(
     OpDef(
         name="after",
         infer=lambda x, y: TensorSpec(x.shape, x.dtype),
+        axes=lambda operands, results: aligned(operands[:1], results),
         kernel=lambda xp, x, y: x,
         aliases=True,
         vjp=[Pullback(lambda xp, g, out, x, y: xp.apply_op("after", g, y), (1,)), None],

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,18 +19,19 @@ from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.calculus import times
+from farhand_core.ops.labels import Unlabelled
 from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.promotion import accumulator, require_real
-from farhand_core.ops.registry import Namespace, OpDef, register
+from farhand_core.ops.registry import Effects, Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
 _MAX_SHUFFLED = 1 << 20
 """Up to this many numbers, a sample is the start of the permutation with the same seed."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RandomOp(OpDef):
-    """An op whose first two operands say where in which stream its numbers come from."""
+def _register(**fields: Any) -> OpDef:
+    axes = Unlabelled("each number depends on its position in the whole draw")
+    return register(OpDef(axes=axes, effects=Effects.RANDOM, **fields))
 
 
 def _random_op(
@@ -51,7 +51,7 @@ def _random_op(
         generator = np.random.Generator(np.random.PCG64([int(key), int(number)]))
         return xp.asarray(draw(generator, *map(int, rest), **attrs))
 
-    return register(RandomOp(name=name, infer=infer, kernel=kernel))
+    return _register(name=name, infer=infer, kernel=kernel)
 
 
 def _check_float(dtype: DType) -> None:
@@ -159,8 +159,8 @@ def _row_order(xp: Namespace, key: Any, number: Any, x: Any) -> Any:
     return PERMUTATION.kernel(xp, key, number, shape=x.shape[:1], dtype=int64)
 
 
-ROW_ORDER = register(
-    RandomOp(name="random_row_order", infer=_order_infer, kernel=_row_order, vjp=[None] * 3)
+ROW_ORDER = _register(
+    name="random_row_order", infer=_order_infer, kernel=_row_order, vjp=[None] * 3
 )
 """The numbers of `PERMUTATION`, for the rows of an operand whose length may not be known."""
 
@@ -174,7 +174,7 @@ def _uniform_like(xp: Namespace, key: Any, number: Any, x: Any, *, dtype: DType)
     return UNIFORM.kernel(xp, key, number, shape=np.shape(x), dtype=dtype)
 
 
-UNIFORM_LIKE = register(
-    RandomOp(name="random_uniform_like", infer=_like_infer, kernel=_uniform_like, vjp=[None] * 3)
+UNIFORM_LIKE = _register(
+    name="random_uniform_like", infer=_like_infer, kernel=_uniform_like, vjp=[None] * 3
 )
 """The numbers of `UNIFORM`, in the shape of an operand whose sizes a trace may not know."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from farhand_core.errors import AlreadyExistsError, NotFoundError, translate
+from farhand_core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, translate
 from farhand_core.ops.labels import AxisRule, Labels, Unlabelled
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -41,7 +41,9 @@ class Effects(enum.Flag):
     CUSTOM = enum.auto()
     """A user's kernel may do anything, so its results may differ from one call to the next."""
 
-    STATEFUL = VARIABLE | FILE | COLLECTIVE
+    EXTERNAL = FILE | COLLECTIVE
+    """Calls with any of these run even if nothing uses their results."""
+    STATEFUL = VARIABLE | EXTERNAL
     """Calls with any of these keep their order, and are never merged."""
 
 
@@ -147,6 +149,10 @@ OPS: dict[str, OpDef] = {}
 
 
 def register(op: OpDef) -> OpDef:
+    if op.axes is None and Effects.CUSTOM not in op.effects:
+        raise InvalidArgumentError(
+            f"the op {op.name!r} needs `axes`: a rule, or Unlabelled(reason) if labels can't tell"
+        )
     if OPS.setdefault(op.name, op) is not op:
         raise AlreadyExistsError(f"an op named {op.name!r} is already registered")
     return op

@@ -17,7 +17,15 @@ from farhand_core.ops import cells
 from farhand_core.ops.cells import Cell, Ledger, StatefulOp, checked
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.operands import check_tensor
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, lookup, register
+from farhand_core.ops.registry import (
+    Effects,
+    Namespace,
+    OpDef,
+    Pullback,
+    Specialized,
+    lookup,
+    register,
+)
 from farhand_core.ops.rows import row_numbers, rows_spec, summed_rows, take_rows
 from farhand_core.ops.views import Path, Pattern, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -230,7 +238,7 @@ def _check_apply(
 
 def _new_value(op: str, /, *operands: TensorSpec, **attrs: Any) -> TensorSpec:
     inner = lookup(op)
-    result = None if isinstance(inner, StatefulOp) else inner.infer(*operands, **attrs)
+    result = None if inner.effects & Effects.STATEFUL else inner.infer(*operands, **attrs)
     if not isinstance(result, TensorSpec):
         raise InvalidArgumentError(f"{op} doesn't compute one new value from an old one")
     return result
