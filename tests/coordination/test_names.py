@@ -33,7 +33,9 @@ def unserved():
 
 
 @pytest.fixture
-def served():
+def served(monkeypatch):
+    """The address of a frozen process."""
+    monkeypatch.setattr("farhand_coordination.claims._ANSWER_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield Address(*listener.getsockname())
 
@@ -53,10 +55,9 @@ def test_workers_that_start_together_get_a_number_each(harness, coordinator, joi
     assert sorted(each.result().task.task for each in joining) == [0, 2, 3, 4]
 
 
-def test_a_worker_that_asks_for_a_live_ones_number_is_refused(harness, join, monkeypatch):
-    monkeypatch.setattr("farhand_coordination.claims._MARGIN_SECONDS", -9.8)
-    coordinator = harness.coordinator(heartbeat_timeout=10)
-    first = join(coordinator, 0, address := unserved())
+def test_a_worker_that_asks_for_a_live_ones_number_is_refused(coordinator, join, monkeypatch):
+    monkeypatch.setattr("farhand_coordination.claims._MARGIN_SECONDS", 0)
+    first = join(coordinator, 0, address := Address.parse(coordinator.address))  # which answers
     with pytest.raises(errors.AlreadyExistsError, match=f"already running, at {address}"):
         join(coordinator, 0, unserved())
     assert first.task_states()[task(0)].address == address
@@ -74,14 +75,10 @@ def test_a_worker_that_is_only_cut_off_keeps_its_number(harness, join, served):
     assert first.task_states()[task(0)].address == served
 
 
-def test_a_worker_that_asks_for_a_silent_ones_number_gets_it_once_that_is_lost(
-    harness, join, served
-):
-    coordinator = harness.coordinator(heartbeat_timeout=1)
-    relay = harness.relay(coordinator)
-    join(relay, 0, served)
-    cut_off(harness, relay, coordinator)
-    assert join(coordinator, 0, unserved()).task == task(0)
+def test_a_worker_that_asks_for_a_frozen_ones_number_gets_it(coordinator, join, served):
+    join(coordinator, 0, served)
+    new = join(coordinator, 0, address := unserved())
+    assert new.task_states()[task(0)].address == address
 
 
 def test_a_second_worker_takes_a_free_number_and_a_restarted_one_its_own(tmp_path):

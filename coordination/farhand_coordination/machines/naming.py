@@ -44,7 +44,7 @@ def _for_worker(
     # A lost worker may come back with its tensors, so only one that asks for its number ends that.
     may_return = hello.any_number and holder.state == pb.Member.LOST
     may_run = bool(holder.address) and (holder.state == pb.Member.ALIVE or may_return)
-    if may_run and (task in attached or holder.incarnation != hello.replaces):
+    if may_run and holder.incarnation != hello.replaces:
         raise Taken(task)
     return task
 

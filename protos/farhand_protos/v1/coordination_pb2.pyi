@@ -311,7 +311,7 @@ class AgentMessage(_message.Message):
         any_number: _builtins.bool
         """A worker takes the first free number from that of `member.task`."""
         replaces: _builtins.int
-        """The incarnation of a `Refusal.holder` that the agent found to be gone."""
+        """The incarnation of a `Refusal.holder` that the agent found to be gone or frozen."""
         state: _builtins.int
         """`Welcome.state` from the last stream, or 0."""
         outlived_a_state: _builtins.bool
@@ -821,7 +821,7 @@ class CoordinatorMessage(_message.Message):
             """Connect again, with pings set for `heartbeat_timeout`."""
             TAKEN: CoordinatorMessage.Refusal._Reason.ValueType  # 4
             """The name is that of `holder`, a worker that may still run. It is free once
-            that is LOST, or has no stream and is named in `Hello.replaces`.
+            that is LOST, or is named in `Hello.replaces`.
             """
 
         class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
@@ -835,7 +835,7 @@ class CoordinatorMessage(_message.Message):
         """Connect again, with pings set for `heartbeat_timeout`."""
         TAKEN: CoordinatorMessage.Refusal.Reason.ValueType  # 4
         """The name is that of `holder`, a worker that may still run. It is free once
-        that is LOST, or has no stream and is named in `Hello.replaces`.
+        that is LOST, or is named in `Hello.replaces`.
         """
 
         REASON_FIELD_NUMBER: _builtins.int
