@@ -111,7 +111,8 @@ def test_only_an_embeddings_touched_rows_travel_and_change(session, copies, opti
     rows, width = 50_000, 16
     table = fh.Variable(fh.ones((rows, width), device=PS))
     optimizer = optimizer(0.5, momentum=0.9) if optimizer is fh.optim.SGD else optimizer(0.5)
-    optimizer.state(table)
+    nothing = fh.SparseGradient([0], np.zeros((1, width)), table.shape)
+    optimizer.apply(nothing, table)  # its state takes memory at the first step
     before = session.stats(PS).live_bytes
     with fh.device(W0):
         with fh.GradientTape() as tape:
