@@ -152,6 +152,15 @@ def test_stored_ops_keep_their_names_attributes_and_meanings(device):
         np.testing.assert_allclose(computed, recorded, rtol=1e-5, atol=1e-7, strict=True)
 
 
+def test_ops_that_came_with_the_second_format_keep_their_meanings(device):
+    """The file is laid out as the one above, and also adds 5 to a variable's first element."""
+    sample = graphs.load(SAMPLE.with_name("version_2_ops.function"))
+    values = fh.fetch(sample(fh.Variable([1.0, 2.0])))
+    assert len(values) == 30
+    for computed, recorded in zip(values[::2], values[1::2], strict=True):
+        np.testing.assert_allclose(computed, recorded, rtol=1e-9, strict=True)
+
+
 def test_stored_updates_draws_and_decompositions_still_load():
     """Their values can't be recorded, but loading checks each op's name, attributes and specs."""
     stored = graphs.load(SAMPLE.with_name("version_1_other_ops.function"))
