@@ -12,6 +12,10 @@ from farhand_core.ops.registry import OPS
 F32, F64 = np.dtype("float32"), np.dtype("float64")
 
 
+class Held(np.ndarray):
+    """Marks an operand that is a variable's value."""
+
+
 class Call(NamedTuple):
     names: str
     operands: tuple
@@ -233,7 +237,47 @@ def windows(draw):
     yield call("max_pool2d_pick", draw.real(*images.shape), images, **attrs)
 
 
-FAMILIES = [elementwise, reductions, lanes, rearrangements, indexing, products, matrices, windows]
+def collectives(draw):
+    ranks = [draw.real(*[draw.pick(2, 3)] * 3)]
+    ranks += [draw.real(*ranks[0].shape) for _ in range(2)]
+    op, axis, other = draw.pick("sum", "max", "mean"), draw.axis(3), draw.axis(3)
+    for name, attrs in {
+        "all_reduce": {"op": op},
+        "all_gather": {"axis": axis, "size": None},
+        "reduce_scatter": {"op": op, "axis": axis},
+        "broadcast": {"root": 0},
+        "all_to_all": {"split_axis": axis, "concat_axis": other, "size": None},
+    }.items():
+        yield call(name, ranks[0], **attrs)
+        yield call(f"{name}_group", *ranks, **attrs)
+
+
+def variables(draw):
+    x = draw.real(*draw.shape(3))
+    cell, state, steps = x.view(Held), abs(x).view(Held), np.array(2).view(Held)
+    rows = draw.integers(len(x), *draw.shape(2))
+    yield call("read_variable", cell)
+    yield call("read_variable_rows", cell, rows)
+    yield call("assign_variable assign_add assign_sub", cell, draw.real(*draw.narrower(x.shape)))
+    yield call("scatter_add", cell, rows, draw.real(*draw.narrower(x[rows].shape)))
+    for g, *where in [draw.real(*x.shape)], [draw.real(*x[rows].shape), rows]:
+        yield call("sgd_step", cell, g, 0.1, 0.01, *where)
+        yield call("momentum_step", cell, state, g, 0.1, 0.01, 0.9, *where, nesterov=draw.flag())
+        yield call("adam_step", cell, state, state, steps, g, 0.1, 0.01, 0.9, 0.99, 1e-8, *where)
+
+
+FAMILIES = [
+    elementwise,
+    reductions,
+    lanes,
+    rearrangements,
+    indexing,
+    products,
+    matrices,
+    windows,
+    collectives,
+    variables,
+]
 
 
 def calls_by_op(seeds):

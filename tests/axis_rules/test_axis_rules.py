@@ -9,11 +9,12 @@ import pytest
 import farhand as fh
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import collectives, files, labels, random, variables
-from farhand_core.ops.labels import WHOLE, Unlabelled
+from farhand_core.ops.cells import UNLIMITED, Cell
+from farhand_core.ops.labels import WHOLE
 from farhand_core.ops.plan import Plan
 from farhand_core.ops.registry import OPS, Effects, OpDef, register
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
-from tests.axis_rules.calls import calls_by_op
+from tests.axis_rules.calls import Held, calls_by_op
 
 LABELLED = [name for name, op in OPS.items() if callable(op.axes)]
 
@@ -28,7 +29,10 @@ def specs_of(operands):
 
 
 def run(op, operands, attrs):
-    return Plan(op, specs_of(operands), attrs, np).run(list(operands))
+    """Returns the results, and then the new value of each variable."""
+    values = [Cell(np.array(x), UNLIMITED) if type(x) is Held else x for x in operands]
+    results = Plan(op, specs_of(operands), attrs, np).run(values)
+    return [*results, *(x.read() for x in values if type(x) is Cell)]
 
 
 def cut(x, term, label, part):
@@ -44,11 +48,11 @@ def sizes_of_labels(terms, tensors):
 
 
 def run_in_parts(op, operands, attrs, rule, label, bounds, whole):
-    """Returns the op's results, from the parts of `label` that lie between `bounds`."""
-    vanishes = label not in rule.results[0]
+    """Returns what `run` does, from the parts of `label` that lie between `bounds`."""
     parts, lengths = [], []
     for part in itertools.starmap(slice, itertools.pairwise(bounds)):
-        if vanishes and part.start == part.stop and not rule.combine.takes_empty:
+        length = part.stop - part.start
+        if not length and label not in rule.results[0] and not rule.combine.takes_empty:
             continue
         pieces = [
             cut(x, term, label, part) for x, term in zip(operands, rule.operands, strict=True)
@@ -56,16 +60,23 @@ def run_in_parts(op, operands, attrs, rule, label, bounds, whole):
         if "shape" in attrs:
             attrs = attrs | {"shape": cut(whole[0], rule.results[0], label, part).shape}
         parts.append(run(op, pieces, attrs))
-        lengths.append(part.stop - part.start)
-    if not vanishes:
-        pairs = zip(zip(*parts, strict=True), rule.results, strict=True)
-        return [np.concatenate(pieces, term.index(label)) for pieces, term in pairs]
+        lengths.append(length)
 
     def merge(first, second):
         length = first[1] + second[1]
         return rule.combine.merge(np, first[0], second[0], first[1] / max(length, 1)), length
 
-    return [functools.reduce(merge, zip((x for (x,) in parts), lengths, strict=True))[0]]
+    terms = [
+        *rule.results,
+        *(t for t, x in zip(rule.operands, operands, strict=True) if type(x) is Held),
+    ]
+    for position, (term, pieces) in enumerate(zip(terms, zip(*parts, strict=True), strict=True)):
+        if label in term:
+            yield np.concatenate(pieces, term.index(label))
+        elif position < len(rule.results):
+            yield functools.reduce(merge, zip(pieces, lengths, strict=True))[0]
+        else:  # a variable of which each part has a copy
+            yield pieces[-1]
 
 
 @pytest.mark.parametrize("name", LABELLED)
@@ -76,7 +87,9 @@ def test_parts_combine_to_the_whole(name, calls):
     for operands, attrs in calls.get(name, []):
         whole = run(op, operands, attrs)
         rule = op.axis_labels(specs_of(operands), attrs)
-        sizes = sizes_of_labels([*rule.operands, *rule.results], [*operands, *whole])
+        sizes = sizes_of_labels(
+            [*rule.operands, *rule.results], [*operands, *whole[: len(rule.results)]]
+        )
         for label, size in sizes.items():
             bounds = [0, *sorted(map(int, rng.integers(size + 1, size=2))), size]
             was_split |= len(set(bounds)) > 2
@@ -141,8 +154,9 @@ def test_a_users_op_needs_neither():
     assert op.axis_labels([TensorSpec((2,), "float64")], {}) is None
 
 
-def test_ops_with_effects_say_so_and_are_never_cut():
+def test_ops_with_effects_say_so():
     for op, effects in [
+        (OPS["add"], Effects.PURE),
         (random.NORMAL, Effects.RANDOM),
         (variables.READ, Effects.VARIABLE),
         (variables.ASSIGN_ADD, Effects.VARIABLE),
@@ -150,5 +164,3 @@ def test_ops_with_effects_say_so_and_are_never_cut():
         *((op, Effects.COLLECTIVE) for op in collectives.ALL_REDUCE),
     ]:
         assert op.effects is effects
-        assert isinstance(op.axes, Unlabelled)
-    assert {OPS[name].effects for name in LABELLED} == {Effects.PURE}

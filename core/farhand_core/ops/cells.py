@@ -18,7 +18,6 @@ from farhand_core.errors import (
     LimitExceededError,
     NotFoundError,
 )
-from farhand_core.ops.labels import AxisRule, Unlabelled
 from farhand_core.ops.registry import Effects, OpDef
 from farhand_core.ownership import is_writable
 
@@ -26,7 +25,6 @@ MAX_SHARED_VARIABLES = 65_536
 """Variables with a `shared_name` on one worker."""
 
 _MAX_SLOTS = 64
-_ON_CELLS = Unlabelled("a cell is not a value that can be cut")
 _ARRAY = operator.attrgetter("_array")
 
 
@@ -41,7 +39,6 @@ class StatefulOp(OpDef):
         is_awaited: Whether the caller sees to its failure, so that its targets need not show it.
     """
 
-    axes: AxisRule | Unlabelled | None = _ON_CELLS
     effects: Effects = Effects.VARIABLE
     makes_cell: bool = False
     updates: bool = False

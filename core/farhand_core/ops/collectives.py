@@ -17,7 +17,7 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.calculus import conj, times
 from farhand_core.ops.cumulative import product_of_others
-from farhand_core.ops.labels import AxisRule, Unlabelled
+from farhand_core.ops.labels import Labels, Specs, aligned
 from farhand_core.ops.operands import axis_index
 from farhand_core.ops.registry import Attrs, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
@@ -26,14 +26,12 @@ UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum", "prod
 """The reductions, each with the name of the function that combines two ranks."""
 
 _LISTED = 32
-_MOVES = Unlabelled("it moves values between ranks")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CollectiveOp(OpDef):
     """An op that other ranks wait for, so every call counts and none may be moved."""
 
-    axes: AxisRule | Unlabelled | None = _MOVES
     effects: Effects = Effects.COLLECTIVE
 
 
@@ -335,6 +333,12 @@ def _define(
                 raise
             return x  # this rank has to join all the same, and then every rank gets the error
 
+    def axes(operands: Specs, results: Specs, **attrs: Any) -> Labels:
+        pattern = pattern_of(name, attrs)
+        return aligned(
+            operands, results, [x for x in (pattern.split, pattern.join) if x is not None]
+        )
+
     def run_one(xp: Namespace, x: Array, **attrs: Any) -> Array:
         if join_group is not None:
             return join_group(name, x, attrs)
@@ -361,6 +365,7 @@ def _define(
     one = CollectiveOp(
         name=name,
         infer=infer_one,
+        axes=axes,
         kernel=run_one,
         vjp=[pullback],
         jvp=lambda xp, tangents, out, x, **attrs: push(xp, tangents[0], x, **attrs),
@@ -368,6 +373,7 @@ def _define(
     group = GroupOp(
         name=f"{name}_group",
         infer=lambda *specs, **attrs: tuple(pattern_of(name, attrs).results(specs)),
+        axes=axes,
         kernel=run_all,
         vjp=lambda position, count: pullback,
         jvp=lambda xp, tangents, out, x, **attrs: push(xp, tangents, x, **attrs),

@@ -13,10 +13,11 @@ from typing import Any
 from farhand_core.dtypes import Array, DType, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.cells import Cell, checked, locks
+from farhand_core.ops.labels import AxisRule, Labels, Specs
 from farhand_core.ops.promotion import accumulator, is_integral, real_of
 from farhand_core.ops.registry import Namespace, Specialized
 from farhand_core.ops.rows import rows_spec, summed_rows
-from farhand_core.ops.variables import check_fits, update_op
+from farhand_core.ops.variables import check_fits, update_labels, update_op
 from farhand_core.specs import TensorSpec
 
 
@@ -204,6 +205,15 @@ def _adam(
         del weights, means, squares, counter, m, v  # or the next holder would find them shared
 
 
-SGD_STEP = update_op("sgd_step", _check_sgd, Specialized(_choose_sgd))
-MOMENTUM_STEP = update_op("momentum_step", _check_momentum, _momentum)
-ADAM_STEP = update_op("adam_step", _check_adam, _adam)
+def _step_axes(count: int) -> AxisRule:
+    """Returns the axis rule of a step that takes `count` operands before any row numbers."""
+
+    def rule(operands: Specs, results: Specs, **attrs: Any) -> Labels:
+        return update_labels(operands, count if len(operands) > count else None)
+
+    return rule
+
+
+SGD_STEP = update_op("sgd_step", _check_sgd, Specialized(_choose_sgd), _step_axes(4))
+MOMENTUM_STEP = update_op("momentum_step", _check_momentum, _momentum, _step_axes(6))
+ADAM_STEP = update_op("adam_step", _check_adam, _adam, _step_axes(10))

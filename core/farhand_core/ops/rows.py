@@ -70,13 +70,14 @@ def _spread(xp: Namespace, rows: Any, indices: Any, *, count: int) -> Array:
     return table
 
 
-def _take_axes(operands: Specs, results: Specs) -> Labels:
+def rows_axes(operands: Specs, results: Specs) -> Labels:
+    """The axis rule of `table[indices]`."""
     row, places = from_the_end(operands[0].ndim - 1), range(operands[1].ndim)
     return Labels([[WHOLE, *row], places], [[*places, *row]])
 
 
 def _spread_axes(operands: Specs, results: Specs, *, count: int) -> Labels:
-    (table, places), (rows,), _ = _take_axes([*results, operands[1]], operands[:1])
+    (table, places), (rows,), _ = rows_axes([*results, operands[1]], operands[:1])
     return Labels([rows, places], [table], SUM)
 
 
@@ -92,7 +93,7 @@ TAKE_ROWS = register(
     OpDef(
         name="take_rows",
         infer=rows_spec,
-        axes=_take_axes,
+        axes=rows_axes,
         kernel=take_rows,
         vjp=[Pullback(_take_vjp, reads=(1,)), None],
         linear=True,

@@ -16,6 +16,17 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import cells
 from farhand_core.ops.cells import Cell, Ledger, StatefulOp, checked
 from farhand_core.ops.gathers import GATHER, SCATTER
+from farhand_core.ops.labels import (
+    ANY,
+    WHOLE,
+    AxisRule,
+    Labels,
+    Specs,
+    Term,
+    Unlabelled,
+    from_the_end,
+    pointwise,
+)
 from farhand_core.ops.operands import check_tensor
 from farhand_core.ops.registry import (
     Effects,
@@ -26,7 +37,7 @@ from farhand_core.ops.registry import (
     lookup,
     register,
 )
-from farhand_core.ops.rows import row_numbers, rows_spec, summed_rows, take_rows
+from farhand_core.ops.rows import row_numbers, rows_axes, rows_spec, summed_rows, take_rows
 from farhand_core.ops.views import Path, Pattern, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -34,6 +45,9 @@ MAX_NAME_LENGTH = 1024
 
 # bfloat16 is of NumPy's kind "V".
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}
+
+_WHOLE_CELL = Unlabelled("it makes or ends a cell, and each part needs one of its own")
+_BY_INNER_OP = Unlabelled("it runs another op, whose rule applies")
 
 
 def check_fits(value: TensorSpec, target: TensorSpec) -> None:
@@ -76,6 +90,7 @@ CREATE = register(
     StatefulOp(
         name="variable",
         infer=_create_infer,
+        axes=_WHOLE_CELL,
         kernel=_create,
         aliases=True,
         vjp=[None],
@@ -100,6 +115,7 @@ SLOT = register(
     StatefulOp(
         name="variable_slot",
         infer=_slot_infer,
+        axes=_WHOLE_CELL,
         kernel=_slot,
         aliases=True,
         vjp=[None],
@@ -117,6 +133,7 @@ READ = register(
     StatefulOp(
         name="read_variable",
         infer=lambda cell: TensorSpec(cell.shape, cell.dtype),
+        axes=pointwise,
         kernel=Specialized(lambda xp, cell: _read),
         aliases=True,
         vjp=[Pullback(lambda xp, g, out, cell: g)],
@@ -138,6 +155,7 @@ READ_ROWS = register(
     StatefulOp(
         name="read_variable_rows",
         infer=rows_spec,
+        axes=rows_axes,
         kernel=_read_rows,
         vjp=[Pullback(_read_rows_vjp, reads=(1,)), None],
         jvp=lambda xp, tangents, out, cell, indices: xp.apply_op("take_rows", tangents[0], indices),
@@ -153,7 +171,29 @@ def _done(xp: Namespace) -> Any:
     return xp.zeros(_DONE.shape, _DONE.dtype)
 
 
-def update_op(name: str, check: Callable[..., None], update: Callable[..., None]) -> OpDef:
+def update_labels(operands: Specs, indices: int | None = None) -> Labels:
+    """Labels an update element by element, of all rows or those that the operand `indices` names.
+
+    Each part updates cells of its own. Their empty results are merged to carry any failure.
+    """
+    width = operands[0].ndim - (indices is not None)
+    terms: list[Term] = [
+        [axis if axis >= -width and position != indices else WHOLE for axis in from_the_end(x.ndim)]
+        for position, x in enumerate(operands)
+    ]
+    return Labels(terms, [[WHOLE]], ANY)
+
+
+def _of_all_rows(operands: Specs, results: Specs) -> Labels:
+    return update_labels(operands)
+
+
+def update_op(
+    name: str,
+    check: Callable[..., None],
+    update: Callable[..., None],
+    axes: AxisRule | Unlabelled = _of_all_rows,
+) -> OpDef:
     """Registers an op that changes cells, given a check of its operands' specs."""
 
     def infer(*operands: TensorSpec, **attrs: Any) -> TensorSpec:
@@ -173,7 +213,9 @@ def update_op(name: str, check: Callable[..., None], update: Callable[..., None]
 
         return kernel
 
-    return register(StatefulOp(name=name, infer=infer, kernel=Specialized(choose), updates=True))
+    return register(
+        StatefulOp(name=name, infer=infer, axes=axes, kernel=Specialized(choose), updates=True)
+    )
 
 
 def _check_assign(cell: TensorSpec, value: TensorSpec) -> None:
@@ -289,11 +331,18 @@ def _apply_at(
 ASSIGN = update_op("assign_variable", _check_assign, _assign)
 ASSIGN_ADD = update_op("assign_add", _check_add, _accumulator("add"))
 ASSIGN_SUB = update_op("assign_sub", _check_add, _accumulator("subtract"))
-SCATTER_ADD = update_op("scatter_add", _check_scatter, _scatter_add)
-DELETE = update_op("delete_variable", check_tensor, lambda xp, cell: checked(cell).delete())
+SCATTER_ADD = update_op(
+    "scatter_add",
+    _check_scatter,
+    _scatter_add,
+    lambda operands, results: update_labels(operands, 1),
+)
+DELETE = update_op(
+    "delete_variable", check_tensor, lambda xp, cell: checked(cell).delete(), _WHOLE_CELL
+)
 
-APPLY = update_op("update_variable", _check_apply, _apply)
+APPLY = update_op("update_variable", _check_apply, _apply, _BY_INNER_OP)
 """Sets a variable to `op(variable, *operands, **attrs)` in one step, as in `v *= 2`."""
 
-APPLY_AT = update_op("update_variable_part", _check_apply_at, _apply_at)
+APPLY_AT = update_op("update_variable_part", _check_apply_at, _apply_at, _BY_INNER_OP)
 """The same with one operand, for the part that a `scatter` would write, as in `v[0] += 1`."""
