@@ -9,7 +9,7 @@ import math
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -119,7 +119,7 @@ class NpzReader:
         stored = copy.copy(member)
         stored.compress_type, stored.compress_size = zipfile.ZIP_STORED, member.file_size
         packed = Window(self._source, start, member.compress_size)
-        return zipfile.ZipExtFile(inflate(packed), "r", stored, close_fileobj=True)
+        return cast(IO[bytes], zipfile.ZipExtFile(inflate(packed), "r", stored, close_fileobj=True))
 
     def _data_offset(self, member: zipfile.ZipInfo) -> int:
         ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE_RATIO}
@@ -198,7 +198,7 @@ def _lzma(packed: Source) -> Any:
     bits = {"lc": settings % 9, "lp": settings // 9 % 5, "pb": settings // 45}
     filters = [{"id": lzma.FILTER_LZMA1, "dict_size": dict_size, **bits}]
     data = Window(packed, _LZMA_HEADER.size, packed.size - _LZMA_HEADER.size)
-    return lzma.LZMAFile(_Stream(data), format=lzma.FORMAT_RAW, filters=filters)
+    return lzma.LZMAFile(cast(IO[bytes], _Stream(data)), format=lzma.FORMAT_RAW, filters=filters)
 
 
 # With these, zipfile inflates all that it has read at once, and a few bytes can make gigabytes.
