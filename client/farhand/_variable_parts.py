@@ -7,7 +7,9 @@ copy, the operator is noted on its result, and the assignment applies it to the 
 
 from __future__ import annotations
 
+import itertools
 import sys
+from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from farhand._device import Operand, TensorHandle
@@ -24,24 +26,30 @@ if TYPE_CHECKING:
 
 
 class Subscript(NamedTuple):
-    """The expression `parent[key]`, on a line of the user's program."""
+    """The expression `parent[key]`, at an instruction of the user's program."""
 
     parent: Tensor
     key: Any
-    line: object
+    code: CodeType
+    offset: int
 
     @classmethod
     def here(cls, parent: Tensor, key: Any) -> Subscript:
         """Is to be called by `__getitem__` or `__setitem__`."""
         caller = sys._getframe(2)
-        return cls(parent, key, (caller.f_code, caller.f_lineno))
+        return cls(parent, key, caller.f_code, caller.f_lasti)
 
     def repeats(self, other: Subscript | None) -> bool:
-        if other is None or other.parent is not self.parent or other.line != self.line:
+        if other is None or other.parent is not self.parent or other.code is not self.code:
             return False
         # One statement passes its key twice, except that newer Pythons make `a:b` anew.
         are_slices = type(self.key) is type(other.key) is slice
-        return self.key is other.key or (are_slices and self.key == other.key)
+        has_same_key = self.key is other.key or (are_slices and self.key == other.key)
+        return has_same_key and self._span() == other._span()
+
+    def _span(self) -> object:
+        """Returns the lines and columns, which the read and the assignment of a `+=` share."""
+        return next(itertools.islice(self.code.co_positions(), self.offset // 2, None))
 
 
 class _Place:

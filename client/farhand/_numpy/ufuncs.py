@@ -15,7 +15,10 @@ from farhand._numpy.functions import follow
 from farhand._options import as_tensors
 from farhand._outputs import stored
 from farhand._tensor import Tensor, as_tensor
+from farhand._variable import Variable
+from farhand_core.ops.broadcasting import ElementwiseOp
 from farhand_core.ops.promotion import require_real
+from farhand_core.ops.registry import OPS
 
 # NumPy 2 has all of these under their Array API names too.
 _SHARED_NAMES = """
@@ -93,6 +96,11 @@ def _on_device(
         inputs = rows[..., *(None,) * columns.ndim], columns
     elif method != "__call__":
         return NotImplemented
+    elif isinstance(out, Variable) and out is inputs[0] and ufunc.nin == 2:
+        # This is NumPy's other spelling of `v += x`, so it has to be as atomic.
+        op = OPS.get(_CALLS[ufunc].__name__)
+        if isinstance(op, ElementwiseOp):
+            return out._apply(op, [out._operand(inputs[1])], {})
     result = follow(_CALLS[ufunc], inputs, {})
     if result is NotImplemented:
         return result
