@@ -60,7 +60,7 @@ class TlsStream:
         read, size, done, before = self._tls.read, len(target), 0, time.monotonic()
         try:
             while done < size:
-                count: int = read(_RECORD_BYTES, target[done : done + _RECORD_BYTES])  # type: ignore[assignment, arg-type]
+                count: int = read(_RECORD_BYTES, target[done : done + _RECORD_BYTES])  # type: ignore[assignment]
                 if not count:
                     raise ConnectionResetError("the other end hung up")
                 done += count

@@ -53,7 +53,9 @@ class Dialer:
 
     def channel(self, address: Address) -> grpc.Channel:
         forks.check()
-        return forks.guard(open_channel(grpc, address, self.credentials(address), self.options()))
+        credentials = self.credentials(address)
+        channel: grpc.Channel = open_channel(grpc, address, credentials, self.options())
+        return forks.guard(channel)
 
     def metadata(self, address: Address) -> tuple[tuple[str, str], ...]:
         return auth.call_metadata(address, self.token)
