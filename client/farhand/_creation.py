@@ -109,7 +109,7 @@ def converted(
 def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
     """Returns another library's array as a tensor. Anything but a tensor has to be copied."""
     if isinstance(x, Tensor):
-        return converted(x, None, device, copy)
+        return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__; try asarray")
     if copy is False:

@@ -46,9 +46,9 @@ OPERATORS = [
     *lines("""
         -x; +x; ~x; abs(x); divmod(x, y); divmod(y, x); r @ v; [1, 2] @ r; x @ y; y @ x
         r @= m; bool(x); int(x); float(x); complex(x); operator.index(x); len(x); list(x); s in x
-        copy.copy(x); copy.deepcopy(x); pickle.loads(pickle.dumps(x)); x[k]; x[...]; x[()]; x[None]
+        copy.copy(x); copy.deepcopy(x); pickle.loads(pickle.dumps(x, 4)); x[k]; x[...]; x[()]
         x[k:]; x[..., k]; x[b]; x[i]; t[i, :, i]; x[flag]; x[k] = s; x[...] = y; x[b] = s; v[i] = s
-        x[k] += s; x[b] *= s; x[::-1] = x; v[1:] += v[:-1]; x.real = y; x.imag = y
+        x[k] += s; x[b] *= s; x[::-1] = x; v[1:] += v[:-1]; x.real = y; x.imag = y; x[None]
         r[0], r[1] = r[1], r[0]; v[0], v[1] = v[1], v[0]
     """),
 ]

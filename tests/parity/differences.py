@@ -13,7 +13,7 @@ def is_known(trial):
     if trial.ours.error and trial.numpy.error and _has_two_faults(trial):
         return True
     if trial.ours.error:
-        return _says(trial.ours.error, "|".join(REFUSED)) or _writes_to_read_only_at(trial)
+        return _says(trial.ours.error, "|".join(REFUSED)) or _writes_to_read_only(trial)
     if trial.numpy.error:
         is_lenient = _uses_scalar_as_array(trial) or _casts_as_an_array(trial)
         return is_lenient or _says(trial.numpy.error, "|".join(ACCEPTED))
@@ -56,9 +56,9 @@ def _has_two_faults(trial):
     return _says(trial.ours.error, first) or _says(trial.numpy.error, f"{first}|{_ABOUT_SCALARS}")
 
 
-def _writes_to_read_only_at(trial):
-    """NumPy's `ufunc.at` overlooks that an array is read-only."""
-    return ".at(" in trial.call and _says(trial.ours.error, "read-only")
+def _writes_to_read_only(trial):
+    """NumPy's `ufunc.at` overlooks that an array is read-only, and so may its setters."""
+    return re.search(r"\.at\(|(real|imag) =", trial.call) and _says(trial.ours.error, "read-only")
 
 
 _ABOUT_SCALARS = r"'numpy\.|ArrayType|Unable to avoid copy|must be (a )?numpy\.ndarray|be an array"
@@ -84,6 +84,12 @@ def _a_weight_counts_only_in_its_own_bin(trial):
         and _has(trial, lambda x: not np.isfinite(x).all())
         and "e" in trial.operands
     )
+
+
+def _rounding_integers_copies(trial):
+    """So does NumPy's, from version 2.4."""
+    is_old = np.lib.NumpyVersion(np.__version__) < "2.4.0"
+    return is_old and "round" in trial.call and trial.numpy.result is trial.numpy.given["x"]
 
 
 def _half_precision_is_transformed_in_single(trial):
@@ -120,6 +126,7 @@ VALUES = [
     _infinities_follow_the_standard,
     _a_variance_without_freedom_is_nan,
     _a_weight_counts_only_in_its_own_bin,
+    _rounding_integers_copies,
     _half_precision_is_transformed_in_single,
     _quantiles_of_integers_are_computed_in_floats,
     _a_0d_index_is_an_int,

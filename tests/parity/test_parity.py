@@ -60,7 +60,7 @@ SYNTAX = {
     "copy": "copy.copy(x)",
     "deepcopy": "copy.deepcopy(x)",
     "dlpack": "xp.from_dlpack(x)",
-    "reduce": "pickle.loads(pickle.dumps(x))",
+    "reduce": "pickle.loads(pickle.dumps(x, 4))",
 }
 
 # These name devices and libraries, or are text.

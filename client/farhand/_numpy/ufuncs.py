@@ -19,6 +19,7 @@ from farhand._variable import Variable
 from farhand_core.ops.broadcasting import ElementwiseOp
 from farhand_core.ops.promotion import require_real
 from farhand_core.ops.registry import OPS
+from farhand_core.specs import SCALAR_SPECS
 
 # NumPy 2 has all of these under their Array API names too.
 _SHARED_NAMES = """
@@ -50,6 +51,9 @@ _METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
     (np.add, "accumulate"): Tensor.cumsum,
     (np.multiply, "accumulate"): Tensor.cumprod,
 }
+
+# Whether Python scalars adapt to the other operand of `outer`, which depends on NumPy's version.
+_OUTER_IS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8
 
 
 def _inexact(x: Tensor) -> Tensor:
@@ -92,8 +96,9 @@ def _on_device(
     if ufunc not in _CALLS or rest:
         return NotImplemented
     if method == "outer" and ufunc.signature is None:
-        rows, columns = as_tensors(*inputs)
-        inputs = rows[..., *(None,) * columns.ndim], columns
+        if not (_OUTER_IS_WEAK and any(type(x) in SCALAR_SPECS for x in inputs)):
+            rows, columns = as_tensors(*inputs)
+            inputs = rows[..., *(None,) * columns.ndim], columns
     elif method != "__call__":
         return NotImplemented
     elif isinstance(out, Variable) and out is inputs[0] and ufunc.nin == 2:
