@@ -19,20 +19,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 import farhand
-from farhand._conversion import to_array, to_int, to_ints
+from farhand._conversion import to_int, to_ints
 from farhand._device import Device
 from farhand._dispatch import dispatch
+from farhand._draw_parameters import (
+    as_numpys,
+    checked_weights,
+    in_shape,
+    is_number,
+    parameter,
+    sized,
+    stretched,
+)
 from farhand._options import TensorLike
 from farhand._parallel import Dealt, ParallelDevice
 from farhand._scope import DeviceLike, creation_device, current_scope
-from farhand._status import is_deferred
 from farhand._tensor import Tensor, apply
 from farhand._tracing import current_trace
 from farhand_core import dtypes, forks
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import random as ops
-from farhand_core.ops.calculus import widened
-from farhand_core.ops.promotion import is_integral
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.rows import TAKE_ROWS
 
@@ -73,7 +79,7 @@ class Generator:
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
     ) -> Tensor:
         """Returns numbers spread evenly from 0 up to 1."""
-        return _as_numpys(uniform(_sized(size), dtype=dtype, device=device, seed=self), size)
+        return as_numpys(uniform(sized(size), dtype=dtype, device=device, seed=self), size)
 
     def uniform(
         self,
@@ -85,8 +91,8 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns numbers spread evenly from `low` up to `high`."""
-        shape = _sized(size, low, high)
-        return _as_numpys(
+        shape = sized(size, low, high)
+        return as_numpys(
             uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self), size
         )
 
@@ -94,7 +100,7 @@ class Generator:
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
     ) -> Tensor:
         """Returns normal numbers with the mean 0 and the standard deviation 1."""
-        return _as_numpys(normal(_sized(size), dtype=dtype, device=device, seed=self), size)
+        return as_numpys(normal(sized(size), dtype=dtype, device=device, seed=self), size)
 
     def normal(
         self,
@@ -106,8 +112,8 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns normal numbers with the mean `loc` and the standard deviation `scale`."""
-        shape = _sized(size, loc, scale)
-        return _as_numpys(
+        shape = sized(size, loc, scale)
+        return as_numpys(
             normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self), size
         )
 
@@ -121,8 +127,8 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns integers from `low` up to but without `high`, or from 0 if only one is given."""
-        return _as_numpys(
-            integers(low, high, _sized(size), dtype=dtype, device=device, seed=self), size
+        return as_numpys(
+            integers(low, high, sized(size), dtype=dtype, device=device, seed=self), size
         )
 
     def choice(
@@ -135,8 +141,8 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns a random sample of the numbers below `a`, or else of its rows."""
-        return _as_numpys(
-            choice(a, _sized(size), replace=replace, p=p, device=device, seed=self), size
+        return as_numpys(
+            choice(a, sized(size), replace=replace, p=p, device=device, seed=self), size
         )
 
     def permutation(self, x: int | TensorLike, *, device: DeviceLike | None = None) -> Tensor:
@@ -239,14 +245,14 @@ def uniform(
     The dtype is float64 by default.
     """
     unit = _draw(ops.UNIFORM, shape, dtypes.float64 if dtype is None else dtype, device, seed)
-    if _is_number(low, 0) and _is_number(high, 1):
+    if is_number(low, 0) and is_number(high, 1):
         return unit
     limit = float(farhand.finfo(unit.dtype).max)
     for bound in (low, high):
         if isinstance(bound, numbers.Real) and not abs(float(bound)) <= limit:
             raise InvalidArgumentError(f"uniform: the bound {bound} doesn't fit {unit.dtype}")
     with farhand.device(unit.device):
-        return _in_shape(apply(ops.BETWEEN, unit, _parameter(low), _parameter(high)), unit)
+        return in_shape(apply(ops.BETWEEN, unit, parameter(low), parameter(high)), unit)
 
 
 def normal(
@@ -266,7 +272,7 @@ def normal(
         raise InvalidArgumentError(f"normal: scale can't be negative, but is {scale}")
     unit = _draw(ops.NORMAL, shape, dtypes.float64 if dtype is None else dtype, device, seed)
     with farhand.device(unit.device):
-        return _stretched(unit, _parameter(loc), _parameter(scale))
+        return stretched(unit, parameter(loc), parameter(scale))
 
 
 def integers(
@@ -304,10 +310,10 @@ def bernoulli(
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise InvalidArgumentError(f"bernoulli: p must be from 0 to 1, not {p}")
     if shape is None:
-        shape = _sized(None, p)
+        shape = sized(None, p)
     unit = uniform(shape, device=_beside(p, device), seed=seed)
     with farhand.device(unit.device):
-        return _in_shape(farhand.less(unit, p), unit)
+        return in_shape(farhand.less(unit, p), unit)
 
 
 def permutation(
@@ -358,25 +364,12 @@ def choice(
         raise InvalidArgumentError(f"choice: can't draw the shape {shape} from {count} items")
     with farhand.device(creation_device(_beside(p if rows is None else rows, device))):
         if p is not None:
-            chosen = _weighted(_checked_weights(p, count, needed), shape, replace, seed)
+            chosen = _weighted(checked_weights(p, count, needed), shape, replace, seed)
         elif replace:
             chosen = integers(max(count, 1), shape=shape, seed=seed)
         else:
             chosen = _draw(ops.SAMPLE, shape, dtypes.int64, None, seed, count)
         return (chosen if rows is None else apply(TAKE_ROWS, rows, chosen))._as_array()
-
-
-def _checked_weights(p: Any, count: int, needed: int) -> Tensor:
-    weights = p if isinstance(p, Tensor) else to_array(p)
-    if weights.shape != (count,):
-        raise InvalidArgumentError(f"choice: p needs the shape ({count},), not {weights.shape}")
-    if not (isinstance(weights, Tensor) and (is_deferred(weights.device) or current_trace())):
-        are_chances = ((weights >= 0) & (weights < math.inf)).all()
-        if not are_chances & ((weights > 0).sum() >= needed):
-            raise InvalidArgumentError(
-                f"choice: p must be finite and not negative, with at least {needed} above 0"
-            )
-    return farhand.asarray(weights, dtypes.float64)
 
 
 def _weighted(weights: Tensor, shape: tuple[int, ...], replace: bool, seed: _Seed) -> Tensor:
@@ -389,24 +382,6 @@ def _weighted(weights: Tensor, shape: tuple[int, ...], replace: bool, seed: _See
     # As logarithms, the waits of the smallest weights don't overflow and tie with those of zeros.
     waits = farhand.log(-farhand.log(uniform(weights.shape, seed=seed))) - farhand.log(weights)
     return farhand.argsort(waits)[: math.prod(shape)].reshape(shape, copy=True)
-
-
-def _sized(size: _Shape | None, *parameters: Any) -> Any:
-    """Returns `size`, or without one, the shape that the parameters broadcast to."""
-    return farhand.broadcast_shapes(*map(np.shape, parameters)) if size is None else size
-
-
-def _as_numpys(drawn: Tensor, size: _Shape | None) -> Tensor:
-    """Without a size, one number is a scalar and no 0-d array, so `+=` changes no other name."""
-    return Tensor(drawn.handle) if size is None else drawn
-
-
-def _parameter(value: Any) -> Any:
-    """Returns a list as a tensor, and no integers of a dtype, whose difference could wrap."""
-    if isinstance(value, list | tuple):
-        value = farhand.asarray(value)
-    is_integer = hasattr(value, "dtype") and is_integral(value.dtype)
-    return value.astype(dtypes.float64) if is_integer else value
 
 
 def _draw(
@@ -468,30 +443,6 @@ def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:
     if device is None and current_scope().name is None and isinstance(x, Tensor):
         return x.device
     return device
-
-
-def _is_number(value: Any, number: int) -> bool:
-    return isinstance(value, int | float) and value == number
-
-
-def _stretched(unit: Tensor, start: Any, scale: Any) -> Tensor:
-    if _is_number(start, 0) and _is_number(scale, 1):
-        return unit
-    result = widened(farhand, unit)
-    if not _is_number(scale, 1):
-        result = result * scale
-    if not _is_number(start, 0):
-        result = result + start
-    return _in_shape(farhand.astype(result, unit.dtype, copy=False), unit)
-
-
-def _in_shape(result: Tensor, unit: Tensor) -> Tensor:
-    """Refuses parameters that broadcast the draw, since elements would then share their numbers."""
-    if result._spec.shape != unit._spec.shape:
-        raise InvalidArgumentError(
-            f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
-        )
-    return result._as_array()
 
 
 if not TYPE_CHECKING:

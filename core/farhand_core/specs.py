@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, cast
@@ -46,12 +45,12 @@ class TensorSpec:
         if shape is not None:
             shape = tuple([None if size is None else operator.index(size) for size in shape])
         key = shape, as_dtype(dtype)
-        with _interning:
-            reference = _interned.get(key)
-            spec = reference() if reference else None
-            if spec is None:
-                spec = _build(*key, weak=None)
-                _interned[key] = weakref.ref(spec, functools.partial(_interned.pop, key))
+        reference = _interned.get(key)
+        if reference is None or (spec := reference()) is None:
+            # No lock, which Ctrl-C can leave held in Python 3.14. In a race, the first wins.
+            built, forget = _build(*key, weak=None), functools.partial(_interned.pop, key)
+            if (spec := _interned.setdefault(key, weakref.ref(built, forget))()) is None:
+                spec, _interned[key] = built, weakref.ref(built, forget)
         return spec
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +92,6 @@ def _build(shape: tuple[int | None, ...] | None, dtype: DType, *, weak: type | N
 
 # Not a WeakValueDictionary: its callbacks are Python code, and would swallow a Ctrl-C.
 _interned: dict[Any, weakref.ref[TensorSpec]] = {}
-_interning = threading.RLock()
 
 SCALAR_SPECS: dict[type, TensorSpec] = {
     kind: _build((), as_dtype(kind), weak=kind) for kind in (bool, int, float, complex)

@@ -8,7 +8,7 @@ the same variables, does no harm.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 from weakref import ref
 
 from farhand._autodiff.recorder import Recorder, recorders
@@ -68,10 +68,10 @@ class Differentiator(Recorder):
     def _overhear_variable(self, cell: TensorHandle) -> None:
         """Hears that another thread has used a variable."""
 
-    def _note_state(self, op: StatefulOp, operands: Sequence[Operand], result: Any) -> Any:
+    def _note_state(self, op: StatefulOp, operands: Sequence[Any], result: Any) -> Any:
         """Keeps track of writes. For a read, returns what stands for the value written, if any."""
         if op is variables.READ or op is variables.READ_ROWS:
-            return self._written.get(ref(cast(TensorHandle, operands[0])))
+            return self._written.get(ref(operands[0])) if self._written else None
         if op is variables.CREATE:
             self._note_writes(operands, [result], keeps_contents=False)
         elif op.updates:

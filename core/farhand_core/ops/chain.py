@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,14 @@ from farhand_core.ops.calculus import over, times
 from farhand_core.ops.registry import RESULT, Namespace, OpDef, Specialized, register
 from farhand_core.specs import TensorSpec
 
+_SMALL = 1 << 16
+
 
 def _has_nan(xp: Namespace, x: Any) -> Any:
-    return xp.count_nonzero(xp.isnan(x))  # for a small array, twice as quick as `any`
+    if x.size > _SMALL or x.dtype.char not in "fd":
+        return xp.isnan(x).any()
+    flat = x.ravel("K")
+    return math.isnan(flat.dot(flat))  # one pass, and no array of flags
 
 
 def zero_where(xp: Namespace, loop: Loop, is_zero: Callable[..., Any]) -> Loop:
