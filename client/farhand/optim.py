@@ -38,6 +38,7 @@ _LIMITS = {
 
 class _Optimizer(Tunable, abc.ABC):
     def __init__(self, learning_rate: _Rate, weight_decay: float) -> None:
+        self._arguments: dict[str, Any] = {}  # what each setting was at first
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self._states: dict[Variable, _State] = {}
@@ -47,6 +48,8 @@ class _Optimizer(Tunable, abc.ABC):
         if name in _LIMITS and not (name == "learning_rate" and isinstance(value, Tensor)):
             value = _setting(name, value, _LIMITS[name])
         super().__setattr__(name, value)
+        if name in _LIMITS or name == "nesterov":
+            self._arguments.setdefault(name, value)
         if name in ("learning_rate", "momentum", "nesterov"):
             now = vars(self).get
             tensor = rate if isinstance(rate := now("learning_rate"), Tensor) else None

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._files import state
 from farhand.errors import AlreadyExistsError, NotFoundError
 from tests.support import PS
 
@@ -56,6 +55,15 @@ def test_a_run_that_restores_and_goes_on_is_the_same_run(folder):
     assert checkpoint.steps() == [2, 3]
     rewound = saved(folder, keep=2)
     assert (rewound.restore(2), rewound.save(3), rewound.steps()) == (2, 3, [2, 3])
+
+
+def test_a_higher_step_is_never_dropped_for_a_lower_one(folder):
+    checkpoint = saved(folder, 1, 100_000, keep=2)
+    checkpoint.restore(1)
+    for step in (2, 3, 4):
+        checkpoint.save(step)
+    assert checkpoint.steps() == [100_000, 3, 4]
+    assert saved(folder / "counts again", 100_000, 1, 2, keep=1).steps() == [100_000, 2]
 
 
 def test_a_run_that_counts_anew_or_borrows_some_variables_is_another(folder):
@@ -135,6 +143,30 @@ def test_an_optimisers_rate_and_its_later_state_are_saved(folder):
         fh.Checkpoint(folder, w, optimizer=fh.optim.Adam()).restore()
 
 
+def test_numbers_that_a_run_changed_are_restored_unless_the_program_gives_others(folder):
+    def start(rate):
+        optimizer = fh.optim.SGD(rate)
+        checkpoint = fh.Checkpoint(folder, fh.Variable(1.0), optimizer=optimizer)
+        checkpoint.restore()
+        return optimizer, checkpoint
+
+    for _ in range(2):
+        optimizer, checkpoint = start(0.5)
+        optimizer.learning_rate /= 2
+        optimizer.momentum, optimizer.nesterov = 0.9, True
+        checkpoint.save()
+    for rate, expected in [(0.5, 0.125), (0.3, 0.3), (fh.Variable(0.5), 0.5)]:
+        optimizer, _ = start(rate)
+        assert float(optimizer.learning_rate) == expected
+        assert (optimizer.momentum, optimizer.nesterov) == (0.9, True)
+
+
+def test_a_name_with_a_colon_is_not_taken_for_an_optimisers_state(folder):
+    weights = {"dense": fh.Variable(1.0), "dense:bias": fh.Variable(2.0)}
+    checkpoint = fh.Checkpoint(folder, weights, optimizer=fh.optim.SGD())
+    assert checkpoint.save() == checkpoint.restore()
+
+
 def test_a_failed_update_stops_a_save_and_a_restore_once(session, folder):
     variables = [fh.Variable(np.ones(2), device=PS) for _ in range(3)]
     checkpoint = fh.Checkpoint(folder.name, variables)
@@ -182,8 +214,7 @@ def test_another_rank_goes_on_in_its_own_stream(folder, monkeypatch):
     fh.random.seed(0)
     draws()
     saved(folder, 1)
-    own = state.random_stream
-    monkeypatch.setattr(state, "random_stream", lambda: own()._replace(rank=1))
+    monkeypatch.setenv("FARHAND_RANK", "1")  # which counts even before it connects
     fh.random.seed(1)
     restored(folder)
     np.testing.assert_equal(draws(), expected)

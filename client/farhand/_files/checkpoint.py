@@ -58,7 +58,8 @@ class Checkpoint:
         path: The folder.
         variables: Nested dicts, lists and tuples of them, which each save and restore looks at
             anew. A variable's place is its name.
-        optimizer: Its state for those variables, and its own variables, go with them.
+        optimizer: Its state for those variables, its own variables, and the settings that the
+            run has changed go with them.
         keep: How many of this run's checkpoints stay, or `None` for all. Other runs' always do.
         device: Which one keeps the manifest, and handles the variables that are not on a worker.
             By default the first worker that has a variable, or else the local device.
@@ -105,11 +106,12 @@ class Checkpoint:
             model = self._model()
             home = self._home(model)
             values, stream = between_steps(_devices(model), lambda: self._snapshot(model))
+            kind, numbers = state.kind(self._optimizer), state.changed_numbers(self._optimizer)
 
             def write(entries: list[Entry], attempt: int) -> Entry:
                 number, run = self._number(entries, step, replace)
                 parts = shards.write(self._folder, number, attempt, values, home)
-                return Entry(number, parts, run, self._keep, state.kind(self._optimizer), stream)
+                return Entry(number, parts, run, self._keep, kind, numbers, stream)
 
             entry = self._commit(write, home)
             self._run.note_save(entry)
@@ -134,6 +136,7 @@ class Checkpoint:
             entry, values = self._read(entries, step, model, home)
             changes: list[Callable[[], object]]
             changes = [functools.partial(item.variable.assign, value) for item, value in values]
+            changes.append(functools.partial(state.resume_numbers, self._optimizer, entry))
             items = [item for item, _ in values]
             if state.is_whole(entry, items):  # or else it only borrows from another run
                 changes.append(functools.partial(self._resume, entry))

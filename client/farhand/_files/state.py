@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from farhand import _scope, random
+from farhand import _launch, _scope, random
 from farhand._session import Session
 from farhand._variable import Variable
 from farhand.optim import _Optimizer
@@ -52,7 +52,8 @@ def to_restore(model: list[Item], optimizer: _Optimizer | None, entry: Entry) ->
     """Like `to_save`, but the optimiser's settings may not be what they were when it saved."""
     if optimizer is None:
         return model
-    owners = {name.rpartition(":")[0] for name in entry.variables}
+    others = entry.variables.keys() - {item.stored_name(entry) for item in model}
+    owners = {name.rpartition(":")[0] for name in others}
     is_alike = entry.optimizer == kind(optimizer)
     slots = []
     for item in model:
@@ -73,9 +74,29 @@ def kind(optimizer: _Optimizer | None) -> str | None:
     return None if optimizer is None else type(optimizer).__name__
 
 
+def changed_numbers(optimizer: _Optimizer | None) -> dict[str, tuple[float, float]]:
+    """Returns the first and the present value of each plain setting that has been changed."""
+    arguments = {} if optimizer is None else optimizer._arguments
+    pairs = {name: (first, getattr(optimizer, name)) for name, first in arguments.items()}
+    return {
+        name: (first, last)
+        for name, (first, last) in pairs.items()
+        if isinstance(first, float | int) and isinstance(last, float | int) and first != last
+    }
+
+
+def resume_numbers(optimizer: _Optimizer | None, entry: Entry) -> None:
+    """Repeats a run's changes of settings, but for those to which this program gives new values."""
+    if entry.optimizer == kind(optimizer):
+        for name, (first, last) in entry.settings.items():
+            if isinstance(own := getattr(optimizer, name, None), float | int) and own == first:
+                setattr(optimizer, name, last)
+
+
 def random_stream() -> Stream:
     session = default_session()
-    task = session._agent.task if session and session._agent else None
+    joined = session._agent.task if session and session._agent else None
+    task = joined or _launch.own_name(None, heed_slurm=True)[0]
     return Stream(*random._default._state, rank=task.task if task else 0)
 
 

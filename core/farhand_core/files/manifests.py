@@ -51,6 +51,7 @@ class Entry:
         run: What tells the checkpoints of one run from those of others.
         keep: How many of its run's checkpoints were to stay when it was saved.
         optimizer: The kind of optimiser whose state it holds.
+        settings: For each of its numbers that the run had changed, the first and the last value.
         stored: The JSON that it was read from.
     """
 
@@ -59,6 +60,7 @@ class Entry:
     run: str
     keep: int | None
     optimizer: str | None
+    settings: dict[str, tuple[float, float]]
     random: Stream | None
     stored: Any = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -75,13 +77,13 @@ def shard_name(step: int, attempt: int, number: int) -> str:
 def with_entry(entries: Sequence[Entry], new: Entry) -> list[Entry]:
     """Returns a folder's checkpoints after a save, which drops the old ones of its own run.
 
-    One stays for as long as either it or the new one asks.
+    One stays for as long as either it or the new one asks, and never goes for a lower step.
     """
     kept, later = [new], 1
     for entry in reversed(entries):
         if entry.step == new.step:
             continue
-        if entry.run == new.run:
+        if entry.run == new.run and entry.step < new.step:
             if entry.keep and new.keep and later >= max(entry.keep, new.keep):
                 continue
             later += 1
@@ -148,6 +150,7 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "run": entry.run,
         "keep": entry.keep,
         "optimizer": entry.optimizer,
+        "settings": entry.settings,
         "random": entry.random and entry.random._asdict(),
         "variables": {
             name: list(map(_part_as_json, parts)) for name, parts in entry.variables.items()
@@ -168,6 +171,9 @@ def _as_entry(stored: Any) -> Entry:
         run=str(stored["run"]),
         keep=None if keep is None else int(keep),
         optimizer=stored.get("optimizer"),
+        settings={
+            name: (first, last) for name, (first, last) in stored.get("settings", {}).items()
+        },
         random=Stream(*(int(random[field]) for field in Stream._fields)) if random else None,
         stored=stored,
     )
