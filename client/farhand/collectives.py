@@ -147,7 +147,8 @@ def _run(
     if not isinstance(key, str | int | None):
         raise InvalidTypeError(f"{for_one.name}: a key is a string or an integer, not {key!r}")
     if _nests.is_record(x):
-        _check_one_rank(for_one.name, x)
+        # Without other processes, a named tuple on several devices may as well be the ranks.
+        _check_one_rank(for_one.name, x if isinstance(x, dict) or ops.join_group else list(x))
         return _each(x, group, key, lambda leaf, key: _run(forms, leaf, group, key, **attrs))
     if isinstance(x, list | tuple):
         if group is not None or not x or not all(isinstance(part, Tensor) for part in x):
@@ -189,8 +190,8 @@ def _check_one_rank(name: str, tree: Any) -> None:
     devices = {item.device for item in items if isinstance(item, Tensor)}
     if len(devices) > 1 and not _nests.is_record(tree):
         raise InvalidArgumentError(
-            f"{name}: a dict holds one rank's tensors, but a list in it spans several "
-            "devices. If those are the ranks, pass that list by itself"
+            f"{name}: a dict or named tuple holds one rank's tensors, but a list or tuple here "
+            "spans several devices. If those are the ranks, pass a list of them by itself"
         )
     for item in items:
         _check_one_rank(name, item)

@@ -324,8 +324,10 @@ def test_a_collective_takes_a_dict_of_gradients_but_not_a_list(parallel, wrap):
     assert (parts(found["layers"][0]), found["layers"][1]) == ([1, 1], None)
     with pytest.raises(ValueError, match="put the list in a dict"):
         wrap(lambda x: fh.collectives.all_reduce([x, x * 2]))(parallel.pack([1.0, 2.0]))
-    with pytest.raises(ValueError, match="pass that list by itself"):
+    with pytest.raises(ValueError, match="pass a list of them"):
         fh.collectives.all_reduce({"w": parallel.unpack(scale)})
+    with pytest.raises(ValueError, match="pass a list of them"):
+        fh.collectives.all_reduce(collections.namedtuple("Ranks", "a b")(*parallel.unpack(scale)))
 
 
 def test_a_condition_that_the_client_reads_must_agree(parallel):
