@@ -1,5 +1,6 @@
 """Coordinators that come back without their state, or can't write it."""
 
+import grpc
 import pytest
 
 from farhand._cli import states
@@ -53,10 +54,14 @@ def test_each_attempt_at_a_slurm_job_has_a_state_of_its_own(monkeypatch, tmp_pat
 
 
 @needs_etcd
-def test_a_full_etcd_is_named(harness, tmp_path):
+def test_a_full_etcd_is_named_and_serves_again_once_it_has_room(harness, tmp_path):
+    rpc = pytest.importorskip("aetcd.rpc")
     etcd = harness.etcd(tmp_path, f"--quota-backend-bytes={3 * MAX_VALUE_BYTES}")
     store = f"etcd://127.0.0.1:{etcd.port}"
-    agent = harness.agent(harness.coordinator(store=store))
+    agent = harness.agent(coordinator := harness.coordinator(store=store))
+
+    other = harness.agent(coordinator)
+    assert other.increment("count") == 1
 
     def fill():
         while True:
@@ -69,3 +74,13 @@ def test_a_full_etcd_is_named(harness, tmp_path):
     assert "NOSPACE" in harness.coordinator(store=store).report["message"]
     agent.close()
     assert isinstance(filling.exception(), errors.CancelledError)
+
+    with grpc.insecure_channel(f"127.0.0.1:{etcd.port}") as channel:
+        keys, maintenance = rpc.KVStub(channel), rpc.MaintenanceStub(channel)
+        revision = keys.Range(rpc.RangeRequest(key=b"any")).header.revision
+        keys.Compact(rpc.CompactionRequest(revision=revision, physical=True))
+        maintenance.Defragment(rpc.DefragmentRequest())
+        for alarm in maintenance.Alarm(rpc.AlarmRequest(action="GET")).alarms:
+            disarm = {"action": "DEACTIVATE", "memberID": alarm.memberID, "alarm": alarm.alarm}
+            maintenance.Alarm(rpc.AlarmRequest(**disarm))
+    assert other.increment("count") == 2
