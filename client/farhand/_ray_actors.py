@@ -103,7 +103,10 @@ def start_worker(config: WorkerConfig) -> Daemon:
     # Ray hides no card from an actor that asked for none, or when it is told to set no variable.
     cards = ",".join(context.get_accelerator_ids().get("GPU", ()))
     is_confined = cards and os.environ.get("HIP_VISIBLE_DEVICES") == cards  # AMD's would nest
-    return _processes.start_worker(config, {} if is_confined else {"CUDA_VISIBLE_DEVICES": cards})
+    variables = {} if is_confined else {"CUDA_VISIBLE_DEVICES": cards}
+    if 0 < (gpus := assigned.get("GPU", 0)) < 1 and "CUPY_GPU_MEMORY_LIMIT" not in os.environ:
+        variables["CUPY_GPU_MEMORY_LIMIT"] = f"{100 * gpus:g}%"
+    return _processes.start_worker(config, variables)
 
 
 class Placed:

@@ -77,7 +77,8 @@ def start_ray(folder):
     subprocess.run(
         [
             *("ray", "start", "--head", "--disable-usage-stats", "--include-dashboard=false"),
-            *("--node-ip-address=127.0.0.1", "--num-cpus=4", "--object-store-memory=100000000"),
+            *("--node-ip-address=127.0.0.1", "--num-cpus=4", "--num-gpus=1"),
+            "--object-store-memory=100000000",
         ],
         stdout=subprocess.DEVNULL,
         check=True,

@@ -89,6 +89,13 @@ def test_a_worker_has_its_actors_folder_memory_and_cards(tmp_path, monkeypatch):
             assert session.stats(W0).memory_limit == 80 << 20
 
 
+def test_workers_keep_to_their_fractions_of_a_card():
+    with fh.RayCluster(1, actor_options={"num_gpus": 0.25}) as cluster:
+        environment = psutil.Process(cluster.pid(W0)).environ()
+    assert environment["CUDA_VISIBLE_DEVICES"] == "0"
+    assert environment["CUPY_GPU_MEMORY_LIMIT"] == "25%"
+
+
 def test_the_token_is_in_no_log_command_line_or_environment():
     with fh.RayCluster(1, dashboard_port=0) as cluster, fh.connect(cluster):
         os.kill(cluster.pid(W0), signal.SIGKILL)  # Ray has more to say of an actor that died
