@@ -87,9 +87,11 @@ def test_work_after_the_last_update_is_not_waited_for(shared, total, gate):
 
 @pytest.mark.parametrize("when", ["in the program", slow("in a block"), slow("during the wait")])
 def test_ctrl_c_drops_lasting_work(shared, total, gate, when):
+    # One long wait would miss a signal that came just before it, or that another thread caught.
+    idle = "import time; [time.sleep(0.01) for _ in iter(int, 1)]"
     ending = {
-        "in the program": "connect(); work(); input()",
-        "in a block": "with connect(): work(); input()",
+        "in the program": f"connect(); work(); {idle}",
+        "in a block": f"with connect(): work(); {idle}",
         "during the wait": "import atexit; connect(); work(); atexit.register(print, flush=True)",
     }
     client = start(shared, total, gate, UPDATES, ending[when])
