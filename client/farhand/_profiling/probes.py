@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from farhand._call_sites import call_site
+from farhand._ending import Ending
 from farhand._local import LocalDevice
 from farhand._remote.connections import Connection, Connections
 from farhand._remote.device import RemoteDevice
@@ -118,15 +119,16 @@ class _Probes:
         self._recording.follow(connection.link)
         return connection
 
-    def close(self, close: Method, session: Session, patience: float, **kwargs: Any) -> None:
+    def close(self, close: Method, session: Session, ending: Ending, patience: float) -> None:
+        is_hurried = ending is not Ending.WELL or patience < math.inf
         try:
             with self._span(WAIT, "close"):
-                self._recording.leave(session._connections, is_hurried=patience < math.inf)
+                self._recording.leave(session._connections, is_hurried=is_hurried)
         except BaseException:
-            patience = 0  # whoever has pressed Ctrl-C doesn't want to wait again
+            ending = Ending.INTERRUPTED  # whoever has pressed Ctrl-C doesn't want to wait again
             raise
         finally:
-            close(session, patience, **kwargs)
+            close(session, ending, patience)
 
     @contextlib.contextmanager
     def _span(self, kind: str, name: str, detail: str = "") -> Iterator[None]:
