@@ -22,9 +22,10 @@ _ORIGIN = np.empty(16, np.uint8)
 
 def is_contiguous(x: Tensor) -> bool:
     """Tells whether the elements of `x` are known to lie in order, with no gaps between them."""
-    if x._step is None:
+    root, step = x._lineage
+    if step is None:
         return True
-    laid_out = layout(x._root._spec, *x._step.path())
+    laid_out = layout(root, *step.path())
     return laid_out is not None and laid_out.flags.c_contiguous
 
 
@@ -42,7 +43,8 @@ def axes_in_order(x: Tensor, order: str) -> tuple[int, ...]:
     if order not in ("C", "F", "A", "K"):
         raise InvalidArgumentError(f"the order is 'C', 'F', 'A' or 'K', not {order!r}")
     axes = tuple(range(x.ndim))
-    view = layout(x._root._spec, *x._step.path()) if order in "AK" and x._step else None
+    root, step = x._lineage
+    view = layout(root, *step.path()) if order in "AK" and step else None
     if view is None or view.flags.c_contiguous:
         return axes[::-1] if order == "F" else axes
     if order == "A":

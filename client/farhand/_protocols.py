@@ -74,6 +74,8 @@ class Protocols:
             raise InvalidTypeError(f"a tensor of {self.dtype} can't be used as an integer")
         return operator.index(self._scalar("int"))
 
+    __trunc__ = __int__
+
     def __floor__(self) -> int:
         return math.floor(self._scalar("int"))  # type: ignore[no-any-return]
 

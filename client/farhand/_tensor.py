@@ -331,6 +331,11 @@ class Tensor(NumPyMethods, Protocols):
         return self._source.step if type(self._source) is View else None
 
     @property
+    def _lineage(self) -> tuple[TensorSpec, Step | None]:
+        """What NumPy would have taken this tensor from, and how, which gives its layout."""
+        return self._root._spec, self._step
+
+    @property
     def _is_scalar(self) -> bool:
         """Whether this stands for one of NumPy's scalars, which neither `+=` nor a view changes.
 
@@ -397,6 +402,8 @@ class Tensor(NumPyMethods, Protocols):
         if type(value) in SCALAR_SPECS:
             check_storable(value, self.dtype)
         elif not isinstance(value, Tensor) and not holds_tensors(value):
+            if isinstance(value, np.number) and self.dtype.kind == "i":
+                check_storable(value.item(), self.dtype)
             value = to_array(value, self.dtype)
         return self._detached(value)
 

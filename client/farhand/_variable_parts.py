@@ -7,8 +7,10 @@ copy, the operator is noted on its result, and the assignment applies it to the 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
+import weakref
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +22,7 @@ from farhand._tensor import Tensor
 from farhand._views import Step, check_update, next_step
 from farhand_core.ops.registry import OpDef
 from farhand_core.ops.views import RESHAPE, steps
+from farhand_core.specs import TensorSpec
 
 if TYPE_CHECKING:
     from farhand._variable import Variable
@@ -69,15 +72,27 @@ class _Place:
 
 
 class Part(ReadOnlyTensor):
-    """A snapshot of a view of a variable. After an in-place operator, it follows the variable."""
+    """A snapshot of a view of a variable.
 
-    __slots__ = ("_place", "_subscript")
+    After an in-place operator it follows the variable, and so do its kin: the parts that it was
+    taken from, and the others that were taken from those or from it.
+    """
 
-    def __init__(self, value: TensorHandle, variable: Variable, step: Step) -> None:
+    __slots__ = ("_kin", "_place", "_subscript")
+
+    def __init__(
+        self, value: TensorHandle, variable: Variable, step: Step, parent: Part | None = None
+    ) -> None:
         super().__init__(value)
         value._is_snapshot = True
         self._place = _Place(variable, step, value)
         self._subscript: Subscript | None = None
+        self._kin: dict[int, weakref.ref[Part]] = {} if parent is None else parent._kin
+        self._kin[id(self)] = weakref.ref(self, functools.partial(self._kin.pop, id(self)))
+
+    @property
+    def _lineage(self) -> tuple[TensorSpec, Step]:
+        return self._place.variable._spec, self._place.step
 
     def __getitem__(self, key: Any, /) -> Tensor:
         return noted(super().__getitem__(key), Subscript.here(self, key))
@@ -91,14 +106,17 @@ class Part(ReadOnlyTensor):
         value = dispatch(op, [self.handle, *positions], attrs)
         if op is RESHAPE and not can_reshape(variable._spec, *last.path(), attrs["shape"]):
             return Tensor(value)  # NumPy's is a copy
-        return Part(value, variable, next_step(variable._spec, last, op, list(positions), attrs))
+        step = next_step(variable._spec, last, op, list(positions), attrs)
+        return Part(value, variable, step, self)
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         variable = self._place.variable
         (operand,) = map(variable._operand, others)
         check_update(op, self._spec, [operand], attrs)
-        # While the snapshot lives, the variable would have to move to a copy.
-        self._source, self._handle = self._place, None
+        # This comes first, since the variable would have to move to a copy while a snapshot lives.
+        for reference in self._kin.copy().values():
+            if (part := reference()) is not None:
+                part._source, part._handle = part._place, None
         variable._apply_at(op, operand, *self._place.step.path(), ())
         return self
 

@@ -38,7 +38,7 @@ from farhand_core.ops.registry import (
     register,
 )
 from farhand_core.ops.rows import row_numbers, rows_axes, rows_spec, summed_rows, take_rows
-from farhand_core.ops.views import Path, Pattern, path_operands, spec_at, view_at
+from farhand_core.ops.views import Path, Pattern, check_scalar_fits, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 MAX_NAME_LENGTH = 1024
@@ -324,6 +324,7 @@ def _apply_at(
         )
         with cell.ledger.reserved(part.nbytes):
             result = lookup(op).kernel(xp, xp.asarray(part), value)
+        check_scalar_fits(result, array)
         SCATTER.in_place(xp, array, result, *rest, path=path, pattern=pattern, accumulate=False)
         del array, part  # or whoever takes the lock next would find the array shared
 

@@ -411,7 +411,14 @@ def _assign_axes(operands: Specs, results: Specs, *, path: Path) -> Labels:
     return write_labels(x, value, term_at(path, x, positions))
 
 
+def check_scalar_fits(value: Any, target: Array) -> None:
+    """Raises for a 0-d value that signed integers can't hold, as NumPy does for its scalars."""
+    if target.dtype.kind == "i" and getattr(value, "ndim", 1) == 0 and value.dtype != target.dtype:
+        np.empty((), target.dtype)[()] = value.item()
+
+
 def _assign_in_place(xp: Namespace, x: Array, value: Any, *positions: int, path: Path) -> Array:
+    check_scalar_fits(value, x)
     view_at(xp, path, x, positions)[...] = value
     return x
 
