@@ -5,20 +5,23 @@ import collections
 import copy
 import cProfile
 import dataclasses
+import datetime
 import functools
 import itertools
 import logging
 import os
 import random
 import sys
+import time
 import types
+import weakref
 
 import numpy as np
 import pytest
 
 import farhand as fh
 from farhand._functions import guards
-from farhand.errors import UnsupportedError
+from farhand.errors import InvalidArgumentError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -400,3 +403,43 @@ def test_a_deep_copy_works_on_the_copied_model():
     twin = copy.deepcopy(model)
     twin.w.assign(4.0)
     assert [float(twin.forward(one)), float(model.forward(one))] == [4, 3]
+
+
+@pytest.mark.parametrize("make", [dict, collections.OrderedDict, collections.UserDict])
+def test_a_view_of_a_dict(make):
+    scales = make(a=1.0)
+    values = scales.values()
+    follows(lambda: sum(values), lambda: scales.update(a=2.0))
+
+
+@pytest.mark.parametrize("read", [lambda r: r[0]().scale, lambda r: r[1]["a"].scale])
+def test_an_object_behind_a_weak_reference(read):
+    owner = Inherited()
+    references = weakref.ref(owner), weakref.WeakValueDictionary(a=owner)
+    follows(lambda: read(references), lambda: setattr(owner, "scale", 2.0))
+
+
+@pytest.mark.parametrize(
+    "clock", [time.monotonic, lambda: time.time(), lambda: datetime.datetime.now().timestamp()]
+)
+def test_a_clock_is_read_at_each_call(clock):
+    f = fh.function(lambda: fh.asarray(clock()))
+    f()
+    assert clock() <= float(f()) <= clock()
+
+
+@pytest.mark.parametrize("specs", [None, [fh.TensorSpec((), "float64")]])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_adding_to_a_scalar_argument_rebinds_it(specs, is_nested):
+    @fh.function(input_signature=specs)
+    def advance(t):
+        before = t
+        t += 0.5
+        return t + before
+
+    f = fh.function(lambda t: advance(t)) if is_nested else advance
+    t = fh.ones(2).sum()
+    assert [float(f(t)), float(f(np.float64(2))), float(t), f.trace_count] == [4.5, 4.5, 2, 1]
+    for array in fh.asarray(2.0), np.array(2.0):
+        with pytest.raises(InvalidArgumentError, match="can't write to its arguments"):
+            f(array)

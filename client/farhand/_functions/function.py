@@ -79,10 +79,15 @@ class Function:
                 raise InvalidTypeError(f"{self._name}: a TensorSpec has no values; see .trace()")
             distinct, twins = without_twins(arguments)
             trace = self._find(key, args, kwargs, twins)
+            if trace.scalars:
+                trace.check_scalars(list(filter(is_traced, leaves((args, kwargs)))))
         else:
-            arguments = self._fit(self._input_signature, args, kwargs)
+            given = self._leaves(self._input_signature, args, kwargs)
+            pairs = enumerate(zip(given, leaves(self._input_signature), strict=True))
+            arguments = [fitted(x, spec, f"{self._name}: argument {i}") for i, (x, spec) in pairs]
             distinct, twins = without_twins(arguments)
             trace = self._find_for_signature(self._input_signature, arguments, twins)
+            trace.check_scalars(given)
         function = trace.function
         if (objection := function._objection(distinct)) is None:
             return trace.results.filled(function._call(distinct))
@@ -148,9 +153,9 @@ class Function:
         args, kwargs = map_leaves(lambda x: next(tensors) if is_traced(x) else x, (args, kwargs))
         return self._f(*args, **kwargs)
 
-    def _fit(
+    def _leaves(
         self, specs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[Argument]:
+    ) -> list[Any]:
         if kwargs:
             bound = self._python_signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -159,8 +164,7 @@ class Function:
                 f"{self._name}: its input signature has {len(specs)} arguments, "
                 f"but the call has {len(args) + len(kwargs)}"
             )
-        pairs = zip(matching_leaves(self._name, specs, args), leaves(specs), strict=True)
-        return [fitted(x, spec, f"{self._name}: argument {i}") for i, (x, spec) in enumerate(pairs)]
+        return list(matching_leaves(self._name, specs, args))
 
     def _find_for_signature(
         self, specs: tuple[Any, ...], arguments: list[Argument], twins: tuple[int, ...]

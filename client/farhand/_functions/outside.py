@@ -12,16 +12,21 @@ import array
 import collections
 import contextlib
 import contextvars
+import datetime
 import functools
+import gc
 import io
 import logging
 import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from functools import partial
 from types import (
+    BuiltinFunctionType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -47,6 +52,11 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "grpc"}
 _OWN = frozenset({"farhand", "farhand_core", "farhand_coordination", "farhand_protos"})
 _CONTAINERS = (list, dict, set, collections.deque, MappingProxyType)
 _FORM = frozenset({"shape", "ndim", "size", "dtype", "__len__"})
+_CLOCKS = frozenset(
+    getattr(time, name + unit)
+    for name in ("time", "monotonic", "perf_counter", "process_time")
+    for unit in ("", "_ns")
+) | {datetime.datetime.now}
 _WRAPPED = ("__wrapped__", "__self__", "__func__", "fget", "fset", "func", "args", "keywords")
 
 
@@ -66,6 +76,7 @@ class Outside:
             draws from one depends on it, so calls need not check these.
         iterators: The labels of those whose position no guard can read.
         recorders: The labels of tapes and accumulators.
+        clocks: The labels of functions that tell the time.
     """
 
     def __init__(self) -> None:
@@ -73,6 +84,7 @@ class Outside:
         self.generators: dict[int, Place] = {}
         self.iterators: list[str] = []
         self.recorders: list[str] = []
+        self.clocks: list[str] = []
         self.known: dict[int, Any] = {}
         self._followed: set[tuple[int, Path]] = set()
         self._loose: set[str] = set()
@@ -159,6 +171,8 @@ class Outside:
             self._read(owner, name, f"len({label})", owner.__len__)
         elif kind in _CONTAINERS and name in ("append", "extend"):
             pass  # like `print`, it tells the code nothing
+        elif owner is time or owner is datetime or owner is datetime.datetime:
+            self._later(getattr(owner, name, None), f"{label}.{name}", rest)
         elif issubclass(kind, ModuleType) and is_library(owner.__name__):
             self._library(owner, name)
         elif issubclass(kind, type) and is_library(owner.__module__):
@@ -279,6 +293,8 @@ class Outside:
             return
         if issubclass(kind, type) and is_library(value.__module__):
             return
+        if kind is BuiltinFunctionType and value in _CLOCKS:
+            self.clocks.append(label)
         self._contents(value, label)
         if callable(value) or hasattr(kind, "__get__"):
             for name in _WRAPPED if is_library(kind.__module__) else ():
@@ -305,6 +321,11 @@ class Outside:
             self._read(value, None, label, partial(bytes, value))
         elif isinstance(value, contextvars.ContextVar):
             self._later(self._read(value, None, label, partial(value.get, _MISSING)), label)
+        elif isinstance(value, weakref.ref):
+            self._later(value(), f"{label}()")
+        elif isinstance(value, MappingView):
+            for mapping in gc.get_referents(value):  # `.mapping` would be a new proxy of it
+                self._later(mapping, label)
         elif isinstance(value, _CONTAINERS):
             self.guards.setdefault(key, Items(f"an item of {label}", value))
         elif isinstance(value, Mapping | Sequence) and not isinstance(value, tuple):

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from farhand._autodiff.recorder import recorders
 from farhand._device import TensorHandle
 from farhand._functions.graph_function import GraphFunction
@@ -17,12 +19,24 @@ from farhand._functions.tracer import Tracer
 from farhand._functions.watch import Watch, rely_on
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.registry import OpDef
 from farhand_core.specs import TensorSpec
 
 MAX_TRACES = 64
 """Signatures of each function. The one that was used longest ago makes room."""
 
 _MAX_VARIANTS = 4  # of one signature, for flags that go back and forth
+
+
+class _Number(Tensor):
+    """Stands for a 0-d argument. One trace serves scalars and arrays, which `+=` tells apart."""
+
+    is_taken_for_scalar = False
+
+    def _in_place(self, op: OpDef, other: Any) -> Tensor:
+        self.is_taken_for_scalar = True
+        return Tensor(self.handle)._in_place(op, other)
 
 
 class Trace(NamedTuple):
@@ -32,6 +46,7 @@ class Trace(NamedTuple):
         constants: The arguments that were not traced, whose ids may be in the signature.
         captured: Each captured tensor's handle, with its count of writes.
         obstacle: Why the trace is good for only the call that made it, if that is so.
+        scalars: The positions, among the traced arguments, of those that get `+=` or its kin.
     """
 
     function: GraphFunction
@@ -40,9 +55,21 @@ class Trace(NamedTuple):
     constants: list[Any]
     captured: list[tuple[TensorHandle, int]]
     obstacle: str | None
+    scalars: list[int]
 
     def has_stale_captures(self) -> bool:
         return any(handle._write_count() != count for handle, count in self.captured)
+
+    def check_scalars(self, given: Sequence[Any]) -> None:
+        """Raises if `+=` would write to one of these arguments, and not just rebind its name."""
+        for x in map(given.__getitem__, self.scalars):
+            if isinstance(x, _Number):  # the call of the trace around this one will tell
+                x.is_taken_for_scalar = True
+            elif isinstance(x, np.ndarray) or (isinstance(x, Tensor) and not x._is_scalar):
+                raise InvalidArgumentError(
+                    "a traced function can't write to its arguments, as `+=` does to a 0-d array. "
+                    "Write `x = x + y`, or keep the state in a farhand.Variable"
+                )
 
 
 class Traces:
@@ -117,7 +144,8 @@ def make_trace(
             stand_ins.append(stand_ins[first])
         else:
             spec = leaf._spec if isinstance(leaf, Tensor) else TensorSpec(leaf.shape, leaf.dtype)
-            stand_ins.append(Tensor(tracer.add_argument(spec, identifier(label)))._as_array())
+            kind = _Number if spec.shape == () else Tensor
+            stand_ins.append(kind(tracer.add_argument(spec, identifier(label))))
         return stand_ins[-1]
 
     def stand_in(label: str, tree: Any) -> Any:
@@ -142,4 +170,7 @@ def make_trace(
         tracer.end()
     tensors = [x for value, x in function._definition.captures.items() if not value.is_variable]
     captured = [(handle, handle._write_count()) for handle in tensors]
-    return Trace(function, results, watch.guards(), constants, captured, watch.obstacle())
+    scalars = [
+        i for i, x in enumerate(stand_ins) if isinstance(x, _Number) and x.is_taken_for_scalar
+    ]
+    return Trace(function, results, watch.guards(), constants, captured, watch.obstacle(), scalars)

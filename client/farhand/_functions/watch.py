@@ -89,7 +89,7 @@ class Watch:
             return f"it changes {label}"
         if label := self.draw():
             return f"it draws from {label}, where farhand.random would need no new trace"
-        unguarded = [*self.outside.iterators, *self.outside.recorders]
+        unguarded = [*self.outside.iterators, *self.outside.recorders, *self.outside.clocks]
         return f"it uses {unguarded[0]}, whose state can't be compared" if unguarded else None
 
     def _call(self, args: Any, kwargs: Any) -> Any:
