@@ -88,7 +88,7 @@ def test_work_after_the_last_update_is_not_waited_for(shared, total, gate):
 @pytest.mark.parametrize("when", ["in the program", slow("in a block"), slow("during the wait")])
 def test_ctrl_c_drops_lasting_work(shared, total, gate, when):
     # One long wait would miss a signal that came just before it, or that another thread caught.
-    idle = "import time; [time.sleep(0.01) for _ in iter(int, 1)]"
+    idle = "import time; print(flush=True); [time.sleep(0.01) for _ in iter(int, 1)]"
     ending = {
         "in the program": f"connect(); work(); {idle}",
         "in a block": f"with connect(): work(); {idle}",
@@ -96,8 +96,8 @@ def test_ctrl_c_drops_lasting_work(shared, total, gate, when):
     }
     client = start(shared, total, gate, UPDATES, ending[when])
     client.stdout.readline()
+    client.stdout.readline()  # past the finalizers of `work`, in which Python would swallow it
     if when == "during the wait":
-        client.stdout.readline()
         time.sleep(0.5)
     client.send_signal(signal.SIGINT)
     assert client.wait(20) != 0
