@@ -23,6 +23,7 @@ from farhand_core.errors import (
     UnavailableError,
     WorkerLostError,
 )
+from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName
 from farhand_core.transport import check_seconds
 
@@ -42,7 +43,7 @@ class ImmediateExecutionDistributedManager:
     def __init__(self, connections: Connections, agent: Agent | None) -> None:
         self._connections = connections
         self._agent = agent
-        self._updating = threading.Lock()
+        self._updating = Lock()
         self._world: World | None = None
 
     @property

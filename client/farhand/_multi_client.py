@@ -29,6 +29,7 @@ from farhand_core.errors import (
     from_proto,
     translate,
 )
+from farhand_core.mutexes import Lock
 from farhand_core.names import TaskName
 from farhand_core.ops import collectives
 from farhand_core.ops.registry import Attrs, OpDef
@@ -50,7 +51,7 @@ _ABORT_SECONDS = 5.0
 class _Sequence:
     """The collectives of one group and key, which run one at a time."""
 
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    lock: Lock = dataclasses.field(default_factory=Lock)
     count: int = 0
 
 
@@ -82,7 +83,7 @@ class World:
         self.timeout = timeout
         self._tasks = [TaskName(agent.task.job, agent.task.replica, n) for n in range(self.size)]
         self._dialer = dialer
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._sequences: dict[str, _Sequence] = {}
         self._routes: dict[str, Route] = {}
         self._exchanges: set[Exchange] = set()

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import threading
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +20,7 @@ from farhand._layouts import layout, offset
 from farhand._scope import current_scope
 from farhand._tracing import current_trace
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.mutexes import RLock
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.operands import agreed
 from farhand_core.ops.registry import Attrs, OpDef
@@ -43,16 +43,16 @@ from farhand_core.specs import SCALAR_SPECS, TensorSpec
 _MAX_DEPTH = 6
 _HANDLE = operator.attrgetter("_handle")
 
-_making_lock = threading.RLock()
+_making_lock = RLock()
 
 
 class Root(Protocol):
     _handle: Any
     _view_values: Any  # a dict from steps to handles, once there has been a view
-    _write_lock: threading.RLock  # unset until the first write
+    _write_lock: RLock  # unset until the first write
 
 
-def _writing(root: Root) -> threading.RLock:
+def _writing(root: Root) -> RLock:
     """Returns the lock without which two writers would both start from the root's old value.
 
     Each root has its own, since a write waits while its worker is too far behind.
@@ -60,7 +60,7 @@ def _writing(root: Root) -> threading.RLock:
     if not hasattr(root, "_write_lock"):
         with _making_lock:
             if not hasattr(root, "_write_lock"):
-                root._write_lock = threading.RLock()
+                root._write_lock = RLock()
     return root._write_lock
 
 

@@ -16,6 +16,7 @@ from farhand_coordination.link import take
 from farhand_coordination.members import Members
 from farhand_core import errors
 from farhand_core.errors import FailedPreconditionError, FarhandError
+from farhand_core.mutexes import Lock
 
 if TYPE_CHECKING:
     from farhand_coordination.agent import Agent
@@ -53,7 +54,7 @@ class Preemption:
         self._announce = announce
         self._highest = highest
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._last_step = -1
         self._agreeing = False
         self._step: int | None = None

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from farhand_coordination.members import Members
+from farhand_core.mutexes import RLock
 
 _log = logging.getLogger("farhand.agent")
 
@@ -45,7 +46,7 @@ class Watches:
         self._read = read
         self._active: set[Watch] = set()
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._lock = threading.RLock()  # A signal handler may close the agent.
+        self._lock = RLock()  # A signal handler may close the agent.
         self._thread: threading.Thread | None = None
         self._closed = False
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import threading
 import time
 from typing import Any
 
@@ -13,6 +12,7 @@ from farhand_core import chunks, descriptors, transport
 from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError, WorkerLostError, to_proto
 from farhand_core.lane import TRIES, Connection, Lane
+from farhand_core.mutexes import Lock
 from farhand_core.stream import Break, Outage
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -64,7 +64,7 @@ class Errand(abc.ABC):
     def __init__(self, route: Route) -> None:
         self._route = route
         self._outage = Outage(route.dialer.heartbeat_timeout)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._calls: list[Any] = []  # gRPC's, in the current attempt
         self._connections: list[Connection] = []  # the lane's, likewise
         self._lane_tries = 0

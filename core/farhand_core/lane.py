@@ -19,7 +19,6 @@ import select
 import socket
 import ssl
 import struct
-import threading
 import time
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from farhand_core import traffic
 from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.limits import MAX_MESSAGE_BYTES
+from farhand_core.mutexes import Lock
 from farhand_core.platforms import IS_POSIX
 from farhand_core.tls_stream import TlsStream
 from farhand_core.transport import Dialer
@@ -167,7 +167,7 @@ class Lane:
         self._dialer = dialer
         # Noticing silence can take twice this, and gRPC needs the other half of the timeout.
         self.patience = dialer.heartbeat_timeout / 4
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._idle: list[Connection] = []
         self._is_closed = not is_enabled()
         self._shunned_until = 0.0

@@ -14,6 +14,7 @@ import pytest
 
 import farhand as fh
 from farhand import _scope
+from farhand_core import mutexes
 from tests.faults.rig import TOKEN, large, slow, within
 from tests.support import W0, W1, wait_until
 
@@ -130,6 +131,21 @@ def interrupt_after(seconds, action):
         start_timer()
         while time.monotonic() < deadline:
             action()
+
+
+@pytest.mark.parametrize("kind", [mutexes.Lock, mutexes.RLock])
+def test_an_interrupt_never_leaves_a_lock_held(kind):
+    lock = kind()
+
+    def hold():
+        for _ in range(100):
+            with lock:
+                pass
+
+    for _ in range(100):
+        interrupt_after(1e-4, hold)
+        with pytest.raises(RuntimeError):
+            lock.release()
 
 
 @pytest.mark.parametrize("rounds", [3, slow(150)])

@@ -10,7 +10,6 @@ import os
 import posixpath
 import random
 import secrets
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -40,12 +39,13 @@ from farhand_core.errors import (
 )
 from farhand_core.files import manifests
 from farhand_core.files.manifests import Entry, Stream
+from farhand_core.mutexes import Lock
 from farhand_core.ops import files as ops
 
 _RETRIES = 3
 
 # By folder. A save ends any other that is under way there, so this process's take turns.
-_save_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_save_locks: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
 
 
 class Checkpoint:
@@ -82,7 +82,7 @@ class Checkpoint:
         self._optimizer = optimizer
         self._device = None if device is None else resolve(device)
         place = posixpath.normpath(self._folder)
-        self._lock = _save_locks.setdefault(place, threading.Lock())
+        self._lock = _save_locks.setdefault(place, Lock())
         model = [item.variable for item in state.listed(variables)]
         self._run = run_of(place, model) if model else Run()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,6 +19,7 @@ from farhand_core.errors import (
     NotFoundError,
 )
 from farhand_core.graphs import checks, encoding
+from farhand_core.mutexes import Lock
 from farhand_core.specs import TensorSpec
 
 
@@ -73,7 +73,7 @@ class _Entry:
 
 
 _entries: dict[str, _Entry] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def register(function: GraphFunction) -> None:

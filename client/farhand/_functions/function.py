@@ -6,7 +6,6 @@ import collections
 import copy
 import functools
 import inspect
-import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -23,6 +22,7 @@ from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves, with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.graphs.optimizer import check_pass_names
+from farhand_core.mutexes import RLock
 from farhand_core.specs import TensorSpec
 
 _CALLS_WATCHED = 10
@@ -57,7 +57,7 @@ class Function:
         self._input_signature = None if input_signature is None else tuple(input_signature)
         self._passes = dict(passes or {})
         self._traces = Traces()
-        self._tracing = threading.RLock()
+        self._tracing = RLock()
         self._unfinished: set[Hashable] = set()
         self._needs_sizes = False
         self._attribute: str | None = None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from farhand_core.mutexes import Lock
 from farhand_core.stream import Outbox
 from farhand_core.wire import COMMAND
 from farhand_protos.v1 import worker_pb2 as pb
@@ -39,7 +39,7 @@ class Batches:
     def __init__(self) -> None:
         self.code: list[int] = []
         self.limit = BATCH_WORDS
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self.reached = 0
         self._milestones = 0
         self._milestone_at: int | None = None  # where the latest is in `code`, until that is sealed

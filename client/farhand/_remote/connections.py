@@ -7,7 +7,6 @@ import os
 import secrets
 import socket
 import sys
-import threading
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from farhand_core.errors import (
     InvalidArgumentError,
     WorkerLostError,
 )
+from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.transfers import Route
 from farhand_core.transport import Dialer
@@ -62,7 +62,7 @@ class Connections:
         self._pid = os.getpid()
         self._links: set[Link] = set()  # with those that are still opening, or still hanging up
         self._latest: dict[TaskName, Connection] = {}  # a lost one stays until it is replaced
-        self._opening: dict[TaskName, threading.Lock] = {}
+        self._opening: dict[TaskName, Lock] = {}
         self._resolved: dict[DeviceName, RemoteDevice] = {}
 
     def resolve(self, name: DeviceName) -> RemoteDevice:
@@ -88,7 +88,7 @@ class Connections:
 
     def to(self, task: TaskName) -> Connection:
         """Returns the live connection to `task`, opening one if need be."""
-        with self._opening.setdefault(task, threading.Lock()):
+        with self._opening.setdefault(task, Lock()):
             if (current := self.live().get(task)) is None:
                 current = self._open_latest(task)
                 self.adopt(current)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import threading
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 
 from farhand import _call_sites
 from farhand._remote.ids import new_id
 from farhand_core.errors import CancelledError, FarhandError, WorkerLostError, from_proto
+from farhand_core.mutexes import Lock
 from farhand_core.wire import topic
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -32,7 +32,7 @@ class Failures:
 
     def __init__(self, mend: Callable[[Collection[str]], None]) -> None:
         self._mend = mend
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._unread: dict[str, pb.Failure] = {}  # by topic
         self._alike: dict[tuple[str, str, int], pb.Failure] = {}
         # When each topic was last raised, as an id. A failure can be read from one worker before

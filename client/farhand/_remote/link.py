@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +31,7 @@ from farhand_core.errors import (
     translate,
 )
 from farhand_core.lifetime import wait_for
+from farhand_core.mutexes import Lock
 from farhand_core.stream import Break, Inbox
 from farhand_core.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
@@ -87,7 +87,7 @@ class Link:
         self._is_given_up = False  # for its silence, so the worker may still have the session
         self._may_restart = False
         self._resumed = time.monotonic()  # when a submitter last stopped waiting for room
-        self._ending = threading.Lock()
+        self._ending = Lock()
         self._wake: SimpleQueue[None] = SimpleQueue()  # the current connection's sender waits here
         self._waiters: dict[int, SimpleQueue[Any]] = {}  # by request; each gets `None` at the end
         self._blocked: set[SimpleQueue[None]] = set()  # those who wait for a change of any kind

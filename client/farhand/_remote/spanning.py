@@ -7,14 +7,14 @@ cycle if all the workers see such work in one order, which `lock` gives.
 from __future__ import annotations
 
 import collections
-import threading
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from farhand._remote.link import Link
+from farhand_core.mutexes import RLock
 from farhand_protos.v1 import worker_pb2 as pb
 
-lock = threading.RLock()
+lock = RLock()
 """Held while such work is queued, and never while waiting for anything."""
 
 Part: TypeAlias = tuple[Link, pb.Command, int, object]

@@ -31,6 +31,7 @@ from farhand_core.errors import (
     InvalidTypeError,
     WorkerLostError,
 )
+from farhand_core.mutexes import RLock
 from farhand_core.names import TaskName, check_job
 from farhand_core.transport import check_seconds
 
@@ -81,7 +82,7 @@ class Scheduler:
         self._traced = functools.lru_cache(_MAX_FUNCTIONS)(function)
         self._numbers = itertools.count()
         # Users' threads hold this only in `with` blocks and never wait on it, because of Ctrl-C.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._queued = threading.Condition(self._lock)
         self._queue: collections.deque[_Call] = collections.deque()
         self._backlog = Backlog()

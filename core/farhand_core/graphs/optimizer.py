@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from farhand_core.errors import (
 )
 from farhand_core.graphs import checks, fusion, ir, passes
 from farhand_core.graphs.ir import Graph, Node
+from farhand_core.mutexes import RLock
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -53,7 +53,7 @@ class _Plugin:
 
 
 _plugins: dict[str, _Plugin] = {}  # by device type
-_loading = threading.RLock()
+_loading = RLock()
 
 
 def register_optimizer(

@@ -6,10 +6,10 @@ for more. On a machine that a client or another worker shares, they take the cor
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from farhand_core.mutexes import Lock
 from farhand_core.specs import TensorSpec
 
 _MIN_SIZE = 1 << 16
@@ -17,7 +17,7 @@ _MIN_SIZE = 1 << 16
 
 _libraries: list[tuple[Any, int]] = []  # each with its full number of threads
 _running = 0
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def ration_threads() -> None:

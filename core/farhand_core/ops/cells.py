@@ -18,6 +18,7 @@ from farhand_core.errors import (
     LimitExceededError,
     NotFoundError,
 )
+from farhand_core.mutexes import Lock, RLock
 from farhand_core.ops.registry import Effects, OpDef
 from farhand_core.ownership import is_writable
 
@@ -88,7 +89,7 @@ class Cell:
         self.dtype = array.dtype
         self.ledger = ledger
         self.shared_name = shared_name
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self._array: Array | None = array
         self._slots: dict[str, Cell] = {}
         self._blocks: dict[int, Callable[[], Exception]] = {}  # by thread, and so by session
@@ -170,7 +171,7 @@ class Cell:
 
 
 _shared: dict[str, Cell] = {}
-_sharing = threading.Lock()
+_sharing = Lock()
 
 
 def attach(name: str, initial: Array, ledger: Ledger) -> Cell:
@@ -204,6 +205,6 @@ def checked(operand: Any) -> Cell:
     return operand
 
 
-def locks(*operands: Any) -> list[threading.RLock]:
+def locks(*operands: Any) -> list[RLock]:
     """Returns the locks of several cells, in the one order that rules out a deadlock."""
     return [cell.lock for cell in sorted(map(checked, operands), key=id)]
