@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from farhand._device import Device, Operand, TensorHandle
-from farhand._tracing import Tunable, current_trace
+from farhand._device import Device, TensorHandle
+from farhand._tracing import Tunable
 from farhand._variable import variable_of
 from farhand_core.graphs.ir import Graph, Value
 
@@ -20,12 +20,6 @@ class Setting(NamedTuple):
 
     owner: Tunable
     name: str
-
-    def read(self) -> Operand:
-        if trace := current_trace():
-            return trace.setting(self.owner, self.name)
-        number: float = getattr(self.owner, self.name)
-        return number
 
 
 class Draw(NamedTuple):

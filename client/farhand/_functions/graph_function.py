@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -238,18 +239,21 @@ class GraphFunction:
 
     def _numbers(self, here: Device | None) -> list[Operand]:
         """Returns this call's settings, and the positions of its draws."""
-        numbers = [setting.read() for setting in self._settings]
+        trace = current_trace() if self._settings else None
+        numbers = list(itertools.starmap(trace.setting if trace else getattr, self._settings))
         for stream in self._streams:
             numbers += random._advance(stream, here)
         return numbers
 
     def _devices(self) -> dict[str, Device]:
-        with farhand.device(None):
-            # A name outlives a worker's restart, and a session.
-            return {
-                label: resolve(label if getattr(device, "_retired", False) else device)
-                for label, device in self._named.items()
-            }
+        devices = {}
+        for label, device in self._named.items():
+            if isinstance(device, Device) and not device._retired:
+                devices[label] = device
+            else:  # a name outlives a worker's restart, and a session
+                with farhand.device(None):
+                    devices[label] = resolve(label)
+        return devices
 
     def _place(self, arguments: Sequence[Argument]) -> Device:
         """A call is placed as one op would be, with the captures among its operands."""
@@ -259,7 +263,9 @@ class GraphFunction:
         for handle in handles:
             if isinstance(handle, TracedHandle):
                 raise handle._misuse()
-        return max(handles, key=_attraction).device if handles else default_device()
+        if len({id(handle.device) for handle in handles}) > 1:
+            return max(handles, key=_attraction).device
+        return handles[0].device if handles else default_device()
 
     def _is_spread(self, arguments: Sequence[TensorHandle]) -> bool:
         """Tells whether ops are to follow their operands, which lie on several workers' devices."""
