@@ -70,6 +70,22 @@ def test_a_default_device_does_not_lead_into_another_threads_session(cluster):
     assert owner() is None
 
 
+def test_device_names_in_a_function_refer_to_the_session_of_its_caller(cluster):
+    @fh.function
+    def make():
+        with fh.device(W0):
+            return fh.ones(2) * 2
+
+    with fh.connect(cluster) as session:
+        with request(cluster) as (other, there):
+            for _ in range(2):
+                assert there(make).device._owner is other
+                x = make()
+                assert x.device._owner is session
+            assert make.trace_count == 2
+        assert x.tolist() == make().tolist() == [2, 2]
+
+
 def test_a_scheduler_stays_with_its_session(cluster):
     with fh.connect(cluster) as session, fh.Scheduler() as scheduler, fh.connect(cluster):
         seen = []

@@ -18,6 +18,7 @@ from farhand._device import TensorHandle
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
 from farhand._functions.signatures import identifier, is_traced, signature, without_twins
 from farhand._functions.traces import Trace, Traces, make_trace
+from farhand._scope import default_session
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves, with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
@@ -197,8 +198,15 @@ class Function:
     ) -> Trace:
         if twins:
             key = key, twins, None
-        if trace := self._traces.find(key):
-            return trace
+        trace = self._traces.find(key) or self._make(key, args, kwargs, twins)
+        if trace.session is not None and trace.is_foreign():
+            key = key, default_session()
+            return self._traces.find(key) or self._make(key, args, kwargs, twins)
+        return trace
+
+    def _make(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], twins: tuple[int, ...]
+    ) -> Trace:
         with self._tracing:
             if trace := self._traces.find(key):
                 return trace

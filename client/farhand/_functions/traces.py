@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from farhand import _scope
 from farhand._autodiff.recorder import recorders
 from farhand._device import TensorHandle
 from farhand._functions.graph_function import GraphFunction
@@ -47,6 +48,7 @@ class Trace(NamedTuple):
         captured: Each captured tensor's handle, with its count of writes.
         obstacle: Why the trace is good for only the call that made it, if that is so.
         scalars: The positions, among the traced arguments, of those that get `+=` or its kin.
+        session: The default one at the time, if the function names a device of it.
     """
 
     function: GraphFunction
@@ -56,6 +58,11 @@ class Trace(NamedTuple):
     captured: list[tuple[TensorHandle, int]]
     obstacle: str | None
     scalars: list[int]
+    session: object
+
+    def is_foreign(self) -> bool:
+        """Tells whether its device names lead into an open session that is not the caller's."""
+        return self.session in _scope.sessions and self.session is not _scope.default_session()
 
     def has_stale_captures(self) -> bool:
         return any(handle._write_count() != count for handle, count in self.captured)
@@ -173,4 +180,7 @@ def make_trace(
     scalars = [
         i for i, x in enumerate(stand_ins) if isinstance(x, _Number) and x.is_taken_for_scalar
     ]
-    return Trace(function, results, watch.guards(), constants, captured, watch.obstacle(), scalars)
+    owners = [device._owner for device in function._definition.devices.values()]
+    session = own if (own := _scope.default_session()) in owners else None
+    guards = watch.guards()
+    return Trace(function, results, guards, constants, captured, watch.obstacle(), scalars, session)
