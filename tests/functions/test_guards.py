@@ -4,12 +4,16 @@ import argparse
 import collections
 import copy
 import cProfile
+import ctypes
 import dataclasses
 import datetime
 import functools
+import io
 import itertools
 import logging
+import operator
 import os
+import queue
 import random
 import sys
 import time
@@ -443,3 +447,27 @@ def test_adding_to_a_scalar_argument_rebinds_it(specs, is_nested):
     for array in fh.asarray(2.0), np.array(2.0):
         with pytest.raises(InvalidArgumentError, match="can't write to its arguments"):
             f(array)
+
+
+def test_an_attribute_that_a_getter_from_outside_names():
+    owner, get = Inherited(), operator.attrgetter("scale")
+    follows(lambda: get(owner), lambda: setattr(owner, "scale", 2.0))
+
+
+def test_a_number_that_a_c_object_holds():
+    number = ctypes.c_double(1.0)
+    follows(lambda: number.value, lambda: setattr(number, "value", 2.0))
+
+
+def test_the_mask_of_an_array():
+    array = np.ma.array([1.0, 1.0], mask=[False, True])
+    follows(lambda: np.ma.filled(array, 0).sum(), lambda: array.mask.fill(False))
+
+
+def test_an_open_file_and_a_queue_give_their_next_items():
+    lines, numbers = io.StringIO("1\n2\n"), queue.SimpleQueue()
+    numbers.put(1)
+    numbers.put(2)
+    for read in lambda: int(lines.readline()), lambda: numbers.get():
+        f = fh.function(lambda read=read: fh.asarray(read()))
+        assert [int(f()), int(f())] == [1, 2]

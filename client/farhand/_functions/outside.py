@@ -17,8 +17,10 @@ import functools
 import gc
 import io
 import logging
+import operator
 import os
 import pickle
+import queue
 import random
 import sys
 import time
@@ -41,7 +43,7 @@ from typing import Any
 import numpy as np
 
 from farhand._autodiff.recorder import Recorder
-from farhand._functions.guards import ATOMS, Elements, Guard, Items, Place
+from farhand._functions.guards import ATOMS, Elements, Guard, Items, Place, is_same
 from farhand._functions.paths import EVERY, Item, Path, attributes
 from farhand._functions.symbols import TracedHandle
 from farhand._tensor import Tensor
@@ -193,7 +195,7 @@ class Outside:
         )
         read = partial(getattr, owner, name, _MISSING)
         if isinstance(inherited, MemberDescriptorType | GetSetDescriptorType):
-            is_computed = issubclass(kind, np.ndarray) or read() is not read()
+            is_computed = issubclass(kind, np.ndarray) or not is_same(read(), read())
         elif name in own and not hasattr(type(inherited), "__set__"):
             is_computed = False
         if not is_computed:
@@ -317,6 +319,10 @@ class Outside:
         key = id(value), None
         if isinstance(value, np.ndarray):
             self.guards.setdefault(key, Elements(label, value))
+            for name in _own(value):  # a mask, say
+                self._later(value, label, (name,))
+        elif isinstance(value, operator.attrgetter):
+            self._loosen(".".join(value.__reduce__()[1]).split("."))
         elif isinstance(value, bytearray | array.array | memoryview):
             self._read(value, None, label, partial(bytes, value))
         elif isinstance(value, contextvars.ContextVar):
@@ -358,9 +364,11 @@ def _state_of(value: Any) -> Callable[[], Any] | None:
 
 
 def _is_opaque_iterator(value: Any) -> bool:
-    """A file is one too, but may well be there only to be printed to."""
-    is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-    return is_iterator and not isinstance(type(value).__next__, FunctionType)
+    if isinstance(value, io.IOBase):  # one that is only printed to tells the code nothing
+        return not value.closed and value.readable()
+    if isinstance(value, Iterator):
+        return not isinstance(type(value).__next__, FunctionType)
+    return isinstance(value, queue.SimpleQueue)
 
 
 def _form_of(kind: type) -> str:
