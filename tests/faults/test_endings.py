@@ -190,11 +190,15 @@ def test_a_key_waits_for_no_other_work(shared, total, gate):
     assert float(total) == 1
 
 
-def test_a_key_is_not_put_after_an_update_that_was_lost(rig, gate):
+@pytest.mark.parametrize("is_back", [False, True])
+def test_a_key_is_not_put_after_an_update_that_was_lost(rig, gate, is_back):
     (worker,) = rig.start(1, coordinator=True)
     agent = rig.connect().manager.coordination_agent
     fh.Variable(0.0, shared_name="total", device=W0).assign(gate(fh.ones((), device=W0)))
     worker.kill()
+    if is_back:
+        worker.restart()
+        assert fh.ones(1, device=W0).tolist() == [1]
     with pytest.raises(WorkerLostError):
         agent.put("done", 1)
     assert agent.try_get("done") is None

@@ -62,6 +62,7 @@ class Connections:
         self._pid = os.getpid()
         self._links: set[Link] = set()  # with those that are still opening, or still hanging up
         self._latest: dict[TaskName, Connection] = {}  # a lost one stays until it is replaced
+        self._debtors: dict[TaskName, Link] = {}  # replaced, having lost lasting work
         self._opening: dict[TaskName, Lock] = {}
         self._resolved: dict[DeviceName, RemoteDevice] = {}
 
@@ -127,6 +128,8 @@ class Connections:
 
     def adopt(self, connection: Connection) -> None:
         link, previous = connection.link, self._latest.get(connection.member.task)
+        if previous and previous.link.effects > previous.link.batches.reached:
+            self._debtors[connection.member.task] = previous.link
         self._latest[connection.member.task] = connection
         if previous and previous.link.info.incarnation != link.info.incarnation:
             previous.link.restarted()
@@ -161,6 +164,10 @@ class Connections:
 
     def finish_effects(self, deadline: float = math.inf) -> None:
         """Waits for the updates to shared variables so far, and raises if any was not applied."""
+        for task in self._debtors.copy():
+            debtor = self._debtors.pop(task, None)
+            if debtor and self.failures.is_unread(debtor.cause()):
+                raise debtor.error()
         for task, connection in self._latest.copy().items():
             link = connection.link
             try:

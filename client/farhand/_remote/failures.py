@@ -86,6 +86,9 @@ class Failures:
             if about in self._unread and not self._unread[about].update:
                 del self._unread[about]
 
+    def is_unread(self, failure: pb.Failure) -> bool:
+        return topic(failure) in self._unread
+
     def take_unread(self) -> FarhandError | None:
         """Returns the earliest failure that nobody has read, with notes on the rest."""
         with self._lock:
