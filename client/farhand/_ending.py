@@ -74,13 +74,16 @@ class ExitHandler:
             self._finalizer = Finalize(None, self._at_end_of_child, exitpriority=0)
         else:
             atexit.register(self._at_exit)
+            _pending.add(self)
 
     def cancel(self) -> None:
         atexit.unregister(self._at_exit)
+        _pending.discard(self)
         if self._finalizer is not None:
             self._finalizer.cancel()
 
     def _at_exit(self) -> None:
+        _pending.discard(self)
         ending = Ending.INTERRUPTED if self._is_interrupted else Ending.of_program()
         is_well = False
         try:
@@ -101,6 +104,16 @@ class ExitHandler:
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     stream.flush()
             os._exit(1)
+
+
+_pending: set[ExitHandler] = set()
+
+
+@atexit.register
+def _run_latecomers() -> None:
+    """Python skips a handler that another registers, as one does that opens a session."""
+    for handler in _pending.copy():
+        handler._at_exit()
 
 
 def _is_forked_by_multiprocessing() -> bool:

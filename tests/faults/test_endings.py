@@ -51,6 +51,7 @@ ENDINGS = {
     "block": "with connect(): work()",
     "exit in a block": "with connect(): work(); sys.exit(0)",
     "caught error": "try:\n    with connect(): work(); 1 / 0\nexcept ArithmeticError: pass",
+    "exit handler": "import atexit; atexit.register(lambda: (connect(), work()))",
     "forked child": "import multiprocessing\n"
     "child = multiprocessing.get_context('fork').Process(target=lambda: (connect(), work()))\n"
     "child.start(); child.join(); sys.exit(child.exitcode)",
