@@ -200,7 +200,7 @@ class Function:
             key = key, twins, None
         trace = self._traces.find(key) or self._make(key, args, kwargs, twins)
         if trace.session is not None and trace.is_foreign():
-            key = key, default_session()
+            key = key, id(default_session())  # which the trace keeps alive
             return self._traces.find(key) or self._make(key, args, kwargs, twins)
         return trace
 
