@@ -17,8 +17,8 @@ import farhand as fh
 from farhand._cli import app
 from farhand_coordination.daemon import CoordinatorConfig
 from farhand_coordination.members import Member
-from farhand_core.addresses import Address
 from farhand_core.names import TaskName
+from farhand_core.net.addresses import Address
 from farhand_server.config import WorkerConfig
 from farhand_server.daemon import _warn_if_hidden
 from tests.commands import Background, error_of, run, status

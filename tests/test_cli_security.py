@@ -13,9 +13,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import farhand as fh
-from farhand_core import auth
-from farhand_core.addresses import Address
-from farhand_core.transport import Dialer
+from farhand_core.net import auth
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from tests.commands import Background, error_of, run, status
 from tests.support import W0, W1, make_certificates
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import farhand as fh
-from farhand_core.addresses import Address
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.names import DeviceName, TaskName
+from farhand_core.net.addresses import Address
 from tests.support import W1, free_port
 
 JOBS = {"ps": {3: "[::1]:7003"}, "worker": ["a:7001", "10.0.0.2:7002"]}

@@ -9,9 +9,9 @@ import pytest
 import threadpoolctl
 
 import farhand as fh
-from farhand_core.ops import blas, threads
-from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base import blas, threads
+from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.registry import OpDef
 from tests.oracle import assert_same, check
 
 SIZE = 3 << 18

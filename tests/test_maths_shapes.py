@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import farhand as fh
-from farhand_core.ops.registry import lookup
+from farhand_core.ops.base.registry import lookup
 
 TRANSFORM = {"axes": (1,), "sizes": (None,), "norm": "backward"}
 

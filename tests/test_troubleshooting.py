@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand_core import auth
-from farhand_core.addresses import Address
+from farhand_core.net import auth
+from farhand_core.net.addresses import Address
 from tests.commands import Background, error_of, run
 from tests.pages import ROOT, pattern
 from tests.support import W0, W1, wait_until

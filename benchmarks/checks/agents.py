@@ -23,9 +23,9 @@ import psutil
 from benchmarks.timing import Effort
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
-from farhand_core.auth import new_token
 from farhand_core.names import TaskName
-from farhand_core.transport import Dialer
+from farhand_core.net.auth import new_token
+from farhand_core.net.transport import Dialer
 
 AGENTS_PER_PROCESS = 50
 BARRIERS = 9

@@ -15,7 +15,7 @@ from benchmarks.network import free_port
 from benchmarks.peers.farhand import Farhand
 from benchmarks.peers.system import W0, System
 from benchmarks.timing import Effort, seconds
-from farhand_core.auth import new_token
+from farhand_core.net.auth import new_token
 
 PAIRS = 3  # Two processes differ by a few percent for no reason, so one pair is too few.
 TURNS = 5

@@ -19,7 +19,7 @@ from benchmarks.peers.farhand import Farhand
 from benchmarks.peers.system import W0, W1
 from benchmarks.timing import Effort, seconds
 from benchmarks.workloads import SMALL
-from farhand_core.auth import new_token
+from farhand_core.net.auth import new_token
 
 PAIRS = 7  # Two processes differ by a few percent for no reason, so one pair is too few.
 TURNS = 5

@@ -182,7 +182,7 @@ from farhand._status import deferred_errors
 from farhand._tensor import Tensor
 from farhand._variable import Variable
 from farhand_core import dtypes as _dtypes
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.dtypes import bool_ as bool
 from farhand_core.dtypes import (
     complex64,
@@ -199,8 +199,8 @@ from farhand_core.dtypes import (
     uint32,
     uint64,
 )
+from farhand_core.net.tls import TLS
 from farhand_core.specs import TensorSpec
-from farhand_core.tls import TLS
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"

@@ -7,7 +7,7 @@ from typing import Any
 from farhand._elementwise import isfinite, isnan
 from farhand._options import TensorLike, as_tensors
 from farhand._tensor import Tensor
-from farhand_core.ops.promotion import is_integral
+from farhand_core.ops.base.promotion import is_integral
 from farhand_core.specs import SCALAR_SPECS
 
 

@@ -16,13 +16,13 @@ from farhand._session import Session
 from farhand_coordination.agent import Agent
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
-from farhand_core import forks
-from farhand_core import tls as tls_settings
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import TaskName
-from farhand_core.tls import Encryption, check_tls
-from farhand_core.transport import Dialer, check_seconds
+from farhand_core.net import forks
+from farhand_core.net import tls as tls_settings
+from farhand_core.net.tls import Encryption, check_tls
+from farhand_core.net.transport import Dialer, check_seconds
 
 _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 

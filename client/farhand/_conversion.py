@@ -12,7 +12,7 @@ import numpy as np
 from farhand_core.dtypes import BUILTIN, Array, DType, as_dtype
 from farhand_core.errors import InvalidTypeError, NumericOverflowError, translate
 from farhand_core.limits import MAX_RANK
-from farhand_core.ops.operands import check_castable
+from farhand_core.ops.base.operands import check_castable
 
 Ints: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
 """One integer or several, such as a shape or some axes."""

@@ -22,6 +22,8 @@ from farhand._tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand._tracing import current_trace
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.operands import check_castable, common_dtype
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.creation import (
     ARANGE,
@@ -34,8 +36,6 @@ from farhand_core.ops.creation import (
     arange_length,
 )
 from farhand_core.ops.matrices import ON_DIAGONAL
-from farhand_core.ops.operands import check_castable, common_dtype
-from farhand_core.ops.registry import OpDef
 from farhand_core.specs import SCALAR_SPECS
 
 

@@ -27,7 +27,7 @@ from farhand_core.errors import (
     UnsupportedError,
 )
 from farhand_core.names import LOCAL_TASK, DeviceName
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
 _numbers = itertools.count()

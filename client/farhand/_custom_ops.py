@@ -10,7 +10,7 @@ import numpy as np
 from farhand._operation import apply_op
 from farhand._tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.registry import RESULT, Effects, Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import RESULT, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 Rule: TypeAlias = Callable[..., Any]

@@ -13,8 +13,8 @@ from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core import dtypes
 from farhand_core.dtypes import DType, as_dtype, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.operands import check_castable, common_dtype
 from farhand_core.ops.copies import ASTYPE
-from farhand_core.ops.operands import check_castable, common_dtype
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # NumPy's letter for each kind of dtype. bfloat16 comes from outside NumPy, and has "V".

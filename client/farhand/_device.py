@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
 

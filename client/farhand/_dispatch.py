@@ -9,9 +9,9 @@ from farhand._call_sites import stack_level
 from farhand._device import Device, Operand, TensorHandle
 from farhand._scope import current_scope, default_device, listeners
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
-from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.ops.views import GETITEM
 from farhand_core.specs import SCALAR_SPECS
 

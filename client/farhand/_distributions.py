@@ -16,7 +16,7 @@ from farhand._options import AxesLike, TensorLike, as_tensors, scalar_if_0d, to_
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import Array, float64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, translate
-from farhand_core.ops.promotion import accumulator, axes_of, inexact, is_integral
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, is_integral
 from farhand_core.ops.searching import BINCOUNT
 
 

@@ -15,8 +15,8 @@ from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.calculus import widened
-from farhand_core.ops.promotion import is_integral
+from farhand_core.ops.base.calculus import widened
+from farhand_core.ops.base.promotion import is_integral
 
 
 def sized(size: int | Sequence[int] | None, *parameters: Any) -> Any:

@@ -12,13 +12,13 @@ from farhand import _printing
 from farhand._remote import background
 from farhand._remote.probe import choose_address, probe
 from farhand_core.errors import DeadlineExceededError, FarhandError
-from farhand_core.sizes import format_size
+from farhand_core.memory.sizes import format_size
 
 if TYPE_CHECKING:
     from farhand._remote.connections import Connections
     from farhand._tensor import Tensor
     from farhand_coordination.members import Member
-    from farhand_core.transport import Dialer
+    from farhand_core.net.transport import Dialer
 
 _SHOWN_TASKS = 50
 

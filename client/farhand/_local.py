@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from farhand._device import Device, Operand, TensorHandle
-from farhand_core.caches import Cache
 from farhand_core.dtypes import Array, as_dtype
 from farhand_core.errors import translate
+from farhand_core.memory.caches import Cache
 from farhand_core.names import LOCAL_TASK
-from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 

@@ -12,8 +12,8 @@ from farhand import _processes
 from farhand._managed_cluster import ManagedCluster
 from farhand._processes import Daemon
 from farhand_core import platforms
-from farhand_core.addresses import Address
 from farhand_core.names import TaskName
+from farhand_core.net.addresses import Address
 from farhand_server import machine
 from farhand_server.config import WorkerConfig
 

@@ -18,14 +18,14 @@ from farhand._device import Device
 from farhand._ending import Ending
 from farhand._session import Session
 from farhand_coordination.agent import Agent
-from farhand_core import auth
-from farhand_core.addresses import Address
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from farhand_core.memory.sizes import parse_size
 from farhand_core.names import DeviceName, TaskName, check_job
-from farhand_core.sizes import parse_size
-from farhand_core.tls import Encryption, check_tls
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, Dialer, check_seconds
+from farhand_core.net import auth
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Encryption, check_tls
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT, Dialer, check_seconds
 from farhand_server.config import WorkerConfig
 
 

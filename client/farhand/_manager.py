@@ -16,7 +16,7 @@ from farhand._remote.connections import Connection, Connections, hang_up
 from farhand._remote.roster import Roster
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -25,7 +25,7 @@ from farhand_core.errors import (
 )
 from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName
-from farhand_core.transport import check_seconds
+from farhand_core.net.transport import check_seconds
 
 if TYPE_CHECKING:
     from farhand._multi_client import World

@@ -15,8 +15,8 @@ from farhand._open_sizes import OpenSize
 from farhand._options import as_tensors
 from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.operands import axis_index, axis_indices, broadcast, common_dtype
 from farhand_core.ops.manipulation import CONCAT, PAD, REPEAT, ROLL, STACK, TILE
-from farhand_core.ops.operands import axis_index, axis_indices, broadcast, common_dtype
 from farhand_core.ops.views import BROADCAST_TO, GETITEM, PERMUTE_DIMS, RESHAPE
 from farhand_core.specs import SCALAR_SPECS
 

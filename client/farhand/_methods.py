@@ -12,9 +12,9 @@ from farhand._outputs import stored
 from farhand._reducing_methods import ReducingMethods
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.promotion import Axes
 from farhand_core.ops.elementwise import IMAG
-from farhand_core.ops.operands import axis_index
-from farhand_core.ops.promotion import Axes
 from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS
 
 if TYPE_CHECKING:

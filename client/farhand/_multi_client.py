@@ -16,8 +16,6 @@ from farhand._device import TensorHandle
 from farhand._remote import background
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
-from farhand_core import forks
-from farhand_core.addresses import Address
 from farhand_core.dtypes import Array
 from farhand_core.errors import (
     AbortedError,
@@ -31,11 +29,13 @@ from farhand_core.errors import (
 )
 from farhand_core.mutexes import Lock
 from farhand_core.names import TaskName
+from farhand_core.net import forks
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops import collectives
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
-from farhand_core.transfers import Route
-from farhand_core.transport import Dialer, check_seconds
+from farhand_core.transfer.transfers import Route
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives.calls import Call
 from farhand_server.collectives.endpoint import Endpoint

@@ -14,7 +14,7 @@ from farhand._scope import DeviceLike, resolve
 from farhand._tensor import Tensor, as_operand
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidTypeError, NotFoundError
-from farhand_core.ops.registry import OPS, Attrs, OpDef
+from farhand_core.ops.base.registry import OPS, Attrs, OpDef
 
 _PLAIN = {type(None), bool, int, float, str}
 

@@ -12,7 +12,7 @@ from farhand._conversion import to_array, to_ints
 from farhand._tensor import Tensor, as_operand
 from farhand_core.dtypes import Array, Scalar
 from farhand_core.errors import InvalidTypeError
-from farhand_core.ops.promotion import Axes
+from farhand_core.ops.base.promotion import Axes
 from farhand_core.specs import SCALAR_SPECS
 
 TensorLike: TypeAlias = Tensor | Array | np.generic | Scalar | Sequence[Any]

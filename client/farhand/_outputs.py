@@ -9,7 +9,7 @@ import numpy as np
 import farhand
 from farhand_core.dtypes import DType, float16, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.operands import agreed, broadcast
+from farhand_core.ops.base.operands import agreed, broadcast
 
 if TYPE_CHECKING:
     from farhand._tensor import Tensor

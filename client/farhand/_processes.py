@@ -14,10 +14,11 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from farhand_core import forks, lifetime
-from farhand_core.addresses import Address
+from farhand_core.daemon import lifetime
 from farhand_core.errors import DeadlineExceededError, UnavailableError, from_proto
 from farhand_core.names import TaskName
+from farhand_core.net import forks
+from farhand_core.net.addresses import Address
 from farhand_protos.v1 import common_pb2
 from farhand_server import machine
 from farhand_server.config import WorkerConfig

@@ -15,7 +15,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farhand import _processes
 from farhand._processes import Daemon
-from farhand_core.addresses import Address
 from farhand_core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -23,6 +22,7 @@ from farhand_core.errors import (
     InvalidArgumentError,
     UnavailableError,
 )
+from farhand_core.net.addresses import Address
 from farhand_server import machine
 from farhand_server.config import WorkerConfig
 

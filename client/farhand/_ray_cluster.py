@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from farhand import _processes
 from farhand._managed_cluster import ManagedCluster
-from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidTypeError
 from farhand_core.names import TaskName
-from farhand_core.tls import Encryption
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Encryption
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
 from farhand_server.config import WorkerConfig
 
 if TYPE_CHECKING:

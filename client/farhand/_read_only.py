@@ -8,7 +8,7 @@ from farhand._dispatch import dispatch
 from farhand._tensor import Tensor, as_operand
 from farhand._views import fitted
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 
 
 class ReadOnlyTensor(Tensor):

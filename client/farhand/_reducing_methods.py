@@ -15,8 +15,8 @@ from farhand._conversion import to_ints
 from farhand._outputs import dtype_of, stored
 from farhand_core.dtypes import DType, as_dtype, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.operands import agreed
-from farhand_core.ops.promotion import Axes, accumulator, axes_of, inexact, real_of
+from farhand_core.ops.base.operands import agreed
+from farhand_core.ops.base.promotion import Axes, accumulator, axes_of, inexact, real_of
 
 if TYPE_CHECKING:
     from farhand._tensor import Tensor

@@ -16,7 +16,7 @@ from farhand._exits import AssuredExit
 from farhand._local import LOCAL
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import LOCAL_JOB, DeviceName
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 
 CopyPolicy: TypeAlias = Literal["silent", "warn", "explicit"]
 DeviceLike: TypeAlias = Device | str

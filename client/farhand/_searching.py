@@ -9,8 +9,8 @@ import numpy as np
 from farhand._conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._tensor import Tensor, apply, apply_many, as_tensor, holds_tensors
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.gathers import TAKE_ALONG_AXIS, check_bounds
-from farhand_core.ops.operands import axis_index
 from farhand_core.ops.searching import (
     ARGMAX,
     ARGMIN,

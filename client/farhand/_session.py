@@ -25,7 +25,7 @@ from farhand._scope import CopyPolicy
 from farhand_coordination.agent import Agent
 from farhand_core.errors import FarhandError, InvalidArgumentError, WorkerLostError
 from farhand_core.names import DeviceName
-from farhand_core.transport import Dialer, check_seconds
+from farhand_core.net.transport import Dialer, check_seconds
 
 log = logging.getLogger("farhand")
 

@@ -8,8 +8,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
+from farhand_core.net.addresses import Address
 from farhand_server import machine
 
 # Below the ports that Linux hands out, and above those that Slurm usually reserves for MPI.

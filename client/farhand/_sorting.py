@@ -6,7 +6,7 @@ from typing import Any
 
 from farhand._conversion import to_int
 from farhand._tensor import Tensor, apply, as_tensor
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.sorting import ARGSORT, SORT
 
 

@@ -16,7 +16,7 @@ from farhand._tensor import Tensor, as_operand, as_tensor
 from farhand._views import fitted
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import elementwise
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.rows import SPREAD_ROWS, rows_spec
 from farhand_core.specs import TensorSpec
 

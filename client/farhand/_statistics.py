@@ -15,8 +15,8 @@ from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import DType, as_dtype
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import cumulative, reductions
-from farhand_core.ops.operands import axis_index
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.registry import OpDef
 
 
 def sum(

@@ -25,9 +25,9 @@ from farhand._views import Step, View
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import elementwise, products
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.copies import COPY, TO_DEVICE
 from farhand_core.ops.gathers import GATHER, SCATTER
-from farhand_core.ops.registry import OpDef
 from farhand_core.ops.views import BROADCAST_TO, GETITEM, SELECT, Pattern
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 

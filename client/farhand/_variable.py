@@ -20,8 +20,8 @@ from farhand._views import Step
 from farhand_core.dtypes import DType
 from farhand_core.ops import elementwise
 from farhand_core.ops import variables as ops
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.gathers import SCATTER
-from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.ops.views import ASSIGN, GETITEM, SELECT, Path, Pattern
 
 

@@ -20,7 +20,7 @@ from farhand._layouts import can_reshape
 from farhand._read_only import ReadOnlyTensor
 from farhand._tensor import Tensor
 from farhand._views import Step, check_update, next_step
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.views import RESHAPE, steps
 from farhand_core.specs import TensorSpec
 

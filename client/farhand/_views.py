@@ -20,10 +20,11 @@ from farhand._layouts import layout, offset
 from farhand._scope import current_scope
 from farhand._tracing import current_trace
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.memory.ownership import is_exclusive
 from farhand_core.mutexes import RLock
+from farhand_core.ops.base.operands import agreed
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.copies import ASTYPE
-from farhand_core.ops.operands import agreed
-from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.ops.views import (
     ASSIGN,
     COMPLEX_PART,
@@ -37,7 +38,6 @@ from farhand_core.ops.views import (
     numpy_key,
     steps,
 )
-from farhand_core.ownership import is_exclusive
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _MAX_DEPTH = 6

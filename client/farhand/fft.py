@@ -18,9 +18,9 @@ from farhand._tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import as_dtype, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import fourier
-from farhand_core.ops.operands import axis_index
-from farhand_core.ops.promotion import axes_of, is_integral
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.promotion import axes_of, is_integral
+from farhand_core.ops.base.registry import OpDef
 
 __all__ = [
     "fft",

@@ -22,9 +22,9 @@ from farhand._tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops import decompositions, matrices, products
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact
 from farhand_core.ops.identities import IDENTITY
 from farhand_core.ops.norms import VECTOR_NORM
-from farhand_core.ops.promotion import accumulator, axes_of, inexact
 
 __all__ = [
     "LinAlgError",

@@ -17,11 +17,11 @@ from farhand._variable import Variable
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import activations
+from farhand_core.ops.base.promotion import accumulator, inexact, is_integral
+from farhand_core.ops.base.windows import Padding, Pair
 from farhand_core.ops.convolutions import CONV2D
 from farhand_core.ops.pooling import MAX_POOL2D
-from farhand_core.ops.promotion import accumulator, inexact, is_integral
 from farhand_core.ops.rows import TAKE_ROWS
-from farhand_core.ops.windows import Padding, Pair
 
 __all__ = [
     "conv2d",

@@ -36,10 +36,11 @@ from farhand._parallel import Dealt, ParallelDevice
 from farhand._scope import DeviceLike, creation_device, current_scope
 from farhand._tensor import Tensor, apply
 from farhand._tracing import current_trace
-from farhand_core import dtypes, forks
+from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.net import forks
 from farhand_core.ops import random as ops
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.rows import TAKE_ROWS
 
 __all__ = [

@@ -6,7 +6,7 @@ if __name__ == "__main__":
     # Imports make no garbage, and looking for it would take a tenth of the start.
     gc.disable()
     from farhand_coordination.daemon import CoordinatorConfig, serve
-    from farhand_core import lifetime
+    from farhand_core.daemon import lifetime
 
     gc.freeze()
     gc.enable()

@@ -19,8 +19,7 @@ from farhand_coordination.roll_call import RollCall
 from farhand_coordination.values import Value
 from farhand_coordination.watches import Watch, Watches
 from farhand_core import errors
-from farhand_core.addresses import Address
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import (
     AbortedError,
     FailedPreconditionError,
@@ -29,7 +28,8 @@ from farhand_core.errors import (
     InvalidTypeError,
 )
 from farhand_core.names import TaskName
-from farhand_core.transport import Dialer, check_seconds
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer, check_seconds
 from farhand_protos.v1 import coordination_pb2 as pb
 
 if TYPE_CHECKING:

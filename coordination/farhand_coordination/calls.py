@@ -10,7 +10,7 @@ from collections.abc import Callable
 from farhand_coordination.limits import MAX_WRITE_SECONDS
 from farhand_coordination.link import Link
 from farhand_core.errors import DeadlineExceededError, FailedPreconditionError, LimitExceededError
-from farhand_core.transport import check_seconds
+from farhand_core.net.transport import check_seconds
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Call = pb.AgentCall

@@ -13,8 +13,8 @@ import time
 from dataclasses import dataclass
 
 from farhand_core import errors
-from farhand_core.addresses import Address
 from farhand_core.names import TaskName
+from farhand_core.net.addresses import Address
 from farhand_protos.v1 import coordination_pb2 as pb
 
 _log = logging.getLogger("farhand.agent")

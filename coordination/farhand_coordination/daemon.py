@@ -18,11 +18,12 @@ from grpc_reflection.v1alpha import reflection
 from farhand_coordination.link import NO_BANDWIDTH_PROBES
 from farhand_coordination.service import Service, Term, TokenCheck, first_of
 from farhand_coordination.stores import Deposed, Store
-from farhand_core import auth, descriptors, platforms, transport
-from farhand_core.addresses import Address
+from farhand_core import platforms
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import TaskName
-from farhand_core.tls import TLS, Credentials, Encryption
+from farhand_core.net import auth, descriptors, transport
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import TLS, Credentials, Encryption
 from farhand_protos.v1 import coordination_pb2, coordination_pb2_grpc
 
 SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
@@ -162,6 +163,6 @@ def _choose_store(config: CoordinatorConfig) -> Store:
 def _expected_tasks(config: CoordinatorConfig) -> list[TaskName]:
     if not config.cluster_spec:
         return []
-    from farhand_core.cluster_spec import ClusterSpec
+    from farhand_core.cluster.spec import ClusterSpec
 
     return list(ClusterSpec.from_file(config.cluster_spec).tasks)

@@ -23,8 +23,8 @@ import grpc
 
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import MemberView
-from farhand_core import errors, transport
-from farhand_core.addresses import Address
+from farhand_core import errors
+from farhand_core.daemon.lifetime import wait_for
 from farhand_core.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -32,8 +32,9 @@ from farhand_core.errors import (
     InvalidArgumentError,
     UnavailableError,
 )
-from farhand_core.lifetime import wait_for
 from farhand_core.names import TaskName
+from farhand_core.net import transport
+from farhand_core.net.addresses import Address
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1 import coordination_pb2_grpc
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from farhand_coordination.groups import Group
 from farhand_core import errors
-from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
 from farhand_core.names import TaskName
+from farhand_core.net.addresses import Address
 from farhand_protos.v1 import coordination_pb2 as pb
 
 # The names' own order, without a Python call for each comparison.

@@ -12,10 +12,11 @@ from farhand_coordination import dashboard
 from farhand_coordination.dashboard.monitor import Monitor
 from farhand_coordination.members import TaskState
 from farhand_coordination.service import Service
-from farhand_core import auth, metrics, web
+from farhand_core.daemon import metrics, web
+from farhand_core.daemon.metrics import Figure
 from farhand_core.errors import UnavailableError
-from farhand_core.metrics import Figure
-from farhand_core.transport import Dialer
+from farhand_core.net import auth
+from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import coordination_pb2 as pb
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from farhand_coordination.groups import Group, Tasks, spell_out, with_ranks
 from farhand_coordination.limits import MAX_MEMBERS
 from farhand_coordination.link import take
 from farhand_coordination.members import Members, TaskState, alive, among
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import AbortedError, InvalidArgumentError
 from farhand_core.names import TaskName, check_job
 

@@ -16,8 +16,9 @@ from google.protobuf.message import DecodeError
 from farhand_coordination.machines.coordinator import Coordinator, Refusal
 from farhand_coordination.machines.instructions import HangUp, Instruction, Log, Save, Send
 from farhand_coordination.stores import Store
-from farhand_core import auth, descriptors, errors
+from farhand_core import errors
 from farhand_core.names import TaskName
+from farhand_core.net import auth, descriptors
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Context = grpc.aio.ServicerContext[pb.AgentMessage, pb.CoordinatorMessage]

@@ -5,7 +5,7 @@ import gc
 if __name__ == "__main__":
     # Imports make no garbage, and looking for it would take a tenth of the start.
     gc.disable()
-    from farhand_core import lifetime
+    from farhand_core.daemon import lifetime
     from farhand_server.config import WorkerConfig
     from farhand_server.daemon import serve
 

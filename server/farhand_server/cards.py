@@ -7,7 +7,7 @@ import logging
 import os
 from pathlib import Path
 
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.registry import Namespace
 from farhand_server.cupy_arrays import CupyArrays
 
 log = logging.getLogger("farhand.worker")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
-from farhand_core.tls import Encryption
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+from farhand_core.net.tls import Encryption
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
 
 
 @dataclass(frozen=True, kw_only=True)

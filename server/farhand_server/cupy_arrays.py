@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import DType, is_bfloat16
-from farhand_core.ops.operands import common_dtype
-from farhand_core.ops.promotion import accumulator, axes_of, inexact, is_integral
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.operands import common_dtype
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, is_integral
+from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _ATOMIC = {"int32", "uint32", "uint64", "float16", "float32", "float64"}

@@ -19,17 +19,18 @@ from grpc_reflection.v1alpha import reflection
 from farhand_coordination.agent import Agent
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
-from farhand_core import auth, descriptors, lifetime, transport
-from farhand_core.addresses import Address
+from farhand_core.daemon import lifetime
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.files import access
 from farhand_core.files.cache import BlockCache, default_budget
+from farhand_core.memory.sizes import parse_size
 from farhand_core.names import TaskName, check_job
-from farhand_core.ops import blas
-from farhand_core.ops.threads import set_thread_count
+from farhand_core.net import auth, descriptors, transport
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Credentials
+from farhand_core.ops.base import blas
+from farhand_core.ops.base.threads import set_thread_count
 from farhand_core.plugins import load_plugins
-from farhand_core.sizes import parse_size
-from farhand_core.tls import Credentials
 from farhand_server import devices, inspection, machine
 from farhand_server.config import WorkerConfig
 from farhand_server.directory import Directory
@@ -162,7 +163,7 @@ def _make_server(
 def _metrics(worker: Worker, config: WorkerConfig) -> contextlib.AbstractContextManager[None]:
     if not config.metrics:
         return contextlib.nullcontext()
-    from farhand_core import metrics, web
+    from farhand_core.daemon import metrics, web
 
     guard = web.Access(config.token, config.no_auth, config.tls)
     return metrics.serving(config.metrics, lambda: inspection.figures(worker), guard)

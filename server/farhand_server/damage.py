@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from farhand_core.ops.cells import Cell
-from farhand_core.wire import topic
+from farhand_core.ops.base.cells import Cell
+from farhand_core.transfer.wire import topic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.values import UNKNOWN, Failed, detached
 

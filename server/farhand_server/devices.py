@@ -8,7 +8,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.names import DeviceName, TaskName
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
 from farhand_server import cards, spares
 from farhand_server.memory import Memory

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from farhand_core.addresses import Address
 from farhand_core.errors import DeadlineExceededError, WorkerLostError
 from farhand_core.names import TaskName
+from farhand_core.net.addresses import Address
 from farhand_protos.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from farhand_core import wire
 from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
+from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.cursor import Cursor
 from farhand_server.damage import Damage, Damaged

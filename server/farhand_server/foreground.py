@@ -11,8 +11,9 @@ import sys
 from functools import partial
 from typing import NoReturn
 
-from farhand_core import lifetime, platforms
-from farhand_core.console import LogFormat, LogLevel, run_daemon
+from farhand_core import platforms
+from farhand_core.daemon import lifetime
+from farhand_core.daemon.console import LogFormat, LogLevel, run_daemon
 from farhand_core.names import DeviceName
 from farhand_server import machine
 from farhand_server.config import WorkerConfig

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from farhand_core.graphs import encoding
 from farhand_core.graphs.ir import Node
 from farhand_core.graphs.program import function_op
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 from farhand_server.memory import Memory
 from farhand_server.values import Failed, FailedInside
 

@@ -10,14 +10,14 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from farhand_core import traffic
-from farhand_core.ops import cells
+from farhand_core.net import traffic
+from farhand_core.ops.base import cells
 from farhand_protos.v1 import insight_pb2
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.worker import Worker
 
 if TYPE_CHECKING:
-    from farhand_core.metrics import Figure
+    from farhand_core.daemon.metrics import Figure
 
 _MAX_TENSORS = 100
 _ID_LENGTH = 8
@@ -90,7 +90,7 @@ def _describe(entry: _Entry, **owner: Any) -> insight_pb2.TensorReport:
 
 
 def figures(worker: Worker) -> list[Figure]:
-    from farhand_core.metrics import Figure  # which brings in an HTTP server
+    from farhand_core.daemon.metrics import Figure  # which brings in an HTTP server
 
     info = worker.describe()
     queued = sum(session.queued_batches for session in worker.sessions().values())

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from farhand_core import lane, tls
-from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError, UnavailableError
-from farhand_core.lane import SECRET_BYTES, Connection
-from farhand_core.tls import Credentials
+from farhand_core.net import tls
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Credentials
+from farhand_core.transfer import lane
+from farhand_core.transfer.lane import SECRET_BYTES, Connection
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.transfers import TransferService
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import OutOfMemoryError
-from farhand_core.sizes import format_size
+from farhand_core.memory.sizes import format_size
 from farhand_server.spares import Spares
 
 

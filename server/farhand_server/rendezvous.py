@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from farhand_core import chunks
+from farhand_core.transfer import chunks
 from farhand_server.devices import Device
 from farhand_server.values import Failed, unwrap
 

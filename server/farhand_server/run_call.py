@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from farhand_core import traffic
 from farhand_core.errors import InvalidArgumentError, to_proto, translate
+from farhand_core.net import traffic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.session import Session
 from farhand_server.worker import Worker

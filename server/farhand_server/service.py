@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from farhand_core import auth
+from farhand_core.net import auth
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_server import lifeline

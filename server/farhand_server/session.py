@@ -13,7 +13,7 @@ import numpy as np
 
 from farhand_core.errors import FarhandError, LimitExceededError, to_proto, translate
 from farhand_core.limits import MAX_QUEUED_BYTES
-from farhand_core.stream import Inbox, Outbox
+from farhand_core.net.stream import Inbox, Outbox
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.executor import Executor, Host
 from farhand_server.incidents import Incidents

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from farhand_core.blocks import Block
 from farhand_core.dtypes import Array
+from farhand_core.memory.blocks import Block
 from farhand_core.specs import TensorSpec
 
 if TYPE_CHECKING:

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from farhand_core import wire
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_OPERANDS
-from farhand_core.ops.cells import StatefulOp
-from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OPS, OpDef, lookup
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.registry import OPS, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.memory import Memory

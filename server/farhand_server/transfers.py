@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import grpc
 
-from farhand_core import chunks
 from farhand_core.errors import FarhandError, InvalidArgumentError
-from farhand_core.lane import Connection
+from farhand_core.transfer import chunks
+from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.mailbox import Mailbox
 from farhand_server.rendezvous import Upload

@@ -6,12 +6,12 @@ import dataclasses
 import secrets
 import threading
 
-from farhand_core import descriptors
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
 from farhand_core.files import access
 from farhand_core.names import TaskName
-from farhand_core.ops import cells
-from farhand_core.transport import Dialer, check_seconds
+from farhand_core.net import descriptors
+from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.ops.base import cells
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.directory import Directory

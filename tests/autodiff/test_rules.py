@@ -9,7 +9,7 @@ import pytest
 import farhand as fh
 from farhand._dispatch import execute
 from farhand._scope import Scope, current_scope, entered
-from farhand_core.ops.registry import OPS
+from farhand_core.ops.base.registry import OPS
 
 # Taken as this module is imported, before any test registers an op of its own.
 BUILT_IN = dict(OPS)

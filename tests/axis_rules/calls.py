@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from farhand_core.ops.broadcasting import ElementwiseOp
+from farhand_core.ops.base.broadcasting import ElementwiseOp
+from farhand_core.ops.base.registry import OPS
 from farhand_core.ops.manipulation import PAD_MODES
-from farhand_core.ops.registry import OPS
 
 F32, F64 = np.dtype("float32"), np.dtype("float64")
 

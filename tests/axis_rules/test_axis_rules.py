@@ -8,11 +8,12 @@ import pytest
 
 import farhand as fh
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops import collectives, files, labels, random, variables
-from farhand_core.ops.cells import UNLIMITED, Cell
-from farhand_core.ops.labels import WHOLE
-from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OPS, Effects, OpDef, register
+from farhand_core.ops import collectives, files, random, variables
+from farhand_core.ops.base import labels
+from farhand_core.ops.base.cells import UNLIMITED, Cell
+from farhand_core.ops.base.labels import WHOLE
+from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.registry import OPS, Effects, OpDef, register
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from tests.axis_rules.calls import Held, calls_by_op
 

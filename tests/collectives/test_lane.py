@@ -13,12 +13,12 @@ import pytest
 import farhand as fh
 from farhand import errors
 from farhand._remote import moves
-from farhand_core import chunks
-from farhand_core.addresses import Address
-from farhand_core.lane import Connection, Lane
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from farhand_core.specs import TensorSpec
-from farhand_core.transfers import Route, Transfer
-from farhand_core.transport import Dialer
+from farhand_core.transfer import chunks
+from farhand_core.transfer.lane import Connection, Lane
+from farhand_core.transfer.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.devices import Device
 from farhand_server.memory import Memory

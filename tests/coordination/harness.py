@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.names import TaskName
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
 from tests.faults.relay import Relay
 from tests.support import free_port, wait_until
 
@@ -25,7 +25,7 @@ from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.errors import *
 from farhand_core.names import TaskName
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 agent = Agent(sys.argv[1], Dialer({TOKEN!r}), member=Member(TaskName.parse(sys.argv[2])))

@@ -1,7 +1,7 @@
 import pytest
 
 from farhand_core import errors
-from farhand_core.addresses import Address
+from farhand_core.net.addresses import Address
 from tests.coordination.harness import state_of, task, wait_until_blocked
 from tests.support import wait_until
 

@@ -7,9 +7,9 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from farhand_coordination.agent import Agent
 from farhand_core import errors
-from farhand_core.addresses import Address
-from farhand_core.tls import TLS
-from farhand_core.transport import Dialer
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import TLS
+from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1 import coordination_pb2_grpc
 from tests.coordination.harness import TOKEN, task, wait_until_blocked

@@ -6,9 +6,9 @@ import pytest
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member, TaskState
 from farhand_core import errors
-from farhand_core.addresses import Address
-from farhand_core.cluster_spec import ClusterSpec
-from farhand_core.transport import Dialer
+from farhand_core.cluster.spec import ClusterSpec
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from tests.coordination.harness import TOKEN, state_of, task, wait_until_blocked
 from tests.support import free_port, wait_until
 

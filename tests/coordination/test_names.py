@@ -9,9 +9,9 @@ from farhand_coordination.agent import Agent
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
 from farhand_core import errors
-from farhand_core.addresses import Address
 from farhand_core.names import TaskName
-from farhand_core.transport import Dialer
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from tests.commands import Background, run
 from tests.coordination.harness import TOKEN, state_of, task, wait_until_blocked
 from tests.support import W0, W1, free_port, wait_until

@@ -7,7 +7,7 @@ from farhand._cli import states
 from farhand._slurm import Job
 from farhand_coordination.limits import MAX_VALUE_BYTES
 from farhand_core import errors
-from farhand_core.addresses import Address
+from farhand_core.net.addresses import Address
 from tests.coordination.harness import task
 from tests.coordination.test_stores import needs_etcd
 from tests.support import free_port, wait_until

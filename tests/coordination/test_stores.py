@@ -17,8 +17,8 @@ from farhand_coordination.machines.instructions import Erase, Save, Write
 from farhand_coordination.members import Member
 from farhand_coordination.stores import Deposed
 from farhand_coordination.stores.sqlite import FILE_NAME, SqliteStore
-from farhand_core.addresses import Address
-from farhand_core.transport import Dialer
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from tests.coordination.harness import TOKEN, Process, state_of, task, wait_until_blocked
 from tests.coordination.simulation import apply
 from tests.support import free_port, make_certificates, wait_until

@@ -5,7 +5,7 @@ import ctypes
 import time
 from pathlib import Path
 
-from farhand_core.ops.registry import Effects, OpDef, register
+from farhand_core.ops.base.registry import Effects, OpDef, register
 from farhand_core.specs import TensorSpec
 
 _tallies = collections.Counter()

@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 
-from farhand_core.addresses import Address
+from farhand_core.net.addresses import Address
 
 
 class Relay:

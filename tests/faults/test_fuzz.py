@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
-from farhand_core import chunks, wire
 from farhand_core.errors import FarhandError, WorkerLostError, to_proto
 from farhand_core.limits import MAX_MESSAGE_BYTES
 from farhand_core.names import TaskName
-from farhand_core.ops.registry import OPS
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
+from farhand_core.ops.base.registry import OPS
+from farhand_core.transfer import chunks, wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server import devices, spares
 from farhand_server.directory import Directory

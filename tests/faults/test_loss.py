@@ -13,8 +13,8 @@ import pytest
 import farhand as fh
 from farhand._remote.probe import probe
 from farhand.errors import UnavailableError, WorkerLostError
-from farhand_core.addresses import Address
-from farhand_core.transport import Dialer
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, slow, within
 from tests.support import W0, W1, wait_until
 

@@ -11,8 +11,8 @@ import pytest
 import farhand as fh
 from farhand.errors import LimitExceededError
 from farhand_core import limits
-from farhand_core.addresses import Address
-from farhand_core.transport import Dialer
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 from tests.faults.rig import TOKEN, full_name, within
 from tests.support import W0, wait_until

@@ -8,8 +8,8 @@ import pytest
 from farhand._remote import batches
 from farhand._remote.batches import Batches
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.stream import Break, Inbox, Outage, Outbox
-from farhand_core.wire import COMMAND
+from farhand_core.net.stream import Break, Inbox, Outage, Outbox
+from farhand_core.transfer.wire import COMMAND
 from farhand_protos.v1 import worker_pb2 as pb
 
 

@@ -12,12 +12,13 @@ from cryptography import x509
 
 import farhand as fh
 from farhand.errors import AuthenticationError, InvalidArgumentError
-from farhand_core import auth, certificates, lane, tls, tls_stream
-from farhand_core.addresses import Address
-from farhand_core.errands import Route
-from farhand_core.stream import Break
-from farhand_core.tls import Credentials
-from farhand_core.transport import Dialer, classify
+from farhand_core.net import auth, certificates, tls, tls_stream
+from farhand_core.net.addresses import Address
+from farhand_core.net.stream import Break
+from farhand_core.net.tls import Credentials
+from farhand_core.net.transport import Dialer, classify
+from farhand_core.transfer import lane
+from farhand_core.transfer.errands import Route
 from tests.collectives.support import start_with_lane_relay
 from tests.faults.rig import TOKEN, large
 from tests.support import W0

@@ -17,7 +17,7 @@ from farhand.errors import (
     UnsupportedError,
 )
 from farhand_core.graphs import ir
-from farhand_core.ops.registry import OPS
+from farhand_core.ops.base.registry import OPS
 from farhand_protos.v1 import function_pb2
 from tests.support import W0, W1
 

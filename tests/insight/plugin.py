@@ -2,7 +2,7 @@
 
 import time
 
-from farhand_core.ops.registry import Effects, OpDef, register
+from farhand_core.ops.base.registry import Effects, OpDef, register
 
 
 def _nap(xp, x, *, seconds):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand_core import auth
+from farhand_core.net import auth
 from tests.commands import error_of, run
 from tests.faults import plugin as faults
 from tests.insight.support import (

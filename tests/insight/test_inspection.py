@@ -4,7 +4,7 @@ import concurrent.futures
 import threading
 
 import farhand as fh
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 from tests.support import W0

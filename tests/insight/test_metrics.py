@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import farhand as fh
-from farhand_core import auth
+from farhand_core.net import auth
 from tests.commands import Background, error_of, run
 from tests.insight.support import ANY_PORT, WORKER_0, get
 from tests.pages import ROOT

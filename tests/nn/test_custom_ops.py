@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import farhand as fh
-from farhand_core.ops.registry import OPS
+from farhand_core.ops.base.registry import OPS
 from farhand_core.plugins import load_plugins
 from tests.support import W0
 

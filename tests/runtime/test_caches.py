@@ -4,7 +4,7 @@ import gc
 import tracemalloc
 
 import farhand as fh
-from farhand_core.caches import Cache
+from farhand_core.memory.caches import Cache
 from tests.support import W0
 
 

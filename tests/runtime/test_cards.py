@@ -10,9 +10,9 @@ import pytest
 
 import farhand as fh
 from farhand import _local
-from farhand_core.caches import Cache
+from farhand_core.memory.caches import Cache
 from farhand_core.names import LOCAL_TASK
-from farhand_core.ops.plan import Plan
+from farhand_core.ops.base.plan import Plan
 from farhand_server import devices
 from farhand_server.cupy_arrays import CupyArrays
 from tests.runtime import stand_in_cupy

@@ -5,7 +5,7 @@ import pytest
 
 import farhand as fh
 from farhand.errors import CancelledError, WorkerLostError
-from farhand_core import ownership
+from farhand_core.memory import ownership
 from tests.support import PS, W0, W1, wait_until
 from tests.together.training import components
 

@@ -10,7 +10,9 @@ def run(code):
 
 def test_a_worker_has_every_built_in_op():
     worker, client = (
-        run(f"{imports}; from farhand_core.ops.registry import OPS; print(*sorted(OPS))").stdout
+        run(
+            f"{imports}; from farhand_core.ops.base.registry import OPS; print(*sorted(OPS))"
+        ).stdout
         for imports in ("import farhand_server.daemon", "from farhand import *")
     )
     assert "matmul" in worker.split()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand_core.sizes import parse_size
+from farhand_core.memory.sizes import parse_size
 from farhand_server.machine import cgroup_limits
 from tests.support import W0, W1, wait_until
 

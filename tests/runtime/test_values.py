@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import farhand as fh
-from farhand_core.chunks import CHUNK_BYTES
-from farhand_core.wire import INLINE_BYTES
+from farhand_core.transfer.chunks import CHUNK_BYTES
+from farhand_core.transfer.wire import INLINE_BYTES
 from tests.oracle import ALL_DTYPES
 from tests.support import PS, W0, W1
 

@@ -16,8 +16,8 @@ from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves
 from farhand._variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.identities import STOP_GRADIENT
-from farhand_core.ops.registry import Attrs, OpDef
 
 
 def stop_gradient(x: Any, /) -> Any:

@@ -21,9 +21,9 @@ from farhand._tensor import Tensor
 from farhand._tracing import current_trace
 from farhand._variable import variable_of
 from farhand_core.ops import variables
-from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.identities import AFTER
-from farhand_core.ops.registry import OpDef
 
 THROUGH_VARIABLE = (
     "the derivative would pass through a variable that was read after a value being "

@@ -28,10 +28,10 @@ from farhand._dispatch import dispatch
 from farhand._tensor import Tensor
 from farhand._trees import with_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
-from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp, GroupOp
 from farhand_core.ops.copies import TO_DEVICE
-from farhand_core.ops.registry import Attrs, OpDef
 
 Tangent: TypeAlias = TensorHandle | str
 """A tangent, or the reason why there is none, such as an op without a rule.

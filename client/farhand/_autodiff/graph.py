@@ -16,8 +16,8 @@ from farhand._scope import Interpreter
 from farhand._sparse import SparseGradient
 from farhand._tensor import Tensor
 from farhand_core.errors import UnsupportedError
-from farhand_core.ops.calculus import widened
-from farhand_core.ops.registry import Attrs
+from farhand_core.ops.base.calculus import widened
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.specs import TensorSpec
 
 _next_number = itertools.count().__next__

@@ -10,8 +10,8 @@ from farhand._autodiff.recorder import Backward
 from farhand._autodiff.rules import moved, pullbacks, zeros
 from farhand._device import TensorHandle
 from farhand._tensor import Tensor
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.collectives import GroupOp
-from farhand_core.ops.registry import Attrs
 
 
 def backward(op: GroupOp, ranks: Sequence[TensorHandle], attrs: Attrs) -> Backward:

@@ -9,7 +9,7 @@ from farhand._device import Device, Operand, TensorHandle
 from farhand._dispatch import execute
 from farhand._scope import Block, Interpreter, Scope, current_scope, listeners
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 
 if TYPE_CHECKING:
     from farhand._tensor import Tensor

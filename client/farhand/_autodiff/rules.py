@@ -13,11 +13,11 @@ from farhand._dispatch import dispatch
 from farhand._scope import current_scope
 from farhand._tensor import Tensor
 from farhand_core import dtypes
-from farhand_core.caches import ENTRY_BYTES, Cache
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
+from farhand_core.memory.caches import ENTRY_BYTES, Cache
+from farhand_core.ops.base.registry import OpDef, Pullback
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.reductions import SUM
-from farhand_core.ops.registry import OpDef, Pullback
 from farhand_core.specs import TensorSpec
 
 DIFFERENTIABLE = dtypes.FLOATING

@@ -34,10 +34,10 @@ from farhand._tracing import current_trace
 from farhand._trees import with_leaves
 from farhand._variable import Variable
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.creation import FULL
-from farhand_core.ops.registry import RESULT, Attrs, OpDef
 
 Unconnected: TypeAlias = Literal["none", "zero"]
 

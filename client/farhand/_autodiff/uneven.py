@@ -21,8 +21,8 @@ from farhand._autodiff.rules import (
 )
 from farhand._device import Operand, TensorHandle
 from farhand._tensor import Tensor
+from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp
-from farhand_core.ops.registry import RESULT, Attrs, OpDef
 
 
 def is_uneven(operands: Sequence[Operand], results: Sequence[TensorHandle]) -> bool:

@@ -12,8 +12,8 @@ from farhand._tensor import Tensor
 from farhand._trees import leaves
 from farhand._variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.identities import IDENTITY
-from farhand_core.ops.registry import OpDef
 from farhand_core.specs import TensorSpec
 
 

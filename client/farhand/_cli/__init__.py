@@ -8,7 +8,7 @@ import typer
 
 import farhand
 from farhand._cli import daemons, health, keys, run, status, up
-from farhand_core.console import report
+from farhand_core.daemon.console import report
 from farhand_core.errors import FarhandError
 
 app = typer.Typer(

@@ -6,11 +6,11 @@ from typing import Annotated
 from farhand import _slurm
 from farhand._cli import flags, states
 from farhand._cli.flags import flag
-from farhand_core.console import LogFormat, LogLevel, run_daemon
+from farhand_core.daemon.console import LogFormat, LogLevel, run_daemon
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
-from farhand_core.sizes import format_size
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+from farhand_core.memory.sizes import format_size
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
 from farhand_server import foreground
 from farhand_server.config import WorkerConfig
 

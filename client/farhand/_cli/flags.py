@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from farhand_core.console import LogFormat, LogLevel
-from farhand_core.tls import TLS, Encryption, choose
+from farhand_core.daemon.console import LogFormat, LogLevel
+from farhand_core.net.tls import TLS, Encryption, choose
 
 COORDINATOR_PORT = 7470
 COORDINATOR_ADDRESS = f"127.0.0.1:{COORDINATOR_PORT}"

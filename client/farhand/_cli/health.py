@@ -8,10 +8,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand_core import certificates, handshakes, transport
-from farhand_core.addresses import Address
 from farhand_core.errors import UnavailableError
-from farhand_core.tls import Credentials
+from farhand_core.net import certificates, handshakes, transport
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Credentials
 
 
 def health(

@@ -1,9 +1,9 @@
 """`farhand authority` and `farhand view-key`: what other tools need in place of the token."""
 
 from farhand._cli import flags
-from farhand_core import auth, certificates
-from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError
+from farhand_core.net import auth, certificates
+from farhand_core.net.addresses import Address
 
 
 def authority(token: flags.Token = None) -> None:

@@ -12,10 +12,10 @@ import typer
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._local_cluster import LocalCluster
-from farhand_core import lifetime
-from farhand_core.console import report
+from farhand_core.daemon import lifetime
+from farhand_core.daemon.console import report
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
 from farhand_server import machine
 
 SETTINGS = {"allow_interspersed_args": False}  # flags after the script are the script's

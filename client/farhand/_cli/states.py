@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from farhand import _slurm
-from farhand_core.addresses import Address
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
+from farhand_core.net.addresses import Address
 
 
 def default_folder(listen: str, job: _slurm.Job | None) -> str | None:

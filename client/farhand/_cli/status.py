@@ -12,11 +12,11 @@ from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
 from farhand._connect import locate
 from farhand_coordination.members import TaskState
-from farhand_core.cluster_spec import ClusterSpec
-from farhand_core.console import printable
+from farhand_core.cluster.spec import ClusterSpec
+from farhand_core.daemon.console import printable
 from farhand_core.errors import UnavailableError
-from farhand_core.sizes import format_size
-from farhand_core.transport import Dialer, check_seconds
+from farhand_core.memory.sizes import format_size
+from farhand_core.net.transport import Dialer, check_seconds
 
 JSON_VERSION = 1
 

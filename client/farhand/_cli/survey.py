@@ -10,9 +10,9 @@ from farhand._remote import background
 from farhand._remote.probe import choose_address, probe
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
 
 BUSY = "busy"
 UNREACHABLE = "unreachable"

@@ -8,9 +8,10 @@ from typing import Annotated
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._local_cluster import LocalCluster
-from farhand_core import auth, lifetime
-from farhand_core.addresses import Address
-from farhand_core.transport import DEFAULT_HEARTBEAT_TIMEOUT
+from farhand_core.daemon import lifetime
+from farhand_core.net import auth
+from farhand_core.net.addresses import Address
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
 
 
 def up(

@@ -21,7 +21,7 @@ from farhand._tracing import current_trace
 from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
 from farhand_core.files import access
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 
 T = TypeVar("T")
 

@@ -27,7 +27,7 @@ from farhand_core.errors import CancelledError, InvalidArgumentError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.inference import join
 from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.ops.registry import Attrs, Pullback
+from farhand_core.ops.base.registry import Attrs, Pullback
 from farhand_core.ops.rows import TAKE_ROWS
 from farhand_core.ops.variables import READ, READ_ROWS
 from farhand_core.specs import TensorSpec

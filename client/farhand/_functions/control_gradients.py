@@ -22,8 +22,8 @@ from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.passes import keep_ancestors
-from farhand_core.ops.calculus import widened
-from farhand_core.ops.registry import OPS, Attrs
+from farhand_core.ops.base.calculus import widened
+from farhand_core.ops.base.registry import OPS, Attrs
 from farhand_core.ops.rows import TAKE_ROWS
 
 _Seeds: TypeAlias = Mapping[int, TensorHandle]

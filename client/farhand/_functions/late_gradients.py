@@ -27,7 +27,7 @@ from farhand._variable import Variable
 from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.ops.registry import Pullback
+from farhand_core.ops.base.registry import Pullback
 from farhand_core.ops.variables import READ, READ_ROWS
 
 _READS = (READ.name, READ_ROWS.name)

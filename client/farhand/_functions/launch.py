@@ -21,7 +21,7 @@ from farhand_core.graphs.optimizer import Optimizer
 from farhand_core.graphs.partition import DRIVEN, Stage
 from farhand_core.graphs.program import FunctionOp, function_op
 from farhand_core.limits import MAX_FUNCTION_BYTES
-from farhand_core.ops.cells import UNLIMITED
+from farhand_core.ops.base.cells import UNLIMITED
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.variables import READ_ROWS
 

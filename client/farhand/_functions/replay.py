@@ -26,7 +26,7 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.ops import variables
-from farhand_core.ops.registry import lookup
+from farhand_core.ops.base.registry import lookup
 
 
 class Replay:

@@ -11,7 +11,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, FarhandError, InvalidTypeError
 from farhand_core.graphs.ir import Value
 from farhand_core.names import DeviceName
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 
 if TYPE_CHECKING:
     from farhand._functions.tracer import Tracer

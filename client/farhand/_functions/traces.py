@@ -21,7 +21,7 @@ from farhand._functions.watch import Watch, rely_on
 from farhand._tensor import Tensor
 from farhand._trees import leaves, map_leaves
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.registry import OpDef
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.specs import TensorSpec
 
 MAX_TRACES = 64

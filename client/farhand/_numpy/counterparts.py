@@ -19,9 +19,9 @@ from farhand._layouts import overlap
 from farhand._manipulation import with_axes
 from farhand._options import as_tensors
 from farhand._tensor import Tensor
+from farhand_core.ops.base.operands import axis_index, axis_indices
+from farhand_core.ops.base.promotion import is_integral
 from farhand_core.ops.manipulation import PAD_MODES
-from farhand_core.ops.operands import axis_index, axis_indices
-from farhand_core.ops.promotion import is_integral
 
 _ABSENT: Any = object()
 

@@ -14,10 +14,10 @@ from farhand._manipulation import with_axes
 from farhand._options import as_tensors, scalar_if_0d, to_axes
 from farhand._status import confirmed
 from farhand._tensor import Tensor, apply
-from farhand_core.ops.calculus import sliced
+from farhand_core.ops.base.calculus import sliced
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, is_integral, real_of
 from farhand_core.ops.identities import TOTAL_WEIGHT
-from farhand_core.ops.operands import axis_index
-from farhand_core.ops.promotion import accumulator, axes_of, inexact, is_integral, real_of
 
 # Statistics
 

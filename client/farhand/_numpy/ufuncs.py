@@ -16,9 +16,9 @@ from farhand._options import as_tensors
 from farhand._outputs import stored
 from farhand._tensor import Tensor, as_tensor
 from farhand._variable import Variable
-from farhand_core.ops.broadcasting import ElementwiseOp
-from farhand_core.ops.promotion import require_real
-from farhand_core.ops.registry import OPS
+from farhand_core.ops.base.broadcasting import ElementwiseOp
+from farhand_core.ops.base.promotion import require_real
+from farhand_core.ops.base.registry import OPS
 from farhand_core.specs import SCALAR_SPECS
 
 # NumPy 2 has all of these under their Array API names too.

@@ -20,8 +20,8 @@ from farhand._remote.device import RemoteDevice
 from farhand._remote.link import Link
 from farhand._session import Session
 from farhand_coordination.agent import Agent
-from farhand_core.ops.registry import OpDef
-from farhand_core.sizes import format_size
+from farhand_core.memory.sizes import format_size
+from farhand_core.ops.base.registry import OpDef
 from farhand_core.timeline import OP, TRANSFER, clock
 
 if TYPE_CHECKING:

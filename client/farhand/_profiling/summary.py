@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from farhand import _call_sites, _html
 from farhand._profiling.probes import WAIT
-from farhand_core.console import printable
+from farhand_core.daemon.console import printable
 from farhand_core.names import LOCAL_TASK
 from farhand_core.timeline import OP, TRANSFER
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from farhand_core.lifetime import wait_for
+from farhand_core.daemon.lifetime import wait_for
 
 Result = TypeVar("Result")
 

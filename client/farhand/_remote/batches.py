@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from farhand_core.mutexes import Lock
-from farhand_core.stream import Outbox
-from farhand_core.wire import COMMAND
+from farhand_core.net.stream import Outbox
+from farhand_core.transfer.wire import COMMAND
 from farhand_protos.v1 import worker_pb2 as pb
 
 BATCH_WORDS = 6144  # about a thousand ops

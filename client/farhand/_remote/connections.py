@@ -20,7 +20,7 @@ from farhand._remote.reach import Reach
 from farhand._remote.roster import Roster
 from farhand._scope import DeviceSource
 from farhand_coordination.members import Member
-from farhand_core.console import printable
+from farhand_core.daemon.console import printable
 from farhand_core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -30,8 +30,8 @@ from farhand_core.errors import (
 )
 from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName, TaskName
-from farhand_core.transfers import Route
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
+from farhand_core.transfer.transfers import Route
 from farhand_protos.v1 import worker_pb2 as pb
 
 _GOODBYE_SECONDS = 1.0

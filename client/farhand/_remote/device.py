@@ -12,19 +12,19 @@ from farhand._remote import moves
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.link import Link
 from farhand._scope import DeviceSource
-from farhand_core import wire
-from farhand_core.caches import ENTRY_BYTES, Cache
 from farhand_core.dtypes import Array
 from farhand_core.errors import LimitExceededError
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
+from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.names import DeviceName
 from farhand_core.ops import collectives
-from farhand_core.ops.cells import StatefulOp
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp
-from farhand_core.ops.registry import Attrs, OpDef
 from farhand_core.ops.variables import CREATE
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
-from farhand_core.wire import SCALAR_WRITERS
+from farhand_core.transfer import wire
+from farhand_core.transfer.wire import SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
 
 _OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that

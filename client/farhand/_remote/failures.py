@@ -10,7 +10,7 @@ from farhand import _call_sites
 from farhand._remote.ids import new_id
 from farhand_core.errors import CancelledError, FarhandError, WorkerLostError, from_proto
 from farhand_core.mutexes import Lock
-from farhand_core.wire import topic
+from farhand_core.transfer.wire import topic
 from farhand_protos.v1 import worker_pb2 as pb
 
 _REMEMBERED = 10_000

@@ -14,11 +14,11 @@ from farhand._remote.device import RemoteDevice
 from farhand._remote.handles import RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
-from farhand_core import wire
 from farhand_core.errors import translate
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.collectives import GroupOp, pattern_of
-from farhand_core.ops.registry import Attrs
 from farhand_core.specs import TensorSpec
+from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 
 _Attrs = tuple[tuple[str, Any], ...]

@@ -10,7 +10,7 @@ from farhand._device import TensorHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand_core.specs import TensorSpec
-from farhand_core.wire import COMMAND
+from farhand_core.transfer.wire import COMMAND
 
 if TYPE_CHECKING:
     from farhand._remote.device import RemoteDevice

@@ -20,7 +20,7 @@ from farhand._remote.ids import new_id
 from farhand._remote.lifeline import Lifeline
 from farhand._remote.probe import probe
 from farhand._remote.reach import Reach, Vigil
-from farhand_core import descriptors, forks, transport
+from farhand_core.daemon.lifetime import wait_for
 from farhand_core.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -30,10 +30,10 @@ from farhand_core.errors import (
     to_proto,
     translate,
 )
-from farhand_core.lifetime import wait_for
 from farhand_core.mutexes import Lock
-from farhand_core.stream import Break, Inbox
-from farhand_core.transfers import Route, Transfer
+from farhand_core.net import descriptors, forks, transport
+from farhand_core.net.stream import Break, Inbox
+from farhand_core.transfer.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with

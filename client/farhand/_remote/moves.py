@@ -13,11 +13,11 @@ from farhand._remote import spanning
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
-from farhand_core import wire
 from farhand_core.dtypes import Array
 from farhand_core.errors import CancelledError, OutOfMemoryError, to_proto
-from farhand_core.sizes import format_size
-from farhand_core.transfers import Transfer
+from farhand_core.memory.sizes import format_size
+from farhand_core.transfer import wire
+from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
 _REPLY_BYTES = 4 << 20

@@ -15,11 +15,11 @@ from farhand._remote import background
 from farhand._remote.probe import probe
 from farhand._remote.roster import Roster
 from farhand_coordination.agent import Agent
-from farhand_core import descriptors
-from farhand_core.addresses import Address
 from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
-from farhand_core.stream import Break, Outage
-from farhand_core.transport import Dialer
+from farhand_core.net import descriptors
+from farhand_core.net.addresses import Address
+from farhand_core.net.stream import Break, Outage
+from farhand_core.net.transport import Dialer
 
 log = logging.getLogger("farhand")
 

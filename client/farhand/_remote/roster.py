@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
-from farhand_core.cluster_spec import ClusterSpec
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import DeadlineExceededError, InvalidArgumentError
 from farhand_core.names import DeviceName, TaskName
 

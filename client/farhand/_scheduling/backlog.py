@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from farhand_core.lifetime import wait_for
+from farhand_core.daemon.lifetime import wait_for
 
 
 class Backlog:

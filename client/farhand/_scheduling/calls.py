@@ -20,8 +20,8 @@ from farhand._tensor import Tensor
 from farhand._trees import map_leaves
 from farhand._variable import Variable
 from farhand_core.errors import OutOfRangeError, WorkerLostError
-from farhand_core.ops.cells import StatefulOp
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.registry import Attrs, OpDef
 
 
 class PerWorker:

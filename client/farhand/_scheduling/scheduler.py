@@ -33,7 +33,7 @@ from farhand_core.errors import (
 )
 from farhand_core.mutexes import RLock
 from farhand_core.names import TaskName, check_job
-from farhand_core.transport import check_seconds
+from farhand_core.net.transport import check_seconds
 
 _LOOK_SECONDS = 0.1  # between looks at the session's own list of members
 _REDIAL_SECONDS = 1.0

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from farhand._device import Device
-from farhand_core.lifetime import wait_for
+from farhand_core.daemon.lifetime import wait_for
 
 Result = TypeVar("Result")
 _Waiter = SimpleQueue[None]

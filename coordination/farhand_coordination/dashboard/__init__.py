@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from importlib import resources
 
-from farhand_core.web import Page
+from farhand_core.daemon.web import Page
 
 
 def pages(snapshot: Callable[[], object]) -> dict[str, Page]:

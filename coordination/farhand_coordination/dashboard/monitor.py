@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from farhand_coordination import members
 from farhand_coordination.dashboard.watch import LARGEST_TENSORS, Rates, Watch
-from farhand_core.transport import Dialer
+from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1.common_pb2 import Error
 

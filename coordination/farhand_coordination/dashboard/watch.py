@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import grpc
 
 from farhand_coordination.members import Member
-from farhand_core import transport
-from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
+from farhand_core.net import transport
+from farhand_core.net.addresses import Address
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2 import WorkerReport
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub

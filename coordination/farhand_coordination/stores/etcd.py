@@ -22,10 +22,10 @@ import grpc
 
 from farhand_coordination.machines.instructions import Change, Erase, Save, Write
 from farhand_coordination.stores import FORMAT_VERSION, Deposed, Store, check_format
-from farhand_core import transport
-from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError, UnavailableError, UnsupportedError
-from farhand_core.tls import TLS, Credentials
+from farhand_core.net import transport
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import TLS, Credentials
 
 try:
     # Only the package's stubs are used: its client has no TLS, and takes a single address.

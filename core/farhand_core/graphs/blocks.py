@@ -15,9 +15,9 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
-from farhand_core.ops import threads
-from farhand_core.ops.broadcasting import ElementwiseOp, Loop
-from farhand_core.ops.registry import Namespace, lookup
+from farhand_core.ops.base import threads
+from farhand_core.ops.base.broadcasting import ElementwiseOp, Loop
+from farhand_core.ops.base.registry import Namespace, lookup
 
 BLOCK_BYTES = 256 << 10
 """Of the widest value. Much smaller, and threads spend their time handing the GIL around."""

@@ -11,9 +11,9 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.inference import as_tuple, covers, infer, join, overlaps
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.limits import MAX_GRAPH_DEPTH, MAX_GRAPH_NODES, MAX_OPERANDS
-from farhand_core.ops.broadcasting import ElementwiseOp
-from farhand_core.ops.cells import StatefulOp
-from farhand_core.ops.registry import lookup
+from farhand_core.ops.base.broadcasting import ElementwiseOp
+from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.registry import lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]{0,254}")

@@ -7,12 +7,13 @@ import struct
 
 from google.protobuf.message import DecodeError
 
-from farhand_core import dtypes, wire
+from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, UnsupportedError, translate
 from farhand_core.graphs import checks
 from farhand_core.graphs.ir import Graph, Input, Node, Value
 from farhand_core.limits import MAX_GRAPH_DEPTH
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.transfer import wire
 from farhand_protos.v1 import function_pb2 as pb
 
 _BARE, _SEALED = 1, 2  # the versions of the format

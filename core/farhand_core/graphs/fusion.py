@@ -5,8 +5,8 @@ from __future__ import annotations
 from farhand_core.graphs import ir
 from farhand_core.graphs.blocks import BLOCK_BYTES
 from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.ops.broadcasting import ElementwiseOp
-from farhand_core.ops.registry import OPS
+from farhand_core.ops.base.broadcasting import ElementwiseOp
+from farhand_core.ops.base.registry import OPS
 
 _MAX_GROUP = 64
 

@@ -14,9 +14,9 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from farhand_core.caches import Cache
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.registry import Attrs, OpDef
+from farhand_core.memory.caches import Cache
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
 # Small sizes reveal a minimum of two sizes, as in `x[:1]`.

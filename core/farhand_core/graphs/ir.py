@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Array, Scalar
-from farhand_core.ops.registry import OPS, Attrs, Effects, OpDef
+from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 CONSTANT = "constant"

@@ -20,9 +20,9 @@ import numpy as np
 from farhand_core.dtypes import bool_
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Names, Node, Value
+from farhand_core.ops.base.registry import OPS, Effects
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
-from farhand_core.ops.registry import OPS, Effects
 from farhand_core.specs import TensorSpec
 
 DRIVEN = "client"

@@ -10,8 +10,8 @@ import numpy as np
 
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Input, Node, Value, spec_of
-from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OPS, Effects, lookup
+from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.registry import OPS, Effects, lookup
 
 
 def remove_dead_code(graph: Graph) -> Graph:

@@ -12,10 +12,10 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.blocks import BlockedKernel
 from farhand_core.graphs.inference import covers
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
-from farhand_core.ops.cells import Ledger, StatefulOp
-from farhand_core.ops.labels import Unlabelled
-from farhand_core.ops.plan import Plan
-from farhand_core.ops.registry import OPS, Namespace, Specialized, lookup
+from farhand_core.ops.base.cells import Ledger, StatefulOp
+from farhand_core.ops.base.labels import Unlabelled
+from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.registry import OPS, Namespace, Specialized, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one

@@ -9,14 +9,14 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from farhand_core.ops import threads
-from farhand_core.ops.broadcasting import Loop, Partial, elementwise
-from farhand_core.ops.calculus import over, times, widened
-from farhand_core.ops.labels import AxisRule, along, pointwise, subscripts
-from farhand_core.ops.libraries import scipy_for
+from farhand_core.ops.base import threads
+from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.base.calculus import over, times, widened
+from farhand_core.ops.base.labels import AxisRule, along, pointwise, subscripts
+from farhand_core.ops.base.libraries import scipy_for
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, require_real
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.ops.norms import is_in_range, scale_of
-from farhand_core.ops.promotion import accumulator, axes_of, inexact, require_real
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 from farhand_core.dtypes import float64
-from farhand_core.ops.broadcasting import Loop, Partial, elementwise
-from farhand_core.ops.calculus import over, times
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Specialized, register
+from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.base.calculus import over, times
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Specialized, register
 from farhand_core.specs import TensorSpec
 
 _SMALL = 1 << 16

@@ -15,11 +15,11 @@ from typing import Any
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.calculus import conj, times
+from farhand_core.ops.base.calculus import conj, times
+from farhand_core.ops.base.labels import Labels, Specs, aligned
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.registry import Attrs, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.ops.cumulative import product_of_others
-from farhand_core.ops.labels import Labels, Specs, aligned
-from farhand_core.ops.operands import axis_index
-from farhand_core.ops.registry import Attrs, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum", "product": "multiply"}

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExceededError
-from farhand_core.ops.calculus import conj, reshaped
+from farhand_core.ops.base.calculus import conj, reshaped
+from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs
+from farhand_core.ops.base.operands import common_dtype, differ
+from farhand_core.ops.base.promotion import axes_of, listed, require_count
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized
 from farhand_core.ops.chain import register_product
-from farhand_core.ops.labels import SUM, WHOLE, Labels, Specs
-from farhand_core.ops.operands import common_dtype, differ
 from farhand_core.ops.products import in_dtype, multilinear
-from farhand_core.ops.promotion import axes_of, listed, require_count
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized
 from farhand_core.specs import TensorSpec
 
 _DIRECT_PRODUCTS = 1 << 14

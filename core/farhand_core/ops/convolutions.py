@@ -10,13 +10,13 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base.labels import SUM, Labels, Specs, subscripts
+from farhand_core.ops.base.operands import common_dtype
+from farhand_core.ops.base.promotion import accumulator, inexact, require_real
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.windows import Padding, Pair, Shape, Window
 from farhand_core.ops.chain import register_product, without_zero_terms
-from farhand_core.ops.labels import SUM, Labels, Specs, subscripts
-from farhand_core.ops.operands import common_dtype
 from farhand_core.ops.products import multilinear
-from farhand_core.ops.promotion import accumulator, inexact, require_real
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
-from farhand_core.ops.windows import Padding, Pair, Shape, Window
 from farhand_core.specs import TensorSpec
 
 # Unfolded images are many times their own size, so a batch goes through in parts of about this.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from farhand_core.dtypes import Array, DType
+from farhand_core.ops.base.labels import pointwise
+from farhand_core.ops.base.registry import Namespace, OpDef, register
 from farhand_core.ops.identities import UNCHANGED, identity
-from farhand_core.ops.labels import pointwise
-from farhand_core.ops.registry import Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
 COPY = register(

@@ -8,14 +8,14 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.labels import Unlabelled, pointwise, subscripts
-from farhand_core.ops.operands import (
+from farhand_core.ops.base.labels import Unlabelled, pointwise, subscripts
+from farhand_core.ops.base.operands import (
     check_assignable,
     check_castable,
     check_python_ints,
     check_tensor,
 )
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 _BY_POSITION = Unlabelled("each value depends on its position in the whole")

@@ -8,11 +8,11 @@ from typing import Any
 
 from farhand_core.dtypes import DType, as_dtype, int64, uint64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.calculus import conj, filled, sliced, times, widened
-from farhand_core.ops.labels import along
-from farhand_core.ops.operands import axis_index
-from farhand_core.ops.promotion import accumulator, grown, require_tensors
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.calculus import conj, filled, sliced, times, widened
+from farhand_core.ops.base.labels import along
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.promotion import accumulator, grown, require_tensors
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.calculus import adjoint, conj, dot, over, real, solved
+from farhand_core.ops.base.calculus import adjoint, conj, dot, over, real, solved
+from farhand_core.ops.base.promotion import complex_of, real_of, smaller
+from farhand_core.ops.base.registry import RESULT, Namespace, Pullback
 from farhand_core.ops.matrices import (
     lapack,
     require_finite,
@@ -19,8 +21,6 @@ from farhand_core.ops.matrices import (
     require_square,
     same_square,
 )
-from farhand_core.ops.promotion import complex_of, real_of, smaller
-from farhand_core.ops.registry import RESULT, Namespace, Pullback
 from farhand_core.specs import TensorSpec
 
 

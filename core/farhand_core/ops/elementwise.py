@@ -12,12 +12,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from farhand_core.ops import chain, loops
-from farhand_core.ops.broadcasting import Partial, elementwise
-from farhand_core.ops.calculus import conj, is_complex, nonzero, over, times
-from farhand_core.ops.operands import common_dtype
-from farhand_core.ops.promotion import real_of
-from farhand_core.ops.registry import RESULT, Namespace, OpDef
+from farhand_core.ops import chain
+from farhand_core.ops.base import loops
+from farhand_core.ops.base.broadcasting import Partial, elementwise
+from farhand_core.ops.base.calculus import conj, is_complex, nonzero, over, times
+from farhand_core.ops.base.operands import common_dtype
+from farhand_core.ops.base.promotion import real_of
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef
 from farhand_core.specs import SCALAR_SPECS
 
 

@@ -16,9 +16,9 @@ from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.files.roots import suffix_of
-from farhand_core.ops.labels import Unlabelled
-from farhand_core.ops.operands import check_tensor
-from farhand_core.ops.registry import Effects, Namespace, OpDef, register
+from farhand_core.ops.base.labels import Unlabelled
+from farhand_core.ops.base.operands import check_tensor
+from farhand_core.ops.base.registry import Effects, Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
 Stored: TypeAlias = tuple[str, tuple[int, ...], DType, int | None, int | None]

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.calculus import filled, sliced
-from farhand_core.ops.labels import along
-from farhand_core.ops.promotion import (
+from farhand_core.ops.base.calculus import filled, sliced
+from farhand_core.ops.base.labels import along
+from farhand_core.ops.base.promotion import (
     accumulator,
     axes_of,
     complex_of,
@@ -20,7 +20,7 @@ from farhand_core.ops.promotion import (
     real_of,
     require_real,
 )
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 Kind: TypeAlias = Literal["complex", "from real", "to real"]

@@ -13,9 +13,9 @@ import numpy as np
 
 from farhand_core.dtypes import Array, is_half
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
-from farhand_core.ops.calculus import widened
-from farhand_core.ops.labels import SUM, WHOLE, Labels, Specs, Term, from_the_end
-from farhand_core.ops.operands import (
+from farhand_core.ops.base.calculus import widened
+from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs, Term, from_the_end
+from farhand_core.ops.base.operands import (
     axis_index,
     broadcast,
     check_assignable,
@@ -24,7 +24,7 @@ from farhand_core.ops.operands import (
     check_tensor,
     differ,
 )
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
 from farhand_core.ops.views import (
     Path,
     Pattern,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import DivisionByZeroError
-from farhand_core.ops.labels import aligned, pointwise
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.labels import aligned, pointwise
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 UNCHANGED = Pullback(lambda xp, g, out, x, **attrs: g)

@@ -7,8 +7,8 @@ from typing import Any
 
 from farhand_core.dtypes import int64
 from farhand_core.errors import InvalidTypeError
-from farhand_core.ops.labels import Unlabelled
-from farhand_core.ops.registry import Namespace, OpDef, register
+from farhand_core.ops.base.labels import Unlabelled
+from farhand_core.ops.base.registry import Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
 

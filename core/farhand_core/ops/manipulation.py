@@ -7,9 +7,8 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.gathers import scatter_into_zeros
-from farhand_core.ops.labels import WHOLE, Labels, Specs, aligned, along
-from farhand_core.ops.operands import (
+from farhand_core.ops.base.labels import WHOLE, Labels, Specs, aligned, along
+from farhand_core.ops.base.operands import (
     agreed,
     axis_index,
     check_assignable,
@@ -18,7 +17,8 @@ from farhand_core.ops.operands import (
     check_tensor,
     common_dtype,
 )
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.specs import TensorSpec
 
 Widths = tuple[tuple[int, int], ...]

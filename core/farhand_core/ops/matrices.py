@@ -13,10 +13,10 @@ import numpy as np
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.numpy_errors import LinAlgError
-from farhand_core.ops.calculus import adjoint, conj, dot, is_complex, solved, times, total
-from farhand_core.ops.labels import WHOLE, AxisRule, Labels, Specs, subscripts
-from farhand_core.ops.operands import broadcast, common_dtype, differ
-from farhand_core.ops.promotion import (
+from farhand_core.ops.base.calculus import adjoint, conj, dot, is_complex, solved, times, total
+from farhand_core.ops.base.labels import WHOLE, AxisRule, Labels, Specs, subscripts
+from farhand_core.ops.base.operands import broadcast, common_dtype, differ
+from farhand_core.ops.base.promotion import (
     accumulator,
     grown,
     inexact,
@@ -24,7 +24,7 @@ from farhand_core.ops.promotion import (
     require_real,
     smaller,
 )
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 

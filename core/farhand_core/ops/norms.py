@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import Array, DType
-from farhand_core.ops.calculus import conj, nonzero, over, real, times, widened
-from farhand_core.ops.labels import MAX, MIN, SUM, Combine, along
-from farhand_core.ops.promotion import accumulator, axes_of, inexact, real_of
+from farhand_core.ops.base.calculus import conj, nonzero, over, real, times, widened
+from farhand_core.ops.base.labels import MAX, MIN, SUM, Combine, along
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, real_of
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.ops.reductions import (
     Extent,
     extreme_dtype,
@@ -22,7 +23,6 @@ from farhand_core.ops.reductions import (
     squares,
     with_slope,
 )
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 _PLAIN_ORDERS = (0, 1, math.inf, -math.inf)

@@ -12,10 +12,10 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.cells import Cell, checked, locks
-from farhand_core.ops.labels import AxisRule, Labels, Specs
-from farhand_core.ops.promotion import accumulator, is_integral, real_of
-from farhand_core.ops.registry import Namespace, Specialized
+from farhand_core.ops.base.cells import Cell, checked, locks
+from farhand_core.ops.base.labels import AxisRule, Labels, Specs
+from farhand_core.ops.base.promotion import accumulator, is_integral, real_of
+from farhand_core.ops.base.registry import Namespace, Specialized
 from farhand_core.ops.rows import rows_spec, summed_rows
 from farhand_core.ops.variables import check_fits, update_labels, update_op
 from farhand_core.specs import TensorSpec

@@ -7,10 +7,10 @@ from typing import Any
 
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.labels import subscripts
-from farhand_core.ops.promotion import accumulator, require_real
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
-from farhand_core.ops.windows import Padding, Pair, Window
+from farhand_core.ops.base.labels import subscripts
+from farhand_core.ops.base.promotion import accumulator, require_real
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.windows import Padding, Pair, Window
 from farhand_core.specs import TensorSpec
 
 

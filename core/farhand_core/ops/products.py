@@ -10,12 +10,12 @@ from typing import Any
 from farhand_core.dtypes import bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.numpy_errors import AxisError
-from farhand_core.ops.calculus import conj, dot, times, total
+from farhand_core.ops.base.calculus import conj, dot, times, total
+from farhand_core.ops.base.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
+from farhand_core.ops.base.operands import axis_index, broadcast, common_dtype, differ
+from farhand_core.ops.base.promotion import accumulator, require_tensors
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.ops.chain import register_product, without_zero_terms
-from farhand_core.ops.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
-from farhand_core.ops.operands import axis_index, broadcast, common_dtype, differ
-from farhand_core.ops.promotion import accumulator, require_tensors
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 

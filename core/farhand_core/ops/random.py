@@ -17,12 +17,12 @@ import numpy as np
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16, is_half
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.broadcasting import Loop, Partial, elementwise
-from farhand_core.ops.calculus import times
-from farhand_core.ops.labels import Unlabelled
-from farhand_core.ops.operands import common_dtype
-from farhand_core.ops.promotion import accumulator, require_real
-from farhand_core.ops.registry import Effects, Namespace, OpDef, register
+from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.base.calculus import times
+from farhand_core.ops.base.labels import Unlabelled
+from farhand_core.ops.base.operands import common_dtype
+from farhand_core.ops.base.promotion import accumulator, require_real
+from farhand_core.ops.base.registry import Effects, Namespace, OpDef, register
 from farhand_core.specs import TensorSpec
 
 _MAX_SHUFFLED = 1 << 20

@@ -11,12 +11,19 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType, as_dtype, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops import labels, threads
-from farhand_core.ops.calculus import conj, real, reshaped, times, widened
+from farhand_core.ops.base import labels, threads
+from farhand_core.ops.base.calculus import conj, real, reshaped, times, widened
+from farhand_core.ops.base.labels import Combine, Labels, Specs
+from farhand_core.ops.base.promotion import (
+    Axes,
+    accumulator,
+    axes_of,
+    inexact,
+    real_of,
+    require_real,
+)
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.ops.cumulative import product_of_others, total_dtype
-from farhand_core.ops.labels import Combine, Labels, Specs
-from farhand_core.ops.promotion import Axes, accumulator, axes_of, inexact, real_of, require_real
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from farhand_core.ops.labels import SUM, WHOLE, Labels, Specs, from_the_end
-from farhand_core.ops.promotion import accumulator
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs, from_the_end
+from farhand_core.ops.base.promotion import accumulator
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 

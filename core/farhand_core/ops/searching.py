@@ -10,8 +10,16 @@ import numpy as np
 
 from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.labels import SUM, Labels, Specs, Unlabelled, pointwise, reduced, subscripts
-from farhand_core.ops.operands import (
+from farhand_core.ops.base.labels import (
+    SUM,
+    Labels,
+    Specs,
+    Unlabelled,
+    pointwise,
+    reduced,
+    subscripts,
+)
+from farhand_core.ops.base.operands import (
     agreed,
     axis_index,
     axis_indices,
@@ -20,7 +28,7 @@ from farhand_core.ops.operands import (
     check_integers,
     common_dtype,
 )
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 _MIN_MASKED = 1024

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from farhand_core.dtypes import Array, bool_, int64
-from farhand_core.ops.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
-from farhand_core.ops.operands import axis_index, check_tensor
-from farhand_core.ops.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
+from farhand_core.ops.base.operands import axis_index, check_tensor
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, register
 from farhand_core.ops.searching import comparable
 from farhand_core.specs import TensorSpec
 

@@ -10,13 +10,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from farhand_core.blocks import owns_memory
 from farhand_core.dtypes import Array, DType, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops import cells
-from farhand_core.ops.cells import Cell, Ledger, StatefulOp, checked
-from farhand_core.ops.gathers import GATHER, SCATTER
-from farhand_core.ops.labels import (
+from farhand_core.memory.blocks import owns_memory
+from farhand_core.ops.base import cells
+from farhand_core.ops.base.cells import Cell, Ledger, StatefulOp, checked
+from farhand_core.ops.base.labels import (
     ANY,
     WHOLE,
     AxisRule,
@@ -27,8 +26,8 @@ from farhand_core.ops.labels import (
     from_the_end,
     pointwise,
 )
-from farhand_core.ops.operands import check_tensor
-from farhand_core.ops.registry import (
+from farhand_core.ops.base.operands import check_tensor
+from farhand_core.ops.base.registry import (
     Effects,
     Namespace,
     OpDef,
@@ -37,6 +36,7 @@ from farhand_core.ops.registry import (
     lookup,
     register,
 )
+from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.rows import row_numbers, rows_axes, rows_spec, summed_rows, take_rows
 from farhand_core.ops.views import Path, Pattern, check_scalar_fits, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec

@@ -16,10 +16,10 @@ import numpy as np
 
 from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from farhand_core.ops.labels import WHOLE, Labels, Specs, Term, Unlabelled, pointwise
+from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term, Unlabelled, pointwise
+from farhand_core.ops.base.operands import check_assignable, check_python_ints, check_tensor
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, lookup, register
 from farhand_core.ops.matrices import DIAGONAL
-from farhand_core.ops.operands import check_assignable, check_python_ints, check_tensor
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, lookup, register
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[Any, ...] | None, ...]

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from farhand_core import chunks
 from farhand_core.dtypes import Array
 from farhand_core.ops.collectives import UFUNCS, Pattern, cut
 from farhand_core.specs import TensorSpec
+from farhand_core.transfer import chunks
 
 if TYPE_CHECKING:
     from farhand_server.collectives.exchange import Exchange

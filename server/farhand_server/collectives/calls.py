@@ -6,11 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from farhand_core import wire
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.collectives import Pattern, describe, disagreement, key_and_label, pattern_of
-from farhand_core.ops.registry import Attrs
 from farhand_core.specs import TensorSpec
+from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 
 _MAX_AGREEMENTS = 1024

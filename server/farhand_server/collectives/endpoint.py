@@ -7,11 +7,11 @@ import secrets
 
 import grpc
 
-from farhand_core import auth, transport
-from farhand_core.addresses import Address
 from farhand_core.errors import WorkerLostError
-from farhand_core.tls import Credentials
-from farhand_core.transport import Dialer
+from farhand_core.net import auth, transport
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Credentials
+from farhand_core.net.transport import Dialer
 from farhand_server.lane import LaneServer
 from farhand_server.mailbox import Mailbox
 from farhand_server.service import SERVICE_NAME, TokenCheck

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from farhand_core import wire
 from farhand_core.dtypes import Array
-from farhand_core.errands import Delivery, Errand, Route
 from farhand_core.errors import CancelledError, DeadlineExceededError, FarhandError
 from farhand_core.specs import TensorSpec
-from farhand_core.transfers import Transfer
+from farhand_core.transfer import wire
+from farhand_core.transfer.errands import Delivery, Errand, Route
+from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives import algorithms
 from farhand_server.collectives.calls import Agreement, Call

@@ -10,11 +10,11 @@ from typing import Any
 
 from farhand_core.dtypes import DType
 from farhand_core.errors import InvalidTypeError
-from farhand_core.ops.broadcasting import Loop
+from farhand_core.ops.base.broadcasting import Loop
+from farhand_core.ops.base.operands import check_python_ints, common_dtype
+from farhand_core.ops.base.promotion import accumulator, is_integral, require_real
+from farhand_core.ops.base.registry import Namespace
 from farhand_core.ops.chain import either_is_zero, zero_where
-from farhand_core.ops.operands import check_python_ints, common_dtype
-from farhand_core.ops.promotion import accumulator, is_integral, require_real
-from farhand_core.ops.registry import Namespace
 from farhand_core.specs import TensorSpec
 
 

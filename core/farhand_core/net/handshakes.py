@@ -6,9 +6,9 @@ import re
 import socket
 import ssl
 
-from farhand_core import auth
-from farhand_core.addresses import Address
-from farhand_core.tls import Credentials
+from farhand_core.net import auth
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Credentials
 
 UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|signature failure")
 """What gRPC says of a certificate that another authority has signed."""

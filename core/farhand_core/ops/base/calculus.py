@@ -7,8 +7,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from farhand_core.ops.promotion import accumulator
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.promotion import accumulator
+from farhand_core.ops.base.registry import Namespace
 
 
 def times(xp: Namespace, v: Any, slope: Any) -> Any:

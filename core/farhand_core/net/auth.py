@@ -11,9 +11,9 @@ from pathlib import Path
 
 import grpc
 
-from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError, InvalidArgumentError
 from farhand_core.files.drafts import whole_file
+from farhand_core.net.addresses import Address
 
 REFUSAL = "missing or wrong token"
 ADVICE = "Set FARHAND_TOKEN to the cluster's token, or pass it to connect as token="

@@ -11,10 +11,10 @@ from numpy import ndarray
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
-from farhand_core.ops import blas
-from farhand_core.ops.cells import UNLIMITED, Ledger, StatefulOp, checked
-from farhand_core.ops.registry import Attrs, Namespace, OpDef, Specialized
-from farhand_core.ownership import FIRST, is_writable
+from farhand_core.memory.ownership import FIRST, is_writable
+from farhand_core.ops.base import blas
+from farhand_core.ops.base.cells import UNLIMITED, Ledger, StatefulOp, checked
+from farhand_core.ops.base.registry import Attrs, Namespace, OpDef, Specialized
 from farhand_core.specs import TensorSpec
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.registry import Namespace
 
 Pair: TypeAlias = tuple[int, int]
 Padding: TypeAlias = tuple[Pair, Pair]

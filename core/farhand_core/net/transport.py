@@ -13,8 +13,6 @@ from typing import Any, Self
 
 import grpc
 
-from farhand_core import auth, descriptors, forks, handshakes
-from farhand_core.addresses import Address
 from farhand_core.errors import (
     AuthenticationError,
     FarhandError,
@@ -22,8 +20,10 @@ from farhand_core.errors import (
     UnavailableError,
 )
 from farhand_core.limits import MAX_MESSAGE_BYTES
-from farhand_core.stream import Break
-from farhand_core.tls import Credentials, Encryption
+from farhand_core.net import auth, descriptors, forks, handshakes
+from farhand_core.net.addresses import Address
+from farhand_core.net.stream import Break
+from farhand_core.net.tls import Credentials, Encryption
 
 log = logging.getLogger("farhand")
 

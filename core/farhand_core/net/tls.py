@@ -14,8 +14,8 @@ from typing import Literal, TypeAlias
 
 import grpc
 
-from farhand_core import certificates
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.net import certificates
 
 _HANDSHAKE = b"\x16"  # how every TLS connection begins
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from farhand_core.dtypes import DType, complex64, float32, float64, is_half
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.operands import axis_indices
+from farhand_core.ops.base.operands import axis_indices
 from farhand_core.specs import TensorSpec
 
 Axes: TypeAlias = int | tuple[int, ...] | None

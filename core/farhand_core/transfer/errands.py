@@ -8,12 +8,13 @@ from typing import Any
 
 import grpc
 
-from farhand_core import chunks, descriptors, transport
-from farhand_core.addresses import Address
 from farhand_core.errors import AuthenticationError, WorkerLostError, to_proto
-from farhand_core.lane import TRIES, Connection, Lane
 from farhand_core.mutexes import Lock
-from farhand_core.stream import Break, Outage
+from farhand_core.net import descriptors, transport
+from farhand_core.net.addresses import Address
+from farhand_core.net.stream import Break, Outage
+from farhand_core.transfer import chunks
+from farhand_core.transfer.lane import TRIES, Connection, Lane
 from farhand_protos.v1 import worker_pb2 as pb
 
 _SERVICE = "/farhand.v1.Worker"

@@ -11,12 +11,12 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidTypeError
-from farhand_core.ops import threads
-from farhand_core.ops.calculus import conj, total
-from farhand_core.ops.labels import pointwise
-from farhand_core.ops.operands import broadcast
-from farhand_core.ops.promotion import listed, require_count
-from farhand_core.ops.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base import threads
+from farhand_core.ops.base.calculus import conj, total
+from farhand_core.ops.base.labels import pointwise
+from farhand_core.ops.base.operands import broadcast
+from farhand_core.ops.base.promotion import listed, require_count
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.specs import TensorSpec
 
 Loop: TypeAlias = Callable[..., Any]

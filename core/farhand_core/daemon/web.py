@@ -18,10 +18,10 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from farhand_core import auth, tls
-from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError, UnavailableError
-from farhand_core.tls import Credentials, Encryption
+from farhand_core.net import auth, tls
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Credentials, Encryption
 
 log = logging.getLogger("farhand.web")
 

@@ -12,10 +12,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from farhand_core import lifetime
-from farhand_core.addresses import Address
+from farhand_core.daemon import lifetime
 from farhand_core.errors import FarhandError
-from farhand_core.tls import Encryption
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import Encryption
 
 log = logging.getLogger("farhand")
 

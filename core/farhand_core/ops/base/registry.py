@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from farhand_core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, translate
-from farhand_core.ops.labels import AxisRule, Labels, Unlabelled
+from farhand_core.ops.base.labels import AxisRule, Labels, Unlabelled
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 Namespace: TypeAlias = Any

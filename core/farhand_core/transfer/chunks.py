@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from farhand_core import traffic
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.net import traffic
 from farhand_protos.v1 import worker_pb2 as pb
 
 CHUNK_BYTES = 1 << 20

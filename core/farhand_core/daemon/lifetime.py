@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from farhand_core import certificates
-from farhand_core.addresses import Address
 from farhand_core.errors import FarhandError
-from farhand_core.tls import TLS
+from farhand_core.net import certificates
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls import TLS
 
 Config = TypeVar("Config")
 Item = TypeVar("Item")

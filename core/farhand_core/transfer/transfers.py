@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from farhand_core import chunks
 from farhand_core.dtypes import Array
-from farhand_core.errands import Errand, Route, Starved
 from farhand_core.errors import InternalError, to_proto
-from farhand_core.lane import Connection
+from farhand_core.transfer import chunks
+from farhand_core.transfer.errands import Errand, Route, Starved
+from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 
 __all__ = ["Route", "Transfer"]

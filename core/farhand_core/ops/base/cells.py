@@ -18,9 +18,9 @@ from farhand_core.errors import (
     LimitExceededError,
     NotFoundError,
 )
+from farhand_core.memory.ownership import is_writable
 from farhand_core.mutexes import Lock, RLock
-from farhand_core.ops.registry import Effects, OpDef
-from farhand_core.ownership import is_writable
+from farhand_core.ops.base.registry import Effects, OpDef
 
 MAX_SHARED_VARIABLES = 65_536
 """Variables with a `shared_name` on one worker."""

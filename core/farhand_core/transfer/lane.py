@@ -22,14 +22,14 @@ import struct
 import time
 from pathlib import Path
 
-from farhand_core import traffic
-from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.limits import MAX_MESSAGE_BYTES
 from farhand_core.mutexes import Lock
+from farhand_core.net import traffic
+from farhand_core.net.addresses import Address
+from farhand_core.net.tls_stream import TlsStream
+from farhand_core.net.transport import Dialer
 from farhand_core.platforms import IS_POSIX
-from farhand_core.tls_stream import TlsStream
-from farhand_core.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
 
 log = logging.getLogger("farhand.lane")

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from farhand_core.blocks import owns_memory
+from farhand_core.memory.blocks import owns_memory
 
 Getter = Callable[[Any], Any]
 """An `itemgetter` or `attrgetter`, which finds a value in its container."""

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from farhand_core.addresses import Address
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.names import TaskName, check_job
+from farhand_core.net.addresses import Address
 
 _EXAMPLE = '{"worker": ["host:port"]}'
 

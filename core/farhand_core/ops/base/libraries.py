@@ -7,7 +7,7 @@ import importlib
 
 import numpy as np
 
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.registry import Namespace
 
 
 @functools.cache

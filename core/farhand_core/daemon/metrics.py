@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from farhand_core import web
+from farhand_core.daemon import web
 from farhand_core.errors import FailedPreconditionError
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.registry import Namespace
+from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
 
 _MIN_BLOCK = 1 << 18

@@ -1,0 +1,1 @@
+"""Clusters as people and launchers describe them."""

@@ -1,0 +1,1 @@
+"""What every daemon has: a lifetime, a log, metrics and a web page."""

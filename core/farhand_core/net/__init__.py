@@ -1,0 +1,1 @@
+"""Connections between processes: addresses, tokens, TLS and gRPC."""

@@ -1,0 +1,1 @@
+"""Tensors on the wire: in messages, in chunks and on the bulk lane."""
