@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.peers.farhand import Farhand
 from benchmarks.timing import Effort, seconds
 from benchmarks.workloads import MOVE_BYTES
-from farhand_server.spares import KEEP_SECONDS
+from farhand_server.hardware.spares import KEEP_SECONDS
 
 REPEATS = 3
 

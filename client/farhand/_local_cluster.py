@@ -14,8 +14,8 @@ from farhand._processes import Daemon
 from farhand_core import platforms
 from farhand_core.names import TaskName
 from farhand_core.net.addresses import Address
-from farhand_server import machine
 from farhand_server.config import WorkerConfig
+from farhand_server.hardware import machine
 
 _log = logging.getLogger("farhand")
 

@@ -38,8 +38,8 @@ from farhand_core.specs import TensorSpec
 from farhand_core.transfer.transfers import Route
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives.calls import Call
-from farhand_server.collectives.endpoint import Endpoint
 from farhand_server.collectives.exchange import Exchange
+from farhand_server.serving.endpoint import Endpoint
 from farhand_server.values import Failed
 
 _CARD_VERSION = 1

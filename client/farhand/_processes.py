@@ -20,8 +20,8 @@ from farhand_core.names import TaskName
 from farhand_core.net import forks
 from farhand_core.net.addresses import Address
 from farhand_protos.v1 import common_pb2
-from farhand_server import machine
 from farhand_server.config import WorkerConfig
+from farhand_server.hardware import machine
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 3.0

@@ -23,8 +23,8 @@ from farhand_core.errors import (
     UnavailableError,
 )
 from farhand_core.net.addresses import Address
-from farhand_server import machine
 from farhand_server.config import WorkerConfig
+from farhand_server.hardware import machine
 
 log = logging.getLogger("farhand.ray")
 

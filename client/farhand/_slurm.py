@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.net.addresses import Address
-from farhand_server import machine
+from farhand_server.hardware import machine
 
 # Below the ports that Linux hands out, and above those that Slurm usually reserves for MPI.
 _PORTS = range(20_000, 30_000)

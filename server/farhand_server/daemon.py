@@ -31,11 +31,12 @@ from farhand_core.net.tls import Credentials
 from farhand_core.ops.base import blas
 from farhand_core.ops.base.threads import set_thread_count
 from farhand_core.plugins import load_plugins
-from farhand_server import devices, inspection, machine
 from farhand_server.config import WorkerConfig
-from farhand_server.directory import Directory
-from farhand_server.service import SERVICE_NAME, TokenCheck, WorkerService
-from farhand_server.worker import Worker
+from farhand_server.hardware import devices, machine
+from farhand_server.serving import inspection
+from farhand_server.serving.service import SERVICE_NAME, TokenCheck, WorkerService
+from farhand_server.serving.worker import Worker
+from farhand_server.transfer.directory import Directory
 
 log = logging.getLogger("farhand.worker")
 

@@ -15,8 +15,8 @@ from farhand_core import platforms
 from farhand_core.daemon import lifetime
 from farhand_core.daemon.console import LogFormat, LogLevel, run_daemon
 from farhand_core.names import DeviceName
-from farhand_server import machine
 from farhand_server.config import WorkerConfig
+from farhand_server.hardware import machine
 
 # The settings include the token, which must stay out of the arguments that every user can see.
 _SETTINGS = "_FARHAND_WORKER_SETTINGS"

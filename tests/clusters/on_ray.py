@@ -14,7 +14,7 @@ import pytest
 import ray
 
 import farhand as fh
-from farhand_server.machine import default_memory_limit
+from farhand_server.hardware.machine import default_memory_limit
 from tests.clusters.hosts import SANDBOX
 from tests.pages import ROOT
 from tests.support import PS, W0, W1, wait_until

@@ -10,7 +10,7 @@ import pytest
 import farhand as fh
 from farhand import _slurm
 from farhand_core.net.addresses import Address
-from farhand_server import machine
+from farhand_server.hardware import machine
 from tests.commands import Background, error_of, run
 
 HOST_LISTS = {

@@ -20,8 +20,8 @@ from farhand_core.transfer import chunks
 from farhand_core.transfer.lane import Connection, Lane
 from farhand_core.transfer.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.devices import Device
-from farhand_server.memory import Memory
+from farhand_server.hardware.devices import Device
+from farhand_server.hardware.memory import Memory
 from tests.collectives.support import start_with_lane_relay
 from tests.faults.rig import GRACE, SHORT, TOKEN, full_name, large, meanwhile, within
 from tests.support import W0, W1, free_port, make_certificates, wait_until

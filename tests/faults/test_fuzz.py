@@ -15,11 +15,11 @@ from farhand_core.net.transport import Dialer
 from farhand_core.ops.base.registry import OPS
 from farhand_core.transfer import chunks, wire
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server import devices, spares
-from farhand_server.directory import Directory
-from farhand_server.executor import Executor
-from farhand_server.peers import Peers
-from farhand_server.worker import Worker
+from farhand_server.execution.executor import Executor
+from farhand_server.execution.peers import Peers
+from farhand_server.hardware import devices, spares
+from farhand_server.serving.worker import Worker
+from farhand_server.transfer.directory import Directory
 
 NUMBERS = [0, 1, 2, 3, -1, -2, 7, 64, 1 << 40, (1 << 63) - 1, -(1 << 63)]
 DTYPES = ["bool", "int8", "int64", "uint64", "float16", "float64", "complex64"]

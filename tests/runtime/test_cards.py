@@ -13,8 +13,8 @@ from farhand import _local
 from farhand_core.memory.caches import Cache
 from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.plan import Plan
-from farhand_server import devices
-from farhand_server.cupy_arrays import CupyArrays
+from farhand_server.hardware import devices
+from farhand_server.hardware.cupy_arrays import CupyArrays
 from tests.runtime import stand_in_cupy
 from tests.runtime.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
 from tests.support import W0

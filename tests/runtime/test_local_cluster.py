@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import farhand as fh
-from farhand_server.machine import BLAS_THREAD_VARIABLES, core_count
+from farhand_server.hardware.machine import BLAS_THREAD_VARIABLES, core_count
 from tests.support import W0, W1
 
 

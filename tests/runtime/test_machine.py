@@ -2,7 +2,7 @@
 
 import pytest
 
-from farhand_server import machine
+from farhand_server.hardware import machine
 
 
 def version_1(folder, quota):

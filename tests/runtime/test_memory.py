@@ -7,7 +7,7 @@ import pytest
 
 import farhand as fh
 from farhand_core.memory.sizes import parse_size
-from farhand_server.machine import cgroup_limits
+from farhand_server.hardware.machine import cgroup_limits
 from tests.support import W0, W1, wait_until
 
 MIB = 1 << 20

@@ -16,7 +16,7 @@ from farhand_core.daemon import lifetime
 from farhand_core.daemon.console import report
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
-from farhand_server import machine
+from farhand_server.hardware import machine
 
 SETTINGS = {"allow_interspersed_args": False}  # flags after the script are the script's
 

@@ -25,7 +25,7 @@ from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives import algorithms
 from farhand_server.collectives.calls import Agreement, Call
-from farhand_server.mailbox import Mailbox, Turn
+from farhand_server.transfer.mailbox import Mailbox, Turn
 from farhand_server.values import Failed
 
 _INLINE_BYTES = 128 << 10  # the most that one rank's tensor may add to its notes, over all of them

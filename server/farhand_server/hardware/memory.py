@@ -10,7 +10,7 @@ from typing import Any
 from farhand_core.dtypes import Array
 from farhand_core.errors import OutOfMemoryError
 from farhand_core.memory.sizes import format_size
-from farhand_server.spares import Spares
+from farhand_server.hardware.spares import Spares
 
 
 class _Buffer(weakref.ref[Any]):

@@ -10,8 +10,8 @@ from farhand_core.dtypes import Array
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
-from farhand_server import cards, spares
-from farhand_server.memory import Memory
+from farhand_server.hardware import cards, spares
+from farhand_server.hardware.memory import Memory
 
 
 class Device:

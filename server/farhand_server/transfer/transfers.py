@@ -12,8 +12,8 @@ from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.transfer import chunks
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.mailbox import Mailbox
-from farhand_server.rendezvous import Upload
+from farhand_server.transfer.mailbox import Mailbox
+from farhand_server.transfer.rendezvous import Upload
 from farhand_server.values import Failed, unwrap
 
 _WAITING = pb.LaneReply(waiting=True).SerializeToString()

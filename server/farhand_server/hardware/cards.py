@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from farhand_core.ops.base.registry import Namespace
-from farhand_server.cupy_arrays import CupyArrays
+from farhand_server.hardware.cupy_arrays import CupyArrays
 
 log = logging.getLogger("farhand.worker")
 

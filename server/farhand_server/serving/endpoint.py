@@ -12,10 +12,10 @@ from farhand_core.net import auth, transport
 from farhand_core.net.addresses import Address
 from farhand_core.net.tls import Credentials
 from farhand_core.net.transport import Dialer
-from farhand_server.lane import LaneServer
-from farhand_server.mailbox import Mailbox
-from farhand_server.service import SERVICE_NAME, TokenCheck
-from farhand_server.transfers import TransferService
+from farhand_server.serving.service import SERVICE_NAME, TokenCheck
+from farhand_server.transfer.lane import LaneServer
+from farhand_server.transfer.mailbox import Mailbox
+from farhand_server.transfer.transfers import TransferService
 
 _MAX_CALLS = 4096
 _GOODBYE_SECONDS = 0.5

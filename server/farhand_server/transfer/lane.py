@@ -21,7 +21,7 @@ from farhand_core.net.tls import Credentials
 from farhand_core.transfer import lane
 from farhand_core.transfer.lane import SECRET_BYTES, Connection
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.transfers import TransferService
+from farhand_server.transfer.transfers import TransferService
 
 _TICKET_SECONDS = 30.0
 _MAX_TICKETS = 4096

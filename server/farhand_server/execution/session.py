@@ -15,9 +15,9 @@ from farhand_core.errors import FarhandError, LimitExceededError, to_proto, tran
 from farhand_core.limits import MAX_QUEUED_BYTES
 from farhand_core.net.stream import Inbox, Outbox
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.executor import Executor, Host
-from farhand_server.incidents import Incidents
-from farhand_server.peers import Peers
+from farhand_server.execution.executor import Executor, Host
+from farhand_server.execution.incidents import Incidents
+from farhand_server.execution.peers import Peers
 
 log = logging.getLogger("farhand.worker")
 

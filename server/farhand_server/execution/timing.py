@@ -9,8 +9,8 @@ from farhand_core.timeline import OP, TRANSFER, Timeline, clock
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import Profile
 from farhand_protos.v1.insight_pb2 import Timeline as Part
-from farhand_server.cursor import Cursor
-from farhand_server.templates import Template
+from farhand_server.execution.cursor import Cursor
+from farhand_server.execution.templates import Template
 
 _ENTRIES_PER_REPLY = 20_000
 

@@ -11,8 +11,8 @@ from farhand_core.net.transport import Dialer
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.directory import Directory
-from farhand_server.mailbox import Mailbox
+from farhand_server.transfer.directory import Directory
+from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.values import Failed
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from farhand_core.transfer import chunks
-from farhand_server.devices import Device
+from farhand_server.hardware.devices import Device
 from farhand_server.values import Failed, unwrap
 
 _SMALL_VIEW_BYTES = 16 << 20

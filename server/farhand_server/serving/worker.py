@@ -13,12 +13,12 @@ from farhand_core.net import descriptors
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops.base import cells
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.devices import Device
-from farhand_server.directory import Directory
-from farhand_server.incidents import Incidents
-from farhand_server.mailbox import Mailbox
-from farhand_server.peers import Peers
-from farhand_server.session import Session
+from farhand_server.execution.incidents import Incidents
+from farhand_server.execution.peers import Peers
+from farhand_server.execution.session import Session
+from farhand_server.hardware.devices import Device
+from farhand_server.transfer.directory import Directory
+from farhand_server.transfer.mailbox import Mailbox
 
 _CLIENT_LENGTH = 200
 _NAMING_SECONDS = 2.0

@@ -15,8 +15,8 @@ from farhand_core.ops.base.registry import OPS, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.devices import Device
-from farhand_server.memory import Memory
+from farhand_server.hardware.devices import Device
+from farhand_server.hardware.memory import Memory
 from farhand_server.values import UNKNOWN, unwrap
 
 _MAX_PLANS = 256
@@ -107,7 +107,7 @@ class Template:
     def _op(self) -> OpDef:
         if not self._define.function:
             return lookup(self.name)
-        from farhand_server import functions  # an idle worker does without it
+        from farhand_server.execution import functions
 
         return functions.load(self._define.function, self.device.memory, self._check_cancelled)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from farhand_core.errors import AbortedError
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.rendezvous import Rendezvous
+from farhand_server.transfer.rendezvous import Rendezvous
 from farhand_server.values import Failed
 
 Turn: TypeAlias = tuple[str, int]

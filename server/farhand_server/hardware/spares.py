@@ -20,7 +20,7 @@ from farhand_core.memory.blocks import Block
 from farhand_core.specs import TensorSpec
 
 if TYPE_CHECKING:
-    from farhand_server.memory import Memory
+    from farhand_server.hardware.memory import Memory
 
 MIN_BYTES = 4 << 20
 KEEP_SECONDS = 2.0

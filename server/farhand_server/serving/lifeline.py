@@ -10,7 +10,7 @@ import contextlib
 import socket
 import time
 
-from farhand_server.worker import Worker
+from farhand_server.serving.worker import Worker
 
 _LOOK_SECONDS = 1.0
 _LOOKS = 5  # for the stream to end too, or else the client has merely lost this connection

@@ -11,12 +11,12 @@ import grpc
 from farhand_core.net import auth
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import InspectRequest
-from farhand_server import lifeline
-from farhand_server.inspection import inspect
-from farhand_server.lane import LaneServer
-from farhand_server.run_call import RunHandler
-from farhand_server.transfers import TransferService
-from farhand_server.worker import Worker
+from farhand_server.serving import lifeline
+from farhand_server.serving.inspection import inspect
+from farhand_server.serving.run_call import RunHandler
+from farhand_server.serving.worker import Worker
+from farhand_server.transfer.lane import LaneServer
+from farhand_server.transfer.transfers import TransferService
 
 SERVICE_NAME = "farhand.v1.Worker"
 

@@ -9,7 +9,7 @@ from farhand_core.graphs import encoding
 from farhand_core.graphs.ir import Node
 from farhand_core.graphs.program import function_op
 from farhand_core.ops.base.registry import OpDef
-from farhand_server.memory import Memory
+from farhand_server.hardware.memory import Memory
 from farhand_server.values import Failed, FailedInside
 
 

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from farhand_core.errors import InvalidArgumentError, to_proto, translate
 from farhand_core.net import traffic
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.session import Session
-from farhand_server.worker import Worker
+from farhand_server.execution.session import Session
+from farhand_server.serving.worker import Worker
 
 
 class RunHandler(grpc.GenericRpcHandler):

@@ -14,7 +14,7 @@ from farhand_core.net import traffic
 from farhand_core.ops.base import cells
 from farhand_protos.v1 import insight_pb2
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.worker import Worker
+from farhand_server.serving.worker import Worker
 
 if TYPE_CHECKING:
     from farhand_core.daemon.metrics import Figure

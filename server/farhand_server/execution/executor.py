@@ -13,14 +13,14 @@ from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExcee
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.cursor import Cursor
-from farhand_server.damage import Damage, Damaged
-from farhand_server.devices import Device
-from farhand_server.mailbox import Mailbox
-from farhand_server.peers import Peers
-from farhand_server.rendezvous import Upload, exportable
-from farhand_server.templates import Template
-from farhand_server.timing import Runners, Timing
+from farhand_server.execution.cursor import Cursor
+from farhand_server.execution.damage import Damage, Damaged
+from farhand_server.execution.peers import Peers
+from farhand_server.execution.templates import Template
+from farhand_server.execution.timing import Runners, Timing
+from farhand_server.hardware.devices import Device
+from farhand_server.transfer.mailbox import Mailbox
+from farhand_server.transfer.rendezvous import Upload, exportable
 from farhand_server.values import (
     UNKNOWN,
     Failed,

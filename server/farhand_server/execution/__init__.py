@@ -1,0 +1,1 @@
+"""Running a session's instructions, in order."""

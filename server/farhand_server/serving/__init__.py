@@ -1,0 +1,1 @@
+"""The worker as callers see it: its state, and the gRPC calls that reach it."""

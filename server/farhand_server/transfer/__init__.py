@@ -1,0 +1,1 @@
+"""The worker's side of moving tensors, to and from clients and peers."""
