@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand import _elementwise
+from farhand._array import elementwise
 from tests.oracle import ALL_DTYPES, FLOAT_DTYPES, assert_same, check, random_array, random_shape
 
 SCALARS = [True, 3, -2, 0.5, 1.5j]
 
 FUNCTIONS = {
     name: function
-    for name, function in vars(_elementwise).items()
-    if getattr(function, "__module__", None) == _elementwise.__name__ and name != "clip"
+    for name, function in vars(elementwise).items()
+    if getattr(function, "__module__", None) == elementwise.__name__ and name != "clip"
 }
 BINARY = [name for name, function in FUNCTIONS.items() if function.__code__.co_varnames[0] == "x1"]
 UNARY = [name for name in FUNCTIONS if name not in BINARY]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._dispatch import execute
-from farhand._scope import Scope, entered
+from farhand._runtime.dispatch import execute
+from farhand._runtime.scope import Scope, entered
 from farhand_core.specs import SCALAR_SPECS
 from tests.oracle import assert_same
 

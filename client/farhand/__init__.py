@@ -5,14 +5,8 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from farhand import collectives, errors, fft, linalg, nn, optim, random
-from farhand._autodiff.checks import check_gradients
-from farhand._autodiff.custom import custom_gradient, stop_gradient
-from farhand._autodiff.forward import ForwardAccumulator
-from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
-from farhand._autodiff.tape import GradientTape
-from farhand._comparison import allclose, array_equal, isclose
-from farhand._connect import connect
-from farhand._creation import (
+from farhand._array.comparison import allclose, array_equal, isclose
+from farhand._array.creation import (
     arange,
     array,
     asarray,
@@ -32,17 +26,9 @@ from farhand._creation import (
     zeros,
     zeros_like,
 )
-from farhand._custom_devices import (
-    CustomDevice,
-    CustomHandle,
-    register_custom_device,
-    unregister_custom_device,
-)
-from farhand._custom_ops import register_op
-from farhand._data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
-from farhand._device import Device, TensorHandle
-from farhand._distributions import cov, histogram, percentile, quantile
-from farhand._elementwise import (
+from farhand._array.data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
+from farhand._array.distributions import cov, histogram, percentile, quantile
+from farhand._array.elementwise import (
     abs,
     acos,
     acosh,
@@ -113,11 +99,8 @@ from farhand._elementwise import (
     tanh,
     trunc,
 )
-from farhand._fetch import fetch
-from farhand._inspection import __array_namespace_info__
-from farhand._local_cluster import LocalCluster
-from farhand._manager import ImmediateExecutionDistributedManager
-from farhand._manipulation import (
+from farhand._array.inspection import __array_namespace_info__
+from farhand._array.manipulation import (
     array_split,
     broadcast_arrays,
     broadcast_shapes,
@@ -141,12 +124,17 @@ from farhand._manipulation import (
     unstack,
     vstack,
 )
-from farhand._numpy import missing_attribute as _missing_attribute
-from farhand._operation import Operation, apply_op
-from farhand._parallel import ParallelDevice
-from farhand._products import dot, einsum, matmul, matrix_transpose, outer, tensordot, trace, vecdot
-from farhand._scope import device, find_device, set_default_device
-from farhand._searching import (
+from farhand._array.products import (
+    dot,
+    einsum,
+    matmul,
+    matrix_transpose,
+    outer,
+    tensordot,
+    trace,
+    vecdot,
+)
+from farhand._array.searching import (
     argmax,
     argmin,
     bincount,
@@ -157,11 +145,16 @@ from farhand._searching import (
     take_along_axis,
     where,
 )
-from farhand._session import Session
-from farhand._sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
-from farhand._sorting import argsort, sort
-from farhand._sparse import SparseGradient
-from farhand._statistics import (
+from farhand._array.sets import (
+    isin,
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from farhand._array.sorting import argsort, sort
+from farhand._array.statistics import (
     all,
     any,
     cumprod,
@@ -178,9 +171,32 @@ from farhand._statistics import (
     sum,
     var,
 )
-from farhand._status import deferred_errors
-from farhand._tensor import Tensor
-from farhand._variable import Variable
+from farhand._autodiff.checks import check_gradients
+from farhand._autodiff.custom import custom_gradient, stop_gradient
+from farhand._autodiff.forward import ForwardAccumulator
+from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
+from farhand._autodiff.tape import GradientTape
+from farhand._cluster.connect import connect
+from farhand._cluster.local_cluster import LocalCluster
+from farhand._cluster.manager import ImmediateExecutionDistributedManager
+from farhand._cluster.session import Session
+from farhand._devices.custom import (
+    CustomDevice,
+    CustomHandle,
+    register_custom_device,
+    unregister_custom_device,
+)
+from farhand._devices.parallel import ParallelDevice
+from farhand._numpy import missing_attribute as _missing_attribute
+from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.scope import device, find_device, set_default_device
+from farhand._runtime.status import deferred_errors
+from farhand._tensor.custom_ops import register_op
+from farhand._tensor.fetch import fetch
+from farhand._tensor.operation import Operation, apply_op
+from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core import dtypes as _dtypes
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.dtypes import bool_ as bool
@@ -209,11 +225,11 @@ newaxis = None
 
 if _typing.TYPE_CHECKING:
     from farhand import graphs, io
+    from farhand._cluster.ray_cluster import RayCluster
     from farhand._files.checkpoint import Checkpoint
     from farhand._functions.flow import cond, while_loop
     from farhand._functions.function import function
     from farhand._profiling import profile
-    from farhand._ray_cluster import RayCluster
     from farhand._scheduling.scheduler import Scheduler
     from farhand_core.graphs.optimizer import register_optimizer, unregister_optimizer
 
@@ -222,7 +238,7 @@ else:
     # A cold start shouldn't pay for these, so each loads on first use.
     _LAZY = {
         "Checkpoint": "farhand._files.checkpoint",
-        "RayCluster": "farhand._ray_cluster",
+        "RayCluster": "farhand._cluster.ray_cluster",
         "Scheduler": "farhand._scheduling.scheduler",
         "cond": "farhand._functions.flow",
         "function": "farhand._functions.function",

@@ -20,11 +20,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
-from farhand import _nests
-from farhand._conversion import to_int, to_ints
-from farhand._dispatch import dispatch
-from farhand._tensor import Tensor, as_tensor
-from farhand._trees import with_leaves
+from farhand._base.conversion import to_int, to_ints
+from farhand._base.trees import with_leaves
+from farhand._runtime.dispatch import dispatch
+from farhand._tensor import nests
+from farhand._tensor.tensor import Tensor, as_tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import collectives as ops
 
@@ -146,7 +146,7 @@ def _run(
     for_one, for_all = forms
     if not isinstance(key, str | int | None):
         raise InvalidTypeError(f"{for_one.name}: a key is a string or an integer, not {key!r}")
-    if _nests.is_record(x):
+    if nests.is_record(x):
         # Without other processes, a named tuple on several devices may as well be the ranks.
         _check_one_rank(for_one.name, x if isinstance(x, dict) or ops.join_group else list(x))
         return _each(x, group, key, lambda leaf, key: _run(forms, leaf, group, key, **attrs))
@@ -171,8 +171,8 @@ def _each(tree: Any, group: _Group, key: _Key, run: Callable[[Any, str], Tensor]
     Each call says which entry of what nest it is for. So ranks whose nests differ all fail at
     the first, and a backward pass can't pair one entry's gradient with another's.
     """
-    entries = list(_nests.named_leaves(tree))
-    outline = _nests.outline(entries)
+    entries = list(nests.named_leaves(tree))
+    outline = nests.outline(entries)
     present = {path: leaf for path, leaf in entries if leaf is not None}
     if not present and ops.join_group is not None:  # the other ranks may have some, and wait
         all_reduce(as_tensor(0), group=group, key=ops.labelled(key, outline))
@@ -188,7 +188,7 @@ def _check_one_rank(name: str, tree: Any) -> None:
         return
     items = tree.values() if isinstance(tree, dict) else tree
     devices = {item.device for item in items if isinstance(item, Tensor)}
-    if len(devices) > 1 and not _nests.is_record(tree):
+    if len(devices) > 1 and not nests.is_record(tree):
         raise InvalidArgumentError(
             f"{name}: a dict or named tuple holds one rank's tensors, but a list or tuple here "
             "spans several devices. If those are the ranks, pass a list of them by itself"

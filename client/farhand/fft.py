@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import farhand
-from farhand._conversion import to_int, to_ints
-from farhand._options import AxesLike, TensorLike, to_axes, to_float
-from farhand._scope import DeviceLike
-from farhand._tensor import Tensor, apply, as_tensor
+from farhand._base.conversion import to_int, to_ints
+from farhand._runtime.scope import DeviceLike
+from farhand._tensor.arguments import AxesLike, TensorLike, to_axes, to_float
+from farhand._tensor.tensor import Tensor, apply, as_tensor
 from farhand_core.dtypes import as_dtype, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import fourier

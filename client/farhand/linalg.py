@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import farhand
-from farhand._conversion import to_int
-from farhand._options import AxesLike, TensorLike, as_tensors, to_axes, to_float
-from farhand._products import matmul, matrix_transpose, tensordot, vecdot
-from farhand._status import confirmed
-from farhand._tensor import Tensor, apply, apply_many, as_tensor
+from farhand._array.products import matmul, matrix_transpose, tensordot, vecdot
+from farhand._base.conversion import to_int
+from farhand._runtime.status import confirmed
+from farhand._tensor.arguments import AxesLike, TensorLike, as_tensors, to_axes, to_float
+from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops import decompositions, matrices, products

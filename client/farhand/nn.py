@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeAlias
 
 import farhand
 from farhand import random
-from farhand._conversion import to_int, to_ints
-from farhand._options import to_float
-from farhand._tensor import Tensor, apply
-from farhand._variable import Variable
+from farhand._base.conversion import to_int, to_ints
+from farhand._tensor.arguments import to_float
+from farhand._tensor.tensor import Tensor, apply
+from farhand._tensor.variable import Variable
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import activations

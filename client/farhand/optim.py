@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from farhand._autodiff.values import matching_leaves
-from farhand._device import Operand
-from farhand._dispatch import dispatch
-from farhand._sparse import SparseGradient
-from farhand._tensor import Tensor, as_operand
-from farhand._tracing import Tunable, current_trace
-from farhand._trees import leaves, map_leaves
-from farhand._variable import Variable
+from farhand._base.trees import leaves, map_leaves
+from farhand._runtime.device import Operand
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.tracing import Tunable, current_trace
+from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.tensor import Tensor, as_operand
+from farhand._tensor.variable import Variable
 from farhand_core.dtypes import FLOATING, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import optimizers as ops

@@ -19,10 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 import farhand
-from farhand._conversion import to_int, to_ints
-from farhand._device import Device
-from farhand._dispatch import dispatch
-from farhand._draw_parameters import (
+from farhand._array.draw_parameters import (
     as_numpys,
     checked_weights,
     in_shape,
@@ -31,11 +28,14 @@ from farhand._draw_parameters import (
     sized,
     stretched,
 )
-from farhand._options import TensorLike
-from farhand._parallel import Dealt, ParallelDevice
-from farhand._scope import DeviceLike, creation_device, current_scope
-from farhand._tensor import Tensor, apply
-from farhand._tracing import current_trace
+from farhand._base.conversion import to_int, to_ints
+from farhand._devices.parallel import Dealt, ParallelDevice
+from farhand._runtime.device import Device
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.scope import DeviceLike, creation_device, current_scope
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.arguments import TensorLike
+from farhand._tensor.tensor import Tensor, apply
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.net import forks

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import farhand as fh
-from farhand._dispatch import execute
 from farhand._remote.device import RemoteDevice
-from farhand._scope import Scope, entered
+from farhand._runtime.dispatch import execute
+from farhand._runtime.scope import Scope, entered
 from tests.support import PS, W0, W1
 
 

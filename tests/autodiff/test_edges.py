@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import farhand as fh
 from farhand import nn
-from farhand._trees import leaves, map_leaves
+from farhand._base.trees import leaves, map_leaves
 from tests.autodiff.test_rules import CASES
 
 inf, nan = np.inf, np.nan

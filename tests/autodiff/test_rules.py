@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._dispatch import execute
-from farhand._scope import Scope, current_scope, entered
+from farhand._runtime.dispatch import execute
+from farhand._runtime.scope import Scope, current_scope, entered
 from farhand_core.ops.base.registry import OPS
 
 # Taken as this module is imported, before any test registers an op of its own.

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from farhand._slurm import expand_hosts
+from farhand._cluster.slurm import expand_hosts
 from tests.clusters.hosts import SANDBOX
 from tests.clusters.test_slurm import HOST_LISTS
 from tests.pages import ROOT

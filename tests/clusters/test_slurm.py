@@ -8,7 +8,7 @@ import socket
 import pytest
 
 import farhand as fh
-from farhand import _slurm
+from farhand._cluster import slurm
 from farhand_core.net.addresses import Address
 from farhand_server.hardware import machine
 from tests.commands import Background, error_of, run
@@ -36,20 +36,20 @@ def in_job(monkeypatch):
             {"JOB_ID": 1234567, "JOB_NODELIST": "n01", "PROCID": 0} | changes
         ).items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
-        return _slurm.current_job()
+        return slurm.current_job()
 
     return enter
 
 
 @pytest.mark.parametrize("text", HOST_LISTS)
 def test_host_lists(text):
-    assert list(_slurm.expand_hosts(text)) == HOST_LISTS[text].split()
+    assert list(slurm.expand_hosts(text)) == HOST_LISTS[text].split()
 
 
 @pytest.mark.parametrize("text", ["n[1-", "n]", "n[]", "n[a-c]", "n[[1]]", "a,,b", "n[3-1]", "a b"])
 def test_bad_host_lists(text):
     with pytest.raises(ValueError, match="Slurm host list"):
-        list(_slurm.expand_hosts(text))
+        list(slurm.expand_hosts(text))
 
 
 def test_a_job_on_one_node_stays_on_loopback(in_job):
@@ -89,12 +89,12 @@ def test_only_the_tasks_of_an_srun_have_ranks(in_job, variables, rank):
 def test_a_task_takes_its_share_of_the_node(in_job, monkeypatch, variables, cores, mebibytes):
     monkeypatch.setattr(machine, "core_count", lambda: 32)
     in_job(STEP_ID=0, GTIDS="4,5", **variables)
-    assert (_slurm.core_share(), _slurm.memory_share() >> 20) == (cores, mebibytes)
+    assert (slurm.core_share(), slurm.memory_share() >> 20) == (cores, mebibytes)
 
 
 def test_a_job_with_no_memory_limit_shares_the_whole_node(in_job):
     in_job(STEP_ID=0, GTIDS="4,5", MEM_PER_NODE=0)
-    assert _slurm.memory_share() == machine.default_memory_limit() // 2
+    assert slurm.memory_share() == machine.default_memory_limit() // 2
 
 
 def test_a_bad_variable_is_named(in_job):

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from farhand._cli import states
-from farhand._slurm import Job
+from farhand._cluster.slurm import Job
 from farhand_coordination.limits import MAX_VALUE_BYTES
 from farhand_core import errors
 from farhand_core.net.addresses import Address

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand import _processes
+from farhand._cluster import processes
 from tests.faults import plugin
 from tests.faults.relay import Relay
 from tests.support import wait_until
@@ -61,10 +61,10 @@ class Process:
         return self.relay.address if self.relay else self.settings["listen"]
 
     def launch(self):
-        self.daemon = _processes.Daemon(self._module, self.settings, self._module, ENVIRONMENT)
+        self.daemon = processes.Daemon(self._module, self.settings, self._module, ENVIRONMENT)
 
     def wait(self):
-        self.settings["listen"] = str(_processes.wait_until_ready([self.daemon])[self.daemon])
+        self.settings["listen"] = str(processes.wait_until_ready([self.daemon])[self.daemon])
         if self.relay:
             self.relay.target = self.settings["listen"]
         return self
@@ -83,7 +83,7 @@ class Process:
         self.wait()
 
     def stop(self):
-        _processes.stop([self.daemon])
+        processes.stop([self.daemon])
 
     def freeze(self):
         os.kill(self.daemon.pid, signal.SIGSTOP)

@@ -7,7 +7,7 @@ import itertools
 import pytest
 
 import farhand as fh
-from farhand import _scope
+from farhand._runtime import scope
 from tests.faults.test_interrupts import interrupt_at
 
 LOCAL = "/job:localhost"
@@ -42,15 +42,15 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_ends(name):
-    x, outer = fh.Variable(2.0), _scope.current_scope()
+    x, outer = fh.Variable(2.0), scope.current_scope()
 
     def action():
         with BLOCKS[name](x):
             x * x
 
     for _ in steps_of(action):
-        assert _scope.current_scope() is outer
-        assert not _scope.listeners
+        assert scope.current_scope() is outer
+        assert not scope.listeners
 
 
 def test_a_parallel_device_ends():
@@ -74,7 +74,7 @@ def test_a_tape_stops_recording_and_can_be_entered_again():
 
     for _ in steps_of(action):
         assert tape.gradient(x * x, x) is None
-        assert _scope.current_scope().outer is None
+        assert scope.current_scope().outer is None
 
 
 def test_a_tape_records_again_after_stop_recording():
@@ -104,4 +104,4 @@ def test_blocks_work_in_an_exit_stack_and_whenever_they_were_made():
         stack.enter_context(made_earlier)
         y = x * x
     assert tape.gradient(y, x) == 4
-    assert _scope.current_scope().outer is None
+    assert scope.current_scope().outer is None

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand import _scope
+from farhand._runtime import scope
 from farhand_core import mutexes
 from tests.faults.rig import TOKEN, large, slow, within
 from tests.support import W0, W1, wait_until
@@ -169,7 +169,7 @@ def test_interrupts_while_connecting_and_closing(shared, kind, rounds):
     for _ in range(rounds):
         interrupt_after(rng.uniform(1e-5, 0.03), lambda: connect_and_close(target))
         # As with a file, Python can be interrupted on its way into `with`, or out of it.
-        for unclosed in _scope.sessions[_scope.sessions.index(session) + 1 :]:
+        for unclosed in scope.sessions[scope.sessions.index(session) + 1 :]:
             unclosed.close()
         check_works(session, x)
     wait_until(lambda: session.stats(W0).sessions == 1, 5)

@@ -3,7 +3,7 @@
 import pytest
 
 import farhand as fh
-from farhand._dispatch import dispatch
+from farhand._runtime.dispatch import dispatch
 from farhand_core.limits import MAX_GRAPH_DEPTH, MAX_GRAPH_NODES
 from farhand_core.ops.base.registry import OpDef
 from farhand_protos.v1 import function_pb2 as pb

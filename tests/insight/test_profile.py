@@ -216,7 +216,12 @@ def test_nothing_of_it_is_left_on_the_path_of_an_op():
 
 
 def test_nothing_is_imported_before_it_is_needed():
-    unwanted = {"farhand._profiling.probes", "farhand._html", "http.server", "prometheus_client"}
+    unwanted = {
+        "farhand._profiling.probes",
+        "farhand._tensor.html",
+        "http.server",
+        "prometheus_client",
+    }
     modules = "farhand, farhand_server.daemon, farhand_coordination.daemon"
     program = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout

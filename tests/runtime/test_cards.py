@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import farhand as fh
-from farhand import _local
+from farhand._runtime import local
 from farhand_core.memory.caches import Cache
 from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.plan import Plan
@@ -25,8 +25,8 @@ def test_kernels_give_what_they_give_with_numpy(name, monkeypatch):
     expected = [outcome(PROGRAMS[name], operand(dtype)) for dtype in DTYPES]
     assert any(isinstance(each, np.ndarray) for each in expected)
     xp = CupyArrays(stand_in_cupy.module())
-    monkeypatch.setattr(_local, "_plans", Cache())
-    monkeypatch.setattr(_local, "Plan", lambda op, specs, attrs, _: Plan(op, specs, attrs, xp))
+    monkeypatch.setattr(local, "_plans", Cache())
+    monkeypatch.setattr(local, "Plan", lambda op, specs, attrs, _: Plan(op, specs, attrs, xp))
     for dtype, wanted in zip(DTYPES, expected, strict=True):
         assert_same(outcome(PROGRAMS[name], operand(dtype)), wanted)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._scope import current_scope
+from farhand._runtime.scope import current_scope
 from farhand_core.names import DeviceName
 from tests.support import PS, W0, W1
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._scheduling import steps
+from farhand._cluster import steps
 from tests.faults.test_interrupts import interrupt_at
 from tests.support import PS, W0, W1, wait_until
 from tests.together.training import RATE, Training, X, Y, components, weights_after

@@ -11,9 +11,9 @@ import farhand
 from farhand._autodiff.functional import jvp, vjp
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.values import as_tensor
-from farhand._fetch import fetch
-from farhand._tensor import Tensor
-from farhand._trees import leaves, with_leaves
+from farhand._base.trees import leaves, with_leaves
+from farhand._tensor.fetch import fetch
+from farhand._tensor.tensor import Tensor
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError

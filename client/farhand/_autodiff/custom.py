@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farhand._autodiff.recorder import Backward, Recorder, record_call
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._autodiff.values import as_tensor, renamed
-from farhand._device import Device, Operand, TensorHandle
-from farhand._tensor import Tensor
-from farhand._trees import leaves, map_leaves
-from farhand._variable import Variable
+from farhand._base.trees import leaves, map_leaves
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.recorder import Backward, Recorder, record_call
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.identities import STOP_GRADIENT

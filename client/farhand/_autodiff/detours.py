@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
-from farhand._autodiff.recorder import Recorder, recorders
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
-from farhand._device import Operand, TensorHandle
-from farhand._dispatch import dispatch, execute
-from farhand._local import LOCAL
-from farhand._scope import Scope, listeners
-from farhand._tensor import Tensor
-from farhand._tracing import current_trace
-from farhand._variable import variable_of
+from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch, execute
+from farhand._runtime.local import LOCAL
+from farhand._runtime.recorder import Recorder, recorders
+from farhand._runtime.scope import Scope, listeners
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import variable_of
 from farhand_core.ops import variables
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import OpDef

@@ -9,7 +9,6 @@ from weakref import ref
 import farhand
 from farhand._autodiff import groups, uneven
 from farhand._autodiff.detours import Differentiator
-from farhand._autodiff.recorder import Backward, running_on
 from farhand._autodiff.rules import (
     DIFFERENTIABLE,
     MISSING,
@@ -23,10 +22,11 @@ from farhand._autodiff.rules import (
 from farhand._autodiff.tape import GradientTape, Unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
-from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import dispatch
-from farhand._tensor import Tensor
-from farhand._trees import with_leaves
+from farhand._base.trees import with_leaves
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import Backward, running_on
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef

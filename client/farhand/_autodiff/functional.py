@@ -11,10 +11,10 @@ from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, renamed
-from farhand._call_sites import stack_level
-from farhand._tensor import Tensor
-from farhand._trees import leaves, map_leaves
-from farhand._variable import Variable
+from farhand._base.call_sites import stack_level
+from farhand._base.trees import leaves, map_leaves
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 
 

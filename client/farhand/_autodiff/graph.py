@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import farhand
-from farhand._autodiff.recorder import Backward, running_on
 from farhand._autodiff.rules import MISSING, as_gradient, moved, moved_back, no_rule_error, zeros
-from farhand._device import Device
-from farhand._scope import Interpreter
-from farhand._sparse import SparseGradient
-from farhand._tensor import Tensor
+from farhand._runtime.device import Device
+from farhand._runtime.recorder import Backward, running_on
+from farhand._runtime.scope import Interpreter
+from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import UnsupportedError
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import Attrs

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import farhand
-from farhand._autodiff.recorder import Backward
 from farhand._autodiff.rules import moved, pullbacks, zeros
-from farhand._device import TensorHandle
-from farhand._tensor import Tensor
+from farhand._runtime.device import TensorHandle
+from farhand._runtime.recorder import Backward
+from farhand._tensor.tensor import Tensor
 from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.collectives import GroupOp
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import farhand
-from farhand._custom_devices import CustomDevice
-from farhand._device import Device, TensorHandle
-from farhand._dispatch import dispatch
-from farhand._scope import current_scope
-from farhand._tensor import Tensor
+from farhand._devices.custom import CustomDevice
+from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.scope import current_scope
+from farhand._tensor.tensor import Tensor
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.memory.caches import ENTRY_BYTES, Cache

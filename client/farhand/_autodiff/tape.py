@@ -20,19 +20,19 @@ from farhand._autodiff.graph import (
     PartNode,
     ancestors,
 )
-from farhand._autodiff.recorder import Backward, recording, running_on
 from farhand._autodiff.rules import DIFFERENTIABLE, MISSING, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
-from farhand._call_sites import stack_level
-from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import dispatch, execute
-from farhand._scope import Interpreter, current_scope
-from farhand._sparse import SparseGradient
-from farhand._tensor import Tensor
-from farhand._tracing import current_trace
-from farhand._trees import with_leaves
-from farhand._variable import Variable
+from farhand._base.call_sites import stack_level
+from farhand._base.trees import with_leaves
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch, execute
+from farhand._runtime.recorder import Backward, recording, running_on
+from farhand._runtime.scope import Interpreter, current_scope
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import farhand
-from farhand._autodiff.recorder import Backward
 from farhand._autodiff.rules import (
     MISSING,
     as_gradient,
@@ -19,8 +18,9 @@ from farhand._autodiff.rules import (
     no_rule_error,
     pullbacks,
 )
-from farhand._device import Operand, TensorHandle
-from farhand._tensor import Tensor
+from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.recorder import Backward
+from farhand._tensor.tensor import Tensor
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp
 

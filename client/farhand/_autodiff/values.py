@@ -6,11 +6,11 @@ from typing import Any
 
 import farhand
 from farhand._autodiff.rules import moved
-from farhand._device import Device, TensorHandle
-from farhand._dispatch import dispatch
-from farhand._tensor import Tensor
-from farhand._trees import leaves
-from farhand._variable import Variable
+from farhand._base.trees import leaves
+from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.identities import IDENTITY

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Sequence
 from weakref import ref
 
-from farhand._autodiff.recorder import Recorder, recording
-from farhand._device import TensorHandle
-from farhand._dispatch import dispatch
-from farhand._scope import current_scope
-from farhand._tensor import Tensor
-from farhand._views import Step
+from farhand._runtime.device import TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import Recorder, recording
+from farhand._runtime.scope import current_scope
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.views import Step
 from farhand_core.ops.views import ASSIGN, WRITABLE, steps
 
 

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Annotated
 
-from farhand import _slurm
 from farhand._cli import flags, states
 from farhand._cli.flags import flag
+from farhand._cluster.slurm import core_share, current_job, interface_for, memory_share
 from farhand_core.daemon.console import LogFormat, LogLevel, run_daemon
 from farhand_core.files import cache
 from farhand_core.limits import MAX_SESSIONS
@@ -104,12 +104,12 @@ def worker(
       farhand worker --task 0 --listen 0.0.0.0:7471 --coordinator head:7470
     """
     is_numbered = task is not None
-    if slurm := _slurm.current_job():
+    if slurm := current_job():
         task = slurm.rank if task is None else task
         coordinator = coordinator or slurm.coordinator
-        listen = listen or f"{_slurm.interface_for(coordinator)}:0"
-        threads = _slurm.core_share() if threads is None else threads
-        memory_limit = memory_limit or str(_slurm.memory_share())
+        listen = listen or f"{interface_for(coordinator)}:0"
+        threads = core_share() if threads is None else threads
+        memory_limit = memory_limit or str(memory_share())
     config = WorkerConfig(
         job=job,
         task=task or 0,
@@ -211,7 +211,7 @@ def coordinator(
     """
     from farhand_coordination.daemon import CoordinatorConfig, serve
 
-    slurm = _slurm.current_job()
+    slurm = current_job()
     listen = listen or (slurm.coordinator_listen() if slurm else flags.COORDINATOR_ADDRESS)
     if not (state_dir or store):
         state_dir = states.default_folder(listen, slurm)

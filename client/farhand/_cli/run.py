@@ -11,7 +11,7 @@ import typer
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand._local_cluster import LocalCluster
+from farhand._cluster.local_cluster import LocalCluster
 from farhand_core.daemon import lifetime
 from farhand_core.daemon.console import report
 from farhand_core.errors import InvalidArgumentError

@@ -6,12 +6,12 @@ import stat
 import tempfile
 from pathlib import Path
 
-from farhand import _slurm
+from farhand._cluster import slurm
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.net.addresses import Address
 
 
-def default_folder(listen: str, job: _slurm.Job | None) -> str | None:
+def default_folder(listen: str, job: slurm.Job | None) -> str | None:
     """Returns a folder for this host and port. Port 0 has none: no agent could find it again."""
     try:
         port = Address.parse(listen).port

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from farhand import _slurm
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
-from farhand._connect import locate
+from farhand._cluster import slurm
+from farhand._cluster.connect import locate
 from farhand_coordination.members import TaskState
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import printable
@@ -76,7 +76,7 @@ def status(
 
 
 def _default_coordinator() -> str:
-    job = _slurm.current_job()
+    job = slurm.current_job()
     return job.coordinator if job else flags.COORDINATOR_ADDRESS
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from farhand._remote import background
+from farhand._base import background
 from farhand._remote.probe import choose_address, probe
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand._local_cluster import LocalCluster
+from farhand._cluster.local_cluster import LocalCluster
 from farhand_core.daemon import lifetime
 from farhand_core.net import auth
 from farhand_core.net.addresses import Address

@@ -17,16 +17,16 @@ from typing import Any
 
 import numpy as np
 
-from farhand._device import Device
+from farhand._cluster.session import Session
+from farhand._cluster.steps import between_steps
 from farhand._files import jobs, shards, state
 from farhand._files.runs import Run, run_of
 from farhand._files.state import Item
-from farhand._local import LOCAL
 from farhand._remote.device import RemoteDevice
-from farhand._scheduling.steps import between_steps
-from farhand._scope import DeviceLike, default_device, resolve
-from farhand._session import Session
-from farhand._tensor import Tensor
+from farhand._runtime.device import Device
+from farhand._runtime.local import LOCAL
+from farhand._runtime.scope import DeviceLike, default_device, resolve
+from farhand._tensor.tensor import Tensor
 from farhand.optim import _Optimizer
 from farhand_core.errors import (
     AlreadyExistsError,

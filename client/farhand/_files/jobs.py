@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from farhand._device import Device, Operand, TensorHandle
+from farhand._devices.parallel import ParallelDevice
 from farhand._files.progress import showing
-from farhand._local import LOCAL
-from farhand._parallel import ParallelDevice
 from farhand._remote import probe
 from farhand._remote.device import RemoteDevice
-from farhand._scope import Scope, entered
-from farhand._tensor import Tensor
-from farhand._tracing import current_trace
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.local import LOCAL
+from farhand._runtime.scope import Scope, entered
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
 from farhand_core.files import access
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES

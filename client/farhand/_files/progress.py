@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 
-from farhand._remote import background
+from farhand._base import background
 from farhand_core.errors import FarhandError
 
 _DELAY_SECONDS = 0.5

@@ -6,7 +6,7 @@ import secrets
 import weakref
 from collections.abc import Sequence
 
-from farhand._variable import Variable
+from farhand._tensor.variable import Variable
 from farhand_core.files.manifests import Entry
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Mapping, Sequence
 
-from farhand._device import Device
 from farhand._files import jobs
 from farhand._files.state import Item
-from farhand._tensor import Tensor
+from farhand._runtime.device import Device
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, NotFoundError
 from farhand_core.files.manifests import Entry, Part, shard_name
 from farhand_core.files.roots import joined

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from farhand import _launch, _scope, random
-from farhand._session import Session
-from farhand._variable import Variable
+from farhand import random
+from farhand._cluster import launch
+from farhand._cluster.session import Session
+from farhand._runtime import scope
+from farhand._tensor.variable import Variable
 from farhand.optim import _Optimizer
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.files.manifests import Entry, Stream
@@ -96,12 +98,12 @@ def resume_numbers(optimizer: _Optimizer | None, entry: Entry) -> None:
 def random_stream() -> Stream:
     session = default_session()
     joined = session._agent.task if session and session._agent else None
-    task = joined or _launch.own_name(None, heed_slurm=True)[0]
+    task = joined or launch.own_name(None, heed_slurm=True)[0]
     return Stream(*random._default._state, rank=task.task if task else 0)
 
 
 def default_session() -> Session | None:
-    session = _scope.default_session()
+    session = scope.default_session()
     return session if isinstance(session, Session) else None
 
 

@@ -10,11 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import farhand
-from farhand._call_sites import stack_level
-from farhand._device import Device
+from farhand._base.call_sites import stack_level
 from farhand._files import jobs
-from farhand._scope import DeviceLike, creation_device, current_scope, default_device, resolve
-from farhand._tensor import Tensor
+from farhand._runtime.device import Device
+from farhand._runtime.scope import (
+    DeviceLike,
+    creation_device,
+    current_scope,
+    default_device,
+    resolve,
+)
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import (
     InvalidArgumentError,
     InvalidTypeError,

@@ -10,19 +10,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import farhand
-from farhand import _scope
 from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
-from farhand._autodiff.recorder import recorders
 from farhand._autodiff.tape import GradientTape
-from farhand._device import Operand, TensorHandle
-from farhand._dispatch import dispatch
+from farhand._devices.parallel import plain_parts
 from farhand._functions.definition import state_key
 from farhand._functions.tracer import NestedOp, Tracer
-from farhand._parallel import plain_parts
-from farhand._tensor import Tensor
-from farhand._tracing import current_trace
-from farhand._variable import Variable, variable_of
+from farhand._runtime import scope
+from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import recorders
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable, variable_of
 from farhand_core.errors import CancelledError, InvalidArgumentError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.inference import join
@@ -131,7 +131,7 @@ def _only_traced(*arguments: Any, **attrs: Any) -> None:
 
 def _drive(condition: Condition, step: Step, carried: Handles, history: bool) -> Handles:
     """Runs a loop from this process, which reads the condition before each iteration."""
-    sessions = [_scope.default_session(), *(handle.device._owner for handle in carried)]
+    sessions = [scope.default_session(), *(handle.device._owner for handle in carried)]
     cancellations = _cancellations(sessions)
     rows = []
     for number in itertools.count():

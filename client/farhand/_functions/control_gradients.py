@@ -14,10 +14,10 @@ from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
-from farhand._device import Device, Operand, TensorHandle
 from farhand._functions.control import Handles, branch, loop
 from farhand._functions.replay import Replay
-from farhand._tensor import Tensor, apply
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._tensor.tensor import Tensor, apply
 from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value

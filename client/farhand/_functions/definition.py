@@ -6,9 +6,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from farhand._device import Device, TensorHandle
-from farhand._tracing import Tunable
-from farhand._variable import variable_of
+from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.tracing import Tunable
+from farhand._tensor.variable import variable_of
 from farhand_core.graphs.ir import Graph, Value
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import farhand
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.signatures import identifier
 from farhand._functions.tracer import Tracer
-from farhand._scope import Block, Scope
-from farhand._tensor import Tensor
+from farhand._runtime.scope import Block, Scope
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import (
     AlreadyExistsError,
     FailedPreconditionError,

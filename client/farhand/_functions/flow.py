@@ -8,14 +8,14 @@ from typing import Any
 
 import farhand
 from farhand._autodiff.values import matching_leaves
-from farhand._device import Operand, TensorHandle
+from farhand._base.trees import leaves, map_leaves, with_leaves
 from farhand._functions import control
 from farhand._functions.control import Handles
 from farhand._functions.function import Function
 from farhand._functions.watch import Watch
-from farhand._tensor import Tensor
-from farhand._tracing import current_trace
-from farhand._trees import leaves, map_leaves, with_leaves
+from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 
 

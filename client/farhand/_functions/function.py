@@ -13,14 +13,14 @@ from typing import Any, overload
 
 import farhand
 from farhand._autodiff.values import matching_leaves
-from farhand._call_sites import stack_level
-from farhand._device import TensorHandle
+from farhand._base.call_sites import stack_level
+from farhand._base.trees import leaves, map_leaves, with_leaves
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
 from farhand._functions.signatures import identifier, is_traced, signature, without_twins
 from farhand._functions.traces import Trace, Traces, make_trace
-from farhand._scope import default_session
-from farhand._tensor import Tensor
-from farhand._trees import leaves, map_leaves, with_leaves
+from farhand._runtime.device import TensorHandle
+from farhand._runtime.scope import default_session
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.graphs.optimizer import check_pass_names
 from farhand_core.mutexes import RLock

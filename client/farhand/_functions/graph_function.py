@@ -12,19 +12,19 @@ import numpy as np
 
 import farhand
 from farhand import random
-from farhand._autodiff.recorder import recorders
-from farhand._device import Device, Operand, TensorHandle
 from farhand._functions import extraction, saving
 from farhand._functions.definition import Definition
 from farhand._functions.launch import Launch
 from farhand._functions.replay import Replay
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
-from farhand._local import LOCAL
-from farhand._scope import current_scope, custom_devices, default_device, resolve
-from farhand._tensor import Tensor, holds_tensors
-from farhand._tracing import current_trace
-from farhand._variable import Variable, variable_of
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.local import LOCAL
+from farhand._runtime.recorder import recorders
+from farhand._runtime.scope import current_scope, custom_devices, default_device, resolve
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor, holds_tensors
+from farhand._tensor.variable import Variable, variable_of
 from farhand_core.dtypes import Array
 from farhand_core.errors import (
     InvalidArgumentError,

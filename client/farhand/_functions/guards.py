@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from farhand._base.trees import leaves
 from farhand._functions.symbols import TracedHandle
-from farhand._tensor import Tensor
-from farhand._trees import leaves
+from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import Array
 
 MAX_COPIED_BYTES = 64 << 20

@@ -17,13 +17,13 @@ from farhand._autodiff import graph as taped
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, followed_handle
-from farhand._device import Operand, TensorHandle
-from farhand._dispatch import dispatch
 from farhand._functions.control_gradients import without_updates
 from farhand._functions.tracer import NestedOp, Tracer
-from farhand._sparse import SparseGradient
-from farhand._tensor import Tensor
-from farhand._variable import Variable
+from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value

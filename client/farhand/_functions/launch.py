@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import farhand
-from farhand import _call_sites
-from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import dispatch
+from farhand._base import call_sites
+from farhand._devices.parallel import ParallelDevice, plain_parts
 from farhand._functions.replay import Replay
 from farhand._functions.ties import tie
-from farhand._parallel import ParallelDevice, plain_parts
-from farhand._tensor import Tensor
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import FarhandError, LimitExceededError, UnsupportedError, translate
 from farhand_core.graphs import checks, encoding, ir, partition
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -148,7 +148,7 @@ class _LocalHost:
         if node.bodies and isinstance(error, FarhandError):
             return error
         blamed = translate(error)
-        line = _call_sites.describe(node.site)
+        line = call_sites.describe(node.site)
         blamed.args = (f"{blamed}\n  in {node.op}" + (f", called at {line}" if line else ""),)
         return blamed
 

@@ -42,12 +42,12 @@ from typing import Any
 
 import numpy as np
 
-from farhand._autodiff.recorder import Recorder
 from farhand._functions.guards import ATOMS, Elements, Guard, Items, Place, is_same
 from farhand._functions.paths import EVERY, Item, Path, attributes
 from farhand._functions.symbols import TracedHandle
-from farhand._tensor import Tensor
-from farhand._tracing import Tunable
+from farhand._runtime.recorder import Recorder
+from farhand._runtime.tracing import Tunable
+from farhand._tensor.tensor import Tensor
 
 _MISSING: Any = object()
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "grpc"}

@@ -11,17 +11,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import farhand
-from farhand._autodiff.recorder import record_call
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
-from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import dispatch
 from farhand._functions import control
 from farhand._functions.tracer import Tracer
-from farhand._scope import resolve
-from farhand._tensor import Tensor
-from farhand._tracing import current_trace
-from farhand._variable import variable_of
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import record_call
+from farhand._runtime.scope import resolve
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import variable_of
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from farhand import random
 from farhand._functions.definition import Definition, Draw
-from farhand._local import LocalHandle
-from farhand._tensor import Tensor
-from farhand._variable import variable_of
+from farhand._runtime.local import LocalHandle
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import variable_of
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.graphs import encoding, ir
 from farhand_core.graphs.ir import Graph, Node, Value

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from farhand._device import TensorHandle
+from farhand._base.trees import map_leaves
 from farhand._functions.outside import is_library
-from farhand._open_sizes import OpenSize
-from farhand._tensor import Tensor
-from farhand._trees import map_leaves
-from farhand._variable import Variable
+from farhand._runtime.device import TensorHandle
+from farhand._runtime.open_sizes import OpenSize
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidTypeError
 from farhand_core.specs import TensorSpec
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from farhand._device import Device, Operand, TensorHandle
-from farhand._tracing import current_trace
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.tracing import current_trace
 from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, FarhandError, InvalidTypeError
 from farhand_core.graphs.ir import Value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from farhand._device import TensorHandle
 from farhand._remote.handles import RemoteHandle
+from farhand._runtime.device import TensorHandle
 from farhand_protos.v1 import worker_pb2 as pb
 
 

@@ -10,20 +10,20 @@ from typing import Any, cast
 from farhand import random
 from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.forward import ForwardAccumulator
-from farhand._autodiff.recorder import Backward, Recorder, recorders
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
-from farhand._call_sites import call_site
-from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import execute
+from farhand._base.call_sites import call_site
 from farhand._functions.definition import Definition, Draw, Setting
 from farhand._functions.guards import is_same
 from farhand._functions.symbols import HERE, TracedDevice, TracedHandle
-from farhand._local import LOCAL, LocalHandle
-from farhand._scope import Scope, entered
-from farhand._tensor import Tensor
-from farhand._tracing import Trace, Tunable
-from farhand._variable import variable_of
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import execute
+from farhand._runtime.local import LOCAL, LocalHandle
+from farhand._runtime.recorder import Backward, Recorder, recorders
+from farhand._runtime.scope import Scope, entered
+from farhand._runtime.tracing import Trace, Tunable
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import variable_of
 from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
 from farhand_core.graphs import checks, ir

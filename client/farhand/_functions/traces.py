@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand import _scope
-from farhand._autodiff.recorder import recorders
-from farhand._device import TensorHandle
+from farhand._base.trees import leaves, map_leaves
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.guards import ATOMS, Guards, Place
 from farhand._functions.signatures import Form, identifier, is_traced
 from farhand._functions.tracer import Tracer
 from farhand._functions.watch import Watch, rely_on
-from farhand._tensor import Tensor
-from farhand._trees import leaves, map_leaves
+from farhand._runtime import scope
+from farhand._runtime.device import TensorHandle
+from farhand._runtime.recorder import recorders
+from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.specs import TensorSpec
@@ -62,7 +62,7 @@ class Trace(NamedTuple):
 
     def is_foreign(self) -> bool:
         """Tells whether its device names lead into an open session that is not the caller's."""
-        return self.session in _scope.sessions and self.session is not _scope.default_session()
+        return self.session in scope.sessions and self.session is not scope.default_session()
 
     def has_stale_captures(self) -> bool:
         return any(handle._write_count() != count for handle, count in self.captured)
@@ -181,6 +181,6 @@ def make_trace(
         i for i, x in enumerate(stand_ins) if isinstance(x, _Number) and x.is_taken_for_scalar
     ]
     owners = [device._owner for device in function._definition.devices.values()]
-    session = own if (own := _scope.default_session()) in owners else None
+    session = own if (own := scope.default_session()) in owners else None
     guards = watch.guards()
     return Trace(function, results, guards, constants, captured, watch.obstacle(), scalars, session)

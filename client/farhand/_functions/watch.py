@@ -12,8 +12,8 @@ from typing import Any
 from farhand._functions.guards import ATOMS, Guards
 from farhand._functions.outside import Outside, is_library
 from farhand._functions.paths import attributes, reads_of
-from farhand._tensor import Tensor
-from farhand._tracing import Tunable
+from farhand._runtime.tracing import Tunable
+from farhand._tensor.tensor import Tensor
 
 # A debugger, a profiler or a measure of coverage may have either one.
 _HOOKS: list[tuple[Any, Any]] = [(sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)]

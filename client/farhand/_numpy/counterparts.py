@@ -14,11 +14,11 @@ import numpy as np
 
 import farhand as fh
 from farhand import linalg
-from farhand._conversion import to_array, to_ints
-from farhand._layouts import overlap
-from farhand._manipulation import with_axes
-from farhand._options import as_tensors
-from farhand._tensor import Tensor
+from farhand._array.manipulation import with_axes
+from farhand._base.conversion import to_array, to_ints
+from farhand._tensor.arguments import as_tensors
+from farhand._tensor.layouts import overlap
+from farhand._tensor.tensor import Tensor
 from farhand_core.ops.base.operands import axis_index, axis_indices
 from farhand_core.ops.base.promotion import is_integral
 from farhand_core.ops.manipulation import PAD_MODES

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from farhand._autodiff.recorder import require_constants
-from farhand._fetch import fetch
-from farhand._layouts import arranged_like
-from farhand._tensor import Tensor
-from farhand._trees import leaves, map_leaves
+from farhand._base.trees import leaves, map_leaves
+from farhand._runtime.recorder import require_constants
+from farhand._tensor.fetch import fetch
+from farhand._tensor.layouts import arranged_like
+from farhand._tensor.tensor import Tensor
 
 
 def on_host(

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import farhand as fh
-from farhand._manipulation import with_axes
-from farhand._options import as_tensors, scalar_if_0d, to_axes
-from farhand._status import confirmed
-from farhand._tensor import Tensor, apply
+from farhand._array.manipulation import with_axes
+from farhand._runtime.status import confirmed
+from farhand._tensor.arguments import as_tensors, scalar_if_0d, to_axes
+from farhand._tensor.tensor import Tensor, apply
 from farhand_core.ops.base.calculus import sliced
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, is_integral, real_of

@@ -11,11 +11,11 @@ import numpy as np
 
 import farhand as fh
 from farhand import fft, linalg
-from farhand._conversion import NotNumbersError
+from farhand._base.conversion import NotNumbersError
 from farhand._numpy import counterparts, formulas
 from farhand._numpy.fallback import on_host
-from farhand._options import as_tensors
-from farhand._tensor import Tensor
+from farhand._tensor.arguments import as_tensors
+from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import as_dtype
 
 # Each of ours takes NumPy's arguments in NumPy's order, though it may lack the later ones.

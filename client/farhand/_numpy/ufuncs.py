@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 import farhand
-from farhand._indexing import parse
 from farhand._numpy.fallback import on_host
 from farhand._numpy.functions import follow
-from farhand._options import as_tensors
-from farhand._outputs import stored
-from farhand._tensor import Tensor, as_tensor
-from farhand._variable import Variable
+from farhand._tensor.arguments import as_tensors
+from farhand._tensor.indexing import parse
+from farhand._tensor.outputs import stored
+from farhand._tensor.tensor import Tensor, as_tensor
+from farhand._tensor.variable import Variable
 from farhand_core.ops.base.broadcasting import ElementwiseOp
 from farhand_core.ops.base.promotion import require_real
 from farhand_core.ops.base.registry import OPS

@@ -12,13 +12,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from farhand._call_sites import call_site
-from farhand._ending import Ending
-from farhand._local import LocalDevice
+from farhand._base.call_sites import call_site
+from farhand._base.ending import Ending
+from farhand._cluster.session import Session
 from farhand._remote.connections import Connection, Connections
 from farhand._remote.device import RemoteDevice
 from farhand._remote.link import Link
-from farhand._session import Session
+from farhand._runtime.local import LocalDevice
 from farhand_coordination.agent import Agent
 from farhand_core.memory.sizes import format_size
 from farhand_core.ops.base.registry import OpDef

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from queue import Empty
 from typing import NamedTuple
 
-from farhand import _scope
+from farhand._cluster.session import Session
 from farhand._profiling import probes
 from farhand._remote.connections import Connections
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
-from farhand._session import Session
+from farhand._runtime import scope
 from farhand_core.errors import FailedPreconditionError
 from farhand_core.timeline import MAX_SPANS, Span, Timeline, clock
 from farhand_protos.v1 import insight_pb2
@@ -79,7 +79,7 @@ class Recording:
 
     def __enter__(self) -> None:
         try:
-            for session in _scope.sessions.copy():
+            for session in scope.sessions.copy():
                 if isinstance(session, Session):
                     for connection in session._connections.live().values():
                         self.follow(connection.link)

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from farhand import _call_sites, _html
+from farhand._base import call_sites
 from farhand._profiling.probes import WAIT
+from farhand._tensor import html
 from farhand_core.daemon.console import printable
 from farhand_core.names import LOCAL_TASK
 from farhand_core.timeline import OP, TRANSFER
@@ -67,8 +68,8 @@ class Profile:
         return "\n\n".join([*map(_as_text, self._tables()), *map(printable, self._notes)])
 
     def _repr_html_(self) -> str:
-        tables = [_html.table(*table, numbers=range(_FIGURES)) for table in self._tables()]
-        return "".join([*tables, *map(_html.paragraph, self._notes)])
+        tables = [html.table(*table, numbers=range(_FIGURES)) for table in self._tables()]
+        return "".join([*tables, *map(html.paragraph, self._notes)])
 
     def _fill(self, recording: Recording) -> None:
         self.seconds = (recording.end - recording.start) / 1e9
@@ -95,7 +96,7 @@ class Profile:
 
 @functools.lru_cache(maxsize=4096)
 def line_of(site: int) -> str:
-    return _call_sites.describe(site) or ""
+    return call_sites.describe(site) or ""
 
 
 def source_of(line: str) -> str:

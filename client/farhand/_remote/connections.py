@@ -12,13 +12,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from queue import Empty
 
-from farhand._remote import background, probe
+from farhand._base import background
+from farhand._remote import probe
 from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import Failures
 from farhand._remote.link import Link, forked
 from farhand._remote.reach import Reach
 from farhand._remote.roster import Roster
-from farhand._scope import DeviceSource
+from farhand._runtime.scope import DeviceSource
 from farhand_coordination.members import Member
 from farhand_core.daemon.console import printable
 from farhand_core.errors import (

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farhand._call_sites import call_site
-from farhand._device import Device, Operand, TensorHandle
+from farhand._base.call_sites import call_site
 from farhand._remote import moves
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.link import Link
-from farhand._scope import DeviceSource
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.scope import DeviceSource
 from farhand_core.dtypes import Array
 from farhand_core.errors import LimitExceededError
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
@@ -82,7 +82,7 @@ class RemoteDevice(Device):
         words[0] = call.template.id
         if call.only_result is None:
             if type(op) is CollectiveOp and collectives.join_group is not None:
-                from farhand._multi_client import join_from_worker
+                from farhand._cluster.multi_client import join_from_worker
 
                 return join_from_worker(op, operands[0], attrs)
             return self._execute_general(call, words)

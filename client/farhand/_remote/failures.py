@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 
-from farhand import _call_sites
+from farhand._base import call_sites
 from farhand._remote.ids import new_id
 from farhand_core.errors import CancelledError, FarhandError, WorkerLostError, from_proto
 from farhand_core.mutexes import Lock
@@ -130,7 +130,7 @@ class Failures:
 def as_error(failure: pb.Failure) -> FarhandError:
     error = from_proto(failure.error)
     if failure.op:
-        line = _call_sites.describe(failure.site)
+        line = call_sites.describe(failure.site)
         where = f"{failure.op} on {failure.device}" + (f", called at {line}" if line else "")
         error.args = (f"{error}\n  in {where}",)
     if failure.update:

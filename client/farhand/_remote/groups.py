@@ -6,14 +6,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from farhand._call_sites import call_site
-from farhand._device import Device, TensorHandle
-from farhand._local import LOCAL
+from farhand._base.call_sites import call_site
 from farhand._remote import spanning
 from farhand._remote.device import RemoteDevice
 from farhand._remote.handles import RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
+from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.local import LOCAL
 from farhand_core.errors import translate
 from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.collectives import GroupOp, pattern_of

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING
 
-from farhand._device import TensorHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
+from farhand._runtime.device import TensorHandle
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import COMMAND
 

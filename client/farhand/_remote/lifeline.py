@@ -7,7 +7,7 @@ import socket
 
 import grpc
 
-from farhand._remote import background
+from farhand._base import background
 from farhand_core.transfer.transfers import Route
 
 _CONNECT_SECONDS = 2.0

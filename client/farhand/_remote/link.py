@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 import grpc
 
-from farhand._remote import background, farewell
+from farhand._base import background
+from farhand._remote import farewell
 from farhand._remote.batches import Batches
 from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id

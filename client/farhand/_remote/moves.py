@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand._call_sites import call_site
+from farhand._base.call_sites import call_site
 from farhand._remote import spanning
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.ids import new_id

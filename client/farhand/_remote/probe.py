@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from farhand._remote import background
+from farhand._base import background
 from farhand_coordination.members import Member
 from farhand_core.daemon.lifetime import wait_for
 from farhand_core.errors import AuthenticationError, DeadlineExceededError, FarhandError

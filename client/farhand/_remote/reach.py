@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from farhand._remote import background
+from farhand._base import background
 from farhand._remote.probe import probe
 from farhand._remote.roster import Roster
 from farhand_coordination.agent import Agent

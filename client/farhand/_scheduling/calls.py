@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 import farhand
-from farhand._device import Device, Operand, TensorHandle
-from farhand._dispatch import execute
+from farhand._base.trees import map_leaves
+from farhand._cluster import steps
 from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import absorbs_losses
-from farhand._scheduling import steps
-from farhand._scope import Scope, entered
-from farhand._tensor import Tensor
-from farhand._trees import map_leaves
-from farhand._variable import Variable
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import execute
+from farhand._runtime.scope import Scope, entered
+from farhand._tensor.tensor import Tensor
+from farhand._tensor.variable import Variable
 from farhand_core.errors import OutOfRangeError, WorkerLostError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef

@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from queue import Empty
 from typing import Any, Self
 
-from farhand import _scope
-from farhand._call_sites import call_site, on_behalf_of
-from farhand._ending import Ending
+from farhand._base import background
+from farhand._base.call_sites import call_site, on_behalf_of
+from farhand._base.ending import Ending
+from farhand._cluster.backlog import Backlog, Outcome
+from farhand._cluster.session import Session
 from farhand._functions.function import Function, function
 from farhand._functions.graph_function import GraphFunction
-from farhand._remote import background
-from farhand._scheduling.backlog import Backlog, Outcome
+from farhand._runtime import scope
 from farhand._scheduling.calls import PerWorker, Runner, frozen
-from farhand._session import Session
 from farhand_core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -69,7 +69,7 @@ class Scheduler:
     def __init__(
         self, job: str = "worker", *, retries: int = 5, worker_timeout: float = 300.0
     ) -> None:
-        session = _scope.default_session()
+        session = scope.default_session()
         if not isinstance(session, Session):
             raise FailedPreconditionError("a scheduler needs a session: call farhand.connect first")
         if type(retries) is not int or retries < 0:
@@ -210,7 +210,7 @@ class Scheduler:
 
     def _serve(self, task: TaskName) -> None:
         self._backlog.threads.add(threading.current_thread())
-        _scope.adopt(self._connections.owner)
+        scope.adopt(self._connections.owner)
         try:
             runner = Runner(self._connections.to(task).devices[0])
             self._working.add(task)

@@ -1,0 +1,1 @@
+"""The array functions, in files that follow the Array API standard's."""

@@ -1,0 +1,74 @@
+"""Checks the sizes, bounds and weights of random draws, and fits draws to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import farhand
+from farhand._base.conversion import to_array
+from farhand._runtime.status import is_deferred
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.tensor import Tensor
+from farhand_core import dtypes
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base.calculus import widened
+from farhand_core.ops.base.promotion import is_integral
+
+
+def sized(size: int | Sequence[int] | None, *parameters: Any) -> Any:
+    """Returns `size`, or without one, the shape that the parameters broadcast to."""
+    return farhand.broadcast_shapes(*map(np.shape, parameters)) if size is None else size
+
+
+def as_numpys(drawn: Tensor, size: int | Sequence[int] | None) -> Tensor:
+    """Without a size, one number is a scalar and no 0-d array, so `+=` changes no other name."""
+    return Tensor(drawn.handle) if size is None else drawn
+
+
+def parameter(value: Any) -> Any:
+    """Returns a list as a tensor, and no integers of a dtype, whose difference could wrap."""
+    if isinstance(value, list | tuple):
+        value = farhand.asarray(value)
+    is_integer = hasattr(value, "dtype") and is_integral(value.dtype)
+    return value.astype(dtypes.float64) if is_integer else value
+
+
+def is_number(value: Any, number: int) -> bool:
+    return isinstance(value, int | float) and value == number
+
+
+def stretched(unit: Tensor, start: Any, scale: Any) -> Tensor:
+    if is_number(start, 0) and is_number(scale, 1):
+        return unit
+    result = widened(farhand, unit)
+    if not is_number(scale, 1):
+        result = result * scale
+    if not is_number(start, 0):
+        result = result + start
+    return in_shape(farhand.astype(result, unit.dtype, copy=False), unit)
+
+
+def in_shape(result: Tensor, unit: Tensor) -> Tensor:
+    """Refuses parameters that broadcast the draw, since elements would then share their numbers."""
+    if result._spec.shape != unit._spec.shape:
+        raise InvalidArgumentError(
+            f"parameters that broadcast to {result.shape} don't fit a draw of shape {unit.shape}"
+        )
+    return result._as_array()
+
+
+def checked_weights(p: Any, count: int, needed: int) -> Tensor:
+    weights = p if isinstance(p, Tensor) else to_array(p)
+    if weights.shape != (count,):
+        raise InvalidArgumentError(f"choice: p needs the shape ({count},), not {weights.shape}")
+    if not (isinstance(weights, Tensor) and (is_deferred(weights.device) or current_trace())):
+        are_chances = ((weights >= 0) & (weights < math.inf)).all()
+        if not are_chances & ((weights > 0).sum() >= needed):
+            raise InvalidArgumentError(
+                f"choice: p must be finite and not negative, with at least {needed} above 0"
+            )
+    return farhand.asarray(weights, dtypes.float64)

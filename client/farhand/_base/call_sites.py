@@ -1,0 +1,71 @@
+"""The user's calling line, noted for every op as one integer and spelled out only for an error."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from contextvars import ContextVar
+from types import CodeType, FrameType
+
+import farhand_core
+
+_PACKAGES = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(farhand_core.__file__)
+_OWN_FOLDERS = tuple(folder + os.sep for folder in _PACKAGES)
+_OFFSET_BITS = 24
+_MAX_CODES = 65_536
+
+# A site is a code object's base plus an offset into its bytecode. Farhand's own code has base 0.
+# Hashing a code object is slow, hence ids; `_codes` keeps those ids from being reused.
+_bases: dict[int, int] = {}
+_codes: dict[int, CodeType] = {}
+_numbers = itertools.count(1)
+
+on_behalf_of = ContextVar("farhand_site", default=0)
+"""For a thread of Farhand's own, whose stack has no line of the user's: the site that it serves."""
+
+
+def call_site(skip: int) -> int:
+    """Returns the nearest site outside Farhand. The first `skip` callers are known to be inside."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    while frame is not None:
+        base = _bases.get(id(frame.f_code))
+        if base:
+            return base + frame.f_lasti
+        if base is None:
+            _learn(frame.f_code)
+        else:
+            frame = frame.f_back
+    return on_behalf_of.get()
+
+
+def describe(site: int) -> str | None:
+    """Returns `file:line` for a site, unless it has been forgotten."""
+    number, offset = divmod(site, 1 << _OFFSET_BITS)
+    code = _codes.get(number)
+    if code is None:
+        return None
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line or code.co_firstlineno}"
+
+
+def stack_level() -> int:
+    """Returns the `stacklevel` with which the caller's warning points at the user's line."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and _is_own(frame.f_code):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _is_own(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OWN_FOLDERS) or code.co_filename == threading.__file__
+
+
+def _learn(code: CodeType) -> None:
+    number = next(_numbers)
+    _codes[number] = code
+    _bases[id(code)] = 0 if _is_own(code) else number << _OFFSET_BITS
+    if (oldest := _codes.pop(number - _MAX_CODES, None)) is not None:
+        _bases.pop(id(oldest), None)

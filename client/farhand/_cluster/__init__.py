@@ -1,0 +1,1 @@
+"""Sessions, and finding or launching the cluster that one talks to."""

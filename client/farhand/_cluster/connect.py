@@ -1,0 +1,127 @@
+"""`connect`: from a description of a cluster to a session."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from farhand._base import background
+from farhand._cluster import launch, slurm
+from farhand._cluster.managed_cluster import ManagedCluster
+from farhand._cluster.manager import CONNECT_TIMEOUT, SpecLike, as_spec
+from farhand._cluster.session import Session
+from farhand._runtime.scope import CopyPolicy
+from farhand_coordination.agent import Agent
+from farhand_coordination.claims import Claim
+from farhand_coordination.members import Member
+from farhand_core.cluster.spec import ClusterSpec
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.names import TaskName
+from farhand_core.net import forks
+from farhand_core.net import tls as tls_settings
+from farhand_core.net.tls import Encryption, check_tls
+from farhand_core.net.transport import Dialer, check_seconds
+
+_SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
+
+
+def connect(
+    target: ManagedCluster[Any] | SpecLike | None = None,
+    *,
+    token: str | None = None,
+    tls: Encryption = None,
+    timeout: float = CONNECT_TIMEOUT,
+    keep_alive_secs: float = 3600.0,
+    heartbeat_timeout: float | None = None,
+    task: str | None = None,
+    copy_policy: CopyPolicy = "silent",
+    synchronous: bool | None = None,
+) -> Session:
+    """Opens a session, which is this thread's or coroutine's default until it is closed.
+
+    Args:
+        target: A `LocalCluster` or `RayCluster`, a coordinator's "host:port", or a `ClusterSpec`,
+            its dict or its file. By default, `FARHAND_COORDINATOR`, or else `TF_CONFIG`, or else
+            the Slurm job's coordinator.
+        token: By default `FARHAND_TOKEN`, or for loopback addresses the user's own.
+        tls: Certificates of your own, or `False` for daemons that were started with `--no-tls`.
+            By default what `FARHAND_TLS_*` and `FARHAND_NO_TLS` say, or else TLS from the token.
+        timeout: How long to wait for the coordinator, or for a spec's workers, to come up.
+        keep_alive_secs: The lease: how long an outage may last. Workers keep this session's
+            tensors meanwhile, and the session waits.
+        heartbeat_timeout: How long a worker may be silent before it is lost. By default the
+            coordinator's setting, or else 10 seconds.
+        task: A name under which this process joins the cluster, for barriers and the like.
+            With no `target`, `FARHAND_RANK=n`, or rank n of an `srun`, is "/job:client/task:n".
+        copy_policy: See `Session.copy_policy`.
+        synchronous: Whether each op waits and raises at its own line, for debugging.
+            By default, whether `FARHAND_SYNCHRONOUS` is 1.
+    """
+    forks.check()
+    check_seconds("timeout", timeout)
+    check_seconds("keep_alive_secs", keep_alive_secs)
+    check_tls(tls)
+    cluster = None
+    if isinstance(target, ManagedCluster):
+        cluster = target
+        target._check_open()
+        token, tls = token or target.token, target._tls if tls is None else tls
+        target = target.address
+    elif tls is None:
+        tls = tls_settings.from_environment()
+    token = token or None
+    where = locate(target)
+    name, claim = None, Claim()
+    if target is None:
+        name, claim = launch.own_name(task, heed_slurm=isinstance(where, str))
+    elif task is not None:
+        name = TaskName.parse(task)
+    dialer = Dialer(token, tls)
+    if heartbeat_timeout is not None:
+        dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
+    if synchronous is None:
+        synchronous = os.environ.get("FARHAND_SYNCHRONOUS") == "1"
+
+    with contextlib.ExitStack() as on_failure:
+        agent = None
+        if isinstance(where, str):
+            member = None if name is None else Member(name)
+            agent = on_failure.enter_context(Agent(where, dialer, member=member, claim=claim))
+            background.start(functools.partial(agent._start, timeout))()
+            if heartbeat_timeout is None:
+                dialer = Dialer(token, tls, agent.heartbeat_timeout)
+        elif name is not None:
+            raise InvalidArgumentError("task= joins through a coordinator, and a spec has none")
+        session = Session(
+            agent,
+            dialer,
+            keep_alive_secs=keep_alive_secs,
+            copy_policy=copy_policy,
+            synchronous=synchronous,
+        )
+        on_failure.push(session)
+        if isinstance(where, ClusterSpec):
+            session.manager.set_or_update_server_def(where, timeout=timeout)
+        on_failure.pop_all()
+    if cluster is not None:
+        cluster._users.add(session)
+    return session
+
+
+def locate(target: SpecLike | None) -> str | ClusterSpec:
+    """Returns a coordinator's address, or a spec."""
+    if target is None:
+        found = os.environ.get("FARHAND_COORDINATOR") or ClusterSpec.from_environment()
+        if found is None and (job := slurm.current_job()):
+            return job.coordinator
+        if found is None:
+            raise InvalidArgumentError(
+                "connect() needs a cluster: pass a LocalCluster, a coordinator's 'host:port' or "
+                "a spec, or set FARHAND_COORDINATOR or TF_CONFIG"
+            )
+        return found
+    if isinstance(target, str) and not target.lower().endswith(_SPEC_SUFFIXES):
+        return as_spec(target) if os.path.isfile(os.path.expanduser(target)) else target
+    return as_spec(target)

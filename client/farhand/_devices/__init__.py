@@ -1,0 +1,1 @@
+"""Devices that are made of other devices."""

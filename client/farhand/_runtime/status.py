@@ -1,0 +1,37 @@
+"""Whether a call that can fail on its values waits to learn if it did."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from farhand._runtime.device import Device
+from farhand._runtime.scope import Block, Scope, current_scope
+
+if TYPE_CHECKING:
+    from farhand._tensor.tensor import Tensor
+
+
+class _Deferring(Block):
+    def _begin(self, scope: Scope) -> None:
+        scope.defers_errors = True
+
+
+def deferred_errors() -> contextlib.AbstractContextManager[None]:
+    """Lets linear algebra return at once in a `with` block, as other ops do.
+
+    An error from a worker is then raised when the result is read, not at the call. The setting
+    belongs to the current thread or coroutine.
+    """
+    return _Deferring()
+
+
+def is_deferred(device: Device) -> bool:
+    return current_scope().defers_errors or device.defers_errors
+
+
+def confirmed(result: Tensor) -> Tensor:
+    """Returns `result` once it is known not to have failed, unless errors are deferred."""
+    if not is_deferred(result.device):
+        result.handle.wait()
+    return result

@@ -1,0 +1,1 @@
+"""`Tensor` and `Variable`: arrays with views and writes, over handles that never change."""

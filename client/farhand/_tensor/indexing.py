@@ -1,0 +1,176 @@
+"""Turns the key of `x[key]` into the pattern and operands of an op."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import farhand
+from farhand._base.conversion import leaf_types, refuse_masked, to_array
+from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
+from farhand_core.ops.gathers import check_bounds, checked_position
+from farhand_core.ops.views import Pattern
+
+Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
+"""A pattern, its operands, and whether the key is basic: ints, slices, `None` and `...` alone."""
+
+_BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
+
+# A NumPy mask up to this size travels as positions, so that the result's shape is known without
+# asking the worker. Past it, the positions would take too many more bytes than the mask.
+_SMALL_MASK = 1 << 20
+
+
+def parse(key: Any, shape: tuple[Any, ...] | None) -> Parsed:
+    """Reads a key, and checks all of it that this process can see against `shape`."""
+    if type(key) is int and shape:
+        return ("index",), [checked_position(key, 0, shape[0])], True
+    if shape is None:
+        raise InvalidTypeError(
+            "can't index a tensor with no one number of axes: a TensorSpec leaves it open, or "
+            "the components of a parallel tensor differ in it"
+        )
+    entries = key if isinstance(key, tuple) else (key,)
+    basic = _BASIC_TYPES.issuperset(map(type, entries))
+    if not basic:
+        entries = tuple(map(_converted, entries))
+        basic = _BASIC_TYPES.issuperset(map(type, entries))
+    spare = _spare_axes(entries, shape)
+    pattern: list[Any] = []
+    operands: list[Any] = []
+    axis = 0
+    for entry in entries:
+        if entry is None:
+            pattern.append(None)
+        elif entry is ...:
+            pattern += ["all"] * spare if spare or basic else ["gap"]
+            axis += spare
+        elif type(entry) is slice and shape[axis] is None:
+            pattern.append(_open_slice(entry))
+            axis += 1
+        elif type(entry) is slice:
+            taken = _slice_range(entry, shape[axis])
+            if taken == range(shape[axis]):
+                pattern.append("all")
+            else:
+                pattern.append((len(taken), taken.step if len(taken) > 1 else 1))
+                operands.append(taken.start if taken else 0)
+            axis += 1
+        else:
+            indices = _checked(entry, axis, shape)
+            pattern += ["index"] * len(indices)
+            operands += indices
+            axis += _axes_covered(entry)
+    return tuple(pattern), operands, basic
+
+
+def are_scalars(indices: list[Any]) -> bool:
+    """Tells whether each index is an int or a 0-d integer tensor, which stands for one."""
+    return all(
+        type(x) is int or (isinstance(x, farhand.Tensor) and x.ndim == 0 and x.dtype.kind != "b")
+        for x in indices
+    )
+
+
+def without_gaps(pattern: Pattern) -> Pattern:
+    return tuple(entry for entry in pattern if entry != "gap")
+
+
+def _converted(entry: Any) -> Any:
+    """Returns a key's entry as a basic one, a tensor or a NumPy array."""
+    if type(entry) in _BASIC_TYPES or isinstance(entry, farhand.Tensor):
+        return entry
+    if hasattr(entry, "__index__") and not isinstance(entry, bool | np.bool_ | np.ndarray):
+        return operator.index(entry)
+    if any(issubclass(kind, farhand.Tensor) for kind in leaf_types(entry)):
+        return farhand.asarray(entry)
+    refuse_masked(entry)
+    try:
+        array = to_array(entry)
+    except InvalidTypeError as error:
+        raise OutOfRangeError(f"a {type(entry).__name__} is not a valid index: {error}") from None
+    if array.size == 0 and not isinstance(entry, np.ndarray):
+        return array.astype(np.int64)
+    return array
+
+
+def _spare_axes(entries: tuple[Any, ...], shape: tuple[int, ...]) -> int:
+    """Returns how many axes no entry covers."""
+    indexed = ellipses = 0
+    for entry in entries:
+        if entry is ...:
+            ellipses += 1
+        elif entry is not None:
+            indexed += _axes_covered(entry)
+    if ellipses > 1:
+        raise OutOfRangeError("an index can have only one ellipsis ('...')")
+    if indexed > len(shape):
+        raise OutOfRangeError(f"{indexed} indices are too many for the shape {shape}")
+    return len(shape) - indexed
+
+
+def _axes_covered(entry: Any) -> int:
+    return 1 if type(entry) in _BASIC_TYPES or entry.dtype.kind != "b" else int(entry.ndim)
+
+
+def _slice_range(entry: slice, size: int) -> range:
+    try:
+        return range(size)[entry]
+    except (TypeError, ValueError) as error:
+        raise translate(error) from None
+
+
+def _open_slice(entry: slice) -> Any:
+    """Returns the pattern entry that slices an axis of unknown size."""
+    _slice_range(entry, 0)
+    bounds = (entry.start, entry.stop, entry.step)
+    if bounds == (None, None, None):
+        return "all"
+    return tuple(None if bound is None else operator.index(bound) for bound in bounds)
+
+
+def _checked(entry: Any, axis: int, shape: tuple[int, ...]) -> list[Any]:
+    """Returns the operands for an int, an array or a tensor that indexes from `axis` on."""
+    if type(entry) is int:
+        return [checked_position(entry, axis, shape[axis])]
+    if entry.dtype.kind not in "biu":
+        raise OutOfRangeError(f"indices must be integers or booleans, not {entry.dtype}")
+    if not isinstance(entry, np.ndarray):
+        return [entry]
+    if entry.dtype.kind != "b":
+        check_bounds(entry, axis, shape[axis])
+    elif entry.ndim and entry.size <= _SMALL_MASK and entry.shape == shape[axis:][: entry.ndim]:
+        return list(entry.nonzero())
+    return [entry]
+
+
+def compose(
+    first: tuple[Any, ...], second: tuple[Any, ...], shape: tuple[int, ...]
+) -> tuple[Any, ...] | None:
+    """Returns one key for `x[first][second]`, if any. Keys hold ints, slices and `None`."""
+    whole = slice(None)
+    sizes, later = iter(shape), iter(second)
+    key: list[Any] = []
+    for entry in (*first, *[whole] * _spare_axes(first, shape)):
+        size = 1 if entry is None else next(sizes)
+        if type(entry) is int:
+            key.append(entry)
+            continue
+        while (then := next(later, whole)) is None:
+            key.append(None)
+        taken = range(size)[entry or whole][then]
+        if entry is not None:
+            key.append(taken if type(then) is int else _as_slice(taken))
+        elif type(then) is slice:
+            if not taken:
+                return None  # no key adds an axis of size 0
+            key.append(None)
+    return (*key, *later)
+
+
+def _as_slice(taken: range) -> slice:
+    if not taken:
+        return slice(0)
+    return slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)

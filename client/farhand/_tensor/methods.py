@@ -1,0 +1,189 @@
+"""The attributes and methods that NumPy's arrays have beyond the Array API."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import farhand
+from farhand._base.conversion import Ints, to_int, to_ints
+from farhand._tensor.layouts import axes_in_order, is_contiguous
+from farhand._tensor.outputs import stored
+from farhand._tensor.reducing_methods import ReducingMethods
+from farhand_core.dtypes import as_dtype
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.promotion import Axes
+from farhand_core.ops.elementwise import IMAG
+from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS
+
+if TYPE_CHECKING:
+    from farhand._tensor.tensor import Tensor
+
+
+class NumPyMethods(ReducingMethods):
+    """A part of `Tensor`. Each method is the `farhand` function of its name, in NumPy's form."""
+
+    __slots__ = ()
+
+    @property
+    def T(self: Any) -> Tensor:
+        """A view with the axes in reverse order."""
+        view: Tensor = self._view(PERMUTE_DIMS, axes=tuple(range(self.ndim - 1, -1, -1)))
+        return view
+
+    @property
+    def mT(self: Any) -> Tensor:
+        """A view with the last two axes swapped."""
+        ndim = self.ndim
+        if ndim < 2:
+            raise InvalidArgumentError(f"mT: needs at least 2 axes, but got the shape {self.shape}")
+        view: Tensor = self._view(PERMUTE_DIMS, axes=(*range(ndim - 2), ndim - 1, ndim - 2))
+        return view
+
+    @property
+    def real(self: Any) -> Tensor:
+        """A view of the real parts."""
+        part: Tensor = self._view(COMPLEX_PART, imaginary=False) if self.dtype.kind == "c" else self
+        return part
+
+    @real.setter
+    def real(self: Any, value: Any) -> None:
+        _array_to_set(self).real[...] = value
+
+    @property
+    def imag(self: Any) -> Tensor:
+        """A view of the imaginary parts. Those of a real tensor are read-only zeros."""
+        is_complex = self.dtype.kind == "c"
+        part: Tensor = self._view(COMPLEX_PART, imaginary=True) if is_complex else self._view(IMAG)
+        return part
+
+    @imag.setter
+    def imag(self: Any, value: Any) -> None:
+        if _array_to_set(self).dtype.kind != "c":
+            raise InvalidTypeError(f"a tensor of {self.dtype} has no imaginary parts to set")
+        self.imag[...] = value
+
+    @property
+    def itemsize(self: Any) -> int:
+        """The bytes that one element takes."""
+        return int(self.dtype.itemsize)
+
+    @property
+    def nbytes(self: Any) -> int:
+        """The bytes that the elements take."""
+        return math.prod(map(int, self.shape)) * int(self.dtype.itemsize)
+
+    def astype(self: Any, dtype: Any, *, copy: bool = True) -> Tensor:
+        """Returns the values cast to `dtype`."""
+        return farhand.astype(self, as_dtype(dtype), copy=copy)
+
+    def fill(self: Any, value: Any) -> None:
+        """Sets every element to `value`."""
+        self[...] = value
+
+    def reshape(self: Any, *shape: Ints, order: str = "C", copy: bool | None = None) -> Tensor:
+        """Returns the values in a new shape, given as one tuple or as separate sizes."""
+        if order == "K":
+            raise InvalidArgumentError("reshape: the order is 'C', 'F' or 'A', not 'K'")
+        if order == "F" or (order != "C" and axes_in_order(self, order)[:1] > (0,)):
+            sizes = to_ints(_unpacked(shape), "a size")
+            return farhand.reshape(self.T, sizes[::-1], copy=copy).T
+        return farhand.reshape(self, _unpacked(shape), copy=copy)
+
+    def ravel(self: Any, order: str = "C") -> Tensor:
+        """Returns the values along one axis, as a view if they lie in `order` without gaps."""
+        x = _in_order(self, order)
+        return farhand.reshape(x if is_contiguous(x) else x.copy(), -1)
+
+    def flatten(self: Any, order: str = "C") -> Tensor:
+        """Returns a copy of the values along one axis."""
+        return farhand.reshape(_in_order(self, order), -1, copy=True)
+
+    def transpose(self: Any, *axes: Ints | None) -> Tensor:
+        """Returns a view with the axes in the given order, or else reversed."""
+        return farhand.transpose(self, _unpacked(axes) if axes else None)
+
+    def swapaxes(self: Any, axis1: int, axis2: int) -> Tensor:
+        """Returns a view with two axes swapped."""
+        first, second = (axis_index(to_int(x, "an axis"), self.ndim) for x in (axis1, axis2))
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = second, first
+        return farhand.permute_dims(self, axes)
+
+    def squeeze(self: Any, axis: Axes = None) -> Tensor:
+        """Returns a view without the given axes of size 1, or else without any."""
+        return farhand.squeeze(self, axis)
+
+    def repeat(self: Any, repeats: Any, axis: int | None = None) -> Tensor:
+        """Repeats each element, or each slice along `axis`."""
+        return farhand.repeat(self, repeats, axis=axis)
+
+    def take(self: Any, indices: Any, axis: int | None = None, out: Any = None) -> Tensor:
+        """Returns the slices at `indices` along `axis`, or else the flat tensor's elements."""
+        return stored("take", farhand.take(self, indices, axis=axis), out)
+
+    def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """Returns a read-only view of the diagonal of two axes, as the last axis."""
+        matrices = farhand.moveaxis(self, (axis1, axis2), (-2, -1))
+        return farhand.linalg.diagonal(matrices, offset=offset)
+
+    def trace(
+        self: Any,
+        offset: int = 0,
+        axis1: int = 0,
+        axis2: int = 1,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Tensor:
+        """Returns the sum along the diagonal of two axes."""
+        total: Tensor = self.diagonal(offset, axis1, axis2).sum(-1, dtype, out)
+        return total
+
+    def dot(self: Any, other: Any, out: Any = None) -> Tensor:
+        """Multiplies and sums over the last axis of this tensor and the second-last of `other`."""
+        return stored("dot", farhand.dot(self, other), out, "same_kind")
+
+    def conj(self: Any) -> Tensor:
+        """Returns the complex conjugates. A real tensor is its own."""
+        return farhand.conj(self) if self.dtype.kind == "c" else self
+
+    conjugate = conj
+
+    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
+        """Returns the values limited to the range from `min` to `max`."""
+        return stored("clip", farhand.clip(self, min, max), out, "same_kind", broadcasts=True)
+
+    def round(self: Any, decimals: int = 0, out: Any = None) -> Tensor:
+        """Rounds to `decimals` places, with halves going to the even neighbour."""
+        return stored("round", farhand.round(self, decimals), out, "same_kind", broadcasts=True)
+
+    def nonzero(self: Any) -> tuple[Tensor, ...]:
+        """Returns the positions of the non-zero elements, with one tensor for each axis."""
+        return farhand.nonzero(self)
+
+    def searchsorted(self: Any, v: Any, side: Any = "left", sorter: Any = None) -> Tensor:
+        """Returns where each of `v` belongs in this sorted tensor."""
+        return farhand.searchsorted(self, v, side=side, sorter=sorter)
+
+    def argsort(self: Any, axis: int | None = -1, kind: str | None = None) -> Tensor:
+        """Returns the positions that sort along `axis`. The sort is stable for every `kind`."""
+        return farhand.argsort(self, axis=axis)
+
+    def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
+        """Sorts in place along `axis`. The sort is stable for every `kind`."""
+        self[...] = farhand.sort(self, axis=axis)
+
+
+def _array_to_set(x: Tensor) -> Tensor:
+    if x._is_scalar:
+        raise AttributeError("the parts of a scalar can't be set; call farhand.asarray on it first")
+    return x
+
+
+def _in_order(x: Tensor, order: str) -> Tensor:
+    return x if order == "C" else farhand.permute_dims(x, axes_in_order(x, order))
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Any:
+    return arguments[0] if len(arguments) == 1 else arguments

@@ -1,0 +1,493 @@
+"""`Tensor`: an array whose values may live on another machine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import farhand
+from farhand._base.conversion import check_storable, leaf_types, to_array
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.local import LOCAL
+from farhand._runtime.open_sizes import open_shape, open_size
+from farhand._runtime.scope import DeviceLike, current_scope, resolve
+from farhand._runtime.tracing import current_trace
+from farhand._tensor import views
+from farhand._tensor.indexing import are_scalars, parse, without_gaps
+from farhand._tensor.methods import NumPyMethods
+from farhand._tensor.protocols import Protocols
+from farhand._tensor.shuffling import Swap, row_to_write
+from farhand._tensor.views import Step, View
+from farhand_core.dtypes import Array, DType
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import elementwise, products
+from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.copies import COPY, TO_DEVICE
+from farhand_core.ops.gathers import GATHER, SCATTER
+from farhand_core.ops.views import BROADCAST_TO, GETITEM, SELECT, Pattern
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+
+class Tensor(NumPyMethods, Protocols):
+    """An array on a device. Ops on it return at once; reading its values waits for them.
+
+    Make one with `asarray` or another creation function. `Tensor(handle)` points a new tensor at
+    a value that exists.
+    """
+
+    # A tensor either holds a handle, or has a source that supplies one: a `View`, or anything
+    # else with `read()`, `spec` and `device`.
+    __slots__ = (
+        "__weakref__",
+        "_handle",
+        "_is_array",
+        "_source",
+        "_swap",
+        "_view_values",
+        "_write_lock",
+    )
+
+    # These stay unset until they are needed, so that making a tensor costs no more.
+    _is_array: bool
+    _swap: Swap | None
+    _write_lock: Any
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, handle: TensorHandle | None, _source: Any = None) -> None:
+        self._handle = handle
+        self._source = _source
+        self._view_values: dict[Step, TensorHandle] | None = None
+
+    @property
+    def handle(self) -> TensorHandle:
+        """The immutable value that this tensor points to now."""
+        return self._handle or self._source.read()
+
+    @property
+    def _spec(self) -> TensorSpec:
+        return (self._handle or self._source).spec
+
+    @property
+    def device(self) -> Device:
+        """Where the values live."""
+        return (self._handle or self._source).device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        spec = (self._handle or self._source).spec
+        return spec.shape if spec.known else open_shape(self._handle or self._source)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
+        return (self._handle or self._source).spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        ndim = (self._handle or self._source).spec.ndim
+        return open_size(self) if ndim is None else ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        spec = (self._handle or self._source).spec
+        return spec.size if spec.known else open_size(self)
+
+    def numpy(self) -> Array:
+        """Waits for the values and returns them as an array of the caller's own."""
+        handle = self.handle
+        return handle.device._download([handle])()[0]
+
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
+        """Returns this tensor on `device`. Workers copy to each other directly."""
+        if stream is not None:
+            raise InvalidArgumentError(f"to_device: devices have no streams, but got {stream!r}")
+        target = resolve(device)
+        if target is self.device:
+            return self
+        return self._alike(Tensor(dispatch(TO_DEVICE, [self.handle], {}, target)))
+
+    def copy(self) -> Tensor:
+        """Returns the same values on the same device, out of reach of writes to this tensor."""
+        handle = self.handle
+        return self._alike(Tensor(dispatch(COPY, [handle], {}, handle.device)))
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise InvalidTypeError("a 0-d tensor has no len()")
+        if self._spec.ndim is None or self._spec.shape[0] is None:
+            raise InvalidTypeError(f"the length of a tensor of shape {self.shape} is not known")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if self.ndim == 0:
+            raise InvalidTypeError("a 0-d tensor can't be iterated over")
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return _is_operand(value) and bool((self == value).any())
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        shape = (self._handle or self._source).spec.shape
+        pattern, operands, basic = parse(key, shape)
+        # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
+        entries = len(key) if isinstance(key, tuple) else 1
+        element = pattern.count("index") == len(shape) == entries
+        if basic and element:
+            return apply(GETITEM, self, *operands, pattern=pattern, copy=True)
+        if basic:
+            return self._view(GETITEM, *operands, pattern=pattern, copy=False)
+        if element or not are_scalars(operands):
+            return apply(GATHER, self, *operands, pattern=pattern)
+        return self._view(SELECT, *map(as_operand, operands), pattern=without_gaps(pattern))
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        pattern, operands, basic = parse(key, self._spec.shape)
+        root = self._root
+        if basic:
+            attrs = {"pattern": pattern, "copy": False}
+            step = views.next_step(root._spec, self._step, GETITEM, operands, attrs)
+        elif are_scalars(operands):
+            positions = list(map(self._detached, operands))
+            step = Step(self._step, SELECT, positions, {"pattern": without_gaps(pattern)})
+        else:
+            self._scatter(pattern, operands, value, accumulate=False)
+            return
+        # `x[i] += v` ends by assigning the view to the place that it has already written to.
+        own_view = isinstance(value, Tensor) and value._root is root and value._step
+        if own_view and step.repeats(own_view):
+            return
+        if own_view and type(key) is int:
+            value = row_to_write(self, key, step, value, sys._getframe(1))
+        views.write(root, step, self._storable(value))
+
+    def __neg__(self) -> Tensor:
+        return apply(elementwise.NEGATIVE, self)
+
+    def __pos__(self) -> Tensor:
+        return apply(elementwise.POSITIVE, self)
+
+    def __abs__(self) -> Tensor:
+        return apply(elementwise.ABS, self)
+
+    def __invert__(self) -> Tensor:
+        return apply(elementwise.BITWISE_INVERT, self)
+
+    def __eq__(self, other: Any, /) -> Tensor:  # type: ignore[override]
+        return _operate(elementwise.EQUAL, self, other)
+
+    def __ne__(self, other: Any, /) -> Tensor:  # type: ignore[override]
+        return _operate(elementwise.NOT_EQUAL, self, other)
+
+    def __lt__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.LESS, self, other)
+
+    def __le__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.LESS_EQUAL, self, other)
+
+    def __gt__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.GREATER, self, other)
+
+    def __ge__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.GREATER_EQUAL, self, other)
+
+    def __add__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.ADD, self, other)
+
+    def __radd__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.ADD, self, other)
+
+    def __iadd__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.ADD, other)
+
+    def __sub__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.SUBTRACT, self, other)
+
+    def __rsub__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.SUBTRACT, self, other)
+
+    def __isub__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.SUBTRACT, other)
+
+    def __mul__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.MULTIPLY, self, other)
+
+    def __rmul__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.MULTIPLY, self, other)
+
+    def __imul__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.MULTIPLY, other)
+
+    def __truediv__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.DIVIDE, self, other)
+
+    def __rtruediv__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.DIVIDE, self, other)
+
+    def __itruediv__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.DIVIDE, other)
+
+    def __floordiv__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.FLOOR_DIVIDE, self, other)
+
+    def __rfloordiv__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.FLOOR_DIVIDE, self, other)
+
+    def __ifloordiv__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.FLOOR_DIVIDE, other)
+
+    def __mod__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.REMAINDER, self, other)
+
+    def __rmod__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.REMAINDER, self, other)
+
+    def __imod__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.REMAINDER, other)
+
+    def __pow__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.POW, self, other)
+
+    def __rpow__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.POW, self, other)
+
+    def __ipow__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.POW, other)
+
+    def __matmul__(self, other: Any, /) -> Tensor:
+        return _operate(products.MATMUL, self, other)
+
+    def __rmatmul__(self, other: Any, /) -> Tensor:
+        return _reflect(products.MATMUL, self, other)
+
+    def __imatmul__(self, other: Any, /) -> Tensor:
+        return self._in_place(products.MATMUL, other)
+
+    def __and__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_AND, self, other)
+
+    def __rand__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_AND, self, other)
+
+    def __iand__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.BITWISE_AND, other)
+
+    def __or__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_OR, self, other)
+
+    def __ror__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_OR, self, other)
+
+    def __ior__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.BITWISE_OR, other)
+
+    def __xor__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_XOR, self, other)
+
+    def __rxor__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_XOR, self, other)
+
+    def __ixor__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.BITWISE_XOR, other)
+
+    def __lshift__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_LEFT_SHIFT, self, other)
+
+    def __rlshift__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_LEFT_SHIFT, self, other)
+
+    def __ilshift__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.BITWISE_LEFT_SHIFT, other)
+
+    def __rshift__(self, other: Any, /) -> Tensor:
+        return _operate(elementwise.BITWISE_RIGHT_SHIFT, self, other)
+
+    def __rrshift__(self, other: Any, /) -> Tensor:
+        return _reflect(elementwise.BITWISE_RIGHT_SHIFT, self, other)
+
+    def __irshift__(self, other: Any, /) -> Tensor:
+        return self._in_place(elementwise.BITWISE_RIGHT_SHIFT, other)
+
+    def __divmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
+        return (self // other, self % other) if _is_operand(other) else NotImplemented
+
+    def __rdivmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
+        return (other // self, other % self) if _is_operand(other) else NotImplemented
+
+    @property
+    def _root(self) -> Tensor:
+        return self._source.root if type(self._source) is View else self  # type: ignore[return-value]
+
+    @property
+    def _step(self) -> Step | None:
+        """The last op on the way from the root, if this tensor is a view."""
+        return self._source.step if type(self._source) is View else None
+
+    @property
+    def _lineage(self) -> tuple[TensorSpec, Step | None]:
+        """What NumPy would have taken this tensor from, and how, which gives its layout."""
+        return self._root._spec, self._step
+
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether this stands for one of NumPy's scalars, which neither `+=` nor a view changes.
+
+        The 0-d result of an op does. Functions whose NumPy twins give an array call `_as_array`.
+        """
+        handle = self._handle
+        is_0d = handle is not None and handle.spec.shape == ()
+        return is_0d and type(self) is Tensor and not hasattr(self, "_is_array")
+
+    def _as_array(self) -> Tensor:
+        """Returns this tensor, or for a scalar, a new 0-d array of its value."""
+        if not self._is_scalar:
+            return self
+        array = Tensor(self._handle)
+        array._is_array = True
+        return array
+
+    def _alike(self, result: Tensor) -> Tensor:
+        """Returns a new tensor as a scalar only if this tensor is one."""
+        return result if self._is_scalar else result._as_array()
+
+    def _view(self, op: OpDef, *positions: Any, **attrs: Any) -> Tensor:
+        """Applies a view op, so that the result and this tensor see each other's writes."""
+        if self._is_scalar:
+            view = self._as_array()._view(op, *positions, **attrs)
+            return view if view.ndim or op in (GETITEM, BROADCAST_TO) else Tensor(view.handle)
+        source = self._source
+        root = source.root if source else self
+        return Tensor(None, View(root, source, op, list(positions), attrs))
+
+    def _in_place(self, op: OpDef, other: Any) -> Tensor:
+        """Is behind `+=` and its kin."""
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        if self._is_scalar:
+            old = self.handle
+            return Tensor(views.updated(old, op, [old, as_operand(other, (self,))], {}))
+        if type(other) is int and op is not elementwise.DIVIDE:
+            # The call can tell these, so they are not left to the kernel.
+            check_storable(other, self.dtype)
+            if op is elementwise.POW and other < 0 and self.dtype.kind in "iu":
+                raise InvalidArgumentError(f"pow: integers can't be raised to the power {other}")
+        return self._update(op, other)
+
+    def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
+        """Replaces this tensor's values with `op(self, *others)`."""
+        operands = [self._detached(other) for other in others]
+        if self._source is None:
+            views.update(self, op, operands, attrs)
+        else:
+            views.update_view(self._source, op, operands, attrs)
+        return self
+
+    def _scatter(self, pattern: Pattern, indices: list[Any], value: Any, accumulate: bool) -> None:
+        """Writes or adds `value` at integer arrays or masks."""
+        value = self._storable(value)
+        path, positions = self._step.path() if self._step else ((), [])
+        operands = [value, *positions, *map(self._detached, indices)]
+        attrs = {"path": path, "pattern": pattern, "accumulate": accumulate}
+        views.replace(self._root, SCATTER, operands, attrs)
+
+    def _storable(self, value: Any) -> Operand:
+        """Returns `value` as an operand to be written into this tensor."""
+        if type(value) in SCALAR_SPECS:
+            check_storable(value, self.dtype)
+        elif not isinstance(value, Tensor) and not holds_tensors(value):
+            if isinstance(value, np.number) and self.dtype.kind == "i":
+                check_storable(value.item(), self.dtype)
+            value = to_array(value, self.dtype)
+        return self._detached(value)
+
+    def _detached(self, value: Any) -> Operand:
+        """Returns `value` as an operand that leaves this tensor's memory free to be overwritten."""
+        if isinstance(value, Tensor) and value._root is self._root:
+            copy: TensorHandle = dispatch(COPY, [value.handle], {}, value.device)
+            return copy
+        if type(value) in SCALAR_SPECS or isinstance(value, Tensor):
+            return as_operand(value)
+        return _sent(value, self._root.device)
+
+
+def as_operand(value: Any, operands: tuple[Any, ...] = ()) -> Operand:
+    """Returns a Python scalar as it is, and anything else as a handle.
+
+    Given all the op's `operands`, data from this process goes straight to where it will run.
+    """
+    if type(value) in SCALAR_SPECS:
+        scalar: Operand = value
+        return scalar
+    if isinstance(value, Tensor):
+        return value.handle
+    if not operands:
+        return _sent(value, LOCAL)
+    tensors = [x for x in operands if isinstance(x, Tensor) and x.device._is_remote]
+    largest = max(tensors, key=lambda x: x._spec.nbytes).device if tensors else LOCAL
+    return _sent(value, current_scope().resolve() or largest)
+
+
+def _sent(data: Any, device: Device) -> TensorHandle:
+    """Uploads an array or a list. That spares it a local copy, and the session's copy policy."""
+    if holds_tensors(data):
+        return farhand.asarray(data).handle
+    if trace := current_trace():
+        return trace.upload(to_array(data), None)
+    return (device if device._is_remote and not device._retired else LOCAL)._upload(to_array(data))
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Returns an argument as a tensor. Data from this process stays here until an op needs it."""
+    return value if isinstance(value, Tensor) else Tensor(_sent(value, LOCAL))
+
+
+def holds_tensors(value: Any) -> bool:
+    """Tells whether `value` is a list or tuple with a tensor somewhere in it."""
+    return isinstance(value, list | tuple) and any(
+        issubclass(kind, Tensor) for kind in leaf_types(value)
+    )
+
+
+def apply(op: OpDef, /, *operands: Any, **attrs: Any) -> Tensor:
+    """Runs an op that has one result."""
+    handles = []
+    for x in operands:
+        handles.append(x._handle if type(x) is Tensor and x._handle else as_operand(x, operands))
+    return Tensor(dispatch(op, handles, attrs))
+
+
+def apply_many(op: OpDef, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
+    """Runs an op that has a tuple of results."""
+    return tuple(map(Tensor, dispatch(op, [as_operand(x, operands) for x in operands], attrs)))
+
+
+def _is_operand(value: Any) -> bool:
+    """Tells whether an operator should take `value`, or else give its type a turn."""
+    if isinstance(value, Tensor | int | float | complex | list | tuple | range):
+        return True
+    return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
+
+
+def _operate(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
+    if isinstance(other, Tensor):
+        other = other._handle or other.handle
+    elif type(other) not in SCALAR_SPECS:
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        other = as_operand(other, (tensor,))
+    return Tensor(dispatch(op, [tensor._handle or tensor.handle, other], {}))
+
+
+def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
+    if type(other) not in SCALAR_SPECS:
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        other = as_operand(other, (tensor,))
+    return Tensor(dispatch(op, [other, tensor._handle or tensor.handle], {}))
