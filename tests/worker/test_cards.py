@@ -15,9 +15,9 @@ from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.plan import Plan
 from farhand_server.hardware import devices
 from farhand_server.hardware.cupy_arrays import CupyArrays
-from tests.runtime import stand_in_cupy
-from tests.runtime.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
 from tests.support import W0
+from tests.worker import stand_in_cupy
+from tests.worker.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

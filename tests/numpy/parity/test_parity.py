@@ -9,9 +9,9 @@ import pytest
 
 import farhand as fh
 from farhand._numpy import functions, ufuncs
-from tests.parity.calls import FAMILIES
-from tests.parity.differences import is_known
-from tests.parity.trials import Trial
+from tests.numpy.parity.calls import FAMILIES
+from tests.numpy.parity.differences import is_known
+from tests.numpy.parity.trials import Trial
 from tests.support import W0
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # NumPy's own, about edge values

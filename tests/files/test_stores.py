@@ -24,7 +24,7 @@ from farhand_core.files import origins
 from farhand_core.files.cache import BlockCache
 from farhand_core.files.stores import Store
 from farhand_core.ops.files import BEGIN_SAVE
-from tests.io.servers import serving
+from tests.files.servers import serving
 from tests.support import W0, free_port, wait_until
 
 ARRAY = np.arange(900_000, dtype=np.float32).reshape(900, 1000)  # four blocks

@@ -11,8 +11,8 @@ import zlib
 import numpy as np
 
 import farhand as fh
+from tests.numpy.parity.operands import DTYPES, Draw, Operand
 from tests.oracle import pick
-from tests.parity.operands import DTYPES, Draw, Operand
 
 MODULES = {"np": np, "copy": copy, "operator": operator, "pickle": pickle}
 ERRORS = (

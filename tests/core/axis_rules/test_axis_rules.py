@@ -15,7 +15,7 @@ from farhand_core.ops.base.labels import WHOLE
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Effects, OpDef, register
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
-from tests.axis_rules.calls import Held, calls_by_op
+from tests.core.axis_rules.calls import Held, calls_by_op
 
 LABELLED = [name for name, op in OPS.items() if callable(op.axes)]
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 import farhand as fh
-from tests.parity.operands import Operand
+from tests.numpy.parity.operands import Operand
 
 
 def is_known(trial):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from tests.runtime.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
 from tests.support import W0, W1
+from tests.worker.card_cases import DTYPES, PROGRAMS, assert_same, operand, outcome
 
 GPU = W0 + "/gpu:0"
 

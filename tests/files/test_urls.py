@@ -21,7 +21,7 @@ from farhand.errors import FileError
 from farhand_core.files import access, http, remote_files, retries, visits
 from farhand_core.files.cache import BlockCache
 from farhand_core.files.stores import Store
-from tests.io.servers import serving
+from tests.files.servers import serving
 from tests.support import W0, wait_until
 
 MIB = 1 << 20
