@@ -223,6 +223,9 @@ __array_api_version__ = "2025.12"
 
 newaxis = None
 
+# Pickles name these, and outlive any arrangement of the private modules.
+asarray.__module__ = Variable.__module__ = __name__
+
 if _typing.TYPE_CHECKING:
     from farhand import graphs, io
     from farhand._cluster.ray_cluster import RayCluster

@@ -3,6 +3,7 @@ import operator
 import os
 import pickle
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -218,6 +219,20 @@ def test_copies_stay_on_their_device_and_pickles_hold_values(device):
     restored = pickle.loads(pickle.dumps(x))
     assert restored.device == device
     assert_same(restored, np.array([0, 2]))
+
+
+def test_what_the_first_release_pickled_loads_and_new_pickles_name_only_public_names():
+    stored = pickle.loads(Path(__file__).with_name("version_1.pickle").read_bytes())
+    assert {name: x.tolist() for name, x in stored.items()} == {
+        "tensor": [[0, 1, 2], [3, 4, 5]],
+        "view": [[1, 4], [2, 5]],
+        "scalar": 15,
+        "half": [1, 1],
+        "variable": [1, 2],
+        "sparse": [[0, 0], [1, 1]],
+    }
+    assert (type(stored["variable"]), stored["half"].dtype) == (fh.Variable, fh.bfloat16)
+    assert b"farhand." not in pickle.dumps(stored)
 
 
 def test_the_namespace():
