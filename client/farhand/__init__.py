@@ -1,6 +1,7 @@
 """Farhand: NumPy on other machines. This module is itself an Array API namespace."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
@@ -176,6 +177,7 @@ from farhand._autodiff.custom import custom_gradient, stop_gradient
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
 from farhand._autodiff.tape import GradientTape
+from farhand._base import late as _late
 from farhand._cluster.connect import connect
 from farhand._cluster.local_cluster import LocalCluster
 from farhand._cluster.manager import ImmediateExecutionDistributedManager
@@ -223,6 +225,8 @@ __array_api_version__ = "2025.12"
 
 newaxis = None
 
+_late.xp = _sys.modules[__name__]
+
 # Pickles name these, and outlive any arrangement of the private modules.
 asarray.__module__ = Variable.__module__ = __name__
 
@@ -237,12 +241,16 @@ if _typing.TYPE_CHECKING:
     from farhand_core.graphs.optimizer import register_optimizer, unregister_optimizer
 
     bfloat16: _dtypes.DType
+    _call_function: _typing.Callable[..., object]
+    _call_ufunc: _typing.Callable[..., object]
 else:
     # A cold start shouldn't pay for these, so each loads on first use.
     _LAZY = {
         "Checkpoint": "farhand._files.checkpoint",
         "RayCluster": "farhand._cluster.ray_cluster",
         "Scheduler": "farhand._scheduling.scheduler",
+        "_call_function": "farhand._numpy.functions",
+        "_call_ufunc": "farhand._numpy.ufuncs",
         "cond": "farhand._functions.flow",
         "function": "farhand._functions.function",
         "graphs": "farhand.graphs",
@@ -258,7 +266,8 @@ else:
             value = _dtypes.load_bfloat16()
         elif name in _LAZY:
             module = _importlib.import_module(_LAZY[name])
-            value = module if module.__name__ == f"farhand.{name}" else getattr(module, name)
+            is_module = module.__name__ == f"farhand.{name}"
+            value = module if is_module else getattr(module, name.removeprefix("_"))
         else:
             raise _missing_attribute(name)
         globals()[name] = value

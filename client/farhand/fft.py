@@ -10,7 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-import farhand
+from farhand._array.creation import arange
+from farhand._array.data_types import astype
+from farhand._array.manipulation import roll
 from farhand._base.conversion import to_int, to_ints
 from farhand._runtime.scope import DeviceLike
 from farhand._tensor.arguments import AxesLike, TensorLike, to_axes, to_float
@@ -149,8 +151,8 @@ def fftfreq(
     """Returns the frequency of each result of `fft`, for `n` samples that lie `d` apart."""
     n = to_int(n, "n")
     step = _frequency_step("fftfreq", n, d, dtype)
-    cycles = farhand.arange(n // 2, n // 2 + n, device=device) % n - n // 2
-    return farhand.astype(cycles * step, float64 if dtype is None else dtype, copy=False)
+    cycles = arange(n // 2, n // 2 + n, device=device) % n - n // 2
+    return astype(cycles * step, float64 if dtype is None else dtype, copy=False)
 
 
 def rfftfreq(
@@ -159,8 +161,8 @@ def rfftfreq(
     """Returns the frequency of each result of `rfft`, for `n` samples that lie `d` apart."""
     n = to_int(n, "n")
     step = _frequency_step("rfftfreq", n, d, dtype)
-    cycles = farhand.arange(n // 2 + 1, device=device)
-    return farhand.astype(cycles * step, float64 if dtype is None else dtype, copy=False)
+    cycles = arange(n // 2 + 1, device=device)
+    return astype(cycles * step, float64 if dtype is None else dtype, copy=False)
 
 
 def fftshift(x: TensorLike, /, axes: AxesLike = None) -> Tensor:
@@ -206,4 +208,4 @@ def _rolled_halfway(x: Tensor, axes: AxesLike, direction: int) -> Tensor:
     axes = axes_of(x._spec.shape, to_axes(axes))
     if not axes:
         return Tensor(x.handle)
-    return farhand.roll(x, tuple(direction * (x.shape[axis] // 2) for axis in axes), axis=axes)
+    return roll(x, tuple(direction * (x.shape[axis] // 2) for axis in axes), axis=axes)

@@ -13,12 +13,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-import farhand
+from farhand._array import elementwise, statistics
+from farhand._array.creation import eye, zeros_like
+from farhand._array.data_types import finfo, result_type
+from farhand._array.manipulation import broadcast_to, expand_dims, moveaxis
 from farhand._array.products import matmul, matrix_transpose, tensordot, vecdot
+from farhand._array.searching import where
 from farhand._base.conversion import to_int
 from farhand._runtime.status import confirmed
 from farhand._tensor.arguments import AxesLike, TensorLike, as_tensors, to_axes, to_float
 from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor
+from farhand_core.dtypes import int32
 from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops import decompositions, matrices, products
@@ -152,18 +157,18 @@ def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LstsqR
         raise LinAlgError(
             f"lstsq: needs a matrix and as many rows to fit, but got {a.shape} and {b.shape}"
         )
-    dtype = farhand.result_type(inexact(a.dtype), inexact(b.dtype))
+    dtype = result_type(inexact(a.dtype), inexact(b.dtype))
     a = a.astype(dtype, copy=False)
     targets = (b if b.ndim == 2 else b[:, None]).astype(dtype, copy=False)
     if rcond is not None and to_float(rcond, "rcond") < 0:  # as in LAPACK
-        rcond = farhand.finfo(dtype).eps
+        rcond = finfo(dtype).eps
     u, s, vh = svd(a, full_matrices=False)
     counted = s > s[:1] * _tolerance(a, rcond)
-    x = vh.conj().T @ (u.conj().T @ targets / farhand.where(counted, s, math.inf)[:, None])
-    rank = counted.sum(dtype=farhand.int32)
-    errors = farhand.square(abs(a @ x - targets)).sum(axis=0)
+    x = vh.conj().T @ (u.conj().T @ targets / where(counted, s, math.inf)[:, None])
+    rank = counted.sum(dtype=int32)
+    errors = elementwise.square(abs(a @ x - targets)).sum(axis=0)
     is_unique = (rank == a.shape[1]) & (a.shape[0] > a.shape[1])
-    residuals = errors[farhand.broadcast_to(is_unique, errors.shape)]
+    residuals = errors[broadcast_to(is_unique, errors.shape)]
     return LstsqResult(x if b.ndim == 2 else x[:, 0], residuals, rank, s)
 
 
@@ -197,8 +202,8 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
     """Returns `x` multiplied by itself `n` times. A negative `n` takes the inverse first."""
     x, n = _matrices("matrix_power", x, square=True), to_int(n, "the exponent")
     if n == 0:
-        identity = farhand.eye(x.shape[-1], dtype=x.dtype, device=x.device)
-        return farhand.zeros_like(x) + identity
+        identity = eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return zeros_like(x) + identity
     square = inv(x) if n < 0 else x
     result = square
     for bit in f"{abs(n):b}"[1:]:
@@ -217,7 +222,7 @@ def matrix_rank(x: TensorLike, /, *, rtol: float | Tensor | None = None) -> Tens
     values = svdvals(x)
     rtol = _tolerance(x, rtol)
     cutoff = values[..., :1] * (rtol if isinstance(rtol, float) else rtol[..., None])
-    return farhand.sum(values > cutoff, axis=-1)
+    return statistics.sum(values > cutoff, axis=-1)
 
 
 def norm(
@@ -236,8 +241,8 @@ def norm(
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
         raise InvalidArgumentError(f"norm: no norm {ord!r} covers the axes {axes} of {x.shape}")
-    norms = matrix_norm(farhand.moveaxis(x, axes, (-2, -1)), ord=ord)
-    return farhand.expand_dims(norms, axes) if keepdims else norms
+    norms = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
+    return expand_dims(norms, axes) if keepdims else norms
 
 
 def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -291,7 +296,7 @@ def svdvals(x: TensorLike, /) -> Tensor:
 
 def trace(x: TensorLike, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     """Adds up the diagonal that lies `offset` places above the main one, as `sum` would."""
-    return farhand.sum(diagonal(_matrices("trace", x), offset=offset), axis=-1, dtype=dtype)
+    return statistics.sum(diagonal(_matrices("trace", x), offset=offset), axis=-1, dtype=dtype)
 
 
 def vector_norm(

@@ -8,8 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-import farhand
 from farhand import random
+from farhand._array import statistics
+from farhand._array.creation import asarray
+from farhand._array.data_types import astype
+from farhand._array.elementwise import isinf
+from farhand._array.searching import where
 from farhand._base.conversion import to_int, to_ints
 from farhand._tensor.arguments import to_float
 from farhand._tensor.tensor import Tensor, apply
@@ -95,8 +99,8 @@ def cross_entropy(
     elif labels._spec.shape == logits._spec.shape:
         logs = log_softmax(logits)
         # A class that is masked out with -inf, and that nobody wants, costs nothing.
-        logs = farhand.where(farhand.isinf(logs) & (labels == 0), 0, logs)
-        losses = -farhand.sum(labels * logs, axis=-1)
+        logs = where(isinf(logs) & (labels == 0), 0, logs)
+        losses = -statistics.sum(labels * logs, axis=-1)
     else:
         raise InvalidArgumentError(
             f"cross_entropy: labels of {labels.dtype} are probabilities, and need the logits' "
@@ -104,7 +108,7 @@ def cross_entropy(
         )
     if reduction == "none":
         return losses
-    return farhand.mean(losses) if reduction == "mean" else farhand.sum(losses)
+    return statistics.mean(losses) if reduction == "mean" else statistics.sum(losses)
 
 
 def one_hot(labels: Tensor, /, classes: int, *, dtype: Any = None) -> Tensor:
@@ -134,9 +138,9 @@ def layer_norm(
         raise InvalidTypeError(f"layer_norm: needs real numbers, not {x.dtype}")
     axes = to_ints(axis, "an axis")
     dtype = inexact(x.dtype)
-    wide = farhand.astype(x, accumulator(dtype), copy=False)
+    wide = astype(x, accumulator(dtype), copy=False)
     result = apply(activations.STANDARDIZE, wide, axis=axes, epsilon=to_float(epsilon, "epsilon"))
-    result = farhand.astype(result, dtype, copy=False)
+    result = astype(result, dtype, copy=False)
     if weight is not None:
         result = result * weight
     return result if bias is None else result + bias
@@ -224,14 +228,14 @@ def dropout(
     if not training or rate == 0:
         return Tensor(x.handle)  # as in training, a write to the result must not reach `x`
     kept = random._uniform_like(x, dtypes.float32, seed) >= float(rate)
-    return farhand.where(kept, x * (1 / (1 - float(rate)) if rate < 1 else 0.0), 0)
+    return where(kept, x * (1 / (1 - float(rate)) if rate < 1 else 0.0), 0)
 
 
 def _value(x: Any, beside: Tensor | None = None) -> Tensor:
     """Returns a tensor that is the same at each use, which a variable need not be."""
     if isinstance(x, Tensor):
         return x.read() if isinstance(x, Variable) else x
-    return farhand.asarray(x, device=random._beside(beside, None))
+    return asarray(x, device=random._beside(beside, None))
 
 
 def _pair(name: str, value: Any) -> Pair:

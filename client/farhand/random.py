@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-import farhand
+from farhand._array.creation import asarray
+from farhand._array.data_types import finfo, iinfo
 from farhand._array.draw_parameters import (
     as_numpys,
     checked_weights,
@@ -28,8 +29,13 @@ from farhand._array.draw_parameters import (
     sized,
     stretched,
 )
+from farhand._array.elementwise import less, log
+from farhand._array.searching import searchsorted
+from farhand._array.sorting import argsort
+from farhand._array.statistics import cumulative_sum
 from farhand._base.conversion import to_int, to_ints
 from farhand._devices.parallel import Dealt, ParallelDevice
+from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope
@@ -248,11 +254,11 @@ def uniform(
     unit = _draw(ops.UNIFORM, shape, dtypes.float64 if dtype is None else dtype, device, seed)
     if is_number(low, 0) and is_number(high, 1):
         return unit
-    limit = float(farhand.finfo(unit.dtype).max)
+    limit = float(finfo(unit.dtype).max)
     for bound in (low, high):
         if isinstance(bound, numbers.Real) and not abs(float(bound)) <= limit:
             raise InvalidArgumentError(f"uniform: the bound {bound} doesn't fit {unit.dtype}")
-    with farhand.device(unit.device):
+    with scope.device(unit.device):
         return in_shape(apply(ops.BETWEEN, unit, parameter(low), parameter(high)), unit)
 
 
@@ -272,7 +278,7 @@ def normal(
     if isinstance(scale, int | float | np.integer | np.floating) and not scale >= 0:
         raise InvalidArgumentError(f"normal: scale can't be negative, but is {scale}")
     unit = _draw(ops.NORMAL, shape, dtypes.float64 if dtype is None else dtype, device, seed)
-    with farhand.device(unit.device):
+    with scope.device(unit.device):
         return stretched(unit, parameter(loc), parameter(scale))
 
 
@@ -294,7 +300,7 @@ def integers(
     if bounds[0] >= bounds[1]:
         raise InvalidArgumentError(f"integers: none lie from {bounds[0]} up to {bounds[1]}")
     if dtype.kind in "iu":
-        limits = farhand.iinfo(dtype)
+        limits = iinfo(dtype)
         if bounds[0] < limits.min or bounds[1] > limits.max + 1:
             raise InvalidArgumentError(f"integers: {bounds[0]} to {bounds[1]} doesn't fit {dtype}")
     return _draw(ops.INTEGERS, shape, dtype, device, seed, *bounds)
@@ -313,8 +319,8 @@ def bernoulli(
     if shape is None:
         shape = sized(None, p)
     unit = uniform(shape, device=_beside(p, device), seed=seed)
-    with farhand.device(unit.device):
-        return in_shape(farhand.less(unit, p), unit)
+    with scope.device(unit.device):
+        return in_shape(less(unit, p), unit)
 
 
 def permutation(
@@ -322,12 +328,12 @@ def permutation(
 ) -> Tensor:
     """Returns the numbers below `x` in a random order, or else the rows of the tensor `x`."""
     if not isinstance(x, Tensor) and hasattr(x, "__len__"):
-        x = farhand.asarray(x, device=device)
+        x = asarray(x, device=device)
     if not isinstance(x, Tensor):
         return _draw(ops.PERMUTATION, to_int(x, "a length"), dtypes.int64, device, seed)
     if x.ndim == 0:
         raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
-    with farhand.device(creation_device(_beside(x, device))):
+    with scope.device(creation_device(_beside(x, device))):
         order = Tensor(dispatch(ops.ROW_ORDER, [*_position(seed), x.handle], {}))
         return apply(TAKE_ROWS, x, order)
 
@@ -351,10 +357,10 @@ def choice(
     """
     if isinstance(x, range):
         places = choice(len(x), shape, replace=replace, p=p, device=device, seed=seed)
-        with farhand.device(places.device):
+        with scope.device(places.device):
             return (places * x.step + x.start)._as_array()
     if not isinstance(x, Tensor) and hasattr(x, "__len__"):
-        x = farhand.asarray(x, device=_beside(p, device))
+        x = asarray(x, device=_beside(p, device))
     rows = x if isinstance(x, Tensor) and x.ndim else None
     count = to_int(x if rows is None else rows.shape[0], "a length")
     shape = to_ints(shape, "a size")
@@ -363,7 +369,7 @@ def choice(
     needed = min(math.prod(shape), 1) if replace else math.prod(shape)
     if needed > count:
         raise InvalidArgumentError(f"choice: can't draw the shape {shape} from {count} items")
-    with farhand.device(creation_device(_beside(p if rows is None else rows, device))):
+    with scope.device(creation_device(_beside(p if rows is None else rows, device))):
         if p is not None:
             chosen = _weighted(checked_weights(p, count, needed), shape, replace, seed)
         elif replace:
@@ -377,12 +383,12 @@ def _weighted(weights: Tensor, shape: tuple[int, ...], replace: bool, seed: _See
     if replace:
         if weights.size:
             weights = weights / weights.max()  # or their sum might overflow
-        totals = farhand.cumulative_sum(weights)
-        return farhand.searchsorted(totals / totals[-1:], uniform(shape, seed=seed), "right")
+        totals = cumulative_sum(weights)
+        return searchsorted(totals / totals[-1:], uniform(shape, seed=seed), "right")
     # Each item waits an exponential time at the rate of its weight, and the first to arrive win.
     # As logarithms, the waits of the smallest weights don't overflow and tie with those of zeros.
-    waits = farhand.log(-farhand.log(uniform(weights.shape, seed=seed))) - farhand.log(weights)
-    return farhand.argsort(waits)[: math.prod(shape)].reshape(shape, copy=True)
+    waits = log(-log(uniform(weights.shape, seed=seed))) - log(weights)
+    return argsort(waits)[: math.prod(shape)].reshape(shape, copy=True)
 
 
 def _draw(

@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 
-import farhand
+from farhand._array.creation import asarray
+from farhand._array.data_types import result_type
+from farhand._array.elementwise import isinf, isnan
+from farhand._array.manipulation import expand_dims, moveaxis, vstack
+from farhand._array.searching import searchsorted, where
+from farhand._array.sorting import sort
+from farhand._array.statistics import diff
 from farhand._autodiff.detours import obstruct
 from farhand._base.conversion import to_array
 from farhand._runtime.recorder import require_constants
@@ -55,10 +61,10 @@ def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: AxesLike, keepdim
     count = math.prod(x.shape[one] for one in axes)
     if count == 0:
         raise InvalidArgumentError(f"{name}: the axes {axes} of the shape {x.shape} are empty")
-    dtype = inexact(x.dtype if type(q) in (int, float) else farhand.result_type(x, to_array(q)))
+    dtype = inexact(x.dtype if type(q) in (int, float) else result_type(x, to_array(q)))
 
-    rows = farhand.moveaxis(x, axes, tuple(range(len(axes))))
-    rows = farhand.sort(rows.reshape(count, *rows.shape[len(axes) :]), axis=0, stable=False)
+    rows = moveaxis(x, axes, tuple(range(len(axes))))
+    rows = sort(rows.reshape(count, *rows.shape[len(axes) :]), axis=0, stable=False)
     place = np.asarray(shares * (count - 1))
     # As in NumPy, the interpolation starts from the nearer neighbour, which rounds better.
     ends = np.stack([np.floor(place), np.ceil(place)])
@@ -68,10 +74,10 @@ def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: AxesLike, keepdim
     )
     weight = np.reshape(abs(place - ends[0]), place.shape + (1,) * (rows.ndim - 1))
     between = near + (far - near) * weight.astype(near.dtype)
-    between = farhand.where(farhand.isinf(near) & (near != -far), near, between)
-    result = farhand.where(farhand.isnan(rows[-1]), math.nan, between).astype(dtype, copy=False)
+    between = where(isinf(near) & (near != -far), near, between)
+    result = where(isnan(rows[-1]), math.nan, between).astype(dtype, copy=False)
     if keepdims:
-        return farhand.expand_dims(result, [place.ndim + one for one in axes])
+        return expand_dims(result, [place.ndim + one for one in axes])
     return scalar_if_0d(result)
 
 
@@ -102,15 +108,15 @@ def histogram(
     values = values.reshape(-1)
     edges = _bin_edges(values, bins, range)
     # The first and the last of these slots take what lies outside the bins, and NaN.
-    slots = farhand.searchsorted(edges, values, side="right") - (values == edges[-1:])
+    slots = searchsorted(edges, values, side="right") - (values == edges[-1:])
     counts = apply(BINCOUNT, slots, *(w.reshape(-1) for w in given), length=len(edges) + 1)[1:-1]
-    limits = farhand.asarray(edges, device=counts.device)
+    limits = asarray(edges, device=counts.device)
     if range is None and np.ndim(bins) == 0:
         obstruct(
             "histogram: edges that span the values have no derivative; pass a range", values, limits
         )
     if density:
-        counts = counts / farhand.diff(limits).astype(float64) / counts.sum()
+        counts = counts / diff(limits).astype(float64) / counts.sum()
     elif given:
         counts = counts.astype(given[0].dtype, copy=False)
     return counts, limits
@@ -148,8 +154,8 @@ def cov(
     if any(part.ndim > 2 for part in parts):
         shapes = " and ".join(str(part.shape) for part in parts)
         raise InvalidArgumentError(f"cov: needs vectors or matrices, but got {shapes}")
-    rows = farhand.vstack([part if rowvar else part.T for part in parts])
-    rows = rows.astype(farhand.result_type(rows, float64), copy=False)
+    rows = vstack([part if rowvar else part.T for part in parts])
+    rows = rows.astype(result_type(rows, float64), copy=False)
     centred = rows - rows.mean(axis=1, keepdims=True)
     freedom = rows.shape[1] - (int(not bias) if ddof is None else to_float(ddof, "ddof"))
     adjoint = centred.T.conj() if rows.dtype.kind == "c" else centred.T

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-import farhand
+from farhand._array.creation import asarray
+from farhand._array.data_types import astype
+from farhand._array.manipulation import broadcast_shapes
+from farhand._base import late
 from farhand._base.conversion import to_array
 from farhand._runtime.status import is_deferred
 from farhand._runtime.tracing import current_trace
@@ -21,7 +24,7 @@ from farhand_core.ops.base.promotion import is_integral
 
 def sized(size: int | Sequence[int] | None, *parameters: Any) -> Any:
     """Returns `size`, or without one, the shape that the parameters broadcast to."""
-    return farhand.broadcast_shapes(*map(np.shape, parameters)) if size is None else size
+    return broadcast_shapes(*map(np.shape, parameters)) if size is None else size
 
 
 def as_numpys(drawn: Tensor, size: int | Sequence[int] | None) -> Tensor:
@@ -32,7 +35,7 @@ def as_numpys(drawn: Tensor, size: int | Sequence[int] | None) -> Tensor:
 def parameter(value: Any) -> Any:
     """Returns a list as a tensor, and no integers of a dtype, whose difference could wrap."""
     if isinstance(value, list | tuple):
-        value = farhand.asarray(value)
+        value = asarray(value)
     is_integer = hasattr(value, "dtype") and is_integral(value.dtype)
     return value.astype(dtypes.float64) if is_integer else value
 
@@ -44,12 +47,12 @@ def is_number(value: Any, number: int) -> bool:
 def stretched(unit: Tensor, start: Any, scale: Any) -> Tensor:
     if is_number(start, 0) and is_number(scale, 1):
         return unit
-    result = widened(farhand, unit)
+    result = widened(late.xp, unit)
     if not is_number(scale, 1):
         result = result * scale
     if not is_number(start, 0):
         result = result + start
-    return in_shape(farhand.astype(result, unit.dtype, copy=False), unit)
+    return in_shape(astype(result, unit.dtype, copy=False), unit)
 
 
 def in_shape(result: Tensor, unit: Tensor) -> Tensor:
@@ -71,4 +74,4 @@ def checked_weights(p: Any, count: int, needed: int) -> Tensor:
             raise InvalidArgumentError(
                 f"choice: p must be finite and not negative, with at least {needed} above 0"
             )
-    return farhand.asarray(weights, dtypes.float64)
+    return asarray(weights, dtypes.float64)

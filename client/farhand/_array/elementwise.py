@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import farhand
+import math
+
+from farhand._array.data_types import finfo, result_type
+from farhand._array.searching import where
 from farhand._base.conversion import to_int
 from farhand._tensor.arguments import TensorLike, as_tensors, scalar_if_0d
 from farhand._tensor.tensor import Tensor, apply, as_tensor
@@ -103,7 +106,7 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     tensor, *typed = as_tensors(x, *(bound for bound in given if type(bound) not in SCALAR_SPECS))
     bounds = [bound if type(bound) in SCALAR_SPECS else typed.pop(0) for bound in given]
     # The op keeps a float's dtype, which would round a wider bound.
-    tensor = tensor.astype(farhand.result_type(tensor, *bounds), copy=False)
+    tensor = tensor.astype(result_type(tensor, *bounds), copy=False)
     op = ops.CLIP_MAX if min is None else ops.CLIP_MIN if max is None else ops.CLIP
     return apply(op, tensor, *bounds)
 
@@ -276,10 +279,10 @@ def nan_to_num(
         result.real = nan_to_num(x.real, nan=nan, posinf=posinf, neginf=neginf)
         result.imag = nan_to_num(x.imag, nan=nan, posinf=posinf, neginf=neginf)
         return scalar_if_0d(result)
-    limits = farhand.finfo(x.dtype)
-    result = farhand.where(x == farhand.inf, limits.max if posinf is None else posinf, x)
-    result = farhand.where(x == -farhand.inf, limits.min if neginf is None else neginf, result)
-    return scalar_if_0d(farhand.where(isnan(x), nan, result).astype(x.dtype, copy=False))
+    limits = finfo(x.dtype)
+    result = where(x == math.inf, limits.max if posinf is None else posinf, x)
+    result = where(x == -math.inf, limits.min if neginf is None else neginf, result)
+    return scalar_if_0d(where(isnan(x), nan, result).astype(x.dtype, copy=False))
 
 
 def negative(x: TensorLike, /) -> Tensor:

@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-import farhand
+from farhand._array.manipulation import moveaxis, permute_dims
 from farhand._base.conversion import to_int, to_ints
 from farhand._tensor.arguments import TensorLike, as_tensors
 from farhand._tensor.tensor import Tensor, apply, as_tensor
@@ -50,7 +50,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
         raise InvalidArgumentError(
             f"matrix_transpose: needs at least 2 axes, but got the shape {x.shape}"
         )
-    return farhand.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
@@ -109,9 +109,9 @@ def _rearranged(x: Tensor, labels: str, wanted: str) -> Tensor:
         while labels.count(label) > 1:
             first = labels.index(label)
             pair = first, labels.index(label, first + 1)
-            x = farhand.moveaxis(x, pair, (-2, -1))._view(DIAGONAL, offset=0)
+            x = moveaxis(x, pair, (-2, -1))._view(DIAGONAL, offset=0)
             labels = labels.replace(label, "", 2) + label
-    return farhand.permute_dims(x, [labels.index(label) for label in wanted])
+    return permute_dims(x, [labels.index(label) for label in wanted])
 
 
 def _spelled(labels: Any) -> str:

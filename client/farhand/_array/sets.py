@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import farhand
+from farhand._array.elementwise import isnan, minimum
+from farhand._array.statistics import cumulative_sum
 from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.ops.sorting import ISIN, UNIQUE
 
@@ -70,7 +71,7 @@ def unique(
 
 def _to_first_nan(values: Tensor) -> Tensor:
     """Returns a mask that drops all but the first of the NaNs that sorted values end in."""
-    return farhand.cumulative_sum(farhand.isnan(values)) <= 1
+    return cumulative_sum(isnan(values)) <= 1
 
 
 def _with_one_nan(found: UniqueAllResult) -> UniqueAllResult:
@@ -79,8 +80,8 @@ def _with_one_nan(found: UniqueAllResult) -> UniqueAllResult:
     return UniqueAllResult(
         values,
         found.indices[kept],
-        farhand.minimum(found.inverse_indices, kept.sum() - 1)._as_array(),
-        found.counts[kept] + farhand.isnan(values) * (~kept).sum(),
+        minimum(found.inverse_indices, kept.sum() - 1)._as_array(),
+        found.counts[kept] + isnan(values) * (~kept).sum(),
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import farhand
+from farhand._array.manipulation import broadcast_to, concat
 from farhand._base.conversion import to_int
 from farhand._tensor.arguments import AxesLike, TensorLike, as_tensors, to_axes, to_float
 from farhand._tensor.tensor import Tensor, apply, as_tensor
@@ -151,7 +151,7 @@ def diff(
     if prepend is not None or append is not None:
         x = as_tensor(x)
         parts = [_edge(part, x, axis) for part in (prepend, x, append) if part is not None]
-        x = farhand.concat(parts, axis=axis)
+        x = concat(parts, axis=axis)
     return apply(cumulative.DIFF, x, axis=axis, n=n)
 
 
@@ -179,4 +179,4 @@ def _edge(part: TensorLike, x: Tensor, axis: int) -> Tensor:
     shape = list(x.shape)
     shape[axis_index(axis, x.ndim)] = 1
     _, part = as_tensors(x, part)
-    return part if part.ndim else farhand.broadcast_to(part, tuple(shape))
+    return part if part.ndim else broadcast_to(part, tuple(shape))

@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-import farhand
+from farhand._array.creation import asarray
+from farhand._array.data_types import astype
 from farhand._autodiff.functional import jvp, vjp
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.values import as_tensor
@@ -135,7 +136,7 @@ class _Checker:
         values: Any = self._random.standard_normal(x.shape)
         if x.dtype.kind == "c":
             values = values + 1j * self._random.standard_normal(x.shape)
-        return farhand.asarray(np.asarray(values).astype(x.dtype), device=x.device)
+        return asarray(np.asarray(values).astype(x.dtype), device=x.device)
 
     def _compare(self, label: str, computed: Array, estimated: Array) -> None:
         error = np.max(np.abs(computed - estimated), initial=0)
@@ -156,7 +157,7 @@ def _widened(leaf: Any) -> Any:
     tensor = as_tensor(leaf)
     if tensor.dtype not in DIFFERENTIABLE:
         return tensor
-    return farhand.astype(tensor, _double(tensor.dtype))
+    return astype(tensor, _double(tensor.dtype))
 
 
 def _double(dtype: DType) -> DType:

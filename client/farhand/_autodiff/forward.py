@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 from weakref import ref
 
-import farhand
+from farhand._array.creation import ones, ones_like
 from farhand._autodiff import groups, uneven
 from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.rules import (
@@ -22,6 +22,7 @@ from farhand._autodiff.rules import (
 from farhand._autodiff.tape import GradientTape, Unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
+from farhand._base import late
 from farhand._base.trees import with_leaves
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -199,13 +200,13 @@ def _push(
     out = tuple(map(Tensor, result)) if several else Tensor(result)
     values = [here(x) for x in operands]
     if op.jvp is not None:
-        pushed = op.jvp(farhand, tuple(map(here, tangents)), out, *values, **attrs)
+        pushed = op.jvp(late.xp, tuple(map(here, tangents)), out, *values, **attrs)
         return pushed if several else [pushed]
 
     def backward(gradients: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor | None]:
         g = tuple(gradients) if several else gradients[0]
         wanted = filter(None, (rules[position] for position in positions))
-        return [pullback.rule(farhand, g, out, *values, **attrs) for pullback in wanted]
+        return [pullback.rule(late.xp, g, out, *values, **attrs) for pullback in wanted]
 
     return _transposed(op.name, backward, results, tangents)
 
@@ -216,8 +217,8 @@ def _zero_like(operand: Operand) -> Operand:
 
 def _ones_like(y: TensorHandle) -> Tensor:
     if y.spec.known:
-        return farhand.ones(y.shape, dtype=y.dtype, device=y.device)
-    return farhand.ones_like(Tensor(y), device=y.device)
+        return ones(y.shape, dtype=y.dtype, device=y.device)
+    return ones_like(Tensor(y), device=y.device)
 
 
 def _transposed(

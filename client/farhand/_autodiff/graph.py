@@ -8,8 +8,11 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import farhand
+from farhand._array.data_types import astype
+from farhand._array.elementwise import add
 from farhand._autodiff.rules import MISSING, as_gradient, moved, moved_back, no_rule_error, zeros
+from farhand._base import late
+from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
@@ -96,7 +99,7 @@ class OpNode(Node):
             arguments = [moved(x, self.device) if type(x) is Tensor else x for x in arguments]
         for parent, rule in self.edges:
             if parent in walk.needed:
-                walk.add(parent, rule(farhand, g, *arguments, **attrs), self.name)
+                walk.add(parent, rule(late.xp, g, *arguments, **attrs), self.name)
 
 
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
@@ -186,7 +189,7 @@ class BackwardPass:
                 continue
             if self._widened and node in self._widened:
                 self._widened.remove(node)
-                g = farhand.astype(moved_back(g, device), node.spec.dtype)
+                g = astype(moved_back(g, device), node.spec.dtype)
             if type(g) is list:
                 if not isinstance(getattr(node, "backward", None), SparingBackward):
                     g = _with_zeros(g, node.spec)
@@ -222,7 +225,7 @@ def ancestors(targets: Sequence[Node], ends: Collection[int] = ()) -> list[Node]
 def _sum(first: Tensor, second: Tensor, home: Device) -> Tensor:
     """Adds two gradients where they both are, or else where their value lives."""
     device = first.device if first.device is second.device else home
-    with farhand.device(device):
+    with scope.device(device):
         if isinstance(first, SparseGradient) and isinstance(second, SparseGradient):
             return first + second
-        return farhand.add(widened(farhand, moved_back(first, device)), moved_back(second, device))
+        return add(widened(late.xp, moved_back(first, device)), moved_back(second, device))

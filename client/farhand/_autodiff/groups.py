@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import farhand
 from farhand._autodiff.rules import moved, pullbacks, zeros
+from farhand._base import late
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.recorder import Backward
 from farhand._tensor.tensor import Tensor
@@ -23,7 +23,7 @@ def backward(op: GroupOp, ranks: Sequence[TensorHandle], attrs: Attrs) -> Backwa
 
     def pull(gradients: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
         found = pullback.rule(
-            farhand, list(map(moved, gradients, devices)), None, operands, **attrs
+            late.xp, list(map(moved, gradients, devices)), None, operands, **attrs
         )
         return [found[position] for position in positions]
 
@@ -36,4 +36,4 @@ def push(op: GroupOp, ranks: Sequence[Any], attrs: Attrs, tangents: Sequence[Any
         zeros(rank.spec, rank.device) if tangent is None else moved(Tensor(tangent), rank.device)
         for rank, tangent in zip(ranks, tangents, strict=True)
     ]
-    return list(op.jvp(farhand, filled, None, list(map(Tensor, ranks)), **attrs))
+    return list(op.jvp(late.xp, filled, None, list(map(Tensor, ranks)), **attrs))

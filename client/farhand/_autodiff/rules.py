@@ -6,7 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import farhand
+from farhand._array import creation
+from farhand._array.data_types import astype
+from farhand._array.elementwise import real
+from farhand._array.manipulation import broadcast_to, reshape
 from farhand._devices.custom import CustomDevice
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -75,7 +78,7 @@ def moved_back(gradient: Tensor, device: Device) -> Tensor:
 
 
 def zeros(spec: TensorSpec, device: Device | None = None) -> Tensor:
-    return farhand.zeros(spec.shape, dtype=spec.dtype, device=device)
+    return creation.zeros(spec.shape, dtype=spec.dtype, device=device)
 
 
 def as_gradient(name: str, g: Tensor, spec: TensorSpec) -> Tensor:
@@ -87,7 +90,7 @@ def as_gradient(name: str, g: Tensor, spec: TensorSpec) -> Tensor:
             if total.spec is spec:  # as for any bias
                 return g
         if g.shape != spec.shape:
-            g = farhand.reshape(g, spec.shape)
+            g = reshape(g, spec.shape)
     return _cast(g, spec)
 
 
@@ -96,7 +99,7 @@ def as_tangent(name: str, tangent: Tensor, spec: TensorSpec) -> TensorHandle:
     tangent = _cast(tangent, spec)
     if tangent._spec.shape != spec.shape:
         try:
-            tangent = farhand.broadcast_to(tangent, spec.shape)
+            tangent = broadcast_to(tangent, spec.shape)
         except ValueError:
             raise InvalidArgumentError(
                 f"{name}: a tangent of shape {tangent.shape} doesn't fit a result of {spec.shape}"
@@ -106,8 +109,8 @@ def as_tangent(name: str, tangent: Tensor, spec: TensorSpec) -> TensorHandle:
 
 def _cast(x: Tensor, spec: TensorSpec) -> Tensor:
     if x.dtype.kind == "c" and spec.dtype.kind != "c":
-        x = farhand.real(x)
-    return x if x.dtype == spec.dtype else farhand.astype(x, spec.dtype)
+        x = real(x)
+    return x if x.dtype == spec.dtype else astype(x, spec.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

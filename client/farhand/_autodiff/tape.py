@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 from weakref import ref
 
-import farhand
+from farhand._array import creation
+from farhand._array.data_types import astype
+from farhand._array.elementwise import equal
+from farhand._array.manipulation import reshape, stack
 from farhand._autodiff import groups, uneven
 from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.graph import (
@@ -25,6 +28,7 @@ from farhand._autodiff.values import followed_handle, matching_leaves, seed_for,
 from farhand._autodiff.views import follow_views, follow_writes
 from farhand._base.call_sites import stack_level
 from farhand._base.trees import with_leaves
+from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch, execute
 from farhand._runtime.recorder import Backward, recording, running_on
@@ -163,11 +167,11 @@ class GradientTape(Differentiator):
         for index, source in enumerate(wanted):
             column: list[Any] = [row[index] for row in rows]
             shape = target.shape + source.shape
-            with farhand.device(source.device):
+            with scope.device(source.device):
                 if column and column[0] is not None:
-                    jacobians.append(farhand.reshape(farhand.stack(column), shape))
+                    jacobians.append(reshape(stack(column), shape))
                 elif unconnected_gradients == "zero" or not column:
-                    jacobians.append(farhand.zeros(shape, dtype=source.dtype))
+                    jacobians.append(creation.zeros(shape, dtype=source.dtype))
                 else:
                     jacobians.append(None)
         return with_leaves(sources, jacobians)
@@ -383,7 +387,7 @@ class GradientTape(Differentiator):
 
 def _seed_if_uneven(target: Tensor, seed: Any) -> Any:
     """Spells out the default seed of a target whose shape alone doesn't tell its size."""
-    return farhand.ones_like(target) if seed is None and not target._spec.known else seed
+    return creation.ones_like(target) if seed is None and not target._spec.known else seed
 
 
 def _own(gradient: Tensor, interpreter: Interpreter | None) -> Tensor:
@@ -398,8 +402,8 @@ def _own(gradient: Tensor, interpreter: Interpreter | None) -> Tensor:
 
 def _basis(like: Tensor) -> Iterator[Tensor]:
     """Yields each tensor that has a single 1 among zeros."""
-    places = farhand.reshape(farhand.arange(like.size, device=like.device), like.shape)
+    places = reshape(creation.arange(like.size, device=like.device), like.shape)
     for place in range(like.size):
-        with farhand.device(like.device):
-            seed = farhand.astype(farhand.equal(places, place), like.dtype)
+        with scope.device(like.device):
+            seed = astype(equal(places, place), like.dtype)
         yield seed

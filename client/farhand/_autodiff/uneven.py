@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import farhand
 from farhand._autodiff.rules import (
     MISSING,
     as_gradient,
@@ -18,6 +17,8 @@ from farhand._autodiff.rules import (
     no_rule_error,
     pullbacks,
 )
+from farhand._base import late
+from farhand._runtime import scope
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.recorder import Backward
 from farhand._tensor.tensor import Tensor
@@ -56,7 +57,7 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
         if isinstance(op, CollectiveOp):  # its rule takes all the ranks at once
             (seed,), (x,) = seeds, operands
             ranks = [list(shares(seed.handle, True)), None, list(shares(x, 0 in pullback.reads))]
-            together: Tensor = parallel.pack(pullback.rule(farhand, *ranks, **attrs))
+            together: Tensor = parallel.pack(pullback.rule(late.xp, *ranks, **attrs))
             return together
         columns = zip(
             parallel.components,
@@ -68,9 +69,9 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
         )
         parts = []
         for device, spec, g, out, arguments in columns:
-            with farhand.device(device):
+            with scope.device(device):
                 given = (g, out) if several else (g[0], out[0])
-                part = pullback.rule(farhand, *given, *arguments, **attrs)
+                part = pullback.rule(late.xp, *given, *arguments, **attrs)
                 if part is None:
                     return None
                 parts.append(as_gradient(op.name, part, spec))
@@ -106,7 +107,7 @@ def push(
     for device, own, out, directions in zip(
         parallel.components, *map(by_component, (operands, results, tangents)), strict=True
     ):
-        with farhand.device(device):
+        with scope.device(device):
             pushed = push_one(op, list(own), attrs, out if several else out[0], directions)
             rows.append(
                 [

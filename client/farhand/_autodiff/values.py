@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import farhand
+from farhand._array.creation import asarray
+from farhand._array.data_types import astype
 from farhand._autodiff.rules import moved
 from farhand._base.trees import leaves
+from farhand._runtime import scope
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.tensor import Tensor
@@ -23,7 +25,7 @@ def followed_handle(tensor: Tensor) -> TensorHandle:
 
 
 def as_tensor(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else farhand.asarray(value)
+    return value if isinstance(value, Tensor) else asarray(value)
 
 
 def renamed(tensor: Tensor, op: OpDef = IDENTITY) -> Tensor:
@@ -65,7 +67,7 @@ def seed_for(role: str, value: Any, spec: TensorSpec, device: Device) -> Tensor:
     """Returns a tangent or an output gradient with the dtype and device of what it belongs to."""
     tensor = Tensor(value.handle) if isinstance(value, Tensor) else None
     if tensor is None:
-        tensor = farhand.asarray(value, device=device)
+        tensor = asarray(value, device=device)
     if tensor._spec.shape != spec.shape:
         raise InvalidArgumentError(
             f"the {role} has the shape {tensor.shape}, but its tensor has the shape {spec.shape}"
@@ -75,5 +77,5 @@ def seed_for(role: str, value: Any, spec: TensorSpec, device: Device) -> Tensor:
     tensor = moved(tensor, device)
     if tensor.dtype == spec.dtype:
         return tensor
-    with farhand.device(device):
-        return farhand.astype(tensor, spec.dtype)
+    with scope.device(device):
+        return astype(tensor, spec.dtype)

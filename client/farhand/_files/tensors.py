@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import farhand
+from farhand._array.creation import asarray
 from farhand._base.call_sites import stack_level
 from farhand._files import jobs
 from farhand._runtime.device import Device
@@ -110,7 +110,7 @@ def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | Non
     asked = current_scope().resolve() if device is None else resolve(device)
     with jobs.outside_scopes("save"):
         writer = asked or _home(named.values())
-        handles = [farhand.asarray(value, device=writer).handle for value in named.values()]
+        handles = [asarray(value, device=writer).handle for value in named.values()]
         attrs = {"path": path, "keys": keys, "checksums": False}
         nbytes = sum(handle.spec.nbytes for handle in handles)
         jobs.run(f"Saving {_shown(path)}", [jobs.Job(ops.SAVE, writer, handles, attrs, nbytes)])

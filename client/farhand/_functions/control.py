@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-import farhand
+from farhand._array import manipulation
+from farhand._array.creation import asarray
 from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.tape import GradientTape
@@ -145,9 +146,9 @@ def _drive(condition: Condition, step: Step, carried: Handles, history: bool) ->
     if not history:
         return carried
     stacks = [
-        farhand.stack(list(map(Tensor, column))) for column in zip(*rows, carried, strict=True)
+        manipulation.stack(list(map(Tensor, column))) for column in zip(*rows, carried, strict=True)
     ]
-    return [farhand.asarray(len(rows)).handle, *(stack[:-1].handle for stack in stacks)]
+    return [asarray(len(rows)).handle, *(stack[:-1].handle for stack in stacks)]
 
 
 def _cancellations(sessions: Sequence[object]) -> int:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import farhand
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
+from farhand._base import late
 from farhand._functions.control import Handles, branch, loop
 from farhand._functions.replay import Replay
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -112,7 +112,7 @@ class Derivatives:
             return [number.handle, *gradients[: len(smooth)], *sums]
 
         first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in smooth]
-        first += [widened(farhand, zeros(self._operands[i].spec)).handle for i in summed]
+        first += [widened(late.xp, zeros(self._operands[i].spec)).handle for i in summed]
         start = [length, *first]
         _, *last = loop(lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start)
         found = dict(zip((*smooth, *summed), map(Tensor, last), strict=True))

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-import farhand
+from farhand._array.creation import asarray
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.signatures import identifier
 from farhand._functions.tracer import Tracer
@@ -48,7 +48,7 @@ class FunctionBuilder(Block):
         """Returns the function that gives `outputs`. The builder and its tensors are then spent."""
         self._check_open()
         with self._tracer.active():
-            handles = [farhand.asarray(output).handle for output in outputs]
+            handles = [asarray(output).handle for output in outputs]
         function = GraphFunction._of(self._tracer.definition(handles, {}))
         self._tracer.end()
         return function

@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import farhand
+from farhand._array.creation import asarray
+from farhand._array.data_types import astype, result_type
+from farhand._array.manipulation import reshape
 from farhand._autodiff.values import matching_leaves
 from farhand._base.trees import leaves, map_leaves, with_leaves
 from farhand._functions import control
@@ -16,6 +18,7 @@ from farhand._functions.watch import Watch
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
+from farhand_core.dtypes import bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 
 
@@ -137,15 +140,15 @@ def _check_callable(name: str, *functions: object) -> None:
 
 
 def _predicate(name: str, value: Any) -> TensorHandle:
-    tensor = farhand.asarray(value)
+    tensor = asarray(value)
     shape = tensor._spec.shape
     if shape not in ((), None):
         if any(size not in (1, None) for size in shape):
             raise InvalidArgumentError(
                 f"{name}: the truth of a tensor of shape {shape} is ambiguous; use .any() or .all()"
             )
-        tensor = farhand.reshape(tensor, ())
-    return farhand.astype(tensor, farhand.bool, copy=False).handle
+        tensor = reshape(tensor, ())
+    return astype(tensor, bool_, copy=False).handle
 
 
 def _handles(role: str, form: Any, tree: Any, like: Handles = ()) -> list[TensorHandle]:
@@ -157,8 +160,8 @@ def _handles(role: str, form: Any, tree: Any, like: Handles = ()) -> list[Tensor
         if leaf is not None:
             dtype = None
             if like and type(leaf) in (bool, int, float, complex):
-                dtype = farhand.result_type(like[len(handles)].dtype, leaf)
-            handles.append(farhand.asarray(leaf, dtype=dtype).handle)
+                dtype = result_type(like[len(handles)].dtype, leaf)
+            handles.append(asarray(leaf, dtype=dtype).handle)
     return handles
 
 

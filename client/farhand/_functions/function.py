@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
-import farhand
+from farhand._array.creation import asarray
 from farhand._autodiff.values import matching_leaves
 from farhand._base.call_sites import stack_level
 from farhand._base.trees import leaves, map_leaves, with_leaves
@@ -146,9 +146,7 @@ class Function:
     def _call_eagerly(
         self, arguments: list[Argument], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        tensors = (
-            Tensor(x) if isinstance(x, TensorHandle) else farhand.asarray(x) for x in arguments
-        )
+        tensors = (Tensor(x) if isinstance(x, TensorHandle) else asarray(x) for x in arguments)
         if self._input_signature is not None:
             return self._f(*with_leaves(self._input_signature, tensors))
         args, kwargs = map_leaves(lambda x: next(tensors) if is_traced(x) else x, (args, kwargs))

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-import farhand
 from farhand import random
+from farhand._array.creation import asarray
 from farhand._functions import extraction, saving
 from farhand._functions.definition import Definition
 from farhand._functions.launch import Launch
 from farhand._functions.replay import Replay
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
+from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.local import LOCAL
 from farhand._runtime.recorder import recorders
@@ -225,16 +226,14 @@ class GraphFunction:
         """Issues the ops one by one, since a tape or a trace has to see them."""
         trace = current_trace()
         here = current_scope().resolve() if trace else self._place(arguments)
-        with farhand.device(here):
-            handles = [
-                x if isinstance(x, TensorHandle) else farhand.asarray(x).handle for x in arguments
-            ]
+        with scope.device(here):
+            handles = [x if isinstance(x, TensorHandle) else asarray(x).handle for x in arguments]
         given = [*handles, *self._captures]
         if trace:
             for source in self._sources:
                 trace.note_source(given[position] for position in source)
         operands = [*given, *self._numbers(here)]
-        with farhand.device(None if not trace and self._is_spread(handles) else here):
+        with scope.device(None if not trace and self._is_spread(handles) else here):
             return Replay(self._devices())(self.graph, operands)
 
     def _numbers(self, here: Device | None) -> list[Operand]:
@@ -251,7 +250,7 @@ class GraphFunction:
             if isinstance(device, Device) and not device._retired:
                 devices[label] = device
             else:  # a name outlives a worker's restart, and a session
-                with farhand.device(None):
+                with scope.device(None):
                     devices[label] = resolve(label)
         return devices
 
@@ -336,7 +335,7 @@ def load(path: str | os.PathLike[str]) -> GraphFunction:
 def fitted(argument: Any, spec: TensorSpec, role: str) -> Argument:
     """Returns an argument that has `spec`. Python numbers and lists take its dtype."""
     if holds_tensors(argument):
-        argument = farhand.asarray(argument)
+        argument = asarray(argument)
     if isinstance(argument, Tensor):
         given = argument._spec
     else:

@@ -6,11 +6,12 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import farhand
+from farhand._array.manipulation import concat
 from farhand._base import call_sites
 from farhand._devices.parallel import ParallelDevice, plain_parts
 from farhand._functions.replay import Replay
 from farhand._functions.ties import tie
+from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.tensor import Tensor
@@ -99,7 +100,7 @@ class Launch:
         for stage, op, device, inputs, results, expired in self._steps:
             given = [values[number] for number in inputs]
             if op is None:
-                with farhand.device(device):
+                with scope.device(device):
                     made = Replay(self._devices)(stage.graph, given)
             else:
                 if self._is_parallel and not device._is_custom:
@@ -188,9 +189,9 @@ def _passed(handle: TensorHandle, device: Device) -> TensorHandle:
     """Copies one stage's result to the device of another."""
     if handle.device._is_custom and handle.spec is partition.DONE:
         # It has no values to differ, so it can leave a parallel device, with any part's failure.
-        with farhand.device(device):
+        with scope.device(device):
             parts = [part.to_device(device) for part in plain_parts(Tensor(handle))]
-            return farhand.concat(parts).handle
+            return concat(parts).handle
     copy: TensorHandle = dispatch(TO_DEVICE, [handle], {}, device)
     return copy
 

@@ -10,11 +10,12 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import farhand
+from farhand._array.creation import asarray
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._functions import control
 from farhand._functions.tracer import Tracer
+from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import record_call
@@ -44,7 +45,7 @@ class Replay:
             with contextlib.ExitStack() as stack:
                 if node.device:
                     device = resolve(self._devices.get(node.device, node.device))
-                    stack.enter_context(farhand.device(device))
+                    stack.enter_context(scope.device(device))
                 if isinstance(tracer, Tracer):
                     stack.callback(setattr, tracer, "site", tracer.site)
                     tracer.site = node.site
@@ -57,7 +58,7 @@ class Replay:
         match node.op:
             case ir.CONSTANT:
                 assert node.constant is not None
-                return [farhand.asarray(node.constant).handle]
+                return [asarray(node.constant).handle]
             case ir.COND:
                 return control.branch(
                     inputs[0],

@@ -12,8 +12,16 @@ from typing import Any
 
 import numpy as np
 
-import farhand as fh
 from farhand import linalg
+from farhand._array import (
+    comparison,
+    distributions,
+    elementwise,
+    manipulation,
+    products,
+    searching,
+    sorting,
+)
 from farhand._array.manipulation import with_axes
 from farhand._base.conversion import to_array, to_ints
 from farhand._tensor.arguments import as_tensors
@@ -59,13 +67,13 @@ def rollaxis(a: Tensor, axis: int, start: int = 0) -> Any:
     if not -a.ndim <= start <= a.ndim:
         return NotImplemented
     axis, start = axis_index(axis, a.ndim), start + a.ndim if start < 0 else start
-    return fh.moveaxis(a, axis, start - 1 if axis < start else start)
+    return manipulation.moveaxis(a, axis, start - 1 if axis < start else start)
 
 
 def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
     first, second = axis_indices(axes, m.ndim)
     flips: list[tuple[int, ...]] = [(), (second,), (first, second), (first,)]
-    turned = fh.flip(m, flips[k % 4])
+    turned = manipulation.flip(m, flips[k % 4])
     return turned.swapaxes(first, second) if k % 2 else turned
 
 
@@ -84,7 +92,7 @@ def may_share_memory(a: Any, b: Any, /, max_work: Any = 0) -> bool:
 def nan_to_num(
     x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tensor:
-    result = fh.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+    result = elementwise.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
     if copy or x._is_scalar:
         return result
     if not is_integral(x.dtype):
@@ -94,33 +102,33 @@ def nan_to_num(
 
 def column_stack(tup: Any) -> Tensor:
     parts = [with_axes(x, 1) for x in as_tensors(*tup)]
-    return fh.concat([x[:, None] if x.ndim == 1 else x for x in parts], axis=1)
+    return manipulation.concat([x[:, None] if x.ndim == 1 else x for x in parts], axis=1)
 
 
 def dstack(tup: Any) -> Tensor:
-    return fh.concat(map(atleast_3d, as_tensors(*tup)), axis=2)
+    return manipulation.concat(map(atleast_3d, as_tensors(*tup)), axis=2)
 
 
 def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
-    return fh.concat(as_tensors(arr, values), axis=axis)
+    return manipulation.concat(as_tensors(arr, values), axis=axis)
 
 
 def hsplit(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
-    return fh.split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
+    return manipulation.split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
 
 
 def vsplit(ary: Tensor, indices_or_sections: Any) -> Any:
-    return fh.split(ary, indices_or_sections) if ary.ndim > 1 else NotImplemented
+    return manipulation.split(ary, indices_or_sections) if ary.ndim > 1 else NotImplemented
 
 
 def dsplit(ary: Tensor, indices_or_sections: Any) -> Any:
-    return fh.split(ary, indices_or_sections, 2) if ary.ndim > 2 else NotImplemented
+    return manipulation.split(ary, indices_or_sections, 2) if ary.ndim > 2 else NotImplemented
 
 
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in PAD_MODES or isinstance(pad_width, dict):
         return NotImplemented
-    return fh.pad(array, pad_width, mode, constant_values=constant_values)
+    return manipulation.pad(array, pad_width, mode, constant_values=constant_values)
 
 
 def clip(
@@ -156,20 +164,20 @@ def size(a: Tensor, axis: Any = None) -> int:
 
 
 def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
-    return fh.sort(a, axis)
+    return sorting.sort(a, axis)
 
 
 def argsort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
-    return fh.argsort(a, axis)
+    return sorting.argsort(a, axis)
 
 
 def partition(a: Tensor, kth: Any, axis: int | None = -1) -> Any:
     """What is sorted is partitioned at every place."""
-    return fh.sort(a, axis, stable=False) if _are_places(a, kth, axis) else NotImplemented
+    return sorting.sort(a, axis, stable=False) if _are_places(a, kth, axis) else NotImplemented
 
 
 def argpartition(a: Tensor, kth: Any, axis: int | None = -1) -> Any:
-    return fh.argsort(a, axis, stable=False) if _are_places(a, kth, axis) else NotImplemented
+    return sorting.argsort(a, axis, stable=False) if _are_places(a, kth, axis) else NotImplemented
 
 
 def _are_places(a: Any, kth: Any, axis: int | None) -> bool:
@@ -182,11 +190,11 @@ def _are_places(a: Any, kth: Any, axis: int | None) -> bool:
 def where(condition: Any, /, *choices: Any) -> Any:
     """For NumPy, `None` is a value to choose."""
     is_ours = len(choices) <= 2 and all(choice is not None for choice in choices)
-    return fh.where(condition, *choices) if is_ours else NotImplemented
+    return searching.where(condition, *choices) if is_ours else NotImplemented
 
 
 def argwhere(a: Tensor) -> Any:
-    return fh.stack(fh.nonzero(a), axis=1) if a.ndim else NotImplemented
+    return manipulation.stack(searching.nonzero(a), axis=1) if a.ndim else NotImplemented
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
@@ -194,7 +202,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     x, bins = as_tensors(x, bins)
     if x.dtype.kind == "c" or edges.ndim != 1 or not (edges[1:] >= edges[:-1]).all():
         return NotImplemented
-    return fh.searchsorted(bins, x, "left" if right else "right")
+    return searching.searchsorted(bins, x, "left" if right else "right")
 
 
 def histogram(
@@ -202,7 +210,7 @@ def histogram(
 ) -> Any:
     if isinstance(bins, str) or np.iscomplexobj(weights):
         return NotImplemented
-    return fh.histogram(a, bins, range, density, weights)
+    return distributions.histogram(a, bins, range, density, weights)
 
 
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
@@ -210,11 +218,11 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
         first, second = as_tensors(a1, a2)
     except (TypeError, ValueError):
         return NotImplemented
-    return fh.array_equal(first, second, equal_nan)
+    return comparison.array_equal(first, second, equal_nan)
 
 
 def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
-    return fh.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
+    return products.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
 
 
 def qr(a: Tensor, mode: Any = "reduced") -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-import farhand
+from farhand._array import data_types, elementwise
+from farhand._base import late
 from farhand._numpy.fallback import on_host
 from farhand._numpy.functions import follow
 from farhand._tensor.arguments import as_tensors
@@ -16,6 +17,7 @@ from farhand._tensor.indexing import parse
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, as_tensor
 from farhand._tensor.variable import Variable
+from farhand_core.dtypes import float16
 from farhand_core.ops.base.broadcasting import ElementwiseOp
 from farhand_core.ops.base.promotion import require_real
 from farhand_core.ops.base.registry import OPS
@@ -32,13 +34,13 @@ _SHARED_NAMES = """
 """
 
 _CALLS: dict[np.ufunc, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(farhand, name) for name in _SHARED_NAMES.split()},
+    **{getattr(np, name): getattr(late.xp, name) for name in _SHARED_NAMES.split()},
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: _real(x) * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: _real(x) * (180 / math.pi)),
-    np.divmod: lambda x1, x2: (farhand.floor_divide(x1, x2), farhand.remainder(x1, x2)),
-    np.exp2: lambda x: farhand.pow(2, _inexact(x)),
-    np.fabs: lambda x: farhand.abs(_real(x)),
-    np.rint: lambda x: farhand.round(_inexact(x)),
+    np.divmod: lambda x1, x2: (elementwise.floor_divide(x1, x2), elementwise.remainder(x1, x2)),
+    np.exp2: lambda x: elementwise.pow(2, _inexact(x)),
+    np.fabs: lambda x: elementwise.abs(_real(x)),
+    np.rint: lambda x: elementwise.round(_inexact(x)),
 }
 
 _METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
@@ -57,7 +59,7 @@ _OUTER_IS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8
 
 
 def _inexact(x: Tensor) -> Tensor:
-    return x.astype(farhand.result_type(x, farhand.float16)) if x.dtype.kind in "biu" else x
+    return x.astype(data_types.result_type(x, float16)) if x.dtype.kind in "biu" else x
 
 
 def _real(x: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import farhand
 from farhand._base.trees import map_leaves
 from farhand._cluster import steps
 from farhand._remote.device import RemoteDevice
@@ -17,6 +16,7 @@ from farhand._remote.failures import absorbs_losses
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
 from farhand._runtime.scope import Scope, entered
+from farhand._tensor.fetch import fetch
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
 from farhand_core.errors import OutOfRangeError, WorkerLostError
@@ -70,7 +70,7 @@ class Runner:
             for device, handle in self._latest.items():
                 if device is not self.device or not self._is_caught_up:
                     handle.wait()
-            return farhand.fetch(results)
+            return fetch(results)
         except WorkerLostError as error:
             self._take_note(error)
             raise

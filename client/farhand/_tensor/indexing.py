@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import farhand
+from farhand._base import late
 from farhand._base.conversion import leaf_types, refuse_masked, to_array
 from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.gathers import check_bounds, checked_position
@@ -69,7 +69,7 @@ def parse(key: Any, shape: tuple[Any, ...] | None) -> Parsed:
 def are_scalars(indices: list[Any]) -> bool:
     """Tells whether each index is an int or a 0-d integer tensor, which stands for one."""
     return all(
-        type(x) is int or (isinstance(x, farhand.Tensor) and x.ndim == 0 and x.dtype.kind != "b")
+        type(x) is int or (isinstance(x, late.xp.Tensor) and x.ndim == 0 and x.dtype.kind != "b")
         for x in indices
     )
 
@@ -80,12 +80,12 @@ def without_gaps(pattern: Pattern) -> Pattern:
 
 def _converted(entry: Any) -> Any:
     """Returns a key's entry as a basic one, a tensor or a NumPy array."""
-    if type(entry) in _BASIC_TYPES or isinstance(entry, farhand.Tensor):
+    if type(entry) in _BASIC_TYPES or isinstance(entry, late.xp.Tensor):
         return entry
     if hasattr(entry, "__index__") and not isinstance(entry, bool | np.bool_ | np.ndarray):
         return operator.index(entry)
-    if any(issubclass(kind, farhand.Tensor) for kind in leaf_types(entry)):
-        return farhand.asarray(entry)
+    if any(issubclass(kind, late.xp.Tensor) for kind in leaf_types(entry)):
+        return late.xp.asarray(entry)
     refuse_masked(entry)
     try:
         array = to_array(entry)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-import farhand
+from farhand._base import late
 from farhand._base.conversion import Ints, to_int, to_ints
 from farhand._tensor.layouts import axes_in_order, is_contiguous
 from farhand._tensor.outputs import stored
@@ -76,7 +76,7 @@ class NumPyMethods(ReducingMethods):
 
     def astype(self: Any, dtype: Any, *, copy: bool = True) -> Tensor:
         """Returns the values cast to `dtype`."""
-        return farhand.astype(self, as_dtype(dtype), copy=copy)
+        return late.xp.astype(self, as_dtype(dtype), copy=copy)
 
     def fill(self: Any, value: Any) -> None:
         """Sets every element to `value`."""
@@ -88,45 +88,45 @@ class NumPyMethods(ReducingMethods):
             raise InvalidArgumentError("reshape: the order is 'C', 'F' or 'A', not 'K'")
         if order == "F" or (order != "C" and axes_in_order(self, order)[:1] > (0,)):
             sizes = to_ints(_unpacked(shape), "a size")
-            return farhand.reshape(self.T, sizes[::-1], copy=copy).T
-        return farhand.reshape(self, _unpacked(shape), copy=copy)
+            return late.xp.reshape(self.T, sizes[::-1], copy=copy).T
+        return late.xp.reshape(self, _unpacked(shape), copy=copy)
 
     def ravel(self: Any, order: str = "C") -> Tensor:
         """Returns the values along one axis, as a view if they lie in `order` without gaps."""
         x = _in_order(self, order)
-        return farhand.reshape(x if is_contiguous(x) else x.copy(), -1)
+        return late.xp.reshape(x if is_contiguous(x) else x.copy(), -1)
 
     def flatten(self: Any, order: str = "C") -> Tensor:
         """Returns a copy of the values along one axis."""
-        return farhand.reshape(_in_order(self, order), -1, copy=True)
+        return late.xp.reshape(_in_order(self, order), -1, copy=True)
 
     def transpose(self: Any, *axes: Ints | None) -> Tensor:
         """Returns a view with the axes in the given order, or else reversed."""
-        return farhand.transpose(self, _unpacked(axes) if axes else None)
+        return late.xp.transpose(self, _unpacked(axes) if axes else None)
 
     def swapaxes(self: Any, axis1: int, axis2: int) -> Tensor:
         """Returns a view with two axes swapped."""
         first, second = (axis_index(to_int(x, "an axis"), self.ndim) for x in (axis1, axis2))
         axes = list(range(self.ndim))
         axes[first], axes[second] = second, first
-        return farhand.permute_dims(self, axes)
+        return late.xp.permute_dims(self, axes)
 
     def squeeze(self: Any, axis: Axes = None) -> Tensor:
         """Returns a view without the given axes of size 1, or else without any."""
-        return farhand.squeeze(self, axis)
+        return late.xp.squeeze(self, axis)
 
     def repeat(self: Any, repeats: Any, axis: int | None = None) -> Tensor:
         """Repeats each element, or each slice along `axis`."""
-        return farhand.repeat(self, repeats, axis=axis)
+        return late.xp.repeat(self, repeats, axis=axis)
 
     def take(self: Any, indices: Any, axis: int | None = None, out: Any = None) -> Tensor:
         """Returns the slices at `indices` along `axis`, or else the flat tensor's elements."""
-        return stored("take", farhand.take(self, indices, axis=axis), out)
+        return stored("take", late.xp.take(self, indices, axis=axis), out)
 
     def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
         """Returns a read-only view of the diagonal of two axes, as the last axis."""
-        matrices = farhand.moveaxis(self, (axis1, axis2), (-2, -1))
-        return farhand.linalg.diagonal(matrices, offset=offset)
+        matrices = late.xp.moveaxis(self, (axis1, axis2), (-2, -1))
+        return late.xp.linalg.diagonal(matrices, offset=offset)
 
     def trace(
         self: Any,
@@ -142,37 +142,37 @@ class NumPyMethods(ReducingMethods):
 
     def dot(self: Any, other: Any, out: Any = None) -> Tensor:
         """Multiplies and sums over the last axis of this tensor and the second-last of `other`."""
-        return stored("dot", farhand.dot(self, other), out, "same_kind")
+        return stored("dot", late.xp.dot(self, other), out, "same_kind")
 
     def conj(self: Any) -> Tensor:
         """Returns the complex conjugates. A real tensor is its own."""
-        return farhand.conj(self) if self.dtype.kind == "c" else self
+        return late.xp.conj(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
     def clip(self: Any, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
         """Returns the values limited to the range from `min` to `max`."""
-        return stored("clip", farhand.clip(self, min, max), out, "same_kind", broadcasts=True)
+        return stored("clip", late.xp.clip(self, min, max), out, "same_kind", broadcasts=True)
 
     def round(self: Any, decimals: int = 0, out: Any = None) -> Tensor:
         """Rounds to `decimals` places, with halves going to the even neighbour."""
-        return stored("round", farhand.round(self, decimals), out, "same_kind", broadcasts=True)
+        return stored("round", late.xp.round(self, decimals), out, "same_kind", broadcasts=True)
 
     def nonzero(self: Any) -> tuple[Tensor, ...]:
         """Returns the positions of the non-zero elements, with one tensor for each axis."""
-        return farhand.nonzero(self)
+        return late.xp.nonzero(self)
 
     def searchsorted(self: Any, v: Any, side: Any = "left", sorter: Any = None) -> Tensor:
         """Returns where each of `v` belongs in this sorted tensor."""
-        return farhand.searchsorted(self, v, side=side, sorter=sorter)
+        return late.xp.searchsorted(self, v, side=side, sorter=sorter)
 
     def argsort(self: Any, axis: int | None = -1, kind: str | None = None) -> Tensor:
         """Returns the positions that sort along `axis`. The sort is stable for every `kind`."""
-        return farhand.argsort(self, axis=axis)
+        return late.xp.argsort(self, axis=axis)
 
     def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
         """Sorts in place along `axis`. The sort is stable for every `kind`."""
-        self[...] = farhand.sort(self, axis=axis)
+        self[...] = late.xp.sort(self, axis=axis)
 
 
 def _array_to_set(x: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ def _array_to_set(x: Tensor) -> Tensor:
 
 
 def _in_order(x: Tensor, order: str) -> Tensor:
-    return x if order == "C" else farhand.permute_dims(x, axes_in_order(x, order))
+    return x if order == "C" else late.xp.permute_dims(x, axes_in_order(x, order))
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:

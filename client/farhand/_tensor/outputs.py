@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-import farhand
+from farhand._base import late
 from farhand_core.dtypes import DType, float16, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.operands import agreed, broadcast
@@ -31,11 +31,11 @@ def stored(
     if agreed(broadcast(shape, room) if broadcasts else shape, room) is None:
         raise InvalidArgumentError(f"{name}: a result of shape {shape} can't be stored in {room}")
     result = result.astype(out.dtype, copy=False)
-    out[...] = result if isinstance(out, farhand.Tensor) else np.asarray(result)
+    out[...] = result if isinstance(out, late.xp.Tensor) else np.asarray(result)
     return out  # type: ignore[no-any-return]
 
 
 def dtype_of(name: str, out: Any) -> DType:
-    if not isinstance(out, farhand.Tensor | np.ndarray):
+    if not isinstance(out, late.xp.Tensor | np.ndarray):
         raise InvalidTypeError(f"{name}: out is a tensor or an array, not a {type(out).__name__}")
     return out.dtype

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import farhand
+from farhand._base import late
 from farhand._runtime.local import LocalHandle
 from farhand._runtime.recorder import is_tracked, refuse_conversion
 from farhand._tensor import printing
@@ -118,7 +118,7 @@ class Protocols:
         # A pickle outlives the session, so it holds the values and names no device.
         if self._is_scalar:
             return operator.getitem, (self._as_array(), ())
-        return farhand.asarray, (self.numpy(),)
+        return late.xp.asarray, (self.numpy(),)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         """Returns the `farhand` module."""
@@ -126,7 +126,7 @@ class Protocols:
             raise InvalidArgumentError(
                 f"the Array API version is one of {', '.join(API_VERSIONS)}, not {api_version!r}"
             )
-        return farhand
+        return late.xp
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -139,18 +139,14 @@ class Protocols:
         return values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from farhand._numpy.ufuncs import call_ufunc
-
-        return call_ufunc(ufunc, method, inputs, options)
+        return late.xp._call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        from farhand._numpy.functions import call_function
-
         if not all(issubclass(kind, Protocols | np.ndarray) for kind in types):
             return NotImplemented
-        return call_function(function, args, kwargs)
+        return late.xp._call_function(function, args, kwargs)
 
     def __dlpack__(
         self: Any,

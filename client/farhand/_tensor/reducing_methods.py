@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import farhand
+from farhand._base import late
 from farhand._base.conversion import to_ints
 from farhand._tensor.outputs import dtype_of, stored
 from farhand_core.dtypes import DType, as_dtype, bool_
@@ -38,7 +38,7 @@ class ReducingMethods:
     ) -> Tensor:
         """Returns the sum over `axis`, or else over all axes."""
         dtype = _working_dtype("sum", self, dtype, out)
-        total = farhand.sum(_picked(self, where, False), axis, dtype, keepdims=keepdims)
+        total = late.xp.sum(_picked(self, where, False), axis, dtype, keepdims=keepdims)
         return stored("sum", total if initial is None else total + _start(initial, total), out)
 
     def prod(
@@ -52,7 +52,7 @@ class ReducingMethods:
     ) -> Tensor:
         """Returns the product over `axis`, or else over all axes."""
         dtype = _working_dtype("prod", self, dtype, out)
-        total = farhand.prod(_picked(self, where, True), axis, dtype, keepdims=keepdims)
+        total = late.xp.prod(_picked(self, where, True), axis, dtype, keepdims=keepdims)
         return stored("prod", total if initial is None else total * _start(initial, total), out)
 
     def max(
@@ -64,7 +64,7 @@ class ReducingMethods:
         where: Any = True,
     ) -> Tensor:
         """Returns the largest value over `axis`, or else over all axes."""
-        return _extreme(farhand.max, farhand.maximum, self, axis, out, keepdims, initial, where)
+        return _extreme(late.xp.max, late.xp.maximum, self, axis, out, keepdims, initial, where)
 
     def min(
         self: Any,
@@ -75,19 +75,19 @@ class ReducingMethods:
         where: Any = True,
     ) -> Tensor:
         """Returns the smallest value over `axis`, or else over all axes."""
-        return _extreme(farhand.min, farhand.minimum, self, axis, out, keepdims, initial, where)
+        return _extreme(late.xp.min, late.xp.minimum, self, axis, out, keepdims, initial, where)
 
     def all(
         self: Any, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True
     ) -> Tensor:
         """Tells whether every value over `axis` is true."""
-        return stored("all", farhand.all(_picked(self, where, True), axis, keepdims=keepdims), out)
+        return stored("all", late.xp.all(_picked(self, where, True), axis, keepdims=keepdims), out)
 
     def any(
         self: Any, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True
     ) -> Tensor:
         """Tells whether some value over `axis` is true."""
-        return stored("any", farhand.any(_picked(self, where, False), axis, keepdims=keepdims), out)
+        return stored("any", late.xp.any(_picked(self, where, False), axis, keepdims=keepdims), out)
 
     def mean(
         self: Any,
@@ -101,7 +101,7 @@ class ReducingMethods:
         """Returns the mean over `axis`, or else over all axes."""
         x = _cast(self, _working_dtype("mean", self, dtype, out))
         if where is True:
-            mean = farhand.mean(x, axis, keepdims=keepdims)
+            mean = late.xp.mean(x, axis, keepdims=keepdims)
         else:
             mean = _cast(_average(_widened(x), axis, keepdims, where), inexact(x.dtype))
         return stored("mean", _cast(mean, dtype), out)
@@ -117,7 +117,7 @@ class ReducingMethods:
         where: Any = True,
     ) -> Tensor:
         """Returns the variance over `axis`, dividing by the count less `ddof`."""
-        return _spread(farhand.var, self, axis, dtype, out, ddof, keepdims, where)
+        return _spread(late.xp.var, self, axis, dtype, out, ddof, keepdims, where)
 
     def std(
         self: Any,
@@ -130,39 +130,39 @@ class ReducingMethods:
         where: Any = True,
     ) -> Tensor:
         """Returns the standard deviation over `axis`, dividing by the count less `ddof`."""
-        return _spread(farhand.std, self, axis, dtype, out, ddof, keepdims, where)
+        return _spread(late.xp.std, self, axis, dtype, out, ddof, keepdims, where)
 
     def cumsum(self: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
         """Returns the running sum along `axis`, or else of the flat tensor."""
         dtype = _working_dtype("cumsum", self, dtype, out)
-        return stored("cumsum", farhand.cumsum(self, axis, dtype), out)
+        return stored("cumsum", late.xp.cumsum(self, axis, dtype), out)
 
     def cumprod(self: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
         """Returns the running product along `axis`, or else of the flat tensor."""
         dtype = _working_dtype("cumprod", self, dtype, out)
-        return stored("cumprod", farhand.cumprod(self, axis, dtype), out)
+        return stored("cumprod", late.xp.cumprod(self, axis, dtype), out)
 
     def argmax(
         self: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
     ) -> Tensor:
         """Returns the position of the largest value along `axis`, or else in the flat tensor."""
-        return stored("argmax", farhand.argmax(self, axis, keepdims=keepdims), out)
+        return stored("argmax", late.xp.argmax(self, axis, keepdims=keepdims), out)
 
     def argmin(
         self: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
     ) -> Tensor:
         """Returns the position of the smallest value along `axis`, or else in the flat tensor."""
-        return stored("argmin", farhand.argmin(self, axis, keepdims=keepdims), out)
+        return stored("argmin", late.xp.argmin(self, axis, keepdims=keepdims), out)
 
 
 def _working_dtype(name: str, x: Tensor, dtype: Any, out: Any) -> DType | None:
     if dtype is not None:
         return as_dtype(dtype)
-    return None if out is None else farhand.result_type(x, dtype_of(name, out))
+    return None if out is None else late.xp.result_type(x, dtype_of(name, out))
 
 
 def _cast(x: Tensor, dtype: Any) -> Tensor:
-    return x if dtype is None else farhand.astype(x, dtype, copy=False)
+    return x if dtype is None else late.xp.astype(x, dtype, copy=False)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _start(initial: Any, like: Tensor) -> Tensor:
-    return farhand.full((), initial, like.dtype, device=like.device)
+    return late.xp.full((), initial, like.dtype, device=like.device)
 
 
 def _picked(x: Tensor, where: Any, otherwise: Any) -> Tensor:
@@ -179,7 +179,7 @@ def _picked(x: Tensor, where: Any, otherwise: Any) -> Tensor:
         return x
     if getattr(where, "dtype", bool_) != bool_:
         raise InvalidTypeError(f"where is a mask of bools, not of {where.dtype}")
-    picked = farhand.where(where, x, otherwise)
+    picked = late.xp.where(where, x, otherwise)
     if agreed(picked._spec.shape, x._spec.shape) is None:
         raise InvalidArgumentError(f"where doesn't broadcast to the shape {x.shape}")
     return picked
@@ -205,14 +205,14 @@ def _extreme(
     x = _picked(x, where, start)
     axes = axes_of(shape, None if axis is None else to_ints(axis, "an axis"))
     if any(shape[one] == 0 for one in axes):
-        return stored(name, farhand.sum(x, axis, x.dtype, keepdims=keepdims) + start, out)
+        return stored(name, late.xp.sum(x, axis, x.dtype, keepdims=keepdims) + start, out)
     return stored(name, choose(reduce(x, axis, keepdims=keepdims), start), out)
 
 
 def _average(x: Tensor, axis: Axes, keepdims: bool, where: Any, ddof: float = 0) -> Tensor:
     """Returns the sum of the elements that count, over their number less `ddof`."""
-    count = farhand.ones_like(x, bool_).sum(axis, keepdims=keepdims, where=where) - ddof
-    divisor = _cast(farhand.where(count > 0, count, math.nan), real_of(x.dtype))
+    count = late.xp.ones_like(x, bool_).sum(axis, keepdims=keepdims, where=where) - ddof
+    divisor = _cast(late.xp.where(count > 0, count, math.nan), real_of(x.dtype))
     return x.sum(axis, keepdims=keepdims, where=where) / divisor
 
 
@@ -236,7 +236,7 @@ def _spread(
     else:
         wide = _widened(x)
         deviations = _picked(wide - _average(wide, axis, True, where), where, False)
-        result = _average(farhand.square(abs(deviations)), axis, keepdims, where, ddof)
-        result = farhand.sqrt(result) if measure is farhand.std else result
+        result = _average(late.xp.square(abs(deviations)), axis, keepdims, where, ddof)
+        result = late.xp.sqrt(result) if measure is late.xp.std else result
         result = _cast(result, real_of(inexact(x.dtype)))
     return stored(name, _cast(result, dtype), out)

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-import farhand
+from farhand._base import late
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.scope import device
 from farhand._tensor.read_only import ReadOnlyTensor
 from farhand._tensor.tensor import Tensor, as_operand, as_tensor
 from farhand._tensor.views import fitted
+from farhand_core.dtypes import int64
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops import elementwise
 from farhand_core.ops.base.registry import OpDef
@@ -76,14 +78,14 @@ class SparseGradient(ReadOnlyTensor):
         if not isinstance(other, SparseGradient) or other.shape != self.shape:
             return super().__add__(other)
         indices, values = [], []
-        with farhand.device(self.device):
+        with device(self.device):
             for part in (self, other):
                 count = math.prod(part.indices.shape)
-                numbers = farhand.astype(part.indices.to_device(self.device), farhand.int64)
+                numbers = late.xp.astype(part.indices.to_device(self.device), int64)
                 rows = part.values.to_device(self.device)
-                indices.append(farhand.reshape(numbers, (count,)))
-                values.append(farhand.reshape(rows, (count, *self.shape[1:])))
-            return SparseGradient(farhand.concat(indices), farhand.concat(values), self.shape)
+                indices.append(late.xp.reshape(numbers, (count,)))
+                values.append(late.xp.reshape(rows, (count, *self.shape[1:])))
+            return SparseGradient(late.xp.concat(indices), late.xp.concat(values), self.shape)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         # `rate * gradient` comes here if the rate is a NumPy scalar.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import farhand
+from farhand._base import late
 from farhand._base.conversion import check_storable, leaf_types, to_array
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -437,7 +437,7 @@ def as_operand(value: Any, operands: tuple[Any, ...] = ()) -> Operand:
 def _sent(data: Any, device: Device) -> TensorHandle:
     """Uploads an array or a list. That spares it a local copy, and the session's copy policy."""
     if holds_tensors(data):
-        return farhand.asarray(data).handle
+        return late.xp.asarray(data).handle
     if trace := current_trace():
         return trace.upload(to_array(data), None)
     return (device if device._is_remote and not device._retired else LOCAL)._upload(to_array(data))

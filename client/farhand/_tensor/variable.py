@@ -5,8 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any, Self
 
-import farhand
+from farhand._base import late
 from farhand._base.conversion import to_array
+from farhand._runtime import scope
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import recorders, refuse_conversion
@@ -52,7 +53,7 @@ class Variable(Tensor):
         dtype: Any = None,
         device: DeviceLike | None = None,
     ) -> None:
-        first = farhand.asarray(value, dtype=dtype, device=device or current_scope().resolve())
+        first = late.xp.asarray(value, dtype=dtype, device=device or current_scope().resolve())
         cell = dispatch(ops.CREATE, [first.handle], {"shared_name": shared_name}, first.device)
         if shared_name is not None:
             cell.wait()  # so that a clash raises here, and other sessions find it from now on
@@ -123,7 +124,7 @@ class Variable(Tensor):
             return ReadOnlyTensor(self.read()[key].handle)
         else:
             # The part is taken where the variable lives, so that only it travels.
-            with farhand.device(self.device):
+            with scope.device(self.device):
                 part = super().__getitem__(key)
             part.handle._is_snapshot = True
         subscript = Subscript.here(self, key)
@@ -186,7 +187,7 @@ class Variable(Tensor):
         """Sends data from this process straight to the variable's device."""
         if isinstance(value, Tensor) or type(value) in (bool, int, float, complex):
             return as_operand(value)
-        return farhand.asarray(value, device=self.device).handle
+        return late.xp.asarray(value, device=self.device).handle
 
     def _value(self, value: Any) -> Operand:
         """Like `_operand`, but Python ints in a list must fit the dtype, as a lone one must."""
@@ -197,7 +198,7 @@ class Variable(Tensor):
 
     def _read_rows(self, indices: Any) -> Tensor:
         if not isinstance(indices, Tensor):
-            indices = farhand.asarray(indices, device=self.device)
+            indices = late.xp.asarray(indices, device=self.device)
         if self._is_dealt(indices):  # each component's rows are looked up here, and sent to it
             parallel = indices.device
             rows: Tensor = parallel.pack(list(map(self._read_rows, parallel.unpack(indices))))
