@@ -12,8 +12,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from farhand_core.ops import chain
-from farhand_core.ops.base import loops
+from farhand_core.ops import chain, loops
 from farhand_core.ops.base.broadcasting import Partial, elementwise
 from farhand_core.ops.base.calculus import conj, is_complex, nonzero, over, times
 from farhand_core.ops.base.operands import common_dtype
