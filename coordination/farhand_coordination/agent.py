@@ -270,7 +270,14 @@ class Agent:
         self._link.check_open()
         if self._preemption is not None:
             self._preemption._retire()
-        self._preemption = Preemption(self, group, signal, announce=announce, highest=highest)
+        self._preemption = Preemption(
+            group,
+            signal,
+            members=self.members,
+            watch=self.watch,
+            announce=announce,
+            highest=highest,
+        )
         return self._preemption
 
     # Keys

@@ -1,4 +1,4 @@
-"""The coordinator daemon: its configuration, and its life from start to signal."""
+"""The coordinator daemon's life, from start to signal."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import functools
 import logging
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from farhand_coordination.config import CoordinatorConfig
 from farhand_coordination.link import NO_BANDWIDTH_PROBES
 from farhand_coordination.service import Service, Term, TokenCheck, first_of
 from farhand_coordination.stores import Deposed, Store
@@ -23,7 +23,7 @@ from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import TaskName
 from farhand_core.net import auth, descriptors, transport
 from farhand_core.net.addresses import Address
-from farhand_core.net.tls import TLS, Credentials, Encryption
+from farhand_core.net.tls import Credentials
 from farhand_protos.v1 import coordination_pb2, coordination_pb2_grpc
 
 SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
@@ -32,39 +32,6 @@ _STOP_SECONDS = 1.0
 
 _Health = health_pb2.HealthCheckResponse
 _log = logging.getLogger("farhand.coordinator")
-
-
-@dataclass(frozen=True)
-class CoordinatorConfig:
-    """How to run a coordinator. With neither `state_dir` nor `store`, state ends with it.
-
-    Attributes:
-        listen: The `host:port` to serve on. Port 0 takes a free one.
-        token: What callers must present. On loopback, by default, the user's own.
-        no_auth: Whether to let anyone in.
-        tls: Certificates in place of the token's, or `False` to serve in clear.
-        heartbeat_timeout: For how many seconds a task may be silent before it is lost.
-        state_dir: A folder in which to keep state, in SQLite.
-        store: `etcd://host:port[,host:port...][/prefix]`, to keep state in etcd. Coordinators
-            with the same store elect a leader. `etcds://` is the same over TLS. `memory` keeps
-            nothing.
-        store_tls: The authority and client certificate for `etcds://`, if not those of `tls`.
-        cluster_spec: The file of a cluster spec, whose tasks `wait_for_all_tasks` waits for.
-        dashboard: The `host:port` at which to serve the dashboard.
-        metrics: The `host:port` at which to serve Prometheus metrics.
-    """
-
-    listen: str
-    token: str | None = field(default=None, repr=False)
-    no_auth: bool = False
-    tls: Encryption = None
-    heartbeat_timeout: float = transport.DEFAULT_HEARTBEAT_TIMEOUT
-    state_dir: str | None = None
-    store: str | None = None
-    store_tls: TLS | None = None
-    cluster_spec: str | None = None
-    dashboard: str | None = None
-    metrics: str | None = None
 
 
 def serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:

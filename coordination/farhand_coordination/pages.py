@@ -6,9 +6,10 @@ import asyncio
 import collections
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from farhand_coordination import dashboard
+from farhand_coordination.config import CoordinatorConfig
 from farhand_coordination.dashboard.monitor import Monitor
 from farhand_coordination.members import TaskState
 from farhand_coordination.service import Service
@@ -18,9 +19,6 @@ from farhand_core.errors import UnavailableError
 from farhand_core.net import auth
 from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import coordination_pb2 as pb
-
-if TYPE_CHECKING:
-    from farhand_coordination.daemon import CoordinatorConfig
 
 Result = TypeVar("Result")
 

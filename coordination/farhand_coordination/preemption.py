@@ -8,18 +8,16 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 from farhand_coordination import values
 from farhand_coordination.groups import Group
 from farhand_coordination.link import take
 from farhand_coordination.members import Members
+from farhand_coordination.watches import Watch
 from farhand_core import errors
 from farhand_core.errors import FailedPreconditionError, FarhandError
 from farhand_core.mutexes import Lock
-
-if TYPE_CHECKING:
-    from farhand_coordination.agent import Agent
 
 
 class Preemption:
@@ -38,10 +36,11 @@ class Preemption:
 
     def __init__(
         self,
-        agent: Agent,
         group: Group,
         signal_number: int | None,
         *,
+        members: Callable[[], Members],
+        watch: Callable[[Callable[[Members], object]], Watch],
         announce: Callable[[], None],
         highest: Callable[[int], int],
     ) -> None:
@@ -68,9 +67,9 @@ class Preemption:
         if signal_number is not None:
             self._earlier_handler = signal.signal(signal_number, self._on_signal)
         # A task that was preempted in an earlier run, and has ended, is no reason to stop this one.
-        self._past = {each.incarnation for each in agent.members().values() if not each.alive}
-        self._watch = agent.watch(self._look_for_notice)
-        self._look_for_notice(agent.members())
+        self._past = {each.incarnation for each in members().values() if not each.alive}
+        self._watch = watch(self._look_for_notice)
+        self._look_for_notice(members())
         self._thread = threading.Thread(target=self._run, name="farhand-preemption", daemon=True)
         self._thread.start()
 

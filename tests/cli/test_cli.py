@@ -15,7 +15,7 @@ import typer
 
 import farhand as fh
 from farhand._cli import app
-from farhand_coordination.daemon import CoordinatorConfig
+from farhand_coordination.config import CoordinatorConfig
 from farhand_coordination.members import Member
 from farhand_core.names import TaskName
 from farhand_core.net.addresses import Address

@@ -7,6 +7,8 @@ import pytest
 
 import farhand as fh
 from farhand_core.memory.sizes import parse_size
+from farhand_core.names import TaskName
+from farhand_server.hardware import cards, devices
 from farhand_server.hardware.machine import cgroup_limits
 from tests.support import W0, W1, wait_until
 
@@ -158,3 +160,14 @@ def test_exchanging_rows_between_workers_writes_in_place(small):
         upper[-1] = lower[1]
         lower[0] = upper[-1]
     assert (int(upper[-1, 0]), int(lower[0, 0])) == (2, 2)
+
+
+def test_a_full_device_names_the_setting_that_limits_it(monkeypatch):
+    monkeypatch.setattr(cards, "discover", lambda: [(np, MIB)])
+    cpu, card = devices.discover(TaskName.parse(W0), MIB)
+    too_much = np.empty(2 * MIB, np.uint8)
+    with pytest.raises(fh.errors.OutOfMemoryError, match="raise --memory-limit"):
+        cpu.memory.track(too_much)
+    with pytest.raises(fh.errors.OutOfMemoryError, match="CUPY_GPU_MEMORY_LIMIT") as caught:
+        card.memory.track(too_much)
+    assert "--memory-limit" not in str(caught.value)

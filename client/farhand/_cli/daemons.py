@@ -209,7 +209,8 @@ def coordinator(
       export FARHAND_TOKEN=...
       farhand coordinator --listen 0.0.0.0:7470 --state-dir /var/lib/farhand
     """
-    from farhand_coordination.daemon import CoordinatorConfig, serve
+    from farhand_coordination.config import CoordinatorConfig
+    from farhand_coordination.daemon import serve
 
     slurm = current_job()
     listen = listen or (slurm.coordinator_listen() if slurm else flags.COORDINATOR_ADDRESS)

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from farhand_core.dtypes import Array, Scalar
 from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -50,6 +52,9 @@ INTEGER = SCALAR_SPECS[int]
 
 MAX_CONSTANT_BYTES = 64 << 10
 """Tracing and folding keep larger values out of a graph, which is copied and sent whole."""
+
+_INDENT = "    "
+_SHOWN_ELEMENTS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,9 +178,8 @@ class Graph:
         return Graph(self.name, self.parameters, tuple(nodes), outputs)
 
     def __str__(self) -> str:
-        from farhand_core.graphs.printing import show
-
-        return show(self)
+        """Returns text that reads like the Python it came from."""
+        return "\n".join(_lines(self))
 
     def __repr__(self) -> str:
         return f"<Graph {self.name} with {len(self.nodes)} nodes>"
@@ -241,3 +245,44 @@ def explained_by(node: Node) -> tuple[Input, ...]:
 
 def spec_of(x: Input) -> TensorSpec:
     return x.spec if isinstance(x, Value) else SCALAR_SPECS[type(x)]
+
+
+def _lines(graph: Graph) -> Iterator[str]:
+    yield f"def {graph.name}({', '.join(map(_declared, graph.parameters))}):"
+    for node in graph.nodes:
+        yield _INDENT + _statement(node)
+        for body in node.bodies:
+            yield from (2 * _INDENT + line for line in _lines(body))
+    yield f"{_INDENT}return {', '.join(value.name for value in graph.outputs)}".rstrip()
+
+
+def _statement(node: Node) -> str:
+    arguments = list(map(_operand, node.inputs))
+    arguments += [f"{name}={_attribute(value)}" for name, value in node.attrs.items()]
+    if node.constant is not None:
+        small = node.constant.size <= _SHOWN_ELEMENTS
+        arguments.append(str(node.constant.tolist()) if small else "...")
+    text = f"{node.op}({', '.join(arguments)})"
+    if node.results:
+        text = f"{', '.join(map(_declared, node.results))} = {text}"
+    notes = [f"on {node.device}"] * bool(node.device) + ["in place"] * node.overwrites
+    return f"{text}  # {', '.join(notes)}" if notes else text
+
+
+def _declared(value: Value) -> str:
+    spec = value.spec
+    if spec.weak:
+        return f"{value.name}: {spec.weak.__name__}"
+    if spec.shape is None:
+        sizes = "..."
+    else:
+        sizes = ", ".join("?" if size is None else str(size) for size in spec.shape)
+    return f"{value.name}: {'variable ' * value.is_variable}{spec.dtype.name}[{sizes}]"
+
+
+def _operand(x: Input) -> str:
+    return x.name if isinstance(x, Value) else repr(x)
+
+
+def _attribute(value: Any) -> str:
+    return value.name if isinstance(value, np.dtype) else repr(value)

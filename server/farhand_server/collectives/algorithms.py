@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,14 +21,24 @@ from farhand_core.ops.collectives import UFUNCS, Pattern, cut
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer import chunks
 
-if TYPE_CHECKING:
-    from farhand_server.collectives.exchange import Exchange
-
 _SEGMENT_BYTES = 4 << 20
+
+Consumer: TypeAlias = Callable[[int, memoryview], None]
+
+
+class Slots(Protocol):
+    """An exchange among `count` ranks, as the algorithms see it."""
+
+    count: int
+    allocate: Callable[[TensorSpec], Array]
+
+    def offer(self, rank: int, slot: int, piece: Array) -> None: ...
+
+    def read(self, rank: int, slot: int, target: Array, consume: Consumer | None = ...) -> None: ...
 
 
 def run(
-    exchange: Exchange,
+    exchange: Slots,
     pattern: Pattern,
     inputs: Mapping[int, Array],
     specs: Sequence[TensorSpec],
@@ -52,9 +62,7 @@ def run(
     return outputs
 
 
-def hand_over(
-    piece: Array, target: Array, consume: Callable[[int, memoryview], None] | None
-) -> None:
+def hand_over(piece: Array, target: Array, consume: Consumer | None) -> None:
     """Does what a `Transfer` would, for a piece that is in this process."""
     offset = 0
     for data in chunks.views(piece, 0, piece.nbytes):
@@ -70,7 +78,7 @@ def _others(rank: int, count: int) -> list[int]:
 
 
 def _all_reduce(
-    exchange: Exchange, pattern: Pattern, rank: int, x: Array, out: Array
+    exchange: Slots, pattern: Pattern, rank: int, x: Array, out: Array
 ) -> Iterator[None]:
     """Each element is reduced by one rank and copied to the rest, so all have the same bits."""
     count, flat = exchange.count, out.reshape(-1)
@@ -83,7 +91,7 @@ def _all_reduce(
 
 
 def _reduce_scatter(
-    exchange: Exchange, pattern: Pattern, axis: int, rank: int, x: Array, out: Array
+    exchange: Slots, pattern: Pattern, axis: int, rank: int, x: Array, out: Array
 ) -> Iterator[None]:
     """Reduces each block as it arrives, while the next is on its way."""
     count = exchange.count
@@ -113,7 +121,7 @@ def _reduce_scatter(
 
 
 def _join(
-    exchange: Exchange,
+    exchange: Slots,
     pattern: Pattern,
     rank: int,
     x: Array,
@@ -141,7 +149,7 @@ def _join(
             del piece  # so that the next can have its memory
 
 
-def _relay(exchange: Exchange, rank: int, root: int, out: Array) -> Iterator[None]:
+def _relay(exchange: Slots, rank: int, root: int, out: Array) -> Iterator[None]:
     """A broadcast passes along a chain of ranks, each forwarding a segment once it has it."""
     flat, length = out.reshape(-1), _SEGMENT_BYTES // out.itemsize
     for slot, start in enumerate(range(0, flat.size, length)):

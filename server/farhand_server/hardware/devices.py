@@ -10,8 +10,8 @@ from farhand_core.dtypes import Array
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
-from farhand_server.hardware import cards, spares
-from farhand_server.hardware.memory import Memory
+from farhand_server.hardware import cards
+from farhand_server.hardware.memory import MIN_SPARE_BYTES, Memory
 
 
 class Device:
@@ -27,7 +27,7 @@ class Device:
 
     def allocate(self, spec: TensorSpec, owner: object) -> Array:
         """Returns an array for a transfer to fill. `owner` stands for the session."""
-        if spec.nbytes >= spares.MIN_BYTES and self.xp is np:
+        if spec.nbytes >= MIN_SPARE_BYTES and self.xp is np:
             return self.memory.spares.allocate(spec, owner)
         with self.memory.reserved(spec.nbytes):
             array = self.xp.zeros(spec.shape, spec.dtype)  # never another session's old bytes
@@ -58,5 +58,6 @@ def discover(task: TaskName, memory_limit: int) -> list[Device]:
     """Returns the CPU, then the cards."""
     found = [Device(task.device(), Memory(memory_limit))]
     for index, (xp, limit) in enumerate(cards.discover()):
-        found.append(Card(task.device("GPU", index), Memory(limit), xp))
+        memory = Memory(limit, "use more cards, or raise CUPY_GPU_MEMORY_LIMIT if it is set")
+        found.append(Card(task.device("GPU", index), memory, xp))
     return found
