@@ -148,7 +148,7 @@ def _run(
         raise InvalidTypeError(f"{for_one.name}: a key is a string or an integer, not {key!r}")
     if nests.is_record(x):
         # Without other processes, a named tuple on several devices may as well be the ranks.
-        _check_one_rank(for_one.name, x if isinstance(x, dict) or ops.join_group else list(x))
+        _check_one_rank(for_one.name, x if isinstance(x, dict) or ops.joining.observer else list(x))
         return _each(x, group, key, lambda leaf, key: _run(forms, leaf, group, key, **attrs))
     if isinstance(x, list | tuple):
         if group is not None or not x or not all(isinstance(part, Tensor) for part in x):
@@ -174,7 +174,7 @@ def _each(tree: Any, group: _Group, key: _Key, run: Callable[[Any, str], Tensor]
     entries = list(nests.named_leaves(tree))
     outline = nests.outline(entries)
     present = {path: leaf for path, leaf in entries if leaf is not None}
-    if not present and ops.join_group is not None:  # the other ranks may have some, and wait
+    if not present and ops.joining.observer:  # the other ranks may have some, and wait
         all_reduce(as_tensor(0), group=group, key=ops.labelled(key, outline))
     results = {
         path: run(present[path], ops.labelled(key, f"{path} of {outline}"))

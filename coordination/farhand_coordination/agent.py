@@ -30,6 +30,7 @@ from farhand_core.errors import (
 from farhand_core.names import TaskName
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.timeline import WAIT, Stopwatch
 from farhand_protos.v1 import coordination_pb2 as pb
 
 if TYPE_CHECKING:
@@ -173,7 +174,8 @@ class Agent:
         `tasks` is names, a spec, or counts such as `{"worker": 4}`. By default it is the spec
         that the coordinator was given, or else every task that it knows and that hasn't left.
         """
-        return self._roll_call.wait(tasks, timeout)
+        with Stopwatch(WAIT, "all tasks"):
+            return self._roll_call.wait(tasks, timeout)
 
     def alive_tasks(
         self, tasks: Tasks | None = None, *, timeout: float | None = WAIT_TIMEOUT
@@ -224,7 +226,8 @@ class Agent:
             CancelledError: Someone called `cancel_barrier`.
         """
         arrive = Call.Arrive(name=values.check_name(name, "barrier name"), tasks=_names(tasks))
-        self._caller.meet(arrive, timeout, f"the barrier {name!r}")
+        with Stopwatch(WAIT, "barrier"):
+            self._caller.meet(arrive, timeout, f"the barrier {name!r}")
 
     def cancel_barrier(self, name: str, *, timeout: float | None = CALL_TIMEOUT) -> None:
         """Fails a barrier's current round, for those that wait and those yet to arrive."""
@@ -299,10 +302,9 @@ class Agent:
 
     def get(self, key: str, *, timeout: float | None = WAIT_TIMEOUT) -> Value:
         """Waits until `key` exists, and returns its value as the type that was stored."""
-        get = Call.Get(key=values.check_key(key), wait=True)
-        result = self._caller.ask(
-            Call(get=get), timeout, f"get({key!r})", "nobody has put that key"
-        )
+        get = Call(get=Call.Get(key=values.check_key(key), wait=True))
+        with Stopwatch(WAIT, "key"):
+            result = self._caller.ask(get, timeout, f"get({key!r})", "nobody has put that key")
         return values.from_proto(result.value)
 
     def try_get(self, key: str, *, timeout: float | None = CALL_TIMEOUT) -> Value | None:

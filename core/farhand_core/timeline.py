@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from farhand_core.hooks import Hook
 
 MAX_SPANS = 200_000
 """Spans that a timeline keeps. Later ones count only towards its totals."""
 
 OP = "op"
 TRANSFER = "transfer"
+WAIT = "wait"
+ISSUE = "issue"
+"""The client's own time in sending an op to a worker."""
 
 clock = time.perf_counter_ns
+
+timing: Hook[Callable[[str, str, str], Callable[[Any], None]]] = Hook()
+"""Hears a span's kind, name and detail as it starts. What it returns hears the results."""
+
+
+class Stopwatch:
+    """Tells the observer of `timing`, if any, of a span: a `with` block, or the time to `stop`."""
+
+    def __init__(self, kind: str, name: str, detail: str = "") -> None:
+        start = timing.observer
+        self._stop = start(kind, name, detail) if start else None
+
+    def stop(self, results: Any = None) -> None:
+        if self._stop:
+            self._stop(results)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *details: object) -> None:
+        self.stop()
 
 
 class Span(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._remote.device import RemoteDevice
-from farhand_core.timeline import MAX_SPANS
+from farhand._remote.connections import linking
+from farhand_core.timeline import MAX_SPANS, timing
 from tests.insight import plugin
 from tests.insight.support import ANY_PORT, MARKUP, WORKER_0, WORKER_1
 from tests.support import W0, W1
@@ -98,7 +98,7 @@ def test_a_worker_with_another_clock_lands_on_the_same_timeline(path, tmp_path, 
     (tmp_path / "skew.py").write_text(
         f"import time, {plugin.__name__}\n"
         "from farhand_core import timeline\n"
-        "from farhand_server import timing\n"
+        "from farhand_server.execution import timing\n"
         "timing.clock = timeline.clock = lambda: int(time.perf_counter_ns() * 1.5) + 10**15\n"
     )
     root = os.path.dirname(os.path.dirname(os.path.dirname(plugin.__file__)))
@@ -208,16 +208,30 @@ def test_mistakes_are_refused_before_the_block_runs(tmp_path):
     assert [cost.name for cost in outer.ops] == ["arange"]
 
 
+def test_each_kind_of_wait_is_charged_to_the_users_line(watched):
+    with fh.profile() as profile, fh.connect(watched, synchronous=True) as session:
+        agent = session.manager.coordination_agent
+        fh.nonzero(fh.ones(2, device=W0))
+        session.sync()
+        session.stats(W0)
+        agent.put("profiled", 1, overwrite=True)
+        agent.get("profiled")
+        agent.wait_for_all_tasks([WORKER_0])
+    names = {wait.name for wait in profile.waits}
+    assert names >= {"result", "sync", "stats", "key", "all tasks", "close"}
+    assert all(wait.line.startswith(__file__) for wait in profile.waits)
+
+
 def test_nothing_of_it_is_left_on_the_path_of_an_op():
-    before = dict(vars(RemoteDevice))
-    with fh.profile():
-        assert vars(RemoteDevice)["_execute"] is not before["_execute"]
-    assert dict(vars(RemoteDevice)) == before
+    with pytest.raises(ZeroDivisionError), fh.profile():
+        assert timing.observer and linking.observer
+        raise ZeroDivisionError
+    assert timing.observer is linking.observer is None
 
 
 def test_nothing_is_imported_before_it_is_needed():
     unwanted = {
-        "farhand._profiling.probes",
+        "farhand._profiling.recording",
         "farhand._tensor.html",
         "http.server",
         "prometheus_client",

@@ -42,3 +42,25 @@ def spawn(work: Callable[[], object], name: str) -> None:
     _thread.start_new_thread(
         lambda: threading.Thread(target=work, name=name, daemon=True).start(), ()
     )
+
+
+class Changes:
+    """A condition variable with no lock for Ctrl-C to leave held."""
+
+    def __init__(self) -> None:
+        self._waiters: set[SimpleQueue[None]] = set()
+
+    def wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
+        """Tests `condition` after each `announce`. Raises `queue.Empty` at the deadline."""
+        news: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiters.add(news)
+            while not condition():
+                wait_for(news, deadline)
+        finally:
+            self._waiters.discard(news)
+
+    def announce(self) -> None:
+        if self._waiters:
+            for news in self._waiters.copy():
+                news.put(None)

@@ -9,9 +9,11 @@ import threading
 from contextvars import ContextVar
 from types import CodeType, FrameType
 
+import farhand_coordination
 import farhand_core
 
-_PACKAGES = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(farhand_core.__file__)
+_CLIENT = os.path.dirname(os.path.dirname(__file__))
+_PACKAGES = _CLIENT, *farhand_core.__path__, *farhand_coordination.__path__
 _OWN_FOLDERS = tuple(folder + os.sep for folder in _PACKAGES)
 _OFFSET_BITS = 24
 _MAX_CODES = 65_536

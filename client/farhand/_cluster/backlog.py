@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import threading
 from concurrent.futures import Future
-from queue import SimpleQueue
 from typing import Any
 
-from farhand_core.daemon.lifetime import wait_for
+from farhand._base.background import Changes
 
 
 class Backlog:
@@ -27,7 +26,7 @@ class Backlog:
         self.is_awaited = False
         self.threads: set[threading.Thread] = set()
         self._unfinished: set[Future[Any]] = set()
-        self._waiters: set[SimpleQueue[None]] = set()
+        self._changes = Changes()
 
     def __len__(self) -> int:
         return len(self._unfinished)
@@ -42,8 +41,7 @@ class Backlog:
     def discard(self, future: Future[Any]) -> None:
         self._unfinished.discard(future)
         if not self._unfinished:
-            for changes in self._waiters.copy():
-                changes.put(None)
+            self._changes.announce()
 
     def cancel(self) -> None:
         """Cancels the calls that have not started."""
@@ -52,13 +50,7 @@ class Backlog:
 
     def wait(self, deadline: float = math.inf) -> None:
         """Waits for every call. Raises `queue.Empty` at the deadline."""
-        changes: SimpleQueue[None] = SimpleQueue()
-        try:
-            self._waiters.add(changes)
-            while self._unfinished:
-                wait_for(changes, deadline)
-        finally:
-            self._waiters.discard(changes)
+        self._changes.wait_until(lambda: not self._unfinished, deadline)
 
 
 class Outcome(Future[Any]):

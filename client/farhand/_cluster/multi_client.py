@@ -13,7 +13,6 @@ import numpy as np
 
 from farhand._base import background
 from farhand._cluster import launch
-from farhand._runtime.device import TensorHandle
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.dtypes import Array
@@ -21,11 +20,9 @@ from farhand_core.errors import (
     AbortedError,
     CancelledError,
     FailedPreconditionError,
-    FarhandError,
     InvalidArgumentError,
     WorkerLostError,
     from_proto,
-    translate,
 )
 from farhand_core.mutexes import Lock
 from farhand_core.names import TaskName
@@ -33,7 +30,7 @@ from farhand_core.net import forks
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops import collectives
-from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.transfers import Route
 from farhand_protos.v1 import worker_pb2 as pb
@@ -230,7 +227,7 @@ class World:
         return Failed.because(error).failure
 
     def _enter(self) -> None:
-        collectives.join_group = self._join
+        collectives.joining.attach(self._join)
 
     def _close(self) -> None:
         with self._lock:
@@ -239,27 +236,11 @@ class World:
             self._is_closed = True
             for exchange in self._exchanges:
                 exchange.abort(self._own_failure("closed its session"))
-        if collectives.join_group == self._join:
-            collectives.join_group = None
+        collectives.joining.detach(self._join)
         self._watch.stop()
         self._endpoint.close()
         for route in self._routes.values():
             route.close()
-
-
-def join_from_worker(op: OpDef, handle: TensorHandle, attrs: Attrs) -> TensorHandle:
-    """Does this process's part with a tensor that is on a worker, and puts the result there."""
-    assert collectives.join_group is not None
-    operand: Array | Exception
-    try:
-        operand = handle.device._download([handle])()[0]
-    except FarhandError as error:
-        operand = error
-    try:
-        result = collectives.join_group(op.name, operand, attrs)
-    except FarhandError as error:
-        raise translate(error, op.name) from None
-    return handle.device._upload(result)
 
 
 def _allocate(spec: TensorSpec) -> Array:

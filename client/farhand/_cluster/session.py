@@ -18,7 +18,7 @@ from farhand._base.ending import Ending, ExitHandler
 from farhand._cluster.backlog import Backlog
 from farhand._cluster.manager import ImmediateExecutionDistributedManager
 from farhand._remote.connections import Connections
-from farhand._remote.roster import Roster
+from farhand._remote.link import Link
 from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.scope import CopyPolicy
@@ -26,6 +26,7 @@ from farhand_coordination.agent import Agent
 from farhand_core.errors import FarhandError, InvalidArgumentError, WorkerLostError
 from farhand_core.names import DeviceName
 from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.timeline import WAIT, Stopwatch
 
 log = logging.getLogger("farhand")
 
@@ -82,13 +83,10 @@ class Session:
         self._cancellations = 0  # a loop that this process drives watches it
         self._pid = os.getpid()
         self._backlogs: set[Backlog] = set()
-        self._connections = Connections(self, dialer, keep_alive_secs, synchronous=synchronous)
+        self._connections = Connections(
+            self, agent, dialer, keep_alive_secs, synchronous=synchronous
+        )
         self._manager = ImmediateExecutionDistributedManager(self._connections, agent)
-        if agent is not None:
-            self._connections.roster = Roster(agent)
-            agent._caller.before_telling = self._connections.finish_effects
-            agent._caller.outage_allowance = self._connections.outage_allowance
-            agent.watch(self._connections.follow)
         scope.register(self)
         self._exit_handler = ExitHandler(self._close_at_exit)
 
@@ -118,18 +116,19 @@ class Session:
         connections = self._connections
         connections.check_open()
         connections.roster.refresh()
-        tasks = [task for task, member in connections.roster.members().items() if member.alive]
+        tasks = [task for task, member in connections.members().items() if member.alive]
         devices: list[Device] = []
-        for wait in [background.start(functools.partial(connections.to, task)) for task in tasks]:
+        for wait in [background.start(functools.partial(connections.devices, t)) for t in tasks]:
             with contextlib.suppress(WorkerLostError):
-                devices += wait().devices
+                devices += wait()
         return devices
 
     def sync(self, *, timeout: float | None = None) -> None:
         """Waits for all queued work, then raises the earliest error that nobody has read."""
         self._connections.check_open()
         seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
-        self._connections.drain(time.monotonic() + seconds)
+        with Stopwatch(WAIT, "sync"):
+            self._connections.drain(time.monotonic() + seconds)
         if error := self._connections.failures.take_unread():
             raise error
 
@@ -140,26 +139,22 @@ class Session:
         running finishes. The target of a dropped update raises once, and then has its old values.
         """
         self._cancellations += 1
-        self._connections.failures.expect_cancellations()
-        for heard in [each.link.cancel() for each in self._connections.live().values()]:
-            heard()
+        self._connections.cancel()
 
     def stats(self, task: str | Device) -> WorkerStats:
         """Returns a worker's figures, once it has run what this session has queued for it."""
-        link = self._connections.to(self._connections.find(DeviceName.parse(str(task)))).link
-        result = link.sync()()
-        if result is None:
-            raise link.error()
+        with Stopwatch(WAIT, "stats"):
+            info = self._connections.info(DeviceName.parse(str(task)))
         return WorkerStats(
-            live_tensors=result.info.live_tensors,
-            live_bytes=sum(device.live_bytes for device in result.info.devices),
-            ops_executed=result.info.ops_executed,
-            memory_limit=sum(device.memory_limit for device in result.info.devices),
-            sessions=result.info.sessions,
-            file_bytes_read=result.info.files.bytes_read,
-            cache_hits=result.info.files.cache_hits,
-            cache_misses=result.info.files.cache_misses,
-            cache_bytes=result.info.files.cache_bytes,
+            live_tensors=info.live_tensors,
+            live_bytes=sum(device.live_bytes for device in info.devices),
+            ops_executed=info.ops_executed,
+            memory_limit=sum(device.memory_limit for device in info.devices),
+            sessions=info.sessions,
+            file_bytes_read=info.files.bytes_read,
+            cache_hits=info.files.cache_hits,
+            cache_misses=info.files.cache_misses,
+            cache_bytes=info.files.cache_bytes,
         )
 
     def close(self) -> None:
@@ -178,7 +173,7 @@ class Session:
     def __repr__(self) -> str:
         if self._connections.closed:
             return "<Session, closed>"
-        return f"<Session with {len(self._connections.roster.members())} workers>"
+        return f"<Session with {len(self._connections.members())} workers>"
 
     def _repr_html_(self) -> str | None:
         from farhand._tensor import html
@@ -187,6 +182,9 @@ class Session:
 
     def _resolve(self, name: DeviceName) -> Device:
         return self._connections.resolve(name)
+
+    def _links(self) -> list[Link]:
+        return self._connections.links()
 
     def _add_backlog(self, backlog: Backlog) -> None:
         self._backlogs -= {old for old in self._backlogs.copy() if old.is_over}
@@ -207,8 +205,7 @@ class Session:
     def _lose_cluster(self, ending: Ending) -> None:
         """Prepares for the program to stop the workers that it started, with what is queued."""
         self._finish(ending, _EXIT_SECONDS)
-        for connection in self._connections.live().values():
-            connection.link.is_written_off = self._connections.roster.agent is not None
+        self._connections.write_off()
 
     def _close(self, ending: Ending, patience: float) -> None:
         if os.getpid() != self._pid or self._connections.closed:
@@ -216,6 +213,9 @@ class Session:
             return
         seconds = _HURRIED_SECONDS
         try:
+            self._connections.announce_close(
+                is_hurried=ending is not Ending.WELL or patience < math.inf
+            )
             self._finish(ending, patience)
             error = self._take_unread()
             if ending is Ending.WELL:

@@ -7,19 +7,19 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from queue import Empty
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from farhand._base.call_sites import call_site
 from farhand._cluster.session import Session
-from farhand._profiling import probes
-from farhand._remote.connections import Connections
+from farhand._remote.connections import linking
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand._runtime import scope
 from farhand_core.errors import FailedPreconditionError
-from farhand_core.timeline import MAX_SPANS, Span, Timeline, clock
+from farhand_core.timeline import MAX_SPANS, WAIT, Span, Stopwatch, Timeline, clock, timing
 from farhand_protos.v1 import insight_pb2
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -52,7 +52,7 @@ class _Gone(Exception):
 
 
 class Recording:
-    """Records for the length of its `with` block.
+    """Observes the `timing` and `linking` hooks for the length of its `with` block.
 
     Attributes:
         gaps: A sentence for each thing that is missing from `tracks`.
@@ -64,7 +64,6 @@ class Recording:
         self.start = self.end = clock()
         self._threads = threading.local()
         self._started: dict[Link, _Moment] = {}
-        self._probes = contextlib.ExitStack()
         self._pid = os.getpid()
         self._is_over = False
 
@@ -81,16 +80,18 @@ class Recording:
         try:
             for session in scope.sessions.copy():
                 if isinstance(session, Session):
-                    for connection in session._connections.live().values():
-                        self.follow(connection.link)
-            self._probes.enter_context(probes.attached(self))
+                    for link in session._links():
+                        self.follow(link)
+            linking.attach(self)
+            timing.attach(self._start_span)
         except BaseException:
+            self._detach()
             self._abandon()
             raise
         self.start = clock()
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._probes.close()
+        self._detach()
         try:
             self._collect(list(self._started), is_hurried=kind is not None)
         finally:
@@ -101,7 +102,20 @@ class Recording:
                 f"The timeline has each thread's first {MAX_SPANS:,} spans. The tables count all."
             )
 
-    def timeline(self) -> Timeline:
+    def _detach(self) -> None:
+        timing.detach(self._start_span)
+        linking.detach(self)
+
+    def _start_span(self, kind: str, name: str, detail: str) -> Callable[[Any], None]:
+        site, start = call_site(0), clock()
+
+        def stop(results: Any) -> None:
+            last = (results[-1] if results else None) if isinstance(results, tuple) else results
+            self._timeline().add(kind, name, site, start, getattr(last, "id", 0), last, detail)
+
+        return stop
+
+    def _timeline(self) -> Timeline:
         """Returns the calling thread's."""
         timeline: Timeline | None = getattr(self._threads, "timeline", None)
         if timeline is None:
@@ -117,10 +131,10 @@ class Recording:
         if self._is_over:  # another thread ended the profile while this one was connecting
             _discard(link)
 
-    def leave(self, connections: Connections, *, is_hurried: bool) -> None:
+    def leave(self, links: Collection[Link], *, is_hurried: bool) -> None:
         """Collects from the workers of a session that is about to close."""
-        links = [link for link in self._started.copy() if link.failures is connections.failures]
-        self._collect(links, is_hurried=is_hurried)
+        with Stopwatch(WAIT, "close"):
+            self._collect([x for x in self._started.copy() if x in links], is_hurried=is_hurried)
 
     def _collect(self, links: list[Link], *, is_hurried: bool) -> None:
         if os.getpid() != self._pid:

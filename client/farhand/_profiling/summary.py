@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from farhand._base import call_sites
-from farhand._profiling.probes import WAIT
 from farhand._tensor import html
 from farhand_core.daemon.console import printable
 from farhand_core.names import LOCAL_TASK
-from farhand_core.timeline import OP, TRANSFER
+from farhand_core.timeline import OP, TRANSFER, WAIT
 
 if TYPE_CHECKING:
     from farhand._profiling.recording import Recording, Track

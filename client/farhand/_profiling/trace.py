@@ -9,12 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from farhand._profiling.probes import ISSUE
 from farhand._profiling.recording import Recording, Track
 from farhand._profiling.summary import line_of, source_of
 from farhand_core.errors import FileError
 from farhand_core.files.drafts import whole_file
-from farhand_core.timeline import Span
+from farhand_core.timeline import ISSUE, Span
 
 FORMAT_VERSION = 1
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from queue import Empty
+from typing import Protocol
 
 from farhand._base import background
 from farhand._remote import probe
@@ -20,6 +21,7 @@ from farhand._remote.link import Link, forked
 from farhand._remote.reach import Reach
 from farhand._remote.roster import Roster
 from farhand._runtime.scope import DeviceSource
+from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.daemon.console import printable
 from farhand_core.errors import (
@@ -29,6 +31,7 @@ from farhand_core.errors import (
     InvalidArgumentError,
     WorkerLostError,
 )
+from farhand_core.hooks import Hook
 from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.net.transport import Dialer
@@ -37,6 +40,17 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 _GOODBYE_SECONDS = 1.0
 _CLOSED = "the session is closed, and its tensors are gone; read what you need before it closes"
+
+
+class LinkObserver(Protocol):
+    def follow(self, link: Link) -> None:
+        """Hears of a link that has just opened, before any work is queued on it."""
+
+    def leave(self, links: Collection[Link], *, is_hurried: bool) -> None:
+        """Hears of the links of a session that is about to close."""
+
+
+linking: Hook[LinkObserver] = Hook()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +64,18 @@ class Connection:
 
 class Connections:
     def __init__(
-        self, owner: DeviceSource, dialer: Dialer, keep_alive_secs: float, *, synchronous: bool
+        self,
+        owner: DeviceSource,
+        agent: Agent | None,
+        dialer: Dialer,
+        keep_alive_secs: float,
+        *,
+        synchronous: bool,
     ) -> None:
         self.dialer = dialer
         self.keep_alive_secs = keep_alive_secs
         self.failures = Failures(self._mend)
-        self.roster = Roster(None)
+        self.roster = Roster(agent)
         self.reach = Reach(dialer, lambda: self.roster)
         self.closed = False
         self.owner = owner
@@ -66,11 +86,15 @@ class Connections:
         self._debtors: dict[TaskName, Link] = {}  # replaced, having lost lasting work
         self._opening: dict[TaskName, Lock] = {}
         self._resolved: dict[DeviceName, RemoteDevice] = {}
+        if agent is not None:
+            agent._caller.before_telling = self._finish_effects
+            agent._caller.outage_allowance = self._outage_allowance
+            agent.watch(self._follow)
 
     def resolve(self, name: DeviceName) -> RemoteDevice:
         device = self._resolved.get(name)
         if device is None or device._retired:
-            devices = self.to(self.find(name)).devices
+            devices = self.devices(self.find(name))
             device = next((device for device in devices if name.matches(device._name)), None)
             if device is None:
                 offered = ", ".join(map(str, devices))
@@ -99,6 +123,32 @@ class Connections:
     def live(self) -> dict[TaskName, Connection]:
         return {task: c for task, c in self._latest.copy().items() if c.link.failure is None}
 
+    def links(self) -> list[Link]:
+        return [connection.link for connection in self.live().values()]
+
+    def members(self) -> Mapping[TaskName, Member]:
+        return self.roster.members()
+
+    def devices(self, task: TaskName) -> list[RemoteDevice]:
+        return self.to(task).devices
+
+    def info(self, name: DeviceName) -> pb.WorkerInfo:
+        """Returns a worker's figures, once it has run what was queued for it."""
+        link = self.to(self.find(name)).link
+        if (result := link.sync()()) is None:
+            raise link.error()
+        return result.info
+
+    def cancel(self) -> None:
+        self.failures.expect_cancellations()
+        for heard in [link.cancel() for link in self.links()]:
+            heard()
+
+    def write_off(self) -> None:
+        """Notes that the program is stopping the coordinator's workers, with what is queued."""
+        for link in self.links():
+            link.is_written_off = self.roster.agent is not None
+
     def open(self, member: Member, lease: float, deadline: float = math.inf) -> Connection:
         """Connects to a worker. The session doesn't use the connection until it adopts it."""
         route = Route(str(member.task), probe.choose_address(member, self.dialer), self.dialer)
@@ -125,6 +175,8 @@ class Connections:
         for info in link.info.devices:
             name = DeviceName.parse(f"{member.task}/device:{info.name}")
             RemoteDevice(name, self.owner, link, str(member.address), devices)
+        if observer := linking.observer:
+            observer.follow(link)
         return Connection(member, link, devices)
 
     def adopt(self, connection: Connection) -> None:
@@ -145,7 +197,7 @@ class Connections:
             hang_up([connection.link], error)
             del self._latest[task]
 
-    def follow(self, members: Mapping[TaskName, Member]) -> None:
+    def _follow(self, members: Mapping[TaskName, Member]) -> None:
         """Ends the links to processes that the coordinator says have been replaced."""
         for task, connection in self._latest.copy().items():
             # The coordinator's news can be older than the link's.
@@ -163,7 +215,7 @@ class Connections:
                 raise DeadlineExceededError(f"{task} is still at work", task=str(task)) from None
         self._report_losses()
 
-    def finish_effects(self, deadline: float = math.inf) -> None:
+    def _finish_effects(self, deadline: float = math.inf) -> None:
         """Waits for the updates to shared variables so far, and raises if any was not applied."""
         for task in self._debtors.copy():
             debtor = self._debtors.pop(task, None)
@@ -185,17 +237,20 @@ class Connections:
 
     def finish(self, patience: float) -> None:
         """Waits for all work whose effect may outlast the session, and `patience` for the rest."""
-        links = [connection.link for connection in self.live().values()]
-        deadline = time.monotonic() + patience
+        links, deadline = self.links(), time.monotonic() + patience
         for link in links:
             link.finish_effects()
         for link in links if patience else ():
             link.finish_rest(deadline)
         self._report_losses()
 
-    def outage_allowance(self) -> float:
+    def _outage_allowance(self) -> float:
         """Returns the lease if this process is offline, and otherwise 0."""
         return self.keep_alive_secs if background.start(self.reach.is_offline)() else 0.0
+
+    def announce_close(self, *, is_hurried: bool) -> None:
+        if observer := linking.observer:
+            observer.leave(self._links.copy(), is_hurried=is_hurried)
 
     def close(self) -> None:
         self.closed = True
@@ -203,8 +258,8 @@ class Connections:
         hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
 
     def _mend(self, topics: Collection[str]) -> None:
-        for connection in self.live().values():
-            connection.link.mend(topics)
+        for link in self.links():
+            link.mend(topics)
 
     def _report_losses(self) -> None:
         """The thread that has just found a loss may not have reported it yet."""
@@ -244,8 +299,8 @@ class Connections:
                 device._retired = True
         if ended and not self.closed:
             news = pb.Command(peer_lost=pb.PeerLost(session=link.session, failure=link.failure))
-            for connection in self.live().values():
-                connection.link.submit(news, urgent=True)
+            for other in self.links():
+                other.submit(news, urgent=True)
 
 
 def _introduction() -> str:

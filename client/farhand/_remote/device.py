@@ -7,22 +7,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farhand._base.call_sites import call_site
-from farhand._remote import moves
-from farhand._remote.handles import Claim, RemoteHandle
+from farhand._remote import moves, probe
+from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle
 from farhand._remote.link import Link
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.scope import DeviceSource
 from farhand_core.dtypes import Array
-from farhand_core.errors import LimitExceededError
+from farhand_core.errors import FarhandError, LimitExceededError, translate
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
+from farhand_core.memory.sizes import format_size
 from farhand_core.names import DeviceName
-from farhand_core.ops import collectives
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.collectives import CollectiveOp
+from farhand_core.ops.collectives import CollectiveOp, joining
 from farhand_core.ops.variables import CREATE
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
 from farhand_core.transfer import wire
 from farhand_core.transfer.wire import SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
@@ -40,7 +41,7 @@ class _Call:
     may_last: bool  # whether its effect may outlast the session
 
 
-class RemoteDevice(Device):
+class RemoteDevice(LinkedDevice):
     """Belongs to one link, so to one process. A task that restarts gets new device objects."""
 
     _is_remote = True
@@ -68,6 +69,7 @@ class RemoteDevice(Device):
         self._templates: Cache[Claim] = Cache()  # one is released once no call has it either
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
+        watch = Stopwatch(ISSUE, op.name) if timing.observer else None
         signature = [op, donate, *attrs.items()] if attrs else [op, donate]
         words = [0, call_site(_OWN_FRAMES)]
         for x in operands:
@@ -80,19 +82,35 @@ class RemoteDevice(Device):
         key = tuple(signature)
         call = self._calls.get(key) or self._prepare(key, op, operands, attrs, donate)
         words[0] = call.template.id
-        if call.only_result is None:
-            if type(op) is CollectiveOp and collectives.join_group is not None:
-                from farhand._cluster.multi_client import join_from_worker
-
-                return join_from_worker(op, operands[0], attrs)
-            return self._execute_general(call, words)
-        result = RemoteHandle(self, call.only_result)
-        words.append(result.id)
-        code = self._code
-        code += words
-        if len(code) > self._link.mark:
-            self._link.attend()
+        if call.only_result is not None:
+            result = RemoteHandle(self, call.only_result)
+            words.append(result.id)
+            code = self._code
+            code += words
+            if len(code) > self._link.mark:
+                self._link.attend()
+        elif type(op) is CollectiveOp and (join := joining.observer):
+            result = self._join_ranks(join, op, operands[0], attrs)
+        else:
+            result = self._execute_general(call, words)
+        if watch:
+            watch.stop(result)
         return result
+
+    def _join_ranks(
+        self, join: Callable[..., Array], op: OpDef, handle: RemoteHandle, attrs: Attrs
+    ) -> RemoteHandle:
+        """Does this process's part of a multi-client collective, and puts the result here."""
+        operand: Array | Exception
+        try:
+            operand = self._download([handle])()[0]
+        except FarhandError as error:
+            operand = error
+        try:
+            result = join(op.name, operand, attrs)
+        except FarhandError as error:
+            raise translate(error, op.name) from None
+        return self._upload(result)
 
     def _execute_general(self, call: _Call, words: list[int]) -> Any:
         """Finishes `_execute` for several results, shapes that values decide, or an effect."""
@@ -161,23 +179,36 @@ class RemoteDevice(Device):
             cache.discard_where(lambda key: key[0].kernel is op.kernel)  # its awaited twin too
 
     def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
-        return list(map(wire.decode_spec, moves.describe(self._link, handles)))
+        with Stopwatch(WAIT, "result"):
+            return list(map(wire.decode_spec, moves.describe(self._link, handles)))
 
-    def _upload(self, array: Array) -> TensorHandle:
-        handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
-        moves.upload(array, handle)
-        return self._move_in(handle)
+    def _upload(self, array: Array) -> RemoteHandle:
+        detail = f"{format_size(array.nbytes)} to {self}" if timing.observer else ""
+        with Stopwatch(TRANSFER, "upload", detail):
+            handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
+            moves.upload(array, handle)
+            return self._move_in(handle)
 
     def _download(self, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
-        return moves.download(self._link, list(map(self._cpu._move_in, handles)))
+        wait = moves.download(self._link, list(map(self._cpu._move_in, handles)))
+        if not timing.observer:
+            return wait
+        return _timed_read(wait, f"{format_size(sum(x.spec.nbytes for x in handles))} from {self}")
 
-    def _copy_in(self, handle: TensorHandle) -> TensorHandle:
-        if not isinstance(handle, RemoteHandle) or handle.device._owner is not self._owner:
+    def _copy_in(self, handle: Any) -> TensorHandle:
+        if not isinstance(source := handle.device, RemoteDevice):
             return super()._copy_in(handle)
-        if handle.device._link is not self._link:
-            source, handle = handle, RemoteHandle(self._cpu, handle.spec)
-            moves.copy(source.device._cpu._move_in(source), handle)
-        return self._move_in(handle)
+        watch = Stopwatch(ISSUE, "to_device")
+        if source._owner is not self._owner:
+            copy = super()._copy_in(handle)
+        elif source._link is self._link:
+            copy = self._move_in(handle)
+        else:
+            received = RemoteHandle(self._cpu, handle.spec)
+            moves.copy(source._cpu._move_in(handle), received)
+            copy = self._move_in(received)
+        watch.stop(copy)
+        return copy
 
     def _is_sound(self, copy: TensorHandle) -> bool:
         return isinstance(copy, RemoteHandle) and copy.id > self._link.doubt
@@ -194,6 +225,27 @@ class RemoteDevice(Device):
 
     def _successor(self) -> Device:
         return self._source._resolve(self._name)
+
+    def _file_progress(self) -> dict[int, int]:
+        """Returns the bytes that each running file op has moved, without queueing behind them."""
+        route = self._link.route
+        return dict(probe.probe(route.address, route.dialer).files.progress)
+
+    def _settle(self) -> None:
+        """Waits for the work queued here. If the worker is lost, counts that as read."""
+        if self._link.sync()() is None:
+            self._link.error()
+
+    def _forget_loss(self, task: str) -> None:
+        self._link.failures.forget_loss(task)
+
+
+def _timed_read(wait: Callable[[], list[Array]], detail: str) -> Callable[[], list[Array]]:
+    def timed() -> list[Array]:
+        with Stopwatch(WAIT, "read", detail):
+            return wait()
+
+    return timed
 
 
 def _targets(op: OpDef, count: int) -> Sequence[int]:

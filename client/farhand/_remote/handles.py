@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import abc
+from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING
 
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
-from farhand._runtime.device import TensorHandle
+from farhand._runtime.device import Device, TensorHandle
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import COMMAND
 
-if TYPE_CHECKING:
-    from farhand._remote.device import RemoteDevice
 
-# In both classes, `__del__` is a slot that holds `code.append` bound to the release instruction.
-# The finalizer thus takes no lock and runs no bytecode. A Ctrl-C that landed in a `__del__`
-# written in Python would be swallowed, and the release with it.
+class LinkedDevice(Device):
+    """What handles, and the commands that move them, need of a `RemoteDevice`."""
+
+    _link: Link
+    _peer_address: str  # where other workers reach its worker
+    _code: list[int]  # the link's unsealed instructions
+    _enqueue: Callable[[int], None]
+
+    @abc.abstractmethod
+    def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
+        """Waits for the values to be computed, and returns their shapes and dtypes."""
+
+
+# In the two classes below, `__del__` is a slot that holds `code.append` bound to the release
+# instruction. The finalizer thus takes no lock and runs no bytecode. A Ctrl-C that landed in a
+# `__del__` written in Python would be swallowed, and the release with it.
 
 
 class RemoteHandle(TensorHandle):
@@ -25,9 +36,9 @@ class RemoteHandle(TensorHandle):
 
     __slots__ = ("__del__", "id")
 
-    device: RemoteDevice
+    device: LinkedDevice
 
-    def __init__(self, device: RemoteDevice, spec: TensorSpec) -> None:
+    def __init__(self, device: LinkedDevice, spec: TensorSpec) -> None:
         # This runs for every op, so it does the base class's work itself.
         self.device = device
         self.spec = spec

@@ -34,6 +34,7 @@ from farhand_core.errors import (
 from farhand_core.mutexes import Lock
 from farhand_core.net import descriptors, forks, transport
 from farhand_core.net.stream import Break, Inbox
+from farhand_core.timeline import WAIT, Stopwatch
 from farhand_core.transfer.transfers import Route, Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
@@ -55,6 +56,7 @@ class Link:
         doubt: A copy to this worker with a lower id may have failed, or been cancelled.
         is_written_off: Whether the program is stopping the worker, and so loses no work with it.
         effects: The milestone after the latest op whose effect may outlast the session.
+        transfers: Those under way, which end when the link does.
     """
 
     def __init__(
@@ -78,6 +80,8 @@ class Link:
         self.doubt = 0
         self.is_written_off = False
         self.effects = 0
+        self.transfers: set[Transfer] = set()
+        self.is_offline = reach.is_offline
         self._attach = attach
         self._synchronous = synchronous
         self._on_end = on_end
@@ -91,8 +95,7 @@ class Link:
         self._ending = Lock()
         self._wake: SimpleQueue[None] = SimpleQueue()  # the current connection's sender waits here
         self._waiters: dict[int, SimpleQueue[Any]] = {}  # by request; each gets `None` at the end
-        self._blocked: set[SimpleQueue[None]] = set()  # those who wait for a change of any kind
-        self._transfers: set[Transfer] = set()
+        self._changes = background.Changes()
         _links.add(self)
 
     # For any thread
@@ -101,7 +104,7 @@ class Link:
         """Connects, and raises if the worker refuses or can't be reached."""
         try:
             background.spawn(self._run, "farhand-link")
-            self._wait_until(lambda: self.failure or self._attach.resume, deadline)
+            self._changes.wait_until(lambda: self.failure or self._attach.resume, deadline)
         except Empty:
             self.end(self._lost(f"is lost: can't reach {self.route.address}: no answer in time"))
         except BaseException:
@@ -148,7 +151,8 @@ class Link:
         """Gets what was queued moving, and waits if the worker is too far behind."""
         self._check_process()
         if self._synchronous:
-            self.sync()()
+            with Stopwatch(WAIT, "result", self.route.task):
+                self.sync()()
             self.check()
             if error := self.failures.take_unread():
                 raise error
@@ -159,7 +163,8 @@ class Link:
             self._wake.put(None)
             if not self.batches.has_room:
                 seconds = time.monotonic() - self._resumed
-                self._wait_until(lambda: self.failure or self.batches.has_room)
+                with Stopwatch(WAIT, "backpressure", self.route.task):
+                    self._changes.wait_until(lambda: self.failure or self.batches.has_room)
                 self.batches.pace(seconds)
                 self._resumed = time.monotonic()
 
@@ -185,7 +190,9 @@ class Link:
         if (milestone := self.effects) <= self.batches.reached:
             return True
         self.flush()
-        self._wait_until(lambda: self.failure or self.batches.reached >= milestone, deadline)
+        self._changes.wait_until(
+            lambda: self.failure or self.batches.reached >= milestone, deadline
+        )
         if self.batches.reached >= milestone:
             return True
         self.effects = 0
@@ -197,7 +204,7 @@ class Link:
             milestone = self.batches.milestone()
             self.flush()
             with contextlib.suppress(Empty):
-                self._wait_until(
+                self._changes.wait_until(
                     lambda: (
                         self.failure or self.batches.reached >= milestone or self._vigil.is_paused
                     ),
@@ -216,28 +223,6 @@ class Link:
         self.submit(pb.Command(mend=pb.Mend(topics=topics)), urgent=True)
         self.doubt = new_id()  # some copies may be of those targets
 
-    def start_transfer(
-        self, transfer: Transfer, direction: Callable[[Transfer], pb.Failure | None]
-    ) -> Callable[[], pb.Failure | None]:
-        """Runs a transfer that ends when the link does. Returns a function that waits for it."""
-
-        def run() -> pb.Failure | None:
-            try:
-                self._transfers.add(transfer)
-                while failure := self.failure or direction(transfer):
-                    if self.failure or not _is_silence(failure) or not self._vigil.is_offline():
-                        return failure
-                    time.sleep(transport.RETRY_PAUSE)
-                return None
-            except ValueError:  # the channel was closed under it
-                if self.failure is None:
-                    raise
-                return self.failure
-            finally:
-                self._transfers.discard(transfer)
-
-        return background.start(run)
-
     def end(self, error: FarhandError) -> None:
         """Fails all that waits or is yet to come with `error`, and has the worker let go."""
         with self._ending:
@@ -252,10 +237,10 @@ class Link:
         self.discard()
         self._vigil.end()
         self._on_end(self)
-        for transfer in self._transfers.copy():
+        for transfer in self.transfers.copy():
             transfer.abort(self.failure)
         self._wake.put(None)
-        self._notify()
+        self._changes.announce()
         for request in self._waiters.copy():
             self._answer(request, None)
 
@@ -284,27 +269,13 @@ class Link:
         """After `end`, gives the worker until `deadline` to take its leave, then hangs up."""
         if self._attach.resume and not self._is_given_up:
             with contextlib.suppress(Empty):
-                self._wait_until(lambda: not self.is_running, deadline)
+                self._changes.wait_until(lambda: not self.is_running, deadline)
         self.route.close()
-        self._wait_until(lambda: not self.is_running)
+        self._changes.wait_until(lambda: not self.is_running)
 
     def _check_process(self) -> None:
         if self._parent:
             raise forked(self._parent)
-
-    def _wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
-        changes: SimpleQueue[None] = SimpleQueue()
-        try:
-            self._blocked.add(changes)
-            while not condition():
-                wait_for(changes, deadline)
-        finally:
-            self._blocked.discard(changes)
-
-    def _notify(self) -> None:
-        if self._blocked:
-            for changes in self._blocked.copy():
-                changes.put(None)
 
     def _answer(self, request: int, result: pb.Result | None) -> None:
         if answer := self._waiters.pop(request, None):
@@ -322,7 +293,7 @@ class Link:
             if self.batches.is_due:
                 self.mark = 0
                 self.batches.seal()
-                self._notify()
+                self._changes.announce()
             if unsent := self.batches.after(sent):
                 batch = unsent[0].batch
                 sent = batch.number
@@ -361,7 +332,7 @@ class Link:
                 farewell.insist(self.route, self._attach)
             self.route.close()
             self.is_running = False
-            self._notify()
+            self._changes.announce()
 
     def _converse(self) -> None:
         """Runs one connection until it breaks or the session is over."""
@@ -415,7 +386,7 @@ class Link:
             if not isinstance(error, WorkerLostError):
                 error = translate(error, str(self.route.address))
             self.end(error)
-        self._notify()
+        self._changes.announce()
 
     def _consider(self, error: grpc.RpcError, began: float) -> None:
         """Ends the link, unless another connection is worth a try."""
@@ -431,18 +402,13 @@ class Link:
             self.end(cause)
         elif self.failure is None:
             if not (why := self._vigil.verdict(how, cause, began)):
-                self._notify()  # of a pause
+                self._changes.announce()  # of a pause
             else:
                 self._is_given_up = self._attach.resume
                 self.end(self._lost(f"is lost: {why}"))
 
     def _lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.route.task} {what_happened}", task=self.route.task)
-
-
-def _is_silence(failure: pb.Failure) -> bool:
-    """Tells whether a transfer gave up on its worker, as opposed to finding a failed tensor."""
-    return failure.error.kind == WorkerLostError.__name__ and not failure.origin
 
 
 def forked(parent: int) -> FailedPreconditionError:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from farhand._base import background
 from farhand._base.call_sites import call_site
 from farhand._remote import spanning
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand_core.dtypes import Array
-from farhand_core.errors import CancelledError, OutOfMemoryError, to_proto
+from farhand_core.errors import CancelledError, OutOfMemoryError, WorkerLostError, to_proto
 from farhand_core.memory.sizes import format_size
+from farhand_core.net.transport import RETRY_PAUSE
 from farhand_core.transfer import wire
 from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
@@ -164,7 +168,7 @@ class _Bulk:
         self._array = array
         self._pin = pin
         transfer = Transfer(link.route, _ticket(link, id), array)
-        self._outcome = link.start_transfer(transfer, direction)
+        self._outcome = background.start(functools.partial(_run, link, transfer, direction))
         self._abandon = weakref.finalize(self, transfer.abort, _ABANDONED)
         self._abandon.atexit = False  # a forked child must not touch the call
 
@@ -176,3 +180,27 @@ class _Bulk:
         if failure is not None:
             raise self._link.error() if self._link.failure else self._link.failures.read(failure)
         return self._array
+
+
+def _run(
+    link: Link, transfer: Transfer, direction: Callable[[Transfer], pb.Failure | None]
+) -> pb.Failure | None:
+    """Runs a transfer until it or the link ends, and again while this process is offline."""
+    try:
+        link.transfers.add(transfer)
+        while failure := link.failure or direction(transfer):
+            if link.failure or not _is_silence(failure) or not link.is_offline():
+                return failure
+            time.sleep(RETRY_PAUSE)
+        return None
+    except ValueError:  # the channel was closed under it
+        if link.failure is None:
+            raise
+        return link.failure
+    finally:
+        link.transfers.discard(transfer)
+
+
+def _is_silence(failure: pb.Failure) -> bool:
+    """Tells whether a transfer gave up on its worker, as opposed to finding a failed tensor."""
+    return failure.error.kind == WorkerLostError.__name__ and not failure.origin

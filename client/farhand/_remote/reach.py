@@ -113,7 +113,6 @@ class Vigil:
 
     def __init__(self, reach: Reach, heartbeat_timeout: float, lease: float) -> None:
         self.is_paused = False
-        self.is_offline = reach.is_offline
         self._reach = reach
         self._lease = lease
         self._outage = Outage(heartbeat_timeout)
@@ -137,7 +136,7 @@ class Vigil:
         # With nothing at stake there, and no word that the worker is up, there is no cause to wait.
         may_wait = self._has_answered or self._reach.has_coordinator
         # This asks before the worker is overdue too, since the outage may end just as it is.
-        is_offline = may_wait and not is_mere_cut and self.is_offline()
+        is_offline = may_wait and not is_mere_cut and self._reach.is_offline()
         if not is_overdue:
             return None
         if not (is_offline or descriptors.is_shortage(cause)):

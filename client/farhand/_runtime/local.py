@@ -15,6 +15,7 @@ from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.timeline import OP, Stopwatch, timing
 
 
 class LocalHandle(TensorHandle):
@@ -30,6 +31,7 @@ class LocalHandle(TensorHandle):
 
 class LocalDevice(Device):
     def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
+        watch = Stopwatch(OP, op.name) if timing.observer else None
         specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
         key = op, tuple(specs), tuple(attrs.items())
         plan = _plans.get(key) or _plans.add(key, Plan(op, specs, dict(attrs), np))
@@ -40,6 +42,8 @@ class LocalDevice(Device):
         except Exception as error:
             raise translate(error, op.name) from error
         handles = tuple(map(LocalHandle, arrays, plan.results))
+        if watch:
+            watch.stop(handles)
         return handles[0] if plan.single else handles
 
     def _upload(self, array: Array) -> TensorHandle:

@@ -15,6 +15,7 @@ from typing import Any
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
+from farhand_core.hooks import Hook
 from farhand_core.ops.base.calculus import conj, times
 from farhand_core.ops.base.labels import Labels, Specs, aligned
 from farhand_core.ops.base.operands import axis_index
@@ -203,7 +204,7 @@ def key_and_label(attrs: Attrs) -> tuple[str, str]:
     return key, label
 
 
-join_group: Callable[[str, Array | Exception, Attrs], Array] | None = None
+joining: Hook[Callable[[str, Array | Exception, Attrs], Array]] = Hook()
 """In multi-client mode, does this process's part. Otherwise a single operand is a group of one."""
 
 
@@ -329,7 +330,7 @@ def _define(
         try:
             return pattern_of(name, attrs).result(x, 0, None)
         except FarhandError:
-            if join_group is None:
+            if joining.observer is None:
                 raise
             return x  # this rank has to join all the same, and then every rank gets the error
 
@@ -340,8 +341,8 @@ def _define(
         )
 
     def run_one(xp: Namespace, x: Array, **attrs: Any) -> Array:
-        if join_group is not None:
-            return join_group(name, x, attrs)
+        if join := joining.observer:
+            return join(name, x, attrs)
         if attrs.get("group") not in (None, (0,)):
             raise InvalidArgumentError("a group of other ranks needs enable_collective_ops()")
         pattern = pattern_of(name, attrs)
