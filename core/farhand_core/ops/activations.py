@@ -8,14 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 from farhand_core.dtypes import Array, DType
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.base import threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import over, times, widened
 from farhand_core.ops.base.labels import AxisRule, along, pointwise, subscripts
 from farhand_core.ops.base.libraries import scipy_for
+from farhand_core.ops.base.operands import check_integers
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, require_real
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import (
+    RESULT,
+    Namespace,
+    OpDef,
+    Pullback,
+    Specialized,
+    define,
+)
 from farhand_core.ops.norms import is_in_range, scale_of
 from farhand_core.specs import TensorSpec
 
@@ -59,15 +67,13 @@ def _symmetric(
     axes: AxisRule = pointwise,
 ) -> OpDef:
     """Registers an op of one operand whose Jacobian is symmetric, so one rule serves both modes."""
-    return register(
-        OpDef(
-            name=name,
-            infer=infer,
-            axes=axes,
-            kernel=kernel,
-            vjp=[Pullback(rule, reads)],
-            jvp=lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
-        )
+    return define(
+        name=name,
+        infer=infer,
+        axes=axes,
+        kernel=kernel,
+        vjp=[Pullback(rule, reads)],
+        jvp=lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
     )
 
 
@@ -185,15 +191,13 @@ SOFTMAX = _symmetric(
     "softmax", _softmax_infer, _along_axes(_softmax), _softmax_rule, axes=along("axis")
 )
 
-LOG_SOFTMAX = register(
-    OpDef(
-        name="log_softmax",
-        infer=_softmax_infer,
-        axes=along("axis"),
-        kernel=_along_axes(_log_softmax),
-        vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
-        jvp=_log_softmax_jvp,
-    )
+LOG_SOFTMAX = define(
+    name="log_softmax",
+    infer=_softmax_infer,
+    axes=along("axis"),
+    kernel=_along_axes(_log_softmax),
+    vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
+    jvp=_log_softmax_jvp,
 )
 
 
@@ -242,14 +246,12 @@ def _deviation_vjp(xp: Namespace, g: Any, out: Any, x: Any, **attrs: Any) -> Any
     return times(xp, g / count, xp.apply_op("standardize", x, **attrs))
 
 
-DEVIATION = register(
-    OpDef(
-        name="deviation",
-        infer=_deviation_infer,
-        axes=along("axis"),
-        kernel=_in_floats(_deviation),
-        vjp=[Pullback(_deviation_vjp, (0,))],
-    )
+DEVIATION = define(
+    name="deviation",
+    infer=_deviation_infer,
+    axes=along("axis"),
+    kernel=_in_floats(_deviation),
+    vjp=[Pullback(_deviation_vjp, (0,))],
 )
 """`sqrt(var(x) + epsilon)`, which `standardize` divides by, even where the variance overflows."""
 
@@ -263,13 +265,8 @@ STANDARDIZE = _symmetric(
 )
 
 
-def _check_labels(labels: TensorSpec) -> None:
-    if labels.dtype.kind not in "iu":
-        raise InvalidTypeError(f"labels must be integers, not {labels.dtype}")
-
-
 def _one_hot_infer(labels: TensorSpec, *, classes: int, dtype: DType) -> TensorSpec:
-    _check_labels(labels)
+    check_integers(labels, "labels")
     return TensorSpec((*labels.shape, classes), dtype)
 
 
@@ -277,19 +274,17 @@ def _one_hot(xp: Namespace, labels: Any, *, classes: int, dtype: DType) -> Any:
     return (xp.asarray(labels)[..., None] == xp.arange(classes)).astype(dtype)
 
 
-ONE_HOT = register(
-    OpDef(
-        name="one_hot",
-        infer=_one_hot_infer,
-        axes=subscripts("...->..._"),
-        kernel=_one_hot,
-        vjp=[None],
-    )
+ONE_HOT = define(
+    name="one_hot",
+    infer=_one_hot_infer,
+    axes=subscripts("...->..._"),
+    kernel=_one_hot,
+    vjp=[None],
 )
 
 
 def _cross_entropy_infer(logits: TensorSpec, labels: TensorSpec) -> TensorSpec:
-    _check_labels(labels)
+    check_integers(labels, "labels")
     if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
         raise InvalidArgumentError(
             f"needs a label for each row of logits, but got labels of shape {labels.shape} "
@@ -323,13 +318,11 @@ def _cross_entropy_jvp(xp: Namespace, tangents: Any, out: Any, logits: Any, labe
     return xp.sum(times(xp, tangents[0], _excess(xp, logits, labels)), axis=-1)
 
 
-CROSS_ENTROPY = register(
-    OpDef(
-        name="cross_entropy",
-        infer=_cross_entropy_infer,
-        axes=subscripts("..._,...->..."),
-        kernel=_in_floats(_cross_entropy),
-        vjp=[Pullback(_cross_entropy_vjp, (0, 1)), None],
-        jvp=_cross_entropy_jvp,
-    )
+CROSS_ENTROPY = define(
+    name="cross_entropy",
+    infer=_cross_entropy_infer,
+    axes=subscripts("..._,...->..."),
+    kernel=_in_floats(_cross_entropy),
+    vjp=[Pullback(_cross_entropy_vjp, (0, 1)), None],
+    jvp=_cross_entropy_jvp,
 )

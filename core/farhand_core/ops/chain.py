@@ -8,7 +8,6 @@ Each kernel here takes the ordinary product, and looks again only if that holds 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 from farhand_core.dtypes import float64
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import over, times
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Specialized, register
+from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Specialized, bind, register
 from farhand_core.specs import TensorSpec
 
 _SMALL = 1 << 16
@@ -73,10 +72,7 @@ def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:
     """Has the kernel of a sum of products leave out each product that has a zero factor."""
 
     def choose(xp: Namespace, *specs: TensorSpec, **attrs: Any) -> Callable[..., Any]:
-        if isinstance(kernel, Specialized):
-            contract = kernel.choose(xp, *specs, **attrs)
-        else:
-            contract = functools.partial(kernel, xp, **attrs)
+        contract = bind(kernel, xp, specs, attrs)
 
         def count(masks: list[Any]) -> Any:
             return kernel(xp, *[mask.astype(float64) for mask in masks], **attrs)

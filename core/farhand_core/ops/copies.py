@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.ops.base.labels import pointwise
-from farhand_core.ops.base.registry import Namespace, OpDef, register
+from farhand_core.ops.base.registry import Namespace, define
 from farhand_core.ops.identities import UNCHANGED, identity
 from farhand_core.specs import TensorSpec
 
-COPY = register(
-    OpDef(
-        name="copy",
-        infer=lambda x: TensorSpec(x.shape, x.dtype),
-        axes=pointwise,
-        kernel=lambda xp, x: xp.array(x, order="C"),
-        vjp=[UNCHANGED],
-        linear=True,
-    )
+COPY = define(
+    name="copy",
+    infer=lambda x: TensorSpec(x.shape, x.dtype),
+    axes=pointwise,
+    kernel=lambda xp, x: xp.array(x, order="C"),
+    vjp=[UNCHANGED],
+    linear=True,
 )
 
 
@@ -29,15 +27,13 @@ def _astype(xp: Namespace, x: Array, *, dtype: DType) -> Array:
     return cast
 
 
-ASTYPE = register(
-    OpDef(
-        name="astype",
-        infer=lambda x, *, dtype: TensorSpec(x.shape, dtype),
-        axes=pointwise,
-        kernel=_astype,
-        vjp=[UNCHANGED],
-        linear=True,
-    )
+ASTYPE = define(
+    name="astype",
+    infer=lambda x, *, dtype: TensorSpec(x.shape, dtype),
+    axes=pointwise,
+    kernel=_astype,
+    vjp=[UNCHANGED],
+    linear=True,
 )
 
 # Placing this op moves its operand, which leaves nothing for the kernel to do.

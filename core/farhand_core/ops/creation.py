@@ -15,7 +15,7 @@ from farhand_core.ops.base.operands import (
     check_python_ints,
     check_tensor,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
 
 _BY_POSITION = Unlabelled("each value depends on its position in the whole")
@@ -35,15 +35,13 @@ def _full(xp: Namespace, fill: Any, *, shape: tuple[int, ...], dtype: DType) -> 
     return result
 
 
-FULL = register(
-    OpDef(
-        name="full",
-        infer=_full_infer,
-        axes=pointwise,
-        kernel=_full,
-        vjp=[Pullback(lambda xp, g, out, fill, **attrs: g)],
-        linear=True,
-    )
+FULL = define(
+    name="full",
+    infer=_full_infer,
+    axes=pointwise,
+    kernel=_full,
+    vjp=[Pullback(lambda xp, g, out, fill, **attrs: g)],
+    linear=True,
 )
 
 
@@ -54,15 +52,13 @@ def _full_like_infer(x: TensorSpec, fill: TensorSpec, *, dtype: DType) -> Tensor
 
 
 # For a shape that a trace doesn't know. Elsewhere `full` does, without depending on `x`.
-FULL_LIKE = register(
-    OpDef(
-        name="full_like",
-        infer=_full_like_infer,
-        axes=pointwise,
-        kernel=lambda xp, x, fill, *, dtype: _full(xp, fill, shape=x.shape, dtype=dtype),
-        vjp=[None, Pullback(lambda xp, g, out, x, fill, **attrs: g)],
-        linear=True,
-    )
+FULL_LIKE = define(
+    name="full_like",
+    infer=_full_like_infer,
+    axes=pointwise,
+    kernel=lambda xp, x, fill, *, dtype: _full(xp, fill, shape=x.shape, dtype=dtype),
+    vjp=[None, Pullback(lambda xp, g, out, x, fill, **attrs: g)],
+    linear=True,
 )
 
 
@@ -95,8 +91,8 @@ def _arange(
     return xp.arange(start, stop, step, dtype=dtype)
 
 
-ARANGE = register(
-    OpDef(name="arange", infer=_arange_infer, axes=_BY_POSITION, kernel=_arange, vjp=[None] * 3)
+ARANGE = define(
+    name="arange", infer=_arange_infer, axes=_BY_POSITION, kernel=_arange, vjp=[None] * 3
 )
 
 
@@ -126,15 +122,13 @@ def _linspace_pullback(start: int, stop: int) -> Pullback:
     )
 
 
-LINSPACE = register(
-    OpDef(
-        name="linspace",
-        infer=_linspace_infer,
-        axes=_BY_POSITION,
-        kernel=_linspace,
-        vjp=[_linspace_pullback(1, 0), _linspace_pullback(0, 1)],
-        linear=True,
-    )
+LINSPACE = define(
+    name="linspace",
+    infer=_linspace_infer,
+    axes=_BY_POSITION,
+    kernel=_linspace,
+    vjp=[_linspace_pullback(1, 0), _linspace_pullback(0, 1)],
+    linear=True,
 )
 
 
@@ -143,14 +137,12 @@ def _eye_infer(k: TensorSpec, *, rows: int, columns: int, dtype: DType) -> Tenso
     return TensorSpec(map(operator.index, (rows, columns)), dtype)
 
 
-EYE = register(
-    OpDef(
-        name="eye",
-        infer=_eye_infer,
-        axes=_BY_POSITION,
-        kernel=lambda xp, k, *, rows, columns, dtype: xp.eye(rows, columns, k, dtype=dtype),
-        vjp=[None],
-    )
+EYE = define(
+    name="eye",
+    infer=_eye_infer,
+    axes=_BY_POSITION,
+    kernel=lambda xp, k, *, rows, columns, dtype: xp.eye(rows, columns, k, dtype=dtype),
+    vjp=[None],
 )
 
 
@@ -168,15 +160,13 @@ def _triangle(name: str) -> OpDef:
         reach = max(x.shape[-2:])
         return getattr(xp, name)(x, min(max(k, -reach), reach))
 
-    return register(
-        OpDef(
-            name=name,
-            infer=_triangle_infer,
-            axes=subscripts("...__->...__"),
-            kernel=kernel,
-            vjp=[Pullback(lambda xp, g, out, x, k: xp.apply_op(name, g, k)), None],
-            linear=True,
-        )
+    return define(
+        name=name,
+        infer=_triangle_infer,
+        axes=subscripts("...__->...__"),
+        kernel=kernel,
+        vjp=[Pullback(lambda xp, g, out, x, k: xp.apply_op(name, g, k)), None],
+        linear=True,
     )
 
 

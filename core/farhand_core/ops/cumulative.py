@@ -12,7 +12,7 @@ from farhand_core.ops.base.calculus import conj, filled, sliced, times, widened
 from farhand_core.ops.base.labels import along
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.base.promotion import accumulator, grown, require_tensors
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
 from farhand_core.specs import TensorSpec
 
 
@@ -56,15 +56,13 @@ def _cumulative_sum_vjp(
     return xp.flip(xp.cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis)
 
 
-CUMULATIVE_SUM = register(
-    OpDef(
-        name="cumulative_sum",
-        infer=_cumulative_infer,
-        axes=along("axis"),
-        kernel=_cumulative("cumsum", 0),
-        vjp=[Pullback(_cumulative_sum_vjp)],
-        linear=True,
-    )
+CUMULATIVE_SUM = define(
+    name="cumulative_sum",
+    infer=_cumulative_infer,
+    axes=along("axis"),
+    kernel=_cumulative("cumsum", 0),
+    vjp=[Pullback(_cumulative_sum_vjp)],
+    linear=True,
 )
 
 
@@ -118,15 +116,13 @@ def _cumulative_prod_jvp(
     return tangent
 
 
-CUMULATIVE_PROD = register(
-    OpDef(
-        name="cumulative_prod",
-        infer=_cumulative_infer,
-        axes=along("axis"),
-        kernel=_cumulative("cumprod", 1),
-        vjp=[Pullback(_cumulative_prod_vjp, (0, RESULT))],
-        jvp=_cumulative_prod_jvp,
-    )
+CUMULATIVE_PROD = define(
+    name="cumulative_prod",
+    infer=_cumulative_infer,
+    axes=along("axis"),
+    kernel=_cumulative("cumprod", 1),
+    vjp=[Pullback(_cumulative_prod_vjp, (0, RESULT))],
+    jvp=_cumulative_prod_jvp,
 )
 
 
@@ -171,13 +167,11 @@ def _diff_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axis: int, n: int) -> 
     return -differences if n % 2 else differences
 
 
-DIFF = register(
-    OpDef(
-        name="diff",
-        infer=_diff_infer,
-        axes=along("axis"),
-        kernel=_diff,
-        vjp=[Pullback(_diff_vjp)],
-        linear=True,
-    )
+DIFF = define(
+    name="diff",
+    infer=_diff_infer,
+    axes=along("axis"),
+    kernel=_diff,
+    vjp=[Pullback(_diff_vjp)],
+    linear=True,
 )

@@ -18,7 +18,7 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRan
 from farhand_core.files.roots import suffix_of
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.operands import check_tensor
-from farhand_core.ops.base.registry import Effects, Namespace, OpDef, register
+from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
 from farhand_core.specs import TensorSpec
 
 Stored: TypeAlias = tuple[str, tuple[int, ...], DType, int | None, int | None]
@@ -34,7 +34,7 @@ def holds_one_tensor(path: str) -> bool:
 
 def _file_op(name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> OpDef:
     axes = Unlabelled("a file is read or written as one")
-    return register(OpDef(name=name, infer=infer, axes=axes, kernel=kernel, effects=Effects.FILE))
+    return define(name=name, infer=infer, axes=axes, kernel=kernel, effects=Effects.FILE)
 
 
 def _check_texts(*texts: object) -> None:

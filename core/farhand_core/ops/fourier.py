@@ -20,7 +20,7 @@ from farhand_core.ops.base.promotion import (
     real_of,
     require_real,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
 
 Kind: TypeAlias = Literal["complex", "from real", "to real"]
@@ -109,15 +109,13 @@ def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
             gradient = _mirrored_twice(xp, gradient, axes[-1], lengths[-1])
         return _resized(xp, gradient, x.shape)
 
-    return register(
-        OpDef(
-            name=name,
-            infer=infer,
-            axes=along("axes"),
-            kernel=kernel,
-            vjp=[Pullback(vjp)],
-            linear=True,
-        )
+    return define(
+        name=name,
+        infer=infer,
+        axes=along("axes"),
+        kernel=kernel,
+        vjp=[Pullback(vjp)],
+        linear=True,
     )
 
 

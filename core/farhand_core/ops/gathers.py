@@ -24,7 +24,7 @@ from farhand_core.ops.base.operands import (
     check_tensor,
     differ,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, Pullback, define
 from farhand_core.ops.views import (
     Path,
     Pattern,
@@ -178,17 +178,13 @@ def scatter_into_zeros(
     return xp.apply_op("scatter", zeros, g, *indices, path=(), pattern=pattern, accumulate=True)
 
 
-GATHER = register(
-    OpDef(
-        name="gather",
-        infer=lambda x, *indices, pattern: TensorSpec(
-            _selected_shape(x, pattern, indices), x.dtype
-        ),
-        axes=_gather_axes,
-        kernel=_gather,
-        vjp=first_only(_gather_vjp),
-        linear=True,
-    )
+GATHER = define(
+    name="gather",
+    infer=lambda x, *indices, pattern: TensorSpec(_selected_shape(x, pattern, indices), x.dtype),
+    axes=_gather_axes,
+    kernel=_gather,
+    vjp=first_only(_gather_vjp),
+    linear=True,
 )
 
 
@@ -259,18 +255,14 @@ def _scatter_vjp(position: int, count: int) -> Pullback | None:
 # `scatter(x, value, *positions, *indices)` writes `value` at the indices, within the part of `x`
 # that `path` and its positions lead to. Where indices repeat the last write stays, unless
 # `accumulate` is set, which adds each value to what is there.
-SCATTER = register(
-    OpDef(
-        name="scatter",
-        infer=_scatter_infer,
-        axes=_scatter_axes,
-        kernel=lambda xp, x, *rest, **attrs: _scatter_in_place(
-            xp, x.copy(order="C"), *rest, **attrs
-        ),
-        in_place=_scatter_in_place,
-        vjp=_scatter_vjp,
-        linear=True,
-    )
+SCATTER = define(
+    name="scatter",
+    infer=_scatter_infer,
+    axes=_scatter_axes,
+    kernel=lambda xp, x, *rest, **attrs: _scatter_in_place(xp, x.copy(order="C"), *rest, **attrs),
+    in_place=_scatter_in_place,
+    vjp=_scatter_vjp,
+    linear=True,
 )
 
 
@@ -322,15 +314,13 @@ def _unscatter_vjp(
 
 # The gradient of the value that a `scatter` wrote. A gather and a sum would do, but with a mask
 # the shape between the two is unknown, and a backward pass must not wait to learn it.
-UNSCATTER = register(
-    OpDef(
-        name="unscatter",
-        infer=_unscatter_infer,
-        axes=_unscatter_axes,
-        kernel=_unscatter,
-        vjp=first_only(_unscatter_vjp),
-        linear=True,
-    )
+UNSCATTER = define(
+    name="unscatter",
+    infer=_unscatter_infer,
+    axes=_unscatter_axes,
+    kernel=_unscatter,
+    vjp=first_only(_unscatter_vjp),
+    linear=True,
 )
 
 
@@ -369,13 +359,11 @@ def _along_vjp(xp: Namespace, g: Any, out: Any, x: Any, indices: Any, *, axis: i
     return scatter_into_zeros(xp, x.shape, g, key, ("index",) * x.ndim)
 
 
-TAKE_ALONG_AXIS = register(
-    OpDef(
-        name="take_along_axis",
-        infer=_along_infer,
-        axes=_along_axes,
-        kernel=_take_along_axis,
-        vjp=first_only(_along_vjp),
-        linear=True,
-    )
+TAKE_ALONG_AXIS = define(
+    name="take_along_axis",
+    infer=_along_infer,
+    axes=_along_axes,
+    kernel=_take_along_axis,
+    vjp=first_only(_along_vjp),
+    linear=True,
 )

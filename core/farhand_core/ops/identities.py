@@ -5,7 +5,7 @@ from __future__ import annotations
 from farhand_core.dtypes import Array
 from farhand_core.errors import DivisionByZeroError
 from farhand_core.ops.base.labels import aligned, pointwise
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
 
 UNCHANGED = Pullback(lambda xp, g, out, x, **attrs: g)
@@ -13,16 +13,14 @@ UNCHANGED = Pullback(lambda xp, g, out, x, **attrs: g)
 
 def identity(name: str, pullback: Pullback | None = UNCHANGED) -> OpDef:
     """Registers an op whose kernel returns its operand."""
-    return register(
-        OpDef(
-            name=name,
-            infer=lambda x: TensorSpec(x.shape, x.dtype),
-            axes=pointwise,
-            kernel=lambda xp, x: x,
-            aliases=True,
-            vjp=[pullback],
-            linear=pullback is not None,
-        )
+    return define(
+        name=name,
+        infer=lambda x: TensorSpec(x.shape, x.dtype),
+        axes=pointwise,
+        kernel=lambda xp, x: x,
+        aliases=True,
+        vjp=[pullback],
+        linear=pullback is not None,
     )
 
 
@@ -36,27 +34,23 @@ IDENTITY = identity("identity")
 STOP_GRADIENT = identity("stop_gradient", None)
 
 # The divisor of a weighted average. It is checked, but its tangent may well be zero.
-TOTAL_WEIGHT = register(
-    OpDef(
-        name="total_weight",
-        infer=IDENTITY.infer,
-        axes=pointwise,
-        kernel=_total_weight,
-        aliases=True,
-        vjp=[UNCHANGED],
-        jvp=lambda xp, tangents, out, total: tangents[0],
-    )
+TOTAL_WEIGHT = define(
+    name="total_weight",
+    infer=IDENTITY.infer,
+    axes=pointwise,
+    kernel=_total_weight,
+    aliases=True,
+    vjp=[UNCHANGED],
+    jvp=lambda xp, tangents, out, total: tangents[0],
 )
 
 # `after(x, y)` is `x`, unless `y` has failed.
-AFTER = register(
-    OpDef(
-        name="after",
-        infer=lambda x, y: TensorSpec(x.shape, x.dtype),
-        axes=lambda operands, results: aligned(operands[:1], results),
-        kernel=lambda xp, x, y: x,
-        aliases=True,
-        vjp=[Pullback(lambda xp, g, out, x, y: xp.apply_op("after", g, y), (1,)), None],
-        linear=True,
-    )
+AFTER = define(
+    name="after",
+    infer=lambda x, y: TensorSpec(x.shape, x.dtype),
+    axes=lambda operands, results: aligned(operands[:1], results),
+    kernel=lambda xp, x, y: x,
+    aliases=True,
+    vjp=[Pullback(lambda xp, g, out, x, y: xp.apply_op("after", g, y), (1,)), None],
+    linear=True,
 )

@@ -8,7 +8,7 @@ from typing import Any
 from farhand_core.dtypes import int64
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base.labels import Unlabelled
-from farhand_core.ops.base.registry import Namespace, OpDef, register
+from farhand_core.ops.base.registry import Namespace, define
 from farhand_core.specs import TensorSpec
 
 
@@ -24,12 +24,10 @@ def _derive(xp: Namespace, key: Any, number: Any) -> Any:
     return xp.asarray(int.from_bytes(digest[:8]) >> 1, int64)
 
 
-DERIVE_KEY = register(
-    OpDef(
-        name="derive_key",
-        infer=_infer,
-        axes=Unlabelled("it takes and gives single numbers"),
-        kernel=_derive,
-        vjp=[None, None],
-    )
+DERIVE_KEY = define(
+    name="derive_key",
+    infer=_infer,
+    axes=Unlabelled("it takes and gives single numbers"),
+    kernel=_derive,
+    vjp=[None, None],
 )

@@ -17,7 +17,7 @@ from farhand_core.ops.base.operands import (
     check_tensor,
     common_dtype,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, Pullback, define
 from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.specs import TensorSpec
 
@@ -73,15 +73,13 @@ def _concat_vjp(position: int, count: int) -> Pullback:
     return Pullback(rule)
 
 
-CONCAT = register(
-    OpDef(
-        name="concat",
-        infer=_concat_infer,
-        axes=along("axis"),
-        kernel=_concat,
-        vjp=_concat_vjp,
-        linear=True,
-    )
+CONCAT = define(
+    name="concat",
+    infer=_concat_infer,
+    axes=along("axis"),
+    kernel=_concat,
+    vjp=_concat_vjp,
+    linear=True,
 )
 
 
@@ -110,15 +108,13 @@ def _stack_vjp(position: int, count: int) -> Pullback:
     return Pullback(lambda xp, g, out, *parts, axis: g[_along(axis % g.ndim, position)])
 
 
-STACK = register(
-    OpDef(
-        name="stack",
-        infer=_stack_infer,
-        axes=_stack_axes,
-        kernel=_stack,
-        vjp=_stack_vjp,
-        linear=True,
-    )
+STACK = define(
+    name="stack",
+    infer=_stack_infer,
+    axes=_stack_axes,
+    kernel=_stack,
+    vjp=_stack_vjp,
+    linear=True,
 )
 
 
@@ -140,15 +136,13 @@ def _roll_vjp(xp: Namespace, g: Any, out: Any, x: Any, *shifts: int, axes: Any) 
     return xp.apply_op("roll", g, *(-shift for shift in shifts), axes=axes)
 
 
-ROLL = register(
-    OpDef(
-        name="roll",
-        infer=_roll_infer,
-        axes=along("axes"),
-        kernel=_roll,
-        vjp=lambda position, count: None if position else Pullback(_roll_vjp),
-        linear=True,
-    )
+ROLL = define(
+    name="roll",
+    infer=_roll_infer,
+    axes=along("axes"),
+    kernel=_roll,
+    vjp=lambda position, count: None if position else Pullback(_roll_vjp),
+    linear=True,
 )
 
 
@@ -172,15 +166,13 @@ def _tile_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, repetitions: tuple[int
     return xp.reshape(xp.sum(tiles, axis=tuple(range(0, tiles.ndim, 2))), x.shape)
 
 
-TILE = register(
-    OpDef(
-        name="tile",
-        infer=_tile_infer,
-        axes=_tile_axes,
-        kernel=lambda xp, x, *, repetitions: xp.tile(x, repetitions),
-        vjp=[Pullback(_tile_vjp)],
-        linear=True,
-    )
+TILE = define(
+    name="tile",
+    infer=_tile_infer,
+    axes=_tile_axes,
+    kernel=lambda xp, x, *, repetitions: xp.tile(x, repetitions),
+    vjp=[Pullback(_tile_vjp)],
+    linear=True,
 )
 
 
@@ -215,15 +207,13 @@ def _summed_by_origin(xp: Namespace, g: Any, origins: Any, axis: int, size: int)
     return scatter_into_zeros(xp, _with_size(g.shape, axis, size), g, [origins], pattern)
 
 
-REPEAT = register(
-    OpDef(
-        name="repeat",
-        infer=_repeat_infer,
-        axes=lambda operands, results, *, axis, total: aligned(operands[:1], results, [axis]),
-        kernel=_repeat,
-        vjp=[Pullback(_repeat_vjp, reads=(1,)), None],
-        linear=True,
-    )
+REPEAT = define(
+    name="repeat",
+    infer=_repeat_infer,
+    axes=lambda operands, results, *, axis, total: aligned(operands[:1], results, [axis]),
+    kernel=_repeat,
+    vjp=[Pullback(_repeat_vjp, reads=(1,)), None],
+    linear=True,
 )
 
 
@@ -278,13 +268,11 @@ def _pad_fill_vjp(xp: Namespace, g: Any, out: Any, x: Any, fill: Any, **attrs: A
     return xp.where(border, g, 0)
 
 
-PAD = register(
-    OpDef(
-        name="pad",
-        infer=_pad_infer,
-        axes=_pad_axes,
-        kernel=_pad,
-        vjp=[Pullback(_pad_vjp), Pullback(_pad_fill_vjp)],
-        linear=True,
-    )
+PAD = define(
+    name="pad",
+    infer=_pad_infer,
+    axes=_pad_axes,
+    kernel=_pad,
+    vjp=[Pullback(_pad_vjp), Pullback(_pad_fill_vjp)],
+    linear=True,
 )

@@ -24,7 +24,14 @@ from farhand_core.ops.base.promotion import (
     require_real,
     smaller,
 )
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import (
+    RESULT,
+    Namespace,
+    OpDef,
+    Pullback,
+    Specialized,
+    define,
+)
 from farhand_core.specs import TensorSpec
 
 
@@ -80,9 +87,7 @@ def lapack(
 
         return kernel
 
-    return register(
-        OpDef(name=name, infer=infer, axes=axes, kernel=Specialized(choose), **derivatives)
-    )
+    return define(name=name, infer=infer, axes=axes, kernel=Specialized(choose), **derivatives)
 
 
 def _owned(xp: Namespace, value: Any, spec: TensorSpec) -> Any:
@@ -302,26 +307,22 @@ def _on_diagonal_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, offset: int, si
     return xp.linalg.diagonal(g, offset=offset)
 
 
-DIAGONAL = register(
-    OpDef(
-        name="diagonal",
-        infer=_diagonal_infer,
-        axes=subscripts("...__->..._"),
-        kernel=_diagonal,
-        aliases=True,
-        vjp=[Pullback(_diagonal_vjp)],
-        linear=True,
-    )
+DIAGONAL = define(
+    name="diagonal",
+    infer=_diagonal_infer,
+    axes=subscripts("...__->..._"),
+    kernel=_diagonal,
+    aliases=True,
+    vjp=[Pullback(_diagonal_vjp)],
+    linear=True,
 )
 
 # The transpose of `diagonal`: matrices of zeros, with `x` on one diagonal.
-ON_DIAGONAL = register(
-    OpDef(
-        name="on_diagonal",
-        infer=_on_diagonal_infer,
-        axes=subscripts("..._->...__"),
-        kernel=_on_diagonal,
-        vjp=[Pullback(_on_diagonal_vjp)],
-        linear=True,
-    )
+ON_DIAGONAL = define(
+    name="on_diagonal",
+    infer=_on_diagonal_infer,
+    axes=subscripts("..._->...__"),
+    kernel=_on_diagonal,
+    vjp=[Pullback(_on_diagonal_vjp)],
+    linear=True,
 )

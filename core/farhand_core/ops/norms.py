@@ -12,7 +12,7 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.ops.base.calculus import conj, nonzero, over, real, times, widened
 from farhand_core.ops.base.labels import MAX, MIN, SUM, Combine, along
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, real_of
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
 from farhand_core.ops.reductions import (
     Extent,
     extreme_dtype,
@@ -128,16 +128,12 @@ def _direction_rule(xp: Namespace, v: Any, out: Any, x: Any, *, axis: tuple[int,
     return over(xp, v - times(xp, along, out), nonzero(xp, length))
 
 
-DIRECTION = register(
-    OpDef(
-        name="direction",
-        infer=_direction_infer,
-        axes=along("axis"),
-        kernel=_direction,
-        vjp=[Pullback(_direction_rule, (0, RESULT))],
-        jvp=lambda xp, tangents, out, x, *, axis: _direction_rule(
-            xp, tangents[0], out, x, axis=axis
-        ),
-    )
+DIRECTION = define(
+    name="direction",
+    infer=_direction_infer,
+    axes=along("axis"),
+    kernel=_direction,
+    vjp=[Pullback(_direction_rule, (0, RESULT))],
+    jvp=lambda xp, tangents, out, x, *, axis: _direction_rule(xp, tangents[0], out, x, axis=axis),
 )
 """`x` over its length, and 0 where that is 0: the slope of a norm."""

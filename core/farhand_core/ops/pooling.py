@@ -9,7 +9,7 @@ from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.labels import subscripts
 from farhand_core.ops.base.promotion import accumulator, require_real
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, Pullback, define
 from farhand_core.ops.base.windows import Padding, Pair, Window
 from farhand_core.specs import TensorSpec
 
@@ -80,37 +80,31 @@ def _rule(name: str) -> Any:
     return lambda xp, g, out, *operands, **attrs: xp.apply_op(name, g, operands[-1], **attrs)
 
 
-MAX_POOL2D = register(
-    OpDef(
-        name="max_pool2d",
-        infer=_pool_infer,
-        axes=subscripts("n__c->n__c"),
-        kernel=_pool,
-        vjp=[Pullback(_rule("max_pool2d_spread"), reads=(0,))],
-        jvp=lambda xp, tangents, out, x, **attrs: xp.apply_op(
-            "max_pool2d_pick", tangents[0], x, **attrs
-        ),
-    )
+MAX_POOL2D = define(
+    name="max_pool2d",
+    infer=_pool_infer,
+    axes=subscripts("n__c->n__c"),
+    kernel=_pool,
+    vjp=[Pullback(_rule("max_pool2d_spread"), reads=(0,))],
+    jvp=lambda xp, tangents, out, x, **attrs: xp.apply_op(
+        "max_pool2d_pick", tangents[0], x, **attrs
+    ),
 )
 
-MAX_POOL2D_SPREAD = register(
-    OpDef(
-        name="max_pool2d_spread",
-        infer=_spread_infer,
-        axes=subscripts("n__c,n__c->n__c"),
-        kernel=_spread,
-        vjp=[Pullback(_rule("max_pool2d_pick"), reads=(1,)), None],
-        linear=True,
-    )
+MAX_POOL2D_SPREAD = define(
+    name="max_pool2d_spread",
+    infer=_spread_infer,
+    axes=subscripts("n__c,n__c->n__c"),
+    kernel=_spread,
+    vjp=[Pullback(_rule("max_pool2d_pick"), reads=(1,)), None],
+    linear=True,
 )
 
-MAX_POOL2D_PICK = register(
-    OpDef(
-        name="max_pool2d_pick",
-        infer=_pick_infer,
-        axes=subscripts("n__c,n__c->n__c"),
-        kernel=_pick,
-        vjp=[Pullback(_rule("max_pool2d_spread"), reads=(1,)), None],
-        linear=True,
-    )
+MAX_POOL2D_PICK = define(
+    name="max_pool2d_pick",
+    infer=_pick_infer,
+    axes=subscripts("n__c,n__c->n__c"),
+    kernel=_pick,
+    vjp=[Pullback(_rule("max_pool2d_spread"), reads=(1,)), None],
+    linear=True,
 )

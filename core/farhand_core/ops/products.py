@@ -14,7 +14,7 @@ from farhand_core.ops.base.calculus import conj, dot, times, total
 from farhand_core.ops.base.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
 from farhand_core.ops.base.operands import axis_index, broadcast, common_dtype, differ
 from farhand_core.ops.base.promotion import accumulator, require_tensors
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, define
 from farhand_core.ops.chain import register_product, without_zero_terms
 from farhand_core.specs import TensorSpec
 
@@ -142,32 +142,28 @@ def _adjoint_right_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
 
 
 # `conj(a).mT @ b` and `a @ conj(b).mT`, so that each gradient of a matmul is one op.
-MATMUL_ADJOINT_LEFT = register(
-    OpDef(
-        name="matmul_adjoint_left",
-        infer=_adjoint_left_infer,
-        axes=subscripts("...ki,...kj->...ij", SUM),
-        kernel=_with_adjoint(0),
-        vjp=[
-            Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
-            Pullback(lambda xp, g, out, a, b: dot(xp, a, g), (0,)),
-        ],
-        jvp=multilinear("matmul_adjoint_left"),
-    )
+MATMUL_ADJOINT_LEFT = define(
+    name="matmul_adjoint_left",
+    infer=_adjoint_left_infer,
+    axes=subscripts("...ki,...kj->...ij", SUM),
+    kernel=_with_adjoint(0),
+    vjp=[
+        Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
+        Pullback(lambda xp, g, out, a, b: dot(xp, a, g), (0,)),
+    ],
+    jvp=multilinear("matmul_adjoint_left"),
 )
 
-MATMUL_ADJOINT_RIGHT = register(
-    OpDef(
-        name="matmul_adjoint_right",
-        infer=_adjoint_right_infer,
-        axes=subscripts("...ik,...jk->...ij", SUM),
-        kernel=_with_adjoint(1),
-        vjp=[
-            Pullback(lambda xp, g, out, a, b: dot(xp, g, b), (1,)),
-            Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),
-        ],
-        jvp=multilinear("matmul_adjoint_right"),
-    )
+MATMUL_ADJOINT_RIGHT = define(
+    name="matmul_adjoint_right",
+    infer=_adjoint_right_infer,
+    axes=subscripts("...ik,...jk->...ij", SUM),
+    kernel=_with_adjoint(1),
+    vjp=[
+        Pullback(lambda xp, g, out, a, b: dot(xp, g, b), (1,)),
+        Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),
+    ],
+    jvp=multilinear("matmul_adjoint_right"),
 )
 
 
@@ -263,12 +259,10 @@ def _cross_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: in
     return _chain_cross(xp, g, conj(xp, a), axis)
 
 
-CROSS = register(
-    OpDef(
-        name="cross",
-        infer=_cross_infer,
-        axes=along("axis"),
-        kernel=Specialized(_cross),
-        vjp=[Pullback(_cross_by_left, (1,)), Pullback(_cross_by_right, (0,))],
-    )
+CROSS = define(
+    name="cross",
+    infer=_cross_infer,
+    axes=along("axis"),
+    kernel=Specialized(_cross),
+    vjp=[Pullback(_cross_by_left, (1,)), Pullback(_cross_by_right, (0,))],
 )

@@ -22,7 +22,7 @@ from farhand_core.ops.base.calculus import times
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.operands import common_dtype
 from farhand_core.ops.base.promotion import accumulator, require_real
-from farhand_core.ops.base.registry import Effects, Namespace, OpDef, register
+from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
 from farhand_core.specs import TensorSpec
 
 _MAX_SHUFFLED = 1 << 20
@@ -31,7 +31,7 @@ _MAX_SHUFFLED = 1 << 20
 
 def _register(**fields: Any) -> OpDef:
     axes = Unlabelled("each number depends on its position in the whole draw")
-    return register(OpDef(axes=axes, effects=Effects.RANDOM, **fields))
+    return define(axes=axes, effects=Effects.RANDOM, **fields)
 
 
 def _random_op(

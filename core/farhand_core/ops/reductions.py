@@ -22,7 +22,14 @@ from farhand_core.ops.base.promotion import (
     real_of,
     require_real,
 )
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import (
+    RESULT,
+    Namespace,
+    OpDef,
+    Pullback,
+    Specialized,
+    define,
+)
 from farhand_core.ops.cumulative import product_of_others, total_dtype
 from farhand_core.specs import TensorSpec
 
@@ -100,8 +107,8 @@ def reduction(
 
         return kernel
 
-    return register(
-        OpDef(name=name, infer=infer, axes=axes, kernel=Specialized(choose_kernel), **derivatives)
+    return define(
+        name=name, infer=infer, axes=axes, kernel=Specialized(choose_kernel), **derivatives
     )
 
 
@@ -239,15 +246,13 @@ def _mean(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Callab
     return lambda values: add_up(values) / extent.length
 
 
-SPREAD = register(
-    OpDef(
-        name="spread",
-        infer=_spread_infer,
-        axes=_spread_axes,
-        kernel=Specialized(_spread),
-        vjp=[Pullback(_spread_vjp)],
-        linear=True,
-    )
+SPREAD = define(
+    name="spread",
+    infer=_spread_infer,
+    axes=_spread_axes,
+    kernel=Specialized(_spread),
+    vjp=[Pullback(_spread_vjp)],
+    linear=True,
 )
 SUM = reduction(
     "sum",

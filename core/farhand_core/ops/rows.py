@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from farhand_core.dtypes import Array
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs, from_the_end
+from farhand_core.ops.base.operands import check_integers
 from farhand_core.ops.base.promotion import accumulator
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, Pullback, define
 from farhand_core.specs import TensorSpec
 
 
@@ -17,8 +18,7 @@ def rows_spec(table: TensorSpec, indices: TensorSpec) -> TensorSpec:
     """Returns the spec of `table[indices]`."""
     if table.ndim == 0:
         raise InvalidArgumentError("a tensor without axes has no rows")
-    if indices.dtype.kind not in "iu":
-        raise InvalidTypeError(f"row numbers must be integers, not {indices.dtype}")
+    check_integers(indices, "row numbers")
     return TensorSpec(indices.shape + table.shape[1:], table.dtype)
 
 
@@ -89,24 +89,20 @@ def _spread_vjp(xp: Namespace, g: Any, out: Any, rows: Any, indices: Any, *, cou
     return xp.apply_op("take_rows", g, indices)
 
 
-TAKE_ROWS = register(
-    OpDef(
-        name="take_rows",
-        infer=rows_spec,
-        axes=rows_axes,
-        kernel=take_rows,
-        vjp=[Pullback(_take_vjp, reads=(1,)), None],
-        linear=True,
-    )
+TAKE_ROWS = define(
+    name="take_rows",
+    infer=rows_spec,
+    axes=rows_axes,
+    kernel=take_rows,
+    vjp=[Pullback(_take_vjp, reads=(1,)), None],
+    linear=True,
 )
 
-SPREAD_ROWS = register(
-    OpDef(
-        name="spread_rows",
-        infer=_spread_infer,
-        axes=_spread_axes,
-        kernel=_spread,
-        vjp=[Pullback(_spread_vjp, reads=(1,)), None],
-        linear=True,
-    )
+SPREAD_ROWS = define(
+    name="spread_rows",
+    infer=_spread_infer,
+    axes=_spread_axes,
+    kernel=_spread,
+    vjp=[Pullback(_spread_vjp, reads=(1,)), None],
+    linear=True,
 )

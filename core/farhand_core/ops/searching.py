@@ -28,7 +28,7 @@ from farhand_core.ops.base.operands import (
     check_integers,
     common_dtype,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, define
 from farhand_core.specs import TensorSpec
 
 _MIN_MASKED = 1024
@@ -61,7 +61,7 @@ def _position_of_extreme(name: str) -> OpDef:
     def kernel(xp: Namespace, x: Array, *, axis: int | None, keepdims: bool) -> Any:
         return getattr(comparable(xp, x), name)(axis=axis, keepdims=keepdims)
 
-    return register(OpDef(name=name, infer=infer, axes=axes, kernel=kernel, vjp=[None]))
+    return define(name=name, infer=infer, axes=axes, kernel=kernel, vjp=[None])
 
 
 ARGMAX = _position_of_extreme("argmax")
@@ -74,16 +74,12 @@ def _count_nonzero(xp: Namespace, x: Array, *, axes: tuple[int, ...] | None, kee
     return (xp.asarray(x) != 0).sum(axis=axes, dtype=int64, keepdims=keepdims)
 
 
-COUNT_NONZERO = register(
-    OpDef(
-        name="count_nonzero",
-        infer=lambda x, *, axes, keepdims: _counts_spec(x, axes, keepdims),
-        axes=lambda operands, results, *, axes, keepdims: reduced(
-            operands[0], results[0], axes, SUM
-        ),
-        kernel=_count_nonzero,
-        vjp=[None],
-    )
+COUNT_NONZERO = define(
+    name="count_nonzero",
+    infer=lambda x, *, axes, keepdims: _counts_spec(x, axes, keepdims),
+    axes=lambda operands, results, *, axes, keepdims: reduced(operands[0], results[0], axes, SUM),
+    kernel=_count_nonzero,
+    vjp=[None],
 )
 
 
@@ -93,14 +89,12 @@ def _nonzero_infer(x: TensorSpec) -> tuple[TensorSpec, ...]:
     return (TensorSpec((None,), int64),) * x.ndim
 
 
-NONZERO = register(
-    OpDef(
-        name="nonzero",
-        infer=_nonzero_infer,
-        axes=Unlabelled("it gives positions in the whole, and its values decide how many"),
-        kernel=lambda xp, x: xp.nonzero(comparable(xp, x)),
-        vjp=[None],
-    )
+NONZERO = define(
+    name="nonzero",
+    infer=_nonzero_infer,
+    axes=Unlabelled("it gives positions in the whole, and its values decide how many"),
+    kernel=lambda xp, x: xp.nonzero(comparable(xp, x)),
+    vjp=[None],
 )
 
 
@@ -125,14 +119,12 @@ def _searchsorted(
     return xp.searchsorted(comparable(xp, x), comparable(xp, values), side=side, sorter=order)
 
 
-SEARCHSORTED = register(
-    OpDef(
-        name="searchsorted",
-        infer=_searchsorted_infer,
-        axes=subscripts("_,...->..."),
-        kernel=_searchsorted,
-        vjp=[None, None, None],
-    )
+SEARCHSORTED = define(
+    name="searchsorted",
+    infer=_searchsorted_infer,
+    axes=subscripts("_,...->..."),
+    kernel=_searchsorted,
+    vjp=[None, None, None],
 )
 
 
@@ -170,19 +162,17 @@ def _where(
     return choose_or_zero
 
 
-WHERE = register(
-    OpDef(
-        name="where",
-        infer=_where_infer,
-        axes=pointwise,
-        kernel=Specialized(_where),
-        vjp=[
-            None,
-            Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, g, 0), reads=(0,)),
-            Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, 0, g), reads=(0,)),
-        ],
-        linear=True,
-    )
+WHERE = define(
+    name="where",
+    infer=_where_infer,
+    axes=pointwise,
+    kernel=Specialized(_where),
+    vjp=[
+        None,
+        Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, g, 0), reads=(0,)),
+        Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, 0, g), reads=(0,)),
+    ],
+    linear=True,
 )
 
 
@@ -212,13 +202,11 @@ def _bincount_vjp(xp: Namespace, g: Any, out: Any, x: Any, weights: Any, *, leng
     return g[xp.astype(x, int64, copy=False)]
 
 
-BINCOUNT = register(
-    OpDef(
-        name="bincount",
-        infer=_bincount_infer,
-        axes=subscripts("n,n->_", SUM),
-        kernel=_bincount,
-        vjp=lambda position, count: Pullback(_bincount_vjp, reads=(0,)) if position else None,
-        linear=True,
-    )
+BINCOUNT = define(
+    name="bincount",
+    infer=_bincount_infer,
+    axes=subscripts("n,n->_", SUM),
+    kernel=_bincount,
+    vjp=lambda position, count: Pullback(_bincount_vjp, reads=(0,)) if position else None,
+    linear=True,
 )

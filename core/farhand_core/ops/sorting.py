@@ -7,7 +7,7 @@ from typing import Any
 from farhand_core.dtypes import Array, bool_, int64
 from farhand_core.ops.base.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
 from farhand_core.ops.base.operands import axis_index, check_tensor
-from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
 from farhand_core.ops.searching import comparable
 from farhand_core.specs import TensorSpec
 
@@ -50,25 +50,21 @@ def _sort_jvp(xp: Namespace, tangents: Any, out: Any, x: Any, *, axis: int, **at
     return xp.take_along_axis(tangents[0], xp.argsort(x, axis=axis, **attrs), axis=axis)
 
 
-SORT = register(
-    OpDef(
-        name="sort",
-        infer=_sort_infer,
-        axes=along("axis"),
-        kernel=_sort,
-        vjp=[Pullback(_sort_vjp, reads=(0,))],
-        jvp=_sort_jvp,
-    )
+SORT = define(
+    name="sort",
+    infer=_sort_infer,
+    axes=along("axis"),
+    kernel=_sort,
+    vjp=[Pullback(_sort_vjp, reads=(0,))],
+    jvp=_sort_jvp,
 )
 
-ARGSORT = register(
-    OpDef(
-        name="argsort",
-        infer=lambda x, **attrs: TensorSpec(_sort_infer(x, **attrs).shape, int64),
-        axes=along("axis"),
-        kernel=_argsort,
-        vjp=[None],
-    )
+ARGSORT = define(
+    name="argsort",
+    infer=lambda x, **attrs: TensorSpec(_sort_infer(x, **attrs).shape, int64),
+    axes=along("axis"),
+    kernel=_argsort,
+    vjp=[None],
 )
 
 
@@ -113,25 +109,21 @@ def _unique_jvp(xp: Namespace, tangents: Any, out: Any, x: Any, **attrs: bool) -
 
 # Gives the sorted distinct values; with `inverse`, where each first occurs and which of them each
 # element is; and with `counts`, how often each occurs.
-UNIQUE = register(
-    OpDef(
-        name="unique",
-        infer=_unique_infer,
-        axes=_AGAINST_ALL,
-        kernel=_unique,
-        vjp=[Pullback(_unique_vjp, reads=(0, RESULT))],
-        jvp=_unique_jvp,
-    )
+UNIQUE = define(
+    name="unique",
+    infer=_unique_infer,
+    axes=_AGAINST_ALL,
+    kernel=_unique,
+    vjp=[Pullback(_unique_vjp, reads=(0, RESULT))],
+    jvp=_unique_jvp,
 )
 
-FIRST_OCCURRENCES = register(
-    OpDef(
-        name="first_occurrences",
-        infer=lambda x, *, length: TensorSpec((length,), int64),
-        axes=_AGAINST_ALL,
-        kernel=lambda xp, x, *, length: _unique(xp, x, inverse=True, counts=False)[1],
-        vjp=[None],
-    )
+FIRST_OCCURRENCES = define(
+    name="first_occurrences",
+    infer=lambda x, *, length: TensorSpec((length,), int64),
+    axes=_AGAINST_ALL,
+    kernel=lambda xp, x, *, length: _unique(xp, x, inverse=True, counts=False)[1],
+    vjp=[None],
 )
 
 
@@ -144,12 +136,10 @@ def _isin(xp: Namespace, x1: Any, x2: Any, *, invert: bool) -> Any:
     return xp.isin(comparable(xp, x1), comparable(xp, x2), invert=invert)
 
 
-ISIN = register(
-    OpDef(
-        name="isin",
-        infer=lambda x1, x2, *, invert: TensorSpec(x1.shape, bool_),
-        axes=_isin_axes,
-        kernel=_isin,
-        vjp=[None, None],
-    )
+ISIN = define(
+    name="isin",
+    infer=lambda x1, x2, *, invert: TensorSpec(x1.shape, bool_),
+    axes=_isin_axes,
+    kernel=_isin,
+    vjp=[None, None],
 )

@@ -33,8 +33,9 @@ from farhand_core.ops.base.registry import (
     OpDef,
     Pullback,
     Specialized,
+    bind,
     lookup,
-    register,
+    registering,
 )
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.rows import row_numbers, rows_axes, rows_spec, summed_rows, take_rows
@@ -42,6 +43,8 @@ from farhand_core.ops.views import Path, Pattern, check_scalar_fits, path_operan
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 MAX_NAME_LENGTH = 1024
+
+_define = registering(StatefulOp)
 
 # bfloat16 is of NumPy's kind "V".
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}
@@ -86,16 +89,14 @@ def _create(xp: Namespace, value: Array, *, shared_name: str | None, ledger: Led
     return Cell(value, ledger) if shared_name is None else cells.attach(shared_name, value, ledger)
 
 
-CREATE = register(
-    StatefulOp(
-        name="variable",
-        infer=_create_infer,
-        axes=_WHOLE_CELL,
-        kernel=_create,
-        aliases=True,
-        vjp=[None],
-        makes_cell=True,
-    )
+CREATE = _define(
+    name="variable",
+    infer=_create_infer,
+    axes=_WHOLE_CELL,
+    kernel=_create,
+    aliases=True,
+    vjp=[None],
+    makes_cell=True,
 )
 
 
@@ -111,16 +112,14 @@ def _slot(
         return cell.slot(xp, name, () if scalar else cell.shape, dtype)
 
 
-SLOT = register(
-    StatefulOp(
-        name="variable_slot",
-        infer=_slot_infer,
-        axes=_WHOLE_CELL,
-        kernel=_slot,
-        aliases=True,
-        vjp=[None],
-        makes_cell=True,
-    )
+SLOT = _define(
+    name="variable_slot",
+    infer=_slot_infer,
+    axes=_WHOLE_CELL,
+    kernel=_slot,
+    aliases=True,
+    vjp=[None],
+    makes_cell=True,
 )
 
 
@@ -129,16 +128,14 @@ def _read(cell: Cell) -> Array:
         return cell.read()
 
 
-READ = register(
-    StatefulOp(
-        name="read_variable",
-        infer=lambda cell: TensorSpec(cell.shape, cell.dtype),
-        axes=pointwise,
-        kernel=Specialized(lambda xp, cell: _read),
-        aliases=True,
-        vjp=[Pullback(lambda xp, g, out, cell: g)],
-        jvp=lambda xp, tangents, out, cell: tangents[0],
-    )
+READ = _define(
+    name="read_variable",
+    infer=lambda cell: TensorSpec(cell.shape, cell.dtype),
+    axes=pointwise,
+    kernel=Specialized(lambda xp, cell: _read),
+    aliases=True,
+    vjp=[Pullback(lambda xp, g, out, cell: g)],
+    jvp=lambda xp, tangents, out, cell: tangents[0],
 )
 
 
@@ -151,15 +148,13 @@ def _read_rows_vjp(xp: Namespace, g: Any, out: Any, cell: Any, indices: Any) -> 
     return xp.SparseGradient(indices, g, cell.shape)
 
 
-READ_ROWS = register(
-    StatefulOp(
-        name="read_variable_rows",
-        infer=rows_spec,
-        axes=rows_axes,
-        kernel=_read_rows,
-        vjp=[Pullback(_read_rows_vjp, reads=(1,)), None],
-        jvp=lambda xp, tangents, out, cell, indices: xp.apply_op("take_rows", tangents[0], indices),
-    )
+READ_ROWS = _define(
+    name="read_variable_rows",
+    infer=rows_spec,
+    axes=rows_axes,
+    kernel=_read_rows,
+    vjp=[Pullback(_read_rows_vjp, reads=(1,)), None],
+    jvp=lambda xp, tangents, out, cell, indices: xp.apply_op("take_rows", tangents[0], indices),
 )
 
 
@@ -201,10 +196,7 @@ def update_op(
         return _DONE
 
     def choose(xp: Namespace, *specs: TensorSpec, **attrs: Any) -> Callable[..., Any]:
-        if isinstance(update, Specialized):
-            bound = update.choose(xp, *specs, **attrs)
-        else:
-            bound = functools.partial(update, xp, **attrs)
+        bound = bind(update, xp, specs, attrs)
         done = _done(xp)
 
         def kernel(*operands: Any) -> Any:
@@ -213,9 +205,7 @@ def update_op(
 
         return kernel
 
-    return register(
-        StatefulOp(name=name, infer=infer, axes=axes, kernel=Specialized(choose), updates=True)
-    )
+    return _define(name=name, infer=infer, axes=axes, kernel=Specialized(choose), updates=True)
 
 
 def _check_assign(cell: TensorSpec, value: TensorSpec) -> None:

@@ -18,7 +18,7 @@ from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term, Unlabelled, pointwise
 from farhand_core.ops.base.operands import check_assignable, check_python_ints, check_tensor
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, lookup, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define, lookup
 from farhand_core.ops.matrices import DIAGONAL
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -117,16 +117,14 @@ def _getitem_vjp(
     return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
 
 
-GETITEM = register(
-    OpDef(
-        name="getitem",
-        infer=_getitem_infer,
-        axes=_getitem_axes,
-        kernel=_getitem,
-        aliases=True,
-        vjp=lambda position, count: Pullback(_getitem_vjp) if position == 0 else None,
-        linear=True,
-    )
+GETITEM = define(
+    name="getitem",
+    infer=_getitem_infer,
+    axes=_getitem_axes,
+    kernel=_getitem,
+    aliases=True,
+    vjp=lambda position, count: Pullback(_getitem_vjp) if position == 0 else None,
+    linear=True,
 )
 
 
@@ -141,9 +139,14 @@ def _select(xp: Namespace, x: Array, *positions: Any, pattern: Pattern) -> Array
     return _getitem(xp, x, *map(int, positions), pattern=pattern, copy=False)
 
 
-def _select_vjp(xp: Namespace, g: Any, out: Any, x: Any, *positions: Any, pattern: Pattern) -> Any:
-    path = (("select", (("pattern", pattern),), len(positions)),)
-    return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
+def _into_zeros(name: str) -> Any:
+    """Returns the reverse rule of a view op: it writes the gradient through that view of zeros."""
+
+    def rule(xp: Namespace, g: Any, out: Any, x: Any, *positions: Any, **attrs: Any) -> Any:
+        path = ((name, tuple(attrs.items()), len(positions)),)
+        return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
+
+    return rule
 
 
 def first_only(rule: Any) -> Any:
@@ -153,16 +156,14 @@ def first_only(rule: Any) -> Any:
 
 # Like `getitem`, but a position may be a 0-d tensor. Those stand for NumPy's scalars, such as the
 # result of `argmax`, and indexing with a scalar gives a view.
-SELECT = register(
-    OpDef(
-        name="select",
-        infer=_select_infer,
-        axes=_getitem_axes,
-        kernel=_select,
-        aliases=True,
-        vjp=first_only(_select_vjp),
-        linear=True,
-    )
+SELECT = define(
+    name="select",
+    infer=_select_infer,
+    axes=_getitem_axes,
+    kernel=_select,
+    aliases=True,
+    vjp=first_only(_into_zeros("select")),
+    linear=True,
 )
 
 
@@ -177,16 +178,14 @@ def _permute_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axes: tuple[int, ..
     return xp.permute_dims(g, tuple(axes.index(axis) for axis in range(len(axes))))
 
 
-PERMUTE_DIMS = register(
-    OpDef(
-        name="permute_dims",
-        infer=_permute_infer,
-        axes=lambda operands, results, *, axes: Labels([range(len(axes))], [axes]),
-        kernel=lambda xp, x, *, axes: x.transpose(axes),
-        aliases=True,
-        vjp=[Pullback(_permute_vjp)],
-        linear=True,
-    )
+PERMUTE_DIMS = define(
+    name="permute_dims",
+    infer=_permute_infer,
+    axes=lambda operands, results, *, axes: Labels([range(len(axes))], [axes]),
+    kernel=lambda xp, x, *, axes: x.transpose(axes),
+    aliases=True,
+    vjp=[Pullback(_permute_vjp)],
+    linear=True,
 )
 
 
@@ -234,16 +233,14 @@ def _reshape_axes(operands: Specs, results: Specs, *, shape: tuple[Any, ...]) ->
     return Labels([old], [[axis if axis in old else WHOLE for axis in new]])
 
 
-RESHAPE = register(
-    OpDef(
-        name="reshape",
-        infer=_reshape_infer,
-        axes=_reshape_axes,
-        kernel=_reshape,
-        aliases=lambda x, *, shape: x.flags.c_contiguous,
-        vjp=[Pullback(lambda xp, g, out, x, *, shape: xp.reshape(g, x.shape))],
-        linear=True,
-    )
+RESHAPE = define(
+    name="reshape",
+    infer=_reshape_infer,
+    axes=_reshape_axes,
+    kernel=_reshape,
+    aliases=lambda x, *, shape: x.flags.c_contiguous,
+    vjp=[Pullback(lambda xp, g, out, x, *, shape: xp.reshape(g, x.shape))],
+    linear=True,
 )
 
 
@@ -255,16 +252,14 @@ def _broadcast_infer(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
     return result
 
 
-BROADCAST_TO = register(
-    OpDef(
-        name="broadcast_to",
-        infer=_broadcast_infer,
-        axes=pointwise,
-        kernel=lambda xp, x, *, shape: xp.broadcast_to(xp.asarray(x), shape),
-        aliases=True,
-        vjp=[Pullback(lambda xp, g, out, x, *, shape: g)],
-        linear=True,
-    )
+BROADCAST_TO = define(
+    name="broadcast_to",
+    infer=_broadcast_infer,
+    axes=pointwise,
+    kernel=lambda xp, x, *, shape: xp.broadcast_to(xp.asarray(x), shape),
+    aliases=True,
+    vjp=[Pullback(lambda xp, g, out, x, *, shape: g)],
+    linear=True,
 )
 
 
@@ -280,16 +275,14 @@ def _part_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, imaginary: bool) -> An
     return xp.apply_op("assign", xp.zeros(x.shape, dtype=x.dtype), g, path=path)
 
 
-COMPLEX_PART = register(
-    OpDef(
-        name="complex_part",
-        infer=_part_infer,
-        axes=pointwise,
-        kernel=lambda xp, x, *, imaginary: x.imag if imaginary else x.real,
-        aliases=True,
-        vjp=[Pullback(_part_vjp)],
-        linear=True,
-    )
+COMPLEX_PART = define(
+    name="complex_part",
+    infer=_part_infer,
+    axes=pointwise,
+    kernel=lambda xp, x, *, imaginary: x.imag if imaginary else x.real,
+    aliases=True,
+    vjp=[Pullback(_part_vjp)],
+    linear=True,
 )
 
 
@@ -319,23 +312,16 @@ def _strided(
     return xp.lib.stride_tricks.as_strided(flat[first:], shape, strides)
 
 
-def _strided_vjp(xp: Namespace, g: Any, out: Any, x: Any, first: int, **attrs: Any) -> Any:
-    path = (("strided", tuple(attrs.items()), 1),)
-    return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, first, path=path)
-
-
 # What a long chain of the other views comes to. `first` and `strides` count elements in C order,
 # and never reach one twice.
-STRIDED = register(
-    OpDef(
-        name="strided",
-        infer=_strided_infer,
-        axes=Unlabelled("its strides count the elements of the whole"),
-        kernel=_strided,
-        aliases=lambda x, first, **attrs: x.flags.c_contiguous,
-        vjp=[Pullback(_strided_vjp), None],
-        linear=True,
-    )
+STRIDED = define(
+    name="strided",
+    infer=_strided_infer,
+    axes=Unlabelled("its strides count the elements of the whole"),
+    kernel=_strided,
+    aliases=lambda x, first, **attrs: x.flags.c_contiguous,
+    vjp=[Pullback(_into_zeros("strided")), None],
+    linear=True,
 )
 
 WRITABLE = frozenset({GETITEM, SELECT, PERMUTE_DIMS, RESHAPE, COMPLEX_PART, DIAGONAL, STRIDED})
@@ -440,14 +426,12 @@ def _assign_vjp(position: int, count: int) -> Pullback | None:
     return Pullback((kept, written)[position], tuple(range(2, count))) if position < 2 else None
 
 
-ASSIGN = register(
-    OpDef(
-        name="assign",
-        infer=_assign_infer,
-        axes=_assign_axes,
-        kernel=lambda xp, x, *rest, path: _assign_in_place(xp, x.copy(order="C"), *rest, path=path),
-        in_place=_assign_in_place,
-        vjp=_assign_vjp,
-        linear=True,
-    )
+ASSIGN = define(
+    name="assign",
+    infer=_assign_infer,
+    axes=_assign_axes,
+    kernel=lambda xp, x, *rest, path: _assign_in_place(xp, x.copy(order="C"), *rest, path=path),
+    in_place=_assign_in_place,
+    vjp=_assign_vjp,
+    linear=True,
 )

@@ -26,7 +26,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives import algorithms
 from farhand_server.collectives.calls import Agreement, Call
 from farhand_server.transfer.mailbox import Mailbox, Turn
-from farhand_server.values import Failed
+from farhand_server.values import Failed, detached
 
 _INLINE_BYTES = 128 << 10  # the most that one rank's tensor may add to its notes, over all of them
 _BRIEF_SECONDS = 0.05  # a delivery that takes longer gets a thread of its own
@@ -105,7 +105,7 @@ class Exchange:
         rank: int,
         slot: int,
         target: Array,
-        consume: Callable[[int, memoryview], None] | None = None,
+        consume: algorithms.Consumer | None = None,
     ) -> None:
         """Waits for a rank's piece, and reads it as a `Transfer` does."""
         if not target.size:
@@ -266,7 +266,7 @@ class Exchange:
 
     def _blamed(self, rank: int, what: str, cause: pb.Failure) -> pb.Failure:
         """Returns the same failure, with the rank that it came through."""
-        failure = pb.Failure.FromString(cause.SerializeToString())
+        failure = detached(cause)
         # In a loop of collectives, the first to name a rank is the one that says anything.
         if f") {what}: " not in failure.error.message:
             failure.error.message = f"{self._call.names[rank]} {what}: {cause.error.message}"

@@ -52,7 +52,7 @@ class Mailbox(Rendezvous):
             for stale in [turn for turn in self._notes if self._is_over(turn)]:
                 del self._notes[stale]
             for slot in slots:
-                self.withdraw((key, number, slot))
+                self.entries.pop((key, number, slot), None)
             if verdict is not None:
                 self._verdicts[turn] = verdict
                 if len(self._verdicts) > _REMEMBERED:

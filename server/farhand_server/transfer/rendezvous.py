@@ -69,9 +69,6 @@ class Rendezvous:
             self.entries[id] = entry
             self.changed.notify_all()
 
-    def withdraw(self, id: Hashable) -> None:
-        self.entries.pop(id, None)
-
     def wait(
         self,
         id: Hashable,

@@ -14,7 +14,7 @@ from farhand_core.errors import InternalError
 from farhand_core.memory.ownership import FIRST, is_writable
 from farhand_core.ops.base import blas
 from farhand_core.ops.base.cells import UNLIMITED, Ledger, StatefulOp, checked
-from farhand_core.ops.base.registry import Attrs, Namespace, OpDef, Specialized
+from farhand_core.ops.base.registry import Attrs, Namespace, OpDef, bind
 from farhand_core.specs import TensorSpec
 
 
@@ -46,12 +46,12 @@ class Plan:
         if isinstance(op, StatefulOp) and op.makes_cell:
             self._as_value = checked
             attrs = {**attrs, "ledger": ledger}
-        self._kernel = _bind(op.kernel, xp, operands, attrs)
+        self._kernel = bind(op.kernel, xp, operands, attrs)
         if not op.aliases:
             self._kernel = blas.with_threads(self._kernel, (*operands, *self.results))
         self._in_place = None
         if op.in_place and results is operands[0]:
-            self._in_place = _bind(op.in_place, xp, operands, attrs)
+            self._in_place = bind(op.in_place, xp, operands, attrs)
 
     def needs(self, operands: list[Any]) -> int:
         """Returns the memory that the results of these very operands need."""
@@ -98,11 +98,3 @@ class Plan:
                 f"but the shape rule promised {spec.dtype} of shape {spec.shape}"
             )
         return array
-
-
-def _bind(
-    kernel: Callable[..., Any], xp: Namespace, operands: Sequence[TensorSpec], attrs: Attrs
-) -> Callable[..., Any]:
-    if isinstance(kernel, Specialized):
-        return kernel.choose(xp, *operands, **attrs)
-    return functools.partial(kernel, xp, **attrs)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 from farhand_core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, translate
 from farhand_core.ops.base.labels import AxisRule, Labels, Unlabelled
@@ -20,6 +21,8 @@ Attrs: TypeAlias = Mapping[str, Any]
 They are part of a cache key, where `1 == 1.0 == True`, so each attribute keeps to one type.
 A number that changes from call to call belongs among the operands.
 """
+
+_Fields = ParamSpec("_Fields")
 
 RESULT = -1
 """In `Pullback.reads`, the op's own result."""
@@ -77,6 +80,15 @@ class Specialized:
     def __call__(self, xp: Namespace, *operands: Any, **attrs: Any) -> Any:
         specs = [SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in operands]
         return self.choose(xp, *specs, **attrs)(*operands)
+
+
+def bind(
+    kernel: Callable[..., Any], xp: Namespace, operands: Sequence[TensorSpec], attrs: Attrs
+) -> Callable[..., Any]:
+    """Returns `kernel` as a function of the operands alone, for those of one signature."""
+    if isinstance(kernel, Specialized):
+        return kernel.choose(xp, *operands, **attrs)
+    return functools.partial(kernel, xp, **attrs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -156,6 +168,14 @@ def register(op: OpDef) -> OpDef:
     if OPS.setdefault(op.name, op) is not op:
         raise AlreadyExistsError(f"an op named {op.name!r} is already registered")
     return op
+
+
+def registering(kind: Callable[_Fields, OpDef]) -> Callable[_Fields, OpDef]:
+    """Returns a function that makes an op of this kind from its fields, and registers it."""
+    return lambda *positional, **fields: register(kind(*positional, **fields))
+
+
+define = registering(OpDef)
 
 
 def lookup(name: str) -> OpDef:
