@@ -1,6 +1,6 @@
 """The ops, one module to a family. Importing this package registers them all."""
 
-from farhand_core.ops import (
+from farhand_core.ops import (  # noqa: F401
     activations,
     chain,
     collectives,
@@ -30,34 +30,3 @@ from farhand_core.ops import (
     variables,
     views,
 )
-
-__all__ = [
-    "activations",
-    "chain",
-    "collectives",
-    "contractions",
-    "convolutions",
-    "copies",
-    "creation",
-    "cumulative",
-    "decompositions",
-    "elementwise",
-    "files",
-    "fourier",
-    "gathers",
-    "identities",
-    "keys",
-    "manipulation",
-    "matrices",
-    "norms",
-    "optimizers",
-    "pooling",
-    "products",
-    "random",
-    "reductions",
-    "rows",
-    "searching",
-    "sorting",
-    "variables",
-    "views",
-]

@@ -93,7 +93,6 @@ def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:
     return Specialized(choose)
 
 
-def register_product(op: OpDef) -> OpDef:
-    """Registers a sum of products, and its twin for derivative rules, `chain_<name>`."""
+def define_twin(op: OpDef) -> None:
+    """Gives a sum of products its twin for derivative rules, `chain_<name>`."""
     register(dataclasses.replace(op, name=f"chain_{op.name}", kernel=without_zero_terms(op.kernel)))
-    return register(op)

@@ -16,8 +16,8 @@ from farhand_core.ops.base.calculus import conj, reshaped
 from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs
 from farhand_core.ops.base.operands import common_dtype, differ
 from farhand_core.ops.base.promotion import axes_of, listed, require_count
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized
-from farhand_core.ops.chain import register_product
+from farhand_core.ops.base.registry import Namespace, Pullback, Specialized, define
+from farhand_core.ops.chain import define_twin
 from farhand_core.ops.products import in_dtype, multilinear
 from farhand_core.specs import TensorSpec
 
@@ -184,16 +184,15 @@ def _einsum_vjp(position: int, count: int) -> Pullback:
     return Pullback(rule, tuple(index for index in range(count) if index != position))
 
 
-EINSUM = register_product(
-    OpDef(
-        name="einsum",
-        infer=_einsum_infer,
-        axes=_einsum_axes,
-        kernel=Specialized(_einsum),
-        vjp=_einsum_vjp,
-        jvp=multilinear("chain_einsum"),
-    )
+EINSUM = define(
+    name="einsum",
+    infer=_einsum_infer,
+    axes=_einsum_axes,
+    kernel=Specialized(_einsum),
+    vjp=_einsum_vjp,
+    jvp=multilinear("chain_einsum"),
 )
+define_twin(EINSUM)
 
 
 def _tensordot_infer(
@@ -238,13 +237,12 @@ def _tensordot_vjp(position: int, count: int) -> Pullback:
     return Pullback(rule, (1 - position,))
 
 
-TENSORDOT = register_product(
-    OpDef(
-        name="tensordot",
-        infer=_tensordot_infer,
-        axes=_tensordot_axes,
-        kernel=Specialized(_tensordot),
-        vjp=_tensordot_vjp,
-        jvp=multilinear("chain_tensordot"),
-    )
+TENSORDOT = define(
+    name="tensordot",
+    infer=_tensordot_infer,
+    axes=_tensordot_axes,
+    kernel=Specialized(_tensordot),
+    vjp=_tensordot_vjp,
+    jvp=multilinear("chain_tensordot"),
 )
+define_twin(TENSORDOT)

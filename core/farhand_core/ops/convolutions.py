@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -13,9 +12,9 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.labels import SUM, Labels, Specs, subscripts
 from farhand_core.ops.base.operands import common_dtype
 from farhand_core.ops.base.promotion import accumulator, inexact, require_real
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, register
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
 from farhand_core.ops.base.windows import Padding, Pair, Shape, Window
-from farhand_core.ops.chain import register_product, without_zero_terms
+from farhand_core.ops.chain import define_twin, without_zero_terms
 from farhand_core.ops.products import multilinear
 from farhand_core.specs import TensorSpec
 
@@ -176,13 +175,18 @@ def _bilinear(gives: str, infer: Callable[..., TensorSpec], kernel: Callable[...
             equation = equation.replace("i", "_").replace("o", "_")
         return subscripts(equation, SUM)(operands, results)
 
-    vjp = [_pullback(gives, 0), _pullback(gives, 1)]
-    op = functools.partial(OpDef, infer=infer, axes=axes, vjp=vjp, jvp=multilinear(_OPS[gives]))
-    if gives == "results":
-        return register_product(op(name="conv2d", kernel=_in_floats(kernel)))
-    return register(op(name=_OPS[gives], kernel=without_zero_terms(_in_floats(kernel))))
+    is_transpose = gives != "results"
+    return define(
+        name=_OPS[gives] if is_transpose else "conv2d",
+        infer=infer,
+        axes=axes,
+        kernel=without_zero_terms(_in_floats(kernel)) if is_transpose else _in_floats(kernel),
+        vjp=[_pullback(gives, 0), _pullback(gives, 1)],
+        jvp=multilinear(_OPS[gives]),
+    )
 
 
 CONV2D = _bilinear("results", _conv_infer, _conv)
+define_twin(CONV2D)
 CONV2D_IMAGES = _bilinear("images", _images_infer, _images)
 CONV2D_FILTERS = _bilinear("filters", _filters_infer, _filters)

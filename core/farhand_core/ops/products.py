@@ -14,8 +14,8 @@ from farhand_core.ops.base.calculus import conj, dot, times, total
 from farhand_core.ops.base.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
 from farhand_core.ops.base.operands import axis_index, broadcast, common_dtype, differ
 from farhand_core.ops.base.promotion import accumulator, require_tensors
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, define
-from farhand_core.ops.chain import register_product, without_zero_terms
+from farhand_core.ops.base.registry import Namespace, Pullback, Specialized, define
+from farhand_core.ops.chain import define_twin, without_zero_terms
 from farhand_core.specs import TensorSpec
 
 
@@ -96,16 +96,15 @@ def _matmul_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     return xp.apply_op("matmul_adjoint_left", a, g)
 
 
-MATMUL = register_product(
-    OpDef(
-        name="matmul",
-        infer=_matmul_infer,
-        axes=_matmul_axes,
-        kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
-        vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
-        jvp=multilinear("chain_matmul"),
-    )
+MATMUL = define(
+    name="matmul",
+    infer=_matmul_infer,
+    axes=_matmul_axes,
+    kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
+    vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
+    jvp=multilinear("chain_matmul"),
 )
+define_twin(MATMUL)
 
 
 def _transposed(x: TensorSpec) -> TensorSpec:
@@ -218,16 +217,15 @@ def _vecdot_by_right(xp: Namespace, g: Any, out: Any, a: Any, b: Any, *, axis: i
     return _scaled_vectors(xp, g, a, b, axis)
 
 
-VECDOT = register_product(
-    OpDef(
-        name="vecdot",
-        infer=lambda a, b, *, axis: TensorSpec(_stack_of_vectors(a, b, axis), common_dtype(a, b)),
-        axes=_vecdot_axes,
-        kernel=Specialized(_vecdot),
-        vjp=[Pullback(_vecdot_by_left, (1,)), Pullback(_vecdot_by_right, (0,))],
-        jvp=multilinear("chain_vecdot"),
-    )
+VECDOT = define(
+    name="vecdot",
+    infer=lambda a, b, *, axis: TensorSpec(_stack_of_vectors(a, b, axis), common_dtype(a, b)),
+    axes=_vecdot_axes,
+    kernel=Specialized(_vecdot),
+    vjp=[Pullback(_vecdot_by_left, (1,)), Pullback(_vecdot_by_right, (0,))],
+    jvp=multilinear("chain_vecdot"),
 )
+define_twin(VECDOT)
 
 
 def _cross_infer(a: TensorSpec, b: TensorSpec, *, axis: int) -> TensorSpec:
