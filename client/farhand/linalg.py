@@ -20,8 +20,8 @@ from farhand._array.manipulation import broadcast_to, expand_dims, moveaxis
 from farhand._array.products import matmul, matrix_transpose, tensordot, vecdot
 from farhand._array.searching import where
 from farhand._base.conversion import to_int
-from farhand._runtime.status import confirmed
 from farhand._tensor.arguments import AxesLike, TensorLike, as_tensors, to_axes, to_float
+from farhand._tensor.fetch import confirmed
 from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.dtypes import int32
 from farhand_core.errors import InvalidArgumentError, translate

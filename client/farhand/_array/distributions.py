@@ -14,9 +14,8 @@ from farhand._array.manipulation import expand_dims, moveaxis, vstack
 from farhand._array.searching import searchsorted, where
 from farhand._array.sorting import sort
 from farhand._array.statistics import diff
-from farhand._autodiff.detours import obstruct
 from farhand._base.conversion import to_array
-from farhand._runtime.recorder import require_constants
+from farhand._runtime.recorder import obstruct, require_constants
 from farhand._tensor.arguments import (
     AxesLike,
     TensorLike,
@@ -112,9 +111,8 @@ def histogram(
     counts = apply(BINCOUNT, slots, *(w.reshape(-1) for w in given), length=len(edges) + 1)[1:-1]
     limits = asarray(edges, device=counts.device)
     if range is None and np.ndim(bins) == 0:
-        obstruct(
-            "histogram: edges that span the values have no derivative; pass a range", values, limits
-        )
+        reason = "histogram: edges that span the values have no derivative; pass a range"
+        obstruct(reason, values.handle, limits.handle)
     if density:
         counts = counts / diff(limits).astype(float64) / counts.sum()
     elif given:

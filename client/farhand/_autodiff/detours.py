@@ -59,12 +59,6 @@ class Differentiator(Recorder):
             listeners.remove(self)
         self._theirs.clear()
 
-    def _obstruct(
-        self, reason: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle]
-    ) -> None:
-        """Notes that `results` came from `operands`, which are followed, by no known rule."""
-        raise NotImplementedError
-
     def _overhear_variable(self, cell: TensorHandle) -> None:
         """Hears that another thread has used a variable."""
 
@@ -139,18 +133,8 @@ def _cells(operands: Sequence[Any]) -> list[TensorHandle]:
     return [x for x in operands if variable_of(x) is not None]
 
 
-def _differentiators() -> list[Differentiator]:
-    return [recorder for recorder in recorders() if isinstance(recorder, Differentiator)]
-
-
 def note_writes(operands: Sequence[Operand]) -> None:
     """Hears of a call that may have written any of its operands to the variables among them."""
-    for recorder in _differentiators():
-        recorder._note_writes(operands, _cells(operands), keeps_contents=True)
-
-
-def obstruct(reason: str, source: Tensor, result: Tensor) -> None:
-    """Hears that `result`, which looks like a constant, was made from the values of `source`."""
-    for recorder in _differentiators():
-        if recorder._follows(handle := source.handle):
-            recorder._obstruct(reason, [handle], [result.handle])
+    for recorder in recorders():
+        if isinstance(recorder, Differentiator):
+            recorder._note_writes(operands, _cells(operands), keeps_contents=True)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from farhand._array import manipulation
@@ -15,10 +15,13 @@ from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.tape import GradientTape
 from farhand._devices.parallel import plain_parts
+from farhand._functions.control_gradients import Derivatives
 from farhand._functions.definition import state_key
-from farhand._functions.tracer import NestedOp, Tracer
+from farhand._functions.replay import Handles, Replay
+from farhand._functions.symbols import NestedOp
+from farhand._functions.tracer import Tracer
 from farhand._runtime import scope
-from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import recorders
 from farhand._runtime.tracing import current_trace
@@ -33,7 +36,6 @@ from farhand_core.ops.rows import TAKE_ROWS
 from farhand_core.ops.variables import READ, READ_ROWS
 from farhand_core.specs import TensorSpec
 
-Handles: TypeAlias = Sequence[TensorHandle]
 Condition: TypeAlias = Callable[[Operand, Handles], TensorHandle]
 Step: TypeAlias = Callable[[Operand, Handles], Handles]
 """Like a `Condition`, it takes the number of the iteration and the carried values."""
@@ -84,6 +86,10 @@ def loop(condition: Condition, step: Step, carried: Handles, *, history: bool = 
     return emit(tracer, ir.WHILE_LOOP, [*carried, *captures], results, bodies, attrs)
 
 
+def replayer(devices: Mapping[str, Device]) -> Replay:
+    return Replay(devices, branch, loop)
+
+
 def emit(
     tracer: Tracer,
     name: str,
@@ -93,9 +99,7 @@ def emit(
     attrs: Attrs,
 ) -> Handles:
     """Dispatches a node with bodies, and gives the tapes that see it its derivatives."""
-    from farhand._functions.control_gradients import Derivatives
-
-    derivatives = Derivatives(name, bodies, operands, attrs, tracer.devices)
+    derivatives = Derivatives(name, bodies, operands, attrs, replayer(tracer.devices))
     op = NestedOp(
         name=name,
         infer=lambda: tuple(specs),

@@ -14,14 +14,12 @@ from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._base import late
-from farhand._functions.control import Handles, branch, loop
-from farhand._functions.replay import Replay
-from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._functions.extraction import without_updates
+from farhand._functions.replay import Handles, Replay
+from farhand._runtime.device import Operand, TensorHandle
 from farhand._tensor.tensor import Tensor, apply
-from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import ir
-from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.graphs.ir import Graph, Value
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import OPS, Attrs
 from farhand_core.ops.rows import TAKE_ROWS
@@ -33,18 +31,13 @@ class Derivatives:
     """Both modes of one node. Positions count its operands."""
 
     def __init__(
-        self,
-        name: str,
-        bodies: Sequence[Graph],
-        operands: Handles,
-        attrs: Attrs,
-        devices: Mapping[str, Device],
+        self, name: str, bodies: Sequence[Graph], operands: Handles, attrs: Attrs, replay: Replay
     ) -> None:
         self._name = name
         self._bodies = bodies
         self._operands = operands
         self._history = attrs.get("history", False)
-        self._replay = Replay(devices)
+        self._replay = replay
 
     def backward(self, seeds: Sequence[Any], positions: Sequence[int]) -> list[Tensor | None]:
         """A result without a seed is left out, and so is an operand that only leads to such."""
@@ -66,7 +59,7 @@ class Derivatives:
         predicate, *operands = self._operands
         inner = [position - 1 for position in positions]
         first, second = self._pure_bodies()
-        return branch(
+        return self._replay.branch(
             predicate,
             lambda: self._pull(first, operands, inner, seeds),
             lambda: self._pull(second, operands, inner, seeds),
@@ -76,7 +69,7 @@ class Derivatives:
         predicate, *operands = self._operands
         inner = {position - 1: tangent for position, tangent in tangents.items()}
         first, second = self._pure_bodies()
-        pushed = branch(
+        pushed = self._replay.branch(
             predicate,
             lambda: self._push(first, operands, inner)[1],
             lambda: self._push(second, operands, inner)[1],
@@ -90,7 +83,7 @@ class Derivatives:
         smooth = sorted(i for i in _behind_steps(step, seeds) if i < count)
         initial, others = self._operands[:count], self._operands[count:]
         summed = [position for position in positions if position >= count]
-        length, *stacks = loop(
+        length, *stacks = self._replay.loop(
             lambda number, carried: self._replay(condition, [number, *carried, *others])[0],
             lambda number, carried: self._replay(step, [number, *carried, *others]),
             initial,
@@ -114,7 +107,9 @@ class Derivatives:
         first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in smooth]
         first += [widened(late.xp, zeros(self._operands[i].spec)).handle for i in summed]
         start = [length, *first]
-        _, *last = loop(lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start)
+        _, *last = self._replay.loop(
+            lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start
+        )
         found = dict(zip((*smooth, *summed), map(Tensor, last), strict=True))
         return [found[i].astype(self._operands[i].dtype, copy=False).handle for i in positions]
 
@@ -131,7 +126,7 @@ class Derivatives:
             return [*values, *pushed]
 
         start = [tangents.get(i) or zeros(initial[i].spec).handle for i in smooth]
-        results = loop(
+        results = self._replay.loop(
             lambda number, state: self._replay(condition, [number, *state[:count], *others])[0],
             step_both,
             [*initial, *start],
@@ -180,23 +175,6 @@ class Derivatives:
 
     def _pure_bodies(self) -> list[Graph]:
         return [without_updates(body, self._name) for body in self._bodies]
-
-
-def without_updates(graph: Graph, name: str) -> Graph:
-    """Returns a graph that computes the same outputs again, and changes nothing."""
-
-    def pure(node: Node) -> Node:
-        if node.op in (ir.COND, ir.WHILE_LOOP):
-            return node.replace(bodies=tuple(without_updates(body, name) for body in node.bodies))
-        if node.op != ir.CUSTOM_GRADIENT and any(value.is_variable for value in node.values):
-            raise UnsupportedError(
-                f"inside a function, {name} has no derivative if it reads a variable that it also "
-                "updates. Carry that value as a tensor, or put the tape around the call"
-            )
-        return node
-
-    needed = keep_ancestors(graph, lambda node: node.op == ir.CUSTOM_GRADIENT)
-    return needed.with_nodes(map(pure, needed.nodes))
 
 
 def _operands_behind(

@@ -1,4 +1,4 @@
-"""Cutting the part between some values out of a function."""
+"""Cutting a part out of a function: that between some values, or that which changes nothing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Hashable, Sequence
 
 from farhand._functions.definition import Definition, state_key
-from farhand_core.errors import InvalidArgumentError, NotFoundError
+from farhand_core.errors import InvalidArgumentError, NotFoundError, UnsupportedError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.passes import keep_ancestors
@@ -80,3 +80,20 @@ def _descendants(graph: Graph, values: Collection[Value]) -> set[Value]:
         if not found.isdisjoint(node.values):
             found.update(node.results)
     return found
+
+
+def without_updates(graph: Graph, name: str) -> Graph:
+    """Returns a graph that computes the same outputs again, and changes nothing."""
+
+    def pure(node: Node) -> Node:
+        if node.op in (ir.COND, ir.WHILE_LOOP):
+            return node.replace(bodies=tuple(without_updates(body, name) for body in node.bodies))
+        if node.op != ir.CUSTOM_GRADIENT and any(value.is_variable for value in node.values):
+            raise UnsupportedError(
+                f"inside a function, {name} has no derivative if it reads a variable that it also "
+                "updates. Carry that value as a tensor, or put the tape around the call"
+            )
+        return node
+
+    needed = keep_ancestors(graph, lambda node: node.op == ir.CUSTOM_GRADIENT)
+    return needed.with_nodes(map(pure, needed.nodes))

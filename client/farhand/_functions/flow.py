@@ -12,8 +12,8 @@ from farhand._array.manipulation import reshape
 from farhand._autodiff.values import matching_leaves
 from farhand._base.trees import leaves, map_leaves, with_leaves
 from farhand._functions import control
-from farhand._functions.control import Handles
 from farhand._functions.function import Function
+from farhand._functions.replay import Handles
 from farhand._functions.watch import Watch
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.tracing import current_trace

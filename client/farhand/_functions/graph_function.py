@@ -13,9 +13,9 @@ import numpy as np
 from farhand import random
 from farhand._array.creation import asarray
 from farhand._functions import extraction, saving
+from farhand._functions.control import replayer
 from farhand._functions.definition import Definition
 from farhand._functions.launch import Launch
-from farhand._functions.replay import Replay
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
 from farhand._runtime import scope
@@ -234,7 +234,7 @@ class GraphFunction:
                 trace.note_source(given[position] for position in source)
         operands = [*given, *self._numbers(here)]
         with scope.device(None if not trace and self._is_spread(handles) else here):
-            return Replay(self._devices())(self.graph, operands)
+            return replayer(self._devices())(self.graph, operands)
 
     def _numbers(self, here: Device | None) -> list[Operand]:
         """Returns this call's settings, and the positions of its draws."""
@@ -315,7 +315,7 @@ class GraphFunction:
                 else:
                     inputs.append(tracer.add_argument(spec, value.name))
             with tracer.active():
-                outputs = list(map(tracer.capture, Replay(named)(self.graph, inputs)))
+                outputs = list(map(tracer.capture, replayer(named)(self.graph, inputs)))
             extras = {h: value for h, value in tracer.captures.items() if not value.is_variable}
             parameters = (*tracer.arguments, *extras.values())
             return Graph(self.name, parameters, tuple(tracer.nodes), tuple(outputs)), list(extras)

@@ -17,8 +17,8 @@ from farhand._autodiff import graph as taped
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, followed_handle
-from farhand._functions.control_gradients import without_updates
-from farhand._functions.tracer import NestedOp, Tracer
+from farhand._functions.extraction import without_updates
+from farhand._functions.symbols import Builder, NestedOp
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.sparse import SparseGradient
@@ -34,7 +34,7 @@ _READS = (READ.name, READ_ROWS.name)
 
 
 def defer_gradient(
-    tracer: Tracer,
+    tracer: Builder,
     tape: GradientTape,
     targets: list[Tensor],
     sources: list[Tensor],
@@ -66,7 +66,7 @@ def defer_gradient(
 class _Recording:
     """The nodes of a trace that lie, by a tape's account, between sources and targets."""
 
-    def __init__(self, tracer: Tracer, tape: GradientTape, needed: Collection[taped.Node]) -> None:
+    def __init__(self, tracer: Builder, tape: GradientTape, needed: Collection[taped.Node]) -> None:
         self._tracer = tracer
         self._handles: dict[Value, TensorHandle] = dict(tracer.handles)
         followed = {node: key() for key, node in tape._nodes.items() if node in needed}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from farhand._array.manipulation import concat
 from farhand._base import call_sites
 from farhand._devices.parallel import ParallelDevice, plain_parts
-from farhand._functions.replay import Replay
+from farhand._functions.control import replayer
 from farhand._functions.ties import tie
 from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -101,7 +101,7 @@ class Launch:
             given = [values[number] for number in inputs]
             if op is None:
                 with scope.device(device):
-                    made = Replay(self._devices)(stage.graph, given)
+                    made = replayer(self._devices)(stage.graph, given)
             else:
                 if self._is_parallel and not device._is_custom:
                     _refuse_components(stage.graph, given, device)

@@ -7,13 +7,13 @@ graph with unknown sizes becomes one for the sizes at hand.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from farhand._array.creation import asarray
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
-from farhand._functions import control
 from farhand._functions.tracer import Tracer
 from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -29,12 +29,19 @@ from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.ops import variables
 from farhand_core.ops.base.registry import lookup
 
+Handles: TypeAlias = Sequence[TensorHandle]
 
+
+@dataclass(frozen=True)
 class Replay:
-    """Runs graphs whose nodes name `devices`. Other nodes follow the scope and their operands."""
+    """Runs graphs whose nodes name `devices`. Other nodes follow the scope and their operands.
 
-    def __init__(self, devices: Mapping[str, Device]) -> None:
-        self._devices = devices
+    `control.replayer` makes one, and gives it the functions that run nodes with bodies.
+    """
+
+    devices: Mapping[str, Device]
+    branch: Callable[..., Handles]
+    loop: Callable[..., Handles]
 
     def __call__(self, graph: Graph, operands: Sequence[Operand]) -> list[TensorHandle]:
         values: dict[Value, Any] = dict(zip(graph.parameters, operands, strict=True))
@@ -44,7 +51,7 @@ class Replay:
             inputs = [values[x] if isinstance(x, Value) else x for x in node.inputs]
             with contextlib.ExitStack() as stack:
                 if node.device:
-                    device = resolve(self._devices.get(node.device, node.device))
+                    device = resolve(self.devices.get(node.device, node.device))
                     stack.enter_context(scope.device(device))
                 if isinstance(tracer, Tracer):
                     stack.callback(setattr, tracer, "site", tracer.site)
@@ -60,7 +67,7 @@ class Replay:
                 assert node.constant is not None
                 return [asarray(node.constant).handle]
             case ir.COND:
-                return control.branch(
+                return self.branch(
                     inputs[0],
                     lambda: self(node.bodies[0], inputs[1:]),
                     lambda: self(node.bodies[1], inputs[1:]),
@@ -68,7 +75,7 @@ class Replay:
             case ir.WHILE_LOOP:
                 condition, step = node.bodies
                 others = inputs[len(step.outputs) :]
-                return control.loop(
+                return self.loop(
                     lambda number, carried: self(condition, [number, *carried, *others])[0],
                     lambda number, carried: self(step, [number, *carried, *others]),
                     inputs[: len(step.outputs)],

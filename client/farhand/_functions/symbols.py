@@ -1,20 +1,38 @@
-"""What traced code holds in place of handles and devices."""
+"""What traced code holds in place of handles, devices and ops with bodies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.tracing import current_trace
 from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, FarhandError, InvalidTypeError
-from farhand_core.graphs.ir import Value
+from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.names import DeviceName
 from farhand_core.ops.base.registry import Attrs, OpDef
 
-if TYPE_CHECKING:
-    from farhand._functions.tracer import Tracer
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NestedOp(OpDef):
+    """How a node with bodies passes tapes on its way to the tracer."""
+
+    bodies: tuple[Graph, ...]
+
+
+class Builder(Protocol):
+    """What a traced value, or a gradient that is put off, knows of its tracer."""
+
+    name: str
+    has_ended: bool
+    nodes: list[Node]
+    handles: dict[Value, TracedHandle]
+    captures: dict[TensorHandle, Value]
+    _bits: dict[TensorHandle, int]
+
+    def capture(self, handle: TensorHandle) -> Value: ...
 
 
 class TracedHandle(TensorHandle):
@@ -24,7 +42,7 @@ class TracedHandle(TensorHandle):
 
     device: TracedDevice
 
-    def __init__(self, tracer: Tracer, value: Value, device: TracedDevice) -> None:
+    def __init__(self, tracer: Builder, value: Value, device: TracedDevice) -> None:
         super().__init__(device, value.spec)
         self._tracer = tracer
         self._value = value

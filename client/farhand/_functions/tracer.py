@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 from farhand import random
@@ -15,7 +14,8 @@ from farhand._autodiff.tape import GradientTape
 from farhand._base.call_sites import call_site
 from farhand._functions.definition import Definition, Draw, Setting
 from farhand._functions.guards import is_same
-from farhand._functions.symbols import HERE, TracedDevice, TracedHandle
+from farhand._functions.late_gradients import defer_gradient
+from farhand._functions.symbols import HERE, NestedOp, TracedDevice, TracedHandle
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
 from farhand._runtime.local import LOCAL, LocalHandle
@@ -40,13 +40,6 @@ from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # Their tangents are right whatever the sizes turn out to be.
 _SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows"})
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class NestedOp(OpDef):
-    """How a node with bodies passes tapes on its way to the tracer."""
-
-    bodies: tuple[Graph, ...]
 
 
 class Tracer(Recorder, Trace):
@@ -282,8 +275,6 @@ class Tracer(Recorder, Trace):
         self._root._watched.update(x._handle for x in sources if x._handle is not None)
         if not self.has_unknown_sizes:
             return None
-        from farhand._functions.late_gradients import defer_gradient
-
         return defer_gradient(self, tape, targets, sources, seeds)
 
     def _interpret(

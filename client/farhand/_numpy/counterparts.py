@@ -25,8 +25,9 @@ from farhand._array import (
 from farhand._array.manipulation import with_axes
 from farhand._base.conversion import to_array, to_ints
 from farhand._tensor.arguments import as_tensors
-from farhand._tensor.layouts import overlap
+from farhand._tensor.layouts import layout
 from farhand._tensor.tensor import Tensor
+from farhand_core.dtypes import Array
 from farhand_core.ops.base.operands import axis_index, axis_indices
 from farhand_core.ops.base.promotion import is_integral
 from farhand_core.ops.manipulation import PAD_MODES
@@ -79,13 +80,13 @@ def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
 
 def shares_memory(a: Any, b: Any, /, max_work: Any = -1) -> bool:
     test = functools.partial(np.shares_memory, max_work=max_work)
-    return isinstance(a, Tensor) and isinstance(b, Tensor) and overlap(a, b, test)
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and _overlap(a, b, test)
 
 
 def may_share_memory(a: Any, b: Any, /, max_work: Any = 0) -> bool:
     """A read-only array may be `np.asarray(tensor)`. NumPy's `permutation` asks, then copies."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return overlap(a, b, functools.partial(np.may_share_memory, max_work=max_work))
+        return _overlap(a, b, functools.partial(np.may_share_memory, max_work=max_work))
     return any(isinstance(x, np.ndarray) and not x.flags.writeable for x in (a, b))
 
 
@@ -240,3 +241,12 @@ def pinv(a: Any, rcond: Any = 1e-15) -> Tensor:
 
 def matrix_rank(a: Any, *, rtol: Any = None) -> Any:
     return linalg.matrix_rank(a, rtol=rtol) if np.ndim(a) > 1 else NotImplemented
+
+
+def _overlap(a: Tensor, b: Tensor, test: Callable[[Array, Array], bool]) -> bool:
+    """Applies NumPy's `shares_memory` or `may_share_memory` to two tensors."""
+    if a._root is not b._root:
+        return False
+    paths = [x._step.path() if x._step else ((), []) for x in (a, b)]
+    first, second = (layout(a._root._spec, *path, exact=True) for path in paths)
+    return a is b if first is None or second is None else bool(test(first, second))

@@ -20,8 +20,8 @@ from farhand._array import (
     statistics,
 )
 from farhand._array.manipulation import with_axes
-from farhand._runtime.status import confirmed
 from farhand._tensor.arguments import as_tensors, scalar_if_0d, to_axes
+from farhand._tensor.fetch import confirmed
 from farhand._tensor.tensor import Tensor, apply
 from farhand_core.ops.base.calculus import sliced
 from farhand_core.ops.base.operands import axis_index

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
@@ -11,11 +11,7 @@ from farhand._runtime.scope import Block, Interpreter, Scope, current_scope, lis
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.base.registry import Attrs, OpDef
 
-if TYPE_CHECKING:
-    from farhand._tensor.tensor import Tensor
-    from farhand._tensor.variable import Variable
-
-Backward: TypeAlias = Callable[[Sequence["Tensor"], Sequence[int]], Sequence["Tensor | None"]]
+Backward: TypeAlias = Callable[[Sequence[Any], Sequence[int]], Sequence[Any]]
 """Takes the gradients of a call's results, and the positions of the operands that need one.
 
 Returns a gradient, or `None`, for each of those positions.
@@ -66,8 +62,13 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
         """Tells whether `handle` depends on something that is being differentiated."""
         return False
 
-    def _note_variable(self, variable: Variable) -> None:
+    def _note_variable(self, variable: Any) -> None:
         """Hears that `variable` is about to be read."""
+
+    def _obstruct(
+        self, reason: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle]
+    ) -> None:
+        """Notes that `results` came from `operands`, which are followed, by no known rule."""
 
     def _excuses(self, handle: TensorHandle) -> bool:
         """Tells whether the block has a derivative of its own, so that it may fetch `handle`."""
@@ -99,6 +100,13 @@ def record_call(
         recorder._record_call(name, operands, results, backward)
     for listener in current_scope().outside_listeners():
         listener._overhear_call(operands, results)
+
+
+def obstruct(reason: str, source: TensorHandle, result: TensorHandle) -> None:
+    """Hears that `result`, which looks like a constant, was made from the values of `source`."""
+    for recorder in recorders():
+        if recorder._follows(source):
+            recorder._obstruct(reason, [source], [result])
 
 
 def is_tracked(value: object) -> bool:

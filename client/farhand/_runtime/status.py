@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
 
 from farhand._runtime.device import Device
 from farhand._runtime.scope import Block, Scope, current_scope
-
-if TYPE_CHECKING:
-    from farhand._tensor.tensor import Tensor
 
 
 class _Deferring(Block):
@@ -28,10 +24,3 @@ def deferred_errors() -> contextlib.AbstractContextManager[None]:
 
 def is_deferred(device: Device) -> bool:
     return current_scope().defers_errors or device.defers_errors
-
-
-def confirmed(result: Tensor) -> Tensor:
-    """Returns `result` once it is known not to have failed, unless errors are deferred."""
-    if not is_deferred(result.device):
-        result.handle.wait()
-    return result

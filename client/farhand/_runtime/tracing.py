@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.scope import current_scope
 from farhand_core.dtypes import Array
-
-if TYPE_CHECKING:
-    from farhand._autodiff.tape import GradientTape
-    from farhand._tensor.tensor import Tensor
-    from farhand.random import Generator, _Stream
 
 
 class Tunable:
@@ -38,11 +33,11 @@ class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
         """Returns a constant, which unlike a real tensor outlives any worker."""
 
     @abc.abstractmethod
-    def draw(self, stream: _Stream) -> list[Operand]:
+    def draw(self, stream: Any) -> list[Operand]:
         """Returns operands that hold a stream's next draw at each call. `None` is the default."""
 
     @abc.abstractmethod
-    def note_generator(self, generator: Generator) -> None:
+    def note_generator(self, generator: Any) -> None:
         """Hears that the traced code has made a generator, which each run would start afresh."""
 
     @abc.abstractmethod
@@ -59,8 +54,8 @@ class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
 
     @abc.abstractmethod
     def defer_gradient(
-        self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
-    ) -> list[Tensor | None] | None:
+        self, tape: Any, targets: list[Any], sources: list[Any], seeds: list[Any]
+    ) -> list[Any] | None:
         """Returns the gradients, if they involve sizes that derivative rules don't know yet."""
 
 

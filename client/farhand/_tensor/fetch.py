@@ -1,4 +1,4 @@
-"""Reading many tensors at once."""
+"""Waiting for tensors: to read many at once, or to learn that one has not failed."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from farhand._base.trees import leaves, with_leaves
 from farhand._runtime.device import TensorHandle
+from farhand._runtime.status import is_deferred
 from farhand._tensor.tensor import Tensor
 
 
@@ -28,3 +29,10 @@ def fetch(tree: Any, /) -> Any:
         for position, array in zip(group, wait(), strict=True):
             values[position] = array
     return with_leaves(tree, values)
+
+
+def confirmed(result: Tensor) -> Tensor:
+    """Returns `result` once it is known not to have failed, unless errors are deferred."""
+    if not is_deferred(result.device):
+        result.handle.wait()
+    return result

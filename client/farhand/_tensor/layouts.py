@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,13 +13,17 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.views import Path, steps
 from farhand_core.specs import TensorSpec
 
-if TYPE_CHECKING:
-    from farhand._tensor.tensor import Tensor
-
 _ORIGIN = np.empty(16, np.uint8)
 
 
-def is_contiguous(x: Tensor) -> bool:
+class _Arranged(Protocol):
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def _lineage(self) -> tuple[TensorSpec, Any]: ...
+
+
+def is_contiguous(x: _Arranged) -> bool:
     """Tells whether the elements of `x` are known to lie in order, with no gaps between them."""
     root, step = x._lineage
     if step is None:
@@ -38,7 +41,7 @@ def can_reshape(root: TensorSpec, path: Path, positions: list[Any], shape: tuple
         return False
 
 
-def axes_in_order(x: Tensor, order: str) -> tuple[int, ...]:
+def axes_in_order(x: _Arranged, order: str) -> tuple[int, ...]:
     """Returns the axes of `x`, from the slowest to the fastest, for one of NumPy's orders."""
     if order not in ("C", "F", "A", "K"):
         raise InvalidArgumentError(f"the order is 'C', 'F', 'A' or 'K', not {order!r}")
@@ -55,7 +58,7 @@ def axes_in_order(x: Tensor, order: str) -> tuple[int, ...]:
     return tuple(next(by_stride) if axis in strided else axis for axis in axes)
 
 
-def arranged_like(x: Tensor, values: Array) -> Array:
+def arranged_like(x: _Arranged, values: Array) -> Array:
     """Returns the fetched `values` of `x` with its axes' order in memory.
 
     Where NumPy would take a view of `x`, it can then take one of these, read-only if they are.
@@ -64,15 +67,6 @@ def arranged_like(x: Tensor, values: Array) -> Array:
     if axes == tuple(range(x.ndim)):
         return values
     return values.transpose(axes).copy().transpose(np.argsort(axes))
-
-
-def overlap(a: Tensor, b: Tensor, test: Callable[[Array, Array], bool]) -> bool:
-    """Applies NumPy's `shares_memory` or `may_share_memory` to two tensors."""
-    if a._root is not b._root:
-        return False
-    paths = [x._step.path() if x._step else ((), []) for x in (a, b)]
-    first, second = (layout(a._root._spec, *path, exact=True) for path in paths)
-    return a is b if first is None or second is None else bool(test(first, second))
 
 
 def layout(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -11,15 +11,13 @@ from farhand_core.dtypes import DType, float16, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.operands import agreed, broadcast
 
-if TYPE_CHECKING:
-    from farhand._tensor.tensor import Tensor
-
+_Tensor: TypeAlias = "late.xp.Tensor"
 _Casting = Literal["same_kind", "unsafe"]
 
 
 def stored(
-    name: str, result: Tensor, out: Any, casting: _Casting = "unsafe", *, broadcasts: bool = False
-) -> Tensor:
+    name: str, result: _Tensor, out: Any, casting: _Casting = "unsafe", *, broadcasts: bool = False
+) -> _Tensor:
     """Returns `out` with `result` written over it, or `result` if `out` is `None`."""
     if out is None:
         return result

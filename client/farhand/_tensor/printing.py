@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
-from farhand_core.dtypes import Array, is_bfloat16
+from farhand_core.dtypes import Array, DType, is_bfloat16
 from farhand_core.ops.gathers import GATHER
-
-if TYPE_CHECKING:
-    from farhand._tensor.tensor import Tensor
 
 _MAX_CORNER_VALUES = 10_000
 
 
-def describe(tensor: Tensor) -> str:
+class Printable(Protocol):
+    """A tensor, as far as showing it goes."""
+
+    handle: TensorHandle
+    shape: tuple[int, ...]
+    size: int
+    dtype: DType
+    device: Device
+
+
+def describe(tensor: Printable) -> str:
     """Returns the values, shape, dtype and device. An error takes the place of the values."""
     opening = f"{type(tensor).__name__}("
     values = values_or_error(tensor, prefix=opening)
@@ -28,19 +35,19 @@ def describe(tensor: Tensor) -> str:
     return f"{opening}{values}, {facts}"
 
 
-def values_or_error(tensor: Tensor, *, prefix: str) -> str:
+def values_or_error(tensor: Printable, *, prefix: str) -> str:
     try:
         return _format(tensor.handle, separator=", ", prefix=prefix)
     except Exception as error:  # debuggers and notebooks call `repr` on whatever they meet
         return f"<{type(error).__name__}: {error}>"
 
 
-def show_values(tensor: Tensor) -> str:
+def show_values(tensor: Printable) -> str:
     """Returns the values as NumPy prints them, or else what `repr` has to say."""
     try:
         handle = tensor.handle
         if handle.spec.ndim == 0 and handle.summarize() is None:
-            return str(tensor.numpy())
+            return str(handle.device._download([handle])()[0])
         return _format(handle, separator=" ", prefix="")
     except Exception:
         return repr(tensor)

@@ -10,12 +10,9 @@ from __future__ import annotations
 
 import dis
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from farhand._tensor.views import Step
-
-if TYPE_CHECKING:
-    from farhand._tensor.tensor import Tensor
 
 _SUBSCRIPT = dis.opmap["STORE_SUBSCR"]
 
@@ -26,10 +23,10 @@ class Swap(NamedTuple):
     call: tuple[int, int]
     source: Step
     target: Step
-    displaced: Tensor
+    displaced: Any
 
 
-def row_to_write(x: Tensor, position: int, target: Step, row: Tensor, caller: FrameType) -> Tensor:
+def row_to_write(x: Any, position: int, target: Step, row: Any, caller: FrameType) -> Any:
     """Returns what `x[position] = row` is to write, where `row` is a view of the same root."""
     source = row._step
     if source is None or caller.f_code.co_code[caller.f_lasti] == _SUBSCRIPT:

@@ -12,7 +12,7 @@ import itertools
 import sys
 import weakref
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -24,8 +24,16 @@ from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.views import RESHAPE, steps
 from farhand_core.specs import TensorSpec
 
-if TYPE_CHECKING:
-    from farhand._tensor.variable import Variable
+
+class _Variable(Protocol):
+    @property
+    def handle(self) -> TensorHandle: ...
+    @property
+    def _spec(self) -> TensorSpec: ...
+    def _operand(self, value: Any, /) -> Operand: ...
+    def _apply_at(
+        self, op: OpDef, operand: Operand, path: Any, place: Any, pattern: Any
+    ) -> None: ...
 
 
 class Subscript(NamedTuple):
@@ -58,7 +66,7 @@ class Subscript(NamedTuple):
 class _Place:
     """A view of a variable, as the source of a tensor that follows the variable."""
 
-    def __init__(self, variable: Variable, step: Step, value: TensorHandle) -> None:
+    def __init__(self, variable: _Variable, step: Step, value: TensorHandle) -> None:
         self.variable, self.step = variable, step
         self.spec = step.spec = value.spec
         self.device = value.device
@@ -81,7 +89,7 @@ class Part(ReadOnlyTensor):
     __slots__ = ("_kin", "_place", "_subscript")
 
     def __init__(
-        self, value: TensorHandle, variable: Variable, step: Step, parent: Part | None = None
+        self, value: TensorHandle, variable: _Variable, step: Step, parent: Part | None = None
     ) -> None:
         super().__init__(value)
         value._is_snapshot = True
