@@ -34,7 +34,6 @@ from farhand._array.searching import searchsorted
 from farhand._array.sorting import argsort
 from farhand._array.statistics import cumulative_sum
 from farhand._base.conversion import to_int, to_ints
-from farhand._devices.parallel import Dealt, ParallelDevice
 from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.dispatch import dispatch
@@ -435,8 +434,8 @@ def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
     if not isinstance(stream, _Masks):
         return (stream or _default)._next_draw()
     key, number = _advance(stream.stream)
-    if isinstance(stream.device, ParallelDevice):
-        key = Dealt(stream.device, map(key.__xor__, itertools.count()))
+    if stream.device is not None:
+        key = stream.device._deal(map(key.__xor__, itertools.count()))
     return [key, number]
 
 

@@ -179,11 +179,7 @@ def _push(
         return groups.push(op, operands, attrs, tangents)
     if op is TO_DEVICE:
         return [moved(Tensor(tangents[0]), device)]
-    if (
-        device._is_custom
-        and uneven.is_uneven(operands, results)
-        and not isinstance(op, CollectiveOp)
-    ):
+    if device._is_uneven(operands, result) and not isinstance(op, CollectiveOp):
         return uneven.push(_push, op, operands, attrs, result, tangents)
 
     def here(x: Any) -> Any:

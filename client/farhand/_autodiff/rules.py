@@ -10,7 +10,6 @@ from farhand._array import creation
 from farhand._array.data_types import astype
 from farhand._array.elementwise import real
 from farhand._array.manipulation import broadcast_to, reshape
-from farhand._devices.custom import CustomDevice
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import current_scope
@@ -70,11 +69,10 @@ def moved(tensor: Tensor, device: Device) -> Tensor:
 
 
 def moved_back(gradient: Tensor, device: Device) -> Tensor:
-    """Returns a gradient on the device of its value. A custom device decides how it leaves."""
-    source = gradient.device
-    if isinstance(source, CustomDevice) and source is not device:
-        gradient = source.gradient_from_device(gradient, device)
-    return moved(gradient, device)
+    """Returns a gradient on the device of its value. Its own device decides how it leaves."""
+    if gradient.device is device:
+        return gradient
+    return moved(gradient.device._release_gradient(gradient, device), device)
 
 
 def zeros(spec: TensorSpec, device: Device | None = None) -> Tensor:

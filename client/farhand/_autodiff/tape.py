@@ -327,7 +327,7 @@ class GradientTape(Differentiator):
         if not edges:
             return result
 
-        is_plain = type(result) is not tuple and not result.device._is_custom
+        is_plain = type(result) is not tuple and not result.device._is_uneven(operands, result)
         if not is_plain and self._record_as_call(op, operands, attrs, result):
             return result
         if type(result) is tuple:
@@ -353,7 +353,7 @@ class GradientTape(Differentiator):
         results = result if type(result) is tuple else (result,)
         if not results:
             return True
-        if results[0].device._is_custom and uneven.is_uneven(operands, results):
+        if results[0].device._is_uneven(operands, result):
             # A Python scalar has no gradient, and nor has the result that stands in for it.
             handles = [x if isinstance(x, TensorHandle) else results[0] for x in operands]
             backward = uneven.backward(op, operands, attrs, result)

@@ -1,7 +1,7 @@
-"""Derivatives on a parallel device whose components differ in shape.
+"""Derivatives on a composite device whose members' shares differ in shape.
 
-A derivative rule needs sizes, which such a tensor has only one component at a time. So the rule
-runs on each component, and its results are packed again.
+A derivative rule needs sizes, which such a tensor has only one member at a time. So the rule
+runs on each member, and its results are joined again.
 """
 
 from __future__ import annotations
@@ -19,34 +19,27 @@ from farhand._autodiff.rules import (
 )
 from farhand._base import late
 from farhand._runtime import scope
-from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.recorder import Backward
 from farhand._tensor.tensor import Tensor
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp
 
 
-def is_uneven(operands: Sequence[Operand], results: Sequence[TensorHandle]) -> bool:
-    handles = [x for x in (*operands, *results) if isinstance(x, TensorHandle)]
-    is_parallel = hasattr(results[0].device, "components")
-    return is_parallel and not all(handle.spec.known for handle in handles)
-
-
 def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) -> Backward:
     """`result` is the op's handle, or its tuple of them."""
     several = type(result) is tuple
     results = result if several else (result,)
-    parallel: Any = results[0].device
+    whole: Device = results[0].device
     rules = pullbacks(op, len(operands))
 
     def shares(x: Operand, is_read: bool) -> Sequence[Any]:
-        """Returns what a rule gets for `x` on each component."""
+        """Returns what a rule gets for `x` on each member."""
         if not isinstance(x, TensorHandle):
-            return [x] * len(parallel.components)
-        if x.device is not parallel:
-            return [moved(Tensor(x), d) if is_read else x.spec for d in parallel.components]
-        packed: Any = x
-        return packed.device.unpack(Tensor(x)) if is_read else [h.spec for h in packed._handles]
+            return [x] * len(whole._members())
+        if x.device is not whole:
+            return [moved(Tensor(x), d) if is_read else x.spec for d in whole._members()]
+        return x.device._split(Tensor(x)) if is_read else x._member_specs()
 
     def gradient(position: int, seeds: Sequence[Tensor]) -> Tensor | None:
         pullback = rules[position]
@@ -57,10 +50,10 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
         if isinstance(op, CollectiveOp):  # its rule takes all the ranks at once
             (seed,), (x,) = seeds, operands
             ranks = [list(shares(seed.handle, True)), None, list(shares(x, 0 in pullback.reads))]
-            together: Tensor = parallel.pack(pullback.rule(late.xp, *ranks, **attrs))
+            together: Tensor = whole._join(pullback.rule(late.xp, *ranks, **attrs))
             return together
         columns = zip(
-            parallel.components,
+            whole._members(),
             shares(operands[position], False),
             zip(*(shares(seed.handle, True) for seed in seeds), strict=True),
             zip(*(shares(y, RESULT in pullback.reads) for y in results), strict=True),
@@ -75,8 +68,7 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
                 if part is None:
                     return None
                 parts.append(as_gradient(op.name, part, spec))
-        packed: Tensor = parallel.pack(parts)
-        return packed
+        return whole._join(parts)
 
     return lambda seeds, positions: [gradient(position, seeds) for position in positions]
 
@@ -89,23 +81,23 @@ def push(
     result: Any,
     tangents: Sequence[TensorHandle | None],
 ) -> list[Tensor | None]:
-    """Returns the tangent of each result. `push_one` does that for an op on one component."""
+    """Returns the tangent of each result. `push_one` does that for an op on one member."""
     several = type(result) is tuple
     results = result if several else (result,)
-    parallel: Any = results[0].device
+    whole: Device = results[0].device
 
-    def by_component(values: Sequence[Any]) -> list[tuple[Any, ...]]:
+    def by_member(values: Sequence[Any]) -> list[tuple[Any, ...]]:
         shares = [
-            [part.handle for part in parallel.unpack(Tensor(x))]
-            if isinstance(x, TensorHandle) and x.device == parallel
-            else [x] * len(parallel.components)
+            [part.handle for part in whole._split(Tensor(x))]
+            if isinstance(x, TensorHandle) and x.device == whole
+            else [x] * len(whole._members())
             for x in values
         ]
         return list(zip(*shares, strict=True))
 
     rows = []
     for device, own, out, directions in zip(
-        parallel.components, *map(by_component, (operands, results, tangents)), strict=True
+        whole._members(), *map(by_member, (operands, results, tangents)), strict=True
     ):
         with scope.device(device):
             pushed = push_one(op, list(own), attrs, out if several else out[0], directions)
@@ -115,4 +107,4 @@ def push(
                     for t, y in zip(pushed, out, strict=True)
                 ]
             )
-    return [None if parts[0] is None else parallel.pack(parts) for parts in zip(*rows, strict=True)]
+    return [None if parts[0] is None else whole._join(parts) for parts in zip(*rows, strict=True)]

@@ -89,7 +89,7 @@ class CustomDevice(Device):
             learn if they failed.
     """
 
-    _is_custom = True
+    _attraction = 2
 
     def __init__(self) -> None:
         kind = re.sub(r"[^A-Z]", "", type(self).__name__.upper().removesuffix("DEVICE"))
@@ -97,7 +97,7 @@ class CustomDevice(Device):
         while _is_taken(self._name):
             self._name = LOCAL_TASK.device(self._name.type or "", next(_numbers))
         self._deleted = False
-        scope.custom_devices[self._name] = self
+        scope.own_devices[self._name] = self
 
     @abc.abstractmethod
     def copy_to_device(self, tensor: Tensor) -> CustomHandle:
@@ -140,6 +140,27 @@ class CustomDevice(Device):
             self._check_own(handle, "execute")
         return result
 
+    def _check_company(self, op: OpDef, operands: Sequence[TensorHandle]) -> None:
+        customs = {x.device for x in operands if isinstance(x.device, CustomDevice)}
+        if len(customs) > 1:
+            names = " and ".join(sorted(map(str, customs)))
+            raise InvalidArgumentError(f"{op.name} has operands on several custom devices: {names}")
+
+    def _execute_with_guests(
+        self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool
+    ) -> Any:
+        return self._execute(op, operands, attrs, False)
+
+    def _unwrap(self, handle: Any) -> TensorHandle:
+        inner = self._copy_off(handle)
+        return inner.device._unwrap(inner)
+
+    def _storage(self) -> None:
+        return None
+
+    def _release_gradient(self, gradient: Any, target: Device) -> Any:
+        return self.gradient_from_device(gradient, target)
+
     def _upload(self, array: Array) -> TensorHandle:
         return self._copy_in(LOCAL._upload(array))
 
@@ -153,8 +174,7 @@ class CustomDevice(Device):
             return self._check_own(self.copy_to_device(Tensor(handle)), "copy_to_device")
 
     def _copy_out(self, handle: CustomHandle, target: Device) -> TensorHandle:
-        plain = self._copy_off(handle)
-        return plain if plain.device is target else target._copy_in(plain)
+        return target._take(self._copy_off(handle))
 
     def _copy_off(self, handle: CustomHandle) -> TensorHandle:
         with self._in_hook():
@@ -181,7 +201,7 @@ class CustomDevice(Device):
     def _delete_once(self) -> None:
         if not self._deleted:
             self._deleted = True
-            del scope.custom_devices[self._name]
+            del scope.own_devices[self._name]
             self.delete()
 
     def __eq__(self, other: object) -> bool:
@@ -213,9 +233,9 @@ def register_custom_device(device: CustomDevice, name: str) -> None:
     except Exception:
         device._delete_once()
         raise
-    del scope.custom_devices[device._name]
+    del scope.own_devices[device._name]
     device._name = parsed
-    _registered[parsed] = scope.custom_devices[parsed] = device
+    _registered[parsed] = scope.own_devices[parsed] = device
 
 
 def unregister_custom_device(device: CustomDevice | str) -> None:
@@ -227,7 +247,7 @@ def unregister_custom_device(device: CustomDevice | str) -> None:
 
 
 def _is_taken(name: DeviceName) -> bool:
-    return name == LOCAL._name or name in scope.custom_devices
+    return name == LOCAL._name or name in scope.own_devices
 
 
 @atexit.register

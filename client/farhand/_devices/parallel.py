@@ -1,22 +1,34 @@
-"""`ParallelDevice`: many devices driven as one. It is an ordinary custom device."""
+"""`ParallelDevice`: many devices driven as one. It is a custom device, and a composite."""
 
 from __future__ import annotations
 
 import contextvars
 import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
-import farhand as fh
+from farhand._array.creation import asarray, full
 from farhand._devices.custom import CustomDevice, CustomHandle
-from farhand._runtime.scope import Block, Scope
-from farhand.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
+from farhand._runtime import composites, scope
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import Backward, record_call
+from farhand._runtime.scope import Block, Scope, find_device
+from farhand._tensor.operation import Operation
+from farhand._tensor.tensor import Tensor
+from farhand_core.dtypes import int32, int64
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
+from farhand_core.ops.base.registry import lookup
+from farhand_core.ops.collectives import CollectiveOp, GroupOp
+from farhand_core.ops.identities import STOP_GRADIENT
+from farhand_core.specs import TensorSpec
 
 
 class _Components(CustomHandle):
     """One value for each component device. They share a dtype, and their shapes may differ."""
 
-    def __init__(self, device: ParallelDevice, tensors: Sequence[fh.Tensor]) -> None:
+    def __init__(self, device: ParallelDevice, tensors: Sequence[Tensor]) -> None:
         self._handles = [tensor.handle for tensor in tensors]
         dtypes = {handle.dtype for handle in self._handles}
         if len(dtypes) > 1:
@@ -24,8 +36,11 @@ class _Components(CustomHandle):
             raise InvalidTypeError(f"the components of a tensor need one dtype, not {listed}")
         super().__init__(device, *dtypes)
 
-    def _tensors(self) -> list[fh.Tensor]:
-        return [fh.Tensor(handle) for handle in self._handles]
+    def _tensors(self) -> list[Tensor]:
+        return [Tensor(handle) for handle in self._handles]
+
+    def _member_specs(self) -> list[TensorSpec]:
+        return [handle.spec for handle in self._handles]
 
     def compute_shape(self) -> Sequence[int | None] | None:
         shapes = {handle.spec.shape for handle in self._handles}
@@ -45,27 +60,25 @@ class _Ids(_Components):
     """The components' numbers. They are made at each use, so a trace's outlive any worker."""
 
     def __init__(self, device: ParallelDevice) -> None:
-        CustomHandle.__init__(self, device, fh.int32)
+        CustomHandle.__init__(self, device, int32)
         self._devices = device.components
 
     @property
-    def _handles(self) -> list[fh.TensorHandle]:  # type: ignore[override]
-        ids = (fh.full((), i, dtype=fh.int32, device=d).handle for i, d in enumerate(self._devices))
+    def _handles(self) -> list[TensorHandle]:  # type: ignore[override]
+        ids = (full((), i, dtype=int32, device=d).handle for i, d in enumerate(self._devices))
         return contextvars.Context().run(lambda: list(ids))  # outside every scope and trace
 
     def compute_shape(self) -> Sequence[int]:
         return ()
 
 
-class Dealt(CustomHandle):
+class _Dealt(CustomHandle):
     """An operand that is another Python int on each component, so that nothing is uploaded."""
 
     def __init__(self, device: ParallelDevice, numbers: Iterator[int]) -> None:
-        super().__init__(device, fh.int64)
-        self._shares = [
-            fh.Tensor(Dealt(inner, numbers)) if isinstance(inner, ParallelDevice) else next(numbers)
-            for inner in device.components
-        ]
+        super().__init__(device, int64)
+        dealt = (inner._deal(numbers) for inner in device.components)
+        self._shares = [Tensor(x) if isinstance(x, TensorHandle) else x for x in dealt]
 
     def compute_shape(self) -> Sequence[int]:
         return ()
@@ -81,26 +94,26 @@ class ParallelDevice(CustomDevice, Block):
 
     defers_errors = True  # every component starts before any is waited for
 
-    def __init__(self, devices: Sequence[fh.Device | str]) -> None:
+    def __init__(self, devices: Sequence[Device | str]) -> None:
         if isinstance(devices, str) or not devices:
             raise InvalidArgumentError(
                 f"a parallel device needs a list of devices, not {devices!r}"
             )
-        self._components = tuple(map(fh.find_device, devices))
+        self._components = tuple(map(find_device, devices))
         super().__init__()
 
     @property
-    def components(self) -> tuple[fh.Device, ...]:
+    def components(self) -> tuple[Device, ...]:
         """The devices that it drives, in order."""
         return self._components
 
     @property
-    def device_ids(self) -> fh.Tensor:
+    def device_ids(self) -> Tensor:
         """An int32 scalar that is 0 on the first component, 1 on the next, and so on."""
         # Outside every scope, so that a function that is being traced gets a real tensor.
-        return fh.Tensor(contextvars.Context().run(_Ids, self))
+        return Tensor(contextvars.Context().run(_Ids, self))
 
-    def pack(self, tensors: Sequence[Any]) -> fh.Tensor:
+    def pack(self, tensors: Sequence[Any]) -> Tensor:
         """Makes one tensor of a tensor or array for each component. A variable gives its value."""
         if isinstance(tensors, Mapping | Set):
             raise InvalidTypeError(
@@ -111,28 +124,42 @@ class ParallelDevice(CustomDevice, Block):
                 f"pack: {self} has {len(self._components)} components, "
                 f"but got {len(tensors)} values"
             )
-        if any(isinstance(tensor, fh.Tensor) and tensor.device is self for tensor in tensors):
+        if any(isinstance(tensor, Tensor) and tensor.device is self for tensor in tensors):
             raise InvalidArgumentError(f"pack: a value is packed on {self} already")
-
-        @fh.custom_gradient
-        def pack(*parts: fh.Tensor) -> Any:
-            return fh.Tensor(_Components(self, parts)), self.unpack
-
         pairs = zip(tensors, self._components, strict=True)
-        packed: fh.Tensor = pack(*(fh.asarray(tensor, device=device) for tensor, device in pairs))
-        return packed
+        parts = [asarray(tensor, device=device).handle for tensor, device in pairs]
 
-    def unpack(self, tensor: fh.Tensor) -> tuple[fh.Tensor, ...]:
+        def backward(seeds: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
+            return list(map(self.unpack(seeds[0]).__getitem__, positions))
+
+        return _recorded("pack", parts, [_Components(self, list(map(Tensor, parts)))], backward)[0]
+
+    def unpack(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Returns the tensor's value on each component."""
-        if not isinstance(tensor, fh.Tensor) or tensor.device is not self:
-            where = tensor.device if isinstance(tensor, fh.Tensor) else "no device"
+        if not isinstance(tensor, Tensor) or tensor.device is not self:
+            where = tensor.device if isinstance(tensor, Tensor) else "no device"
             raise InvalidArgumentError(f"unpack: the value is on {where}, not on {self}")
+        whole: Any = tensor.handle
+        return _recorded("unpack", [whole], whole._handles, lambda seeds, _: [self.pack(seeds)])
 
-        @fh.custom_gradient
-        def unpack(packed: Any) -> Any:
-            return tuple(packed.handle._tensors()), lambda *gradients: self.pack(gradients)
+    def _members(self) -> Sequence[Device]:
+        return self._components
 
-        return tuple(unpack(tensor))
+    def _split(self, tensor: Any) -> Sequence[Any]:
+        return self.unpack(tensor)
+
+    def _join(self, shares: Sequence[Any]) -> Any:
+        return self.pack(shares)
+
+    def _deal(self, numbers: Iterator[int]) -> Operand:
+        return _Dealt(self, numbers)
+
+    def _reaches(self, target: Device) -> bool:
+        return isinstance(target, CustomDevice)
+
+    def _is_uneven(self, operands: Sequence[Operand], result: Any) -> bool:
+        values = (*operands, *(result if type(result) is tuple else [result]))
+        return not all(x.spec.known for x in values if isinstance(x, TensorHandle))
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -141,23 +168,24 @@ class ParallelDevice(CustomDevice, Block):
     def _begin(self, scope: Scope) -> None:
         scope.name, scope.device = self._name, self
 
-    def execute(self, operation: fh.Operation) -> CustomHandle | tuple[CustomHandle, ...]:
+    def execute(self, operation: Operation) -> CustomHandle | tuple[CustomHandle, ...]:
         shares = list(map(self._shares, operation.inputs))
         if operation.name == "variable" and operation.attrs["shared_name"] is not None:
             self._check_sharing(operation.attrs["shared_name"])
-        if operation.name in fh.collectives.__all__:
+        if isinstance(operation._op, GroupOp):
+            name = operation._op.label
+            raise InvalidArgumentError(
+                f"{name}: a list's items are the ranks, but on {self} the components are. For a "
+                f"collective of each item, put the list in a dict: {name}({{0: tensors}})[0]"
+            )
+        if isinstance(operation._op, CollectiveOp):
             if "group" in operation.attrs:
                 raise InvalidArgumentError(
                     f"{operation.name}: the components of {self} are the group, so it takes none"
                 )
             pairs = zip(shares[0], self._components, strict=True)
-            ranks = [fh.asarray(share, device=device) for share, device in pairs]
+            ranks = [asarray(share, device=device) for share, device in pairs]
             results = _collective(operation, ranks)
-        elif (name := operation.name.removesuffix("_group")) in fh.collectives.__all__:
-            raise InvalidArgumentError(
-                f"{name}: a list's items are the ranks, but on {self} the components are. For a "
-                f"collective of each item, put the list in a dict: {name}({{0: tensors}})[0]"
-            )
         else:
             results = [
                 operation.execute_on(device, [share[index] for share in shares])
@@ -168,7 +196,7 @@ class ParallelDevice(CustomDevice, Block):
         return _Components(self, results)
 
     def _check_sharing(self, name: str) -> None:
-        tasks = [device.task for device in _plain_devices(self)]
+        tasks = [d.task for d in composites.leaves(self) if not isinstance(d, CustomDevice)]
         if repeated := [task for task in tasks if tasks.count(task) > 1]:
             raise InvalidArgumentError(
                 f"{repeated[0]} has several components of {self}, but only one variable named "
@@ -179,12 +207,12 @@ class ParallelDevice(CustomDevice, Block):
     def _shares(self, operand: Any) -> Sequence[Any]:
         if isinstance(operand, _Components):
             return operand._tensors()
-        return operand._shares if isinstance(operand, Dealt) else [operand] * len(self._components)
+        return operand._shares if isinstance(operand, _Dealt) else [operand] * len(self._components)
 
-    def copy_to_device(self, tensor: fh.Tensor) -> CustomHandle:
+    def copy_to_device(self, tensor: Tensor) -> CustomHandle:
         return _Components(self, [tensor.to_device(device) for device in self._components])
 
-    def copy_from_device(self, handle: _Components) -> fh.Tensor:
+    def copy_from_device(self, handle: _Components) -> Tensor:
         if len(handle._handles) > 1:
             raise UnsupportedError(
                 f"a tensor on {self} has {len(handle._handles)} values, so it can't be read or "
@@ -192,37 +220,33 @@ class ParallelDevice(CustomDevice, Block):
             )
         return handle._tensors()[0]
 
-    def gradient_from_device(self, gradient: fh.Tensor, device: fh.Device) -> fh.Tensor:
+    def gradient_from_device(self, gradient: Tensor, device: Device) -> Tensor:
         parts = [
-            part.device.gradient_from_device(part, device)
-            if isinstance(part.device, CustomDevice)
-            else part.to_device(device)
+            part.device._release_gradient(part, device).to_device(device)
             for part in self.unpack(gradient)
         ]
-        with fh.device(device):
-            return functools.reduce(fh.add, parts)
+        with scope.device(device):
+            return functools.reduce(operator.add, parts)
 
 
-def plain_parts(tensor: fh.Tensor) -> list[fh.Tensor]:
-    """Returns a tensor's values, on devices that aren't parallel. A plain tensor has one."""
-    device = tensor.device
-    if not isinstance(device, ParallelDevice):
-        return [tensor]
-    return [leaf for part in device.unpack(tensor) for leaf in plain_parts(part)]
+def _recorded(
+    name: str, operands: list[TensorHandle], values: list[TensorHandle], backward: Backward
+) -> tuple[Tensor, ...]:
+    """Returns `values` under new handles, which tapes know to come from `operands`."""
+    results = [dispatch(STOP_GRADIENT, [x], {}, x.device) for x in values]
+    for result, value in zip(results, values, strict=True):
+        result._is_snapshot = value._is_snapshot
+    record_call(name, operands, results, backward)
+    return tuple(map(Tensor, results))
 
 
-def _plain_devices(device: fh.Device) -> list[fh.Device]:
-    """Returns the devices beneath a parallel one. What a custom device does is its own affair."""
-    if isinstance(device, ParallelDevice):
-        return [leaf for part in device.components for leaf in _plain_devices(part)]
-    return [] if isinstance(device, CustomDevice) else [device]
-
-
-def _collective(operation: fh.Operation, ranks: Sequence[fh.Tensor]) -> list[fh.Tensor]:
+def _collective(operation: Operation, ranks: Sequence[Tensor]) -> list[Tensor]:
     """Runs a collective among `ranks`. If those are parallel too, like components meet."""
     inner = [rank.device for rank in ranks if isinstance(rank.device, ParallelDevice)]
     if not inner:
-        return list(getattr(fh.collectives, operation.name)(list(ranks), **operation.attrs))
+        op = lookup(f"{operation.name}_group")
+        attrs = {name: value for name, value in operation.attrs.items() if name != "key"}
+        return list(map(Tensor, dispatch(op, [rank.handle for rank in ranks], attrs)))
     if len(inner) != len(ranks) or len({len(device.components) for device in inner}) > 1:
         raise InvalidArgumentError(
             f"{operation.name}: nested parallel devices must all have as many components"

@@ -23,9 +23,11 @@ from farhand._files import jobs, shards, state
 from farhand._files.runs import Run, run_of
 from farhand._files.state import Item
 from farhand._remote.device import RemoteDevice
+from farhand._runtime import composites
 from farhand._runtime.device import Device
 from farhand._runtime.local import LOCAL
-from farhand._runtime.scope import DeviceLike, default_device, resolve
+from farhand._runtime.placement import place_file
+from farhand._runtime.scope import DeviceLike, resolve
 from farhand._tensor.tensor import Tensor
 from farhand.optim import _Optimizer
 from farhand_core.errors import (
@@ -159,8 +161,7 @@ class Checkpoint:
     def _home(self, model: list[Item]) -> Device:
         if self._device is not None:
             return resolve(self._device)
-        ordinary = [device for device in _devices(model) if not device._is_custom]
-        return max(ordinary or [default_device()], key=lambda device: device._is_remote)
+        return place_file((host, 0) for device in _devices(model) if (host := device._storage()))
 
     def _snapshot(self, model: list[Item]) -> tuple[dict[str, Tensor], Stream]:
         items = state.to_save(model, self._optimizer)
@@ -264,7 +265,7 @@ class Checkpoint:
 
 def _devices(items: list[Item]) -> list[Device]:
     wholes = dict.fromkeys(item.variable.device for item in items)
-    return [device for whole in wholes for device in jobs.components(whole)]
+    return [device for whole in wholes for device in composites.leaves(whole)]
 
 
 def _other_storage(home: Device) -> Iterator[Device]:
@@ -280,7 +281,7 @@ def _wait_for(items: list[Item]) -> None:
     """Waits until the variables' updates have run, and raises if one has failed."""
     remote: dict[RemoteDevice, list[Any]] = collections.defaultdict(list)
     for item in items:
-        for value in jobs.unpacked(item.variable.read()):
+        for value in composites.split(item.variable.read()):
             if isinstance(value.device, RemoteDevice):
                 remote[value.device].append(value.handle)
             else:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from farhand._devices.parallel import ParallelDevice
 from farhand._files.progress import showing
 from farhand._remote import probe
 from farhand._remote.device import RemoteDevice
@@ -58,7 +57,7 @@ def as_path(path: str | os.PathLike[str]) -> str:
 
 def start(op: OpDef, device: Device, operands: Sequence[Operand], attrs: Attrs) -> Any:
     """Starts a file op, with operands that are on `device`."""
-    if device._is_custom:
+    if device._storage() is not device:
         raise UnsupportedError(f"{device} has no files; use an ordinary device, and to_device")
     with access.own_files() if device is LOCAL else contextlib.nullcontext():
         return device._execute(op, list(operands), attrs, False)
@@ -104,27 +103,6 @@ def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:
         results.clear()  # the traceback would keep the others' tensors alive
         raise errors[0]
     return [list(map(Tensor, handles)) for handles in results]
-
-
-def components(device: Device) -> list[Device]:
-    """Returns the devices behind a parallel device, however deeply nested, or else `device`."""
-    if not isinstance(device, ParallelDevice):
-        return [device]
-    return [leaf for component in device.components for leaf in components(component)]
-
-
-def unpacked(tensor: Tensor) -> list[Tensor]:
-    """Returns a value for each of the `components` of the tensor's device."""
-    if not isinstance(device := tensor.device, ParallelDevice):
-        return [tensor]
-    return [leaf for part in device.unpack(tensor) for leaf in unpacked(part)]
-
-
-def packed(device: Device, parts: Iterator[Tensor]) -> Tensor:
-    """Undoes `unpacked`."""
-    if not isinstance(device, ParallelDevice):
-        return next(parts)
-    return device.pack([packed(component, parts) for component in device.components])
 
 
 def _meter(jobs: Sequence[Job]) -> Callable[[], int]:

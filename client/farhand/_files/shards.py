@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from farhand._files import jobs
 from farhand._files.state import Item
+from farhand._runtime import composites
 from farhand._runtime.device import Device
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, NotFoundError
@@ -22,7 +23,7 @@ def write(
     held: dict[Device, dict[str, Tensor]] = collections.defaultdict(dict)
     keys: dict[str, list[str]] = {name: [] for name in values}
     for name, whole in values.items():
-        pieces = jobs.unpacked(whole)
+        pieces = composites.split(whole)
         for number, value in enumerate(pieces):
             keys[name].append(key := f"{name}#{number}" if len(pieces) > 1 else name)
             writer = value.device if value.device._is_remote else home
@@ -51,7 +52,7 @@ def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list
     # By reader and file. Each inner dict is an ordered set.
     reads: dict[tuple[Device, str], dict[Part, None]] = collections.defaultdict(dict)
     for item, parts in _matched(entry, items, f"step {entry.step} in {folder!r}"):
-        readers = [d if d._is_remote else home for d in jobs.components(item.variable.device)]
+        readers = [d if d._is_remote else home for d in composites.leaves(item.variable.device)]
         sources[item.identity] = list(zip(readers, parts, strict=True))
         for reader, part in sources[item.identity]:
             reads[reader, part.file][part] = None
@@ -70,7 +71,7 @@ def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list
     values = []
     for item in items:
         device = item.variable.device
-        value = jobs.packed(device, map(loaded.__getitem__, sources[item.identity]))
+        value = composites.join(device, map(loaded.__getitem__, sources[item.identity]))
         values.append(value.to_device(device))
     return values
 
@@ -95,7 +96,7 @@ def _parts(entry: Entry, item: Item, where: str) -> list[Part]:
     parts = entry.variables.get(item.stored_name(entry))
     if not parts:
         raise NotFoundError(f"{where} has no variable {name!r}")
-    specs = [x._spec for x in jobs.unpacked(item.variable.read())]
+    specs = [x._spec for x in composites.split(item.variable.read())]
     if len(parts) != len(specs):
         if len({(part.spec, part.crc32) for part in parts}) > 1:
             raise InvalidArgumentError(

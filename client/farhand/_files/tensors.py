@@ -12,12 +12,13 @@ from typing import Any
 from farhand._array.creation import asarray
 from farhand._base.call_sites import stack_level
 from farhand._files import jobs
+from farhand._runtime import composites
 from farhand._runtime.device import Device
+from farhand._runtime.placement import place_file
 from farhand._runtime.scope import (
     DeviceLike,
     creation_device,
     current_scope,
-    default_device,
     resolve,
 )
 from farhand._tensor.tensor import Tensor
@@ -57,7 +58,7 @@ def load(
     if not isinstance(rows, slice | None):
         raise InvalidTypeError(f"load: rows is a slice, not a {type(rows).__name__}")
     with jobs.outside_scopes("load"):
-        readers = [(reader, secrets.randbits(62)) for reader in jobs.components(target)]
+        readers = [(reader, secrets.randbits(62)) for reader in composites.leaves(target)]
         specs, others = _listing(path, keys, *readers[0])
         if others:
             raise InvalidTypeError(
@@ -69,7 +70,7 @@ def load(
         loads = [job for reader in readers for job in _load_jobs(path, specs, rows, *reader)]
         loaded = [each for part in jobs.run(f"Loading {_shown(path)}", loads) for each in part]
         tensors = [
-            jobs.packed(target, iter(loaded[number :: len(specs)]))._as_array()
+            composites.join(target, iter(loaded[number :: len(specs)]))._as_array()
             for number in range(len(specs))
         ]
     return tensors[0] if ops.holds_one_tensor(path) else dict(zip(specs, tensors, strict=True))
@@ -82,7 +83,7 @@ def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) 
     """
     path, target = jobs.as_path(path), creation_device(device)
     with jobs.outside_scopes("describe"):
-        specs, others = _listing(path, None, jobs.components(target)[0])
+        specs, others = _listing(path, None, composites.leaves(target)[0])
     if others:
         message = f"describe leaves out what is no tensor in {_left_out(path, others)}"
         warnings.warn(message, stacklevel=stack_level())
@@ -109,7 +110,8 @@ def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | Non
     keys = tuple(map(_checked_key, named))
     asked = current_scope().resolve() if device is None else resolve(device)
     with jobs.outside_scopes("save"):
-        writer = asked or _home(named.values())
+        held = [x for x in named.values() if isinstance(x, Tensor)]
+        writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
         handles = [asarray(value, device=writer).handle for value in named.values()]
         attrs = {"path": path, "keys": keys, "checksums": False}
         nbytes = sum(handle.spec.nbytes for handle in handles)
@@ -185,12 +187,3 @@ def _chosen_rows(rows: slice, spec: TensorSpec, name: str) -> range:
         return range(spec.shape[0])[rows]
     except (TypeError, ValueError) as error:
         raise translate(error, "load: rows") from None
-
-
-def _home(values: Iterable[Any]) -> Device:
-    """Returns the device that has the most bytes of `values`, with a worker before all others."""
-    weights: dict[Device, int] = {}
-    for value in values:
-        if isinstance(value, Tensor):
-            weights[value.device] = weights.get(value.device, 0) + value._spec.nbytes
-    return max(weights, key=lambda d: (d._is_remote, weights[d]), default=None) or default_device()

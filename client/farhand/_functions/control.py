@@ -14,13 +14,12 @@ from farhand._array.creation import asarray
 from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.tape import GradientTape
-from farhand._devices.parallel import plain_parts
 from farhand._functions.control_gradients import Derivatives
 from farhand._functions.definition import state_key
 from farhand._functions.replay import Handles, Replay
 from farhand._functions.symbols import NestedOp
 from farhand._functions.tracer import Tracer
-from farhand._runtime import scope
+from farhand._runtime import composites, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import recorders
@@ -119,8 +118,8 @@ def emit(
 
 
 def is_true(name: str, predicate: Tensor) -> bool:
-    """Reads a condition. On a parallel device, the components must agree."""
-    answers = [bool(part) for part in plain_parts(predicate)]
+    """Reads a condition. If it has several shares, they must agree."""
+    answers = [bool(part) for part in composites.split(predicate)]
     if len(set(answers)) > 1:
         raise InvalidArgumentError(
             f"{name}: the components of {predicate.device} disagree on the condition: {answers}. "

@@ -18,11 +18,11 @@ from farhand._functions.definition import Definition
 from farhand._functions.launch import Launch
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
-from farhand._runtime import scope
+from farhand._runtime import placement, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.local import LOCAL
 from farhand._runtime.recorder import recorders
-from farhand._runtime.scope import current_scope, custom_devices, default_device, resolve
+from farhand._runtime.scope import current_scope, resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor, holds_tensors
 from farhand._tensor.variable import Variable, variable_of
@@ -98,7 +98,7 @@ class GraphFunction:
         # Data that was captured from this process goes wherever it is needed.
         anchors = [h for h in captures if h.device is not LOCAL or variable_of(h) is not None]
         self._captured_on = {id(h.device) for h in anchors if _is_resident(h)}
-        self._anchor = max(anchors, key=_attraction, default=None)
+        self._anchor = placement.leader(anchors) if anchors else None
         self._ready: dict[tuple[Any, ...], _Ready] = {}
 
     @property
@@ -201,10 +201,10 @@ class GraphFunction:
 
         That is a sum over the components, but the graph runs on each of them alone.
         """
-        if not self._sources or not custom_devices or current_trace():
+        if not self._sources or current_trace():
             return False
         here = self._place(arguments)
-        if not hasattr(here, "components"):
+        if here._reaches(LOCAL):
             return False
         is_scoped = current_scope().name is not None  # so that an array would go there eagerly too
         is_packed = [
@@ -262,16 +262,14 @@ class GraphFunction:
         for handle in handles:
             if isinstance(handle, TracedHandle):
                 raise handle._misuse()
-        if len({id(handle.device) for handle in handles}) > 1:
-            return max(handles, key=_attraction).device
-        return handles[0].device if handles else default_device()
+        return placement.place(handles)
 
     def _is_spread(self, arguments: Sequence[TensorHandle]) -> bool:
         """Tells whether ops are to follow their operands, which lie on several workers' devices."""
         if current_scope().name is not None:
             return False
         devices = self._captured_on | {id(x.device) for x in arguments if _is_resident(x)}
-        return len(devices) > 1 and not self._place(arguments)._is_custom
+        return len(devices) > 1 and self._place(arguments)._is_remote
 
     def _prepare(self, here: Device, arguments: list[TensorHandle]) -> _Ready:
         named = self._devices() if self._named else {}
@@ -363,10 +361,5 @@ def _uploaded(arguments: Sequence[Argument], device: Device) -> list[TensorHandl
     return [x if isinstance(x, TensorHandle) else device._upload(x) for x in arguments]
 
 
-def _attraction(handle: TensorHandle) -> tuple[bool, bool, bool, int]:
-    is_variable = handle._is_snapshot or variable_of(handle) is not None
-    return handle.device._is_custom, handle.device._is_remote, not is_variable, handle.spec.nbytes
-
-
 def _is_resident(handle: TensorHandle) -> bool:
-    return handle.device._is_remote and not handle._is_snapshot and variable_of(handle) is None
+    return handle.device._is_remote and not handle._is_snapshot

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from farhand._array.manipulation import concat
 from farhand._base import call_sites
-from farhand._devices.parallel import ParallelDevice, plain_parts
 from farhand._functions.control import replayer
 from farhand._functions.ties import tie
-from farhand._runtime import scope
+from farhand._runtime import composites, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.tensor import Tensor
@@ -62,9 +61,10 @@ class Launch:
         labels = {value: self._label(device) for value, device in homes.items()}
         followed = {value: self._label(device) for value, device in residents.items()}
         graph = partition.place(graph, self._label(here), labels, followed)
-        self._is_parallel = isinstance(here, ParallelDevice) and len(here.components) > 1
-        if self._is_parallel:
-            plain = {value for value, device in homes.items() if not device._is_custom}
+        # The devices that would get several values for one that the call has.
+        has_shares = len(composites.leaves(here)) > 1
+        self._apart = [d for d in self._devices.values() if has_shares and not here._reaches(d)]
+        if plain := {value for value, device in homes.items() if device in self._apart}:
             graph = _with_driven_lookups(graph, plain, self._label(here))
         optimizer = Optimizer({_kind(device) for device in self._devices.values()}, passes)
         stages, outputs = partition.split(
@@ -103,8 +103,8 @@ class Launch:
                 with scope.device(device):
                     made = replayer(self._devices)(stage.graph, given)
             else:
-                if self._is_parallel and not device._is_custom:
-                    _refuse_components(stage.graph, given, device)
+                if device in self._apart:
+                    _refuse_shares(stage.graph, given, device)
                 # The function's own copies are explicit, so no copy policy objects to them.
                 for position, number in enumerate(inputs):
                     if number >= self._first_result and given[position].device is not device:
@@ -171,12 +171,12 @@ def _with_driven_lookups(graph: Graph, plain: Collection[Value], here: str) -> G
     return graph.with_nodes(map(placed, graph.nodes))
 
 
-def _refuse_components(graph: Graph, operands: Sequence[Operand], device: Device) -> None:
+def _refuse_shares(graph: Graph, operands: Sequence[Operand], device: Device) -> None:
     """Raises if a stage for an ordinary device is given a value that each component has apart."""
     for value, x in zip(graph.parameters, operands, strict=True):
         if not isinstance(x, TensorHandle) or x.spec is partition.DONE:
             continue
-        if isinstance(x.device, ParallelDevice):
+        if not x.device._reaches(device):
             op = next((node.op for node in ir.walk(graph.nodes) if value in node.values), "an op")
             raise UnsupportedError(
                 f"{graph.name}: {op} runs on {device}, because of a variable or a device scope, "
@@ -187,10 +187,10 @@ def _refuse_components(graph: Graph, operands: Sequence[Operand], device: Device
 
 def _passed(handle: TensorHandle, device: Device) -> TensorHandle:
     """Copies one stage's result to the device of another."""
-    if handle.device._is_custom and handle.spec is partition.DONE:
-        # It has no values to differ, so it can leave a parallel device, with any part's failure.
+    if handle.spec is partition.DONE and not handle.device._reaches(device):
+        # It has no values to differ, so it can leave a composite, with any part's failure.
         with scope.device(device):
-            parts = [part.to_device(device) for part in plain_parts(Tensor(handle))]
+            parts = [part.to_device(device) for part in composites.split(Tensor(handle))]
             return concat(parts).handle
     copy: TensorHandle = dispatch(TO_DEVICE, [handle], {}, device)
     return copy
@@ -207,6 +207,4 @@ def _as_op(graph: Graph) -> FunctionOp:
 
 
 def _kind(device: Device) -> str:
-    # A parallel device runs the graph on its components.
-    components = getattr(device, "components", None)
-    return _kind(components[0]) if components else device._name.type or ""
+    return composites.leaves(device)[0]._name.type or ""

@@ -123,7 +123,7 @@ class Replay:
 def _run_op(node: Node, inputs: list[Any]) -> Sequence[TensorHandle]:
     op = lookup(node.op)
     variable = variable_of(inputs[0]) if inputs else None
-    if variable is not None and op is variables.READ_ROWS and variable._is_dealt(inputs[1]):
+    if variable is not None and op is variables.READ_ROWS and not variable._can_take(inputs[1]):
         return [variable._read_rows(Tensor(inputs[1])).handle]
     if variable is not None and op in (variables.READ, variables.READ_ROWS):
         return [variable._snapshot(op, inputs)]

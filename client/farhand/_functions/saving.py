@@ -69,11 +69,11 @@ def _standing_alone(definition: Definition) -> Graph:
         Node(ir.CONSTANT, (), (v,), constant=Tensor(x).numpy()) for v, x in tensors.items()
     ]
     numbers = {value: getattr(*setting) for value, setting in definition.settings.items()}
-    # A call goes to the parallel device of its variables, whatever that is called by then.
+    # A call goes to the composite device of its variables, whatever that is called by then.
     homes = {
         str(x.device)
         for x in definition.captures.values()
-        if variable_of(x) is not None and hasattr(x.device, "components")
+        if variable_of(x) is not None and x.device not in x.device._members()
     }
     nodes = [ir.unplaced(node.substitute(numbers), homes) for node in graph.nodes]
     parameters = [v for v in graph.parameters if v not in tensors and v not in numbers]

@@ -19,6 +19,7 @@ from farhand._functions.symbols import HERE, NestedOp, TracedDevice, TracedHandl
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
 from farhand._runtime.local import LOCAL, LocalHandle
+from farhand._runtime.placement import leader
 from farhand._runtime.recorder import Backward, Recorder, recorders
 from farhand._runtime.scope import Scope, entered
 from farhand._runtime.tracing import Trace, Tunable
@@ -342,7 +343,7 @@ class Tracer(Recorder, Trace):
             for x in operands
             if isinstance(x, TracedHandle) and x.device is not HERE and not x._is_snapshot
         ]
-        return max(placed, key=lambda x: x.spec.nbytes).device if placed else HERE
+        return leader(placed).device if placed else HERE
 
     def _stand_in(self, device: Device) -> TracedDevice:
         target = self.real_device(device)

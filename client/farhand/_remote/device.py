@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farhand._base.call_sites import call_site
-from farhand._remote import moves, probe
+from farhand._remote import groups, moves, probe
 from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle
 from farhand._remote.link import Link
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -45,6 +45,7 @@ class RemoteDevice(LinkedDevice):
     """Belongs to one link, so to one process. A task that restarts gets new device objects."""
 
     _is_remote = True
+    _attraction = 1
 
     def __init__(
         self,
@@ -194,6 +195,18 @@ class RemoteDevice(LinkedDevice):
         if not timing.observer:
             return wait
         return _timed_read(wait, f"{format_size(sum(x.spec.nbytes for x in handles))} from {self}")
+
+    def _execute_group(
+        self, op: OpDef, ranks: list[Any], attrs: Attrs, results: list[TensorSpec]
+    ) -> Any:
+        """Workers exchange data between their CPUs. A rank that is anywhere else comes here."""
+        staged: list[Any] = []
+        for x in ranks:
+            is_peer = isinstance(x, RemoteHandle) and x.device._owner is self._owner
+            staged.append((x.device if is_peer else self)._cpu._take(x))
+        if all(x.device is staged[0].device for x in staged):
+            return staged[0].device._execute(op, staged, attrs, False)
+        return groups.submit(op, staged, tuple(attrs.items()), results)
 
     def _copy_in(self, handle: Any) -> TensorHandle:
         if not isinstance(source := handle.device, RemoteDevice):

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
+from farhand._base.call_sites import stack_level
 from farhand_core.dtypes import Array, DType, Scalar
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.specs import TensorSpec
+from farhand_core.ops.views import GETITEM
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+
+_Tensor = TypeVar("_Tensor")  # `Tensor` itself lies a layer above
 
 
 class TensorHandle:
@@ -28,7 +34,7 @@ class TensorHandle:
         self.device = device
         self.spec = spec
         self._copies: dict[int, TensorHandle] | None = None  # by the id of their device
-        self._is_snapshot = False  # a variable's value, which follows other operands
+        self._is_snapshot = False  # a variable's cell or value, which follows other operands
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,6 +56,10 @@ class TensorHandle:
         If the op fails later, its result is this value again once the failure has been raised.
         """
         return start()
+
+    def _member_specs(self) -> list[TensorSpec]:
+        """Returns the spec of the share that each of the device's `_members` has."""
+        return [self.spec]
 
     def wait(self) -> None:
         """Waits until the value is computed, without fetching it. Raises if computing it failed."""
@@ -80,7 +90,9 @@ class Device(abc.ABC):
     defers_errors = False
 
     _is_remote = False
-    _is_custom = False
+
+    _attraction = 0
+    """An op goes to the operand whose device has most: see `placement`."""
 
     _retired = False
     """Whether the process behind this object is gone. `_successor` finds its replacement."""
@@ -110,6 +122,52 @@ class Device(abc.ABC):
     def _download(self, handles: Sequence[Any]) -> Callable[[], list[Array]]:
         """Starts reading `handles`. Returns a function that waits for new arrays of them."""
 
+    def _check_company(self, op: OpDef, operands: Sequence[TensorHandle]) -> None:  # noqa: B027
+        """Raises if this device's values can't be in one op with the other `operands`."""
+
+    def _execute_with_guests(
+        self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool
+    ) -> Any:
+        """Like `_execute`, but some operands are on other devices."""
+        first = operands[0]
+        if op is GETITEM and id(self) not in (first._copies or ()):  # only the part travels
+            self._apply_policy(op, first)
+            return self._copy_in(first.device._execute(op, operands, attrs, False))
+        # Operands that don't fit should fail before any of them has moved.
+        specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
+        op.result_specs(specs, attrs)
+        moved = [self._bring(op, x) if isinstance(x, TensorHandle) else x for x in operands]
+        return self._execute(op, moved, attrs, donate and moved[0] is first)
+
+    def _execute_group(
+        self, op: OpDef, ranks: list[TensorHandle], attrs: Attrs, results: list[TensorSpec]
+    ) -> Any:
+        """Starts a collective among `ranks`, wherever they are. Its results may be anywhere."""
+        return self._execute(op, list(map(self._take, ranks)), attrs, False)
+
+    def _bring(self, op: OpDef, handle: TensorHandle) -> TensorHandle:
+        if handle.device is self:
+            return handle
+        self._apply_policy(op, handle)
+        if handle._copies is None:
+            handle._copies = {}
+        copies = handle._copies
+        if id(self) not in copies or not self._is_sound(copies[id(self)]):
+            copies[id(self)] = self._copy_in(handle)
+        return copies[id(self)]
+
+    def _apply_policy(self, op: OpDef, handle: TensorHandle) -> None:
+        policy = getattr(self._owner or handle.device._owner, "copy_policy", "silent")
+        if policy == "silent":
+            return
+        text = f"{op.name} runs on {self}, but an operand is on {handle.device}"
+        if policy == "explicit":
+            raise InvalidArgumentError(f"{text}; move it with .to_device(), or relax copy_policy")
+        warnings.warn(f"{text}, so it is copied", stacklevel=stack_level())
+
+    def _take(self, handle: TensorHandle) -> TensorHandle:
+        return handle if handle.device is self else self._copy_in(handle)
+
     def _copy_in(self, handle: TensorHandle) -> TensorHandle:
         """Returns a copy on this device of a value on another."""
         return handle.device._copy_out(handle, self)
@@ -127,6 +185,44 @@ class Device(abc.ABC):
 
     def _successor(self) -> Device:
         return self
+
+    # A composite is made of other devices, and answers the rest otherwise. See `composites`.
+
+    def _members(self) -> Sequence[Device]:
+        """Returns the devices that each have a share of every value here."""
+        return (self,)
+
+    def _split(self, tensor: _Tensor) -> Sequence[_Tensor]:
+        """Returns each member's share of a tensor that is here. Derivatives pass through."""
+        return (tensor,)
+
+    def _join(self, shares: Sequence[_Tensor]) -> _Tensor:
+        """Undoes `_split`."""
+        return shares[0]
+
+    def _deal(self, numbers: Iterator[int]) -> Operand:
+        """Returns an operand that is the next of `numbers` in each place where an op here runs."""
+        return next(numbers)
+
+    def _reaches(self, target: Device) -> bool:
+        """Tells whether an op on `target` can take a value from here as one operand."""
+        return True
+
+    def _unwrap(self, handle: TensorHandle) -> TensorHandle:
+        """Returns a value from here as one in the memory of a process."""
+        return handle
+
+    def _storage(self) -> Device | None:
+        """Returns the device that reads and writes files for this one, if any does."""
+        return self
+
+    def _release_gradient(self, gradient: _Tensor, target: Device) -> _Tensor:
+        """Returns a gradient that was computed here, fit to be copied to its value's device."""
+        return gradient
+
+    def _is_uneven(self, operands: Sequence[Operand], result: Any) -> bool:
+        """Tells whether only the members know the sizes in an op that has run here."""
+        return False
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str) and other.startswith("/"):

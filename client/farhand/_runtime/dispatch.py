@@ -1,19 +1,19 @@
-"""The one door that every op passes, and placement."""
+"""The one door that every op passes."""
 
 from __future__ import annotations
 
-import warnings
+import functools
 from typing import Any
 
-from farhand._base.call_sites import stack_level
+from farhand._runtime import placement
 from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.local import LOCAL
 from farhand._runtime.scope import current_scope, default_device, listeners
-from farhand_core.errors import InvalidArgumentError
+from farhand_core.errors import translate
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.collectives import GroupOp
+from farhand_core.ops.collectives import GroupOp, pattern_of
 from farhand_core.ops.copies import TO_DEVICE
-from farhand_core.ops.views import GETITEM
-from farhand_core.specs import SCALAR_SPECS
+from farhand_core.specs import TensorSpec
 
 
 def dispatch(
@@ -59,50 +59,32 @@ def _execute_across(
 ) -> Any:
     handles = [operand for operand in operands if isinstance(operand, TensorHandle)]
     if isinstance(op, GroupOp):
-        from farhand._remote.groups import execute_group
-
-        return execute_group(op, handles, attrs)
-    customs = {handle.device for handle in handles if handle.device._is_custom}
-    if len(customs) > 1:
-        names = " and ".join(sorted(map(str, customs)))
-        raise InvalidArgumentError(f"{op.name} has operands on several custom devices: {names}")
-    device = device or (customs.pop() if customs else max(handles, key=_attraction).device)
+        return _execute_group(op, handles, attrs)
+    placement.strongest(handles)[0].device._check_company(op, handles)
+    device = device or placement.place(handles)
     if op is TO_DEVICE:
         return device._copy_in(handles[0])
-    if device._is_custom:  # it takes operands from wherever they are
-        return device._execute(op, operands, attrs, False)
-    if op is GETITEM and id(device) not in (handles[0]._copies or ()):  # only the part travels
-        _apply_policy(op, handles[0], device)
-        return device._copy_in(handles[0].device._execute(op, operands, attrs, False))
-    # Operands that don't fit should fail before any of them has moved.
-    op.result_specs(
-        [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands], attrs
-    )
-    moved = [_bring(op, x, device) if isinstance(x, TensorHandle) else x for x in operands]
-    return device._execute(op, moved, attrs, donate and moved[0] is operands[0])
+    return device._execute_with_guests(op, operands, attrs, donate)
 
 
-def _attraction(handle: TensorHandle) -> tuple[bool, bool, int]:
-    return handle.device._is_remote, not handle._is_snapshot, handle.spec.nbytes
+def _execute_group(op: GroupOp, ranks: list[TensorHandle], attrs: Attrs) -> tuple[Any, ...]:
+    """Starts a collective. Each rank's result is on that rank's device."""
+    devices = [x.device for x in ranks]
+    if all(device is devices[0] for device in devices):
+        return tuple(devices[0]._execute(op, list(ranks), attrs, False))
+    ranks = [x.device._unwrap(x) for x in ranks]
+    specs, names = tuple([x.spec for x in ranks]), tuple([device._name for device in devices])
+    results = _group_results(op, tuple(attrs.items()), specs, names)
+    host = next((x.device for x in ranks if x.device._is_remote), LOCAL)
+    return tuple(map(Device._take, devices, host._execute_group(op, ranks, attrs, results)))
 
 
-def _bring(op: OpDef, handle: TensorHandle, device: Device) -> TensorHandle:
-    if handle.device is device:
-        return handle
-    _apply_policy(op, handle, device)
-    if handle._copies is None:
-        handle._copies = {}
-    copies = handle._copies
-    if id(device) not in copies or not device._is_sound(copies[id(device)]):
-        copies[id(device)] = device._copy_in(handle)
-    return copies[id(device)]
-
-
-def _apply_policy(op: OpDef, handle: TensorHandle, device: Device) -> None:
-    policy = getattr(device._owner or handle.device._owner, "copy_policy", "silent")
-    if policy == "silent":
-        return
-    message = f"{op.name} runs on {device}, but an operand is on {handle.device}"
-    if policy == "explicit":
-        raise InvalidArgumentError(f"{message}; move it with .to_device(), or relax copy_policy")
-    warnings.warn(f"{message}, so it is copied", stacklevel=stack_level())
+@functools.lru_cache(maxsize=1024)
+def _group_results(
+    op: GroupOp, attrs: tuple[Any, ...], specs: tuple[TensorSpec, ...], devices: tuple[object, ...]
+) -> list[TensorSpec]:
+    try:
+        names = [f"rank {rank} ({device})" for rank, device in enumerate(devices)]
+        return pattern_of(op.name, dict(attrs)).results(specs, names)
+    except Exception as error:
+        raise translate(error, op.label) from None

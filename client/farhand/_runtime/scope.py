@@ -100,7 +100,8 @@ _claims: weakref.WeakKeyDictionary[DeviceSource, int] = weakref.WeakKeyDictionar
 # Those that this thread or coroutine opened, or that its parent had when it began.
 _own = contextvars.ContextVar[tuple[DeviceSource, ...]]("farhand_sessions", default=())
 
-custom_devices: weakref.WeakValueDictionary[DeviceName, Device] = weakref.WeakValueDictionary()
+own_devices: weakref.WeakValueDictionary[DeviceName, Device] = weakref.WeakValueDictionary()
+"""The devices that the program has made in this process."""
 
 _default: Device = LOCAL
 _defaults: dict[object, Device] = {}  # the last that was set in each session
@@ -302,7 +303,7 @@ def clear_default_device(session: DeviceSource) -> None:
 
 def _within(outer: Scope, text: str) -> DeviceName:
     name = DeviceName.parse(text)
-    if outer.name is None or name.job == LOCAL_JOB or outer.name in custom_devices:
+    if outer.name is None or name.job == LOCAL_JOB or outer.name in own_devices:
         return name
     return outer.name.refined(name)
 
@@ -314,7 +315,7 @@ def _resolve_name(name: DeviceName) -> Device:
     if name.job == LOCAL_JOB:
         if name.matches(LOCAL._name):
             return LOCAL
-        here = [LOCAL, *custom_devices.values()]
+        here = [LOCAL, *own_devices.values()]
         for candidate in here:
             if name.matches(candidate._name):
                 return candidate

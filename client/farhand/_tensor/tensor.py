@@ -14,6 +14,7 @@ from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.local import LOCAL
 from farhand._runtime.open_sizes import open_shape, open_size
+from farhand._runtime.placement import place
 from farhand._runtime.scope import DeviceLike, current_scope, resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor import views
@@ -429,9 +430,8 @@ def as_operand(value: Any, operands: tuple[Any, ...] = ()) -> Operand:
         return value.handle
     if not operands:
         return _sent(value, LOCAL)
-    tensors = [x for x in operands if isinstance(x, Tensor) and x.device._is_remote]
-    largest = max(tensors, key=lambda x: x._spec.nbytes).device if tensors else LOCAL
-    return _sent(value, current_scope().resolve() or largest)
+    others = [x._handle or x._source for x in operands if isinstance(x, Tensor)]
+    return _sent(value, current_scope().resolve() or (place(others) if others else LOCAL))
 
 
 def _sent(data: Any, device: Device) -> TensorHandle:

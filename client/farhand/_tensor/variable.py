@@ -8,7 +8,7 @@ from typing import Any, Self
 from farhand._base import late
 from farhand._base.conversion import to_array
 from farhand._runtime import scope
-from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import recorders, refuse_conversion
 from farhand._runtime.scope import DeviceLike, current_scope
@@ -63,6 +63,7 @@ class Variable(Tensor):
         # The cell's handle gives the spec and the device. `handle` reads it.
         super().__init__(None, cell)
         self._cell = cell
+        cell._is_snapshot = True
         _by_cell[id(cell)] = self
         self._shared_name = shared_name
 
@@ -114,13 +115,12 @@ class Variable(Tensor):
     def __getitem__(self, key: Any, /) -> Tensor:
         pattern, operands, basic = parse(key, self._spec.shape)
         whole_rows = pattern[:1] == ("index",) and {"all", "gap"}.issuperset(pattern[1:])
-        is_dealt = any(self._is_dealt(operand) for operand in operands)
         if not basic and whole_rows and operands[0].dtype.kind in "iu":
             part = self._read_rows(operands[0])
             if are_scalars(operands) and part.ndim:
                 place = Step(None, SELECT, [as_operand(operands[0])], {"pattern": ("index",)})
                 part = Part(part.handle, self, place)
-        elif is_dealt:
+        elif not all(map(self._can_take, operands)):
             return ReadOnlyTensor(self.read()[key].handle)
         else:
             # The part is taken where the variable lives, so that only it travels.
@@ -199,16 +199,14 @@ class Variable(Tensor):
     def _read_rows(self, indices: Any) -> Tensor:
         if not isinstance(indices, Tensor):
             indices = late.xp.asarray(indices, device=self.device)
-        if self._is_dealt(indices):  # each component's rows are looked up here, and sent to it
-            parallel = indices.device
-            rows: Tensor = parallel.pack(list(map(self._read_rows, parallel.unpack(indices))))
-            return rows
+        if not self._can_take(indices):  # each member's rows are looked up here, and sent to it
+            whole: Device = indices.device
+            return whole._join(list(map(self._read_rows, whole._split(indices))))
         return Tensor(self._snapshot(ops.READ_ROWS, [self._cell, indices.handle]))
 
-    def _is_dealt(self, index: Any) -> bool:
-        """Tells whether an index is on a parallel device, and this variable on an ordinary one."""
-        device = getattr(index, "device", None)
-        return hasattr(device, "components") and not self.device._is_custom
+    def _can_take(self, index: Any) -> bool:
+        """Tells whether an index can come to this variable's device as one value."""
+        return not isinstance(index, Tensor | TensorHandle) or index.device._reaches(self.device)
 
     def _snapshot(self, op: OpDef, operands: list[Operand]) -> TensorHandle:
         for recorder in recorders():
