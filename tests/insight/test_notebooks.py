@@ -5,7 +5,7 @@ import signal
 from xml.etree import ElementTree
 
 import farhand as fh
-from farhand._tensor import html
+from farhand._base import markup
 from tests.faults import plugin as faults
 from tests.insight.support import MARKUP, WORKER_0, WORKER_1
 from tests.support import W0, W1, wait_until
@@ -46,7 +46,7 @@ def test_a_failed_tensor_shows_its_error_as_text(watched):
 
 def test_no_text_is_taken_for_mathematics():
     words = r"$a$ \(b\) \begin{c}"
-    element = ElementTree.fromstring(html.paragraph(words))
+    element = ElementTree.fromstring(markup.paragraph(words))
     assert text(element) == words
     assert [span.text for span in element] == ["$", "$", "\\", "\\", "\\"]
 

@@ -176,7 +176,7 @@ class Session:
         return f"<Session with {len(self._connections.members())} workers>"
 
     def _repr_html_(self) -> str | None:
-        from farhand._tensor import html
+        from farhand._cluster import html
 
         return html.session(self._connections)
 

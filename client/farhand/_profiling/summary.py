@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from farhand._base import call_sites
-from farhand._tensor import html
+from farhand._base import call_sites, markup
 from farhand_core.daemon.console import printable
 from farhand_core.names import LOCAL_TASK
 from farhand_core.timeline import OP, TRANSFER, WAIT
@@ -67,8 +66,8 @@ class Profile:
         return "\n\n".join([*map(_as_text, self._tables()), *map(printable, self._notes)])
 
     def _repr_html_(self) -> str:
-        tables = [html.table(*table, numbers=range(_FIGURES)) for table in self._tables()]
-        return "".join([*tables, *map(html.paragraph, self._notes)])
+        tables = [markup.table(*table, numbers=range(_FIGURES)) for table in self._tables()]
+        return "".join([*tables, *map(markup.paragraph, self._notes)])
 
     def _fill(self, recording: Recording) -> None:
         self.seconds = (recording.end - recording.start) / 1e9
