@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from farhand._base.conversion import to_int, to_ints
-from farhand._base.trees import with_leaves
+from farhand._base.trees import fold, with_leaves
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor import nests
 from farhand._tensor.tensor import Tensor, as_tensor
@@ -171,7 +171,7 @@ def _each(tree: Any, group: _Group, key: _Key, run: Callable[[Any, str], Tensor]
     Each call says which entry of what nest it is for. So ranks whose nests differ all fail at
     the first, and a backward pass can't pair one entry's gradient with another's.
     """
-    entries = list(nests.named_leaves(tree))
+    entries = nests.named_leaves(tree)
     outline = nests.outline(entries)
     present = {path: leaf for path, leaf in entries if leaf is not None}
     if not present and ops.joining.observer:  # the other ranks may have some, and wait
@@ -184,17 +184,14 @@ def _each(tree: Any, group: _Group, key: _Key, run: Callable[[Any, str], Tensor]
 
 
 def _check_one_rank(name: str, tree: Any) -> None:
-    if not isinstance(tree, dict | list | tuple):
-        return
-    items = tree.values() if isinstance(tree, dict) else tree
-    devices = {item.device for item in items if isinstance(item, Tensor)}
-    if len(devices) > 1 and not nests.is_record(tree):
-        raise InvalidArgumentError(
-            f"{name}: a dict or named tuple holds one rank's tensors, but a list or tuple here "
-            "spans several devices. If those are the ranks, pass a list of them by itself"
-        )
-    for item in items:
-        _check_one_rank(name, item)
+    def check(container: Any, devices: list[Any]) -> None:
+        if len(set(devices) - {None}) > 1 and not nests.is_record(container):
+            raise InvalidArgumentError(
+                f"{name}: a dict or named tuple holds one rank's tensors, but a list or tuple here "
+                "spans several devices. If those are the ranks, pass a list of them by itself"
+            )
+
+    fold(lambda leaf: leaf.device if isinstance(leaf, Tensor) else None, check, tree)
 
 
 def _reduction(op: str) -> str:

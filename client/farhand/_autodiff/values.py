@@ -7,7 +7,7 @@ from typing import Any
 from farhand._array.creation import asarray
 from farhand._array.data_types import astype
 from farhand._autodiff.rules import moved
-from farhand._base.trees import leaves
+from farhand._base.trees import SEQUENCES, leaves, parts_like
 from farhand._runtime import scope
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -47,20 +47,11 @@ def tensor_leaves(caller: str, tree: Any) -> list[Tensor]:
 
 
 def matching_leaves(role: str, form: Any, tree: Any) -> list[Any]:
-    """Returns the parts of `tree` that lie where `form` has leaves, matching dicts by key."""
-    if isinstance(form, dict):
-        if not isinstance(tree, dict) or tree.keys() != form.keys():
-            raise InvalidArgumentError(f"{role}: expected a dict with the keys {list(form)}")
-        pairs = [(form[key], tree[key]) for key in form]
-    elif isinstance(form, list | tuple):
-        if not isinstance(tree, list | tuple) or len(tree) != len(form):
-            raise InvalidArgumentError(f"{role}: expected a list or tuple of {len(form)}")
-        pairs = list(zip(form, tree, strict=True))
-    elif isinstance(tree, list | tuple) and len(tree) == 1 and isinstance(tree[0], Tensor):
-        return [tree[0]]
-    else:
-        return [tree]
-    return [leaf for pair in pairs for leaf in matching_leaves(role, *pair)]
+    """Returns the parts of `tree` at the leaves of `form`. A list of one tensor is that tensor."""
+    return [
+        x[0] if isinstance(x, SEQUENCES) and len(x) == 1 and isinstance(x[0], Tensor) else x
+        for x in parts_like(role, form, tree)
+    ]
 
 
 def seed_for(role: str, value: Any, spec: TensorSpec, device: Device) -> Tensor:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import sys
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from farhand._base.trees import leaf_types
 from farhand_core.dtypes import BUILTIN, Array, DType, as_dtype
 from farhand_core.errors import InvalidTypeError, NumericOverflowError, translate
-from farhand_core.limits import MAX_RANK
 from farhand_core.ops.base.operands import check_castable
 
 Ints: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
@@ -64,22 +63,6 @@ def _check_numbers(array: Array, dtype: DType | None) -> None:
         isinstance(item, int) and item >> 63 not in (0, -1) for item in array.flat
     ):
         raise NumericOverflowError("a Python int is too large for int64; pass a floating dtype")
-
-
-def leaf_types(data: Any) -> set[type]:
-    """Returns the types of what nested lists and tuples hold, or of `data` if it is neither."""
-    if not isinstance(data, list | tuple):
-        return {type(data)}
-    found: set[type] = set()
-    level = [data]
-    for _ in range(MAX_RANK):  # a list may hold itself
-        kinds = set(map(type, itertools.chain.from_iterable(level)))
-        nested = {kind for kind in kinds if issubclass(kind, list | tuple)}
-        found |= kinds - nested
-        if not nested:
-            break
-        level = [x for x in itertools.chain.from_iterable(level) if type(x) in nested]
-    return found
 
 
 def check_storable(value: object, dtype: DType) -> None:

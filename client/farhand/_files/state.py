@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from farhand import random
+from farhand._base.trees import SEQUENCES, fold
 from farhand._cluster import launch
 from farhand._cluster.session import Session
 from farhand._runtime import scope
@@ -40,7 +41,8 @@ class Item(NamedTuple):
 
 def listed(tree: Any) -> list[Item]:
     """Returns the variables that nested dicts, lists and tuples hold now."""
-    return _distinct(list(_walk(tree, (), ())))
+    entries = fold(lambda leaf: [((), (), leaf)], _prefixed, tree, (Mapping, *SEQUENCES))
+    return _distinct([_item(*entry) for entry in entries])
 
 
 def to_save(model: list[Item], optimizer: _Optimizer | None) -> list[Item]:
@@ -113,25 +115,29 @@ def resume(stream: Stream) -> None:
     random._default._state = (stream if stream.rank == own.rank else own).key, stream.draws
 
 
-def _walk(tree: Any, names: tuple[str, ...], positions: tuple[str, ...]) -> Iterator[Item]:
+def _prefixed(node: Any, branches: list[Any]) -> list[Any]:
+    """Puts a container's keys before the names and the positions of the leaves in it."""
+    keys = list(map(str, node if isinstance(node, Mapping) else range(len(node))))
+    fields = getattr(type(node), "_fields", None) if isinstance(node, tuple) else None
+    return [
+        ((field, *names), (key, *positions), leaf)
+        for field, key, branch in zip(fields or keys, keys, branches, strict=True)
+        for names, positions, leaf in branch
+    ]
+
+
+def _item(names: tuple[str, ...], positions: tuple[str, ...], leaf: Any) -> Item:
     name = "/".join(names) or "variable"
-    if isinstance(tree, Variable):
-        if "#" in name:
-            raise InvalidArgumentError(f"a name in a checkpoint can't have a '#', as {name!r} does")
-        if len(name) > _MAX_NAME_LENGTH:
-            raise InvalidArgumentError(
-                f"a name in a checkpoint has at most {_MAX_NAME_LENGTH} characters, not {len(name)}"
-            )
-        yield Item(name, "/".join(positions) or name, tree, _identity(tree))
-    elif isinstance(tree, Mapping | list | tuple):
-        fields = getattr(type(tree), "_fields", None) if isinstance(tree, tuple) else None
-        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            field = fields[key] if fields else str(key)
-            yield from _walk(branch, (*names, field), (*positions, str(key)))
-    else:
-        raise InvalidTypeError(
-            f"a checkpoint holds variables, but {name!r} is a {type(tree).__name__}"
+    if not isinstance(leaf, Variable):
+        kind = type(leaf).__name__
+        raise InvalidTypeError(f"a checkpoint holds variables, but {name!r} is a {kind}")
+    if "#" in name:
+        raise InvalidArgumentError(f"a name in a checkpoint can't have a '#', as {name!r} does")
+    if len(name) > _MAX_NAME_LENGTH:
+        raise InvalidArgumentError(
+            f"a name in a checkpoint has at most {_MAX_NAME_LENGTH} characters, not {len(name)}"
         )
+    return Item(name, "/".join(positions) or name, leaf, _identity(leaf))
 
 
 def _identity(variable: Variable) -> Hashable:

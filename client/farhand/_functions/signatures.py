@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand._base.trees import map_leaves
+from farhand._base.trees import fold, map_leaves
 from farhand._functions.outside import is_library
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.open_sizes import OpenSize
@@ -25,29 +25,35 @@ from farhand_core.specs import TensorSpec
 
 def signature(tree: Any, arguments: list[Any]) -> object:
     """Returns what a trace depends on, and appends the tensors and arrays to `arguments`."""
-    if isinstance(tree, Variable):
-        return Variable, id(tree)  # the trace keeps it alive
-    if isinstance(tree, Tensor):
-        arguments.append(handle := tree.handle)
-        return handle.spec
-    if isinstance(tree, list | tuple):
-        return type(tree), *[signature(item, arguments) for item in tree]
-    if isinstance(tree, dict):
-        return type(tree), *[(_exact(key), signature(x, arguments)) for key, x in tree.items()]
-    if isinstance(tree, np.ndarray | np.number | np.bool_):
-        arguments.append(array := np.asarray(tree))
-        return TensorSpec(array.shape, array.dtype)
-    if isinstance(tree, TensorSpec):
-        arguments.append(tree)
-        return tree
-    if isinstance(tree, OpenSize):
-        tree.refuse()
-    if not _is_hashable(tree):
-        raise InvalidTypeError(
-            f"a traced function can't take a {type(tree).__name__}, which is not hashable. "
-            "It takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
-        )
-    return _exact(tree)
+
+    def key_of(leaf: Any) -> object:
+        if type(leaf) is not Tensor and isinstance(leaf, Variable):
+            return Variable, id(leaf)  # the trace keeps it alive
+        if isinstance(leaf, Tensor):
+            arguments.append(handle := leaf._handle or leaf.handle)
+            return handle.spec
+        if isinstance(leaf, np.ndarray | np.number | np.bool_):
+            arguments.append(array := np.asarray(leaf))
+            return TensorSpec(array.shape, array.dtype)
+        if isinstance(leaf, TensorSpec):
+            arguments.append(leaf)
+            return leaf
+        if isinstance(leaf, OpenSize):
+            leaf.refuse()
+        if not _is_hashable(leaf):
+            raise InvalidTypeError(
+                f"a traced function can't take a {type(leaf).__name__}, which is not hashable. It "
+                "takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
+            )
+        return _exact(leaf)
+
+    return fold(key_of, _container_key, tree)
+
+
+def _container_key(container: Any, keys: list[object]) -> object:
+    if isinstance(container, dict):
+        return type(container), *map(_exact, container), *keys
+    return type(container), *keys
 
 
 def _exact(value: Any) -> object:

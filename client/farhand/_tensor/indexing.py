@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farhand._base import late
-from farhand._base.conversion import leaf_types, refuse_masked, to_array
+from farhand._base.conversion import refuse_masked, to_array
+from farhand._base.trees import leaf_types
 from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.gathers import check_bounds, checked_position
 from farhand_core.ops.views import Pattern

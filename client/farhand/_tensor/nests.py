@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from farhand._base.trees import fold
 from farhand._tensor.tensor import Tensor
 
 _SHOWN = 6
@@ -20,15 +21,15 @@ def is_record(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 
-def named_leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each leaf with its path, such as "['layers'][0]", in the order of `_trees.leaves`."""
-    if not isinstance(tree, dict | list | tuple):
-        yield path, tree
-        return
-    keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
-    items = tree.values() if isinstance(tree, dict) else tree
-    for name, item in zip(_distinct(map(_name, keys)), items, strict=True):
-        yield from named_leaves(item, f"{path}[{name}]")
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """Returns each leaf with its path, such as "['layers'][0]", in the order of `trees.leaves`."""
+
+    def prefixed(node: Any, items: list[Any]) -> list[tuple[str, Any]]:
+        keys = node if isinstance(node, dict) else getattr(node, "_fields", range(len(node)))
+        pairs = zip(_distinct(map(_name, keys)), items, strict=True)
+        return [(f"[{name}]{path}", leaf) for name, item in pairs for path, leaf in item]
+
+    return list(fold(lambda leaf: [("", leaf)], prefixed, tree))
 
 
 def outline(entries: Sequence[tuple[str, Any]]) -> str:

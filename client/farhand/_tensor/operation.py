@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from farhand._base.trees import SEQUENCES, fold
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import DeviceLike, resolve
 from farhand._tensor.tensor import Tensor, as_operand
@@ -128,8 +129,8 @@ def _frozen(name: str, value: Any) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, tuple | list):
-        return tuple(_frozen(name, item) for item in value)
+    if isinstance(value, SEQUENCES):
+        return fold(lambda item: _frozen(name, item), lambda _, x: tuple(x), value, SEQUENCES)
     if isinstance(value, np.dtype | type):
         return as_dtype(value)
     raise InvalidTypeError(
