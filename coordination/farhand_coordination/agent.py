@@ -247,7 +247,7 @@ class Agent:
         agreement. With `signal=None`, notice is given only by `Preemption.notify`. A second
         call replaces the first.
         """
-        from farhand_coordination.preemption import Preemption
+        from farhand_coordination.preemption import Preemption  # which no worker needs
 
         names = _names(tasks)
         if timeout is not None:

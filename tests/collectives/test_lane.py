@@ -17,8 +17,9 @@ from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer import chunks
+from farhand_core.transfer.errands import Route
 from farhand_core.transfer.lane import Connection, Lane
-from farhand_core.transfer.transfers import Route, Transfer
+from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.hardware.devices import Device
 from farhand_server.hardware.memory import Memory

@@ -32,7 +32,7 @@ from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops import collectives
 from farhand_core.ops.base.registry import Attrs
 from farhand_core.specs import TensorSpec
-from farhand_core.transfer.transfers import Route
+from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.collectives.calls import Call
 from farhand_server.collectives.exchange import Exchange

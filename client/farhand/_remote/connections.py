@@ -35,7 +35,7 @@ from farhand_core.hooks import Hook
 from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.net.transport import Dialer
-from farhand_core.transfer.transfers import Route
+from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
 
 _GOODBYE_SECONDS = 1.0

@@ -12,7 +12,7 @@ import grpc
 
 from farhand_core.net import transport
 from farhand_core.net.stream import Break
-from farhand_core.transfer.transfers import Route
+from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
 
 RUN = "/farhand.v1.Worker/Run"

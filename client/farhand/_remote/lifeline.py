@@ -8,7 +8,7 @@ import socket
 import grpc
 
 from farhand._base import background
-from farhand_core.transfer.transfers import Route
+from farhand_core.transfer.errands import Route
 
 _CONNECT_SECONDS = 2.0
 

@@ -35,7 +35,8 @@ from farhand_core.mutexes import Lock
 from farhand_core.net import descriptors, forks, transport
 from farhand_core.net.stream import Break, Inbox
 from farhand_core.timeline import WAIT, Stopwatch
-from farhand_core.transfer.transfers import Route, Transfer
+from farhand_core.transfer.errands import Route
+from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with

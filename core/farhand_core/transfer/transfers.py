@@ -17,8 +17,6 @@ from farhand_core.transfer.errands import Errand, Route, Starved
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 
-__all__ = ["Route", "Transfer"]
-
 # One connection keeps about one core busy at each end.
 _MAX_STRIPES = min(4, max(2, (os.cpu_count() or 1) // 2))
 _STRIPE_BYTES = 8 << 20  # at least, or the thread costs more than it gains

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from farhand_core.dtypes import Array
 from farhand_core.net.transport import Dialer
 from farhand_core.specs import TensorSpec
-from farhand_core.transfer.transfers import Route, Transfer
+from farhand_core.transfer.errands import Route
+from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.transfer.directory import Directory
 from farhand_server.transfer.mailbox import Mailbox
