@@ -9,7 +9,7 @@ import _thread
 import math
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from farhand_core.daemon.lifetime import wait_for
@@ -42,6 +42,15 @@ def spawn(work: Callable[[], object], name: str) -> None:
     _thread.start_new_thread(
         lambda: threading.Thread(target=work, name=name, daemon=True).start(), ()
     )
+
+
+def arrives(news: SimpleQueue[None], seconds: float) -> bool:
+    """Takes the next item, and tells whether there was one in time."""
+    try:
+        news.get(timeout=seconds)
+    except Empty:
+        return False
+    return True
 
 
 class Changes:

@@ -12,10 +12,12 @@ COORDINATOR_ADDRESS = f"127.0.0.1:{COORDINATOR_PORT}"
 WORKER_ADDRESS = "127.0.0.1:7471"
 
 
-def flag(name: str, metavar: str | None, help: str, **settings: Any) -> Any:
+def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any) -> Any:
     """Declares `--some-name`, which falls back on the variable `FARHAND_SOME_NAME`."""
     variable = f"FARHAND_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", metavar=metavar, help=help, envvar=variable, **settings)
+    return typer.Option(
+        f"--{name}", *short, metavar=metavar, help=help, envvar=variable, **settings
+    )
 
 
 Coordinator = Annotated[

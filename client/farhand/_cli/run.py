@@ -28,22 +28,9 @@ def run(
     script: Annotated[
         list[str], typer.Argument(metavar="SCRIPT [ARGUMENTS]...", help="What each process runs.")
     ],
-    processes: Annotated[
-        int,
-        typer.Option(
-            "--processes",
-            "-n",
-            metavar="N",
-            help="How many ranks to start.",
-            envvar="FARHAND_PROCESSES",
-            min=1,
-        ),
-    ] = 2,
+    processes: Annotated[int, flag("processes", "N", "How many ranks to start.", "-n", min=1)] = 2,
     module: Annotated[
-        bool,
-        typer.Option(
-            "--module", "-m", help="SCRIPT is a module, as for python -m.", envvar="FARHAND_MODULE"
-        ),
+        bool, flag("module", None, "SCRIPT is a module, as for python -m.", "-m")
     ] = False,
     workers: Annotated[int, flag("workers", "N", "Workers for the ranks to share.", min=0)] = 0,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,

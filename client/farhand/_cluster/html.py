@@ -23,7 +23,7 @@ def session(connections: Connections) -> str | None:
         connections.check_open()
     except FarhandError:
         return None  # the notebook falls back on `repr`
-    members = list(connections.roster.members().values())
+    members = list(connections.members().values())
     waits = [
         background.start(functools.partial(_row, member, connections.dialer))
         for member in members[:_SHOWN_TASKS]

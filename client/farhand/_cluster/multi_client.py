@@ -98,6 +98,7 @@ class World:
             self._endpoint.close()
             raise
         self._follow(agent.members())
+        collectives.joining.attach(self._join)
 
     @property
     def timeout(self) -> float:
@@ -225,9 +226,6 @@ class World:
         task = self._endpoint.task
         error = AbortedError(f"rank {self.rank} ({task}) {what_happened}", task=task)
         return Failed.because(error).failure
-
-    def _enter(self) -> None:
-        collectives.joining.attach(self._join)
 
     def _close(self) -> None:
         with self._lock:

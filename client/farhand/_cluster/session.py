@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -23,9 +22,10 @@ from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.scope import CopyPolicy
 from farhand_coordination.agent import Agent
-from farhand_core.errors import FarhandError, InvalidArgumentError, WorkerLostError
+from farhand_coordination.calls import deadline_after
+from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.names import DeviceName
-from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.net.transport import Dialer
 from farhand_core.timeline import WAIT, Stopwatch
 
 log = logging.getLogger("farhand")
@@ -113,23 +113,14 @@ class Session:
 
     def devices(self) -> list[Device]:
         """Returns the devices of every worker that is up, sorted by task."""
-        connections = self._connections
-        connections.check_open()
-        connections.roster.refresh()
-        tasks = [task for task, member in connections.members().items() if member.alive]
-        devices: list[Device] = []
-        for wait in [background.start(functools.partial(connections.devices, t)) for t in tasks]:
-            with contextlib.suppress(WorkerLostError):
-                devices += wait()
-        return devices
+        return [*self._connections.all_devices()]
 
     def sync(self, *, timeout: float | None = None) -> None:
         """Waits for all queued work, then raises the earliest error that nobody has read."""
         self._connections.check_open()
-        seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
         with Stopwatch(WAIT, "sync"):
-            self._connections.drain(time.monotonic() + seconds)
-        if error := self._connections.failures.take_unread():
+            self._connections.drain(deadline_after(timeout))
+        if error := self._connections.take_unread():
             raise error
 
     def cancel(self) -> None:
@@ -250,7 +241,7 @@ class Session:
         errors = [e for b in self._backlogs.copy() for _, e in sorted(b.unread.copy().items())]
         for backlog in self._backlogs.copy():
             backlog.unread.clear()
-        first = self._connections.failures.take_unread() or (errors.pop(0) if errors else None)
+        first = self._connections.take_unread() or (errors.pop(0) if errors else None)
         if first is not None and errors:
             first.add_note(f"Scheduled calls that also failed: {len(errors)}, as in {errors[0]!r}")
         return first

@@ -9,22 +9,22 @@ Neither takes a lock, because of Ctrl-C. Each notes itself before it looks for t
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator
-from queue import Empty, SimpleQueue
-from typing import TypeVar
+from queue import Empty
+from typing import Any, TypeVar
 
+from farhand._base.background import Changes
 from farhand._runtime.device import Device
-from farhand_core.daemon.lifetime import wait_for
 
 Result = TypeVar("Result")
-_Waiter = SimpleQueue[None]
 
 _LOOK_SECONDS = 1.0
 
 # With the sessions that each concerns. `None` stands for this process, which all of them use.
-_steps: dict[_Waiter, object] = {}
-_snapshots: dict[_Waiter, set[object]] = {}
-_held_back: set[_Waiter] = set()
+_steps: dict[object, object] = {}
+_snapshots: dict[object, set[object]] = {}
+_changes = Changes()
 
 
 def between_steps(devices: Iterable[Device], snapshot: Callable[[], Result]) -> Result:
@@ -32,45 +32,40 @@ def between_steps(devices: Iterable[Device], snapshot: Callable[[], Result]) -> 
 
     Calls are held back meanwhile, so `snapshot` should only issue reads, and not wait for them.
     """
-    changes: _Waiter = SimpleQueue()
+    key = object()
     sessions = {device._owner if device._is_remote else None for device in devices}
     try:
-        _snapshots[changes] = sessions
-        while any(_clash(session, sessions) for session in _steps.copy().values()):
-            wait_for(changes)
+        _snapshots[key] = sessions
+        _changes.wait_until(lambda: not _clash(_steps.copy().values(), [sessions]))
         return snapshot()
     finally:
-        del _snapshots[changes]
-        _wake(_held_back.copy())
+        _withdraw(_snapshots, key)
 
 
 @contextlib.contextmanager
 def step(session: object) -> Iterator[None]:
     """Surrounds the issuing of a call, on a thread of the scheduler's."""
-    changes: _Waiter = SimpleQueue()
+
+    def may_start() -> bool:
+        return not _clash([session], _snapshots.copy().values())
+
+    key = object()
     try:
-        _held_back.add(changes)
-        _steps[changes] = session
-        while any(_clash(session, sessions) for sessions in _snapshots.copy().values()):
-            _withdraw(changes)
+        _steps[key] = session
+        while not may_start():
+            _withdraw(_steps, key)
             with contextlib.suppress(Empty):  # Ctrl-C may keep a snapshot from waking it
-                changes.get(timeout=_LOOK_SECONDS)
-            _steps[changes] = session
-        _held_back.discard(changes)
+                _changes.wait_until(may_start, time.monotonic() + _LOOK_SECONDS)
+            _steps[key] = session
         yield
     finally:
-        _withdraw(changes)
+        _withdraw(_steps, key)
 
 
-def _clash(session: object, sessions: set[object]) -> bool:
-    return session in sessions or None in sessions
+def _clash(steps: Iterable[object], snapshots: Iterable[set[object]]) -> bool:
+    return any(step in each or None in each for each in snapshots for step in steps)
 
 
-def _withdraw(changes: _Waiter) -> None:
-    del _steps[changes]
-    _wake(_snapshots.copy())
-
-
-def _wake(waiters: Iterable[_Waiter]) -> None:
-    for changes in waiters:
-        changes.put(None)
+def _withdraw(notes: dict[object, Any], key: object) -> None:
+    del notes[key]
+    _changes.announce()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from farhand._files.progress import showing
-from farhand._remote import probe
 from farhand._remote.device import RemoteDevice
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.local import LOCAL
@@ -111,7 +110,11 @@ def _meter(jobs: Sequence[Job]) -> Callable[[], int]:
 
     def measure() -> int:
         for device in {job.device for job in jobs}:
-            running = _running(device)
+            running = (
+                device._file_progress()
+                if isinstance(device, RemoteDevice)
+                else access.progress.copy()
+            )
             own = [job for job in jobs if job.device == device]
             for position, job in enumerate(own):
                 if job.ticket in running:
@@ -122,11 +125,3 @@ def _meter(jobs: Sequence[Job]) -> Callable[[], int]:
         return sum(moved.values())
 
     return measure
-
-
-def _running(device: Device) -> dict[int, int]:
-    if not isinstance(device, RemoteDevice):
-        return access.progress.copy()
-    # Not through the session's stream, where the question would wait behind the job.
-    route = device._link.route
-    return dict(probe.probe(route.address, route.dialer).files.progress)

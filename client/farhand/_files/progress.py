@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from farhand._base import background
 from farhand_core.errors import FarhandError
@@ -32,7 +32,7 @@ def showing(label: str, total: int, measure: Callable[[], int]) -> Iterator[None
 
 
 def _draw(label: str, total: int, measure: Callable[[], int], ended: SimpleQueue[None]) -> None:
-    if _has_ended(ended, _DELAY_SECONDS):
+    if background.arrives(ended, _DELAY_SECONDS):
         return
     from rich import progress
     from rich.console import Console
@@ -51,14 +51,6 @@ def _draw(label: str, total: int, measure: Callable[[], int], ended: SimpleQueue
     )
     task = bar.add_task(label, total=total)
     with bar:
-        while not _has_ended(ended, _REFRESH_SECONDS):
+        while not background.arrives(ended, _REFRESH_SECONDS):
             with contextlib.suppress(FarhandError):  # whoever waits for the work will hear of it
                 bar.update(task, completed=measure(), refresh=True)
-
-
-def _has_ended(ended: SimpleQueue[None], seconds: float) -> bool:
-    try:
-        ended.get(timeout=seconds)
-    except Empty:
-        return False
-    return True

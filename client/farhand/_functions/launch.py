@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from farhand._array.manipulation import concat
 from farhand._base import call_sites
 from farhand._functions.control import replayer
-from farhand._functions.ties import tie
+from farhand._remote.ties import tie
 from farhand._runtime import composites, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch

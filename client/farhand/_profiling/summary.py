@@ -7,15 +7,13 @@ import linecache
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from farhand._base import call_sites, markup
+from farhand._profiling.recording import Recording, Track
 from farhand_core.daemon.console import printable
 from farhand_core.names import LOCAL_TASK
 from farhand_core.timeline import OP, TRANSFER, WAIT
-
-if TYPE_CHECKING:
-    from farhand._profiling.recording import Recording, Track
 
 _SHOWN_ROWS = 10
 _SOURCE_LENGTH = 60

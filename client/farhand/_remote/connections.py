@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import os
 import secrets
 import socket
 import sys
+import threading
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -20,25 +23,30 @@ from farhand._remote.failures import Failures
 from farhand._remote.link import Link, forked
 from farhand._remote.reach import Reach
 from farhand._remote.roster import Roster
+from farhand._runtime import scope
 from farhand._runtime.scope import DeviceSource
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import printable
 from farhand_core.errors import (
+    CancelledError,
     DeadlineExceededError,
     FailedPreconditionError,
     FarhandError,
     InvalidArgumentError,
+    UnavailableError,
     WorkerLostError,
 )
 from farhand_core.hooks import Hook
 from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName, TaskName
-from farhand_core.net.transport import Dialer
+from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
 
 _GOODBYE_SECONDS = 1.0
+_RETRY_PAUSE = 0.1
 _CLOSED = "the session is closed, and its tensors are gone; read what you need before it closes"
 
 
@@ -73,13 +81,14 @@ class Connections:
         synchronous: bool,
     ) -> None:
         self.dialer = dialer
-        self.keep_alive_secs = keep_alive_secs
-        self.failures = Failures(self._mend)
-        self.roster = Roster(agent)
-        self.reach = Reach(dialer, lambda: self.roster)
+        self._keep_alive_secs = keep_alive_secs
+        self._failures = Failures(self._mend)
+        self._roster = Roster(agent)
+        self._reach = Reach(dialer, lambda: self._roster)
         self.closed = False
         self.owner = owner
         self._synchronous = synchronous
+        self._switching = Lock()
         self._pid = os.getpid()
         self._links: set[Link] = set()  # with those that are still opening, or still hanging up
         self._latest: dict[TaskName, Connection] = {}  # a lost one stays until it is replaced
@@ -94,7 +103,7 @@ class Connections:
     def resolve(self, name: DeviceName) -> RemoteDevice:
         device = self._resolved.get(name)
         if device is None or device._retired:
-            devices = self.devices(self.find(name))
+            devices = self.devices(self._find(name))
             device = next((device for device in devices if name.matches(device._name)), None)
             if device is None:
                 offered = ", ".join(map(str, devices))
@@ -102,9 +111,9 @@ class Connections:
             self._resolved[name] = device
         return device
 
-    def find(self, name: DeviceName) -> TaskName:
+    def _find(self, name: DeviceName) -> TaskName:
         self.check_open()
-        return self.roster.find(name)
+        return self._roster.find(name)
 
     def check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -112,44 +121,64 @@ class Connections:
         if self.closed:
             raise FailedPreconditionError(_CLOSED)
 
-    def to(self, task: TaskName) -> Connection:
+    def _to(self, task: TaskName) -> Connection:
         """Returns the live connection to `task`, opening one if need be."""
         with self._opening.setdefault(task, Lock()):
-            if (current := self.live().get(task)) is None:
+            if (current := self._live().get(task)) is None:
                 current = self._open_latest(task)
-                self.adopt(current)
+                self._adopt(current)
             return current
 
-    def live(self) -> dict[TaskName, Connection]:
+    def _live(self) -> dict[TaskName, Connection]:
         return {task: c for task, c in self._latest.copy().items() if c.link.failure is None}
 
     def links(self) -> list[Link]:
-        return [connection.link for connection in self.live().values()]
+        return [connection.link for connection in self._live().values()]
 
     def members(self) -> Mapping[TaskName, Member]:
-        return self.roster.members()
+        return self._roster.members()
 
     def devices(self, task: TaskName) -> list[RemoteDevice]:
-        return self.to(task).devices
+        return self._to(task).devices
+
+    def all_devices(self) -> list[RemoteDevice]:
+        """Returns the devices of every worker that is up, connecting to them all at once."""
+        self.check_open()
+        self._roster.refresh()
+        tasks = [task for task, member in self.members().items() if member.alive]
+        devices: list[RemoteDevice] = []
+        for wait in [background.start(functools.partial(self.devices, task)) for task in tasks]:
+            with contextlib.suppress(WorkerLostError):
+                devices += wait()
+        return devices
+
+    def answers(self, name: DeviceName) -> bool:
+        """Tells whether a task's process answers a probe."""
+        task = self._find(name)
+        self._roster.refresh()
+        return (member := self.members().get(task)) is not None and self._is_alive(member)
+
+    def take_unread(self) -> FarhandError | None:
+        return self._failures.take_unread()
 
     def info(self, name: DeviceName) -> pb.WorkerInfo:
         """Returns a worker's figures, once it has run what was queued for it."""
-        link = self.to(self.find(name)).link
+        link = self._to(self._find(name)).link
         if (result := link.sync()()) is None:
             raise link.error()
         return result.info
 
     def cancel(self) -> None:
-        self.failures.expect_cancellations()
+        self._failures.expect_cancellations()
         for heard in [link.cancel() for link in self.links()]:
             heard()
 
     def write_off(self) -> None:
         """Notes that the program is stopping the coordinator's workers, with what is queued."""
         for link in self.links():
-            link.is_written_off = self.roster.agent is not None
+            link.is_written_off = self._roster.agent is not None
 
-    def open(self, member: Member, lease: float, deadline: float = math.inf) -> Connection:
+    def _open(self, member: Member, lease: float, deadline: float = math.inf) -> Connection:
         """Connects to a worker. The session doesn't use the connection until it adopts it."""
         route = Route(str(member.task), probe.choose_address(member, self.dialer), self.dialer)
         attach = pb.Attach(
@@ -162,8 +191,8 @@ class Connections:
         link = Link(
             route,
             attach,
-            self.failures,
-            self.reach,
+            self._failures,
+            self._reach,
             synchronous=self._synchronous,
             on_end=self._ended,
         )
@@ -179,7 +208,7 @@ class Connections:
             observer.follow(link)
         return Connection(member, link, devices)
 
-    def adopt(self, connection: Connection) -> None:
+    def _adopt(self, connection: Connection) -> None:
         link, previous = connection.link, self._latest.get(connection.member.task)
         if previous and previous.link.effects > previous.link.batches.reached:
             self._debtors[connection.member.task] = previous.link
@@ -191,10 +220,71 @@ class Connections:
         if link.failure is not None:  # it ended before `_ended` could find it
             self._ended(link)
 
-    def drop(self, task: TaskName, error: FarhandError) -> None:
+    def switch(
+        self, spec: ClusterSpec | None, reset: bool, keep_alive_secs: float | None, deadline: float
+    ) -> None:
+        """Makes the tasks those of `spec`, or changes nothing. With `reset`, no link is kept."""
+        roster = Roster(spec)
+        with self._switching:
+            self.check_open()
+            if not reset:
+                self.drain(deadline)
+            members = roster.members()
+            kept = {
+                task
+                for task, connection in self._live().items()
+                if not reset
+                and task in members
+                and members[task].address == connection.member.address
+            }
+            lease = self._keep_alive_secs
+            if keep_alive_secs is not None:
+                lease = check_seconds("keep_alive_secs", keep_alive_secs)
+            awaited = sorted(spec._awaited() - kept) if spec else []  # others open on first use
+            added = self._open_all([members[task] for task in awaited], lease, deadline)
+            self._roster, self._keep_alive_secs = roster, lease
+            for task in self._live().keys() - kept:
+                what = "was reset" if task in members and reset else "was removed from the cluster"
+                self._drop(task, WorkerLostError(f"{task} {what}", task=str(task)))
+            for connection in added:
+                self._adopt(connection)
+            if not members:
+                scope.clear_default_device(self.owner)
+
+    def _open_all(self, members: list[Member], lease: float, deadline: float) -> list[Connection]:
+        """Connects to all of `members` at once, or to none."""
+        opened: list[Connection] = []
+        abandoned = threading.Event()
+
+        def open_one(member: Member) -> None:
+            while True:
+                try:
+                    opened.append(self._open(member, lease, deadline))
+                    break
+                except WorkerLostError as error:  # it may still be starting
+                    if time.monotonic() + _RETRY_PAUSE >= deadline or abandoned.wait(_RETRY_PAUSE):
+                        cause = str(error).removeprefix(f"{member.task} is lost: ")
+                        raise UnavailableError(f"{member.task}: {cause}", task=error.task) from None
+            if abandoned.is_set():
+                abandon()
+
+        def abandon() -> None:
+            abandoned.set()
+            links = [connection.link for connection in opened.copy()]
+            _hang_up(links, CancelledError("connecting was abandoned"))
+
+        try:
+            for wait in [background.start(functools.partial(open_one, m)) for m in members]:
+                wait()
+        except BaseException:
+            abandon()
+            raise
+        return opened
+
+    def _drop(self, task: TaskName, error: FarhandError) -> None:
         """Ends the connection to a task that is no longer in the session, or not as it was."""
         if connection := self._latest.get(task):
-            hang_up([connection.link], error)
+            _hang_up([connection.link], error)
             del self._latest[task]
 
     def _follow(self, members: Mapping[TaskName, Member]) -> None:
@@ -202,12 +292,12 @@ class Connections:
         for task, connection in self._latest.copy().items():
             # The coordinator's news can be older than the link's.
             known = (connection.link.info.incarnation, connection.member.incarnation)
-            if self.roster.agent and task in members and members[task].incarnation not in known:
+            if self._roster.agent and task in members and members[task].incarnation not in known:
                 connection.link.restarted()
 
     def drain(self, deadline: float = math.inf) -> None:
         """Waits until every worker has run, or been lost with, all that was queued for it."""
-        waits = [(task, connection.link.sync()) for task, connection in self.live().items()]
+        waits = [(task, connection.link.sync()) for task, connection in self._live().items()]
         for task, wait in waits:
             try:
                 wait(deadline)
@@ -219,7 +309,7 @@ class Connections:
         """Waits for the updates to shared variables so far, and raises if any was not applied."""
         for task in self._debtors.copy():
             debtor = self._debtors.pop(task, None)
-            if debtor and self.failures.is_unread(debtor.cause()):
+            if debtor and self._failures.is_unread(debtor.cause()):
                 raise debtor.error()
         for task, connection in self._latest.copy().items():
             link = connection.link
@@ -232,7 +322,7 @@ class Connections:
                 ) from None
             if not is_whole:
                 raise link.error()
-            if link.effects and (error := self.failures.take_unread_update()):
+            if link.effects and (error := self._failures.take_unread_update()):
                 raise error
 
     def finish(self, patience: float) -> None:
@@ -246,7 +336,7 @@ class Connections:
 
     def _outage_allowance(self) -> float:
         """Returns the lease if this process is offline, and otherwise 0."""
-        return self.keep_alive_secs if background.start(self.reach.is_offline)() else 0.0
+        return self._keep_alive_secs if background.start(self._reach.is_offline)() else 0.0
 
     def announce_close(self, *, is_hurried: bool) -> None:
         if observer := linking.observer:
@@ -254,8 +344,8 @@ class Connections:
 
     def close(self) -> None:
         self.closed = True
-        self.reach.close()
-        hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
+        self._reach.close()
+        _hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
 
     def _mend(self, topics: Collection[str]) -> None:
         for link in self.links():
@@ -268,12 +358,12 @@ class Connections:
 
     def _open_latest(self, task: TaskName) -> Connection:
         """Opens a connection, with a second try if the coordinator has news of the task."""
-        member = self.roster.members().get(task)
+        member = self._roster.members().get(task)
         try:
             return self._open_if_alive(task, member)
         except (WorkerLostError, InvalidArgumentError):
-            self.roster.refresh()
-            if (latest := self.roster.members().get(task)) == member:
+            self._roster.refresh()
+            if (latest := self._roster.members().get(task)) == member:
                 raise
         return self._open_if_alive(task, latest)
 
@@ -281,12 +371,12 @@ class Connections:
         if member is None:
             raise WorkerLostError(f"{task} was removed from the cluster", task=str(task))
         # A probe costs less than the timeout that a dead worker would, and finds one that thawed.
-        if not member.alive and not self.is_alive(member):
+        if not member.alive and not self._is_alive(member):
             why = f": {member.error}" if member.error else ""
             raise WorkerLostError(f"{task} is not running ({member.state}){why}", task=str(task))
-        return self.open(member, self.keep_alive_secs)
+        return self._open(member, self._keep_alive_secs)
 
-    def is_alive(self, member: Member) -> bool:
+    def _is_alive(self, member: Member) -> bool:
         address = probe.choose_address(member, self.dialer)
         return probe.is_alive(address, self.dialer, str(member.task))
 
@@ -310,7 +400,7 @@ def _introduction() -> str:
     return printable(f"{program}[{os.getpid()}] on {socket.gethostname()}")
 
 
-def hang_up(links: Collection[Link], error: FarhandError) -> None:
+def _hang_up(links: Collection[Link], error: FarhandError) -> None:
     for link in links:
         link.end(error)
     deadline = time.monotonic() + _GOODBYE_SECONDS

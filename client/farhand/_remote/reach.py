@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from farhand._base import background
 from farhand._remote.probe import probe
@@ -87,21 +86,15 @@ class Reach:
         def ask(question: Callable[[], bool]) -> None:
             background.spawn(lambda: answers.put(None) if question() else None, "farhand-probe")
 
-        def is_answered(seconds: float) -> bool:
-            with contextlib.suppress(Empty):
-                answers.get(timeout=seconds)
-                return True
-            return False
-
         if roster.agent is not None:
             ask(functools.partial(_coordinator_answers, roster.agent, patience))
-            if is_answered(_HEAD_START):
+            if background.arrives(answers, _HEAD_START):
                 return True
         members = sorted(roster.members().values(), key=lambda member: not member.alive)
         addresses = [a for m in members for a in (m.address, m.external_address) if a is not None]
         for address in addresses[:_ASKED]:
             ask(functools.partial(_worker_answers, address, self._dialer))
-        return is_answered(patience)
+        return background.arrives(answers, patience)
 
 
 class Vigil:

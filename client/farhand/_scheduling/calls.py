@@ -120,6 +120,6 @@ class Runner:
     def _take_note(self, loss: WorkerLostError) -> None:
         """Marks the failures that a loss caused as read, so that `sync` won't raise them later."""
         for device in [self.device, *self._latest]:
-            if isinstance(device, RemoteDevice) and device._link.sync()() is None:
-                device._link.error()
-        self.device._link.failures.forget_loss(loss.task or "")
+            if isinstance(device, RemoteDevice):
+                device._settle()
+        self.device._forget_loss(loss.task or "")

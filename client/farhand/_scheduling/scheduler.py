@@ -23,6 +23,7 @@ from farhand._functions.function import Function, function
 from farhand._functions.graph_function import GraphFunction
 from farhand._runtime import scope
 from farhand._scheduling.calls import PerWorker, Runner, frozen
+from farhand_coordination.calls import deadline_after
 from farhand_core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -136,9 +137,8 @@ class Scheduler:
 
     def join(self, *, timeout: float | None = None) -> None:
         """Waits for every call. Raises the error of the first that failed since the last `join`."""
-        seconds = math.inf if timeout is None else check_seconds("timeout", timeout)
         try:
-            self._backlog.wait(time.monotonic() + seconds)
+            self._backlog.wait(deadline_after(timeout))
         except Empty:
             raise DeadlineExceededError(f"{len(self._backlog)} calls are unfinished") from None
         with self._lock:
@@ -191,9 +191,7 @@ class Scheduler:
         waiting_since = time.monotonic()
         while not self._backlog.is_closed and not self._connections.closed:
             now = time.monotonic()
-            members = [
-                m for m in self._connections.roster.members().items() if m[0].job == self._job
-            ]
+            members = [m for m in self._connections.members().items() if m[0].job == self._job]
             for task, member in members:
                 if member.alive and self._next_dial.get(task, 0) <= now:
                     self._next_dial[task] = math.inf
@@ -212,7 +210,7 @@ class Scheduler:
         self._backlog.threads.add(threading.current_thread())
         scope.adopt(self._connections.owner)
         try:
-            runner = Runner(self._connections.to(task).devices[0])
+            runner = Runner(self._connections.devices(task)[0])
             self._working.add(task)
             while not self._backlog.is_closed and not runner.device._retired:
                 if call := self._take(runner):
