@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from farhand._base import late
-from farhand._base.conversion import check_storable, leaf_types, to_array
+from farhand._base.conversion import check_storable, to_array
+from farhand._base.trees import leaf_types
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.local import LOCAL
