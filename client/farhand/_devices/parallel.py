@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 from farhand._array.creation import asarray, full
+from farhand._array.elementwise import add
 from farhand._devices.custom import CustomDevice, CustomHandle
 from farhand._runtime import composites, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -226,7 +226,7 @@ class ParallelDevice(CustomDevice, Block):
             for part in self.unpack(gradient)
         ]
         with scope.device(device):
-            return functools.reduce(operator.add, parts)
+            return functools.reduce(add, parts)
 
 
 def _recorded(
