@@ -28,6 +28,11 @@ from farhand._tensor.arguments import as_tensors
 from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import as_dtype
 
+
+def _namesakes(theirs: Any, ours: Any, *, but: set[str]) -> dict[Any, Any]:
+    return {getattr(theirs, name): getattr(ours, name) for name in set(ours.__all__) - but}
+
+
 # Each of ours takes NumPy's arguments in NumPy's order, though it may lack the later ones.
 _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.all: Tensor.all,
@@ -160,47 +165,12 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.vstack: manipulation.vstack,
     np.where: counterparts.where,
     np.zeros_like: creation.zeros_like,
-    np.fft.fft: fft.fft,
-    np.fft.fft2: fft.fft2,
-    np.fft.fftn: fft.fftn,
-    np.fft.fftshift: fft.fftshift,
-    np.fft.hfft: fft.hfft,
-    np.fft.ifft: fft.ifft,
-    np.fft.ifft2: fft.ifft2,
-    np.fft.ifftn: fft.ifftn,
-    np.fft.ifftshift: fft.ifftshift,
-    np.fft.ihfft: fft.ihfft,
-    np.fft.irfft: fft.irfft,
-    np.fft.irfft2: fft.irfft2,
-    np.fft.irfftn: fft.irfftn,
-    np.fft.rfft: fft.rfft,
-    np.fft.rfft2: fft.rfft2,
-    np.fft.rfftn: fft.rfftn,
-    np.linalg.cholesky: linalg.cholesky,
-    np.linalg.cross: linalg.cross,
-    np.linalg.det: linalg.det,
-    np.linalg.diagonal: linalg.diagonal,
-    np.linalg.eigh: linalg.eigh,
-    np.linalg.eigvalsh: linalg.eigvalsh,
-    np.linalg.inv: linalg.inv,
-    np.linalg.lstsq: linalg.lstsq,
-    np.linalg.matmul: linalg.matmul,
-    np.linalg.matrix_norm: linalg.matrix_norm,
-    np.linalg.matrix_power: linalg.matrix_power,
+    **_namesakes(np.fft, fft, but={"fftfreq", "rfftfreq"}),
+    **_namesakes(np.linalg, linalg, but={"LinAlgError", "eig", "eigvals"}),
     np.linalg.matrix_rank: counterparts.matrix_rank,
-    np.linalg.matrix_transpose: linalg.matrix_transpose,
-    np.linalg.norm: linalg.norm,
-    np.linalg.outer: linalg.outer,
     np.linalg.pinv: counterparts.pinv,
     np.linalg.qr: counterparts.qr,
-    np.linalg.slogdet: linalg.slogdet,
-    np.linalg.solve: linalg.solve,
     np.linalg.svd: counterparts.svd,
-    np.linalg.svdvals: linalg.svdvals,
-    np.linalg.tensordot: linalg.tensordot,
-    np.linalg.trace: linalg.trace,
-    np.linalg.vecdot: linalg.vecdot,
-    np.linalg.vector_norm: linalg.vector_norm,
 }
 
 # The arguments that NumPy's functions write to, besides `out`.
