@@ -12,6 +12,7 @@ import typer
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cluster.local_cluster import LocalCluster
+from farhand._cluster.processes import end_all
 from farhand_core.daemon import lifetime
 from farhand_core.daemon.console import report
 from farhand_core.errors import InvalidArgumentError
@@ -60,9 +61,10 @@ def run(
             _wait(ranks, until=lambda: bool(stops or _failures(ranks)))
             failures = _failures(ranks)
             if not stops:  # the others may be about to say what they know
-                _wait(ranks, until=_after(_GRACE_SECONDS))
+                deadline = time.monotonic() + _GRACE_SECONDS
+                _wait(ranks, until=lambda: time.monotonic() > deadline)
         finally:
-            _stop(ranks)
+            end_all(ranks)
     if stops:
         raise typer.Exit(130)
     for rank, status in failures:
@@ -93,20 +95,6 @@ def _failures(ranks: list[subprocess.Popen[bytes]]) -> list[tuple[int, int]]:
     return [(rank, process.returncode) for rank, process in enumerate(ranks) if process.poll()]
 
 
-def _after(seconds: float) -> Callable[[], bool]:
-    deadline = time.monotonic() + seconds
-    return lambda: time.monotonic() > deadline
-
-
 def _wait(ranks: list[subprocess.Popen[bytes]], until: Callable[[], bool]) -> None:
     while any(process.poll() is None for process in ranks) and not until():
         time.sleep(_POLL)
-
-
-def _stop(ranks: list[subprocess.Popen[bytes]]) -> None:
-    for process in ranks:
-        process.terminate()
-    _wait(ranks, until=_after(_GRACE_SECONDS))
-    for process in ranks:
-        process.kill()
-        process.wait()

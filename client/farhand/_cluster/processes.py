@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from farhand_core.daemon import lifetime
@@ -116,19 +116,27 @@ def wait_until_ready(daemons: Iterable[Daemon]) -> dict[Daemon, Address]:
     return addresses
 
 
-def stop(daemons: Iterable[Daemon]) -> None:
-    """Asks the daemons to stop, and kills those that are frozen or too busy to."""
-    daemons = list(daemons)
-    for daemon in daemons:
-        daemon._process.terminate()
-    deadline = time.monotonic() + _STOP_SECONDS
+def stop(daemons: Sequence[Daemon]) -> None:
     try:
-        for daemon in daemons:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                daemon._process.wait(max(0.0, deadline - time.monotonic()))
+        end_all([daemon._process for daemon in daemons])
     finally:
         for daemon in daemons:
-            daemon.kill()
+            daemon._close_pipes()
+
+
+def end_all(children: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Asks the processes to stop, and kills those that are frozen or too busy to."""
+    for child in children:
+        child.terminate()
+    deadline = time.monotonic() + _STOP_SECONDS
+    try:
+        for child in children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(max(0.0, deadline - time.monotonic()))
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
 
 
 def _blas_environment(threads: int) -> dict[str, str]:

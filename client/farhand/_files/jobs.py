@@ -110,11 +110,10 @@ def _meter(jobs: Sequence[Job]) -> Callable[[], int]:
 
     def measure() -> int:
         for device in {job.device for job in jobs}:
-            running = (
-                device._file_progress()
-                if isinstance(device, RemoteDevice)
-                else access.progress.copy()
-            )
+            if isinstance(device, RemoteDevice):
+                running = device._file_progress()
+            else:
+                running = access.progress.copy()
             own = [job for job in jobs if job.device == device]
             for position, job in enumerate(own):
                 if job.ticket in running:

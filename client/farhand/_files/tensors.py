@@ -15,19 +15,9 @@ from farhand._files import jobs
 from farhand._runtime import composites
 from farhand._runtime.device import Device
 from farhand._runtime.placement import place_file
-from farhand._runtime.scope import (
-    DeviceLike,
-    creation_device,
-    current_scope,
-    resolve,
-)
+from farhand._runtime.scope import DeviceLike, creation_device, current_scope, resolve
 from farhand._tensor.tensor import Tensor
-from farhand_core.errors import (
-    InvalidArgumentError,
-    InvalidTypeError,
-    OutOfRangeError,
-    translate,
-)
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, translate
 from farhand_core.files.roots import split_query
 from farhand_core.ops import files as ops
 from farhand_core.specs import TensorSpec

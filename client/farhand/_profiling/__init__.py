@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from farhand_core.errors import FailedPreconditionError
+
 if TYPE_CHECKING:
     from farhand._profiling.summary import Profile
+
+_only_one = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -27,11 +32,13 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
 
     destination = None if path is None else trace.check_path(path)
     summary, recording = Profile(), Recording()
-    with recording.exclusively():
-        try:
-            with recording:
-                yield summary
-        finally:  # a run that fails, or is interrupted for being slow, is worth a look too
-            summary._fill(recording)
-            if destination is not None:
-                trace.write(destination, recording)
+    if not _only_one.acquire(blocking=False):
+        raise FailedPreconditionError("a profile is on already, and covers all threads")
+    try:
+        with recording:
+            yield summary
+    finally:  # a run that fails, or is interrupted for being slow, is worth a look too
+        _only_one.release()
+        summary._fill(recording)
+        if destination is not None:
+            trace.write(destination, recording)

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from queue import Empty
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from farhand._remote.connections import linking
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand._runtime import scope
-from farhand_core.errors import FailedPreconditionError
 from farhand_core.timeline import MAX_SPANS, WAIT, Span, Stopwatch, Timeline, clock, timing
 from farhand_protos.v1 import insight_pb2
 from farhand_protos.v1 import worker_pb2 as pb
@@ -27,8 +26,6 @@ Profile = insight_pb2.Profile
 
 _CLOCK_READINGS = 8
 _HURRIED_SECONDS = 2.0  # how long to wait for workers after an exception
-
-_only_one = threading.Lock()
 
 
 @dataclass
@@ -67,31 +64,22 @@ class Recording:
         self._pid = os.getpid()
         self._is_over = False
 
-    @contextlib.contextmanager
-    def exclusively(self) -> Iterator[None]:
-        if not _only_one.acquire(blocking=False):
-            raise FailedPreconditionError("a profile is on already, and covers all threads")
-        try:
-            yield
-        finally:
-            _only_one.release()
-
     def __enter__(self) -> None:
         try:
             for session in scope.sessions.copy():
                 if isinstance(session, Session):
                     for link in session._links():
                         self.follow(link)
-            linking.attach(self)
-            timing.attach(self._start_span)
         except BaseException:
-            self._detach()
             self._abandon()
             raise
         self.start = clock()
+        linking.attach(self)
+        timing.attach(self._start_span)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._detach()
+        timing.detach(self._start_span)
+        linking.detach(self)
         try:
             self._collect(list(self._started), is_hurried=kind is not None)
         finally:
@@ -101,10 +89,6 @@ class Recording:
             self.gaps.append(
                 f"The timeline has each thread's first {MAX_SPANS:,} spans. The tables count all."
             )
-
-    def _detach(self) -> None:
-        timing.detach(self._start_span)
-        linking.detach(self)
 
     def _start_span(self, kind: str, name: str, detail: str) -> Callable[[Any], None]:
         site, start = call_site(0), clock()

@@ -245,7 +245,9 @@ class Connections:
             self._roster, self._keep_alive_secs = roster, lease
             for task in self._live().keys() - kept:
                 what = "was reset" if task in members and reset else "was removed from the cluster"
-                self._drop(task, WorkerLostError(f"{task} {what}", task=str(task)))
+                error = WorkerLostError(f"{task} {what}", task=str(task))
+                _hang_up([self._latest[task].link], error)
+                del self._latest[task]
             for connection in added:
                 self._adopt(connection)
             if not members:
@@ -280,12 +282,6 @@ class Connections:
             abandon()
             raise
         return opened
-
-    def _drop(self, task: TaskName, error: FarhandError) -> None:
-        """Ends the connection to a task that is no longer in the session, or not as it was."""
-        if connection := self._latest.get(task):
-            _hang_up([connection.link], error)
-            del self._latest[task]
 
     def _follow(self, members: Mapping[TaskName, Member]) -> None:
         """Ends the links to processes that the coordinator says have been replaced."""
@@ -382,8 +378,7 @@ class Connections:
 
     def _ended(self, link: Link) -> None:
         """Retires a link's devices, and frees the workers that wait for copies from it."""
-        connections = list(self._latest.copy().values())
-        ended = [connection for connection in connections if connection.link is link]
+        ended = [each for each in self._latest.copy().values() if each.link is link]
         for connection in ended:
             for device in connection.devices:
                 device._retired = True
