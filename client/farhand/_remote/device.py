@@ -184,11 +184,15 @@ class RemoteDevice(LinkedDevice):
             return list(map(wire.decode_spec, moves.describe(self._link, handles)))
 
     def _upload(self, array: Array) -> RemoteHandle:
-        detail = f"{format_size(array.nbytes)} to {self}" if timing.observer else ""
-        with Stopwatch(TRANSFER, "upload", detail):
-            handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
-            moves.upload(array, handle)
-            return self._move_in(handle)
+        if not timing.observer:
+            return self._put(array)
+        with Stopwatch(TRANSFER, "upload", f"{format_size(array.nbytes)} to {self}"):
+            return self._put(array)
+
+    def _put(self, array: Array) -> RemoteHandle:
+        handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
+        moves.upload(array, handle)
+        return self._move_in(handle)
 
     def _download(self, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
         wait = moves.download(self._link, list(map(self._cpu._move_in, handles)))
