@@ -140,9 +140,8 @@ class CustomDevice(Device):
             self._check_own(handle, "execute")
         return result
 
-    def _check_company(self, op: OpDef, operands: Sequence[TensorHandle]) -> None:
-        customs = {x.device for x in operands if isinstance(x.device, CustomDevice)}
-        if len(customs) > 1:
+    def _check_rivals(self, op: OpDef, rivals: Sequence[TensorHandle]) -> None:
+        if len(customs := {x.device for x in rivals}) > 1:
             names = " and ".join(sorted(map(str, customs)))
             raise InvalidArgumentError(f"{op.name} has operands on several custom devices: {names}")
 

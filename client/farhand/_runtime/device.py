@@ -122,8 +122,8 @@ class Device(abc.ABC):
     def _download(self, handles: Sequence[Any]) -> Callable[[], list[Array]]:
         """Starts reading `handles`. Returns a function that waits for new arrays of them."""
 
-    def _check_company(self, op: OpDef, operands: Sequence[TensorHandle]) -> None:  # noqa: B027
-        """Raises if this device's values can't be in one op with the other `operands`."""
+    def _check_rivals(self, op: OpDef, rivals: Sequence[TensorHandle]) -> None:  # noqa: B027
+        """Raises if an op can't have these operands, whose devices attract as much as this one."""
 
     def _execute_with_guests(
         self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool

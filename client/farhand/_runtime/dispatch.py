@@ -60,8 +60,9 @@ def _execute_across(
     handles = [operand for operand in operands if isinstance(operand, TensorHandle)]
     if isinstance(op, GroupOp):
         return _execute_group(op, handles, attrs)
-    placement.strongest(handles)[0].device._check_company(op, handles)
-    device = device or placement.place(handles)
+    rivals = placement.strongest(handles)
+    rivals[0].device._check_rivals(op, rivals)
+    device = device or placement.place(rivals)
     if op is TO_DEVICE:
         return device._copy_in(handles[0])
     return device._execute_with_guests(op, operands, attrs, donate)

@@ -18,7 +18,7 @@ _Handle = TypeVar("_Handle", bound=TensorHandle)
 
 def place(operands: Sequence[TensorHandle]) -> Device:
     """Returns where an op runs. Sizes, which may take a wait, are read only to break a tie."""
-    if len({id(x.device) for x in operands}) > 1:
+    if len(operands) > 1 and len({id(x.device) for x in operands}) > 1:
         operands = strongest(operands)
         if any(x.device is not operands[0].device for x in operands):
             return leader(operands).device
