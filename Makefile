@@ -2,6 +2,7 @@
 # ARGS goes to the program that a target runs, as in: make test ARGS="-k tape"
 
 PYTHON ?= python3
+NEWEST ?= python3.14
 ARGS ?=
 
 # How many test files run at once. Tests often wait, so three keep two cores busy. With 0, all run
@@ -26,7 +27,7 @@ APT_INSTALL := $(AS_ROOT) apt-get update --quiet && $(AS_ROOT) env DEBIAN_FRONTE
 	apt-get install --yes --quiet --no-install-recommends
 
 .PHONY: demo-slurm demo-ray test-clusters slurm-programs iproute2
-.PHONY: help demo test test-slow test-oldest chaos lint format api protos check-protos bench clean
+.PHONY: help demo test test-slow test-oldest test-newest chaos lint format api protos check-protos bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -47,6 +48,9 @@ test-slow: .venv-test/ready ## Run the tests that take long, or gigabytes of mem
 	$(PYTEST) -m slow --timeout 600 $(ARGS)
 
 test-oldest: .venv-oldest/ready ## Run the tests on the oldest dependencies that are admitted
+	$(PYTEST) $(ARGS)
+
+test-newest: .venv-newest/ready ## Run the tests on the newest Python, which NEWEST names
 	$(PYTEST) $(ARGS)
 
 test-clusters: .venv-clusters/ready slurm-programs iproute2 ## Run the tests on a real Slurm and Ray
@@ -102,6 +106,11 @@ iproute2:
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) uv
 	$(@D)/bin/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]'
+	touch $@
+
+.venv-newest/ready: pyproject.toml
+	$(NEWEST) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[test]'
 	touch $@
 
 .venv-protos/ready: Makefile

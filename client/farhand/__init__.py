@@ -227,9 +227,6 @@ newaxis = None
 
 _late.xp = _sys.modules[__name__]
 
-# Pickles name these, and outlive any arrangement of the private modules.
-asarray.__module__ = Variable.__module__ = __name__
-
 if _typing.TYPE_CHECKING:
     from farhand import graphs, io
     from farhand._cluster.ray_cluster import RayCluster

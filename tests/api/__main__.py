@@ -7,7 +7,7 @@ from tests.api import listing, reference
 
 parser = argparse.ArgumentParser(prog="python -m tests.api", description=__doc__)
 parser.add_argument(
-    "--allow-breaking", action="store_true", help="also drop or change what was never released"
+    "--allow-breaking", action="store_true", help="also drop or change what was pinned"
 )
 options = parser.parse_args()
 

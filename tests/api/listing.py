@@ -213,6 +213,6 @@ def explain_breaking(changes):
         [
             "Something public was REMOVED or CHANGED, which would break users' programs:",
             *changes,
-            "Put it back. Only if no release has had it: make api ARGS=--allow-breaking",
+            "Put it back. Or, with an upgrade step in CHANGELOG.md: make api ARGS=--allow-breaking",
         ]
     )

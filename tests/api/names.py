@@ -12,6 +12,7 @@ import typing
 from dataclasses import dataclass, replace
 
 import farhand
+from farhand._base.exits import AssuredExit
 
 # Users get these from a call and never make one, so their constructors are not public.
 NOT_CONSTRUCTED = {
@@ -161,7 +162,7 @@ def _member(cls, name, value, description):
 
 
 def _is_method(value):
-    return inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
+    return inspect.isfunction(value) or isinstance(value, classmethod | staticmethod | AssuredExit)
 
 
 def _is_protocol(name, value):

@@ -12,7 +12,7 @@ PATH = ROOT / "docs" / "api.md"
 MARKER = "<!-- `make api` writes the rest of this page from the code and its docstrings. -->\n"
 
 # A title, the pages that explain it, and its names in order. `name.` stands for a public module,
-# and `_name` for all that a module of the package defines.
+# and `_name` for all that a module of `_array` defines.
 SECTIONS = [
     (
         "Clusters and sessions",
@@ -89,7 +89,7 @@ def _claims(word, entry):
     if word.startswith("_") and "." not in entry.name:
         if entry.kind == "constant":
             return word == "_data_types"
-        return entry.kind == "function" and entry.value.__module__ == f"farhand.{word}"
+        return entry.kind == "function" and entry.value.__module__ == f"farhand._array.{word[1:]}"
     return entry.name == word
 
 

@@ -142,7 +142,8 @@ class Rig(contextlib.ExitStack):
     def script(self, source, **options):
         """Starts a client in a process of its own. `connect()` there connects to this rig."""
         prelude = f"""
-            import os, sys
+            import os, signal, sys
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
             import numpy as np
             import farhand as fh
             import tests.faults.plugin

@@ -15,7 +15,7 @@ import farhand as fh
 CALLS = {"open", "write", "flush", "fsync", "close", "replace", "unlink", "mkdir", "listdir"}
 
 
-def save_until_call(checkpoint, number):
+def save_until_call(checkpoint, step, number):
     """Returns whether a child's save was killed, which it is at its `number`th call."""
     calls = itertools.count()
 
@@ -25,7 +25,7 @@ def save_until_call(checkpoint, number):
 
     if (child := os.fork()) == 0:
         sys.setprofile(watch)
-        checkpoint.save(2)
+        checkpoint.save(step)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert status in (0, -signal.SIGKILL)
@@ -38,14 +38,15 @@ def main(folder):
     for number in itertools.count():
         for variable in variables:
             variable.assign(1)
-        checkpoint.save(1)
+        before = 2 * number
+        checkpoint.save(before + 1)
         assert len(os.listdir(folder)) == 2, "the killed save's files should have gone"
         for variable in variables:
             variable.assign(2)
-        was_killed = save_until_call(checkpoint, number)
+        was_killed = save_until_call(checkpoint, before + 2, number)
         for variable in variables:
             variable.assign(0)
-        step = checkpoint.restore()
+        step = checkpoint.restore() - before
         assert all(np.all(variable.numpy() == step) for variable in variables)
         print(step)
         if not was_killed:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import math
 import operator
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import FrameType, ModuleType
@@ -26,6 +27,16 @@ if TYPE_CHECKING:
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 DLPACK_CPU = (1, 0)
+
+
+class Public(str):
+    """A function of `farhand`, which a pickle names so, whichever private module has it."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return getattr(late.xp, self)(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"farhand:{self}",)
 
 
 class Protocols:
@@ -118,7 +129,7 @@ class Protocols:
         # A pickle outlives the session, so it holds the values and names no device.
         if self._is_scalar:
             return operator.getitem, (self._as_array(), ())
-        return late.xp.asarray, (self.numpy(),)
+        return Public("asarray"), (self.numpy(),)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         """Returns the `farhand` module."""

@@ -13,6 +13,7 @@ from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import recorders, refuse_conversion
 from farhand._runtime.scope import DeviceLike, current_scope
 from farhand._tensor.indexing import are_scalars, parse
+from farhand._tensor.protocols import Public
 from farhand._tensor.read_only import ReadOnlyTensor
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, as_operand, holds_tensors
@@ -147,7 +148,7 @@ class Variable(Tensor):
     def __reduce__(self) -> tuple[Any, ...]:
         refuse_conversion(self, "a pickle")
         # A pickle outlives the session, so it holds the value and names no device.
-        return Variable, (self.numpy(),)
+        return Public("Variable"), (self.numpy(),)
 
     def __copy__(self) -> Variable:
         return Variable(self, device=self.device)
