@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
-from farhand._base.conversion import to_int, to_ints
+from farhand._base.conversion import to_int, to_ints, to_optional_int
 from farhand._base.trees import fold, with_leaves
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor import nests
@@ -68,7 +68,8 @@ def all_gather(
     The tensors have one shape, unless they are the uneven shares that `reduce_scatter` makes of
     an axis. Then `size` is the length that the axis had.
     """
-    return _run(ops.ALL_GATHER, x, group, key, axis=to_int(axis, "axis"), size=_size(size))
+    axis, size = to_int(axis, "axis"), to_optional_int(size, "size")
+    return _run(ops.ALL_GATHER, x, group, key, axis=axis, size=size)
 
 
 @overload
@@ -136,7 +137,7 @@ def all_to_all(
         key,
         split_axis=to_int(split_axis, "split_axis"),
         concat_axis=to_int(concat_axis, "concat_axis"),
-        size=_size(size),
+        size=to_optional_int(size, "size"),
     )
 
 
@@ -198,7 +199,3 @@ def _reduction(op: str) -> str:
     if not isinstance(op, str):
         raise InvalidTypeError(f"op is one of {', '.join(ops.UFUNCS)}, not {op!r}")
     return "product" if op == "prod" else op
-
-
-def _size(size: int | None) -> int | None:
-    return None if size is None else to_int(size, "size")

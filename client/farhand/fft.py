@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 from farhand._array.creation import arange
 from farhand._array.data_types import astype
 from farhand._array.manipulation import roll
-from farhand._base.conversion import to_int, to_ints
+from farhand._base.conversion import to_int, to_ints, to_optional_int
 from farhand._runtime.scope import DeviceLike
 from farhand._tensor.arguments import AxesLike, TensorLike, to_axes, to_float
 from farhand._tensor.tensor import Tensor, apply, as_tensor
@@ -46,45 +46,36 @@ __all__ = [
 ]
 
 _Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
+_Size: TypeAlias = int | None
 _Sizes: TypeAlias = Sequence[int] | None
 
 
-def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def fft(x: TensorLike, /, n: _Size = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the transform along one axis."""
     return _along_one(fourier.FFT, x, n, axis, norm)
 
 
-def ifft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
-) -> Tensor:
+def ifft(x: TensorLike, /, n: _Size = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the inverse of `fft`."""
     return _along_one(fourier.IFFT, x, n, axis, norm)
 
 
-def rfft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
-) -> Tensor:
+def rfft(x: TensorLike, /, n: _Size = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the transform of a real signal, at its `n // 2 + 1` frequencies from 0 up."""
     return _along_one(fourier.RFFT, x, n, axis, norm)
 
 
-def irfft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
-) -> Tensor:
+def irfft(x: TensorLike, /, n: _Size = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the inverse of `rfft`. Without `n`, the signal's length is taken to be even."""
     return _along_one(fourier.IRFFT, x, n, axis, norm)
 
 
-def hfft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
-) -> Tensor:
+def hfft(x: TensorLike, /, n: _Size = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the real transform of a Hermitian signal, of which `x` is the first half."""
     return _along_one(fourier.HFFT, x, n, axis, norm)
 
 
-def ihfft(
-    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
-) -> Tensor:
+def ihfft(x: TensorLike, /, n: _Size = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """Returns the inverse of `hfft`."""
     return _along_one(fourier.IHFFT, x, n, axis, norm)
 
@@ -175,11 +166,9 @@ def ifftshift(x: TensorLike, /, axes: AxesLike = None) -> Tensor:
     return _rolled_halfway(as_tensor(x), axes, -1)
 
 
-def _along_one(op: OpDef, x: TensorLike, n: int | None, axis: int, norm: _Norm) -> Tensor:
-    size = None if n is None else to_int(n, "n")
-    return apply(
-        op, x, axes=(to_int(axis, "the axis"),), sizes=(size,), norm=str(norm or "backward")
-    )
+def _along_one(op: OpDef, x: TensorLike, n: _Size, axis: int, norm: _Norm) -> Tensor:
+    sizes, axes = (to_optional_int(n, "n"),), (to_int(axis, "the axis"),)
+    return apply(op, x, axes=axes, sizes=sizes, norm=str(norm or "backward"))
 
 
 def _along_several(op: OpDef, x: TensorLike, s: _Sizes, axes: AxesLike, norm: _Norm) -> Tensor:

@@ -16,7 +16,7 @@ from farhand._array.elementwise import isinf
 from farhand._array.searching import where
 from farhand._base.conversion import to_int, to_ints
 from farhand._tensor.arguments import to_float
-from farhand._tensor.tensor import Tensor, apply
+from farhand._tensor.tensor import Tensor, apply, meeting_place
 from farhand._tensor.variable import Variable
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -235,7 +235,7 @@ def _value(x: Any, beside: Tensor | None = None) -> Tensor:
     """Returns a tensor that is the same at each use, which a variable need not be."""
     if isinstance(x, Tensor):
         return x.read() if isinstance(x, Variable) else x
-    return asarray(x, device=random._beside(beside, None))
+    return asarray(x, device=meeting_place(beside))
 
 
 def _pair(name: str, value: Any) -> Pair:

@@ -18,17 +18,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from farhand._array import draw_parameters as draws
 from farhand._array.creation import asarray
 from farhand._array.data_types import finfo, iinfo
-from farhand._array.draw_parameters import (
-    as_numpys,
-    checked_weights,
-    in_shape,
-    is_number,
-    parameter,
-    sized,
-    stretched,
-)
 from farhand._array.elementwise import less, log
 from farhand._array.searching import searchsorted
 from farhand._array.sorting import argsort
@@ -40,7 +32,7 @@ from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.arguments import TensorLike
-from farhand._tensor.tensor import Tensor, apply
+from farhand._tensor.tensor import Tensor, apply, meeting_place
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.net import forks
@@ -85,7 +77,8 @@ class Generator:
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
     ) -> Tensor:
         """Returns numbers spread evenly from 0 up to 1."""
-        return as_numpys(uniform(sized(size), dtype=dtype, device=device, seed=self), size)
+        drawn = uniform(draws.sized(size), dtype=dtype, device=device, seed=self)
+        return draws.as_numpys(drawn, size)
 
     def uniform(
         self,
@@ -97,16 +90,16 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns numbers spread evenly from `low` up to `high`."""
-        shape = sized(size, low, high)
-        return as_numpys(
-            uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self), size
-        )
+        shape = draws.sized(size, low, high)
+        drawn = uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self)
+        return draws.as_numpys(drawn, size)
 
     def standard_normal(
         self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
     ) -> Tensor:
         """Returns normal numbers with the mean 0 and the standard deviation 1."""
-        return as_numpys(normal(sized(size), dtype=dtype, device=device, seed=self), size)
+        drawn = normal(draws.sized(size), dtype=dtype, device=device, seed=self)
+        return draws.as_numpys(drawn, size)
 
     def normal(
         self,
@@ -118,10 +111,9 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns normal numbers with the mean `loc` and the standard deviation `scale`."""
-        shape = sized(size, loc, scale)
-        return as_numpys(
-            normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self), size
-        )
+        shape = draws.sized(size, loc, scale)
+        drawn = normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self)
+        return draws.as_numpys(drawn, size)
 
     def integers(
         self,
@@ -133,9 +125,8 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns integers from `low` up to but without `high`, or from 0 if only one is given."""
-        return as_numpys(
-            integers(low, high, sized(size), dtype=dtype, device=device, seed=self), size
-        )
+        drawn = integers(low, high, draws.sized(size), dtype=dtype, device=device, seed=self)
+        return draws.as_numpys(drawn, size)
 
     def choice(
         self,
@@ -147,9 +138,8 @@ class Generator:
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns a random sample of the numbers below `a`, or else of its rows."""
-        return as_numpys(
-            choice(a, sized(size), replace=replace, p=p, device=device, seed=self), size
-        )
+        drawn = choice(a, draws.sized(size), replace=replace, p=p, device=device, seed=self)
+        return draws.as_numpys(drawn, size)
 
     def permutation(self, x: int | TensorLike, *, device: DeviceLike | None = None) -> Tensor:
         """Returns the numbers below `x` in a random order, or else its rows."""
@@ -251,14 +241,15 @@ def uniform(
     The dtype is float64 by default.
     """
     unit = _draw(ops.UNIFORM, shape, dtypes.float64 if dtype is None else dtype, device, seed)
-    if is_number(low, 0) and is_number(high, 1):
+    if draws.is_number(low, 0) and draws.is_number(high, 1):
         return unit
     limit = float(finfo(unit.dtype).max)
     for bound in (low, high):
         if isinstance(bound, numbers.Real) and not abs(float(bound)) <= limit:
             raise InvalidArgumentError(f"uniform: the bound {bound} doesn't fit {unit.dtype}")
     with scope.device(unit.device):
-        return in_shape(apply(ops.BETWEEN, unit, parameter(low), parameter(high)), unit)
+        spread = apply(ops.BETWEEN, unit, draws.parameter(low), draws.parameter(high))
+        return draws.in_shape(spread, unit)
 
 
 def normal(
@@ -278,7 +269,7 @@ def normal(
         raise InvalidArgumentError(f"normal: scale can't be negative, but is {scale}")
     unit = _draw(ops.NORMAL, shape, dtypes.float64 if dtype is None else dtype, device, seed)
     with scope.device(unit.device):
-        return stretched(unit, parameter(loc), parameter(scale))
+        return draws.stretched(unit, draws.parameter(loc), draws.parameter(scale))
 
 
 def integers(
@@ -316,10 +307,10 @@ def bernoulli(
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise InvalidArgumentError(f"bernoulli: p must be from 0 to 1, not {p}")
     if shape is None:
-        shape = sized(None, p)
-    unit = uniform(shape, device=_beside(p, device), seed=seed)
+        shape = draws.sized(None, p)
+    unit = uniform(shape, device=device or meeting_place(p), seed=seed)
     with scope.device(unit.device):
-        return in_shape(less(unit, p), unit)
+        return draws.in_shape(less(unit, p), unit)
 
 
 def permutation(
@@ -332,7 +323,7 @@ def permutation(
         return _draw(ops.PERMUTATION, to_int(x, "a length"), dtypes.int64, device, seed)
     if x.ndim == 0:
         raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
-    with scope.device(creation_device(_beside(x, device))):
+    with scope.device(creation_device(device or meeting_place(x))):
         order = Tensor(dispatch(ops.ROW_ORDER, [*_position(seed), x.handle], {}))
         return apply(TAKE_ROWS, x, order)
 
@@ -359,7 +350,7 @@ def choice(
         with scope.device(places.device):
             return (places * x.step + x.start)._as_array()
     if not isinstance(x, Tensor) and hasattr(x, "__len__"):
-        x = asarray(x, device=_beside(p, device))
+        x = asarray(x, device=device or meeting_place(p))
     rows = x if isinstance(x, Tensor) and x.ndim else None
     count = to_int(x if rows is None else rows.shape[0], "a length")
     shape = to_ints(shape, "a size")
@@ -368,9 +359,9 @@ def choice(
     needed = min(math.prod(shape), 1) if replace else math.prod(shape)
     if needed > count:
         raise InvalidArgumentError(f"choice: can't draw the shape {shape} from {count} items")
-    with scope.device(creation_device(_beside(p if rows is None else rows, device))):
+    with scope.device(creation_device(device or meeting_place(p if rows is None else rows))):
         if p is not None:
-            chosen = _weighted(checked_weights(p, count, needed), shape, replace, seed)
+            chosen = _weighted(draws.checked_weights(p, count, needed), shape, replace, seed)
         elif replace:
             chosen = integers(max(count, 1), shape=shape, seed=seed)
         else:
@@ -394,9 +385,8 @@ def _draw(
     op: OpDef, shape: _Shape, dtype: Any, device: DeviceLike | None, seed: _Seed, *bounds: int
 ) -> Tensor:
     attrs = {"shape": to_ints(shape, "a size"), "dtype": dtypes.as_dtype(dtype)}
-    return Tensor(
-        dispatch(op, [*_position(seed), *bounds], attrs, creation_device(device))
-    )._as_array()
+    drawn = dispatch(op, [*_position(seed), *bounds], attrs, creation_device(device))
+    return Tensor(drawn)._as_array()
 
 
 def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
@@ -442,13 +432,6 @@ def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
 def _real(device: Device | None) -> Device | None:
     trace = current_trace()
     return trace.real_device(device) if trace else device
-
-
-def _beside(x: object, device: DeviceLike | None) -> DeviceLike | None:
-    """Returns where to make a tensor that will meet `x`: with it, unless told otherwise."""
-    if device is None and current_scope().name is None and isinstance(x, Tensor):
-        return x.device
-    return device
 
 
 if not TYPE_CHECKING:

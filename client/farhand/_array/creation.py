@@ -22,19 +22,10 @@ from farhand._tensor.protocols import DLPACK_CPU
 from farhand._tensor.tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import creation as ops
 from farhand_core.ops.base.operands import check_castable, common_dtype
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.copies import ASTYPE
-from farhand_core.ops.creation import (
-    ARANGE,
-    EYE,
-    FULL,
-    FULL_LIKE,
-    LINSPACE,
-    TRIL,
-    TRIU,
-    arange_length,
-)
 from farhand_core.ops.matrices import ON_DIAGONAL
 from farhand_core.specs import SCALAR_SPECS
 
@@ -127,7 +118,7 @@ def _create(op: OpDef, operands: list[Any], device: DeviceLike | None, **attrs: 
 
 def _filled(fill: Any, shape: Ints, dtype: Any, device: DeviceLike | None) -> Tensor:
     dtype = float64 if dtype is None else as_dtype(dtype)
-    return _create(FULL, [fill], device, shape=to_ints(shape, "a size"), dtype=dtype)
+    return _create(ops.FULL, [fill], device, shape=to_ints(shape, "a size"), dtype=dtype)
 
 
 def zeros(shape: Ints, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
@@ -170,7 +161,7 @@ def _like(x: Any, fill_value: Any, dtype: Any, device: DeviceLike | None) -> Ten
     dtype = x.dtype if dtype is None else as_dtype(dtype)
     if isinstance(x, Tensor):
         if not x._spec.known:
-            return _create(FULL_LIKE, [x.handle, as_operand(fill_value)], device, dtype=dtype)
+            return _create(ops.FULL_LIKE, [x.handle, as_operand(fill_value)], device, dtype=dtype)
         device = x.device if device is None else device
     return full(x.shape, fill_value, dtype=dtype, device=device)
 
@@ -217,10 +208,10 @@ def arange(
     if dtype is None:
         exact = all(type(bound) is int and bound >> 63 in (0, -1) for bound in bounds)
         dtype = int64 if exact else float64
-    dtype, length = as_dtype(dtype), arange_length(*bounds)
+    dtype, length = as_dtype(dtype), ops.arange_length(*bounds)
     if length:
         check_storable(bounds[0], dtype)
-    return _create(ARANGE, bounds, device, length=length, dtype=dtype)
+    return _create(ops.ARANGE, bounds, device, length=length, dtype=dtype)
 
 
 def _real(value: Any) -> int | float:
@@ -249,7 +240,7 @@ def linspace(
         specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in bounds]
         dtype = common_dtype(*specs, SCALAR_SPECS[float])
     attrs = {"num": to_int(num, "num"), "endpoint": bool(endpoint), "dtype": as_dtype(dtype)}
-    return _create(LINSPACE, bounds, device, **attrs)
+    return _create(ops.LINSPACE, bounds, device, **attrs)
 
 
 def eye(
@@ -265,7 +256,7 @@ def eye(
     rows = to_int(n_rows, "a size")
     columns = rows if n_cols is None else to_int(n_cols, "a size")
     dtype = float64 if dtype is None else as_dtype(dtype)
-    return _create(EYE, [to_int(k, "k")], device, rows=rows, columns=columns, dtype=dtype)
+    return _create(ops.EYE, [to_int(k, "k")], device, rows=rows, columns=columns, dtype=dtype)
 
 
 def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
@@ -302,9 +293,9 @@ def _as_matrices(x: Any) -> Tensor:
 
 def tril(x: Any, /, k: int = 0) -> Tensor:
     """Returns each matrix with zeros above a diagonal, `k` places above the main one."""
-    return apply(TRIL, _as_matrices(x), to_int(k, "k"))
+    return apply(ops.TRIL, _as_matrices(x), to_int(k, "k"))
 
 
 def triu(x: Any, /, k: int = 0) -> Tensor:
     """Returns each matrix with zeros below a diagonal, `k` places above the main one."""
-    return apply(TRIU, _as_matrices(x), to_int(k, "k"))
+    return apply(ops.TRIU, _as_matrices(x), to_int(k, "k"))

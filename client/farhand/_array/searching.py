@@ -6,52 +6,47 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from farhand._base.conversion import Ints, check_storable, to_array, to_int, to_ints
+from farhand._base.conversion import (
+    Ints,
+    check_storable,
+    to_array,
+    to_int,
+    to_ints,
+    to_optional_int,
+)
 from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor, holds_tensors
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops import searching as ops
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.gathers import TAKE_ALONG_AXIS, check_bounds
-from farhand_core.ops.searching import (
-    ARGMAX,
-    ARGMIN,
-    BINCOUNT,
-    COUNT_NONZERO,
-    NONZERO,
-    SEARCHSORTED,
-    WHERE,
-)
-
-
-def _axis(axis: int | None) -> int | None:
-    return None if axis is None else to_int(axis, "an axis")
 
 
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Returns the first position of the largest value along `axis`, or else in the flat tensor."""
-    return apply(ARGMAX, x, axis=_axis(axis), keepdims=bool(keepdims))
+    return apply(ops.ARGMAX, x, axis=to_optional_int(axis, "an axis"), keepdims=bool(keepdims))
 
 
 def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Returns the first position of the smallest value along `axis`, or else in the flat tensor."""
-    return apply(ARGMIN, x, axis=_axis(axis), keepdims=bool(keepdims))
+    return apply(ops.ARGMIN, x, axis=to_optional_int(axis, "an axis"), keepdims=bool(keepdims))
 
 
 def count_nonzero(x: Any, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor:
     """Counts the non-zero elements over `axis`, or else over all axes."""
     axes = None if axis is None else to_ints(axis, "an axis")
-    return apply(COUNT_NONZERO, x, axes=axes, keepdims=bool(keepdims))
+    return apply(ops.COUNT_NONZERO, x, axes=axes, keepdims=bool(keepdims))
 
 
 def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     """Returns the positions of the non-zero elements, one tensor an axis. Waits for their count."""
-    return apply_many(NONZERO, x)
+    return apply_many(ops.NONZERO, x)
 
 
 def searchsorted(
     x1: Any, x2: Any, /, side: Literal["left", "right"] = "left", sorter: Any = None
 ) -> Tensor:
     """Returns where each of `x2` belongs in `x1`, which is sorted, or which `sorter` sorts."""
-    return apply(SEARCHSORTED, x1, x2, *(() if sorter is None else (sorter,)), side=side)
+    return apply(ops.SEARCHSORTED, x1, x2, *(() if sorter is None else (sorter,)), side=side)
 
 
 @overload
@@ -70,13 +65,13 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Tensor | tuple[T
     for scalar, other in (x1, x2), (x2, x1):
         if type(scalar) is int and not 0 <= scalar < 128 and isinstance(other, Tensor):
             check_storable(scalar, other.dtype)
-    return apply(WHERE, condition, x1, x2)._as_array()
+    return apply(ops.WHERE, condition, x1, x2)._as_array()
 
 
 def take(x: Any, /, indices: Any, axis: int | None = None) -> Tensor:
     """Returns the slices at `indices` along `axis`, or else those elements of the flat tensor."""
     tensor = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
-    axis = axis_index(_axis(axis) or 0, tensor.ndim)
+    axis = axis_index(to_optional_int(axis, "an axis") or 0, tensor.ndim)
     indices = _integers(indices)
     if indices.dtype.kind not in "iu":
         raise InvalidTypeError(f"take: indices must be integers, not {indices.dtype}")
@@ -87,7 +82,7 @@ def take(x: Any, /, indices: Any, axis: int | None = None) -> Tensor:
 def take_along_axis(x: Any, /, indices: Any, axis: int | None = -1) -> Tensor:
     """Looks up each vector of `indices` along `axis` in the matching vector of `x`."""
     tensor = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
-    axis = axis_index(_axis(axis) or 0, tensor.ndim)
+    axis = axis_index(to_optional_int(axis, "an axis") or 0, tensor.ndim)
     indices = _integers(indices)
     if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":
         check_bounds(indices, axis, tensor._spec.shape[axis])
@@ -107,7 +102,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
         if least < 0:
             raise InvalidArgumentError(f"bincount: can't count the negative value {least}")
         length = max(length, int(most) + 1)
-    return apply(BINCOUNT, values, *(() if weights is None else (weights,)), length=length)
+    return apply(ops.BINCOUNT, values, *(() if weights is None else (weights,)), length=length)
 
 
 def _integers(values: Any) -> Any:

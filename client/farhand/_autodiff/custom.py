@@ -12,7 +12,7 @@ from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._autodiff.values import as_tensor, renamed
 from farhand._base.trees import leaves, map_leaves
 from farhand._runtime.device import Device, Operand, TensorHandle
-from farhand._runtime.recorder import Backward, Recorder, record_call
+from farhand._runtime.recorder import Recorder, record_call
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -66,7 +66,7 @@ def _kept(argument: Any) -> Any:
 
 
 class _Survey(Recorder):
-    """Finds what a function depends on besides its arguments."""
+    """Finds what a function depends on besides its arguments, in inner custom gradients too."""
 
     def __init__(self, inputs: Sequence[TensorHandle | None]) -> None:
         super().__init__()
@@ -93,15 +93,6 @@ class _Survey(Recorder):
         result = self._pass_on(op, operands, attrs, device, donate)
         self._known.update(result if type(result) is tuple else [result])
         return result
-
-    def _record_call(
-        self,
-        name: str,
-        operands: Sequence[TensorHandle],
-        results: Sequence[TensorHandle],
-        backward: Backward,
-    ) -> None:
-        """Adds nothing: the ops of an inner custom gradient have passed through here already."""
 
 
 class _Call:

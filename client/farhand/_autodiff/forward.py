@@ -6,19 +6,9 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 from weakref import ref
 
-from farhand._array.creation import ones, ones_like
-from farhand._autodiff import groups, uneven
+from farhand._array.creation import ones_like
+from farhand._autodiff import groups, rules, uneven
 from farhand._autodiff.detours import Differentiator
-from farhand._autodiff.rules import (
-    DIFFERENTIABLE,
-    MISSING,
-    as_gradient,
-    as_tangent,
-    moved,
-    no_rule_error,
-    pullbacks,
-    zeros,
-)
 from farhand._autodiff.tape import GradientTape, Unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
@@ -67,7 +57,7 @@ class ForwardAccumulator(Differentiator):
         directions = matching_leaves("tangents", primals, tangents)
         for primal, direction in zip(tensors, directions, strict=True):
             handle = followed_handle(primal)
-            if handle.dtype not in DIFFERENTIABLE:
+            if handle.dtype not in rules.DIFFERENTIABLE:
                 raise InvalidTypeError(f"a primal must be float or complex, not {handle.dtype}")
             if self._follows(handle):
                 raise InvalidArgumentError("a primal is given twice; add its tangents up instead")
@@ -94,7 +84,7 @@ class ForwardAccumulator(Differentiator):
             if tangent is not None:
                 found.append(Tensor(tangent))
             elif unconnected_gradients == "zero":
-                found.append(zeros(tensor._spec, tensor.device))
+                found.append(rules.zeros(tensor._spec, tensor.device))
             else:
                 found.append(None)
         return with_leaves(primals, found)
@@ -110,27 +100,28 @@ class ForwardAccumulator(Differentiator):
     def _interpret(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
     ) -> Any:
-        rules = pullbacks(op, len(operands))
+        pullbacks = rules.pullbacks(op, len(operands))
         tangents = [
             self._tangents.get(ref(x)) if rule and isinstance(x, TensorHandle) else None
-            for x, rule in zip(operands, rules, strict=False)
+            for x, rule in zip(operands, pullbacks, strict=False)
         ]
         if not self._recording:
             return self._pass_on(op, operands, attrs, device, donate)
         if any(tangents):  # only a linear op's tangent can do without the first operand's value
-            donate = donate and op.linear and op.jvp is None and rules[0] is not None
+            donate = donate and op.linear and op.jvp is None and pullbacks[0] is not None
         result = self._pass_on(op, operands, attrs, device, donate)
         if isinstance(op, StatefulOp) and (content := self._note_state(op, operands, result)):
             tangents[0] = self._tangents[ref(content)]
         if not any(tangents):
             return result
         results = result if type(result) is tuple else (result,)
-        if DIFFERENTIABLE.isdisjoint([part.dtype for part in results]):
+        if rules.DIFFERENTIABLE.isdisjoint([part.dtype for part in results]):
             return result
         obstacle = _obstacle(tangents)
         has_rule = op.jvp or (op.linear and op.vjp)
-        if not has_rule and any(t and r is MISSING for t, r in zip(tangents, rules, strict=False)):
-            obstacle = str(no_rule_error(op.name))
+        pairs = zip(tangents, pullbacks, strict=False)
+        if not has_rule and any(tangent and rule is rules.MISSING for tangent, rule in pairs):
+            obstacle = str(rules.no_rule_error(op.name))
         with running_on(results[0].device, self._below):
             pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
             self._keep(op.name, results, pushed or [obstacle] * len(results))
@@ -155,11 +146,11 @@ class ForwardAccumulator(Differentiator):
         self, name: str, results: Sequence[TensorHandle], tangents: Sequence[Tensor | str | None]
     ) -> None:
         for result, tangent in zip(results, tangents, strict=True):
-            if tangent is not None and result.dtype in DIFFERENTIABLE:
+            if tangent is not None and result.dtype in rules.DIFFERENTIABLE:
                 self._tangents[ref(result, self._forget)] = (
                     tangent
                     if isinstance(tangent, str)
-                    else as_tangent(name, moved(tangent, result.device), result.spec)
+                    else rules.as_tangent(name, rules.moved(tangent, result.device), result.spec)
                 )
 
 
@@ -174,21 +165,21 @@ def _push(
     several = type(result) is tuple
     results = result if several else (result,)
     device = results[0].device
-    rules = pullbacks(op, len(operands))
+    pullbacks = rules.pullbacks(op, len(operands))
     if isinstance(op, GroupOp):
         return groups.push(op, operands, attrs, tangents)
     if op is TO_DEVICE:
-        return [moved(Tensor(tangents[0]), device)]
+        return [rules.moved(Tensor(tangents[0]), device)]
     if device._is_uneven(operands, result) and not isinstance(op, CollectiveOp):
         return uneven.push(_push, op, operands, attrs, result, tangents)
 
     def here(x: Any) -> Any:
-        return moved(Tensor(x), device) if isinstance(x, TensorHandle) else x
+        return rules.moved(Tensor(x), device) if isinstance(x, TensorHandle) else x
 
     if op.linear and op.jvp is None:
         inputs = [
             here(tangent or (_zero_like(x) if rule else x))
-            for x, rule, tangent in zip(operands, rules, tangents, strict=False)
+            for x, rule, tangent in zip(operands, pullbacks, tangents, strict=False)
         ]
         pushed = dispatch(op, [x.handle if isinstance(x, Tensor) else x for x in inputs], attrs)
         return [Tensor(part) for part in (pushed if several else (pushed,))]
@@ -201,20 +192,14 @@ def _push(
 
     def backward(gradients: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor | None]:
         g = tuple(gradients) if several else gradients[0]
-        wanted = filter(None, (rules[position] for position in positions))
+        wanted = filter(None, (pullbacks[position] for position in positions))
         return [pullback.rule(late.xp, g, out, *values, **attrs) for pullback in wanted]
 
     return _transposed(op.name, backward, results, tangents)
 
 
-def _zero_like(operand: Operand) -> Operand:
-    return zeros(operand.spec).handle if isinstance(operand, TensorHandle) else type(operand)(0)
-
-
-def _ones_like(y: TensorHandle) -> Tensor:
-    if y.spec.known:
-        return ones(y.shape, dtype=y.dtype, device=y.device)
-    return ones_like(Tensor(y), device=y.device)
+def _zero_like(x: Operand) -> Operand:
+    return rules.zeros(x.spec).handle if isinstance(x, TensorHandle) else type(x)(0)
 
 
 def _transposed(
@@ -222,13 +207,13 @@ def _transposed(
 ) -> list[Tensor | None]:
     """Derives tangents from a reverse rule, which is linear: its own reverse is forward mode."""
     positions = [position for position, tangent in enumerate(tangents) if tangent is not None]
-    stand_ins = list(map(_ones_like, results))
+    stand_ins = [ones_like(Tensor(y), device=y.device) for y in results]
     targets, seeds = [], []
     with GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch([x for x in stand_ins if x.dtype in DIFFERENTIABLE])
+        tape.watch([x for x in stand_ins if x.dtype in rules.DIFFERENTIABLE])
         for position, g in zip(positions, backward(stand_ins, positions), strict=True):
             if g is not None:
-                targets.append(as_gradient(name, g, tangents[position].spec))
+                targets.append(rules.as_gradient(name, g, tangents[position].spec))
                 seeds.append(Tensor(tangents[position]))
     pushed: list[Tensor | None] = tape.gradient(targets, stand_ins, seeds)
     return pushed

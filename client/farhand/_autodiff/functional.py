@@ -61,7 +61,7 @@ def value_and_grad(
             sources = _snapshot(sources)
             tape.watch(sources)
             result = f(*arguments, **kwargs)
-            value = _scalar(_without_aux("grad", result) if has_aux else result)
+            value = _scalar(_without_aux(result) if has_aux else result)
         gradients = tape.gradient(value, sources, unconnected_gradients="zero")
         return (
             (value, result[1]) if has_aux else value,
@@ -138,9 +138,9 @@ def _outputs(result: Any) -> Any:
     return outputs
 
 
-def _without_aux(caller: str, result: Any) -> Any:
+def _without_aux(result: Any) -> Any:
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise InvalidTypeError(f"{caller}: with has_aux, the function must return a pair")
+        raise InvalidTypeError("grad: with has_aux, the function must return a pair")
     return result[0]
 
 

@@ -21,7 +21,6 @@ from farhand._tensor.tensor import Tensor
 from farhand_core.errors import UnsupportedError
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import Attrs
-from farhand_core.specs import TensorSpec
 
 _next_number = itertools.count().__next__
 _by_number = operator.attrgetter("number")
@@ -192,18 +191,14 @@ class BackwardPass:
                 g = astype(moved_back(g, device), node.spec.dtype)
             if type(g) is list:
                 if not isinstance(getattr(node, "backward", None), SparingBackward):
-                    g = _with_zeros(g, node.spec)
+                    pairs = zip(g, node.spec, strict=True)
+                    g = tuple(zeros(spec) if part is None else part for part, spec in pairs)
             elif (g._handle or g._source).device is not device:
                 g = moved_back(g, device)
             if node in sources:
                 found[node] = g
             if node.edges:
                 node.pull(g, self)
-
-
-def _with_zeros(parts: list[Tensor | None], specs: Sequence[TensorSpec]) -> tuple[Tensor, ...]:
-    pairs = zip(parts, specs, strict=True)
-    return tuple(zeros(spec) if part is None else part for part, spec in pairs)
 
 
 def ancestors(targets: Sequence[Node], ends: Collection[int] = ()) -> list[Node]:

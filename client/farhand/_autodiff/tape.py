@@ -12,17 +12,8 @@ from farhand._array import creation
 from farhand._array.data_types import astype
 from farhand._array.elementwise import equal
 from farhand._array.manipulation import reshape, stack
-from farhand._autodiff import groups, uneven
+from farhand._autodiff import graph, groups, uneven
 from farhand._autodiff.detours import Differentiator
-from farhand._autodiff.graph import (
-    BackwardPass,
-    CallNode,
-    Node,
-    Obstacle,
-    OpNode,
-    PartNode,
-    ancestors,
-)
 from farhand._autodiff.rules import DIFFERENTIABLE, MISSING, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
@@ -75,10 +66,10 @@ class GradientTape(Differentiator):
         self._spent = False
         # Each key removes its entry when its handle dies, and a node that has no entry and no
         # children goes too. So work that can no longer reach a target holds no memory.
-        self._nodes: dict[ref[TensorHandle], Node] = {}
+        self._nodes: dict[ref[TensorHandle], graph.Node] = {}
         self._forget = self._nodes.pop
         self.__del__ = self._nodes.clear
-        self._watched: dict[int, tuple[ref[Tensor], Node]] = {}  # by the id of the tensor
+        self._watched: dict[int, tuple[ref[Tensor], graph.Node]] = {}  # by the id of the tensor
         self._variables: dict[Variable, None] = {}
         # The numbers of the sources that it was asked about within its block, and of the answers.
         self._asked: set[int] = set()
@@ -214,7 +205,7 @@ class GradientTape(Differentiator):
             self._note_answers(found)
         return gradients
 
-    def _note_answers(self, found: dict[Node, Tensor]) -> None:
+    def _note_answers(self, found: dict[graph.Node, Tensor]) -> None:
         for source, gradient in found.items():
             self._asked.add(source.number)
             answer = gradient.values if isinstance(gradient, SparseGradient) else gradient
@@ -230,7 +221,7 @@ class GradientTape(Differentiator):
             step = self._nodes[ref(self._written[ref(cell)])]
             step.edges = [
                 (node, MISSING.rule)
-                for node in ancestors([step], ends=self._answers)
+                for node in graph.ancestors([step], ends=self._answers)
                 if not node.edges and node.number not in self._asked
             ]
 
@@ -239,7 +230,7 @@ class GradientTape(Differentiator):
     ) -> None:
         edges = [(node, MISSING.rule) for x in operands if (node := self._nodes.get(ref(x)))]
         for y in results:
-            self._nodes[ref(y, self._forget)] = Obstacle(reason, y.spec, y.device, edges)
+            self._nodes[ref(y, self._forget)] = graph.Obstacle(reason, y.spec, y.device, edges)
 
     def _overhear_variable(self, cell: TensorHandle) -> None:
         if self._watches_variables:
@@ -247,7 +238,7 @@ class GradientTape(Differentiator):
 
     def _plan(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
-    ) -> tuple[BackwardPass, list[Node | None]]:
+    ) -> tuple[graph.BackwardPass, list[graph.Node | None]]:
         """Returns a seeded backward pass, and the node of each source."""
         starts = [
             (self._follow(followed_handle(target)), _seed_if_uneven(target, seed))
@@ -255,7 +246,7 @@ class GradientTape(Differentiator):
             if target.dtype in DIFFERENTIABLE
         ]
         nodes = [self._source_node(source) for source in sources]
-        walk = BackwardPass([node for node, _ in starts], set(filter(None, nodes)))
+        walk = graph.BackwardPass([node for node, _ in starts], set(filter(None, nodes)))
         for node, seed in starts:
             with running_on(node.device, self._backward_interpreter()):
                 if seed is not None:
@@ -278,7 +269,7 @@ class GradientTape(Differentiator):
         self._spent = True
         self._recording = False
 
-    def _source_node(self, source: Tensor) -> Node | None:
+    def _source_node(self, source: Tensor) -> graph.Node | None:
         watched = self._watched.get(id(source))
         if watched is not None and watched[0]() is source:
             return watched[1]
@@ -287,10 +278,10 @@ class GradientTape(Differentiator):
     def _follows(self, handle: TensorHandle) -> bool:
         return ref(handle) in self._nodes
 
-    def _follow(self, handle: TensorHandle) -> Node:
+    def _follow(self, handle: TensorHandle) -> graph.Node:
         node = self._nodes.get(ref(handle))
         if node is None:
-            node = Node("watch", handle.spec, handle.device)
+            node = graph.Node("watch", handle.spec, handle.device)
             self._nodes[ref(handle, self._forget)] = node
         return node
 
@@ -332,11 +323,11 @@ class GradientTape(Differentiator):
             return result
         if type(result) is tuple:
             specs = tuple([part.spec for part in result])
-            node = OpNode(op.name, specs, result[0].device, edges, arguments, attrs)
+            node = graph.OpNode(op.name, specs, result[0].device, edges, arguments, attrs)
             arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else specs
             self._follow_parts(node, result)
         elif (spec := result.spec).dtype in DIFFERENTIABLE:
-            node = OpNode(op.name, spec, result.device, edges, arguments, attrs)
+            node = graph.OpNode(op.name, spec, result.device, edges, arguments, attrs)
             arguments[0] = Tensor(result) if RESULT in reads else spec
             nodes[ref(result, self._forget)] = node
         else:
@@ -374,14 +365,16 @@ class GradientTape(Differentiator):
         parents = [self._nodes.get(ref(operand)) for operand in operands]
         edges = [(parent, position) for position, parent in enumerate(parents) if parent]
         if edges and results:
-            node = CallNode(name, tuple(part.spec for part in results), results[0].device, edges)
+            node = graph.CallNode(
+                name, tuple(part.spec for part in results), results[0].device, edges
+            )
             node.backward = backward
             self._follow_parts(node, results)
 
-    def _follow_parts(self, whole: Node, parts: Sequence[TensorHandle]) -> None:
+    def _follow_parts(self, whole: graph.Node, parts: Sequence[TensorHandle]) -> None:
         for index, part in enumerate(parts):
             if part.dtype in DIFFERENTIABLE:
-                node = PartNode(whole.name, part.spec, part.device, [(whole, index)])
+                node = graph.PartNode(whole.name, part.spec, part.device, [(whole, index)])
                 self._nodes[ref(part, self._forget)] = node
 
 

@@ -9,14 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farhand._autodiff.rules import (
-    MISSING,
-    as_gradient,
-    as_tangent,
-    moved,
-    no_rule_error,
-    pullbacks,
-)
+from farhand._autodiff import rules
 from farhand._base import late
 from farhand._runtime import scope
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -31,20 +24,20 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
     several = type(result) is tuple
     results = result if several else (result,)
     whole: Device = results[0].device
-    rules = pullbacks(op, len(operands))
+    pullbacks = rules.pullbacks(op, len(operands))
 
     def shares(x: Operand, is_read: bool) -> Sequence[Any]:
         """Returns what a rule gets for `x` on each member."""
         if not isinstance(x, TensorHandle):
             return [x] * len(whole._members())
         if x.device is not whole:
-            return [moved(Tensor(x), d) if is_read else x.spec for d in whole._members()]
+            return [rules.moved(Tensor(x), d) if is_read else x.spec for d in whole._members()]
         return x.device._split(Tensor(x)) if is_read else x._member_specs()
 
     def gradient(position: int, seeds: Sequence[Tensor]) -> Tensor | None:
-        pullback = rules[position]
-        if pullback is MISSING:
-            raise no_rule_error(op.name)
+        pullback = pullbacks[position]
+        if pullback is rules.MISSING:
+            raise rules.no_rule_error(op.name)
         if pullback is None:
             return None
         if isinstance(op, CollectiveOp):  # its rule takes all the ranks at once
@@ -67,7 +60,7 @@ def backward(op: OpDef, operands: Sequence[Operand], attrs: Attrs, result: Any) 
                 part = pullback.rule(late.xp, *given, *arguments, **attrs)
                 if part is None:
                     return None
-                parts.append(as_gradient(op.name, part, spec))
+                parts.append(rules.as_gradient(op.name, part, spec))
         return whole._join(parts)
 
     return lambda seeds, positions: [gradient(position, seeds) for position in positions]
@@ -103,7 +96,7 @@ def push(
             pushed = push_one(op, list(own), attrs, out if several else out[0], directions)
             rows.append(
                 [
-                    None if t is None else Tensor(as_tangent(op.name, t, y.spec))
+                    None if t is None else Tensor(rules.as_tangent(op.name, t, y.spec))
                     for t, y in zip(pushed, out, strict=True)
                 ]
             )

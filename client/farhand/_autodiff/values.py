@@ -56,9 +56,7 @@ def matching_leaves(role: str, form: Any, tree: Any) -> list[Any]:
 
 def seed_for(role: str, value: Any, spec: TensorSpec, device: Device) -> Tensor:
     """Returns a tangent or an output gradient with the dtype and device of what it belongs to."""
-    tensor = Tensor(value.handle) if isinstance(value, Tensor) else None
-    if tensor is None:
-        tensor = asarray(value, device=device)
+    tensor = Tensor(value.handle) if isinstance(value, Tensor) else asarray(value, device=device)
     if tensor._spec.shape != spec.shape:
         raise InvalidArgumentError(
             f"the {role} has the shape {tensor.shape}, but its tensor has the shape {spec.shape}"

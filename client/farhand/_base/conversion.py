@@ -85,6 +85,10 @@ def to_int(value: Any, role: str) -> int:
         raise InvalidTypeError(f"{role} must be an integer, not a {_name(value)}") from None
 
 
+def to_optional_int(value: Any, role: str) -> int | None:
+    return None if value is None else to_int(value, role)
+
+
 def to_ints(values: Any, role: str) -> tuple[int, ...]:
     """Returns one integer, or a sequence of them, as a tuple."""
     if isinstance(values, tuple | list | range):

@@ -1,6 +1,6 @@
 """NumPy functions that rearrange or search, and that `farhand` lacks or defines otherwise.
 
-Each returns `NotImplemented` for a case that it leaves to NumPy.
+Each stands in for NumPy's of its name, or returns `NotImplemented` to leave a case to that.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """NumPy's mathematical functions that `farhand` lacks, as formulas over those that it has.
 
-Each returns `NotImplemented` for a case that it leaves to NumPy.
+Each stands in for NumPy's of its name, or returns `NotImplemented` to leave a case to that.
 """
 
 from __future__ import annotations
@@ -10,15 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from farhand import linalg
-from farhand._array import (
-    data_types,
-    distributions,
-    elementwise,
-    manipulation,
-    products,
-    searching,
-    statistics,
-)
+from farhand._array import distributions, elementwise, manipulation, products, searching, statistics
+from farhand._array.data_types import result_type
 from farhand._array.manipulation import with_axes
 from farhand._tensor.arguments import as_tensors, scalar_if_0d, to_axes
 from farhand._tensor.fetch import confirmed
@@ -39,7 +32,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
         if type(axis) is not int or weights.shape != (a.shape[axis_index(axis, a.ndim)],):
             return NotImplemented
         weights = weights.reshape([-1 if one == axis % a.ndim else 1 for one in range(a.ndim)])
-    weights = weights.astype(data_types.result_type(inexact(a.dtype), weights), copy=False)
+    weights = weights.astype(result_type(inexact(a.dtype), weights), copy=False)
     total = confirmed(apply(TOTAL_WEIGHT, weights.sum(axis, keepdims=keepdims)))
     return (a * weights).sum(axis, keepdims=keepdims) / total
 
@@ -162,9 +155,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    x, xp, fp = (
-        t.astype(data_types.result_type(t, float), copy=False) for t in as_tensors(x, xp, fp)
-    )
+    x, xp, fp = (t.astype(result_type(t, float), copy=False) for t in as_tensors(x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size < 2 or "c" in (x.dtype.kind, xp.dtype.kind):
         return NotImplemented
     below = (searching.searchsorted(xp, x, "right") - 1).clip(0, xp.size - 2)

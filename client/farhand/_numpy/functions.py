@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from farhand import fft, linalg
-from farhand._array import (
-    comparison,
-    creation,
-    data_types,
-    distributions,
-    manipulation,
-    products,
-    searching,
-    sets,
-    statistics,
-)
+from farhand._array import creation, manipulation, searching
+from farhand._base import late
 from farhand._base.conversion import NotNumbersError
 from farhand._numpy import counterparts, formulas
 from farhand._numpy.fallback import on_host
@@ -28,149 +20,57 @@ from farhand._tensor.arguments import as_tensors
 from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import as_dtype
 
+# NumPy's functions that are the `Tensor` methods of the same names.
+_METHODS = """
+    all any argmax argmin astype cumprod cumsum diagonal max mean min prod ravel round std sum
+    swapaxes trace var
+"""
 
-def _namesakes(theirs: Any, ours: Any, *, but: set[str]) -> dict[Any, Any]:
-    return {getattr(theirs, name): getattr(ours, name) for name in set(ours.__all__) - but}
+# Those that are the `farhand` functions of the same names.
+_FUNCTIONS = """
+    allclose array_split bincount broadcast_arrays broadcast_to can_cast concatenate count_nonzero
+    cov cumulative_prod cumulative_sum diag diff dot empty_like expand_dims flip full_like hstack
+    isclose isin matrix_transpose median meshgrid moveaxis nonzero ones_like outer percentile
+    quantile repeat result_type roll searchsorted split squeeze stack take take_along_axis tensordot
+    tile transpose tril triu unique unique_all unique_counts unique_inverse unique_values unstack
+    vstack zeros_like
+"""
+
+
+def _namesakes(theirs: Any, ours: Any, names: Iterable[str]) -> dict[Any, Any]:
+    return {getattr(theirs, name): getattr(ours, name) for name in names}
+
+
+def _stand_ins(module: ModuleType) -> dict[Any, Any]:
+    """Routes to each public function that `module` defines, from `numpy` or `numpy.linalg`."""
+    return {
+        getattr(np if hasattr(np, name) else np.linalg, name): ours
+        for name, ours in inspect.getmembers(module, inspect.isfunction)
+        if ours.__module__ == module.__name__ and not name.startswith("_")
+    }
 
 
 # Each of ours takes NumPy's arguments in NumPy's order, though it may lack the later ones.
 _ROUTES: dict[Callable[..., Any], Callable[..., Any]] = {
-    np.all: Tensor.all,
-    np.allclose: comparison.allclose,
+    **_namesakes(np, Tensor, _METHODS.split()),
+    **_namesakes(np, late.xp, _FUNCTIONS.split()),
+    **_namesakes(np.fft, fft, set(fft.__all__) - {"fftfreq", "rfftfreq"}),
+    **_namesakes(np.linalg, linalg, set(linalg.__all__) - {"LinAlgError", "eig", "eigvals"}),
+    **_stand_ins(counterparts),
+    **_stand_ins(formulas),
     np.amax: Tensor.max,
     np.amin: Tensor.min,
-    np.angle: formulas.angle,
-    np.any: Tensor.any,
-    np.append: counterparts.append,
-    np.argmax: Tensor.argmax,
-    np.argmin: Tensor.argmin,
-    np.argpartition: counterparts.argpartition,
-    np.argsort: counterparts.argsort,
-    np.argwhere: counterparts.argwhere,
     np.around: Tensor.round,
-    np.array_equal: counterparts.array_equal,
-    np.array_split: manipulation.array_split,
-    np.astype: Tensor.astype,
-    np.atleast_1d: counterparts.atleast_1d,
-    np.atleast_2d: counterparts.atleast_2d,
-    np.atleast_3d: counterparts.atleast_3d,
-    np.average: formulas.average,
-    np.bincount: searching.bincount,
-    np.broadcast_arrays: manipulation.broadcast_arrays,
-    np.broadcast_to: manipulation.broadcast_to,
-    np.can_cast: data_types.can_cast,
-    np.clip: counterparts.clip,
-    np.column_stack: counterparts.column_stack,
-    np.concatenate: manipulation.concatenate,
     np.copy: lambda a: creation.array(a),
-    np.corrcoef: formulas.corrcoef,
-    np.count_nonzero: searching.count_nonzero,
-    np.cov: distributions.cov,
-    np.cross: formulas.cross,
-    np.cumprod: Tensor.cumprod,
-    np.cumsum: Tensor.cumsum,
-    np.cumulative_prod: statistics.cumulative_prod,
-    np.cumulative_sum: statistics.cumulative_sum,
-    np.diag: creation.diag,
-    np.diagonal: Tensor.diagonal,
-    np.diff: statistics.diff,
-    np.digitize: counterparts.digitize,
-    np.dot: products.dot,
-    np.dsplit: counterparts.dsplit,
-    np.dstack: counterparts.dstack,
-    np.einsum: counterparts.einsum,
-    np.empty_like: creation.empty_like,
-    np.expand_dims: manipulation.expand_dims,
-    np.fill_diagonal: counterparts.fill_diagonal,
     np.flatnonzero: lambda a: searching.nonzero(a.reshape(-1))[0],
-    np.flip: manipulation.flip,
     np.fliplr: lambda m: manipulation.flip(m, axis=1),
     np.flipud: lambda m: manipulation.flip(m, axis=0),
-    np.full_like: creation.full_like,
-    np.gradient: formulas.gradient,
-    np.histogram: counterparts.histogram,
-    np.hsplit: counterparts.hsplit,
-    np.hstack: manipulation.hstack,
     np.imag: lambda val: val.imag,
-    np.inner: formulas.inner,
-    np.interp: formulas.interp,
-    np.isclose: comparison.isclose,
     np.iscomplexobj: lambda x: x.dtype.kind == "c",
-    np.isin: sets.isin,
     np.isrealobj: lambda x: x.dtype.kind != "c",
-    np.kron: formulas.kron,
-    np.matrix_transpose: products.matrix_transpose,
-    np.max: Tensor.max,
-    np.may_share_memory: counterparts.may_share_memory,
-    np.mean: Tensor.mean,
-    np.median: statistics.median,
-    np.meshgrid: creation.meshgrid,
-    np.min: Tensor.min,
-    np.moveaxis: manipulation.moveaxis,
-    np.nan_to_num: counterparts.nan_to_num,
-    np.nanmax: formulas.nanmax,
-    np.nanmean: formulas.nanmean,
-    np.nanmin: formulas.nanmin,
-    np.nanstd: formulas.nanstd,
-    np.nansum: formulas.nansum,
-    np.nanvar: formulas.nanvar,
     np.ndim: lambda a: a.ndim,
-    np.nonzero: searching.nonzero,
-    np.ones_like: creation.ones_like,
-    np.outer: products.outer,
-    np.pad: counterparts.pad,
-    np.partition: counterparts.partition,
-    np.percentile: distributions.percentile,
-    np.prod: Tensor.prod,
-    np.ptp: formulas.ptp,
-    np.quantile: distributions.quantile,
-    np.ravel: Tensor.ravel,
     np.real: lambda val: val.real,
-    np.repeat: manipulation.repeat,
-    np.reshape: counterparts.reshape,
-    np.result_type: data_types.result_type,
-    np.roll: manipulation.roll,
-    np.rollaxis: counterparts.rollaxis,
-    np.rot90: counterparts.rot90,
-    np.round: Tensor.round,
-    np.searchsorted: searching.searchsorted,
     np.shape: lambda a: a.shape,
-    np.shares_memory: counterparts.shares_memory,
-    np.size: counterparts.size,
-    np.sort: counterparts.sort,
-    np.split: manipulation.split,
-    np.squeeze: manipulation.squeeze,
-    np.stack: manipulation.stack,
-    np.std: Tensor.std,
-    np.sum: Tensor.sum,
-    np.swapaxes: Tensor.swapaxes,
-    np.take: searching.take,
-    np.take_along_axis: searching.take_along_axis,
-    np.tensordot: products.tensordot,
-    np.tile: manipulation.tile,
-    np.trace: Tensor.trace,
-    np.transpose: manipulation.transpose,
-    np.trapezoid: formulas.trapezoid,
-    np.tril: creation.tril,
-    np.triu: creation.triu,
-    np.unique: sets.unique,
-    np.unique_all: sets.unique_all,
-    np.unique_counts: sets.unique_counts,
-    np.unique_inverse: sets.unique_inverse,
-    np.unique_values: sets.unique_values,
-    np.unstack: manipulation.unstack,
-    np.var: Tensor.var,
-    np.vdot: formulas.vdot,
-    np.vsplit: counterparts.vsplit,
-    np.vstack: manipulation.vstack,
-    np.where: counterparts.where,
-    np.zeros_like: creation.zeros_like,
-    **_namesakes(np.fft, fft, but={"fftfreq", "rfftfreq"}),
-    **_namesakes(np.linalg, linalg, but={"LinAlgError", "eig", "eigvals"}),
-    np.linalg.matrix_rank: counterparts.matrix_rank,
-    np.linalg.pinv: counterparts.pinv,
-    np.linalg.qr: counterparts.qr,
-    np.linalg.svd: counterparts.svd,
 }
 
 # The arguments that NumPy's functions write to, besides `out`.

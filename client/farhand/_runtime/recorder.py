@@ -56,7 +56,6 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
         backward: Backward,
     ) -> None:
         """Notes that `results` came from `operands` by way of something other than one op."""
-        raise NotImplementedError
 
     def _follows(self, handle: TensorHandle) -> bool:
         """Tells whether `handle` depends on something that is being differentiated."""

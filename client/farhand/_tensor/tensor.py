@@ -431,8 +431,13 @@ def as_operand(value: Any, operands: tuple[Any, ...] = ()) -> Operand:
         return value.handle
     if not operands:
         return _sent(value, LOCAL)
-    others = [x._handle or x._source for x in operands if isinstance(x, Tensor)]
-    return _sent(value, current_scope().resolve() or (place(others) if others else LOCAL))
+    return _sent(value, meeting_place(*operands) or LOCAL)
+
+
+def meeting_place(*operands: Any) -> Device | None:
+    """Returns where an op on `operands` would run, if the scope or a tensor among them decides."""
+    tensors = [x._handle or x._source for x in operands if isinstance(x, Tensor)]
+    return current_scope().resolve() or (place(tensors) if tensors else None)
 
 
 def _sent(data: Any, device: Device) -> TensorHandle:

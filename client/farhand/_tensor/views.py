@@ -22,22 +22,10 @@ from farhand._tensor.layouts import layout, offset
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.mutexes import RLock
+from farhand_core.ops import views as ops
 from farhand_core.ops.base.operands import agreed
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.copies import ASTYPE
-from farhand_core.ops.views import (
-    ASSIGN,
-    COMPLEX_PART,
-    GETITEM,
-    PERMUTE_DIMS,
-    RESHAPE,
-    SELECT,
-    STRIDED,
-    WRITABLE,
-    Path,
-    numpy_key,
-    steps,
-)
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _MAX_DEPTH = 6
@@ -90,7 +78,7 @@ class Step:
             and self.attrs == other.attrs
         )
 
-    def path(self) -> tuple[Path, list[Any]]:
+    def path(self) -> tuple[ops.Path, list[Any]]:
         """Returns the whole chain from the root, as `assign` takes it."""
         chain = []
         step: Step | None = self
@@ -119,14 +107,14 @@ def _merged(
     if last is None or last.op is not op or not (last.spec.known and root.known):
         return Step(last, op, positions, attrs)
     before = last.parent
-    if op is RESHAPE:
+    if op is ops.RESHAPE:
         return Step(before, op, positions, attrs)
-    if op is PERMUTE_DIMS and len(attrs["axes"]) == last.spec.ndim:
+    if op is ops.PERMUTE_DIMS and len(attrs["axes"]) == last.spec.ndim:
         return Step(before, op, [], {"axes": tuple(last.attrs["axes"][i] for i in attrs["axes"])})
-    if op is GETITEM:
+    if op is ops.GETITEM:
         shape = (before.spec if before else root).shape
-        first = numpy_key(last.attrs["pattern"], last.positions)
-        key = compose(first, numpy_key(attrs["pattern"], positions), shape)
+        first = ops.numpy_key(last.attrs["pattern"], last.positions)
+        key = compose(first, ops.numpy_key(attrs["pattern"], positions), shape)
         if key is not None:
             pattern, positions, _ = parse(key, shape)
             return Step(before, op, positions, {"pattern": pattern, "copy": False})
@@ -136,7 +124,7 @@ def _merged(
 def _flattened(root: TensorSpec, last: Step) -> Step:
     """Puts one `strided` step in place of a chain, as far back as its positions are known."""
     base: Step | None = last
-    while base and base.op in WRITABLE and base.op is not SELECT:
+    while base and base.op in ops.WRITABLE and base.op is not ops.SELECT:
         base = base.parent
     if base is last:
         return last
@@ -146,16 +134,16 @@ def _flattened(root: TensorSpec, last: Step) -> Step:
     path, positions = last.path()
     earlier, taken = base.path() if base else ((), [])
     # Taking a complex part changes the size of the elements, but may as well come last.
-    parts = [attrs for name, attrs, _ in path[len(earlier) :] if name == COMPLEX_PART.name]
-    path = tuple(entry for entry in path[len(earlier) :] if entry[0] != COMPLEX_PART.name)
+    parts = [attrs for name, attrs, _ in path[len(earlier) :] if name == ops.COMPLEX_PART.name]
+    path = tuple(entry for entry in path[len(earlier) :] if entry[0] != ops.COMPLEX_PART.name)
     view = layout(spec, path, positions[len(taken) :])
     if view is None or not path:
         return last
     strides = tuple(stride // view.itemsize for stride in view.strides)
     first = offset(view) // view.itemsize if view.size else 0
-    step = Step(base, STRIDED, [first], {"shape": view.shape, "strides": strides})
+    step = Step(base, ops.STRIDED, [first], {"shape": view.shape, "strides": strides})
     step.spec = TensorSpec(view.shape, spec.dtype)
-    return Step(step, COMPLEX_PART, [], dict(parts[0])) if parts else step
+    return Step(step, ops.COMPLEX_PART, [], dict(parts[0])) if parts else step
 
 
 class View:
@@ -193,7 +181,7 @@ class View:
 def _compute(root: Root, step: Step) -> TensorHandle:
     whole: TensorHandle = root._handle
     value = whole
-    for op, positions, attrs in steps(*step.path()):
+    for op, positions, attrs in ops.steps(*step.path()):
         value = dispatch(op, [value, *positions], attrs, step.device)
     # A view may outlive a trace that reads it, so it must not keep a traced value.
     if (trace := current_trace()) is None or trace.can_write(whole):
@@ -211,7 +199,7 @@ def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) 
 def write(root: Root, step: Step, value: Operand) -> None:
     """Writes `value` over the part of `root` that `step` leads to."""
     path, positions = step.path()
-    replace(root, ASSIGN, [value, *positions], {"path": path})
+    replace(root, ops.ASSIGN, [value, *positions], {"path": path})
 
 
 def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
@@ -223,7 +211,7 @@ def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None
         whole = root._handle
         value = fitted(op, dispatch(op, [whole, *operands], attrs, whole.device), whole.spec)
         del whole
-        replace(root, ASSIGN, [value], {"path": ()})
+        replace(root, ops.ASSIGN, [value], {"path": ()})
 
 
 def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
