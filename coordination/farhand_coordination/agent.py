@@ -20,13 +20,6 @@ from farhand_coordination.values import Value
 from farhand_coordination.watches import Watch, Watches
 from farhand_core import errors
 from farhand_core.cluster.spec import ClusterSpec
-from farhand_core.errors import (
-    AbortedError,
-    FailedPreconditionError,
-    FarhandError,
-    InvalidArgumentError,
-    InvalidTypeError,
-)
 from farhand_core.names import TaskName
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer, check_seconds
@@ -160,7 +153,9 @@ class Agent:
         self._caller.check_process()
         self._link.check_open()
         if not callable(callback):
-            raise InvalidTypeError(f"watch needs a function of the members, not {callback!r}")
+            raise errors.InvalidTypeError(
+                f"watch needs a function of the members, not {callback!r}"
+            )
         return self._watches.add(callback)
 
     def wait_for_all_tasks(
@@ -198,11 +193,13 @@ class Agent:
     ) -> None:
         """Marks this task as failed. The others see why, and barriers that need it fail."""
         if isinstance(error, str):
-            error = AbortedError(error)
+            error = errors.AbortedError(error)
         elif not isinstance(error, BaseException):
-            raise InvalidTypeError(f"report_error takes an exception or a message, not {error!r}")
-        elif not isinstance(error, FarhandError):
-            error = AbortedError(f"{type(error).__name__}: {error}")
+            raise errors.InvalidTypeError(
+                f"report_error takes an exception or a message, not {error!r}"
+            )
+        elif not isinstance(error, errors.FarhandError):
+            error = errors.AbortedError(f"{type(error).__name__}: {error}")
         report = errors.to_proto(error)
         report.message = report.message[:MAX_ERROR_BYTES]
         self._caller.ask(Call(report_error=report), timeout, "report_error")
@@ -253,13 +250,13 @@ class Agent:
         if timeout is not None:
             check_seconds("timeout", timeout)
         if self.task is None:
-            raise FailedPreconditionError(
+            raise errors.FailedPreconditionError(
                 "only a task can be preempted: connect with a name, such as "
                 "task='/job:client/task:0'"
             )
         group = Group.of(names) if names else Group.around(self.task.job)
         if not group.includes(self.task):
-            raise InvalidArgumentError(f"{self.task} is not among {spell_out(names)}")
+            raise errors.InvalidArgumentError(f"{self.task} is not among {spell_out(names)}")
 
         def announce() -> None:
             self._caller.ask(Call(report_preemption=Call.ReportPreemption()), timeout, "preemption")

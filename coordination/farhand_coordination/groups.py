@@ -42,11 +42,9 @@ class Group:
         return Group(named, frozenset([DeviceName(job)]), with_scripts=True)
 
     def includes(self, task: TaskName, *, runs_server: bool = False) -> bool:
-        return (
-            task in self.named
-            or (self.with_scripts and not runs_server)
-            or any(pattern.matches_task(task) for pattern in self.patterns)
-        )
+        if task in self.named or (self.with_scripts and not runs_server):
+            return True
+        return any(pattern.matches_task(task) for pattern in self.patterns)
 
     def names(self) -> list[str]:
         return sorted(str(name) or "/" for name in (*self.named, *self.patterns))

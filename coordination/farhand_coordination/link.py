@@ -25,13 +25,6 @@ from farhand_coordination.claims import Claim
 from farhand_coordination.members import MemberView
 from farhand_core import errors
 from farhand_core.daemon.lifetime import wait_for
-from farhand_core.errors import (
-    CancelledError,
-    FailedPreconditionError,
-    FarhandError,
-    InvalidArgumentError,
-    UnavailableError,
-)
 from farhand_core.names import TaskName
 from farhand_core.net import transport
 from farhand_core.net.addresses import Address
@@ -64,7 +57,7 @@ class _Dialer(transport.Dialer):
 class _Call:
     request: pb.AgentCall
     deadline: float
-    answer: SimpleQueue[pb.CallResult | FarhandError]
+    answer: SimpleQueue[pb.CallResult | errors.FarhandError]
     sent_through: Outbox | None = None
 
 
@@ -86,7 +79,9 @@ class Link:
         on_superseded: Callable[[], None],
     ) -> None:
         if not isinstance(target, str):
-            raise InvalidArgumentError(f"a coordinator's address is 'host:port', not {target!r}")
+            raise errors.InvalidArgumentError(
+                f"a coordinator's address is 'host:port', not {target!r}"
+            )
         self.addresses = [Address.parse(each) for each in target.split(",")]
         self._dialer = _Dialer(dialer.token, dialer.tls, dialer.heartbeat_timeout)
         self._on_change = on_change
@@ -105,8 +100,8 @@ class Link:
         self._outbox: Outbox | None = None  # Set while attached.
         self._ever_attached = False
         self._problems = {a: f"can't reach {a}: no answer in time" for a in self.addresses}
-        self._ended: FarhandError | None = None
-        self._first_answer: SimpleQueue[FarhandError | bool] = SimpleQueue()
+        self._ended: errors.FarhandError | None = None
+        self._first_answer: SimpleQueue[errors.FarhandError | bool] = SimpleQueue()
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="farhand-agent", daemon=True)
 
@@ -125,25 +120,25 @@ class Link:
 
     def check_open(self, *, waiting: bool = False) -> None:
         """Raises the reason why the link has ended. Closing cancels a call that was `waiting`."""
-        if isinstance(self._ended, CancelledError) and not waiting:
-            raise FailedPreconditionError("the coordination agent is closed")
+        if isinstance(self._ended, errors.CancelledError) and not waiting:
+            raise errors.FailedPreconditionError("the coordination agent is closed")
         if self._ended is not None:
             raise errors.translate(self._ended)
 
     def check_unstarted(self) -> None:
         self.check_open()
         if self._thread.ident is not None:
-            raise FailedPreconditionError("the coordination agent has already been started")
+            raise errors.FailedPreconditionError("the coordination agent has already been started")
 
     def start(self, timeout: float) -> None:
         self._thread.start()
         answer = take(self._first_answer, time.monotonic() + timeout)
         if answer is None:
-            raise UnavailableError(
+            raise errors.UnavailableError(
                 f"no coordinator answered: {'; '.join(self._problems.values())}. Is `farhand up` "
                 f"or `farhand coordinator` running there? The timeout was {timeout:g} s"
             )
-        if isinstance(answer, FarhandError):
+        if isinstance(answer, errors.FarhandError):
             raise errors.translate(answer)
 
     def call(
@@ -165,7 +160,7 @@ class Link:
             self._calls[number] = call
             self.check_open()
             if self._thread.ident is None:
-                raise FailedPreconditionError("the coordination agent has not been started")
+                raise errors.FailedPreconditionError("the coordination agent has not been started")
             self._send(number)
             while (answer := take(call.answer, call.deadline + grace)) is None:
                 if (seconds := reprieve()) <= 0:
@@ -174,14 +169,14 @@ class Link:
         finally:
             if self._calls.pop(number, None):
                 self._send(pb.AgentMessage(abandon=number))
-        if isinstance(answer, FarhandError):
+        if isinstance(answer, errors.FarhandError):
             raise errors.translate(answer)
         if answer is not None and answer.HasField("error"):
             raise errors.from_proto(answer.error)
         return answer
 
     def close(self, patience: float) -> None:
-        self._end(CancelledError("the coordination agent was closed during the call"))
+        self._end(errors.CancelledError("the coordination agent was closed during the call"))
         if not self._thread.is_alive() or self._thread is threading.current_thread():
             return
         if self._outbox is not None:
@@ -194,7 +189,7 @@ class Link:
         if (outbox := self._outbox) is not None:
             outbox.put(item)
 
-    def _end(self, reason: FarhandError) -> None:
+    def _end(self, reason: errors.FarhandError) -> None:
         self._ended = self._ended or reason
         self._send(pb.AgentMessage(leave=pb.AgentMessage.Leave()))
         self._send(None)

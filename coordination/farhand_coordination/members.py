@@ -10,7 +10,6 @@ from typing import Any
 
 from farhand_coordination.groups import Group
 from farhand_core import errors
-from farhand_core.errors import FarhandError
 from farhand_core.names import TaskName
 from farhand_core.net.addresses import Address
 from farhand_protos.v1 import coordination_pb2 as pb
@@ -35,10 +34,6 @@ class TaskState(enum.StrEnum):
     """Reported an error. Only a restart ends this."""
 
 
-def new_incarnation() -> int:
-    return secrets.randbelow(2**63 - 1) + 1
-
-
 @dataclass(frozen=True)
 class Member:
     """One process in the cluster.
@@ -55,12 +50,12 @@ class Member:
     """
 
     task: TaskName
-    incarnation: int = field(default_factory=new_incarnation)
+    incarnation: int = field(default_factory=lambda: secrets.randbelow(2**63 - 1) + 1)
     address: Address | None = None
     external_address: Address | None = None
     devices: tuple[str, ...] = ()
     state: TaskState = TaskState.ALIVE
-    error: FarhandError | None = field(default=None, compare=False)
+    error: errors.FarhandError | None = field(default=None, compare=False)
     preempted: bool = False
 
     @property

@@ -16,7 +16,6 @@ from farhand_coordination.link import take
 from farhand_coordination.members import Members
 from farhand_coordination.watches import Watch
 from farhand_core import errors
-from farhand_core.errors import FailedPreconditionError, FarhandError
 from farhand_core.mutexes import Lock
 
 
@@ -45,7 +44,7 @@ class Preemption:
         highest: Callable[[int], int],
     ) -> None:
         if signal_number is not None and threading.current_thread() is not threading.main_thread():
-            raise FailedPreconditionError(
+            raise errors.FailedPreconditionError(
                 "only the main thread can handle a signal; call preemption() there, or pass "
                 "signal=None"
             )
@@ -57,7 +56,7 @@ class Preemption:
         self._last_step = -1
         self._agreeing = False
         self._step: int | None = None
-        self._error: FarhandError | None = None
+        self._error: errors.FarhandError | None = None
         self._reached = False
         self._closed = False
         self._events: SimpleQueue[Literal["own notice", "notice", "retire"]] = SimpleQueue()
@@ -89,7 +88,7 @@ class Preemption:
         """
         step = values.check_integer(step, "the step")
         if os.getpid() != self._pid:
-            raise FailedPreconditionError("a Preemption can't be used after a fork")
+            raise errors.FailedPreconditionError("a Preemption can't be used after a fork")
         while True:
             with self._lock:
                 if not self._agreeing:
@@ -138,13 +137,11 @@ class Preemption:
             signal.signal(self._signal, self._earlier_handler or signal.SIG_DFL)
 
     def _look_for_notice(self, members: Members) -> None:
-        if any(
-            member.preempted
-            and member.incarnation not in self._past
-            and self._group.includes(task, runs_server=member.address is not None)
-            for task, member in members.items()
-        ):
-            self._events.put("notice")
+        for task, member in members.items():
+            is_new = member.preempted and member.incarnation not in self._past
+            if is_new and self._group.includes(task, runs_server=member.address is not None):
+                self._events.put("notice")
+                return
 
     def _run(self) -> None:
         event = self._events.get()
@@ -157,7 +154,7 @@ class Preemption:
             if event == "own notice":
                 self._announce()
             self._step = self._highest(self._last_step) + 1
-        except FarhandError as error:
+        except errors.FarhandError as error:
             self._error = error
         finally:
             self._agreeing = False

@@ -132,16 +132,13 @@ class Service:
 
     async def Attach(self, requests: AsyncIterator[pb.AgentMessage], context: Context) -> None:
         if self.term is None or self.term.is_over:
-            obstacle = self._store.obstacle
-            error = errors.to_proto(obstacle) if obstacle else None
-            refusal = Refusal(reason=Refusal.STANDBY, error=error)
-            await context.write(pb.CoordinatorMessage(refusal=refusal))
+            reason, problem = Refusal.STANDBY, self._store.obstacle
         elif descriptors.are_scarce():
-            error = errors.to_proto(errors.LimitExceededError(descriptors.shortage()))
-            refusal = Refusal(reason=Refusal.INVALID, error=error)
-            await context.write(pb.CoordinatorMessage(refusal=refusal))
+            reason, problem = Refusal.INVALID, errors.LimitExceededError(descriptors.shortage())
         else:
-            await self.term.attach(requests, context)
+            return await self.term.attach(requests, context)
+        refusal = Refusal(reason=reason, error=errors.to_proto(problem) if problem else None)
+        await context.write(pb.CoordinatorMessage(refusal=refusal))
 
     async def Survey(self, request: object = None, context: object = None) -> pb.CoordinatorInfo:
         if self.term is None or self.term.is_over:

@@ -6,12 +6,7 @@ import numbers
 import reprlib
 
 from farhand_coordination.limits import MAX_KEY_BYTES, MAX_VALUE_BYTES
-from farhand_core.errors import (
-    InvalidArgumentError,
-    InvalidTypeError,
-    LimitExceededError,
-    NumericOverflowError,
-)
+from farhand_core import errors
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Value = bytes | str | int
@@ -20,12 +15,12 @@ Value = bytes | str | int
 def check_name(name: str, what: str) -> str:
     """Returns `name` if it is text of a length that a key or a barrier may have."""
     if not isinstance(name, str):
-        raise InvalidTypeError(f"a {what} is a string, not {reprlib.repr(name)}")
+        raise errors.InvalidTypeError(f"a {what} is a string, not {reprlib.repr(name)}")
     if not name:
-        raise InvalidArgumentError(f"a {what} can't be empty")
+        raise errors.InvalidArgumentError(f"a {what} can't be empty")
     size = len(_encoded(name, what))
     if size > MAX_KEY_BYTES:
-        raise LimitExceededError(
+        raise errors.LimitExceededError(
             f"the {what} {reprlib.repr(name)} has {size} bytes; the limit is {MAX_KEY_BYTES}"
         )
     return name
@@ -40,14 +35,14 @@ def check_key(key: str) -> str:
     """Returns `key` without empty segments: `//a//b/` is `a/b`."""
     if path := check_prefix(key):
         return path
-    raise InvalidArgumentError(f"{key!r} is not a key; write a path like 'run/step'")
+    raise errors.InvalidArgumentError(f"{key!r} is not a key; write a path like 'run/step'")
 
 
 def check_integer(number: int, what: str) -> int:
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
-        raise InvalidTypeError(f"{what} is an integer, not {reprlib.repr(number)}")
+        raise errors.InvalidTypeError(f"{what} is an integer, not {reprlib.repr(number)}")
     if not -(2**63) <= int(number) < 2**63:
-        raise NumericOverflowError(f"{what} doesn't fit in 64 bits")
+        raise errors.NumericOverflowError(f"{what} doesn't fit in 64 bits")
     return int(number)
 
 
@@ -55,7 +50,7 @@ def check_size(key: str, value: pb.KeyValue) -> None:
     content = from_proto(value)
     size = 0 if isinstance(content, int) else len(value.data or value.text.encode())
     if size > MAX_VALUE_BYTES:
-        raise LimitExceededError(
+        raise errors.LimitExceededError(
             f"the value for {key!r} has {size} bytes; the limit is {MAX_VALUE_BYTES}"
         )
 
@@ -68,7 +63,9 @@ def to_proto(value: Value) -> pb.KeyValue:
         return pb.KeyValue(text=value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return pb.KeyValue(integer=check_integer(value, "the value"))
-    raise InvalidTypeError(f"a value is bytes, a string or an integer, not {type(value).__name__}")
+    raise errors.InvalidTypeError(
+        f"a value is bytes, a string or an integer, not {type(value).__name__}"
+    )
 
 
 def from_proto(value: pb.KeyValue) -> Value:
@@ -80,6 +77,6 @@ def _encoded(text: str, what: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidArgumentError(
+        raise errors.InvalidArgumentError(
             f"the {what} {reprlib.repr(text)} is not valid Unicode: {error.reason}"
         ) from None

@@ -56,10 +56,8 @@ def status(
         where = locate(cluster)
     else:
         where = coordinator or ClusterSpec.from_environment() or _default_coordinator()
-    dialer = Dialer(
-        token or None, flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
-    )
-    tasks = survey(where, dialer, check_seconds("--timeout", timeout))
+    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
+    tasks = survey(where, Dialer(token or None, tls), check_seconds("--timeout", timeout))
     if as_json:
         document = {
             "version": JSON_VERSION,

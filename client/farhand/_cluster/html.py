@@ -24,10 +24,8 @@ def session(connections: Connections) -> str | None:
     except FarhandError:
         return None  # the notebook falls back on `repr`
     members = list(connections.members().values())
-    waits = [
-        background.start(functools.partial(_row, member, connections.dialer))
-        for member in members[:_SHOWN_TASKS]
-    ]
+    ask = functools.partial(_row, dialer=connections.dialer)
+    waits = [background.start(functools.partial(ask, member)) for member in members[:_SHOWN_TASKS]]
     title = f"Session with {len(members)} worker{'' if len(members) == 1 else 's'}"
     if len(members) > _SHOWN_TASKS:
         title += f", of which the first {_SHOWN_TASKS} are"

@@ -11,9 +11,7 @@ from farhand._remote.connections import Connections
 from farhand._runtime.device import Device
 from farhand_coordination.agent import Agent
 from farhand_core.cluster.spec import ClusterSpec
-from farhand_core.errors import (
-    FailedPreconditionError,
-)
+from farhand_core.errors import FailedPreconditionError
 from farhand_core.names import DeviceName
 from farhand_core.net.transport import check_seconds
 

@@ -15,15 +15,8 @@ from farhand._base import background
 from farhand._cluster import launch
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
+from farhand_core import errors
 from farhand_core.dtypes import Array
-from farhand_core.errors import (
-    AbortedError,
-    CancelledError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    WorkerLostError,
-    from_proto,
-)
 from farhand_core.mutexes import Lock
 from farhand_core.names import TaskName
 from farhand_core.net import forks
@@ -71,7 +64,7 @@ class World:
         timeout: float,
     ) -> None:
         if agent.task is None:
-            raise FailedPreconditionError(
+            raise errors.FailedPreconditionError(
                 "a rank needs a name: start the script with `farhand run`, or connect with one, "
                 "such as task='/job:client/task:0'"
             )
@@ -140,7 +133,9 @@ class World:
         for rank, task in enumerate(self._tasks):
             theirs = json.loads(str(cards[f"{folder}/{rank}"]))
             if theirs.pop("version") != _CARD_VERSION:
-                raise FailedPreconditionError(f"{task} runs a Farhand that this one can't join")
+                raise errors.FailedPreconditionError(
+                    f"{task} runs a Farhand that this one can't join"
+                )
             self._tokens[theirs["session"]] = theirs.pop("token")
             self._peers.append(pb.Peer(task=str(task), **theirs))
 
@@ -152,7 +147,7 @@ class World:
                 continue
             state = "restarted" if member.incarnation != peer.incarnation else member.state
             why = f": {member.error}" if member.error else ""
-            error = WorkerLostError(
+            error = errors.WorkerLostError(
                 f"rank {task.task} ({task}) is gone ({state}){why}", task=peer.task
             )
             with self._lock:
@@ -189,7 +184,7 @@ class World:
             is_main = threading.current_thread() is threading.main_thread()
             return background.start(run)() if is_main else run()
         except Failed as failed:
-            raise from_proto(failed.failure.error) from None
+            raise errors.from_proto(failed.failure.error) from None
         except KeyboardInterrupt:
             exchange.abort(self._own_failure("was interrupted"))
             # Until then, a rank that arrives would be let in, and the next call could overtake.
@@ -199,7 +194,7 @@ class World:
     def _group(self, ranks: Sequence[int] | None) -> list[int]:
         group = list(range(self.size) if ranks is None else ranks)
         if len(set(group) & set(range(self.size))) != len(group) or self.rank not in group:
-            raise InvalidArgumentError(
+            raise errors.InvalidArgumentError(
                 f"a group lists distinct ranks from 0 to {self.size - 1}, and this process's "
                 f"({self.rank}) among them, unlike {group}"
             )
@@ -208,7 +203,7 @@ class World:
     def _enlist(self, exchange: Exchange) -> None:
         with self._lock:
             if self._is_closed:
-                raise CancelledError("the session is closed")
+                raise errors.CancelledError("the session is closed")
             self._exchanges.add(exchange)
             for session, failure in self._lost.items():
                 exchange.lose(session, failure)
@@ -216,7 +211,7 @@ class World:
     def _route(self, peer: pb.Peer) -> Route:
         with self._lock:
             if self._is_closed:
-                raise CancelledError("the session is closed")
+                raise errors.CancelledError("the session is closed")
             if peer.session not in self._routes:
                 dialer = dataclasses.replace(self._dialer, token=self._tokens[peer.session])
                 self._routes[peer.session] = Route(peer.task, Address.parse(peer.address), dialer)
@@ -224,7 +219,7 @@ class World:
 
     def _own_failure(self, what_happened: str) -> pb.Failure:
         task = self._endpoint.task
-        error = AbortedError(f"rank {self.rank} ({task}) {what_happened}", task=task)
+        error = errors.AbortedError(f"rank {self.rank} ({task}) {what_happened}", task=task)
         return Failed.because(error).failure
 
     def _close(self) -> None:
@@ -248,12 +243,14 @@ def _allocate(spec: TensorSpec) -> Array:
 def _world_size(size: int | None, rank: int) -> int:
     size = launch.rank_count() if size is None else size
     if size is None:
-        raise InvalidArgumentError(
+        raise errors.InvalidArgumentError(
             "enable_collective_ops needs the number of ranks: pass it, set "
             "FARHAND_WORLD_SIZE, or start the script with `farhand run` or `srun`"
         )
     if not isinstance(size, int) or not rank < size:
-        raise InvalidArgumentError(f"this process is rank {rank}, so there can't be {size!r} ranks")
+        raise errors.InvalidArgumentError(
+            f"this process is rank {rank}, so there can't be {size!r} ranks"
+        )
     return size
 
 

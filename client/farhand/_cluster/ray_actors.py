@@ -15,13 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farhand._cluster import processes
 from farhand._cluster.processes import Daemon
-from farhand_core.errors import (
-    DeadlineExceededError,
-    FailedPreconditionError,
-    FarhandError,
-    InvalidArgumentError,
-    UnavailableError,
-)
+from farhand_core import errors
 from farhand_core.net.addresses import Address
 from farhand_server.config import WorkerConfig
 from farhand_server.hardware import machine
@@ -46,10 +40,10 @@ class Keeper:
     def __init__(self, start: Callable[[], Daemon]) -> None:
         self._is_stopping = False
         self._daemon = start()
-        self._outcome: Location | FarhandError
+        self._outcome: Location | errors.FarhandError
         try:
             address = processes.wait_until_ready([self._daemon])[self._daemon]
-        except FarhandError as error:
+        except errors.FarhandError as error:
             self._daemon.kill()
             self._outcome = error
             if ray.get_runtime_context().was_current_actor_reconstructed:
@@ -61,7 +55,7 @@ class Keeper:
             self._outcome = Location(self._daemon.pid, address)
             threading.Thread(target=self._watch, name="farhand-keeper", daemon=True).start()
 
-    def locate(self) -> Location | FarhandError:
+    def locate(self) -> Location | errors.FarhandError:
         """Returns any error as a value, since Ray would wrap one that was raised."""
         if isinstance(self._outcome, Location) and not self._daemon.is_running:
             self._have_ray_restart()  # and ask the next keeper
@@ -125,7 +119,9 @@ class Placed:
         try:
             self._actor = keeper.options(**{**restarts, **options}).remote(start)
         except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"Ray refused the options for {name}: {error}") from None
+            raise errors.InvalidArgumentError(
+                f"Ray refused the options for {name}: {error}"
+            ) from None
 
     @property
     def pid(self) -> int:
@@ -134,19 +130,21 @@ class Placed:
     def locate(self, deadline: float | None = None) -> Location:
         """Returns where the daemon is now, after waiting for any start that is under way."""
         if not self._is_held:
-            raise FailedPreconditionError(f"{self._name} was stopped, or Ray was shut down")
+            raise errors.FailedPreconditionError(f"{self._name} was stopped, or Ray was shut down")
         seconds = self._timeout if deadline is None else max(0.0, deadline - time.monotonic())
         try:
-            outcome: Location | FarhandError = ray.get(self._actor.locate.remote(), timeout=seconds)
+            outcome: Location | errors.FarhandError = ray.get(
+                self._actor.locate.remote(), timeout=seconds
+            )
         except ray.exceptions.GetTimeoutError:
-            raise DeadlineExceededError(
+            raise errors.DeadlineExceededError(
                 f"Ray didn't start {self._name} within {self._timeout:g} s. It needs "
                 f"{self._options}, and Ray has free {ray.available_resources()}. "
                 "Ask for less, or raise start_timeout"
             ) from None
         except ray.exceptions.RayError as error:
-            raise UnavailableError(f"Ray couldn't run {self._name}: {error}") from None
-        if isinstance(outcome, FarhandError):
+            raise errors.UnavailableError(f"Ray couldn't run {self._name}: {error}") from None
+        if isinstance(outcome, errors.FarhandError):
             raise outcome
         return outcome
 
@@ -173,11 +171,11 @@ def join() -> str:
         try:
             ray.init(address="auto")
         except ConnectionError as error:
-            raise UnavailableError(
+            raise errors.UnavailableError(
                 f"RayCluster needs a running Ray: use `ray start` or `ray.init` first. {error}"
             ) from None
     if ray.util.client.ray.is_connected():
-        raise FailedPreconditionError(
+        raise errors.FailedPreconditionError(
             "RayCluster can't work through ray://, since a client dials the workers directly: "
             "run this on a node of the cluster, for one with `ray job submit`"
         )

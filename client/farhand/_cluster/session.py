@@ -204,9 +204,8 @@ class Session:
             return
         seconds = _HURRIED_SECONDS
         try:
-            self._connections.announce_close(
-                is_hurried=ending is not Ending.WELL or patience < math.inf
-            )
+            is_hurried = ending is not Ending.WELL or patience < math.inf
+            self._connections.announce_close(is_hurried=is_hurried)
             self._finish(ending, patience)
             error = self._take_unread()
             if ending is Ending.WELL:

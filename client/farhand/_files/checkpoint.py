@@ -27,18 +27,10 @@ from farhand._runtime import composites
 from farhand._runtime.device import Device
 from farhand._runtime.local import LOCAL
 from farhand._runtime.placement import place_file
-from farhand._runtime.scope import DeviceLike, resolve
+from farhand._runtime.scope import DeviceLike, default_session, resolve
 from farhand._tensor.tensor import Tensor
 from farhand.optim import _Optimizer
-from farhand_core.errors import (
-    AlreadyExistsError,
-    CorruptFileError,
-    FarhandError,
-    InvalidArgumentError,
-    InvalidTypeError,
-    MissingFileError,
-    NotFoundError,
-)
+from farhand_core import errors
 from farhand_core.files import manifests
 from farhand_core.files.manifests import Entry, Stream
 from farhand_core.mutexes import Lock
@@ -77,7 +69,7 @@ class Checkpoint:
         device: DeviceLike | None = None,
     ) -> None:
         if not isinstance(optimizer, _Optimizer | None):
-            raise InvalidTypeError(f"optimizer is one of farhand.optim's, not {optimizer!r}")
+            raise errors.InvalidTypeError(f"optimizer is one of farhand.optim's, not {optimizer!r}")
         self._folder = jobs.as_path(path)
         self._keep = None if keep is None else _whole("keep", keep, least=1)
         self._variables = variables
@@ -155,7 +147,7 @@ class Checkpoint:
 
     def _model(self) -> list[Item]:
         if not (model := state.listed(self._variables)):
-            raise InvalidArgumentError("a checkpoint needs at least one variable")
+            raise errors.InvalidArgumentError("a checkpoint needs at least one variable")
         return model
 
     def _home(self, model: list[Item]) -> Device:
@@ -178,10 +170,10 @@ class Checkpoint:
         for device in _other_storage(home):
             try:
                 elsewhere = self._entries(device)
-            except FarhandError:  # such as a worker that has no data root
+            except errors.FarhandError:  # such as a worker that has no data root
                 continue
             if elsewhere and not (entries := self._entries(home)):  # it may have just been saved
-                raise NotFoundError(
+                raise errors.NotFoundError(
                     f"{home} finds no checkpoint in {self._folder!r}, but {device} finds step "
                     f"{elsewhere[-1].step} there: they don't see the same files. Give Checkpoint "
                     "the device= whose files you mean, or give all workers one --data-root"
@@ -194,7 +186,7 @@ class Checkpoint:
             step = _whole("step", max((entry.step for entry in entries), default=0) + 1, least=0)
         run = self._run.name_at(step)
         if not replace and any(entry.step == step and entry.run != run for entry in entries):
-            raise AlreadyExistsError(
+            raise errors.AlreadyExistsError(
                 f"{self._folder!r} has a step {step} of another run. Call restore() to go on with "
                 f"that run, use another folder, or give it up with save({step}, replace=True)"
             )
@@ -212,9 +204,9 @@ class Checkpoint:
                 manifest = manifests.encode(manifests.with_entry(entries, entry))
                 ask(ops.COMMIT_SAVE, home, attempt, home._upload(np.frombuffer(manifest, np.uint8)))
                 return entry
-            except FarhandError as error:
+            except errors.FarhandError as error:
                 is_overtaken = False
-                with contextlib.suppress(FarhandError):
+                with contextlib.suppress(errors.FarhandError):
                     is_overtaken = not any(ask(ops.ABANDON_SAVE, home, attempt))
                 if not (is_overtaken and retries and isinstance(error, OSError)):
                     raise
@@ -232,7 +224,7 @@ class Checkpoint:
             stored = [item for item in items if not item.is_implied]
             try:
                 values = shards.read(self._folder, entry, stored, home)
-            except (CorruptFileError, MissingFileError) as error:
+            except (errors.CorruptFileError, errors.MissingFileError) as error:
                 entries = self._entries(home)
                 if entries and entry not in entries:
                     continue
@@ -246,15 +238,13 @@ class Checkpoint:
         if step is not None:
             steps = [entry.step for entry in entries]
             if step not in steps:
-                raise NotFoundError(f"{self._folder!r} has no step {step}; its steps are {steps}")
+                raise errors.NotFoundError(
+                    f"{self._folder!r} has no step {step}; its steps are {steps}"
+                )
             return entries[steps.index(step)]
         latest = {entry.run: entry for entry in entries}
-        fitting = [
-            entry
-            for entry in entries
-            if entry is latest[entry.run]
-            and all(item.stored_name(entry) in entry.variables for item in model)
-        ]
+        lasts = [entry for entry in entries if entry is latest[entry.run]]
+        fitting = [e for e in lasts if all(item.stored_name(e) in e.variables for item in model)]
         return (fitting or entries)[-1]
 
     def _resume(self, entry: Entry) -> None:
@@ -270,7 +260,7 @@ def _devices(items: list[Item]) -> list[Device]:
 
 def _other_storage(home: Device) -> Iterator[Device]:
     """Yields a device of each process but `home`'s."""
-    session = home._owner or state.default_session()
+    session = home._owner or default_session()
     devices = session.devices() if isinstance(session, Session) else []
     for device in {str(d).rpartition("/device:")[0]: d for d in [*devices[::-1], LOCAL]}.values():
         if device is not home:
@@ -312,7 +302,9 @@ def _all_or_none(changes: list[Callable[[], object]], wait: Callable[[], None]) 
 
 def _whole(name: str, value: int, *, least: int) -> int:
     if not hasattr(value, "__index__"):
-        raise InvalidTypeError(f"{name} is a whole number, not a {type(value).__name__}")
+        raise errors.InvalidTypeError(f"{name} is a whole number, not a {type(value).__name__}")
     if not least <= (number := operator.index(value)) < 1 << 63:
-        raise InvalidArgumentError(f"{name} is {least} or more, and below 2**63, not {number}")
+        raise errors.InvalidArgumentError(
+            f"{name} is {least} or more, and below 2**63, not {number}"
+        )
     return number

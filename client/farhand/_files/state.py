@@ -82,11 +82,8 @@ def changed_numbers(optimizer: _Optimizer | None) -> dict[str, tuple[float, floa
     """Returns the first and the present value of each plain setting that has been changed."""
     arguments = {} if optimizer is None else optimizer._arguments
     pairs = {name: (first, getattr(optimizer, name)) for name, first in arguments.items()}
-    return {
-        name: (first, last)
-        for name, (first, last) in pairs.items()
-        if isinstance(first, float | int) and isinstance(last, float | int) and first != last
-    }
+    plain = {n: pair for n, pair in pairs.items() if all(isinstance(x, float | int) for x in pair)}
+    return {name: (first, last) for name, (first, last) in plain.items() if first != last}
 
 
 def resume_numbers(optimizer: _Optimizer | None, entry: Entry) -> None:
@@ -98,15 +95,10 @@ def resume_numbers(optimizer: _Optimizer | None, entry: Entry) -> None:
 
 
 def random_stream() -> Stream:
-    session = default_session()
-    joined = session._agent.task if session and session._agent else None
+    session = scope.default_session()
+    joined = session._agent.task if isinstance(session, Session) and session._agent else None
     task = joined or launch.own_name(None, heed_slurm=True)[0]
     return Stream(*random._default._state, rank=task.task if task else 0)
-
-
-def default_session() -> Session | None:
-    session = scope.default_session()
-    return session if isinstance(session, Session) else None
 
 
 def resume(stream: Stream) -> None:
@@ -154,11 +146,8 @@ def _slots(item: Item, optimizer: _Optimizer, *, even_unused: bool = False) -> l
 
 
 def _settings(optimizer: _Optimizer) -> list[Item]:
-    return [
-        Item(f":{name}", f":{name}", value, _identity(value))
-        for name, value in vars(optimizer).items()
-        if isinstance(value, Variable)
-    ]
+    own = {f":{name}": x for name, x in vars(optimizer).items() if isinstance(x, Variable)}
+    return [Item(name, name, variable, _identity(variable)) for name, variable in own.items()]
 
 
 def _distinct(items: list[Item]) -> list[Item]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, TypeAlias
 
 from farhand._array import manipulation
@@ -48,12 +48,12 @@ def branch(
         return if_true() if predicate else if_false()
     if not isinstance(tracer, Tracer):
         return if_true() if is_true("cond", Tensor(predicate)) else if_false()
-    with _inner_tracers(tracer, "if_true", "if_false") as tracers:
-        outputs = []
-        for inner, run in zip(tracers, (if_true, if_false), strict=True):
-            with inner.active():
-                outputs.append(run())
-        bodies, captures = _bodies(tracers, outputs)
+    with closing(Tracer("if_true", tracer)) as first, closing(Tracer("if_false", tracer)) as second:
+        with first.active():
+            if_so = if_true()
+        with second.active():
+            if_not = if_false()
+        bodies, captures = _bodies([first, second], [if_so, if_not])
     try:
         specs = checks.branch_specs(*bodies)
     except InvalidArgumentError as error:
@@ -148,24 +148,13 @@ def _drive(condition: Condition, step: Step, carried: Handles, history: bool) ->
         carried = step(number, carried)
     if not history:
         return carried
-    stacks = [
-        manipulation.stack(list(map(Tensor, column))) for column in zip(*rows, carried, strict=True)
-    ]
+    columns = zip(*rows, carried, strict=True)
+    stacks = [manipulation.stack(list(map(Tensor, column))) for column in columns]
     return [asarray(len(rows)).handle, *(stack[:-1].handle for stack in stacks)]
 
 
 def _cancellations(sessions: Sequence[object]) -> int:
     return sum(getattr(session, "_cancellations", 0) for session in sessions)
-
-
-@contextlib.contextmanager
-def _inner_tracers(parent: Tracer, *names: str) -> Iterator[list[Tracer]]:
-    tracers = [Tracer(name, parent) for name in names]
-    try:
-        yield tracers
-    finally:
-        for tracer in tracers:
-            tracer.end()
 
 
 def _trace_loop(
@@ -178,7 +167,8 @@ def _trace_loop(
             handle._origins = tracer.origins([first])
         return inner.iteration, carried
 
-    with _inner_tracers(tracer, "condition", "step") as (testing, stepping):
+    testing, stepping = Tracer("condition", tracer), Tracer("step", tracer)
+    with closing(testing), closing(stepping):
         with testing.active():
             predicate = condition(*arguments(testing))
         with stepping.active():
@@ -198,9 +188,8 @@ def _bodies(
     watchers = [recorder for recorder in recorders() if not isinstance(recorder, Tracer)]
     uses: dict[Hashable, set[str]] = collections.defaultdict(set)
     for body in bodies:
-        keys = dict(
-            zip(reversed(body.parameters), map(state_key, reversed(captures)), strict=False)
-        )
+        pairs = zip(reversed(body.parameters), reversed(captures), strict=False)
+        keys = {value: state_key(handle) for value, handle in pairs}
         for node in body.nodes:
             for value in node.values:
                 if value.is_variable:

@@ -36,13 +36,13 @@ class Derivatives:
         self._name = name
         self._bodies = bodies
         self._operands = operands
-        self._history = attrs.get("history", False)
+        self._attrs = attrs
         self._replay = replay
 
     def backward(self, seeds: Sequence[Any], positions: Sequence[int]) -> list[Tensor | None]:
         """A result without a seed is left out, and so is an operand that only leads to such."""
         given = {i: seed.handle for i, seed in enumerate(seeds) if seed is not None}
-        reached = _operands_behind(self._name, self._bodies, self._history, given)
+        reached = _operands_behind(self._name, self._bodies, self._attrs, given)
         wanted = [position for position in positions if position in reached]
         pull = self._branch_backward if self._name == ir.COND else self._loop_backward
         found = dict(zip(wanted, map(Tensor, pull(given, wanted)), strict=True)) if wanted else {}
@@ -106,9 +106,8 @@ class Derivatives:
 
         first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in smooth]
         first += [widened(late.xp, zeros(self._operands[i].spec)).handle for i in summed]
-        start = [length, *first]
         _, *last = self._replay.loop(
-            lambda _, state: (Tensor(state[0]) > 0).handle, step_back, start
+            lambda _, state: (Tensor(state[0]) > 0).handle, step_back, [length, *first]
         )
         found = dict(zip((*smooth, *summed), map(Tensor, last), strict=True))
         return [found[i].astype(self._operands[i].dtype, copy=False).handle for i in positions]
@@ -125,22 +124,19 @@ class Derivatives:
             values, pushed = self._push(step, [number, *state[:count], *others], moving | constant)
             return [*values, *pushed]
 
+        has_history = self._attrs.get("history", False)
         start = [tangents.get(i) or zeros(initial[i].spec).handle for i in smooth]
         results = self._replay.loop(
             lambda number, state: self._replay(condition, [number, *state[:count], *others])[0],
             step_both,
             [*initial, *start],
-            history=self._history,
+            history=has_history,
         )
         pushed = _spread(results[len(results) - len(smooth) :], smooth, count)
-        return [None, *pushed] if self._history else pushed
+        return [None, *pushed] if has_history else pushed
 
     def _pull(
-        self,
-        body: Graph,
-        operands: Sequence[Operand],
-        positions: Sequence[int],
-        seeds: _Seeds,
+        self, body: Graph, operands: Sequence[Operand], positions: Sequence[int], seeds: _Seeds
     ) -> Handles:
         """Returns the gradients of some of a body's parameters, given those of its outputs."""
         sources, run = self._apart(body, operands, positions)
@@ -178,12 +174,12 @@ class Derivatives:
 
 
 def _operands_behind(
-    name: str, bodies: Sequence[Graph], has_history: bool, results: Collection[int]
+    name: str, bodies: Sequence[Graph], attrs: Attrs, results: Collection[int]
 ) -> set[int]:
     """Returns the operands of a branch or loop that a gradient can reach from some results."""
     if name == ir.COND:
         return {1 + i for body in bodies for i in _parameters_behind(body, results)}
-    return _behind_steps(bodies[1], [i - has_history for i in results])
+    return _behind_steps(bodies[1], [i - attrs.get("history", False) for i in results])
 
 
 def _behind_steps(step: Graph, results: Collection[int]) -> set[int]:
@@ -207,10 +203,8 @@ def _parameters_behind(body: Graph, outputs: Collection[int]) -> set[int]:
         if not (results := [i for i, x in enumerate(ir.explained_by(node)) if x in reached]):
             continue
         if node.op in (ir.COND, ir.WHILE_LOOP):
-            has_history = node.attrs.get("history", False)
-            reach(
-                node.inputs[i] for i in _operands_behind(node.op, node.bodies, has_history, results)
-            )
+            behind = _operands_behind(node.op, node.bodies, node.attrs, results)
+            reach(node.inputs[i] for i in behind)
         elif node.op in OPS:
             rules = pullbacks(OPS[node.op], len(node.inputs))
             reach(x for x, rule in zip(node.inputs, rules, strict=False) if rule is not None)

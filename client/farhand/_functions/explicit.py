@@ -12,12 +12,7 @@ from farhand._functions.signatures import identifier
 from farhand._functions.tracer import Tracer
 from farhand._runtime.scope import Block, Scope
 from farhand._tensor.tensor import Tensor
-from farhand_core.errors import (
-    AlreadyExistsError,
-    FailedPreconditionError,
-    InvalidTypeError,
-    NotFoundError,
-)
+from farhand_core import errors
 from farhand_core.graphs import checks, encoding
 from farhand_core.mutexes import Lock
 from farhand_core.specs import TensorSpec
@@ -40,7 +35,7 @@ class FunctionBuilder(Block):
         """Returns a tensor that stands for the next argument. Its name is made plain and unique."""
         self._check_open()
         if not isinstance(spec, TensorSpec):
-            raise InvalidTypeError(f"add_parameter: needs a TensorSpec, not {spec!r}")
+            raise errors.InvalidTypeError(f"add_parameter: needs a TensorSpec, not {spec!r}")
         plain = re.sub(r"^_+(?=[a-z])", "", identifier(name).lower())
         return Tensor(self._tracer.add_argument(spec, f"x{plain}" if plain[0] == "_" else plain))
 
@@ -50,7 +45,7 @@ class FunctionBuilder(Block):
         with self._tracer.active():
             handles = [asarray(output).handle for output in outputs]
         function = GraphFunction._of(self._tracer.definition(handles, {}))
-        self._tracer.end()
+        self._tracer.close()
         return function
 
     def __enter__(self) -> Self:
@@ -63,7 +58,7 @@ class FunctionBuilder(Block):
 
     def _check_open(self) -> None:
         if self._tracer.has_ended:
-            raise FailedPreconditionError(f"{self._tracer.name} has been finalized")
+            raise errors.FailedPreconditionError(f"{self._tracer.name} has been finalized")
 
 
 @dataclass
@@ -82,14 +77,16 @@ def register(function: GraphFunction) -> None:
     The same function can be registered again, and must then be removed as often.
     """
     if not isinstance(function, GraphFunction):
-        raise InvalidTypeError(
+        raise errors.InvalidTypeError(
             f"register: needs a GraphFunction, not a {type(function).__name__}; "
             "a traced function gives one with .trace(...)"
         )
     with _lock:
         entry = _entries.setdefault(function.name, _Entry(function))
         if not _is_same(entry.function, function):
-            raise AlreadyExistsError(f"a different function is registered as {function.name!r}")
+            raise errors.AlreadyExistsError(
+                f"a different function is registered as {function.name!r}"
+            )
         entry.count += 1
 
 
@@ -115,7 +112,7 @@ def remove(name: str) -> None:
 
 def _find(name: str) -> _Entry:
     if (entry := _entries.get(name)) is None:
-        raise NotFoundError(f"no function named {name!r} is registered")
+        raise errors.NotFoundError(f"no function named {name!r} is registered")
     return entry
 
 

@@ -32,15 +32,11 @@ def extract(
     graph = graph.replace(parameters=(*taken.values(), *captures, *numbers))
     checks.check(graph)
     kept = {value: value for value in captures} | taken
+    descendants = [_descendants(whole.graph, source) for source in whole.sources]
+    sources = [[kept[value] for value in each if value in kept] for each in descendants]
+    watched = [kept[value] for value in whole.watched if value in kept]
     return dataclasses.replace(
-        whole,
-        graph=graph,
-        captures=captures,
-        sources=[
-            [kept[value] for value in _descendants(whole.graph, source) if value in kept]
-            for source in whole.sources
-        ],
-        watched=[kept[value] for value in whole.watched if value in kept],
+        whole, graph=graph, captures=captures, sources=sources, watched=watched
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -26,13 +27,8 @@ from farhand._runtime.scope import current_scope, resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor, holds_tensors
 from farhand._tensor.variable import Variable, variable_of
+from farhand_core import errors
 from farhand_core.dtypes import Array
-from farhand_core.errors import (
-    InvalidArgumentError,
-    InvalidTypeError,
-    UnsupportedError,
-    translate,
-)
 from farhand_core.files.drafts import whole_file
 from farhand_core.graphs import ir
 from farhand_core.graphs.inference import covers
@@ -69,7 +65,7 @@ class GraphFunction:
     """
 
     def __init__(self) -> None:
-        raise InvalidTypeError(
+        raise errors.InvalidTypeError(
             "a GraphFunction comes from Function.trace, FunctionBuilder.finalize or graphs.load"
         )
 
@@ -128,9 +124,9 @@ class GraphFunction:
     def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
         checked = self._checked(arguments)
         if objection := self._objection(checked):
-            raise UnsupportedError(f"{self.name} {objection}")
+            raise errors.UnsupportedError(f"{self.name} {objection}")
         if self._definition.hides_ops and recorders():
-            raise UnsupportedError(
+            raise errors.UnsupportedError(
                 f"{self.name} stops a tape in a branch or loop, so it can't be called under "
                 "another tape or in a trace. Use farhand.stop_gradient there"
             )
@@ -173,7 +169,7 @@ class GraphFunction:
 
     def _checked(self, arguments: Sequence[Any]) -> list[Argument]:
         if len(arguments) != len(self._arguments):
-            raise InvalidTypeError(
+            raise errors.InvalidTypeError(
                 f"{self.name} takes {len(self._arguments)} arguments, not {len(arguments)}"
             )
         pairs = zip(arguments, self._arguments, strict=True)
@@ -183,7 +179,7 @@ class GraphFunction:
         if not parameter.is_variable:
             return fitted(argument, parameter.spec, f"{self.name}: {parameter.name}")
         if not isinstance(argument, Variable) or argument._spec is not parameter.spec:
-            raise InvalidTypeError(
+            raise errors.InvalidTypeError(
                 f"{self.name}: {parameter.name} must be a variable of {parameter.spec}"
             )
         return argument._cell
@@ -207,10 +203,8 @@ class GraphFunction:
         if here._reaches(LOCAL):
             return False
         is_scoped = current_scope().name is not None  # so that an array would go there eagerly too
-        is_packed = [
-            x.device is here if isinstance(x, TensorHandle) else is_scoped
-            for x in (*arguments, *self._captures)
-        ]
+        given = (*arguments, *self._captures)
+        is_packed = [x.device is here if isinstance(x, TensorHandle) else is_scoped for x in given]
         return not all(any(is_packed[i] for i in source) for source in self._sources)
 
     def _call(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
@@ -299,26 +293,20 @@ class GraphFunction:
         self, operands: list[TensorHandle], named: dict[str, Device]
     ) -> tuple[Graph, list[TensorHandle]]:
         """Returns the graph for the shapes of `operands`, and whatever more that one takes."""
-        tracer = Tracer(self.name)
-        try:
-            specs = [x.spec for x in operands]
-            specs += [number.spec for number in self.graph.parameters[len(operands) :]]
+        with contextlib.closing(Tracer(self.name)) as tracer:
             inputs: list[TensorHandle] = []
-            for position, (value, spec) in enumerate(
-                zip(self.graph.parameters, specs, strict=True)
-            ):
+            for value, x in itertools.zip_longest(self.graph.parameters, operands):
                 if value.is_variable:
-                    inputs.append(operands[position])
-                    tracer.add_variable(operands[position], value.name)
-                else:
+                    inputs.append(x)
+                    tracer.add_variable(x, value.name)
+                else:  # the settings and draws have no operands yet
+                    spec = value.spec if x is None else x.spec
                     inputs.append(tracer.add_argument(spec, value.name))
             with tracer.active():
                 outputs = list(map(tracer.capture, replayer(named)(self.graph, inputs)))
             extras = {h: value for h, value in tracer.captures.items() if not value.is_variable}
             parameters = (*tracer.arguments, *extras.values())
             return Graph(self.name, parameters, tuple(tracer.nodes), tuple(outputs)), list(extras)
-        finally:
-            tracer.end()
 
 
 def load(path: str | os.PathLike[str]) -> GraphFunction:
@@ -327,7 +315,7 @@ def load(path: str | os.PathLike[str]) -> GraphFunction:
     try:
         return GraphFunction._of(saving.from_bytes(data))
     except Exception as error:
-        raise translate(error, os.fspath(path)) from None
+        raise errors.translate(error, os.fspath(path)) from None
 
 
 def fitted(argument: Any, spec: TensorSpec, role: str) -> Argument:
@@ -340,7 +328,7 @@ def fitted(argument: Any, spec: TensorSpec, role: str) -> Argument:
         argument = _as_array(argument, spec, role)
         given = TensorSpec(argument.shape, argument.dtype)
     if not covers(spec, given):
-        kind = InvalidArgumentError if spec.dtype == given.dtype else InvalidTypeError
+        kind = errors.InvalidArgumentError if spec.dtype == given.dtype else errors.InvalidTypeError
         raise kind(f"{role} must fit {spec}, but is {given}")
     return argument.handle if isinstance(argument, Tensor) else argument
 
@@ -351,10 +339,10 @@ def _as_array(argument: Any, spec: TensorSpec, role: str) -> Array:
         if isinstance(argument, np.ndarray | np.generic):
             return array
         if array.size and np.result_type(spec.dtype, array.flat[0].item()) != spec.dtype:
-            raise InvalidTypeError(f"values of {array.dtype} don't fit {spec}")
+            raise errors.InvalidTypeError(f"values of {array.dtype} don't fit {spec}")
         return np.asarray(argument, spec.dtype)
     except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise InvalidTypeError(f"{role} must fit {spec}: {error}") from None
+        raise errors.InvalidTypeError(f"{role} must fit {spec}: {error}") from None
 
 
 def _uploaded(arguments: Sequence[Argument], device: Device) -> list[TensorHandle]:

@@ -94,10 +94,8 @@ class Guards:
         self._reads = [place.read for place in places]
         self._views = [view for container in containers for view in container.views]
         self._lengths = [len(c.items) // len(c.views) for c in containers for _ in c.views]
-        self._values = [
-            *(place.value for place in places),
-            *_flattened(c.items for c in containers),
-        ]
+        self._values = [place.value for place in places]
+        self._values += _flattened(container.items for container in containers)
         self.arrays = [guard for guard in guards if isinstance(guard, Elements)]
 
     def broken(self) -> Guard | None:

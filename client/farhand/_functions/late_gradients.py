@@ -41,11 +41,8 @@ def defer_gradient(
     seeds: list[Any],
 ) -> list[Tensor | None] | None:
     """Returns the gradients, or `None` if the tape can work them out as usual."""
-    seeded = [
-        (followed_handle(target), seed)
-        for target, seed in zip(targets, seeds, strict=True)
-        if target.dtype in DIFFERENTIABLE
-    ]
+    pairs = zip(targets, seeds, strict=True)
+    seeded = [(followed_handle(y), seed) for y, seed in pairs if y.dtype in DIFFERENTIABLE]
     starts = [tape._follow(handle) for handle, _ in seeded]
     ends = [tape._source_node(source) for source in sources]
     needed = taped.BackwardPass(starts, set(filter(None, ends))).needed
@@ -72,11 +69,8 @@ class _Recording:
         followed = {node: key() for key, node in tape._nodes.items() if node in needed}
         self._values = {n: tracer.capture(h) for n, h in followed.items() if h is not None}
         self._handles.update((value, handle) for handle, value in tracer.captures.items())
-        computed = {
-            value
-            for node, value in self._values.items()
-            if any(parent in needed for parent, _ in node.edges)
-        }
+        inner = [node for node in self._values if any(x in needed for x, _ in node.edges)]
+        computed = {self._values[node] for node in inner}
         self._is_whole = computed.isdisjoint(tracer.captures.values())
         self._reads: dict[Value, Node] = {}
         self._nodes: list[Node] = []
@@ -107,17 +101,13 @@ class _Recording:
         made = {value for node in self._nodes for value in node.results}
         used = [*(value for node in self._nodes for value in node.values), *outputs]
         parameters = tuple(dict.fromkeys(value for value in used if value not in made))
-        has_custom_variables = any(
-            node.op == ir.CUSTOM_GRADIENT and any(value.is_variable for value in node.values)
-            for node in self._nodes
-        )
+        custom = [node for node in self._nodes if node.op == ir.CUSTOM_GRADIENT]
+        has_custom_variables = any(value.is_variable for node in custom for value in node.values)
         if not self._is_whole or has_custom_variables or any(x.is_variable for x in outputs):
             raise UnsupportedError("this gradient needs to know every size")
         body = without_updates(Graph("taped", parameters, tuple(self._nodes), outputs), "a loop")
-        operands: list[Operand] = [
-            *(self._handles[value] for value in parameters),
-            *(1 if seed is None else as_tensor(seed).handle for _, seed in seeded),
-        ]
+        operands: list[Operand] = [self._handles[value] for value in parameters]
+        operands += [1 if seed is None else as_tensor(seed).handle for _, seed in seeded]
         op = NestedOp(
             name=ir.GRADIENT,
             infer=lambda: tuple(value.spec for value in sources),

@@ -67,10 +67,8 @@ class Launch:
         if plain := {value for value, device in homes.items() if device in self._apart}:
             graph = _with_driven_lookups(graph, plain, self._label(here))
         optimizer = Optimizer({_kind(device) for device in self._devices.values()}, passes)
-        stages, outputs = partition.split(
-            optimizer.simplify(graph), graph, self._label(here), labels
-        )
-
+        simplified = optimizer.simplify(graph)
+        stages, outputs = partition.split(simplified, graph, self._label(here), labels)
         made = [value for stage in stages for value in stage.graph.outputs]
         numbers = {value: number for number, value in enumerate([*graph.parameters, *made])}
         self._first_result = len(graph.parameters)

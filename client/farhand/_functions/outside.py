@@ -24,20 +24,10 @@ import queue
 import random
 import sys
 import time
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from functools import partial
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    GetSetDescriptorType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
 from typing import Any
 
 import numpy as np
@@ -52,7 +42,7 @@ from farhand._tensor.tensor import Tensor
 _MISSING: Any = object()
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "grpc"}
 _OWN = frozenset({"farhand", "farhand_core", "farhand_coordination", "farhand_protos"})
-_CONTAINERS = (list, dict, set, collections.deque, MappingProxyType)
+_CONTAINERS = (list, dict, set, collections.deque, types.MappingProxyType)
 _FORM = frozenset({"shape", "ndim", "size", "dtype", "__len__"})
 _CLOCKS = frozenset(
     getattr(time, name + unit)
@@ -91,8 +81,10 @@ class Outside:
         self._followed: set[tuple[int, Path]] = set()
         self._loose: set[str] = set()
         self._owners: dict[str, list[tuple[Any, str]]] = {}  # escaped, by a name not yet loose
-        self._closures: dict[CodeType, list[FunctionType]] = {}  # whose code has not run
-        self._started: set[CodeType] = set()
+        self._closures: dict[
+            types.CodeType, list[types.FunctionType]
+        ] = {}  # whose code has not run
+        self._started: set[types.CodeType] = set()
         self._work: list[Callable[[], None]] = []  # in place of recursion, as chains may be long
 
     def follow(self, value: Any, label: str, paths: Iterable[Path] = ((),)) -> None:
@@ -109,7 +101,7 @@ class Outside:
         self._loosen(names)
         self._settle()
 
-    def start(self, code: CodeType) -> None:
+    def start(self, code: types.CodeType) -> None:
         """Hears that code is about to run, and so can read its cells and default arguments."""
         self._started.add(code)
         for function in self._closures.pop(code, ()):
@@ -168,14 +160,15 @@ class Outside:
     def _attribute(self, owner: Any, label: str, name: str, rest: Path) -> None:
         kind = type(owner)
         if issubclass(kind, Tensor | np.ndarray) and name in _FORM:
-            self._read(owner, "shape", f"{label}.shape", partial(getattr, owner, _form_of(kind)))
+            form = "_spec" if issubclass(kind, Tensor) else "shape"
+            self._read(owner, "shape", f"{label}.shape", partial(getattr, owner, form))
         elif kind in _CONTAINERS and name == "__len__":
             self._read(owner, name, f"len({label})", owner.__len__)
         elif kind in _CONTAINERS and name in ("append", "extend"):
             pass  # like `print`, it tells the code nothing
         elif owner is time or owner is datetime or owner is datetime.datetime:
             self._later(getattr(owner, name, None), f"{label}.{name}", rest)
-        elif issubclass(kind, ModuleType) and is_library(owner.__name__):
+        elif issubclass(kind, types.ModuleType) and is_library(owner.__name__):
             self._library(owner, name)
         elif issubclass(kind, type) and is_library(owner.__module__):
             pass
@@ -194,7 +187,7 @@ class Outside:
             home is None and (hasattr(kind, "__getattr__") or "__getattr__" in own)
         )
         read = partial(getattr, owner, name, _MISSING)
-        if isinstance(inherited, MemberDescriptorType | GetSetDescriptorType):
+        if isinstance(inherited, types.MemberDescriptorType | types.GetSetDescriptorType):
             is_computed = issubclass(kind, np.ndarray) or not is_same(read(), read())
         elif name in own and not hasattr(type(inherited), "__set__"):
             is_computed = False
@@ -213,7 +206,7 @@ class Outside:
         self._lose_track(owner, label, rest)
 
     def _every_attribute(self, owner: Any, label: str) -> None:
-        is_namespace = isinstance(owner, ModuleType | type)
+        is_namespace = isinstance(owner, types.ModuleType | type)
         if own := _own(owner):
             self._read(owner, EVERY, f"vars({label})", own.__len__)
         for name in _names(owner):
@@ -222,7 +215,7 @@ class Outside:
             if not is_code and not is_private and (name in own or not _is_method(owner, name)):
                 self._later(owner, label, (name,))
 
-    def _library(self, module: ModuleType, name: str) -> None:
+    def _library(self, module: types.ModuleType, name: str) -> None:
         """Guards the little state that libraries keep for the whole process."""
         if module is random:
             self._later(random.random, "the state of random")
@@ -237,7 +230,7 @@ class Outside:
             return
         self.known[id(value)] = value
         kind = type(value)
-        if kind is FunctionType:
+        if kind is types.FunctionType:
             if value.__code__ in self._started or is_library(value.__globals__.get("__name__")):
                 self._open(value)
             else:
@@ -261,11 +254,10 @@ class Outside:
             if hasattr(type(member), "__get__"):
                 self._later(member, label)
 
-    def _open(self, function: FunctionType) -> None:
+    def _open(self, function: types.FunctionType) -> None:
         is_opaque = is_library(function.__globals__.get("__name__"))
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             with contextlib.suppress(ValueError):  # it is empty, so the code can't read it
                 value = self._read(cell, None, name, partial(getattr, cell, "cell_contents"))
                 if is_opaque:
@@ -284,18 +276,18 @@ class Outside:
             if root._handle is not None and not isinstance(root._handle, TracedHandle):
                 self._read(root, None, label, partial(getattr, root, "_handle"))
             return
-        if issubclass(kind, ModuleType) and is_library(value.__name__):
+        if issubclass(kind, types.ModuleType) and is_library(value.__name__):
             for name in ("random", "environ"):
                 self._offer(value, label, name)
             self._library(value, "")
             return
-        if kind is MethodType and not is_library(getattr(value, "__module__", "builtins")):
+        if kind is types.MethodType and not is_library(getattr(value, "__module__", "builtins")):
             self._know(value.__self__, label)
             self._later(value.__func__, label)
             return
         if issubclass(kind, type) and is_library(value.__module__):
             return
-        if kind is BuiltinFunctionType and value in _CLOCKS:
+        if kind is types.BuiltinFunctionType and value in _CLOCKS:
             self.clocks.append(label)
         self._contents(value, label)
         if callable(value) or hasattr(kind, "__get__"):
@@ -303,9 +295,8 @@ class Outside:
                 self._later(getattr(value, name, None), label)
         for name in _names(value):
             self._offer(value, label, name)
-        if isinstance(value, SimpleNamespace | argparse.Namespace) or not is_library(
-            kind.__module__
-        ):
+        is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+        if is_namespace or not is_library(kind.__module__):
             self._offer(value, label, EVERY)
 
     def _offer(self, owner: Any, label: str, name: str) -> None:
@@ -347,7 +338,7 @@ class Outside:
 
 
 def _items(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict | MappingProxyType):
+    if isinstance(value, dict | types.MappingProxyType):
         return [*value, *value.values()]
     if isinstance(value, np.ndarray):
         return value.flat if value.dtype == object else ()
@@ -367,12 +358,8 @@ def _is_opaque_iterator(value: Any) -> bool:
     if isinstance(value, io.IOBase):  # one that is only printed to tells the code nothing
         return not value.closed and value.readable()
     if isinstance(value, Iterator):
-        return not isinstance(type(value).__next__, FunctionType)
+        return not isinstance(type(value).__next__, types.FunctionType)
     return isinstance(value, queue.SimpleQueue)
-
-
-def _form_of(kind: type) -> str:
-    return "_spec" if issubclass(kind, Tensor) else "shape"
 
 
 def _own(value: Any) -> Mapping[str, Any]:

@@ -141,9 +141,8 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
         elif op in ("LOAD_SUPER_ATTR", "MATCH_CLASS"):  # not attributes of what came just before
             yield _Instruction("attribute", EVERY if op == "MATCH_CLASS" else argument, True)
         elif op.endswith("_ATTR") or op in ("LOAD_METHOD", "IMPORT_FROM"):
-            yield _Instruction(
-                "attribute", EVERY if argument == "__dict__" else argument, is_joined
-            )
+            name = EVERY if argument == "__dict__" else argument
+            yield _Instruction("attribute", name, is_joined)
         elif op == "BINARY_OP" and each.argrepr == "[]":
             yield _Instruction("item", None, is_joined)
         else:

@@ -70,11 +70,8 @@ def _standing_alone(definition: Definition) -> Graph:
     ]
     numbers = {value: getattr(*setting) for value, setting in definition.settings.items()}
     # A call goes to the composite device of its variables, whatever that is called by then.
-    homes = {
-        str(x.device)
-        for x in definition.captures.values()
-        if variable_of(x) is not None and x.device not in x.device._members()
-    }
+    cells = [x for x in definition.captures.values() if variable_of(x) is not None]
+    homes = {str(x.device) for x in cells if x.device not in x.device._members()}
     nodes = [ir.unplaced(node.substitute(numbers), homes) for node in graph.nodes]
     parameters = [v for v in graph.parameters if v not in tensors and v not in numbers]
     return graph.replace(parameters=tuple(parameters), nodes=(*constants, *nodes))

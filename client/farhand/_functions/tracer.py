@@ -165,6 +165,7 @@ class Tracer(Recorder, Trace):
         graph = graph.replace(parameters=(*graph.parameters, *settings, *drawn))
         checks.check_size(graph)
         given = {self.handles[value]: value for value in self.arguments} | self.captures
+        bits = {value: self._bits.get(handle, 0) for handle, value in given.items()}
         return Definition(
             graph,
             {value: handle for handle, value in self.captures.items()},
@@ -172,15 +173,12 @@ class Tracer(Recorder, Trace):
             self._draws,
             self.devices,
             passes,
-            [
-                [v for h, v in given.items() if self._bits.get(h, 0) & bits]
-                for bits in self._sources
-            ],
+            [[value for value in bits if bits[value] & source] for source in self._sources],
             [value for h, value in given.items() if h in self._watched and not value.is_variable],
             self._hides_ops,
         )
 
-    def end(self) -> None:
+    def close(self) -> None:
         """Lets go of all that was traced, which a handle that has leaked would otherwise keep."""
         self.has_ended = True
         self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
@@ -256,9 +254,8 @@ class Tracer(Recorder, Trace):
             )
         position = self.parent.draw(stream)
         if self.iteration is not None:
-            position[0] = self._interpret(
-                DERIVE_KEY, [position[0], self.iteration], {}, None, False
-            )
+            operands = [position[0], self.iteration]
+            position[0] = self._interpret(DERIVE_KEY, operands, {}, None, False)
         return position
 
     def setting(self, owner: Tunable, name: str) -> Operand:
@@ -338,11 +335,8 @@ class Tracer(Recorder, Trace):
         requested = self._stand_in(device or HERE)
         if requested is not HERE or op is TO_DEVICE:
             return requested
-        placed = [
-            x
-            for x in operands
-            if isinstance(x, TracedHandle) and x.device is not HERE and not x._is_snapshot
-        ]
+        traced = [x for x in operands if isinstance(x, TracedHandle)]
+        placed = [x for x in traced if x.device is not HERE and not x._is_snapshot]
         return leader(placed).device if placed else HERE
 
     def _stand_in(self, device: Device) -> TracedDevice:
@@ -387,7 +381,7 @@ class Tracer(Recorder, Trace):
             except Exception as error:  # it is one only if that gradient is ever asked for
                 objection = str(error)
             finally:
-                inner.end()
+                inner.close()
         attrs = {
             "name": name,
             "operands": len(operands),

@@ -174,12 +174,11 @@ def make_trace(
             )
         raise
     finally:
-        tracer.end()
+        tracer.close()
     tensors = [x for value, x in function._definition.captures.items() if not value.is_variable]
     captured = [(handle, handle._write_count()) for handle in tensors]
-    scalars = [
-        i for i, x in enumerate(stand_ins) if isinstance(x, _Number) and x.is_taken_for_scalar
-    ]
+    numbers = {i: x for i, x in enumerate(stand_ins) if isinstance(x, _Number)}
+    scalars = [i for i, x in numbers.items() if x.is_taken_for_scalar]
     owners = [device._owner for device in function._definition.devices.values()]
     session = own if (own := scope.default_session()) in owners else None
     guards = watch.guards()

@@ -140,11 +140,9 @@ def _sessions(watches: dict[str, Watch]) -> list[Row]:
         sizes = {session.id: session.live_bytes for session in watch.census.sessions}
         for session in watch.report.sessions if watch.report else ():
             client = session.client or session.id
-            row = rows.setdefault(
-                client,
-                {"client": client, "tasks": [], "attached": False}
-                | dict.fromkeys(("tensors", "bytes", "queued", "age"), 0),
-            )
+            empty = {"client": client, "tasks": [], "attached": False}
+            empty |= dict.fromkeys(("tensors", "bytes", "queued", "age"), 0)
+            row = rows.setdefault(client, empty)
             if task not in row["tasks"]:
                 row["tasks"].append(task)
             row["attached"] |= session.attached

@@ -23,15 +23,6 @@ from farhand_coordination.machines.instructions import (
 from farhand_coordination.machines.keys import Keys
 from farhand_coordination.machines.receipts import Receipts
 from farhand_core import errors
-from farhand_core.errors import (
-    AbortedError,
-    AlreadyExistsError,
-    FailedPreconditionError,
-    FarhandError,
-    InvalidArgumentError,
-    LimitExceededError,
-    UnsupportedError,
-)
 from farhand_core.names import TaskName
 from farhand_protos.v1 import coordination_pb2 as pb
 
@@ -120,7 +111,9 @@ class Coordinator:
             self._leave(peer)
         else:
             self._detach(peer)
-            error = InvalidArgumentError(f"expected a call, not {kind or 'an empty message'}")
+            error = errors.InvalidArgumentError(
+                f"expected a call, not {kind or 'an empty message'}"
+            )
             self._refuse(stream, Refusal.INVALID, error)
         return self._drain()
 
@@ -176,7 +169,7 @@ class Coordinator:
             except naming.Taken as taken:
                 self._refuse_name(stream, taken.task)
                 return
-            except FarhandError as error:
+            except errors.FarhandError as error:
                 self._refuse(stream, Refusal.INVALID, error)
                 return
 
@@ -204,9 +197,11 @@ class Coordinator:
 
     def _register(self, task: TaskName, member: pb.Member, joined: int) -> None:
         if joined >= 2**63:
-            raise InvalidArgumentError(f"no coordinator told {task} that it joined at {joined}")
+            raise errors.InvalidArgumentError(
+                f"no coordinator told {task} that it joined at {joined}"
+            )
         if not joined and not member.address and self._roster.is_serving(task):
-            raise InvalidArgumentError(
+            raise errors.InvalidArgumentError(
                 f"{task} is a running worker, which would stop if a script took its name. "
                 "Use another job, such as task='/job:client/task:0'"
             )
@@ -249,7 +244,7 @@ class Coordinator:
         self,
         stream: int,
         reason: Refusal.Reason.ValueType,
-        error: FarhandError | None = None,
+        error: errors.FarhandError | None = None,
         **details: Any,
     ) -> None:
         refusal = Refusal(
@@ -262,7 +257,7 @@ class Coordinator:
 
     def _refuse_name(self, stream: int, task: TaskName) -> None:
         holder, is_attached = self._roster[task].member, task in self._by_task
-        error = AlreadyExistsError(
+        error = errors.AlreadyExistsError(
             f"{task} is already running, at {holder.address}; stop it first, or leave out --task "
             "to take a free number",
             task=str(task),
@@ -281,7 +276,7 @@ class Coordinator:
             return
         try:
             self._perform(peer, call, request)
-        except FarhandError as error:
+        except errors.FarhandError as error:
             self._reply(call, pb.CallResult(error=errors.to_proto(error)))
 
     def _perform(self, peer: _Peer, call: CallId, request: pb.AgentCall) -> None:
@@ -301,9 +296,8 @@ class Coordinator:
                 self._wake_readers(key)
             case "increment":
                 key = values.check_key(request.increment.key)
-                changes = self._keys.increment(
-                    key, request.increment.amount, outlived_a_state=peer.outlived_a_state
-                )
+                amount = request.increment.amount
+                changes = self._keys.increment(key, amount, outlived_a_state=peer.outlived_a_state)
                 self._conclude([call], pb.CallResult(value=self._keys.get(key)), changes)
                 self._wake_readers(key)
             case "delete":
@@ -326,7 +320,7 @@ class Coordinator:
                 self._roster.mark_preempted(_task_of(peer, "be preempted"))
                 self._reply(call, done)
             case _:
-                raise UnsupportedError("the coordinator doesn't know this call; upgrade it")
+                raise errors.UnsupportedError("the coordinator doesn't know this call; upgrade it")
 
     def _get(self, peer: _Peer, call: CallId, key: str, *, wait: bool) -> None:
         value = self._keys.get(key)
@@ -407,17 +401,19 @@ class Coordinator:
 
 def _block(peer: _Peer, call: CallId, key: str | None = None) -> None:
     if len(peer.blocked) >= MAX_WAITING_CALLS:
-        raise LimitExceededError(f"an agent may wait on at most {MAX_WAITING_CALLS} calls at once")
+        raise errors.LimitExceededError(
+            f"an agent may wait on at most {MAX_WAITING_CALLS} calls at once"
+        )
     peer.blocked[call.number] = key
 
 
 def _task_of(peer: _Peer, purpose: str) -> TaskName:
     if peer.task is None:
-        raise FailedPreconditionError(
+        raise errors.FailedPreconditionError(
             f"only a task can {purpose}: connect with a name, such as task='/job:client/task:0'"
         )
     return peer.task
 
 
-def _superseded(task: TaskName) -> FarhandError:
-    return AbortedError(f"a newer process has registered as {task}", task=str(task))
+def _superseded(task: TaskName) -> errors.FarhandError:
+    return errors.AbortedError(f"a newer process has registered as {task}", task=str(task))

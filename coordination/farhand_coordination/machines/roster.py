@@ -74,11 +74,9 @@ class Roster:
     def is_superseded(self, task: TaskName, incarnation: int, joined: int) -> bool:
         """Tells whether another incarnation has registered since this one first did."""
         entry = self._entries.get(task)
-        return (
-            entry is not None
-            and entry.member.incarnation != incarnation
-            and 0 < joined < entry.joined
-        )
+        if entry is None or entry.member.incarnation == incarnation:
+            return False
+        return 0 < joined < entry.joined
 
     def make_room(self, attached: Container[TaskName]) -> None:
         """Forgets the task that ended longest ago, if there is no space for one more."""

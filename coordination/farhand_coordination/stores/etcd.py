@@ -185,9 +185,8 @@ class EtcdStore(Store):
                 return records
             request.key = page.kvs[-1].key + b"\0"
             fitting = len(page.kvs) * _PAGE_BYTES // page.ByteSize()
-            request.limit = max(
-                _PAGE_RECORDS[0], min(fitting, 2 * request.limit, _PAGE_RECORDS[-1])
-            )
+            largest = min(fitting, 2 * request.limit, _PAGE_RECORDS[-1])
+            request.limit = max(_PAGE_RECORDS[0], largest)
 
     async def _write(self, changes: Sequence[Change], timeout: float) -> bool:
         """Applies `changes` if this coordinator's election is still the latest."""

@@ -35,6 +35,7 @@ class _Block:
     is_fetching: bool = False
 
 
+@dataclass(eq=False)
 class BlockCache:
     """Keeps the blocks that were used last, by file and offset. Any thread may use it.
 
@@ -49,18 +50,13 @@ class BlockCache:
         nbytes: The size of the blocks that it holds.
     """
 
-    def __init__(
-        self,
-        block_size: int = DEFAULT_BLOCK_SIZE,
-        max_bytes: int = DEFAULT_MAX_BYTES,
-        max_staleness: float = DEFAULT_MAX_STALENESS,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self.block_size = block_size
-        self.max_bytes = max_bytes
-        self.max_staleness = max_staleness
+    block_size: int = DEFAULT_BLOCK_SIZE
+    max_bytes: int = DEFAULT_MAX_BYTES
+    max_staleness: float = DEFAULT_MAX_STALENESS
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
         self.hits = self.misses = self.nbytes = 0
-        self._clock = clock
         self._changed = threading.Condition()
         self._files: dict[str, dict[int, _Block]] = {}
         self._by_use: collections.OrderedDict[tuple[str, int], None] = collections.OrderedDict()
@@ -159,9 +155,8 @@ class BlockCache:
     def _worth_fetching(self, file: str, start: int, end: int, run: int) -> list[int]:
         """Returns the blocks after the one at `start` that its fetch should also take."""
         size, known = self.block_size, self._files[file]
-        before = itertools.takewhile(
-            known.__contains__, range(start - size, start - run - 1, -size)
-        )
+        earlier = range(start - size, start - run - 1, -size)
+        before = itertools.takewhile(known.__contains__, earlier)
         wanted = max(end - start, size * len(list(before)))
         after = range(start + size, start + min(wanted, run - run % size), size)
         return list(itertools.takewhile(lambda at: at not in known, after))
@@ -172,7 +167,7 @@ class BlockCache:
             self.remove(file)
             block = None
         if block is None:
-            block = self._files.setdefault(file, {})[start] = _Block(self._clock())
+            block = self._files.setdefault(file, {})[start] = _Block(self.clock())
             self._by_use[file, start] = None
         self._by_use.move_to_end((file, start))
         return block
@@ -194,13 +189,13 @@ class BlockCache:
                 raise InternalError(f"{file} now ends before a block of it that was cached")
             block.data = data
             if is_kept:
-                block.fetched_at = self._clock()
+                block.fetched_at = self.clock()
                 self.nbytes += len(data)
                 while self.nbytes > self.max_bytes:
                     self._evict(*next(iter(self._by_use)))
 
     def _is_stale(self, block: _Block) -> bool:
-        return block.data is not None and 0 < self.max_staleness < self._clock() - block.fetched_at
+        return block.data is not None and 0 < self.max_staleness < self.clock() - block.fetched_at
 
     def _evict(self, file: str, start: int) -> None:
         blocks = self._files[file]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 import struct
 import zlib
 from collections.abc import Iterable
@@ -45,6 +45,13 @@ class Checksums(NamedTuple):
             raise ValueError("its checksums are not for data of this size")
         return cls(int(size), struct.unpack(f">{len(data) // 4}I", data))
 
+    def check(self, start: int, block: bytes | memoryview) -> None:
+        if zlib.crc32(block) != self.crc32s[start // self.block_size]:
+            raise CorruptFileError(
+                f"it doesn't match its checksum, in bytes {start} to {start + len(block)} "
+                "of the file's data"
+            )
+
     def __str__(self) -> str:
         return f"{self.block_size}:{struct.pack(f'>{len(self.crc32s)}I', *self.crc32s).hex()}"
 
@@ -55,12 +62,20 @@ class Checked(Source):
     def __init__(self, source: Source, checksums: Checksums) -> None:
         self.size = source.size
         self._source = source
-        self._block_size, self._crc32s = checksums
-        self._recent: collections.OrderedDict[int, bytes] = collections.OrderedDict()
+        self._checksums = checksums
+
+        @functools.lru_cache(_KEPT_BLOCKS)
+        def block(start: int) -> bytes:
+            """Returns a block of which only a part is wanted, and keeps it for the next part."""
+            data = source.read(start, min(checksums.block_size, source.size - start))
+            checksums.check(start, data)
+            return data
+
+        self._block = block
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.check_holds(offset + len(target))
-        size = self._block_size
+        size = self._checksums.block_size
         while target:
             within = offset % size
             if within or len(target) < size:
@@ -70,23 +85,5 @@ class Checked(Source):
                 count = len(target) - len(target) % size
                 self._source.read_into(offset, target[:count])
                 for start in range(0, count, size):
-                    self._check(offset + start, target[start : start + size])
+                    self._checksums.check(offset + start, target[start : start + size])
             offset, target = offset + count, target[count:]
-
-    def _block(self, start: int) -> bytes:
-        """Returns a block of which only a part is wanted, and keeps it for the next part."""
-        if start not in self._recent:
-            data = self._source.read(start, min(self._block_size, self.size - start))
-            self._check(start, data)
-            self._recent[start] = data
-            if len(self._recent) > _KEPT_BLOCKS:
-                self._recent.popitem(last=False)
-        self._recent.move_to_end(start)
-        return self._recent[start]
-
-    def _check(self, start: int, block: bytes | memoryview) -> None:
-        if zlib.crc32(block) != self._crc32s[start // self._block_size]:
-            raise CorruptFileError(
-                f"it doesn't match its checksum, in bytes {start} to {start + len(block)} "
-                "of the file's data"
-            )

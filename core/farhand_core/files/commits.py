@@ -128,13 +128,11 @@ class _Place:
 
     def discard(self, names: Iterable[str]) -> None:
         """What can't be removed now goes at the next save, and is no reason to fail this one."""
-        for name in names:
-            with contextlib.suppress(OSError):
-                self.root.remove(self.file(name))
+        self._remove(names, ignoring=OSError)
 
-    def _remove(self, names: Iterable[str]) -> None:
+    def _remove(self, names: Iterable[str], ignoring: type[OSError] = FileNotFoundError) -> None:
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(ignoring):
                 self.root.remove(self.file(name))
 
 

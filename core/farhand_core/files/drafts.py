@@ -76,12 +76,17 @@ def sync(descriptor: int) -> None:
 
 def sync_folder(folder: int | None, path: str = "") -> None:
     """Makes a folder's new entries outlast a power cut, on the file systems that can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(path or ".", os.O_RDONLY, dir_fd=folder)
-        try:
-            sync(descriptor)
-        finally:
-            os.close(descriptor)
+    with contextlib.suppress(OSError), readable(folder, path) as descriptor:
+        sync(descriptor)
+
+
+@contextlib.contextmanager
+def readable(folder: int | None, path: str = "") -> Iterator[int]:
+    descriptor = os.open(path or ".", os.O_RDONLY, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _status(folder: int | None, path: str) -> os.stat_result | None:

@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
-from farhand_core.files.drafts import sync_folder, whole_file_in
+from farhand_core.files.drafts import readable, sync_folder, whole_file_in
 from farhand_core.files.roots import Root, Source, changed, outside
 
 # With O_PATH, passing through a folder needs no right to list it.
@@ -50,7 +50,7 @@ class Folder(Root):
             yield file
 
     def names(self, folder: str) -> list[str]:
-        with self._entered(self._resolve(folder)) as entered, _readable(entered) as descriptor:
+        with self._entered(self._resolve(folder)) as entered, readable(entered) as descriptor:
             return os.listdir(descriptor)
 
     def remove(self, path: str) -> None:
@@ -61,7 +61,7 @@ class Folder(Root):
     @contextlib.contextmanager
     def locked(self, folder: str) -> Iterator[None]:
         steps = self._resolve(folder)
-        with self._entered(steps, create=True) as entered, _readable(entered) as descriptor:
+        with self._entered(steps, create=True) as entered, readable(entered) as descriptor:
             _lock(descriptor)
             try:
                 yield
@@ -119,24 +119,14 @@ class _File(Source):
             offset, target = offset + count, target[count:]
 
 
-@contextlib.contextmanager
-def _readable(folder: int) -> Iterator[int]:
-    descriptor = os.open(".", os.O_RDONLY, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
 def _lock(descriptor: int) -> None:
     """Waits a moment for a lock, and then does without, since its holder may be frozen."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
         except BlockingIOError:
             time.sleep(_LOCK_PAUSE)
-            continue
-        except OSError:
-            pass  # this file system has no locks
-        return
+        except OSError:  # this file system has no locks
+            return

@@ -42,11 +42,10 @@ def options(root: str, is_confined: bool) -> dict[str, Any]:
         redirects = aiohttp.TraceConfig()
         if is_confined:
             redirects.on_request_redirect.append(check_redirect)
+        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # each shard of a model may be holding one
-            timeout=aiohttp.ClientTimeout(
-                sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS
-            ),
+            timeout=timeout,
             trace_configs=[redirects],
             trust_env=True,
             requote_redirect_url=is_confined,  # it would spoil a signature

@@ -28,28 +28,20 @@ _LONGEST_PAUSE = 0.5
 @contextlib.contextmanager
 def flagged(root: Root, folder: str) -> Iterator[None]:
     """Does the work of `Root.locked`."""
-    flag = _acquire(root, folder)
-    try:
-        yield
-    finally:
-        _withdraw(root, flag)
-
-
-def _acquire(root: Root, folder: str) -> str:
     first_seen: dict[str, float] = {}
     deadline = time.monotonic() + _WAIT_SECONDS
     while time.monotonic() < deadline:
         # Each attempt has a name of its own, so that a rival who is waiting never looks stale.
         own = f".farhand-lock-{secrets.token_hex(8)}"
         flag = posixpath.join(folder, own)
-        with contextlib.ExitStack() as unless_alone:
-            unless_alone.callback(_withdraw, root, flag)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(_withdraw, root, flag)
             with root.create(flag) as file:
                 file.write(b"A Farhand program is changing this folder's checkpoints.\n")
             rivals = set(filter(_FLAG.fullmatch, root.names(folder))) - {own}
             if not rivals:
-                unless_alone.pop_all()
-                return flag
+                yield
+                return
         now = time.monotonic()
         for rival in rivals:
             if now - first_seen.setdefault(rival, now) > _STALE_SECONDS:

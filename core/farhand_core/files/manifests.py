@@ -134,10 +134,8 @@ def _with_runs(checkpoints: list[Any]) -> list[Any]:
     """Version 1 names no runs. Those of one model count as one, which kept as many as it has."""
     runs = [f"{_checksum(sorted(each['variables'])):08x}" for each in checkpoints]
     counts = collections.Counter(runs)
-    return [
-        {**each, "run": run, "keep": counts[run]}
-        for each, run in zip(checkpoints, runs, strict=True)
-    ]
+    pairs = zip(checkpoints, runs, strict=True)
+    return [{**each, "run": run, "keep": counts[run]} for each, run in pairs]
 
 
 def _checksum(value: Any) -> int:

@@ -8,14 +8,7 @@ import posixpath
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-from farhand_core.errors import (
-    CorruptFileError,
-    FarhandError,
-    FileError,
-    InvalidArgumentError,
-    MissingFileError,
-    translate,
-)
+from farhand_core import errors
 
 _MAX_PATH_LENGTH = 4096
 
@@ -37,7 +30,9 @@ class Source(abc.ABC):
 
     def check_holds(self, end: int) -> None:
         if end > self.size:
-            raise CorruptFileError(f"it is cut short: it needs {end} bytes, and has {self.size}")
+            raise errors.CorruptFileError(
+                f"it is cut short: it needs {end} bytes, and has {self.size}"
+            )
 
 
 class Root(abc.ABC):
@@ -80,7 +75,7 @@ class Root(abc.ABC):
         try:
             with self.create(path) as file:
                 file.write(make())
-        except FarhandError:
+        except errors.FarhandError:
             raise
         except FileNotFoundError:
             return False
@@ -105,7 +100,7 @@ def clean(path: str) -> str:
             "For a folder of that very name, start with './'"
         )
     if "\\" in path or "\0" in path or len(path) > _MAX_PATH_LENGTH:
-        raise InvalidArgumentError(
+        raise errors.InvalidArgumentError(
             f"a path has at most {_MAX_PATH_LENGTH} characters, and no backslash or NUL"
         )
     return "/".join(parts)
@@ -133,12 +128,12 @@ def suffix_of(path: str) -> str:
     return posixpath.splitext(split_query(path)[0])[1].lower()
 
 
-def changed() -> FileError:
-    return FileError("it changed while it was being read")
+def changed() -> errors.FileError:
+    return errors.FileError("it changed while it was being read")
 
 
-def outside(why: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"it is outside the worker's --data-root: {why}")
+def outside(why: str) -> errors.InvalidArgumentError:
+    return errors.InvalidArgumentError(f"it is outside the worker's --data-root: {why}")
 
 
 @contextlib.contextmanager
@@ -146,11 +141,11 @@ def naming(path: str) -> Iterator[None]:
     """Puts `path` in whatever error the block raises. Where the root is stays the worker's own."""
     try:
         yield
-    except FarhandError as error:
-        raise translate(error, repr(path)) from None
+    except errors.FarhandError as error:
+        raise errors.translate(error, repr(path)) from None
     except FileNotFoundError:
-        raise MissingFileError(f"{path!r}: there is no such file") from None
+        raise errors.MissingFileError(f"{path!r}: there is no such file") from None
     except OSError as error:
-        raise FileError(f"{path!r}: {error.strerror or error}") from None
+        raise errors.FileError(f"{path!r}: {error.strerror or error}") from None
     except Exception as error:
-        raise translate(error, repr(path)) from error
+        raise errors.translate(error, repr(path)) from error

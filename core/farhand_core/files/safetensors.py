@@ -16,15 +16,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from farhand_core import dtypes
+from farhand_core import dtypes, errors
 from farhand_core.dtypes import Array
-from farhand_core.errors import (
-    CorruptFileError,
-    FarhandError,
-    InvalidArgumentError,
-    InvalidTypeError,
-    translate,
-)
 from farhand_core.files.checksums import Checked, Checksums
 from farhand_core.files.layouts import Advance, Layout, Window, pieces
 from farhand_core.files.roots import Source
@@ -75,7 +68,7 @@ class SafetensorsReader:
     def __init__(self, source: Source) -> None:
         length = int.from_bytes(source.read(0, 8), "little")
         if length > _MAX_HEADER_BYTES:
-            raise CorruptFileError(f"its header claims to be {length} bytes long")
+            raise errors.CorruptFileError(f"its header claims to be {length} bytes long")
         header = source.read(8, length)
         try:
             self._entries = _parse(header)
@@ -88,10 +81,10 @@ class SafetensorsReader:
                     raise ValueError("it doesn't match its checksum")
                 self._data = Checked(self._data, Checksums.parse(metadata[_DATA_CHECKSUMS], nbytes))
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise CorruptFileError(f"its header is not valid: {error}") from None
+            raise errors.CorruptFileError(f"its header is not valid: {error}") from None
         source.check_holds(end := 8 + length + nbytes)
         if source.size > end:
-            raise CorruptFileError(f"it has {source.size - end} bytes that no tensor claims")
+            raise errors.CorruptFileError(f"it has {source.size - end} bytes that no tensor claims")
 
     def keys(self) -> list[str]:
         return list(self._entries)
@@ -101,13 +94,17 @@ class SafetensorsReader:
         code, shape = entry["dtype"], entry["shape"]
         name, bits = _TYPES[code]
         if bits < 8:
-            raise InvalidTypeError(f"{key!r} is of {code} ({name}), which tensors can't hold")
+            raise errors.InvalidTypeError(
+                f"{key!r} is of {code} ({name}), which tensors can't hold"
+            )
         try:
             if key in self._pairs and code == "F64" and shape[-1:] == [2]:
                 return TensorSpec(shape[:-1], dtypes.complex128)
             return TensorSpec(shape, "bfloat16" if code.startswith("F8") else name)
-        except FarhandError as error:
-            raise InvalidTypeError(f"{key!r} has a shape that no tensor can: {error}") from None
+        except errors.FarhandError as error:
+            raise errors.InvalidTypeError(
+                f"{key!r} has a shape that no tensor can: {error}"
+            ) from None
 
     def read(self, key: str, rows: range | None, advance: Advance) -> Array:
         entry, spec = self._entries[key], self.spec(key)
@@ -118,13 +115,13 @@ class SafetensorsReader:
             layout = Layout(TensorSpec(spec.shape, dtypes.uint8), offset)
             narrow = layout.read(self._data, rows, lambda count: advance(count * 2))
             return narrow.view(np.dtype(_TYPES[entry["dtype"]].name)).astype(spec.dtype)
-        except CorruptFileError as error:
-            raise translate(error, repr(key)) from None
+        except errors.CorruptFileError as error:
+            raise errors.translate(error, repr(key)) from None
 
 
 def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
     if _METADATA in arrays:
-        raise InvalidArgumentError(f"safetensors keeps the key {_METADATA!r} for itself")
+        raise errors.InvalidArgumentError(f"safetensors keeps the key {_METADATA!r} for itself")
     # With the widest items first, each tensor is aligned for a reader that maps the file.
     order = sorted(arrays, key=lambda key: -arrays[key].itemsize)
     entries: dict[str, Any] = dict.fromkeys(arrays)
@@ -148,7 +145,7 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Adv
     header = _OWN_START + _encode({_METADATA: metadata, **entries}).removeprefix(b"{")
     header += b" " * (-len(header) % 8)
     if len(header) > _MAX_HEADER_BYTES:
-        raise InvalidArgumentError(
+        raise errors.InvalidArgumentError(
             f"its header would be over the format's limit of {_MAX_HEADER_BYTES} bytes. "
             "Spread the tensors over several files"
         )
@@ -211,9 +208,8 @@ def _span(key: str, entry: Any) -> tuple[int, int]:
         raise ValueError(f"{key!r} is of {code!r}, which is not a dtype of the format")
     if not isinstance(shape, list) or any(type(n) is not int for n in (begin, end, *shape)):
         raise ValueError(f"the sizes and offsets of {key!r} are not whole numbers")
-    if any(
-        n > _MAX_NUMBER for n in itertools.chain(shape, itertools.accumulate(shape, operator.mul))
-    ):
+    products = itertools.accumulate(shape, operator.mul)
+    if any(n > _MAX_NUMBER for n in itertools.chain(shape, products)):
         raise ValueError(f"the shape of {key!r} is too large")
     if math.prod(shape) * _TYPES[code].bits != 8 * (end - begin):
         raise ValueError(f"{key!r} claims to be {code} of shape {shape}, in {end - begin} bytes")

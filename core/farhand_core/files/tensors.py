@@ -8,14 +8,8 @@ import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
+from farhand_core import errors
 from farhand_core.dtypes import Array
-from farhand_core.errors import (
-    CorruptFileError,
-    FileError,
-    InvalidArgumentError,
-    InvalidTypeError,
-    NotFoundError,
-)
 from farhand_core.files import access, npy, safetensors
 from farhand_core.files.indexes import IndexReader
 from farhand_core.files.layouts import Advance, Reader, checksum
@@ -89,7 +83,7 @@ def describe(path: str, keys: Sequence[str] | None, ticket: int | None = None) -
         for key in reader.keys() if keys is None else keys:
             try:
                 listing.specs[key] = reader.spec(key)
-            except InvalidTypeError as error:
+            except errors.InvalidTypeError as error:
                 if keys is not None:
                     raise
                 listing.others[key] = str(error)
@@ -105,14 +99,14 @@ def load(path: str, wanted: Sequence[Wanted], ticket: int, *, is_last: bool = Tr
         _check_has(reader, [each.key for each in wanted])
         for key, spec, _, _ in wanted:
             if (found := reader.spec(key)) is not spec:
-                raise FileError(f"it has changed: {key!r} was {spec}, and is {found}")
+                raise errors.FileError(f"it has changed: {key!r} was {spec}, and is {found}")
         # In the file's order, which lets a disk or a cache read ahead.
         places = {key: place for place, key in enumerate(reader.keys())}
         for number in sorted(range(len(wanted)), key=lambda number: places[wanted[number].key]):
             key, _, rows, crc32 = wanted[number]
             arrays[number] = reader.read(key, rows, advance)
             if crc32 is not None and checksum(arrays[number]) != crc32:
-                raise CorruptFileError(f"{key!r} doesn't match its checksum")
+                raise errors.CorruptFileError(f"{key!r} doesn't match its checksum")
         visit.goes_on = not is_last
     return [arrays[number] for number in range(len(wanted))]
 
@@ -155,11 +149,11 @@ def _unmasking(source: Source, suffix: str) -> Iterator[None]:
     """If a file turns out not to be of its format, says what it is instead."""
     try:
         yield
-    except CorruptFileError:
+    except errors.CorruptFileError:
         start = source.read(0, min(source.size, 64))
         for pattern, (own_suffix, what) in _IMPOSTORS.items():
             if re.match(pattern, start) and suffix != own_suffix:
-                raise CorruptFileError(f"it is {what}") from None
+                raise errors.CorruptFileError(f"it is {what}") from None
         raise
 
 
@@ -167,7 +161,7 @@ def _check_has(reader: Reader, keys: Sequence[str]) -> None:
     known = reader.keys()
     if missing := set(keys).difference(known):
         listed = ", ".join(map(repr, known[:_LISTED])) + (", ..." if len(known) > _LISTED else "")
-        raise NotFoundError(f"it has no tensor {min(missing)!r}, only {listed or 'none'}")
+        raise errors.NotFoundError(f"it has no tensor {min(missing)!r}, only {listed or 'none'}")
 
 
 def _format(path: str) -> _Format:
@@ -182,4 +176,6 @@ def _format(path: str) -> _Format:
         why = f"a {suffix} file is usually pickled, and those are never loaded"
     else:
         why = "the ending tells the format"
-    raise InvalidArgumentError(f"a file of tensors ends in one of {', '.join(_FORMATS)}: {why}")
+    raise errors.InvalidArgumentError(
+        f"a file of tensors ends in one of {', '.join(_FORMATS)}: {why}"
+    )

@@ -182,11 +182,9 @@ def _fused_specs(node: Node) -> list[TensorSpec]:
     _check_passed(node.inputs, body)
     if not body.nodes or body.outputs != body.nodes[-1].results:
         raise InvalidArgumentError("a fused body gives the result of its last node")
-    if not all(value.spec.known for value in body.values()) or not all(
-        isinstance(lookup(inner.op), ElementwiseOp)
-        and inner.results[0].spec.shape == body.outputs[0].spec.shape
-        for inner in body.nodes
-    ):
+    is_known = all(value.spec.known for value in body.values())
+    is_elementwise = is_known and all(isinstance(lookup(x.op), ElementwiseOp) for x in body.nodes)
+    if not is_elementwise or len({x.results[0].spec.shape for x in body.nodes}) > 1:
         raise InvalidArgumentError("a fused body has only elementwise ops, of one known shape")
     return [body.outputs[0].spec]
 

@@ -30,12 +30,11 @@ def fuse_elementwise(graph: Graph) -> Graph:
 
 
 def _is_fusible(node: Node) -> bool:
-    return (
-        isinstance(OPS.get(node.op), ElementwiseOp)
-        and all(value.spec.known for value in (*node.values, *node.results))
-        # What fits in the cache whole gains nothing.
-        and max(value.spec.nbytes for value in (*node.values, *node.results)) > BLOCK_BYTES
-    )
+    specs = [value.spec for value in (*node.values, *node.results)]
+    if not isinstance(OPS.get(node.op), ElementwiseOp) or not all(spec.known for spec in specs):
+        return False
+    # What fits in the cache whole gains nothing.
+    return max(spec.nbytes for spec in specs) > BLOCK_BYTES
 
 
 def _belong_together(node: Node, root: Node) -> bool:

@@ -257,8 +257,9 @@ def _lines(graph: Graph) -> Iterator[str]:
 
 
 def _statement(node: Node) -> str:
-    arguments = list(map(_operand, node.inputs))
-    arguments += [f"{name}={_attribute(value)}" for name, value in node.attrs.items()]
+    arguments = [x.name if isinstance(x, Value) else repr(x) for x in node.inputs]
+    for name, value in node.attrs.items():
+        arguments.append(f"{name}={value.name if isinstance(value, np.dtype) else repr(value)}")
     if node.constant is not None:
         small = node.constant.size <= _SHOWN_ELEMENTS
         arguments.append(str(node.constant.tolist()) if small else "...")
@@ -278,11 +279,3 @@ def _declared(value: Value) -> str:
     else:
         sizes = ", ".join("?" if size is None else str(size) for size in spec.shape)
     return f"{value.name}: {'variable ' * value.is_variable}{spec.dtype.name}[{sizes}]"
-
-
-def _operand(x: Input) -> str:
-    return x.name if isinstance(x, Value) else repr(x)
-
-
-def _attribute(value: Any) -> str:
-    return value.name if isinstance(value, np.dtype) else repr(value)

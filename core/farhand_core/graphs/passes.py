@@ -168,13 +168,9 @@ def reuse_buffers(graph: Graph) -> Graph:
 
     def can_reuse(node: Node) -> bool:
         op, first = OPS.get(node.op), node.inputs[0] if node.inputs else None
-        return (
-            op is not None
-            and op.in_place is not None
-            and isinstance(first, Value)
-            and first.spec is node.results[0].spec
-            and consumers[first][-1] is node
-        )
+        if op is None or op.in_place is None or not isinstance(first, Value):
+            return False
+        return first.spec is node.results[0].spec and consumers[first][-1] is node
 
     return graph.with_nodes(
         node.replace(overwrites=True) if can_reuse(node) else node for node in graph.nodes

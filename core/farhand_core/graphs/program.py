@@ -45,12 +45,10 @@ class FunctionOp(StatefulOp):
     graph: Graph
 
     def targets(self, count: int) -> Sequence[int]:
-        updated = {
-            value
-            for node in self.graph.nodes
-            if any(getattr(OPS.get(x.op), "updates", False) for x in ir.walk([node]))
-            for value in node.values
-        }
+        updated: set[Value] = set()
+        for node in self.graph.nodes:
+            if any(getattr(OPS.get(x.op), "updates", False) for x in ir.walk([node])):
+                updated.update(node.values)
         return [position for position, x in enumerate(self.graph.parameters) if x in updated]
 
 
@@ -149,7 +147,7 @@ class Program:
             case ir.COND:
                 return lambda operands: programs[0 if operands.pop(0) else 1].run(operands)
             case ir.WHILE_LOOP:
-                return _Loop(node, programs[0], programs[1], self._xp, self._host).run
+                return self._loop(node, *programs)
             case ir.FUSED:
                 return self._fused(node.bodies[0])
             case ir.GRADIENT:
@@ -194,41 +192,34 @@ class Program:
 
         return run
 
+    def _loop(self, node: Node, condition: Program, step: Program) -> _Run:
+        count, keeps_history = len(node.bodies[1].outputs), node.attrs.get("history", False)
+        xp, host = self._xp, self._host
 
-class _Loop:
-    def __init__(
-        self, node: Node, condition: Program, step: Program, xp: Namespace, host: Host
-    ) -> None:
-        self._condition = condition
-        self._step = step
-        self._count = len(node.bodies[1].outputs)
-        self._keeps_history = node.attrs.get("history", False)
-        self._xp = xp
-        self._host = host
+        def stack(rows: list[Any], last: Any) -> Any:
+            with host.ledger.reserved(sum(row.nbytes for row in rows)):
+                stacked = xp.stack(rows) if rows else xp.zeros((0, *last.shape), last.dtype)
+            return host.ledger.track(stacked)
 
-    def run(self, operands: list[Any]) -> Sequence[Any]:
-        carried, others = operands[: self._count], operands[self._count :]
-        operands.clear()
-        host = self._host
-        history = []
-        iteration = 0
-        while self._condition.run([iteration, *carried, *others]).pop():
-            host.check_cancelled()
-            if self._keeps_history:
-                history.append(list(map(host.ledger.track, carried)))
-            # Only the step holds what is carried, so that it can work in place.
-            carried = [iteration, *carried, *others]
-            carried = self._step.run(carried)
-            iteration += 1
-        if not self._keeps_history:
-            return carried
-        stacks = [self._stack([row[i] for row in history], x) for i, x in enumerate(carried)]
-        return [self._xp.asarray(iteration, "int64"), *stacks]
+        def run(operands: list[Any]) -> Sequence[Any]:
+            carried, others = operands[:count], operands[count:]
+            operands.clear()
+            history = []
+            iteration = 0
+            while condition.run([iteration, *carried, *others]).pop():
+                host.check_cancelled()
+                if keeps_history:
+                    history.append(list(map(host.ledger.track, carried)))
+                # Only the step holds what is carried, so that it can work in place.
+                carried = [iteration, *carried, *others]
+                carried = step.run(carried)
+                iteration += 1
+            if not keeps_history:
+                return carried
+            stacks = [stack([row[i] for row in history], x) for i, x in enumerate(carried)]
+            return [xp.asarray(iteration, "int64"), *stacks]
 
-    def _stack(self, rows: list[Any], last: Any) -> Any:
-        with self._host.ledger.reserved(sum(row.nbytes for row in rows)):
-            stack = self._xp.stack(rows) if rows else self._xp.zeros((0, *last.shape), last.dtype)
-        return self._host.ledger.track(stack)
+        return run
 
 
 def _as_step(run: _Run, inputs: list[int], results: list[int]) -> _OnSlots:

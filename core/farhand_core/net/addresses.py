@@ -23,15 +23,11 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Address:
         match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
-        if (
-            match is None
-            or int(match["port"]) > 65535
-            or (match["ipv6"] and not _ip(match["ipv6"]))
-        ):
-            raise InvalidArgumentError(
-                f"{text!r} is not an address; write 'host:port', or '[::1]:port' for IPv6"
-            )
-        return cls(match["ipv6"] or match["host"], int(match["port"]))
+        if match and int(match["port"]) <= 65535 and (match["host"] or _ip(match["ipv6"])):
+            return cls(match["ipv6"] or match["host"], int(match["port"]))
+        raise InvalidArgumentError(
+            f"{text!r} is not an address; write 'host:port', or '[::1]:port' for IPv6"
+        )
 
     @property
     def is_loopback(self) -> bool:

@@ -119,10 +119,8 @@ def _create_user_token() -> str:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Of daemons that start together, one makes the file and the others take its token.
-        with (
-            contextlib.suppress(FileExistsError),
-            whole_file(path, mode=0o600, replace=False) as file,
-        ):
+        draft = whole_file(path, mode=0o600, replace=False)
+        with contextlib.suppress(FileExistsError), draft as file:
             file.write(new_token().encode())
         return _checked(path.read_text())
     except OSError as error:

@@ -64,10 +64,8 @@ def adopt(token: str, given: Identity) -> None:
 def _authority(token: str) -> tuple[EllipticCurvePrivateKey, str]:
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    seed = int.from_bytes(
-        hmac.digest(token.encode(errors="replace"), b"farhand authority", "sha512")
-    )
-    key = ec.derive_private_key(seed % (_P256_ORDER - 1) + 1, ec.SECP256R1())
+    seed = hmac.digest(token.encode(errors="replace"), b"farhand authority", "sha512")
+    key = ec.derive_private_key(int.from_bytes(seed) % (_P256_ORDER - 1) + 1, ec.SECP256R1())
     return key, _certify(key, key)
 
 

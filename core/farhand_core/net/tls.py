@@ -124,9 +124,8 @@ class Credentials:
 
     def context(self, *, server_side: bool) -> ssl.SSLContext:
         """Returns the same for a socket."""
-        context = ssl.SSLContext(
-            ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
-        )
+        protocol = ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
+        context = ssl.SSLContext(protocol)
         if self.mutual:
             context.verify_mode = ssl.CERT_REQUIRED
         if self.ca:
