@@ -112,7 +112,7 @@ def test_under_no_tls_everything_can(network, tmp_path):
 
 LOOK = """
 import http.client, os, socket, ssl
-from farhand_core import auth, certificates
+from farhand_core.net import auth, certificates
 
 token = os.environ["FARHAND_TOKEN"]
 context = ssl.create_default_context(cadata=certificates.authority(token))

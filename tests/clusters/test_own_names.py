@@ -24,7 +24,7 @@ with fh.connect() as session:
 """
 
 LOOK = """
-from farhand_core import auth
+from farhand_core.net import auth
 from tests.insight.support import get
 print(get("http://127.0.0.1:8000/state", auth.token_path().read_text())[2])
 """

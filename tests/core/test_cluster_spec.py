@@ -150,7 +150,7 @@ def test_anything_ambiguous_names_the_key(mapping, text):
         ("s.yaml", "- a:1", "maps jobs to addresses"),
         ("s.toml", "", "no tasks"),
         ("s.json", '{"w": ["a:1",]}', "line 1 column 1[34].*near .*a:1"),
-        ("s.json", "[" * 100_000, "recursion"),
+        ("s.json", "[" * 100_000, "(recursion|Stack overflow)"),
         ("s.json", None, "No such file"),
     ],
     ids=lambda value: str(value)[:20],

@@ -39,7 +39,7 @@ def discover(tmp_path, monkeypatch):
 
     def discover(expression):
         (tmp_path / "cupy.py").write_text(
-            "import sys\nfrom tests.runtime.stand_in_cupy import module\n"
+            "import sys\nfrom tests.worker.stand_in_cupy import module\n"
             f"sys.modules[__name__] = {expression}"
         )
         monkeypatch.syspath_prepend(tmp_path)

@@ -21,7 +21,7 @@ from farhand_core.memory.sizes import format_size
 from farhand_core.specs import TensorSpec
 
 MIN_SPARE_BYTES = 4 << 20
-_KEEP_SECONDS = 2.0
+KEEP_SPARE_SECONDS = 2.0
 
 _new_key = itertools.count().__next__
 
@@ -145,7 +145,7 @@ class Spares:
         return None
 
     def _keep(self, key: int, block: Block, nbytes: int, owner: object, _: object) -> None:
-        expiry = time.monotonic() + _KEEP_SECONDS
+        expiry = time.monotonic() + KEEP_SPARE_SECONDS
         self._memory.used += nbytes
         self.nbytes += nbytes
         self._spares[key] = _Spare(block, nbytes, owner, expiry)
