@@ -101,7 +101,7 @@ class Launch:
                 with scope.device(device):
                     made = replayer(self._devices)(stage.graph, given)
             else:
-                if device in self._apart:
+                if self._apart and device in self._apart:
                     _refuse_shares(stage.graph, given, device)
                 # The function's own copies are explicit, so no copy policy objects to them.
                 for position, number in enumerate(inputs):

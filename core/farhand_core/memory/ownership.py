@@ -47,8 +47,7 @@ def is_exclusive(get: Getter, container: object, holders: int = 1) -> bool:
 def is_writable(get: Getter, container: object, holders: int = 1) -> bool:
     """Like `is_exclusive`, for an array that is to be overwritten as one block."""
     # NumPy points every view at the array that owns the memory, so views count as holders.
-    return (
-        is_exclusive(get, container, holders)
-        and owns_memory(get(container))
-        and get(container).flags.c_contiguous
-    )
+    if _references(get, container) - holders != _OVERHEAD:
+        return False
+    array = get(container)
+    return owns_memory(array) and bool(array.flags.c_contiguous)

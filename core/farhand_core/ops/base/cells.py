@@ -101,7 +101,9 @@ class Cell:
     def read(self) -> Array:
         if self._blocks and (failure := self._blocks.get(threading.get_ident())):
             raise failure()
-        return self._present()
+        if self._array is None:
+            raise self._absence()
+        return self._array
 
     def block(self, failure: Callable[[], Exception]) -> None:
         """Has this thread's reads and updates raise `failure()`, until it calls `unblock`."""
@@ -112,12 +114,13 @@ class Cell:
 
     def writable(self) -> Array:
         """Returns the array, for a caller who holds `lock` to overwrite."""
-        self.read()
-        if not is_writable(_ARRAY, self):
+        if self._blocks:
+            self.read()
+        if self._array is None or not is_writable(_ARRAY, self):
             with self.ledger.reserved(self.read().nbytes):
                 array = self.read().copy(order="C")
             self._array = self.ledger.track(array)
-        return self._present()
+        return self._array
 
     def replace(self, array: Array) -> None:
         """Takes an array of the same shape and dtype, which is already counted, without copying."""
@@ -129,7 +132,8 @@ class Cell:
 
         It takes its memory at its first update, which unlike this can fail and be tried again.
         """
-        self._present()
+        if self.is_deleted:
+            raise self._absence()
         slot = self._slots.get(name)
         if slot is None or slot._array is None:
             if len(self._slots) >= _MAX_SLOTS:
@@ -156,10 +160,8 @@ class Cell:
                 cell._array = None
             self._slots.clear()
 
-    def _present(self) -> Array:
-        if self._array is None:
-            raise FailedPreconditionError(f"{self} has been deleted")
-        return self._array
+    def _absence(self) -> Exception:
+        return FailedPreconditionError(f"{self} has been deleted")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidTypeError("only the variable ops take a variable's handle; read it first")
