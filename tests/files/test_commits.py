@@ -37,6 +37,7 @@ def stalled_at(number, action, meanwhile):
 @pytest.mark.parametrize("earlier", [0, 1])
 def test_another_program_saves_at_each_point_of_a_save(tmp_path, monkeypatch, earlier):
     monkeypatch.chdir(tmp_path)
+    fh.Checkpoint("first", fh.Variable(0.0)).save()  # or the stall could fall inside an import
     for number in itertools.count():
         # Two spellings of one folder, so that they don't take turns as threads would.
         slow = fh.Checkpoint(f"{number}", own := fh.Variable(1.0), keep=1)
