@@ -209,7 +209,7 @@ def _reason(error: grpc.RpcError) -> str:
         return "no answer in time"
     if "DNS query cancelled" in (error.details() or ""):
         return "looking up its name timed out"
-    if "Handshake read failed (Endpoint closing)" in (error.details() or ""):  # this end gave up
+    if re.search("failed to connect.*Endpoint closing", error.details() or ""):  # this end gave up
         return "the TLS handshake timed out"
     reason = (error.details() or "the connection broke").rpartition("last error: ")[2]
     if descriptors.is_shortage(reason):  # which gRPC follows with the raw bytes of an address

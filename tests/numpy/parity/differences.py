@@ -27,6 +27,7 @@ REFUSED = [
     "Python (number|integer) .* out of bounds",
     "cannot convert float (NaN|infinity) to integer",
     "each bound is one number",
+    "only a 0-d tensor converts",  # as NumPy says too, from version 2.4
     "round_decimals: not defined for bool",
     "can't be raised to the power|the count .* is negative|can't tile",  # even of no elements
 ]
