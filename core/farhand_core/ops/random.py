@@ -3,20 +3,25 @@
 Each is a pure function of its first two operands: a stream's key, and the number of the draw.
 They may be integer tensors, so that a graph can take new ones at each call. The numbers come
 from NumPy on the host even for a card, which makes them the same on every device.
+
+A draw is made in blocks of its flattened elements, each from a generator of its own. So threads
+can share it, and any box of it can be made alone: give the box's `shape`, with the attributes
+`whole`, the shape of the whole draw, and `start`, the index there of the box's first element.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16, is_half
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base import threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
 from farhand_core.ops.base.labels import Unlabelled
@@ -24,6 +29,11 @@ from farhand_core.ops.base.operands import common_dtype
 from farhand_core.ops.base.promotion import accumulator, require_real
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
 from farhand_core.specs import TensorSpec
+
+_Index: TypeAlias = tuple[int, ...]
+
+BLOCK = 1 << 20
+"""Elements that come from one generator. The numbers of a seed depend on it."""
 
 _MAX_SHUFFLED = 1 << 20
 """Up to this many numbers, a sample is the start of the permutation with the same seed."""
@@ -34,10 +44,13 @@ def _register(**fields: Any) -> OpDef:
     return define(axes=axes, effects=Effects.RANDOM, **fields)
 
 
-def _random_op(
-    name: str, check_dtype: Callable[[DType], None], draw: Callable[..., Array], integers: int = 0
-) -> OpDef:
-    def infer(*operands: TensorSpec, shape: tuple[int, ...], dtype: DType) -> TensorSpec:
+def _generator(key: Any, number: Any, block: int = 0) -> np.random.Generator:
+    seed = np.random.SeedSequence([int(key), int(number)], spawn_key=(block,) if block else ())
+    return np.random.Generator(np.random.PCG64(seed))
+
+
+def _shape_rule(check_dtype: Callable[[DType], None], integers: int) -> Callable[..., TensorSpec]:
+    def infer(*operands: TensorSpec, shape: _Index, dtype: DType) -> TensorSpec:
         if len(operands) != 2 + integers:
             raise InvalidTypeError(f"takes {2 + integers} operands, not {len(operands)}")
         for x in operands:
@@ -47,11 +60,104 @@ def _random_op(
         check_dtype(result.dtype)
         return result
 
+    return infer
+
+
+def _shuffling(name: str, draw: Callable[..., Array], integers: int = 0) -> OpDef:
+    """Registers an op whose numbers depend on each other, so that one generator makes them all."""
+
     def kernel(xp: Namespace, key: Any, number: Any, *rest: Any, **attrs: Any) -> Any:
-        generator = np.random.Generator(np.random.PCG64([int(key), int(number)]))
-        return xp.asarray(draw(generator, *map(int, rest), **attrs))
+        return xp.asarray(draw(_generator(key, number), *map(int, rest), **attrs))
+
+    return _register(name=name, infer=_shape_rule(_check_integer, integers), kernel=kernel)
+
+
+def _independent(
+    name: str, check_dtype: Callable[[DType], None], fill: Callable[..., None], integers: int = 0
+) -> OpDef:
+    """Registers an op whose numbers `fill(generator, out, *integers)` draws one after another."""
+    rule = _shape_rule(check_dtype, integers)
+
+    def infer(
+        *operands: TensorSpec, whole: _Index | None = None, start: _Index = (), **attrs: Any
+    ) -> TensorSpec:
+        result = rule(*operands, **attrs)
+        _check_box(result.shape, whole, start)
+        return result
+
+    def kernel(
+        xp: Namespace,
+        key: Any,
+        number: Any,
+        *rest: Any,
+        shape: _Index,
+        dtype: DType,
+        whole: _Index | None = None,
+        start: _Index = (),
+    ) -> Any:
+        def fill_block(block: int, out: Array) -> None:
+            fill(_generator(key, number, block), out, *map(int, rest))
+
+        box = np.empty(shape, dtype)
+        if box.size == 0 or (whole is None and box.size <= BLOCK):
+            fill_block(0, box)
+        else:
+            _fill_box(fill_block, box, whole or shape, start or (0,) * box.ndim)
+        return xp.asarray(box)
 
     return _register(name=name, infer=infer, kernel=kernel)
+
+
+def _check_box(shape: _Index, whole: _Index | None, start: _Index) -> None:
+    if whole is None and not start:
+        return
+    if not (
+        whole is not None
+        and len(whole) == len(start) == len(shape)
+        and all(
+            0 <= operator.index(a) <= n - m for a, m, n in zip(start, shape, whole, strict=True)
+        )
+    ):
+        raise InvalidArgumentError(f"a box of shape {shape} at {start} is no part of {whole}")
+
+
+def _fill_box(fill: Callable[[int, Array], None], box: Array, whole: _Index, start: _Index) -> None:
+    """Fills `box` from the blocks that it meets. `fill(block, out)` gives the start of one."""
+    first = last = 0
+    for length, at, size in zip(whole, start, box.shape, strict=True):
+        first, last = first * length + at, last * length + at + size - 1
+    is_run = last - first + 1 == box.size
+
+    def run(block: int) -> None:
+        begin, end = block * BLOCK, min((block + 1) * BLOCK, last + 1)
+        if is_run and begin >= first:
+            fill(block, box.reshape(-1)[begin - first : end - first])
+            return
+        drawn = None
+        for offset, corner, shape in _boxes_of_run(whole, begin, end):
+            lows = list(map(max, corner, start))
+            highs = np.minimum(np.add(corner, shape), np.add(start, box.shape))
+            if (highs > lows).all():
+                if drawn is None:
+                    fill(block, drawn := np.empty(end - begin, box.dtype))
+                part = drawn[offset - begin :][: math.prod(shape)].reshape(shape)
+                target, source = (
+                    tuple(map(slice, np.subtract(lows, at), highs - at)) for at in (start, corner)
+                )
+                box[target] = part[source]
+
+    threads.share_out(run, range(first // BLOCK, last // BLOCK + 1))
+
+
+def _boxes_of_run(whole: _Index, begin: int, end: int) -> Iterator[tuple[int, _Index, _Index]]:
+    """Cuts a run of flat positions into boxes: the flat position, corner and shape of each."""
+    steps = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    while begin < end:
+        corner = tuple(begin // step % length for step, length in zip(steps, whole, strict=True))
+        axis = next(i for i, step in enumerate(steps) if begin % step == 0 and step <= end - begin)
+        count = min((end - begin) // steps[axis], whole[axis] - corner[axis])
+        yield begin, corner, (*(1,) * axis, count, *whole[axis + 1 :])
+        begin += count * steps[axis]
 
 
 def _check_float(dtype: DType) -> None:
@@ -64,23 +170,24 @@ def _check_integer(dtype: DType) -> None:
         raise InvalidTypeError(f"needs an integer dtype, not {dtype}")
 
 
-def _uniform(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
-    if dtype in (float32, float64):
-        return generator.random(shape, dtype)
-    # Rounding a finer number could give 1, so these are drawn at the dtype's own precision.
-    steps = 2 << dtypes.finfo(dtype).nmant
-    return (generator.integers(steps, size=shape, dtype="int16") / float32.type(steps)).astype(
-        dtype
-    )
+def _uniform(generator: Any, out: Array) -> None:
+    if out.dtype in (float32, float64):
+        generator.random(dtype=out.dtype, out=out)
+    else:
+        # Rounding a finer number could give 1, so these are drawn at the dtype's own precision.
+        steps = 2 << dtypes.finfo(out.dtype).nmant
+        out[...] = generator.integers(steps, size=out.shape, dtype="int16") / float32.type(steps)
 
 
-def _normal(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
-    drawn = generator.standard_normal(shape, float64 if dtype == float64 else float32)
-    return drawn.astype(dtype, copy=False)
+def _normal(generator: Any, out: Array) -> None:
+    if out.dtype in (float32, float64):
+        generator.standard_normal(dtype=out.dtype, out=out)
+    else:
+        out[...] = generator.standard_normal(out.shape, float32)
 
 
-def _integers(generator: Any, low: int, high: int, *, shape: tuple[int, ...], dtype: DType) -> Any:
-    return generator.integers(low, high, shape, dtype)
+def _integers(generator: Any, out: Array, low: int, high: int) -> None:
+    out[...] = generator.integers(low, high, out.shape, out.dtype)
 
 
 def _permutation(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -97,11 +204,11 @@ def _sample(generator: Any, count: int, *, shape: tuple[int, ...], dtype: DType)
     return order[: math.prod(shape)].reshape(shape).copy()
 
 
-UNIFORM = _random_op("random_uniform", _check_float, _uniform)
-NORMAL = _random_op("random_normal", _check_float, _normal)
-INTEGERS = _random_op("random_integers", _check_integer, _integers, integers=2)
-PERMUTATION = _random_op("random_permutation", _check_integer, _permutation)
-SAMPLE = _random_op("random_sample", _check_integer, _sample, integers=1)
+UNIFORM = _independent("random_uniform", _check_float, _uniform)
+NORMAL = _independent("random_normal", _check_float, _normal)
+INTEGERS = _independent("random_integers", _check_integer, _integers, integers=2)
+PERMUTATION = _shuffling("random_permutation", _permutation)
+SAMPLE = _shuffling("random_sample", _sample, integers=1)
 
 
 def _between_dtype(unit: TensorSpec, low: TensorSpec, high: TensorSpec) -> DType:
@@ -165,13 +272,15 @@ ROW_ORDER = _register(
 """The numbers of `PERMUTATION`, for the rows of an operand whose length may not be known."""
 
 
-def _like_infer(key: TensorSpec, number: TensorSpec, x: TensorSpec, *, dtype: DType) -> TensorSpec:
-    UNIFORM.infer(key, number, shape=(), dtype=dtype)
+def _like_infer(
+    key: TensorSpec, number: TensorSpec, x: TensorSpec, *, dtype: DType, **box: Any
+) -> TensorSpec:
+    UNIFORM.infer(key, number, shape=x.shape if box else (), dtype=dtype, **box)
     return TensorSpec(x.shape, dtype)
 
 
-def _uniform_like(xp: Namespace, key: Any, number: Any, x: Any, *, dtype: DType) -> Any:
-    return UNIFORM.kernel(xp, key, number, shape=np.shape(x), dtype=dtype)
+def _uniform_like(xp: Namespace, key: Any, number: Any, x: Any, **attrs: Any) -> Any:
+    return UNIFORM.kernel(xp, key, number, shape=np.shape(x), **attrs)
 
 
 UNIFORM_LIKE = _register(

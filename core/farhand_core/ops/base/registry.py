@@ -34,7 +34,7 @@ class Effects(enum.Flag):
     PURE = 0
     RANDOM = enum.auto()
     """It draws numbers. Its first two operands say from where in which stream, so a call can be
-    repeated, but a part of its result can't be drawn alone."""
+    repeated. `ops/random.py` says how a part of its result is drawn alone."""
     VARIABLE = enum.auto()
     """It makes, reads or changes a variable."""
     FILE = enum.auto()

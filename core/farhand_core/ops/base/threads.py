@@ -11,7 +11,7 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
+
+_Block = TypeVar("_Block")
 
 _MIN_BLOCK = 1 << 18
 """Elements in a block. Below this, waking a thread costs about as much as it saves."""
@@ -126,10 +128,10 @@ def _part(x: Any, axis: int, block: slice) -> Any:
     return x[(slice(None),) * (x.ndim + axis) + (block,)]
 
 
-def share_out(run: Callable[[slice], Any], blocks: list[slice]) -> list[Any]:
+def share_out(run: Callable[[_Block], Any], blocks: Sequence[_Block]) -> list[Any]:
     """Returns `run(block)` for each block, working on them here and in the pool."""
     pool, threads = _pool, min(_helpers + 1, len(blocks))
-    if pool is None:
+    if pool is None or threads < 2:
         return [run(block) for block in blocks]
     results: list[Any] = [None] * len(blocks)
     # Blocks that are taken at the same time lie far apart, or threads would race to fault in
