@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextvars
 import itertools
 import operator
+import queue
+import threading
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any, TypeVar
 
 import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.mutexes import Lock
 from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
 
@@ -34,17 +36,22 @@ _MIN_FOLD = 8
 """Length of a block along a reduced axis, so partial results stay small beside the operand."""
 
 _helpers = 0
-_pool: futures.Executor | None = None
+_started = 0
+_starting = Lock()
+_calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
 
 def set_thread_count(count: int) -> None:
     """Sets how many threads a large kernel may use in this process, its caller's included."""
-    global _helpers, _pool
+    global _helpers
     if operator.index(count) < 1:
         raise InvalidArgumentError(f"the thread count must be at least 1, not {count}")
-    # The old pool's threads end once the kernels that still use it let it go.
     _helpers = count - 1
-    _pool = futures.ThreadPoolExecutor(_helpers, "farhand-kernel") if _helpers else None
+
+
+def count() -> int:
+    """Returns how many threads a large kernel may use, its caller's included."""
+    return _helpers + 1
 
 
 def is_large(xp: Namespace, spec: TensorSpec) -> bool:
@@ -97,7 +104,7 @@ def map_lanes(kernel: Callable[[Array], Array], x: Array, axes: tuple[int, ...])
         part = (*(slice(None),) * axis, block)
         out[part] = kernel(x[part])
 
-    share_out(run, _even_blocks(x.shape[axis], min(x.size // _MIN_BLOCK, _MAX_BLOCKS)))
+    share_out(run, even_blocks(x.shape[axis], min(x.size // _MIN_BLOCK, _MAX_BLOCKS)))
     return out
 
 
@@ -112,12 +119,13 @@ def _cut(array: Array, reduced: tuple[int, ...]) -> tuple[int, list[slice]]:
 
     outermost_first = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     axis = max(outermost_first, key=blocks_along)
-    return axis - array.ndim, _even_blocks(array.shape[axis], blocks_along(axis))
+    return axis - array.ndim, even_blocks(array.shape[axis], blocks_along(axis))
 
 
-def _even_blocks(length: int, most: int) -> list[slice]:
-    count = min(most, length)
-    edges = [length * index // count for index in range(count + 1)]
+def even_blocks(length: int, most: int) -> list[slice]:
+    """Cuts a length into at most `most` blocks, whose sizes differ by no more than 1."""
+    blocks = max(min(most, length), 1)
+    edges = [length * index // blocks for index in range(blocks + 1)]
     return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
@@ -129,31 +137,71 @@ def _part(x: Any, axis: int, block: slice) -> Any:
 
 
 def share_out(run: Callable[[_Block], Any], blocks: Sequence[_Block]) -> list[Any]:
-    """Returns `run(block)` for each block, working on them here and in the pool."""
-    pool, threads = _pool, min(_helpers + 1, len(blocks))
-    if pool is None or threads < 2:
+    """Returns `run(block)` for each block, working on them here and in the pool.
+
+    If several blocks fail, it raises the error of the first, whichever thread came to it.
+    """
+    threads = min(count(), len(blocks))
+    if threads < 2:
         return [run(block) for block in blocks]
+    if _started < threads - 1:
+        _start_helpers(threads - 1)
     results: list[Any] = [None] * len(blocks)
+    errors: dict[int, BaseException] = {}
     # Blocks that are taken at the same time lie far apart, or threads would race to fault in
     # the same huge page of the result.
     stretch = -(-len(blocks) // threads)
     waiting = iter(sorted(range(len(blocks)), key=lambda index: index % stretch))
-    work_left = [run]
 
     def work() -> None:
         for index in waiting:
-            results[index] = work_left[0](blocks[index])
+            try:
+                results[index] = run(blocks[index])
+            except Exception as error:
+                errors[index] = error
 
-    # NumPy keeps its errstate in a context variable.
-    helpers = [pool.submit(contextvars.copy_context().run, work) for _ in range(threads - 1)]
+    shares = [_Share(work) for _ in range(threads - 1)]
     try:
         work()
     finally:
-        # A helper that is still queued behind another session's kernel is not waited for.
-        started = [helper for helper in helpers if not helper.cancel()]
-        futures.wait(started)
-        # The pool may hold `work` a while longer, which must not keep the operands alive.
-        work_left.clear()
-    for helper in started:
-        helper.result()
-    return results
+        for share in shares:
+            share.close()
+    try:
+        if errors:
+            raise errors[min(errors)]
+        return results
+    finally:
+        errors.clear()  # their tracebacks lead back here
+
+
+class _Share:
+    """Work that is offered to the pool, for a thread that gets to it before it is closed."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._context = contextvars.copy_context()  # which holds NumPy's errstate
+        self._busy = Lock()
+        _calls.put(self._take)
+
+    def _take(self) -> None:
+        with self._busy:
+            if self._work:
+                self._context.run(self._work)
+
+    def close(self) -> None:
+        """Waits only for a thread that has begun. The queue then keeps no operand alive."""
+        with self._busy:
+            self._work = None
+
+
+def _start_helpers(wanted: int) -> None:
+    global _started
+    with _starting:
+        while _started < wanted:
+            threading.Thread(target=_help, name=f"farhand-kernel-{_started}", daemon=True).start()
+            _started += 1
+
+
+def _help() -> None:
+    while True:
+        _calls.get()()
