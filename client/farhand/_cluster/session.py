@@ -50,6 +50,9 @@ class WorkerStats:
         cache_hits: Blocks of remote files that its cache had.
         cache_misses: Blocks that it had to fetch.
         cache_bytes: What the cache holds now.
+        bytes_to_peers: The bytes of the tensors that it has sent to other workers.
+        bytes_to_clients: The same, to clients.
+        messages_to_peers: How many values and notes it has sent to other workers.
     """
 
     live_tensors: int
@@ -61,6 +64,9 @@ class WorkerStats:
     cache_hits: int
     cache_misses: int
     cache_bytes: int
+    bytes_to_peers: int
+    bytes_to_clients: int
+    messages_to_peers: int
 
 
 class Session:
@@ -146,6 +152,9 @@ class Session:
             cache_hits=info.files.cache_hits,
             cache_misses=info.files.cache_misses,
             cache_bytes=info.files.cache_bytes,
+            bytes_to_peers=info.bytes_to_peers,
+            bytes_to_clients=info.bytes_to_clients,
+            messages_to_peers=info.messages_to_peers,
         )
 
     def close(self) -> None:

@@ -159,5 +159,5 @@ class Batches:
 
 def _is_work(code: Sequence[int], commands: Sequence[pb.Command]) -> bool:
     """Tells whether there is more than releases, and news of failures, in two words each."""
-    news = sum(command.WhichOneof("kind") in ("peer_lost", "mend") for command in commands)
+    news = sum(command.WhichOneof("kind") in ("peer_lost", "taken", "mend") for command in commands)
     return sum(word >= 0 for word in code) > 2 * news

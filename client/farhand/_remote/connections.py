@@ -199,11 +199,12 @@ class Connections:
         self._links -= {old for old in self._links.copy() if old.failure and not old.is_running}
         self._links.add(link)
         self.check_open()
+        link.peer_address = str(member.address)
         link.open(deadline)
         devices: list[RemoteDevice] = []
         for info in link.info.devices:
             name = DeviceName.parse(f"{member.task}/device:{info.name}")
-            RemoteDevice(name, self.owner, link, str(member.address), devices)
+            RemoteDevice(name, self.owner, link, devices)
         if observer := linking.observer:
             observer.follow(link)
         return Connection(member, link, devices)

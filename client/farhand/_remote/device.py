@@ -52,14 +52,12 @@ class RemoteDevice(LinkedDevice):
         name: DeviceName,
         owner: DeviceSource,
         link: Link,
-        peer_address: str,
         siblings: list[RemoteDevice],
     ) -> None:
         """Adds itself to `siblings`, the worker's devices in the worker's order."""
         super().__init__(name, owner)
         self._source = owner
         self._link = link
-        self._peer_address = peer_address
         self._number = len(siblings)
         siblings.append(self)
         self._cpu = siblings[0]

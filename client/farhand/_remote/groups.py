@@ -58,7 +58,7 @@ def submit(
 
 def _peer(rank: RemoteHandle) -> tuple[str, str, str, int]:
     link = rank.device._link
-    return link.route.task, rank.device._peer_address, link.session, link.info.incarnation
+    return link.route.task, link.peer_address, link.session, link.info.incarnation
 
 
 @functools.lru_cache(maxsize=256)

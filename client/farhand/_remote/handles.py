@@ -17,7 +17,6 @@ class LinkedDevice(Device):
     """What handles, and the commands that move them, need of a `RemoteDevice`."""
 
     _link: Link
-    _peer_address: str  # where other workers reach its worker
     _code: list[int]  # the link's unsealed instructions
     _enqueue: Callable[[int], None]
 

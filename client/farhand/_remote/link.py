@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import time
@@ -42,6 +43,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
+_new_number = itertools.count(1).__next__
 
 
 class Link:
@@ -58,6 +60,9 @@ class Link:
         is_written_off: Whether the program is stopping the worker, and so loses no work with it.
         effects: The milestone after the latest op whose effect may outlast the session.
         transfers: Those under way, which end when the link does.
+        number: What the other workers know this one by.
+        peer_address: Where they reach it.
+        peers: Those that it has been introduced to, by number.
     """
 
     def __init__(
@@ -82,6 +87,9 @@ class Link:
         self.is_written_off = False
         self.effects = 0
         self.transfers: set[Transfer] = set()
+        self.number = _new_number()
+        self.peer_address = ""
+        self.peers: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self.is_offline = reach.is_offline
         self._attach = attach
         self._synchronous = synchronous
@@ -370,6 +378,8 @@ class Link:
                     self.doubt = new_id()
             for failure in reply.damage[:]:
                 self.failures.report(failure)
+            for taken in reply.undelivered[:]:
+                self._pass_on(taken)
             self.batches.executed(reply.executed)
             for result in reply.results[:]:
                 self._answer(result.request, result)
@@ -388,6 +398,12 @@ class Link:
                 error = translate(error, str(self.route.address))
             self.end(error)
         self._changes.announce()
+
+    def _pass_on(self, taken: pb.Taken) -> None:
+        """Tells a peer that this worker can't reach to stop keeping values for it."""
+        if (peer := self.peers.get(taken.peer)) and peer.failure is None:
+            news = pb.Taken(peer=self.number, count=taken.count)
+            peer.submit(pb.Command(taken=news), urgent=True)
 
     def _consider(self, error: grpc.RpcError, began: float) -> None:
         """Ends the link, unless another connection is worth a try."""

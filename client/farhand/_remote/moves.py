@@ -73,7 +73,7 @@ def copy(source: RemoteHandle, target: RemoteHandle) -> None:
             tensor=wire.encode_spec(target.spec),
             site=call_site(0),
             task=sender.route.task,
-            address=source.device._peer_address,
+            address=sender.peer_address,
             source=_ticket(sender, export.id),
         )
         with spanning.lock:

@@ -259,11 +259,14 @@ class Timeline(_message.Message):
         SITE_FIELD_NUMBER: _builtins.int
         COUNT_FIELD_NUMBER: _builtins.int
         NANOSECONDS_FIELD_NUMBER: _builtins.int
+        NBYTES_FIELD_NUMBER: _builtins.int
         kind: _builtins.str
         name: _builtins.str
         site: _builtins.int
         count: _builtins.int
         nanoseconds: _builtins.int
+        nbytes: _builtins.int
+        """What they sent to other workers."""
         def __init__(
             self,
             *,
@@ -272,10 +275,11 @@ class Timeline(_message.Message):
             site: _builtins.int = ...,
             count: _builtins.int = ...,
             nanoseconds: _builtins.int = ...,
+            nbytes: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "kind", b"kind", "name", b"name", "nanoseconds", b"nanoseconds", "site", b"site"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "kind", b"kind", "name", b"name", "nanoseconds", b"nanoseconds", "nbytes", b"nbytes", "site", b"site"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

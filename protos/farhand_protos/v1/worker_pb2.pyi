@@ -83,6 +83,9 @@ class WorkerInfo(_message.Message):
     LIVE_TENSORS_FIELD_NUMBER: _builtins.int
     OPS_EXECUTED_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    BYTES_TO_PEERS_FIELD_NUMBER: _builtins.int
+    BYTES_TO_CLIENTS_FIELD_NUMBER: _builtins.int
+    MESSAGES_TO_PEERS_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The full task name, such as "/job:worker/replica:0/task:0"."""
     incarnation: _builtins.int
@@ -91,6 +94,11 @@ class WorkerInfo(_message.Message):
     live_tensors: _builtins.int
     """Totals over all sessions."""
     ops_executed: _builtins.int
+    bytes_to_peers: _builtins.int
+    """The bytes of the tensors that have left for other workers, and for clients."""
+    bytes_to_clients: _builtins.int
+    messages_to_peers: _builtins.int
+    """The values and notes that have left for other workers."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceInfo]:
         """The host's CPU comes first. Commands name a device by its place in this list."""
@@ -107,10 +115,13 @@ class WorkerInfo(_message.Message):
         live_tensors: _builtins.int = ...,
         ops_executed: _builtins.int = ...,
         files: Global___FileInfo | None = ...,
+        bytes_to_peers: _builtins.int = ...,
+        bytes_to_clients: _builtins.int = ...,
+        messages_to_peers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "files", b"files", "incarnation", b"incarnation", "live_tensors", b"live_tensors", "ops_executed", b"ops_executed", "sessions", b"sessions", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "live_tensors", b"live_tensors", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,6 +362,7 @@ class Reply(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
+    UNDELIVERED_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -368,6 +380,10 @@ class Reply(_message.Message):
         """The failure of each update that has damaged its target since the last reply. See Mend."""
 
     @_builtins.property
+    def undelivered(self) -> _containers.RepeatedCompositeFieldContainer[Global___Taken]:
+        """What the worker could not tell its peers. The client passes each on, as a command."""
+
+    @_builtins.property
     def attached(self) -> Global___WorkerInfo:
         """In the first reply of a stream that was accepted."""
 
@@ -383,12 +399,13 @@ class Reply(_message.Message):
         results: _abc.Iterable[Global___Result] | None = ...,
         failures: _abc.Iterable[Global___Failure] | None = ...,
         damage: _abc.Iterable[Global___Failure] | None = ...,
+        undelivered: _abc.Iterable[Global___Taken] | None = ...,
         attached: Global___WorkerInfo | None = ...,
         ended: _common_pb2.Error | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "ended", b"ended"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "results", b"results", "undelivered", b"undelivered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -413,6 +430,8 @@ class Command(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     PEER_LOST_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
+    BIND_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def define(self) -> Global___Define: ...
     @_builtins.property
@@ -439,12 +458,16 @@ class Command(_message.Message):
     def profile(self) -> _insight_pb2.Profile: ...
     @_builtins.property
     def cancel(self) -> Global___Cancel:
-        """These three also take effect as soon as they arrive, ahead of the queue."""
+        """These also take effect as soon as they arrive, ahead of the queue."""
 
     @_builtins.property
     def peer_lost(self) -> Global___PeerLost: ...
     @_builtins.property
     def abort(self) -> Global___Abort: ...
+    @_builtins.property
+    def bind(self) -> Global___Bind: ...
+    @_builtins.property
+    def taken(self) -> Global___Taken: ...
     def __init__(
         self,
         *,
@@ -463,12 +486,14 @@ class Command(_message.Message):
         cancel: Global___Cancel | None = ...,
         peer_lost: Global___PeerLost | None = ...,
         abort: Global___Abort | None = ...,
+        bind: Global___Bind | None = ...,
+        taken: Global___Taken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "mend", "collective", "profile", "cancel", "peer_lost", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "mend", "collective", "profile", "cancel", "peer_lost", "abort", "bind", "taken"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -779,6 +804,162 @@ class Receive(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receive: _TypeAlias = Receive  # noqa: Y015
+
+@_typing.final
+class Bind(_message.Message):
+    """Gives a peer the number by which the ops "send", "receive" and "agree" name it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """From 1. Binding a number again changes nothing."""
+    @_builtins.property
+    def peer(self) -> Global___Peer: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        peer: Global___Peer | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "peer", b"peer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bind: _TypeAlias = Bind  # noqa: Y015
+
+@_typing.final
+class Taken(_message.Message):
+    """A peer has no more use for the first `count` parcels to it, even those yet to be sent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    peer: _builtins.int
+    """In a Reply, the sender's number. In a Command, the receiver's."""
+    count: _builtins.int
+    def __init__(
+        self,
+        *,
+        peer: _builtins.int = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "peer", b"peer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Taken: _TypeAlias = Taken  # noqa: Y015
+
+@_typing.final
+class Pickup(_message.Message):
+    """Asks a session for its parcels to one peer, and tells it which it need not keep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    RECEIVER_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
+    SEEN_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.int
+    """The sender's."""
+    session: _builtins.str
+    receiver: _builtins.str
+    """The receiver's session."""
+    taken: _builtins.int
+    """As `Taken.count`."""
+    seen: _builtins.int
+    """The parcels up to this number need not be sent again."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.int = ...,
+        session: _builtins.str = ...,
+        receiver: _builtins.str = ...,
+        taken: _builtins.int = ...,
+        seen: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "receiver", b"receiver", "seen", b"seen", "session", b"session", "taken", b"taken"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pickup: _TypeAlias = Pickup  # noqa: Y015
+
+@_typing.final
+class Parcels(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARCELS_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    taken: _builtins.int
+    """In the answer to a Pickup, its `taken`."""
+    @_builtins.property
+    def parcels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Parcel]: ...
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """Why the Pickup is refused."""
+
+    def __init__(
+        self,
+        *,
+        parcels: _abc.Iterable[Global___Parcel] | None = ...,
+        taken: _builtins.int = ...,
+        failure: Global___Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "parcels", b"parcels", "taken", b"taken"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Parcels: _TypeAlias = Parcels  # noqa: Y015
+
+@_typing.final
+class Parcel(_message.Message):
+    """What one "send" has for one "receive". With no tensor and no failure, it is a vote of yes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    TENSOR_FIELD_NUMBER: _builtins.int
+    EXPORT_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """Counts from 1 for each sender and receiver. The receiver's nth "receive" gets parcel n."""
+    id: _builtins.int
+    """The id that the value is to get, as a check."""
+    export: _builtins.int
+    """If not 0, `tensor` has no data. The receiver reads that under this id, which is negative."""
+    @_builtins.property
+    def tensor(self) -> Global___TensorData: ...
+    @_builtins.property
+    def failure(self) -> Global___Failure: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        id: _builtins.int = ...,
+        tensor: Global___TensorData | None = ...,
+        export: _builtins.int = ...,
+        failure: Global___Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "tensor", b"tensor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "failure", b"failure", "id", b"id", "number", b"number", "tensor", b"tensor"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Parcel: _TypeAlias = Parcel  # noqa: Y015
 
 @_typing.final
 class Move(_message.Message):
@@ -1212,6 +1393,8 @@ class LaneRequest(_message.Message):
       read    a LaneReply, then the bytes from the transfer's offset up to `end`
       write   a LaneReply, the caller's bytes from its `offset` up to `end`, and an empty LaneReply
       note    a Receipt
+      pickup  Parcels, at once and whenever there are more. From then on the connection takes
+              only bare Pickups, and answers each
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1219,6 +1402,7 @@ class LaneRequest(_message.Message):
     READ_FIELD_NUMBER: _builtins.int
     WRITE_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    PICKUP_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     end: _builtins.int
@@ -1230,20 +1414,23 @@ class LaneRequest(_message.Message):
     def write(self) -> Global___Transfer: ...
     @_builtins.property
     def note(self) -> Global___Note: ...
+    @_builtins.property
+    def pickup(self) -> Global___Pickup: ...
     def __init__(
         self,
         *,
         read: Global___Transfer | None = ...,
         write: Global___Transfer | None = ...,
         note: Global___Note | None = ...,
+        pickup: Global___Pickup | None = ...,
         end: _builtins.int = ...,
         size: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "note", b"note", "read", b"read", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "note", b"note", "pickup", b"pickup", "read", b"read", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "note", b"note", "read", b"read", "size", b"size", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "note", b"note", "pickup", b"pickup", "read", b"read", "size", b"size", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["read", "write", "note"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["read", "write", "note", "pickup"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1383,7 +1570,7 @@ class Peer(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     address: _builtins.str
-    """As in Receive."""
+    """Where the client finds that task. A worker that has a coordinator asks it instead."""
     incarnation: _builtins.int
     session: _builtins.str
     def __init__(

@@ -72,6 +72,11 @@ class WorkerStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Note.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Collect = channel.unary_unary(
+                '/farhand.v1.Worker/Collect',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Pickup.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Parcels.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -132,6 +137,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Collect(self, request, context):
+        """Gives a peer the values that were sent to it. If there are none, it waits a little.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -169,6 +181,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Deliver,
                     request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Note.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
+            ),
+            'Collect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Collect,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Pickup.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Parcels.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -362,6 +379,33 @@ class Worker(object):
             '/farhand.v1.Worker/Deliver',
             farhand__protos_dot_v1_dot_worker__pb2.Note.SerializeToString,
             farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Collect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Collect',
+            farhand__protos_dot_v1_dot_worker__pb2.Pickup.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Parcels.FromString,
             options,
             channel_credentials,
             insecure,

@@ -58,6 +58,8 @@ class WorkerStub:
     """
     Deliver: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Note, _worker_pb2.Receipt]
     """Takes a note from another member of a collective. The same note may come again."""
+    Collect: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Pickup, _worker_pb2.Parcels]
+    """Gives a peer the values that were sent to it. If there are none, it waits a little."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -88,6 +90,8 @@ class WorkerAsyncStub(WorkerStub):
     """
     Deliver: _aio.UnaryUnaryMultiCallable[_worker_pb2.Note, _worker_pb2.Receipt]  # type: ignore[assignment]
     """Takes a note from another member of a collective. The same note may come again."""
+    Collect: _aio.UnaryUnaryMultiCallable[_worker_pb2.Pickup, _worker_pb2.Parcels]  # type: ignore[assignment]
+    """Gives a peer the values that were sent to it. If there are none, it waits a little."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Holds tensors for client sessions and runs their ops.
@@ -157,5 +161,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
         """Takes a note from another member of a collective. The same note may come again."""
+
+    @_abc_1.abstractmethod
+    def Collect(
+        self,
+        request: _worker_pb2.Pickup,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Parcels, _abc.Awaitable[_worker_pb2.Parcels]]:
+        """Gives a peer the values that were sent to it. If there are none, it waits a little."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
