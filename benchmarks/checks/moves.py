@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.peers.farhand import Farhand
 from benchmarks.timing import Effort, seconds
 from benchmarks.workloads import MOVE_BYTES
-from farhand_server.hardware.memory import KEEP_SPARE_SECONDS
+from farhand_server.hardware.spares import KEEP_SPARE_SECONDS
 
 REPEATS = 3
 

@@ -24,6 +24,8 @@ class WorkerConfig:
         advertise_external_lane_port: Likewise for `advertise_external`.
         coordinator: One address, or several joined by commas.
         memory_limit: Bytes, or text like "4GiB". By default, most of the cgroup's or the machine's.
+        spill_dir: Where tensors go that don't fit. By default, a temporary folder on a disk.
+        spill_limit: The most that may go there. 0 turns spilling off.
         threads: For large kernels. By default, one for each core that the process may use.
         plugins: Modules to import, which register custom ops.
         data_root: The folder or URL under which it may read and write files.
@@ -49,6 +51,8 @@ class WorkerConfig:
     no_auth: bool = False
     tls: Encryption = None
     memory_limit: int | str | None = None
+    spill_dir: str | None = None
+    spill_limit: int | str | None = None
     threads: int | None = None
     plugins: Sequence[str] = ()
     data_root: str | None = field(default=None, repr=False)

@@ -23,7 +23,7 @@ from farhand_core.daemon import lifetime
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.files import access
 from farhand_core.files.cache import BlockCache, default_budget
-from farhand_core.memory.sizes import parse_size
+from farhand_core.memory.sizes import parse_budget, parse_size
 from farhand_core.names import TaskName, check_job
 from farhand_core.net import auth, descriptors, transport
 from farhand_core.net.addresses import Address
@@ -33,6 +33,7 @@ from farhand_core.ops.base.threads import set_thread_count
 from farhand_core.plugins import load_plugins
 from farhand_server.config import WorkerConfig
 from farhand_server.hardware import devices, machine
+from farhand_server.hardware.disk import Disk
 from farhand_server.serving import inspection
 from farhand_server.serving.service import SERVICE_NAME, TokenCheck, WorkerService
 from farhand_server.serving.worker import Worker
@@ -123,10 +124,12 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
     for name, count in (("threads", config.threads), ("max_sessions", config.max_sessions)):
         if count is not None and count < 1:
             raise InvalidArgumentError(f"{name} is 1 or more, not {count}")
+    spill_limit = None if config.spill_limit is None else parse_budget(config.spill_limit)
+    disk = Disk(config.spill_dir, spill_limit)
     load_plugins(config.plugins)
     if config.data_root is not None:
         size = default_budget(memory_limit) if config.cache_size is None else config.cache_size
-        budget = 0 if str(size) == "0" else parse_size(size)
+        budget = parse_budget(size)
         cache = BlockCache(parse_size(config.cache_block_size), budget, config.cache_staleness)
         access.set_root(config.data_root, cache)
     sys.setswitchinterval(_SWITCH_INTERVAL)
@@ -139,7 +142,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
             pool.set_num_threads(config.threads or min(threads, pool.num_threads))
     blas.ration_threads()
     return Worker(
-        task, devices.discover(task, memory_limit), dialer, directory, config.max_sessions
+        task, devices.discover(task, memory_limit, disk), dialer, directory, config.max_sessions
     )
 
 

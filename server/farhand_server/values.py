@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from farhand_core.errors import (
     CancelledError,
+    CorruptFileError,
     InvalidArgumentError,
     NotFoundError,
     from_proto,
@@ -15,6 +16,7 @@ from farhand_core.errors import (
     translate,
 )
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.hardware.memory import Memory
 
 _MESSAGE_LENGTH = 10_000  # so that a reply full of failures still fits in a message
 
@@ -68,10 +70,14 @@ def arrived(failure: pb.Failure) -> Exception:
     return from_proto(failure.error)
 
 
-def for_peers(value: Any) -> Any:
-    """Returns an array, or else the failure that peers should be told of."""
+def for_peers(value: Any, memory: Memory) -> Any:
+    """Returns an array that is ready to read, or else the failure to tell peers of."""
     if value is UNKNOWN or not isinstance(value, ndarray | Failed):
         return Failed.because(InvalidArgumentError("its id names no tensor on the CPU"))
+    try:
+        memory.load(value)
+    except CorruptFileError as error:
+        return Failed.because(error)
     return value
 
 

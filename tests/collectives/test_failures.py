@@ -24,7 +24,7 @@ def _lasting(request):
     with Rig() as rig:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("FARHAND_BULK", request.param)
-            rig.start(3, memory_limit="64MiB")
+            rig.start(3, memory_limit="64MiB", spill_limit=0)
         yield rig.spec
 
 

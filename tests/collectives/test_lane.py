@@ -272,7 +272,7 @@ def test_bad_settings_are_refused(rig, monkeypatch):
 
 
 def test_spare_buffers_give_way_and_expire(rig):
-    (process,) = rig.start(1, memory_limit="100MiB")
+    (process,) = rig.start(1, memory_limit="100MiB", spill_limit=0)
     session = rig.connect()
     resident = psutil.Process(process.daemon.pid).memory_info
     round_trip(large(1))

@@ -104,7 +104,7 @@ def test_closing_waits_out_an_outage_only_for_lasting_work(rig, caplog):
 
 @pytest.mark.parametrize("who", ["the same session", slow("another")])
 def test_what_was_given_up_on_a_worker_is_freed_once_it_answers(rig, who):
-    victim, _ = rig.start(2, relayed=True, memory_limit="100MiB")
+    victim, _ = rig.start(2, relayed=True, memory_limit="100MiB", spill_limit=0)
     rig.connect(heartbeat_timeout=SHORT)
     x = fh.ones(8_000_000, device=W0)
     x.handle.wait()

@@ -146,7 +146,7 @@ def test_workers_that_restart_or_join_get_the_function_and_limits_hold_inside_it
         with fh.device(W0):
             return x * 2 + np.ones(2)
 
-    with fh.LocalCluster(1, memory_limit=8 << 20) as cluster:
+    with fh.LocalCluster(1, memory_limit=8 << 20, spill_limit=0) as cluster:
         with fh.connect(cluster) as session:
             old = f(np.ones(2))
             assert old.tolist() == [3, 3]

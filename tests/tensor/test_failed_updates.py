@@ -183,7 +183,7 @@ def test_sync_tells_of_an_update_that_follows_a_cancelled_one(session, make):
 @pytest.fixture(scope="module")
 def small_cluster(tmp_path_factory):
     root = str(tmp_path_factory.mktemp("root"))
-    with fh.LocalCluster(1, memory_limit="32MiB", data_root=root) as cluster:
+    with fh.LocalCluster(1, memory_limit="32MiB", spill_limit=0, data_root=root) as cluster:
         yield cluster
 
 

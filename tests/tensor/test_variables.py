@@ -225,7 +225,10 @@ def test_a_shared_variable_outlives_its_session_and_is_counted(cluster, session,
 
 
 def test_a_copy_on_write_past_the_memory_limit_fails_cleanly():
-    with fh.LocalCluster(1, memory_limit=12 << 20) as cluster, fh.connect(cluster) as session:
+    with (
+        fh.LocalCluster(1, memory_limit=12 << 20, spill_limit=0) as cluster,
+        fh.connect(cluster) as session,
+    ):
         v = fh.Variable(fh.zeros(1 << 20, device=W0)).assign_add(1)
         snapshot = v.read()
         v.assign_add(1)

@@ -44,7 +44,10 @@ def test_local_writes_keep_one_buffer():
 
 def test_a_worker_writes_with_no_room_for_a_second_buffer():
     nbytes = ROWS * COLUMNS * 8
-    with fh.LocalCluster(1, memory_limit=nbytes * 3 // 2) as cluster, fh.connect(cluster):
+    with (
+        fh.LocalCluster(1, memory_limit=nbytes * 3 // 2, spill_limit=0) as cluster,
+        fh.connect(cluster),
+    ):
         write_in_every_way(fh.zeros((ROWS, COLUMNS), device=W0), lambda: None)
         x = fh.asarray(np.zeros((ROWS, COLUMNS)), device=W0)
         write_in_every_way(x, lambda: None)

@@ -17,7 +17,12 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def cluster(root):
-    settings = {"data_root": root, "memory_limit": "128MiB", "plugins": [plugin.__name__]}
+    settings = {
+        "data_root": root,
+        "memory_limit": "128MiB",
+        "spill_limit": 0,
+        "plugins": [plugin.__name__],
+    }
     with fh.LocalCluster({"worker": 2, "ps": 1}, **settings) as cluster:
         yield cluster
 

@@ -17,7 +17,7 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def small_cluster():
-    with fh.LocalCluster(2, memory_limit="64MiB") as cluster:
+    with fh.LocalCluster(2, memory_limit="64MiB", spill_limit=0) as cluster:
         yield cluster
 
 

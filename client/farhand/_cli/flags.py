@@ -56,6 +56,23 @@ MemoryLimit = Annotated[
         "By default, its share of 80% of the cgroup's or the machine's memory.",
     ),
 ]
+SpillDir = Annotated[
+    str | None,
+    flag(
+        "spill-dir",
+        "FOLDER",
+        "Where tensors go that don't fit in memory. By default, a temporary folder on a disk.",
+    ),
+]
+SpillLimit = Annotated[
+    str | None,
+    flag(
+        "spill-limit",
+        "SIZE",
+        "The most that a worker may spill. 0 turns spilling off. "
+        "By default, until the disk is nearly full.",
+    ),
+]
 Threads = Annotated[
     int | None,
     flag("threads", "N", "Threads for large kernels. By default, a worker's share of the cores."),

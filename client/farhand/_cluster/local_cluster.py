@@ -30,6 +30,10 @@ class LocalCluster(ManagedCluster[Daemon]):
     Args:
         workers: How many tasks the job "worker" has, or counts by job: `{"worker": 2, "ps": 1}`.
         memory_limit: For each worker, in bytes or like "4GiB". By default, an equal share.
+        spill_dir: Where tensors go that don't fit. By default `FARHAND_SPILL_DIR`, or else a
+            temporary folder on a disk.
+        spill_limit: The most that each worker may spill. 0 turns spilling off. By default
+            `FARHAND_SPILL_LIMIT`, or else until the disk is nearly full.
         heartbeat_timeout: For how many seconds a task may be silent before it is lost.
         threads: For each worker's large kernels. By default, an equal share of the cores.
         plugins: Modules that register custom ops, found on this process's `sys.path`.

@@ -20,7 +20,7 @@ from farhand._runtime.device import Device
 from farhand_coordination.agent import Agent
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
-from farhand_core.memory.sizes import parse_size
+from farhand_core.memory.sizes import parse_budget, parse_size
 from farhand_core.names import DeviceName, TaskName, check_job
 from farhand_core.net import auth
 from farhand_core.net.addresses import Address
@@ -55,6 +55,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         workers: int | Mapping[str, int] = 2,
         *,
         memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
+        spill_limit: int | str | None = None,
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
         threads: int | None = None,
         plugins: Sequence[str] = (),
@@ -71,6 +73,10 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             raise InvalidArgumentError(f"threads is 1 or more, not {threads!r}")
         if not isinstance(token, str | None):
             raise InvalidTypeError(f"token is a string, not a {type(token).__name__}")
+        if spill_dir is None:
+            spill_dir = os.environ.get("FARHAND_SPILL_DIR") or None
+        if spill_limit is None:
+            spill_limit = os.environ.get("FARHAND_SPILL_LIMIT") or None
         check_tls(tls)
         _check_port("port", port)
         _check_port("dashboard_port", 0 if dashboard_port is None else dashboard_port)
@@ -81,6 +87,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             token=self.token,
             tls=tls,
             memory_limit=None if memory_limit is None else parse_size(memory_limit),
+            spill_dir=None if spill_dir is None else self._as_root(os.fspath(spill_dir)),
+            spill_limit=None if spill_limit is None else parse_budget(spill_limit),
             threads=threads,
             plugins=list(plugins),
             data_root=None if data_root is None else self._as_root(os.fspath(data_root)),

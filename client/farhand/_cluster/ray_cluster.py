@@ -47,6 +47,8 @@ class RayCluster(ManagedCluster["Placed"]):
         actor_options: Mapping[str, Any] | None = None,
         start_timeout: float = 120.0,
         memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
+        spill_limit: int | str | None = None,
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
         threads: int | None = None,
         plugins: Sequence[str] = (),
@@ -63,6 +65,8 @@ class RayCluster(ManagedCluster["Placed"]):
         super().__init__(
             workers,
             memory_limit=memory_limit,
+            spill_dir=spill_dir,
+            spill_limit=spill_limit,
             heartbeat_timeout=heartbeat_timeout,
             threads=threads,
             plugins=plugins,

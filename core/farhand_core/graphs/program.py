@@ -171,8 +171,9 @@ class Program:
         def run_large(operands: list[Any]) -> Sequence[Any]:
             host.check_cancelled()
             if reuses and plan.can_overwrite(operands):
-                return list(map(host.ledger.track, plan.run(operands, True)))
-            with host.ledger.reserved(plan.needs(operands)):
+                with host.ledger.reserved(0, operands):
+                    return list(map(host.ledger.track, plan.run(operands, True)))
+            with host.ledger.reserved(plan.needs(operands), plan.reads(operands)):
                 arrays = plan.run(operands)
             return list(map(host.ledger.track, arrays))
 
@@ -186,7 +187,7 @@ class Program:
 
         def run(operands: list[Any]) -> Sequence[Any]:
             host.check_cancelled()
-            with host.ledger.reserved(kernel.nbytes):
+            with host.ledger.reserved(kernel.nbytes, operands):
                 array = kernel.run(operands)
             return [host.ledger.track(array)]
 
@@ -197,7 +198,7 @@ class Program:
         xp, host = self._xp, self._host
 
         def stack(rows: list[Any], last: Any) -> Any:
-            with host.ledger.reserved(sum(row.nbytes for row in rows)):
+            with host.ledger.reserved(sum(row.nbytes for row in rows), rows):
                 stacked = xp.stack(rows) if rows else xp.zeros((0, *last.shape), last.dtype)
             return host.ledger.track(stacked)
 

@@ -7,6 +7,7 @@ import re
 from farhand_core.errors import InvalidArgumentError
 
 _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+_ZERO = re.compile(r"0+(\.0+)? *([kmgt]i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(size: int | float | str) -> int:
@@ -20,6 +21,11 @@ def parse_size(size: int | float | str) -> int:
     raise InvalidArgumentError(
         f"{size!r} is not an amount of memory; write it like '512MiB' or '4GB'"
     )
+
+
+def parse_budget(size: int | float | str) -> int:
+    """Like `parse_size`, for what 0 turns off."""
+    return 0 if size == 0 or _ZERO.fullmatch(str(size).strip()) else parse_size(size)
 
 
 def format_size(nbytes: int) -> str:

@@ -83,7 +83,7 @@ def _create_infer(value: TensorSpec, *, shared_name: str | None) -> TensorSpec:
 def _create(xp: Namespace, value: Array, *, shared_name: str | None, ledger: Ledger) -> Cell:
     value = xp.asarray(value)
     if not owns_memory(value):  # a view would keep all of its base in memory
-        with ledger.reserved(value.nbytes):
+        with ledger.reserved(value.nbytes, [value]):
             value = value.copy(order="C")
         ledger.track(value)
     return Cell(value, ledger) if shared_name is None else cells.attach(shared_name, value, ledger)

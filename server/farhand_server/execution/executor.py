@@ -18,6 +18,7 @@ from farhand_server.execution.damage import Damage, Damaged
 from farhand_server.execution.peers import Peers
 from farhand_server.execution.templates import Template
 from farhand_server.execution.timing import Runners, Timing
+from farhand_server.hardware.buffers import Account
 from farhand_server.hardware.devices import Device
 from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.transfer.rendezvous import Upload, exportable
@@ -54,6 +55,7 @@ class Executor:
     def __init__(self, host: Host, peers: Peers, send: Callable[[pb.Reply], None]) -> None:
         self.values: dict[int, Any] = {}
         self.rendezvous = Mailbox()
+        self.account = Account()
         self._owner = object()  # of the buffers that this session's transfers may reuse
         self._host = host
         self._peers = peers
@@ -139,6 +141,8 @@ class Executor:
                 unwrap(_CANCELLED)
             if device is not self._active:
                 self._activate(device)
+            if device.memory.spilled:
+                device.memory.load_small(operands)
             run = template.runners.get(signature) or template.prepare(operands, signature)
             arrays = run(operands)
             self._host.ops_executed += 1
@@ -188,7 +192,7 @@ class Executor:
                 self._produce("asarray", command.put, self._cpu, self._put)
             case "allocate":
                 value = self._produce("asarray", command.allocate, self._cpu, self._allocate)
-                self.rendezvous.offer(command.allocate.id, Upload(value))
+                self.rendezvous.offer(command.allocate.id, Upload(value, self._cpu.memory.filled))
             case "export":
                 value = self.values.get(command.export.source, UNKNOWN)
                 self.rendezvous.offer(command.export.id, exportable(value, self._cpu))
@@ -228,6 +232,7 @@ class Executor:
                 raise LimitExceededError("the tensors are too large for a reply; export them")
             else:
                 for array in arrays:
+                    self._cpu.memory.load(array)
                     wire.encode_array(array, result.tensors.add)
         except Exception as error:
             result.failure.CopyFrom(Failed.because(error).failure)
@@ -249,24 +254,27 @@ class Executor:
         return self._cpu.allocate(wire.decode_spec(allocate.tensor), self._owner)
 
     def _move(self, move: pb.Move) -> Any:
-        return self._active.copy_in(unwrap(self.values.get(move.source, UNKNOWN)))
+        source = unwrap(self.values.get(move.source, UNKNOWN))
+        self._cpu.memory.load(source)
+        return self._active.copy_in(source)
 
     def _receive(self, receive: pb.Receive) -> Any:
         array = self._cpu.allocate(wire.decode_spec(receive.tensor), self._owner)
         failure = self._peers.receive(receive, array)
         if failure is None:
-            return array
+            return self._cpu.memory.filled(array)
         raise arrived(failure)
 
     def _collective(self, command: pb.Collective) -> None:
-        operands = [for_peers(self.values.get(id, UNKNOWN)) for id in command.sources]
+        memory = self._cpu.memory
+        operands = [for_peers(self.values.get(id, UNKNOWN), memory) for id in command.sources]
         inputs = dict(zip(command.ranks, operands, strict=True))
         allocate = functools.partial(self._cpu.allocate, owner=self._owner)
         try:
             results = self._peers.collect(command, inputs, self.rendezvous, allocate)
             self._host.ops_executed += 1
             for rank, id in zip(command.ranks, command.ids, strict=True):
-                self.values[id] = self._cpu.memory.track(results[rank])
+                self.values[id] = memory.filled(memory.track(results[rank]))
         except Exception as error:
             cause = arrived(error.failure) if isinstance(error, Failed) else error
             op = pb.CollectivePlan.FromString(command.plan).op

@@ -18,6 +18,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.executor import Executor, Host
 from farhand_server.execution.incidents import Incidents
 from farhand_server.execution.peers import Peers
+from farhand_server.hardware.memory import charge_to
 
 log = logging.getLogger("farhand.worker")
 
@@ -67,6 +68,7 @@ class Session:
         with self._lock:
             self._let_go()
             self._stream = stream
+            self.executor.account.is_attached = True
             for reply in self._outbox.after(0):
                 stream.put(reply)
             if self._ended:
@@ -121,6 +123,7 @@ class Session:
         if self._lease:
             self._lease.cancel()
         self._stream = self._lease = None
+        self.executor.account.is_attached = False
 
     def _expire(self) -> None:
         with self._lock:
@@ -138,6 +141,7 @@ class Session:
                 self._stream.put(reply)
 
     def _execute(self) -> None:
+        charge_to(self.executor.account)
         try:
             with np.errstate(all="ignore"):
                 while (work := self._batches.get()) and not self._ended:

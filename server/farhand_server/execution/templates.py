@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_OPERANDS
-from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -21,7 +22,6 @@ from farhand_server.values import UNKNOWN, unwrap
 
 _MAX_PLANS = 256
 _MAX_SIGNATURE_ITEMS = 8192  # in all plans of one template
-_RESERVE_ABOVE = 64 << 10  # a smaller result is checked against the limit once it exists
 
 
 Signature: TypeAlias = tuple[Any, ...]
@@ -95,9 +95,11 @@ class Template:
                 f"the op has {len(plan.results)} results, not {self.result_count}"
             )
         runner: Runner = plan.run
-        if self._donate or plan.nbytes > _RESERVE_ABOVE:
+        if plan.nbytes > SMALL_BYTES or (not plan.always_aliases and any(map(_is_large, operands))):
             may_reuse = (lambda _: True) if self._donate else self._is_spent
             runner = functools.partial(_run_thriftily, plan, self.device.memory, may_reuse)
+        elif self._donate:  # a small result is checked against the limit once it exists
+            runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
         count = len(self.runners)
         if count >= _MAX_PLANS or count * len(signature) > _MAX_SIGNATURE_ITEMS:
             self.runners.clear()
@@ -115,14 +117,20 @@ class Template:
 def _run_thriftily(
     plan: Plan, memory: Memory, may_reuse: Callable[[Any], bool], operands: list[Any]
 ) -> Sequence[Array]:
-    """Reuses the first operand's memory if it may, or else reserves room for a large result."""
+    """Reuses the first operand's memory if it may, or else reserves room for the results."""
     # As in NumPy, `a * b + c` adds into the temporary that holds the product.
     if plan.can_overwrite(operands) and may_reuse(operands[0]):
-        return plan.run(operands, True)
-    if plan.nbytes <= _RESERVE_ABOVE:
+        with memory.reserved(0, operands):
+            return plan.run(operands, True)
+    with memory.reserved(plan.needs(operands), plan.reads(operands)):
         return plan.run(operands)
-    with memory.reserved(plan.needs(operands)):
-        return plan.run(operands)
+
+
+def _is_large(operand: Any) -> bool:
+    return (
+        type(operand) not in SCALAR_SPECS
+        and math.prod(operand.shape) * operand.dtype.itemsize > SMALL_BYTES
+    )
 
 
 def _reader(kinds: Sequence[int]) -> Reader:

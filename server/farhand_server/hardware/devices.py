@@ -11,7 +11,9 @@ from farhand_core.names import DeviceName, TaskName
 from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
 from farhand_server.hardware import cards
-from farhand_server.hardware.memory import MIN_SPARE_BYTES, Memory
+from farhand_server.hardware.disk import Disk
+from farhand_server.hardware.memory import Memory
+from farhand_server.hardware.spares import MIN_SPARE_BYTES
 
 
 class Device:
@@ -26,16 +28,19 @@ class Device:
         """Makes this the device on which the calling thread's kernels run."""
 
     def allocate(self, spec: TensorSpec, owner: object) -> Array:
-        """Returns an array for a transfer to fill. `owner` stands for the session."""
+        """Returns an array for a transfer to fill. `owner` stands for the session.
+
+        It stays in memory until `Memory.filled` is told of it.
+        """
         if spec.nbytes >= MIN_SPARE_BYTES and self.xp is np:
-            return self.memory.spares.allocate(spec, owner)
+            return self.memory.filling(self.memory.spares.allocate(spec, owner))
         with self.memory.reserved(spec.nbytes):
             array = self.xp.zeros(spec.shape, spec.dtype)  # never another session's old bytes
-        return self.memory.track(array)
+        return self.memory.filling(self.memory.track(array))
 
     def copy_in(self, array: Any) -> Array:
         """Returns a copy on this device of an array on another."""
-        with self.memory.reserved(array.nbytes):
+        with self.memory.reserved(array.nbytes, [array]):
             copy = self._copy(array)
         return self.memory.track(copy)
 
@@ -54,9 +59,9 @@ class Card(Device):
         return self.xp.array(array, order="C")  # only contiguous memory passes between cards
 
 
-def discover(task: TaskName, memory_limit: int) -> list[Device]:
-    """Returns the CPU, then the cards."""
-    found = [Device(task.device(), Memory(memory_limit))]
+def discover(task: TaskName, memory_limit: int, disk: Disk | None = None) -> list[Device]:
+    """Returns the CPU, which spills to `disk` if there is one, and then the cards."""
+    found = [Device(task.device(), Memory(memory_limit, disk=disk))]
     for index, (xp, limit) in enumerate(cards.discover()):
         memory = Memory(limit, "use more cards, or raise CUPY_GPU_MEMORY_LIMIT if it is set")
         found.append(Card(task.device("GPU", index), memory, xp))

@@ -1,52 +1,78 @@
-"""How much memory a device's tensors hold, and how much they may."""
+"""How much memory a device's tensors hold, how much they may, and what gives way when full."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
+import math
 import threading
 import time
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import OutOfMemoryError
-from farhand_core.memory.blocks import Block
+from farhand_core.memory.blocks import owns_memory
 from farhand_core.memory.sizes import format_size
-from farhand_core.specs import TensorSpec
+from farhand_core.ops.base.cells import SMALL_BYTES, Cell
+from farhand_server.hardware.buffers import Account, Buffer, LargeBuffer
+from farhand_server.hardware.disk import Disk
+from farhand_server.hardware.spares import Spares
 
-MIN_SPARE_BYTES = 4 << 20
-KEEP_SPARE_SECONDS = 2.0
+_LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means sorting
+_AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
+_PATIENCE_SECONDS = 30.0  # for room that another session's op has for now
+_PAUSE_SECONDS = 0.002
 
-_new_key = itertools.count().__next__
+_now = itertools.count().__next__
 
 
-class _Buffer(weakref.ref[Any]):
-    __slots__ = ("key", "nbytes")
+class _Thread(threading.local):
+    account = Account()
+    reservation: Reservation | None = None
 
-    key: int
-    nbytes: int
+
+_thread = _Thread()
+
+
+def charge_to(account: Account) -> None:
+    """Says which session the calling thread works for."""
+    _thread.account = account
 
 
 class Memory:
     """Counts each buffer once, from when a tensor first uses it until NumPy frees it.
 
-    Every session's thread changes `used` without a lock. That is safe because CPython never
-    switches threads within an augmented assignment of two ints to a plain attribute.
+    Every session's thread changes the counts without a lock. That is safe because CPython never
+    switches threads within an augmented assignment of two ints to a plain attribute. The lock is
+    for moving bytes to and from the disk.
+
+    Attributes:
+        used: The bytes that are in memory, or reserved.
+        peak: The most that `used` has been.
+        spilled: The bytes that are only on disk.
     """
 
-    def __init__(self, limit: int, remedy: str = "raise --memory-limit") -> None:
+    def __init__(
+        self, limit: int, remedy: str = "raise --memory-limit", disk: Disk | None = None
+    ) -> None:
         self.limit = limit
-        self._remedy = remedy
-        self.used = 0
+        self.disk = disk
+        self.spills = disk is not None and disk.limit != 0
+        self.used = self.peak = self.spilled = 0
         self.spares = Spares(self)
-        self._buffers: dict[int, _Buffer] = {}
+        self._remedy = remedy
+        self._mark = 0  # up to which there is neither a new peak nor a lack of room
+        self._buffers: dict[int, Buffer] = {}
+        self._large: dict[int, LargeBuffer] = {}
         self._on_free = self._freed  # bound once, not for every op
+        self._lock = threading.RLock()
+        self._reservations: set[Reservation] = set()
+        self._waiting: set[int] = set()  # the threads that want room
+        self._foreseen: SimpleQueue[int] | None = None
 
     def track(self, array: Array) -> Array:
         """Counts the buffer under `array`, and raises if that is one too many."""
@@ -56,115 +82,307 @@ class Memory:
         key = id(owner)
         if key not in self._buffers:
             nbytes = owner.nbytes
-            if self.used + nbytes > self.limit:
-                self._make_room(nbytes)
-            buffer = self._buffers[key] = _Buffer(owner, self._on_free)
-            buffer.key = key
-            buffer.nbytes = nbytes
-            self.used += nbytes
+            if self.used + nbytes > self._mark:
+                self._admit(nbytes)
+            else:
+                self.used += nbytes
+            if nbytes > SMALL_BYTES:
+                self._track_large(owner)
+            else:
+                buffer = self._buffers[key] = Buffer(owner, self._on_free)
+                buffer.key = key
+                buffer.nbytes = nbytes
         return array
 
-    @contextlib.contextmanager
-    def reserved(self, nbytes: int) -> Iterator[None]:
-        """Holds room for a result while it is computed, or raises before anything is allocated."""
-        if nbytes and self.used + nbytes > self.limit:
-            self._make_room(nbytes)
-        self.used += nbytes
-        try:
-            yield
-        finally:
-            self.used -= nbytes
+    def reserved(self, nbytes: int, operands: Sequence[Any] = ()) -> Reservation:
+        """Holds room for what a kernel allocates, and keeps its operands in memory meanwhile.
 
-    def _freed(self, buffer: _Buffer) -> None:
+        Entering it raises if they don't fit. It adds no reference to an operand.
+        """
+        return Reservation(self, nbytes, operands)
+
+    def hold(self, array: Array) -> None:
+        """Adds an operand to the calling thread's innermost reservation."""
+        if reservation := _thread.reservation:
+            reservation.pins += self._admit(0, [array])
+
+    def load(self, value: Any, start: int = 0, end: int | None = None) -> None:
+        """Reads back a value that is about to be read, or some bytes of a contiguous one.
+
+        It is not pinned, and never refused: what was stored can be fetched though the disk is full.
+        """
+        buffer = self._find(value)
+        if buffer is not None and buffer.missing(value, start, end):
+            with self._lock:
+                chunks = buffer.missing(value, start, end)
+                buffer.pins += 1
+                try:
+                    with contextlib.suppress(OutOfMemoryError):
+                        self._make_room(buffer.size_of(chunks))
+                    self._read_in(buffer, chunks)
+                finally:
+                    buffer.pins -= 1
+
+    def load_small(self, operands: list[Any]) -> None:
+        """Reads back the small views among an op's operands, for which it makes no reservation."""
+        for x in operands:
+            if type(x) is ndarray and x.base is not None and x.nbytes <= SMALL_BYTES:
+                self.load(x)
+
+    def filling(self, array: Array) -> Array:
+        """Pins a counted array until it is `filled`."""
+        for buffer in self._admit(0, [array]):
+            buffer.is_filling = True
+        return array
+
+    def filled(self, array: Array) -> Array:
+        if (buffer := self._find(array)) is not None and buffer.is_filling:
+            buffer.is_filling = False
+            buffer.pins -= 1
+        return array
+
+    def spill(self, nbytes: float = math.inf) -> str:
+        """Writes buffers out until that much is freed. If the disk refused, returns its reason."""
+        refusal = ""
+        if self.disk is not None and self.spills:
+            with self._lock:
+                for buffer in self._victims():
+                    if nbytes <= 0:
+                        break
+                    try:
+                        nbytes -= self._write_out(buffer, self.disk)
+                    except OSError as error:  # those that have a file already can still go
+                        refusal = refusal or error.strerror or str(error)
+        return refusal
+
+    # The records
+
+    def _track_large(self, owner: Array) -> None:
+        buffer = LargeBuffer(owner, self._freed_large)
+        buffer.key, buffer.nbytes = id(owner), owner.nbytes
+        buffer.start(_thread.account, _now())
+        buffer.account.nbytes += buffer.nbytes
+        self._buffers[buffer.key] = buffer
+        if type(owner) is ndarray and owns_memory(owner):
+            self._large[buffer.key] = buffer
+
+    def _find(self, value: Any) -> LargeBuffer | None:
+        if type(value) is Cell:
+            value = value.peek()
+        if type(value) is not ndarray:
+            return None
+        return self._large.get(id(value.base if type(value.base) is ndarray else value))
+
+    def _freed(self, buffer: Buffer) -> None:
         del self._buffers[buffer.key]
         self.used -= buffer.nbytes
 
+    def _freed_large(self, buffer: LargeBuffer) -> None:
+        self._large.pop(buffer.key, None)
+        del self._buffers[buffer.key]
+        if self.disk is not None:
+            buffer.discard(self.disk)
+        resident = buffer.nbytes - buffer.spilled
+        self.used -= resident
+        self.spilled -= buffer.spilled
+        buffer.account.nbytes -= buffer.nbytes
+
+    def _count(self, nbytes: int) -> None:
+        self.used += nbytes
+        if self.used > self._mark:
+            self.peak = max(self.peak, self.used)
+            self._mark = min(self.peak, self.limit)
+
+    # Letting in
+
+    def _admit(self, nbytes: int, operands: Sequence[Any] = ()) -> list[LargeBuffer]:
+        """Counts `nbytes` and pins `operands`, or else raises having done neither."""
+        pins = self._pin(operands)
+        if (not nbytes or self.used + nbytes <= self.limit) and all(b.is_settled for b in pins):
+            self._count(nbytes)
+        else:
+            _unpin(pins)  # two ops that each held a part of what they need could both fail
+            pins = self._admit_in_turn(nbytes, operands)
+        if self.spilled and nbytes > SMALL_BYTES:
+            self._foresee(nbytes)
+        return pins
+
+    def _admit_in_turn(self, nbytes: int, operands: Sequence[Any]) -> list[LargeBuffer]:
+        me, deadline = threading.get_ident(), time.monotonic() + _PATIENCE_SECONDS
+        try:
+            while True:
+                with self._lock:
+                    at_work = {each.thread for each in self._reservations.copy()}
+                    may_wait = (
+                        self.spills
+                        and bool(at_work - self._waiting - {me})
+                        and time.monotonic() < deadline
+                    )
+                    pins = self._pin(operands)
+                    try:
+                        if self._bring_in(nbytes, operands, may_wait):
+                            return pins
+                    except BaseException:
+                        _unpin(pins)
+                        raise
+                    _unpin(pins)
+                    self._waiting.add(me)
+                time.sleep(_PAUSE_SECONDS)
+        finally:
+            self._waiting.discard(me)
+
+    def _bring_in(self, nbytes: int, operands: Sequence[Any], may_wait: bool) -> bool:
+        """Returns false if the caller should wait for another session's op to end."""
+        wanted: dict[LargeBuffer, set[int]] = {}
+        for x in operands:
+            if (buffer := self._find(x)) is not None:
+                chunks = buffer.missing(x.peek() if type(x) is Cell else x)
+                wanted.setdefault(buffer, set()).update(chunks)
+        absent = sum(buffer.size_of(chunks) for buffer, chunks in wanted.items())
+        present = sum(buffer.nbytes - buffer.spilled for buffer in wanted)
+        if nbytes + absent + present > self.limit:
+            raise self._refusal(nbytes + absent, "an op's operands and results must fit at once")
+        try:
+            self._make_room(nbytes + absent)
+        except OutOfMemoryError:
+            if may_wait:
+                return False
+            # With the disk full, values must still be readable. The system can reclaim their pages.
+            if self.used + nbytes > self.limit:
+                raise
+        for buffer, chunks in wanted.items():
+            self._read_in(buffer, chunks)
+        self._count(nbytes)
+        if absent:
+            self._foresee(nbytes + absent)
+        return True
+
+    def _pin(self, operands: Sequence[Any]) -> list[LargeBuffer]:
+        pins = [buffer for buffer in map(self._find, operands) if buffer is not None]
+        for buffer in pins:
+            buffer.pins += 1
+            buffer.user, buffer.used_at = _thread.account, _now()
+        return pins
+
+    def _read_in(self, buffer: LargeBuffer, chunks: Iterable[int]) -> None:
+        buffer.used_at = _now()
+        before = buffer.spilled
+        try:
+            for number in sorted(chunks):
+                buffer.read_in(number)
+        finally:
+            nbytes = before - buffer.spilled
+            self.spilled -= nbytes
+            self._count(nbytes)
+
+    # Making room
+
     def _make_room(self, nbytes: int) -> None:
-        self.spares.drop(self.used + nbytes - self.limit)
-        if self.used + nbytes > self.limit:
-            raise OutOfMemoryError(
-                f"{format_size(nbytes)} more would pass the memory limit: {format_size(self.used)} "
-                f"of {format_size(self.limit)} is in use. Delete tensors, or {self._remedy}"
-            )
+        def excess() -> int:
+            return self.used + nbytes - self.limit
 
+        self.spares.drop(excess())
+        if excess() <= 0:
+            return
+        refusal = self.spill(max(excess(), _LEAST_SHARE * self.limit))
+        if excess() > 0:
+            raise self._refusal(nbytes, refusal or "the rest is in use, or in small tensors")
 
-class _Spare(NamedTuple):
-    block: Block
-    nbytes: int
-    owner: object
-    expiry: float
+    def _refusal(self, nbytes: int, reason: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{format_size(nbytes)} more would pass the memory limit: {format_size(self.used)} "
+            f"of {format_size(self.limit)} is in use. Delete tensors, or {self._remedy}"
+            + (f". Spilling can't help: {reason}" if self.spills else "")
+        )
 
+    def _victims(self) -> list[LargeBuffer]:
+        """Returns the buffers that can be spilled, those that will be missed least first."""
+        buffers = [b for b in self._large.copy().values() if not b.pins and b.can_shrink]
+        turns: dict[LargeBuffer, int] = {}
+        for account in {buffer.user for buffer in buffers}:
+            turns.update({buffer: turn for turn, buffer in enumerate(self._upcoming(account))})
+        return sorted(
+            buffers,
+            key=lambda b: (b.user.is_attached, -turns.get(b, math.inf), b.used_at),
+        )
 
-class Spares:
-    """Large buffers that transfers have finished with, kept briefly for the next of the same size.
+    def _upcoming(self, account: Account) -> list[LargeBuffer]:
+        return [b for b in dict.fromkeys(map(self._find, account.upcoming())) if b is not None]
 
-    Receiving into memory that has been used before is about twice as fast as into fresh pages.
-    Spares count towards the memory limit, and are the first to go when it is near.
+    def _write_out(self, buffer: LargeBuffer, disk: Disk) -> int:
+        # Pinning takes no lock. It counts first and looks second, so one of the two sees the other.
+        buffer.is_settled = False
+        before = buffer.spilled
+        try:
+            if not buffer.pins and (owner := buffer()) is not None:
+                buffer.write_out(owner, disk)
+        finally:
+            buffer.is_settled = not buffer.absent
+        nbytes = buffer.spilled - before
+        self.used -= nbytes
+        self.spilled += nbytes
+        return nbytes
 
-    A buffer comes back from a finalizer, which may run anywhere. So the table has no lock:
-    whoever pops a spare from it has it.
+    # Working ahead
 
-    Attributes:
-        nbytes: The part of `Memory.used` that is spare.
-    """
+    def _foresee(self, nbytes: int) -> None:
+        """Has a thread prepare for another need of that size, while this one's kernel runs."""
+        if self._foreseen is None:
+            self._foreseen = needs = SimpleQueue()
+            threading.Thread(
+                target=self._work_ahead, args=[needs], name="farhand-spill", daemon=True
+            ).start()
+        self._foreseen.put(nbytes)
 
-    def __init__(self, memory: Memory) -> None:
-        self.nbytes = 0
-        self._memory = memory
-        self._spares: dict[int, _Spare] = {}  # oldest first
-        self._lent: dict[int, weakref.ref[Array]] = {}
-        self._expiries: SimpleQueue[float] = SimpleQueue()
-        self._is_tended = False  # whether a thread is seeing to the expiries
-        self._tending = threading.Lock()
-
-    def allocate(self, spec: TensorSpec, owner: object) -> Array:
-        """Returns a counted array. It holds zeros, or old bytes of the same `owner`'s."""
-        block = self._reuse(spec.nbytes, owner)
-        with self._memory.reserved(spec.nbytes):
-            block = block or Block.fresh(spec.nbytes)
-        array = self._memory.track(np.ndarray(spec.shape, spec.dtype, buffer=block))
-        key = _new_key()
-        on_free = functools.partial(self._keep, key, block, spec.nbytes, owner)
-        self._lent[key] = weakref.ref(array, on_free)
-        with self._tending:
-            if not self._is_tended:
-                threading.Thread(target=self._expire, name="farhand-spares", daemon=True).start()
-                self._is_tended = True
-        return array
-
-    def drop(self, nbytes: float) -> None:
-        """Frees the oldest spares, until they come to `nbytes` or there are no more."""
-        for key in self._spares.copy():
-            if nbytes > 0 and (spare := self._pop(key)):
-                nbytes -= spare.nbytes
-
-    def _reuse(self, nbytes: int, owner: object) -> Block | None:
-        for key, spare in reversed(self._spares.copy().items()):
-            if spare.nbytes == nbytes and spare.owner is owner and self._pop(key):
-                return spare.block
-        return None
-
-    def _keep(self, key: int, block: Block, nbytes: int, owner: object, _: object) -> None:
-        expiry = time.monotonic() + KEEP_SPARE_SECONDS
-        self._memory.used += nbytes
-        self.nbytes += nbytes
-        self._spares[key] = _Spare(block, nbytes, owner, expiry)
-        del self._lent[key]
-        self._expiries.put(expiry)
-
-    def _pop(self, key: int) -> _Spare | None:
-        if spare := self._spares.pop(key, None):
-            self.nbytes -= spare.nbytes
-            self._memory.used -= spare.nbytes
-        return spare
-
-    def _expire(self) -> None:
+    def _work_ahead(self, needs: SimpleQueue[int]) -> None:
+        most = _AHEAD_SHARE * self.limit
         while True:
-            expiry = self._expiries.get()
-            time.sleep(max(0.0, expiry - time.monotonic()))
-            for key in [key for key, s in self._spares.copy().items() if s.expiry <= expiry]:
-                self._pop(key)
-            with self._tending:
-                if not self._lent and not self._spares:
-                    self._is_tended = False
-                    return
+            nbytes = needs.get()
+            while not needs.empty():
+                nbytes = needs.get()
+            excess = self.used - self.spares.nbytes + min(nbytes, most) - self.limit
+            if excess > 0:
+                self.spill(max(excess, _LEAST_SHARE * self.limit))
+            for account in {each.account for each in self._reservations.copy()}:
+                self._read_ahead(account, most)
+
+    def _read_ahead(self, account: Account, nbytes: float) -> None:
+        for buffer in self._upcoming(account):
+            if nbytes > 0 and buffer.spilled:
+                nbytes -= buffer.spilled
+                buffer.read_ahead()
+
+
+class Reservation:
+    """See `Memory.reserved`."""
+
+    __slots__ = ("_memory", "_nbytes", "_operands", "_outer", "account", "pins", "thread")
+
+    def __init__(self, memory: Memory, nbytes: int, operands: Sequence[Any]) -> None:
+        self._memory = memory
+        self._nbytes = nbytes
+        self._operands = operands
+        self.account = _thread.account
+        self.thread = threading.get_ident()
+
+    def __enter__(self) -> None:
+        reservations = self._memory._reservations
+        reservations.add(self)
+        try:
+            self.pins = self._memory._admit(self._nbytes, self._operands)
+        except BaseException:
+            reservations.remove(self)
+            raise
+        self._operands = ()
+        self._outer, _thread.reservation = _thread.reservation, self
+
+    def __exit__(self, *details: object) -> None:
+        _thread.reservation = self._outer
+        _unpin(self.pins)
+        self._memory.used -= self._nbytes
+        self._memory._reservations.remove(self)
+
+
+def _unpin(buffers: list[LargeBuffer]) -> None:
+    for buffer in buffers:
+        buffer.pins -= 1

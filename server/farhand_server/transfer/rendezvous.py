@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from farhand_core.errors import CorruptFileError
 from farhand_core.transfer import chunks
 from farhand_server.hardware.devices import Device
 from farhand_server.values import Failed, unwrap
@@ -25,7 +26,7 @@ def exportable(value: Any, device: Device) -> Any:
     if type(parent) is type(value) and (
         value.nbytes <= min(_SMALL_VIEW_BYTES, _SMALL_VIEW_SHARE * parent.nbytes)
     ):
-        with contextlib.suppress(MemoryError):
+        with contextlib.suppress(MemoryError, CorruptFileError):
             return device.copy_in(value)
     return value
 
@@ -33,9 +34,10 @@ def exportable(value: Any, device: Device) -> Any:
 class Upload:
     """An allocated tensor, and which of its bytes have arrived."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, on_full: Callable[[Any], object]) -> None:
         self.nbytes = 0 if isinstance(value, Failed) else value.nbytes
         self._value = value  # until it is full; to hold it longer would rule out writes in place
+        self._on_full = on_full
         self._runs: dict[int, int] = {}  # the end of each run of bytes, by its start
 
     def target(self) -> memoryview | None:
@@ -46,7 +48,8 @@ class Upload:
     def note(self, start: int, end: int) -> None:
         self._runs[start] = max(end, self._runs.get(start, 0))
         if self.reach(0) == self.nbytes:
-            self._value = None
+            value, self._value = self._value, None
+            self._on_full(value)
 
     def reach(self, offset: int) -> int:
         """Returns the first byte from `offset` on that has yet to arrive."""

@@ -25,6 +25,9 @@ from farhand_core.ops.base.registry import Effects, OpDef
 MAX_SHARED_VARIABLES = 65_536
 """Variables with a `shared_name` on one worker."""
 
+SMALL_BYTES = 64 << 10
+"""An array up to this size needs no reservation, and is never spilled."""
+
 _MAX_SLOTS = 64
 _ARRAY = operator.attrgetter("_array")
 
@@ -55,19 +58,30 @@ class StatefulOp(OpDef):
 
 
 class Ledger(Protocol):
-    """A device's memory accounting. Both methods raise when the limit would be passed."""
+    """A device's memory accounting. Its methods raise when the limit would be passed."""
 
     def track(self, array: Array) -> Array: ...
 
-    def reserved(self, nbytes: int) -> contextlib.AbstractContextManager[None]: ...
+    def reserved(
+        self, nbytes: int, operands: Sequence[Any] = ()
+    ) -> contextlib.AbstractContextManager[None]:
+        """Holds room for what a kernel allocates, and keeps its operands in memory meanwhile."""
+
+    def hold(self, array: Array) -> None:
+        """Adds an operand to the innermost reservation. No other large array may be written to."""
 
 
 class _Unlimited:
     def track(self, array: Array) -> Array:
         return array
 
-    def reserved(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+    def reserved(
+        self, nbytes: int, operands: Sequence[Any] = ()
+    ) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def hold(self, array: Array) -> None:
+        pass
 
 
 UNLIMITED: Ledger = _Unlimited()
@@ -91,12 +105,17 @@ class Cell:
         self.shared_name = shared_name
         self.lock = RLock()
         self._array: Array | None = array
+        self._is_large = array.nbytes > SMALL_BYTES
         self._slots: dict[str, Cell] = {}
         self._blocks: dict[int, Callable[[], Exception]] = {}  # by thread, and so by session
 
     @property
     def is_deleted(self) -> bool:
         return self._array is None
+
+    def peek(self) -> Any:
+        """Returns the array or `None`, to someone who asks only which memory it is."""
+        return self._array
 
     def read(self) -> Array:
         if self._blocks and (failure := self._blocks.get(threading.get_ident())):
@@ -120,6 +139,8 @@ class Cell:
             with self.ledger.reserved(self.read().nbytes):
                 array = self.read().copy(order="C")
             self._array = self.ledger.track(array)
+        if self._is_large:
+            self.ledger.hold(self._array)  # it may be newer than the op's reservation
         return self._array
 
     def replace(self, array: Array) -> None:

@@ -23,11 +23,21 @@ class Plan:
 
     Attributes:
         results: The spec of each result.
+        always_aliases: Whether the op only makes views, or else sees to its own memory.
         single: Whether the op gives one array, as opposed to a tuple.
         nbytes: The memory that the results need, as far as it is known beforehand.
     """
 
-    __slots__ = ("_aliases", "_as_value", "_in_place", "_kernel", "nbytes", "results", "single")
+    __slots__ = (
+        "_aliases",
+        "_as_value",
+        "_in_place",
+        "_kernel",
+        "always_aliases",
+        "nbytes",
+        "results",
+        "single",
+    )
 
     def __init__(
         self,
@@ -41,6 +51,7 @@ class Plan:
         self.single = isinstance(results, TensorSpec)
         self.results = (results,) if isinstance(results, TensorSpec) else results
         self.nbytes = 0 if op.aliases is True else sum(spec.nbytes for spec in self.results)
+        self.always_aliases = op.aliases is True
         self._aliases = functools.partial(op.aliases, **attrs) if callable(op.aliases) else None
         self._as_value: Callable[[Any], Any] = xp.asarray
         if isinstance(op, StatefulOp) and op.makes_cell:
@@ -56,6 +67,11 @@ class Plan:
     def needs(self, operands: list[Any]) -> int:
         """Returns the memory that the results of these very operands need."""
         return 0 if self._aliases and self._aliases(*operands) else self.nbytes
+
+    def reads(self, operands: list[Any]) -> Sequence[Any]:
+        """Returns the operands that must be in memory. Taking a view looks at no values."""
+        is_view = self.always_aliases or (self._aliases and self._aliases(*operands))
+        return () if is_view else operands
 
     def can_overwrite(self, operands: list[Any]) -> bool:
         """Tells whether `run` can reuse the first operand, whose one holder has given it up."""

@@ -1,0 +1,157 @@
+"""The record of each buffer under a device's tensors, and how a large one goes to disk and back.
+
+A buffer that is spilled keeps its address: its bytes are written to a file, which is then mapped
+over its pages. So the views, variables and transfers that share it need not be found, and any of
+them may read it at any time. Only a write has to pin it first.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from numpy.lib.array_utils import byte_bounds
+from xxhash import xxh3_128_digest
+
+from farhand_core.dtypes import Array
+from farhand_core.errors import CorruptFileError
+from farhand_server.hardware.disk import Disk
+from farhand_server.hardware.pages import Pages
+
+CHUNK_BYTES = 1 << 20  # the least that is checked and read back
+
+
+class Account:
+    """A session, as a device's memory sees it.
+
+    Attributes:
+        nbytes: The size of the large buffers that it has made, in memory or not.
+        is_attached: Whether its client is connected.
+        upcoming: Yields the values that its queued work uses, soonest first. Any thread calls it.
+    """
+
+    def __init__(self, upcoming: Callable[[], Iterable[Any]] = tuple) -> None:
+        self.nbytes = 0
+        self.is_attached = False
+        self.upcoming = upcoming
+
+
+class Buffer(weakref.ref[Any]):
+    """Refers to the array that owns the memory. `key` is that array's id."""
+
+    __slots__ = ("key", "nbytes")
+
+    key: int
+    nbytes: int
+
+
+class LargeBuffer(Buffer):
+    """One that is worth spilling. Whoever moves its bytes holds the memory's lock, and the array.
+
+    Attributes:
+        account: The session that made it.
+        user: The session that used it last.
+        used_at: When that was, as a count of uses.
+        pins: How many need it to stay as it is.
+        is_filling: Whether one of those is a transfer into it.
+        is_settled: Whether all of it is in memory, and nobody is about to change that.
+        absent: The numbers of the chunks that are only on disk.
+        spilled: Their size.
+    """
+
+    __slots__ = (
+        "_digests",
+        "_pages",
+        "absent",
+        "account",
+        "is_filling",
+        "is_settled",
+        "pins",
+        "spilled",
+        "used_at",
+        "user",
+    )
+
+    __hash__ = object.__hash__  # a plain reference goes by its array
+    __eq__ = object.__eq__
+
+    def start(self, account: Account, now: int) -> None:
+        self.account = self.user = account
+        self.used_at = now
+        self.pins = self.spilled = 0
+        self.is_filling = False
+        self.is_settled = True
+        self.absent: set[int] = set()
+        self._pages = Pages(0, 0)  # until it has a file
+        self._digests: list[bytes] = []  # of the file's chunks
+
+    @property
+    def can_shrink(self) -> bool:
+        return not self._digests or len(self.absent) < len(self._digests)
+
+    def missing(self, array: Array, start: int = 0, end: int | None = None) -> set[int]:
+        """Returns the absent chunks that a view spans, or some bytes of a contiguous one."""
+        if not self.absent or not array.size:
+            return set()
+        low, high = (bound - self._pages.address for bound in byte_bounds(array))
+        high = high if end is None else min(high, low + end)
+        return self.absent.intersection(
+            range((low + start) // CHUNK_BYTES, -(-high // CHUNK_BYTES))
+        )
+
+    def size_of(self, chunks: Iterable[int]) -> int:
+        return sum(self._chunk(number).nbytes for number in chunks)
+
+    def write_out(self, owner: Array, disk: Disk) -> None:
+        """Makes every chunk absent. If the disk raises `OSError`, nothing has changed."""
+        if not self._digests:
+            self._pages = Pages.within(owner.ctypes.data, self.nbytes)
+        numbers = range(-(-self._pages.nbytes // CHUNK_BYTES))
+        # Kernels overwrite buffers in many places, and comparing asks none of them to say so.
+        if self._digests and all(map(self._is_as_written, set(numbers) - self.absent)):
+            self._pages.release()
+        else:
+            with disk.new_file(self._pages.nbytes, replaces=bool(self._digests)) as file:
+                digests = [self._write(number, file.write) for number in numbers]
+                file.flush()
+                self._pages.map_file(file.fileno())
+            self._digests = digests
+        self.absent = set(numbers)
+        self.spilled = self._pages.nbytes
+
+    def read_ahead(self) -> None:
+        for number in sorted(self.absent.copy()):
+            self._chunk(number).read_ahead()
+
+    def read_in(self, number: int) -> None:
+        chunk = self._chunk(number)
+        if not (chunk.read_in() and self._is_as_written(number)):
+            chunk.release()
+            raise CorruptFileError(
+                "a tensor that was spilled to disk did not come back as it was written. "
+                "Check the disk of --spill-dir"
+            )
+        self.absent.remove(number)
+        self.spilled -= chunk.nbytes
+        self.is_settled = not self.absent
+
+    def discard(self, disk: Disk) -> None:
+        """Deletes the file, if there is one. The array's memory is just about to be freed."""
+        if self._digests:
+            self._pages.map_zeros()
+            disk.forget(self._pages.nbytes)
+
+    def _write(self, number: int, write: Callable[[memoryview], int]) -> bytes:
+        chunk = self._chunk(number)
+        write(chunk.data())
+        if number not in self.absent:
+            return xxh3_128_digest(chunk.data())
+        chunk.release()
+        return self._digests[number]  # it has not been checked, and will be
+
+    def _is_as_written(self, number: int) -> bool:
+        return xxh3_128_digest(self._chunk(number).data()) == self._digests[number]
+
+    def _chunk(self, number: int) -> Pages:
+        return self._pages.part(number * CHUNK_BYTES, CHUNK_BYTES)

@@ -1,0 +1,107 @@
+"""Where a worker spills to, and how much it may."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.memory.sizes import format_size
+
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+_FREE_SHARE = 0.1  # of a disk is left to others,
+_MAX_FREE_BYTES = 16 << 30  # or this much of a large one
+_MAPS_PER_FILE = 3  # each splits the mapping that it lies in, and the process needs some too
+
+
+class Disk:
+    """Hands out files that have no name, and so go with the process however it ends.
+
+    Attributes:
+        limit: The most that the files may hold. `None` leaves that to the disk.
+        used: What they hold.
+        files: How many there are.
+    """
+
+    def __init__(self, folder: str | None = None, limit: int | None = None) -> None:
+        self.limit = limit
+        self.used = self.files = 0
+        if folder is not None:
+            self.folder = _prepared(os.path.abspath(os.path.expanduser(folder)))
+
+    @functools.cached_property
+    def folder(self) -> str:
+        """The one that was given, or else the first of the usual ones that will do."""
+        for folder in (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~")):
+            if os.access(folder, os.W_OK | os.X_OK) and not is_in_memory(folder):
+                return folder
+        raise OSError(errno.ENOENT, "no temporary folder is on a disk, so pass --spill-dir")
+
+    @contextlib.contextmanager
+    def new_file(self, nbytes: int, replaces: bool) -> Iterator[IO[bytes]]:
+        """Opens a file for `nbytes`, which count until `forget`. Raises `OSError` for no room."""
+        if not replaces:
+            self._check_limits(nbytes)
+        space = shutil.disk_usage(self.folder)
+        if space.free - nbytes < min(_FREE_SHARE * space.total, _MAX_FREE_BYTES):
+            raise OSError(
+                errno.ENOSPC,
+                f"the disk of {self.folder} is nearly full, with {format_size(space.free)} free. "
+                "--spill-dir can name another",
+            )
+        with tempfile.TemporaryFile(prefix="farhand-spill-", dir=self.folder) as file:
+            yield file
+        if not replaces:
+            self.used += nbytes
+            self.files += 1
+
+    def forget(self, nbytes: int) -> None:
+        self.used -= nbytes
+        self.files -= 1
+
+    def _check_limits(self, nbytes: int) -> None:
+        if self.limit is not None and self.used + nbytes > self.limit:
+            raise OSError(
+                errno.EDQUOT,
+                f"{format_size(self.used)} is on disk, and --spill-limit is "
+                f"{format_size(self.limit)}",
+            )
+        if self.files >= _max_maps() // _MAPS_PER_FILE:
+            raise OSError(
+                errno.EMFILE, f"{self.files} tensors are on disk, all that vm.max_map_count allows"
+            )
+
+
+def is_in_memory(folder: str) -> bool:
+    """Tells whether a folder's files take up memory, so that spilling to it would free none."""
+    import psutil
+
+    path = Path(folder).resolve()
+    kinds = {Path(m.mountpoint): m.fstype for m in psutil.disk_partitions(all=True)}
+    return next((kinds[p] for p in (path, *path.parents) if p in kinds), None) in _IN_MEMORY
+
+
+def _prepared(folder: str) -> str:
+    if is_in_memory(folder):
+        raise InvalidArgumentError(f"can't spill to {folder}: it is in memory, not on a disk")
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InvalidArgumentError(f"can't spill to {folder}: {error.strerror}") from None
+    return folder
+
+
+@functools.cache
+def _max_maps() -> int:
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return 65_530
