@@ -43,6 +43,10 @@ FLOATING: set[DType] = {float16, float32, float64, complex64, complex128}
 _NAMES = {dtype: name for name, dtype in BUILTIN.items()}
 
 
+class NotNumbersError(InvalidTypeError):
+    """Data is of a kind that NumPy holds and tensors don't, such as strings or objects."""
+
+
 @functools.cache
 def load_bfloat16() -> DType:
     import ml_dtypes
@@ -78,7 +82,7 @@ def from_name(name: str) -> DType:
         return BUILTIN[name]
     if name == "bfloat16":
         return load_bfloat16()
-    raise InvalidTypeError(f"tensors can't hold {name!r}; use {', '.join(BUILTIN)} or bfloat16")
+    raise NotNumbersError(f"tensors can't hold {name!r}; use {', '.join(BUILTIN)} or bfloat16")
 
 
 def name_of(dtype: DType) -> str:

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from farhand._base.trees import leaf_types
-from farhand_core.dtypes import BUILTIN, Array, DType, as_dtype
+from farhand_core.dtypes import BUILTIN, Array, DType, NotNumbersError, as_dtype
 from farhand_core.errors import InvalidTypeError, NumericOverflowError, translate
 from farhand_core.ops.base.operands import check_castable
 
@@ -21,10 +21,6 @@ _INTEGER_RANGES = {
     for dtype in BUILTIN.values()
     if dtype.kind in "iu"
 }
-
-
-class NotNumbersError(InvalidTypeError):
-    """Data is of a kind that NumPy holds and tensors don't, such as strings or objects."""
 
 
 def to_array(data: Any, dtype: DType | None = None) -> Array:

@@ -13,12 +13,11 @@ import numpy as np
 from farhand import fft, linalg
 from farhand._array import creation, manipulation, searching
 from farhand._base import late
-from farhand._base.conversion import NotNumbersError
 from farhand._numpy import counterparts, formulas
 from farhand._numpy.fallback import on_host
 from farhand._tensor.arguments import as_tensors
 from farhand._tensor.tensor import Tensor
-from farhand_core.dtypes import as_dtype
+from farhand_core.dtypes import NotNumbersError, as_dtype
 
 # NumPy's functions that are the `Tensor` methods of the same names.
 _METHODS = """

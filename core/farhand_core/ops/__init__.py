@@ -26,7 +26,9 @@ from farhand_core.ops import (  # noqa: F401
     reductions,
     rows,
     searching,
+    sliding,
     sorting,
+    ufuncs,
     variables,
     views,
 )

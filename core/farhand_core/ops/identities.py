@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from farhand_core.dtypes import Array
-from farhand_core.errors import DivisionByZeroError
+from farhand_core.errors import DivisionByZeroError, InvalidArgumentError
 from farhand_core.ops.base.labels import aligned, pointwise
 from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
@@ -52,5 +52,23 @@ AFTER = define(
     kernel=lambda xp, x, y: x,
     aliases=True,
     vjp=[Pullback(lambda xp, g, out, x, y: xp.apply_op("after", g, y), (1,)), None],
+    linear=True,
+)
+
+
+def _checked(xp: Namespace, x: Array, holds: Array, *, message: str) -> Array:
+    if not xp.asarray(holds).all():
+        raise InvalidArgumentError(message)
+    return x
+
+
+# `checked(x, holds)` is `x`, and fails with `message` unless all of `holds` is true.
+CHECKED = define(
+    name="checked",
+    infer=lambda x, holds, *, message: TensorSpec(x.shape, x.dtype),
+    axes=lambda operands, results, *, message: aligned(operands[:1], results),
+    kernel=_checked,
+    aliases=True,
+    vjp=[Pullback(lambda xp, g, out, x, holds, *, message: g), None],
     linear=True,
 )

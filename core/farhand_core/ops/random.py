@@ -25,7 +25,7 @@ from farhand_core.ops.base import threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
 from farhand_core.ops.base.labels import Unlabelled
-from farhand_core.ops.base.operands import common_dtype
+from farhand_core.ops.base.operands import agreed, broadcast, common_dtype
 from farhand_core.ops.base.promotion import accumulator, require_real
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
 from farhand_core.specs import TensorSpec
@@ -287,3 +287,69 @@ UNIFORM_LIKE = _register(
     name="random_uniform_like", infer=_like_infer, kernel=_uniform_like, vjp=[None] * 3
 )
 """The numbers of `UNIFORM`, in the shape of an operand whose sizes a trace may not know."""
+
+
+# The methods of NumPy's `Generator` that `DISTRIBUTED` runs, with the number of their parameters.
+_DISTRIBUTIONS = {
+    **dict.fromkeys(("standard_cauchy", "standard_exponential"), 0),
+    **dict.fromkeys(("geometric", "logseries", "pareto", "poisson", "power", "zipf"), 1),
+    **dict.fromkeys(("chisquare", "standard_gamma", "standard_t", "weibull"), 1),
+    **dict.fromkeys(("beta", "binomial", "f", "gumbel", "integers", "laplace", "logistic"), 2),
+    **dict.fromkeys(("negative_binomial", "noncentral_chisquare", "vonmises", "wald"), 2),
+    **dict.fromkeys(("hypergeometric", "noncentral_f", "triangular"), 3),
+}
+
+
+def _distributed_infer(
+    key: TensorSpec,
+    number: TensorSpec,
+    *parameters: TensorSpec,
+    distribution: str,
+    shape: _Index,
+    dtype: DType,
+    **box: Any,
+) -> TensorSpec:
+    UNIFORM.infer(key, number, shape=shape, dtype=float64, **box)
+    if _DISTRIBUTIONS.get(distribution) != len(parameters):
+        raise InvalidArgumentError(f"no distribution {distribution!r} takes {len(parameters)}")
+    require_real(*parameters)
+    if box and any(x.ndim for x in parameters):
+        raise InvalidArgumentError("a box can be drawn alone only if the parameters are scalars")
+    if agreed(found := broadcast(shape, *(x.shape for x in parameters)), shape) is None:
+        raise InvalidArgumentError(
+            f"parameters that broadcast to {found} don't fit a draw of shape {shape}"
+        )
+    return TensorSpec(shape, dtype)
+
+
+def _distributed(
+    xp: Namespace,
+    key: Any,
+    number: Any,
+    *parameters: Any,
+    distribution: str,
+    shape: _Index,
+    dtype: DType,
+    whole: _Index | None = None,
+    start: _Index = (),
+) -> Any:
+    # The bounds of integers include the upper one, so that they fit the dtype.
+    options = {"dtype": dtype, "endpoint": True} if distribution == "integers" else {}
+    given = [x.get() if hasattr(x, "get") else x for x in parameters]
+
+    def fill(block: int, out: Array) -> None:
+        run = slice(block * BLOCK, block * BLOCK + out.size)
+        values = [np.broadcast_to(x, shape).flat[run] if np.ndim(x) else x for x in given]
+        draw = getattr(_generator(key, number, block), distribution)
+        out[...] = draw(*values, size=out.size, **options).reshape(out.shape)
+
+    box = np.empty(shape, dtype)
+    if box.size == 0 or (whole is None and box.size <= BLOCK):
+        fill(0, box)
+    else:
+        _fill_box(fill, box, whole or shape, start or (0,) * box.ndim)
+    return xp.asarray(box)
+
+
+DISTRIBUTED = _register(name="random_distributed", infer=_distributed_infer, kernel=_distributed)
+"""Numbers of any of NumPy's distributions, whose parameters are operands that broadcast."""

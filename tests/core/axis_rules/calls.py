@@ -70,7 +70,7 @@ def elementwise(draw):
         if isinstance(op, ElementwiseOp) and name != "round_decimals":
             shapes = draw.rng.permutation(len(op.vjp))
             shapes = [draw.narrower(shape) if place else shape for place in shapes]
-            if name.startswith("bitwise"):
+            if name.startswith("bitwise") or name in ("gcd", "lcm", "ldexp"):
                 yield call(name, *(draw.integers(8, *each) for each in shapes))
             else:
                 yield call(name, *(draw.real(*each) for each in shapes))
@@ -78,6 +78,7 @@ def elementwise(draw):
     yield call("round_decimals", x, 1)
     yield call("relu sigmoid normal_cdf copy to_device identity stop_gradient total_weight", x)
     yield call("after", x, draw.real(*draw.shape()))
+    yield call("checked", x, np.array(True), message="never")
     yield call("astype", x, dtype=F32)
     yield call("where", other > 0, x, draw.pick(0, other))
     yield call("complex_part", draw.complex(*shape), imaginary=draw.flag())
@@ -111,6 +112,8 @@ def lanes(draw):
     yield call("softmax log_softmax direction", x, axis=axes)
     yield call("standardize deviation", x, axis=axes, epsilon=1e-5)
     yield call("cumulative_sum cumulative_prod", x, axis=axis, include_initial=draw.flag())
+    yield call("windows", x, axis=axis, size=x.shape[axis] // 2 + 1, step=1)
+    yield call("correlate", x, draw.real(*draw.narrower(x.shape[:-1]), x.shape[-1] // 2 + 1))
     yield call("diff", x, axis=axis, n=draw.pick(0, 1, 2))
     yield call("sort argsort", x, axis=axis, descending=draw.flag(), stable=True)
     yield call("fft ifft rfft irfft hfft ihfft", x, axes=(axis,), sizes=(4,), norm="ortho")

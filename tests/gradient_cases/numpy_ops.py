@@ -1,0 +1,26 @@
+"""Sample calls of the ops that only `farhand.numpy` uses."""
+
+import numpy as np
+
+from tests.gradient_cases.maths import analytic, between, binary, both, op, real
+
+WITH_NAN = np.array([0.1, np.nan, -0.3])
+
+CASES = {
+    "cbrt": [(op("cbrt"), (np.array([-2.0, 0.5, 3.0]),))],
+    "exp2": analytic(op("exp2")),
+    "logaddexp2": binary(op("logaddexp2"), -2),
+    "fmax": [*binary(op("fmax")), (lambda x: op("fmax")(x, WITH_NAN), (real(3),))],
+    "fmin": [*binary(op("fmin")), (lambda x: op("fmin")(WITH_NAN, x), (real(3),))],
+    "fmod": [(op("fmod"), (np.array([[-3.3], [2.9]]), np.array([0.7, -1.2, 4.0])))],
+    "heaviside": [(lambda middle: op("heaviside")(np.arange(-1.0, 2), middle), (real(3),))],
+    "ldexp": [(op("ldexp"), (real(2, 1), np.arange(-1, 2)))],
+    "complex": binary(op("complex")),
+    "bessel_i": [(lambda x: op("bessel_i")(0, x), (between(-2, 2, 3),))],
+    "checked": [(lambda x: op("checked", message="never")(x, True), (real(3),))],
+    "windows": [
+        *both(op("windows", axis=0, size=2, step=2), (5, 2)),
+        (op("windows", axis=-1, size=3, step=1), (real(2, 4),)),
+    ],
+    "correlate": both(op("correlate"), (2, 5), (3,)) + both(op("correlate"), (3,), (2, 3)),
+}
