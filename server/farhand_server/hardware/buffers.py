@@ -7,6 +7,7 @@ them may read it at any time. Only a write has to pin it first.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -91,14 +92,13 @@ class LargeBuffer(Buffer):
         return not self._digests or len(self.absent) < len(self._digests)
 
     def missing(self, array: Array, start: int = 0, end: int | None = None) -> set[int]:
-        """Returns the absent chunks that a view spans, or some bytes of a contiguous one."""
+        """Returns the absent chunks that a view spans, or that hold those bytes of it."""
         if not self.absent or not array.size:
             return set()
         low, high = (bound - self._pages.address for bound in byte_bounds(array))
-        high = high if end is None else min(high, low + end)
-        return self.absent.intersection(
-            range((low + start) // CHUNK_BYTES, -(-high // CHUNK_BYTES))
-        )
+        if end is not None and array.flags.c_contiguous:
+            low, high = low + start, low + end
+        return self.absent.intersection(range(low // CHUNK_BYTES, -(-high // CHUNK_BYTES)))
 
     def size_of(self, chunks: Iterable[int]) -> int:
         return sum(self._chunk(number).nbytes for number in chunks)
@@ -125,6 +125,27 @@ class LargeBuffer(Buffer):
             self._chunk(number).read_ahead()
 
     def read_in(self, number: int) -> None:
+        self._verify(number)
+        self.absent.remove(number)
+        self.spilled -= self._chunk(number).nbytes
+        self.is_settled = not self.absent
+
+    def check(self, number: int) -> None:
+        """Raises if an absent chunk is damaged, and leaves it absent."""
+        if number in self.absent:
+            self._verify(number)
+            self._chunk(number).release()
+
+    def shed(self) -> None:
+        """Gives back the memory that readers of absent chunks have made the system fill."""
+        if not self.can_shrink:
+            self._pages.release()
+            return
+        for _, run in itertools.groupby(enumerate(sorted(self.absent)), lambda x: x[1] - x[0]):
+            numbers = [number for _, number in run]
+            self._pages.part(numbers[0] * CHUNK_BYTES, len(numbers) * CHUNK_BYTES).release()
+
+    def _verify(self, number: int) -> None:
         chunk = self._chunk(number)
         if not (chunk.read_in() and self._is_as_written(number)):
             chunk.release()
@@ -132,9 +153,6 @@ class LargeBuffer(Buffer):
                 "a tensor that was spilled to disk did not come back as it was written. "
                 "Check the disk of --spill-dir"
             )
-        self.absent.remove(number)
-        self.spilled -= chunk.nbytes
-        self.is_settled = not self.absent
 
     def discard(self, disk: Disk) -> None:
         """Deletes the file, if there is one. The array's memory is just about to be freed."""

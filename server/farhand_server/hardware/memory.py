@@ -7,9 +7,9 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy import ndarray
 
@@ -26,6 +26,9 @@ _LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means
 _AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
 _PATIENCE_SECONDS = 30.0  # for room that another session's op has for now
 _PAUSE_SECONDS = 0.002
+_STREAM_BYTES = 256 << 10  # what each transfer from disk has in memory at a time
+
+Piece = TypeVar("Piece", bytes, memoryview)
 
 _now = itertools.count().__next__
 
@@ -106,15 +109,15 @@ class Memory:
         if reservation := _thread.reservation:
             reservation.pins += self._admit(0, [array])
 
-    def load(self, value: Any, start: int = 0, end: int | None = None) -> None:
-        """Reads back a value that is about to be read, or some bytes of a contiguous one.
+    def load(self, value: Any) -> None:
+        """Reads back a value that is about to be read.
 
         It is not pinned, and never refused: what was stored can be fetched though the disk is full.
         """
-        buffer = self._find(value)
-        if buffer is not None and buffer.missing(value, start, end):
+        buffer = self._find(value) if type(value) is ndarray else None
+        if buffer is not None and buffer.missing(value):
             with self._lock:
-                chunks = buffer.missing(value, start, end)
+                chunks = buffer.missing(value)
                 buffer.pins += 1
                 try:
                     with contextlib.suppress(OutOfMemoryError):
@@ -128,6 +131,27 @@ class Memory:
         for x in operands:
             if type(x) is ndarray and x.base is not None and x.nbytes <= SMALL_BYTES:
                 self.load(x)
+
+    def check(self, array: Array, start: int, end: int) -> None:
+        """Raises if any of those bytes are on disk and damaged."""
+        if (buffer := self._find(array)) is not None:
+            for number in sorted(buffer.missing(array, start, end)):
+                with self._lock:
+                    buffer.check(number)
+
+    def streamed(self, array: Array, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Passes on the pieces of an array that is being sent, straight from disk if it is there.
+
+        That takes no room, so any number of tensors can be sent at once.
+        """
+        buffer = self._find(array)
+        for piece in pieces:
+            step = _STREAM_BYTES if self.spilled and type(piece) is memoryview else len(piece)
+            for start in range(0, len(piece), step):
+                yield piece[start : start + step]
+                if buffer is not None and buffer.absent:
+                    with self._lock:
+                        buffer.shed()
 
     def filling(self, array: Array) -> Array:
         """Pins a counted array until it is `filled`."""

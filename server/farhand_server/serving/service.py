@@ -24,7 +24,7 @@ SERVICE_NAME = "farhand.v1.Worker"
 class WorkerService:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._transfers = TransferService(worker, worker.devices[0].memory.load)
+        self._transfers = TransferService(worker, worker.devices[0].memory)
         self.lane = LaneServer(self._transfers, functools.partial(lifeline.hold, worker))
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import grpc
 
@@ -12,16 +12,13 @@ from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.transfer import chunks
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.hardware.memory import Memory
 from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.transfer.rendezvous import Upload
 from farhand_server.values import Failed, unwrap
 
 _WAITING = pb.LaneReply(waiting=True).SerializeToString()
-_PIECE_BYTES = 8 << 20
 _JOINED_BYTES = 32 << 10  # data up to this size is sent in one piece with its reply
-
-Loader: TypeAlias = Callable[[Any, int, int | None], None]
-"""Reads back a range of an array's bytes, if they have been spilled."""
 
 
 class Host(Protocol):
@@ -33,9 +30,9 @@ class Host(Protocol):
 
 
 class TransferService:
-    def __init__(self, host: Host, load: Loader = lambda *_: None) -> None:
+    def __init__(self, host: Host, memory: Memory | None = None) -> None:
         self._host = host
-        self._load = load
+        self._memory = memory or Memory(0)  # which has nothing on disk
 
     def methods(self) -> dict[str, Any]:
         return {
@@ -86,8 +83,8 @@ class TransferService:
             value = self._meet(transfer, functools.partial(_wait_for_call, context))
             if isinstance(value, Upload) or transfer.offset < 0:
                 raise InvalidArgumentError("a read names an export, and an offset of 0 or more")
-            self._load(unwrap(value), 0, None)
-            yield from chunks.split(value, transfer.offset)
+            self._memory.check(unwrap(value), transfer.offset, value.nbytes)
+            yield from self._memory.streamed(value, chunks.split(value, transfer.offset))
         except Exception as error:
             yield pb.Chunk(failure=Failed.because(error).failure).SerializeToString()
 
@@ -121,30 +118,15 @@ class TransferService:
             if isinstance(value, Upload):
                 raise InvalidArgumentError("a read names an export")
             _check_range(start, end, request.size, unwrap(value).nbytes)
-            views = self._views(value, start, end)
+            self._memory.check(value, start, end)
+            views = chunks.views(value, start, end)
             first = b"".join(views) if end - start <= _JOINED_BYTES else b""
         except (FarhandError, Failed, TypeError, AttributeError) as error:
             connection.send_frame(_refusal(error))
             return
         connection.send_frame(b"", first)
-        for data in views:
+        for data in self._memory.streamed(value, views):
             connection.send(data)
-
-    def _views(self, value: Any, start: int, end: int) -> Iterator[memoryview]:
-        """Like `chunks.views`. A damaged spill file raises at once, while a reply can say so."""
-        if not value.flags.c_contiguous:
-            self._load(value, 0, None)
-            return chunks.views(value, start, end)
-        self._load(value, start, end)
-
-        def pieces() -> Iterator[memoryview]:
-            # Nothing is pinned, or a few slow readers could fill the memory.
-            for low in range(start, end, _PIECE_BYTES):
-                high = min(end, low + _PIECE_BYTES)
-                self._load(value, low, high)
-                yield from chunks.views(value, low, high)
-
-        return pieces()
 
     def _receive_stripe(
         self, connection: Connection, request: pb.LaneRequest, patience: float
