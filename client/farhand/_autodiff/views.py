@@ -10,8 +10,9 @@ from farhand._runtime.device import TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import Recorder, recording
 from farhand._runtime.scope import current_scope
+from farhand._runtime.tracing import current_trace
+from farhand._tensor.steps import Step
 from farhand._tensor.tensor import Tensor
-from farhand._tensor.views import Step
 from farhand_core.ops.views import ASSIGN, WRITABLE, steps
 
 
@@ -42,8 +43,10 @@ def follow_views(recorder: Recorder, root: Tensor) -> None:
             again = root.handle
             for op, operands, attrs in steps(*step.path()):
                 again = recorder._interpret(op, [again, *operands], attrs, step.device, False)
-            # The view keeps its handle, which may be a source too.
-            recorder._record_call("view", [again, part], [part], lambda g, to: [g[0]] * len(to))
+            if part is not None:  # the view keeps its handle, which may be a source too
+                recorder._record_call("view", [again, part], [part], lambda g, to: [g[0]] * len(to))
+            elif (trace := current_trace()) is None or trace.can_write(root.handle):
+                root._view_values[step] = again
 
 
 def _join(

@@ -95,7 +95,8 @@ class Recording:
 
         def stop(results: Any) -> None:
             last = (results[-1] if results else None) if isinstance(results, tuple) else results
-            self._timeline().add(kind, name, site, start, getattr(last, "id", 0), last, detail)
+            id, spec = getattr(last, "id", 0), getattr(last, "outline", last)
+            self._timeline().add(kind, name, site, start, id, spec, detail)
 
         return stop
 

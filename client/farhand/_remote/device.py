@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from farhand._base.call_sites import call_site
 from farhand._remote import groups, moves, probe
-from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle
+from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle, UnsizedHandle
 from farhand._remote.link import Link
-from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.device import Device, Operand, TensorHandle, slice_write
 from farhand._runtime.scope import DeviceSource
-from farhand_core.dtypes import Array
+from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, LimitExceededError, translate
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
@@ -21,17 +21,20 @@ from farhand_core.names import DeviceName
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp, joining
+from farhand_core.ops.outlines import goes_by_outline, leaves_sizes_open, outline
+from farhand_core.ops.slices import SLICE
 from farhand_core.ops.variables import CREATE
+from farhand_core.ops.views import Path
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
 from farhand_core.transfer import wire
-from farhand_core.transfer.wire import SCALAR_WRITERS
+from farhand_core.transfer.wire import COMMAND, SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
 
 _OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True)
 class _Call:
     """What an op's signature decides, and so needs working out only once."""
 
@@ -39,6 +42,15 @@ class _Call:
     results: TensorSpec | tuple[TensorSpec, ...]
     only_result: TensorSpec | None  # set in the usual case: one result, of a known shape
     may_last: bool  # whether its effect may outlast the session
+    is_open: bool = False  # whether sizes that values decide are left until someone asks
+
+
+class _Family(NamedTuple):
+    """What calls of one outline share. The result's shape is in the outline's numbers."""
+
+    template: Claim
+    shape: list[int]
+    dtype: DType
 
 
 class RemoteDevice(LinkedDevice):
@@ -46,6 +58,7 @@ class RemoteDevice(LinkedDevice):
 
     _is_remote = True
     _attraction = 1
+    _defers_views = _runs_slices = True
 
     def __init__(
         self,
@@ -66,6 +79,8 @@ class RemoteDevice(LinkedDevice):
         self._enqueue = self._code.append
         self._calls: Cache[_Call] = Cache()
         self._templates: Cache[Claim] = Cache()  # one is released once no call has it either
+        self._families: Cache[_Family] = Cache()
+        self._slicings: Cache[Claim] = Cache()
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
@@ -74,6 +89,9 @@ class RemoteDevice(LinkedDevice):
         for x in operands:
             if type(x) is RemoteHandle:
                 signature.append(x.spec)
+                words.append(x.id)
+            elif isinstance(x, RemoteHandle):
+                signature.append(x.outline if leaves_sizes_open(op) else x.spec)
                 words.append(x.id)
             else:
                 signature.append(SCALAR_SPECS[type(x)])
@@ -95,6 +113,54 @@ class RemoteDevice(LinkedDevice):
         if watch:
             watch.stop(result)
         return result
+
+    def _read_slice(
+        self, x: RemoteHandle, form: str, bounds: list[int], spec: TensorSpec, copy: bool
+    ) -> TensorHandle:
+        watch = Stopwatch(ISSUE, SLICE.name) if timing.observer else None
+        template = self._slicings.get(key := (form, copy)) or self._define_slicing(
+            key, SLICE, [x, *bounds], {"form": form, "copy": copy}, False
+        )
+        part = RemoteHandle(self, spec)
+        code = self._code
+        code += (template.id, call_site(2), x.id, *bounds, part.id)
+        if len(code) > self._link.mark:
+            self._link.attend()
+        if watch:
+            watch.stop(part)
+        return part
+
+    def _write_slice(
+        self,
+        x: RemoteHandle,
+        value: Any,
+        path: Path,
+        form: str,
+        bounds: list[int],
+        op: OpDef | None,
+        donate: bool,
+    ) -> TensorHandle:
+        watch = Stopwatch(ISSUE, slice_write(path, form, op)[0].name) if timing.observer else None
+        kind = type(value)
+        template = self._slicings.get(key := (form, path, op, donate, kind))
+        if template is None:
+            write, attrs = slice_write(path, form, op)
+            template = self._define_slicing(key, write, [x, value, *bounds], attrs, donate)
+        given = (value.id,) if kind is RemoteHandle else SCALAR_WRITERS[kind](value)
+        new = RemoteHandle(self, x.spec)
+        code, old, id = self._code, x.id, new.id
+        code += (template.id, call_site(3), old, *given, *bounds, id, COMMAND, -id, old)
+        if len(code) > self._link.mark:
+            self._link.attend()
+        if watch:
+            watch.stop(new)
+        return new
+
+    def _define_slicing(
+        self, key: tuple[Any, ...], op: OpDef, operands: list[Any], attrs: Attrs, donate: bool
+    ) -> Claim:
+        specs = [SCALAR_SPECS.get(type(x)) or x.spec for x in operands]
+        return self._slicings.add(key, self._template(op, specs, attrs, donate, 1))
 
     def _join_ranks(
         self, join: Callable[..., Array], op: OpDef, handle: RemoteHandle, attrs: Attrs
@@ -120,7 +186,10 @@ class RemoteDevice(LinkedDevice):
             self._link.effects = self._link.batches.milestone()
         if not call.may_last or len(self._code) > self._link.mark:
             self._link.attend()
-        if not all(spec.known for spec in specs):
+        if call.is_open:
+            for result in results:
+                result.__class__ = UnsizedHandle
+        elif not all(spec.known for spec in specs):
             for result, spec in zip(results, self._describe(results), strict=True):
                 result.spec = spec
         return results if isinstance(call.results, tuple) else results[0]
@@ -128,8 +197,25 @@ class RemoteDevice(LinkedDevice):
     def _prepare(
         self, key: tuple[Any, ...], op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool
     ) -> _Call:
-        """Infers the results of a new signature, and defines its template if that is new too."""
+        """Works out a new signature. One that differs from an earlier in sizes alone is quick."""
         specs = key[len(key) - len(operands) :]
+        if not goes_by_outline(op) or not all(spec.known for spec in specs):
+            return self._calls.add(key, self._infer(op, specs, attrs, donate), _weight(op))
+        numbers, sizes = outline([spec.shape for spec in specs])
+        kinds = [(spec.dtype, spec.weak) for spec in specs]
+        family_key = (*key[: -len(specs)], numbers, *kinds)
+        if family := self._families.get(family_key):
+            result = TensorSpec([sizes[number] for number in family.shape], family.dtype)
+            call = _Call(family.template, result, result, False)
+        else:
+            call = self._infer(op, specs, attrs, donate)
+            if (only := call.only_result) is not None:
+                shape = list(map(sizes.index, only.shape))
+                self._families.add(family_key, _Family(call.template, shape, only.dtype))
+        return self._calls.add(key, call, ENTRY_BYTES)
+
+    def _infer(self, op: OpDef, specs: Sequence[TensorSpec], attrs: Attrs, donate: bool) -> _Call:
+        """Runs the shape rule, and defines the template if that is new too."""
         results = op.result_specs(specs, attrs)
         if type(op) is CollectiveOp:  # on a worker it is a group of one, so its shape is known
             results = TensorSpec(specs[0].shape, results.dtype)  # type: ignore[union-attr]
@@ -138,10 +224,23 @@ class RemoteDevice(LinkedDevice):
             raise LimitExceededError(
                 f"{op.name}: an op has at most {MAX_OPERANDS} operands or results"
             )
+        template = self._template(op, specs, attrs, donate, count)
+        usual = results if isinstance(results, TensorSpec) and results.known else None
+        if type(op) is CollectiveOp:  # at each call, multi-client mode may be on or off
+            usual = None
+        if op is CREATE and attrs["shared_name"] and not self._has_shared_variables:
+            self._has_shared_variables = True
+            self._calls = Cache()
+        may_last = self._has_shared_variables and bool(_targets(op, len(specs)))
+        is_open = usual is None and leaves_sizes_open(op)
+        return _Call(template, results, None if may_last else usual, may_last, is_open)
+
+    def _template(
+        self, op: OpDef, specs: Sequence[TensorSpec], attrs: Attrs, donate: bool, count: int
+    ) -> Claim:
+        """Returns the template of an op with `count` results, which it defines if it is new."""
         kinds = tuple([wire.OPERAND_KINDS[spec.weak] for spec in specs])
         template_key = op, donate, tuple(attrs.items()), kinds, count
-        # A function is costly to define again, and is forgotten when it dies.
-        weight = ENTRY_BYTES if op.definition else None
         template = self._templates.get(template_key)
         if template is None:
             template = Claim(self._link)
@@ -162,16 +261,8 @@ class RemoteDevice(LinkedDevice):
                     f"not {nbytes}. Pass large data as a tensor"
                 )
             self._link.submit(pb.Command(define=define), nbytes=nbytes)
-            self._templates.add(template_key, template, weight)
-        usual = results if isinstance(results, TensorSpec) and results.known else None
-        if type(op) is CollectiveOp:  # at each call, multi-client mode may be on or off
-            usual = None
-        if op is CREATE and attrs["shared_name"] and not self._has_shared_variables:
-            self._has_shared_variables = True
-            self._calls = Cache()
-        may_last = self._has_shared_variables and bool(_targets(op, len(specs)))
-        call = _Call(template, results, None if may_last else usual, may_last)
-        return self._calls.add(key, call, weight)
+            self._templates.add(template_key, template, _weight(op))
+        return template
 
     def _forget(self, op: OpDef) -> None:
         for cache in (self._calls, self._templates):
@@ -261,6 +352,11 @@ def _timed_read(wait: Callable[[], list[Array]], detail: str) -> Callable[[], li
             return wait()
 
     return timed
+
+
+def _weight(op: OpDef) -> int | None:
+    """A function is costly to define again, and is forgotten when it dies."""
+    return ENTRY_BYTES if op.definition else None
 
 
 def _targets(op: OpDef, count: int) -> Sequence[int]:

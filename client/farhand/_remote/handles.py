@@ -9,8 +9,11 @@ from types import MethodType
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand._runtime.device import Device, TensorHandle
+from farhand_core.dtypes import DType
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import COMMAND
+
+_SPEC_SLOT = vars(TensorHandle)["spec"]
 
 
 class LinkedDevice(Device):
@@ -48,12 +51,35 @@ class RemoteHandle(TensorHandle):
 
     def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
         new = start()
-        if type(new) is RemoteHandle and new.spec is self.spec and new.device is self.device:
-            self.device._code.extend((COMMAND, -new.id, self.id))
+        device = self.device
+        if isinstance(new, RemoteHandle) and new.device is device and new.outline is self.outline:
+            device._code.extend((COMMAND, -new.id, self.id))
         return new
 
     def wait(self) -> None:
         self.device._describe([self])
+
+
+class UnsizedHandle(RemoteHandle):
+    """A value such as `x[mask]`, until someone asks for its size. Then it is a `RemoteHandle`."""
+
+    __slots__ = ()
+
+    _is_unsized = True
+
+    outline = _SPEC_SLOT
+
+    @property
+    def spec(self) -> TensorSpec:  # type: ignore[override]
+        (spec,) = self.device._describe([self])
+        _SPEC_SLOT.__set__(self, spec)
+        self.__class__ = RemoteHandle  # type: ignore[assignment]
+        return spec
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.outline.dtype
+        return dtype
 
 
 class Claim:

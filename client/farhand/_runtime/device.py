@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -12,7 +13,8 @@ from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.views import GETITEM
+from farhand_core.ops.slices import ASSIGN_SLICE, SLICE, UPDATE_SLICE
+from farhand_core.ops.views import GETITEM, Path
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _Tensor = TypeVar("_Tensor")  # `Tensor` itself lies a layer above
@@ -29,6 +31,12 @@ class TensorHandle:
     __slots__ = ("__weakref__", "_copies", "_is_snapshot", "_writes", "device", "spec")
 
     _writes: int  # unset for none, so that making a handle costs no more
+
+    _is_unsized = False
+    """Whether values decide a size that this process has yet to hear. Reading `spec` then waits."""
+
+    outline: Any = property(operator.attrgetter("spec"))
+    """The spec, with `None` for each size that would take a wait."""
 
     def __init__(self, device: Device, spec: TensorSpec) -> None:
         self.device = device
@@ -78,6 +86,12 @@ class TensorHandle:
 Operand: TypeAlias = TensorHandle | Scalar
 
 
+def slice_write(path: Path, form: str, op: OpDef | None) -> tuple[OpDef, Attrs]:
+    """Returns the op and attributes that assign to a slice, or else apply `op` to it."""
+    attrs = {"path": path, "form": form}
+    return (UPDATE_SLICE, {**attrs, "op": op.name}) if op else (ASSIGN_SLICE, attrs)
+
+
 class Device(abc.ABC):
     """A place where tensors live and ops run. `str(device)` is its full name.
 
@@ -93,6 +107,12 @@ class Device(abc.ABC):
 
     _attraction = 0
     """An op goes to the operand whose device has most: see `placement`."""
+
+    _defers_views = False
+    """Whether a view's op may be left out until the view is read."""
+
+    _runs_slices = False
+    """Whether small slices go through `_read_slice` and `_write_slice`."""
 
     _retired = False
     """Whether the process behind this object is gone. `_successor` finds its replacement."""
@@ -121,6 +141,27 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def _download(self, handles: Sequence[Any]) -> Callable[[], list[Array]]:
         """Starts reading `handles`. Returns a function that waits for new arrays of them."""
+
+    def _read_slice(
+        self, x: Any, form: str, bounds: list[int], spec: TensorSpec, copy: bool
+    ) -> TensorHandle:
+        """Starts a `slice`, whose result the caller knows to have this `spec`."""
+        part: TensorHandle = self._execute(SLICE, [x, *bounds], {"form": form, "copy": copy}, False)
+        return part
+
+    def _write_slice(
+        self,
+        x: Any,
+        value: Any,
+        path: Path,
+        form: str,
+        bounds: list[int],
+        op: OpDef | None,
+        donate: bool,
+    ) -> TensorHandle:
+        """Returns what takes the place of `x`, after a write that the caller has checked."""
+        write, attrs = slice_write(path, form, op)
+        return x._updated(lambda: self._execute(write, [x, value, *bounds], attrs, donate))  # type: ignore[no-any-return]
 
     def _check_rivals(self, op: OpDef, rivals: Sequence[TensorHandle]) -> None:  # noqa: B027
         """Raises if an op can't have these operands, whose devices attract as much as this one."""

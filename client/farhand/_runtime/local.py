@@ -30,6 +30,8 @@ class LocalHandle(TensorHandle):
 
 
 class LocalDevice(Device):
+    _defers_views = _runs_slices = True
+
     def _execute(self, op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(OP, op.name) if timing.observer else None
         specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]

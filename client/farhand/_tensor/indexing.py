@@ -10,9 +10,11 @@ import numpy as np
 from farhand._base import late
 from farhand._base.conversion import refuse_masked, to_array
 from farhand._base.trees import leaf_types
-from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
+from farhand_core.dtypes import BUILTIN
+from farhand_core.errors import FarhandError, InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.gathers import check_bounds, checked_position
 from farhand_core.ops.views import Pattern
+from farhand_core.specs import TensorSpec
 
 Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
 """A pattern, its operands, and whether the key is basic: ints, slices, `None` and `...` alone."""
@@ -22,6 +24,73 @@ _BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
 # A NumPy mask up to this size travels as positions, so that the result's shape is known without
 # asking the worker. Past it, the positions would take too many more bytes than the mask.
 _SMALL_MASK = 1 << 20
+
+_NUMPY_INTS = frozenset(dtype.type for dtype in BUILTIN.values() if dtype.kind in "iu")
+_MAX_SPECS = 8192
+_specs: dict[tuple[Any, ...], TensorSpec] = {}  # by dtype and sizes, which is the quickest way
+
+
+def locate(key: Any, x: TensorSpec) -> tuple[str, list[int], TensorSpec] | None:
+    """Returns a basic key's form and bounds, as the ops of `slices` take them, and its part's spec.
+
+    Any other key, or a wrong one, is left to `parse`. Every size of `x` must be known.
+    """
+    shape = x.shape
+    entries = key if type(key) is tuple else (key,)
+    form = ""
+    bounds: list[int] = []
+    part: list[Any] = [x.dtype]
+    axis = 0
+    try:
+        for entry in entries:
+            kind = type(entry)
+            if kind is slice:
+                size = shape[axis]
+                start, stop, step = entry.indices(size)
+                count = stop - start if step == 1 else len(range(start, stop, step))
+                if count <= 0:
+                    start = stop = count = 0
+                if step == 1 or count < 2:
+                    form += "s"
+                    bounds += (start, start + count)
+                else:
+                    form += "t"
+                    bounds += (start, stop if stop >= 0 else ~size, step)
+                part.append(count)
+                axis += 1
+            elif kind is int or kind in _NUMPY_INTS:
+                size = shape[axis]
+                position = entry if kind is int else int(entry)
+                if not -size <= position < size:
+                    return None
+                form += "i"
+                bounds.append(position % size)
+                axis += 1
+            elif entry is None:
+                form += "n"
+                part.append(1)
+            elif entry is ... and _BASIC_TYPES.issuperset(map(type, entries)):
+                form += "."
+                for size in shape[axis : axis + _spare_axes(entries, shape)]:
+                    form += "s"
+                    bounds += (0, size)
+                    part.append(size)
+                    axis += 1
+            else:
+                return None
+    except FarhandError:  # a tensor among the bounds has failed, and may say so only once
+        raise
+    except (IndexError, TypeError, ValueError):
+        return None
+    sizes = (*part, *shape[axis:])
+    return form, bounds, _specs.get(sizes) or _new_spec(sizes)
+
+
+def _new_spec(sizes: tuple[Any, ...]) -> TensorSpec:
+    if len(_specs) >= _MAX_SPECS:
+        _specs.clear()
+    spec = _specs[sizes] = TensorSpec(sizes[1:], sizes[0])
+    return spec
 
 
 def parse(key: Any, shape: tuple[Any, ...] | None) -> Parsed:

@@ -12,7 +12,7 @@ import dis
 from types import FrameType
 from typing import Any, NamedTuple
 
-from farhand._tensor.views import Step
+from farhand._tensor.steps import Step
 
 _SUBSCRIPT = dis.opmap["STORE_SUBSCR"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,13 @@ from farhand._runtime.placement import place
 from farhand._runtime.scope import DeviceLike, current_scope, resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor import views
-from farhand._tensor.indexing import are_scalars, parse, without_gaps
+from farhand._tensor.indexing import are_scalars, locate, parse, without_gaps
 from farhand._tensor.methods import NumPyMethods
 from farhand._tensor.protocols import Protocols
+from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, python_scalar
 from farhand._tensor.shuffling import Swap, row_to_write
-from farhand._tensor.views import Step, View
+from farhand._tensor.steps import Slice, Step, next_slice, next_step
+from farhand._tensor.views import View
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import elementwise, products
@@ -63,7 +65,7 @@ class Tensor(NumPyMethods, Protocols):
     def __init__(self, handle: TensorHandle | None, _source: Any = None) -> None:
         self._handle = handle
         self._source = _source
-        self._view_values: dict[Step, TensorHandle] | None = None
+        self._view_values: dict[Step, TensorHandle | None] | None = None
 
     @property
     def handle(self) -> TensorHandle:
@@ -88,12 +90,14 @@ class Tensor(NumPyMethods, Protocols):
     @property
     def dtype(self) -> DType:
         """The type of the elements, as a NumPy dtype."""
-        return (self._handle or self._source).spec.dtype
+        handle = self._handle
+        return (handle.outline if handle else self._source.spec).dtype
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        ndim = (self._handle or self._source).spec.ndim
+        handle = self._handle
+        ndim = (handle.outline if handle else self._source.spec).ndim
         return open_size(self) if ndim is None else ndim
 
     @property
@@ -137,6 +141,16 @@ class Tensor(NumPyMethods, Protocols):
         return _is_operand(value) and bool((self == value).any())
 
     def __getitem__(self, key: Any, /) -> Tensor:
+        if type(key) is Tensor and _selects(key):
+            return apply(GATHER, self, key, pattern=("index",))
+        if step := self._slice(key):
+            root = self if self._source is None else self._source.root
+            whole = root._handle
+            if step.spec.ndim or "." in step.form:
+                return Tensor(None, View(root, step, whole.device))
+            if step.parent is not None:
+                whole = views.base_of(root, whole, step)
+            return Tensor(step.take(whole, True))
         shape = (self._handle or self._source).spec.shape
         pattern, operands, basic = parse(key, shape)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
@@ -151,24 +165,66 @@ class Tensor(NumPyMethods, Protocols):
         return self._view(SELECT, *map(as_operand, operands), pattern=without_gaps(pattern))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        pattern, operands, basic = parse(key, self._spec.shape)
-        root = self._root
-        if basic:
-            attrs = {"pattern": pattern, "copy": False}
-            step = views.next_step(root._spec, self._step, GETITEM, operands, attrs)
-        elif are_scalars(operands):
-            positions = list(map(self._detached, operands))
-            step = Step(self._step, SELECT, positions, {"pattern": without_gaps(pattern)})
-        else:
-            self._scatter(pattern, operands, value, accumulate=False)
+        if type(key) is Tensor and _selects(key):
+            self._scatter(("index",), [key], value, accumulate=False)
             return
+        root = self._source.root if type(self._source) is View else self
+        step: Step | None = self._slice(key)
+        if step is None:
+            pattern, operands, basic = parse(key, self._spec.shape)
+            if basic:
+                attrs = {"pattern": pattern, "copy": False}
+                step = next_step(root._spec, self._step, GETITEM, operands, attrs)
+            elif are_scalars(operands):
+                positions = list(map(self._detached, operands))
+                step = Step(self._step, SELECT, positions, {"pattern": without_gaps(pattern)})
+            else:
+                self._scatter(pattern, operands, value, accumulate=False)
+                return
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
-        own_view = isinstance(value, Tensor) and value._root is root and value._step
-        if own_view and step.repeats(own_view):
-            return
-        if own_view and type(key) is int:
-            value = row_to_write(self, key, step, value, sys._getframe(1))
+        if isinstance(value, Tensor) and type(view := value._source) is View and view.root is root:
+            if step.repeats(view.step):
+                return
+            if type(key) is int:
+                value = row_to_write(self, key, step, value, sys._getframe(1))
         views.write(root, step, self._storable(value))
+
+    def _slice(self, key: Any) -> Slice | None:
+        """Returns the step to `self[key]`, if the key is basic and the view could be put off."""
+        if type(self) is not Tensor:
+            return None
+        if (whole := self._handle) is not None:
+            spec = whole.spec
+            if spec.ndim and spec.known and views.can_defer(whole.device):
+                found = locate(key, spec)
+                return found and Slice(None, spec.shape, *found)
+        elif type(view := self._source) is View and view.device is view.root._handle.device:
+            return next_slice(view.step, key) if views.can_defer(view.device) else None
+        return None
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        op = None if options or method != "__call__" else UFUNCS.get(ufunc)
+        if op is not None and type(self) is Tensor:
+            if len(inputs) == 1:
+                return Tensor(dispatch(op, [self._handle or self.handle], {}))
+            left, right = inputs
+            other = right if left is self else left
+            if type(other) in _PLAIN_OPERANDS or isinstance(other, np.number):
+                return _operate(op, self, right) if left is self else _reflect(op, self, left)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if type(self) is Tensor and not kwargs and args and args[0] is self:
+            if len(args) == 1 and function in REDUCTIONS:
+                op, attrs = REDUCTIONS[function]
+                return Tensor(dispatch(op, [self._handle or self.handle], attrs))
+            if len(args) == 2 and function is np.dot and type(other := args[1]) is Tensor:
+                a, b = self._handle or self.handle, other._handle or other.handle
+                if a.outline.ndim and b.outline.ndim in (1, 2):
+                    return Tensor(dispatch(products.MATMUL, [a, b], {}))
+        return super().__array_function__(function, types, args, kwargs)
 
     def __neg__(self) -> Tensor:
         return apply(elementwise.NEGATIVE, self)
@@ -344,7 +400,7 @@ class Tensor(NumPyMethods, Protocols):
         The 0-d result of an op does. Functions whose NumPy twins give an array call `_as_array`.
         """
         handle = self._handle
-        is_0d = handle is not None and handle.spec.shape == ()
+        is_0d = handle is not None and handle.outline.shape == ()
         return is_0d and type(self) is Tensor and not hasattr(self, "_is_array")
 
     def _as_array(self) -> Tensor:
@@ -366,14 +422,17 @@ class Tensor(NumPyMethods, Protocols):
             return view if view.ndim or op in (GETITEM, BROADCAST_TO) else Tensor(view.handle)
         source = self._source
         root = source.root if source else self
-        return Tensor(None, View(root, source, op, list(positions), attrs))
+        return Tensor(None, views.view_of(root, source, op, list(positions), attrs))
 
     def _in_place(self, op: OpDef, other: Any) -> Tensor:
         """Is behind `+=` and its kin."""
-        if not _is_operand(other):
-            return NotImplemented  # type: ignore[no-any-return]
-        if self._is_scalar:
-            old = self.handle
+        if type(other) not in _PLAIN_OPERANDS:
+            if not _is_operand(other):
+                return NotImplemented  # type: ignore[no-any-return]
+            if (number := python_scalar(other, self.dtype)) is not None:
+                other = number
+        if self._handle is not None and self._is_scalar:
+            old = self._handle
             return Tensor(views.updated(old, op, [old, as_operand(other, (self,))], {}))
         if type(other) is int and op is not elementwise.DIVIDE:
             # The call can tell these, so they are not left to the kernel.
@@ -384,7 +443,7 @@ class Tensor(NumPyMethods, Protocols):
 
     def _update(self, op: OpDef, *others: Any, **attrs: Any) -> Tensor:
         """Replaces this tensor's values with `op(self, *others)`."""
-        operands = [self._detached(other) for other in others]
+        operands = list(map(self._detached, others))
         if self._source is None:
             views.update(self, op, operands, attrs)
         else:
@@ -403,7 +462,10 @@ class Tensor(NumPyMethods, Protocols):
         """Returns `value` as an operand to be written into this tensor."""
         if type(value) in SCALAR_SPECS:
             check_storable(value, self.dtype)
-        elif not isinstance(value, Tensor) and not holds_tensors(value):
+            return value  # type: ignore[no-any-return]
+        if not isinstance(value, Tensor) and not holds_tensors(value):
+            if (number := python_scalar(value, self.dtype)) is not None:
+                return number
             if isinstance(value, np.number) and self.dtype.kind == "i":
                 check_storable(value.item(), self.dtype)
             value = to_array(value, self.dtype)
@@ -411,12 +473,25 @@ class Tensor(NumPyMethods, Protocols):
 
     def _detached(self, value: Any) -> Operand:
         """Returns `value` as an operand that leaves this tensor's memory free to be overwritten."""
-        if isinstance(value, Tensor) and value._root is self._root:
+        root = self._source.root if type(self._source) is View else self
+        if not isinstance(value, Tensor):
+            return value if type(value) in SCALAR_SPECS else _sent(value, root.device)
+        view = value._source
+        if type(view) is View and view.root is root:
+            return view.copy()
+        if value is root:
             copy: TensorHandle = dispatch(COPY, [value.handle], {}, value.device)
             return copy
-        if type(value) in SCALAR_SPECS or isinstance(value, Tensor):
-            return as_operand(value)
-        return _sent(value, self._root.device)
+        return value._handle or value.handle
+
+
+_PLAIN_OPERANDS = frozenset({Tensor, *SCALAR_SPECS})
+
+
+def _selects(key: Tensor) -> bool:
+    """Tells whether a tensor as the whole key is a mask or an array of positions."""
+    spec = key._handle.outline if key._handle else key._source.spec
+    return bool(spec.ndim) and spec.dtype.kind in "biu"
 
 
 def as_operand(value: Any, operands: tuple[Any, ...] = ()) -> Operand:
@@ -487,7 +562,7 @@ def _operate(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
     elif type(other) not in SCALAR_SPECS:
         if not _is_operand(other):
             return NotImplemented  # type: ignore[no-any-return]
-        other = as_operand(other, (tensor,))
+        other = _beside(tensor, other)
     return Tensor(dispatch(op, [tensor._handle or tensor.handle, other], {}))
 
 
@@ -495,5 +570,10 @@ def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
     if type(other) not in SCALAR_SPECS:
         if not _is_operand(other):
             return NotImplemented  # type: ignore[no-any-return]
-        other = as_operand(other, (tensor,))
+        other = _beside(tensor, other)
     return Tensor(dispatch(op, [other, tensor._handle or tensor.handle], {}))
+
+
+def _beside(tensor: Tensor, other: Any) -> Operand:
+    number = python_scalar(other, tensor.dtype)
+    return as_operand(other, (tensor,)) if number is None else number

@@ -16,9 +16,9 @@ from farhand._tensor.indexing import are_scalars, parse
 from farhand._tensor.protocols import Public
 from farhand._tensor.read_only import ReadOnlyTensor
 from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.steps import Step
 from farhand._tensor.tensor import Tensor, as_operand, holds_tensors
 from farhand._tensor.variable_parts import Part, Selection, Subscript, change_of, is_written, noted
-from farhand._tensor.views import Step
 from farhand_core.dtypes import DType
 from farhand_core.ops import elementwise
 from farhand_core.ops import variables as ops

@@ -18,8 +18,9 @@ from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.layouts import can_reshape
 from farhand._tensor.read_only import ReadOnlyTensor
+from farhand._tensor.steps import Step, next_step
 from farhand._tensor.tensor import Tensor
-from farhand._tensor.views import Step, check_update, next_step
+from farhand._tensor.views import check_update
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.views import RESHAPE, steps
 from farhand_core.specs import TensorSpec

@@ -1,7 +1,8 @@
 """Views and writes, over handles that never change.
 
 A tensor that owns its value is a *root*. A view is a root and a chain of view ops. Its value is
-cached on the root until the next write, and a write through it becomes a new value for the root.
+taken when it is first read, and cached on the root until the next write. A write through it becomes
+a new value for the root.
 A root counts as C-contiguous, however its array happens to be laid out on its device.
 """
 
@@ -15,20 +16,23 @@ import numpy as np
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
-from farhand._runtime.scope import current_scope
+from farhand._runtime.scope import current_scope, listeners
 from farhand._runtime.tracing import current_trace
-from farhand._tensor.indexing import compose, parse
-from farhand._tensor.layouts import layout, offset
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand._tensor.steps import Slice, Step, next_step
+from farhand_core.dtypes import DType
+from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.mutexes import RLock
+from farhand_core.ops import slices
 from farhand_core.ops import views as ops
+from farhand_core.ops.base.broadcasting import ElementwiseOp
 from farhand_core.ops.base.operands import agreed
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.copies import ASTYPE
+from farhand_core.ops.copies import ASTYPE, COPY
+from farhand_core.ops.elementwise import POW
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
-_MAX_DEPTH = 6
+_DEFERRED = frozenset({ops.GETITEM, ops.PERMUTE_DIMS, ops.RESHAPE, ops.COMPLEX_PART})
 _HANDLE = operator.attrgetter("_handle")
 
 _making_lock = RLock()
@@ -36,7 +40,7 @@ _making_lock = RLock()
 
 class Root(Protocol):
     _handle: Any
-    _view_values: Any  # a dict from steps to handles, once there has been a view
+    _view_values: Any  # once there has been a view, a dict from steps to handles or `None`
     _write_lock: RLock  # unset until the first write
 
 
@@ -45,105 +49,29 @@ def _writing(root: Root) -> RLock:
 
     Each root has its own, since a write waits while its worker is too far behind.
     """
-    if not hasattr(root, "_write_lock"):
+    try:
+        return root._write_lock
+    except AttributeError:
         with _making_lock:
             if not hasattr(root, "_write_lock"):
                 root._write_lock = RLock()
-    return root._write_lock
+        return root._write_lock
 
 
-class Step:
-    """One view op, applied to what `parent` gives, or else to the root."""
-
-    __slots__ = ("attrs", "before_write", "depth", "device", "op", "parent", "positions", "spec")
-
-    spec: TensorSpec
-    device: Device
-
-    def __init__(self, parent: Step | None, op: OpDef, positions: list[Any], attrs: Attrs) -> None:
-        self.parent = parent
-        self.op = op
-        self.positions = positions
-        self.attrs = attrs
-        self.depth: int = parent.depth + 1 if parent else 1
-        self.before_write: dict[Any, Any] | None = None  # see `_autodiff.views`
-
-    def repeats(self, other: Step) -> bool:
-        """Tells whether `other` takes the same part of the same parent."""
-        mine, theirs = self.parent, other.parent
-        return (
-            (mine is theirs or bool(mine and theirs and mine.repeats(theirs)))
-            and self.op is other.op
-            and self.positions == other.positions
-            and self.attrs == other.attrs
-        )
-
-    def path(self) -> tuple[ops.Path, list[Any]]:
-        """Returns the whole chain from the root, as `assign` takes it."""
-        chain = []
-        step: Step | None = self
-        while step is not None:
-            chain.append(step)
-            step = step.parent
-        chain.reverse()
-        path = tuple((s.op.name, tuple(s.attrs.items()), len(s.positions)) for s in chain)
-        return path, [position for s in chain for position in s.positions]
+def is_watched() -> bool:
+    """Tells whether a tape or a trace has to see each op, and so none may be put off or merged."""
+    return bool(listeners) or current_scope().interpreter is not None
 
 
-def next_step(
-    root: TensorSpec, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs
-) -> Step:
-    """Returns the step that follows `last`, or a shorter chain that leads to the same view.
-
-    Without that, each write in a loop over `rest = rest[1:]` would take longer than the last.
-    """
-    step = _merged(root, last, op, positions, attrs)
-    return step if step.depth <= _MAX_DEPTH else _flattened(root, step)
-
-
-def _merged(
-    root: TensorSpec, last: Step | None, op: OpDef, positions: list[Any], attrs: Attrs
-) -> Step:
-    if last is None or last.op is not op or not (last.spec.known and root.known):
-        return Step(last, op, positions, attrs)
-    before = last.parent
-    if op is ops.RESHAPE:
-        return Step(before, op, positions, attrs)
-    if op is ops.PERMUTE_DIMS and len(attrs["axes"]) == last.spec.ndim:
-        return Step(before, op, [], {"axes": tuple(last.attrs["axes"][i] for i in attrs["axes"])})
-    if op is ops.GETITEM:
-        shape = (before.spec if before else root).shape
-        first = ops.numpy_key(last.attrs["pattern"], last.positions)
-        key = compose(first, ops.numpy_key(attrs["pattern"], positions), shape)
-        if key is not None:
-            pattern, positions, _ = parse(key, shape)
-            return Step(before, op, positions, {"pattern": pattern, "copy": False})
-    return Step(last, op, positions, attrs)
-
-
-def _flattened(root: TensorSpec, last: Step) -> Step:
-    """Puts one `strided` step in place of a chain, as far back as its positions are known."""
-    base: Step | None = last
-    while base and base.op in ops.WRITABLE and base.op is not ops.SELECT:
-        base = base.parent
-    if base is last:
-        return last
-    if base and not ((start := layout(root, *base.path())) is not None and start.flags.contiguous):
-        return last
-    spec = base.spec if base else root
-    path, positions = last.path()
-    earlier, taken = base.path() if base else ((), [])
-    # Taking a complex part changes the size of the elements, but may as well come last.
-    parts = [attrs for name, attrs, _ in path[len(earlier) :] if name == ops.COMPLEX_PART.name]
-    path = tuple(entry for entry in path[len(earlier) :] if entry[0] != ops.COMPLEX_PART.name)
-    view = layout(spec, path, positions[len(taken) :])
-    if view is None or not path:
-        return last
-    strides = tuple(stride // view.itemsize for stride in view.strides)
-    first = offset(view) // view.itemsize if view.size else 0
-    step = Step(base, ops.STRIDED, [first], {"shape": view.shape, "strides": strides})
-    step.spec = TensorSpec(view.shape, spec.dtype)
-    return Step(step, ops.COMPLEX_PART, [], dict(parts[0])) if parts else step
+def can_defer(device: Device) -> bool:
+    """Tells whether a view of a value on `device` is there too, and needs no op until it's read."""
+    scope = current_scope()
+    return (
+        device._defers_views
+        and scope.interpreter is None
+        and not listeners
+        and (scope.name is None or scope.device is device)
+    )
 
 
 class View:
@@ -152,22 +80,16 @@ class View:
     # `__del__` holds a C callable, since a Ctrl-C inside a Python finalizer would be swallowed.
     __slots__ = ("__del__", "device", "root", "spec", "step")
 
-    step: Step
-
-    def __init__(
-        self, root: Root, parent: View | None, op: OpDef, positions: list[Any], attrs: Attrs
-    ) -> None:
+    def __init__(self, root: Root, step: Step, device: Device) -> None:
         self.root = root
-        last = parent.step if parent else None
-        self.step = step = next_step(root._handle.spec, last, op, positions, attrs)
-        if root._view_values is None:
-            root._view_values = {}
-        self.__del__ = functools.partial(root._view_values.pop, step, None)
-        whole = root._handle
-        value = dispatch(op, [parent.read() if parent else whole, *positions], attrs)
-        self.spec = step.spec = value.spec
-        self.device = step.device = value.device
-        _remember(root, whole, step, value)
+        self.step = step
+        self.spec = step.spec
+        self.device = step.device = device
+        values = root._view_values
+        if values is None:
+            values = root._view_values = {}
+        self.__del__ = functools.partial(values.pop, step, None)
+        values[step] = None
 
     def read(self) -> TensorHandle:
         cached: TensorHandle | None = self.root._view_values.get(self.step)
@@ -175,18 +97,66 @@ class View:
             cached.device is self.root._handle.device or cached.device._is_sound(cached)
         ):
             return cached
-        return _compute(self.root, self.step)
+        return compute(self.root, self.step)
+
+    def copy(self) -> TensorHandle:
+        """Returns the values in memory of their own."""
+        whole, step = self.root._handle, self.step
+        if type(step) is Slice and self.device is whole.device and not is_watched():
+            return step.take(base_of(self.root, whole, step), True)
+        copy: TensorHandle = dispatch(COPY, [self.read()], {}, self.device)
+        return copy
 
 
-def _compute(root: Root, step: Step) -> TensorHandle:
+def view_of(root: Root, parent: View | None, op: OpDef, positions: list[Any], attrs: Attrs) -> View:
+    """Applies a view op to `parent`, or else to the root."""
+    whole = root._handle
+    base = parent or whole
+    step = next_step(whole.spec, parent.step if parent else None, op, positions, attrs)
+    if op in _DEFERRED and base.spec.known and base.device is whole.device:  # noqa: SIM102
+        if can_defer(whole.device):
+            step.spec = _view_spec(op, base.spec, len(positions), tuple(attrs.items()))
+            return View(root, step, whole.device)
+    value = dispatch(op, [parent.read() if parent else whole, *positions], attrs)
+    step.spec = value.spec
+    view = View(root, step, value.device)
+    _remember(root, whole, step, value)
+    return view
+
+
+@functools.lru_cache(maxsize=4096)
+def _view_spec(op: OpDef, x: TensorSpec, positions: int, attrs: tuple[Any, ...]) -> Any:
+    return op.result_specs([x, *[SCALAR_SPECS[int]] * positions], dict(attrs))
+
+
+def compute(root: Root, step: Step) -> TensorHandle:
+    """Takes a view's value afresh from its root."""
     whole: TensorHandle = root._handle
+    device = step.device
+    if device is whole.device and device._defers_views and not is_watched() and step.is_plain:
+        value = step.take(whole if step.parent is None else base_of(root, whole, step))
+        _remember(root, whole, step, value)
+        return value
     value = whole
     for op, positions, attrs in ops.steps(*step.path()):
-        value = dispatch(op, [value, *positions], attrs, step.device)
+        value = dispatch(op, [value, *positions], attrs, device)
     # A view may outlive a trace that reads it, so it must not keep a traced value.
     if (trace := current_trace()) is None or trace.can_write(whole):
         _remember(root, whole, step, value)
     return value
+
+
+def base_of(root: Root, whole: TensorHandle, step: Step) -> TensorHandle:
+    """Returns the value that a plain step applies to, on the device of `whole`."""
+    parent, values = step.parent, root._view_values
+    if parent is None:
+        return whole
+    base: TensorHandle | None = values.get(parent)
+    if base is None or base.device is not whole.device:
+        base = parent.take(base_of(root, whole, parent))
+        if parent in values and parent.device is whole.device:
+            _remember(root, whole, parent, base)
+    return base
 
 
 def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) -> None:
@@ -198,18 +168,74 @@ def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) 
 
 def write(root: Root, step: Step, value: Operand) -> None:
     """Writes `value` over the part of `root` that `step` leads to."""
-    path, positions = step.path()
-    replace(root, ops.ASSIGN, [value, *positions], {"path": path})
+    if type(step) is not Slice or not _write_slice(root, step, value, None):
+        path, positions = step.path()
+        replace(root, ops.ASSIGN, [value, *positions], {"path": path})
+
+
+def _write_slice(root: Root, step: Slice, value: Operand, op: OpDef | None) -> bool:
+    """Writes or updates a small slice with one op that has no size in it. Tells if it could.
+
+    A value that doesn't fit is left to the general path, which knows what to say.
+    """
+    device, part = root._handle.device, step.spec
+    if not device._runs_slices or part.size > slices.MAX_SIZE or is_watched():
+        return False
+    if isinstance(value, TensorHandle):
+        spec = value.spec
+        if value.device is not device or not (spec is part or _stretches(spec.shape, part.shape)):
+            return False
+    else:
+        spec = SCALAR_SPECS[type(value)]
+    if not _keeps_dtype(op, part.dtype, spec.dtype, spec.weak):
+        return False
+    path = () if step.parent is None else step.parent.fixed_path()
+    if path is None:
+        return False
+    with _writing(root):
+        donate = _give_up(root)
+        root._handle = device._write_slice(
+            root._handle, value, path, step.form, step.bounds, op, donate
+        )
+        if root._view_values:
+            root._view_values.clear()
+    return True
+
+
+def _stretches(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Tells whether `shape` broadcasts to `target`."""
+    if not shape or shape == target:
+        return True
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _keeps_dtype(op: OpDef | None, target: DType, value: DType, weak: type | None) -> bool:
+    """Tells whether writing a value, or applying `op` with it, is sure to suit the target."""
+    if op is None:
+        return value.kind != "c" or target.kind == "c"
+    if not isinstance(op, ElementwiseOp) or op is POW:  # whose failure has to name it
+        return False
+    old = TensorSpec((), target)
+    try:
+        return op.result_specs([old, SCALAR_SPECS.get(weak) or TensorSpec((), value)], {}) is old  # type: ignore[arg-type]
+    except FarhandError:
+        return False
 
 
 def update(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
     """Points `root` at `op(root, *operands)`, cast to its dtype as far as NumPy would."""
-    if check_update(op, root._handle.spec, operands, attrs).dtype == root._handle.dtype:
+    target = root._handle.outline
+    result = check_update(op, target, operands, attrs)
+    # An operand may stretch a size that is not known yet, which only `assign` would notice.
+    may_grow = root._handle._is_unsized and any(_outline(x).ndim for x in operands)
+    if result.dtype == target.dtype and not may_grow:
         replace(root, op, operands, attrs)
         return
     with _writing(root):
         whole = root._handle
-        value = fitted(op, dispatch(op, [whole, *operands], attrs, whole.device), whole.spec)
+        value = fitted(op, dispatch(op, [whole, *operands], attrs, whole.device), target)
         del whole
         replace(root, ops.ASSIGN, [value], {"path": ()})
 
@@ -225,18 +251,27 @@ def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> Non
             "Write to a .copy() and return that, or keep the state in a farhand.Variable"
         )
     with _writing(root):
-        if root._view_values:
-            _announce_write(root)
-        stale = _forget_views(root)
-        donate = is_exclusive(_HANDLE, root)
+        is_seen = root._view_values and current_scope().interpreter is not None
+        stale = list(root._view_values) if is_seen else ()
+        donate = _give_up(root)
         old = root._handle
-        if donate:
-            old._copies = None
-        else:
-            old._writes = old._write_count() + 1  # a traced function may have captured it
         root._handle = updated(old, op, [old, *operands], attrs, old.device, donate)
-        _forget_views(root)
-        _refresh_views(root, stale)
+        if root._view_values:
+            root._view_values.clear()
+        for step in stale:  # a tape sees these reads now, since it may have ended by their next use
+            compute(root, step)
+
+
+def _give_up(root: Root) -> bool:
+    """Readies the root for a write. Tells whether its value may be overwritten."""
+    if root._view_values:
+        _announce_write(root)
+        root._view_values.clear()
+    if is_exclusive(_HANDLE, root):
+        root._handle._copies = None
+        return True
+    root._handle._writes = root._handle._write_count() + 1  # a traced function may have captured it
+    return False
 
 
 def updated(old: TensorHandle, *call: Any) -> TensorHandle:
@@ -248,31 +283,20 @@ def updated(old: TensorHandle, *call: Any) -> TensorHandle:
 
 
 def _announce_write(root: Root) -> None:
-    for step, value in list(root._view_values.items()):
-        value._writes = value._write_count() + 1
-        hooks, step.before_write = step.before_write or {}, None
-        for hook in hooks.values():
-            hook(step, value, root._handle)
-
-
-def _refresh_views(root: Root, stale: list[Step]) -> None:
-    """Has a tape see the reads of views now, since it may have ended by their next use."""
-    if stale and current_scope().interpreter is not None:
-        for step in stale:
-            _compute(root, step)
-
-
-def _forget_views(root: Root) -> list[Step]:
-    """Drops the cached values of the root's views, and returns which there were."""
-    if not root._view_values:
-        return []
-    cached = list(root._view_values)
-    root._view_values.clear()
-    return cached
+    for step, value in root._view_values.copy().items():
+        if value is not None:
+            value._writes = value._write_count() + 1
+            hooks, step.before_write = step.before_write or {}, None
+            for hook in hooks.values():
+                hook(step, value, root._handle)
 
 
 def update_view(view: View, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
     """Writes `op(view, *operands)` over the part of its root that `view` shows."""
+    step = view.step
+    is_simple = type(step) is Slice and len(operands) == 1 and not attrs
+    if is_simple and _write_slice(view.root, step, operands[0], op):  # type: ignore[arg-type]
+        return
     check_update(op, view.spec, operands, attrs)
     with _writing(view.root):
         result = dispatch(op, [view.read(), *operands], attrs, view.root._handle.device)
@@ -286,8 +310,16 @@ def check_update(
 
     This comes before the op runs, because by then the target's memory has been given up.
     """
-    specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
+    specs = map(_spec if target.known else _outline, operands)
     return _check_update(op, (target, *specs), tuple(attrs.items()))
+
+
+def _spec(x: Operand) -> TensorSpec:
+    return x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)]
+
+
+def _outline(x: Operand) -> TensorSpec:
+    return x.outline if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -314,9 +346,9 @@ def _check_fit(op: OpDef, result: TensorSpec, target: TensorSpec) -> None:
 
 def fitted(op: OpDef, result: TensorHandle, target: TensorSpec) -> TensorHandle:
     """Casts the result of an in-place operator to its target's dtype, as far as NumPy would."""
-    if result.spec is target:
+    if result.outline is target:
         return result
-    _check_fit(op, result.spec, target)
+    _check_fit(op, result.outline, target)
     if result.dtype == target.dtype:
         return result
     cast: TensorHandle = dispatch(ASTYPE, [result], {"dtype": target.dtype}, result.device)

@@ -65,6 +65,15 @@ def _read_int(words: Iterator[int]) -> int:
     return int.from_bytes(limbs, "little", signed=True)
 
 
+def read_ints(words: Iterator[int], count: int) -> list[int]:
+    """Reads several int operands at once, as the bounds of a slice are."""
+    ints = list(itertools.islice(words, count))
+    if len(ints) == count and _WIDE not in ints:
+        return ints
+    words = itertools.chain(ints, words)
+    return [_read_int(words) for _ in range(count)]
+
+
 def _float_words(value: float) -> tuple[int, ...]:
     return _WORD.unpack(_DOUBLE.pack(value))
 

@@ -16,11 +16,12 @@ from farhand_core.ops.base.registry import OPS, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.execution.families import Families
 from farhand_server.hardware.devices import Device
 from farhand_server.hardware.memory import Memory
 from farhand_server.values import UNKNOWN, unwrap
 
-_MAX_PLANS = 256
+_MAX_PLANS = 2048
 _MAX_SIGNATURE_ITEMS = 8192  # in all plans of one template
 
 
@@ -60,6 +61,9 @@ class Template:
         self.result_count = define.results
         self.read = _reader(define.operands)
         self.runners: dict[Signature, Runner] = {}
+        self._families: Families[Runner] = Families(
+            None if define.function else OPS.get(define.op), SMALL_BYTES
+        )
         self._define = pb.Define()
         self._define.CopyFrom(define)  # or it would keep its whole batch in memory
         self._donate = define.donate
@@ -89,6 +93,14 @@ class Template:
 
     def prepare(self, operands: list[Any], signature: Signature) -> Runner:
         """Makes the runner for a new signature."""
+        runner = self._families.get(signature) or self._new_runner(operands, signature)
+        count = len(self.runners)
+        if count >= _MAX_PLANS or count * len(signature) > _MAX_SIGNATURE_ITEMS:
+            self.runners.clear()
+        self.runners[signature] = runner
+        return runner
+
+    def _new_runner(self, operands: list[Any], signature: Signature) -> Runner:
         plan = self.plan(operands)
         if len(plan.results) != self.result_count:
             raise InvalidArgumentError(
@@ -100,10 +112,7 @@ class Template:
             runner = functools.partial(_run_thriftily, plan, self.device.memory, may_reuse)
         elif self._donate:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
-        count = len(self.runners)
-        if count >= _MAX_PLANS or count * len(signature) > _MAX_SIGNATURE_ITEMS:
-            self.runners.clear()
-        self.runners[signature] = runner
+        self._families.add(signature, plan, runner)
         return runner
 
     def _op(self) -> OpDef:
@@ -140,6 +149,11 @@ def _reader(kinds: Sequence[int]) -> Reader:
         return _read_one
     if scalar_readers == [None, None]:
         return _read_two
+    head = len(kinds)
+    while head and kinds[head - 1] == pb.OPERAND_KIND_INT:
+        head -= 1
+    if 0 < head <= len(kinds) - 2:  # as for a slice's bounds
+        return functools.partial(_read_with_ints, _reader(kinds[:head]), len(kinds) - head)
 
     def read(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
         operands = []
@@ -154,6 +168,14 @@ def _reader(kinds: Sequence[int]) -> Reader:
         return operands, tuple(signature)
 
     return read
+
+
+def _read_with_ints(
+    read_head: Reader, count: int, words: Iterator[int], values: dict[int, Any]
+) -> tuple[list[Any], Signature]:
+    head = operands, _ = read_head(words, values)
+    operands += wire.read_ints(words, count)
+    return head
 
 
 def _read_one(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:

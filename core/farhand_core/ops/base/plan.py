@@ -26,6 +26,7 @@ class Plan:
         always_aliases: Whether the op only makes views, or else sees to its own memory.
         single: Whether the op gives one array, as opposed to a tuple.
         nbytes: The memory that the results need, as far as it is known beforehand.
+        any_shape: Whether the result's shape goes unchecked, so that other sizes can use the plan.
     """
 
     __slots__ = (
@@ -34,6 +35,7 @@ class Plan:
         "_in_place",
         "_kernel",
         "always_aliases",
+        "any_shape",
         "nbytes",
         "results",
         "single",
@@ -52,6 +54,7 @@ class Plan:
         self.results = (results,) if isinstance(results, TensorSpec) else results
         self.nbytes = 0 if op.aliases is True else sum(spec.nbytes for spec in self.results)
         self.always_aliases = op.aliases is True
+        self.any_shape = self.always_aliases and not self.results[0].known
         self._aliases = functools.partial(op.aliases, **attrs) if callable(op.aliases) else None
         self._as_value: Callable[[Any], Any] = xp.asarray
         if isinstance(op, StatefulOp) and op.makes_cell:
@@ -84,7 +87,9 @@ class Plan:
             return [self._checked(*pair) for pair in zip(result, self.results, strict=True)]
         spec = self.results[0]
         # The common case, spelled out because a call would cost as much as a small kernel.
-        if type(result) is ndarray and result.dtype is spec.dtype and result.shape == spec.shape:
+        if type(result) is not ndarray:  # NumPy's 0-d results are scalars
+            result = self._as_value(result)
+        if result.dtype is spec.dtype and (self.any_shape or result.shape == spec.shape):
             return (result,)
         return (self._checked(result, spec),)
 
@@ -106,9 +111,8 @@ class Plan:
 
     def _checked(self, result: Any, spec: TensorSpec) -> Array:
         array: Array = self._as_value(result)
-        if array.dtype != spec.dtype or (
-            array.shape != spec.shape and not spec.admits(array.shape)
-        ):
+        fits = self.any_shape or array.shape == spec.shape or spec.admits(array.shape)
+        if array.dtype != spec.dtype or not fits:
             raise InternalError(
                 f"the kernel gave {array.dtype} of shape {array.shape}, "
                 f"but the shape rule promised {spec.dtype} of shape {spec.shape}"
