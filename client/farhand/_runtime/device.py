@@ -193,9 +193,10 @@ class Device(abc.ABC):
         if handle._copies is None:
             handle._copies = {}
         copies = handle._copies
-        if id(self) not in copies or not self._is_sound(copies[id(self)]):
-            copies[id(self)] = self._copy_in(handle)
-        return copies[id(self)]
+        copy = copies.get(id(self))
+        if copy is None or not self._is_sound(copy):
+            copy = copies[id(self)] = self._copy_in(handle)
+        return copy
 
     def _apply_policy(self, op: OpDef, handle: TensorHandle) -> None:
         policy = getattr(self._owner or handle.device._owner, "copy_policy", "silent")

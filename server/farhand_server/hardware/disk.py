@@ -7,6 +7,7 @@ import errno
 import functools
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,13 +26,13 @@ class Disk:
     """Hands out files that have no name, and so go with the process however it ends.
 
     Attributes:
-        limit: The most that the files may hold. `None` leaves that to the disk.
+        limit: The most that the files may hold. 0 turns spilling off.
         used: What they hold.
         files: How many there are.
     """
 
     def __init__(self, folder: str | None = None, limit: int | None = None) -> None:
-        self.limit = limit
+        self.limit = sys.maxsize if limit is None else limit
         self.used = self.files = 0
         if folder is not None:
             self.folder = _prepared(os.path.abspath(os.path.expanduser(folder)))
@@ -67,7 +68,7 @@ class Disk:
         self.files -= 1
 
     def _check_limits(self, nbytes: int) -> None:
-        if self.limit is not None and self.used + nbytes > self.limit:
+        if self.used + nbytes > self.limit:
             raise OSError(
                 errno.EDQUOT,
                 f"{format_size(self.used)} is on disk, and --spill-limit is "

@@ -63,8 +63,7 @@ class Memory:
         self, limit: int, remedy: str = "raise --memory-limit", disk: Disk | None = None
     ) -> None:
         self.limit = limit
-        self.disk = disk
-        self.spills = disk is not None and disk.limit != 0
+        self.disk = disk or Disk(limit=0)
         self.used = self.peak = self.spilled = 0
         self.spares = Spares(self)
         self._remedy = remedy
@@ -168,13 +167,13 @@ class Memory:
     def spill(self, nbytes: float = math.inf) -> str:
         """Writes buffers out until that much is freed. If the disk refused, returns its reason."""
         refusal = ""
-        if self.disk is not None and self.spills:
+        if self.disk.limit:
             with self._lock:
                 for buffer in self._victims():
                     if nbytes <= 0:
                         break
                     try:
-                        nbytes -= self._write_out(buffer, self.disk)
+                        nbytes -= self._write_out(buffer)
                     except OSError as error:  # those that have a file already can still go
                         refusal = refusal or error.strerror or str(error)
         return refusal
@@ -204,8 +203,7 @@ class Memory:
     def _freed_large(self, buffer: LargeBuffer) -> None:
         self._large.pop(buffer.key, None)
         del self._buffers[buffer.key]
-        if self.disk is not None:
-            buffer.discard(self.disk)
+        buffer.discard(self.disk)
         resident = buffer.nbytes - buffer.spilled
         self.used -= resident
         self.spilled -= buffer.spilled
@@ -238,7 +236,7 @@ class Memory:
                 with self._lock:
                     at_work = {each.thread for each in self._reservations.copy()}
                     may_wait = (
-                        self.spills
+                        self.disk.limit > 0
                         and bool(at_work - self._waiting - {me})
                         and time.monotonic() < deadline
                     )
@@ -316,7 +314,7 @@ class Memory:
         return OutOfMemoryError(
             f"{format_size(nbytes)} more would pass the memory limit: {format_size(self.used)} "
             f"of {format_size(self.limit)} is in use. Delete tensors, or {self._remedy}"
-            + (f". Spilling can't help: {reason}" if self.spills else "")
+            + (f". Spilling can't help: {reason}" if self.disk.limit else "")
         )
 
     def _victims(self) -> list[LargeBuffer]:
@@ -333,13 +331,13 @@ class Memory:
     def _upcoming(self, account: Account) -> list[LargeBuffer]:
         return [b for b in dict.fromkeys(map(self._find, account.upcoming())) if b is not None]
 
-    def _write_out(self, buffer: LargeBuffer, disk: Disk) -> int:
+    def _write_out(self, buffer: LargeBuffer) -> int:
         # Pinning takes no lock. It counts first and looks second, so one of the two sees the other.
         buffer.is_settled = False
         before = buffer.spilled
         try:
             if not buffer.pins and (owner := buffer()) is not None:
-                buffer.write_out(owner, disk)
+                buffer.write_out(owner, self.disk)
         finally:
             buffer.is_settled = not buffer.absent
         nbytes = buffer.spilled - before
