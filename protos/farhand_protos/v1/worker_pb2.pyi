@@ -86,6 +86,10 @@ class WorkerInfo(_message.Message):
     BYTES_TO_PEERS_FIELD_NUMBER: _builtins.int
     BYTES_TO_CLIENTS_FIELD_NUMBER: _builtins.int
     MESSAGES_TO_PEERS_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    LIKENESS_FIELD_NUMBER: _builtins.int
+    SHARED_VARIABLES_FIELD_NUMBER: _builtins.int
+    IS_LEAVING_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The full task name, such as "/job:worker/replica:0/task:0"."""
     incarnation: _builtins.int
@@ -99,6 +103,13 @@ class WorkerInfo(_message.Message):
     bytes_to_clients: _builtins.int
     messages_to_peers: _builtins.int
     """The values and notes that have left for other workers."""
+    machine: _builtins.str
+    """The same for workers that would die with one host."""
+    likeness: _builtins.str
+    """The same for workers whose ops give the same bits."""
+    shared_variables: _builtins.int
+    is_leaving: _builtins.bool
+    """It is about to stop, and takes no more sessions."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceInfo]:
         """The host's CPU comes first. Commands name a device by its place in this list."""
@@ -118,10 +129,14 @@ class WorkerInfo(_message.Message):
         bytes_to_peers: _builtins.int = ...,
         bytes_to_clients: _builtins.int = ...,
         messages_to_peers: _builtins.int = ...,
+        machine: _builtins.str = ...,
+        likeness: _builtins.str = ...,
+        shared_variables: _builtins.int = ...,
+        is_leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "live_tensors", b"live_tensors", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "likeness", b"likeness", "live_tensors", b"live_tensors", "machine", b"machine", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "shared_variables", b"shared_variables", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -264,12 +279,16 @@ class Batch(_message.Message):
     COMMANDS_FIELD_NUMBER: _builtins.int
     ATTACH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    CUT_FIELD_NUMBER: _builtins.int
+    PROCEED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1. A batch numbered 0 has no work: it attaches, acknowledges or closes."""
     acknowledged: _builtins.int
     """Every reply up to this number has arrived."""
     close: _builtins.bool
     """Ends the session at once, and frees all that it holds."""
+    proceed: _builtins.int
+    """Answers `Reply.stalled` with the failure's origin: the session is to store it, and go on."""
     @_builtins.property
     def code(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Instructions, one after another. The first word of each says what it is:
@@ -284,10 +303,16 @@ class Batch(_message.Message):
         """
 
     @_builtins.property
-    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]:
+        """In a batch numbered 0, commands of later batches that are to take effect now."""
+
     @_builtins.property
     def attach(self) -> Global___Attach:
         """In the first message of a stream, and only there."""
+
+    @_builtins.property
+    def cut(self) -> Global___Cut:
+        """These go in a batch numbered 0, and may come twice."""
 
     def __init__(
         self,
@@ -298,10 +323,12 @@ class Batch(_message.Message):
         commands: _abc.Iterable[Global___Command] | None = ...,
         attach: Global___Attach | None = ...,
         close: _builtins.bool = ...,
+        cut: Global___Cut | None = ...,
+        proceed: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "cut", b"cut"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "number", b"number", "proceed", b"proceed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -318,6 +345,7 @@ class Attach(_message.Message):
     KEEP_ALIVE_SECS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
+    REPLAY_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """A random name that the client picks."""
     task: _builtins.str
@@ -332,6 +360,10 @@ class Attach(_message.Message):
     """How long the worker waits for a silent peer when it copies for this session."""
     client: _builtins.str
     """Who the client says that it is, for people to read."""
+    @_builtins.property
+    def replay(self) -> Global___Replay:
+        """Set if the session is to be recovered after a loss. Not needed with `resume`."""
+
     def __init__(
         self,
         *,
@@ -342,10 +374,11 @@ class Attach(_message.Message):
         keep_alive_secs: _builtins.float = ...,
         heartbeat_timeout: _builtins.float = ...,
         client: _builtins.str = ...,
+        replay: Global___Replay | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["replay", b"replay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "resume", b"resume", "session", b"session", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "replay", b"replay", "resume", b"resume", "session", b"session", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -363,12 +396,21 @@ class Reply(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
     UNDELIVERED_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    OUTCOMES_FIELD_NUMBER: _builtins.int
+    EFFORT_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
+    STARTING_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1. A reply numbered 0 carries `attached` or `ended`, and is never sent again."""
     executed: _builtins.int
     """Every batch up to this number has run."""
+    offset: _builtins.int
+    """The next five are for a session that has a Replay.
+    How many words of the next batch have run, if that is known.
+    """
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Result]: ...
     @_builtins.property
@@ -382,6 +424,18 @@ class Reply(_message.Message):
     @_builtins.property
     def undelivered(self) -> _containers.RepeatedCompositeFieldContainer[Global___Taken]:
         """What the worker could not tell its peers. The client passes each on, as a command."""
+
+    @_builtins.property
+    def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Outcome]: ...
+    @_builtins.property
+    def effort(self) -> Global___Effort: ...
+    @_builtins.property
+    def stalled(self) -> Global___Failure:
+        """A peer seems lost. The session waits for `Batch.proceed`, or to be replaced."""
+
+    @_builtins.property
+    def starting(self) -> Global___Failure:
+        """An op that starts once this reply is acknowledged. See `Replay.careful_until`."""
 
     @_builtins.property
     def attached(self) -> Global___WorkerInfo:
@@ -400,12 +454,17 @@ class Reply(_message.Message):
         failures: _abc.Iterable[Global___Failure] | None = ...,
         damage: _abc.Iterable[Global___Failure] | None = ...,
         undelivered: _abc.Iterable[Global___Taken] | None = ...,
+        offset: _builtins.int = ...,
+        outcomes: _abc.Iterable[Global___Outcome] | None = ...,
+        effort: Global___Effort | None = ...,
+        stalled: Global___Failure | None = ...,
+        starting: Global___Failure | None = ...,
         attached: Global___WorkerInfo | None = ...,
         ended: _common_pb2.Error | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "ended", b"ended"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "effort", b"effort", "ended", b"ended", "stalled", b"stalled", "starting", b"starting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "results", b"results", "undelivered", b"undelivered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "offset", b"offset", "outcomes", b"outcomes", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1150,6 +1209,7 @@ class Result(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     request: _builtins.int
     @_builtins.property
     def failure(self) -> Global___Failure: ...
@@ -1165,6 +1225,10 @@ class Result(_message.Message):
     def timeline(self) -> _insight_pb2.Timeline:
         """For a Profile."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """For a Cut. With neither these nor a failure, the session was past that batch already."""
+
     def __init__(
         self,
         *,
@@ -1173,10 +1237,11 @@ class Result(_message.Message):
         tensors: _abc.Iterable[Global___TensorData] | None = ...,
         info: Global___WorkerInfo | None = ...,
         timeline: _insight_pb2.Timeline | None = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "timeline", b"timeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "request", b"request", "tensors", b"tensors", "timeline", b"timeline"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "parts", b"parts", "request", b"request", "tensors", b"tensors", "timeline", b"timeline"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1713,3 +1778,407 @@ class Receipt(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
+
+@_typing.final
+class Replay(_message.Message):
+    """Where a session starts. A client's instructions for one task are a *stream*, which outlives
+    sessions. They are named STREAM, STREAM.1, STREAM.2 and so on, and each replaces any earlier
+    one on its worker.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOME_FIELD_NUMBER: _builtins.int
+    CUT_FIELD_NUMBER: _builtins.int
+    COPY_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
+    OUTCOMES_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    CAREFUL_UNTIL_FIELD_NUMBER: _builtins.int
+    VISITED_UNTIL_FIELD_NUMBER: _builtins.int
+    home: _builtins.str
+    """The stream's own task. On any other, it can have no shared variable."""
+    cut: _builtins.int
+    """The session has the values of this copy, which was taken after that batch."""
+    careful_until: _builtins.int
+    """Up to this batch, the session tells of each new op before it starts, since one may be deadly."""
+    visited_until: _builtins.int
+    """This very process may have run the batches up to this one, in an earlier session."""
+    @_builtins.property
+    def copy(self) -> Global___Copy: ...
+    @_builtins.property
+    def heard(self) -> Global___Place:
+        """The client has had all replies for the work before this, and gets none of them again."""
+
+    @_builtins.property
+    def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Outcome]: ...
+    @_builtins.property
+    def moved(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
+        """Where the peers are that have had other sessions. Instructions may name any of those."""
+
+    @_builtins.property
+    def lost(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerLost]: ...
+    def __init__(
+        self,
+        *,
+        home: _builtins.str = ...,
+        cut: _builtins.int = ...,
+        copy: Global___Copy | None = ...,
+        heard: Global___Place | None = ...,
+        outcomes: _abc.Iterable[Global___Outcome] | None = ...,
+        moved: _abc.Iterable[Global___Peer] | None = ...,
+        lost: _abc.Iterable[Global___PeerLost] | None = ...,
+        careful_until: _builtins.int = ...,
+        visited_until: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "heard", b"heard"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["careful_until", b"careful_until", "copy", b"copy", "cut", b"cut", "heard", b"heard", "home", b"home", "lost", b"lost", "moved", b"moved", "outcomes", b"outcomes", "visited_until", b"visited_until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Replay: _TypeAlias = Replay  # noqa: Y015
+
+@_typing.final
+class Place(_message.Message):
+    """A point between two instructions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    batch: _builtins.int
+    offset: _builtins.int
+    """In its code."""
+    def __init__(
+        self,
+        *,
+        batch: _builtins.int = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Place: _TypeAlias = Place  # noqa: Y015
+
+@_typing.final
+class Outcome(_message.Message):
+    """What came of an op that might end otherwise, or do harm, if it ran again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    IS_PARTIAL_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """That of its first result."""
+    digest: _builtins.bytes
+    """For one that read too much to send: a hash of its results, which a second run must match."""
+    is_partial: _builtins.bool
+    """It failed with some of its updates made, which no replay can imitate."""
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """For an op that is not to run again, either why it failed or its results."""
+
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorData]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        failure: Global___Failure | None = ...,
+        tensors: _abc.Iterable[Global___TensorData] | None = ...,
+        digest: _builtins.bytes = ...,
+        is_partial: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "failure", b"failure", "id", b"id", "is_partial", b"is_partial", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+
+@_typing.final
+class Effort(_message.Message):
+    """What a cut would save, and what it would cost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    NBYTES_FIELD_NUMBER: _builtins.int
+    IS_URGENT_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """Of work since the last cut."""
+    nbytes: _builtins.int
+    """That the cut would write."""
+    is_urgent: _builtins.bool
+    """What the worker keeps for a replay has grown large, or doesn't suffice."""
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.float = ...,
+        nbytes: _builtins.int = ...,
+        is_urgent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_urgent", b"is_urgent", "nbytes", b"nbytes", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Effort: _TypeAlias = Effort  # noqa: Y015
+
+@_typing.final
+class Cut(_message.Message):
+    """Asks the session to write its values to files, between this batch and the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    request: _builtins.int
+    batch: _builtins.int
+    def __init__(
+        self,
+        *,
+        request: _builtins.int = ...,
+        batch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cut: _TypeAlias = Cut  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """One file of a copy. A Transfer with no session reads it, by its id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NBYTES_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    nbytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        nbytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "nbytes", b"nbytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Copy(_message.Message):
+    """A session's values at a cut."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """The first is a Snapshot."""
+
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
+        """The processes that have had them. The files of a dead one may still be on this machine."""
+
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[Global___Part] | None = ...,
+        holders: _abc.Iterable[Global___Peer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders", "parts", b"parts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Copy: _TypeAlias = Copy  # noqa: Y015
+
+@_typing.final
+class Custody(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    COPY_FIELD_NUMBER: _builtins.int
+    IS_ALL_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """The session of this worker's that keeps the files, and the stream that they are for."""
+    stream: _builtins.str
+    request: _builtins.int
+    """The cut's request. A Custody for an earlier cut is ignored."""
+    is_all: _builtins.bool
+    """All other files that it has for that stream can go."""
+    @_builtins.property
+    def copy(self) -> Global___Copy: ...
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        stream: _builtins.str = ...,
+        request: _builtins.int = ...,
+        copy: Global___Copy | None = ...,
+        is_all: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "is_all", b"is_all", "request", b"request", "session", b"session", "stream", b"stream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Custody: _TypeAlias = Custody  # noqa: Y015
+
+@_typing.final
+class Snapshot(_message.Message):
+    """Only workers write and read this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Buffer(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PART_FIELD_NUMBER: _builtins.int
+        START_FIELD_NUMBER: _builtins.int
+        TENSOR_FIELD_NUMBER: _builtins.int
+        STRIDES_FIELD_NUMBER: _builtins.int
+        DEVICE_FIELD_NUMBER: _builtins.int
+        part: _builtins.int
+        """Where its bytes are."""
+        start: _builtins.int
+        device: _builtins.int
+        @_builtins.property
+        def tensor(self) -> Global___TensorData:
+            """The array that owns the memory."""
+
+        @_builtins.property
+        def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            part: _builtins.int = ...,
+            start: _builtins.int = ...,
+            tensor: Global___TensorData | None = ...,
+            strides: _abc.Iterable[_builtins.int] | None = ...,
+            device: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["tensor", b"tensor"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "part", b"part", "start", b"start", "strides", b"strides", "tensor", b"tensor"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Array(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BUFFER_FIELD_NUMBER: _builtins.int
+        TENSOR_FIELD_NUMBER: _builtins.int
+        STRIDES_FIELD_NUMBER: _builtins.int
+        OFFSET_FIELD_NUMBER: _builtins.int
+        buffer: _builtins.int
+        """Its place in `buffers`."""
+        offset: _builtins.int
+        @_builtins.property
+        def tensor(self) -> Global___TensorData:
+            """These are set for a view."""
+
+        @_builtins.property
+        def strides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            buffer: _builtins.int = ...,
+            tensor: Global___TensorData | None = ...,
+            strides: _abc.Iterable[_builtins.int] | None = ...,
+            offset: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["tensor", b"tensor"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "offset", b"offset", "strides", b"strides", "tensor", b"tensor"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Value(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        IDS_FIELD_NUMBER: _builtins.int
+        ARRAY_FIELD_NUMBER: _builtins.int
+        FAILURE_FIELD_NUMBER: _builtins.int
+        IS_VARIABLE_FIELD_NUMBER: _builtins.int
+        SHARED_FIELD_NUMBER: _builtins.int
+        IS_EXPORT_FIELD_NUMBER: _builtins.int
+        is_variable: _builtins.bool
+        shared: _builtins.int
+        """Names a shared variable, which is not copied."""
+        is_export: _builtins.bool
+        @_builtins.property
+        def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def array(self) -> Global___Snapshot.Array:
+            """With both of these, it is damaged."""
+
+        @_builtins.property
+        def failure(self) -> Global___Failure: ...
+        def __init__(
+            self,
+            *,
+            ids: _abc.Iterable[_builtins.int] | None = ...,
+            array: Global___Snapshot.Array | None = ...,
+            failure: Global___Failure | None = ...,
+            is_variable: _builtins.bool = ...,
+            shared: _builtins.int = ...,
+            is_export: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "failure", b"failure"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "failure", b"failure", "ids", b"ids", "is_export", b"is_export", "is_variable", b"is_variable", "shared", b"shared"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BUFFERS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def buffers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Snapshot.Buffer]: ...
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___Snapshot.Value]: ...
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]:
+        """Those that defined its templates and named its peers."""
+
+    def __init__(
+        self,
+        *,
+        buffers: _abc.Iterable[Global___Snapshot.Buffer] | None = ...,
+        values: _abc.Iterable[Global___Snapshot.Value] | None = ...,
+        commands: _abc.Iterable[Global___Command] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffers", b"buffers", "commands", b"commands", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015

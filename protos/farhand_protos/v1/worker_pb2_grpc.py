@@ -77,6 +77,11 @@ class WorkerStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Pickup.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Parcels.FromString,
                 _registered_method=True)
+        self.Keep = channel.unary_unary(
+                '/farhand.v1.Worker/Keep',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Custody.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -144,6 +149,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Keep(self, request, context):
+        """Has the worker keep the files of a cut, and fetch those that it lacks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -186,6 +198,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Collect,
                     request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Pickup.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Parcels.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Custody.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -406,6 +423,33 @@ class Worker(object):
             '/farhand.v1.Worker/Collect',
             farhand__protos_dot_v1_dot_worker__pb2.Pickup.SerializeToString,
             farhand__protos_dot_v1_dot_worker__pb2.Parcels.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Keep',
+            farhand__protos_dot_v1_dot_worker__pb2.Custody.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,8 @@ class WorkerStub:
     """Takes a note from another member of a collective. The same note may come again."""
     Collect: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Pickup, _worker_pb2.Parcels]
     """Gives a peer the values that were sent to it. If there are none, it waits a little."""
+    Keep: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Custody, _worker_pb2.Receipt]
+    """Has the worker keep the files of a cut, and fetch those that it lacks."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -92,6 +94,8 @@ class WorkerAsyncStub(WorkerStub):
     """Takes a note from another member of a collective. The same note may come again."""
     Collect: _aio.UnaryUnaryMultiCallable[_worker_pb2.Pickup, _worker_pb2.Parcels]  # type: ignore[assignment]
     """Gives a peer the values that were sent to it. If there are none, it waits a little."""
+    Keep: _aio.UnaryUnaryMultiCallable[_worker_pb2.Custody, _worker_pb2.Receipt]  # type: ignore[assignment]
+    """Has the worker keep the files of a cut, and fetch those that it lacks."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Holds tensors for client sessions and runs their ops.
@@ -169,5 +173,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Parcels, _abc.Awaitable[_worker_pb2.Parcels]]:
         """Gives a peer the values that were sent to it. If there are none, it waits a little."""
+
+    @_abc_1.abstractmethod
+    def Keep(
+        self,
+        request: _worker_pb2.Custody,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
+        """Has the worker keep the files of a cut, and fetch those that it lacks."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
