@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from numpy import ndarray
@@ -26,6 +26,7 @@ _LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means
 _AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
 _PATIENCE_SECONDS = 30.0  # for room that another session's op has for now
 _PAUSE_SECONDS = 0.002
+_IDLE_SECONDS = 0.5  # after which the thread that works ahead ends
 _STREAM_BYTES = 256 << 10  # what each transfer from disk has in memory at a time
 
 Piece = TypeVar("Piece", bytes, memoryview)
@@ -74,7 +75,8 @@ class Memory:
         self._lock = threading.RLock()
         self._reservations: set[Reservation] = set()
         self._waiting: set[int] = set()  # the threads that want room
-        self._foreseen: SimpleQueue[int] | None = None
+        self._foreseen: SimpleQueue[int] = SimpleQueue()
+        self._working_ahead = threading.Lock()
 
     def track(self, array: Array) -> Array:
         """Counts the buffer under `array`, and raises if that is one too many."""
@@ -225,7 +227,7 @@ class Memory:
         else:
             _unpin(pins)  # two ops that each held a part of what they need could both fail
             pins = self._admit_in_turn(nbytes, operands)
-        if self.spilled and nbytes > SMALL_BYTES:
+        if self.spilled and nbytes > SMALL_BYTES and self.used + nbytes > self.limit:
             self._foresee(nbytes)
         return pins
 
@@ -349,24 +351,26 @@ class Memory:
 
     def _foresee(self, nbytes: int) -> None:
         """Has a thread prepare for another need of that size, while this one's kernel runs."""
-        if self._foreseen is None:
-            self._foreseen = needs = SimpleQueue()
-            threading.Thread(
-                target=self._work_ahead, args=[needs], name="farhand-spill", daemon=True
-            ).start()
         self._foreseen.put(nbytes)
+        if self._working_ahead.acquire(blocking=False):
+            threading.Thread(target=self._work_ahead, name="farhand-spill", daemon=True).start()
 
-    def _work_ahead(self, needs: SimpleQueue[int]) -> None:
+    def _work_ahead(self) -> None:
         most = _AHEAD_SHARE * self.limit
-        while True:
-            nbytes = needs.get()
-            while not needs.empty():
-                nbytes = needs.get()
-            excess = self.used - self.spares.nbytes + min(nbytes, most) - self.limit
-            if excess > 0:
-                self.spill(max(excess, _LEAST_SHARE * self.limit))
-            for account in {each.account for each in self._reservations.copy()}:
-                self._read_ahead(account, most)
+        try:
+            while True:
+                nbytes = self._foreseen.get(timeout=_IDLE_SECONDS)
+                while not self._foreseen.empty():
+                    nbytes = self._foreseen.get()
+                excess = self.used - self.spares.nbytes + min(nbytes, most) - self.limit
+                if excess > 0:
+                    self.spill(max(excess, _LEAST_SHARE * self.limit))
+                for account in {each.account for each in self._reservations.copy()}:
+                    self._read_ahead(account, most)
+        except Empty:
+            pass
+        finally:
+            self._working_ahead.release()
 
     def _read_ahead(self, account: Account, nbytes: float) -> None:
         for buffer in self._upcoming(account):
