@@ -63,8 +63,9 @@ def moved(tensor: Tensor, device: Device) -> Tensor:
         return tensor
     handle = tensor.handle
     # The forward op may have left a copy there, but only a recorded one has derivatives itself.
-    if handle._copies and id(device) in handle._copies and current_scope().interpreter is None:
-        return Tensor(handle._copies[id(device)])
+    copy = handle._copies.get(id(device)) if handle._copies else None
+    if copy is not None and current_scope().interpreter is None:
+        return Tensor(copy)
     return Tensor(dispatch(TO_DEVICE, [handle], {}, device))
 
 

@@ -10,6 +10,7 @@ from farhand._base.call_sites import call_site
 from farhand._remote import groups, moves, probe
 from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle, UnsizedHandle
 from farhand._remote.link import Link
+from farhand._remote.remembered import Remembered
 from farhand._runtime.device import Device, Operand, TensorHandle, slice_write
 from farhand._runtime.scope import DeviceSource
 from farhand_core.dtypes import Array, DType
@@ -18,7 +19,7 @@ from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.memory.sizes import format_size
 from farhand_core.names import DeviceName
-from farhand_core.ops.base.cells import StatefulOp
+from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp, joining
 from farhand_core.ops.outlines import goes_by_outline, leaves_sizes_open, outline
@@ -43,6 +44,7 @@ class _Call:
     only_result: TensorSpec | None  # set in the usual case: one result, of a known shape
     may_last: bool  # whether its effect may outlast the session
     is_open: bool = False  # whether sizes that values decide are left until someone asks
+    room: int = 0  # for which remembered copies must give way
 
 
 class _Family(NamedTuple):
@@ -81,6 +83,8 @@ class RemoteDevice(LinkedDevice):
         self._templates: Cache[Claim] = Cache()  # one is released once no call has it either
         self._families: Cache[_Family] = Cache()
         self._slicings: Cache[Claim] = Cache()
+        info = link.info.devices[self._number]
+        self._remembered = Remembered(id(self), info.memory_limit, info.spill_limit)
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
@@ -181,6 +185,8 @@ class RemoteDevice(LinkedDevice):
         """Finishes `_execute` for several results, shapes that values decide, or an effect."""
         specs = call.results if isinstance(call.results, tuple) else (call.results,)
         results = tuple([RemoteHandle(self, spec) for spec in specs])
+        if call.room:
+            self._remembered.make_room(call.room)
         self._code.extend(words + [result.id for result in results])
         if call.may_last:
             self._link.effects = self._link.batches.milestone()
@@ -200,7 +206,8 @@ class RemoteDevice(LinkedDevice):
         """Works out a new signature. One that differs from an earlier in sizes alone is quick."""
         specs = key[len(key) - len(operands) :]
         if not goes_by_outline(op) or not all(spec.known for spec in specs):
-            return self._calls.add(key, self._infer(op, specs, attrs, donate), _weight(op))
+            call = self._with_room(self._infer(op, specs, attrs, donate), op, donate)
+            return self._calls.add(key, call, _weight(op))
         numbers, sizes = outline([spec.shape for spec in specs])
         kinds = [(spec.dtype, spec.weak) for spec in specs]
         family_key = (*key[: -len(specs)], numbers, *kinds)
@@ -212,7 +219,17 @@ class RemoteDevice(LinkedDevice):
             if (only := call.only_result) is not None:
                 shape = list(map(sizes.index, only.shape))
                 self._families.add(family_key, _Family(call.template, shape, only.dtype))
-        return self._calls.add(key, call, ENTRY_BYTES)
+        return self._calls.add(key, self._with_room(call, op, donate), ENTRY_BYTES)
+
+    def _with_room(self, call: _Call, op: OpDef, donate: bool) -> _Call:
+        """Takes a call that allocates much off the fast path, if copies may be in its way."""
+        if not self._remembered.is_in_use or donate or (op.aliases and not op.definition):
+            return call
+        specs = call.results if isinstance(call.results, tuple) else (call.results,)
+        room = sum(spec.nbytes for spec in specs if spec.known)
+        return (
+            dataclasses.replace(call, only_result=None, room=room) if room > SMALL_BYTES else call
+        )
 
     def _infer(self, op: OpDef, specs: Sequence[TensorSpec], attrs: Attrs, donate: bool) -> _Call:
         """Runs the shape rule, and defines the template if that is new too."""
@@ -279,6 +296,7 @@ class RemoteDevice(LinkedDevice):
             return self._put(array)
 
     def _put(self, array: Array) -> RemoteHandle:
+        self._remembered.make_room(array.nbytes)
         handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
         moves.upload(array, handle)
         return self._move_in(handle)
@@ -301,10 +319,21 @@ class RemoteDevice(LinkedDevice):
             return staged[0].device._execute(op, staged, attrs, False)
         return groups.submit(op, staged, tuple(attrs.items()), results)
 
+    def _bring(self, op: OpDef, handle: TensorHandle) -> TensorHandle:
+        copy = super()._bring(op, handle)
+        if copy is not handle:
+            was_in_use = self._remembered.is_in_use
+            self._remembered.use(handle)
+            if self._remembered.is_in_use and not was_in_use:
+                self._calls = Cache()
+        return copy
+
     def _copy_in(self, handle: Any) -> TensorHandle:
         if not isinstance(source := handle.device, RemoteDevice):
             return super()._copy_in(handle)
         watch = Stopwatch(ISSUE, "to_device")
+        if source._owner is self._owner:
+            self._remembered.make_room(handle.spec.nbytes)
         if source._owner is not self._owner:
             copy = super()._copy_in(handle)
         elif source._link is self._link:

@@ -248,20 +248,32 @@ class DeviceInfo(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     LIVE_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
+    SPILLED_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    SPILL_LIMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "CPU:0"."""
     live_bytes: _builtins.int
     memory_limit: _builtins.int
+    spilled_bytes: _builtins.int
+    """What is on disk, and so no part of `live_bytes`."""
+    peak_bytes: _builtins.int
+    """The most memory that has been in use at once, with the room held for running ops."""
+    spill_limit: _builtins.int
+    """The most that may go to disk: 0 if nothing does, and the largest int64 if no limit is set."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         live_bytes: _builtins.int = ...,
         memory_limit: _builtins.int = ...,
+        spilled_bytes: _builtins.int = ...,
+        peak_bytes: _builtins.int = ...,
+        spill_limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["live_bytes", b"live_bytes", "memory_limit", b"memory_limit", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["live_bytes", b"live_bytes", "memory_limit", b"memory_limit", "name", b"name", "peak_bytes", b"peak_bytes", "spill_limit", b"spill_limit", "spilled_bytes", b"spilled_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
