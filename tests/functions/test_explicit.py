@@ -168,6 +168,13 @@ def test_the_ops_of_the_numpy_namespace_keep_their_meanings(device):
         np.testing.assert_allclose(computed, recorded, rtol=1e-9, strict=True)
 
 
+def test_a_stored_histogram_keeps_its_meaning(device):
+    """It counts `x` into two equal bins, and its weights into those between 0, 1 and 4."""
+    sample = graphs.load(SAMPLE.with_name("version_2_histogram.function"))
+    found = sample(np.array([0.0, 1, 1, 4]), np.array([1.0, 2, 4, 8]))
+    assert [y.tolist() for y in found] == [[3, 1], [0, 2, 4], [1, 14]]
+
+
 def test_stored_updates_draws_and_decompositions_still_load():
     """Their values can't be recorded, but loading checks each op's name, attributes and specs."""
     stored = graphs.load(SAMPLE.with_name("version_1_other_ops.function"))

@@ -138,6 +138,7 @@ CASES = {
         (fh.where, (MASK, normal(4), normal((3, 1)))),
         (lambda mask, z: fh.where(mask, 1.5, z), (MASK[:2, :3], Z)),
     ],
+    "histogram": [(lambda w: fh.histogram(REPEATED, [-1, 0, 2], weights=w)[0], (normal(4),))],
     "bincount": [(partial(fh.bincount, minlength=4), (abs(REPEATED), normal(4)))],
     "sort": [(fh.sort, (X,)), (partial(fh.sort, axis=0, descending=True), (X,))],
     "unique": [(fh.unique_values, (X,)), (lambda x: fh.unique_all(x).values, (X,))],

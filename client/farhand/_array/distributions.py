@@ -11,7 +11,7 @@ from farhand._array.creation import asarray
 from farhand._array.data_types import result_type
 from farhand._array.elementwise import isinf, isnan
 from farhand._array.manipulation import expand_dims, moveaxis, vstack
-from farhand._array.searching import searchsorted, where
+from farhand._array.searching import where
 from farhand._array.sorting import sort
 from farhand._array.statistics import diff
 from farhand._base.conversion import to_array
@@ -26,10 +26,10 @@ from farhand._tensor.arguments import (
 )
 from farhand._tensor.fetch import fetch
 from farhand._tensor.tensor import Tensor, apply, as_tensor
-from farhand_core.dtypes import Array, float64, is_bfloat16
+from farhand_core.dtypes import float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, translate
-from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, is_integral
-from farhand_core.ops.searching import BINCOUNT
+from farhand_core.ops.base.promotion import accumulator, axes_of, inexact
+from farhand_core.ops.histograms import BIN_EDGES, HISTOGRAM, edge_dtype
 
 
 def quantile(
@@ -93,7 +93,7 @@ def histogram(
     Args:
         bins: How many equal bins there are, or their ascending edges. A bin includes its lower
             edge, and the last one its upper edge too.
-        range: What equal bins span. Without it, the call waits for the extremes of `x`.
+        range: What equal bins span. By default, from the least of `x` to the greatest.
         density: Whether to scale the counts so that the area under them is 1.
         weights: What each value counts for, in the shape of `x`.
     """
@@ -105,11 +105,8 @@ def histogram(
             f"histogram: weights of shape {given[0].shape} don't match {values.shape}"
         )
     values = values.reshape(-1)
-    edges = _bin_edges(values, bins, range)
-    # The first and the last of these slots take what lies outside the bins, and NaN.
-    slots = searchsorted(edges, values, side="right") - (values == edges[-1:])
-    counts = apply(BINCOUNT, slots, *(w.reshape(-1) for w in given), length=len(edges) + 1)[1:-1]
-    limits = asarray(edges, device=counts.device)
+    limits = _bin_edges(values, bins, range)
+    counts = apply(HISTOGRAM, values, limits, *(w.reshape(-1) for w in given))
     if range is None and np.ndim(bins) == 0:
         reason = "histogram: edges that span the values have no derivative; pass a range"
         obstruct(reason, values.handle, limits.handle)
@@ -120,19 +117,24 @@ def histogram(
     return counts, limits
 
 
-def _bin_edges(values: Tensor, bins: Any, span: tuple[float, float] | None) -> Array:
+def _bin_edges(values: Tensor, bins: Any, span: tuple[float, float] | None) -> Tensor:
     if isinstance(bins, str):
         raise InvalidTypeError(f"histogram: bins is a count or the edges, not the rule {bins!r}")
     require_constants("histogram", () if span is None else span)
     bins = to_array(bins)[()]
-    needs_extremes = span is None and bins.ndim == 0 and values._spec.shape != (0,)
-    extremes = fetch([values.min(), values.max()]) if needs_extremes else []
-    dtype = accumulator(values.dtype) if is_bfloat16(values.dtype) else values.dtype
-    sample = np.array(extremes, float64 if is_integral(dtype) else dtype)
+    if (
+        span is None
+        and bins.dtype.kind in "iu"
+        and bins.ndim == 0 < bins
+        and values._spec.shape != (0,)
+    ):
+        return apply(BIN_EDGES, values.min(), values.max(), bins=int(bins))
+    sample = np.empty(0, edge_dtype(values.dtype))
     try:
-        return np.histogram_bin_edges(sample, bins, None if span is None else fetch(tuple(span)))
+        edges = np.histogram_bin_edges(sample, bins, None if span is None else fetch(tuple(span)))
     except (TypeError, ValueError) as error:
         raise translate(error, "histogram") from None
+    return asarray(edges, device=values.device)
 
 
 def cov(

@@ -14,6 +14,7 @@ from farhand_core.ops import (  # noqa: F401
     files,
     fourier,
     gathers,
+    histograms,
     identities,
     keys,
     manipulation,

@@ -22,7 +22,9 @@ _SMALL = 1 << 16
 
 
 def _has_nan(xp: Namespace, x: Any) -> Any:
-    if x.size > _SMALL or x.dtype.char not in "fd":
+    if x.size > _SMALL:
+        return xp.isnan(x.min())
+    if x.dtype.char not in "fd":
         return xp.isnan(x).any()
     flat = x.ravel("K")
     return math.isnan(flat.dot(flat))  # one pass, and no array of flags

@@ -15,10 +15,11 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError, LimitExc
 from farhand_core.ops.base.calculus import conj, reshaped
 from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs
 from farhand_core.ops.base.operands import common_dtype, differ
-from farhand_core.ops.base.promotion import axes_of, listed, require_count
+from farhand_core.ops.base.promotion import accumulator, axes_of, listed, require_count
 from farhand_core.ops.base.registry import Namespace, Pullback, Specialized, define
+from farhand_core.ops.base.scratch import casts
 from farhand_core.ops.chain import define_twin
-from farhand_core.ops.products import in_dtype, multilinear
+from farhand_core.ops.products import IN_PARTS, in_dtype, multilinear
 from farhand_core.specs import TensorSpec
 
 _DIRECT_PRODUCTS = 1 << 14
@@ -150,6 +151,13 @@ def _einsum(xp: Namespace, *operands: TensorSpec, subscripts: str) -> Callable[.
     return in_dtype(xp, product, operands)
 
 
+def _einsum_scratch(operands: Specs, results: Specs, *, subscripts: str) -> int:
+    """Operands may be copied to be matrices, and a path keeps to results no larger than those."""
+    sizes = [x.size for x in (*operands, *results)]
+    copied = {1: 0, 2: sum(sizes)}.get(len(operands), 4 * max(sizes))
+    return casts(operands, results) + copied * accumulator(results[0].dtype).itemsize
+
+
 def _gradient(xp: Namespace, g: Any, position: int, operands: Sequence[Any], eq: Equation) -> Any:
     """Contracts `g` with all the other operands, which leaves the axes of this one."""
     terms, factors = [eq.output], [g]
@@ -189,6 +197,8 @@ EINSUM = define(
     infer=_einsum_infer,
     axes=_einsum_axes,
     kernel=Specialized(_einsum),
+    scratch=_einsum_scratch,
+    cut=IN_PARTS,
     vjp=_einsum_vjp,
     jvp=multilinear("chain_einsum"),
 )
@@ -227,6 +237,11 @@ def _tensordot(
     return in_dtype(xp, lambda a, b: xp.tensordot(a, b, (left, right)), (a, b))
 
 
+def _tensordot_scratch(operands: Specs, results: Specs, **attrs: Any) -> int:
+    copied = sum(x.size for x in operands if x.ndim > 2 or len(attrs["left"]) != 1)
+    return casts(operands, results) + copied * accumulator(results[0].dtype).itemsize
+
+
 def _tensordot_vjp(position: int, count: int) -> Pullback:
     def rule(
         xp: Namespace, g: Any, out: Any, *operands: Any, left: Sequence[int], right: Sequence[int]
@@ -242,6 +257,8 @@ TENSORDOT = define(
     infer=_tensordot_infer,
     axes=_tensordot_axes,
     kernel=Specialized(_tensordot),
+    scratch=_tensordot_scratch,
+    cut=IN_PARTS,
     vjp=_tensordot_vjp,
     jvp=multilinear("chain_tensordot"),
 )

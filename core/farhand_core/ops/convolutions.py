@@ -12,7 +12,8 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.labels import SUM, Labels, Specs, subscripts
 from farhand_core.ops.base.operands import common_dtype
 from farhand_core.ops.base.promotion import accumulator, inexact, require_real
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, OpDef, Pullback, define
+from farhand_core.ops.base.scratch import casts
 from farhand_core.ops.base.windows import Padding, Pair, Shape, Window
 from farhand_core.ops.chain import define_twin, without_zero_terms
 from farhand_core.ops.products import multilinear
@@ -54,9 +55,17 @@ class _Convolution:
         self._outputs = filters[3] // groups
 
     def parts(self) -> Iterator[slice]:
-        each = self._positions * self._places * self._inputs * self._groups
-        count = max(_PART_ELEMENTS // max(each, 1), 1)
+        count = self._images_in_part
         return (slice(start, start + count) for start in range(0, self.result[0], count))
+
+    def held_elements(self) -> int:
+        """Returns the size of a part's windows and products, each in two layouts."""
+        images = min(self._images_in_part, self.result[0])
+        return 2 * images * self._positions * self._groups * (self._depth + self._outputs)
+
+    @property
+    def _images_in_part(self) -> int:
+        return max(_PART_ELEMENTS // max(self._positions * self._depth * self._groups, 1), 1)
 
     def window_matrices(self, xp: Namespace, images: Array) -> Array:
         rows = len(images) * self._positions
@@ -175,12 +184,22 @@ def _bilinear(gives: str, infer: Callable[..., TensorSpec], kernel: Callable[...
             equation = equation.replace("i", "_").replace("o", "_")
         return subscripts(equation, SUM)(operands, results)
 
+    def scratch(operands: Specs, results: Specs, *, shape: Any = None, **attrs: Any) -> int:
+        if not all(x.known for x in operands):
+            return 0
+        roles = dict(zip((*_OPERANDS[gives], gives), (*operands, *results), strict=True))
+        convolution = _Convolution(roles["images"].shape, roles["filters"].shape, **attrs)
+        held = convolution.held_elements() + roles["filters"].size
+        return casts(operands, results) + held * accumulator(results[0].dtype).itemsize
+
     is_transpose = gives != "results"
     return define(
         name=_OPS[gives] if is_transpose else "conv2d",
         infer=infer,
         axes=axes,
         kernel=without_zero_terms(_in_floats(kernel)) if is_transpose else _in_floats(kernel),
+        scratch=scratch,
+        cut=Cut(blas=True),
         vjp=[_pullback(gives, 0), _pullback(gives, 1)],
         jvp=multilinear(_OPS[gives]),
     )

@@ -6,16 +6,19 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.base.labels import Unlabelled, pointwise, subscripts
+from farhand_core.ops.base.copying import LARGE, copy_into
+from farhand_core.ops.base.labels import Specs, Unlabelled, pointwise, subscripts
 from farhand_core.ops.base.operands import (
     check_assignable,
     check_castable,
     check_python_ints,
     check_tensor,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
 
 _BY_POSITION = Unlabelled("each value depends on its position in the whole")
@@ -31,8 +34,11 @@ def _full(xp: Namespace, fill: Any, *, shape: tuple[int, ...], dtype: DType) -> 
     if isinstance(fill, int) and fill == 0:
         return xp.zeros(shape, dtype=dtype)  # pages that are never touched cost nothing
     result = xp.empty(shape, dtype=dtype)
-    result[...] = fill
-    return result
+    if xp is np and result.size >= LARGE and not isinstance(fill, np.ndarray):
+        fill = _full(np, fill, shape=(), dtype=dtype)
+    if getattr(fill, "ndim", 0) > len(shape):  # an assignment lets it have more axes of size 1
+        fill = fill.reshape(fill.shape[fill.ndim - len(shape) :])
+    return copy_into(result, fill)
 
 
 FULL = define(
@@ -111,6 +117,10 @@ def _linspace(xp: Namespace, *bounds: Any, num: int, endpoint: bool, dtype: DTyp
     return xp.linspace(start, stop, num, endpoint=endpoint, dtype=dtype)
 
 
+def _linspace_scratch(operands: Specs, results: Specs, *, num: int, dtype: DType, **_: Any) -> int:
+    return 0 if dtype.char == "d" else num * (24 if dtype.kind in "cb" else 8)
+
+
 def _widest(bound: Array | Scalar) -> type:
     kind = bound.dtype.kind if hasattr(bound, "dtype") else None
     return complex if kind == "c" or isinstance(bound, complex) else float
@@ -127,6 +137,7 @@ LINSPACE = define(
     infer=_linspace_infer,
     axes=_BY_POSITION,
     kernel=_linspace,
+    scratch=_linspace_scratch,
     vjp=[_linspace_pullback(1, 0), _linspace_pullback(0, 1)],
     linear=True,
 )
@@ -165,6 +176,8 @@ def _triangle(name: str) -> OpDef:
         infer=_triangle_infer,
         axes=subscripts("...__->...__"),
         kernel=kernel,
+        scratch=lambda operands, results: math.prod(n or 0 for n in results[0].shape[-2:]) * 2,
+        cut=Cut(),
         vjp=[Pullback(lambda xp, g, out, x, k: xp.apply_op(name, g, k)), None],
         linear=True,
     )

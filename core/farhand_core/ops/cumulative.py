@@ -9,10 +9,11 @@ from typing import Any
 from farhand_core.dtypes import DType, as_dtype, int64, uint64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.calculus import conj, filled, sliced, times, widened
-from farhand_core.ops.base.labels import along
+from farhand_core.ops.base.labels import Specs, along
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.base.promotion import accumulator, grown, require_tensors
-from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
+from farhand_core.ops.base.registry import RESULT, Cut, Namespace, Pullback, define
+from farhand_core.ops.base.scratch import casts
 from farhand_core.specs import TensorSpec
 
 
@@ -49,6 +50,12 @@ def _cumulative(method: str, initial: int) -> Callable[..., Any]:
     return kernel
 
 
+def _cumulative_scratch(
+    operands: Specs, results: Specs, *, include_initial: bool = False, **_: Any
+) -> int:
+    return casts(operands, results) + results[0].nbytes * bool(include_initial)
+
+
 def _cumulative_sum_vjp(
     xp: Namespace, g: Any, out: Any, x: Any, *, axis: int, include_initial: bool = False, **_: Any
 ) -> Any:
@@ -61,6 +68,8 @@ CUMULATIVE_SUM = define(
     infer=_cumulative_infer,
     axes=along("axis"),
     kernel=_cumulative("cumsum", 0),
+    scratch=_cumulative_scratch,
+    cut=Cut(),
     vjp=[Pullback(_cumulative_sum_vjp)],
     linear=True,
 )
@@ -121,6 +130,8 @@ CUMULATIVE_PROD = define(
     infer=_cumulative_infer,
     axes=along("axis"),
     kernel=_cumulative("cumprod", 1),
+    scratch=_cumulative_scratch,
+    cut=Cut(),
     vjp=[Pullback(_cumulative_prod_vjp, (0, RESULT))],
     jvp=_cumulative_prod_jvp,
 )
@@ -172,6 +183,8 @@ DIFF = define(
     infer=_diff_infer,
     axes=along("axis"),
     kernel=_diff,
+    scratch=lambda operands, results, *, axis, n: operands[0].nbytes * min(max(n - 1, 0), 2),
+    cut=Cut(),
     vjp=[Pullback(_diff_vjp)],
     linear=True,
 )

@@ -7,12 +7,16 @@ function that doesn't depend on it. Those of a Hermitian matrix's factors are by
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base import tall
 from farhand_core.ops.base.calculus import adjoint, conj, dot, over, real, solved
-from farhand_core.ops.base.promotion import complex_of, real_of, smaller
+from farhand_core.ops.base.labels import Specs
+from farhand_core.ops.base.promotion import accumulator, complex_of, inexact, real_of, smaller
 from farhand_core.ops.base.registry import RESULT, Namespace, Pullback
 from farhand_core.ops.matrices import (
     lapack,
@@ -20,6 +24,7 @@ from farhand_core.ops.matrices import (
     require_matrices,
     require_square,
     same_square,
+    workspace,
 )
 from farhand_core.specs import TensorSpec
 
@@ -50,6 +55,35 @@ def _without_completion(xp: Namespace, g: Any, basis: Any, rank: int) -> tuple[A
         return g, basis
     first, rest = basis[..., :rank], basis[..., rank:]
     return g[..., :rank] - dot(xp, rest, dot(xp, adjoint(xp, g[..., rank:]), first)), first
+
+
+def _is_tall(xp: Namespace, a: Any) -> bool:
+    """Tells whether `a`, an array or a spec, is one matrix that is better factored in blocks."""
+    return xp is np and a.ndim == 2 and None not in a.shape and tall.is_tall(*a.shape)
+
+
+def _is_skinny(xp: Namespace, a: Any) -> bool:
+    """Tells whether `a` or its transpose is tall."""
+    return (
+        xp is np
+        and a.ndim == 2
+        and None not in a.shape
+        and tall.is_tall(max(a.shape), min(a.shape))
+    )
+
+
+def _unless(is_blocked: Callable[..., bool], rule: Callable[..., int]) -> Callable[..., int]:
+    """Returns the scratch rule `rule`, but for matrices that are factored in blocks."""
+
+    def scratch(operands: Specs, results: Specs, **attrs: Any) -> int:
+        (a,), wide = operands, accumulator(inexact(operands[0].dtype))
+        if not is_blocked(np, a) or attrs.get("full_matrices") or attrs.get("mode") == "complete":
+            return rule(operands, results, **attrs)
+        casts = 0 if a.dtype == wide else 2 * a.size * wide.itemsize
+        itemsize = 16 if wide.kind == "c" else 8
+        return casts + max(a.size, tall.scratch(max(a.shape), min(a.shape), itemsize))
+
+    return scratch
 
 
 # Cholesky
@@ -119,10 +153,15 @@ def _qr_vjp(xp: Namespace, g: Any, out: Any, a: Any, *, mode: str) -> Any:
     return xp.concat([g_square, dot(xp, q, g_rest)], axis=-1)
 
 
+def _qr(xp: Namespace, a: Any, *, mode: str) -> Any:
+    return tall.qr(a) if mode == "reduced" and _is_tall(xp, a) else xp.linalg.qr(a, mode)
+
+
 QR = lapack(
     "qr",
     _qr_infer,
-    lambda xp, a, *, mode: xp.linalg.qr(a, mode),
+    _qr,
+    scratch=_unless(_is_tall, workspace(3)),
     vjp=[Pullback(_qr_vjp, (RESULT,))],
 )
 
@@ -157,6 +196,7 @@ EIGH = lapack(
     "eigh",
     _eigh_infer,
     lambda xp, a: xp.linalg.eigh(a),
+    scratch=workspace(3),
     vjp=[Pullback(_eigh_vjp, (RESULT,))],
     jvp=_eigh_jvp,
 )
@@ -190,12 +230,19 @@ def _eigvals_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
     return solved(xp, left, g[..., None] * left)
 
 
-EIG = lapack("eig", _eig_infer, lambda xp, a: xp.linalg.eig(a), vjp=[Pullback(_eig_vjp, (RESULT,))])
+EIG = lapack(
+    "eig",
+    _eig_infer,
+    lambda xp, a: xp.linalg.eig(a),
+    scratch=workspace(3),
+    vjp=[Pullback(_eig_vjp, (RESULT,))],
+)
 EIGVALS = lapack(
     "eigvals",
     lambda a: _eig_infer(a)[0],
     # LAPACK may order the values differently without vectors, and the gradient needs one order.
     lambda xp, a: xp.linalg.eig(a)[0],
+    scratch=workspace(5),
     vjp=[Pullback(_eigvals_vjp, (0,))],
 )
 
@@ -240,15 +287,39 @@ def _svdvals_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
     return (u * g[..., None, :]) @ vh
 
 
+def _svd(xp: Namespace, a: Any, *, full_matrices: bool) -> Any:
+    require_finite(xp, a)
+    if full_matrices or not _is_skinny(xp, a):
+        return xp.linalg.svd(a, full_matrices)
+    long = np.empty(a.shape, a.dtype)
+    if _is_tall(xp, a):
+        factors = tall.TallQR(a, long)
+        u, s, vh = np.linalg.svd(require_finite(xp, factors.r))
+        factors.multiply(u)
+        return long, s, vh
+    factors = tall.TallQR(a.T, long.T)
+    u, s, vh = np.linalg.svd(require_finite(xp, factors.r.T))
+    factors.multiply(vh.T)
+    return u, s, long
+
+
+def _svdvals(xp: Namespace, a: Any) -> Any:
+    if _is_skinny(xp, require_finite(xp, a)):
+        a = require_finite(xp, tall.triangle(a if _is_tall(xp, a) else a.T))
+    return xp.linalg.svd(a, compute_uv=False)
+
+
 SVD = lapack(
     "svd",
     _svd_infer,
-    lambda xp, a, *, full_matrices: xp.linalg.svd(require_finite(xp, a), full_matrices),
+    _svd,
+    scratch=_unless(_is_skinny, workspace(2, 5)),
     vjp=[Pullback(_svd_vjp, (RESULT,))],
 )
 SVDVALS = lapack(
     "svdvals",
     lambda a: _svd_infer(a, full_matrices=False)[1],
-    lambda xp, a: xp.linalg.svd(require_finite(xp, a), compute_uv=False),
+    _svdvals,
+    scratch=_unless(_is_skinny, workspace(1)),
     vjp=[Pullback(_svdvals_vjp, (0,))],
 )

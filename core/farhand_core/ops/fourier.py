@@ -6,12 +6,18 @@ operand is cut or padded; `None` takes it from the operand. Real transforms halv
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base import threads
 from farhand_core.ops.base.calculus import filled, sliced
-from farhand_core.ops.base.labels import along
+from farhand_core.ops.base.copying import cast
+from farhand_core.ops.base.labels import Specs, along
+from farhand_core.ops.base.libraries import scipy_for
 from farhand_core.ops.base.promotion import (
     accumulator,
     axes_of,
@@ -20,7 +26,7 @@ from farhand_core.ops.base.promotion import (
     real_of,
     require_real,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, define
 from farhand_core.specs import TensorSpec
 
 Kind: TypeAlias = Literal["complex", "from real", "to real"]
@@ -28,6 +34,24 @@ Sizes: TypeAlias = tuple[int | None, ...]
 
 _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 """The scaling under which the inverse transform is the adjoint of the forward one."""
+
+_MIN_FOR_SCIPY = 1 << 14
+"""Elements from which SciPy's transforms, which take several lines at once, are worth loading."""
+
+_MAX_LINE_FOR_SCIPY = 1 << 17
+"""SciPy keeps the tables of its last 16 lengths, where no memory limit would see them."""
+
+
+def _suits_scipy(x: TensorSpec, lengths: list[int]) -> bool:
+    return x.size >= _MIN_FOR_SCIPY and 0 < max(lengths, default=0) <= _MAX_LINE_FOR_SCIPY
+
+
+def _is_smooth(length: int) -> bool:
+    """Tells whether a length has only small factors. Any other is padded to over twice itself."""
+    for factor in range(2, 100):
+        while length % factor == 0:
+            length //= factor
+    return length == 1
 
 
 def _lengths(kind: Kind, shape: tuple[Any, ...], axes: tuple[int, ...], sizes: Sizes) -> list[Any]:
@@ -86,17 +110,46 @@ def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
         dtype = complex_of(x.dtype)
         return TensorSpec(shape, real_of(dtype) if kind == "to real" else dtype)
 
-    def kernel(xp: Namespace, x: Any, *, axes: tuple[int, ...], sizes: Sizes, norm: str) -> Any:
-        x = xp.asarray(x)
+    def choose(
+        xp: Namespace, x: TensorSpec, *, axes: tuple[int, ...], sizes: Sizes, norm: str
+    ) -> Callable[[Any], Any]:
         result = infer(x, axes=axes, sizes=sizes, norm=norm)
         if x.size == 0:
-            return xp.zeros(result.shape, result.dtype)
-        x = xp.asarray(x, accumulator(inexact(x.dtype)))
+            return lambda values: xp.zeros(result.shape, result.dtype)
+        wide, lengths = accumulator(inexact(x.dtype)), _lengths(kind, x.shape, axes, sizes)
+        where = (lengths, axes) if several else (*lengths, *axes)
+        transform = getattr(xp.fft, name)
+        if xp is np and _suits_scipy(x, lengths) and len({a % x.ndim for a in axes}) == len(axes):
+            transform = getattr(scipy_for(xp, "fft"), name)
+            transform = functools.partial(transform, workers=threads.count())
+        return lambda values: xp.asarray(
+            transform(cast(xp, values, wide), *where, norm), result.dtype
+        )
+
+    def scratch(
+        operands: Specs, results: Specs, *, axes: tuple[int, ...], sizes: Sizes, norm: str
+    ) -> int:
+        (x,), (result,) = operands, results
+        if not (x.size and axes):
+            return 0
         lengths = _lengths(kind, x.shape, axes, sizes)
-        transform: Callable[..., Any] = getattr(xp.fft, name)
-        if several:
-            return xp.asarray(transform(x, lengths, axes, norm), result.dtype)
-        return xp.asarray(transform(x, *lengths, *axes, norm), result.dtype)
+        line = 16 * max(n * (3 if _is_smooth(n) else 12) for n in lengths)
+        wide = accumulator(inexact(x.dtype))
+        cast_bytes = 0 if x.dtype == wide else x.size * wide.itemsize
+        whole = max(x.size, result.size) * complex_of(x.dtype).itemsize
+        if _suits_scipy(x, lengths):
+            is_resized = any(n != x.shape[axis] for n, axis in zip(lengths, axes, strict=True))
+            copies = (
+                is_resized + (kind == "to real" and len(axes) > 1) + (name in ("hfft", "ihfft"))
+            )
+            return cast_bytes + copies * whole + 4 * line * threads.count()
+        # NumPy goes by way of double precision, and makes a new array for each axis.
+        return (
+            cast_bytes
+            + line
+            + whole
+            * (4 * (wide.char in "fF") + (wide.kind != "c") + 2 * several + (name == "hfft"))
+        )
 
     def vjp(
         xp: Namespace, g: Any, out: Any, x: Any, *, axes: tuple[int, ...], sizes: Sizes, norm: str
@@ -113,7 +166,8 @@ def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
         name=name,
         infer=infer,
         axes=along("axes"),
-        kernel=kernel,
+        kernel=Specialized(choose),
+        scratch=scratch,
         vjp=[Pullback(vjp)],
         linear=True,
     )

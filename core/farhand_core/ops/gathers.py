@@ -6,6 +6,7 @@ integers or a mask. A mask covers as many axes as it has.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from farhand_core.ops.base.operands import (
     check_tensor,
     differ,
 )
-from farhand_core.ops.base.registry import Namespace, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.ops.views import (
     Path,
     Pattern,
@@ -153,8 +154,34 @@ def checked_position(position: int, axis: int, size: int | None) -> int:
 
 
 def _gather(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> Array:
-    selected: Array = x[_key(xp, x, pattern, indices)]
+    key = _key(xp, x, pattern, indices)
+    if xp is np and _is_take(x, pattern, indices):
+        return x.take(indices[0], pattern.index("index"))
+    selected: Array = x[key]
     return selected
+
+
+def _is_take(x: Array, pattern: Pattern, indices: Sequence[Any]) -> bool:
+    """Tells whether NumPy's `take` does the job. It is quicker, unless it has to copy `x`."""
+    return (
+        len(indices) == 1
+        and type(indices[0]) is np.ndarray
+        and indices[0].dtype.kind == "i"
+        and x.size > 0
+        and x.flags.c_contiguous
+        and {*pattern} <= {"all", "index"}
+    )
+
+
+def _index_scratch(operands: Specs, results: Specs, **attrs: Any) -> int:
+    """Indices may be cast to 64 bits, and masks become indices unless there is just the one."""
+    x, *indices = operands
+    if len(indices) == 1 and indices[0].dtype.kind == "b" and indices[0].ndim == x.ndim:
+        return 0
+    return sum(
+        8 * index.size * (index.ndim if index.dtype.kind == "b" else index.dtype.itemsize < 8)
+        for index in indices
+    )
 
 
 def _gather_axes(operands: Specs, results: Specs, *, pattern: Pattern) -> Labels:
@@ -183,6 +210,8 @@ GATHER = define(
     infer=lambda x, *indices, pattern: TensorSpec(_selected_shape(x, pattern, indices), x.dtype),
     axes=_gather_axes,
     kernel=_gather,
+    scratch=_index_scratch,
+    cut=Cut(rereads=False),
     vjp=first_only(_gather_vjp),
     linear=True,
 )
@@ -235,6 +264,13 @@ def _scatter_in_place(
     return x
 
 
+def _scatter_scratch(operands: Specs, results: Specs, *, accumulate: bool, **attrs: Any) -> int:
+    x, value, *rest = operands
+    cast = 0 if value.dtype == x.dtype else value.size * x.dtype.itemsize
+    selected = x.nbytes if accumulate and all(i.weak or i.dtype.kind == "b" for i in rest) else 0
+    return cast + selected + _index_scratch([x, *rest], results)
+
+
 def _only_masks(indices: Sequence[Any]) -> bool:
     """Tells whether `indices` are sure to select no element twice."""
     return all(isinstance(index, int) or index.dtype.kind == "b" for index in indices)
@@ -260,6 +296,7 @@ SCATTER = define(
     infer=_scatter_infer,
     axes=_scatter_axes,
     kernel=lambda xp, x, *rest, **attrs: _scatter_in_place(xp, x.copy(order="C"), *rest, **attrs),
+    scratch=_scatter_scratch,
     in_place=_scatter_in_place,
     vjp=_scatter_vjp,
     linear=True,
@@ -306,6 +343,18 @@ def _unscatter(
     return total.reshape(shape)
 
 
+def _unscatter_scratch(
+    operands: Specs, results: Specs, *, path: Path, pattern: Pattern, accumulate: bool, **_: Any
+) -> int:
+    g, *rest = operands
+    split = path_operands(path)
+    source = spec_at(path, g, rest[:split])
+    shape = _selected_shape(source, pattern, rest[split:])
+    selected = source.size if None in shape else math.prod(shape)
+    writers = 0 if accumulate else 8 * source.size + 17 * selected
+    return 2 * selected * g.dtype.itemsize + writers + _index_scratch(operands, results)
+
+
 def _unscatter_vjp(
     xp: Namespace, g: Any, out: Any, x: Any, *operands: Any, shape: tuple[int, ...], **attrs: Any
 ) -> Any:
@@ -319,6 +368,7 @@ UNSCATTER = define(
     infer=_unscatter_infer,
     axes=_unscatter_axes,
     kernel=_unscatter,
+    scratch=_unscatter_scratch,
     vjp=first_only(_unscatter_vjp),
     linear=True,
 )
@@ -364,6 +414,8 @@ TAKE_ALONG_AXIS = define(
     infer=_along_infer,
     axes=_along_axes,
     kernel=_take_along_axis,
+    scratch=_index_scratch,
+    cut=Cut(rereads=False),
     vjp=first_only(_along_vjp),
     linear=True,
 )

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base import threads
+from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, aligned, along
 from farhand_core.ops.base.operands import (
     agreed,
@@ -17,7 +23,7 @@ from farhand_core.ops.base.operands import (
     check_tensor,
     common_dtype,
 )
-from farhand_core.ops.base.registry import Namespace, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.specs import TensorSpec
 
@@ -62,7 +68,29 @@ def _concat_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
 
 
 def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
-    return xp.concatenate(parts, axis=axis, dtype=_joined_dtype(parts), casting="unsafe")
+    dtype = _joined_dtype(parts)
+    size = sum([part.size for part in parts])
+    if xp is not np or size < LARGE or parts[0].flags.fnc:
+        return xp.concatenate(parts, axis=axis, dtype=dtype, casting="unsafe")
+    axis %= parts[0].ndim
+    edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
+    out = np.empty(_with_size(parts[0].shape, axis, edges[-1]), dtype)
+
+    def join_rows(rows: slice) -> None:
+        np.concatenate([part[rows] for part in parts], axis, out=out[rows], casting="unsafe")
+
+    def place(index: int) -> None:
+        copy_into(out[_along(axis, slice(edges[index], edges[index + 1]))], parts[index])
+
+    # By rows, narrow parts are woven together in the cache.
+    blocks = size // max(LARGE // 4, len(parts) << 12)
+    if axis and len(out) >= blocks > 1:
+        threads.share_out(join_rows, threads.even_blocks(len(out), blocks))
+    elif size // len(parts) >= LARGE // 16:
+        threads.share_out(place, range(len(parts)))
+    else:
+        join_rows(slice(None))
+    return out
 
 
 def _concat_vjp(position: int, count: int) -> Pullback:
@@ -101,7 +129,8 @@ def _stack_axes(parts: Specs, results: Specs, *, axis: int) -> Labels:
 
 def _stack(xp: Namespace, *parts: Any, axis: int) -> Any:
     arrays = tuple(xp.asarray(x, dtype=getattr(x, "dtype", type(x))) for x in parts)
-    return xp.stack(arrays, axis=axis, dtype=_joined_dtype(arrays), casting="unsafe")
+    new_axis = _along(axis % (arrays[0].ndim + 1), None)
+    return _concat(xp, *[x[new_axis] for x in arrays], axis=axis)
 
 
 def _stack_vjp(position: int, count: int) -> Pullback:
@@ -129,6 +158,13 @@ def _roll_infer(x: TensorSpec, *shifts: TensorSpec, axes: tuple[int, ...] | None
 
 
 def _roll(xp: Namespace, x: Array, *shifts: int, axes: tuple[int, ...] | None) -> Any:
+    if xp is np and x.size >= LARGE and len(shifts) == 1 and (axes or x.flags.c_contiguous):
+        out = np.empty_like(x)
+        source, target = (y.swapaxes(0, axes[0]) if axes else y.reshape(-1) for y in (x, out))
+        split = -shifts[0] % len(source)
+        copy_into(target[: len(source) - split], source[split:])
+        copy_into(target[len(source) - split :], source[:split])
+        return out
     return xp.roll(x, shifts, axes) if shifts else x.copy()
 
 
@@ -160,6 +196,21 @@ def _tile_axes(operands: Specs, results: Specs, *, repetitions: tuple[int, ...])
     return aligned(operands, results, [*range(len(repetitions) - ndim), *repeated])
 
 
+def _tile(xp: Namespace, x: Any, *, repetitions: tuple[int, ...]) -> Any:
+    if xp is not np or np.size(x) * math.prod(repetitions) < LARGE:
+        return xp.tile(x, repetitions)
+    pairs = list(
+        zip(repetitions, (1,) * (len(repetitions) - np.ndim(x)) + np.shape(x), strict=True)
+    )
+    x = np.asarray(x)
+    out = np.empty([count * size for count, size in pairs], x.dtype)
+    # Each axis becomes two, one for the repeat and one for the place within it.
+    axes = [axis for count, size in pairs for axis in [(count, 1), (size, size)] if axis[0] > 1]
+    tiled, single = zip(*axes, strict=True)
+    copy_into(out.reshape(tiled), x.reshape(single))
+    return out
+
+
 def _tile_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, repetitions: tuple[int, ...]) -> Any:
     shape = (1,) * (len(repetitions) - x.ndim) + x.shape
     tiles = xp.reshape(g, [size for pair in zip(repetitions, shape, strict=True) for size in pair])
@@ -170,7 +221,7 @@ TILE = define(
     name="tile",
     infer=_tile_infer,
     axes=_tile_axes,
-    kernel=lambda xp, x, *, repetitions: xp.tile(x, repetitions),
+    kernel=_tile,
     vjp=[Pullback(_tile_vjp)],
     linear=True,
 )
@@ -187,7 +238,9 @@ def _repeat_infer(x: TensorSpec, counts: TensorSpec, *, axis: int, total: int) -
 
 
 def _repeat(xp: Namespace, x: Array, counts: Any, *, axis: int, total: int) -> Any:
-    counts = xp.asarray(counts).astype(xp.int64)
+    if type(counts) is int and counts * x.shape[axis] == total and 0 < counts <= total:
+        return x.repeat(counts, axis)
+    counts = xp.asarray(counts).astype(xp.int64, copy=False)
     # The memory limit was checked against `total`. Summing as floats can't wrap around.
     if xp.broadcast_to(counts, (x.shape[axis],)).sum(dtype=xp.float64) != total:
         raise InvalidArgumentError(f"the counts don't add up to {total}")
@@ -212,6 +265,8 @@ REPEAT = define(
     infer=_repeat_infer,
     axes=lambda operands, results, *, axis, total: aligned(operands[:1], results, [axis]),
     kernel=_repeat,
+    scratch=lambda operands, results, **attrs: 8 * operands[1].size,
+    cut=Cut(),
     vjp=[Pullback(_repeat_vjp, reads=(1,)), None],
     linear=True,
 )
@@ -246,9 +301,19 @@ def _pad(xp: Namespace, x: Array, fill: Any, *, widths: Widths, mode: str) -> An
         return xp.pad(x, widths, mode=mode)
     shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
     padded = xp.empty(shape, dtype=x.dtype)
-    padded[...] = fill
-    padded[_interior(x.shape, widths)] = x
+    if padded.size < LARGE:
+        padded[...] = fill
+    else:
+        for axis, inside in enumerate(_interior(x.shape, widths)):
+            padded[_along(axis, slice(inside.start))] = fill
+            padded[_along(axis, slice(inside.stop, None))] = fill
+    copy_into(padded[(*_interior(x.shape, widths), ...)], x)
     return padded
+
+
+def _pad_scratch(operands: Specs, results: Specs, *, widths: Widths, mode: str) -> int:
+    """NumPy copies what it mirrors or wraps before it writes it."""
+    return 0 if mode == "constant" else max(results[0].nbytes - operands[0].nbytes, 0)
 
 
 def _pad_vjp(
@@ -273,6 +338,7 @@ PAD = define(
     infer=_pad_infer,
     axes=_pad_axes,
     kernel=_pad,
+    scratch=_pad_scratch,
     vjp=[Pullback(_pad_vjp), Pullback(_pad_fill_vjp)],
     linear=True,
 )

@@ -5,15 +5,17 @@ Derivative rules name these ops through `apply_op`, since the public functions w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType
+from farhand_core.dtypes import Array, DType, is_half
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops.base.calculus import adjoint, conj, dot, is_complex, solved, times, total
+from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import WHOLE, AxisRule, Labels, Specs, subscripts
 from farhand_core.ops.base.operands import broadcast, common_dtype, differ
 from farhand_core.ops.base.promotion import (
@@ -26,6 +28,7 @@ from farhand_core.ops.base.promotion import (
 )
 from farhand_core.ops.base.registry import (
     RESULT,
+    Cut,
     Namespace,
     OpDef,
     Pullback,
@@ -63,11 +66,36 @@ def _each_matrix(operands: Specs, results: Specs, **attrs: Any) -> Labels:
     return Labels(terms[:1], terms[1:])
 
 
+def workspace(long: float, square: float = 0) -> Callable[..., int]:
+    """Returns the `scratch` of a kernel from `numpy.linalg`, which computes in double precision.
+
+    It holds `long` matrices like its largest, and `square` ones with the first's shorter side.
+    """
+
+    def rule(operands: Specs, results: Specs, **attrs: Any) -> int:
+        tensors = [x for x in (*operands, *results) if x.known]
+        if not operands[0].known:
+            return 0
+        itemsize = 16 if any(x.dtype.kind == "c" for x in tensors) else 8
+        narrow = sum(x.size for x in tensors if x.dtype.char not in "dD")
+        halves = sum(x.size for x in tensors if is_half(x.dtype))
+        stack = max(math.prod(operands[0].shape[:-2]), 1)
+        largest = max(x.size for x in tensors)
+        held = long * largest + square * min(operands[0].shape[-2:]) ** 2 * stack
+        return int(itemsize * (narrow + halves / 2 + held))
+
+    return rule
+
+
+_ONE_COPY = workspace(1)
+
+
 def lapack(
     name: str,
     infer: Callable[..., Any],
     compute: Callable[..., Any],
     axes: AxisRule = _each_matrix,
+    scratch: Callable[..., int] = _ONE_COPY,
     **derivatives: Any,
 ) -> OpDef:
     """Registers an op whose kernel `compute` needs operands of single precision or more."""
@@ -77,7 +105,7 @@ def lapack(
 
         def kernel(*arrays: Any) -> Any:
             wide = [
-                xp.asarray(array, accumulator(inexact(spec.dtype)))
+                cast(xp, array, accumulator(inexact(spec.dtype)))
                 for array, spec in zip(arrays, operands, strict=True)
             ]
             values = compute(xp, *wide, **attrs)
@@ -87,7 +115,15 @@ def lapack(
 
         return kernel
 
-    return define(name=name, infer=infer, axes=axes, kernel=Specialized(choose), **derivatives)
+    return define(
+        name=name,
+        infer=infer,
+        axes=axes,
+        kernel=Specialized(choose),
+        scratch=scratch,
+        cut=Cut(run=1, blas=True),
+        **derivatives,
+    )
 
 
 def _owned(xp: Namespace, value: Any, spec: TensorSpec) -> Any:
@@ -150,6 +186,7 @@ SOLVE = lapack(
     _solve_infer,
     _solve,
     _solve_axes,
+    workspace(1, 1),
     vjp=[Pullback(_solve_by_matrix, (0, RESULT)), Pullback(_solve_by_right_side, (0,))],
     jvp=_solve_jvp,
 )
@@ -160,7 +197,13 @@ def _chain_solve(xp: Namespace, a: Array, b: Array) -> Any:
 
 
 CHAIN_SOLVE = lapack(
-    "chain_solve", _solve_infer, _chain_solve, _solve_axes, vjp=SOLVE.vjp, jvp=SOLVE.jvp
+    "chain_solve",
+    _solve_infer,
+    _chain_solve,
+    _solve_axes,
+    workspace(2, 1),
+    vjp=SOLVE.vjp,
+    jvp=SOLVE.jvp,
 )
 
 
@@ -172,6 +215,7 @@ INV = lapack(
     "inv",
     same_square,
     lambda xp, a: xp.linalg.inv(a),
+    scratch=workspace(2),
     vjp=[Pullback(_inv_vjp, (RESULT,))],
     jvp=lambda xp, tangents, out, a: -dot(xp, out, tangents[0], out),
 )
@@ -199,6 +243,7 @@ PINV = lapack(
     _pinv_infer,
     lambda xp, a, rtol: xp.linalg.pinv(require_finite(xp, a), rtol),
     subscripts("...__,...->...__"),
+    workspace(3, 6),
     vjp=[Pullback(_pinv_vjp, (0, RESULT)), None],
 )
 
@@ -239,7 +284,11 @@ def _cofactors_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
 
 # The derivative of the determinant.
 COFACTORS = lapack(
-    "cofactors", same_square, _cofactors, vjp=[Pullback(_cofactors_vjp, (0, RESULT))]
+    "cofactors",
+    same_square,
+    _cofactors,
+    scratch=workspace(9),
+    vjp=[Pullback(_cofactors_vjp, (0, RESULT))],
 )
 
 

@@ -12,7 +12,8 @@ from farhand_core.dtypes import Array, DType
 from farhand_core.ops.base.calculus import conj, nonzero, over, real, times, widened
 from farhand_core.ops.base.labels import MAX, MIN, SUM, Combine, along
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, real_of
-from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
+from farhand_core.ops.base.registry import RESULT, Cut, Namespace, Pullback, define
+from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.reductions import (
     Extent,
     extreme_dtype,
@@ -133,6 +134,8 @@ DIRECTION = define(
     infer=_direction_infer,
     axes=along("axis"),
     kernel=_direction,
+    scratch=copies(2),
+    cut=Cut(),
     vjp=[Pullback(_direction_rule, (0, RESULT))],
     jvp=lambda xp, tangents, out, x, *, axis: _direction_rule(xp, tangents[0], out, x, axis=axis),
 )

@@ -9,7 +9,8 @@ from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.labels import subscripts
 from farhand_core.ops.base.promotion import accumulator, require_real
-from farhand_core.ops.base.registry import Namespace, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
+from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.base.windows import Padding, Pair, Window
 from farhand_core.specs import TensorSpec
 
@@ -85,6 +86,7 @@ MAX_POOL2D = define(
     infer=_pool_infer,
     axes=subscripts("n__c->n__c"),
     kernel=_pool,
+    cut=Cut(),
     vjp=[Pullback(_rule("max_pool2d_spread"), reads=(0,))],
     jvp=lambda xp, tangents, out, x, **attrs: xp.apply_op(
         "max_pool2d_pick", tangents[0], x, **attrs
@@ -96,6 +98,8 @@ MAX_POOL2D_SPREAD = define(
     infer=_spread_infer,
     axes=subscripts("n__c,n__c->n__c"),
     kernel=_spread,
+    scratch=copies(4),
+    cut=Cut(),
     vjp=[Pullback(_rule("max_pool2d_pick"), reads=(1,)), None],
     linear=True,
 )
@@ -105,6 +109,8 @@ MAX_POOL2D_PICK = define(
     infer=_pick_infer,
     axes=subscripts("n__c,n__c->n__c"),
     kernel=_pick,
+    scratch=copies(4),
+    cut=Cut(),
     vjp=[Pullback(_rule("max_pool2d_spread"), reads=(1,)), None],
     linear=True,
 )

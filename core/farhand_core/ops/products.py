@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.numpy_errors import AxisError
 from farhand_core.ops.base.calculus import conj, dot, times, total
+from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
 from farhand_core.ops.base.operands import axis_index, broadcast, common_dtype, differ
 from farhand_core.ops.base.promotion import accumulator, require_tensors
-from farhand_core.ops.base.registry import Namespace, Pullback, Specialized, define
+from farhand_core.ops.base.registry import Cut, Namespace, Pullback, Specialized, define
+from farhand_core.ops.base.scratch import casts, copies
 from farhand_core.ops.chain import define_twin, without_zero_terms
 from farhand_core.specs import TensorSpec
+
+IN_PARTS = Cut(blas=True)
+"""Skinny products gain most: BLAS shares them out badly, and a cast costs more than they do."""
+
+_KEEPS_GIL = 500
+"""NumPy's `matmul` keeps the GIL for a result of up to this size, however long the sums are."""
 
 
 def multilinear(name: str) -> Callable[..., Any]:
@@ -40,7 +51,7 @@ def in_dtype(
     wide = accumulator(dtype)
     if all(x.dtype == wide and not x.weak for x in operands):
         return product
-    return lambda *arrays: xp.asarray(product(*(xp.asarray(x, wide) for x in arrays)), dtype)
+    return lambda *arrays: cast(xp, product(*[cast(xp, x, wide) for x in arrays]), dtype)
 
 
 def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]:
@@ -55,7 +66,16 @@ def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]
         xp.matmul(rows, matrix, out=out.reshape(len(rows), matrix.shape[1]))
         return out
 
-    return over_all_rows if b.ndim == 2 < a.ndim else operator.matmul
+    if b.ndim == 2 < a.ndim:
+        return over_all_rows
+    has_long_sums = xp is np and max(a.ndim, b.ndim) <= 2 and a.size + b.size >= 1 << 16
+    return _without_gil if has_long_sums else operator.matmul
+
+
+def _without_gil(a: Any, b: Any) -> Any:
+    is_small = math.prod(a.shape[:-1] + b.shape[1:]) <= _KEEPS_GIL
+    # `dot` would copy an operand that has gaps.
+    return np.dot(a, b) if is_small and a.flags.forc and b.flags.forc else a @ b
 
 
 def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
@@ -101,6 +121,8 @@ MATMUL = define(
     infer=_matmul_infer,
     axes=_matmul_axes,
     kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
+    scratch=casts,
+    cut=IN_PARTS,
     vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
     jvp=multilinear("chain_matmul"),
 )
@@ -122,12 +144,17 @@ def _with_adjoint(position: int) -> Specialized:
         x = operands[position]
         is_plain = x.ndim == 2 and x.dtype.kind != "c"
         adjoint = operator.attrgetter("T") if is_plain else _adjoint
-        if position == 0:
-            return in_dtype(xp, lambda a, b: adjoint(a) @ b, operands)
         multiply = _multiply(xp, *operands)
+        if position == 0:
+            return in_dtype(xp, lambda a, b: multiply(adjoint(a), b), operands)
         return in_dtype(xp, lambda a, b: multiply(a, adjoint(b)), operands)
 
     return without_zero_terms(Specialized(choose))
+
+
+def _adjoint_scratch(operands: Specs, results: Specs) -> int:
+    conjugates = sum(x.size for x in operands) if results[0].dtype.kind == "c" else 0
+    return casts(operands, results) + conjugates * results[0].dtype.itemsize
 
 
 def _adjoint_left_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
@@ -146,6 +173,8 @@ MATMUL_ADJOINT_LEFT = define(
     infer=_adjoint_left_infer,
     axes=subscripts("...ki,...kj->...ij", SUM),
     kernel=_with_adjoint(0),
+    scratch=_adjoint_scratch,
+    cut=IN_PARTS,
     vjp=[
         Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
         Pullback(lambda xp, g, out, a, b: dot(xp, a, g), (0,)),
@@ -158,6 +187,8 @@ MATMUL_ADJOINT_RIGHT = define(
     infer=_adjoint_right_infer,
     axes=subscripts("...ik,...jk->...ij", SUM),
     kernel=_with_adjoint(1),
+    scratch=_adjoint_scratch,
+    cut=IN_PARTS,
     vjp=[
         Pullback(lambda xp, g, out, a, b: dot(xp, g, b), (1,)),
         Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),
@@ -197,7 +228,7 @@ def _vecdot(xp: Namespace, a: TensorSpec, b: TensorSpec, *, axis: int) -> Callab
         rows, columns = xp.moveaxis(a, axis, -1), xp.moveaxis(b, axis, -1)
         return (_adjoint(rows[..., None]) @ columns[..., None])[..., 0, 0]
 
-    return in_dtype(xp, product, (a, b))
+    return in_dtype(xp, functools.partial(np.vecdot, axis=axis) if xp is np else product, (a, b))
 
 
 def _scaled_vectors(xp: Namespace, scale: Any, vectors: Any, target: Any, axis: int) -> Any:
@@ -222,6 +253,8 @@ VECDOT = define(
     infer=lambda a, b, *, axis: TensorSpec(_stack_of_vectors(a, b, axis), common_dtype(a, b)),
     axes=_vecdot_axes,
     kernel=Specialized(_vecdot),
+    scratch=casts,
+    cut=IN_PARTS,
     vjp=[Pullback(_vecdot_by_left, (1,)), Pullback(_vecdot_by_right, (0,))],
     jvp=multilinear("chain_vecdot"),
 )
@@ -262,5 +295,7 @@ CROSS = define(
     infer=_cross_infer,
     axes=along("axis"),
     kernel=Specialized(_cross),
+    scratch=copies(3),
+    cut=Cut(),
     vjp=[Pullback(_cross_by_left, (1,)), Pullback(_cross_by_right, (0,))],
 )

@@ -10,7 +10,7 @@ from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.base.labels import SUM, WHOLE, Labels, Specs, from_the_end
 from farhand_core.ops.base.operands import check_integers
 from farhand_core.ops.base.promotion import accumulator
-from farhand_core.ops.base.registry import Namespace, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.specs import TensorSpec
 
 
@@ -25,16 +25,18 @@ def rows_spec(table: TensorSpec, indices: TensorSpec) -> TensorSpec:
 def row_numbers(xp: Namespace, indices: Any, count: int) -> Array:
     """Returns `indices` counted from the start. CuPy would wrap bad ones, so this checks them."""
     numbers: Array = xp.asarray(indices)
-    if numbers.size:
-        for extreme in (int(numbers.min()), int(numbers.max())):
-            if not -count <= extreme < count:
-                raise OutOfRangeError(f"row {extreme} is out of bounds for {count} rows")
-    from_start: Array = numbers.astype("int64") % max(count, 1)
-    return from_start
+    extremes = (int(numbers.min()), int(numbers.max())) if numbers.size else ()
+    for extreme in extremes:
+        if not -count <= extreme < count:
+            raise OutOfRangeError(f"row {extreme} is out of bounds for {count} rows")
+    numbers = numbers.astype("int64", copy=False)
+    return numbers % count if extremes and extremes[0] < 0 else numbers
 
 
 def take_rows(xp: Namespace, table: Array, indices: Any) -> Array:
-    rows: Array = xp.take(table, row_numbers(xp, indices, len(table)), axis=0)
+    numbers = row_numbers(xp, indices, len(table))
+    # `take` is quicker, but would first copy a table that has gaps.
+    rows: Array = table.take(numbers, axis=0) if table.flags.c_contiguous else table[numbers]
     return rows
 
 
@@ -70,6 +72,11 @@ def _spread(xp: Namespace, rows: Any, indices: Any, *, count: int) -> Array:
     return table
 
 
+def summing_scratch(rows: TensorSpec, indices: TensorSpec) -> int:
+    """Returns the bytes that `summed_rows` holds, its results included."""
+    return 64 * indices.size + rows.size * (8 + 2 * accumulator(rows.dtype).itemsize)
+
+
 def rows_axes(operands: Specs, results: Specs) -> Labels:
     """The axis rule of `table[indices]`."""
     row, places = from_the_end(operands[0].ndim - 1), range(operands[1].ndim)
@@ -94,6 +101,8 @@ TAKE_ROWS = define(
     infer=rows_spec,
     axes=rows_axes,
     kernel=take_rows,
+    scratch=lambda operands, results: 16 * operands[1].size,
+    cut=Cut(rereads=False),
     vjp=[Pullback(_take_vjp, reads=(1,)), None],
     linear=True,
 )
@@ -103,6 +112,7 @@ SPREAD_ROWS = define(
     infer=_spread_infer,
     axes=_spread_axes,
     kernel=_spread,
+    scratch=lambda operands, results, *, count: summing_scratch(*operands),
     vjp=[Pullback(_spread_vjp, reads=(1,)), None],
     linear=True,
 )

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from farhand_core.dtypes import Array, bool_, int64
+import numpy as np
+
+from farhand_core.dtypes import Array, bool_, float32, int64, is_half
+from farhand_core.ops.base import threads
+from farhand_core.ops.base.copying import LARGE, cast, copy_into
 from farhand_core.ops.base.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
 from farhand_core.ops.base.operands import axis_index, check_tensor
-from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
+from farhand_core.ops.base.registry import RESULT, Cut, Namespace, Pullback, define
+from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.searching import comparable
 from farhand_core.specs import TensorSpec
 
@@ -20,15 +25,67 @@ def _sort_infer(x: TensorSpec, *, axis: int, descending: bool, stable: bool) -> 
 
 
 def _sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Any:
-    values = comparable(xp, x)
-    # A stable sort is several times slower, and only zeros of two signs can show its effect.
-    shows = values.dtype.kind == "c" or (values.dtype.kind == "f" and not values.all())
-    kind = "stable" if stable and shows else None
-    if descending:
-        values = xp.flip(xp.sort(xp.flip(values, axis), axis=axis, kind=kind), axis)
+    if xp is not np or x.dtype.kind == "c":
+        values = comparable(xp, x)
+        values = xp.sort(xp.flip(values, axis) if descending else values, axis, "stable")
+        return xp.ascontiguousarray(xp.flip(values, axis) if descending else values, x.dtype)
+    is_one_line = x.size == x.shape[axis] >= LARGE
+    values = copy_into(np.empty(x.shape, float32 if is_half(x.dtype) else x.dtype), x)
+    if is_one_line:
+        _sort_line(values.reshape(-1))
     else:
-        values = xp.sort(values, axis=axis, kind=kind)
-    return xp.ascontiguousarray(values, dtype=x.dtype)
+        values.sort(axis, "stable" if x.itemsize == 1 else None)  # which for bytes is by counting
+    if descending:
+        values = copy_into(np.empty(x.shape, x.dtype), np.flip(values, axis))
+    if values.dtype.kind not in "biu" and not values.all():
+        _restore_zeros(values.swapaxes(axis, -1), x.swapaxes(axis, -1))
+    return cast(np, values, x.dtype)
+
+
+def _sort_line(values: Array) -> None:
+    """Sorts in place. A partition is quick beside a sort, and leaves halves that need no merge."""
+    if values.itemsize == 1:
+        return values.sort(kind="stable")
+
+    def halve(run: Array) -> list[Array]:
+        run.partition(middle := len(run) // 2)
+        return [run[:middle], run[middle:]]
+
+    runs = [values]
+    while len(runs) < threads.count() and len(runs[0]) >= LARGE:
+        runs = [half for halves in threads.share_out(halve, runs) for half in halves]
+    threads.share_out(np.ndarray.sort, runs)
+
+
+def _restore_zeros(values: Array, x: Array) -> None:
+    """Puts the zeros of each sorted row in the order that they had.
+
+    Only their signs can show whether a sort was stable, and one that is takes ten times as long.
+    """
+    if values.size != values.shape[-1]:
+        values[values == 0] = x[x == 0]
+        return
+    line, start = values.reshape(-1), int(np.argmax(values == 0))
+    for block in np.array_split(x.reshape(-1), -(-x.size // LARGE)):
+        zeros = block[block == 0]
+        line[start : start + len(zeros)] = zeros
+        start += len(zeros)
+
+
+def _sort_scratch(operands: Specs, results: Specs, *, axis: int, descending: bool, **_: Any) -> int:
+    (x,) = operands
+    if x.dtype.kind == "c" or x.size != x.shape[axis]:
+        return copies(2)(operands, results)
+    return x.size * (1 + 4 * is_half(x.dtype)) + x.nbytes * (descending or x.dtype.itemsize == 1)
+
+
+def _argsort_scratch(
+    operands: Specs, results: Specs, *, axis: int, descending: bool, **_: Any
+) -> int:
+    """A line is copied if it has gaps, and merging takes up to as many positions again."""
+    (x,), (order,) = operands, results
+    line = (x.shape[axis] or 0) * (x.dtype.itemsize + 8 * (1 + (x.ndim > 1)))
+    return line + 4 * x.size * is_half(x.dtype) + order.nbytes * descending
 
 
 def _argsort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Any:
@@ -55,6 +112,8 @@ SORT = define(
     infer=_sort_infer,
     axes=along("axis"),
     kernel=_sort,
+    scratch=_sort_scratch,
+    cut=Cut(run=1),
     vjp=[Pullback(_sort_vjp, reads=(0,))],
     jvp=_sort_jvp,
 )
@@ -64,6 +123,8 @@ ARGSORT = define(
     infer=lambda x, **attrs: TensorSpec(_sort_infer(x, **attrs).shape, int64),
     axes=along("axis"),
     kernel=_argsort,
+    scratch=_argsort_scratch,
+    cut=Cut(run=1),
     vjp=[None],
 )
 
@@ -78,6 +139,14 @@ def _unique_infer(x: TensorSpec, *, inverse: bool, counts: bool) -> tuple[Tensor
 
 
 def _unique(xp: Namespace, x: Array, *, inverse: bool, counts: bool) -> tuple[Any, ...]:
+    if xp is np and not inverse and x.size:
+        # NumPy would hash integers, which takes many times as long as a sort on all threads.
+        values = _sort(np, x.reshape(-1), axis=0, descending=False, stable=False)
+        is_first = np.empty(x.size + 1, bool)
+        is_first[0] = is_first[-1] = True
+        np.not_equal(values[1:], values[:-1], out=is_first[1:-1])
+        distinct = values[is_first[:-1]]
+        return (distinct, np.diff(is_first.nonzero()[0])) if counts else (distinct,)
     found = xp.unique(
         comparable(xp, x),
         return_index=inverse,
@@ -89,6 +158,14 @@ def _unique(xp: Namespace, x: Array, *, inverse: bool, counts: bool) -> tuple[An
     if inverse:
         rest[1] = rest[1].reshape(x.shape)
     return values.astype(x.dtype, copy=False), *rest
+
+
+def _unique_scratch(
+    operands: Specs, results: Specs, *, inverse: bool = True, counts: bool = False, **_: Any
+) -> int:
+    """This has room for the results too, since every value may be distinct."""
+    itemsize = max(operands[0].dtype.itemsize, 4 * is_half(operands[0].dtype))
+    return operands[0].size * (2 + (3 * itemsize + 32 if inverse else 2 * itemsize) + 16 * counts)
 
 
 def _first_occurrences(xp: Namespace, x: Any, values: Any) -> Any:
@@ -114,6 +191,7 @@ UNIQUE = define(
     infer=_unique_infer,
     axes=_AGAINST_ALL,
     kernel=_unique,
+    scratch=_unique_scratch,
     vjp=[Pullback(_unique_vjp, reads=(0, RESULT))],
     jvp=_unique_jvp,
 )
@@ -123,6 +201,7 @@ FIRST_OCCURRENCES = define(
     infer=lambda x, *, length: TensorSpec((length,), int64),
     axes=_AGAINST_ALL,
     kernel=lambda xp, x, *, length: _unique(xp, x, inverse=True, counts=False)[1],
+    scratch=lambda *specs, length: _unique_scratch(*specs) + specs[0][0].size * 8,
     vjp=[None],
 )
 
@@ -141,5 +220,7 @@ ISIN = define(
     infer=lambda x1, x2, *, invert: TensorSpec(x1.shape, bool_),
     axes=_isin_axes,
     kernel=_isin,
+    scratch=lambda operands, results, *, invert: 64 * sum(x.size for x in operands),
+    cut=Cut(),
     vjp=[None, None],
 )

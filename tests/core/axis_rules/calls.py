@@ -103,6 +103,7 @@ def reductions(draw):
     values = draw.integers(6, *x.shape)
     yield call("isin", values, draw.integers(6, *draw.shape()), invert=draw.flag())
     yield call("bincount", values.ravel(), *draw.pick([], [x.ravel()]), length=7)
+    yield call("histogram", x.ravel(), np.arange(-1.0, 3), *draw.pick([], [x.ravel()]))
     yield call("searchsorted", np.arange(5.0), x, *draw.pick([], [np.arange(5)]), side="left")
 
 

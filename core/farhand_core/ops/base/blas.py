@@ -6,7 +6,8 @@ for more. On a machine that a client or another worker shares, they take the cor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from farhand_core.mutexes import Lock
@@ -48,13 +49,23 @@ def with_threads(kernel: Callable[..., Any], specs: Iterable[TensorSpec]) -> Cal
     return run
 
 
+@contextlib.contextmanager
+def without_threads() -> Iterator[None]:
+    """Within a large op, takes its BLAS threads away while it uses the kernels' own."""
+    _count_running(-1)
+    try:
+        yield
+    finally:
+        _count_running(+1)
+
+
 def _count_running(change: int) -> None:
     """Several sessions may be in large ops at once. The last to finish turns the threads off."""
     global _running
     with _lock:
         _running += change
         for library, threads in _libraries:
-            _set_threads(library, threads if _running else 1)
+            _set_threads(library, threads if _running > 0 else 1)
 
 
 def _set_threads(library: Any, count: int) -> None:

@@ -7,12 +7,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError
 from farhand_core.memory.ownership import FIRST, is_writable
-from farhand_core.ops.base import blas
+from farhand_core.ops.base import blas, parts
 from farhand_core.ops.base.cells import UNLIMITED, Ledger, StatefulOp, checked
 from farhand_core.ops.base.registry import Attrs, Namespace, OpDef, bind
 from farhand_core.specs import TensorSpec
@@ -25,7 +26,8 @@ class Plan:
         results: The spec of each result.
         always_aliases: Whether the op only makes views, or else sees to its own memory.
         single: Whether the op gives one array, as opposed to a tuple.
-        nbytes: The memory that the results need, as far as it is known beforehand.
+        scratch: The memory of the kernel's temporaries, if they are large enough to count.
+        nbytes: That, and the memory that the results need, as far as it is known beforehand.
         any_shape: Whether the result's shape goes unchecked, so that other sizes can use the plan.
     """
 
@@ -38,6 +40,7 @@ class Plan:
         "any_shape",
         "nbytes",
         "results",
+        "scratch",
         "single",
     )
 
@@ -63,12 +66,19 @@ class Plan:
         self._kernel = bind(op.kernel, xp, operands, attrs)
         if not op.aliases:
             self._kernel = blas.with_threads(self._kernel, (*operands, *self.results))
+        if xp is np and op.cut:
+            self._kernel, self.scratch = parts.best_kernel(
+                op, operands, self.results, attrs, self._kernel
+            )
+        else:
+            self.scratch = parts.scratch_of(op, operands, self.results, attrs)
+        self.nbytes += self.scratch
         self._in_place = None
         if op.in_place and results is operands[0]:
             self._in_place = bind(op.in_place, xp, operands, attrs)
 
     def needs(self, operands: list[Any]) -> int:
-        """Returns the memory that the results of these very operands need."""
+        """Returns the memory that running on these very operands needs."""
         return 0 if self._aliases and self._aliases(*operands) else self.nbytes
 
     def reads(self, operands: list[Any]) -> Sequence[Any]:

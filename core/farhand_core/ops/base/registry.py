@@ -67,6 +67,20 @@ class Pullback(NamedTuple):
     reads: tuple[int, ...] = ()
 
 
+class Cut(NamedTuple):
+    """Says that a large call is better run in parts, as the axis rule allows. See `parts.py`.
+
+    Attributes:
+        rereads: Whether each part goes through all of an operand that is not cut. A lookup doesn't.
+        run: The fewest adjacent elements worth a part. A costly kernel can afford to stride.
+        blas: Whether the kernel calls BLAS, which has threads of its own.
+    """
+
+    rereads: bool = True
+    run: int = 64
+    blas: bool = False
+
+
 @dataclass(frozen=True)
 class Specialized:
     """A kernel that makes its decisions once for each signature, instead of at every call.
@@ -107,6 +121,9 @@ class OpDef:
             has the result's shape and dtype.
         aliases: Whether the result shares its first operand's memory and so needs none.
             Where that depends on the layout, `aliases(*operands, **attrs)` tells.
+        scratch: `scratch(operands, results, **attrs)` takes specs, and returns the most bytes that
+            the kernel holds besides those. An op needs it if that can be over a few MiB.
+        cut: How a large call is run in parts, if it gains by that.
         effects: What it depends on or changes, besides its operands and results.
         vjp: A `Pullback` for each operand, or `None` for one that the result doesn't vary with.
             An op with any number of operands gives a function of (position, count) instead.
@@ -125,6 +142,8 @@ class OpDef:
     kernel: Callable[..., Any]
     in_place: Callable[..., Any] | None = None
     aliases: bool | Callable[..., bool] = False
+    scratch: Callable[..., int] | None = None
+    cut: Cut | None = None
     effects: Effects = Effects.PURE
     vjp: Sequence[Pullback | None] | Callable[[int, int], Pullback | None] | None = None
     jvp: Callable[..., Any] | None = None

@@ -1,0 +1,195 @@
+"""Running a large op in parts, which its axis rule says how to cut.
+
+One mechanism thus gives a plain NumPy kernel all the threads, keeps its temporaries and casts as
+small as a part, and has it work in the cache.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from farhand_core.dtypes import Array, float32, is_half
+from farhand_core.ops.base import blas, threads
+from farhand_core.ops.base.copying import cast, fastest_axis
+from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term
+from farhand_core.ops.base.registry import Attrs, OpDef, bind
+from farhand_core.ops.base.scratch import ALLOWANCE
+from farhand_core.specs import TensorSpec
+
+_MIN_PART = 1 << 18
+"""Elements in a part that is cut only for the sake of threads."""
+
+_ENOUGH_PARTS = 32
+
+_PART_BYTES = 1 << 20
+"""What a part's temporaries and results should fit in, so that they stay in the cache."""
+
+_Kernel = Callable[..., Any]
+
+
+def best_kernel(
+    op: OpDef, operands: Specs, results: Specs, attrs: Attrs, whole: _Kernel
+) -> tuple[_Kernel, int]:
+    """Returns the best way to run `op` on the host, and the bytes of its temporaries.
+
+    `whole` is the kernel as it is bound to these operands.
+    """
+    scratch = scratch_of(op, operands, results, attrs)
+    tensors = (*operands, *results)
+    if not all(x.known for x in tensors) or max(x.size for x in tensors) < 2 * _MIN_PART:
+        return whole, scratch
+    labels = op.axis_labels(operands, attrs)
+    assert labels
+    options = [
+        _Parts(op, operands, results, attrs, labels, label)
+        for label in dict.fromkeys(x for term in (*labels.operands, *labels.results) for x in term)
+        if label is not WHOLE
+    ]
+    # Specs don't tell the layout, so there is a choice for each that the largest operand can have.
+    lead = max(range(len(operands)), key=lambda position: operands[position].size)
+    choices = []
+    for fastest in labels.operands[lead] or [WHOLE]:
+        cuts = [cut for parts in options if (cut := parts.cut(fastest, scratch))]
+        choices.append(max(cuts, key=lambda cut: cut.merit, default=None))
+    kernels = [choice.run if choice else whole for choice in choices]
+    scratch = max(choice.scratch if choice else scratch for choice in choices)
+    if len(kernels) == 1:
+        return kernels[0], scratch
+    return lambda *arrays: kernels[fastest_axis(arrays[lead])](*arrays), scratch
+
+
+def scratch_of(op: OpDef, operands: Specs, results: Specs, attrs: Attrs) -> int:
+    """Returns the bytes of the kernel's temporaries, if they are enough to be counted."""
+    scratch = op.scratch(operands, results, **attrs) if op.scratch else 0
+    return scratch if scratch > ALLOWANCE else 0
+
+
+class _Parts:
+    """An op's call, seen along one label."""
+
+    def __init__(
+        self,
+        op: OpDef,
+        operands: Specs,
+        results: Specs,
+        attrs: Attrs,
+        labels: Labels,
+        label: Hashable,
+    ) -> None:
+        self.op, self.results, self.combine = op, results, labels.combine
+        self._operands, self._attrs, self._label = operands, attrs, label
+        self.in_operands = [_position(label, term) for term in labels.operands]
+        self.in_results = [_position(label, term) for term in labels.results]
+        self._innermost = [term[-1] for term in labels.results if term]
+        self.vanishes = None in self.in_results
+        pairs = zip((*operands, *results), (*self.in_operands, *self.in_results), strict=True)
+        self._tensors = [(x, axis) for x, axis in pairs if axis is not None]
+        self.length: int = next(x.shape[axis] for x, axis in self._tensors)
+
+    def cut(self, fastest: Hashable, scratch: int) -> _Cut | None:
+        """Returns how to cut along this label, unless the whole, with its `scratch`, is better."""
+        policy = self.op.cut
+        assert policy
+        inside = sum(x.size for x, _ in self._tensors)
+        outside = 4 * sum(x.size for x in self.results) if self.vanishes else 0
+        if policy.rereads:
+            pairs = zip(self._operands, self.in_operands, strict=True)
+            outside += sum(x.size for x, axis in pairs if axis is None)
+        is_inner = self._label == fastest or self._label in self._innermost
+        made = 0 if self.vanishes else sum(x.nbytes for x in self.results)
+        count = min(
+            max(min(inside // _MIN_PART, _ENOUGH_PARTS), (scratch + made) // _PART_BYTES),
+            self.length // (policy.run if is_inner else 1),
+            inside // max(2 * outside, 1),
+        )
+        if count < 2:
+            return None
+        # With too few parts to go round, BLAS makes better use of the threads.
+        is_shared = threads.count() > 1 and not (policy.blas and count < threads.count())
+        # Other sums are cut even for one thread, so that they round alike with any number.
+        if not (is_shared or scratch or (self.vanishes and not policy.blas)):
+            return None
+        cut = _Cut(self, count, is_shared, (count, self._label != fastest, -outside))
+        return cut if cut.scratch <= scratch else None
+
+    def signature(self, length: int) -> tuple[list[TensorSpec], list[TensorSpec], Attrs]:
+        """Returns the operands, results and attributes of a part. Partial sums are not halves."""
+
+        def part(x: TensorSpec, axis: int | None) -> TensorSpec:
+            shape = x.shape if axis is None else (*x.shape[:axis], length, *x.shape[axis + 1 :])
+            widens = self.vanishes and is_half(x.dtype) and is_half(self.results[0].dtype)
+            return x if x.weak else TensorSpec(shape, float32 if widens else x.dtype)
+
+        operands = list(map(part, self._operands, self.in_operands))
+        results = list(map(part, self.results, self.in_results))
+        own_shape = {"shape": results[0].shape} if "shape" in self._attrs else {}
+        return operands, results, {**self._attrs, **own_shape}
+
+    def widened_bytes(self, operands: Specs) -> int:
+        pairs = zip(operands, self._operands, strict=True)
+        return sum(part.nbytes for part, x in pairs if part.dtype != x.dtype)
+
+
+class _Cut:
+    """A call that is cut into `count` parts."""
+
+    def __init__(self, parts: _Parts, count: int, is_shared: bool, merit: tuple[int, ...]) -> None:
+        self._parts, self._count, self._is_shared, self.merit = parts, count, is_shared, merit
+        operands, results, attrs = parts.signature(-(-parts.length // count))
+        made = sum(x.nbytes for x in results)
+        each = made + parts.widened_bytes(operands)
+        each += parts.op.scratch(operands, results, **attrs) if parts.op.scratch else 0
+        at_once = min(threads.count(), count) if is_shared else 1
+        total = each * at_once + (made * (count + 2) if parts.vanishes else 0)
+        self.scratch = total if total > ALLOWANCE * at_once else 0
+        self._kernel_for = functools.cache(functools.partial(_bound, parts, is_shared))
+
+    def run(self, *operands: Any) -> Any:
+        parts = self._parts
+        outs = [] if parts.vanishes else [np.empty(x.shape, x.dtype) for x in parts.results]
+
+        def run_part(block: slice) -> Any:
+            kernel, specs = self._kernel_for(block.stop - block.start)
+            pieces = map(_piece, operands, parts.in_operands, [block] * len(operands))
+            found = kernel(*map(_as_spec, pieces, specs))
+            if parts.vanishes:
+                return found
+            values = found if isinstance(found, tuple | list) else [found]
+            for out, axis, value in zip(outs, parts.in_results, values, strict=True):
+                _piece(out, axis, block)[...] = value
+            return None
+
+        blocks = threads.even_blocks(parts.length, self._count)
+        found = threads.share_out(run_part, blocks) if self._is_shared else [*map(run_part, blocks)]
+        if parts.vanishes:
+            return self._merged(found, blocks)
+        return outs if len(outs) > 1 else outs[0]
+
+    def _merged(self, found: Sequence[Array], blocks: Sequence[slice]) -> Any:
+        combine, total = self._parts.combine, found[0]
+        assert combine
+        for partial, block in zip(found[1:], blocks[1:], strict=True):
+            total = combine.merge(np, total, partial, block.start / block.stop)
+        return np.asarray(total, self._parts.results[0].dtype)
+
+
+def _bound(parts: _Parts, is_shared: bool, length: int) -> tuple[_Kernel, Specs]:
+    operands, results, attrs = parts.signature(length)
+    kernel = bind(parts.op.kernel, np, operands, attrs)
+    return kernel if is_shared else blas.with_threads(kernel, (*operands, *results)), operands
+
+
+def _position(label: Hashable, term: Term) -> int | None:
+    return term.index(label) if label in term else None
+
+
+def _piece(x: Any, axis: int | None, block: slice) -> Any:
+    return x if axis is None else x[(slice(None),) * axis + (block,)]
+
+
+def _as_spec(x: Any, spec: TensorSpec) -> Any:
+    return x if spec.weak else cast(np, x, spec.dtype)
