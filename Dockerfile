@@ -13,7 +13,7 @@ RUN python -m venv /opt/farhand && /opt/farhand/bin/pip install --no-cache-dir "
 FROM python:3.12-slim
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home farhand \
-    && install -d -o farhand -g farhand /var/lib/farhand
+    && install -d -o farhand -g farhand /var/lib/farhand /var/spool/farhand
 COPY --from=build /opt/farhand /opt/farhand
 COPY examples /home/farhand/examples
 ENV PATH=/opt/farhand/bin:$PATH PYTHONUNBUFFERED=1

@@ -26,6 +26,11 @@ x-worker: &worker
   <<: *farhand
   restart: unless-stopped
   depends_on: [coordinator]
+  # For tensors that don't fit in memory. The files have no names, so the workers can share it.
+  volumes: ["spill:/var/spool/farhand"]
+  environment:
+    <<: *environment
+    FARHAND_SPILL_DIR: /var/spool/farhand
   healthcheck:
     <<: *timing
     test: [CMD, farhand, health, "127.0.0.1:7471"]
@@ -82,3 +87,4 @@ services:
 
 volumes:
   state:
+  spill:

@@ -38,7 +38,17 @@ class Goal:
 
 
 def goals(results: Results) -> list[Goal]:
-    groups = (_ops, _training, _delays, _kernels, _moves, _encryption, _many_workers, _agents)
+    groups = (
+        _ops,
+        _training,
+        _delays,
+        _kernels,
+        _moves,
+        _encryption,
+        _spilling,
+        _many_workers,
+        _agents,
+    )
     return [goal for group in groups for goal in group(results)]
 
 
@@ -118,6 +128,15 @@ def _encryption(results: Results) -> Iterator[Goal]:
     for name in ("put", "get", "across"):
         ours, dask = (results.figure("encryption", key=f"{s} {name}") for s in ("farhand", "dask"))
         yield Goal(_title(name, "encrypted"), ours, dask, "Dask with TLS", at_least=1)
+
+
+def _spilling(results: Results) -> Iterator[Goal]:
+    for name in ("make", "read", "update"):
+        rate = results.figure("spilling", key=name)
+        yield Goal(f"Four times the memory limit: {name} (GB/s)", rate)
+    resident, allowed = (results.figure("spilling", key=key) for key in ("resident", "allowed"))
+    work = "Four times the memory limit: resident (MB)"
+    yield Goal(work, resident, allowed, "1.25 times the limit, and 100 MB", at_most=1)
 
 
 def _many_workers(results: Results) -> Iterator[Goal]:

@@ -37,7 +37,13 @@ spec:
         - name: worker
           image: farhand
           # It registers its address, since name servers remember a restarted pod's old one.
-          args: [worker, "--listen=0.0.0.0:7471", "--advertise=$(POD_IP):7471", --lane-port=7481]
+          args:
+            - worker
+            - --listen=0.0.0.0:7471
+            - --advertise=$(POD_IP):7471
+            - --lane-port=7481
+            - --spill-dir=/var/spool/farhand
+            - --spill-limit=16GiB
           envFrom:
             - configMapRef: {name: farhand}
             - secretRef: {name: farhand-token}
@@ -54,9 +60,9 @@ spec:
           ports:
             - {name: grpc, containerPort: 7471}
             - {name: lane, containerPort: 7481}
-          # Tensors may take 80% of the memory limit. An op past that raises, and the pod lives.
+          # Tensors may take 80% of the memory limit. The rest are spilled to the node's disk.
           resources:
-            requests: {cpu: "2", memory: 4Gi}
+            requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 16Gi}
             limits: {cpu: "2", memory: 4Gi}
           # Kubernetes' own gRPC probes speak no TLS, and can't tell a long kernel from a hang.
           startupProbe:
@@ -79,5 +85,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
+            - {name: spill, mountPath: /var/spool/farhand}
       volumes:
         - {name: scratch, emptyDir: {}}
+        - {name: spill, emptyDir: {}}

@@ -11,6 +11,7 @@ CHECKS = {
     "busy": 1,
     "metrics": 1,
     "writes": 1,
+    "spilling": 1,
     "parallel": 1,
     "traffic": 1,
     "agents": 1,
