@@ -12,6 +12,7 @@ import farhand as fh
 from farhand_core.ops.base import blas, threads
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.base.sweeps import Fold
 from tests.oracle import assert_same, check
 
 SIZE = 3 << 18
@@ -87,11 +88,11 @@ def on_three_threads(work):
     """Runs a loop whose three blocks wait for each other, so that each needs its own thread."""
     together = threading.Barrier(3, timeout=30)
 
-    def loop(x, out):
+    def run(block):
         together.wait()
         work()
 
-    threads.map_blocks(loop, [np.empty(SIZE)], np.empty(SIZE))
+    threads.share_out(run, range(3))
 
 
 def test_every_thread_takes_part_and_keeps_the_callers_errstate():
@@ -117,7 +118,7 @@ def test_a_kernel_does_not_wait_for_a_pool_that_another_is_using():
     with ThreadPoolExecutor(1) as other_session:
         busy = other_session.submit(on_three_threads, lambda: (occupied.wait(), finished.wait(30)))
         occupied.wait()
-        assert threads.reduce_blocks(np.sum, np.sum, (0,), x) == SIZE
+        assert Fold(np.sum, np.sum, (0,))(x) == SIZE
         # Nor does its unstarted share of the work hold the operand, which would stop its reuse.
         assert sys.getrefcount(x) == references
         assert not busy.done()

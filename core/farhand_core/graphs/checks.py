@@ -11,7 +11,6 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.inference import as_tuple, covers, infer, join, overlaps
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.limits import MAX_GRAPH_DEPTH, MAX_GRAPH_NODES, MAX_OPERANDS
-from farhand_core.ops.base.broadcasting import ElementwiseOp
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -183,9 +182,8 @@ def _fused_specs(node: Node) -> list[TensorSpec]:
     if not body.nodes or body.outputs != body.nodes[-1].results:
         raise InvalidArgumentError("a fused body gives the result of its last node")
     is_known = all(value.spec.known for value in body.values())
-    is_elementwise = is_known and all(isinstance(lookup(x.op), ElementwiseOp) for x in body.nodes)
-    if not is_elementwise or len({x.results[0].spec.shape for x in body.nodes}) > 1:
-        raise InvalidArgumentError("a fused body has only elementwise ops, of one known shape")
+    if not is_known or any(lookup(x.op).effects for x in body.nodes):
+        raise InvalidArgumentError("a fused body has only pure ops, of known shapes")
     return [body.outputs[0].spec]
 
 

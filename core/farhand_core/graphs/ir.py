@@ -30,7 +30,7 @@ each iteration.
 """
 
 FUSED = "fused"
-"""Runs a body of elementwise ops, all of one shape, block by block."""
+"""Runs a body block by block: elementwise ops of one shape, and perhaps what closes them."""
 
 GRADIENT = "gradient"
 """A backward pass that can't be written out until sizes are known.

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.graphs import ir
-from farhand_core.graphs.blocks import BlockedKernel
+from farhand_core.graphs.fusion import compile_body
 from farhand_core.graphs.inference import covers
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
+from farhand_core.memory.ownership import is_writable
 from farhand_core.ops.base.cells import Ledger, StatefulOp
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.plan import Plan
@@ -103,8 +108,8 @@ class Program:
                 inputs = [slots[x] if isinstance(x, Value) else self._hold(x) for x in node.inputs]
                 results = [slots[value] for value in node.results]
                 ended = [slots[value] for value in expired[node]]
-                reuses = node.overwrites and any(x in expired[node] for x in node.inputs[:1])
-                self._steps.append(_Step(self._step(node, inputs, results, reuses), ended, node))
+                over = [index for index, x in enumerate(node.inputs) if x in expired[node]]
+                self._steps.append(_Step(self._step(node, inputs, results, over), ended, node))
         self._small_bytes = _peak_of_small_values(graph, expired)
 
     def run(self, operands: list[Any]) -> list[Any]:
@@ -132,27 +137,27 @@ class Program:
         self._initial.append(number)
         return len(self._initial) - 1
 
-    def _step(self, node: Node, inputs: list[int], results: list[int], reuses: bool) -> _OnSlots:
+    def _step(self, node: Node, inputs: list[int], results: list[int], over: list[int]) -> _OnSlots:
+        """`over` has the positions of the inputs that nothing reads afterwards."""
         # A small op runs bare: allocating is quicker than asking who else holds a buffer.
         if _is_small_op(node):
             plan = self._plan(node, tuple(map(spec_of, node.inputs)))
             if plan.single:
                 return plan.as_step(inputs, results[0])
-        return _as_step(self._compile(node, reuses), inputs, results)
+        return _as_step(self._compile(node, over), inputs, results)
 
-    def _compile(self, node: Node, reuses: bool) -> _Run:
-        bodies = [] if node.op == ir.FUSED else node.bodies
-        programs = [Program(body, self._xp, self._host) for body in bodies]
+    def _compile(self, node: Node, over: list[int]) -> _Run:
+        programs = [Program(body, self._xp, self._host) for body in node.bodies]
         match node.op:
             case ir.COND:
                 return lambda operands: programs[0 if operands.pop(0) else 1].run(operands)
             case ir.WHILE_LOOP:
                 return self._loop(node, *programs)
             case ir.FUSED:
-                return self._fused(node.bodies[0])
+                return self._fused(node.bodies[0], *programs, over)
             case ir.GRADIENT:
                 raise UnsupportedError("a gradient over unknown sizes can't run as one op")
-        specs = tuple(map(spec_of, node.inputs))
+        specs, reuses = tuple(map(spec_of, node.inputs)), node.overwrites and 0 in over
         if all(spec.known for spec in specs):
             return self._planned(node, specs, reuses)
         plan = functools.lru_cache(_MAX_PLANS)(lambda specs: self._planned(node, specs, reuses))
@@ -181,15 +186,20 @@ class Program:
             return plan.run
         return run_large
 
-    def _fused(self, body: Graph) -> _Run:
-        kernel = BlockedKernel(body, self._xp, self._host.blame)
-        host = self._host
+    def _fused(self, body: Graph, op_by_op: Program, over: list[int]) -> _Run:
+        if self._xp is not np or not (compiled := compile_body(body)):
+            return op_by_op.run
+        (kernel, numbers), host = compiled, self._host
 
         def run(operands: list[Any]) -> Sequence[Any]:
-            host.check_cancelled()
-            with host.ledger.reserved(kernel.nbytes, operands):
-                array = kernel.run(operands)
-            return [host.ledger.track(array)]
+            spent = [x for x in over if is_writable(operator.itemgetter(x), operands, holders=2)]
+            with contextlib.suppress(Exception):  # op by op, it will show whose fault it is
+                host.check_cancelled()
+                if arrays := kernel.run(
+                    operands + numbers, spent, host.ledger, host.check_cancelled
+                ):
+                    return arrays
+            return op_by_op.run(operands)
 
         return run
 

@@ -10,16 +10,15 @@ from typing import Any
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.base import threads
-from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.base.broadcasting import Loop, Partial, blockwise, elementwise, with_out
 from farhand_core.ops.base.calculus import over, times, widened
-from farhand_core.ops.base.labels import AxisRule, along, pointwise, subscripts
+from farhand_core.ops.base.labels import along, subscripts
 from farhand_core.ops.base.libraries import scipy_for
 from farhand_core.ops.base.operands import check_integers
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, require_real
 from farhand_core.ops.base.registry import (
     RESULT,
     Namespace,
-    OpDef,
     Pullback,
     Specialized,
     define,
@@ -58,23 +57,16 @@ def _along_axes(kernel: Callable[..., Any]) -> Specialized:
     return Specialized(choose)
 
 
-def _symmetric(
-    name: str,
-    infer: Callable[..., TensorSpec],
-    kernel: Callable[..., Any],
-    rule: Callable[..., Any],
-    reads: tuple[int, ...] = (RESULT,),
-    axes: AxisRule = pointwise,
-) -> OpDef:
-    """Registers an op of one operand whose Jacobian is symmetric, so one rule serves both modes."""
-    return define(
-        name=name,
-        infer=infer,
-        axes=axes,
-        kernel=kernel,
-        vjp=[Pullback(rule, reads)],
-        jvp=lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
-    )
+def _symmetric(rule: Callable[..., Any], reads: tuple[int, ...] = (RESULT,)) -> dict[str, Any]:
+    """Returns the derivatives of a unary op whose Jacobian is symmetric: one rule serves both."""
+    return {
+        "vjp": [Pullback(rule, reads)],
+        "jvp": lambda xp, tangents, out, x, **attrs: rule(xp, tangents[0], out, x, **attrs),
+    }
+
+
+def _float_loop(kernel: Callable[..., Any]) -> Callable[..., Loop]:
+    return lambda xp, x: with_out(functools.partial(_in_floats(kernel), xp))
 
 
 def _relu_infer(x: TensorSpec) -> TensorSpec:
@@ -82,23 +74,25 @@ def _relu_infer(x: TensorSpec) -> TensorSpec:
     return TensorSpec(x.shape, x.dtype)
 
 
-def _relu(xp: Namespace, x: Any) -> Any:
-    x = xp.asarray(x)
-    return xp.maximum(x, x.dtype.type(0))
+def _relu(xp: Namespace, spec: TensorSpec) -> Loop:
+    zero = spec.dtype.type(0)
+    return lambda x, out=None: xp.maximum(xp.asarray(x), zero, out=out)
 
 
-RELU = _symmetric("relu", _relu_infer, _relu, lambda xp, g, out, x: xp.where(out > 0, g, 0))
+RELU = blockwise(
+    "relu", _relu_infer, _relu, **_symmetric(lambda xp, g, out, x: xp.where(out > 0, g, 0))
+)
 
 
 def _sigmoid(xp: Namespace, x: Array) -> Any:
     return 1 / (1 + xp.exp(-x))  # where the exponential is infinite, the quotient is rightly 0
 
 
-SIGMOID = _symmetric(
+SIGMOID = blockwise(
     "sigmoid",
     _float_infer,
-    _in_floats(_sigmoid),
-    lambda xp, g, out, x: times(xp, g, out * (1 - out)),
+    _float_loop(_sigmoid),
+    **_symmetric(lambda xp, g, out, x: times(xp, g, out * (1 - out))),
 )
 
 
@@ -106,12 +100,13 @@ def _normal_cdf(xp: Namespace, x: Array) -> Any:
     return scipy_for(xp, "special").ndtr(x)
 
 
-NORMAL_CDF = _symmetric(
+NORMAL_CDF = blockwise(
     "normal_cdf",
     _float_infer,
-    _in_floats(_normal_cdf),
-    lambda xp, g, out, x: times(xp, g, xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
-    reads=(0,),
+    _float_loop(_normal_cdf),
+    **_symmetric(
+        lambda xp, g, out, x: times(xp, g, xp.exp(-0.5 * x * x) / math.sqrt(math.tau)), reads=(0,)
+    ),
 )
 
 
@@ -187,8 +182,12 @@ def _log_softmax_jvp(
     return tangents[0] - xp.sum(times(xp, tangents[0], xp.exp(out)), axis=axis, keepdims=True)
 
 
-SOFTMAX = _symmetric(
-    "softmax", _softmax_infer, _along_axes(_softmax), _softmax_rule, axes=along("axis")
+SOFTMAX = define(
+    name="softmax",
+    infer=_softmax_infer,
+    axes=along("axis"),
+    kernel=_along_axes(_softmax),
+    **_symmetric(_softmax_rule),
 )
 
 LOG_SOFTMAX = define(
@@ -255,13 +254,12 @@ DEVIATION = define(
 )
 """`sqrt(var(x) + epsilon)`, which `standardize` divides by, even where the variance overflows."""
 
-STANDARDIZE = _symmetric(
-    "standardize",
-    lambda x, *, axis, epsilon: _softmax_infer(x, axis=axis),
-    _along_axes(_standardize),
-    _standardize_rule,
-    reads=(0, RESULT),
+STANDARDIZE = define(
+    name="standardize",
+    infer=lambda x, *, axis, epsilon: _softmax_infer(x, axis=axis),
     axes=along("axis"),
+    kernel=_along_axes(_standardize),
+    **_symmetric(_standardize_rule, reads=(0, RESULT)),
 )
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from farhand_core.dtypes import Array, DType
+from typing import Any
+
+from farhand_core.dtypes import DType
+from farhand_core.ops.base import sweeps
+from farhand_core.ops.base.broadcasting import Loop, blockwise
 from farhand_core.ops.base.labels import pointwise
 from farhand_core.ops.base.registry import Namespace, define
 from farhand_core.ops.identities import UNCHANGED, identity
@@ -18,22 +22,19 @@ COPY = define(
 )
 
 
-def _astype(xp: Namespace, x: Array, *, dtype: DType) -> Array:
-    x = xp.asarray(x)
+def _astype(xp: Namespace, x: TensorSpec, *, dtype: DType) -> Loop:
     # The gradient of a real operand is the real part of its complex result's.
-    if x.dtype.kind == "c" and dtype.kind not in "cb":
-        x = x.real
-    cast: Array = x.astype(dtype)
-    return cast
+    drops_imaginary = x.dtype.kind == "c" and dtype.kind not in "cb"
+
+    def loop(x: Any, out: Any = None) -> Any:
+        x = xp.asarray(x).real if drops_imaginary else xp.asarray(x)
+        return x.astype(dtype) if out is None else sweeps.copy(x, out)
+
+    return loop
 
 
-ASTYPE = define(
-    name="astype",
-    infer=lambda x, *, dtype: TensorSpec(x.shape, dtype),
-    axes=pointwise,
-    kernel=_astype,
-    vjp=[UNCHANGED],
-    linear=True,
+ASTYPE = blockwise(
+    "astype", lambda x, *, dtype: TensorSpec(x.shape, dtype), _astype, vjp=[UNCHANGED], linear=True
 )
 
 # Placing this op moves its operand, which leaves nothing for the kernel to do.

@@ -5,12 +5,11 @@ Each function takes the namespace and the operands' specs, and returns a `Loop`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from farhand_core.dtypes import DType
 from farhand_core.errors import InvalidTypeError
-from farhand_core.ops.base.broadcasting import Loop
+from farhand_core.ops.base.broadcasting import Loop, with_out
 from farhand_core.ops.base.operands import check_python_ints, common_dtype
 from farhand_core.ops.base.promotion import accumulator, is_integral, require_real
 from farhand_core.ops.base.registry import Namespace
@@ -18,34 +17,24 @@ from farhand_core.ops.chain import either_is_zero, zero_where
 from farhand_core.specs import TensorSpec
 
 
-def _loop(function: Callable[..., Any]) -> Loop:
-    """Gives `function` the `out` argument of a ufunc."""
-
-    def loop(*operands: Any, out: Any = None) -> Any:
-        if out is None:
-            return function(*operands)
-        out[...] = function(*operands)
-        return out
-
-    return loop
-
-
 def real(xp: Namespace, x: TensorSpec) -> Loop:
-    return _loop(lambda x: x.real.copy())
+    return with_out(lambda x: x.real.copy())
 
 
 def imag(xp: Namespace, x: TensorSpec) -> Loop:
-    return _loop(lambda x: x.imag.copy() if x.dtype.kind == "c" else xp.zeros_like(x))
+    return with_out(lambda x: x.imag.copy() if x.dtype.kind == "c" else xp.zeros_like(x))
 
 
 def round(xp: Namespace, x: TensorSpec) -> Loop:
-    loop: Loop = _loop(xp.copy) if is_integral(x.dtype) else xp.rint
+    loop: Loop = with_out(xp.copy) if is_integral(x.dtype) else xp.rint
     return loop
 
 
 def round_decimals(xp: Namespace, x: TensorSpec, decimals: TensorSpec) -> Loop:
     wide = accumulator(x.dtype)
-    return _loop(lambda x, decimals: xp.round(xp.asarray(x, wide), int(decimals)).astype(x.dtype))
+    return with_out(
+        lambda x, decimals: xp.round(xp.asarray(x, wide), int(decimals)).astype(x.dtype)
+    )
 
 
 def round_decimals_dtype(x: TensorSpec, decimals: TensorSpec) -> DType:
@@ -63,7 +52,7 @@ def floor_divide(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
         x, y = xp.asarray(x, quotient.dtype), xp.asarray(y, quotient.dtype)
         return xp.where(xp.isinf(x) | xp.isinf(y), quotient, floored)
 
-    loop: Loop = xp.floor_divide if is_integral(common_dtype(x, y)) else _loop(of_floats)
+    loop: Loop = xp.floor_divide if is_integral(common_dtype(x, y)) else with_out(of_floats)
     return loop
 
 
@@ -75,7 +64,7 @@ def expm1(xp: Namespace, x: TensorSpec) -> Loop:
         ordinary = xp.isfinite(x) & xp.isfinite(result) & (x != 0)
         return result if ordinary.all() else xp.where(ordinary, result, xp.exp(x) - 1)
 
-    loop: Loop = _loop(of_complex) if x.dtype.kind == "c" else xp.expm1
+    loop: Loop = with_out(of_complex) if x.dtype.kind == "c" else xp.expm1
     return loop
 
 
@@ -87,7 +76,7 @@ def tanh(xp: Namespace, x: TensorSpec) -> Loop:
         flipped = xp.isinf(x.real) & (xp.signbit(result.imag) != xp.signbit(x.imag))
         return xp.where(flipped, result.conj(), result) if flipped.any() else result
 
-    loop: Loop = _loop(of_complex) if x.dtype.kind == "c" else xp.tanh
+    loop: Loop = with_out(of_complex) if x.dtype.kind == "c" else xp.tanh
     return loop
 
 
@@ -116,7 +105,7 @@ def clip(xp: Namespace, x: TensorSpec, *bounds: TensorSpec, ends: str) -> Loop:
         return xp.clip(x, given.get("min"), given.get("max")).astype(dtype, copy=False)
 
     dtype = clip_dtype(x, *bounds)
-    return _loop(clipped)
+    return with_out(clipped)
 
 
 def clip_dtype(x: TensorSpec, *bounds: TensorSpec) -> DType:

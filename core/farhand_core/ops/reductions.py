@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,9 +30,19 @@ from farhand_core.ops.base.registry import (
     Pullback,
     Specialized,
     define,
+    register,
 )
+from farhand_core.ops.base.sweeps import Fold
 from farhand_core.ops.cumulative import product_of_others, total_dtype
 from farhand_core.specs import TensorSpec
+
+_SHORT_ROW = 16
+_LONG_ROW = 1024
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ReductionOp(OpDef):
+    """Its kernel for a large operand may be a `Fold`, which can close a sweep."""
 
 
 class Extent(NamedTuple):
@@ -102,14 +113,16 @@ def reduction(
         reduce = choose(xp, x, extent, dtype, **options)
         dropped = () if keepdims else extent.axes
 
+        if isinstance(reduce, Fold):
+            return reduce.then(lambda kept: np.asarray(kept, dtype).squeeze(dropped))
+
         def kernel(values: Any) -> Any:
             return xp.asarray(reduce(xp.asarray(values, x.dtype)), dtype).squeeze(dropped)
 
         return kernel
 
-    return define(
-        name=name, infer=infer, axes=axes, kernel=Specialized(choose_kernel), **derivatives
-    )
+    kernel = Specialized(choose_kernel)
+    return register(ReductionOp(name=name, infer=infer, axes=axes, kernel=kernel, **derivatives))
 
 
 def folded(
@@ -121,7 +134,7 @@ def folded(
 ) -> Callable[..., Array]:
     """Returns `reduce`, bound to the axes, and run in blocks if `x` is large."""
     if threads.is_large(xp, x):
-        return functools.partial(threads.reduce_blocks, reduce, combine or reduce, extent.axes)
+        return Fold(reduce, combine or reduce, extent.axes)
     return functools.partial(reduce, axis=extent.axes, keepdims=True)
 
 
@@ -130,14 +143,37 @@ def _fold(method: str) -> Callable[..., Callable[[Array], Array]]:
 
     def choose(xp: Namespace, x: TensorSpec, extent: Extent, result: DType, **_: Any) -> Any:
         reduce = getattr(xp.ndarray, method)
-        if method not in ("sum", "prod"):
-            return folded(xp, x, extent, reduce)
         if xp is np and method == "sum":
             reduce = np.add.reduce  # which the method reaches only through a wrapper in Python
-        wide = accumulator(result)
-        return folded(xp, x, extent, functools.partial(reduce, dtype=wide))
+        if method in ("sum", "prod"):
+            reduce = functools.partial(reduce, dtype=accumulator(result))
+        if threads.is_large(xp, x):
+            return Fold(functools.partial(_in_long_rows, reduce), reduce, extent.axes)
+        return folded(xp, x, extent, reduce)
 
     return choose
+
+
+def _in_long_rows(
+    reduce: Callable[..., Array], block: Array, *, axis: tuple[int, ...], keepdims: bool
+) -> Array:
+    """Reduces a contiguous block. NumPy pays for each row as for dozens of elements."""
+    if len(axis) == block.ndim:
+        return reduce(block, axis=None, keepdims=keepdims)
+    kept = _extent(block.shape, axis, True).kept
+    count = math.prod(kept)
+    length = block.size // count
+    axes = sorted(axis)
+    if length <= _SHORT_ROW and axes == list(range(block.ndim - len(axes), block.ndim)):
+        return reduce(block.reshape(count, length).T.copy(), axis=0).reshape(kept)
+    together = _LONG_ROW // count
+    if count == 1 or not 4 <= together <= length or axes != list(range(len(axes))):
+        return reduce(block, axis=axis, keepdims=keepdims)
+    rows, whole = block.reshape(length, count), length - length % together
+    parts = [reduce(rows[:whole].reshape(-1, together * count), axis=0).reshape(together, count)]
+    if whole < length:
+        parts.append(reduce(rows[whole:], axis=0, keepdims=True))
+    return reduce(np.concatenate(parts), axis=0).reshape(kept)
 
 
 def with_slope(slope: Callable[..., Any]) -> dict[str, Any]:
@@ -243,6 +279,8 @@ def _spreading(*, mean: bool) -> dict[str, Any]:
 
 def _mean(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Callable[[Array], Array]:
     add_up = _fold("sum")(xp, x, extent, result)
+    if isinstance(add_up, Fold):
+        return add_up.then(lambda total: total / extent.length)
     return lambda values: add_up(values) / extent.length
 
 

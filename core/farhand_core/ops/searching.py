@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base.broadcasting import Loop, blockwise, with_out
 from farhand_core.ops.base.labels import (
     SUM,
     Labels,
     Specs,
     Unlabelled,
-    pointwise,
     reduced,
     subscripts,
 )
@@ -28,7 +27,7 @@ from farhand_core.ops.base.operands import (
     check_integers,
     common_dtype,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, define
+from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
 
 _MIN_MASKED = 1024
@@ -132,12 +131,11 @@ def _where_infer(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Tenso
     return TensorSpec(broadcast(condition.shape, x1.shape, x2.shape), common_dtype(x1, x2))
 
 
-def _where(
-    xp: Namespace, condition: TensorSpec, x1: TensorSpec, x2: TensorSpec
-) -> Callable[..., Any]:
+def _where(xp: Namespace, condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Loop:
     result = _where_infer(condition, x1, x2)
     dtype = result.dtype
 
+    @with_out
     def choose(condition: Any, x1: Any, x2: Any) -> Any:
         # Left to itself, NumPy's `where` wraps around a Python int that doesn't fit.
         return xp.where(xp.asarray(condition, bool_), xp.asarray(x1, dtype), xp.asarray(x2, dtype))
@@ -149,24 +147,23 @@ def _where(
 
     # With a mask that the processor can't predict, as in the gradient of ReLU, NumPy's `where`
     # takes ten times as long as a product. That of the bits is exact even for NaN.
-    def choose_or_zero(condition: Any, first: Any, second: Any) -> Any:
+    def choose_or_zero(condition: Any, first: Any, second: Any, out: Any = None) -> Any:
         keeps_first = type(second) is int
         values, other = (first, second) if keeps_first else (second, first)
         if other != 0:
-            return choose(condition, first, second)
+            return choose(condition, first, second, out=out)
         mask = np.asarray(condition, bool_)
-        out = np.empty(result.shape, dtype)
+        out = np.empty(values.shape, dtype) if out is None else out
         np.multiply(values.view(bits), mask if keeps_first else ~mask, out=out.view(bits))
         return out
 
     return choose_or_zero
 
 
-WHERE = define(
-    name="where",
-    infer=_where_infer,
-    axes=pointwise,
-    kernel=Specialized(_where),
+WHERE = blockwise(
+    "where",
+    _where_infer,
+    _where,
     vjp=[
         None,
         Pullback(lambda xp, g, out, condition, x1, x2: xp.where(condition, g, 0), reads=(0,)),

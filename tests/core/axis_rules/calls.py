@@ -67,7 +67,7 @@ class Draws:
 def elementwise(draw):
     shape = draw.shape()
     for name, op in list(OPS.items()):
-        if isinstance(op, ElementwiseOp) and name != "round_decimals":
+        if isinstance(op, ElementwiseOp) and name not in ("round_decimals", "astype", "where"):
             shapes = draw.rng.permutation(len(op.vjp))
             shapes = [draw.narrower(shape) if place else shape for place in shapes]
             if name.startswith("bitwise") or name in ("gcd", "lcm", "ldexp"):

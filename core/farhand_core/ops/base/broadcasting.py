@@ -5,27 +5,40 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidTypeError
-from farhand_core.ops.base import threads
+from farhand_core.ops.base import sweeps
 from farhand_core.ops.base.calculus import conj, total
 from farhand_core.ops.base.labels import pointwise
 from farhand_core.ops.base.operands import broadcast
 from farhand_core.ops.base.promotion import listed, require_count
 from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
+from farhand_core.ops.base.sweeps import Instruction, Sweep
 from farhand_core.specs import TensorSpec
 
-Loop: TypeAlias = Callable[..., Any]
-"""`loop(*operands, out=None)`, as a ufunc is called."""
+Loop = sweeps.Loop
+
+_QUICK = {
+    *(np.add, np.subtract, np.multiply, np.negative, np.positive, np.square, np.absolute),
+    *(np.maximum, np.minimum, np.floor, np.ceil, np.trunc, np.rint, np.isnan, np.isinf),
+    *(np.isfinite, np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert),
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ElementwiseOp(OpDef):
-    """An op that can be run on any part of its operands. `loop(xp, *specs)` gives its `Loop`."""
+    """An op that can be run on any part of its operands.
+
+    Attributes:
+        loop: `loop(xp, *specs, **attrs)` gives its `Loop`, which allocates no more than a few
+            times what it is given.
+    """
 
     loop: Callable[..., Loop]
 
@@ -71,17 +84,7 @@ def elementwise(
         run: Loop = loop(xp, *operands) if loop else getattr(xp, ufunc)
         if all(x.weak for x in operands):
             return functools.partial(_on_scalars, xp, run, [x.dtype for x in operands])
-        result = infer(*operands)
-        return functools.partial(_in_blocks, run, result) if threads.is_large(xp, result) else run
-
-    def choose_in_place(xp: Namespace, *operands: TensorSpec) -> Loop:
-        run: Loop = loop(xp, *operands) if loop else getattr(xp, ufunc)
-        # Any other loop may read an operand after it has begun to write, or fail halfway.
-        if not isinstance(run, xp.ufunc) or operands[0].weak:
-            return choose(xp, *operands)
-        if threads.is_large(xp, operands[0]):
-            return lambda *values: threads.map_blocks(run, values, values[0])
-        return lambda *values: run(*values, out=values[0])
+        return run
 
     def jvp(xp: Namespace, tangents: Sequence[Any], out: Any, *operands: Any) -> Any:
         return total(
@@ -90,18 +93,61 @@ def elementwise(
             if partial is not None and tangent is not None
         )
 
+    return blockwise(
+        name,
+        infer,
+        choose,
+        vjp=[partial and _pullback(partial) for partial in partials],
+        jvp=jvp if any(partials) else None,
+    )
+
+
+def blockwise(
+    name: str, infer: Callable[..., TensorSpec], loop: Callable[..., Loop], **derivatives: Any
+) -> OpDef:
+    """Registers an elementwise op that brings its own shape rule and derivatives."""
+
+    def choose(xp: Namespace, *operands: TensorSpec, **attrs: Any) -> Loop:
+        run, result = loop(xp, *operands, **attrs), infer(*operands, **attrs)
+        if xp is not np or result.size < sweeps.MIN_SIZE:
+            return run
+        return functools.partial(_swept, _alone(run, operands, result), result.dtype)
+
+    def choose_in_place(xp: Namespace, *operands: TensorSpec, **attrs: Any) -> Loop | None:
+        run = loop(xp, *operands, **attrs)
+        # Any other loop may read an operand after it has begun to write, or fail halfway.
+        if not isinstance(run, xp.ufunc) or operands[0].weak:
+            return None
+        if xp is not np or operands[0].size < sweeps.MIN_SIZE:
+            return lambda *values: run(*values, out=values[0])
+        sweep = _alone(run, operands, operands[0])
+        return lambda *values: _swept_into(sweep, values, values[0], None)
+
     return register(
         ElementwiseOp(
             name=name,
-            loop=loop or (lambda xp, *operands: getattr(xp, ufunc)),
+            loop=loop,
             infer=infer,
             axes=pointwise,
             kernel=Specialized(choose),
             in_place=Specialized(choose_in_place),
-            vjp=[partial and _pullback(partial) for partial in partials],
-            jvp=jvp if any(partials) else None,
+            **derivatives,
         )
     )
+
+
+def with_out(function: Callable[..., Any]) -> Loop:
+    """Gives `function` the `out` argument of a ufunc."""
+
+    def loop(*operands: Any, out: Any = None) -> Any:
+        return function(*operands) if out is None else sweeps.copy(function(*operands), out)
+
+    return loop
+
+
+def cost_of(loop: Loop) -> int:
+    """Returns roughly how many additions could be done in the time of one element."""
+    return 1 if loop in _QUICK else 4
 
 
 def ufunc_dtype(ufunc: str, *operands: TensorSpec) -> DType:
@@ -120,12 +166,26 @@ def _on_scalars(xp: Namespace, run: Loop, dtypes: list[DType], *scalars: Any) ->
     return run(*map(xp.asarray, scalars, dtypes))
 
 
-def _in_blocks(run: Loop, result: TensorSpec, *operands: Any) -> Array:
-    # As in NumPy, the result is laid out like an operand, so that transposes are walked in order.
-    for x in operands:
-        if isinstance(x, np.ndarray) and x.shape == result.shape and 0 not in x.strides:
-            return threads.map_blocks(run, operands, np.empty_like(x, result.dtype))
-    return threads.map_blocks(run, operands, np.empty(result.shape, result.dtype))
+def _alone(run: Loop, operands: Sequence[TensorSpec], result: TensorSpec) -> Sweep:
+    count, widest = len(operands), max(x.dtype.itemsize for x in (*operands, result) if x.ndim)
+    only = Instruction(run, range(count), count)
+    return Sweep(result.shape, count, [only], itemsize=widest, cost=cost_of(run))
+
+
+def _swept(sweep: Sweep, dtype: DType, *operands: Any) -> Array:
+    order = sweeps.agreed(sweeps.orders_of(operands, sweep.shape))
+    return _swept_into(sweep, operands, sweeps.empty(sweep.shape, dtype, order), order)
+
+
+def _swept_into(sweep: Sweep, operands: Sequence[Any], out: Array, order: sweeps.Order) -> Array:
+    # One thread gains nothing from blocks, unless the loop has temporaries or an awkward operand.
+    loop = sweep.instructions[0].loop
+    is_plain = all(x.flags.c_contiguous for x in operands if type(x) is np.ndarray)
+    if is_plain and not sweep.is_shared and type(loop) is np.ufunc:
+        loop(*operands, out=out)
+    else:
+        sweep.run([*operands, out], order)
+    return out
 
 
 def _pullback(partial: Partial) -> Pullback:

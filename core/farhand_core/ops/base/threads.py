@@ -29,12 +29,6 @@ _MIN_BLOCK = 1 << 18
 
 _MAX_BLOCKS = 64
 
-_MIN_RUN = 256
-"""Elements that stay adjacent in memory when the innermost axis is cut, so loops stay long."""
-
-_MIN_FOLD = 8
-"""Length of a block along a reduced axis, so partial results stay small beside the operand."""
-
 _helpers = 0
 _started = 0
 _starting = Lock()
@@ -59,39 +53,6 @@ def is_large(xp: Namespace, spec: TensorSpec) -> bool:
     return xp is np and spec.size >= 2 * _MIN_BLOCK
 
 
-def map_blocks(loop: Callable[..., Any], operands: Sequence[Any], out: Array) -> Array:
-    """Runs the elementwise `loop(*operands, out=out)` block by block."""
-    axis, blocks = _cut(out, reduced=())
-
-    def run(block: slice) -> None:
-        *parts, target = (_part(x, axis, block) for x in (*operands, out))
-        loop(*parts, out=target)
-
-    share_out(run, blocks)
-    return out
-
-
-def reduce_blocks(
-    reduce: Callable[..., Array],
-    combine: Callable[..., Array],
-    axes: tuple[int, ...],
-    x: Array,
-    *others: Array,
-) -> Array:
-    """Reduces `x` over `axes` block by block, and keeps those axes with a size of 1.
-
-    `reduce(x, *others, axis=, keepdims=)` reduces one block, to which `others` broadcast.
-    `combine(partials, axis=, keepdims=)` merges the results of blocks along a reduced axis.
-    """
-    axis, blocks = _cut(x, reduced=axes)
-
-    def run(block: slice) -> Array:
-        return reduce(*(_part(y, axis, block) for y in (x, *others)), axis=axes, keepdims=True)
-
-    joined = np.concatenate(share_out(run, blocks), axis)
-    return combine(joined, axis=axis, keepdims=True) if x.ndim + axis in axes else joined
-
-
 def map_lanes(kernel: Callable[[Array], Array], x: Array, axes: tuple[int, ...]) -> Array:
     """Runs block by block a kernel that keeps the shape and dtype, and needs `axes` whole."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
@@ -108,32 +69,11 @@ def map_lanes(kernel: Callable[[Array], Array], x: Array, axes: tuple[int, ...])
     return out
 
 
-def _cut(array: Array, reduced: tuple[int, ...]) -> tuple[int, list[slice]]:
-    """Returns an axis, counted from the end as broadcasting counts, and the blocks along it."""
-    wanted = min(array.size // _MIN_BLOCK, _MAX_BLOCKS)
-
-    def blocks_along(axis: int) -> int:
-        adjacent = max(abs(array.strides[axis]) // array.itemsize, 1)
-        shortest = max(_MIN_RUN // adjacent, _MIN_FOLD if axis in reduced else 1)
-        return max(min(array.shape[axis] // shortest, wanted), 1)
-
-    outermost_first = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    axis = max(outermost_first, key=blocks_along)
-    return axis - array.ndim, even_blocks(array.shape[axis], blocks_along(axis))
-
-
 def even_blocks(length: int, most: int) -> list[slice]:
     """Cuts a length into at most `most` blocks, whose sizes differ by no more than 1."""
     blocks = max(min(most, length), 1)
     edges = [length * index // blocks for index in range(blocks + 1)]
     return [slice(*pair) for pair in itertools.pairwise(edges)]
-
-
-def _part(x: Any, axis: int, block: slice) -> Any:
-    """Returns `block` of an operand, or all of one that broadcasts along `axis`."""
-    if not isinstance(x, np.ndarray) or x.ndim < -axis or x.shape[axis] == 1:
-        return x
-    return x[(slice(None),) * (x.ndim + axis) + (block,)]
 
 
 def share_out(run: Callable[[_Block], Any], blocks: Sequence[_Block]) -> list[Any]:
