@@ -127,7 +127,8 @@ class RemoteDevice(LinkedDevice):
         )
         part = RemoteHandle(self, spec)
         code = self._code
-        code += (template.id, call_site(2), x.id, *bounds, part.id)
+        site = call_site(2) if copy or watch else 0  # a view can't fail
+        code += (template.id, site, x.id, *bounds, part.id)
         if len(code) > self._link.mark:
             self._link.attend()
         if watch:
@@ -190,7 +191,7 @@ class RemoteDevice(LinkedDevice):
         self._code.extend(words + [result.id for result in results])
         if call.may_last:
             self._link.effects = self._link.batches.milestone()
-        if not call.may_last or len(self._code) > self._link.mark:
+        if not (call.may_last or call.is_open) or len(self._code) > self._link.mark:
             self._link.attend()
         if call.is_open:
             for result in results:

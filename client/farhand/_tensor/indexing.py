@@ -19,6 +19,10 @@ from farhand_core.specs import TensorSpec
 Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
 """A pattern, its operands, and whether the key is basic: ints, slices, `None` and `...` alone."""
 
+Found: TypeAlias = tuple[str, list[int], TensorSpec]
+"""A basic key's form and bounds, as the ops of `slices` take them, and the spec of its part."""
+
+_BOUND_TYPES = frozenset({int, type(None)})
 _BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
 
 # A NumPy mask up to this size travels as positions, so that the result's shape is known without
@@ -30,13 +34,16 @@ _MAX_SPECS = 8192
 _specs: dict[tuple[Any, ...], TensorSpec] = {}  # by dtype and sizes, which is the quickest way
 
 
-def locate(key: Any, x: TensorSpec) -> tuple[str, list[int], TensorSpec] | None:
-    """Returns a basic key's form and bounds, as the ops of `slices` take them, and its part's spec.
-
-    Any other key, or a wrong one, is left to `parse`. Every size of `x` must be known.
-    """
+def locate(key: Any, x: TensorSpec) -> Found | None:
+    """Reads a basic key. Any other, or a wrong one, is left to `parse`. `x` has known sizes."""
     shape = x.shape
     entries = key if type(key) is tuple else (key,)
+    if len(entries) == len(shape):  # the usual way to name one element
+        for axis, entry in enumerate(entries):
+            if type(entry) is not int or not 0 <= entry < shape[axis]:
+                break
+        else:
+            return "i" * len(shape), [*entries], _specs.get(sizes := (x.dtype,)) or _new_spec(sizes)
     form = ""
     bounds: list[int] = []
     part: list[Any] = [x.dtype]
@@ -84,6 +91,17 @@ def locate(key: Any, x: TensorSpec) -> tuple[str, list[int], TensorSpec] | None:
         return None
     sizes = (*part, *shape[axis:])
     return form, bounds, _specs.get(sizes) or _new_spec(sizes)
+
+
+def is_constant(key: Any) -> bool:
+    """Tells whether a key is basic, and holds nothing that could change, as a 0-d array could."""
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            if not {type(entry.start), type(entry.stop), type(entry.step)} <= _BOUND_TYPES:
+                return False
+        elif type(entry) not in _BASIC_TYPES:
+            return False
+    return True
 
 
 def _new_spec(sizes: tuple[Any, ...]) -> TensorSpec:

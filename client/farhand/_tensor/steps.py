@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from farhand._runtime.device import Device, TensorHandle
-from farhand._tensor.indexing import Parsed, compose, locate, parse
+from farhand._tensor.indexing import Found, Parsed, compose, is_constant, locate, parse
 from farhand._tensor.layouts import layout, offset
 from farhand_core.ops import slices
 from farhand_core.ops import views as ops
@@ -63,6 +63,10 @@ class Step:
         path = tuple((s.op.name, tuple(s.attrs.items()), len(s.positions)) for s in chain)
         return path, [position for s in chain for position in s.positions]
 
+    def was_taken_by(self, key: Any) -> bool:
+        """Tells whether this is sure to be the root's part at `key`, without working that out."""
+        return False
+
     def fixed_path(self) -> ops.Path | None:
         """Returns the path to here, if it takes no positions and can be written through."""
         if not hasattr(self, "_fixed_path"):
@@ -86,22 +90,20 @@ class Slice(Step):
 
     Attributes:
         whole: The shape that it is a slice of.
+        key: What the root was indexed with, if that alone led here.
     """
 
-    __slots__ = ("_parsed", "bounds", "form", "whole")
+    __slots__ = ("_parsed", "bounds", "form", "key", "whole")
 
     op = ops.GETITEM
+    is_plain = True
 
-    def __init__(
-        self, parent: Step | None, whole: Shape, form: str, bounds: list[int], spec: TensorSpec
-    ) -> None:
+    def __init__(self, parent: Step | None, whole: Shape, found: Found, key: Any = False) -> None:
         self.parent = parent
         self.whole = whole
-        self.form = form
-        self.bounds = bounds
-        self.spec = spec
+        self.form, self.bounds, self.spec = found
+        self.key = key
         self.depth = parent.depth + 1 if parent else 1
-        self.is_plain = True
         self.before_write = None
         self._parsed: Parsed | None = None
 
@@ -123,6 +125,9 @@ class Slice(Step):
             return other.bounds == self.bounds
         return super().repeats(other)
 
+    def was_taken_by(self, key: Any) -> bool:
+        return key is self.key and is_constant(key)
+
     def take(self, base: TensorHandle, copy: bool = False) -> TensorHandle:
         device = base.device
         if device._runs_slices and self.spec.size <= slices.MAX_SIZE:
@@ -140,13 +145,13 @@ def next_slice(last: Step, key: Any) -> Slice | None:
     form, bounds, part = found
     if type(last) is not Slice:
         is_short = last.op is not ops.GETITEM and last.depth < _MAX_DEPTH
-        return Slice(last, spec.shape, form, bounds, part) if is_short else None
+        return Slice(last, spec.shape, found) if is_short else None
     if not last.form.strip("i"):
-        return Slice(last.parent, last.whole, last.form + form, last.bounds + bounds, part)
+        return Slice(last.parent, last.whole, (last.form + form, last.bounds + bounds, part))
     both = compose(slices.key_of(last.form, last.bounds), slices.key_of(form, bounds), last.whole)
     if both is None or not (found := locate(both, TensorSpec(last.whole, spec.dtype))):
         return None
-    return Slice(last.parent, last.whole, found[0] + "." * ("." in form), found[1], part)
+    return Slice(last.parent, last.whole, (found[0] + "." * ("." in form), found[1], part))
 
 
 def next_step(

@@ -19,13 +19,13 @@ from farhand._runtime.placement import place
 from farhand._runtime.scope import DeviceLike, current_scope, resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor import views
-from farhand._tensor.indexing import are_scalars, locate, parse, without_gaps
+from farhand._tensor.indexing import are_scalars, parse, without_gaps
 from farhand._tensor.methods import NumPyMethods
 from farhand._tensor.protocols import Protocols
 from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, python_scalar
 from farhand._tensor.shuffling import Swap, row_to_write
-from farhand._tensor.steps import Slice, Step, next_slice, next_step
-from farhand._tensor.views import View
+from farhand._tensor.steps import Slice, Step, next_step
+from farhand._tensor.views import View, slice_of
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import elementwise, products
@@ -56,7 +56,6 @@ class Tensor(NumPyMethods, Protocols):
     )
 
     # These stay unset until they are needed, so that making a tensor costs no more.
-    _is_array: bool
     _swap: Swap | None
     _write_lock: Any
 
@@ -65,6 +64,7 @@ class Tensor(NumPyMethods, Protocols):
     def __init__(self, handle: TensorHandle | None, _source: Any = None) -> None:
         self._handle = handle
         self._source = _source
+        self._is_array = False
         self._view_values: dict[Step, TensorHandle | None] | None = None
 
     @property
@@ -143,7 +143,7 @@ class Tensor(NumPyMethods, Protocols):
     def __getitem__(self, key: Any, /) -> Tensor:
         if type(key) is Tensor and _selects(key):
             return apply(GATHER, self, key, pattern=("index",))
-        if step := self._slice(key):
+        if type(self) is Tensor and (step := slice_of(self, key)):
             root = self if self._source is None else self._source.root
             whole = root._handle
             if step.spec.ndim or "." in step.form:
@@ -169,7 +169,12 @@ class Tensor(NumPyMethods, Protocols):
             self._scatter(("index",), [key], value, accumulate=False)
             return
         root = self._source.root if type(self._source) is View else self
-        step: Step | None = self._slice(key)
+        view: Any = value._source if isinstance(value, Tensor) else None
+        is_own = type(view) is View and view.root is root
+        # `x[i] += v` ends by assigning the view to the place that it has already written to.
+        if is_own and root is self and view.step.was_taken_by(key):
+            return
+        step: Step | None = slice_of(self, key) if type(self) is Tensor else None
         if step is None:
             pattern, operands, basic = parse(key, self._spec.shape)
             if basic:
@@ -181,26 +186,15 @@ class Tensor(NumPyMethods, Protocols):
             else:
                 self._scatter(pattern, operands, value, accumulate=False)
                 return
-        # `x[i] += v` ends by assigning the view to the place that it has already written to.
-        if isinstance(value, Tensor) and type(view := value._source) is View and view.root is root:
+        if is_own:
             if step.repeats(view.step):
                 return
             if type(key) is int:
                 value = row_to_write(self, key, step, value, sys._getframe(1))
-        views.write(root, step, self._storable(value))
-
-    def _slice(self, key: Any) -> Slice | None:
-        """Returns the step to `self[key]`, if the key is basic and the view could be put off."""
-        if type(self) is not Tensor:
-            return None
-        if (whole := self._handle) is not None:
-            spec = whole.spec
-            if spec.ndim and spec.known and views.can_defer(whole.device):
-                found = locate(key, spec)
-                return found and Slice(None, spec.shape, *found)
-        elif type(view := self._source) is View and view.device is view.root._handle.device:
-            return next_slice(view.step, key) if views.can_defer(view.device) else None
-        return None
+        if type(step) is not Slice:
+            views.write(root, step, self._storable(value))
+        elif not views.write_slice(root, step, value := self._storable(value), None):
+            views.write(root, step, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         op = None if options or method != "__call__" else UFUNCS.get(ufunc)
@@ -401,7 +395,7 @@ class Tensor(NumPyMethods, Protocols):
         """
         handle = self._handle
         is_0d = handle is not None and handle.outline.shape == ()
-        return is_0d and type(self) is Tensor and not hasattr(self, "_is_array")
+        return is_0d and type(self) is Tensor and not self._is_array
 
     def _as_array(self) -> Tensor:
         """Returns this tensor, or for a scalar, a new 0-d array of its value."""
@@ -461,7 +455,8 @@ class Tensor(NumPyMethods, Protocols):
     def _storable(self, value: Any) -> Operand:
         """Returns `value` as an operand to be written into this tensor."""
         if type(value) in SCALAR_SPECS:
-            check_storable(value, self.dtype)
+            if (dtype := self.dtype).kind in "iu":
+                check_storable(value, dtype)
             return value  # type: ignore[no-any-return]
         if not isinstance(value, Tensor) and not holds_tensors(value):
             if (number := python_scalar(value, self.dtype)) is not None:

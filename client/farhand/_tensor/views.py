@@ -18,7 +18,8 @@ from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import current_scope, listeners
 from farhand._runtime.tracing import current_trace
-from farhand._tensor.steps import Slice, Step, next_step
+from farhand._tensor.indexing import locate
+from farhand._tensor.steps import Slice, Step, next_slice, next_step
 from farhand_core.dtypes import DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.memory.ownership import is_exclusive
@@ -74,6 +75,17 @@ def can_defer(device: Device) -> bool:
     )
 
 
+def slice_of(x: Any, key: Any) -> Slice | None:
+    """Returns the step to `x[key]`, if the key is basic and the view could be put off."""
+    if (whole := x._handle) is not None:
+        spec = whole.spec
+        if spec.ndim and spec.known and can_defer(whole.device) and (found := locate(key, spec)):
+            return Slice(None, spec.shape, found, key)
+    elif type(view := x._source) is View and view.device is view.root._handle.device:
+        return next_slice(view.step, key) if can_defer(view.device) else None
+    return None
+
+
 class View:
     """Where a view's values come from, and where its writes go."""
 
@@ -92,12 +104,18 @@ class View:
         values[step] = None
 
     def read(self) -> TensorHandle:
-        cached: TensorHandle | None = self.root._view_values.get(self.step)
-        if cached and (
-            cached.device is self.root._handle.device or cached.device._is_sound(cached)
-        ):
-            return cached
-        return compute(self.root, self.step)
+        root, step, device = self.root, self.step, self.device
+        whole = root._handle
+        value: TensorHandle | None = root._view_values.get(step)
+        if value is not None and (value.device is whole.device or value.device._is_sound(value)):
+            return value
+        if device is not whole.device or not (device._defers_views and step.is_plain):
+            return _compute(root, step)
+        if listeners or current_scope().interpreter is not None:
+            return _compute(root, step)
+        value = step.take(whole if step.parent is None else base_of(root, whole, step))
+        _remember(root, whole, step, value)
+        return value
 
     def copy(self) -> TensorHandle:
         """Returns the values in memory of their own."""
@@ -129,17 +147,12 @@ def _view_spec(op: OpDef, x: TensorSpec, positions: int, attrs: tuple[Any, ...])
     return op.result_specs([x, *[SCALAR_SPECS[int]] * positions], dict(attrs))
 
 
-def compute(root: Root, step: Step) -> TensorHandle:
-    """Takes a view's value afresh from its root."""
+def _compute(root: Root, step: Step) -> TensorHandle:
+    """Takes a view's value afresh from its root, with ops that pass `dispatch`."""
     whole: TensorHandle = root._handle
-    device = step.device
-    if device is whole.device and device._defers_views and not is_watched() and step.is_plain:
-        value = step.take(whole if step.parent is None else base_of(root, whole, step))
-        _remember(root, whole, step, value)
-        return value
     value = whole
     for op, positions, attrs in ops.steps(*step.path()):
-        value = dispatch(op, [value, *positions], attrs, device)
+        value = dispatch(op, [value, *positions], attrs, step.device)
     # A view may outlive a trace that reads it, so it must not keep a traced value.
     if (trace := current_trace()) is None or trace.can_write(whole):
         _remember(root, whole, step, value)
@@ -168,18 +181,18 @@ def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) 
 
 def write(root: Root, step: Step, value: Operand) -> None:
     """Writes `value` over the part of `root` that `step` leads to."""
-    if type(step) is not Slice or not _write_slice(root, step, value, None):
-        path, positions = step.path()
-        replace(root, ops.ASSIGN, [value, *positions], {"path": path})
+    path, positions = step.path()
+    replace(root, ops.ASSIGN, [value, *positions], {"path": path})
 
 
-def _write_slice(root: Root, step: Slice, value: Operand, op: OpDef | None) -> bool:
+def write_slice(root: Root, step: Slice, value: Operand, op: OpDef | None) -> bool:
     """Writes or updates a small slice with one op that has no size in it. Tells if it could.
 
-    A value that doesn't fit is left to the general path, which knows what to say.
+    No tape or trace may be looking. A value that doesn't fit is left to the general path, which
+    knows what to say.
     """
     device, part = root._handle.device, step.spec
-    if not device._runs_slices or part.size > slices.MAX_SIZE or is_watched():
+    if not device._runs_slices or part.size > slices.MAX_SIZE:
         return False
     if isinstance(value, TensorHandle):
         spec = value.spec
@@ -187,7 +200,8 @@ def _write_slice(root: Root, step: Slice, value: Operand, op: OpDef | None) -> b
             return False
     else:
         spec = SCALAR_SPECS[type(value)]
-    if not _keeps_dtype(op, part.dtype, spec.dtype, spec.weak):
+    is_alike = op is None and spec.dtype is part.dtype
+    if not is_alike and not _keeps_dtype(op, part.dtype, spec.dtype, spec.weak):
         return False
     path = () if step.parent is None else step.parent.fixed_path()
     if path is None:
@@ -259,14 +273,15 @@ def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> Non
         if root._view_values:
             root._view_values.clear()
         for step in stale:  # a tape sees these reads now, since it may have ended by their next use
-            compute(root, step)
+            _compute(root, step)
 
 
 def _give_up(root: Root) -> bool:
     """Readies the root for a write. Tells whether its value may be overwritten."""
-    if root._view_values:
-        _announce_write(root)
-        root._view_values.clear()
+    if values := root._view_values:
+        if any(values.values()):
+            _announce_write(root)
+        values.clear()
     if is_exclusive(_HANDLE, root):
         root._handle._copies = None
         return True
@@ -294,8 +309,8 @@ def _announce_write(root: Root) -> None:
 def update_view(view: View, op: OpDef, operands: list[Operand], attrs: Attrs) -> None:
     """Writes `op(view, *operands)` over the part of its root that `view` shows."""
     step = view.step
-    is_simple = type(step) is Slice and len(operands) == 1 and not attrs
-    if is_simple and _write_slice(view.root, step, operands[0], op):  # type: ignore[arg-type]
+    is_simple = type(step) is Slice and len(operands) == 1 and not attrs and not is_watched()
+    if is_simple and write_slice(view.root, step, operands[0], op):  # type: ignore[arg-type]
         return
     check_update(op, view.spec, operands, attrs)
     with _writing(view.root):
