@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,11 +64,13 @@ class Timeline:
 
     Attributes:
         totals: A count and nanoseconds, by kind, name and site.
+        sent: The bytes that went to other workers, likewise.
     """
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self.totals: dict[tuple[str, str, int], list[int]] = {}
+        self.sent: collections.Counter[tuple[str, str, int]] = collections.Counter()
         self._details: dict[tuple[Any, ...], str] = {}
 
     def add(

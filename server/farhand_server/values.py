@@ -42,6 +42,27 @@ class Failed(Exception):
         return cls(failure)
 
 
+class Arriving:
+    """The value of a tensor that another worker sends. Like a failure, it matches no plan.
+
+    Attributes:
+        outcome: Once it `is_done`, the array or an exception.
+        is_cut_off: Whether that exception arose on the way, so that what was sent is not known.
+    """
+
+    __slots__ = ("id", "is_cut_off", "is_done", "outcome", "sender", "site")
+
+    shape = dtype = None
+    nbytes = 0
+
+    def __init__(self, id: int, site: int, sender: str) -> None:
+        self.id = id
+        self.site = site
+        self.sender = sender
+        self.is_done = self.is_cut_off = False
+        self.outcome: Any = None
+
+
 class FailedInside(Exception):
     """The error of one of a function's ops, which is the one to name in the failure."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
-from farhand_core.errors import FarhandError, WorkerLostError, to_proto
+from farhand_core.errors import FarhandError, WorkerLostError
 from farhand_core.limits import MAX_MESSAGE_BYTES
 from farhand_core.names import TaskName
 from farhand_core.net.transport import Dialer
@@ -30,8 +30,8 @@ TEMPLATE = 100
 class NoPeers(Peers):
     """Dials nobody, whatever address a mangled batch names."""
 
-    def receive(self, command, array):
-        return pb.Failure(error=to_proto(WorkerLostError("there are no peers")))
+    def dial(self, peer):
+        raise WorkerLostError("there are no peers")
 
 
 def attribute(rng, depth=0):
@@ -79,7 +79,7 @@ def other_command(rng):
     return rng.choice(
         [
             pb.Command(allocate=pb.Allocate(id=id, tensor=tensor(rng))),
-            pb.Command(receive=pb.Receive(id=id, tensor=tensor(rng))),
+            pb.Command(taken=pb.Taken(peer=id, count=source)),
             pb.Command(export=pb.Export(id=id, source=source)),
             pb.Command(move=pb.Move(id=id, source=source)),
             pb.Command(fetch=pb.Fetch(ids=[id, source], describe_only=rng.random() < 0.5)),

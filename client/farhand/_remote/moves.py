@@ -12,7 +12,7 @@ import numpy as np
 
 from farhand._base import background
 from farhand._base.call_sites import call_site
-from farhand._remote import spanning
+from farhand._remote import exchange
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
@@ -59,28 +59,17 @@ def describe(link: Link, handles: Sequence[RemoteHandle]) -> Sequence[pb.TensorD
 
 
 def copy(source: RemoteHandle, target: RemoteHandle) -> None:
-    """Has the target's worker read the source from its peer.
-
-    The export is queued before the receive that waits for it, so Ctrl-C can safely come between.
-    """
+    """Has the source's worker send it to the target's."""
     sender, receiver = source.device._link, target.device._link
     if sender.failure is not None:
         receiver.submit(pb.Command(fail=pb.Fail(id=target.id, failure=sender.cause())))
-    else:
-        export = Claim(sender)
-        receive = pb.Receive(
-            id=target.id,
-            tensor=wire.encode_spec(target.spec),
-            site=call_site(0),
-            task=sender.route.task,
-            address=sender.peer_address,
-            source=_ticket(sender, export.id),
-        )
-        with spanning.lock:
-            sender.submit(pb.Command(export=pb.Export(id=export.id, source=source.id)), urgent=True)
-            receiver.submit(pb.Command(receive=receive), urgent=True, nbytes=256, pin=export)
-    sender.attend()
-    receiver.attend()
+        receiver.attend()
+        return
+    exchange.introduce(sender, receiver)
+    site = call_site(0)
+    send = exchange.SEND, site, source.id, receiver.number, target.id
+    receive = exchange.RECEIVE, site, sender.number, target.id
+    exchange.submit((sender, receiver), (send, receive))
 
 
 def _groups(handles: Sequence[RemoteHandle]) -> Iterator[list[RemoteHandle]]:

@@ -49,6 +49,12 @@ class TlsStream:
             data = data[self._tls.write(data[:_BATCH_BYTES]) :]
             self._push()
 
+    def encrypt(self, data: memoryview) -> bytes:
+        """Returns the records that `send` would send."""
+        while data:
+            data = data[self._tls.write(data) :]
+        return self._outgoing.read()
+
     def receive_some(self, target: memoryview) -> int:
         """Fills the start of `target`, with at least one byte. Returns how many."""
         while not (count := self._decrypt(target)):

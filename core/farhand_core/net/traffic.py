@@ -6,6 +6,12 @@ Any thread may count without a lock: CPython never switches threads within `+=` 
 sent = 0
 received = 0
 
+to_peers = 0
+"""Of tensors alone, and each byte once. So is `to_clients`."""
+
+to_clients = 0
+messages_to_peers = 0
+
 
 def count_sent(nbytes: int) -> None:
     global sent

@@ -44,6 +44,9 @@ class Route:
         self.deliver: Any = self.channel.unary_unary(
             f"{_SERVICE}/Deliver", pb.Note.SerializeToString, pb.Receipt.FromString
         )
+        self.collect: Any = self.channel.unary_unary(
+            f"{_SERVICE}/Collect", pb.Pickup.SerializeToString
+        )
         self.admit: Any = self.channel.unary_unary(
             f"{_SERVICE}/Admit", pb.TicketRequest.SerializeToString, pb.Ticket.FromString
         )

@@ -45,6 +45,7 @@ _FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it 
 _MAX_IDLE = 8
 _CUT = (ConnectionResetError, BrokenPipeError)
 
+_SIP_BYTES = 96 << 10  # what a connection that doesn't block takes in at once
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses to send or receive over 2 GiB in one call
 
 
@@ -76,6 +77,15 @@ class Connection:
         self._flags = 0
         self._tls: TlsStream | None = None
         self._pid = os.getpid()
+        self._unsent, self._unframed = bytearray(), bytearray()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def has_unread(self) -> bool:
+        """Tells whether there are bytes to receive that the socket no longer shows."""
+        return self._tls is not None and self._tls.has_unread
 
     @property
     def is_local(self) -> bool:
@@ -133,18 +143,47 @@ class Connection:
         return bytes(data)
 
     def receive_frame(self) -> bytes:
-        (length,) = _LENGTH.unpack(self.receive(_LENGTH.size))
-        if length > MAX_MESSAGE_BYTES:
-            raise ConnectionAbortedError(f"a frame of {length} bytes is too long")
-        return self.receive(length)
+        return self.receive(_checked_length(self.receive(_LENGTH.size)))
 
     def is_readable(self, seconds: float) -> bool:
         """Waits for something to receive, or for the other end to hang up."""
-        if self._tls and self._tls.has_unread:
+        if self.has_unread:
             return True
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(max(0.0, seconds) * 1000))
+
+    def stop_blocking(self) -> None:
+        """From now on frames go by `queue_frame` and `send_queued`, and come by `take_frames`."""
+        self._socket.setblocking(False)
+        self._flags = 0
+        self._sip = memoryview(bytearray(_SIP_BYTES))
+
+    def queue_frame(self, message: bytes) -> None:
+        frame = _LENGTH.pack(len(message)) + message
+        traffic.count_sent(len(frame))
+        self._unsent += self._tls.encrypt(memoryview(frame)) if self._tls else frame
+
+    def send_queued(self) -> bool:
+        """Sends as much as the socket takes, and tells whether that was all."""
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: self._socket.send(self._unsent)]
+        return not self._unsent
+
+    def take_frames(self) -> list[bytes] | None:
+        """Receives once. Returns the frames that are whole by that, or `None` if nothing came."""
+        unframed, frames = self._unframed, []
+        try:
+            unframed += self._sip[: self.receive_some(self._sip)]
+        except BlockingIOError:
+            return None
+        while len(unframed) >= _LENGTH.size:
+            end = _LENGTH.size + _checked_length(unframed)
+            if len(unframed) < end:
+                break
+            frames.append(bytes(unframed[_LENGTH.size : end]))
+            del unframed[:end]
+        return frames
 
     def cancel(self) -> None:
         """Breaks off whatever another thread is doing with this connection."""
@@ -155,6 +194,13 @@ class Connection:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def _checked_length(frame: bytes | bytearray) -> int:
+    length: int = _LENGTH.unpack_from(frame)[0]
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionAbortedError(f"a frame of {length} bytes is too long")
+    return length
 
 
 class Lane:

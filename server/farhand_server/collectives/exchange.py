@@ -178,6 +178,8 @@ class Exchange:
         deliveries = {member: self._delivery(member, entries, done) for member in others}
         for delivery in deliveries.values():
             delivery.send_early()
+        nbytes = sum([len(entry.tensor.data) for entry in entries])
+        self._mailbox.count_sent(nbytes * len(others), len(others))
         soon = time.monotonic() + _BRIEF_SECONDS
         for member, delivery in deliveries.items():
             is_over, failure = delivery.finish_early(soon - time.monotonic())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class Cursor:
@@ -27,6 +27,20 @@ class Cursor:
     @property
     def next_word(self) -> int:
         return self._code[self._position]
+
+    @property
+    def next_instruction(self) -> int:
+        """The first word of the next op or command, or 0 at the end."""
+        for position in range(self._position, len(self._code)):
+            if self._code[position] >= 0:
+                return self._code[position]
+        return 0
+
+    def record(self, read: Callable[[Iterator[int]], object]) -> list[int]:
+        """Returns the words that `read` takes."""
+        start = self._position
+        read(self.words)
+        return self._code[start : self._position]
 
     def releases_ahead(self) -> Iterator[int]:
         """Yields the ids that are released before the next op or command."""

@@ -9,10 +9,15 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from numpy import ndarray
+
 from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
+from farhand_core.net import traffic
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.execution.agreement import Agreements, Write
+from farhand_server.execution.arrivals import Arrivals
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.damage import Damage, Damaged
 from farhand_server.execution.peers import Peers
@@ -20,10 +25,12 @@ from farhand_server.execution.templates import Template
 from farhand_server.execution.timing import Runners, Timing
 from farhand_server.hardware.buffers import Account
 from farhand_server.hardware.devices import Device
+from farhand_server.hardware.memory import charge_to
+from farhand_server.post.desk import Home
+from farhand_server.post.office import Post
 from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.transfer.rendezvous import Upload, exportable
 from farhand_server.values import (
-    UNKNOWN,
     Failed,
     FailedInside,
     arrived,
@@ -62,7 +69,16 @@ class Executor:
         self._send = send
         self._templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
-        self._timing = Timing(self.values)
+        self._timing = Timing(self.values, self.rendezvous)
+        adopt = functools.partial(charge_to, self.account)
+        self.post = Post(
+            Home(peers.session, self._cpu, self._owner, self.rendezvous, peers.dial, send, adopt)
+        )
+        self._arrivals = Arrivals(
+            self.values, self.post, self._cpu.memory, self._timing, self._blame
+        )
+        self._agreements = Agreements(self, self.post, self._arrivals, self._blame)
+        self._is_committed = False  # to the running op, whatever is cancelled
         self._reply = pb.Reply()
         self._damage = Damage(self.values, self._report_damage)
         self._cursor = Cursor([])  # in the batch that is running
@@ -87,8 +103,8 @@ class Executor:
                         templates.pop(id, None)
                 elif (index := next(words)) < 0:
                     old = next(words)
-                    if type(values.get(-index)) is Failed:
-                        self._damage.replace(-index, old)
+                    if type(values.get(-index)) is not ndarray:
+                        self._note_update(-index, old)
                 else:
                     run_command(batch.commands[index])
                     run_op, run_command = self._runners()
@@ -99,6 +115,7 @@ class Executor:
             raise InvalidArgumentError(f"no template has the id {error}") from None
         except (StopIteration, IndexError, struct.error):
             raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
+        self._arrivals.store()
         self._reply.executed = batch.number
         self._flush()
 
@@ -112,18 +129,37 @@ class Executor:
                 self._aborts_ahead[command.abort.id] = detached(command.abort.failure)
             case "peer_lost":
                 self._peers.lose(command.peer_lost.session, command.peer_lost.failure)
+                self.post.lose(command.peer_lost.session, command.peer_lost.failure)
+            case "bind":
+                self.post.bind(command.bind.number, command.bind.peer)
+            case "taken":
+                self.post.hear(command.taken)
 
     def stop(self) -> None:
         """Makes all remaining work fail quickly."""
         self._count_cancel(+1)
+        self.post.close()
         self.rendezvous.close()
 
     def close(self) -> None:
         self._damage.mend(None)  # shared variables outlive the session
         self.values.clear()
         self._templates.clear()
+        self.post.close()
         self.rendezvous.close()
         self._peers.close()
+
+    def run_regardless(self, write: Write) -> None:
+        self._is_committed = True
+        try:
+            self._run_op(write.template, iter(write.words))
+        finally:
+            self._is_committed = False
+
+    def skip(self, write: Write, operands: list[Any], failed: Failed) -> None:
+        self.values.update(dict.fromkeys(write.ids, failed))
+        if write.ids:
+            self._spread_damage(write.template, operands, failed.failure, write.ids[0])
 
     def _runners(self) -> Runners:
         """Only a command starts or stops a profile, so an op never has to ask whether one is on."""
@@ -136,15 +172,20 @@ class Executor:
         values, device, count = self.values, template.device, template.result_count
         operands, signature = template.read(words, values)
         ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
+        if (run := template.runners.get(signature)) is None:
+            if template.is_exchange:
+                self._exchange(template.name, site, [*operands, *ids])
+                return
+            signature = self._arrivals.complete(operands) or signature
+            run = template.runners.get(signature)
         try:
-            if self._cancels_ahead and template.is_cancellable:
+            if self._cancels_ahead and template.is_cancellable and not self._is_committed:
                 unwrap(_CANCELLED)
             if device is not self._active:
                 self._activate(device)
             if device.memory.spilled:
                 device.memory.load_small(operands)
-            run = template.runners.get(signature) or template.prepare(operands, signature)
-            arrays = run(operands)
+            arrays = (run or template.prepare(operands, signature))(operands)
             self._host.ops_executed += 1
             if count == 1:
                 values[ids[0]] = device.memory.track(arrays[0])
@@ -155,6 +196,37 @@ class Executor:
             values.update(dict.fromkeys(ids, failed))
             if ids:
                 self._spread_damage(template, operands, failed.failure, ids[0])
+
+    def _exchange(self, op: str, site: int, operands: list[Any]) -> None:
+        if op == "send":
+            self._arrivals.send(site, *operands)
+        elif op == "receive":
+            self._arrivals.receive(site, *operands)
+        else:
+            writes = [self._read_write() for _ in range(operands[0])]
+            veto = _CANCELLED if self._cancels_ahead else None
+            self._agreements.run(site, writes, operands[1:], veto)
+        following = self._templates.get(self._cursor.next_instruction)
+        if following is None or not following.is_exchange:  # or they can share a message
+            self.post.push()
+
+    def _read_write(self) -> Write:
+        template = self._templates[next(self._cursor.words)]
+        if template.is_exchange:
+            raise InvalidArgumentError(f"workers can't agree on a {template.name}")
+
+        def read(words: Iterator[int]) -> None:
+            next(words)
+            template.read(words, {})
+            for _ in range(template.result_count):
+                next(words)
+
+        return Write(template, self._cursor.record(read))
+
+    def _note_update(self, new: int, old: int) -> None:
+        if type(self._arrivals.value(new)) is Failed and new in self.values:
+            self._arrivals.value(old)
+            self._damage.replace(new, old)
 
     def _spread_damage(
         self, template: Template, operands: list[Any], failure: pb.Failure, id: int
@@ -182,8 +254,10 @@ class Executor:
             case "fetch":
                 self._fetch(command.fetch)
             case "sync":
+                self._arrivals.store_all()
                 self._reply.results.add(request=command.sync.request, info=self._host.describe())
             case "profile":
+                self._arrivals.store_all()
                 part = self._timing.obey(command.profile)
                 self._reply.results.add(request=command.profile.request, timeline=part)
             case "define":
@@ -194,10 +268,8 @@ class Executor:
                 value = self._produce("asarray", command.allocate, self._cpu, self._allocate)
                 self.rendezvous.offer(command.allocate.id, Upload(value, self._cpu.memory.filled))
             case "export":
-                value = self.values.get(command.export.source, UNKNOWN)
+                value = self._arrivals.value(command.export.source)
                 self.rendezvous.offer(command.export.id, exportable(value, self._cpu))
-            case "receive":
-                self._produce("to_device", command.receive, self._cpu, self._receive)
             case "collective":
                 self._collective(command.collective)
             case "move":
@@ -212,6 +284,8 @@ class Executor:
                 self._aborts_ahead.pop(command.abort.id, None)
             case "peer_lost":
                 self._peers.hang_up(command.peer_lost.session)
+            case "bind" | "taken":
+                pass
             case _:
                 raise InvalidArgumentError("a command is of a kind that this worker doesn't know")
 
@@ -225,7 +299,7 @@ class Executor:
     def _fetch(self, fetch: pb.Fetch) -> None:
         result = self._reply.results.add(request=fetch.request)
         try:
-            arrays = [unwrap(self.values.get(id, UNKNOWN)) for id in fetch.ids[:]]
+            arrays = [unwrap(self._arrivals.value(id)) for id in fetch.ids[:]]
             if fetch.describe_only:
                 result.tensors.extend(map(wire.encode_spec, arrays))
             elif sum([array.nbytes for array in arrays]) > MAX_MESSAGE_BYTES // 2:
@@ -234,6 +308,7 @@ class Executor:
                 for array in arrays:
                     self._cpu.memory.load(array)
                     wire.encode_array(array, result.tensors.add)
+                    traffic.to_clients += array.nbytes
         except Exception as error:
             result.failure.CopyFrom(Failed.because(error).failure)
 
@@ -254,20 +329,13 @@ class Executor:
         return self._cpu.allocate(wire.decode_spec(allocate.tensor), self._owner)
 
     def _move(self, move: pb.Move) -> Any:
-        source = unwrap(self.values.get(move.source, UNKNOWN))
+        source = unwrap(self._arrivals.value(move.source))
         self._cpu.memory.load(source)
         return self._active.copy_in(source)
 
-    def _receive(self, receive: pb.Receive) -> Any:
-        array = self._cpu.allocate(wire.decode_spec(receive.tensor), self._owner)
-        failure = self._peers.receive(receive, array)
-        if failure is None:
-            return self._cpu.memory.filled(array)
-        raise arrived(failure)
-
     def _collective(self, command: pb.Collective) -> None:
         memory = self._cpu.memory
-        operands = [for_peers(self.values.get(id, UNKNOWN), memory) for id in command.sources]
+        operands = [for_peers(self._arrivals.value(id), memory) for id in command.sources]
         inputs = dict(zip(command.ranks, operands, strict=True))
         allocate = functools.partial(self._cpu.allocate, owner=self._owner)
         try:
@@ -295,6 +363,9 @@ class Executor:
             self._flush()
         return failed
 
+    def _blame(self, error: Exception, id: int, op: str, site: int) -> Failed:
+        return self._failed(error, id, op, self._cpu, site)
+
     def _device(self, command: pb.Define | pb.Move) -> Device:
         if command.device >= len(self._host.devices):
             raise InvalidArgumentError(f"this worker has no device number {command.device}")
@@ -306,7 +377,7 @@ class Executor:
 
     def _check_cancelled(self) -> None:
         """Stops a function that is running, if it has been cancelled or aborted."""
-        if self._cancels_ahead:
+        if self._cancels_ahead and not self._is_committed:
             raise Failed.because(CancelledError("the function was cancelled while it ran"))
         # A function is aborted by the id of its last result.
         if self._aborts_ahead and (failure := self._aborts_ahead.get(self._cursor.last_word)):
@@ -315,7 +386,9 @@ class Executor:
     def _count_cancel(self, change: int) -> None:
         with self._cancels_lock:
             self._cancels_ahead += change
-            self._peers.suspend(_CANCELLED.failure if self._cancels_ahead else None)
+            failure = _CANCELLED.failure if self._cancels_ahead else None
+            self._peers.suspend(failure)
+            self.post.suspend(failure)
 
     def _flush(self) -> None:
         reply, self._reply = self._reply, pb.Reply()

@@ -1,4 +1,4 @@
-"""One session's copies from other workers, and its collectives with them."""
+"""How one session reaches other workers, and its collectives with them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from farhand_core.dtypes import Array
 from farhand_core.net.transport import Dialer
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.errands import Route
-from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.transfer.directory import Directory
 from farhand_server.transfer.mailbox import Mailbox
@@ -21,41 +20,20 @@ if TYPE_CHECKING:
 
 
 class Peers:
-    """The executor's thread receives; any other may interrupt it."""
+    """The executor's thread collects; any other may interrupt it."""
 
-    def __init__(self, dialer: Dialer, directory: Directory) -> None:
+    def __init__(self, dialer: Dialer, directory: Directory, session: str = "") -> None:
+        self.session = session
         self._dialer = dialer
         self._directory = directory
         self._routes: dict[str, Route] = {}  # by the name of our client's session on the peer
         self._lock = threading.Lock()
         self._lost: dict[str, pb.Failure] = {}
         self._suspended: pb.Failure | None = None
-        self._current: tuple[str, Transfer] | None = None
         self._exchange: Exchange | None = None
 
-    def receive(self, command: pb.Receive, array: Array) -> pb.Failure | None:
-        """Fills `array` from a peer's export. Returns the failure, if there is one."""
-        session = command.source.session
-        if session in self._lost:
-            return self._lost[session]
-        peer = pb.Peer(
-            task=command.task,
-            address=command.address,
-            incarnation=command.source.incarnation,
-            session=session,
-        )
-        transfer = Transfer(self._route(peer), command.source, array)
-        with self._lock:
-            if failure := self._lost.get(session) or self._suspended:
-                return failure
-            self._current = session, transfer
-        try:
-            failure = transfer.read()
-        finally:
-            self._current = None
-        if failure and not failure.origin:
-            self.hang_up(session)  # or the next copy would meet this channel's last error
-        return failure
+    def dial(self, peer: pb.Peer) -> Route:
+        return Route(peer.task, self._directory.find(peer), self._dialer)
 
     def collect(
         self,
@@ -84,20 +62,16 @@ class Peers:
                 self.hang_up(call.ranks[member].session)
 
     def lose(self, session: str, failure: pb.Failure) -> None:
-        """Fails the receive in progress, and all later ones, that read from a peer's session."""
+        """Fails the collective in progress, and all later ones, that need a peer's session."""
         with self._lock:
             self._lost[session] = failure
-            if (current := self._current) and current[0] == session:
-                current[1].abort(failure)
             if exchange := self._exchange:
                 exchange.lose(session, failure)
 
     def suspend(self, failure: pb.Failure | None) -> None:
-        """Fails every receive with `failure`, until this is called again with `None`."""
+        """Fails every collective with `failure`, until this is called again with `None`."""
         with self._lock:
             self._suspended = failure
-            if (current := self._current) and failure:
-                current[1].abort(failure)
             if (exchange := self._exchange) and failure:
                 exchange.abort(failure)
 
@@ -111,5 +85,5 @@ class Peers:
 
     def _route(self, peer: pb.Peer) -> Route:
         if peer.session not in self._routes:
-            self._routes[peer.session] = Route(peer.task, self._directory.find(peer), self._dialer)
+            self._routes[peer.session] = self.dial(peer)
         return self._routes[peer.session]

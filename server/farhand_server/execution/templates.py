@@ -24,6 +24,12 @@ from farhand_server.values import UNKNOWN, unwrap
 _MAX_PLANS = 2048
 _MAX_SIGNATURE_ITEMS = 8192  # in all plans of one template
 
+_INT = pb.OPERAND_KIND_INT
+_EXCHANGES = {
+    "send": ([pb.OPERAND_KIND_TENSOR, _INT, _INT], 0),
+    "receive": ([_INT], 1),
+    "agree": ([_INT] * 4, 0),
+}
 
 Signature: TypeAlias = tuple[Any, ...]
 """The shape and dtype of each operand that is a tensor."""
@@ -39,6 +45,7 @@ class Template:
         read: Takes one instruction's operands from the words. Returns them and their signature.
         runners: What runs the op on operands of each signature that `prepare` has seen.
         targets: The positions of the operands that it changes if they are variables.
+        is_exchange: Whether it is "send", "receive" or "agree", which have no kernel.
     """
 
     def __init__(
@@ -55,6 +62,9 @@ class Template:
             raise InvalidArgumentError(f"template {define.id} has an unknown kind of operand")
         if max(define.targets, default=-1) >= len(define.operands):
             raise InvalidArgumentError(f"template {define.id} has a target that is no operand")
+        self.is_exchange = define.op in _EXCHANGES and not define.function
+        if self.is_exchange and (define.operands[:], define.results) != _EXCHANGES[define.op]:
+            raise InvalidArgumentError(f"template {define.id} has the wrong form for {define.op}")
         self.name = define.op
         self.targets = define.targets[:]
         self.device = device
@@ -66,7 +76,7 @@ class Template:
         )
         self._define = pb.Define()
         self._define.CopyFrom(define)  # or it would keep its whole batch in memory
-        self._donate = define.donate
+        self.donates = define.donate
         self._check_cancelled = check_cancelled
         self._is_spent = is_spent
 
@@ -108,9 +118,9 @@ class Template:
             )
         runner: Runner = plan.run
         if plan.nbytes > SMALL_BYTES or (not plan.always_aliases and any(map(_is_large, operands))):
-            may_reuse = (lambda _: True) if self._donate else self._is_spent
+            may_reuse = (lambda _: True) if self.donates else self._is_spent
             runner = functools.partial(_run_thriftily, plan, self.device.memory, may_reuse)
-        elif self._donate:  # a small result is checked against the limit once it exists
+        elif self.donates:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
         self._families.add(signature, plan, runner)
         return runner

@@ -11,6 +11,7 @@ from farhand_protos.v1.insight_pb2 import Profile
 from farhand_protos.v1.insight_pb2 import Timeline as Part
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.templates import Template
+from farhand_server.transfer.mailbox import Mailbox
 
 _ENTRIES_PER_REPLY = 20_000
 
@@ -25,8 +26,11 @@ class Timing:
         timeline: What is being recorded, while a profile is on.
     """
 
-    def __init__(self, values: Mapping[int, Any]) -> None:
+    def __init__(self, values: Mapping[int, Any], mailbox: Mailbox) -> None:
         self._values = values
+        self._mailbox = mailbox
+        self._charged = 0  # of the bytes that the session has sent
+        self._latest = 0  # when the last span ended. One that is around it starts only then
         self.timeline: Timeline | None = None
         self._finished = Timeline()
 
@@ -38,7 +42,8 @@ class Timing:
             site, start = cursor.next_word, clock()
             run_op(template, words)
             id = cursor.last_word if template.result_count else 0
-            self._add(OP, template.name, site, start, id)
+            if not template.is_exchange or template.name == "agree":
+                self._add(OP, template.name, site, start, id)
 
         def time_command(command: pb.Command) -> None:
             start = clock()
@@ -47,10 +52,14 @@ class Timing:
 
         return time_op, time_command
 
+    def add_transfer(self, name: str, site: int, start: int, id: int) -> None:
+        self._add(TRANSFER, name, site, start, id)
+
     def obey(self, command: Profile) -> Part:
         part = Part(now=clock())
         if command.action == Profile.ACTION_START:
             self.timeline = self._finished = Timeline()
+            self._charged = self._mailbox.sent_bytes
         elif command.action == Profile.ACTION_DISCARD:
             self.timeline, self._finished = None, Timeline()
         elif command.action == Profile.ACTION_COLLECT:
@@ -60,14 +69,15 @@ class Timing:
 
     def _add(self, kind: str, name: str, site: int, start: int, id: int) -> None:
         if self.timeline is not None:
-            self.timeline.add(kind, name, site, start, id, self._values.get(id))
+            self.timeline.add(kind, name, site, max(start, self._latest), id, self._values.get(id))
+            self._latest = clock()
+            if nbytes := self._mailbox.sent_bytes - self._charged:
+                self.timeline.sent[kind, name, site] += nbytes
+                self._charged += nbytes
 
     def _add_command(self, command: pb.Command, start: int) -> None:
         """Notes a command that has just run, if it is one that can take long."""
         match command.WhichOneof("kind"):
-            case "receive":
-                kind, name = TRANSFER, f"copy from {command.receive.task}"
-                site, id = command.receive.site, command.receive.id
             case "move":
                 kind, name = TRANSFER, "copy between devices"
                 site, id = command.move.site, command.move.id
@@ -85,5 +95,6 @@ class Timing:
         del spans[:_ENTRIES_PER_REPLY]
         while totals and len(part.totals) < _ENTRIES_PER_REPLY:
             (kind, name, site), (count, nanoseconds) = totals.popitem()
-            part.totals.add(kind=kind, name=name, site=site, count=count, nanoseconds=nanoseconds)
+            total = part.totals.add(kind=kind, name=name, site=site, count=count)
+            total.nanoseconds, total.nbytes = nanoseconds, self._finished.sent[kind, name, site]
         part.has_more = bool(spans or totals)

@@ -11,6 +11,7 @@ import grpc
 from farhand_core.net import auth
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import InspectRequest
+from farhand_server.post.service import PostService
 from farhand_server.serving import lifeline
 from farhand_server.serving.inspection import inspect
 from farhand_server.serving.run_call import RunHandler
@@ -25,7 +26,9 @@ class WorkerService:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._transfers = TransferService(worker, worker.devices[0].memory)
-        self.lane = LaneServer(self._transfers, functools.partial(lifeline.hold, worker))
+        self._post = PostService(worker.post)
+        hold = functools.partial(lifeline.hold, worker)
+        self.lane = LaneServer(self._transfers, hold, self._post.keep_line)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         methods: dict[str, Any] = {
@@ -39,6 +42,7 @@ class WorkerService:
                 pb.WorkerReport.SerializeToString,
             ),
             **self._transfers.methods(),
+            **self._post.methods(),
             **self.lane.methods(),
         }
         return [

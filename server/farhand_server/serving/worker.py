@@ -9,7 +9,7 @@ import threading
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
 from farhand_core.files import access
 from farhand_core.names import TaskName
-from farhand_core.net import descriptors
+from farhand_core.net import descriptors, traffic
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops.base import cells
 from farhand_protos.v1 import worker_pb2 as pb
@@ -17,6 +17,7 @@ from farhand_server.execution.incidents import Incidents
 from farhand_server.execution.peers import Peers
 from farhand_server.execution.session import Session
 from farhand_server.hardware.devices import Device
+from farhand_server.post.office import Post
 from farhand_server.transfer.directory import Directory
 from farhand_server.transfer.mailbox import Mailbox
 
@@ -68,6 +69,9 @@ class Worker:
             sessions=len(sessions),
             live_tensors=cells.shared_count() + sum(len(s.executor.values) for s in sessions),
             ops_executed=self.ops_executed,
+            bytes_to_peers=traffic.to_peers,
+            bytes_to_clients=traffic.to_clients,
+            messages_to_peers=traffic.messages_to_peers,
             files=pb.FileInfo(
                 bytes_read=access.bytes_read(),
                 cache_hits=access.cache.hits,
@@ -101,7 +105,9 @@ class Worker:
             session = self._sessions[name] = Session(
                 self,
                 Peers(
-                    dataclasses.replace(self._dialer, heartbeat_timeout=timeout), self._directory
+                    dataclasses.replace(self._dialer, heartbeat_timeout=timeout),
+                    self._directory,
+                    name,
                 ),
                 check_seconds("keep_alive_secs", attach.keep_alive_secs),
                 on_end=lambda: self._sessions.pop(name, None),
@@ -119,6 +125,9 @@ class Worker:
 
     def mailbox(self, session: str, incarnation: int) -> Mailbox:
         return self.find(session, incarnation).executor.rendezvous
+
+    def post(self, session: str, incarnation: int) -> Post:
+        return self.find(session, incarnation).executor.post
 
     def lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.task} {what_happened}", task=str(self.task))

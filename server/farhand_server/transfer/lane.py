@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import secrets
 import socket
@@ -21,12 +22,14 @@ from farhand_core.net.tls import Credentials
 from farhand_core.transfer import lane
 from farhand_core.transfer.lane import SECRET_BYTES, Connection
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.transfer.porter import Porter
 from farhand_server.transfer.transfers import TransferService
 
 _TICKET_SECONDS = 30.0
 _MAX_TICKETS = 4096
 _GREETING_SECONDS = 5.0
 _MAX_STRANGERS = 256  # connections that have yet to show a ticket
+_LINGER_SECONDS = 0.1  # how long a connection keeps its thread after a request
 _IDLE_SECONDS = 300.0
 _NAME_LENGTH = 200
 
@@ -40,22 +43,26 @@ class _Issued(NamedTuple):
 
 
 class LaneServer:
-    """Gives each connection a thread. Until `start`, it tells callers that there is no lane."""
+    """Gives each busy connection a thread. Until `start`, it tells callers there is no lane."""
 
     def __init__(
         self,
         service: TransferService,
         hold: Callable[[str, socket.socket], None] = lambda session, line: None,
+        keep: Callable[[Connection, pb.Pickup], bool] = lambda connection, pickup: False,
     ) -> None:
-        """`hold` serves a session's lifeline."""
+        """`hold` serves a session's lifeline. `keep` tells if it has taken a connection over."""
         self._service = service
         self._hold = hold
+        self._keep = keep
         self._ports: dict[str, int] = {}
         self._own_ports: dict[int, int] = {}
         self._lock = threading.Lock()
         self._tickets: dict[bytes, _Issued] = {}  # by the secret's hash, oldest first
         self._strangers = threading.Semaphore(_MAX_STRANGERS)
         self._connections: set[Connection] = set()
+        self._idle: dict[Connection, float] = {}  # since when
+        self._porter = Porter(self._lock, self._drop_stale, _IDLE_SECONDS / 10)
         self._listener: socket.socket | None = None
 
     def methods(self) -> dict[str, Any]:
@@ -126,6 +133,9 @@ class LaneServer:
             self._tickets.clear()
             for connection in self._connections:
                 connection.cancel()
+            for connection in list(self._idle):
+                self._drop(connection)
+            self._porter.stop()
 
     def _accept(self, listener: socket.socket) -> None:
         while self._listener is listener:
@@ -137,33 +147,71 @@ class LaneServer:
             if not self._strangers.acquire(blocking=False):
                 sock.close()
                 continue
-            try:
-                threading.Thread(
-                    target=self._serve, args=[sock], name="farhand-lane", daemon=True
-                ).start()
-            except RuntimeError:  # out of threads; the caller falls back to gRPC
+            if not _spawn(self._admit, sock):
                 self._strangers.release()
                 sock.close()
 
-    def _serve(self, sock: socket.socket) -> None:
-        with sock, contextlib.suppress(OSError, DecodeError):
-            try:
-                connection, ticket = self._greet(sock)
-            finally:
-                self._strangers.release()
-            try:
-                if ticket.lifeline:
-                    self._hold(ticket.lifeline, sock)
-                    return
+    def _admit(self, sock: socket.socket) -> None:
+        try:
+            connection, ticket = self._greet(sock)
+        except OSError:
+            sock.close()
+            return
+        finally:
+            self._strangers.release()
+        with contextlib.suppress(OSError):
+            if ticket.lifeline:
+                self._hold(ticket.lifeline, sock)
+            else:
                 connection.send(ticket.proof)
                 connection.set_patience(ticket.patience)
-                while connection.is_readable(_IDLE_SECONDS):
+                self._serve(connection, ticket.patience)
+                return
+        with self._lock:
+            self._drop(connection)
+
+    def _serve(self, connection: Connection, patience: float) -> None:
+        """Answers requests until they pause, and then leaves the connection to the porter."""
+        is_paused = is_kept = False
+        try:
+            with contextlib.suppress(OSError, DecodeError):
+                while not is_kept and connection.is_readable(_LINGER_SECONDS):
                     request = pb.LaneRequest.FromString(connection.receive_frame())
-                    self._service.answer(connection, request, ticket.patience)
-            finally:
-                with self._lock:
+                    if request.HasField("pickup"):
+                        is_kept = self._keep(connection, request.pickup)
+                    else:
+                        self._service.answer(connection, request, patience)
+                is_paused = True
+        finally:
+            with self._lock:
+                if is_kept:
                     self._connections.discard(connection)
-                connection.close()
+                elif is_paused and self._listener:
+                    self._porter.watch(
+                        connection, functools.partial(self._wake, connection, patience)
+                    )
+                    self._idle[connection] = time.monotonic()
+                    self._porter.remind()
+                else:
+                    self._drop(connection)
+
+    def _wake(self, connection: Connection, patience: float) -> None:
+        del self._idle[connection]
+        self._porter.ignore(connection)
+        if not _spawn(self._serve, connection, patience):
+            self._drop(connection)
+
+    def _drop_stale(self) -> bool:
+        for connection, since in list(self._idle.items()):
+            if time.monotonic() - since > _IDLE_SECONDS:
+                self._drop(connection)
+        return bool(self._idle)
+
+    def _drop(self, connection: Connection) -> None:
+        if self._idle.pop(connection, None):
+            self._porter.ignore(connection)
+        self._connections.discard(connection)
+        connection.close()
 
     def _greet(self, sock: socket.socket) -> tuple[Connection, _Issued]:
         """Takes the caller's ticket, which is then used up."""
@@ -185,6 +233,14 @@ class LaneServer:
             connection.close()
             raise
         return connection, ticket
+
+
+def _spawn(target: Callable[..., None], *arguments: object) -> bool:
+    try:
+        threading.Thread(target=target, args=arguments, name="farhand-lane", daemon=True).start()
+    except RuntimeError:  # out of threads; the caller falls back to gRPC
+        return False
+    return True
 
 
 def _hashed(secret: bytes) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 from farhand_core.errors import AbortedError
+from farhand_core.net import traffic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.transfer.rendezvous import Rendezvous
 from farhand_server.values import Failed
@@ -22,13 +23,22 @@ class Mailbox(Rendezvous):
     """A rendezvous that serves collectives too. A piece's id is `(key, number, slot)`.
 
     Notes may come twice, and at any time: before their collective starts here, or after it ends.
+
+    Attributes:
+        sent_bytes: Of the tensors that its session has sent to other workers.
     """
 
     def __init__(self) -> None:
         super().__init__()
+        self.sent_bytes = 0
         self._notes: dict[Turn, dict[tuple[bool, int], pb.Note]] = {}
         self._finished: dict[str, int] = {}
         self._verdicts: collections.OrderedDict[Turn, pb.Failure] = collections.OrderedDict()
+
+    def count_sent(self, nbytes: int, messages: int) -> None:
+        self.sent_bytes += nbytes
+        traffic.to_peers += nbytes
+        traffic.messages_to_peers += messages
 
     def deliver(self, note: pb.Note) -> pb.Receipt:
         turn = note.turn.key, note.turn.number

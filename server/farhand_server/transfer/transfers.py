@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import grpc
 
 from farhand_core.errors import FarhandError, InvalidArgumentError
+from farhand_core.net import traffic
 from farhand_core.transfer import chunks
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
@@ -76,6 +77,13 @@ class TransferService:
             raise self._host.lost("ended the session during a transfer")
         return entry
 
+    def _count(self, transfer: pb.Transfer, nbytes: int) -> None:
+        """Counts a read. A parcel's export has a negative id, and was counted as it was sent."""
+        if transfer.turn.number:
+            self._host.mailbox(transfer.session, transfer.incarnation).count_sent(nbytes, 1)
+        elif transfer.id > 0:
+            traffic.to_clients += nbytes
+
     # Over gRPC
 
     def _read(self, transfer: pb.Transfer, context: grpc.ServicerContext) -> Iterator[bytes]:
@@ -84,6 +92,7 @@ class TransferService:
             if isinstance(value, Upload) or transfer.offset < 0:
                 raise InvalidArgumentError("a read names an export, and an offset of 0 or more")
             self._memory.check(unwrap(value), transfer.offset, value.nbytes)
+            self._count(transfer, value.nbytes - transfer.offset)
             yield from self._memory.streamed(value, chunks.split(value, transfer.offset))
         except Exception as error:
             yield pb.Chunk(failure=Failed.because(error).failure).SerializeToString()
@@ -119,6 +128,7 @@ class TransferService:
                 raise InvalidArgumentError("a read names an export")
             _check_range(start, end, request.size, unwrap(value).nbytes)
             self._memory.check(value, start, end)
+            self._count(request.read, end - start)
             views = chunks.views(value, start, end)
             first = b"".join(views) if end - start <= _JOINED_BYTES else b""
         except (FarhandError, Failed, TypeError, AttributeError) as error:

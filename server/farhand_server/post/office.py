@@ -1,0 +1,237 @@
+"""One session's sends and receives.
+
+A small value rides in its parcel. A large one stays here as an export, which the receiver reads
+once its own receive has run. Nothing that a parcel waits for needs either session's executor.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from farhand_core.errors import CancelledError, InvalidArgumentError, WorkerLostError
+from farhand_core.transfer import wire
+from farhand_core.transfer.lane import Connection
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.post.desk import Desk, Home
+from farhand_server.post.inbox import Inbox
+from farhand_server.post.line import Line
+from farhand_server.post.outbox import Outbox, confirmation
+from farhand_server.transfer.rendezvous import exportable
+from farhand_server.values import Arriving, Failed, detached
+
+_CLOSED = Failed.because(CancelledError("the session has ended")).failure
+_EVERYTHING = sys.maxsize
+_IDLE_POLL_SECONDS = 1.0
+_BUSY_POLL_SECONDS = 0.05  # the receiver can't say what it has taken while its call is waiting
+
+
+class Post:
+    """The executor's thread sends, receives and waits. Any thread may call the rest."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._desk = Desk(home)
+        self.landed = self._desk.landed
+        self._changed = self._desk.changed
+        self._inboxes: dict[int, Inbox] = {}  # by the peer's number
+        self._outboxes: dict[str, Outbox] = {}  # by its session, which may call before it is bound
+        self._unpushed: set[Outbox] = set()
+        self._lost: dict[str, pb.Failure] = {}
+        self._suspended: pb.Failure | None = None
+        self._is_closed = False
+        self._new_export = itertools.count(-1, -1).__next__
+        self._exports: dict[int, int] = {}  # the size of each
+        self._exported_bytes = 0
+
+    def peers(self) -> dict[int, pb.Peer]:
+        with self._changed:
+            return {number: inbox.peer for number, inbox in self._inboxes.items()}
+
+    def bind(self, number: int, peer: pb.Peer) -> None:
+        with self._changed:
+            if number not in self._inboxes:
+                copy = pb.Peer.FromString(peer.SerializeToString())  # apart from its batch
+                inbox = self._inboxes[number] = Inbox(self._desk, number, copy)
+                if failure := _CLOSED if self._is_closed else self._lost.get(peer.session):
+                    inbox.lose(failure)
+
+    # For the executor
+
+    def send(self, peer: int, id: int, value: Any) -> str:
+        """Queues a value for `push`, once earlier ones have left room. Returns the peer's task."""
+        with self._changed:
+            receiver = self._inbox(peer).peer
+            outbox = self._outbox(receiver.session)
+            is_large = value.nbytes > wire.INLINE_BYTES
+            while outbox.is_full or (is_large and self._exported_bytes > self._desk.window):
+                if self._suspended:
+                    value = Failed(self._suspended)
+                    break
+                self._wait()
+        if value.nbytes > wire.INLINE_BYTES:
+            value = exportable(value, self._home.cpu)
+        self._add(outbox, id, value)
+        return receiver.task
+
+    def vote(self, peer: int, failure: pb.Failure | None, *, is_cut_off: bool = False) -> None:
+        """Sends a failure, or that there is none, at once."""
+        with self._changed:
+            outbox = self._outbox(self._inbox(peer).peer.session)
+        self._add(outbox, 0, failure and Failed(failure), is_cut_off)
+        self.push()
+
+    def push(self) -> None:
+        if self._unpushed:
+            with self._changed:
+                while self._unpushed:
+                    self._unpushed.pop().push()
+                self._changed.notify_all()  # for callers over gRPC
+
+    def receive(self, peer: int, id: int, site: int) -> Arriving:
+        """Returns at once. The id 0 is for a vote, which no cancellation ends."""
+        with self._changed:
+            inbox = self._inbox(peer)
+            arriving = Arriving(id, site, inbox.peer.task)
+            inbox.receive(arriving, self._suspended if id else None)
+        return arriving
+
+    def wait(self, arriving: Arriving) -> None:
+        if not arriving.is_done:
+            self._wait_for(lambda: arriving.is_done)
+
+    def expected(self) -> list[int]:
+        """Returns the ids of the values that are on their way."""
+        with self._changed:
+            return [each.id for inbox in self._inboxes.values() for each in inbox.waiting.values()]
+
+    def wait_for_all(self) -> None:
+        """Waits until every receive so far is over."""
+        if self._inboxes:
+            self._wait_for(lambda: not any(inbox.waiting for inbox in self._inboxes.values()))
+
+    def wait_for_memory(self) -> bool:
+        """Waits until no large value is on its way out, and tells whether any was."""
+        was_busy = bool(self._exports)
+        self._wait_for(lambda: not self._exports or self._suspended is not None)
+        return was_busy
+
+    # News
+
+    def hear(self, taken: pb.Taken) -> None:
+        with self._changed:
+            if inbox := self._inboxes.get(taken.peer):
+                self._outbox(inbox.peer.session).forget(taken.count)
+                self._changed.notify_all()
+
+    def lose(self, session: str, failure: pb.Failure) -> None:
+        """Fails the receives from a peer's session from now on, and drops the sends to it."""
+        with self._changed:
+            self._lost[session] = failure = detached(failure)
+            for inbox in self._inboxes.values():
+                if inbox.peer.session == session:
+                    inbox.lose(failure)
+            if (outbox := self._outboxes.get(session)) is not None:
+                self._write_off(outbox)
+
+    def suspend(self, failure: pb.Failure | None) -> None:
+        """Fails every receive with `failure`, until this is called again with `None`."""
+        with self._changed:
+            self._suspended = failure
+            if failure:
+                for inbox in self._inboxes.values():
+                    for number in [n for n, arriving in inbox.waiting.items() if arriving.id]:
+                        inbox.abandon(number, failure)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            for inbox in self._inboxes.values():
+                inbox.lose(_CLOSED)
+            for outbox in self._outboxes.values():
+                self._write_off(outbox)
+            self._desk.close()
+
+    # For receivers
+
+    def keep_line(self, connection: Connection, pickup: pb.Pickup) -> None:
+        """Takes over a connection, and sends the receiver's parcels on it from now on."""
+        with self._changed:
+            outbox = self._outbox_for(pickup)
+
+            def answer(frame: bytes) -> None:
+                outbox.answer(pb.Pickup.FromString(frame))
+                self._changed.notify_all()
+
+            outbox.attach(Line(self._desk.porter, connection, answer), pickup)
+            self._changed.notify_all()
+
+    def hand_over(self, pickup: pb.Pickup) -> bytes:
+        """Returns a serialised `Parcels`, for a receiver that has no line."""
+        with self._changed:
+            outbox = self._outbox_for(pickup)
+            outbox.hang_up()
+            outbox.forget(pickup.taken)
+            self._changed.notify_all()
+            self._changed.wait_for(
+                lambda: outbox.last > max(pickup.seen, pickup.taken) or self._is_closed,
+                _BUSY_POLL_SECONDS if len(outbox) else _IDLE_POLL_SECONDS,
+            )
+            return confirmation(pickup) + outbox.after(pickup.seen)
+
+    def _add(self, outbox: Outbox, id: int, value: Any, is_cut_off: bool = False) -> None:
+        message, export = pb.Parcels(), 0
+        parcel = message.parcels.add(number=outbox.last + 1, id=id)
+        if isinstance(value, Failed):
+            parcel.failure.CopyFrom(value.failure)
+        elif value is not None and value.nbytes > wire.INLINE_BYTES:
+            parcel.tensor.CopyFrom(wire.encode_spec(value))
+            parcel.export = export = self._new_export()
+            self._home.exports.offer(export, value)
+        elif value is not None:
+            parcel.tensor.CopyFrom(wire.encode_array(value))
+        self._home.exports.count_sent(0 if value is None else value.nbytes, messages=1)
+        with self._changed:
+            if export:
+                self._exports[export] = value.nbytes
+                self._exported_bytes += value.nbytes
+            outbox.add(message.SerializeToString(), export)
+            self._unpushed.add(outbox)
+
+    def _withdraw(self, export: int) -> None:
+        self._exported_bytes -= self._exports.pop(export)
+        self._home.exports.entries.pop(export, None)
+
+    def _write_off(self, outbox: Outbox) -> None:
+        outbox.hang_up()
+        outbox.forget(_EVERYTHING)
+        self._changed.notify_all()
+
+    def _wait(self) -> None:
+        self.push()
+        self._changed.wait()
+
+    def _wait_for(self, is_over: Callable[[], bool]) -> None:
+        with self._changed:
+            while not is_over():
+                self._wait()
+
+    def _inbox(self, peer: int) -> Inbox:
+        if (inbox := self._inboxes.get(peer)) is None:
+            raise InvalidArgumentError(f"no peer is bound to the number {peer}")
+        return inbox
+
+    def _outbox(self, session: str) -> Outbox:
+        if (outbox := self._outboxes.get(session)) is None:
+            outbox = self._outboxes[session] = Outbox(self._withdraw)
+            if self._is_closed or session in self._lost:
+                self._write_off(outbox)
+        return outbox
+
+    def _outbox_for(self, pickup: pb.Pickup) -> Outbox:
+        if self._is_closed or pickup.receiver in self._lost:
+            raise WorkerLostError("a session ended while a value was on its way")
+        return self._outbox(pickup.receiver)
