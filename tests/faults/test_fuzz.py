@@ -17,7 +17,7 @@ from farhand_core.transfer import chunks, wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.executor import Executor
 from farhand_server.execution.peers import Peers
-from farhand_server.hardware import devices, memory
+from farhand_server.hardware import devices
 from farhand_server.serving.worker import Worker
 from farhand_server.transfer.directory import Directory
 
@@ -118,7 +118,7 @@ def mangled(rng, batch):
 @pytest.mark.parametrize("seeds", [400, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)
 def test_random_batches(monkeypatch, seeds):
-    monkeypatch.setattr(memory, "MIN_SPARE_BYTES", math.inf)  # or a thread outlives the test
+    monkeypatch.setattr(devices, "MIN_SPARE_BYTES", math.inf)  # or a thread outlives the test
     task = TaskName("worker", 0, 0)
     worker = Worker(task, devices.discover(task, 1 << 20)[:1], Dialer(), Directory(), 1)
     ops = [op for _, op in sorted(OPS.items()) if op.infer.__module__.startswith("farhand_core")]

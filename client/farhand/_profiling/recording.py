@@ -190,5 +190,6 @@ def _fetch_timeline(link: Link, first: _Moment, deadline: float) -> Timeline:
         ]
         for total in part.totals:
             timeline.totals[total.kind, total.name, total.site] = [total.count, total.nanoseconds]
+            timeline.sent[total.kind, total.name, total.site] = total.nbytes
         if not part.has_more:
             return timeline

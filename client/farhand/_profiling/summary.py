@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import linecache
 import os
@@ -12,12 +13,12 @@ from typing import NamedTuple
 from farhand._base import call_sites, markup
 from farhand._profiling.recording import Recording, Track
 from farhand_core.daemon.console import printable
+from farhand_core.memory.sizes import format_size
 from farhand_core.names import LOCAL_TASK
 from farhand_core.timeline import OP, TRANSFER, WAIT
 
 _SHOWN_ROWS = 10
 _SOURCE_LENGTH = 60
-_FIGURES = 4  # the columns of numbers, which come first
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Cost:
         line: Such as "/home/me/train.py:12". Empty if no line of the user's led to it.
         calls: How many there were.
         seconds: Their total time.
+        nbytes: What they sent to other workers.
     """
 
     name: str
@@ -37,12 +39,14 @@ class Cost:
     line: str
     calls: int
     seconds: float
+    nbytes: int = 0
 
 
 class _Table(NamedTuple):
     title: str
     headings: Sequence[str]
     rows: list[Sequence[str]]
+    figures: int = 4  # the columns of numbers, which come first
 
 
 class Profile:
@@ -64,7 +68,9 @@ class Profile:
         return "\n\n".join([*map(_as_text, self._tables()), *map(printable, self._notes)])
 
     def _repr_html_(self) -> str:
-        tables = [markup.table(*table, numbers=range(_FIGURES)) for table in self._tables()]
+        tables = [
+            markup.table(*table[:3], numbers=range(table.figures)) for table in self._tables()
+        ]
         return "".join([*tables, *map(markup.paragraph, self._notes)])
 
     def _fill(self, recording: Recording) -> None:
@@ -79,9 +85,14 @@ class Profile:
         figures = ("Total", "Share", "Calls", "Each")
         ops = [(*self._figures(c), c.name, c.task, _line(c.line)) for c in self.ops[:_SHOWN_ROWS]]
         waits = [(*self._figures(c), c.name, _line(c.line)) for c in self.waits[:_SHOWN_ROWS]]
+        moved: collections.Counter[str] = collections.Counter()
+        for cost in self.ops:
+            moved[cost.line] += cost.nbytes
+        moves = [(format_size(n), _line(line)) for line, n in (+moved).most_common(_SHOWN_ROWS)]
         tables = [
             _Table("The costliest ops", (*figures, "Op", "Task", "Line"), list(ops)),
             _Table("Lines that blocked", (*figures, "For", "Line"), list(waits)),
+            _Table("Lines that moved data between workers", ("Sent", "Line"), list(moves), 1),
         ]
         return [table for table in tables if table.rows]
 
@@ -106,10 +117,11 @@ def _costs(tracks: Iterable[Track], kinds: Sequence[str]) -> list[Cost]:
         task = track.process or str(LOCAL_TASK)
         for (kind, name, site), (calls, nanoseconds) in track.timeline.totals.copy().items():
             if kind in kinds:
-                total = sums.setdefault((name, task, line_of(site)), [0, 0])
+                total = sums.setdefault((name, task, line_of(site)), [0, 0, 0])
                 total[0] += calls
                 total[1] += nanoseconds
-    costs = [Cost(*key, calls, nanoseconds / 1e9) for key, (calls, nanoseconds) in sums.items()]
+                total[2] += track.timeline.sent[kind, name, site]
+    costs = [Cost(*key, calls, ns / 1e9, nbytes) for key, (calls, ns, nbytes) in sums.items()]
     return sorted(costs, key=lambda cost: -cost.seconds)
 
 
@@ -131,7 +143,7 @@ def _as_text(table: _Table) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(
-            cell.rjust(widths[index]) if index < _FIGURES else cell.ljust(widths[index])
+            cell.rjust(widths[index]) if index < table.figures else cell.ljust(widths[index])
             for index, cell in enumerate(row)
         ).rstrip()
         for row in rows

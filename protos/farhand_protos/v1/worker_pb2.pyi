@@ -491,7 +491,6 @@ class Command(_message.Message):
     ALLOCATE_FIELD_NUMBER: _builtins.int
     FETCH_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
-    RECEIVE_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
     FAIL_FIELD_NUMBER: _builtins.int
     SYNC_FIELD_NUMBER: _builtins.int
@@ -513,8 +512,6 @@ class Command(_message.Message):
     def fetch(self) -> Global___Fetch: ...
     @_builtins.property
     def export(self) -> Global___Export: ...
-    @_builtins.property
-    def receive(self) -> Global___Receive: ...
     @_builtins.property
     def move(self) -> Global___Move: ...
     @_builtins.property
@@ -547,7 +544,6 @@ class Command(_message.Message):
         allocate: Global___Allocate | None = ...,
         fetch: Global___Fetch | None = ...,
         export: Global___Export | None = ...,
-        receive: Global___Receive | None = ...,
         move: Global___Move | None = ...,
         fail: Global___Fail | None = ...,
         sync: Global___Sync | None = ...,
@@ -560,11 +556,11 @@ class Command(_message.Message):
         bind: Global___Bind | None = ...,
         taken: Global___Taken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "receive", b"receive", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "receive", "move", "fail", "sync", "mend", "collective", "profile", "cancel", "peer_lost", "abort", "bind", "taken"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "move", "fail", "sync", "mend", "collective", "profile", "cancel", "peer_lost", "abort", "bind", "taken"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -838,45 +834,6 @@ class Export(_message.Message):
 Global___Export: _TypeAlias = Export  # noqa: Y015
 
 @_typing.final
-class Receive(_message.Message):
-    """Reads a peer's export onto the CPU. The session's later work waits for it."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    TENSOR_FIELD_NUMBER: _builtins.int
-    SITE_FIELD_NUMBER: _builtins.int
-    TASK_FIELD_NUMBER: _builtins.int
-    ADDRESS_FIELD_NUMBER: _builtins.int
-    SOURCE_FIELD_NUMBER: _builtins.int
-    id: _builtins.int
-    site: _builtins.int
-    task: _builtins.str
-    address: _builtins.str
-    """Where the client finds that task. A worker that has a coordinator asks it instead."""
-    @_builtins.property
-    def tensor(self) -> Global___TensorData: ...
-    @_builtins.property
-    def source(self) -> Global___Transfer: ...
-    def __init__(
-        self,
-        *,
-        id: _builtins.int = ...,
-        tensor: Global___TensorData | None = ...,
-        site: _builtins.int = ...,
-        task: _builtins.str = ...,
-        address: _builtins.str = ...,
-        source: Global___Transfer | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "tensor", b"tensor"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "site", b"site", "source", b"source", "task", b"task", "tensor", b"tensor"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Receive: _TypeAlias = Receive  # noqa: Y015
-
-@_typing.final
 class Bind(_message.Message):
     """Gives a peer the number by which the ops "send", "receive" and "agree" name it."""
 
@@ -1005,12 +962,15 @@ class Parcel(_message.Message):
     TENSOR_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    IS_CUT_OFF_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 for each sender and receiver. The receiver's nth "receive" gets parcel n."""
     id: _builtins.int
     """The id that the value is to get, as a check."""
     export: _builtins.int
     """If not 0, `tensor` has no data. The receiver reads that under this id, which is negative."""
+    is_cut_off: _builtins.bool
+    """In a verdict: the failure is that the sender could not hear the real one."""
     @_builtins.property
     def tensor(self) -> Global___TensorData: ...
     @_builtins.property
@@ -1023,10 +983,11 @@ class Parcel(_message.Message):
         tensor: Global___TensorData | None = ...,
         export: _builtins.int = ...,
         failure: Global___Failure | None = ...,
+        is_cut_off: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "failure", b"failure", "id", b"id", "number", b"number", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "failure", b"failure", "id", b"id", "is_cut_off", b"is_cut_off", "number", b"number", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

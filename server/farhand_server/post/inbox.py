@@ -127,6 +127,7 @@ class Inbox:
                 arriving.outcome = self._desk.home.cpu.memory.track(array)
             elif parcel.HasField("failure"):
                 arriving.outcome = arrived(parcel.failure)
+                arriving.is_cut_off = parcel.is_cut_off
         except Exception as error:
             arriving.outcome = error.with_traceback(None)
         self._finish(parcel.number, nbytes)

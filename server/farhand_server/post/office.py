@@ -18,7 +18,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.post.desk import Desk, Home
 from farhand_server.post.inbox import Inbox
 from farhand_server.post.line import Line
-from farhand_server.post.outbox import Outbox, confirmation
+from farhand_server.post.outbox import Outbox
 from farhand_server.transfer.rendezvous import exportable
 from farhand_server.values import Arriving, Failed, detached
 
@@ -180,13 +180,14 @@ class Post:
                 lambda: outbox.last > max(pickup.seen, pickup.taken) or self._is_closed,
                 _BUSY_POLL_SECONDS if len(outbox) else _IDLE_POLL_SECONDS,
             )
-            return confirmation(pickup) + outbox.after(pickup.seen)
+            return outbox.first_after(pickup)
 
     def _add(self, outbox: Outbox, id: int, value: Any, is_cut_off: bool = False) -> None:
         message, export = pb.Parcels(), 0
         parcel = message.parcels.add(number=outbox.last + 1, id=id)
         if isinstance(value, Failed):
             parcel.failure.CopyFrom(value.failure)
+            parcel.is_cut_off = is_cut_off
         elif value is not None and value.nbytes > wire.INLINE_BYTES:
             parcel.tensor.CopyFrom(wire.encode_spec(value))
             parcel.export = export = self._new_export()

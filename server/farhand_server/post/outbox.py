@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import itertools
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from farhand_server.post.line import Line
 
 WINDOW_BYTES = 2 << 20
 """The most that one peer's parcels come to before a send waits, but for the last."""
+
+_ANSWER_BYTES = 512 << 10
 
 
 class _Kept(NamedTuple):
@@ -62,30 +65,36 @@ class Outbox:
     def push(self) -> None:
         """Sends the new parcels in one frame, if the receiver is on the line."""
         if self._line and self._pushed < self.last:
-            frame, self._pushed = self.after(self._pushed), self.last
+            frame, self._pushed = b"".join(self._after(self._pushed)), self.last
             self._line.send(frame)
 
-    def after(self, number: int) -> bytes:
-        newest = itertools.islice(reversed(self._kept), max(0, self.last - number))
-        return b"".join([kept.message for kept in newest][::-1])
+    def first_after(self, pickup: pb.Pickup) -> bytes:
+        """Returns an answer for gRPC. It is short, since a cut loses all of it."""
+        messages = self._after(pickup.seen)
+        count = bisect.bisect(list(itertools.accumulate(map(len, messages))), _ANSWER_BYTES)
+        return b"".join([_confirmation(pickup), *messages[: max(1, count)]])
 
     def attach(self, line: Line, pickup: pb.Pickup) -> None:
         """Takes a line in place of any other, and sends again what may have been lost."""
         self.hang_up()
         self._line, self._pushed = line, self.last
         self.forget(pickup.taken)
-        line.send(confirmation(pickup) + self.after(pickup.seen))
+        line.send(b"".join([_confirmation(pickup), *self._after(pickup.seen)]))
 
     def answer(self, pickup: pb.Pickup) -> None:
         self.forget(pickup.taken)
         if self._line:
-            self._line.send(confirmation(pickup))
+            self._line.send(_confirmation(pickup))
 
     def hang_up(self) -> None:
         if self._line:
             self._line.close()
             self._line = None
 
+    def _after(self, number: int) -> list[bytes]:
+        newest = itertools.islice(reversed(self._kept), max(0, self.last - number))
+        return [kept.message for kept in newest][::-1]
 
-def confirmation(pickup: pb.Pickup) -> bytes:
+
+def _confirmation(pickup: pb.Pickup) -> bytes:
     return pb.Parcels(taken=pickup.taken).SerializeToString()
