@@ -154,7 +154,7 @@ def checked_position(position: int, axis: int, size: int | None) -> int:
 
 
 def _gather(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> Array:
-    key = _key(xp, x, pattern, indices)
+    key = indices if xp is np and pattern == ("index",) else _key(xp, x, pattern, indices)
     if xp is np and _is_take(x, pattern, indices):
         return x.take(indices[0], pattern.index("index"))
     selected: Array = x[key]

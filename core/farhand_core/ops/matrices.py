@@ -5,6 +5,7 @@ Derivative rules name these ops through `apply_op`, since the public functions w
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -102,12 +103,11 @@ def lapack(
 
     def choose(xp: Namespace, *operands: TensorSpec, **attrs: Any) -> Callable[..., Any]:
         results = infer(*operands, **attrs)
+        dtypes = [accumulator(inexact(x.dtype)) for x in operands]
+        are_ready = all(x.dtype == y and not x.weak for x, y in zip(operands, dtypes, strict=True))
 
         def kernel(*arrays: Any) -> Any:
-            wide = [
-                cast(xp, array, accumulator(inexact(spec.dtype)))
-                for array, spec in zip(arrays, operands, strict=True)
-            ]
+            wide = arrays if are_ready else map(functools.partial(cast, xp), arrays, dtypes)
             values = compute(xp, *wide, **attrs)
             if isinstance(results, TensorSpec):
                 return _owned(xp, values, results)

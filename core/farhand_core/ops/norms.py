@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,8 +32,16 @@ _PLAIN_ORDERS = (0, 1, math.inf, -math.inf)
 
 def is_in_range(totals: Array) -> Any:
     """Tells whether sums of powers have neither overflowed nor lost a term to underflow."""
-    limits = np.finfo(totals.dtype)
-    return ((totals >= limits.tiny / limits.eps) & (totals <= limits.max)).all()
+    least, greatest = _sound_range(totals.dtype)
+    if totals.size == 1:
+        return least <= totals.item() <= greatest
+    return ((totals >= least) & (totals <= greatest)).all()
+
+
+@functools.cache
+def _sound_range(dtype: DType) -> tuple[float, float]:
+    limits = np.finfo(dtype)
+    return float(limits.tiny / limits.eps), float(limits.max)
 
 
 def scale_of(xp: Namespace, x: Array, axes: tuple[int, ...], extreme: str = "max") -> Any:

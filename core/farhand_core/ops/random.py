@@ -24,10 +24,11 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base import threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
-from farhand_core.ops.base.labels import Unlabelled
+from farhand_core.ops.base.labels import Specs, Unlabelled
 from farhand_core.ops.base.operands import agreed, broadcast, common_dtype
 from farhand_core.ops.base.promotion import accumulator, require_real
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
+from farhand_core.ops.base.scratch import copies
 from farhand_core.specs import TensorSpec
 
 _Index: TypeAlias = tuple[int, ...]
@@ -63,13 +64,16 @@ def _shape_rule(check_dtype: Callable[[DType], None], integers: int) -> Callable
     return infer
 
 
-def _shuffling(name: str, draw: Callable[..., Array], integers: int = 0) -> OpDef:
+def _shuffling(
+    name: str, draw: Callable[..., Array], scratch: Callable[..., int], integers: int = 0
+) -> OpDef:
     """Registers an op whose numbers depend on each other, so that one generator makes them all."""
 
     def kernel(xp: Namespace, key: Any, number: Any, *rest: Any, **attrs: Any) -> Any:
         return xp.asarray(draw(_generator(key, number), *map(int, rest), **attrs))
 
-    return _register(name=name, infer=_shape_rule(_check_integer, integers), kernel=kernel)
+    infer = _shape_rule(_check_integer, integers)
+    return _register(name=name, infer=infer, kernel=kernel, scratch=scratch)
 
 
 def _independent(
@@ -193,7 +197,7 @@ def _integers(generator: Any, out: Array, low: int, high: int) -> None:
 def _permutation(generator: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
     if len(shape) != 1:
         raise InvalidArgumentError(f"a permutation has one axis, not the shape {shape}")
-    return generator.permutation(np.arange(shape[0], dtype=int64)).astype(dtype, copy=False)
+    return generator.permutation(shape[0]).astype(dtype, copy=False)
 
 
 def _sample(generator: Any, count: int, *, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -204,11 +208,15 @@ def _sample(generator: Any, count: int, *, shape: tuple[int, ...], dtype: DType)
     return order[: math.prod(shape)].reshape(shape).copy()
 
 
+def _permutation_scratch(operands: Specs, results: Specs, *, dtype: DType, **_: Any) -> int:
+    return 0 if dtype == int64 else 8 * results[0].size
+
+
 UNIFORM = _independent("random_uniform", _check_float, _uniform)
 NORMAL = _independent("random_normal", _check_float, _normal)
 INTEGERS = _independent("random_integers", _check_integer, _integers, integers=2)
-PERMUTATION = _shuffling("random_permutation", _permutation)
-SAMPLE = _shuffling("random_sample", _sample, integers=1)
+PERMUTATION = _shuffling("random_permutation", _permutation, _permutation_scratch)
+SAMPLE = _shuffling("random_sample", _sample, copies(3), integers=1)
 
 
 def _between_dtype(unit: TensorSpec, low: TensorSpec, high: TensorSpec) -> DType:

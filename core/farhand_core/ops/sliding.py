@@ -13,7 +13,8 @@ from farhand_core.ops.base.calculus import conj
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, subscripts
 from farhand_core.ops.base.operands import axis_index, broadcast, check_tensor, common_dtype
 from farhand_core.ops.base.promotion import accumulator, grown, require_tensors
-from farhand_core.ops.base.registry import Namespace, Pullback, define
+from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
+from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.ops.products import multilinear
 from farhand_core.specs import TensorSpec
@@ -112,6 +113,8 @@ CORRELATE = define(
     infer=_correlate_infer,
     axes=subscripts("..._,..._->..._"),
     kernel=_correlate,
+    scratch=copies(2),
+    cut=Cut(),
     vjp=[Pullback(_samples_vjp, (1,)), Pullback(_taps_vjp, (0,))],
     jvp=multilinear("correlate"),
 )

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from farhand_core.dtypes import Array, bool_, float32, int64, is_half
+from farhand_core.dtypes import Array, bool_, int64, is_half
 from farhand_core.ops.base import threads
 from farhand_core.ops.base.copying import LARGE, cast, copy_into
 from farhand_core.ops.base.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
 from farhand_core.ops.base.operands import axis_index, check_tensor
+from farhand_core.ops.base.promotion import accumulator
 from farhand_core.ops.base.registry import RESULT, Cut, Namespace, Pullback, define
 from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.searching import comparable
@@ -29,23 +30,23 @@ def _sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool)
         values = comparable(xp, x)
         values = xp.sort(xp.flip(values, axis) if descending else values, axis, "stable")
         return xp.ascontiguousarray(xp.flip(values, axis) if descending else values, x.dtype)
-    is_one_line = x.size == x.shape[axis] >= LARGE
-    values = copy_into(np.empty(x.shape, float32 if is_half(x.dtype) else x.dtype), x)
-    if is_one_line:
+    dtype = accumulator(x.dtype)
+    values = x.astype(dtype, "C") if x.size < LARGE else copy_into(np.empty(x.shape, dtype), x)
+    if x.itemsize == 1:
+        values.sort(axis, "stable")  # which for bytes is by counting
+    elif x.size == x.shape[axis] >= LARGE:
         _sort_line(values.reshape(-1))
     else:
-        values.sort(axis, "stable" if x.itemsize == 1 else None)  # which for bytes is by counting
+        values.sort(axis)
     if descending:
         values = copy_into(np.empty(x.shape, x.dtype), np.flip(values, axis))
-    if values.dtype.kind not in "biu" and not values.all():
+    if dtype.kind == "f" and np.count_nonzero(values == 0):
         _restore_zeros(values.swapaxes(axis, -1), x.swapaxes(axis, -1))
     return cast(np, values, x.dtype)
 
 
 def _sort_line(values: Array) -> None:
     """Sorts in place. A partition is quick beside a sort, and leaves halves that need no merge."""
-    if values.itemsize == 1:
-        return values.sort(kind="stable")
 
     def halve(run: Array) -> list[Array]:
         run.partition(middle := len(run) // 2)

@@ -24,7 +24,8 @@ _TASK = 1 << 18
 
 
 def is_tall(rows: int, columns: int) -> bool:
-    return 0 < columns <= _MAX_COLUMNS and rows >= 2 * _task_rows(columns)
+    is_large = rows * columns >= _TASK
+    return is_large and columns <= _MAX_COLUMNS and rows >= 2 * _task_rows(columns)
 
 
 def scratch(rows: int, columns: int, itemsize: int) -> int:
