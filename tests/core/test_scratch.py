@@ -11,6 +11,7 @@ import pytest
 
 from farhand_core.ops.base.cells import UNLIMITED, Cell
 from farhand_core.ops.base.labels import WHOLE
+from farhand_core.ops.base.libraries import scipy_for
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Effects
 from farhand_core.ops.base.scratch import ALLOWANCE
@@ -31,6 +32,7 @@ KERNELS = [
 
 @pytest.fixture(scope="module")
 def calls():
+    scipy_for(np, "special"), scipy_for(np, "fft")  # or their import would count
     return calls_by_op(seeds=range(4))
 
 
@@ -100,11 +102,12 @@ ALONG = {"axes": (0,), "sizes": (None,), "norm": "ortho"}
         ("unique", lambda: [np.arange(SIZE)], {"inverse": True, "counts": True}),
         ("isin", lambda: [line(F64, 9), line(F64)], {"invert": False}),
         ("median var mean", lambda: [line("int16")], ALL),
+        ("sum var", lambda: [line(F64).reshape(24, -1)], {"axis": 0}),
         ("argmax", lambda: [line(F64).reshape(-1, 2048)], {"axis": 0, "keepdims": False}),
         ("cumulative_sum", lambda: [line("int8")], {"axis": 0, "include_initial": True}),
         ("diff", lambda: [line(F64)], {"axis": 0, "n": 3}),
         ("softmax log_softmax direction", lambda: [line("int8")], {"axis": (0,)}),
-        ("fft rfft irfft", lambda: [line(F32, SIZE)], ALONG),
+        ("fft rfft irfft", lambda: [line(F32, SIZE // 3)], ALONG),
         ("searchsorted", lambda: [np.arange(2 * SIZE, dtype="int32"), 0.5], {"side": "left"}),
         ("gather", lambda: [line(F64, 2000), line("int16")], {"pattern": ("index",)}),
         ("linspace", lambda: [0, 1], {"num": 2 * SIZE, "endpoint": True, "dtype": F32}),
@@ -127,14 +130,14 @@ def resident(field):
 
 
 def peaks_of_lapack():
-    """Prints the ops that outgrow their plans, by resident memory: tracemalloc can't see LAPACK's."""
+    """Prints the ops that outgrow their plans, by resident memory, which has LAPACK's too."""
     square = np.random.default_rng(0).standard_normal((1200, 1200)) + 99 * np.eye(1200)
     long = square.reshape(-1, 400)
     square @ square  # BLAS keeps its buffers
     for name, operands, attrs in [
         ("solve", [square, square], {}),
         ("inv", [square.astype(F32)], {}),
-        ("det", [square], {}),
+        ("slogdet", [square], {}),
         ("cholesky", [square], {"upper": True}),
         ("eigh", [square], {}),
         ("qr", [long], {"mode": "reduced"}),

@@ -9,7 +9,6 @@ from typing import Any
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
-from farhand_core.ops.base import threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, blockwise, elementwise, with_out
 from farhand_core.ops.base.calculus import over, times, widened
 from farhand_core.ops.base.labels import along, subscripts
@@ -18,11 +17,13 @@ from farhand_core.ops.base.operands import check_integers
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, require_real
 from farhand_core.ops.base.registry import (
     RESULT,
+    Cut,
     Namespace,
     Pullback,
     Specialized,
     define,
 )
+from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.norms import is_in_range, scale_of
 from farhand_core.specs import TensorSpec
 
@@ -49,10 +50,7 @@ def _along_axes(kernel: Callable[..., Any]) -> Specialized:
 
     def choose(xp: Namespace, x: TensorSpec, *, axis: tuple[int, ...], **attrs: Any) -> Any:
         is_ready = x.ndim and not x.weak and x.dtype == accumulator(inexact(x.dtype))
-        run = functools.partial(kernel if is_ready else _in_floats(kernel), xp, axis=axis, **attrs)
-        if is_ready and threads.is_large(xp, x):
-            return functools.partial(threads.map_lanes, run, axes=axes_of(x.shape, axis))
-        return run
+        return functools.partial(kernel if is_ready else _in_floats(kernel), xp, axis=axis, **attrs)
 
     return Specialized(choose)
 
@@ -187,6 +185,8 @@ SOFTMAX = define(
     infer=_softmax_infer,
     axes=along("axis"),
     kernel=_along_axes(_softmax),
+    scratch=copies(1),
+    cut=Cut(),
     **_symmetric(_softmax_rule),
 )
 
@@ -195,6 +195,8 @@ LOG_SOFTMAX = define(
     infer=_softmax_infer,
     axes=along("axis"),
     kernel=_along_axes(_log_softmax),
+    scratch=copies(2),
+    cut=Cut(),
     vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
     jvp=_log_softmax_jvp,
 )
@@ -250,6 +252,8 @@ DEVIATION = define(
     infer=_deviation_infer,
     axes=along("axis"),
     kernel=_in_floats(_deviation),
+    scratch=copies(4),
+    cut=Cut(),
     vjp=[Pullback(_deviation_vjp, (0,))],
 )
 """`sqrt(var(x) + epsilon)`, which `standardize` divides by, even where the variance overflows."""
@@ -259,6 +263,8 @@ STANDARDIZE = define(
     infer=lambda x, *, axis, epsilon: _softmax_infer(x, axis=axis),
     axes=along("axis"),
     kernel=_along_axes(_standardize),
+    scratch=copies(3),
+    cut=Cut(),
     **_symmetric(_standardize_rule, reads=(0, RESULT)),
 )
 
@@ -277,6 +283,8 @@ ONE_HOT = define(
     infer=_one_hot_infer,
     axes=subscripts("...->..._"),
     kernel=_one_hot,
+    scratch=lambda operands, results, *, classes, dtype: results[0].size + 8 * classes,
+    cut=Cut(),
     vjp=[None],
 )
 
@@ -321,6 +329,8 @@ CROSS_ENTROPY = define(
     infer=_cross_entropy_infer,
     axes=subscripts("..._,...->..."),
     kernel=_in_floats(_cross_entropy),
+    scratch=copies(3),
+    cut=Cut(),
     vjp=[Pullback(_cross_entropy_vjp, (0, 1)), None],
     jvp=_cross_entropy_jvp,
 )

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import DType
 from farhand_core.ops.base import sweeps
 from farhand_core.ops.base.broadcasting import Loop, blockwise
+from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import pointwise
 from farhand_core.ops.base.registry import Namespace, define
 from farhand_core.ops.identities import UNCHANGED, identity
 from farhand_core.specs import TensorSpec
 
+
+def _copy(xp: Namespace, x: Any) -> Any:
+    if type(x) is np.ndarray and x.size >= LARGE // 8:
+        return copy_into(xp.empty(x.shape, x.dtype), x)
+    return xp.array(x, order="C")
+
+
 COPY = define(
     name="copy",
     infer=lambda x: TensorSpec(x.shape, x.dtype),
     axes=pointwise,
-    kernel=lambda xp, x: xp.array(x, order="C"),
+    kernel=_copy,
     vjp=[UNCHANGED],
     linear=True,
 )

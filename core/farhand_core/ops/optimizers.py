@@ -13,10 +13,10 @@ from typing import Any
 from farhand_core.dtypes import Array, DType, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.cells import Cell, checked, locks
-from farhand_core.ops.base.labels import AxisRule, Labels, Specs
+from farhand_core.ops.base.labels import Labels, Specs
 from farhand_core.ops.base.promotion import accumulator, is_integral, real_of
-from farhand_core.ops.base.registry import Namespace, Specialized
-from farhand_core.ops.rows import rows_spec, summed_rows
+from farhand_core.ops.base.registry import Namespace, OpDef, Specialized
+from farhand_core.ops.rows import rows_spec, summed_rows, summing_scratch
 from farhand_core.ops.variables import check_fits, update_labels, update_op
 from farhand_core.specs import TensorSpec
 
@@ -205,15 +205,34 @@ def _adam(
         del weights, means, squares, counter, m, v  # or the next holder would find them shared
 
 
-def _step_axes(count: int) -> AxisRule:
-    """Returns the axis rule of a step that takes `count` operands before any row numbers."""
+def _step(
+    name: str,
+    check: Callable[..., None],
+    update: Callable[..., None],
+    *,
+    gradient: int,
+    count: int,
+    held: int,
+) -> OpDef:
+    """Registers a step that takes `count` operands before any row numbers.
 
-    def rule(operands: Specs, results: Specs, **attrs: Any) -> Labels:
+    It holds up to `held` arrays of the size of the operand at `gradient`.
+    """
+
+    def axes(operands: Specs, results: Specs, **attrs: Any) -> Labels:
         return update_labels(operands, count if len(operands) > count else None)
 
-    return rule
+    def scratch(operands: Specs, results: Specs, **attrs: Any) -> int:
+        g, dtype = operands[gradient], mean_dtype(operands[0].dtype)
+        nbytes = g.size * dtype.itemsize
+        own = nbytes * (held + (g.dtype != dtype))
+        if len(operands) > count:  # the rows of the variable and of its state are copies
+            return own + nbytes * gradient + summing_scratch(g, operands[count])
+        return own
+
+    return update_op(name, check, update, axes, scratch)
 
 
-SGD_STEP = update_op("sgd_step", _check_sgd, Specialized(_choose_sgd), _step_axes(4))
-MOMENTUM_STEP = update_op("momentum_step", _check_momentum, _momentum, _step_axes(6))
-ADAM_STEP = update_op("adam_step", _check_adam, _adam, _step_axes(10))
+SGD_STEP = _step("sgd_step", _check_sgd, Specialized(_choose_sgd), gradient=1, count=4, held=2)
+MOMENTUM_STEP = _step("momentum_step", _check_momentum, _momentum, gradient=2, count=6, held=4)
+ADAM_STEP = _step("adam_step", _check_adam, _adam, gradient=4, count=10, held=3)

@@ -14,6 +14,7 @@ from farhand_core.dtypes import Array, DType, as_dtype, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base import labels, threads
 from farhand_core.ops.base.calculus import conj, real, reshaped, times, widened
+from farhand_core.ops.base.copying import copy_into
 from farhand_core.ops.base.labels import Combine, Labels, Specs
 from farhand_core.ops.base.promotion import (
     Axes,
@@ -25,6 +26,7 @@ from farhand_core.ops.base.promotion import (
 )
 from farhand_core.ops.base.registry import (
     RESULT,
+    Cut,
     Namespace,
     OpDef,
     Pullback,
@@ -71,11 +73,18 @@ def _extent(shape: tuple[Any, ...], axis: Axes, keepdims: bool) -> Extent:
     return Extent(axes, length, kept, kept if keepdims else dropped)
 
 
+def _partials(operands: Specs, results: Specs, **_: Any) -> int:
+    """The results of a reduction's blocks, and what joins them before it is scaled or cast."""
+    itemsize = max(accumulator(x.dtype).itemsize for x in (*operands, *results))
+    return 2 * results[0].size * itemsize
+
+
 def reduction(
     name: str,
     dtype_rule: Callable[..., DType],
     choose: Callable[..., Callable[[Array], Array]],
     combine: Combine | Callable[..., Combine] | None = None,
+    scratch: Callable[..., int] = _partials,
     **derivatives: Any,
 ) -> OpDef:
     """Registers an op with the attributes `axis`, `keepdims` and any options of its own.
@@ -122,7 +131,11 @@ def reduction(
         return kernel
 
     kernel = Specialized(choose_kernel)
-    return register(ReductionOp(name=name, infer=infer, axes=axes, kernel=kernel, **derivatives))
+    return register(
+        ReductionOp(
+            name=name, infer=infer, axes=axes, kernel=kernel, scratch=scratch, **derivatives
+        )
+    )
 
 
 def folded(
@@ -335,7 +348,27 @@ def _median(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Call
     if x.size == 0:
         return lambda values: xp.full(extent.kept, math.nan)
     wide = accumulator(result)
-    return lambda values: xp.median(xp.asarray(values, wide), axis=extent.axes, keepdims=True)
+    if xp is not np:
+        return lambda values: xp.median(xp.asarray(values, wide), axis=extent.axes, keepdims=True)
+    order = (*(axis for axis in range(x.ndim) if axis not in extent.axes), *extent.axes)
+    middle = extent.length // 2
+
+    # NumPy partitions at several places at once, for which it has no vector code.
+    def median(values: Array) -> Any:
+        values = values.transpose(order)
+        rows = copy_into(np.empty(values.shape, wide), values).reshape(-1, extent.length)
+        rows.partition(middle)
+        found = rows[:, middle]
+        if extent.length % 2 == 0:
+            found = (rows[:, :middle].max(axis=1) + found) / 2
+        greatest = rows[:, middle:].max(axis=1)
+        return np.where(np.isnan(greatest), greatest, found).reshape(extent.kept)
+
+    return median
+
+
+def _median_scratch(operands: Specs, results: Specs, **_: Any) -> int:
+    return (operands[0].size + 4 * results[0].size) * accumulator(results[0].dtype).itemsize
 
 
 def _median_slope(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
@@ -348,7 +381,14 @@ def _median_slope(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
 
 MAX = reduction("max", extreme_dtype, _fold("max"), labels.MAX, **with_slope(shared_among_ties))
 MIN = reduction("min", extreme_dtype, _fold("min"), labels.MIN, **with_slope(shared_among_ties))
-MEDIAN = reduction("median", _median_dtype, _median, **with_slope(_median_slope))
+MEDIAN = reduction(
+    "median",
+    _median_dtype,
+    _median,
+    scratch=_median_scratch,
+    cut=Cut(run=1),
+    **with_slope(_median_slope),
+)
 
 # Variances
 

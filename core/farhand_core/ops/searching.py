@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from farhand_core.dtypes import Array, bool_, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base import threads
 from farhand_core.ops.base.broadcasting import Loop, blockwise, with_out
+from farhand_core.ops.base.copying import LARGE
 from farhand_core.ops.base.labels import (
     SUM,
     Labels,
@@ -27,11 +30,17 @@ from farhand_core.ops.base.operands import (
     check_integers,
     common_dtype,
 )
-from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define
+from farhand_core.ops.base.promotion import accumulator
+from farhand_core.ops.base.registry import Cut, Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
 
 _MIN_MASKED = 1024
 """Elements from which `where` with a zero is quicker as a product."""
+
+_SHORT_ROW = 16
+"""Up to this length, NumPy's `argmin` spends longer on reaching each row than on searching it."""
+
+_MIN_ROWS = 256
 
 
 def comparable(xp: Namespace, x: Any) -> Array:
@@ -58,9 +67,55 @@ def _position_of_extreme(name: str) -> OpDef:
         return reduced(operands[0], results[0], axis, None)
 
     def kernel(xp: Namespace, x: Array, *, axis: int | None, keepdims: bool) -> Any:
+        if xp is np and type(x) is np.ndarray and x.size >= 8 * _MIN_ROWS:
+            if x.size >= LARGE and (axis is None or x.ndim == 1):
+                return np.full((1,) * x.ndim if keepdims else (), _in_whole(x, name))
+            if axis is not None and (found := _across_rows(x, name, axis % x.ndim)) is not None:
+                return np.expand_dims(found, axis) if keepdims else found
         return getattr(comparable(xp, x), name)(axis=axis, keepdims=keepdims)
 
-    return define(name=name, infer=infer, axes=axes, kernel=kernel, vjp=[None])
+    def scratch(operands: Specs, results: Specs, *, axis: int | None, keepdims: bool) -> int:
+        """NumPy copies what it searches, unless that lies in order."""
+        (x,) = operands
+        size = math.prod(n or 0 for n in x.shape[1:]) if axis is None or x.ndim == 1 else x.size
+        return size * (x.dtype.itemsize + 2 + 6 * is_bfloat16(x.dtype))
+
+    return define(
+        name=name, infer=infer, axes=axes, kernel=kernel, scratch=scratch, cut=Cut(), vjp=[None]
+    )
+
+
+def _in_whole(x: Array, name: str) -> int:
+    """Returns the flat position of the extreme, which is the extreme of those of the blocks."""
+
+    def search(rows: slice) -> tuple[int, Any]:
+        block = comparable(np, x[rows]).reshape(-1)
+        position = getattr(block, name)()
+        return rows.start * (x.size // len(x)) + int(position), block[position]
+
+    blocks = threads.even_blocks(len(x), 2 * x.size // LARGE)
+    positions, values = zip(*threads.share_out(search, blocks), strict=True)
+    return int(positions[getattr(np.array(values), name)()])
+
+
+def _across_rows(x: Array, name: str, axis: int) -> Any:
+    """Searches all rows at once by comparing them with their extremes, unless that is slower."""
+    length, x = x.shape[axis], comparable(np, x)
+    if x.dtype.kind == "c" or x.size < _MIN_ROWS // 4 * length:
+        return None
+    rows = np.moveaxis(x, axis, 0)
+    if length <= _SHORT_ROW:
+        rows = np.ascontiguousarray(rows)
+    elif abs(x.strides[axis]) < _MIN_ROWS:
+        return None
+    extremes = getattr(rows, name.removeprefix("arg"))(axis=0)
+    if x.dtype.kind == "f" and np.isnan(extremes).any():
+        return None
+    hits = rows == extremes
+    if length > 255:
+        return hits.argmax(axis=0)
+    countdown = np.arange(length, 0, -1, np.uint8).reshape(-1, *(1,) * extremes.ndim)
+    return np.subtract(length, (hits.view(np.uint8) * countdown).max(axis=0), dtype=int64)
 
 
 ARGMAX = _position_of_extreme("argmax")
@@ -73,11 +128,18 @@ def _count_nonzero(xp: Namespace, x: Array, *, axes: tuple[int, ...] | None, kee
     return (xp.asarray(x) != 0).sum(axis=axes, dtype=int64, keepdims=keepdims)
 
 
+def _count_scratch(operands: Specs, results: Specs, *, axes: Any, keepdims: bool) -> int:
+    (x,) = operands
+    return x.size * (4 if is_bfloat16(x.dtype) else axes is not None or keepdims)
+
+
 COUNT_NONZERO = define(
     name="count_nonzero",
     infer=lambda x, *, axes, keepdims: _counts_spec(x, axes, keepdims),
     axes=lambda operands, results, *, axes, keepdims: reduced(operands[0], results[0], axes, SUM),
     kernel=_count_nonzero,
+    scratch=_count_scratch,
+    cut=Cut(),
     vjp=[None],
 )
 
@@ -92,7 +154,7 @@ NONZERO = define(
     name="nonzero",
     infer=_nonzero_infer,
     axes=Unlabelled("it gives positions in the whole, and its values decide how many"),
-    kernel=lambda xp, x: xp.nonzero(comparable(xp, x)),
+    kernel=lambda xp, x: comparable(xp, x).nonzero(),
     vjp=[None],
 )
 
@@ -118,11 +180,21 @@ def _searchsorted(
     return xp.searchsorted(comparable(xp, x), comparable(xp, values), side=side, sorter=order)
 
 
+def _searchsorted_scratch(operands: Specs, results: Specs, *, side: str) -> int:
+    """Both are copied if they have gaps or need a cast, but a sorted line seldom has gaps."""
+    x, values, *sorter = operands
+    dtype = np.result_type(accumulator(x.dtype), accumulator(values.dtype))
+    order = sum(8 * each.size for each in sorter if each.dtype != int64)
+    return (x.size * (x.dtype != dtype) + values.size) * dtype.itemsize + order
+
+
 SEARCHSORTED = define(
     name="searchsorted",
     infer=_searchsorted_infer,
     axes=subscripts("_,...->..."),
     kernel=_searchsorted,
+    scratch=_searchsorted_scratch,
+    cut=Cut(rereads=False),
     vjp=[None, None, None],
 )
 
@@ -204,6 +276,8 @@ BINCOUNT = define(
     infer=_bincount_infer,
     axes=subscripts("n,n->_", SUM),
     kernel=_bincount,
+    scratch=lambda operands, results, *, length: 8 * sum(x.size for x in operands),
+    cut=Cut(),
     vjp=lambda position, count: Pullback(_bincount_vjp, reads=(0,)) if position else None,
     linear=True,
 )

@@ -19,6 +19,9 @@ from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.ops.products import multilinear
 from farhand_core.specs import TensorSpec
 
+_SHORT_ROW = 1 << 11
+"""Products in a row, below which a call for each row costs more than they do."""
+
 
 def _windows_infer(x: TensorSpec, *, axis: int, size: int, step: int) -> TensorSpec:
     check_tensor(x)
@@ -93,6 +96,11 @@ def _correlate(xp: Namespace, x: Array, taps: Array) -> Any:
 
     if not rows:
         return row(()).astype(spec.dtype, copy=False)
+    if spec.shape[-1] * taps.shape[-1] < _SHORT_ROW:
+        windows = _windows(xp, x, axis=x.ndim - 1, size=taps.shape[-1], step=1)
+        return xp.einsum("...ki,...i->...k", windows, taps, dtype=wide).astype(
+            spec.dtype, copy=False
+        )
     result = xp.empty(spec.shape, spec.dtype)
     for index in np.ndindex(rows):
         result[index] = row(index)

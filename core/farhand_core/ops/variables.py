@@ -38,7 +38,14 @@ from farhand_core.ops.base.registry import (
     registering,
 )
 from farhand_core.ops.gathers import GATHER, SCATTER
-from farhand_core.ops.rows import row_numbers, rows_axes, rows_spec, summed_rows, take_rows
+from farhand_core.ops.rows import (
+    row_numbers,
+    rows_axes,
+    rows_spec,
+    summed_rows,
+    summing_scratch,
+    take_rows,
+)
 from farhand_core.ops.views import Path, Pattern, check_scalar_fits, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -188,6 +195,7 @@ def update_op(
     check: Callable[..., None],
     update: Callable[..., None],
     axes: AxisRule | Unlabelled = _of_all_rows,
+    scratch: Callable[..., int] | None = None,
 ) -> OpDef:
     """Registers an op that changes cells, given a check of its operands' specs."""
 
@@ -205,7 +213,14 @@ def update_op(
 
         return kernel
 
-    return _define(name=name, infer=infer, axes=axes, kernel=Specialized(choose), updates=True)
+    return _define(
+        name=name, infer=infer, axes=axes, kernel=Specialized(choose), scratch=scratch, updates=True
+    )
+
+
+def _cast_of_value(operands: Specs, results: Specs) -> int:
+    cell, value = operands
+    return 0 if value.dtype == cell.dtype else value.size * cell.dtype.itemsize
 
 
 def _check_assign(cell: TensorSpec, value: TensorSpec) -> None:
@@ -256,6 +271,11 @@ def _scatter_add(xp: Namespace, cell: Cell, indices: Any, rows: Any) -> None:
     numbers, sums = summed_rows(xp, numbers, rows, count)
     with cell.lock:
         cell.writable()[numbers] += sums
+
+
+def _scatter_add_scratch(operands: Specs, results: Specs) -> int:
+    rows = rows_spec(*operands[:2])
+    return summing_scratch(rows, operands[1]) + rows.nbytes
 
 
 # These check their indices before they write, so they can work on the variable's own memory.
@@ -319,14 +339,15 @@ def _apply_at(
         del array, part  # or whoever takes the lock next would find the array shared
 
 
-ASSIGN = update_op("assign_variable", _check_assign, _assign)
-ASSIGN_ADD = update_op("assign_add", _check_add, _accumulator("add"))
-ASSIGN_SUB = update_op("assign_sub", _check_add, _accumulator("subtract"))
+ASSIGN = update_op("assign_variable", _check_assign, _assign, scratch=_cast_of_value)
+ASSIGN_ADD = update_op("assign_add", _check_add, _accumulator("add"), scratch=_cast_of_value)
+ASSIGN_SUB = update_op("assign_sub", _check_add, _accumulator("subtract"), scratch=_cast_of_value)
 SCATTER_ADD = update_op(
     "scatter_add",
     _check_scatter,
     _scatter_add,
     lambda operands, results: update_labels(operands, 1),
+    _scatter_add_scratch,
 )
 DELETE = update_op(
     "delete_variable", check_tensor, lambda xp, cell: checked(cell).delete(), _WHOLE_CELL

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.mutexes import Lock
 from farhand_core.ops.base.registry import Namespace
@@ -26,8 +25,6 @@ _Block = TypeVar("_Block")
 
 _MIN_BLOCK = 1 << 18
 """Elements in a block. Below this, waking a thread costs about as much as it saves."""
-
-_MAX_BLOCKS = 64
 
 _helpers = 0
 _started = 0
@@ -51,22 +48,6 @@ def count() -> int:
 def is_large(xp: Namespace, spec: TensorSpec) -> bool:
     """Tells whether an array of `spec` is worth cutting into blocks."""
     return xp is np and spec.size >= 2 * _MIN_BLOCK
-
-
-def map_lanes(kernel: Callable[[Array], Array], x: Array, axes: tuple[int, ...]) -> Array:
-    """Runs block by block a kernel that keeps the shape and dtype, and needs `axes` whole."""
-    others = [axis for axis in range(x.ndim) if axis not in axes]
-    axis = max(others, key=x.shape.__getitem__, default=x.ndim - 1)
-    if axis == x.ndim - 1:  # nothing to cut, or only across the memory's order
-        return kernel(x)
-    out = np.empty(x.shape, x.dtype)
-
-    def run(block: slice) -> None:
-        part = (*(slice(None),) * axis, block)
-        out[part] = kernel(x[part])
-
-    share_out(run, even_blocks(x.shape[axis], min(x.size // _MIN_BLOCK, _MAX_BLOCKS)))
-    return out
 
 
 def even_blocks(length: int, most: int) -> list[slice]:
