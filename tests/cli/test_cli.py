@@ -299,7 +299,13 @@ def test_status_shows_tasks_devices_and_memory(cluster, session):
     assert tasks[WORKER_1]["live_tensors"] == figures.live_tensors
     assert tasks[WORKER_1]["sessions"] == figures.sessions
     assert tasks[WORKER_1]["devices"] == [
-        {"name": "CPU:0", "live_bytes": figures.live_bytes, "memory_limit": figures.memory_limit}
+        {
+            "name": "CPU:0",
+            "live_bytes": figures.live_bytes,
+            "memory_limit": figures.memory_limit,
+            "spilled_bytes": 0,
+            "peak_bytes": figures.peak_bytes,
+        }
     ]
 
     shown = json.loads(blocks(ROOT / "docs" / "cluster.md", "json")[0])

@@ -106,7 +106,8 @@ def _print_table(tasks: list[TaskStatus]) -> None:
 def _memory(device: DeviceStatus) -> str:
     if device.live_bytes is None or device.memory_limit is None:
         return _cell(None)
-    return f"{format_size(device.live_bytes)} / {format_size(device.memory_limit)}"
+    text = f"{format_size(device.live_bytes)} / {format_size(device.memory_limit)}"
+    return f"{text} + {format_size(device.spilled_bytes)} on disk" if device.spilled_bytes else text
 
 
 def _cell(value: object) -> str:

@@ -23,6 +23,8 @@ class DeviceStatus:
     name: str
     live_bytes: int | None = None
     memory_limit: int | None = None
+    spilled_bytes: int | None = None
+    peak_bytes: int | None = None
 
 
 @dataclass
@@ -78,7 +80,10 @@ def _ask(member: Member, dialer: Dialer) -> TaskStatus:
     except FarhandError as error:
         status.state, status.error = UNREACHABLE, str(error)
     else:
-        status.devices = [DeviceStatus(d.name, d.live_bytes, d.memory_limit) for d in info.devices]
+        status.devices = [
+            DeviceStatus(d.name, d.live_bytes, d.memory_limit, d.spilled_bytes, d.peak_bytes)
+            for d in info.devices
+        ]
         status.sessions = info.sessions
         status.live_tensors = info.live_tensors
         status.ops_executed = info.ops_executed

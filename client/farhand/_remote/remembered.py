@@ -53,14 +53,16 @@ class Remembered:
         if not self.is_in_use or not self._has_stale():
             return
         copies = self._copies.copy().items()
-        total = sum(copy.nbytes for _, copy in copies)
+        small = sum(copy.nbytes for _, copy in copies if copy.nbytes <= self._trifle)
         for key, copy in sorted(copies, key=lambda item: -item[1].nbytes):
             if self._is_stale(copy) and self._copies.pop(key, None):
-                if total <= self._trifle:
-                    self._copies[key] = copy._replace(used_at=self._clock)
-                elif (source := copy.source()) is not None and source._copies:
+                if copy.nbytes <= self._trifle:
+                    if small <= self._trifle:
+                        self._copies[key] = copy._replace(used_at=self._clock)
+                        continue
+                    small -= copy.nbytes
+                if (source := copy.source()) is not None and source._copies:
                     source._copies.pop(self._device_id, None)
-                total -= copy.nbytes
 
     def _has_stale(self) -> bool:
         try:

@@ -141,7 +141,8 @@ class Fused:
             sweep = _timed(sweep, owners, [x - self._count for x in self._reductions], times)
         fresh = [x for x in (*self._stored, *self._writes) if x not in homes]
         nbytes = sum([self._calls[x].step.result.nbytes for x in fresh])
-        with ledger.reserved(nbytes + sweep.scratch_bytes * threads.count(), operands):
+        reserve = ledger.reserved if homes else ledger.reading
+        with reserve(nbytes + sweep.scratch_bytes * threads.count(), operands):
             results = {value: operands[home] for value, home in homes.items()}
             for value in fresh:
                 results[value] = self._allocate(value, operands, order)

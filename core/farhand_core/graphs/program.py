@@ -178,7 +178,7 @@ class Program:
             if reuses and plan.can_overwrite(operands):
                 with host.ledger.reserved(0, operands):
                     return list(map(host.ledger.track, plan.run(operands, True)))
-            with host.ledger.reserved(plan.needs(operands), plan.reads(operands)):
+            with host.ledger.reading(plan.needs(operands), plan.reads(operands)):
                 arrays = plan.run(operands)
             return list(map(host.ledger.track, arrays))
 
@@ -208,7 +208,7 @@ class Program:
         xp, host = self._xp, self._host
 
         def stack(rows: list[Any], last: Any) -> Any:
-            with host.ledger.reserved(sum(row.nbytes for row in rows), rows):
+            with host.ledger.reading(sum(row.nbytes for row in rows), rows):
                 stacked = xp.stack(rows) if rows else xp.zeros((0, *last.shape), last.dtype)
             return host.ledger.track(stacked)
 

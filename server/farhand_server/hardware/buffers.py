@@ -138,6 +138,8 @@ class LargeBuffer(Buffer):
 
     def shed(self) -> None:
         """Gives back the memory that readers of absent chunks have made the system fill."""
+        if (_owner := self()) is None:  # which keeps the pages ours meanwhile
+            return
         if not self.can_shrink:
             self._pages.release()
             return

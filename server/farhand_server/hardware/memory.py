@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from farhand_core.errors import OutOfMemoryError
 from farhand_core.memory.blocks import owns_memory
 from farhand_core.memory.sizes import format_size
 from farhand_core.ops.base.cells import SMALL_BYTES, Cell
+from farhand_core.ops.slices import MAX_SIZE
 from farhand_server.hardware.buffers import Account, Buffer, LargeBuffer
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.spares import Spares
@@ -29,6 +30,7 @@ _PAUSE_SECONDS = 0.002
 _IDLE_SECONDS = 0.5  # after which the thread that works ahead ends
 _STREAM_BYTES = 256 << 10  # what each transfer from disk has in memory at a time
 
+Result = TypeVar("Result")
 Piece = TypeVar("Piece", bytes, memoryview)
 
 _now = itertools.count().__next__
@@ -105,6 +107,64 @@ class Memory:
         """
         return Reservation(self, nbytes, operands)
 
+    def reading(
+        self, nbytes: int, operands: Sequence[Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Like `reserved`, for a kernel that writes to no operand but a variable.
+
+        So operands that don't fit beside the results can be read straight from disk.
+        """
+        if self.disk.limit and nbytes + self.used + self.spilled > self.limit:
+            buffers = {buffer for buffer in map(self._find, operands) if buffer is not None}
+            if nbytes + sum(buffer.nbytes for buffer in buffers) > self.limit:
+                return self._reading_through(nbytes, operands, buffers)
+        return self.reserved(nbytes, operands)
+
+    @contextlib.contextmanager
+    def _reading_through(
+        self, nbytes: int, operands: Sequence[Any], buffers: set[LargeBuffer]
+    ) -> Iterator[None]:
+        done = threading.Event()
+
+        def shed() -> None:
+            while not done.wait(_PAUSE_SECONDS):
+                self._shed(buffers)
+            self._shed(buffers)
+
+        with self.reserved(nbytes, [x for x in operands if type(x) is Cell]):
+            for x in operands:
+                if type(x) is ndarray:
+                    self.check(x, 0, x.nbytes)
+            shedder = threading.Thread(target=shed, name="farhand-spill", daemon=True)
+            shedder.start()
+            try:
+                yield
+            finally:
+                done.set()
+                shedder.join()
+
+    def _shed(self, buffers: Iterable[LargeBuffer]) -> None:
+        for buffer in buffers:
+            if buffer.absent:
+                with self._lock:
+                    buffer.shed()
+
+    def overwrite(self, run: Callable[[list[Any], bool], Result], operands: list[Any]) -> Result:
+        """Runs a kernel that allocates nothing, and writes to its first operand.
+
+        That is `reserved(0, operands)`, but quick enough for a loop over a large array's elements.
+        """
+        if not self.spilled and (buffer := self._large.get(id(operands[0]))) is not None:
+            buffer.pins += 1
+            try:
+                if buffer.is_settled:
+                    buffer.used_at = _now()
+                    return run(operands, True)
+            finally:
+                buffer.pins -= 1
+        with self.reserved(0, operands):
+            return run(operands, True)
+
     def hold(self, array: Array) -> None:
         """Adds an operand to the calling thread's innermost reservation."""
         if reservation := _thread.reservation:
@@ -128,9 +188,9 @@ class Memory:
                     buffer.pins -= 1
 
     def load_small(self, operands: list[Any]) -> None:
-        """Reads back the small views among an op's operands, for which it makes no reservation."""
+        """Reads back those of an op's operands that may be too small to get a reservation."""
         for x in operands:
-            if type(x) is ndarray and x.base is not None and x.nbytes <= SMALL_BYTES:
+            if type(x) is ndarray and (x.size <= MAX_SIZE or x.nbytes <= SMALL_BYTES):
                 self.load(x)
 
     def check(self, array: Array, start: int, end: int) -> None:
@@ -150,9 +210,8 @@ class Memory:
             step = _STREAM_BYTES if self.spilled and type(piece) is memoryview else len(piece)
             for start in range(0, len(piece), step):
                 yield piece[start : start + step]
-                if buffer is not None and buffer.absent:
-                    with self._lock:
-                        buffer.shed()
+                if buffer is not None:
+                    self._shed([buffer])
 
     def filling(self, array: Array) -> Array:
         """Pins a counted array until it is `filled`."""
@@ -265,7 +324,9 @@ class Memory:
         absent = sum(buffer.size_of(chunks) for buffer, chunks in wanted.items())
         present = sum(buffer.nbytes - buffer.spilled for buffer in wanted)
         if nbytes + absent + present > self.limit:
-            raise self._refusal(nbytes + absent, "an op's operands and results must fit at once")
+            raise self._refusal(
+                nbytes + absent, "an op's results, and what it updates, must fit at once"
+            )
         try:
             self._make_room(nbytes + absent)
         except OutOfMemoryError:

@@ -96,6 +96,8 @@ def figures(worker: Worker) -> list[Figure]:
     queued = sum(session.queued_batches for session in worker.sessions().values())
     used = {device.name: device.live_bytes for device in info.devices}
     limits = {device.name: device.memory_limit for device in info.devices}
+    spilled = {device.name: device.spilled_bytes for device in info.devices}
+    peaks = {device.name: device.peak_bytes for device in info.devices}
     errors = worker.incidents.counts()
     return [
         Figure("gauge", "farhand_worker_info", "Which task this is.", {info.task: 1}, "task"),
@@ -105,6 +107,8 @@ def figures(worker: Worker) -> list[Figure]:
         Figure("counter", "farhand_worker_received_bytes_total", "Bytes taken.", traffic.received),
         Figure("gauge", "farhand_worker_memory_bytes", "Memory under tensors.", used, "device"),
         Figure("gauge", "farhand_worker_memory_limit_bytes", "Its limit.", limits, "device"),
+        Figure("gauge", "farhand_worker_memory_peak_bytes", "The most so far.", peaks, "device"),
+        Figure("gauge", "farhand_worker_spilled_bytes", "Tensors on disk.", spilled, "device"),
         Figure("gauge", "farhand_worker_tensors", "Live tensors.", info.live_tensors),
         Figure("gauge", "farhand_worker_sessions", "Open sessions.", info.sessions),
         Figure("gauge", "farhand_worker_queued_batches", "Batches yet to start.", queued),

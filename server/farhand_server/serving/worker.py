@@ -63,6 +63,9 @@ class Worker:
                     name=f"{device.name.type}:{device.name.index}",
                     live_bytes=device.memory.used - device.memory.spares.nbytes,
                     memory_limit=device.memory.limit,
+                    spilled_bytes=device.memory.spilled,
+                    peak_bytes=device.memory.peak,
+                    spill_limit=device.memory.disk.limit,
                 )
                 for device in self.devices
             ],

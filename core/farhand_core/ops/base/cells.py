@@ -67,6 +67,11 @@ class Ledger(Protocol):
     ) -> contextlib.AbstractContextManager[None]:
         """Holds room for what a kernel allocates, and keeps its operands in memory meanwhile."""
 
+    def reading(
+        self, nbytes: int, operands: Sequence[Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Like `reserved`, for a kernel that writes to no operand but a variable."""
+
     def hold(self, array: Array) -> None:
         """Adds an operand to the innermost reservation. No other large array may be written to."""
 
@@ -79,6 +84,8 @@ class _Unlimited:
         self, nbytes: int, operands: Sequence[Any] = ()
     ) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    reading = reserved
 
     def hold(self, array: Array) -> None:
         pass

@@ -34,6 +34,7 @@ class Plan:
     __slots__ = (
         "_aliases",
         "_as_value",
+        "_copied",
         "_in_place",
         "_kernel",
         "always_aliases",
@@ -73,6 +74,9 @@ class Plan:
         else:
             self.scratch = parts.scratch_of(op, operands, self.results, attrs)
         self.nbytes += self.scratch
+        self._copied = None  # for a view op that is told to copy, what gives the view
+        if self.always_aliases and attrs.get("copy"):
+            self._copied = bind(op.kernel, xp, operands, {**attrs, "copy": False})
         self._in_place = None
         if op.in_place and results is operands[0]:
             self._in_place = bind(op.in_place, xp, operands, attrs)
@@ -83,6 +87,8 @@ class Plan:
 
     def reads(self, operands: list[Any]) -> Sequence[Any]:
         """Returns the operands that must be in memory. Taking a view looks at no values."""
+        if self._copied:
+            return [self._copied(*operands)]
         is_view = self.always_aliases or (self._aliases and self._aliases(*operands))
         return () if is_view else operands
 
