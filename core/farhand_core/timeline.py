@@ -82,9 +82,10 @@ class Timeline:
         id: int = 0,
         result: Any = None,
         detail: str = "",
+        end: int = 0,
     ) -> None:
-        """Notes a span that ends now. The dtype and shape of `result`, if any, are its detail."""
-        end = clock()
+        """Notes a span, by default until now. Any `result` gives it a dtype and shape."""
+        end = end or clock()
         total = self.totals.setdefault((kind, name, site), [0, 0])
         total[0] += 1
         total[1] += end - start

@@ -18,35 +18,47 @@ class Cursor:
 
     @property
     def is_at_end(self) -> bool:
-        return self._position == len(self._code)
+        return self.position == len(self._code)
 
     @property
     def last_word(self) -> int:
-        return self._code[self._position - 1]
+        return self._code[self.position - 1]
 
     @property
     def next_word(self) -> int:
-        return self._code[self._position]
+        return self._code[self.position]
 
     @property
     def next_instruction(self) -> int:
         """The first word of the next op or command, or 0 at the end."""
-        for position in range(self._position, len(self._code)):
+        for position in range(self.position, len(self._code)):
             if self._code[position] >= 0:
                 return self._code[position]
         return 0
 
     def record(self, read: Callable[[Iterator[int]], object]) -> list[int]:
         """Returns the words that `read` takes."""
-        start = self._position
+        start = self.position
         read(self.words)
-        return self._code[start : self._position]
+        return self._code[start : self.position]
 
     def releases_ahead(self) -> Iterator[int]:
         """Yields the ids that are released before the next op or command."""
-        ahead = map(self._code.__getitem__, range(self._position, len(self._code)))
+        ahead = map(self._code.__getitem__, range(self.position, len(self._code)))
         return map(operator.neg, itertools.takewhile(lambda word: word < 0, ahead))
 
+    def words_from(self, start: int) -> list[int]:
+        """Returns the words that have been taken since the position `start`."""
+        return self._code[start : self.position]
+
+    def words_ahead(self) -> list[int]:
+        return self._code[self.position :]
+
     @property
-    def _position(self) -> int:
+    def position(self) -> int:
         return len(self._code) - operator.length_hint(self.words)
+
+    @position.setter
+    def position(self, position: int) -> None:
+        """Only until `words` has run out, which a list's iterator never forgets."""
+        self.words.__setstate__(position)  # type: ignore[attr-defined]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import itertools
 import struct
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Agreements, Write
 from farhand_server.execution.arrivals import Arrivals
+from farhand_server.execution.backlog import Backlog, Postponed
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.damage import Damage, Damaged
 from farhand_server.execution.peers import Peers
@@ -40,6 +43,7 @@ from farhand_server.values import (
 )
 
 _FAILURES_PER_REPLY = 256
+_WORDS_AHEAD = 20_000
 _CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
 
 
@@ -62,33 +66,63 @@ class Executor:
     def __init__(self, host: Host, peers: Peers, send: Callable[[pb.Reply], None]) -> None:
         self.values: dict[int, Any] = {}
         self.rendezvous = Mailbox()
-        self.account = Account()
+        self.account = Account(self._upcoming)
         self._owner = object()  # of the buffers that this session's transfers may reuse
         self._host = host
         self._peers = peers
         self._send = send
-        self._templates: dict[int, Template] = {}
+        self.templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
-        self._timing = Timing(self.values, self.rendezvous)
+        self.timing = Timing(self.values, self.rendezvous)
         adopt = functools.partial(charge_to, self.account)
         self.post = Post(
             Home(peers.session, self._cpu, self._owner, self.rendezvous, peers.dial, send, adopt)
         )
         self._arrivals = Arrivals(
-            self.values, self.post, self._cpu.memory, self._timing, self._blame
+            self.values, self.post, self._cpu.memory, self.timing, self._blame
         )
         self._agreements = Agreements(self, self.post, self._arrivals, self._blame)
         self._is_committed = False  # to the running op, whatever is cancelled
         self._reply = pb.Reply()
         self._damage = Damage(self.values, self._report_damage)
         self._cursor = Cursor([])  # in the batch that is running
+        self._queue: collections.deque[pb.Batch] = collections.deque()  # those after it
+        self._backlog = Backlog(self)
         self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
         self._cancels_lock = threading.Lock()
         self._aborts_ahead: dict[int, pb.Failure] = {}
 
+    def expect(self, batch: pb.Batch) -> None:
+        """Hears of a batch that has just arrived, and will be run in its turn."""
+        for command in batch.commands[:]:
+            self.interrupt(command)
+        self._queue.append(batch)
+
     def run(self, batch: pb.Batch) -> None:
-        values, templates = self.values, self._templates
+        if self._queue and self._queue[0] is batch:
+            self._queue.popleft()
         self._cursor = cursor = Cursor(batch.code[:])
+        backlog = self._backlog
+        try:
+            if backlog.ops:
+                backlog.read_on(cursor, batch)
+            while width := self._run_in_order(batch):
+                cursor.position -= width
+                backlog.read_on(cursor, batch)
+        except KeyError as error:
+            raise InvalidArgumentError(f"no template has the id {error}") from None
+        except (StopIteration, IndexError, struct.error):
+            raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
+        if backlog.ops and not self._queue:
+            backlog.flush()
+        self._arrivals.store()
+        self._reply.executed = backlog.oldest_batch - 1 if backlog.ops else batch.number
+        self._flush()
+
+    def _run_in_order(self, batch: pb.Batch) -> int:
+        """Stops at the batch's end, or past an op that opens a backlog, whose width it returns."""
+        values, templates = self.values, self.templates
+        cursor = self._cursor
         words, offers = cursor.words, self.rendezvous.entries
         run_op, run_command = self._runners()
         try:
@@ -96,7 +130,7 @@ class Executor:
                 if word > 0:
                     run_op(templates[word], words)
                 elif word < 0:
-                    id = -word
+                    id = -word  # `release`, spelled out for the sake of small ops
                     if offers:
                         offers.pop(id, None)
                     if values.pop(id, None) is None:
@@ -104,20 +138,16 @@ class Executor:
                 elif (index := next(words)) < 0:
                     old = next(words)
                     if type(values.get(-index)) is not ndarray:
-                        self._note_update(-index, old)
+                        self.note_update(-index, old)
                 else:
                     run_command(batch.commands[index])
                     run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
                     if not cursor.is_at_end and self._reply.results:
                         self._flush()
-        except KeyError as error:
-            raise InvalidArgumentError(f"no template has the id {error}") from None
-        except (StopIteration, IndexError, struct.error):
-            raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
-        self._arrivals.store()
-        self._reply.executed = batch.number
-        self._flush()
+        except Postponed as postponed:
+            return postponed.width
+        return 0
 
     def interrupt(self, command: pb.Command) -> None:
         """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
@@ -144,7 +174,7 @@ class Executor:
     def close(self) -> None:
         self._damage.mend(None)  # shared variables outlive the session
         self.values.clear()
-        self._templates.clear()
+        self.templates.clear()
         self.post.close()
         self.rendezvous.close()
         self._peers.close()
@@ -161,10 +191,26 @@ class Executor:
         if write.ids:
             self._spread_damage(write.template, operands, failed.failure, write.ids[0])
 
+    def run_plainly(self, template: Template, cursor: Cursor) -> None:
+        """Runs the op whose words, from its call site on, are next at `cursor`."""
+        outer, self._cursor = self._cursor, cursor
+        try:
+            self._runners()[0](template, cursor.words)
+        finally:
+            self._cursor = outer
+
+    def release(self, id: int) -> None:
+        self.rendezvous.entries.pop(id, None)
+        if self.values.pop(id, None) is None:
+            self.templates.pop(id, None)
+
+    def count_ops(self, count: int) -> None:
+        self._host.ops_executed += count
+
     def _runners(self) -> Runners:
         """Only a command starts or stops a profile, so an op never has to ask whether one is on."""
-        plain = self._run_op, self._run_command
-        return plain if self._timing.timeline is None else self._timing.timed(self._cursor, plain)
+        plain = self._run_op, self.run_command
+        return plain if self.timing.timeline is None else self.timing.timed(self._cursor, plain)
 
     def _run_op(self, template: Template, words: Iterator[int]) -> None:
         """This runs for every op, and a call here costs a tenth of a small kernel."""
@@ -206,12 +252,12 @@ class Executor:
             writes = [self._read_write() for _ in range(operands[0])]
             veto = _CANCELLED if self._cancels_ahead else None
             self._agreements.run(site, writes, operands[1:], veto)
-        following = self._templates.get(self._cursor.next_instruction)
+        following = self.templates.get(self._cursor.next_instruction)
         if following is None or not following.is_exchange:  # or they can share a message
             self.post.push()
 
     def _read_write(self) -> Write:
-        template = self._templates[next(self._cursor.words)]
+        template = self.templates[next(self._cursor.words)]
         if template.is_exchange:
             raise InvalidArgumentError(f"workers can't agree on a {template.name}")
 
@@ -223,7 +269,7 @@ class Executor:
 
         return Write(template, self._cursor.record(read))
 
-    def _note_update(self, new: int, old: int) -> None:
+    def note_update(self, new: int, old: int) -> None:
         if type(self._arrivals.value(new)) is Failed and new in self.values:
             self._arrivals.value(old)
             self._damage.replace(new, old)
@@ -247,9 +293,25 @@ class Executor:
 
     def _is_spent(self, value: Any) -> bool:
         """Tells whether `value` is among the releases that follow the running op."""
-        return any(self.values.get(id) is value for id in self._cursor.releases_ahead())
+        ahead, awaited = self._cursor.releases_ahead(), self._backlog.readers
+        return any(self.values.get(id) is value and id not in awaited for id in ahead)
 
-    def _run_command(self, command: pb.Command) -> None:
+    def _look_ahead(self, operands: list[Any]) -> None:
+        if not self._is_committed:
+            self._backlog.open_at(operands)
+
+    def _upcoming(self) -> Iterator[Any]:
+        """Yields the values that queued work names. A number that looks like an id does no harm."""
+        later = (batch.code[:] for batch in self._queue.copy())
+        words = itertools.chain(
+            self._backlog.upcoming(),
+            self._cursor.words_ahead(),
+            itertools.chain.from_iterable(later),
+        )
+        ids = filter(self.values.__contains__, itertools.islice(words, _WORDS_AHEAD))
+        return map(self.values.get, ids)
+
+    def run_command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
             case "fetch":
                 self._fetch(command.fetch)
@@ -258,7 +320,7 @@ class Executor:
                 self._reply.results.add(request=command.sync.request, info=self._host.describe())
             case "profile":
                 self._arrivals.store_all()
-                part = self._timing.obey(command.profile)
+                part = self.timing.obey(command.profile)
                 self._reply.results.add(request=command.profile.request, timeline=part)
             case "define":
                 self._define(command.define)
@@ -290,10 +352,10 @@ class Executor:
                 raise InvalidArgumentError("a command is of a kind that this worker doesn't know")
 
     def _define(self, define: pb.Define) -> None:
-        if len(self._templates) >= MAX_TEMPLATES:
+        if len(self.templates) >= MAX_TEMPLATES:
             raise LimitExceededError(f"a session has at most {MAX_TEMPLATES} templates at once")
-        self._templates[define.id] = Template(
-            define, self._device(define), self._check_cancelled, self._is_spent
+        self.templates[define.id] = Template(
+            define, self._device(define), self.check_cancelled, self._is_spent, self._look_ahead
         )
 
     def _fetch(self, fetch: pb.Fetch) -> None:
@@ -375,7 +437,7 @@ class Executor:
         device.activate()
         self._active = device
 
-    def _check_cancelled(self) -> None:
+    def check_cancelled(self) -> None:
         """Stops a function that is running, if it has been cancelled or aborted."""
         if self._cancels_ahead and not self._is_committed:
             raise Failed.because(CancelledError("the function was cancelled while it ran"))

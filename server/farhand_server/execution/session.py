@@ -91,8 +91,7 @@ class Session:
                 self._queued_bytes += nbytes
                 if self._queued_bytes > MAX_QUEUED_BYTES:
                     raise LimitExceededError(f"over {MAX_QUEUED_BYTES} bytes of work are queued")
-                for command in batch.commands[:]:
-                    self.executor.interrupt(command)
+                self.executor.expect(batch)
                 self._batches.put((batch, nbytes))
         if batch.close:
             self.end()

@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
+from farhand_core.graphs.fused import Role, Step, step_of
 from farhand_core.limits import MAX_OPERANDS
 from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.plan import Plan
-from farhand_core.ops.base.registry import OPS, OpDef, lookup
+from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
@@ -54,8 +58,14 @@ class Template:
         device: Device,
         check_cancelled: Callable[[], None],
         is_spent: Callable[[Any], bool],
+        look_ahead: Callable[[list[Any]], None],
     ) -> None:
-        """`is_spent` tells whether an operand of the running op is about to be released."""
+        """Takes what the running op may ask of its executor.
+
+        Args:
+            is_spent: Tells whether an operand is about to be released.
+            look_ahead: Hears the operands of a large elementwise op, and may raise to put it off.
+        """
         if len(define.operands) > MAX_OPERANDS or define.results > MAX_OPERANDS:
             raise LimitExceededError(f"an op has at most {MAX_OPERANDS} operands or results")
         if not set(define.operands) <= {pb.OPERAND_KIND_TENSOR, *wire.SCALAR_READERS}:
@@ -79,6 +89,15 @@ class Template:
         self.donates = define.donate
         self._check_cancelled = check_cancelled
         self._is_spent = is_spent
+        self._look_ahead = look_ahead
+
+    @functools.cached_property
+    def is_barrier(self) -> bool:
+        """Tells whether all earlier ops must have run before this one starts."""
+        if self.is_exchange:
+            return self.name == "agree"
+        op = None if self._define.function else OPS.get(self.name)
+        return op is None or bool(self.targets or op.effects & (Effects.EXTERNAL | Effects.CUSTOM))
 
     @functools.cached_property
     def is_view(self) -> bool:
@@ -95,11 +114,8 @@ class Template:
 
     def plan(self, operands: list[Any]) -> Plan:
         """Raises for operands that failed, or don't fit."""
-        specs = [
-            SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
-        ]
-        attrs = {name: wire.decode_attribute(value) for name, value in self._define.attrs.items()}
-        return Plan(self._op(), specs, attrs, self.device.xp, self.device.memory)
+        specs = _specs(operands)
+        return Plan(self._op(), specs, self._attrs(), self.device.xp, self.device.memory)
 
     def prepare(self, operands: list[Any], signature: Signature) -> Runner:
         """Makes the runner for a new signature."""
@@ -119,11 +135,17 @@ class Template:
         runner: Runner = plan.run
         if plan.nbytes > SMALL_BYTES or (not plan.always_aliases and any(map(_is_large, operands))):
             may_reuse = (lambda _: True) if self.donates else self._is_spent
-            runner = functools.partial(_run_thriftily, plan, self.device.memory, may_reuse)
+            step = None
+            if plan.single and self.device.xp is np and not self.is_barrier:
+                step = step_of(self._op(), _specs(operands), self._attrs(), plan.results[0])
+            runner = LargeRunner(plan, self.device.memory, may_reuse, step, self._look_ahead)
         elif self.donates:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
         self._families.add(signature, plan, runner)
         return runner
+
+    def _attrs(self) -> Attrs:
+        return {name: wire.decode_attribute(value) for name, value in self._define.attrs.items()}
 
     def _op(self) -> OpDef:
         if not self._define.function:
@@ -133,16 +155,32 @@ class Template:
         return functions.load(self._define.function, self.device.memory, self._check_cancelled)
 
 
-def _run_thriftily(
-    plan: Plan, memory: Memory, may_reuse: Callable[[Any], bool], operands: list[Any]
-) -> Sequence[Array]:
+@dataclass(frozen=True, slots=True)
+class LargeRunner:
     """Reuses the first operand's memory if it may, or else reserves room for the results."""
-    # As in NumPy, `a * b + c` adds into the temporary that holds the product.
-    if plan.can_overwrite(operands) and may_reuse(operands[0]):
-        with memory.reserved(0, operands):
-            return plan.run(operands, True)
-    with memory.reserved(plan.needs(operands), plan.reads(operands)):
-        return plan.run(operands)
+
+    plan: Plan
+    memory: Memory
+    may_reuse: Callable[[Any], bool]
+    step: Step | None  # if it can be fused
+    look_ahead: Callable[[list[Any]], None]
+
+    def __call__(self, operands: list[Any]) -> Sequence[Array]:
+        if self.step and self.step.role is Role.MAP:
+            self.look_ahead(operands)
+        plan, memory, may_reuse = self.plan, self.memory, self.may_reuse
+        # As in NumPy, `a * b + c` adds into the temporary that holds the product.
+        if plan.can_overwrite(operands) and may_reuse(operands[0]):
+            with memory.reserved(0, operands):
+                return plan.run(operands, True)
+        with memory.reserved(plan.needs(operands), plan.reads(operands)):
+            return plan.run(operands)
+
+
+def _specs(operands: list[Any]) -> list[TensorSpec]:
+    return [
+        SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
+    ]
 
 
 def _is_large(operand: Any) -> bool:

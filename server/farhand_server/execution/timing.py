@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from farhand_core.specs import TensorSpec
 from farhand_core.timeline import OP, TRANSFER, Timeline, clock
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import Profile
@@ -54,6 +55,21 @@ class Timing:
 
     def add_transfer(self, name: str, site: int, start: int, id: int) -> None:
         self._add(TRANSFER, name, site, start, id)
+
+    def add_fused(
+        self, start: int, ops: list[tuple[str, int, int, TensorSpec]], times: list[int]
+    ) -> None:
+        """Shares out the time since `start` among fused ops, in proportion to their own `times`.
+
+        Each has its name, its site, and its result's id and spec.
+        """
+        assert self.timeline is not None
+        self._latest = clock()
+        scale = (self._latest - start) / max(sum(times), 1)
+        for (name, site, id, spec), time in zip(ops, times, strict=True):
+            end = start + int(time * scale)
+            self.timeline.add(OP, name, site, start, id, spec, end=end)
+            start = end
 
     def obey(self, command: Profile) -> Part:
         part = Part(now=clock())

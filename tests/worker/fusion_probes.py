@@ -1,0 +1,36 @@
+"""A plugin with ops that tell what a worker has fused, and how it has laid a tensor out."""
+
+import farhand as fh
+from farhand_core.graphs.fused import Fused
+
+_sweeps = []
+_run = Fused.run
+
+
+def _noted(fused, *args):
+    arrays = _run(fused, *args)
+    if arrays is not None:
+        _sweeps.append(len(fused._calls))
+    return arrays
+
+
+def _take_sweeps(xp):
+    sizes = (_sweeps + [0] * 256)[:256]
+    _sweeps.clear()
+    return xp.asarray(sizes)
+
+
+def _strides(xp, x):
+    return xp.asarray(
+        [step * (size > 1) for step, size in zip(x.strides, x.shape, strict=True)], int
+    )
+
+
+def sweeps():
+    """Returns how many ops each sweep since the last call has had."""
+    return [size for size in fh.apply_op("take_sweeps").numpy().tolist() if size]
+
+
+Fused.run = _noted
+fh.register_op("take_sweeps", lambda: fh.TensorSpec([256], "int64"), _take_sweeps)
+fh.register_op("strides", lambda x: fh.TensorSpec([x.ndim], "int64"), _strides)

@@ -1,0 +1,171 @@
+"""What a worker fuses of its queue, and what stays as it was."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from tests.oracle import assert_same
+from tests.support import W0, wait_until
+from tests.worker.fusion_probes import sweeps
+
+MIB = 1 << 20
+GRID = np.random.default_rng(0).random((760, 760))
+
+
+@pytest.fixture(scope="module")
+def tight_cluster():
+    plugins = ["tests.worker.fusion_probes", "tests.faults.plugin"]
+    with fh.LocalCluster(
+        1, threads=2, memory_limit="64MiB", spill_limit=0, plugins=plugins
+    ) as made:
+        yield made
+
+
+@pytest.fixture
+def worker(tight_cluster):
+    with fh.connect(tight_cluster) as session, fh.device(W0):
+        wait_until(lambda: not session.stats(W0).live_bytes)
+        sweeps()
+        yield session
+
+
+@pytest.fixture
+def queued(worker, gate):
+    """The worker starts on a block's ops only once it has them all."""
+
+    @contextlib.contextmanager
+    def block():
+        gate(fh.zeros(()))
+        yield
+        gate.open()
+
+    return block
+
+
+def five_points(a):
+    return 0.2 * (a[1:-1, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:] + a[2:, 1:-1] + a[:-2, 1:-1])
+
+
+def shared(xp, x):
+    t = xp.exp(-x)
+    return xp.sum(xp.where(t > 0.5, t * t, xp.astype(x < t, x.dtype)))
+
+
+def framed(xp, x):
+    rows = xp.concat([x[1:-1, :1], five_points(x), x[1:-1, -1:]], axis=1)
+    return xp.concat([x[:1], rows, x[-1:]])
+
+
+def written(xp, x):
+    y = xp.zeros(x.shape)
+    y[1:-1, 1:-1] = five_points(x)
+    return y
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(("compute", "size"), [(shared, 8), (framed, 7), (written, 6)])
+def test_a_chain_and_what_closes_it_are_one_sweep(queued, compute, size, is_traced):
+    x = fh.asarray(GRID)
+    with queued():
+        y = (fh.function if is_traced else lambda f: f)(lambda x: compute(fh, x))(x)
+    assert_same(y, compute(np, GRID), rtol=1e-12)
+    assert sweeps() == [size]
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_write_may_overlap_the_operands_of_its_value(queued, is_traced):
+    def smoothed(x):
+        x = x + 0
+        x[1:-1, 1:-1] = five_points(x)
+        return x
+
+    x = fh.asarray(GRID)
+    with queued():
+        y = (fh.function(smoothed) if is_traced else smoothed)(x)
+    assert_same(y, smoothed(GRID))
+    assert sum(sweeps()) >= 5
+
+
+def test_activations_are_part_of_a_chain(queued):
+    x = fh.asarray(GRID)
+    with queued():
+        y = fh.nn.sigmoid(fh.nn.relu(x - 0.5)) * x
+    assert_same(y, 1 / (1 + np.exp(-np.maximum(GRID - 0.5, 0))) * GRID, rtol=1e-12)
+    assert sweeps() == [4]
+
+
+def test_temporaries_take_no_memory(queued):
+    x = fh.ones(5 * MIB)  # a second of these would pass the limit
+    with queued():
+        total = fh.sum((x + 1) * (x + 2))
+        x += 1
+        x *= 3
+    assert (float(total), float(x[-1])) == (6 * 5 * MIB, 6)
+
+
+def test_interleaved_chains_finish_one_after_another(queued):
+    tiles = [fh.full(MIB // 2, float(number)) for number in range(12)]
+    with queued():
+        parts = [x + 1 for x in tiles]
+        small = fh.ones(3) * 2
+        parts = [x * x for x in parts]
+        parts = [fh.sum(x) for x in parts]
+    assert [float(x) for x in parts] == [MIB // 2 * n * n for n in range(1, 13)]
+    assert small.tolist() == [2, 2, 2]
+    assert sweeps() == [3] * 12
+
+
+def test_a_later_write_does_not_reach_an_op_that_was_put_off(queued):
+    x, scale = fh.asarray(GRID), fh.asarray([2.0])
+    with queued():
+        y = x * scale + x
+        scale += 1
+        z = x[1:] * 2 + 1
+        x[1] = 0
+    assert_same(y, GRID * 2 + GRID)
+    assert_same(z, GRID[1:] * 2 + 1)
+
+
+@pytest.mark.parametrize("fault", ["2 ** (powers + 0)", "powers + 0 + 1000"])
+def test_a_failed_write_names_its_line_and_keeps_the_last_good_values(queued, fault):
+    powers = fh.concat([fh.ones(MIB - 1, dtype=fh.int8), fh.asarray([-1], dtype=fh.int8)])
+    x = fh.zeros(MIB + 1, dtype=fh.int8)
+    with queued():
+        exec(compile(f"\nt = {fault}\nx[1:] = t * 2\ndel t", "script", "exec"), dict(locals()))
+    with pytest.raises((ValueError, OverflowError), match=r"script.*\b2\b"):
+        x.numpy()
+    assert not x.numpy().any()
+
+
+def test_a_cancelled_chain_leaves_its_target_as_it_was(worker, queued):
+    x = fh.asarray(GRID)
+    with queued():
+        x += 1
+        x *= x
+        worker.cancel()
+    with pytest.raises(fh.errors.CancelledError):
+        x.numpy()
+    assert_same(x, GRID)
+
+
+def test_a_profile_has_each_fused_op_with_its_share_of_the_time(worker, queued):
+    x, before = fh.asarray(GRID), worker.stats(W0).ops_executed
+    with fh.profile() as profile:
+        with queued():
+            y = fh.sum(fh.cos(x * 3))
+        y.numpy()
+    seconds = {cost.name: cost.seconds for cost in profile.ops}
+    assert worker.stats(W0).ops_executed == before + 5
+    assert sweeps() == [3]
+    assert seconds["cos"] > 0 < min(seconds["multiply"], seconds["sum"])
+
+
+def test_a_chain_runs_though_nothing_follows_it(tight_cluster, worker):
+
+    x = fh.asarray(GRID)
+    y = x * 2 + 1
+    with fh.connect(tight_cluster) as other:
+        wait_until(lambda: other.stats(W0).live_bytes == 2 * GRID.nbytes)
+    assert_same(y, GRID * 2 + 1)
