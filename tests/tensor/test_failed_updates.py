@@ -194,10 +194,10 @@ class TestWithLittleMemory:
             wait_until(lambda: not session.stats(W0).live_bytes)
             yield session
 
-    @pytest.mark.parametrize("statement", ["x -= 0.1 * x", "x[:] -= 1", "x += x.astype(float)"])
+    @pytest.mark.parametrize("statement", ["x -= 0.1 * fh.roll(x, 1)", "x[:] -= 1", "x += x[::-1]"])
     def test_an_update_that_finds_no_room(self, statement):
         x = fh.full(6_000_000, 5.0, fh.float32)
-        exec(statement, {}, {"x": x})
+        exec(statement, {"fh": fh}, {"x": x})
         with pytest.raises(MemoryError):
             float(x[0])
         assert (float(x.min()), float(x.max())) == (5, 5)
