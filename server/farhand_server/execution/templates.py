@@ -139,6 +139,8 @@ class Template:
             if plan.single and self.device.xp is np and not self.is_barrier:
                 step = step_of(self._op(), _specs(operands), self._attrs(), plan.results[0])
             runner = LargeRunner(plan, self.device.memory, may_reuse, step, self._look_ahead)
+        elif plan.always_aliases and not self.is_view and any(map(_is_large, operands)):
+            runner = functools.partial(_run_on_a_part, plan, self.device.memory)
         elif self.donates:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
         self._families.add(signature, plan, runner)
@@ -171,9 +173,8 @@ class LargeRunner:
         plan, memory, may_reuse = self.plan, self.memory, self.may_reuse
         # As in NumPy, `a * b + c` adds into the temporary that holds the product.
         if plan.can_overwrite(operands) and may_reuse(operands[0]):
-            with memory.reserved(0, operands):
-                return plan.run(operands, True)
-        with memory.reserved(plan.needs(operands), plan.reads(operands)):
+            return memory.overwrite(plan.run, operands)
+        with memory.reading(plan.needs(operands), plan.reads(operands)):
             return plan.run(operands)
 
 
@@ -181,6 +182,14 @@ def _specs(operands: list[Any]) -> list[TensorSpec]:
     return [
         SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
     ]
+
+
+def _run_on_a_part(plan: Plan, memory: Memory, operands: list[Any]) -> Sequence[Array]:
+    """Reads back only the part of a spilled operand that the op copies, if it copies any."""
+    if memory.spilled:
+        for part in plan.reads(operands):
+            memory.load(part)
+    return plan.run(operands)
 
 
 def _is_large(operand: Any) -> bool:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -21,6 +19,7 @@ from farhand_core.ops.base.cells import SMALL_BYTES, Cell
 from farhand_core.ops.slices import MAX_SIZE
 from farhand_server.hardware.buffers import Account, Buffer, LargeBuffer
 from farhand_server.hardware.disk import Disk
+from farhand_server.hardware.residence import Residence, now
 from farhand_server.hardware.spares import Spares
 
 _LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means sorting
@@ -28,12 +27,8 @@ _AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
 _PATIENCE_SECONDS = 30.0  # for room that another session's op has for now
 _PAUSE_SECONDS = 0.002
 _IDLE_SECONDS = 0.5  # after which the thread that works ahead ends
-_STREAM_BYTES = 256 << 10  # what each transfer from disk has in memory at a time
 
 Result = TypeVar("Result")
-Piece = TypeVar("Piece", bytes, memoryview)
-
-_now = itertools.count().__next__
 
 
 class _Thread(threading.local):
@@ -49,32 +44,21 @@ def charge_to(account: Account) -> None:
     _thread.account = account
 
 
-class Memory:
+class Memory(Residence):
     """Counts each buffer once, from when a tensor first uses it until NumPy frees it.
 
     Every session's thread changes the counts without a lock. That is safe because CPython never
-    switches threads within an augmented assignment of two ints to a plain attribute. The lock is
-    for moving bytes to and from the disk.
-
-    Attributes:
-        used: The bytes that are in memory, or reserved.
-        peak: The most that `used` has been.
-        spilled: The bytes that are only on disk.
+    switches threads within an augmented assignment of two ints to a plain attribute.
     """
 
     def __init__(
         self, limit: int, remedy: str = "raise --memory-limit", disk: Disk | None = None
     ) -> None:
-        self.limit = limit
-        self.disk = disk or Disk(limit=0)
-        self.used = self.peak = self.spilled = 0
+        super().__init__(limit, disk or Disk(limit=0))
         self.spares = Spares(self)
         self._remedy = remedy
-        self._mark = 0  # up to which there is neither a new peak nor a lack of room
         self._buffers: dict[int, Buffer] = {}
-        self._large: dict[int, LargeBuffer] = {}
         self._on_free = self._freed  # bound once, not for every op
-        self._lock = threading.RLock()
         self._reservations: set[Reservation] = set()
         self._waiting: set[int] = set()  # the threads that want room
         self._foreseen: SimpleQueue[int] = SimpleQueue()
@@ -124,30 +108,12 @@ class Memory:
     def _reading_through(
         self, nbytes: int, operands: Sequence[Any], buffers: set[LargeBuffer]
     ) -> Iterator[None]:
-        done = threading.Event()
-
-        def shed() -> None:
-            while not done.wait(_PAUSE_SECONDS):
-                self._shed(buffers)
-            self._shed(buffers)
-
         with self.reserved(nbytes, [x for x in operands if type(x) is Cell]):
             for x in operands:
                 if type(x) is ndarray:
                     self.check(x, 0, x.nbytes)
-            shedder = threading.Thread(target=shed, name="farhand-spill", daemon=True)
-            shedder.start()
-            try:
+            with self._shedding(buffers):
                 yield
-            finally:
-                done.set()
-                shedder.join()
-
-    def _shed(self, buffers: Iterable[LargeBuffer]) -> None:
-        for buffer in buffers:
-            if buffer.absent:
-                with self._lock:
-                    buffer.shed()
 
     def overwrite(self, run: Callable[[list[Any], bool], Result], operands: list[Any]) -> Result:
         """Runs a kernel that allocates nothing, and writes to its first operand.
@@ -158,7 +124,7 @@ class Memory:
             buffer.pins += 1
             try:
                 if buffer.is_settled:
-                    buffer.used_at = _now()
+                    buffer.used_at = now()
                     return run(operands, True)
             finally:
                 buffer.pins -= 1
@@ -193,26 +159,6 @@ class Memory:
             if type(x) is ndarray and (x.size <= MAX_SIZE or x.nbytes <= SMALL_BYTES):
                 self.load(x)
 
-    def check(self, array: Array, start: int, end: int) -> None:
-        """Raises if any of those bytes are on disk and damaged."""
-        if (buffer := self._find(array)) is not None:
-            for number in sorted(buffer.missing(array, start, end)):
-                with self._lock:
-                    buffer.check(number)
-
-    def streamed(self, array: Array, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """Passes on the pieces of an array that is being sent, straight from disk if it is there.
-
-        That takes no room, so any number of tensors can be sent at once.
-        """
-        buffer = self._find(array)
-        for piece in pieces:
-            step = _STREAM_BYTES if self.spilled and type(piece) is memoryview else len(piece)
-            for start in range(0, len(piece), step):
-                yield piece[start : start + step]
-                if buffer is not None:
-                    self._shed([buffer])
-
     def filling(self, array: Array) -> Array:
         """Pins a counted array until it is `filled`."""
         for buffer in self._admit(0, [array]):
@@ -225,37 +171,16 @@ class Memory:
             buffer.pins -= 1
         return array
 
-    def spill(self, nbytes: float = math.inf) -> str:
-        """Writes buffers out until that much is freed. If the disk refused, returns its reason."""
-        refusal = ""
-        if self.disk.limit:
-            with self._lock:
-                for buffer in self._victims():
-                    if nbytes <= 0:
-                        break
-                    try:
-                        nbytes -= self._write_out(buffer)
-                    except OSError as error:  # those that have a file already can still go
-                        refusal = refusal or error.strerror or str(error)
-        return refusal
-
     # The records
 
     def _track_large(self, owner: Array) -> None:
         buffer = LargeBuffer(owner, self._freed_large)
         buffer.key, buffer.nbytes = id(owner), owner.nbytes
-        buffer.start(_thread.account, _now())
+        buffer.start(_thread.account, now())
         buffer.account.nbytes += buffer.nbytes
         self._buffers[buffer.key] = buffer
         if type(owner) is ndarray and owns_memory(owner):
             self._large[buffer.key] = buffer
-
-    def _find(self, value: Any) -> LargeBuffer | None:
-        if type(value) is Cell:
-            value = value.peek()
-        if type(value) is not ndarray:
-            return None
-        return self._large.get(id(value.base if type(value.base) is ndarray else value))
 
     def _freed(self, buffer: Buffer) -> None:
         del self._buffers[buffer.key]
@@ -269,12 +194,6 @@ class Memory:
         self.used -= resident
         self.spilled -= buffer.spilled
         buffer.account.nbytes -= buffer.nbytes
-
-    def _count(self, nbytes: int) -> None:
-        self.used += nbytes
-        if self.used > self._mark:
-            self.peak = max(self.peak, self.used)
-            self._mark = min(self.peak, self.limit)
 
     # Letting in
 
@@ -346,19 +265,8 @@ class Memory:
         pins = [buffer for buffer in map(self._find, operands) if buffer is not None]
         for buffer in pins:
             buffer.pins += 1
-            buffer.user, buffer.used_at = _thread.account, _now()
+            buffer.user, buffer.used_at = _thread.account, now()
         return pins
-
-    def _read_in(self, buffer: LargeBuffer, chunks: Iterable[int]) -> None:
-        buffer.used_at = _now()
-        before = buffer.spilled
-        try:
-            for number in sorted(chunks):
-                buffer.read_in(number)
-        finally:
-            nbytes = before - buffer.spilled
-            self.spilled -= nbytes
-            self._count(nbytes)
 
     # Making room
 
@@ -379,34 +287,6 @@ class Memory:
             f"of {format_size(self.limit)} is in use. Delete tensors, or {self._remedy}"
             + (f". Spilling can't help: {reason}" if self.disk.limit else "")
         )
-
-    def _victims(self) -> list[LargeBuffer]:
-        """Returns the buffers that can be spilled, those that will be missed least first."""
-        buffers = [b for b in self._large.copy().values() if not b.pins and b.can_shrink]
-        turns: dict[LargeBuffer, int] = {}
-        for account in {buffer.user for buffer in buffers}:
-            turns.update({buffer: turn for turn, buffer in enumerate(self._upcoming(account))})
-        return sorted(
-            buffers,
-            key=lambda b: (b.user.is_attached, -turns.get(b, math.inf), b.used_at),
-        )
-
-    def _upcoming(self, account: Account) -> list[LargeBuffer]:
-        return [b for b in dict.fromkeys(map(self._find, account.upcoming())) if b is not None]
-
-    def _write_out(self, buffer: LargeBuffer) -> int:
-        # Pinning takes no lock. It counts first and looks second, so one of the two sees the other.
-        buffer.is_settled = False
-        before = buffer.spilled
-        try:
-            if not buffer.pins and (owner := buffer()) is not None:
-                buffer.write_out(owner, self.disk)
-        finally:
-            buffer.is_settled = not buffer.absent
-        nbytes = buffer.spilled - before
-        self.used -= nbytes
-        self.spilled += nbytes
-        return nbytes
 
     # Working ahead
 
@@ -432,12 +312,6 @@ class Memory:
             pass
         finally:
             self._working_ahead.release()
-
-    def _read_ahead(self, account: Account, nbytes: float) -> None:
-        for buffer in self._upcoming(account):
-            if nbytes > 0 and buffer.spilled:
-                nbytes -= buffer.spilled
-                buffer.read_ahead()
 
 
 class Reservation:
