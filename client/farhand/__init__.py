@@ -28,7 +28,7 @@ from farhand._array.creation import (
     zeros_like,
 )
 from farhand._array.data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
-from farhand._array.distributions import cov, histogram, percentile, quantile
+from farhand._array.distributions import cov, histogram
 from farhand._array.elementwise import (
     abs,
     acos,
@@ -135,6 +135,7 @@ from farhand._array.products import (
     trace,
     vecdot,
 )
+from farhand._array.quantiles import percentile, quantile
 from farhand._array.searching import (
     argmax,
     argmin,
@@ -178,6 +179,7 @@ from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
 from farhand._autodiff.tape import GradientTape
 from farhand._base import late as _late
+from farhand._base.hints import missing_attribute as _missing_attribute
 from farhand._cluster.connect import connect
 from farhand._cluster.local_cluster import LocalCluster
 from farhand._cluster.manager import ImmediateExecutionDistributedManager
@@ -189,7 +191,6 @@ from farhand._devices.custom import (
     unregister_custom_device,
 )
 from farhand._devices.parallel import ParallelDevice
-from farhand._numpy import missing_attribute as _missing_attribute
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.scope import device, find_device, set_default_device
 from farhand._runtime.status import deferred_errors
@@ -228,13 +229,14 @@ newaxis = None
 _late.xp = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
-    from farhand import graphs, io
+    from farhand import graphs, io, numpy
     from farhand._cluster.ray_cluster import RayCluster
     from farhand._files.checkpoint import Checkpoint
     from farhand._functions.flow import cond, while_loop
     from farhand._functions.function import function
     from farhand._profiling import profile
     from farhand._scheduling.scheduler import Scheduler
+    from farhand.numpy import logspace
     from farhand_core.graphs.optimizer import register_optimizer, unregister_optimizer
 
     bfloat16: _dtypes.DType
@@ -246,12 +248,14 @@ else:
         "Checkpoint": "farhand._files.checkpoint",
         "RayCluster": "farhand._cluster.ray_cluster",
         "Scheduler": "farhand._scheduling.scheduler",
-        "_call_function": "farhand._numpy.functions",
-        "_call_ufunc": "farhand._numpy.ufuncs",
+        "_call_function": "farhand.numpy._routing",
+        "_call_ufunc": "farhand.numpy._ufunc",
         "cond": "farhand._functions.flow",
         "function": "farhand._functions.function",
         "graphs": "farhand.graphs",
         "io": "farhand.io",
+        "logspace": "farhand.numpy",
+        "numpy": "farhand.numpy",
         "profile": "farhand._profiling",
         "register_optimizer": "farhand_core.graphs.optimizer",
         "unregister_optimizer": "farhand_core.graphs.optimizer",
@@ -417,6 +421,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logspace",
     "matmul",
     "matrix_transpose",
     "max",
@@ -436,6 +441,7 @@ __all__ = [
     "nn",
     "nonzero",
     "not_equal",
+    "numpy",
     "ones",
     "ones_like",
     "optim",

@@ -22,7 +22,9 @@ from farhand._array import draw_parameters as draws
 from farhand._array.creation import asarray
 from farhand._array.data_types import finfo, iinfo
 from farhand._array.elementwise import less, log
-from farhand._array.searching import searchsorted
+from farhand._array.manipulation import moveaxis
+from farhand._array.sampling import Distributions
+from farhand._array.searching import searchsorted, take_along_axis
 from farhand._array.sorting import argsort
 from farhand._array.statistics import cumulative_sum
 from farhand._base.conversion import to_int, to_ints
@@ -32,6 +34,7 @@ from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.arguments import TensorLike
+from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, apply, meeting_place
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -55,17 +58,18 @@ __all__ = [
 _Shape: TypeAlias = int | Sequence[int]
 
 
-class Generator:
+class Generator(Distributions):
     """A stream of draws. Two streams with one seed give the same tensors, call for call.
 
-    Its methods take the arguments of NumPy's `Generator`, and `device`.
+    Its methods take the arguments of NumPy's `Generator`. The common ones also take `device`.
 
     Args:
-        seed: A whole number that isn't negative, or `None` for one from the operating system.
+        seed: A whole number that isn't negative, `None` for one from the operating system, or
+            anything else that NumPy's `default_rng` takes.
     """
 
-    def __init__(self, seed: int | None = None) -> None:
-        self._key = _key_of(None if seed is None else _checked_seed(seed))
+    def __init__(self, seed: Any = None) -> None:
+        self._key = _key_of(None if seed is None else draws.checked_seed(seed))
         self._numbers = itertools.count()
         self._forks = 0
         if seed is None:
@@ -74,11 +78,17 @@ class Generator:
             trace.note_generator(self)
 
     def random(
-        self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
+        self,
+        size: _Shape | None = None,
+        dtype: Any = None,
+        out: Any = None,
+        *,
+        device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns numbers spread evenly from 0 up to 1."""
-        drawn = uniform(draws.sized(size), dtype=dtype, device=device, seed=self)
-        return draws.as_numpys(drawn, size)
+        shape = draws.sized(draws.sized_by(out, size))
+        drawn = uniform(shape, dtype=dtype, device=device, seed=self._stream)
+        return stored("random", draws.as_numpys(drawn, size), out)
 
     def uniform(
         self,
@@ -91,15 +101,21 @@ class Generator:
     ) -> Tensor:
         """Returns numbers spread evenly from `low` up to `high`."""
         shape = draws.sized(size, low, high)
-        drawn = uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self)
+        drawn = uniform(shape, low=low, high=high, dtype=dtype, device=device, seed=self._stream)
         return draws.as_numpys(drawn, size)
 
     def standard_normal(
-        self, size: _Shape | None = None, dtype: Any = None, *, device: DeviceLike | None = None
+        self,
+        size: _Shape | None = None,
+        dtype: Any = None,
+        out: Any = None,
+        *,
+        device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns normal numbers with the mean 0 and the standard deviation 1."""
-        drawn = normal(draws.sized(size), dtype=dtype, device=device, seed=self)
-        return draws.as_numpys(drawn, size)
+        shape = draws.sized(draws.sized_by(out, size))
+        drawn = normal(shape, dtype=dtype, device=device, seed=self._stream)
+        return stored("standard_normal", draws.as_numpys(drawn, size), out)
 
     def normal(
         self,
@@ -112,20 +128,29 @@ class Generator:
     ) -> Tensor:
         """Returns normal numbers with the mean `loc` and the standard deviation `scale`."""
         shape = draws.sized(size, loc, scale)
-        drawn = normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self)
+        drawn = normal(shape, loc=loc, scale=scale, dtype=dtype, device=device, seed=self._stream)
         return draws.as_numpys(drawn, size)
 
     def integers(
         self,
-        low: int,
-        high: int | None = None,
+        low: Any,
+        high: Any = None,
         size: _Shape | None = None,
         dtype: Any = None,
+        endpoint: bool = False,
         *,
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns integers from `low` up to but without `high`, or from 0 if only one is given."""
-        drawn = integers(low, high, draws.sized(size), dtype=dtype, device=device, seed=self)
+        low, high = (0, low) if high is None else (low, high)
+        dtype = dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
+        if dtype.kind == "b" or np.ndim(low) or np.ndim(high):
+            return self._integers(low, high, size, dtype, endpoint, device)
+        low, high = (int(x) if isinstance(x, float) and x % 1 == 0 else x for x in (low, high))
+        high = to_int(high, "a bound") + bool(endpoint)
+        drawn = integers(
+            low, high, draws.sized(size), dtype=dtype, device=device, seed=self._stream
+        )
         return draws.as_numpys(drawn, size)
 
     def choice(
@@ -134,22 +159,57 @@ class Generator:
         size: _Shape | None = None,
         replace: bool = True,
         p: TensorLike | None = None,
+        axis: int = 0,
+        shuffle: bool = True,
         *,
         device: DeviceLike | None = None,
     ) -> Tensor:
-        """Returns a random sample of the numbers below `a`, or else of its rows."""
-        drawn = choice(a, draws.sized(size), replace=replace, p=p, device=device, seed=self)
+        """Returns a random sample of the numbers below `a`, or else of its slices along `axis`."""
+        rows = moveaxis(a, axis, 0) if axis else a
+        drawn = choice(
+            rows, draws.sized(size), replace=replace, p=p, device=device, seed=self._stream
+        )
+        if axis:
+            count, axis = drawn.ndim - np.ndim(a) + 1, axis % np.ndim(a)
+            return moveaxis(drawn, [*range(count)], [*range(axis, axis + count)])
         return draws.as_numpys(drawn, size)
 
-    def permutation(self, x: int | TensorLike, *, device: DeviceLike | None = None) -> Tensor:
-        """Returns the numbers below `x` in a random order, or else its rows."""
-        return permutation(x, device=device, seed=self)
+    def permutation(
+        self, x: int | TensorLike, axis: int = 0, *, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Returns the numbers below `x` in a random order, or else its slices along `axis`."""
+        rows = permutation(moveaxis(x, axis, 0) if axis else x, device=device, seed=self._stream)
+        return moveaxis(rows, 0, axis) if axis else rows
 
-    def shuffle(self, x: Tensor) -> None:
-        """Puts the rows of `x` in a random order, in place."""
-        if not isinstance(x, Tensor):
-            raise InvalidTypeError(f"shuffle: needs a tensor, not a {type(x).__name__}")
-        x[...] = permutation(x, device=x.device, seed=self)
+    def permuted(self, x: TensorLike, *, axis: int | None = None, out: Any = None) -> Tensor:
+        """Returns `x` with each vector along `axis`, or else all of it, shuffled by itself."""
+        x = asarray(x)
+        rows = x.reshape(-1) if axis is None else x
+        order = argsort(self.random(rows.shape, device=meeting_place(x)), axis or 0)
+        return stored("permuted", take_along_axis(rows, order, axis or 0).reshape(x.shape), out)
+
+    def shuffle(self, x: Any, axis: int = 0) -> None:
+        """Puts the slices of `x` along `axis`, or a list's items, in a random order, in place."""
+        if isinstance(x, Tensor):
+            x[...] = self.permutation(x, axis, device=x.device)
+        elif isinstance(x, np.ndarray):
+            x[...] = x.take(self.permutation(x.shape[axis]).numpy(), axis)
+        elif isinstance(x, list):
+            x[:] = [x[place] for place in self.permutation(len(x)).tolist()]
+        else:
+            raise InvalidTypeError(f"shuffle: needs a tensor or a list, not a {type(x).__name__}")
+
+    def spawn(self, n_children: int) -> list[Generator]:
+        """Returns new streams, which are independent of this one and of each other."""
+        key, number = self._next_draw()
+        return [Generator((key << 64 | number) << 64 | child) for child in range(n_children)]
+
+    @property
+    def _stream(self) -> Generator | None:
+        return self
+
+    def _position(self) -> list[Any]:
+        return _advance(self._stream)
 
     @property
     def _state(self) -> tuple[int, int]:
@@ -213,7 +273,7 @@ forks.before_each_fork(_count_fork)
 forks.in_each_child(_part_from_parent)
 
 
-def default_rng(seed: int | Generator | None = None) -> Generator:
+def default_rng(seed: Any = None) -> Generator:
     """Returns a `Generator`, as NumPy's function of this name does. The numbers are not NumPy's."""
     return seed if isinstance(seed, Generator) else Generator(seed)
 
@@ -222,7 +282,7 @@ def seed(seed: int | None = None, /) -> None:
     """Restarts the stream that this process draws from when a call names no seed."""
     global _default
     if trace := current_trace():
-        trace.draw(_Restart(None if seed is None else _checked_seed(seed)))
+        trace.draw(_Restart(None if seed is None else draws.checked_seed(seed)))
     else:
         _default = Generator(seed)
 
@@ -406,12 +466,6 @@ def _position(seed: _Seed) -> list[Any]:
     return _advance(seed if seed is None or isinstance(seed, Generator) else Generator(seed))
 
 
-def _checked_seed(seed: int) -> int:
-    if (seed := to_int(seed, "a seed")) < 0:
-        raise InvalidArgumentError(f"a seed can't be negative, but is {seed}")
-    return seed
-
-
 def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
     """Returns the position of a stream's next draw. `here` is where a function's call is placed."""
     if isinstance(stream, _Masks):
@@ -439,5 +493,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         message = f"module 'farhand.random' has no attribute {name!r}"
         if name in ("rand", "randint", "randn", "random", "shuffle", "standard_normal"):
-            message += "; default_rng() gives a generator with the methods of NumPy's"
+            message += "; use default_rng(), or farhand.numpy.random"
         raise AttributeError(message)

@@ -165,7 +165,7 @@ def test_numpy_data_goes_to_the_tensors_without_a_copy(session, monkeypatch):
 
 
 def test_a_missing_name_leads_to_numpys():
-    with pytest.raises(AttributeError, match=r"numpy\.kron takes tensors"):
+    with pytest.raises(AttributeError, match=r"use farhand\.numpy\.kron"):
         fh.kron  # noqa: B018
     with pytest.raises(AttributeError, match=r"'nothing'$"):
         fh.nothing  # noqa: B018

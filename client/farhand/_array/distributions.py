@@ -1,83 +1,27 @@
-"""Functions that describe how values are distributed: quantiles, histograms and covariances."""
+"""Functions that describe how values are distributed: histograms and covariances."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from farhand._array.creation import asarray
 from farhand._array.data_types import result_type
-from farhand._array.elementwise import isinf, isnan
-from farhand._array.manipulation import expand_dims, moveaxis, vstack
-from farhand._array.searching import where
-from farhand._array.sorting import sort
+from farhand._array.manipulation import vstack
 from farhand._array.statistics import diff
 from farhand._base.conversion import to_array
 from farhand._runtime.recorder import obstruct, require_constants
 from farhand._tensor.arguments import (
-    AxesLike,
     TensorLike,
     as_tensors,
-    scalar_if_0d,
-    to_axes,
     to_float,
 )
 from farhand._tensor.fetch import fetch
-from farhand._tensor.tensor import Tensor, apply, as_tensor
+from farhand._tensor.tensor import Tensor, apply
 from farhand_core.dtypes import float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, translate
-from farhand_core.ops.base.promotion import accumulator, axes_of, inexact
 from farhand_core.ops.histograms import BIN_EDGES, HISTOGRAM, edge_dtype
-
-
-def quantile(
-    x: TensorLike, /, q: TensorLike, axis: AxesLike = None, *, keepdims: bool = False
-) -> Tensor:
-    """Returns the value below which the share `q` of `x` lies, interpolating linearly.
-
-    Several shares add their axes to the front of the result. Any NaN makes it NaN.
-    """
-    return _quantiles("quantile", as_tensor(x), q, 1, axis, keepdims)
-
-
-def percentile(
-    x: TensorLike, /, q: TensorLike, axis: AxesLike = None, *, keepdims: bool = False
-) -> Tensor:
-    """Returns `quantile` for a `q` that runs from 0 to 100."""
-    return _quantiles("percentile", as_tensor(x), q, 100, axis, keepdims)
-
-
-def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: AxesLike, keepdims: bool) -> Tensor:
-    require_constants(name, [q])
-    shares = to_array(q, float64) / whole
-    if not np.all((shares >= 0) & (shares <= 1)):
-        raise InvalidArgumentError(f"{name}: q must be from 0 to {whole}, not {q}")
-    if x.dtype.kind in "bc":
-        raise InvalidTypeError(f"{name}: needs real numbers, not {x.dtype}")
-    axes = axes_of(x.shape, to_axes(axis))
-    count = math.prod(x.shape[one] for one in axes)
-    if count == 0:
-        raise InvalidArgumentError(f"{name}: the axes {axes} of the shape {x.shape} are empty")
-    dtype = inexact(x.dtype if type(q) in (int, float) else result_type(x, to_array(q)))
-
-    rows = moveaxis(x, axes, tuple(range(len(axes))))
-    rows = sort(rows.reshape(count, *rows.shape[len(axes) :]), axis=0, stable=False)
-    place = np.asarray(shares * (count - 1))
-    # As in NumPy, the interpolation starts from the nearer neighbour, which rounds better.
-    ends = np.stack([np.floor(place), np.ceil(place)])
-    ends = np.where(place % 1 < 0.5, ends, ends[::-1])
-    near, far = (
-        rows[np.asarray(end, np.int64)].astype(accumulator(dtype), copy=False) for end in ends
-    )
-    weight = np.reshape(abs(place - ends[0]), place.shape + (1,) * (rows.ndim - 1))
-    between = near + (far - near) * weight.astype(near.dtype)
-    between = where(isinf(near) & (near != -far), near, between)
-    result = where(isnan(rows[-1]), math.nan, between).astype(dtype, copy=False)
-    if keepdims:
-        return expand_dims(result, [place.ndim + one for one in axes])
-    return scalar_if_0d(result)
 
 
 def histogram(

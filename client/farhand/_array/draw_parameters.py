@@ -12,12 +12,12 @@ from farhand._array.creation import asarray
 from farhand._array.data_types import astype
 from farhand._array.manipulation import broadcast_shapes
 from farhand._base import late
-from farhand._base.conversion import to_array
+from farhand._base.conversion import to_array, to_int
 from farhand._runtime.status import is_deferred
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand_core import dtypes
-from farhand_core.errors import InvalidArgumentError
+from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.promotion import is_integral
 
@@ -25,6 +25,23 @@ from farhand_core.ops.base.promotion import is_integral
 def sized(size: int | Sequence[int] | None, *parameters: Any) -> Any:
     """Returns `size`, or without one, the shape that the parameters broadcast to."""
     return broadcast_shapes(*map(np.shape, parameters)) if size is None else size
+
+
+def sized_by(out: Any, size: Any) -> Any:
+    """Returns `size`, or without one, the shape of what is to take the draw."""
+    return size if out is None or size is not None else out.shape
+
+
+def checked_seed(seed: Any) -> int:
+    """Returns a seed as one number. NumPy's other kinds of seed give their first random bytes."""
+    if np.ndim(seed) or type(seed).__module__.startswith("numpy.random"):
+        try:
+            return int.from_bytes(np.random.default_rng(seed).bytes(16))
+        except (TypeError, ValueError) as error:
+            raise translate(error, "a seed") from None
+    if (number := to_int(seed, "a seed")) < 0:
+        raise InvalidArgumentError(f"a seed can't be negative, but is {number}")
+    return number
 
 
 def as_numpys(drawn: Tensor, size: int | Sequence[int] | None) -> Tensor:

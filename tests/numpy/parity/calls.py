@@ -1,7 +1,7 @@
 """Calls that mean the same on tensors as on arrays. `operands.Draw` says what each letter is.
 
-`xp.f` is tried as both `farhand.f` and `numpy.f`, and `np.f` only as NumPy's. `o` is an array of
-the result's shape and of any dtype.
+`xp.f` is tried as `farhand.f`, `farhand.numpy.f` and `numpy.f`, and `np.f` as the last two. `o` is
+an array of the result's shape and of any dtype.
 """
 
 

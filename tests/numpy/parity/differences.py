@@ -8,7 +8,7 @@ import farhand as fh
 from tests.numpy.parity.operands import Operand
 
 
-def is_known(trial):
+def is_known(trial, failure):
     """Tells whether a trial that failed is one where the two are meant to differ."""
     if trial.ours.error and trial.numpy.error and _has_two_faults(trial):
         return True
@@ -17,13 +17,19 @@ def is_known(trial):
     if trial.numpy.error:
         is_lenient = _uses_scalar_as_array(trial) or _casts_as_an_array(trial)
         return is_lenient or _says(trial.numpy.error, "|".join(ACCEPTED))
+    if "scalar?" in str(failure) and re.search(_0D_BY_CHANCE, trial.call):
+        return True
     return any(differs(trial) for differs in VALUES)
 
+
+# Whether NumPy gives a scalar or a 0-d array here differs from call to call.
+_0D_BY_CHANCE = r"nan(perc|quant).*weights|clip.*where"
 
 # What Farhand says when it refuses what NumPy takes.
 REFUSED = [
     "would drop the(ir)? imaginary",
-    "(clip.*|median|histogram|percentile|quantile): needs real numbers",
+    "needs real numbers",
+    "gradient: not defined for bool",
     "Python (number|integer) .* out of bounds",
     "cannot convert float (NaN|infinity) to integer",
     "each bound is one number",
@@ -51,8 +57,9 @@ def _casts_as_an_array(trial):
 def _has_two_faults(trial):
     """Either may be the one that is reported. NumPy also trips over some before it checks them."""
     first = (
+        "needs real numbers|output array does not match|"
         "read-only|don't broadcast|q must be|are empty|one section|not acceptable|needs a matrix"
-        "|at least 1 axis"
+        "|at least 1 axis|can't cast"
     )
     return _says(trial.ours.error, first) or _says(trial.numpy.error, f"{first}|{_ABOUT_SCALARS}")
 
@@ -71,7 +78,7 @@ def _uses_scalar_as_array(trial):
 
 
 def _infinities_follow_the_standard(trial):
-    names = r"//|floor_divide|divmod|\*\*|pow|expm1|tanh|quantile|percentile|interp"
+    names = r"//|floor_divide|divmod|\*\*|pow|expm1|tanh|quantile|percentile|interp|edge_order"
     return re.search(names, trial.call) and _has(trial, lambda x: np.isinf(x).any())
 
 
@@ -123,7 +130,12 @@ def _a_cast_that_does_not_fit_is_undefined(trial):
     return any(_says(warning.message, "encountered in cast") for warning in trial.warnings)
 
 
+def _no_values_still_give_a_quantile_for_each_share(trial):
+    return re.search("nan(perc|quant)", trial.call) and _has(trial, lambda x: x.size == 0)
+
+
 VALUES = [
+    _no_values_still_give_a_quantile_for_each_share,
     _infinities_follow_the_standard,
     _a_variance_without_freedom_is_nan,
     _a_weight_counts_only_in_its_own_bin,

@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._numpy import functions, ufuncs
-from tests.numpy.parity.calls import FAMILIES
+from tests.numpy import table
+from tests.numpy.parity import calls, namespace_calls
 from tests.numpy.parity.differences import is_known
 from tests.numpy.parity.trials import Trial
 from tests.support import W0
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # NumPy's own, about edge values
 
+FAMILIES = calls.FAMILIES | namespace_calls.FAMILIES
 CALLS = [call for family in FAMILIES.values() for call in family]
 
 FUNCTION = re.compile(r"(xp|np)\.[\w.]+")
@@ -70,16 +71,19 @@ INCOMPARABLE = {
     *("__repr__", "__str__", "__format__", "__init__", "LinAlgError"),
 }
 
+# `test_namespace.py` has these.
+CALLED_ELSEWHERE = {"fromfile", "isfortran", "load"}
+
 
 def check_all(calls, seeds):
     found = []
     for call in calls:
         for seed in seeds:
-            trial = Trial(call, seed, np if seed % 2 else fh)
+            trial = Trial(call, seed, (np, fh, fh.numpy)[seed % 3])
             try:
                 trial.check()
             except AssertionError as error:
-                if not is_known(trial):
+                if not is_known(trial, error):
                     found.append(f"{trial}\n    {error}")
     assert not found, "\n".join(found)
 
@@ -100,8 +104,8 @@ def test_on_a_worker(session, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_dtype_in_both_namespaces_twice(family):
-    check_all(FAMILIES[family], range(76))
+def test_every_dtype_in_each_namespace(family):
+    check_all(FAMILIES[family], range(57))
 
 
 def test_numpy_takes_every_call_for_some_operands():
@@ -130,7 +134,8 @@ def test_every_shared_function_is_called(prefix, ours, theirs):
 def test_every_function_of_numpys_that_stays_on_the_device_is_called():
     names = (name for name in spelled() if FUNCTION.fullmatch(name))
     called = [eval(name, {"xp": np, "np": np}) for name in names]
-    assert not [each for each in (*functions._ROUTES, *ufuncs._CALLS) if each not in called]
+    names = [name for name in table.on_the_device() if name not in CALLED_ELSEWHERE]
+    assert not [name for name in names if table.find(np, name) not in called]
 
 
 def test_every_shared_method_and_operator_is_called():

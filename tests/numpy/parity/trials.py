@@ -23,6 +23,7 @@ ERRORS = (
     ZeroDivisionError,
     AttributeError,
     BufferError,
+    RuntimeError,
 )
 
 
@@ -50,7 +51,7 @@ class Run:
                 self.bases[name], self.given[name] = operand.build(library)
             else:
                 self.given[name] = copy.copy(operand)
-        scope = {**MODULES, **self.given, "xp": xp}
+        scope = {**MODULES, **self.given, "xp": xp, "np": fh.numpy if xp is fh.numpy else np}
         self.result = self.error = None
         try:
             exec(compiled(call)[0], scope)
@@ -104,6 +105,8 @@ class Trial:
         bases = [(ours.bases[name], base) for name, base in theirs.bases.items()]
         self._compare("the operands", bases)
         for actual, expected in pairs:
+            if self.xp is fh.numpy and isinstance(actual, np.ndarray):
+                assert actual.dtype.kind not in "biufc", "it ran in the client"
             if isinstance(actual, fh.Tensor):
                 assert actual._is_scalar != isinstance(expected, np.ndarray), (
                     f"scalar? {type(expected)}"

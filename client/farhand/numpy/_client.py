@@ -1,8 +1,9 @@
-"""Runs a NumPy call that Farhand has no counterpart for, on fetched values."""
+"""The one place where a call of NumPy's runs in this process, on fetched values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from farhand._tensor.layouts import arranged_like
 from farhand._tensor.tensor import Tensor
 
 
-def on_host(
+def in_client(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], written: Any = ()
 ) -> Any:
     """Calls `function` with arrays for tensors, and stores back those among `written`.
@@ -53,5 +54,9 @@ def _is_discrete(value: Any) -> bool:
 
 def _name(function: Callable[..., Any]) -> str:
     owner = getattr(function, "__self__", None)
-    ufunc = f"{owner.__name__}." if isinstance(owner, np.ufunc) else ""
-    return f"NumPy's {ufunc}{function.__name__}".removesuffix(".__call__")
+    prefix = "" if owner is None or isinstance(owner, ModuleType) else _label(owner) + "."
+    return f"NumPy's {prefix}{_label(function)}".removesuffix(".__call__")
+
+
+def _label(value: object) -> str:
+    return getattr(value, "__name__", type(value).__name__)

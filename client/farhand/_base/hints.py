@@ -1,4 +1,4 @@
-"""What happens when a NumPy function is called on a tensor. The modules load at the first call."""
+"""What to tell someone who asks `farhand` for a name that another library has."""
 
 import numpy as np
 
@@ -21,5 +21,5 @@ def missing_attribute(name: str) -> AttributeError:
     if name in _OUR_NAMES:
         message += f"; use farhand.{_OUR_NAMES[name]}"
     elif isinstance(theirs, np.ufunc | type(np.sum)):
-        message += f"; numpy.{name} takes tensors"
+        message += f"; use farhand.numpy.{name}"
     return AttributeError(message)
