@@ -108,7 +108,7 @@ def _kernels(results: Results) -> Iterator[Goal]:
 
 
 def _moves(results: Results) -> Iterator[Goal]:
-    for name, bound in ("put", 1), ("get", 1.25), ("across", 1.25):
+    for name, bound in ("put", 1), ("get", 1.5), ("across", 1.25):
         goal = _versus(results, name, "dask", at_least=bound)
         yield goal
         if name != "get":  # whose result is the caller's own array, and so always fresh
@@ -120,6 +120,10 @@ def _moves(results: Results) -> Iterator[Goal]:
         for bulk, path in ("lane", "the lane"), ("grpc", "gRPC"):
             peak = results.figure("moves", key=f"{bulk} {name} peak")
             yield Goal(f"Peak memory of {name} over {path} (tensors)", peak, at_most=1.2)
+    yield _versus(results, "across", "ray", at_least=0.8)
+    for pattern in ("in a stream", "there and back"):
+        cost = results.figure("copies", key=pattern)
+        yield Goal(f"CPU for a small copy between workers, {pattern} (µs)", cost)
 
 
 def _encryption(results: Results) -> Iterator[Goal]:
@@ -140,7 +144,7 @@ def _spilling(results: Results) -> Iterator[Goal]:
 
 
 def _many_workers(results: Results) -> Iterator[Goal]:
-    yield _versus(results, "reduce", "gloo", at_most=1)
+    yield _versus(results, "reduce", "gloo", at_most=0.91)
     yield _versus(results, "reduce-small", "gloo", at_most=1)
     for ranks in (2, 4, 8):
         sent, least = (results.figure("traffic", key=f"{ranks} {k}") for k in ("sent", "least"))

@@ -6,6 +6,7 @@ Each module has a `measure(effort)` that returns figures by name.
 # How many rounds each is worth.
 CHECKS = {
     "moves": 3,
+    "copies": 3,
     "encryption": 3,
     "updates": 3,
     "busy": 1,

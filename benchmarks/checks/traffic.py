@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 
@@ -11,6 +12,7 @@ from benchmarks.workloads import REDUCE_BYTES
 
 
 def measure(effort: Effort) -> dict[str, float]:
+    os.environ["FARHAND_BULK"] = "grpc"  # or neighbours would use no socket, whose bytes count
     nbytes, figures = effort.sized(REDUCE_BYTES), {}
     for ranks in (2, 4, 8):
         figures[f"{ranks} sent"] = _most_bytes_sent(ranks, nbytes) / 1e6

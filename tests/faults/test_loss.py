@@ -45,7 +45,7 @@ def test_a_kill_ends_every_kind_of_wait_and_spares_the_other_worker(rig, gate):
         meanwhile(held.numpy),
         meanwhile(held[0].numpy),
         meanwhile(copied.numpy),
-        meanwhile(fh.nonzero, held),
+        meanwhile(lambda: fh.nonzero(held)[0].shape),
         meanwhile(session.stats, W0),
         meanwhile(lambda: fh.asarray(large(), device=held.device)),
         meanwhile(flood, held[1]),

@@ -30,6 +30,7 @@ from farhand_core.net.addresses import Address
 from farhand_core.net.tls_stream import TlsStream
 from farhand_core.net.transport import Dialer
 from farhand_core.platforms import IS_POSIX
+from farhand_core.transfer import loans
 from farhand_protos.v1 import worker_pb2 as pb
 
 log = logging.getLogger("farhand.lane")
@@ -69,10 +70,15 @@ def machine() -> str:
 
 
 class Connection:
-    """One end of a connection. Every way in which it can break, or go silent, is an `OSError`."""
+    """One end of a connection. Every way in which it can break, or go silent, is an `OSError`.
+
+    Attributes:
+        is_direct: Whether it is known never to leave the machine.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.is_direct = False
         self._socket = sock
         self._flags = 0
         self._tls: TlsStream | None = None
@@ -214,6 +220,7 @@ class Lane:
         # Noticing silence can take twice this, and gRPC needs the other half of the timeout.
         self.patience = dialer.heartbeat_timeout / 4
         self._lock = Lock()
+        self.may_borrow = loans.IS_SUPPORTED  # until the system refuses to read that process
         self._idle: list[Connection] = []
         self._is_closed = not is_enabled()
         self._shunned_until = 0.0
@@ -291,7 +298,8 @@ class Lane:
             sock.settimeout(2 * _CONNECT_SECONDS)
             credentials = self._dialer.credentials(self._address)
             # The ticket came over TLS, so nothing on the network can have set `is_direct`.
-            if credentials and not (ticket.is_direct and connection.is_local):
+            connection.is_direct = ticket.is_direct and connection.is_local
+            if credentials and not connection.is_direct:
                 name = credentials.server_name or address.host
                 connection.secure(credentials.context(server_side=False), name)
             connection.send(ticket.secret)

@@ -12,7 +12,8 @@ import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InternalError, to_proto
-from farhand_core.transfer import chunks
+from farhand_core.net import traffic
+from farhand_core.transfer import chunks, loans
 from farhand_core.transfer.errands import Errand, Route, Starved
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
@@ -21,6 +22,8 @@ from farhand_protos.v1 import worker_pb2 as pb
 _MAX_STRIPES = min(4, max(2, (os.cpu_count() or 1) // 2))
 _STRIPE_BYTES = 8 << 20  # at least, or the thread costs more than it gains
 _BLOCK_BYTES = 512 << 10  # stays in the cache between arriving and being consumed
+_MIN_LOAN_BYTES = 256 << 10
+_LOAN_STEP_BYTES = 32 << 20  # between looks at whether the transfer is still wanted
 
 
 @dataclass
@@ -119,9 +122,18 @@ class Transfer(Errand):
         request = pb.LaneRequest(
             read=self._from(stripe.start), end=stripe.end, size=self._array.nbytes
         )
+        is_worth_it = stripe.end - stripe.start >= _MIN_LOAN_BYTES
+        if is_worth_it and connection.is_direct and self._route.lane.may_borrow:
+            request.seal = os.urandom(loans.SEAL_BYTES)
         reply = self._ask(connection, request)
         if reply.HasField("failure"):
             return reply.failure
+        if reply.HasField("loan"):
+            is_open = self._route.lane.may_borrow = loans.is_open(reply.loan, request.seal)
+            if is_open:
+                self._borrow(reply.loan, request.seal, stripe)
+            connection.send_frame(b"" if is_open else b"unused")
+            return None if is_open else self._read_stripe(connection, stripe)
         if self._consume is None:
             target = chunks.bytes_of(self._array)
             while stripe.start < stripe.end:
@@ -139,6 +151,20 @@ class Transfer(Errand):
             stripe.start += len(block)
             self._note_progress()
         return None
+
+    def _borrow(self, loan: pb.Loan, seal: bytes, stripe: _Stripe) -> None:
+        scratch = np.empty(_BLOCK_BYTES, np.uint8).data if self._consume else None
+        while left := stripe.end - stripe.start:
+            if self._aborted is not None:
+                raise ConnectionAbortedError("the transfer was abandoned")
+            room = scratch or chunks.bytes_of(self._array)[stripe.start :]
+            block = room[: min(left, _LOAN_STEP_BYTES)]
+            loans.read(loan, seal, stripe.start, block)
+            if self._consume:
+                self._consume(stripe.start, block)
+            traffic.count_received(len(block))
+            stripe.start += len(block)
+            self._note_progress()
 
     def _write_stripe(self, connection: Connection, stripe: _Stripe) -> pb.Failure | None:
         self._has_begun = True

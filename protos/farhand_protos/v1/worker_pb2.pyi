@@ -1443,9 +1443,12 @@ class LaneRequest(_message.Message):
     PICKUP_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
     end: _builtins.int
     size: _builtins.int
     """The bytes that the caller takes the whole tensor to have."""
+    seal: _builtins.bytes
+    """16 random bytes, from a reader that is on the worker's machine and would take a Loan."""
     @_builtins.property
     def read(self) -> Global___Transfer: ...
     @_builtins.property
@@ -1463,10 +1466,11 @@ class LaneRequest(_message.Message):
         pickup: Global___Pickup | None = ...,
         end: _builtins.int = ...,
         size: _builtins.int = ...,
+        seal: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "note", b"note", "pickup", b"pickup", "read", b"read", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "note", b"note", "pickup", b"pickup", "read", b"read", "size", b"size", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "note", b"note", "pickup", b"pickup", "read", b"read", "seal", b"seal", "size", b"size", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["read", "write", "note", "pickup"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -1481,6 +1485,7 @@ class LaneReply(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
     waiting: _builtins.bool
     """The session has yet to reach the tensor, and another reply will follow."""
     offset: _builtins.int
@@ -1489,20 +1494,62 @@ class LaneReply(_message.Message):
     def failure(self) -> Global___Failure:
         """Nothing more follows."""
 
+    @_builtins.property
+    def loan(self) -> Global___Loan:
+        """In place of a read's bytes. It lasts until the caller falls silent or sends a message, which
+        is empty if it has used the loan.
+        """
+
     def __init__(
         self,
         *,
         waiting: _builtins.bool = ...,
         failure: Global___Failure | None = ...,
         offset: _builtins.int = ...,
+        loan: Global___Loan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "loan", b"loan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "offset", b"offset", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "loan", b"loan", "offset", b"offset", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LaneReply: _TypeAlias = LaneReply  # noqa: Y015
+
+@_typing.final
+class Loan(_message.Message):
+    """Where a tensor is in the worker's memory, for `process_vm_readv`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    seal: _builtins.int
+    """The address at which the request's seal stays for as long as the loan lasts."""
+    address: _builtins.int
+    """The tensor is runs of `run` bytes, the first at `address` and each `step` after the last."""
+    run: _builtins.int
+    step: _builtins.int
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        seal: _builtins.int = ...,
+        address: _builtins.int = ...,
+        run: _builtins.int = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "pid", b"pid", "run", b"run", "seal", b"seal", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Loan: _TypeAlias = Loan  # noqa: Y015
 
 @_typing.final
 class Collective(_message.Message):

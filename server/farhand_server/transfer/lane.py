@@ -228,6 +228,7 @@ class LaneServer:
                     raise ConnectionRefusedError("the ticket is wrong, used or too old")
                 if lacks_tls and not (ticket.is_direct or ticket.lifeline):
                     raise ConnectionRefusedError("the ticket is for a connection with TLS")
+                connection.is_direct = lacks_tls and ticket.is_direct
                 self._connections.add(connection)
         except BaseException:
             connection.close()

@@ -10,7 +10,7 @@ import grpc
 
 from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.net import traffic
-from farhand_core.transfer import chunks
+from farhand_core.transfer import chunks, loans
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.hardware.memory import Memory
@@ -19,6 +19,7 @@ from farhand_server.transfer.rendezvous import Upload
 from farhand_server.values import Failed, unwrap
 
 _WAITING = pb.LaneReply(waiting=True).SerializeToString()
+_LOAN_PATIENCES = 4
 _JOINED_BYTES = 32 << 10  # data up to this size is sent in one piece with its reply
 
 
@@ -128,15 +129,35 @@ class TransferService:
                 raise InvalidArgumentError("a read names an export")
             _check_range(start, end, request.size, unwrap(value).nbytes)
             self._memory.check(value, start, end)
-            self._count(request.read, end - start)
             views = chunks.views(value, start, end)
             first = b"".join(views) if end - start <= _JOINED_BYTES else b""
         except (FarhandError, Failed, TypeError, AttributeError) as error:
             connection.send_frame(_refusal(error))
             return
+        self._count(request.read, end - start)
+        may_lend = request.seal and connection.is_direct and not self._memory.spilled
+        if may_lend and self._lend(connection, request, value, patience):
+            return
         connection.send_frame(b"", first)
         for data in self._memory.streamed(value, views):
             connection.send(data)
+
+    def _lend(
+        self, connection: Connection, request: pb.LaneRequest, value: Any, patience: float
+    ) -> bool:
+        """Holds `value` while the caller copies from it. Tells whether its layout allows that."""
+        nbytes = request.end - request.read.offset
+        with loans.lend(value, request.seal) as loan:
+            if loan is None:
+                return False
+            connection.send_frame(pb.LaneReply(loan=loan).SerializeToString())
+            if not connection.is_readable(_LOAN_PATIENCES * patience):
+                raise TimeoutError("the loan was not given back")
+            if connection.receive_frame():  # unused, so the caller will ask again
+                self._count(request.read, -nbytes)
+            else:
+                traffic.count_sent(nbytes)
+        return True
 
     def _receive_stripe(
         self, connection: Connection, request: pb.LaneRequest, patience: float
