@@ -220,8 +220,9 @@ def test_every_op_that_a_file_can_hold_is_in_a_stored_sample():
     stored = {node.op for sample in samples for node in ir.walk(sample.graph.nodes)}
     modules = {name: op.infer.__module__ for name, op in OPS.items()}
     own = {name for name, module in modules.items() if module.startswith("farhand_core.")}
-    for_files = {name for name in own if modules[name] == "farhand_core.ops.files"}
-    assert own - for_files - stored == {"variable", "variable_slot", "delete_variable"}
+    untraced = ("farhand_core.ops.files", "farhand_core.ops.slices")
+    own = {name for name in own if modules[name] not in untraced}
+    assert own - stored == {"variable", "variable_slot", "delete_variable"}
 
 
 def test_a_part_keeps_the_updates_that_its_outputs_depend_on():

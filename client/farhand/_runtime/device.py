@@ -28,8 +28,9 @@ class TensorHandle:
         device: Where the value lives.
     """
 
-    __slots__ = ("__weakref__", "_copies", "_is_snapshot", "_writes", "device", "spec")
+    __slots__ = ("__weakref__", "_copies", "_is_snapshot", "_offsets", "_writes", "device", "spec")
 
+    _offsets: Any  # unset but for integers that `_tensor.offsets` has noted
     _writes: int  # unset for none, so that making a handle costs no more
 
     _is_unsized = False

@@ -22,6 +22,9 @@ Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
 Found: TypeAlias = tuple[str, list[int], TensorSpec]
 """A basic key's form and bounds, as the ops of `slices` take them, and the spec of its part."""
 
+PAST_THE_START = -(1 << 62)
+"""The stop of a slice that runs backward through the first element."""
+
 _BOUND_TYPES = frozenset({int, type(None)})
 _BASIC_TYPES = frozenset({int, slice, type(None), type(...)})
 
@@ -52,8 +55,7 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
         for entry in entries:
             kind = type(entry)
             if kind is slice:
-                size = shape[axis]
-                start, stop, step = entry.indices(size)
+                start, stop, step = entry.indices(shape[axis])
                 count = stop - start if step == 1 else len(range(start, stop, step))
                 if count <= 0:
                     start = stop = count = 0
@@ -62,7 +64,7 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
                     bounds += (start, start + count)
                 else:
                     form += "t"
-                    bounds += (start, stop if stop >= 0 else ~size, step)
+                    bounds += (start, stop if stop >= 0 else PAST_THE_START, step)
                 part.append(count)
                 axis += 1
             elif kind is int or kind in _NUMPY_INTS:

@@ -16,7 +16,7 @@ import numpy as np
 from farhand._base import late
 from farhand._runtime.local import LocalHandle
 from farhand._runtime.recorder import is_tracked, refuse_conversion
-from farhand._tensor import printing
+from farhand._tensor import offsets, printing
 from farhand._tensor.layouts import arranged_like
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -83,7 +83,8 @@ class Protocols:
     def __index__(self: Any) -> int:
         if self.dtype.kind not in "iu":
             raise InvalidTypeError(f"a tensor of {self.dtype} can't be used as an integer")
-        return operator.index(self._scalar("int"))
+        known = offsets.recall(self._handle)
+        return operator.index(self._scalar("int") if known is None else known)
 
     __trunc__ = __int__
 

@@ -5,7 +5,15 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from farhand._runtime.device import Device, TensorHandle
-from farhand._tensor.indexing import Found, Parsed, compose, is_constant, locate, parse
+from farhand._tensor.indexing import (
+    PAST_THE_START,
+    Found,
+    Parsed,
+    compose,
+    is_constant,
+    locate,
+    parse,
+)
 from farhand._tensor.layouts import layout, offset
 from farhand_core.ops import slices
 from farhand_core.ops import views as ops
@@ -146,12 +154,38 @@ def next_slice(last: Step, key: Any) -> Slice | None:
     if type(last) is not Slice:
         is_short = last.op is not ops.GETITEM and last.depth < _MAX_DEPTH
         return Slice(last, spec.shape, found) if is_short else None
-    if not last.form.strip("i"):
-        return Slice(last.parent, last.whole, (last.form + form, last.bounds + bounds, part))
+    if not last.form.strip("is"):
+        return Slice(last.parent, last.whole, (*_within(last, form, bounds), part))
     both = compose(slices.key_of(last.form, last.bounds), slices.key_of(form, bounds), last.whole)
     if both is None or not (found := locate(both, TensorSpec(last.whole, spec.dtype))):
         return None
     return Slice(last.parent, last.whole, (found[0] + "." * ("." in form), found[1], part))
+
+
+def _within(outer: Slice, form: str, bounds: list[int]) -> tuple[str, list[int]]:
+    """Counts a form's bounds from the start of what `outer` is a slice of, in steps of 1."""
+    letters, theirs, mine = iter(form), iter(outer.bounds), iter(bounds)
+    joined, shifted = "", []
+    for axis in outer.form:
+        start = next(theirs)
+        if axis == "i":
+            joined += "i"
+            shifted.append(start)
+            continue
+        stop = next(theirs)
+        while (letter := next(letters, "")) in ("n", "."):
+            joined += letter
+        joined += letter or "s"
+        if letter == "i":
+            shifted.append(start + next(mine))
+        elif letter == "s":
+            shifted += (start + next(mine), start + next(mine))
+        elif letter == "t":
+            first, end = start + next(mine), start + max(next(mine), -1)
+            shifted += (first, end if end >= 0 else PAST_THE_START, next(mine))
+        else:
+            shifted += (start, stop)
+    return joined + "".join(letters), [*shifted, *mine]
 
 
 def next_step(

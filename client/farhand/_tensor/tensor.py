@@ -18,9 +18,10 @@ from farhand._runtime.open_sizes import open_shape, open_size
 from farhand._runtime.placement import place
 from farhand._runtime.scope import DeviceLike, current_scope, resolve
 from farhand._runtime.tracing import current_trace
-from farhand._tensor import views
+from farhand._tensor import offsets, views
 from farhand._tensor.indexing import are_scalars, parse, without_gaps
 from farhand._tensor.methods import NumPyMethods
+from farhand._tensor.operators import Operators
 from farhand._tensor.protocols import Protocols
 from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, python_scalar
 from farhand._tensor.shuffling import Swap, row_to_write
@@ -36,7 +37,7 @@ from farhand_core.ops.views import BROADCAST_TO, GETITEM, SELECT, Pattern
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 
-class Tensor(NumPyMethods, Protocols):
+class Tensor(NumPyMethods, Operators, Protocols):
     """An array on a device. Ops on it return at once; reading its values waits for them.
 
     Make one with `asarray` or another creation function. `Tensor(handle)` points a new tensor at
@@ -150,7 +151,10 @@ class Tensor(NumPyMethods, Protocols):
                 return Tensor(None, View(root, step, whole.device))
             if step.parent is not None:
                 whole = views.base_of(root, whole, step)
-            return Tensor(step.take(whole, True))
+            element = step.take(whole, True)
+            if step.spec.dtype.kind in "iu":
+                offsets.note(element, whole, step)
+            return Tensor(element)
         shape = (self._handle or self._source).spec.shape
         pattern, operands, basic = parse(key, shape)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
@@ -200,11 +204,11 @@ class Tensor(NumPyMethods, Protocols):
         op = None if options or method != "__call__" else UFUNCS.get(ufunc)
         if op is not None and type(self) is Tensor:
             if len(inputs) == 1:
-                return Tensor(dispatch(op, [self._handle or self.handle], {}))
+                return self._unary(op)
             left, right = inputs
             other = right if left is self else left
             if type(other) in _PLAIN_OPERANDS or isinstance(other, np.number):
-                return _operate(op, self, right) if left is self else _reflect(op, self, left)
+                return self._operate(op, right) if left is self else self._reflect(op, left)
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def __array_function__(
@@ -219,153 +223,6 @@ class Tensor(NumPyMethods, Protocols):
                 if a.outline.ndim and b.outline.ndim in (1, 2):
                     return Tensor(dispatch(products.MATMUL, [a, b], {}))
         return super().__array_function__(function, types, args, kwargs)
-
-    def __neg__(self) -> Tensor:
-        return apply(elementwise.NEGATIVE, self)
-
-    def __pos__(self) -> Tensor:
-        return apply(elementwise.POSITIVE, self)
-
-    def __abs__(self) -> Tensor:
-        return apply(elementwise.ABS, self)
-
-    def __invert__(self) -> Tensor:
-        return apply(elementwise.BITWISE_INVERT, self)
-
-    def __eq__(self, other: Any, /) -> Tensor:  # type: ignore[override]
-        return _operate(elementwise.EQUAL, self, other)
-
-    def __ne__(self, other: Any, /) -> Tensor:  # type: ignore[override]
-        return _operate(elementwise.NOT_EQUAL, self, other)
-
-    def __lt__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.LESS, self, other)
-
-    def __le__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.LESS_EQUAL, self, other)
-
-    def __gt__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.GREATER, self, other)
-
-    def __ge__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.GREATER_EQUAL, self, other)
-
-    def __add__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.ADD, self, other)
-
-    def __radd__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.ADD, self, other)
-
-    def __iadd__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.ADD, other)
-
-    def __sub__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.SUBTRACT, self, other)
-
-    def __rsub__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.SUBTRACT, self, other)
-
-    def __isub__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.SUBTRACT, other)
-
-    def __mul__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.MULTIPLY, self, other)
-
-    def __rmul__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.MULTIPLY, self, other)
-
-    def __imul__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.MULTIPLY, other)
-
-    def __truediv__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.DIVIDE, self, other)
-
-    def __rtruediv__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.DIVIDE, self, other)
-
-    def __itruediv__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.DIVIDE, other)
-
-    def __floordiv__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.FLOOR_DIVIDE, self, other)
-
-    def __rfloordiv__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.FLOOR_DIVIDE, self, other)
-
-    def __ifloordiv__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.FLOOR_DIVIDE, other)
-
-    def __mod__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.REMAINDER, self, other)
-
-    def __rmod__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.REMAINDER, self, other)
-
-    def __imod__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.REMAINDER, other)
-
-    def __pow__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.POW, self, other)
-
-    def __rpow__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.POW, self, other)
-
-    def __ipow__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.POW, other)
-
-    def __matmul__(self, other: Any, /) -> Tensor:
-        return _operate(products.MATMUL, self, other)
-
-    def __rmatmul__(self, other: Any, /) -> Tensor:
-        return _reflect(products.MATMUL, self, other)
-
-    def __imatmul__(self, other: Any, /) -> Tensor:
-        return self._in_place(products.MATMUL, other)
-
-    def __and__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.BITWISE_AND, self, other)
-
-    def __rand__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.BITWISE_AND, self, other)
-
-    def __iand__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.BITWISE_AND, other)
-
-    def __or__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.BITWISE_OR, self, other)
-
-    def __ror__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.BITWISE_OR, self, other)
-
-    def __ior__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.BITWISE_OR, other)
-
-    def __xor__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.BITWISE_XOR, self, other)
-
-    def __rxor__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.BITWISE_XOR, self, other)
-
-    def __ixor__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.BITWISE_XOR, other)
-
-    def __lshift__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.BITWISE_LEFT_SHIFT, self, other)
-
-    def __rlshift__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.BITWISE_LEFT_SHIFT, self, other)
-
-    def __ilshift__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.BITWISE_LEFT_SHIFT, other)
-
-    def __rshift__(self, other: Any, /) -> Tensor:
-        return _operate(elementwise.BITWISE_RIGHT_SHIFT, self, other)
-
-    def __rrshift__(self, other: Any, /) -> Tensor:
-        return _reflect(elementwise.BITWISE_RIGHT_SHIFT, self, other)
-
-    def __irshift__(self, other: Any, /) -> Tensor:
-        return self._in_place(elementwise.BITWISE_RIGHT_SHIFT, other)
 
     def __divmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
         return (self // other, self % other) if _is_operand(other) else NotImplemented
@@ -417,6 +274,25 @@ class Tensor(NumPyMethods, Protocols):
         source = self._source
         root = source.root if source else self
         return Tensor(None, views.view_of(root, source, op, list(positions), attrs))
+
+    def _unary(self, op: OpDef) -> Tensor:
+        return Tensor(dispatch(op, [self._handle or self.handle], {}))
+
+    def _operate(self, op: OpDef, other: Any) -> Tensor:
+        if isinstance(other, Tensor):
+            other = other._handle or other.handle
+        elif type(other) not in SCALAR_SPECS:
+            if not _is_operand(other):
+                return NotImplemented  # type: ignore[no-any-return]
+            other = _beside(self, other)
+        return Tensor(dispatch(op, [self._handle or self.handle, other], {}))
+
+    def _reflect(self, op: OpDef, other: Any) -> Tensor:
+        if type(other) not in SCALAR_SPECS:
+            if not _is_operand(other):
+                return NotImplemented  # type: ignore[no-any-return]
+            other = _beside(self, other)
+        return Tensor(dispatch(op, [other, self._handle or self.handle], {}))
 
     def _in_place(self, op: OpDef, other: Any) -> Tensor:
         """Is behind `+=` and its kin."""
@@ -549,24 +425,6 @@ def _is_operand(value: Any) -> bool:
     if isinstance(value, Tensor | int | float | complex | list | tuple | range):
         return True
     return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
-
-
-def _operate(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
-    if isinstance(other, Tensor):
-        other = other._handle or other.handle
-    elif type(other) not in SCALAR_SPECS:
-        if not _is_operand(other):
-            return NotImplemented  # type: ignore[no-any-return]
-        other = _beside(tensor, other)
-    return Tensor(dispatch(op, [tensor._handle or tensor.handle, other], {}))
-
-
-def _reflect(op: OpDef, tensor: Tensor, other: Any) -> Tensor:
-    if type(other) not in SCALAR_SPECS:
-        if not _is_operand(other):
-            return NotImplemented  # type: ignore[no-any-return]
-        other = _beside(tensor, other)
-    return Tensor(dispatch(op, [other, tensor._handle or tensor.handle], {}))
 
 
 def _beside(tensor: Tensor, other: Any) -> Operand:

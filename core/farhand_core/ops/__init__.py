@@ -27,6 +27,7 @@ from farhand_core.ops import (  # noqa: F401
     reductions,
     rows,
     searching,
+    slices,
     sliding,
     sorting,
     ufuncs,
