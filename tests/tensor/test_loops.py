@@ -176,7 +176,7 @@ def masked(x, y):
         x[mask] *= 0.5
         x[mask] -= y[mask]
         y[np.nonzero(mask)] += x[mask].astype(np.float32).sum()
-        y[0] = np.mean(abs(x[mask][x[mask] > 0.1])) + np.dot(x[mask], y[mask]) + y[mask].max()
+        y[0] = np.mean(abs(x[mask][x[mask] > x.min()])) + np.dot(x[mask], y[mask]) + y[mask].max()
         x[mask] = np.where(y[mask] > 2, 0.9, x[mask])
 
 
