@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from benchmarks.checks import loops
 from benchmarks.peers import PEERS
 from benchmarks.results import Results
 from benchmarks.workloads import STEPS_PER_READ, WORKLOADS
@@ -43,6 +44,7 @@ def goals(results: Results) -> list[Goal]:
         _training,
         _delays,
         _kernels,
+        _loops,
         _moves,
         _encryption,
         _spilling,
@@ -105,6 +107,25 @@ def _kernels(results: Results) -> Iterator[Goal]:
     for write in ("x[i] = v", "x[i] += v", "x[i] = x[j]"):
         large, small = (results.figure("writes", key=f"{write}, 1 {u}") for u in ("GiB", "MiB"))
         yield Goal(f"10,000 of `{write}` on 1 GiB (ms)", large, small, "On 1 MiB", at_most=2)
+
+
+def _loops(results: Results) -> Iterator[Goal]:
+    add = results.figure("loops", key="v + v")
+    for name, bound in [
+        ("A[i, 3] = 1.5", 2.2),
+        ("A[i, :i] -= v[:i]", 5.6),
+        ("A[i, 3] -= A[i, :3] @ A[:3, 3]", 8.2),
+        ("np.sum(v)", 2.2),
+        ("np.dot(v, v)", 2.2),
+        ("v[mask] = np.sqrt(v[mask])", None),
+        ("v[mask].sum()", None),
+    ]:
+        yield Goal(
+            f"`{name}` (µs)", results.figure("loops", key=name), add, "`v + v`", at_most=bound
+        )
+    for name in loops.KERNELS:
+        ours, local = (results.figure("loops", key=key) for key in (name, f"{name}, NumPy"))
+        yield Goal(f"Small loop: {name} (µs)", ours, local, PEERS["numpy"].title)
 
 
 def _moves(results: Results) -> Iterator[Goal]:

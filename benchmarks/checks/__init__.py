@@ -9,6 +9,7 @@ CHECKS = {
     "copies": 3,
     "encryption": 3,
     "updates": 3,
+    "loops": 3,
     "busy": 1,
     "metrics": 1,
     "writes": 1,

@@ -38,7 +38,7 @@ def count_nonzero(x: Any, /, axis: Ints | None = None, *, keepdims: bool = False
 
 
 def nonzero(x: Any, /) -> tuple[Tensor, ...]:
-    """Returns the positions of the non-zero elements, one tensor an axis. Waits for their count."""
+    """Returns the positions of the non-zero elements, one tensor an axis."""
     return apply_many(ops.NONZERO, x)
 
 
