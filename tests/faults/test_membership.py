@@ -236,7 +236,7 @@ def test_a_write_that_the_window_holds_back_delays_no_write_to_another_tensor(sh
     is_over = False
     flooding = meanwhile(flood)
     try:
-        wait_until(lambda: link.batches._sent_words > 100_000 and link._changes._waiters)
+        wait_until(lambda: link.batches._sent_words > 100_000 and link.changes._waiters)
         for other in (fh.zeros(1), fh.zeros(1, device=W1)):
             assert meanwhile(other.__iadd__, 1).result(10).tolist() == [1]
     finally:

@@ -124,7 +124,7 @@ def test_a_client_that_is_killed_is_freed_long_before_its_lease_ends(shared):
         connect()
         x = fh.ones(1 << 20, device=W0)
         x.handle.wait()
-        while x.device._link._lifeline._socket is None:
+        while x.device._link.attachment._lifeline._socket is None:
             x.handle.wait()
         x.handle.wait()
         print(flush=True)

@@ -38,6 +38,7 @@ def connect(
     task: str | None = None,
     copy_policy: CopyPolicy = "silent",
     synchronous: bool | None = None,
+    recover: bool | None = None,
 ) -> Session:
     """Opens a session, which is this thread's or coroutine's default until it is closed.
 
@@ -58,6 +59,8 @@ def connect(
         copy_policy: See `Session.copy_policy`.
         synchronous: Whether each op waits and raises at its own line, for debugging.
             By default, whether `FARHAND_SYNCHRONOUS` is 1.
+        recover: Whether the tensors of a worker that is lost are rebuilt. Without, no log or copies
+            are kept, and a loss is final at once. By default, unless `FARHAND_RECOVER` is 0.
     """
     forks.check()
     check_seconds("timeout", timeout)
@@ -83,6 +86,8 @@ def connect(
         dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
     if synchronous is None:
         synchronous = os.environ.get("FARHAND_SYNCHRONOUS") == "1"
+    if recover is None:
+        recover = os.environ.get("FARHAND_RECOVER") == "1"
 
     with contextlib.ExitStack() as on_failure:
         agent = None
@@ -100,6 +105,7 @@ def connect(
             keep_alive_secs=keep_alive_secs,
             copy_policy=copy_policy,
             synchronous=synchronous,
+            recover=recover,
         )
         on_failure.push(session)
         if isinstance(where, ClusterSpec):

@@ -83,6 +83,7 @@ class Session:
         keep_alive_secs: float,
         copy_policy: CopyPolicy,
         synchronous: bool,
+        recover: bool,
     ) -> None:
         self.copy_policy = copy_policy
         self._agent = agent
@@ -90,7 +91,7 @@ class Session:
         self._pid = os.getpid()
         self._backlogs: set[Backlog] = set()
         self._connections = Connections(
-            self, agent, dialer, keep_alive_secs, synchronous=synchronous
+            self, agent, dialer, keep_alive_secs, synchronous=synchronous, recover=recover
         )
         self._manager = ImmediateExecutionDistributedManager(self._connections, agent)
         scope.register(self)

@@ -126,7 +126,7 @@ class Recording:
             return
         deadline = time.monotonic() + (_HURRIED_SECONDS if is_hurried else math.inf)
         for link in links:
-            task = link.route.task
+            task = link.task
             try:
                 timeline = _fetch_timeline(link, self._started[link], deadline)
             except _Gone:

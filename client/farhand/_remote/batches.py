@@ -21,8 +21,9 @@ _IDLE_BATCHES = 2  # while fewer are unexecuted, the worker may be about to run 
 
 class Sealed(NamedTuple):
     batch: pb.Batch
+    data: bytes  # the same, serialised
     nbytes: int
-    pins: list[object]  # kept alive until the batch has run
+    pins: list[object]  # what submitters have attached to its commands
 
 
 class Batches:
@@ -34,6 +35,7 @@ class Batches:
     Attributes:
         limit: The words that make a batch full.
         reached: The latest milestone that the worker has reached.
+        on_seal: Hears of each batch, under `lock`.
     """
 
     def __init__(self) -> None:
@@ -41,6 +43,7 @@ class Batches:
         self.limit = BATCH_WORDS
         self.lock = Lock()
         self.reached = 0
+        self.on_seal: Callable[[Sealed], object] = bool
         self._milestones = 0
         self._milestone_at: int | None = None  # where the latest is in `code`, until that is sealed
         self._commands: list[pb.Command] = []
@@ -62,9 +65,8 @@ class Batches:
             self._urgent |= urgent
             self.code += (COMMAND, index)
 
-    def stage(self, command: pb.Command, nbytes: int, pin: object) -> tuple[int, int]:
+    def stage(self, command: pb.Command, nbytes: int) -> tuple[int, int]:
         """Returns the instruction that runs `command`, for a caller who holds `lock` to add."""
-        self._pins.append(pin)
         self._commands.append(command)
         self._nbytes += nbytes
         return COMMAND, len(self._commands) - 1
@@ -121,20 +123,31 @@ class Batches:
     def seal(self) -> None:
         """Makes a numbered batch of what has gathered, if anything has."""
         with self.lock:
-            if (at := self._milestone_at) is not None:
-                sync = pb.Command(sync=pb.Sync(request=-self._milestones))
-                self.code[at:at] = self.stage(sync, 0, None)
-                self._milestone_at = None
-            count = len(self.code)
-            if not count:
-                return
+            self.seal_first(len(self.code))
+
+    def seal_first(self, count: int) -> int:
+        """Seals that many words, for a caller who holds `lock`. Returns the last batch's number."""
+        if (at := self._milestone_at) is not None:
+            sync = pb.Command(sync=pb.Sync(request=-self._milestones))
+            self.code[at:at] = self.stage(sync, 0)
+            self._milestone_at = None
+            count += 2
+        if count:
             number = self._outbox.last + 1
             batch = pb.Batch(number=number, code=self.code[:count], commands=self._commands)
             del self.code[:count]
-            self._outbox.add(Sealed(batch, self._nbytes, self._pins))
+            sealed = Sealed(batch, batch.SerializeToString(), self._nbytes, self._pins)
+            self._outbox.add(sealed)
             self._sent_words += count
             self._sent_bytes += self._nbytes
             self._commands, self._pins, self._nbytes, self._urgent = [], [], 0, False
+            self.on_seal(sealed)
+        return self._outbox.last
+
+    def pins(self) -> list[object]:
+        """Returns those of the commands that have yet to run."""
+        with self.lock:
+            return [pin for sealed in self._outbox.after(0) for pin in sealed.pins] + self._pins
 
     def after(self, number: int) -> list[Sealed]:
         with self.lock:
@@ -145,7 +158,6 @@ class Batches:
             for sealed in self._outbox.acknowledge(number):
                 self._sent_words -= len(sealed.batch.code)
                 self._sent_bytes -= sealed.nbytes
-                sealed.pins.clear()
 
     def discard(self, on_work: Callable[[], object]) -> None:
         """Drops all that has not run, but first calls `on_work` if there is work among it."""

@@ -22,6 +22,8 @@ from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import Failures
 from farhand._remote.link import Link, forked
 from farhand._remote.reach import Reach
+from farhand._remote.recovery.driver import Driver
+from farhand._remote.recovery.link import RecoverableLink
 from farhand._remote.roster import Roster
 from farhand._runtime import scope
 from farhand._runtime.scope import DeviceSource
@@ -79,12 +81,13 @@ class Connections:
         keep_alive_secs: float,
         *,
         synchronous: bool,
+        recover: bool,
     ) -> None:
         self.dialer = dialer
         self._keep_alive_secs = keep_alive_secs
         self._failures = Failures(self._mend)
-        self._roster = Roster(agent)
-        self._reach = Reach(dialer, lambda: self._roster)
+        self.roster = Roster(agent)
+        self._reach = Reach(dialer, lambda: self.roster)
         self.closed = False
         self.owner = owner
         self._synchronous = synchronous
@@ -95,6 +98,7 @@ class Connections:
         self._debtors: dict[TaskName, Link] = {}  # replaced, having lost lasting work
         self._opening: dict[TaskName, Lock] = {}
         self._resolved: dict[DeviceName, RemoteDevice] = {}
+        self._driver = Driver(self) if recover else None
         if agent is not None:
             agent._caller.before_telling = self._finish_effects
             agent._caller.outage_allowance = self._outage_allowance
@@ -113,7 +117,7 @@ class Connections:
 
     def _find(self, name: DeviceName) -> TaskName:
         self.check_open()
-        return self._roster.find(name)
+        return self.roster.find(name)
 
     def check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -136,7 +140,7 @@ class Connections:
         return [connection.link for connection in self._live().values()]
 
     def members(self) -> Mapping[TaskName, Member]:
-        return self._roster.members()
+        return self.roster.members()
 
     def devices(self, task: TaskName) -> list[RemoteDevice]:
         return self._to(task).devices
@@ -144,7 +148,7 @@ class Connections:
     def all_devices(self) -> list[RemoteDevice]:
         """Returns the devices of every worker that is up, connecting to them all at once."""
         self.check_open()
-        self._roster.refresh()
+        self.roster.refresh()
         tasks = [task for task, member in self.members().items() if member.alive]
         devices: list[RemoteDevice] = []
         for wait in [background.start(functools.partial(self.devices, task)) for task in tasks]:
@@ -155,7 +159,7 @@ class Connections:
     def answers(self, name: DeviceName) -> bool:
         """Tells whether a task's process answers a probe."""
         task = self._find(name)
-        self._roster.refresh()
+        self.roster.refresh()
         return (member := self.members().get(task)) is not None and self._is_alive(member)
 
     def take_unread(self) -> FarhandError | None:
@@ -176,7 +180,9 @@ class Connections:
     def write_off(self) -> None:
         """Notes that the program is stopping the coordinator's workers, with what is queued."""
         for link in self.links():
-            link.is_written_off = self._roster.agent is not None
+            link.is_written_off = self.roster.agent is not None
+            if link.is_written_off and (error := link.attachment.error):
+                link.end(error)
 
     def _open(self, member: Member, lease: float, deadline: float = math.inf) -> Connection:
         """Connects to a worker. The session doesn't use the connection until it adopts it."""
@@ -188,8 +194,10 @@ class Connections:
             heartbeat_timeout=self.dialer.heartbeat_timeout,
             client=_introduction(),
         )
-        link = Link(
+        make = functools.partial(RecoverableLink, self._driver) if self._driver else Link
+        link = make(
             route,
+            str(member.address),
             attach,
             self._failures,
             self._reach,
@@ -199,7 +207,6 @@ class Connections:
         self._links -= {old for old in self._links.copy() if old.failure and not old.is_running}
         self._links.add(link)
         self.check_open()
-        link.peer_address = str(member.address)
         link.open(deadline)
         devices: list[RemoteDevice] = []
         for info in link.info.devices:
@@ -236,14 +243,14 @@ class Connections:
                 for task, connection in self._live().items()
                 if not reset
                 and task in members
-                and members[task].address == connection.member.address
+                and (members[task].address == connection.member.address or connection.link.is_away)
             }
             lease = self._keep_alive_secs
             if keep_alive_secs is not None:
                 lease = check_seconds("keep_alive_secs", keep_alive_secs)
             awaited = sorted(spec._awaited() - kept) if spec else []  # others open on first use
             added = self._open_all([members[task] for task in awaited], lease, deadline)
-            self._roster, self._keep_alive_secs = roster, lease
+            self.roster, self._keep_alive_secs = roster, lease
             for task in self._live().keys() - kept:
                 what = "was reset" if task in members and reset else "was removed from the cluster"
                 error = WorkerLostError(f"{task} {what}", task=str(task))
@@ -288,9 +295,15 @@ class Connections:
         """Ends the links to processes that the coordinator says have been replaced."""
         for task, connection in self._latest.copy().items():
             # The coordinator's news can be older than the link's.
-            known = (connection.link.info.incarnation, connection.member.incarnation)
-            if self._roster.agent and task in members and members[task].incarnation not in known:
-                connection.link.restarted()
+            link, member = connection.link, members.get(task)
+            known = (*link.incarnations, connection.member.incarnation)
+            if (
+                self.roster.agent
+                and member
+                and member.incarnation not in known
+                and not link.is_away
+            ):
+                link.restarted()
 
     def drain(self, deadline: float = math.inf) -> None:
         """Waits until every worker has run, or been lost with, all that was queued for it."""
@@ -342,6 +355,8 @@ class Connections:
     def close(self) -> None:
         self.closed = True
         self._reach.close()
+        if self._driver:
+            self._driver.close()
         _hang_up(self._links.copy(), FailedPreconditionError(_CLOSED))
 
     def _mend(self, topics: Collection[str]) -> None:
@@ -355,12 +370,12 @@ class Connections:
 
     def _open_latest(self, task: TaskName) -> Connection:
         """Opens a connection, with a second try if the coordinator has news of the task."""
-        member = self._roster.members().get(task)
+        member = self.roster.members().get(task)
         try:
             return self._open_if_alive(task, member)
         except (WorkerLostError, InvalidArgumentError):
-            self._roster.refresh()
-            if (latest := self._roster.members().get(task)) == member:
+            self.roster.refresh()
+            if (latest := self.roster.members().get(task)) == member:
                 raise
         return self._open_if_alive(task, latest)
 
@@ -384,9 +399,11 @@ class Connections:
             for device in connection.devices:
                 device._retired = True
         if ended and not self.closed:
-            news = pb.Command(peer_lost=pb.PeerLost(session=link.session, failure=link.failure))
+            news = pb.Command(
+                peer_lost=pb.PeerLost(session=link.peer.session, failure=link.failure)
+            )
             for other in self.links():
-                other.submit(news, urgent=True)
+                other.interrupt(news)
 
 
 def _introduction() -> str:

@@ -16,6 +16,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from farhand._remote import spanning
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand_protos.v1 import worker_pb2 as pb
@@ -41,14 +42,15 @@ class Neighbours(NamedTuple):
 
 def introduce(first: Link, second: Link) -> None:
     """Has two workers know each other by number. Doing so again changes nothing."""
+    spanning.acquaint(first, second)
     for link, other in ((first, second), (second, first)):
         if other.number not in link.peers and link.failure is None:
             if not link.peers:
                 _define(link)
-            link.submit(pb.Command(bind=pb.Bind(number=other.number, peer=peer(other))))
+            link.submit(pb.Command(bind=pb.Bind(number=other.number, peer=other.peer)))
             if other.failure is not None:  # perhaps before `link` was there to be told
-                news = pb.PeerLost(session=other.session, failure=other.failure)
-                link.submit(pb.Command(peer_lost=news))
+                news = pb.PeerLost(session=other.peer.session, failure=other.failure)
+                link.interrupt(pb.Command(peer_lost=news))
             link.peers[other.number] = other
 
 
@@ -75,16 +77,6 @@ def submit(links: Sequence[Link], words: Iterable[Iterable[int]]) -> None:
         link.flush()  # all of them first, since attending to one may wait for the others
     for link in due:
         link.attend()
-
-
-def peer(link: Link) -> pb.Peer:
-    """Returns how other workers find a link's session."""
-    return pb.Peer(
-        task=link.route.task,
-        address=link.peer_address,
-        incarnation=link.info.incarnation,
-        session=link.session,
-    )
 
 
 def _define(link: Link) -> None:

@@ -32,7 +32,9 @@ def submit(
             output.device._link.submit(pb.Command(fail=pb.Fail(id=output.id, failure=failure)))
         lost.failures.report(failure)
     else:
-        plan = _plan(op.name, attrs, tuple(map(_peer, sources)))
+        for link in ranks:
+            spanning.acquaint(sources[0].device._link, link)
+        plan = _plan(op.name, attrs, tuple([_peer(x) for x in sources]))
         site = call_site(0)
         parts: list[spanning.Part] = []
         with spanning.lock:
@@ -47,7 +49,7 @@ def submit(
                     ids=[outputs[rank].id for rank in own],
                 )
                 command = pb.Command(collective=collective)
-                parts.append((link, command, len(plan) + _COMMAND_BYTES, None))
+                parts.append((link, command, len(plan) + _COMMAND_BYTES))
             spanning.submit_together(parts)
     for link in ranks:
         link.flush()  # all of them first, since attending to one may wait for the others
@@ -56,17 +58,15 @@ def submit(
     return outputs
 
 
-def _peer(rank: RemoteHandle) -> tuple[str, str, str, int]:
-    link = rank.device._link
-    return link.route.task, link.peer_address, link.session, link.info.incarnation
+def _peer(rank: RemoteHandle) -> bytes:
+    return rank.device._link.peer.SerializeToString()
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(name: str, attrs: _Attrs, peers: tuple[tuple[str, str, str, int], ...]) -> bytes:
+def _plan(name: str, attrs: _Attrs, peers: tuple[bytes, ...]) -> bytes:
     plan = pb.CollectivePlan(
         op=name.removesuffix("_group"),
         attrs={attr: wire.encode_attribute(value) for attr, value in attrs},
+        ranks=map(pb.Peer.FromString, peers),
     )
-    for task, address, session, incarnation in peers:
-        plan.ranks.add(task=task, address=address, session=session, incarnation=incarnation)
     return plan.SerializeToString()

@@ -1,4 +1,4 @@
-"""One session's stream to one worker process, from its opening until it is lost for good."""
+"""One session's stream of work for one task, from its opening until it is lost for good."""
 
 from __future__ import annotations
 
@@ -8,66 +8,64 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
-from typing import Any, Literal
-
-import grpc
+from typing import Any, TypeAlias
 
 from farhand._base import background
 from farhand._remote import farewell
+from farhand._remote.attachment import Attachment
 from farhand._remote.batches import Batches
 from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id
-from farhand._remote.lifeline import Lifeline
 from farhand._remote.probe import probe
-from farhand._remote.reach import Reach, Vigil
+from farhand._remote.reach import Reach
 from farhand_core.daemon.lifetime import wait_for
+from farhand_core.dtypes import Array
 from farhand_core.errors import (
     CancelledError,
     FailedPreconditionError,
     FarhandError,
     WorkerLostError,
-    from_proto,
     to_proto,
-    translate,
 )
 from farhand_core.mutexes import Lock
-from farhand_core.net import descriptors, forks, transport
-from farhand_core.net.stream import Break, Inbox
+from farhand_core.net import forks
 from farhand_core.timeline import WAIT, Stopwatch
 from farhand_core.transfer.errands import Route
-from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
-_LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
+Write: TypeAlias = Callable[[Callable[[Attachment], bool]], pb.Failure | None]
+"""Sends a tensor's bytes, until they have reached an attachment that its argument accepts."""
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 _new_number = itertools.count(1).__next__
 
 
 class Link:
-    """Sends instructions in order, exactly once, across any number of connections.
+    """Sends instructions in order, exactly once. It ends with its attachment.
 
     Users' threads only append to the queue and wait on `SimpleQueue`s, so Ctrl-C can't leave
-    anything half done. One thread of gRPC's sends and another receives. The link's own connects.
+    anything half done.
 
     Attributes:
         mark: Whoever takes `batches.code` past this length must call `attend`.
         failure: Why the link is over, once it is.
-        is_running: Whether its thread, and so perhaps a connection, is still there.
         doubt: A copy to this worker with a lower id may have failed, or been cancelled.
         is_written_off: Whether the program is stopping the worker, and so loses no work with it.
+        is_held: Whether new work has to wait, though the worker may have room for it.
         effects: The milestone after the latest op whose effect may outlast the session.
-        transfers: Those under way, which end when the link does.
         number: What the other workers know this one by.
-        peer_address: Where they reach it.
         peers: Those that it has been introduced to, by number.
+        partners: Those, and the ones that it has had a collective with.
+        incarnations: Those of the processes that have had it.
+        changes: Is announced whenever something that one may wait for has changed.
     """
 
     def __init__(
         self,
         route: Route,
+        peer_address: str,
         attach: pb.Attach,
         failures: Failures,
         reach: Reach,
@@ -75,51 +73,66 @@ class Link:
         synchronous: bool,
         on_end: Callable[[Link], None],
     ) -> None:
-        self.route = route
-        self.session = attach.session
+        self.task = route.task
         self.failures = failures
         self.batches = Batches()
         self.mark = 0
-        self.info = pb.WorkerInfo()
         self.failure: pb.Failure | None = None
-        self.is_running = False
         self.doubt = 0
-        self.is_written_off = False
+        self.is_written_off = self.is_held = False
         self.effects = 0
-        self.transfers: set[Transfer] = set()
         self.number = _new_number()
-        self.peer_address = ""
         self.peers: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
-        self.is_offline = reach.is_offline
-        self._attach = attach
+        self.partners: set[Any] = set()
+        self.incarnations: set[int] = set()
+        self.changes = background.Changes()
+        self.attachment = Attachment(self, route, peer_address, attach, reach)
+        self._attachments = [self.attachment]  # with any earlier ones that have yet to hang up
         self._synchronous = synchronous
         self._on_end = on_end
         self._parent = 0  # in a forked child, the process that this belongs to
-        self._inbox = Inbox()
-        self._vigil = Vigil(reach, route.dialer.heartbeat_timeout, attach.keep_alive_secs)
-        self._lifeline = Lifeline(route, attach.session)
-        self._is_given_up = False  # for its silence, so the worker may still have the session
-        self._may_restart = False
         self._resumed = time.monotonic()  # when a submitter last stopped waiting for room
         self._ending = Lock()
-        self._wake: SimpleQueue[None] = SimpleQueue()  # the current connection's sender waits here
         self._waiters: dict[int, SimpleQueue[Any]] = {}  # by request; each gets `None` at the end
-        self._changes = background.Changes()
         _links.add(self)
+
+    @property
+    def route(self) -> Route:
+        return self.attachment.route
+
+    @property
+    def info(self) -> pb.WorkerInfo:
+        return self.attachment.info
+
+    @property
+    def peer(self) -> pb.Peer:
+        """How other workers find its session."""
+        return self.attachment.peer
+
+    @property
+    def is_running(self) -> bool:
+        """Tells whether a thread, and so perhaps a connection, is still there."""
+        return any(attachment.is_running for attachment in self._attachments)
+
+    @property
+    def is_away(self) -> bool:
+        """Tells whether it has no session on its own task, and yet goes on."""
+        return False
 
     # For any thread
 
     def open(self, deadline: float) -> None:
         """Connects, and raises if the worker refuses or can't be reached."""
+        attachment = self.attachment
         try:
-            background.spawn(self._run, "farhand-link")
-            self._changes.wait_until(lambda: self.failure or self._attach.resume, deadline)
+            attachment.start()
+            self.changes.wait_until(lambda: self.failure or attachment.has_answered, deadline)
         except Empty:
             self.end(self._lost(f"is lost: can't reach {self.route.address}: no answer in time"))
         except BaseException:
             self.end(CancelledError("connecting was interrupted"))
             raise
-        if not self._attach.resume:
+        if not attachment.has_answered:
             self.join(deadline)
             self.check()
 
@@ -134,33 +147,35 @@ class Link:
     def cause(self) -> pb.Failure:
         """Returns why the link is over, having looked whether a dead worker has come back."""
         assert self.failure is not None
-        if self._may_restart:
+        if self.attachment.was_refused:
             with contextlib.suppress(FarhandError):
-                if (
-                    probe(self.route.address, self.route.dialer).incarnation
-                    != self.info.incarnation
-                ):
+                info = probe(self.route.address, self.route.dialer)
+                if info.incarnation != self.info.incarnation:
                     self.restarted()
         return self.failure
 
     def submit(
         self, command: pb.Command, *, urgent: bool = False, nbytes: int = 0, pin: object = None
     ) -> None:
-        """Queues a command. `pin` is kept alive until it has run."""
+        """Queues a command. `pin` is among its batch's until that has run."""
         self._check_process()
         self.batches.add_command(command, urgent=urgent, nbytes=nbytes, pin=pin)
         if urgent:
-            self._wake.put(None)
+            self.attachment.wake.put(None)
+
+    def interrupt(self, command: pb.Command) -> None:
+        """Sends one of the commands that take effect as soon as they arrive."""
+        self.submit(command, urgent=True)
 
     def flush(self) -> None:
         """Gets what was queued moving, and never waits."""
-        self._wake.put(None)
+        self.attachment.wake.put(None)
 
     def attend(self) -> None:
         """Gets what was queued moving, and waits if the worker is too far behind."""
         self._check_process()
         if self._synchronous:
-            with Stopwatch(WAIT, "result", self.route.task):
+            with Stopwatch(WAIT, "result", self.task):
                 self.sync()()
             self.check()
             if error := self.failures.take_unread():
@@ -169,11 +184,13 @@ class Link:
             self.discard()
         else:
             self.mark = self.batches.limit
-            self._wake.put(None)
-            if not self.batches.has_room:
+            self.attachment.wake.put(None)
+            if self.is_held or not self.batches.has_room:
                 seconds = time.monotonic() - self._resumed
-                with Stopwatch(WAIT, "backpressure", self.route.task):
-                    self._changes.wait_until(lambda: self.failure or self.batches.has_room)
+                with Stopwatch(WAIT, "backpressure", self.task):
+                    self.changes.wait_until(
+                        lambda: self.failure or (self.batches.has_room and not self.is_held)
+                    )
                 self.batches.pace(seconds)
                 self._resumed = time.monotonic()
 
@@ -199,33 +216,34 @@ class Link:
         if (milestone := self.effects) <= self.batches.reached:
             return True
         self.flush()
-        self._changes.wait_until(
-            lambda: self.failure or self.batches.reached >= milestone, deadline
-        )
+        self.changes.wait_until(lambda: self.failure or self.batches.reached >= milestone, deadline)
         if self.batches.reached >= milestone:
             return True
         self.effects = 0
         return False
 
     def finish_rest(self, deadline: float) -> None:
-        """Waits for all queued work, which is not worth waiting out an outage for."""
+        """Waits for all queued work, which is not worth waiting out an outage or a loss for."""
         if self.failure is None and self.batches.has_work:
             milestone = self.batches.milestone()
             self.flush()
+
+            def is_over() -> object:
+                is_cut_off = self.attachment.error or self.attachment.vigil.is_paused
+                return self.failure or self.batches.reached >= milestone or is_cut_off
+
             with contextlib.suppress(Empty):
-                self._changes.wait_until(
-                    lambda: (
-                        self.failure or self.batches.reached >= milestone or self._vigil.is_paused
-                    ),
-                    deadline,
-                )
+                self.changes.wait_until(is_over, deadline)
 
     def cancel(self) -> Callable[..., pb.Result | None]:
         """Returns a function that waits until the worker has heard."""
         id = new_id()
-        heard = self.request(id, pb.Command(cancel=pb.Cancel(request=id)))
+        answer = self._waiters[id] = SimpleQueue[pb.Result | None]()
+        self.interrupt(pb.Command(cancel=pb.Cancel(request=id)))
         self.doubt = new_id()
-        return heard
+        if self.failure is not None:
+            self._answer(id, None)
+        return lambda: wait_for(answer)
 
     def mend(self, topics: Iterable[str]) -> None:
         """Has the targets of updates that failed for these reasons work again."""
@@ -240,19 +258,6 @@ class Link:
             self.failure = pb.Failure(error=to_proto(error), origin=new_id())
         self._wind_up()
 
-    def _wind_up(self) -> None:
-        """The link's thread does this again as it exits, in case Ctrl-C cut it short in `end`."""
-        assert self.failure is not None
-        self.discard()
-        self._vigil.end()
-        self._on_end(self)
-        for transfer in self.transfers.copy():
-            transfer.abort(self.failure)
-        self._wake.put(None)
-        self._changes.announce()
-        for request in self._waiters.copy():
-            self._answer(request, None)
-
     def discard(self) -> None:
         """Once the link is over, drops its queue. Work lost with a worker is an unread error."""
         if (failure := self.failure) is not None:
@@ -264,23 +269,76 @@ class Link:
         """Notes that another process has become the task, which is now the best explanation."""
         error = self._lost("restarted, and the tensors that it held are gone")
         self.end(error)
-        self._may_restart = False
+        self.attachment.was_refused = False
         if self.failure and self.failure.error.kind == WorkerLostError.__name__:
             self.failure = pb.Failure(error=to_proto(error), origin=self.failure.origin)
 
     def make_way_for(self, successor: Link) -> None:
         """Has a worker that turns out to be alive free what this link held there."""
-        if self._is_given_up and self.is_running:
-            background.start(lambda: farewell.say(successor.route, self._attach))()
-            self.route.close()
+        old = self.attachment
+        if old.is_given_up and old.is_running:
+            background.start(lambda: farewell.say(successor.route, old.attach))()
+            old.route.close()
 
     def join(self, deadline: float) -> None:
         """After `end`, gives the worker until `deadline` to take its leave, then hangs up."""
-        if self._attach.resume and not self._is_given_up:
-            with contextlib.suppress(Empty):
-                self._changes.wait_until(lambda: not self.is_running, deadline)
-        self.route.close()
-        self._changes.wait_until(lambda: not self.is_running)
+        self._wind_up()
+        for attachment in self._attachments:
+            attachment.join(deadline)
+
+    def outlives(self, attachment: Attachment) -> bool:
+        """Tells whether a transfer that has lost touch with `attachment` gets another."""
+        return False
+
+    def upload(self, allocate: pb.Allocate, array: Array, write: Write) -> pb.Failure | None:
+        """Makes a large tensor, and has `write` fill it. It is not for users' threads."""
+        self.submit(pb.Command(allocate=allocate), urgent=True)
+        return write(lambda attachment: True)
+
+    # For its attachment
+
+    def outgoing(self, sent: int) -> tuple[int, bytes] | None:
+        if self.batches.is_due:
+            self._seal()
+        unsent = self.batches.after(sent)
+        return (unsent[0].batch.number, unsent[0].data) if unsent else None
+
+    def answered(self, attachment: Attachment) -> None:
+        self.incarnations.add(attachment.info.incarnation)
+
+    def receive(self, attachment: Attachment, reply: pb.Reply) -> None:
+        for failure in reply.failures[:]:
+            self.failures.report(failure)
+            if failure.op in ("asarray", "to_device"):
+                self.doubt = new_id()
+        for failure in reply.damage[:]:
+            self.failures.report(failure)
+        for taken in reply.undelivered[:]:
+            self._pass_on(taken)
+        self.batches.executed(reply.executed)
+        for result in reply.results[:]:
+            self._answer(result.request, result)
+        if self.batches.code:
+            attachment.wake.put(None)
+
+    def lose(self, attachment: Attachment, error: FarhandError) -> None:
+        self.end(error)
+
+    def _seal(self) -> None:
+        self.mark = 0
+        self.batches.seal()
+        self.changes.announce()
+
+    def _wind_up(self) -> None:
+        """Does no harm if it is done again, as it is in case Ctrl-C cut it short."""
+        assert self.failure is not None
+        self.discard()
+        self._on_end(self)
+        for attachment in self._attachments:
+            attachment.abort_transfers(self.failure)
+            attachment.dismiss()
+        for request in self._waiters.copy():
+            self._answer(request, None)
 
     def _check_process(self) -> None:
         if self._parent:
@@ -292,140 +350,14 @@ class Link:
         else:
             self.batches.answered(request)
 
-    # The sending thread
-
-    def _requests(self, wake: SimpleQueue[None]) -> Iterator[pb.Batch]:
-        """Yields the messages of one connection, which lasts while `wake` is the current one."""
-        yield pb.Batch(attach=self._attach)
-        sent = acknowledged = 0
-        while self._wake is wake and self.failure is None:
-            if self.batches.is_due:
-                self.mark = 0
-                self.batches.seal()
-                self._changes.announce()
-            if unsent := self.batches.after(sent):
-                batch = unsent[0].batch
-                sent = batch.number
-                batch.acknowledged = acknowledged = self._inbox.last
-                yield batch
-                continue
-            try:
-                wake.get(timeout=_LINGER)
-                while not wake.empty():
-                    wake.get()
-            except Empty:
-                if acknowledged < self._inbox.last:
-                    acknowledged = self._inbox.last
-                    yield pb.Batch(acknowledged=acknowledged)
-        if self.failure is not None:
-            yield pb.Batch(close=True)
-
-    # The connecting and receiving threads
-
-    def _run(self) -> None:
-        self.is_running = True
-        try:
-            while self.failure is None:
-                began = time.monotonic()
-                try:
-                    self._converse()
-                except grpc.RpcError as error:
-                    self._consider(error, began)
-                    time.sleep(transport.RETRY_PAUSE)
-        except Exception as error:
-            self.end(translate(error))
-        finally:
-            self._wind_up()
-            self._lifeline.cut()
-            if self._is_given_up:
-                farewell.insist(self.route, self._attach)
-            self.route.close()
-            self.is_running = False
-            self._changes.announce()
-
-    def _converse(self) -> None:
-        """Runs one connection until it breaks or the session is over."""
-        wake = self._wake
-        # Making a generated stub while another thread closes the channel crashes the process.
-        run = self.route.channel.stream_stream(farewell.RUN, pb.Batch.SerializeToString, self._take)
-        call: Any = run(self._requests(wake), metadata=self.route.metadata)
-        try:
-            for error in filter(None, call):
-                raise error
-        finally:
-            self._wake = SimpleQueue()
-            wake.put(None)
-            call.cancel()
-        self.end(self._lost("ended the session"))
-
-    def _take(self, message: bytes) -> Exception | Literal[False]:
-        """Acts on a reply. Returns what that raised, since gRPC would take it for a cut.
-
-        Doing this as the deserializer, on the thread that got the bytes, spares whoever waits for
-        the reply the waking of another.
-        """
-        try:
-            self._receive(pb.Reply.FromString(message))
-        except Exception as error:
-            return error
-        return False
-
-    def _receive(self, reply: pb.Reply) -> None:
-        if self._inbox.accept(reply.number):
-            for failure in reply.failures[:]:
-                self.failures.report(failure)
-                if failure.op in ("asarray", "to_device"):
-                    self.doubt = new_id()
-            for failure in reply.damage[:]:
-                self.failures.report(failure)
-            for taken in reply.undelivered[:]:
-                self._pass_on(taken)
-            self.batches.executed(reply.executed)
-            for result in reply.results[:]:
-                self._answer(result.request, result)
-            if self.batches.code:
-                self._wake.put(None)
-        elif reply.HasField("attached"):
-            self.info = reply.attached
-            self._attach.incarnation = self.info.incarnation
-            if not self._attach.resume:
-                self._lifeline.tie()
-            self._attach.resume = self.route.is_proven = True
-            self._vigil.answered()
-        elif reply.HasField("ended"):
-            error = from_proto(reply.ended)
-            if not isinstance(error, WorkerLostError):
-                error = translate(error, str(self.route.address))
-            self.end(error)
-        self._changes.announce()
-
     def _pass_on(self, taken: pb.Taken) -> None:
         """Tells a peer that this worker can't reach to stop keeping values for it."""
         if (peer := self.peers.get(taken.peer)) and peer.failure is None:
             news = pb.Taken(peer=self.number, count=taken.count)
             peer.submit(pb.Command(taken=news), urgent=True)
 
-    def _consider(self, error: grpc.RpcError, began: float) -> None:
-        """Ends the link, unless another connection is worth a try."""
-        cause = transport.explain(error, self.route.address)
-        if mismatch := self.route.tls_mismatch(error):
-            self.end(mismatch)
-        elif not transport.is_transient(error):
-            self.end(self._lost(f"is lost: {cause}") if self._attach.resume else cause)
-        elif (how := transport.classify(error)) is Break.REFUSED:
-            self._may_restart = self._attach.resume
-            self.end(self._lost(f"is lost: {cause}"))
-        elif descriptors.is_shortage(cause) and not self._attach.resume:
-            self.end(cause)
-        elif self.failure is None:
-            if not (why := self._vigil.verdict(how, cause, began)):
-                self._changes.announce()  # of a pause
-            else:
-                self._is_given_up = self._attach.resume
-                self.end(self._lost(f"is lost: {why}"))
-
     def _lost(self, what_happened: str) -> WorkerLostError:
-        return WorkerLostError(f"{self.route.task} {what_happened}", task=self.route.task)
+        return WorkerLostError(f"{self.task} {what_happened}", task=self.task)
 
 
 def forked(parent: int) -> FailedPreconditionError:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,13 +11,13 @@ import numpy as np
 from farhand._base import background
 from farhand._base.call_sites import call_site
 from farhand._remote import exchange
+from farhand._remote.attachment import Attachment, is_silence
 from farhand._remote.handles import Claim, RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
 from farhand_core.dtypes import Array
-from farhand_core.errors import CancelledError, OutOfMemoryError, WorkerLostError, to_proto
+from farhand_core.errors import CancelledError, OutOfMemoryError, to_proto
 from farhand_core.memory.sizes import format_size
-from farhand_core.net.transport import RETRY_PAUSE
 from farhand_core.transfer import wire
 from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
@@ -31,18 +29,29 @@ _ABANDONED = pb.Failure(error=to_proto(CancelledError("the transfer was abandone
 
 def upload(array: Array, target: RemoteHandle) -> None:
     """Returns once `array` is copied: into the batch if it is small, or else to the worker."""
+    start_upload(array, target)()
+
+
+def start_upload(array: Array, target: RemoteHandle) -> Callable[[], object]:
+    """Returns a function that waits for the upload. Until then, nothing may use either end."""
     link = target.device._link
     if array.nbytes <= wire.INLINE_BYTES:
         tensor = wire.encode_array(array.astype(target.dtype, copy=False))
         put = pb.Put(id=target.id, tensor=tensor, site=call_site(0))
         link.submit(pb.Command(put=put), nbytes=array.nbytes + _TENSOR_OVERHEAD)
         link.attend()
-    else:
-        allocate = pb.Allocate(
-            id=target.id, tensor=wire.encode_spec(target.spec), site=call_site(0)
-        )
-        link.submit(pb.Command(allocate=allocate), urgent=True)
-        _Bulk(link, target.id, array, Transfer.write).wait()
+        return bool
+    link._check_process()
+    allocate = pb.Allocate(id=target.id, tensor=wire.encode_spec(target.spec), site=call_site(0))
+    errand = _Errand(link, target, array, Transfer.write)
+    return _Bulk(errand, lambda: link.upload(allocate, array, errand.run)).wait
+
+
+def start_read(array: Array, handle: RemoteHandle) -> Callable[[], Array]:
+    """Reads a large value into a C-contiguous array. Returns a function that waits for that."""
+    link = handle.device._link
+    errand = _Errand(link, _export(link, handle), array, Transfer.read)
+    return _Bulk(errand, errand.run).wait
 
 
 def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
@@ -55,7 +64,7 @@ def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[A
 
 def describe(link: Link, handles: Sequence[RemoteHandle]) -> Sequence[pb.TensorData]:
     """Waits for the values to be computed, and returns their shapes and dtypes."""
-    return _ask(link, handles, describe_only=True)()
+    return ask(link, handles, describe_only=True)()
 
 
 def copy(source: RemoteHandle, target: RemoteHandle) -> None:
@@ -89,7 +98,7 @@ def _groups(handles: Sequence[RemoteHandle]) -> Iterator[list[RemoteHandle]]:
         yield group
 
 
-def _ask(
+def ask(
     link: Link, handles: Sequence[RemoteHandle], *, describe_only: bool = False
 ) -> Callable[[], Sequence[pb.TensorData]]:
     request = new_id()
@@ -114,12 +123,12 @@ def _ask(
 
 def _download_group(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
     if handles[0].spec.nbytes > wire.INLINE_BYTES:
-        return _read(link, handles[0])
-    tensors = _ask(link, handles)
+        return _read(handles[0])
+    tensors = ask(link, handles)
     return lambda: list(map(wire.decode_array, tensors()))
 
 
-def _read(link: Link, handle: RemoteHandle) -> Callable[[], list[Array]]:
+def _read(handle: RemoteHandle) -> Callable[[], list[Array]]:
     try:
         array = np.empty(handle.shape, handle.dtype)
     except MemoryError:
@@ -127,9 +136,8 @@ def _read(link: Link, handle: RemoteHandle) -> Callable[[], list[Array]]:
         raise OutOfMemoryError(
             f"this process has no room for {format_size(handle.spec.nbytes)} from {handle.device}"
         ) from None
-    export = _export(link, handle)
-    bulk = _Bulk(link, export.id, array, Transfer.read, pin=export)
-    return lambda: [bulk.wait()]
+    wait = start_read(array, handle)
+    return lambda: [wait()]
 
 
 def _export(link: Link, handle: RemoteHandle) -> Claim:
@@ -138,28 +146,67 @@ def _export(link: Link, handle: RemoteHandle) -> Claim:
     return export
 
 
-def _ticket(link: Link, id: int) -> pb.Transfer:
-    return pb.Transfer(incarnation=link.info.incarnation, session=link.session, id=id)
+class _Errand:
+    """Moves the bytes of the id that `claim` holds, in whichever session the link has."""
+
+    def __init__(
+        self,
+        link: Link,
+        claim: Claim | RemoteHandle,
+        array: Array,
+        direction: Callable[[Transfer], pb.Failure | None],
+    ) -> None:
+        self.link = link
+        self.array = array
+        self._claim: Claim | RemoteHandle | None = claim
+        self._direction = direction
+        self._transfer: Transfer | None = None
+        self._is_abandoned = False
+
+    def run(self, is_enough: Callable[[Attachment], bool] = bool) -> pb.Failure | None:
+        link, claim = self.link, self._claim
+        assert claim is not None
+        try:
+            while True:
+                link.changes.wait_until(self._can_go)
+                if link.failure or self._is_abandoned:
+                    return link.failure or _ABANDONED
+                if not (attachment := link.attachment).has_answered:
+                    continue
+                failure = attachment.move(claim.id, self.array, self._direction, self._watch)
+                if failure is None:
+                    if is_enough(attachment):
+                        return None
+                elif not (is_silence(failure) and link.outlives(attachment)):
+                    return failure
+        finally:
+            self._claim = self._transfer = None
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        if transfer := self._transfer:
+            transfer.abort(_ABANDONED)
+        self.link.changes.announce()
+
+    def _can_go(self) -> object:
+        attachment = self.link.attachment
+        is_there = attachment.has_answered and not attachment.error
+        return is_there or self.link.failure or self._is_abandoned
+
+    def _watch(self, transfer: Transfer) -> None:
+        self._transfer = transfer
+        if self._is_abandoned:
+            transfer.abort(_ABANDONED)
 
 
 class _Bulk:
     """A transfer between this process and a worker. Dropping it unfinished abandons it."""
 
-    def __init__(
-        self,
-        link: Link,
-        id: int,
-        array: Array,
-        direction: Callable[[Transfer], pb.Failure | None],
-        pin: object = None,
-    ) -> None:
-        self._link = link
-        self._array = array
-        self._pin = pin
-        transfer = Transfer(link.route, _ticket(link, id), array)
-        self._outcome = background.start(functools.partial(_run, link, transfer, direction))
-        self._abandon = weakref.finalize(self, transfer.abort, _ABANDONED)
+    def __init__(self, errand: _Errand, work: Callable[[], pb.Failure | None]) -> None:
+        self._errand = errand
+        self._abandon = weakref.finalize(self, errand.abandon)
         self._abandon.atexit = False  # a forked child must not touch the call
+        self._outcome = background.start(work)
 
     def wait(self) -> Array:
         try:
@@ -167,29 +214,6 @@ class _Bulk:
         finally:
             self._abandon()
         if failure is not None:
-            raise self._link.error() if self._link.failure else self._link.failures.read(failure)
-        return self._array
-
-
-def _run(
-    link: Link, transfer: Transfer, direction: Callable[[Transfer], pb.Failure | None]
-) -> pb.Failure | None:
-    """Runs a transfer until it or the link ends, and again while this process is offline."""
-    try:
-        link.transfers.add(transfer)
-        while failure := link.failure or direction(transfer):
-            if link.failure or not _is_silence(failure) or not link.is_offline():
-                return failure
-            time.sleep(RETRY_PAUSE)
-        return None
-    except ValueError:  # the channel was closed under it
-        if link.failure is None:
-            raise
-        return link.failure
-    finally:
-        link.transfers.discard(transfer)
-
-
-def _is_silence(failure: pb.Failure) -> bool:
-    """Tells whether a transfer gave up on its worker, as opposed to finding a failed tensor."""
-    return failure.error.kind == WorkerLostError.__name__ and not failure.origin
+            link = self._errand.link
+            raise link.error() if link.failure else link.failures.read(failure)
+        return self._errand.array

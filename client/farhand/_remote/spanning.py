@@ -17,8 +17,19 @@ from farhand_protos.v1 import worker_pb2 as pb
 lock = RLock()
 """Held while such work is queued, and never while waiting for anything."""
 
-Part: TypeAlias = tuple[Link, pb.Command, int, object]
-"""A link, its command, the bytes that the command counts for, and what it keeps alive."""
+Part: TypeAlias = tuple[Link, pb.Command, int]
+"""A link, its command, and the bytes that the command counts for."""
+
+
+def acquaint(first: Link, second: Link) -> None:
+    """Notes that two workers are to pass values, before either is told where the other is.
+
+    From then on, the loss of one takes the other back to their last cut.
+    """
+    if first is not second and (second not in first.partners or first not in second.partners):
+        with lock:
+            first.partners.add(second)
+            second.partners.add(first)
 
 
 def submit_together(parts: Sequence[Part]) -> None:
@@ -42,8 +53,8 @@ def _stage(
         # This is one call into C, which no signal handler can interrupt.
         collections.deque(map(list.extend, codes, instructions), maxlen=0)
         return
-    link, command, nbytes, pin = parts[len(codes)]
+    link, command, nbytes = parts[len(codes)]
     with link.batches.lock:
-        instructions.append(link.batches.stage(command, nbytes, pin))
+        instructions.append(link.batches.stage(command, nbytes))
         codes.append(link.batches.code)
         _stage(parts, codes, instructions)

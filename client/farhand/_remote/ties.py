@@ -20,7 +20,7 @@ def tie(stages: Sequence[Sequence[TensorHandle]]) -> None:
     def abort(failure: pb.Failure) -> None:
         for link, origin, last in remote:
             if origin != failure.origin:
-                link.submit(pb.Command(abort=pb.Abort(id=last, failure=failure)), urgent=True)
+                link.interrupt(pb.Command(abort=pb.Abort(id=last, failure=failure)))
 
     for link, origin, _ in remote:
         link.failures.watch(origin, abort)

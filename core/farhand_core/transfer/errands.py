@@ -47,6 +47,9 @@ class Route:
         self.collect: Any = self.channel.unary_unary(
             f"{_SERVICE}/Collect", pb.Pickup.SerializeToString
         )
+        self.keep: Any = self.channel.unary_unary(
+            f"{_SERVICE}/Keep", pb.Custody.SerializeToString, pb.Receipt.FromString
+        )
         self.admit: Any = self.channel.unary_unary(
             f"{_SERVICE}/Admit", pb.TicketRequest.SerializeToString, pb.Ticket.FromString
         )

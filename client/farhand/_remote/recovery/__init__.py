@@ -1,0 +1,1 @@
+"""Outliving a worker. `planner` decides, and `driver` does what it says."""

@@ -1,0 +1,169 @@
+"""What it takes to run a stream again from its last cut. No I/O and no clock live here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from farhand_protos.v1 import worker_pb2 as pb
+
+WINDOW_BYTES = 32 << 20
+"""How far a replay is sent ahead of the worker."""
+
+_OVERHEAD = 200  # of an entry's objects
+_OUTCOME_WEIGHT = 4  # they all have to fit in one message
+
+
+class Upload:
+    """A large tensor from this process, which is part of the log once the worker has had it all.
+
+    Attributes:
+        nbytes: What it takes of memory.
+        spooled: What it takes of this machine's disk.
+    """
+
+    nbytes = spooled = 0
+    is_done = False
+
+
+class _Entry(NamedTuple):
+    data: bytes
+    start: int  # the sizes of all earlier entries, added up
+    uploads: Sequence[Upload]
+
+
+class Log:
+    """One stream's batches, and what came of those ops in them that can't be run again.
+
+    Its link's lock guards it.
+
+    Attributes:
+        cut: The batch after which `copy` was taken. The log starts with the next.
+        last: The newest batch.
+        ran: The newest that the current session has run.
+        heard: How far any session is known to have got: a batch, and a request in it.
+        gate: The last batch that may be sent, while the stream is about to move.
+        owed: The uploads that the current session has yet to be sent again, by batch.
+        effort: The worker's latest word on what a cut is worth.
+        suspect: The op that the worker was about to start, if it said so.
+        flaw: Why the stream can't be rebuilt until the next cut, if it can't.
+        is_kept: Whether batches stay once they have run.
+    """
+
+    def __init__(self) -> None:
+        self.cut = self.last = self.ran = 0
+        self.copy = pb.Copy()
+        self.heard = 1, 0
+        self.gate: int | None = None
+        self.owed: dict[int, list[Upload]] = {}
+        self.effort = pb.Effort()
+        self.suspect: pb.Failure | None = None
+        self.flaw = ""
+        self.is_kept = True
+        self.spooled = 0
+        self._entries: list[_Entry] = []
+        self._end = 0
+        self._outcomes: dict[int, tuple[int, bytes]] = {}  # each with its batch, by id
+        self._other_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        """What it takes of memory."""
+        entries = self._entries[:1]
+        return (self._end - entries[0].start if entries else 0) + self._other_bytes
+
+    @property
+    def is_behind(self) -> bool:
+        """Tells whether the current session has yet to catch up with an earlier one."""
+        return self.ran + 1 < self.heard[0] or bool(self.owed)
+
+    def add(self, data: bytes, uploads: Sequence[Upload] = ()) -> int:
+        """Keeps the batch numbered `last + 1`. Returns what that adds, in memory and on disk."""
+        self._entries.append(_Entry(data, self._end, uploads))
+        self._end += len(data) + _OVERHEAD
+        self.last += 1
+        for upload in uploads:
+            self._count(upload, +1)
+        return len(data) + _OVERHEAD + sum([x.nbytes + x.spooled for x in uploads])
+
+    def after(self, sent: int) -> tuple[int, bytes] | None:
+        """Returns the batch that follows `sent`, and its number, if it may leave now."""
+        number = max(sent, self.ran) + 1
+        if number > (self.last if self.gate is None else self.gate):
+            return None
+        if self.owed and number > min(self.owed):  # it may use a tensor that has yet to arrive
+            return None
+        entry = self._entries[number - self.cut - 1]
+        if entry.start - self._entries[self.ran - self.cut].start > WINDOW_BYTES:
+            return None
+        return number, entry.data
+
+    def hear(self, reply: pb.Reply) -> None:
+        for outcome in reply.outcomes[:]:
+            self._note(outcome)
+        self.ran = max(self.ran, reply.executed)
+        if reply.reached or self.ran >= self.heard[0]:
+            self.heard = self.ran + 1, reply.reached
+        self.suspect = reply.starting if reply.HasField("starting") else None
+        if reply.HasField("effort"):
+            self.effort = reply.effort
+        if not self.is_kept:
+            self._drop(self.ran)
+
+    def condemn(self, failure: pb.Failure) -> None:
+        """Has the op in which `failure` is said to arise fail with it, in place of running."""
+        self._note(pb.Outcome(id=failure.origin, failure=failure))
+
+    def rewind(self, host: pb.Peer) -> pb.Replay:
+        """Starts over for a new session on `host`, and returns what that session needs to know."""
+        self.ran, self.gate, self.suspect = self.cut, None, None
+        self.owed = {
+            number: done
+            for number, entry in enumerate(self._entries, self.cut + 1)
+            if (done := [upload for upload in entry.uploads if upload.is_done])
+        }
+        replay = pb.Replay(
+            cut=self.cut,
+            copy=self.copy,
+            heard=pb.Place(batch=self.heard[0], request=self.heard[1]),
+            outcomes=[pb.Outcome.FromString(data) for _, data in self._outcomes.values()],
+        )
+        if self.copy.parts and all(x.incarnation != host.incarnation for x in self.copy.holders):
+            self.copy.holders.append(host)
+        return replay
+
+    def start_at(self, cut: int, copy: pb.Copy) -> None:
+        """Takes the copy of a cut in place of all that came before."""
+        self._drop(cut)
+        self.copy, self.flaw, self.effort = copy, "", pb.Effort()
+
+    def give_up(self, flaw: str) -> None:
+        """Keeps only what has yet to run, from now until `is_kept` is set again."""
+        self.flaw, self.is_kept, self.copy = flaw, False, pb.Copy()
+        self._drop(self.ran)
+
+    def _note(self, outcome: pb.Outcome) -> None:
+        if outcome.id not in self._outcomes:
+            data = outcome.SerializeToString()
+            self._outcomes[outcome.id] = self.ran + 1, data
+            self._other_bytes += _weight(data)
+
+    def _drop(self, number: int) -> None:
+        count = number - self.cut
+        for entry in self._entries[:count]:
+            for upload in entry.uploads:
+                self._count(upload, -1)
+        del self._entries[:count]
+        self.cut = number
+        for id, (batch, data) in list(self._outcomes.items()):
+            if batch <= number:
+                del self._outcomes[id]
+                self._other_bytes -= _weight(data)
+
+    def _count(self, upload: Upload, sign: int) -> None:
+        self._other_bytes += sign * upload.nbytes
+        self.spooled += sign * upload.spooled
+
+
+def _weight(outcome: bytes) -> int:
+    return _OUTCOME_WEIGHT * len(outcome) + _OVERHEAD
