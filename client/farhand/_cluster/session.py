@@ -45,6 +45,8 @@ class WorkerStats:
         live_bytes: The memory under them. A buffer that views share counts once.
         ops_executed: The ops that it has run since it started.
         memory_limit: The most that `live_bytes` may reach.
+        spilled_bytes: What is on disk for now, and so no part of `live_bytes`.
+        peak_bytes: The most memory that has been in use at once, with the room held for ops.
         sessions: The sessions that it serves.
         file_bytes_read: What it has read from its data root, so without the cache's hits.
         cache_hits: Blocks of remote files that its cache had.
@@ -64,6 +66,8 @@ class WorkerStats:
     cache_hits: int
     cache_misses: int
     cache_bytes: int
+    spilled_bytes: int
+    peak_bytes: int
     bytes_to_peers: int
     bytes_to_clients: int
     messages_to_peers: int
@@ -148,6 +152,8 @@ class Session:
             live_bytes=sum(device.live_bytes for device in info.devices),
             ops_executed=info.ops_executed,
             memory_limit=sum(device.memory_limit for device in info.devices),
+            spilled_bytes=sum(device.spilled_bytes for device in info.devices),
+            peak_bytes=sum(device.peak_bytes for device in info.devices),
             sessions=info.sessions,
             file_bytes_read=info.files.bytes_read,
             cache_hits=info.files.cache_hits,

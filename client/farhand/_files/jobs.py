@@ -81,6 +81,20 @@ def portions(items: Iterable[T], key: Callable[[T], str]) -> Iterator[tuple[T, .
         yield tuple(portion)
 
 
+def loads(
+    items: Iterable[T], key: Callable[[T], str], size: Callable[[T], int], device: Device
+) -> Iterator[tuple[T, ...]]:
+    """Like `portions`, but each also fits the device well, which may spill one to load the next."""
+    for portion in portions(items, key):
+        start = nbytes = 0
+        for index, item in enumerate(portion):
+            if nbytes and nbytes + size(item) > device._memory_limit / 4:
+                yield portion[start:index]
+                start, nbytes = index, 0
+            nbytes += size(item)
+        yield portion[start:]
+
+
 def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:
     """Returns each job's results. It raises the first failure only once every job has ended."""
     results: list[tuple[TensorHandle, ...]] = []

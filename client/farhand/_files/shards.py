@@ -59,7 +59,7 @@ def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list
 
     loads, order = [], []
     for (reader, file), wanted in reads.items():
-        for portion in jobs.portions(wanted, lambda part: part.key):
+        for portion in jobs.loads(wanted, lambda p: p.key, lambda p: p.spec.nbytes, reader):
             stored = tuple((p.key, p.spec.shape, p.spec.dtype, None, p.crc32) for p in portion)
             attrs = {"path": joined(folder, file), "stored": stored}
             nbytes = sum(part.spec.nbytes for part in portion)

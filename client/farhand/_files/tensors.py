@@ -152,7 +152,7 @@ def _listing(
 def _load_jobs(
     path: str, specs: Mapping[str, TensorSpec], rows: slice | None, device: Device, ticket: int
 ) -> Iterator[jobs.Job]:
-    portions = list(jobs.portions(specs, str))
+    portions = list(jobs.loads(specs, str, lambda key: specs[key].nbytes, device))
     for keys in portions:
         stored: list[ops.Stored] = []
         positions: list[int] = []

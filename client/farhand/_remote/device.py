@@ -84,6 +84,7 @@ class RemoteDevice(LinkedDevice):
         self._families: Cache[_Family] = Cache()
         self._slicings: Cache[Claim] = Cache()
         info = link.info.devices[self._number]
+        self._memory_limit = info.memory_limit
         self._remembered = Remembered(id(self), info.memory_limit, info.spill_limit)
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:

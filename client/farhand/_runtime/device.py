@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -114,6 +115,9 @@ class Device(abc.ABC):
 
     _runs_slices = False
     """Whether small slices go through `_read_slice` and `_write_slice`."""
+
+    _memory_limit: float = math.inf
+    """The most that one op's results may take."""
 
     _retired = False
     """Whether the process behind this object is gone. `_successor` finds its replacement."""
