@@ -236,6 +236,7 @@ if _typing.TYPE_CHECKING:
     from farhand._functions.function import function
     from farhand._profiling import profile
     from farhand._scheduling.scheduler import Scheduler
+    from farhand._sharding.mesh import Mesh
     from farhand.numpy import logspace
     from farhand_core.graphs.optimizer import register_optimizer, unregister_optimizer
 
@@ -246,6 +247,7 @@ else:
     # A cold start shouldn't pay for these, so each loads on first use.
     _LAZY = {
         "Checkpoint": "farhand._files.checkpoint",
+        "Mesh": "farhand._sharding.mesh",
         "RayCluster": "farhand._cluster.ray_cluster",
         "Scheduler": "farhand._scheduling.scheduler",
         "_call_function": "farhand.numpy._routing",
@@ -289,6 +291,7 @@ __all__ = [
     "GradientTape",
     "ImmediateExecutionDistributedManager",
     "LocalCluster",
+    "Mesh",
     "Operation",
     "ParallelDevice",
     "RayCluster",

@@ -23,6 +23,10 @@ class FarhandError(Exception):
         return Exception.__str__(self)
 
 
+class GatherWarning(UserWarning):
+    """An op on a mesh has put the whole of a large tensor on one worker."""
+
+
 class InvalidArgumentError(FarhandError, ValueError):
     """A shape, name or value that the call can't take."""
 

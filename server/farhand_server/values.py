@@ -15,6 +15,7 @@ from farhand_core.errors import (
     to_proto,
     translate,
 )
+from farhand_core.transfer.wire import KIN
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.hardware.memory import Memory
 
@@ -37,6 +38,7 @@ class Failed(Exception):
         if isinstance(error, Failed):
             return cls(error.failure)
         failure = pb.Failure(error=to_proto(translate(error)), **where)
+        failure.origin %= KIN
         if len(failure.error.message) > _MESSAGE_LENGTH:
             failure.error.message = failure.error.message[:_MESSAGE_LENGTH] + "..."
         return cls(failure)

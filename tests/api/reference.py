@@ -45,7 +45,7 @@ SECTIONS = [
     ),
     ("Traced functions", "functions", "function cond while_loop graphs.Function"),
     ("Graphs and passes", "functions optimizer", "register_optimizer unregister_optimizer graphs."),
-    ("Collectives", "collectives devices", "collectives. ParallelDevice World"),
+    ("Collectives", "collectives devices", "collectives. Mesh ParallelDevice World"),
     ("Files and checkpoints", "data checkpoints", "io. Checkpoint"),
     ("Scheduling", "scheduler", "Scheduler PerWorker"),
     ("Coordination", "coordination", "Agent Members Member TaskName TaskState Watch Preemption"),

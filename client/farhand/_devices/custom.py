@@ -89,7 +89,7 @@ class CustomDevice(Device):
             learn if they failed.
     """
 
-    _attraction = 2
+    _attraction = 3
 
     def __init__(self) -> None:
         kind = re.sub(r"[^A-Z]", "", type(self).__name__.upper().removesuffix("DEVICE"))

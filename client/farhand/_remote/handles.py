@@ -49,6 +49,13 @@ class RemoteHandle(TensorHandle):
         self.id = id = new_id()
         self.__del__ = MethodType(device._enqueue, -id)
 
+    @staticmethod
+    def borrowed(device: LinkedDevice, spec: TensorSpec, id: int, owner: object) -> RemoteHandle:
+        """Returns a handle to a value that `owner` releases. It keeps that alive."""
+        handle = RemoteHandle(device, spec)
+        handle.id, handle.__del__ = id, MethodType(type, owner)
+        return handle
+
     def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
         new = start()
         device = self.device

@@ -33,6 +33,8 @@ class DeviceSource(Protocol):
 
     def _resolve(self, name: DeviceName) -> Device: ...
 
+    def devices(self) -> list[Device]: ...
+
 
 class Listener(Protocol):
     """A tape or an accumulator, as the threads and coroutines outside its block see it."""

@@ -49,3 +49,14 @@ ASTYPE = blockwise(
 
 # Placing this op moves its operand, which leaves nothing for the kernel to do.
 TO_DEVICE = identity("to_device")
+
+# Only a mesh has anything to do for this op: it lays the value out as `names` say.
+RESHARD = define(
+    name="reshard",
+    infer=lambda x, *, names: TensorSpec(x.shape, x.dtype),
+    axes=pointwise,
+    kernel=lambda xp, x, *, names: x,
+    aliases=True,
+    vjp=[UNCHANGED],
+    linear=True,
+)

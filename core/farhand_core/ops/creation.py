@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,8 +18,12 @@ from farhand_core.ops.base.operands import (
     check_python_ints,
     check_tensor,
 )
+from farhand_core.ops.base.promotion import accumulator
 from farhand_core.ops.base.registry import Cut, Namespace, OpDef, Pullback, define
 from farhand_core.specs import TensorSpec
+
+_Part: TypeAlias = tuple[int, int] | None
+"""The positions from which and up to which to make values, if not all of them."""
 
 _BY_POSITION = Unlabelled("each value depends on its position in the whole")
 
@@ -80,21 +84,44 @@ def arange_length(start: float, stop: float, step: float) -> int:
     return max(math.ceil(steps), 0)
 
 
-def _arange_infer(*bounds: TensorSpec, length: int, dtype: DType) -> TensorSpec:
+def _part_length(length: int, part: _Part) -> int:
+    start, stop = map(operator.index, part or (0, length))
+    if part and not 0 <= start <= stop <= length:
+        raise InvalidArgumentError(f"{start} to {stop} is no part of {length} values")
+    return stop - start
+
+
+def _arange_infer(*bounds: TensorSpec, length: int, dtype: DType, part: _Part = None) -> TensorSpec:
     if len(bounds) != 3 or any(bound.weak not in (int, float) for bound in bounds):
         raise InvalidTypeError(f"needs three real Python numbers, not {bounds}")
     if dtype.kind == "b" and length > 2:
         raise InvalidTypeError(f"bool has two values, not {length}")
-    return TensorSpec((operator.index(length),), dtype)
+    return TensorSpec((_part_length(length, part),), dtype)
 
 
 def _arange(
-    xp: Namespace, start: float, stop: float, step: float, *, length: int, dtype: DType
+    xp: Namespace,
+    start: float,
+    stop: float,
+    step: float,
+    *,
+    length: int,
+    dtype: DType,
+    part: _Part = None,
 ) -> Any:
     # The memory limit was checked against `length`, so the bounds must not ask for more.
     if arange_length(start, stop, step) != length:
         raise InvalidArgumentError(f"{start} to {stop} by {step} doesn't give {length} values")
-    return xp.arange(start, stop, step, dtype=dtype)
+    if part is None or length <= 2:
+        values = xp.arange(start, stop, step, dtype=dtype)
+        return values if part is None else values[slice(*part)]
+    # NumPy goes on from the first two values, as they are in the dtype.
+    head = xp.asarray(np.array([start, start + step], dtype), accumulator(dtype))
+    values = xp.arange(*part).astype(head.dtype, copy=False)
+    values *= head[1] - head[0]
+    values += head[0]
+    values[: len(head[slice(*part)])] = head[slice(*part)]
+    return values.astype(dtype, copy=False)
 
 
 ARANGE = define(
@@ -103,22 +130,44 @@ ARANGE = define(
 
 
 def _linspace_infer(
-    start: TensorSpec, stop: TensorSpec, *, num: int, endpoint: bool, dtype: DType
+    start: TensorSpec,
+    stop: TensorSpec,
+    *,
+    num: int,
+    endpoint: bool,
+    dtype: DType,
+    part: _Part = None,
 ) -> TensorSpec:
     for bound in start, stop:
         if bound.ndim:
             raise InvalidArgumentError(f"each bound is one number, not of shape {bound.shape}")
         check_castable(bound.dtype, dtype)
-    return TensorSpec((operator.index(num),), dtype)
+    return TensorSpec((_part_length(num, part),), dtype)
 
 
-def _linspace(xp: Namespace, *bounds: Any, num: int, endpoint: bool, dtype: DType) -> Any:
+def _linspace(
+    xp: Namespace, *bounds: Any, num: int, endpoint: bool, dtype: DType, part: _Part = None
+) -> Any:
     start, stop = (xp.asarray(bound, dtype=_widest(bound)) for bound in bounds)
-    return xp.linspace(start, stop, num, endpoint=endpoint, dtype=dtype)
+    if part is None or num <= 2:
+        values = xp.linspace(start, stop, num, endpoint=endpoint, dtype=dtype)
+        return values if part is None else values[slice(*part)]
+    # These are NumPy's steps, so that the parts have the bits of the whole.
+    width, steps = stop - start, num - endpoint
+    values = xp.arange(*part, dtype=width.dtype)
+    if width / steps == 0:
+        values /= steps
+        values *= width
+    else:
+        values *= width / steps
+    values += start
+    if endpoint and part[1] == num:
+        values[-1:] = stop
+    return (xp.floor(values, values) if dtype.kind in "iu" else values).astype(dtype, copy=False)
 
 
-def _linspace_scratch(operands: Specs, results: Specs, *, num: int, dtype: DType, **_: Any) -> int:
-    return 0 if dtype.char == "d" else num * (24 if dtype.kind in "cb" else 8)
+def _linspace_scratch(operands: Specs, results: Specs, *, dtype: DType, **_: Any) -> int:
+    return 0 if dtype.char == "d" else results[0].size * (24 if dtype.kind in "cb" else 8)
 
 
 def _widest(bound: Array | Scalar) -> type:

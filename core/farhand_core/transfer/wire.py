@@ -27,6 +27,14 @@ from farhand_protos.v1 import worker_pb2 as pb
 COMMAND = 0
 """The word that stands before a command's index in `Batch.code`, or a replacement's negated id."""
 
+KIN = 1 << 44
+"""Ids that differ by a multiple of this are of one op, such as the tiles of its result on a mesh.
+
+A failure names such an op by the lowest, so it is one piece of news wherever it arose.
+"""
+
+MAX_KIN = (1 << 63) // KIN - 1
+
 INLINE_BYTES = 256 << 10
 """Tensors up to this size ride in a batch or a reply. Larger ones get a call of their own."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from farhand_core.ops.base.cells import Cell
-from farhand_core.transfer.wire import topic
+from farhand_core.transfer.wire import KIN, topic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.values import UNKNOWN, Failed, detached
 
@@ -64,7 +64,7 @@ class Damage:
 
     def _reported(self, cause: pb.Failure, update: int) -> pb.Failure:
         failure = detached(cause)
-        failure.update = update
+        failure.update = update % KIN
         self._report(failure)
         return failure
 

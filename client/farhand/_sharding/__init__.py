@@ -1,0 +1,1 @@
+"""One array across many workers: layouts, the plans that ops become, and `Mesh`."""

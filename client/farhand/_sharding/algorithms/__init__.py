@@ -1,0 +1,11 @@
+"""How ops run on a mesh where their labels are not enough. Importing this registers them all."""
+
+from farhand._sharding.algorithms import (  # noqa: F401
+    creation,
+    joins,
+    means,
+    reshapes,
+    variables,
+    views,
+    writes,
+)

@@ -1,0 +1,120 @@
+"""Writing through a view. Only the tiles that the view reaches are touched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from farhand._sharding.algorithms.paths import NoBox, follow
+from farhand._sharding.algorithms.views import as_numbers
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.layouts import Box, Shape
+from farhand._sharding.movement import Want, take_all
+from farhand._sharding.planning import algorithm
+from farhand_core.ops import views
+from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.views import Path
+
+
+class _Step(NamedTuple):
+    op: OpDef
+    positions: Sequence[Any]
+    attrs: Attrs
+    old: Shape
+    new: Shape
+
+
+class Write(NamedTuple):
+    """What `assign` takes on one piece: the value and the positions, and the path."""
+
+    operands: list[Any]
+    path: Path
+
+
+@algorithm(views.ASSIGN)
+def assign(
+    plan: Builder, op: OpDef, x: Sharded, value: Argument, *positions: Argument, path: Path
+) -> Any:
+    steps = _steps(plan, x, positions, path)
+    try:
+        writes = _writes(x, value, steps)
+    except NoBox:
+        return _by_way_of_views(plan, x, value, steps)
+
+    def written(box: Box, piece: Piece) -> Any:
+        write = writes.get(piece)
+        return plan.run(op, piece, *write.operands, path=write.path) if write else piece
+
+    return x.map(written)
+
+
+def local_writes(
+    x: Sharded, value: Argument, positions: Sequence[Argument], path: Path
+) -> dict[Piece, Write]:
+    """Returns the part of a write that falls on each piece. Raises `NoBox` if tiles must move."""
+    return _writes(x, value, _steps(x.plan, x, positions, path))
+
+
+def _steps(plan: Builder, x: Sharded, positions: Sequence[Argument], path: Path) -> list[_Step]:
+    steps, spec = [], x.spec
+    for op, own, attrs in views.steps(path, positions):
+        if op is views.SELECT:
+            op, own = views.GETITEM, as_numbers(plan, spec.shape, own, attrs)
+            attrs["copy"] = False
+        view: Any = op.infer(spec, *map(spec_of, own), **attrs)
+        steps.append(_Step(op, own, attrs, spec.shape, view.shape))
+        spec = view
+    return steps
+
+
+def _writes(x: Sharded, value: Argument, steps: Sequence[_Step]) -> dict[Piece, Write]:
+    target = steps[-1].new if steps else x.shape
+    found: dict[Piece, tuple[Box, list[_Step]]] = {}
+    for tile, copies in zip(x.layout.tiles, x.copies, strict=True):
+        if 0 not in target and (reached := _reached(tile.box, steps)):
+            found |= dict.fromkeys(copies.values(), reached)
+    values: Sequence[Any] = [value] * len(found)
+    if isinstance(value, Sharded):
+        values = take_all(
+            [Want(value, _broadcast(value.shape, box), p.worker) for p, (box, _) in found.items()]
+        )
+    writes = {}
+    for (piece, (_, own)), part in zip(found.items(), values, strict=True):
+        path, positions = _path(own)
+        writes[piece] = Write([part, *positions], path)
+    return writes
+
+
+def _reached(box: Box, steps: Sequence[_Step]) -> tuple[Box, list[_Step]] | None:
+    """Returns the box of the view that a tile has, and the steps that lead there in the tile."""
+    own = []
+    for step in steps:
+        if not (followed := follow(step.op, box, step.old, step.new, step.positions, step.attrs)):
+            return None
+        own.append(step._replace(positions=followed.positions, attrs=followed.attrs))
+        box = followed.box
+    return box, own
+
+
+def _broadcast(shape: Shape, box: Box) -> Box:
+    """Returns the box of a value that is written over a box of its target."""
+    spans = (*[(0, 1)] * len(shape), *box)[len(box) :]
+    return tuple([(0, 1) if size == 1 else span for size, span in zip(shape, spans, strict=True)])
+
+
+def _path(steps: Sequence[_Step]) -> tuple[Path, list[Any]]:
+    path = tuple([(x.op.name, tuple(x.attrs.items()), len(x.positions)) for x in steps])
+    return path, [position for step in steps for position in step.positions]
+
+
+def _by_way_of_views(plan: Builder, x: Sharded, value: Argument, steps: list[_Step]) -> Any:
+    """Takes the first view, writes to that, and puts it back."""
+    first, *rest = steps
+    if first.op is views.STRIDED:
+        return NotImplemented
+    part = plan.apply(first.op, x, *first.positions, **first.attrs)
+    path, positions = _path(rest)
+    part = plan.apply(views.ASSIGN, part, value, *positions, path=path)
+    if first.op is views.RESHAPE:
+        return plan.apply(views.RESHAPE, part, shape=x.shape)
+    return plan.apply(views.ASSIGN, x, part, *first.positions, path=_path([first])[0])

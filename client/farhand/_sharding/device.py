@@ -1,0 +1,195 @@
+"""A mesh as `execute` sees it. Its `_execute` is the fast path."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
+
+from farhand._base.call_sites import call_site, stack_level
+from farhand._remote.handles import RemoteHandle
+from farhand._runtime import scope
+from farhand._runtime.device import Device, TensorHandle
+from farhand._sharding import algorithms, transfers  # noqa: F401
+from farhand._sharding.builder import Builder, Sharded
+from farhand._sharding.crew import Crew
+from farhand._sharding.handles import Forms, MeshHandle
+from farhand._sharding.layouts import Layout, whole
+from farhand._sharding.movement import redistributed, reshard, scattered, take
+from farhand._sharding.planning import planned
+from farhand._sharding.programs import Program
+from farhand._sharding.steps import Number
+from farhand_core.dtypes import Array
+from farhand_core.errors import GatherWarning, InvalidArgumentError
+from farhand_core.memory.caches import ENTRY_BYTES, Cache
+from farhand_core.memory.sizes import format_size
+from farhand_core.names import LOCAL_TASK
+from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.specs import TensorSpec
+from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
+from farhand_core.transfer.wire import SCALAR_WRITERS
+
+GATHER_BYTES = 1 << 20
+"""A smaller tensor is gathered without a warning."""
+
+_OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
+
+_numbers = itertools.count()
+
+
+class MeshDevice(Device):
+    _is_remote = True
+    _attraction = 2
+    _defers_views = True
+    _runs_graphs = False
+
+    def __init__(self, crew: Crew) -> None:
+        super().__init__(LOCAL_TASK.device("MESH", next(_numbers)), crew.devices[0]._owner)
+        self._crew = crew
+        self._forms = Forms(crew)
+        self._writers = crew.writers
+        # By signature: a program, or the places of the numbers that the signature must go on with.
+        self._programs: Cache[Program | tuple[int, ...]] = Cache()
+        scope.own_devices[self._name] = self
+
+    def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
+        watch = Stopwatch(ISSUE, op.name) if timing.observer else None
+        is_update = bool(self._writers) and self._takes_update(operands)
+        signature = [op, donate, is_update, *attrs.items()] if attrs else [op, donate, is_update]
+        given = [call_site(_OWN_FRAMES)]
+        for x in operands:
+            if type(x) is MeshHandle:
+                signature.append(x.form)
+                given.append(x.id)
+            else:
+                given += SCALAR_WRITERS[type(x)](x)
+                signature += type(x), len(given)
+        program = self._programs.get(key := tuple(signature))
+        if type(program) is tuple:
+            program = self._programs.get((key, *map(given.__getitem__, program)))
+        if type(program) is not Program:
+            program, given = self._plan(key, given[0], op, operands, attrs)
+        if program.gathered:
+            _warn_of_gather(op, program.gathered)
+        result = program.run(self, given)
+        if watch:
+            watch.stop(result)
+        return result
+
+    def _takes_update(self, operands: list[Any]) -> bool:
+        """Tells, once, whether this op is the one whose result takes its first operand's place."""
+        is_update = bool(operands) and self._writers.get(get_ident()) is operands[0]
+        return is_update and bool(self._writers.pop(get_ident()))
+
+    def _plan(
+        self, key: tuple[Any, ...], site: int, op: OpDef, operands: list[Any], attrs: Attrs
+    ) -> tuple[Program, list[int]]:
+        _, donate, is_update, *_ = key
+        plan = Builder(self, self._forms, site, planned)
+        arguments = list(map(plan.operand, operands))
+        if is_update and isinstance(arguments[0], Sharded):
+            plan.target = arguments[0]
+        result = planned(plan, op, arguments, attrs)
+        gathered = plan.gathered
+        if (target := plan.target) and getattr(result, "spec", None) is target.spec:
+            result = plan.replace(reshard(result, target.layout), donate=donate)
+        program, plan.target = plan.finish(result), None
+        tensors = [*arguments, *(result if isinstance(result, tuple) else [result])]
+        # Beside a far larger tensor, a gather takes no memory that the user would notice.
+        share = max([x.spec.nbytes for x in tensors]) / len(self._crew.workers)
+        if gathered >= max(GATHER_BYTES, share / 8) and len(self._crew.workers) > 1:
+            program.gathered = gathered
+        if plan.is_reusable:
+            read = [x for x in arguments if isinstance(x, Number) and x.is_read]
+            known = self._programs.get(key)
+            places = {place for x in read for place, _ in x.words}
+            if places := places.union(known if isinstance(known, tuple) else ()):
+                order = self._programs.add(key, tuple(places))
+                key = key, *map(plan.given.__getitem__, order)  # type: ignore[arg-type]
+            self._programs.add(key, program, ENTRY_BYTES + program.size)
+        return program, plan.given
+
+    def _run(self, describe: Callable[[Builder], Any]) -> Any:
+        """Runs a plan that is for no op. `describe` returns what `Builder.finish` takes."""
+        plan = Builder(self, self._forms, call_site(0), planned)
+        return plan.finish(describe(plan)).run(self, plan.given)
+
+    def _check_rivals(self, op: OpDef, rivals: Sequence[TensorHandle]) -> None:
+        if len(meshes := {x.device for x in rivals}) > 1 and scope.current_scope().name is None:
+            names = " and ".join(sorted(map(str, meshes)))
+            raise InvalidArgumentError(
+                f"{op.name} has operands on several meshes: {names}. "
+                "Move one with .to_device(), or run it in the `with` block of one"
+            )
+
+    def _upload(self, array: Array, layout: Layout | None = None) -> MeshHandle:
+        spec = TensorSpec(array.shape, array.dtype)
+        handle = MeshHandle(self, self._forms.of(spec, layout or self._crew.layout_for(spec)))
+        with Stopwatch(TRANSFER, "upload", f"{format_size(array.nbytes)} to {self}"):
+            transfers.upload(array, handle)
+        return handle
+
+    def _download(self, handles: Sequence[MeshHandle]) -> Callable[[], list[Array]]:
+        wait = transfers.download(handles)
+        if not timing.observer:
+            return wait
+        detail = f"{format_size(sum([x.spec.nbytes for x in handles]))} from {self}"
+
+        def timed() -> list[Array]:
+            with Stopwatch(WAIT, "read", detail):
+                return wait()
+
+        return timed
+
+    def _copy_in(self, handle: TensorHandle) -> TensorHandle:
+        copy: TensorHandle
+        if handle.device._owner is not self._owner:
+            copy = super()._copy_in(handle)
+        elif isinstance(handle, MeshHandle):
+            layout = self._crew.layout_for(handle.spec)
+            copy = self._run(lambda plan: redistributed(plan.tensor(handle), layout))
+        else:
+            plain = self._on_cpu(handle)
+            copy = self._run(lambda plan: scattered(plan.adopt(plain)))
+        return copy
+
+    def _copy_out(self, handle: MeshHandle, target: Device) -> TensorHandle:
+        if target._owner is not self._owner:
+            return super()._copy_out(handle, target)
+        cpu, box = target._cpu, whole(handle.shape)  # type: ignore[attr-defined]
+        return target._take(
+            self._run(lambda plan: take(plan.tensor(handle), box, plan.worker_of(cpu)))
+        )
+
+    def _on_cpu(self, handle: Any) -> RemoteHandle:
+        """Returns a value of this session's where workers can exchange it."""
+        moved: RemoteHandle = handle.device._cpu._take(handle)
+        return moved
+
+    def _lends(self, op: OpDef, handle: Any) -> bool:
+        if handle.layout.cut_axes and handle.spec.nbytes >= GATHER_BYTES:
+            _warn_of_gather(op, handle.spec.nbytes)
+        return not handle.layout.cut_axes
+
+    def _is_sound(self, copy: Any) -> bool:
+        return copy.id > max(map(_DOUBT, self._crew.devices))  # type: ignore[no-any-return]
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) if isinstance(other, str) else self is other
+
+    __hash__ = object.__hash__
+
+
+_DOUBT = operator.attrgetter("_link.doubt")
+
+
+def _warn_of_gather(op: OpDef, nbytes: int) -> None:
+    warnings.warn(
+        f"{op.label} can't run on these shards, so a worker will hold a whole tensor of "
+        f"{format_size(nbytes)}",
+        GatherWarning,
+        stacklevel=stack_level(),
+    )

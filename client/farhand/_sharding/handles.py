@@ -1,0 +1,90 @@
+"""A value on a mesh: one id, from which each worker derives those of its tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from types import MethodType
+
+from farhand._remote import moves
+from farhand._remote.handles import RemoteHandle
+from farhand._remote.ids import new_id
+from farhand._runtime.device import Device, TensorHandle
+from farhand._sharding.crew import Crew, drain
+from farhand._sharding.layouts import Layout, shape_of
+from farhand_core.memory.caches import ENTRY_BYTES, Cache
+from farhand_core.specs import TensorSpec
+from farhand_core.transfer.wire import KIN
+
+_append = list.append
+
+
+class Form:
+    """A spec and a layout. Equal ones are nearly always one object, which a signature hashes fast.
+
+    Attributes:
+        codes: For each copy of each tile, its worker's queue.
+        offsets: For each copy of each tile, its id less the value's.
+    """
+
+    __slots__ = ("codes", "crew", "layout", "offsets", "spec")
+
+    def __init__(self, crew: Crew, spec: TensorSpec, layout: Layout) -> None:
+        self.crew = crew
+        self.spec = spec
+        self.layout = layout
+        copies = [copy for slots in layout.slots for copy in slots.items()]
+        self.codes = [crew.devices[worker]._code for worker, _ in copies]
+        self.offsets = [slot * KIN for _, slot in copies]
+
+
+class Forms:
+    def __init__(self, crew: Crew) -> None:
+        self.crew = crew
+        self._known: Cache[Form] = Cache()
+
+    def of(self, spec: TensorSpec, layout: Layout) -> Form:
+        key = spec, layout
+        return self._known.get(key) or self._known.add(
+            key, Form(self.crew, spec, layout), ENTRY_BYTES + 8 * len(layout.owners)
+        )
+
+
+class MeshHandle(TensorHandle):
+    __slots__ = ("__del__", "form", "id")
+
+    def __init__(self, device: Device, form: Form) -> None:
+        # This runs for every op. As for a `RemoteHandle`, the finalizer runs no bytecode.
+        self.device = device
+        self.spec = form.spec
+        self.form = form
+        self._copies = None
+        self._is_snapshot = False
+        self.id = id = new_id()
+        self.__del__ = MethodType(drain, map(_append, form.codes, map((-id).__sub__, form.offsets)))
+
+    @property
+    def layout(self) -> Layout:
+        return self.form.layout
+
+    def tile(self, number: int, worker: int) -> RemoteHandle:
+        """Returns one copy of a tile, to be read or filled. It keeps this handle alive."""
+        spec = TensorSpec(shape_of(self.layout.tiles[number].box), self.dtype)
+        id = self.id + self.layout.slots[number][worker] * KIN
+        return RemoteHandle.borrowed(self.form.crew.devices[worker], spec, id, self)
+
+    def wait(self) -> None:
+        held: dict[int, list[RemoteHandle]] = {}
+        for number, owners in enumerate(self.layout.owners):
+            for worker in owners:
+                held.setdefault(worker, []).append(self.tile(number, worker))
+        for wait in [moves._ask(x[0].device._link, x, describe_only=True) for x in held.values()]:
+            wait()
+
+    def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
+        writers = self.form.crew.writers
+        try:
+            writers[get_ident()] = self
+            return start()
+        finally:
+            writers.pop(get_ident(), None)

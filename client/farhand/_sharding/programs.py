@@ -1,0 +1,162 @@
+"""A plan's steps, as the words that each worker gets. A repeat costs an append for each."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from farhand._remote import exchange
+from farhand._remote.device import RemoteDevice
+from farhand._remote.handles import Claim, RemoteHandle
+from farhand._runtime.device import Device
+from farhand._sharding.handles import Form, MeshHandle
+from farhand._sharding.steps import Agreed, Move, Number, Replace, Run, Step, Value, Word
+from farhand_core.errors import LimitExceededError
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.transfer.wire import COMMAND, KIN, MAX_KIN, SCALAR_WRITERS
+
+SITE: Word = 0, 0
+"""What is given to a run starts with the calling line. Its operands and then its results follow."""
+
+_add, _call, _repeat = operator.add, operator.call, itertools.repeat
+
+
+class Plain(NamedTuple):
+    """A result that is an ordinary tensor on one worker."""
+
+    device: RemoteDevice
+    spec: TensorSpec
+
+
+class _Negated(NamedTuple):
+    id: Word
+
+
+_Words: TypeAlias = list[int | Word | _Negated]
+
+
+class Program:
+    """Compiles `steps`, in which the values that outlast them have their ids.
+
+    Args:
+        first_free: The id of the first temporary. The others follow it.
+        spent: Values from before, which are released after their last use.
+
+    Attributes:
+        gathered: The bytes of the largest sharded tensor that a worker is to hold whole, or 0.
+        size: The number of its words.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[RemoteDevice],
+        steps: Sequence[Step],
+        results: Sequence[Form | Plain],
+        first_free: Word,
+        spent: Iterable[Value] = (),
+    ) -> None:
+        self.results = results
+        self.is_single = True
+        self.gathered = 0
+        writer = _Writer(devices, first_free)
+        writer.write(steps, spent)
+        self._templates = writer.templates
+        words = {worker: words for worker, words in enumerate(writer.words) if words}
+        self.size = sum(map(len, words.values()))
+        self._links = [devices[worker]._link for worker in words]
+        # A run works out each distinct word once, and each worker's getter picks its own.
+        distinct = list(dict.fromkeys(itertools.chain([SITE, (0, 1)], *words.values())))
+        self._constants = [word for word in distinct if type(word) is int]
+        rising = [word for word in distinct if type(word) is tuple]
+        negated = [word for word in distinct if type(word) is _Negated]
+        places = {word: place for place, word in enumerate([*self._constants, *rising, *negated])}
+        self._sources = operator.itemgetter(*[source for source, _ in rising])
+        self._offsets = [offset for _, offset in rising]
+        self._negated = [places[word.id] for word in negated]
+        self._getters = [operator.itemgetter(*map(places.get, own)) for own in words.values()]
+
+    def run(self, mesh: Device, given: list[int]) -> Any:
+        """Queues the work on all its workers at once. Returns a handle, or a tuple of them."""
+        result: Any
+        if self.is_single and type(form := self.results[0]) is Form:
+            result = MeshHandle(mesh, form)
+            given.append(result.id)
+        else:
+            made = [
+                MeshHandle(mesh, x) if type(x) is Form else RemoteHandle(*x) for x in self.results
+            ]  # type: ignore[misc]
+            given += [handle.id for handle in made]
+            result = made[0] if self.is_single else tuple(made)
+        words = [*self._constants, *map(_add, self._sources(given), self._offsets)]
+        if self._negated:
+            words += [-words[place] for place in self._negated]
+        exchange.submit(self._links, [*map(_call, self._getters, _repeat(words))])
+        return result
+
+
+class _Writer:
+    def __init__(self, devices: Sequence[RemoteDevice], first_free: Word) -> None:
+        self.words: list[_Words] = [[] for _ in devices]
+        self.templates: set[Claim] = set()
+        self._devices = devices
+        self._source, offset = first_free
+        self._offsets = [iter(range(offset, MAX_KIN * KIN, KIN)) for _ in devices]
+
+    def write(self, steps: Sequence[Step], spent: Iterable[Value]) -> None:
+        passing = {*spent, *(x for step in steps for x in step.results if x.id is None)}
+        last_uses = {x: step for step in steps for x in (*step.results, *step.reads)}
+        for step in steps:
+            for value in step.results:
+                value.id = value.id or self._new_id(value.worker)
+            self._write(step)
+            for value in dict.fromkeys((*step.reads, *step.results)):
+                if value in passing and last_uses[value] is step:
+                    self.words[value.worker].append(_Negated(_id(value)))
+
+    def _new_id(self, worker: int) -> Word:
+        if (offset := next(self._offsets[worker], None)) is None:
+            raise LimitExceededError(f"an op on a mesh has at most {MAX_KIN} steps on each worker")
+        return self._source, offset
+
+    def _write(self, step: Step) -> None:
+        match step:
+            case Run():
+                self._run(step)
+            case Move([source], [result]):
+                sender, receiver = (self._devices[x.worker]._link for x in (source, result))
+                exchange.introduce(sender, receiver)
+                self.words[source.worker] += (
+                    exchange.SEND, SITE, _id(source), receiver.number, _id(result)
+                )  # fmt: skip
+                self.words[result.worker] += exchange.RECEIVE, SITE, sender.number, _id(result)
+            case Agreed(runs):
+                workers = sorted({run.worker for run in runs})
+                places = exchange.agreement([self._devices[worker]._link for worker in workers])
+                for worker, place in zip(workers, places, strict=True):
+                    own = [run for run in runs if run.worker == worker]
+                    self.words[worker] += exchange.AGREE, SITE, len(own), *place
+                    for run in own:
+                        self._run(run)
+            case Replace([new, old]):
+                self.words[new.worker] += COMMAND, _Negated(_id(new)), _id(old)
+
+    def _run(self, run: Run) -> None:
+        specs = [getattr(x, "spec", None) or SCALAR_SPECS[type(x)] for x in run.operands]
+        device = self._devices[run.worker]
+        template = device._template(run.op, specs, run.attrs, run.donate, len(run.results))
+        self.templates.add(template)
+        words = self.words[run.worker]
+        words += template.id, SITE
+        for x in run.operands:
+            if isinstance(x, Value):
+                words.append(_id(x))
+            else:
+                words += x.words if isinstance(x, Number) else SCALAR_WRITERS[type(x)](x)
+        words += map(_id, run.results)
+
+
+def _id(value: Value) -> Word:
+    assert value.id is not None
+    return value.id

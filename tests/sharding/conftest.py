@@ -1,0 +1,48 @@
+"""Four workers for all tests of meshes. A test fails if it leaves a tensor or an error behind."""
+
+import gc
+
+import pytest
+
+import farhand as fh
+from tests.conftest import FAILED
+from tests.support import wait_until
+
+
+@pytest.fixture(scope="session")
+def _four_workers():
+    with fh.LocalCluster(4, threads=1) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def _mesh_session(_four_workers):
+    with fh.connect(_four_workers) as session:
+        session.devices()
+        yield session
+
+
+@pytest.fixture
+def session(_mesh_session, request):
+    session = _mesh_session
+
+    def live():
+        return sum(session.stats(device).live_tensors for device in session.devices())
+
+    before = live()
+    yield session
+    session.sync()
+    if not request.node.stash.get(FAILED, False) and live() > before:
+        gc.collect()
+        wait_until(lambda: live() <= before, 5, explain=lambda: "tensors leaked")
+
+
+@pytest.fixture
+def mesh(session):
+    """Three workers that split everything."""
+    return fh.Mesh(session.devices()[:3], min_shard_bytes=0)
+
+
+@pytest.fixture
+def grid(session):
+    return fh.Mesh(session.devices(), axes={"data": 2, "model": 2}, min_shard_bytes=0)
