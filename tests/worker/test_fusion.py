@@ -88,6 +88,26 @@ def test_a_write_may_overlap_the_operands_of_its_value(queued, is_traced):
     assert sum(sweeps()) >= 5
 
 
+def test_a_loop_that_repeats_its_statements_stays_right_when_they_change(worker, queued):
+    def relax(xp, a, b):
+        kept = []
+        for turn in range(12):
+            if turn == 5:
+                kept.append(b[1:] + 0 if xp is np else b[1:].handle)  # no longer free to overwrite
+            source = b if turn == 7 else a.T if turn == 9 else a
+            b[1:-1, 1:-1] = five_points(source) + (turn > 9)
+            a, b = b, a
+        return a, b, kept[0] if xp is np else fh.Tensor(kept[0])
+
+    grids = GRID[:300, :300].copy(), GRID[-300:, -300:].copy()
+    tensors, before = [fh.asarray(x) for x in grids], worker.stats(W0).live_tensors
+    with queued():
+        results = relax(fh, *tensors)
+    for actual, expected in zip(results, relax(np, *grids), strict=True):
+        assert_same(actual, expected, rtol=0)
+    assert worker.stats(W0).live_tensors == before + 1
+
+
 def test_activations_are_part_of_a_chain(queued):
     x = fh.asarray(GRID)
     with queued():

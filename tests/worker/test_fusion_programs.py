@@ -139,6 +139,8 @@ def compare(clusters, seed, folder):
     writer = Writer(seed)
     writer.dtypes = [writer.pick(DTYPES[: writer.pick([2, 4, 8])]) for _ in NAMES]
     lines = [writer.statement() for _ in range(6)]
+    if seed % 3 == 0:  # a loop, whose later turns go by what the worker has learnt
+        lines[2:] = [f"for _ in range(5): {line}" for line in lines[2:4]]
     outcomes, sweeps = [], []
     for number, cluster in enumerate(clusters):
         with fh.connect(cluster) as session, fh.device(W0):

@@ -26,6 +26,8 @@ from farhand_core.timeline import clock
 
 MAX_STEPS = 96
 
+_MAX_COURSES = 16
+
 
 class Role(enum.Enum):
     """What an op does in a sweep. All but the first close it."""
@@ -87,6 +89,22 @@ class Call(NamedTuple):
     inputs: tuple[int, ...]
 
 
+class _Course(NamedTuple):
+    """How a run goes, for operands of one layout.
+
+    Attributes:
+        homes: The results that take an operand's memory, each with that operand.
+        fresh: The results that need memory of their own, `nbytes` in all.
+        steps: The operands' strides in elements, if the sweep can run flat.
+    """
+
+    order: Order
+    homes: dict[int, int]
+    fresh: list[int]
+    nbytes: int
+    steps: sweeps.Shape | None
+
+
 class Fused:
     """Maps of one shape, and the ops that close them. Its reductions are over the same axes.
 
@@ -110,6 +128,7 @@ class Fused:
         self._heirs = {x: self._operands_over_by(x) for x in self._stored if x in self._maps}
         self._places = self._count_places()
         self._sweep, self._owners = self._compile(is_flat=False)
+        self._courses: dict[tuple[Any, ...], _Course] = {}
 
     def run(
         self,
@@ -128,30 +147,30 @@ class Fused:
             check: Raises if it should stop. It is not asked once an operand is at stake.
             times: Gains the nanoseconds of each call, added up over the threads.
         """
-        orders = self._orders(operands)
-        if len(orders) > 1 or (self._joins and orders != {None}):
-            return None
-        order = sweeps.agreed(orders)
-        homes = self._homes(spent if self._is_safe else (), order)
-        sweep, owners = self._sweep, self._owners
-        is_flat = order is None and self._may_run_flat
-        if steps := is_flat and sweep.common_steps(map(operands.__getitem__, self._mapped)):
-            sweep, owners = self._flat
+        layout = (*spent, *[x.strides for x in operands if type(x) is np.ndarray])
+        if (course := self._courses.get(layout)) is None:
+            if len(self._courses) >= _MAX_COURSES:
+                self._courses.clear()
+            if (course := self._course(operands, spent)) is None:
+                return None
+            self._courses[layout] = course
+        order, homes, fresh, nbytes, steps = course
+        arrays = [x if value in self._mapped else None for value, x in enumerate(operands)]
+        spans = steps and sweeps.spans(arrays, self._shape, steps)
+        sweep, owners = self._flat if spans else (self._sweep, self._owners)
+        nbytes += sweep.scratch_bytes * (threads.count() if sweep.is_shared else 1)
         if times is not None:
             sweep = _timed(sweep, owners, [x - self._count for x in self._reductions], times)
-        fresh = [x for x in (*self._stored, *self._writes) if x not in homes]
-        nbytes = sum([self._calls[x].step.result.nbytes for x in fresh])
-        reserve = ledger.reserved if homes else ledger.reading
-        with reserve(nbytes + sweep.scratch_bytes * threads.count(), operands):
+        with ledger.reserved(nbytes, operands):
             results = {value: operands[home] for value, home in homes.items()}
             for value in fresh:
                 results[value] = self._allocate(value, operands, order)
-            arrays = [x if value in self._mapped else None for value, x in enumerate(operands)]
-            arrays += self._targets(operands, results)
+            targets = self._targets(operands, results)
+            arrays += targets
             if homes and self._takes_ints:
                 self._rehearse(arrays)
-            if steps:
-                sweep.run_flat(arrays, steps, None if homes else check)
+            if steps and spans:
+                sweep.run_flat(spans, targets, steps, None if homes else check)
             else:
                 folded = sweep.run(arrays, order, None if homes else check)
                 results.update(zip(self._reductions, folded, strict=True))
@@ -182,7 +201,7 @@ class Fused:
                     places[part] += places[value]
         return places
 
-    @functools.cached_property
+    @property
     def _may_run_flat(self) -> bool:
         dtypes = [x.dtype for s, _ in self._maps.values() for x in (*s.operands, s.result)]
         is_native = all(dtype.kind in "biufc" for dtype in dtypes)
@@ -242,16 +261,25 @@ class Fused:
             itemsize=max(
                 x.dtype.itemsize for s in steps for x in (*s.operands, s.result) if x.ndim
             ),
-            cost=sum(cost_of(step.kernel) for step in steps) + len(self._reductions),
+            cost=1 + sum(cost_of(step.kernel) for step in steps) + len(self._reductions),
         ), owners
 
-    # What is decided at each run
+    # What is decided for each layout
+
+    def _course(self, operands: list[Any], spent: Collection[int]) -> _Course | None:
+        orders = self._orders(operands)
+        if len(orders) > 1 or (self._joins and orders != {None}):
+            return None
+        order, steps = sweeps.agreed(orders), None
+        if order is None and self._may_run_flat:
+            steps = self._sweep.common_steps(operands[x] for x in self._mapped)
+        homes = self._homes(spent if self._is_safe else (), order)
+        fresh = [x for x in (*self._stored, *self._writes) if x not in homes]
+        nbytes = sum(self._calls[x].step.result.nbytes for x in fresh)
+        return _Course(order, homes, fresh, nbytes, steps)
 
     def _orders(self, operands: list[Any]) -> set[Order]:
         """Returns the layouts that the values which leave the sweep would have, op by op."""
-        arrays = [x for x in operands if type(x) is np.ndarray]
-        if not any(x.ndim > 1 and not _descends(x.strides) for x in arrays):
-            return {None}
         orders: dict[int, Order] = {}
         for value, (_, inputs) in self._maps.items():
             outer = sweeps.orders_of([operands[x] for x in inputs if x < self._count], self._shape)
@@ -272,6 +300,8 @@ class Fused:
                         homes[value] = x
                         break
         return homes
+
+    # What is done at each run
 
     def _allocate(self, value: int, operands: list[Any], order: Order) -> Array:
         step, inputs = self._calls[value]
@@ -301,12 +331,6 @@ class Fused:
         registers = [np.empty(0, x.dtype) if getattr(x, "ndim", 0) else x for x in arrays]
         registers += [np.empty(0, dtype) for dtype in self._sweep.scratch]
         sweeps.evaluate(self._sweep.instructions, registers)
-
-
-@functools.lru_cache(maxsize=256)
-def _descends(strides: tuple[int, ...]) -> bool:
-    lengths = [abs(stride) for stride in strides if stride]
-    return lengths == sorted(lengths, reverse=True)
 
 
 def _timed(sweep: Sweep, owners: list[int], reducers: list[int], times: list[int]) -> Sweep:

@@ -21,6 +21,7 @@ from farhand_core.timeline import clock
 from farhand_core.transfer.wire import SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.cursor import Cursor
+from farhand_server.execution.routines import Group, Routines
 from farhand_server.execution.templates import LargeRunner, Template
 from farhand_server.execution.timing import Timing
 from farhand_server.values import Failed
@@ -106,6 +107,10 @@ class Backlog:
         self._turn = self._last_kept = self._batch = 0
         self._reads: list[int] = []
         self._plan = functools.lru_cache(_MAX_PLANS)(Fused)
+        self._routines = Routines(owner.templates, owner.values)
+        # While all that waits has come from one batch: its cursor, and where the first op starts.
+        self._opening: tuple[Cursor, int] | None = None
+        self._reached = 0  # the position after the first word of the instruction that is being read
 
     @property
     def oldest_batch(self) -> int:
@@ -120,6 +125,19 @@ class Backlog:
         if self.may_open:
             widths = [len(w(x)) if (w := SCALAR_WRITERS.get(type(x))) else 1 for x in operands]
             raise Postponed(3 + sum(widths))
+
+    def open(self, cursor: Cursor, batch: pb.Batch) -> None:
+        """Goes on from the start of an op that was postponed."""
+        owner = self._owner
+        if owner.timing.timeline is None and (
+            done := self._routines.run(cursor, owner.check_cancelled)
+        ):
+            owner.count_ops(done[0])
+            for id in done[1]:
+                owner.release(id)
+        else:
+            self._opening = cursor, cursor.position
+            self.read_on(cursor, batch)
 
     def read_on(self, cursor: Cursor, batch: pb.Batch) -> None:
         """Takes instructions until nothing waits any more, or the batch is over."""
@@ -136,12 +154,13 @@ class Backlog:
                 elif batch.commands[index].WhichOneof("kind") in _HARMLESS:
                     owner.run_command(batch.commands[index])
                 else:
+                    self._reached = cursor.position - 1
                     self.flush()
                     cursor.position -= 2
                 if not ops:
                     return
         finally:
-            self.may_open = True
+            self.may_open, self._opening = True, None
 
     def flush(self) -> None:
         """Runs all that waits, one connected part after another."""
@@ -161,7 +180,7 @@ class Backlog:
         return self.ops.get(id) or self._values.get(id, default)
 
     def _meet(self, template: Template, cursor: Cursor) -> None:
-        start = cursor.position
+        start = self._reached = cursor.position
         self._turn += 1
         if template.is_barrier or len(self.ops) >= _MAX_OPS:
             self.flush()
@@ -170,6 +189,7 @@ class Backlog:
         cursor.position = start
         self._owner.run_plainly(template, cursor)
         if self._turn > self._last_kept + _MAX_PASSING:
+            self._opening = None
             self.flush()
 
     def _takes(self, template: Template, cursor: Cursor, start: int) -> bool:
@@ -225,6 +245,7 @@ class Backlog:
         if op and old in op.reads:
             op.replaces = old
         else:
+            self._opening = None
             if op or old in self.ops:
                 self.flush()
             self._owner.note_update(new, old)
@@ -248,7 +269,9 @@ class Backlog:
         waiting.sort(key=_TURN)
         while waiting:
             group, waiting = self._divide(waiting)
-            if len(group) == 1 or not self._fuse(group):
+            is_fused = len(group) > 1 and self._fuse(group)
+            self._opening = None
+            if not is_fused:
                 for each in group:
                     del self.ops[each.id]
                     if self.ops and self._is_blocked(each):
@@ -289,60 +312,54 @@ class Backlog:
             operator.itemgetter(id), self._values
         )
 
-    def _fuse(self, group: list[_Op]) -> bool:
+    def _fuse(self, ops: list[_Op]) -> bool:
         """Runs the ops as one. If it can't, or one fails, it leaves all as it was."""
-        values, readers, released = self._values, self.readers, self._released
         uses: dict[int, int] = {}
-        for op in group:
+        for op in ops:
             for id in op.reads:
                 uses[id] = uses.get(id, 0) + 1
+        group, timing, start = self._group(ops, uses), self._owner.timing, clock()
+        if self._opening and len(ops) == len(self.ops):
+            cursor, first = self._opening
+            self._routines.learn(cursor.words_from(first)[: self._reached - first], group)
+        times = None if timing.timeline is None else [0] * len(ops)
+        if not group.run(self._values, self._owner.check_cancelled, times):
+            return False
+        self._owner.count_ops(len(ops))
+        if times:
+            spans = [(op.template.name, op.words[0], op.id, op.step.result) for op in ops]
+            timing.add_fused(start, spans, times)
+        for op in ops:
+            del self.ops[op.id]
+        self._let_go([*self._done_with(uses), *group.made])
+        return True
+
+    def _group(self, ops: list[_Op], uses: dict[int, int]) -> Group:
+        readers, released = self.readers, self._released
         outer = [id for id in uses if id not in self.ops]
-        scalars = [x for op in group for x in op.scalars if x is not None]
+        scalars = [x for op in ops for x in op.scalars if x is not None]
         count = len(outer) + len(scalars)
         numbers = {id: number for number, id in enumerate(outer)}
-        calls, outputs, next_scalar = [], [], itertools.count(len(outer))
-        for number, op in enumerate(group, count):
+        calls, next_scalar = [], itertools.count(len(outer))
+        for number, op in enumerate(ops, count):
             tensors = map(numbers.__getitem__, op.reads)
             inputs = [next(tensors if x is None else next_scalar) for x in op.scalars]
             calls.append(Call(op.step, tuple(inputs)))
             numbers[op.id] = number
-            if op.id not in released or readers.get(op.id, 0) > uses.get(op.id, 0):
-                outputs.append(number)
-        donated = {op.reads[0] for op in group if op.template.donates and op.scalars[0] is None}
-        spent = [
-            number
-            for number, id in enumerate(outer)
-            if (id in released or id in donated) and readers[id] == uses[id]
-            if self._is_writable(id)
-        ]
-        timing, start = self._owner.timing, clock()
-        times = None if timing.timeline is None else [0] * len(group)
-        try:
-            self._owner.check_cancelled()
-            operands = [values[id] for id in outer]
-            if any(isinstance(x, Failed) for x in operands):
-                return False
-            fused, memory = (
-                self._plan(count, tuple(calls), tuple(outputs)),
-                op.template.device.memory,
-            )
-            arrays = fused.run(
-                operands + scalars, spent, memory, self._owner.check_cancelled, times
-            )
-        except Exception:
-            return False
-        if arrays is None:
-            return False
-        self._owner.count_ops(len(group))
-        if times:
-            spans = [(op.template.name, op.words[0], op.id, op.step.result) for op in group]
-            timing.add_fused(start, spans, times)
-        for number, array in zip(outputs, arrays, strict=True):
-            values[group[number - count].id] = array
-        for op in group:
-            del self.ops[op.id]
-        self._let_go([*self._done_with(uses), *[op.id for op in group]])
-        return True
+        made = [op.id for op in ops]
+        outputs = [id for id in made if id not in released or readers.get(id, 0) > uses.get(id, 0)]
+        donors = {op.reads[0]: op for op in ops if op.template.donates and op.scalars[0] is None}
+        spent = [id for id in outer if (id in released or id in donors) and readers[id] == uses[id]]
+        return Group(
+            self._plan(count, tuple(calls), tuple(map(numbers.__getitem__, outputs))),
+            ops[0].template.device.memory,
+            outer,
+            scalars,
+            spent=[numbers[id] for id in spent],
+            written=[numbers[id] for id, op in donors.items() if op.step.role is Role.WRITE],
+            made=made,
+            outputs=outputs,
+        )
 
     def _run_alone(self, op: _Op) -> None:
         over = self._done_with({id: op.reads.count(id) for id in op.reads})

@@ -51,8 +51,8 @@ class Cursor:
         """Returns the words that have been taken since the position `start`."""
         return self._code[start : self.position]
 
-    def words_ahead(self) -> list[int]:
-        return self._code[self.position :]
+    def words_ahead(self, count: int) -> list[int]:
+        return self._code[(position := self.position) : position + count]
 
     @property
     def position(self) -> int:

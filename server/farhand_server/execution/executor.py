@@ -108,7 +108,7 @@ class Executor:
                 backlog.read_on(cursor, batch)
             while width := self._run_in_order(batch):
                 cursor.position -= width
-                backlog.read_on(cursor, batch)
+                backlog.open(cursor, batch)
         except KeyError as error:
             raise InvalidArgumentError(f"no template has the id {error}") from None
         except (StopIteration, IndexError, struct.error):
@@ -305,7 +305,7 @@ class Executor:
         later = (batch.code[:] for batch in self._queue.copy())
         words = itertools.chain(
             self._backlog.upcoming(),
-            self._cursor.words_ahead(),
+            self._cursor.words_ahead(_WORDS_AHEAD),
             itertools.chain.from_iterable(later),
         )
         ids = filter(self.values.__contains__, itertools.islice(words, _WORDS_AHEAD))

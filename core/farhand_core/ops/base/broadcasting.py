@@ -147,7 +147,7 @@ def with_out(function: Callable[..., Any]) -> Loop:
 
 def cost_of(loop: Loop) -> int:
     """Returns roughly how many additions could be done in the time of one element."""
-    return 1 if loop in _QUICK else 4
+    return 1 if loop in _QUICK else 8
 
 
 def ufunc_dtype(ufunc: str, *operands: TensorSpec) -> DType:
@@ -169,7 +169,7 @@ def _on_scalars(xp: Namespace, run: Loop, dtypes: list[DType], *scalars: Any) ->
 def _alone(run: Loop, operands: Sequence[TensorSpec], result: TensorSpec) -> Sweep:
     count, widest = len(operands), max(x.dtype.itemsize for x in (*operands, result) if x.ndim)
     only = Instruction(run, range(count), count)
-    return Sweep(result.shape, count, [only], itemsize=widest, cost=cost_of(run))
+    return Sweep(result.shape, count, [only], itemsize=widest, cost=1 + cost_of(run))
 
 
 def _swept(sweep: Sweep, dtype: DType, *operands: Any) -> Array:

@@ -27,7 +27,7 @@ _BLOCK_BYTES = 512 << 10  # much less, and threads spend their time handing the 
 _FOLD_SIZE = 1 << 17  # elements, whatever the dtypes, since a reduction's last bits depend on it
 _MIN_RUN = 256  # elements that stay adjacent in memory when an inner axis is cut
 _MIN_FOLD = 8  # a block's length along a reduced axis, so partial results stay small
-_SHARED_COST = 1 << 19  # in additions. Below this, waking a thread costs what it saves
+_SHARED_COST = 1 << 20  # in additions. Below this, waking a thread costs what it saves
 
 Loop: TypeAlias = Callable[..., Any]
 """`loop(*operands, out=None)`, as a ufunc is called."""
@@ -113,7 +113,7 @@ class Sweep:
         operand_count: Operands are Python numbers, or arrays that broadcast to `shape`.
         folds: Each with its registers. All are over the same axes, and run after the instructions.
         itemsize: Of the widest value.
-        cost: For an element, in additions.
+        cost: For an element, in additions. Fetching it from memory counts as one.
     """
 
     shape: Shape
@@ -127,14 +127,14 @@ class Sweep:
     @functools.cached_property
     def scratch_bytes(self) -> int:
         """Returns about what one thread needs."""
-        return math.prod(self.shape) // len(self._cut(None)[1]) * _width(self.scratch)
+        return math.prod(self.shape) // len(self._usual_cut[1]) * _width(self.scratch)
 
     def run(
         self, arrays: Sequence[Any], order: Order, check: Callable[[], None] | None = None
     ) -> list[Array]:
         """Fills the targets, and returns the result of each fold. `check` may stop it."""
         count, shape = self.operand_count, _permuted(self.shape, order)
-        axis, blocks = self._cut(order)
+        axis, blocks = self._cut(order) if order else self._usual_cut
         arrays = [_aligned(x, len(shape), order) for x in arrays]
         long = [index for index, x in enumerate(arrays) if _is_long(x, axis)]
         awkward = [index for index in long if index < count and _is_awkward(arrays[index])]
@@ -175,20 +175,22 @@ class Sweep:
         return results
 
     def run_flat(
-        self, arrays: Sequence[Any], steps: Shape, check: Callable[[], None] | None = None
+        self,
+        operands: list[Any],
+        targets: list[Array],
+        steps: Shape,
+        check: Callable[[], None] | None = None,
     ) -> None:
-        """Like `run`, for operands that `common_steps` accepts, and targets that only `copy` fills.
+        """Like `run`, for operands that `spans` has made, and targets that only `copy` fills.
 
         One long loop through the gaps between rows is much quicker than a short one for each row.
         What it computes in the gaps is thrown away.
         """
-        count, (length, *inner) = self.operand_count, self.shape
-        row = 1 + sum((size - 1) * step for size, step in zip(inner, steps[1:], strict=True))
-        spans = _spans(arrays[:count], (length - 1) * steps[0] + row)
-        long = [index for index, x in enumerate(spans) if _is_long(x, 0)]
-        targets, spare = arrays[count:], _Scratch(self.scratch)
-        loops = [x for x in self.instructions if x.result >= len(arrays)]
-        copies = [x for x in self.instructions if x.result < len(arrays)]
+        inner, row = self.shape[1:], _reach(self.shape[1:], steps[1:])
+        long = [index for index, x in enumerate(operands) if type(x) is ndarray and x.ndim]
+        count, spare = len(operands) + len(targets), _Scratch(self.scratch)
+        loops = [x for x in self.instructions if x.result >= count]
+        copies = [x for x in self.instructions if x.result < count]
 
         def run_block(block: slice) -> None:
             if check:
@@ -196,7 +198,7 @@ class Sweep:
             rows, start = block.stop - block.start, block.start * steps[0]
             size = (rows - 1) * steps[0] + row
             buffers = spare.take((size,))
-            registers = [*spans, *targets, *buffers]
+            registers = [*operands, *targets, *buffers]
             for index in long:
                 registers[index] = registers[index][start : start + size]
             evaluate(loops, registers)
@@ -206,24 +208,16 @@ class Sweep:
                 loop(ndarray((rows, *inner), x.dtype, x, 0, strides), out=registers[target][block])
             spare.give_back(buffers)
 
-        self._each(run_block, self._cut(None)[1])
+        self._each(run_block, self._usual_cut[1])
 
     def common_steps(self, operands: Iterable[Any]) -> Shape | None:
         """Returns the strides, in elements, if the operands are alike slices with small gaps."""
-        found = set()
-        for x in operands:
-            if type(x) is ndarray and x.ndim:
-                base = x.base
-                if (
-                    x.shape != self.shape
-                    or type(base) is not ndarray
-                    or not base.flags.c_contiguous
-                ):
-                    return None
-                found.add((x.strides, x.itemsize))
-        if len(found) != 1 or self.folds or self._cut(None)[0]:
+        arrays = [x for x in operands if type(x) is ndarray and x.ndim]
+        found = {(x.shape, x.strides, x.itemsize) for x in arrays}
+        if len(found) != 1 or self.folds or self._usual_cut[0]:
             return None
-        return _close_steps(self.shape, *found.pop())
+        shape, strides, itemsize = found.pop()
+        return _close_steps(shape, strides, itemsize) if shape == self.shape else None
 
     def _each(self, run: Callable[[slice], Any], blocks: list[slice]) -> list[Any]:
         return threads.share_out(run, blocks) if self.is_shared else list(map(run, blocks))
@@ -236,6 +230,10 @@ class Sweep:
     def _reduced(self, order: Order) -> tuple[int, ...]:
         axes = self.folds[0][0].axes if self.folds else ()
         return tuple(map(order.index, axes)) if order else axes
+
+    @functools.cached_property
+    def _usual_cut(self) -> tuple[int, list[slice]]:
+        return self._cut(None)
 
     def _cut(self, order: Order) -> tuple[int, list[slice]]:
         size = _FOLD_SIZE if self.folds else _BLOCK_BYTES // self.itemsize
@@ -287,7 +285,6 @@ def _cut(shape: Shape, reduced: tuple[int, ...], size: int, fewest: int) -> tupl
     return axis, [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
-@functools.lru_cache(maxsize=256)
 def _close_steps(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
     steps = tuple(stride // itemsize for stride in strides)
     rows = zip(steps, steps[1:], shape[1:], strict=False)
@@ -296,20 +293,26 @@ def _close_steps(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
     return steps if is_nested and is_whole and 1 < steps[0] / math.prod(shape[1:]) < 1.5 else None
 
 
-def _spans(operands: Sequence[Any], size: int) -> list[Any]:
+@functools.lru_cache(maxsize=256)
+def _reach(shape: Shape, steps: Shape) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+
+
+def spans(operands: Sequence[Any], shape: Shape, steps: Shape) -> list[Any] | None:
     """Replaces each slice with all that lies between its first element and its last."""
-    spans, origin, base = list(operands), 0, None
+    found, size, origin, base = list(operands), _reach(shape, steps), 0, None
     for index, x in enumerate(operands):
         if type(x) is ndarray and x.ndim:
-            if x.base is not base:
-                base, origin = x.base, _address(x.base)
-            spans[index] = ndarray(size, x.dtype, base, _address(x) - origin)
-    return spans
+            if base is None or x.base is not base:
+                if type(base := x.base) is not ndarray or not base.flags.c_contiguous:
+                    return None
+                origin = address(base)
+            found[index] = ndarray(size, x.dtype, base, address(x) - origin)
+    return found
 
 
-def _address(x: Any) -> int:
-    address: int = x.ctypes.data
-    return address
+def address(x: Array) -> int:
+    return x.ctypes.data
 
 
 def _width(dtypes: Iterable[DType]) -> int:
