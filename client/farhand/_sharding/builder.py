@@ -197,7 +197,7 @@ class Builder:
         """Runs the plan so far, and waits to learn the sizes that values decide."""
         self._end_stage()
         handles = list(map(self._handle, pieces))
-        waits = [moves._ask(x.device._link, [x], describe_only=True) for x in handles]
+        waits = [moves.ask(x.device._link, [x], describe_only=True) for x in handles]
         for piece, wait in zip(pieces, waits, strict=True):
             piece.spec = piece.value.spec = wire.decode_spec(wait()[0])
 

@@ -78,7 +78,7 @@ class MeshHandle(TensorHandle):
         for number, owners in enumerate(self.layout.owners):
             for worker in owners:
                 held.setdefault(worker, []).append(self.tile(number, worker))
-        for wait in [moves._ask(x[0].device._link, x, describe_only=True) for x in held.values()]:
+        for wait in [moves.ask(x[0].device._link, x, describe_only=True) for x in held.values()]:
             wait()
 
     def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:

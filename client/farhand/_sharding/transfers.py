@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from farhand._base import background
 from farhand._remote import moves
 from farhand._remote.handles import RemoteHandle
 from farhand._sharding.handles import MeshHandle
@@ -26,7 +24,7 @@ def upload(array: Array, target: MeshHandle) -> None:
         (w, (_part(array, box), target.tile(n, w))) for n, (box, owners) in tiles for w in owners
     ]
     for wave in waves(jobs):
-        for wait in [background.start(functools.partial(moves.upload, *job)) for job in wave]:
+        for wait in [moves.start_upload(*job) for job in wave]:
             wait()
 
 
@@ -63,6 +61,8 @@ def download(handles: Sequence[MeshHandle]) -> Callable[[], list[Array]]:
 
 
 def _start_read(part: Array, tile: RemoteHandle) -> Callable[[], object]:
+    if part.flags.c_contiguous:
+        return moves.start_read(part, tile)
     wait = moves.download(tile.device._link, [tile])
     return lambda: np.copyto(part, wait()[0])
 
