@@ -53,7 +53,13 @@ def test_every_op_gives_in_parts_what_it_gives_whole(monkeypatch):
 @pytest.mark.parametrize(
     "line",
     [
-        lambda xp, x: (x.T.copy(), x[::-1, ::2].copy(), x.T.astype("float32")),
+        lambda xp, x: (x.T.copy(), x[::-1, ::2].copy(), x.T.reshape(-1), x.T.reshape(5, 205, -1)),
+        lambda xp, x: (xp.median(x), xp.median(xp.where(x > 4, np.nan, x), axis=1)),
+        lambda xp, x: (xp.sum(x.reshape(-1, 25), axis=1), xp.einsum("ij,ij->i", x, x)),
+        lambda xp, x: (
+            xp.argmax(xp.round(x), axis=0),
+            xp.argmin(xp.round(x).reshape(-1, 5), axis=1),
+        ),
         lambda xp, x: x[:, :1000].reshape(-1, 10, 100).transpose(2, 0, 1).copy(),
         lambda xp, x: (xp.concat([x, x[:5] > 0]), xp.concat([x, x[:, :3]], axis=-1)),
         lambda xp, x: (xp.stack([x, -x], axis=-1), xp.stack([x.T, x.T]), xp.stack(list(x))),
@@ -93,6 +99,43 @@ def test_every_float16_is_widened_exactly():
         assert copying.cast(np, x, np.dtype("float32")).tobytes() == x.astype("float32").tobytes()
 
 
+@np.errstate(over="ignore")
+def test_float32_is_narrowed_as_numpy_does_it():
+    halves = np.arange(0x7C00, dtype="uint16").view("float16").astype("float32")
+    ties = (halves[1:] + halves[:-1]) / 2
+    x = np.concatenate(
+        [halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), ties / 1e30]
+    )
+    for values in x, -x, np.append(x, np.float32([65519.9, 65520, np.inf, np.nan])):
+        found = copying.cast(np, values, np.dtype("float16"))
+        assert found.tobytes() == values.astype("float16").tobytes()
+
+
+@np.errstate(all="ignore")
+def test_float16_is_computed_as_numpy_does_it():
+    x = normal(520, 1025, dtype="float16")
+    agree(
+        lambda xp, x: (x * x[0] + 0.1, x.T / 3e-5, xp.nextafter(x, 2 * x), xp.max(x, axis=0)),
+        x,
+        rtol=0,
+    )
+    agree(
+        lambda xp, x: (xp.exp(x), xp.tanh(x), x.astype("float32").astype("float16")), x, rtol=1e-3
+    )
+    tensor = fh.asarray(x)
+    tensor *= tensor[::-1]
+    assert_same(tensor, x * x[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_long_argsort_is_stable(dtype):
+    x = np.round(3 * normal(SIZE)).astype(dtype)
+    spotted = np.where(x > 0, np.nan, x)
+    for values in x, spotted, np.zeros_like(x), np.full(SIZE, np.nan):
+        agree(lambda xp, x: xp.argsort(x, stable=True), values)
+    assert_same(fh.argsort(fh.asarray(x), descending=True), np.argsort(-x, stable=True))
+
+
 def test_partial_sums_of_halves_are_not_rounded():
     x = np.repeat(np.float16([100, -100]), SIZE)  # half of it adds up to far more than a half holds
     assert_same(fh.asarray(x) @ fh.ones(2 * SIZE, dtype=fh.float16), np.array(0, "float16"))
@@ -106,7 +149,16 @@ def test_tall_factors_are_numpys_with_their_signs(shape, dtype, monkeypatch):
     x = np.concatenate([x] * -(-2 * tall._task_rows(shape[1]) // len(x)))
     close = {"rtol": 1e-3, "atol": 1e-3} if dtype == "float32" else {"rtol": 1e-9, "atol": 1e-9}
     agree(lambda xp, x: tuple(xp.linalg.qr(x)), x, **close)
-    agree(lambda xp, x: (xp.linalg.svdvals(x), xp.linalg.svdvals(x.T)), x, **close)
+    agree(
+        lambda xp, x: (
+            xp.linalg.pinv(x),
+            xp.linalg.pinv(x.T),
+            xp.linalg.svdvals(x),
+            xp.linalg.svdvals(x.T),
+        ),
+        x,
+        **close,
+    )
     for matrix in x, x.T:
         agree(lambda xp, x: tuple(xp.linalg.svd(x, full_matrices=False)), matrix, **close)
 

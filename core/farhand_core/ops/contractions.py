@@ -135,11 +135,17 @@ def _einsum_axes(operands: Specs, results: Specs, *, subscripts: str) -> Labels:
     return Labels(terms, [output], SUM)
 
 
+def _is_direct(inputs: Sequence[str], output: str, sizes: dict[str, Any]) -> bool:
+    """Tells whether one plain loop is best, as it is for alike operands, but for one long sum."""
+    is_aligned = len(inputs) == 1 or (len(set(inputs)) == 1 and bool(output))
+    return is_aligned or math.prod(size or 0 for size in sizes.values()) <= _DIRECT_PRODUCTS
+
+
 def _einsum(xp: Namespace, *operands: TensorSpec, subscripts: str) -> Callable[..., Any]:
     inputs, output, sizes = _equation(subscripts, operands)
     explicit = f"{','.join(inputs)}->{output}"
     path: Any = False
-    if len(operands) > 1 and math.prod(sizes.values()) > _DIRECT_PRODUCTS:
+    if not _is_direct(inputs, output, sizes):
         stand_ins = [np.broadcast_to(0.0, x.shape) for x in operands]
         path = np.einsum_path(explicit, *stand_ins, optimize="greedy")[0]
 
@@ -153,8 +159,10 @@ def _einsum(xp: Namespace, *operands: TensorSpec, subscripts: str) -> Callable[.
 
 def _einsum_scratch(operands: Specs, results: Specs, *, subscripts: str) -> int:
     """Operands may be copied to be matrices, and a path keeps to results no larger than those."""
+    if _is_direct(*_equation(subscripts, operands)):
+        return casts(operands, results)
     sizes = [x.size for x in (*operands, *results)]
-    copied = {1: 0, 2: sum(sizes)}.get(len(operands), 4 * max(sizes))
+    copied = sum(sizes) if len(operands) == 2 else 4 * max(sizes)
     return casts(operands, results) + copied * accumulator(results[0].dtype).itemsize
 
 

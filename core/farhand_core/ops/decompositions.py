@@ -19,11 +19,13 @@ from farhand_core.ops.base.labels import Specs
 from farhand_core.ops.base.promotion import accumulator, complex_of, inexact, real_of, smaller
 from farhand_core.ops.base.registry import RESULT, Namespace, Pullback
 from farhand_core.ops.matrices import (
+    is_skinny,
     lapack,
     require_finite,
     require_matrices,
     require_square,
     same_square,
+    thin_svd,
     workspace,
 )
 from farhand_core.specs import TensorSpec
@@ -60,16 +62,6 @@ def _without_completion(xp: Namespace, g: Any, basis: Any, rank: int) -> tuple[A
 def _is_tall(xp: Namespace, a: Any) -> bool:
     """Tells whether `a`, an array or a spec, is one matrix that is better factored in blocks."""
     return xp is np and a.ndim == 2 and None not in a.shape and tall.is_tall(*a.shape)
-
-
-def _is_skinny(xp: Namespace, a: Any) -> bool:
-    """Tells whether `a` or its transpose is tall."""
-    return (
-        xp is np
-        and a.ndim == 2
-        and None not in a.shape
-        and tall.is_tall(max(a.shape), min(a.shape))
-    )
 
 
 def _unless(is_blocked: Callable[..., bool], rule: Callable[..., int]) -> Callable[..., int]:
@@ -288,23 +280,11 @@ def _svdvals_vjp(xp: Namespace, g: Any, out: Any, a: Any) -> Any:
 
 
 def _svd(xp: Namespace, a: Any, *, full_matrices: bool) -> Any:
-    require_finite(xp, a)
-    if full_matrices or not _is_skinny(xp, a):
-        return xp.linalg.svd(a, full_matrices)
-    long = np.empty(a.shape, a.dtype)
-    if _is_tall(xp, a):
-        factors = tall.TallQR(a, long)
-        u, s, vh = np.linalg.svd(require_finite(xp, factors.r))
-        factors.multiply(u)
-        return long, s, vh
-    factors = tall.TallQR(a.T, long.T)
-    u, s, vh = np.linalg.svd(require_finite(xp, factors.r.T))
-    factors.multiply(vh.T)
-    return u, s, long
+    return xp.linalg.svd(require_finite(xp, a), True) if full_matrices else thin_svd(xp, a)
 
 
 def _svdvals(xp: Namespace, a: Any) -> Any:
-    if _is_skinny(xp, require_finite(xp, a)):
+    if is_skinny(xp, require_finite(xp, a)):
         a = require_finite(xp, tall.triangle(a if _is_tall(xp, a) else a.T))
     return xp.linalg.svd(a, compute_uv=False)
 
@@ -313,13 +293,13 @@ SVD = lapack(
     "svd",
     _svd_infer,
     _svd,
-    scratch=_unless(_is_skinny, workspace(2, 5)),
+    scratch=_unless(is_skinny, workspace(2, 5)),
     vjp=[Pullback(_svd_vjp, (RESULT,))],
 )
 SVDVALS = lapack(
     "svdvals",
     lambda a: _svd_infer(a, full_matrices=False)[1],
     _svdvals,
-    scratch=_unless(_is_skinny, workspace(1)),
+    scratch=_unless(is_skinny, workspace(1)),
     vjp=[Pullback(_svdvals_vjp, (0,))],
 )

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import DType
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base.broadcasting import Loop, with_out
@@ -48,7 +50,13 @@ def floor_divide(xp: Namespace, x: TensorSpec, y: TensorSpec) -> Loop:
     """With an infinite operand, the standard takes the true quotient: `inf // 2` is `inf`."""
 
     def of_floats(x: Any, y: Any) -> Any:
-        floored, quotient = xp.floor_divide(x, y), xp.divide(x, y)
+        floored = xp.floor_divide(x, y)
+        # An infinite `x` shows as a NaN.
+        if xp is np and not (
+            np.isnan(floored).any() or np.isinf(np.asarray(y, floored.dtype)).any()
+        ):
+            return floored
+        quotient = xp.divide(x, y)
         x, y = xp.asarray(x, quotient.dtype), xp.asarray(y, quotient.dtype)
         return xp.where(xp.isinf(x) | xp.isinf(y), quotient, floored)
 

@@ -15,6 +15,7 @@ import numpy as np
 from farhand_core.dtypes import Array, DType, is_half
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.numpy_errors import LinAlgError
+from farhand_core.ops.base import tall
 from farhand_core.ops.base.calculus import adjoint, conj, dot, is_complex, solved, times, total
 from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import WHOLE, AxisRule, Labels, Specs, subscripts
@@ -58,6 +59,27 @@ def require_finite(xp: Namespace, a: Array) -> Array:
     if not xp.isfinite(a).all():
         raise LinAlgError("the matrix holds an infinity or a NaN")
     return a
+
+
+def is_skinny(xp: Namespace, a: Any) -> bool:
+    """Tells whether `a`, an array or a spec, is one matrix that is tall, or whose transpose is."""
+    is_one = xp is np and a.ndim == 2 and None not in a.shape
+    return is_one and tall.is_tall(max(a.shape), min(a.shape))
+
+
+def thin_svd(xp: Namespace, a: Array) -> Any:
+    if not is_skinny(xp, require_finite(xp, a)):
+        return xp.linalg.svd(a, False)
+    long = np.empty(a.shape, a.dtype)
+    if len(a) > a.shape[1]:
+        factors = tall.TallQR(a, long)
+        u, s, vh = np.linalg.svd(require_finite(xp, factors.r))
+        factors.multiply(u)
+        return long, s, vh
+    factors = tall.TallQR(a.T, long.T)
+    u, s, vh = np.linalg.svd(require_finite(xp, factors.r.T))
+    factors.multiply(vh.T)
+    return u, s, long
 
 
 def _each_matrix(operands: Specs, results: Specs, **attrs: Any) -> Labels:
@@ -230,6 +252,16 @@ def _pinv_infer(a: TensorSpec, rtol: TensorSpec) -> TensorSpec:
     return TensorSpec((*a.shape[:-2], a.shape[-1], a.shape[-2]), dtype)
 
 
+def _pinv(xp: Namespace, a: Array, rtol: Any) -> Any:
+    if not is_skinny(xp, a):
+        return xp.linalg.pinv(require_finite(xp, a), rtol)
+    u, s, vh = thin_svd(xp, a)
+    inverses = np.divide(1, s, out=np.zeros_like(s), where=s > rtol * s[0])
+    u *= inverses
+    product = vh.T @ u.T
+    return np.conjugate(product, out=product) if a.dtype.kind == "c" else product
+
+
 def _pinv_vjp(xp: Namespace, g: Any, out: Any, a: Any, rtol: Any) -> Any:
     """Golub and Pereyra's formula, which holds while the rank stays the same."""
     g_h, out_h = adjoint(xp, g), adjoint(xp, out)
@@ -241,7 +273,7 @@ def _pinv_vjp(xp: Namespace, g: Any, out: Any, a: Any, rtol: Any) -> Any:
 PINV = lapack(
     "pinv",
     _pinv_infer,
-    lambda xp, a, rtol: xp.linalg.pinv(require_finite(xp, a), rtol),
+    _pinv,
     subscripts("...__,...->...__"),
     workspace(3, 6),
     vjp=[Pullback(_pinv_vjp, (0, RESULT)), None],

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType, as_dtype, bool_
+from farhand_core.dtypes import Array, DType, as_dtype, bool_, float16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.base import labels, threads
+from farhand_core.ops.base import halves, labels, threads
 from farhand_core.ops.base.calculus import conj, real, reshaped, times, widened
 from farhand_core.ops.base.copying import copy_into
 from farhand_core.ops.base.labels import Combine, Labels, Specs
@@ -38,7 +38,8 @@ from farhand_core.ops.base.sweeps import Fold
 from farhand_core.ops.cumulative import product_of_others, total_dtype
 from farhand_core.specs import TensorSpec
 
-_SHORT_ROW = 16
+_SHORT_ROW_BYTES = 64
+_PAIRWISE_ROW = 128  # up to which NumPy adds in one run too
 _LONG_ROW = 1024
 
 
@@ -161,14 +162,21 @@ def _fold(method: str) -> Callable[..., Callable[[Array], Array]]:
         if method in ("sum", "prod"):
             reduce = functools.partial(reduce, dtype=accumulator(result))
         if threads.is_large(xp, x):
-            return Fold(functools.partial(_in_long_rows, reduce), reduce, extent.axes)
+            is_float_sum = method == "sum" and result == x.dtype and result.char in "fd"
+            of_block = functools.partial(_in_long_rows, reduce, is_float_sum)
+            return Fold(of_block, reduce, extent.axes)
         return folded(xp, x, extent, reduce)
 
     return choose
 
 
 def _in_long_rows(
-    reduce: Callable[..., Array], block: Array, *, axis: tuple[int, ...], keepdims: bool
+    reduce: Callable[..., Array],
+    is_float_sum: bool,
+    block: Array,
+    *,
+    axis: tuple[int, ...],
+    keepdims: bool,
 ) -> Array:
     """Reduces a contiguous block. NumPy pays for each row as for dozens of elements."""
     if len(axis) == block.ndim:
@@ -177,8 +185,14 @@ def _in_long_rows(
     count = math.prod(kept)
     length = block.size // count
     axes = sorted(axis)
-    if length <= _SHORT_ROW and axes == list(range(block.ndim - len(axes), block.ndim)):
-        return reduce(block.reshape(count, length).T.copy(), axis=0).reshape(kept)
+    if block.dtype == float16:
+        block = halves.widened(block)
+    if axes == list(range(block.ndim - len(axes), block.ndim)):
+        if is_float_sum and 4 < length <= _PAIRWISE_ROW:
+            sums: Array = np.einsum("ij->i", block.reshape(count, length))
+            return sums.reshape(kept)
+        if length <= min(_SHORT_ROW_BYTES // block.itemsize, 16):
+            return reduce(block.reshape(count, length).T.copy(), axis=0).reshape(kept)
     together = _LONG_ROW // count
     if count == 1 or not 4 <= together <= length or axes != list(range(len(axes))):
         return reduce(block, axis=axis, keepdims=keepdims)

@@ -37,7 +37,7 @@ from farhand_core.specs import TensorSpec
 _MIN_MASKED = 1024
 """Elements from which `where` with a zero is quicker as a product."""
 
-_SHORT_ROW = 16
+_SHORT_ROW_BYTES = 64
 """Up to this length, NumPy's `argmin` spends longer on reaching each row than on searching it."""
 
 _MIN_ROWS = 256
@@ -104,7 +104,7 @@ def _across_rows(x: Array, name: str, axis: int) -> Any:
     if x.dtype.kind == "c" or x.size < _MIN_ROWS // 4 * length:
         return None
     rows = np.moveaxis(x, axis, 0)
-    if length <= _SHORT_ROW:
+    if length * x.itemsize <= _SHORT_ROW_BYTES:
         rows = np.ascontiguousarray(rows)
     elif abs(x.strides[axis]) < _MIN_ROWS:
         return None

@@ -19,6 +19,8 @@ from farhand_core.specs import TensorSpec
 
 _AGAINST_ALL = Unlabelled("it compares each element with all the others")
 
+_RANGES = 8
+
 
 def _sort_infer(x: TensorSpec, *, axis: int, descending: bool, stable: bool) -> TensorSpec:
     axis_index(axis, x.ndim)
@@ -83,20 +85,46 @@ def _sort_scratch(operands: Specs, results: Specs, *, axis: int, descending: boo
 def _argsort_scratch(
     operands: Specs, results: Specs, *, axis: int, descending: bool, **_: Any
 ) -> int:
-    """A line is copied if it has gaps, and merging takes up to as many positions again."""
+    """A line's values and positions may be copied, and merging takes half of those again."""
     (x,), (order,) = operands, results
-    line = (x.shape[axis] or 0) * (x.dtype.itemsize + 8 * (1 + (x.ndim > 1)))
+    line = (x.shape[axis] or 0) * (x.dtype.itemsize + 20)
     return line + 4 * x.size * is_half(x.dtype) + order.nbytes * descending
 
 
 def _argsort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool) -> Any:
     values = comparable(xp, x)
     kind = "stable" if stable else None
+    argsort = (
+        _argsort_line
+        if xp is np and x.ndim == 1 and x.size >= LARGE and x.itemsize > 2 and x.dtype.kind != "c"
+        else xp.argsort
+    )
     if not descending:
-        return xp.argsort(values, axis=axis, kind=kind)
+        return argsort(values, axis=axis, kind=kind)
     # Sorting the reverse and reversing that keeps equal elements in their first order.
-    order = xp.argsort(xp.flip(values, axis), axis=axis, kind=kind)
+    order = argsort(xp.flip(values, axis), axis=axis, kind=kind)
     return x.shape[axis] - 1 - xp.flip(order, axis)
+
+
+def _argsort_line(x: Array, axis: int, kind: Any) -> Array:
+    """Sorts ranges of values apart from each other, which a sample makes about equally full."""
+    sample = np.sort(x[:: len(x) // 1024])
+    bounds = np.unique(sample[len(sample) // _RANGES :: len(sample) // _RANGES][: _RANGES - 1])
+    bounds = bounds[bounds == bounds]  # NaN belongs to the last range
+    order = np.empty(len(x), int64)
+
+    def sort_range(index: int) -> None:
+        below = x < bounds[index - 1] if index else np.zeros(len(x), bool)
+        start = np.count_nonzero(below)
+        below ^= x < bounds[index] if index < len(bounds) else True
+        (places,) = below.nonzero()
+        del below
+        places.take(
+            x[places].argsort(kind=kind), out=order[start : start + len(places)], mode="wrap"
+        )
+
+    threads.share_out(sort_range, range(len(bounds) + 1))
+    return order
 
 
 def _sort_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axis: int, **attrs: bool) -> Any:

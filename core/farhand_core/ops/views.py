@@ -16,6 +16,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term, Unlabelled, pointwise
 from farhand_core.ops.base.operands import check_assignable, check_python_ints, check_tensor
 from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, define, lookup
@@ -195,7 +196,15 @@ def _filled_in(shape: tuple[Any, ...], old: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _reshape(xp: Namespace, x: Array, *, shape: tuple[Any, ...]) -> Array:
-    return x.reshape(_filled_in(shape, x.shape) if None in shape else shape)
+    shape = _filled_in(shape, x.shape) if None in shape else shape
+    if x.size < LARGE or xp is not np:
+        return x.reshape(shape)
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:
+        out = np.empty(np.broadcast_to(0, x.size).reshape(shape).shape, x.dtype)
+        copy_into(out.reshape(x.shape), x)
+        return out
 
 
 def _reshape_unknown(x: TensorSpec, shape: tuple[Any, ...]) -> TensorSpec:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType, float16, float32
-from farhand_core.ops.base import threads
+from farhand_core.dtypes import Array, DType, float16
+from farhand_core.ops.base import halves, threads
 from farhand_core.ops.base.registry import Namespace
 
 LARGE = 1 << 19
@@ -17,35 +18,34 @@ LARGE = 1 << 19
 _TILE = 256
 """The side of a tile that is transposed in the cache."""
 
-_WIDENED = 1 << 17
-"""Elements that stay in the cache over the passes of `widen_into`."""
+_CONVERTED = 1 << 16
+"""Elements that stay in the cache over the passes that convert float16."""
 
 
 def cast(xp: Namespace, x: Any, dtype: DType) -> Any:
     """Returns `xp.asarray(x, dtype)`."""
-    if type(x) is not np.ndarray or x.dtype == dtype or x.size < _WIDENED // 8:
+    if type(x) is not np.ndarray or x.dtype == dtype or x.size < 2 * halves.MIN_SIZE:
         return xp.asarray(x, dtype)
     return copy_into(np.empty_like(x, dtype), x)
 
 
 def copy_into(out: Array, x: Any) -> Array:
     """Does `out[...] = x`, for an `x` that shares no memory with `out`, and returns `out`."""
-    if type(out) is not np.ndarray or type(x) is not np.ndarray or out.size < _WIDENED // 8:
+    if type(out) is not np.ndarray or type(x) is not np.ndarray or out.size < 2 * halves.MIN_SIZE:
         out[...] = x
         return out
     source = np.broadcast_to(x, out.shape)
     order = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
     target, source = out.transpose(order).squeeze(), source.transpose(order).squeeze()
     fastest, last = fastest_axis(source), target.ndim - 1
+    copy: Callable[[Array, Array], Any]
     sides = [1] * target.ndim
     if fastest != last and source.strides[last] and target.shape[fastest] >= _TILE // 8:
         copy, room = _transpose_into, _TILE * _TILE
         sides[fastest] = min(max(_TILE, room // target.shape[last]), target.shape[fastest])
         room //= sides[fastest]
-    elif x.dtype == float16 and out.dtype == float32:
-        copy, room = widen_into, _WIDENED
     else:
-        copy, room = _assign, LARGE // 2
+        copy, room = halves.assign, _CONVERTED if float16 in (x.dtype, out.dtype) else LARGE // 2
     for axis in reversed(range(target.ndim)):
         if sides[axis] == 1:
             sides[axis] = max(min(room, target.shape[axis]), 1)
@@ -61,22 +61,6 @@ def fastest_axis(x: Array) -> int:
     """Returns the axis along which the elements of `x` lie closest together."""
     moving = [axis for axis in range(x.ndim) if x.strides[axis] and x.shape[axis] > 1]
     return min(moving, key=lambda axis: abs(x.strides[axis]), default=x.ndim - 1)
-
-
-def widen_into(out: Array, x: Array) -> None:
-    """Casts a block of float16 to float32, in a third of the time of NumPy's scalar loop."""
-    if x.view(np.int16).max() >= 0x7C00 or x.view(np.uint16).max() >= 0xFC00:  # not all finite
-        out[...] = x
-        return
-    bits = out.view(np.int32)
-    bits[...] = x.view(np.int16)
-    bits <<= 13
-    bits &= ~0x70000000  # the copies of the sign that lie above the exponent
-    out *= 2.0**112  # the difference of the exponents' biases, which also suits subnormals
-
-
-def _assign(out: Array, x: Array) -> None:
-    out[...] = x
 
 
 def _transpose_into(out: Array, x: Array) -> None:

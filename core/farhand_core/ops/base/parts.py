@@ -21,7 +21,7 @@ from farhand_core.ops.base.scratch import ALLOWANCE
 from farhand_core.specs import TensorSpec
 
 _MIN_PART = 1 << 18
-"""Elements in a part that is cut only for the sake of threads."""
+"""Elements in a part that is cut for the sake of threads. To save memory, a quarter of that."""
 
 _ENOUGH_PARTS = 32
 
@@ -103,6 +103,7 @@ class _Parts:
         made = 0 if self.vanishes else sum(x.nbytes for x in self.results)
         count = min(
             max(min(inside // _MIN_PART, _ENOUGH_PARTS), (scratch + made) // _PART_BYTES),
+            inside // max(_MIN_PART // 4, 1),
             self.length // (policy.run if is_inner else 1),
             inside // max(2 * outside, 1),
         )
