@@ -107,6 +107,13 @@ def _kernels(results: Results) -> Iterator[Goal]:
     for write in ("x[i] = v", "x[i] += v", "x[i] = x[j]"):
         large, small = (results.figure("writes", key=f"{write}, 1 {u}") for u in ("GiB", "MiB"))
         yield Goal(f"10,000 of `{write}` on 1 GiB (ms)", large, small, "On 1 MiB", at_most=2)
+    for size in "small", "large":
+        speed, share = (
+            results.figure("kernels", key=f"{key}, {size}")
+            for key in ("speed", "share that keep up")
+        )
+        yield Goal(f"Kernels' mean speed beside NumPy's, {size}", speed)
+        yield Goal(f"Share of kernels that keep up with NumPy's, {size}", share, at_least=0.9)
 
 
 def _loops(results: Results) -> Iterator[Goal]:

@@ -13,6 +13,7 @@ CHECKS = {
     "busy": 1,
     "metrics": 1,
     "writes": 1,
+    "kernels": 1,
     "spilling": 1,
     "parallel": 1,
     "traffic": 1,

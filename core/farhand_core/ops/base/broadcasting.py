@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType
+from farhand_core.dtypes import Array, DType, float16
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base import sweeps
 from farhand_core.ops.base.calculus import conj, total
+from farhand_core.ops.base.halves import InFloat32
 from farhand_core.ops.base.labels import pointwise
 from farhand_core.ops.base.operands import broadcast
-from farhand_core.ops.base.promotion import listed, require_count
+from farhand_core.ops.base.promotion import accumulator, listed, require_count
 from farhand_core.ops.base.registry import Namespace, OpDef, Pullback, Specialized, register
 from farhand_core.ops.base.sweeps import Instruction, Sweep
 from farhand_core.specs import TensorSpec
@@ -84,6 +85,14 @@ def elementwise(
         run: Loop = loop(xp, *operands) if loop else getattr(xp, ufunc)
         if all(x.weak for x in operands):
             return functools.partial(_on_scalars, xp, run, [x.dtype for x in operands])
+        if (
+            xp is np
+            and InFloat32.suits(run)
+            and all(x.weak or x.dtype == float16 for x in operands)
+        ):
+            result = infer(*operands)
+            if result.dtype == float16 and result.size >= sweeps.MIN_SIZE:
+                return InFloat32(run)
         return run
 
     def jvp(xp: Namespace, tangents: Sequence[Any], out: Any, *operands: Any) -> Any:
@@ -116,7 +125,7 @@ def blockwise(
     def choose_in_place(xp: Namespace, *operands: TensorSpec, **attrs: Any) -> Loop | None:
         run = loop(xp, *operands, **attrs)
         # Any other loop may read an operand after it has begun to write, or fail halfway.
-        if not isinstance(run, xp.ufunc) or operands[0].weak:
+        if not isinstance(run, (xp.ufunc, InFloat32)) or operands[0].weak:
             return None
         if xp is not np or operands[0].size < sweeps.MIN_SIZE:
             return lambda *values: run(*values, out=values[0])
@@ -167,7 +176,10 @@ def _on_scalars(xp: Namespace, run: Loop, dtypes: list[DType], *scalars: Any) ->
 
 
 def _alone(run: Loop, operands: Sequence[TensorSpec], result: TensorSpec) -> Sweep:
-    count, widest = len(operands), max(x.dtype.itemsize for x in (*operands, result) if x.ndim)
+    count, widest = (
+        len(operands),
+        max(accumulator(x.dtype).itemsize for x in (*operands, result) if x.ndim),
+    )
     only = Instruction(run, range(count), count)
     return Sweep(result.shape, count, [only], itemsize=widest, cost=1 + cost_of(run))
 
