@@ -85,6 +85,15 @@ def test_a_sender_that_runs_ahead_holds_little(four, gate, size):
     assert list(sent(four) - before) == [count * size, count, 0]
 
 
+def test_an_op_waits_for_the_room_that_a_send_still_holds(four, gate):
+    gate(fh.zeros((), device=W1))
+    copy = fh.ones(5 * MIB, device=W0).to_device(W1)
+    total = fh.ones(5 * MIB, device=W0).sum()
+    gate.wait_until_reached()
+    gate.open()
+    assert float(total) == float(copy.sum()) == 5 * MIB
+
+
 def test_an_all_to_all_of_strided_pieces_fits_beside_its_result(four):
     rows = [fh.ones((512, 4096), device=task) * i for i, task in enumerate(WORKERS)]  # 16 MiB
     pieces = {
@@ -158,20 +167,29 @@ def test_small_values_survive_cuts(rig, bulk):
     assert len(cuts) >= 5
 
 
-def test_a_sender_is_freed_of_a_receiver_that_cannot_reach_it(rig):
+@pytest.fixture
+def apart(rig):
+    """A session, and the relays through which its second worker reaches its first."""
     lane = start_with_lane_relay(rig, memory_limit=LIMIT, spill_limit=0)
     rig.start(1)
     direct = rig.workers[0].settings["listen"]
     session = rig.connect({"worker": [direct, rig.workers[1].address]}, heartbeat_timeout=SHORT)
+    session.devices()[0]._link.attachment._peer_address = rig.workers[0].address
+    return session, (lane, rig.workers[0].relay)
+
+
+def test_a_sender_is_freed_of_a_receiver_that_cannot_reach_it(apart):
+    session, relays = apart
     x = fh.asarray(large(8), device=W0)
-    x.device._link.peer_address = rig.workers[0].address  # only the peer goes through the relays
     assert int(x[:2].to_device(W1).sum()) == 1
-    lane.partition(), rig.workers[0].relay.partition()
+    for relay in relays:
+        relay.partition()
     copies = [(x + 1).to_device(W1) for _ in range(3)]
     with within(SHORT + GRACE), pytest.raises(errors.WorkerLostError, match=full_name(0)):
         copies[-1].numpy()
     wait_until(lambda: session.stats(W0).live_bytes == x.nbytes)
-    lane.heal(), rig.workers[0].relay.heal()
+    for relay in relays:
+        relay.heal()
     assert int(x[:3].to_device(W1).sum()) == 3
 
 
@@ -245,3 +263,14 @@ def test_a_cancelled_write_is_skipped_by_those_who_were_ready(four, gate):
     with pytest.raises(errors.CancelledError):
         shards[2][0].numpy()
     assert [float(shard.max()) for shard in shards] == [0] * 4
+
+
+def test_a_shard_that_misses_the_verdict_never_shows_its_old_values(apart):
+    shards = [fh.zeros(3, device=task) for task in (W0, W1)]
+    for relay in apart[1]:
+        relay.partition()
+    write_together(shards, [fh.ones(1, device=task) for task in (W0, W1)])
+    assert shards[0].numpy().tolist() == [1, 1, 1]
+    for _ in range(2):
+        with pytest.raises(errors.WorkerLostError, match=full_name(0)):
+            shards[1].numpy()

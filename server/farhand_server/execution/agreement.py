@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from farhand_core.errors import InvalidArgumentError, NumericOverflowError
 from farhand_core.ops.base.cells import SMALL_BYTES, Cell
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.arrivals import Arrivals, Blame
@@ -17,9 +18,12 @@ from farhand_server.execution.templates import Template
 from farhand_server.post.office import Post
 from farhand_server.values import Arriving, Failed
 
+_ALIKE_EVERYWHERE = (InvalidArgumentError.__name__, NumericOverflowError.__name__)
+"""What a kernel says of a number that doesn't fit its target, and so on every worker."""
+
 
 class Undecided(Failed):
-    """The result of a write whose verdict was cut off. Others may have made theirs, so it stays."""
+    """The result of a write that failed though others may have made theirs. Nothing mends it."""
 
 
 class Write(NamedTuple):
@@ -74,7 +78,7 @@ class Agreements:
         verdict = self._poll(site, origin, neighbours[0], filter(None, neighbours[1:]), veto)
         if verdict is None:
             for write in deferred:
-                self._runner.run_regardless(write)
+                self._commit(write)
         else:
             for write in writes:
                 self._runner.skip(write, self._operands(write), verdict)
@@ -93,6 +97,13 @@ class Agreements:
             if isinstance(self._values[id], Failed):
                 raise Failed(self._values[id].failure)
         return True
+
+    def _commit(self, write: Write) -> None:
+        self._runner.run_regardless(write)
+        for id in write.ids:
+            result = self._values[id]
+            if isinstance(result, Failed) and result.failure.error.kind not in _ALIKE_EVERYWHERE:
+                self._values[id] = Undecided(result.failure)
 
     def _operands(self, write: Write) -> list[Any]:
         operands, _ = write.template.read(iter(write.words[1:]), self._values)

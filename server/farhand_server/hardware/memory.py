@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 class _Thread(threading.local):
     account = Account()
     reservation: Reservation | None = None
+    make_way: Callable[[], bool] | None = None
 
 
 _thread = _Thread()
@@ -42,6 +43,11 @@ _thread = _Thread()
 def charge_to(account: Account) -> None:
     """Says which session the calling thread works for."""
     _thread.account = account
+
+
+def before_refusing(make_way: Callable[[], bool]) -> None:
+    """Gives the calling thread a last resort, which tells whether it may have freed anything."""
+    _thread.make_way = make_way
 
 
 class Memory(Residence):
@@ -204,7 +210,12 @@ class Memory(Residence):
             self._count(nbytes)
         else:
             _unpin(pins)  # two ops that each held a part of what they need could both fail
-            pins = self._admit_in_turn(nbytes, operands)
+            try:
+                pins = self._admit_in_turn(nbytes, operands)
+            except OutOfMemoryError:
+                if not (_thread.make_way and _thread.make_way()):
+                    raise
+                pins = self._admit_in_turn(nbytes, operands)
         if self.spilled and nbytes > SMALL_BYTES and self.used + nbytes > self.limit:
             self._foresee(nbytes)
         return pins

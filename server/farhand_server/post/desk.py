@@ -47,6 +47,7 @@ class Desk:
         changed: Guards the whole post, and is notified of all that anyone may wait for.
         window: The bytes of large values that may be on their way out, and on their way in,
             besides the latest.
+        reading: The bytes that are being read.
         landed: The ids of the values that have arrived, or failed to, for the executor to store.
         active: What needs a look at each tick.
     """
@@ -61,20 +62,18 @@ class Desk:
         self.readers = concurrent.futures.ThreadPoolExecutor(
             _READERS, "farhand-reader", home.adopt_thread
         )
-        self._reading = 0
+        self.reading = 0
 
     @contextmanager
     def turn_to_read(self, nbytes: int) -> Iterator[None]:
         with self.changed:
-            self.changed.wait_for(
-                lambda: not self._reading or self._reading + nbytes <= self.window
-            )
-            self._reading += nbytes
+            self.changed.wait_for(lambda: not self.reading or self.reading + nbytes <= self.window)
+            self.reading += nbytes
         try:
             yield
         finally:
             with self.changed:
-                self._reading -= nbytes
+                self.reading -= nbytes
                 self.changed.notify_all()
 
     def close(self) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
 from typing import Any
 
 from farhand_core.errors import InternalError, WorkerLostError
 from farhand_core.net.stream import Break
+from farhand_core.specs import TensorSpec
 from farhand_core.transfer import wire
 from farhand_core.transfer.errands import Errand, Route
 from farhand_core.transfer.lane import Connection
@@ -151,38 +153,38 @@ class Inbox:
     def _read(self, parcel: pb.Parcel) -> None:
         """Runs on a reader's thread. No variable holds the array once the executor may have it."""
         number, outcome = parcel.number, []
-        try:
-            outcome.append(self._fetch(parcel))
-        except Exception as error:
-            outcome.append(error.with_traceback(None))
-        with self._desk.changed:
-            self._errands.pop(number, None)
-            if number not in self.waiting:
-                return
-            if not isinstance(outcome[0], pb.Failure):
-                self.waiting[number].outcome = outcome.pop()
-                self._finish(number, _REPORT_BYTES)
-            elif outcome[0].error.kind == WorkerLostError.__name__:
-                self._give_up(outcome[0])
-            else:
-                self.abandon(number, outcome[0])
+        with contextlib.ExitStack() as turn:
+            try:
+                spec = wire.decode_spec(parcel.tensor)
+                turn.enter_context(self._desk.turn_to_read(spec.nbytes))
+                outcome.append(self._fetch(parcel, spec))
+            except Exception as error:
+                outcome.append(error.with_traceback(None))
+            with self._desk.changed:
+                self._errands.pop(number, None)
+                if number not in self.waiting:
+                    outcome.clear()
+                elif not isinstance(outcome[0], pb.Failure):
+                    self.waiting[number].outcome = outcome.pop()
+                    self._finish(number, _REPORT_BYTES)
+                elif outcome[0].error.kind == WorkerLostError.__name__:
+                    self._give_up(outcome[0])
+                else:
+                    self.abandon(number, outcome[0])
 
-    def _fetch(self, parcel: pb.Parcel) -> Any:
-        """Returns a large parcel's array, or the failure of its transfer."""
-        home, spec = self._desk.home, wire.decode_spec(parcel.tensor)
-        name = pb.Transfer(
-            incarnation=self.peer.incarnation, session=self.peer.session, id=parcel.export
-        )
-        with self._desk.turn_to_read(spec.nbytes):
+    def _fetch(self, parcel: pb.Parcel, spec: TensorSpec) -> Any:
+        """Returns a large parcel's array, or the failure of its transfer, unless it is unwanted."""
+        if parcel.number not in self.waiting:
+            return None
+        home, peer = self._desk.home, self.peer
+        array = home.cpu.allocate(spec, home.owner)
+        name = pb.Transfer(incarnation=peer.incarnation, session=peer.session, id=parcel.export)
+        with self._desk.changed:
+            route = self._route or self._dial()
             if parcel.number not in self.waiting:
                 return None
-            array = home.cpu.allocate(spec, home.owner)
-            with self._desk.changed:
-                if parcel.number not in self.waiting:
-                    return None
-                transfer = Transfer(self._route or self._dial(), name, array)
-                self._errands[parcel.number] = transfer
-            return transfer.read() or home.cpu.memory.filled(array)
+            transfer = self._errands[parcel.number] = Transfer(route, name, array)
+        return transfer.read() or home.cpu.memory.filled(array)
 
     # The way to the sender
 
@@ -202,8 +204,11 @@ class Inbox:
 
     def _call_if_needed(self) -> None:
         if not (self._line and self._line.is_open) and not self._is_calling:
-            threading.Thread(target=self._call, name="farhand-pickup", daemon=True).start()
-            self._is_calling = True
+            try:
+                threading.Thread(target=self._call, name="farhand-pickup", daemon=True).start()
+                self._is_calling = True
+            except RuntimeError as error:  # out of threads
+                self._give_up(Failed.because(error).failure)
 
     def _call(self) -> None:
         """Gets a new line. Where there is no lane, fetches parcels for as long as any are due."""

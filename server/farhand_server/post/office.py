@@ -15,6 +15,7 @@ from farhand_core.errors import CancelledError, InvalidArgumentError, WorkerLost
 from farhand_core.transfer import wire
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.hardware.memory import before_refusing
 from farhand_server.post.desk import Desk, Home
 from farhand_server.post.inbox import Inbox
 from farhand_server.post.line import Line
@@ -26,6 +27,7 @@ _CLOSED = Failed.because(CancelledError("the session has ended")).failure
 _EVERYTHING = sys.maxsize
 _IDLE_POLL_SECONDS = 1.0
 _BUSY_POLL_SECONDS = 0.05  # the receiver can't say what it has taken while its call is waiting
+_ROOM_SECONDS = 30.0  # an op that waits for room may hold a shared variable's lock
 
 
 class Post:
@@ -41,7 +43,7 @@ class Post:
         self._unpushed: set[Outbox] = set()
         self._lost: dict[str, pb.Failure] = {}
         self._suspended: pb.Failure | None = None
-        self._is_closed = False
+        self._is_closed = self._is_receiving = False
         self._new_export = itertools.count(-1, -1).__next__
         self._exports: dict[int, int] = {}  # the size of each
         self._exported_bytes = 0
@@ -72,6 +74,7 @@ class Post:
                     break
                 self._wait()
         if value.nbytes > wire.INLINE_BYTES:
+            before_refusing(self._make_way)
             value = exportable(value, self._home.cpu)
         self._add(outbox, id, value)
         return receiver.task
@@ -95,7 +98,10 @@ class Post:
         with self._changed:
             inbox = self._inbox(peer)
             arriving = Arriving(id, site, inbox.peer.task)
+            self._is_receiving = True
             inbox.receive(arriving, self._suspended if id else None)
+            self._is_receiving = False
+        before_refusing(self._make_way)
         return arriving
 
     def wait(self, arriving: Arriving) -> None:
@@ -109,14 +115,7 @@ class Post:
 
     def wait_for_all(self) -> None:
         """Waits until every receive so far is over."""
-        if self._inboxes:
-            self._wait_for(lambda: not any(inbox.waiting for inbox in self._inboxes.values()))
-
-    def wait_for_memory(self) -> bool:
-        """Waits until no large value is on its way out, and tells whether any was."""
-        was_busy = bool(self._exports)
-        self._wait_for(lambda: not self._exports or self._suspended is not None)
-        return was_busy
+        self._wait_for(lambda: not any(inbox.waiting for inbox in self._inboxes.values()))
 
     # News
 
@@ -201,6 +200,17 @@ class Post:
                 self._exported_bytes += value.nbytes
             outbox.add(message.SerializeToString(), export)
             self._unpushed.add(outbox)
+
+    def _make_way(self) -> bool:
+        """Waits out the large values in flight, which the program may have released long ago."""
+        with self._changed:
+            if self._is_receiving or not (self._exports or self._desk.reading):
+                return False
+            self.push()
+            self._changed.wait_for(
+                lambda: self._suspended or not (self._exports or self._desk.reading), _ROOM_SECONDS
+            )
+            return True
 
     def _withdraw(self, export: int) -> None:
         self._exported_bytes -= self._exports.pop(export)
