@@ -28,6 +28,9 @@ _ENOUGH_PARTS = 32
 _PART_BYTES = 1 << 20
 """What a part's temporaries and results should fit in, so that they stay in the cache."""
 
+_MAX_SKINNY = 1024
+"""BLAS shares out well a matrix whose sides are both longer than this."""
+
 _Kernel = Callable[..., Any]
 
 
@@ -42,6 +45,10 @@ def best_kernel(
     tensors = (*operands, *results)
     if not all(x.known for x in tensors) or max(x.size for x in tensors) < 2 * _MIN_PART:
         return whole, scratch
+    lead = max(range(len(operands)), key=lambda position: operands[position].size)
+    is_broad = operands[lead].ndim == 2 and min(operands[lead].shape) > _MAX_SKINNY
+    if op.cut and op.cut.blas and is_broad and not scratch:
+        return whole, 0
     labels = op.axis_labels(operands, attrs)
     assert labels
     options = [
@@ -50,7 +57,6 @@ def best_kernel(
         if label is not WHOLE
     ]
     # Specs don't tell the layout, so there is a choice for each that the largest operand can have.
-    lead = max(range(len(operands)), key=lambda position: operands[position].size)
     choices = []
     for fastest in labels.operands[lead] or [WHOLE]:
         cuts = [cut for parts in options if (cut := parts.cut(fastest, scratch))]
