@@ -124,11 +124,14 @@ class LargeBuffer(Buffer):
         for number in sorted(self.absent.copy()):
             self._chunk(number).read_ahead()
 
-    def read_in(self, number: int) -> None:
+    def read_in(self, number: int) -> int:
+        """Makes an absent chunk present, and returns its size."""
         self._verify(number)
         self.absent.remove(number)
-        self.spilled -= self._chunk(number).nbytes
+        nbytes = self._chunk(number).nbytes
+        self.spilled -= nbytes
         self.is_settled = not self.absent
+        return nbytes
 
     def check(self, number: int) -> None:
         """Raises if an absent chunk is damaged, and leaves it absent."""

@@ -66,6 +66,7 @@ class Memory(Residence):
         self._buffers: dict[int, Buffer] = {}
         self._on_free = self._freed  # bound once, not for every op
         self._reservations: set[Reservation] = set()
+        self._ended = 0  # how many of those have
         self._waiting: set[int] = set()  # the threads that want room
         self._foreseen: SimpleQueue[int] = SimpleQueue()
         self._working_ahead = threading.Lock()
@@ -151,11 +152,14 @@ class Memory(Residence):
         if buffer is not None and buffer.missing(value):
             with self._lock:
                 chunks = buffer.missing(value)
+                nbytes = buffer.size_of(chunks)
                 buffer.pins += 1
                 try:
-                    with contextlib.suppress(OutOfMemoryError):
-                        self._make_room(buffer.size_of(chunks))
-                    self._read_in(buffer, chunks)
+                    try:
+                        self._take_room(nbytes)
+                    except OutOfMemoryError:
+                        self._count(nbytes)
+                    self._read_in({buffer: chunks})
                 finally:
                     buffer.pins -= 1
 
@@ -206,9 +210,7 @@ class Memory(Residence):
     def _admit(self, nbytes: int, operands: Sequence[Any] = ()) -> list[LargeBuffer]:
         """Counts `nbytes` and pins `operands`, or else raises having done neither."""
         pins = self._pin(operands)
-        if (not nbytes or self.used + nbytes <= self.limit) and all(b.is_settled for b in pins):
-            self._count(nbytes)
-        else:
+        if not (all(buffer.is_settled for buffer in pins) and self._take(nbytes)):
             _unpin(pins)  # two ops that each held a part of what they need could both fail
             try:
                 pins = self._admit_in_turn(nbytes, operands)
@@ -225,15 +227,10 @@ class Memory(Residence):
         try:
             while True:
                 with self._lock:
-                    at_work = {each.thread for each in self._reservations.copy()}
-                    may_wait = (
-                        self.disk.limit > 0
-                        and bool(at_work - self._waiting - {me})
-                        and time.monotonic() < deadline
-                    )
+                    self._waiting.discard(me)
                     pins = self._pin(operands)
                     try:
-                        if self._bring_in(nbytes, operands, may_wait):
+                        if self._bring_in(nbytes, operands, deadline):
                             return pins
                     except BaseException:
                         _unpin(pins)
@@ -244,7 +241,7 @@ class Memory(Residence):
         finally:
             self._waiting.discard(me)
 
-    def _bring_in(self, nbytes: int, operands: Sequence[Any], may_wait: bool) -> bool:
+    def _bring_in(self, nbytes: int, operands: Sequence[Any], deadline: float) -> bool:
         """Returns false if the caller should wait for another session's op to end."""
         wanted: dict[LargeBuffer, set[int]] = {}
         for x in operands:
@@ -257,20 +254,29 @@ class Memory(Residence):
             raise self._refusal(
                 nbytes + absent, "an op's results, and what it updates, must fit at once"
             )
+        ended = self._ended
         try:
-            self._make_room(nbytes + absent)
+            self._take_room(nbytes + absent)
         except OutOfMemoryError:
-            if may_wait:
+            if self.disk.limit and time.monotonic() < deadline and self._are_others_busy(ended):
                 return False
             # With the disk full, values must still be readable. The system can reclaim their pages.
             if self.used + nbytes > self.limit:
                 raise
-        for buffer, chunks in wanted.items():
-            self._read_in(buffer, chunks)
-        self._count(nbytes)
+            self._count(nbytes + absent)
+        try:
+            self._read_in(wanted)
+        except BaseException:
+            self.used -= nbytes
+            raise
         if absent:
             self._foresee(nbytes + absent)
         return True
+
+    def _are_others_busy(self, ended: int) -> bool:
+        """Tells whether another thread has a reservation, or has had one since that count."""
+        at_work = {each.thread for each in self._reservations.copy()} - self._waiting
+        return bool(at_work - {threading.get_ident()}) or self._ended != ended
 
     def _pin(self, operands: Sequence[Any]) -> list[LargeBuffer]:
         pins = [buffer for buffer in map(self._find, operands) if buffer is not None]
@@ -281,16 +287,25 @@ class Memory(Residence):
 
     # Making room
 
-    def _make_room(self, nbytes: int) -> None:
-        def excess() -> int:
-            return self.used + nbytes - self.limit
+    def _take(self, nbytes: int) -> bool:
+        """Counts `nbytes` if they fit. No other thread can come between the test and the sum."""
+        if nbytes and self.used + nbytes > self.limit:
+            return False
+        self.used += nbytes
+        self._count(0)
+        return True
 
-        self.spares.drop(excess())
-        if excess() <= 0:
-            return
-        refusal = self.spill(max(excess(), _LEAST_SHARE * self.limit))
-        if excess() > 0:
-            raise self._refusal(nbytes, refusal or "the rest is in use, or in small tensors")
+    def _take_room(self, nbytes: int) -> None:
+        """Counts `nbytes`, once spares have been dropped and buffers spilled for them."""
+        refusal = ""
+        while not self._take(nbytes):  # which another session may do first
+            excess = self.used + nbytes - self.limit
+            if self.spares.nbytes:
+                self.spares.drop(excess)
+            elif self.disk.limit and not refusal and self._can_spill():
+                refusal = self.spill(max(excess, _LEAST_SHARE * self.limit))
+            else:
+                raise self._refusal(nbytes, refusal or "the rest is in use, or in small tensors")
 
     def _refusal(self, nbytes: int, reason: str) -> OutOfMemoryError:
         return OutOfMemoryError(
@@ -352,6 +367,7 @@ class Reservation:
         _thread.reservation = self._outer
         _unpin(self.pins)
         self._memory.used -= self._nbytes
+        self._memory._ended += 1
         self._memory._reservations.remove(self)
 
 

@@ -89,6 +89,9 @@ class Residence:
             self.peak = max(self.peak, self.used)
             self._mark = min(self.peak, self.limit)
 
+    def _can_spill(self) -> bool:
+        return any(not b.pins and b.can_shrink for b in self._large.copy().values())
+
     def _victims(self) -> list[LargeBuffer]:
         """Returns the buffers that can be spilled, those that will be missed least first."""
         buffers = [b for b in self._large.copy().values() if not b.pins and b.can_shrink]
@@ -117,16 +120,18 @@ class Residence:
         self.spilled += nbytes
         return nbytes
 
-    def _read_in(self, buffer: LargeBuffer, chunks: Iterable[int]) -> None:
-        buffer.used_at = now()
-        before = buffer.spilled
+    def _read_in(self, wanted: dict[LargeBuffer, set[int]]) -> None:
+        """Reads back chunks that are counted already. If one is damaged, the rest cease to be."""
+        unread = sum(buffer.size_of(chunks) for buffer, chunks in wanted.items())
         try:
-            for number in sorted(chunks):
-                buffer.read_in(number)
+            for buffer, chunks in wanted.items():
+                buffer.used_at = now()
+                for number in sorted(chunks):
+                    nbytes = buffer.read_in(number)
+                    self.spilled -= nbytes
+                    unread -= nbytes
         finally:
-            nbytes = before - buffer.spilled
-            self.spilled -= nbytes
-            self._count(nbytes)
+            self.used -= unread
 
     def _read_ahead(self, account: Account, nbytes: float) -> None:
         for buffer in self._upcoming(account):
