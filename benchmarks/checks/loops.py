@@ -145,7 +145,7 @@ def branches(A: Any, v: Any) -> None:
                 v[i] += 1
 
 
-_ROWS = list(range(N)) * 16
+_ROWS = list(range(N)) * 64
 
 STATEMENTS: dict[str, Loop] = {
     "A[i, 3] = 1.5": element_write,

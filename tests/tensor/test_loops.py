@@ -104,15 +104,23 @@ def test_a_new_length_costs_no_shape_rule_and_no_template(remote, monkeypatch):
 
 
 def operand_shapes(op, m, n):
+    if op.name == "scatter":
+        return [[(m, n), (n,), (m,)]]
+    if op.name == "gather":
+        return [[(m, n), (n,)]]
     if op.name == "matmul":
         return [[(m, n), (n,)], [(m,), (m,)], [(m, n), (n, m)]]
     return [[(m, n), (n,), (m, 1)][:count] for count in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("op", [*filter(goes_by_outline, OPS.values())], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in OPS.values() if goes_by_outline(op, {})], ids=lambda op: op.name
+)
 def test_a_small_plan_serves_other_sizes(op):
     rng, tried = np.random.default_rng(0), 0
     options = [{}, {"axis": 0}, {"axis": 1, "keepdims": True}, {"dtype": np.dtype("f4")}]
+    options += [{"axes": (1, 0)}, {"pattern": ("index",)}]
+    options += [{"pattern": ("index",), "path": (), "accumulate": False}]
     for first, second in zip(operand_shapes(op, 3, 5), operand_shapes(op, 40, 2), strict=True):
         for attrs, dtype in [(one, dtype) for one in options for dtype in ("f8", "i4", "?")]:
             specs = [[TensorSpec(shape, dtype) for shape in shapes] for shapes in (first, second)]
@@ -120,9 +128,11 @@ def test_a_small_plan_serves_other_sizes(op):
                 known, fresh = (Plan(op, operands, attrs, np) for operands in specs)
             except (fh.errors.FarhandError, TypeError):
                 continue
+            if not known.results[0].known:
+                continue
             signatures = [tuple(y for x in each for y in (x.shape, x.dtype)) for each in specs]
-            families = Families(op, 1 << 16)
-            families.add(signatures[0], known, known.run)
+            families = Families()
+            families.add(signatures[0], op, attrs, known, known.run)
             arrays = [rng.integers(1, 4, shape).astype(dtype) for shape in second]
             with np.errstate(all="ignore"):
                 (ours,), (theirs,) = families.get(signatures[1])(arrays), fresh.run(arrays)
@@ -135,10 +145,10 @@ def test_a_shared_plan_still_refuses_sizes_that_differ_and_reserves_for_large_re
     def signature(*shapes):
         return tuple(item for shape in shapes for item in (shape, fh.float64))
 
-    families = Families(OPS["add"], 1 << 16)
+    families = Families()
     for shapes in [(3,), (3,)], [(3, 1), (4,)]:
         plan = Plan(OPS["add"], [TensorSpec(shape, "f8") for shape in shapes], {}, np)
-        families.add(signature(*shapes), plan, plan.run)
+        families.add(signature(*shapes), OPS["add"], {}, plan, plan.run)
     assert families.get(signature((7,), (7,))) and families.get(signature((7, 1), (8,)))
     assert families.get(signature((7,), (8,))) is None
     assert families.get(signature((7000, 1), (8000,))) is None
@@ -237,6 +247,20 @@ def test_shortcuts_do_what_numpy_does(function):
     arrays = np.random.default_rng(0).integers(1, 4, (getattr(function, "nin", 1), 2, 2))
     with np.errstate(all="ignore"):
         assert_same(function(*map(fh.asarray, arrays)), function(*arrays), rtol=1e-12)
+
+
+def test_a_ufunc_with_its_operand_as_out_updates_it(device):
+    def update(x):
+        row = x[1]
+        assert np.add(x, 2, out=x) is x and np.multiply(row, x[0], row) is row
+        np.subtract(1, x, out=x)
+        np.divide(x, x, out=x)
+        return row
+
+    assert_same(update(fh.arange(6.0).reshape(2, 3)), update(np.arange(6.0).reshape(2, 3)))
+    counts = fh.arange(3)
+    with pytest.raises(TypeError):
+        np.add(counts, 0.5, out=counts)
 
 
 def test_numpy_scalars_promote_as_in_numpy():

@@ -34,8 +34,8 @@ def dot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Returns the matrix of the products of each element of `x1` with each of `x2`."""
-    a, b = as_tensors(x1, x2)
-    return a.reshape(-1)[:, None] * b.reshape(-1)
+    a, b = (x if x.ndim == 1 else x.reshape(-1) for x in as_tensors(x1, x2))
+    return a[:, None] * b
 
 
 def trace(x: TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:

@@ -128,7 +128,7 @@ class RemoteDevice(LinkedDevice):
         )
         part = RemoteHandle(self, spec)
         code = self._code
-        site = call_site(2) if copy or watch else 0  # a view can't fail
+        site = call_site(3) if copy or watch else 0  # a view can't fail
         code += (template.id, site, x.id, *bounds, part.id)
         if len(code) > self._link.mark:
             self._link.attend()
@@ -155,7 +155,8 @@ class RemoteDevice(LinkedDevice):
         given = (value.id,) if kind is RemoteHandle else SCALAR_WRITERS[kind](value)
         new = RemoteHandle(self, x.spec)
         code, old, id = self._code, x.id, new.id
-        code += (template.id, call_site(3), old, *given, *bounds, id, COMMAND, -id, old)
+        site = call_site(5 if op else 3)
+        code += (template.id, site, old, *given, *bounds, id, COMMAND, -id, old)
         if len(code) > self._link.mark:
             self._link.attend()
         if watch:
@@ -207,7 +208,7 @@ class RemoteDevice(LinkedDevice):
     ) -> _Call:
         """Works out a new signature. One that differs from an earlier in sizes alone is quick."""
         specs = key[len(key) - len(operands) :]
-        if not goes_by_outline(op) or not all(spec.known for spec in specs):
+        if not goes_by_outline(op, attrs) or not all(spec.known for spec in specs):
             call = self._with_room(self._infer(op, specs, attrs, donate), op, donate)
             return self._calls.add(key, call, _weight(op))
         numbers, sizes = outline([spec.shape for spec in specs])

@@ -21,6 +21,9 @@ def stored(
     """Returns `out` with `result` written over it, or `result` if `out` is `None`."""
     if out is None:
         return result
+    if isinstance(out, late.xp.Tensor) and out._spec is result._spec:
+        out[...] = result
+        return out
     # NumPy doesn't know that bfloat16 is of the same kind as the other floats.
     source, target = (float16 if is_bfloat16(x) else x for x in (result.dtype, dtype_of(name, out)))
     if not np.can_cast(source, target, casting):

@@ -22,6 +22,9 @@ _UFUNC_NAMES = """
 
 UFUNCS: dict[np.ufunc, OpDef] = {getattr(np, name): OPS[name] for name in _UFUNC_NAMES.split()}
 
+UPDATES = {ufunc: UFUNCS[ufunc] for ufunc in (np.add, np.subtract, np.multiply, np.divide)}
+"""Those for which `ufunc(x, y, out=x)` is an in-place operator."""
+
 _ALL_AXES = {"axis": None, "keepdims": False}
 
 REDUCTIONS: dict[Callable[..., Any], tuple[OpDef, Attrs]] = {

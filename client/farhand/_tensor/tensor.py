@@ -23,7 +23,7 @@ from farhand._tensor.indexing import are_scalars, parse, without_gaps
 from farhand._tensor.methods import NumPyMethods
 from farhand._tensor.operators import Operators
 from farhand._tensor.protocols import Protocols
-from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, python_scalar
+from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, UPDATES, python_scalar
 from farhand._tensor.shuffling import Swap, row_to_write
 from farhand._tensor.steps import Slice, Step, next_step
 from farhand._tensor.views import View, slice_of
@@ -201,14 +201,17 @@ class Tensor(NumPyMethods, Operators, Protocols):
             views.write(root, step, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        op = None if options or method != "__call__" else UFUNCS.get(ufunc)
-        if op is not None and type(self) is Tensor:
-            if len(inputs) == 1:
-                return self._unary(op)
-            left, right = inputs
-            other = right if left is self else left
-            if type(other) in _PLAIN_OPERANDS or isinstance(other, np.number):
-                return self._operate(op, right) if left is self else self._reflect(op, left)
+        op = UFUNCS.get(ufunc) if method == "__call__" and type(self) is Tensor else None
+        is_first = inputs[0] is self
+        other = inputs[-1] if is_first else inputs[0]
+        if op is not None and (type(other) in _PLAIN_OPERANDS or isinstance(other, np.number)):
+            if not options:
+                if len(inputs) == 1:
+                    return self._unary(op)
+                return self._operate(op, other) if is_first else self._reflect(op, other)
+            is_update = is_first and len(options) == 1 and options.get("out", (None,))[0] is self
+            if is_update and ufunc in UPDATES and other is not self and self.ndim:
+                return self._in_place(op, other)
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def __array_function__(

@@ -229,7 +229,7 @@ def _keeps_dtype(op: OpDef | None, target: DType, value: DType, weak: type | Non
     """Tells whether writing a value, or applying `op` with it, is sure to suit the target."""
     if op is None:
         return value.kind != "c" or target.kind == "c"
-    if not isinstance(op, ElementwiseOp) or op is POW:  # whose failure has to name it
+    if not isinstance(op, ElementwiseOp) or (op is POW and target.kind in "iu"):  # that can fail
         return False
     old = TensorSpec((), target)
     try:

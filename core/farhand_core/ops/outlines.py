@@ -11,24 +11,27 @@ from typing import Any
 
 from farhand_core.ops import reductions
 from farhand_core.ops.base.broadcasting import ElementwiseOp
-from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.copies import ASTYPE, COPY
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.products import MATMUL
-from farhand_core.ops.searching import COUNT_NONZERO, NONZERO, WHERE
-from farhand_core.ops.views import ASSIGN
+from farhand_core.ops.searching import ARGMAX, ARGMIN, COUNT_NONZERO, NONZERO, WHERE
+from farhand_core.ops.views import ASSIGN, PERMUTE_DIMS
 
 _FOLDS = reductions.SUM, reductions.PROD, reductions.MAX, reductions.MIN
-_BY_OUTLINE = frozenset({*_FOLDS, reductions.ALL, reductions.ANY, ASTYPE, COPY, MATMUL, WHERE})
+_SEARCHES = reductions.ALL, reductions.ANY, ARGMAX, ARGMIN
+_BY_OUTLINE = frozenset({*_FOLDS, *_SEARCHES, ASTYPE, COPY, MATMUL, PERMUTE_DIMS, WHERE})
 _MOMENTS = reductions.MEAN, reductions.MEDIAN, reductions.VAR, reductions.STD
 _OPEN = frozenset({*_BY_OUTLINE, *_MOMENTS, ASSIGN, COUNT_NONZERO, GATHER, NONZERO, SCATTER})
 
 
-def goes_by_outline(op: OpDef) -> bool:
+def goes_by_outline(op: OpDef, attrs: Attrs) -> bool:
     """Tells whether calls of one outline share the verdict of the shape rule, and a small kernel.
 
     Each size of the result is then 1 or one of the operands'.
     """
+    if op is GATHER or op is SCATTER:  # unless their attributes hold sizes
+        return not attrs.get("path") and tuple not in map(type, attrs.get("pattern", ()))
     return op in _BY_OUTLINE or isinstance(op, ElementwiseOp)
 
 

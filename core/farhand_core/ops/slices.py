@@ -23,8 +23,8 @@ from farhand_core.ops.base.registry import Namespace, OpDef, Specialized, define
 from farhand_core.ops.views import Path, check_scalar_fits, spec_at, steps
 from farhand_core.specs import TensorSpec
 
-MAX_SIZE = 1 << 14
-"""The elements of the largest slice that these ops are used for."""
+MAX_SIZE = 1 << 15
+"""The elements of the largest slice that these ops are used for. Larger ones may be fused."""
 
 _SPELLINGS = {"i": "{}, ", "s": "{}:{}, ", "t": "{}:{}:{}, ", "n": "None, ", ".": ""}
 _BOUNDS = {letter: text.count("{}") for letter, text in _SPELLINGS.items()}

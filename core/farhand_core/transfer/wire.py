@@ -75,7 +75,7 @@ def _read_int(words: Iterator[int]) -> int:
 
 def read_ints(words: Iterator[int], count: int) -> list[int]:
     """Reads several int operands at once, as the bounds of a slice are."""
-    ints = list(itertools.islice(words, count))
+    ints = [*itertools.islice(words, count)]
     if len(ints) == count and _WIDE not in ints:
         return ints
     words = itertools.chain(ints, words)

@@ -81,9 +81,7 @@ class Template:
         self.result_count = define.results
         self.read = _reader(define.operands)
         self.runners: dict[Signature, Runner] = {}
-        self._families: Families[Runner] = Families(
-            None if define.function else OPS.get(define.op), SMALL_BYTES
-        )
+        self._families: Families[Runner] = Families()
         self._define = pb.Define()
         self._define.CopyFrom(define)  # or it would keep its whole batch in memory
         self.donates = define.donate
@@ -127,7 +125,8 @@ class Template:
         return runner
 
     def _new_runner(self, operands: list[Any], signature: Signature) -> Runner:
-        plan = self.plan(operands)
+        specs, op, attrs = _specs(operands), self._op(), self._attrs()
+        plan = Plan(op, specs, attrs, self.device.xp, self.device.memory)
         if len(plan.results) != self.result_count:
             raise InvalidArgumentError(
                 f"the op has {len(plan.results)} results, not {self.result_count}"
@@ -137,13 +136,13 @@ class Template:
             may_reuse = (lambda _: True) if self.donates else self._is_spent
             step = None
             if plan.single and self.device.xp is np and not self.is_barrier:
-                step = step_of(self._op(), _specs(operands), self._attrs(), plan.results[0])
+                step = step_of(op, specs, attrs, plan.results[0])
             runner = LargeRunner(plan, self.device.memory, may_reuse, step, self._look_ahead)
         elif plan.always_aliases and not self.is_view and any(map(_is_large, operands)):
             runner = functools.partial(_run_on_a_part, plan, self.device.memory)
         elif self.donates:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
-        self._families.add(signature, plan, runner)
+        self._families.add(signature, op, attrs, plan, runner)
         return runner
 
     def _attrs(self) -> Attrs:
@@ -210,7 +209,7 @@ def _reader(kinds: Sequence[int]) -> Reader:
     while head and kinds[head - 1] == pb.OPERAND_KIND_INT:
         head -= 1
     if 0 < head <= len(kinds) - 2:  # as for a slice's bounds
-        return functools.partial(_read_with_ints, _reader(kinds[:head]), len(kinds) - head)
+        return _reader_with_ints(_reader(kinds[:head]), len(kinds) - head)
 
     def read(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
         operands = []
@@ -227,12 +226,13 @@ def _reader(kinds: Sequence[int]) -> Reader:
     return read
 
 
-def _read_with_ints(
-    read_head: Reader, count: int, words: Iterator[int], values: dict[int, Any]
-) -> tuple[list[Any], Signature]:
-    head = operands, _ = read_head(words, values)
-    operands += wire.read_ints(words, count)
-    return head
+def _reader_with_ints(read_head: Reader, count: int) -> Reader:
+    def read(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
+        head = operands, _ = read_head(words, values)
+        operands += wire.read_ints(words, count)
+        return head
+
+    return read
 
 
 def _read_one(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
