@@ -137,6 +137,7 @@ class Fused:
         ledger: Ledger,
         check: Callable[[], None],
         times: list[int] | None = None,
+        origins: sweeps.Origins | None = None,
     ) -> list[Array] | None:
         """Returns the outputs, or `None` if the operands' layouts don't suit one sweep.
 
@@ -146,6 +147,7 @@ class Fused:
             spent: The operands that may be overwritten. Each is C-contiguous.
             check: Raises if it should stop. It is not asked once an operand is at stake.
             times: Gains the nanoseconds of each call, added up over the threads.
+            origins: What the caller knows of where operands lie, which saves finding out.
         """
         layout = (*spent, *[x.strides for x in operands if type(x) is np.ndarray])
         if (course := self._courses.get(layout)) is None:
@@ -156,7 +158,7 @@ class Fused:
             self._courses[layout] = course
         order, homes, fresh, nbytes, steps = course
         arrays = [x if value in self._mapped else None for value, x in enumerate(operands)]
-        spans = steps and sweeps.spans(arrays, self._shape, steps)
+        spans = steps and sweeps.spans(arrays, self._shape, steps, origins or {})
         sweep, owners = self._flat if spans else (self._sweep, self._owners)
         nbytes += sweep.scratch_bytes * (threads.count() if sweep.is_shared else 1)
         if times is not None:
@@ -348,6 +350,9 @@ def _timed(sweep: Sweep, owners: list[int], reducers: list[int], times: list[int
     folds = zip(sweep.folds, reducers, strict=True)
     return replace(
         sweep,
-        instructions=[x._replace(loop=timed(x.loop, owner)) for x, owner in loops],
+        instructions=[
+            x if x.loop is sweeps.copy else x._replace(loop=timed(x.loop, owner))
+            for x, owner in loops
+        ],
         folds=[(replace(x, reduce=timed(x.reduce, owner)), at) for (x, at), owner in folds],
     )

@@ -6,6 +6,7 @@ each step, the op's name, its attributes as pairs, and how many of the positions
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -106,8 +107,13 @@ def _getitem_axes(operands: Specs, results: Specs, *, pattern: Pattern, **attrs:
     return Labels([range(operands[0].ndim)], [[*kept, *axes]])
 
 
+@functools.lru_cache(maxsize=1024)
+def _view_key(pattern: Pattern, positions: tuple[int, ...]) -> tuple[Any, ...]:
+    return (*numpy_key(pattern, positions), ...)
+
+
 def _getitem(xp: Namespace, x: Array, *positions: int, pattern: Pattern, copy: bool) -> Array:
-    view = x[(*numpy_key(pattern, positions), ...)]
+    view = x[_view_key(pattern, positions)]
     return view.copy() if copy else view
 
 

@@ -28,6 +28,7 @@ from farhand_server.values import Failed
 
 _MAX_OPS = 2048
 _MAX_PASSING = 512  # ops in a row that run at once, each a little slower than with no backlog
+_MAX_LEAD = 128  # words
 _MAX_PLANS = 128
 _HARMLESS = frozenset({"define", "put"})  # commands that read no tensor, and that nobody awaits
 
@@ -108,8 +109,9 @@ class Backlog:
         self._reads: list[int] = []
         self._plan = functools.lru_cache(_MAX_PLANS)(Fused)
         self._routines = Routines(owner.templates, owner.values)
-        # While all that waits has come from one batch: its cursor, and where the first op starts.
-        self._opening: tuple[Cursor, int] | None = None
+        # While all that waits has come from one batch: its cursor, and where routines might start.
+        self._opening: tuple[Cursor, list[int]] | None = None
+        self._last_end = 0, 0  # the batch and the position at which the latest group ended
         self._reached = 0  # the position after the first word of the instruction that is being read
 
     @property
@@ -128,15 +130,20 @@ class Backlog:
 
     def open(self, cursor: Cursor, batch: pb.Batch) -> None:
         """Goes on from the start of an op that was postponed."""
-        owner = self._owner
-        if owner.timing.timeline is None and (
-            done := self._routines.run(cursor, owner.check_cancelled)
-        ):
-            owner.count_ops(done[0])
-            for id in done[1]:
-                owner.release(id)
+        owner, routines, start = self._owner, self._routines, cursor.position
+        # In a loop, a routine can also take in the views that come before its first large op.
+        number, end = self._last_end
+        is_near = number == batch.number and 0 < start - end < _MAX_LEAD
+        starts = [end] if is_near and routines.is_due(cursor, end) else []
+        if not starts and owner.timing.timeline is None:
+            while done := routines.run(cursor, owner.check_cancelled):
+                owner.count_ops(done[0])
+                for id in done[1]:
+                    owner.release(id)
+        if cursor.position > start:
+            self._last_end = batch.number, cursor.position
         else:
-            self._opening = cursor, cursor.position
+            self._opening = cursor, [*starts, start] if routines.is_due(cursor, start) else starts
             self.read_on(cursor, batch)
 
     def read_on(self, cursor: Cursor, batch: pb.Batch) -> None:
@@ -320,8 +327,10 @@ class Backlog:
                 uses[id] = uses.get(id, 0) + 1
         group, timing, start = self._group(ops, uses), self._owner.timing, clock()
         if self._opening and len(ops) == len(self.ops):
-            cursor, first = self._opening
-            self._routines.learn(cursor.words_from(first)[: self._reached - first], group)
+            cursor, starts = self._opening
+            for first in starts:
+                self._routines.learn(cursor.words_at(first, self._reached - first), group)
+            self._last_end = self._batch, self._reached - 1
         times = None if timing.timeline is None else [0] * len(ops)
         if not group.run(self._values, self._owner.check_cancelled, times):
             return False

@@ -51,8 +51,11 @@ class Cursor:
         """Returns the words that have been taken since the position `start`."""
         return self._code[start : self.position]
 
+    def words_at(self, position: int, count: int) -> list[int]:
+        return self._code[position : position + count]
+
     def words_ahead(self, count: int) -> list[int]:
-        return self._code[(position := self.position) : position + count]
+        return self.words_at(self.position, count)
 
     @property
     def position(self) -> int:

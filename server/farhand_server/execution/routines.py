@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from farhand_core.graphs.fused import Fused
 from farhand_core.memory.ownership import is_writable
-from farhand_core.ops.base.sweeps import address
+from farhand_core.ops.base.sweeps import Origins, address
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.templates import Template
 from farhand_server.hardware.memory import Memory
@@ -45,7 +45,11 @@ class Group(NamedTuple):
     outputs: list[int]
 
     def run(
-        self, values: dict[int, Any], check: Callable[[], None], times: list[int] | None = None
+        self,
+        values: dict[int, Any],
+        check: Callable[[], None],
+        times: list[int] | None = None,
+        origins: Origins | None = None,
     ) -> bool:
         """Stores the outputs. If it can't, or an op fails, it leaves all as it was."""
         ids = self.operands
@@ -57,7 +61,7 @@ class Group(NamedTuple):
             if not set(self.written).issubset(spent):
                 return False
             operands = [*map(values.__getitem__, ids), *self.scalars]
-            arrays = self.fused.run(operands, spent, self.memory, check, times)
+            arrays = self.fused.run(operands, spent, self.memory, check, times, origins)
         except Exception:
             return False
         if arrays is not None:
@@ -141,6 +145,11 @@ class Routine:
             offset = address(values[id]) - address(values[source])
             self._views.append((slots[id], slots[source], shape, dtype, offset, strides))
         self._operands = [slots[id] for id in group.operands]
+        self._origins = [
+            (self._operands.index(slot), source, offset)
+            for slot, source, _, _, offset, _ in self._views
+            if slot in self._operands
+        ]
         self._outputs = [slots[id] for id in group.outputs]
         self._releases = [slots[id] for id in stretch.releases]
         self._unused = [slots[id] for id in stretch.releases if id not in given]
@@ -163,7 +172,8 @@ class Routine:
         fused, memory, _, scalars, spent, written, made, _ = self._group
         operands, outputs = list(map(name, self._operands)), list(map(name, self._outputs))
         group = Group(fused, memory, operands, scalars, spent, written, made, outputs)
-        return list(map(name, self._releases)) if group.run(values, check) else None
+        origins = {at: (values[ids[source]], offset) for at, source, offset in self._origins}
+        return list(map(name, self._releases)) if group.run(values, check, None, origins) else None
 
     def _fits(self, ids: Sequence[int], values: Mapping[int, Any]) -> bool:
         for slot, layout in self._layouts:
@@ -184,14 +194,25 @@ class Routines:
 
     def run(self, cursor: Cursor, check: Callable[[], None]) -> tuple[int, list[int]] | None:
         """Runs the one that is next at `cursor`, if any. Returns its op count and its releases."""
-        start = tuple(cursor.words_ahead(2))
+        position = cursor.position
+        start = tuple(cursor.words_at(position, 2))
         for routine in self._known.get(start, ()):
-            releases = routine.run(cursor.words_ahead(routine.length), self._values, check)
+            releases = routine.run(cursor.words_at(position, routine.length), self._values, check)
             if releases is not None:
-                cursor.position += routine.length - 1
+                cursor.position = position + routine.length - 1
                 self._misses[start] = 0
                 return routine.op_count, releases
         return None
+
+    def is_due(self, cursor: Cursor, position: int) -> bool:
+        """Notes that no routine ran the code at `position`, and tells whether to learn it."""
+        start = tuple(cursor.words_at(position, 2))
+        if start not in self._misses and len(self._misses) >= _MAX_STARTS:
+            self._misses.clear()
+            self._known.clear()
+        misses = self._misses[start] = self._misses.get(start, 0) + 1
+        # Code that runs once isn't worth learning, and code that keeps changing ever less so.
+        return misses > 1 and misses.bit_count() == 1
 
     def learn(self, words: list[int], group: Group) -> None:
         """Hears of code that comes to `group`, before that runs.
@@ -201,13 +222,6 @@ class Routines:
                 they are not taken for the start of a longer one.
         """
         start, values = tuple(words[:2]), self._values
-        if start not in self._misses and len(self._misses) >= _MAX_STARTS:
-            self._misses.clear()
-            self._known.clear()
-        misses = self._misses[start] = self._misses.get(start, 0) + 1
-        # Code that runs once isn't worth learning, and code that keeps changing ever less so.
-        if misses < 2 or misses.bit_count() > 1:
-            return
         stretch = _Stretch(words[:-1], self._templates, group.made)
         is_sound = all(type(values.get(id)) is ndarray for id in group.operands) and all(
             source not in stretch.views and _is_slice(values.get(id), values.get(source))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,6 +33,9 @@ Loop: TypeAlias = Callable[..., Any]
 """`loop(*operands, out=None)`, as a ufunc is called."""
 
 Shape: TypeAlias = tuple[int, ...]
+
+Origins: TypeAlias = Mapping[int, tuple[Array, int]]
+"""For some operands, by position: a contiguous array that each lies in, and at which byte."""
 
 Order: TypeAlias = tuple[int, ...] | None
 """Axes as they lie in memory, from the outermost. C order is `None`."""
@@ -188,9 +191,7 @@ class Sweep:
         """
         inner, row = self.shape[1:], _reach(self.shape[1:], steps[1:])
         long = [index for index, x in enumerate(operands) if type(x) is ndarray and x.ndim]
-        count, spare = len(operands) + len(targets), _Scratch(self.scratch)
-        loops = [x for x in self.instructions if x.result >= count]
-        copies = [x for x in self.instructions if x.result < count]
+        (loops, copies), spare = self._loops_and_copies, _Scratch(self.scratch)
 
         def run_block(block: slice) -> None:
             if check:
@@ -230,6 +231,11 @@ class Sweep:
     def _reduced(self, order: Order) -> tuple[int, ...]:
         axes = self.folds[0][0].axes if self.folds else ()
         return tuple(map(order.index, axes)) if order else axes
+
+    @functools.cached_property
+    def _loops_and_copies(self) -> tuple[list[Instruction], list[Instruction]]:
+        loops = [x for x in self.instructions if x.loop is not copy]
+        return loops, [x for x in self.instructions if x.loop is copy]
 
     @functools.cached_property
     def _usual_cut(self) -> tuple[int, list[slice]]:
@@ -298,16 +304,16 @@ def _reach(shape: Shape, steps: Shape) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
 
 
-def spans(operands: Sequence[Any], shape: Shape, steps: Shape) -> list[Any] | None:
+def spans(operands: Sequence[Any], shape: Shape, steps: Shape, known: Origins) -> list[Any] | None:
     """Replaces each slice with all that lies between its first element and its last."""
-    found, size, origin, base = list(operands), _reach(shape, steps), 0, None
+    found, size = list(operands), _reach(shape, steps)
     for index, x in enumerate(operands):
-        if type(x) is ndarray and x.ndim:
-            if base is None or x.base is not base:
-                if type(base := x.base) is not ndarray or not base.flags.c_contiguous:
-                    return None
-                origin = address(base)
-            found[index] = ndarray(size, x.dtype, base, address(x) - origin)
+        if index in known:
+            found[index] = x if x is None or not x.ndim else ndarray(size, x.dtype, *known[index])
+        elif type(x) is ndarray and x.ndim:
+            if type(base := x.base) is not ndarray or not base.flags.c_contiguous:
+                return None
+            found[index] = ndarray(size, x.dtype, base, address(x) - address(base))
     return found
 
 
