@@ -56,6 +56,7 @@ CASES = {
     "copy": [(lambda x: x.copy(), (X,))],
     "astype": [(lambda x: fh.astype(x, fh.complex128) * 1j, (X,))],
     "to_device": [(partial(fh.apply_op, "to_device"), (X,))],
+    "reshard": [(partial(fh.apply_op, "reshard", names=()), (X,))],
     "full": [(partial(fh.full, (2, 3)), (normal(shape),)) for shape in ((), (2, 1))],
     "full_like": [(partial(fh.apply_op, "full_like", dtype=fh.float64), (X, normal(4)))],
     "linspace": [

@@ -8,10 +8,12 @@ import farhand as fh
 from tests.conftest import FAILED
 from tests.support import wait_until
 
+PLUGINS = ["tests.faults.plugin", "tests.sharding.plugin"]
+
 
 @pytest.fixture(scope="session")
 def _four_workers():
-    with fh.LocalCluster(4, threads=1) as cluster:
+    with fh.LocalCluster(4, threads=1, plugins=PLUGINS) as cluster:
         yield cluster
 
 

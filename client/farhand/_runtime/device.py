@@ -113,6 +113,9 @@ class Device(abc.ABC):
     _defers_views = False
     """Whether a view's op may be left out until the view is read."""
 
+    _runs_graphs = True
+    """Whether a traced function can be one op here. If not, its ops are issued one by one."""
+
     _runs_slices = False
     """Whether small slices go through `_read_slice` and `_write_slice`."""
 
@@ -195,6 +198,8 @@ class Device(abc.ABC):
         if handle.device is self:
             return handle
         self._apply_policy(op, handle)
+        if not handle.device._lends(op, handle):
+            return self._copy_in(handle)
         if handle._copies is None:
             handle._copies = {}
         copies = handle._copies
@@ -222,6 +227,10 @@ class Device(abc.ABC):
     def _copy_out(self, handle: Any, target: Device) -> TensorHandle:
         """Copies a value to a device that knows no better way than through this process."""
         return target._upload(self._download([handle])()[0])
+
+    def _lends(self, op: OpDef, handle: TensorHandle) -> bool:
+        """Hears that `op` is to run elsewhere on a copy. Tells whether that may be remembered."""
+        return True
 
     def _is_sound(self, copy: TensorHandle) -> bool:
         """Tells whether a remembered copy on this device may be used again."""

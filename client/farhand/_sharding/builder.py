@@ -109,6 +109,12 @@ class Sharded(_Planned):
             for piece in copies.values():
                 yield tile.box, piece
 
+    @property
+    def is_small_replica(self) -> bool:
+        """Whether its copies are updated without waiting for each other. See `replicas`."""
+        owners, *others = self.layout.owners
+        return not others and len(owners) > 1 and self.spec.nbytes <= INLINE_BYTES
+
     def tiles(self) -> list[tuple[Box, Piece]]:
         """Returns one copy of each tile, in C order."""
         pairs = zip(self.layout.tiles, self.copies, strict=True)
@@ -202,16 +208,12 @@ class Builder:
             piece.spec = piece.value.spec = wire.decode_spec(wait()[0])
 
     def commit(self, pieces: Sequence[Piece], target: Sharded) -> None:
-        """Puts last the writes to `target` that gave `pieces`, so that all happen or none.
-
-        The copies of a small tensor don't wait for each other. They fail alike but for a cancel or
-        a lack of memory, after which the mesh makes them equal again.
-        """
+        """Puts last the writes to `target` that gave `pieces`, so that all happen or none."""
         values = {piece.value for piece in pieces}
         runs = [x for x in self._steps if type(x) is Run and x.results[0] in values]
         moved = set[Step](runs)
         self._steps = [step for step in self._steps if step not in moved]
-        is_agreed = len(runs) > 1 and (target.layout.cut_axes or target.spec.nbytes > INLINE_BYTES)
+        is_agreed = len(runs) > 1 and not target.is_small_replica
         self._steps += [Agreed(runs)] if is_agreed else runs
 
     # What is outside the plan

@@ -21,6 +21,7 @@ from farhand._sharding.layouts import Layout, whole
 from farhand._sharding.movement import redistributed, reshard, scattered, take
 from farhand._sharding.planning import planned
 from farhand._sharding.programs import Program
+from farhand._sharding.replicas import Replicas
 from farhand._sharding.steps import Number
 from farhand_core.dtypes import Array
 from farhand_core.errors import GatherWarning, InvalidArgumentError
@@ -50,6 +51,7 @@ class MeshDevice(Device):
         super().__init__(LOCAL_TASK.device("MESH", next(_numbers)), crew.devices[0]._owner)
         self._crew = crew
         self._forms = Forms(crew)
+        self._replicas = Replicas(crew)
         self._writers = crew.writers
         # By signature: a program, or the places of the numbers that the signature must go on with.
         self._programs: Cache[Program | tuple[int, ...]] = Cache()
@@ -57,6 +59,8 @@ class MeshDevice(Device):
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
+        if (replicas := self._replicas).link.doubt != replicas.doubt:
+            replicas.equalize(self._run_as_is)
         is_update = bool(self._writers) and self._takes_update(operands)
         signature = [op, donate, is_update, *attrs.items()] if attrs else [op, donate, is_update]
         given = [call_site(_OWN_FRAMES)]
@@ -75,6 +79,8 @@ class MeshDevice(Device):
         if program.gathered:
             _warn_of_gather(op, program.gathered)
         result = program.run(self, given)
+        if program.may_drift:
+            replicas.add(result, is_cell=not is_update)
         if watch:
             watch.stop(result)
         return result
@@ -97,6 +103,8 @@ class MeshDevice(Device):
         if (target := plan.target) and getattr(result, "spec", None) is target.spec:
             result = plan.replace(reshard(result, target.layout), donate=donate)
         program, plan.target = plan.finish(result), None
+        if target or getattr(op, "makes_cell", False):
+            program.may_drift = getattr(result, "is_small_replica", False)
         tensors = [*arguments, *(result if isinstance(result, tuple) else [result])]
         # Beside a far larger tensor, a gather takes no memory that the user would notice.
         share = max([x.spec.nbytes for x in tensors]) / len(self._crew.workers)
@@ -114,6 +122,11 @@ class MeshDevice(Device):
 
     def _run(self, describe: Callable[[Builder], Any]) -> Any:
         """Runs a plan that is for no op. `describe` returns what `Builder.finish` takes."""
+        if self._replicas.link.doubt != self._replicas.doubt:
+            self._replicas.equalize(self._run_as_is)
+        return self._run_as_is(describe)
+
+    def _run_as_is(self, describe: Callable[[Builder], Any]) -> Any:
         plan = Builder(self, self._forms, call_site(0), planned)
         return plan.finish(describe(plan)).run(self, plan.given)
 

@@ -46,6 +46,7 @@ class Program:
 
     Attributes:
         gathered: The bytes of the largest sharded tensor that a worker is to hold whole, or 0.
+        may_drift: Whether its result is one for `Replicas` to watch.
         size: The number of its words.
     """
 
@@ -60,6 +61,7 @@ class Program:
         self.results = results
         self.is_single = True
         self.gathered = 0
+        self.may_drift = False
         writer = _Writer(devices, first_free)
         writer.write(steps, spent)
         self._templates = writer.templates

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -10,10 +11,15 @@ import numpy as np
 from farhand._tensor.operation import apply_op
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base import labels
+from farhand_core.ops.base.labels import AxisRule, Labels, Specs
 from farhand_core.ops.base.registry import RESULT, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.specs import TensorSpec
 
 Rule: TypeAlias = Callable[..., Any]
+
+_COMBINES = "sum", "prod", "max", "min", "any", "all"
+_TERMS = r"(\.\.\.)?[A-Za-z_]*(,(\.\.\.)?[A-Za-z_]*)*"
 
 
 def register_op(
@@ -24,6 +30,8 @@ def register_op(
     vjp: Rule | Sequence[Rule | None] | None = None,
     jvp: Rule | None = None,
     reads: Sequence[int | Literal["result"]] | None = None,
+    axes: str | None = None,
+    combine: Literal["sum", "prod", "max", "min", "any", "all"] | None = None,
 ) -> Callable[..., Any]:
     """Defines an op, and returns a function that runs it: `op(*operands, **attributes)`.
 
@@ -42,6 +50,9 @@ def register_op(
             Without it, forward mode is derived from `vjp`.
         reads: The positions of the operands whose values `vjp` uses, and "result" for `out`.
             A tape keeps only these, and passes specs for the others. By default it keeps all.
+        axes: Labels the axes of the operands and results as `einsum` does, with `_` for one that
+            must stay whole. A `Mesh` then runs the kernel on each shard, and gathers nothing.
+        combine: How the results of shards become one, where a label that the results lack is split.
     """
     if not isinstance(name, str) or not name:
         raise InvalidTypeError(
@@ -60,6 +71,7 @@ def register_op(
         OpDef(
             name=name,
             infer=_checked_shape_rule(shape_rule, rules),
+            axes=_axis_rule(name, axes, combine),
             kernel=_guarded_kernel(kernel),
             effects=Effects.CUSTOM,
             vjp=None if rules is None else _pullbacks(name, rules, reads),
@@ -73,6 +85,33 @@ def register_op(
     run.__name__ = run.__qualname__ = name
     run.__doc__ = kernel.__doc__
     return run
+
+
+def _axis_rule(name: str, axes: str | None, combine: str | None) -> AxisRule | None:
+    if combine not in (None, *_COMBINES) or (combine and axes is None):
+        raise InvalidArgumentError(
+            f"register_op: combine goes with axes, and is one of {', '.join(_COMBINES)}"
+        )
+    if axes is None:
+        return None
+    if not isinstance(axes, str) or not re.fullmatch(f"{_TERMS}->{_TERMS}", axes):
+        raise InvalidArgumentError(
+            f"register_op: axes has labels such as '...ij,...j->...i', not {axes!r}"
+        )
+    sides = [side.split(",") for side in axes.split("->")]
+    rule = labels.subscripts(axes, getattr(labels, combine.upper()) if combine else None)
+
+    def fits(term: str, x: TensorSpec) -> bool:
+        return x.ndim >= len(term) - 3 if term.startswith("...") else x.ndim == len(term)
+
+    def checked(operands: Specs, results: Specs, /, **attrs: Any) -> Labels:
+        for terms, specs in zip(sides, (operands, results), strict=True):
+            if len(terms) != len(specs) or not all(map(fits, terms, specs)):
+                shapes = ", ".join([str(x.shape) for x in specs])
+                raise InvalidArgumentError(f"{name}: the axes {axes!r} don't fit {shapes}")
+        return rule(operands, results)
+
+    return checked
 
 
 def _checked_shape_rule(shape_rule: Rule, rules: Sequence[Any] | None) -> Rule:

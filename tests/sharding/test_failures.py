@@ -1,0 +1,105 @@
+"""An error on any shard is the tensor's, and a write happens on all shards or none."""
+
+import contextlib
+import time
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand.errors import CancelledError, WorkerLostError
+from tests.faults.rig import GRACE
+from tests.sharding.plugin import picky
+from tests.sharding.support import check, traffic
+
+
+@pytest.fixture(params=[30, 60_000], ids=["small", "overwritten"])
+def numbers(request):
+    return np.arange(float(request.param))
+
+
+def test_an_error_on_one_shard_has_the_users_line_and_is_told_once(mesh):
+    mesh._crew.tile_bytes = 16
+    bad = picky(fh.asarray(np.arange(40) % 20, device=mesh))
+    for result in (bad, fh.sum(bad), bad[1:] - bad[:-1]):
+        with pytest.raises(ValueError, match=r"(?s)unlucky.*test_failures\.py:\d+"):
+            result.numpy()
+
+
+@pytest.mark.parametrize("kind", [fh.asarray, fh.Variable])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, bad: x.__iadd__(bad),
+        lambda x, bad: x.__setitem__(slice(1, None), bad[:-1]),
+        lambda x, bad: x.__setitem__(slice(None, None, -1), bad),
+    ],
+)
+def test_a_write_that_fails_on_one_shard_happens_on_none(mesh, numbers, kind, write):
+    x = kind(mesh.shard(-numbers, "all"))
+    write(x, picky(mesh.shard(numbers, "all")))
+    with pytest.raises(ValueError, match=r"(?s)unlucky.*skipped"):
+        x.numpy()
+    check(x + 0, -numbers)
+    x += 1
+    check(x + 0, 1 - numbers)
+
+
+def test_a_kernel_that_fails_on_one_shard_changes_none(mesh, numbers):
+    x = mesh.shard(numbers.astype(int), "all")
+    x **= mesh.shard(np.where(numbers == 29, -1, 2), "all")
+    with pytest.raises(ValueError, match="negative"):
+        x.numpy()
+    check(x, numbers.astype(int))
+
+
+def test_a_write_keeps_its_layout_and_needs_no_room_for_a_copy(session, mesh):
+    x = mesh.shard(np.zeros((3000, 1000)), "all")
+    ones, layout = fh.ones(1000, device=mesh), x.handle.layout
+    peaks = [session.stats(device).peak_bytes for device in mesh.devices]
+    with traffic(session) as sent:
+        x[5] = 1
+    assert not sent.messages.any()
+    x[:, 7] = 2
+    x += ones
+    assert x.handle.layout == layout and x.sum() == 3_000_000 + 6000 + 999
+    for device, peak in zip(mesh.devices, peaks, strict=True):
+        assert session.stats(device).peak_bytes < peak + 1_000_000
+
+
+@pytest.mark.parametrize("kind", [fh.asarray, fh.Variable])
+@pytest.mark.parametrize("names", [(), ("all",)])
+def test_a_cancel_that_finds_one_worker_behind_leaves_all_alike(session, mesh, gate, kind, names):
+    x = kind(mesh.shard(np.zeros(6), *names))
+    held = gate(fh.ones(1, device=mesh.devices[1]))
+    gate.wait_until_reached()
+    for _ in range(5):
+        x += 1
+    if not names:  # copies of a small tensor don't wait for each other
+        session.stats(mesh.devices[0])
+    session.cancel()
+    gate.open()
+    held.numpy()
+    with contextlib.suppress(CancelledError):
+        mesh.shard(x, "all").numpy()
+    check(x + 0, np.full(6, 0.0 if names else 5.0))
+
+
+def test_a_lost_worker_is_named_and_the_others_go_on(rig):
+    workers = rig.start(3)
+    session = rig.connect(recover=False)
+    devices = session.devices()
+    with fh.Mesh(devices):
+        x = fh.ones((1000, 1000))
+        assert (x + x.T).sum() == 2e6
+        workers[1].kill()
+        start = time.monotonic()
+        x += x.T
+        for result in (x, x.sum(), x[1:] - x[:-1]):
+            with pytest.raises(WorkerLostError, match="task:1"):
+                result.numpy()
+        assert time.monotonic() - start < GRACE
+    del x, result
+    with fh.Mesh(devices[::2]):
+        assert fh.ones((1000, 1000)).sum() == 1e6
+    assert [session.stats(device).live_bytes for device in devices[::2]] == [0, 0]
