@@ -29,6 +29,7 @@ from farhand_server.values import Failed
 _MAX_OPS = 2048
 _MAX_PASSING = 512  # ops in a row that run at once, each a little slower than with no backlog
 _MAX_LEAD = 128  # words
+_MAX_REST = 256
 _MAX_PLANS = 128
 _HARMLESS = frozenset({"define", "put"})  # commands that read no tensor, and that nobody awaits
 
@@ -107,6 +108,8 @@ class Backlog:
         self._stalled: list[_Op] = []  # writes whose targets others have yet to read
         self._turn = self._last_kept = self._batch = 0
         self._reads: list[int] = []
+        self._rest: list[int] = []  # words that the next batch starts with
+        self._carried = 0  # how many of those the running one has
         self._plan = functools.lru_cache(_MAX_PLANS)(Fused)
         self._routines = Routines(owner.templates, owner.values)
         # While all that waits has come from one batch: its cursor, and where routines might start.
@@ -114,9 +117,26 @@ class Backlog:
         self._last_end = 0, 0  # the batch and the position at which the latest group ended
         self._reached = 0  # the position after the first word of the instruction that is being read
 
-    @property
-    def oldest_batch(self) -> int:
-        return next(iter(self.ops.values())).batch
+    def begin(self, batch: pb.Batch) -> Cursor:
+        """Returns a cursor for a batch, which starts at what the last one has left over."""
+        code = batch.code[:]
+        self._carried = len(self._rest)
+        if self._rest:
+            code[:0], self._rest = self._rest, []
+        return Cursor(code)
+
+    def carries_over(self, cursor: Cursor, batch: pb.Batch) -> bool:
+        """Leaves the last few words to the next batch, so a routine sees a whole statement."""
+        rest = cursor.words_ahead(_MAX_REST)
+        if len(rest) < _MAX_REST and not batch.commands and cursor.position >= self._carried:
+            self._rest = rest
+        return bool(self._rest)
+
+    def executed(self, batch: pb.Batch) -> int:
+        """Returns the number of the last batch of which nothing is left."""
+        if self.ops:
+            return next(iter(self.ops.values())).batch - 1
+        return batch.number - 1 if self._rest else batch.number
 
     def upcoming(self) -> Iterator[int]:
         """Yields the ids that the waiting ops read, roughly in turn. Any thread may ask."""
@@ -222,7 +242,8 @@ class Backlog:
         if step and (links or step.role is Role.MAP):
             next(cursor.words)
             op = _Op(template, step, cursor.words_from(start), reads, self._turn)
-            op.scalars, op.links, op.batch = scalars, links, self._batch
+            op.scalars, op.links = scalars, links
+            op.batch = self._batch - 1 if start <= self._carried else self._batch
             self._keep(op)
             return True
         # An update in place would copy what is still to be read, and a large op needs the room.

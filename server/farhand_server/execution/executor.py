@@ -101,13 +101,15 @@ class Executor:
     def run(self, batch: pb.Batch) -> None:
         if self._queue and self._queue[0] is batch:
             self._queue.popleft()
-        self._cursor = cursor = Cursor(batch.code[:])
         backlog = self._backlog
+        self._cursor = cursor = backlog.begin(batch)
         try:
             if backlog.ops:
                 backlog.read_on(cursor, batch)
             while width := self._run_in_order(batch):
                 cursor.position -= width
+                if self._queue and backlog.carries_over(cursor, batch):
+                    break
                 backlog.open(cursor, batch)
         except KeyError as error:
             raise InvalidArgumentError(f"no template has the id {error}") from None
@@ -116,7 +118,7 @@ class Executor:
         if backlog.ops and not self._queue:
             backlog.flush()
         self._arrivals.store()
-        self._reply.executed = backlog.oldest_batch - 1 if backlog.ops else batch.number
+        self._reply.executed = backlog.executed(batch)
         self._flush()
 
     def _run_in_order(self, batch: pb.Batch) -> int:
