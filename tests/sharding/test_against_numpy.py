@@ -146,9 +146,15 @@ def whole_axes(rng, shape, axis):
     return lambda xp, x: xp.sort(x, axis=axis) + xp.argmax(x, axis=axis, keepdims=True), shape
 
 
+def sizes_from_values(rng, shape, axis):
+    return lambda xp, x: xp.concat(
+        [x[x > 0] * 2, xp.sort(xp.unique_values(x)), x[xp.argmax(x) % len(x)].reshape(-1)]
+    ), shape
+
+
 CASES = [
     *(pointwise, reduction, product, views, reshape, write, update, concat, stack, roll, diff),
-    *(pad, copies, triangles, whole_axes),
+    *(pad, copies, triangles, whole_axes, sizes_from_values),
 ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from farhand._remote import exchange
@@ -56,7 +56,7 @@ class Program:
         steps: Sequence[Step],
         results: Sequence[Form | Plain],
         first_free: Word,
-        spent: Iterable[Value] = (),
+        spent: Collection[Value] = (),
     ) -> None:
         self.results = results
         self.is_single = True
@@ -64,7 +64,7 @@ class Program:
         self.may_drift = False
         writer = _Writer(devices, first_free)
         writer.write(steps, spent)
-        self._templates = writer.templates
+        self._held = writer.templates, spent  # until the words that name them are queued
         words = {worker: words for worker, words in enumerate(writer.words) if words}
         self.size = sum(map(len, words.values()))
         self._links = [devices[worker]._link for worker in words]
