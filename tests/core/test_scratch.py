@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import farhand as fh
 from farhand_core.ops.base.cells import UNLIMITED, Cell
 from farhand_core.ops.base.labels import WHOLE
 from farhand_core.ops.base.libraries import scipy_for
@@ -17,6 +18,7 @@ from farhand_core.ops.base.registry import OPS, Effects
 from farhand_core.ops.base.scratch import ALLOWANCE
 from tests.core.axis_rules.calls import F32, F64, Held, calls_by_op
 from tests.core.axis_rules.test_axis_rules import specs_of
+from tests.support import W0
 
 SIZE = 3 << 19
 """Elements, of which one uncounted copy in double precision is well over the allowance."""
@@ -65,6 +67,7 @@ def enlarged(op, operands, attrs):
 def check(op, operands, attrs):
     plan = Plan(op, specs_of(operands), attrs, np)
     values = [Cell(np.array(x), UNLIMITED) if type(x) is Held else x for x in operands]
+    needs = plan.needs(values)
     tracemalloc.start()
     try:
         with np.errstate(all="ignore"):
@@ -72,7 +75,7 @@ def check(op, operands, attrs):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= plan.nbytes + ALLOWANCE, f"{op.name} of {specs_of(operands)}, {attrs}"
+    assert peak <= needs + ALLOWANCE, f"{op.name} of {specs_of(operands)}, {attrs}"
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -110,6 +113,8 @@ ALONG = {"axes": (0,), "sizes": (None,), "norm": "ortho"}
         ("fft rfft irfft", lambda: [line(F32, SIZE // 3)], ALONG),
         ("searchsorted", lambda: [np.arange(2 * SIZE, dtype="int32"), 0.5], {"side": "left"}),
         ("gather", lambda: [line(F64, 2000), line("int16")], {"pattern": ("index",)}),
+        ("gather", lambda: [line(F64), line(bool)], {"pattern": ("index",)}),
+        ("nonzero", lambda: [line(bool).reshape(-1, 2048)], {}),
         ("linspace", lambda: [0, 1], {"num": 2 * SIZE, "endpoint": True, "dtype": F32}),
         (
             "random_permutation random_integers",
@@ -123,6 +128,18 @@ def test_so_does_a_call_that_casts_or_cannot_be_cut(names, make, attrs):
     for name in names.split():
         more = [0, 9] * (name == "random_integers")
         check(OPS[name], make() + more, attrs | ({"axis": 0} if name == "vecdot" else {}))
+
+
+def test_a_worker_casts_in_parts_and_refuses_temporaries_that_do_not_fit():
+    with (
+        fh.LocalCluster(1, threads=2, memory_limit=40 << 20) as cluster,
+        fh.connect(cluster),
+        fh.device(W0),
+    ):
+        wide = fh.ones((4096, 4096), dtype=fh.int8) @ fh.ones(4096)  # 128 MiB, if it is cast whole
+        assert wide.min() == wide.max() == 4096
+        with pytest.raises(MemoryError):
+            fh.linalg.svdvals(fh.ones((2048, 2048), dtype=fh.float32))
 
 
 def resident(field):

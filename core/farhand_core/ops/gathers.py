@@ -39,7 +39,7 @@ from farhand_core.ops.views import (
     view_at,
     write_labels,
 )
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 
 def _selected_shape(
@@ -184,6 +184,14 @@ def _index_scratch(operands: Specs, results: Specs, **attrs: Any) -> int:
     )
 
 
+def _selected_bytes(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> int:
+    specs = [SCALAR_SPECS.get(type(y)) or TensorSpec(y.shape, y.dtype) for y in (x, *indices)]
+    masks = [y for y, spec in zip(indices, specs[1:], strict=True) if spec.dtype.kind == "b"]
+    count = max(int(xp.count_nonzero(xp.asarray(mask))) for mask in masks)
+    shape = _selected_shape(specs[0], pattern, specs[1:])
+    return math.prod(count if size is None else size for size in shape) * x.itemsize
+
+
 def _gather_axes(operands: Specs, results: Specs, *, pattern: Pattern) -> Labels:
     x, *indices = operands
     by_index = all(index.dtype.kind != "b" for index in indices)
@@ -210,6 +218,7 @@ GATHER = define(
     infer=lambda x, *indices, pattern: TensorSpec(_selected_shape(x, pattern, indices), x.dtype),
     axes=_gather_axes,
     kernel=_gather,
+    result_bytes=_selected_bytes,
     scratch=_index_scratch,
     cut=Cut(rereads=False),
     vjp=first_only(_gather_vjp),

@@ -155,6 +155,7 @@ NONZERO = define(
     infer=_nonzero_infer,
     axes=Unlabelled("it gives positions in the whole, and its values decide how many"),
     kernel=lambda xp, x: comparable(xp, x).nonzero(),
+    result_bytes=lambda xp, x: 8 * x.ndim * int(xp.count_nonzero(comparable(xp, x))),
     vjp=[None],
 )
 

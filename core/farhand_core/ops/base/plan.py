@@ -37,6 +37,7 @@ class Plan:
         "_copied",
         "_in_place",
         "_kernel",
+        "_measure",
         "always_aliases",
         "any_shape",
         "nbytes",
@@ -74,6 +75,9 @@ class Plan:
         else:
             self.scratch = parts.scratch_of(op, operands, self.results, attrs)
         self.nbytes += self.scratch
+        self._measure = None
+        if op.result_bytes and not all(spec.known for spec in self.results):
+            self._measure = functools.partial(op.result_bytes, xp, **attrs)
         self._copied = None  # for a view op that is told to copy, what gives the view
         if self.always_aliases and attrs.get("copy"):
             self._copied = bind(op.kernel, xp, operands, {**attrs, "copy": False})
@@ -83,6 +87,8 @@ class Plan:
 
     def needs(self, operands: list[Any]) -> int:
         """Returns the memory that running on these very operands needs."""
+        if self._measure:
+            return self.nbytes + self._measure(*operands)
         return 0 if self._aliases and self._aliases(*operands) else self.nbytes
 
     def reads(self, operands: list[Any]) -> Sequence[Any]:

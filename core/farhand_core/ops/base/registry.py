@@ -123,6 +123,8 @@ class OpDef:
             Where that depends on the layout, `aliases(*operands, **attrs)` tells.
         scratch: `scratch(operands, results, **attrs)` takes specs, and returns the most bytes that
             the kernel holds besides those. An op needs it if that can be over a few MiB.
+        result_bytes: `result_bytes(xp, *operands, **attrs)` measures results whose sizes depend on
+            values, so that room can be made for them first.
         cut: How a large call is run in parts, if it gains by that.
         effects: What it depends on or changes, besides its operands and results.
         vjp: A `Pullback` for each operand, or `None` for one that the result doesn't vary with.
@@ -143,6 +145,7 @@ class OpDef:
     in_place: Callable[..., Any] | None = None
     aliases: bool | Callable[..., bool] = False
     scratch: Callable[..., int] | None = None
+    result_bytes: Callable[..., int] | None = None
     cut: Cut | None = None
     effects: Effects = Effects.PURE
     vjp: Sequence[Pullback | None] | Callable[[int, int], Pullback | None] | None = None
