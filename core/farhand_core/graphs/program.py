@@ -176,7 +176,7 @@ class Program:
         def run_large(operands: list[Any]) -> Sequence[Any]:
             host.check_cancelled()
             if reuses and plan.can_overwrite(operands):
-                with host.ledger.reserved(0, operands):
+                with host.ledger.reserved(plan.scratch, operands):
                     return list(map(host.ledger.track, plan.run(operands, True)))
             with host.ledger.reading(plan.needs(operands), plan.reads(operands)):
                 arrays = plan.run(operands)

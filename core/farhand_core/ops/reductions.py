@@ -179,14 +179,14 @@ def _in_long_rows(
     keepdims: bool,
 ) -> Array:
     """Reduces a contiguous block. NumPy pays for each row as for dozens of elements."""
+    if block.dtype == float16:
+        block = halves.widened(block)
     if len(axis) == block.ndim:
         return reduce(block, axis=None, keepdims=keepdims)
     kept = _extent(block.shape, axis, True).kept
     count = math.prod(kept)
     length = block.size // count
     axes = sorted(axis)
-    if block.dtype == float16:
-        block = halves.widened(block)
     if axes == list(range(block.ndim - len(axes), block.ndim)):
         if is_float_sum and 4 < length <= _PAIRWISE_ROW:
             sums: Array = np.einsum("ij->i", block.reshape(count, length))
