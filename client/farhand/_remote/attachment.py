@@ -33,6 +33,9 @@ class Source(Protocol):
     def outgoing(self, sent: int) -> tuple[int, bytes] | None:
         """Returns the next batch for a connection that has sent up to `sent`, and its number."""
 
+    def patience(self) -> float:
+        """Returns the seconds after which `outgoing` may have a batch, though nothing happens."""
+
     def answered(self, attachment: Attachment) -> None:
         """Hears that a connection has reached the session."""
 
@@ -171,7 +174,7 @@ class Attachment:
                 sent, acknowledged = unsent[0], self._inbox.last
                 # Protobuf reads two messages in a row as one with the fields of both.
                 yield unsent[1] + pb.Batch(acknowledged=acknowledged).SerializeToString()
-            elif self._is_awaited or not _is_woken(wake):
+            elif self._is_awaited or not _is_woken(wake, self._source.patience()):
                 self._is_awaited = False
                 if acknowledged < self._inbox.last:
                     acknowledged = self._inbox.last
@@ -283,12 +286,12 @@ def is_silence(failure: pb.Failure) -> bool:
     return failure.error.kind == WorkerLostError.__name__ and not failure.origin
 
 
-def _is_woken(wake: SimpleQueue[None]) -> bool:
-    """Waits a little for news, and takes all that there is."""
+def _is_woken(wake: SimpleQueue[None], patience: float) -> bool:
+    """Waits a little for news, and takes all that there is. Running out of patience is news."""
     try:
-        wake.get(timeout=_LINGER)
+        wake.get(timeout=min(max(patience, _LINGER / 100), _LINGER))
     except Empty:
-        return False
+        return patience < _LINGER
     while not wake.empty():
         wake.get()
     return True

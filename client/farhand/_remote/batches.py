@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ WINDOW_WORDS = 32 * BATCH_WORDS
 WINDOW_BYTES = 32 * BATCH_BYTES
 
 _FILL_SECONDS = 0.002  # from this to twice this, for a batch to fill
+_SECONDS_EACH = 0.002  # between batches to an idle worker, for each other that gets the same ops
 _IDLE_BATCHES = 2  # while fewer are unexecuted, the worker may be about to run dry
 
 
@@ -34,6 +37,8 @@ class Batches:
 
     Attributes:
         limit: The words that make a batch full.
+        company: How many other workers got the latest op too, none of which waits for this one.
+            A batch to each costs as much as a hundred ops, so with more, each gets fewer batches.
         reached: The latest milestone that the worker has reached.
         on_seal: Hears of each batch, under `lock`.
     """
@@ -41,6 +46,7 @@ class Batches:
     def __init__(self) -> None:
         self.code: list[int] = []
         self.limit = BATCH_WORDS
+        self.company = 0
         self.lock = Lock()
         self.reached = 0
         self.on_seal: Callable[[Sealed], object] = bool
@@ -50,6 +56,7 @@ class Batches:
         self._pins: list[object] = []
         self._nbytes = 0
         self._urgent = False
+        self._sealed_at = 0.0
         self._outbox: Outbox[Sealed] = Outbox()
         self._sent_words = 0
         self._sent_bytes = 0
@@ -107,7 +114,14 @@ class Batches:
     @property
     def is_due(self) -> bool:
         """Tells whether what has gathered should leave now, as opposed to growing."""
-        return len(self._outbox) < _IDLE_BATCHES or self._urgent or self.is_full
+        return self._urgent or self.is_full or self.delay <= 0
+
+    @property
+    def delay(self) -> float:
+        """The seconds until what has gathered is due, if it doesn't grow and no reply comes."""
+        if len(self._outbox) >= _IDLE_BATCHES:
+            return math.inf
+        return self._sealed_at + self.company * _SECONDS_EACH - time.monotonic()
 
     def pace(self, seconds: float) -> None:
         """Fits the size of batches to a program that took `seconds` to fill the last.
@@ -115,8 +129,9 @@ class Batches:
         A busy program lets the sender run only at a full batch. So with large batches the worker
         starts late, and with small ones the sending costs more than the ops.
         """
+        seconds /= 1 + self.company
         if seconds < _FILL_SECONDS:
-            self.limit = min(2 * self.limit, BATCH_WORDS)
+            self.limit = min(2 * self.limit, BATCH_WORDS * (2 if self.company else 1))
         elif seconds > 2 * _FILL_SECONDS:
             self.limit = max(self.limit // 2, BATCH_WORDS // 4)
 
@@ -138,6 +153,7 @@ class Batches:
             del self.code[:count]
             sealed = Sealed(batch, batch.SerializeToString(), self._nbytes, self._pins)
             self._outbox.add(sealed)
+            self._sealed_at = time.monotonic()
             self._sent_words += count
             self._sent_bytes += self._nbytes
             self._commands, self._pins, self._nbytes, self._urgent = [], [], 0, False

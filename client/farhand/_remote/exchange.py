@@ -14,7 +14,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from farhand._remote import spanning
 from farhand._remote.ids import new_id
@@ -23,6 +23,11 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 SEND, RECEIVE, AGREE = new_id(), new_id(), new_id()
 """Templates that have these ids on every worker which has been introduced to another."""
+
+drain = collections.deque[Any](maxlen=0).extend
+"""Runs an iterator to its end. Over C callables, no other thread and no Ctrl-C gets in between."""
+
+_extend = list.extend
 
 _TENSOR, _INT = pb.OPERAND_KIND_TENSOR, pb.OPERAND_KIND_INT
 _TEMPLATES = (
@@ -67,16 +72,33 @@ def agreement(links: Sequence[Link]) -> list[Neighbours]:
     ]
 
 
+class Queues:
+    """Those of several links, which get their instructions together.
+
+    Args:
+        is_apart: Whether those instructions never have one of the workers wait for another.
+    """
+
+    def __init__(self, links: Sequence[Link], *, is_apart: bool = False) -> None:
+        self._codes = [link.batches.code for link in links]
+        self._queues = list(zip(links, self._codes, strict=True))
+        self._links = links
+        self._company = len(links) - 1 if is_apart else 0
+
+    def submit(self, words: Iterable[Iterable[int]]) -> None:
+        """Queues instructions on each link: on all, or after a Ctrl-C on none."""
+        drain(map(_extend, self._codes, words))
+        if not self._company:
+            for link in self._links:
+                if link.batches.company or len(link.batches.code) > link.mark:
+                    link.flush()  # all of them first, since attending to one may wait for others
+        for link, code in self._queues:
+            if len(code) > link.mark:
+                link.attend(self._company)
+
+
 def submit(links: Sequence[Link], words: Iterable[Iterable[int]]) -> None:
-    """Queues instructions on each of several links: on all, or after a Ctrl-C on none."""
-    codes = [link.batches.code for link in links]
-    # This is one call into C, which neither a signal handler nor another thread can interrupt.
-    collections.deque(map(list.extend, codes, words), maxlen=0)
-    due = [link for link in links if len(link.batches.code) > link.mark]
-    for link in due:
-        link.flush()  # all of them first, since attending to one may wait for the others
-    for link in due:
-        link.attend()
+    Queues(links).submit(words)
 
 
 def _define(link: Link) -> None:

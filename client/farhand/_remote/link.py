@@ -169,9 +169,10 @@ class Link:
 
     def flush(self) -> None:
         """Gets what was queued moving, and never waits."""
+        self.batches.company = 0
         self.attachment.wake.put(None)
 
-    def attend(self) -> None:
+    def attend(self, company: int = 0) -> None:
         """Gets what was queued moving, and waits if the worker is too far behind."""
         self._check_process()
         if self._synchronous:
@@ -183,7 +184,7 @@ class Link:
         elif self.failure is not None:
             self.discard()
         else:
-            self.mark = self.batches.limit
+            self.mark, self.batches.company = self.batches.limit, company
             self.attachment.wake.put(None)
             if self.is_held or not self.batches.has_room:
                 seconds = time.monotonic() - self._resumed
@@ -302,6 +303,9 @@ class Link:
             self._seal()
         unsent = self.batches.after(sent)
         return (unsent[0].batch.number, unsent[0].data) if unsent else None
+
+    def patience(self) -> float:
+        return self.batches.delay if self.batches.company and self.batches.code else math.inf
 
     def answered(self, attachment: Attachment) -> None:
         self.incarnations.add(attachment.info.incarnation)

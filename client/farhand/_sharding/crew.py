@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from farhand._remote.device import RemoteDevice
 from farhand._sharding.grids import Grid, Names
@@ -16,9 +14,6 @@ MIN_SHARD_BYTES = 1 << 20
 
 _TILES_TO_A_LIMIT = 16  # an op's operands and results must fit in memory together
 _LOPSIDED = 1.5  # times a fair share
-
-drain = collections.deque[Any](maxlen=0).extend
-"""Runs an iterator to its end. Over C callables, no other thread and no Ctrl-C gets in between."""
 
 
 class Crew:

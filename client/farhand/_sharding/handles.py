@@ -7,10 +7,11 @@ from threading import get_ident
 from types import MethodType
 
 from farhand._remote import moves
+from farhand._remote.exchange import drain
 from farhand._remote.handles import RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._runtime.device import Device, TensorHandle
-from farhand._sharding.crew import Crew, drain
+from farhand._sharding.crew import Crew
 from farhand._sharding.layouts import Layout, shape_of
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.specs import TensorSpec

@@ -67,7 +67,9 @@ class Program:
         self._held = writer.templates, spent  # until the words that name them are queued
         words = {worker: words for worker, words in enumerate(writer.words) if words}
         self.size = sum(map(len, words.values()))
-        self._links = [devices[worker]._link for worker in words]
+        links = [devices[worker]._link for worker in words]
+        is_apart = not any(isinstance(step, Move | Agreed) for step in steps)
+        self._submit = exchange.Queues(links, is_apart=is_apart).submit
         # A run works out each distinct word once, and each worker's getter picks its own.
         distinct = list(dict.fromkeys(itertools.chain([SITE, (0, 1)], *words.values())))
         self._constants = [word for word in distinct if type(word) is int]
@@ -94,7 +96,7 @@ class Program:
         words = [*self._constants, *map(_add, self._sources(given), self._offsets)]
         if self._negated:
             words += [-words[place] for place in self._negated]
-        exchange.submit(self._links, [*map(_call, self._getters, _repeat(words))])
+        self._submit([*map(_call, self._getters, _repeat(words))])
         return result
 
 
