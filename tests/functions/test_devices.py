@@ -171,7 +171,7 @@ def check_memory_limit():
     one = fh.ones(1)
     too_much = [
         lambda x: fh.sum(fh.tile(x, (2 << 20,))),
-        lambda x: fh.sum(fh.exp(fh.broadcast_to(x, (2 << 20,))) + 1),
+        lambda x: fh.exp(fh.broadcast_to(x, (2 << 20,))) + 1,
         lambda x: fh.sum(fh.stack([fh.tile(x + i, (8000,)) for i in range(200)])[0]),
         lambda x: fh.while_loop(lambda y: y[0] > 0, lambda y: fh.concat([y, y]), x),
     ]

@@ -55,7 +55,7 @@ class Remembered:
         copies = self._copies.copy().items()
         small = sum(copy.nbytes for _, copy in copies if copy.nbytes <= self._trifle)
         for key, copy in sorted(copies, key=lambda item: -item[1].nbytes):
-            if self._is_stale(copy) and self._copies.pop(key, None):
+            if self._is_stale(copy) and self._copies.pop(key, None) is not None:
                 if copy.nbytes <= self._trifle:
                     if small <= self._trifle:
                         self._copies[key] = copy._replace(used_at=self._clock)

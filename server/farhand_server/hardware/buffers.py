@@ -8,6 +8,7 @@ them may read it at any time. Only a write has to pin it first.
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -48,7 +49,7 @@ class Buffer(weakref.ref[Any]):
 
 
 class LargeBuffer(Buffer):
-    """One that is worth spilling. Whoever moves its bytes holds the memory's lock, and the array.
+    """One that is worth spilling. Whoever moves its bytes holds its `lock`, and the array.
 
     Attributes:
         account: The session that made it.
@@ -68,6 +69,7 @@ class LargeBuffer(Buffer):
         "account",
         "is_filling",
         "is_settled",
+        "lock",
         "pins",
         "spilled",
         "used_at",
@@ -80,6 +82,7 @@ class LargeBuffer(Buffer):
     def start(self, account: Account, now: int) -> None:
         self.account = self.user = account
         self.used_at = now
+        self.lock = threading.Lock()
         self.pins = self.spilled = 0
         self.is_filling = False
         self.is_settled = True

@@ -26,7 +26,10 @@ now = itertools.count().__next__
 
 
 class Residence:
-    """The half of `Memory` that moves bytes, all under one lock. The other half says when.
+    """The half of `Memory` that moves bytes. The other half says when.
+
+    One lock covers every change of where bytes are. Reading straight from disk changes nothing,
+    and takes only the buffer's own.
 
     Attributes:
         used: The bytes that are in memory, or reserved.
@@ -60,7 +63,7 @@ class Residence:
         """Raises if any of those bytes are on disk and damaged."""
         if (buffer := self._find(array)) is not None:
             for number in sorted(buffer.missing(array, start, end)):
-                with self._lock:
+                with buffer.lock:
                     buffer.check(number)
 
     def streamed(self, array: Array, pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -112,7 +115,8 @@ class Residence:
         before = buffer.spilled
         try:
             if not buffer.pins and (owner := buffer()) is not None:
-                buffer.write_out(owner, self.disk)
+                with buffer.lock:
+                    buffer.write_out(owner, self.disk)
         finally:
             buffer.is_settled = not buffer.absent
         nbytes = buffer.spilled - before
@@ -127,7 +131,8 @@ class Residence:
             for buffer, chunks in wanted.items():
                 buffer.used_at = now()
                 for number in sorted(chunks):
-                    nbytes = buffer.read_in(number)
+                    with buffer.lock:
+                        nbytes = buffer.read_in(number)
                     self.spilled -= nbytes
                     unread -= nbytes
         finally:
@@ -142,7 +147,7 @@ class Residence:
     def _shed(self, buffers: Iterable[LargeBuffer]) -> None:
         for buffer in buffers:
             if buffer.absent:
-                with self._lock:
+                with buffer.lock:
                     buffer.shed()
 
     @contextlib.contextmanager
