@@ -274,3 +274,17 @@ def test_a_shard_that_misses_the_verdict_never_shows_its_old_values(apart):
     for _ in range(2):
         with pytest.raises(errors.WorkerLostError, match=full_name(0)):
             shards[1].numpy()
+
+
+def test_a_worker_that_dies_before_it_votes_is_named_and_nothing_is_written(rig, gate):
+    *_, victim = rig.start(3)
+    rig.connect()
+    shards = [fh.zeros(MIB, device=task) for task in WORKERS[:3]]
+    ones = [fh.ones(1, device=task) for task in WORKERS[:3]]
+    gate(ones[2])
+    write_together(shards, ones)
+    gate.wait_until_reached()
+    victim.kill()
+    with within(GRACE), pytest.raises(errors.WorkerLostError, match=full_name(2)):
+        shards[1][0].numpy()
+    assert [float(shard.max()) for shard in shards[:2]] == [0, 0]

@@ -258,7 +258,9 @@ class Inbox:
         self._reported = self._confirmed = self._receives
         if not self.loss:
             taken = pb.Taken(peer=self._number, count=self._receives)
-            self._desk.home.reply(pb.Reply(undelivered=[taken]))
+            # Not from here: a reply takes the session's lock, whose holder may want the post's.
+            with contextlib.suppress(RuntimeError):  # out of threads, but queued all the same
+                self._desk.readers.submit(self._desk.home.reply, pb.Reply(undelivered=[taken]))
 
     def _hang_up(self, failure: pb.Failure) -> None:
         if self._line:
