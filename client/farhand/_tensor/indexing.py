@@ -41,7 +41,7 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
     """Reads a basic key. Any other, or a wrong one, is left to `parse`. `x` has known sizes."""
     shape = x.shape
     entries = key if type(key) is tuple else (key,)
-    if len(entries) == len(shape):  # the usual way to name one element
+    if entries and type(entries[-1]) is int and len(entries) == len(shape):  # likely one element
         for axis, entry in enumerate(entries):
             if type(entry) is not int or not 0 <= entry < shape[axis]:
                 break

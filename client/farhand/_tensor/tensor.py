@@ -92,7 +92,8 @@ class Tensor(NumPyMethods, Operators, Protocols):
     def dtype(self) -> DType:
         """The type of the elements, as a NumPy dtype."""
         handle = self._handle
-        return (handle.outline if handle else self._source.spec).dtype
+        spec: TensorSpec = handle.outline if handle else self._source.spec
+        return spec.dtype
 
     @property
     def ndim(self) -> int:
@@ -145,7 +146,7 @@ class Tensor(NumPyMethods, Operators, Protocols):
         if type(key) is Tensor and _selects(key):
             return apply(GATHER, self, key, pattern=("index",))
         if type(self) is Tensor and (step := slice_of(self, key)):
-            root = self if self._source is None else self._source.root
+            root: Any = self if self._source is None else self._source.root
             whole = root._handle
             if step.spec.ndim or "." in step.form:
                 return Tensor(None, View(root, step, whole.device))
@@ -159,12 +160,12 @@ class Tensor(NumPyMethods, Operators, Protocols):
         pattern, operands, basic = parse(key, shape)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
         entries = len(key) if isinstance(key, tuple) else 1
-        element = pattern.count("index") == len(shape) == entries
-        if basic and element:
+        is_element = pattern.count("index") == len(shape) == entries
+        if basic and is_element:
             return apply(GETITEM, self, *operands, pattern=pattern, copy=True)
         if basic:
             return self._view(GETITEM, *operands, pattern=pattern, copy=False)
-        if element or not are_scalars(operands):
+        if is_element or not are_scalars(operands):
             return apply(GATHER, self, *operands, pattern=pattern)
         return self._view(SELECT, *map(as_operand, operands), pattern=without_gaps(pattern))
 
@@ -172,7 +173,7 @@ class Tensor(NumPyMethods, Operators, Protocols):
         if type(key) is Tensor and _selects(key):
             self._scatter(("index",), [key], value, accumulate=False)
             return
-        root = self._source.root if type(self._source) is View else self
+        root: Any = self._source.root if type(self._source) is View else self
         view: Any = value._source if isinstance(value, Tensor) else None
         is_own = type(view) is View and view.root is root
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
@@ -347,7 +348,7 @@ class Tensor(NumPyMethods, Operators, Protocols):
 
     def _detached(self, value: Any) -> Operand:
         """Returns `value` as an operand that leaves this tensor's memory free to be overwritten."""
-        root = self._source.root if type(self._source) is View else self
+        root: Any = self._source.root if type(self._source) is View else self
         if not isinstance(value, Tensor):
             return value if type(value) in SCALAR_SPECS else _sent(value, root.device)
         view = value._source
