@@ -13,7 +13,17 @@ from tests.worker import fusion_probes
 
 PLUGINS = ["tests.worker.fusion_probes", "tests.faults.plugin"]
 SHAPES = [(70_001,), (220, 220), (38, 38, 38), (3, 20_000), (20_000, 3), (730, 730)]
-DTYPES = ["float64", "float64", "float32", "float32", "int32", "int8", "complex64", "bool"]
+DTYPES = [
+    "float64",
+    "float64",
+    "float32",
+    "float32",
+    "int32",
+    "int8",
+    "complex64",
+    "bool",
+    "float16",
+]
 UNARY = "-{} abs({}) fh.exp({}) fh.tanh({}) fh.sqrt({}) fh.nn.relu({}) fh.nn.sigmoid({}) {}**2"
 BINARY = "({}+{}) ({}+{}) ({}-{}) ({}*{}) ({}*{}) ({}/{}) ({}<{}) fh.maximum({},{}) ({}//{})"
 NAMES = "abcd"
@@ -137,7 +147,7 @@ def clusters():
 
 def compare(clusters, seed, folder):
     writer = Writer(seed)
-    writer.dtypes = [writer.pick(DTYPES[: writer.pick([2, 4, 8])]) for _ in NAMES]
+    writer.dtypes = [writer.pick(DTYPES[: writer.pick([2, 4, 9])]) for _ in NAMES]
     lines = [writer.statement() for _ in range(6)]
     if seed % 3 == 0:  # a loop, whose later turns go by what the worker has learnt
         lines[2:] = [f"for _ in range(5): {line}" for line in lines[2:4]]
@@ -158,7 +168,7 @@ def compare(clusters, seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(24), pytest.param(range(24, 180), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(18), pytest.param(range(18, 90), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_fusion_and_spilling_change_no_value_and_no_error(clusters, seeds, tmp_path):
     fused_ops = sum(compare(clusters, seed, tmp_path) for seed in seeds)

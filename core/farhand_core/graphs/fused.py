@@ -163,7 +163,7 @@ class Fused:
         nbytes += sweep.scratch_bytes * (threads.count() if sweep.is_shared else 1)
         if times is not None:
             sweep = _timed(sweep, owners, [x - self._count for x in self._reductions], times)
-        with ledger.reserved(nbytes, operands):
+        with (ledger.reserved if homes else ledger.reading)(nbytes, operands):
             results = {value: operands[home] for value, home in homes.items()}
             for value in fresh:
                 results[value] = self._allocate(value, operands, order)

@@ -154,7 +154,7 @@ class Program:
             case ir.WHILE_LOOP:
                 return self._loop(node, *programs)
             case ir.FUSED:
-                return self._fused(node.bodies[0], *programs, over)
+                return self._fused(node.bodies[0], programs[0], over)
             case ir.GRADIENT:
                 raise UnsupportedError("a gradient over unknown sizes can't run as one op")
         specs, reuses = tuple(map(spec_of, node.inputs)), node.overwrites and 0 in over

@@ -7,6 +7,7 @@ releases that followed it have shown which results nobody will ever look at.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -28,6 +29,7 @@ from farhand_server.values import Failed
 
 _MAX_OPS = 2048
 _MAX_PASSING = 512  # ops in a row that run at once, each a little slower than with no backlog
+_MAX_LINKS = 4
 _MAX_LEAD = 128  # words
 _MAX_REST = 256
 _MAX_PLANS = 128
@@ -230,15 +232,13 @@ class Backlog:
                 runner = template.prepare(operands, signature)
         scalars = [x if type(x) in SCALAR_SPECS else None for x in operands]
         step = runner.step if type(runner) is LargeRunner else None
-        fusible = []
-        for position, x in enumerate(operands):
-            if type(x) is _Op and step and step.can_take(position, x.step):
-                fusible.append(x.id)
-            elif type(x) is _Op:
-                operands[:] = [y if type(y) is _Op else None for y in operands]  # pins nothing
+        awaited = [(position, x) for position, x in enumerate(operands) if type(x) is _Op]
+        operands.clear()  # or they would look shared to the ops that run now
+        for position, x in awaited:
+            # The many parts of a concatenation are better finished one by one.
+            if not (step and step.can_take(position, x.step)) or len(awaited) > _MAX_LINKS:
                 self._force(x)
-        operands.clear()
-        links = [id for id in fusible if id in self.ops]
+        links = [x.id for _, x in awaited if x.id in self.ops]
         if step and (links or step.role is Role.MAP):
             next(cursor.words)
             op = _Op(template, step, cursor.words_from(start), reads, self._turn)
@@ -392,7 +392,7 @@ class Backlog:
         )
 
     def _run_alone(self, op: _Op) -> None:
-        over = self._done_with({id: op.reads.count(id) for id in op.reads})
+        over = self._done_with(collections.Counter(op.reads))
         # An operand that others are still to read must look shared, or it might be overwritten.
         shared = [self._values.get(id) for id in op.reads[:1] if id in self.readers]
         releases = [-id for id in over if id in self._released and id != op.replaces]

@@ -177,6 +177,7 @@ class Executor:
         self._damage.mend(None)  # shared variables outlive the session
         self.values.clear()
         self.templates.clear()
+        self._queue.clear()
         self.post.close()
         self.rendezvous.close()
         self._peers.close()
