@@ -140,7 +140,7 @@ class LargeBuffer(Buffer):
         """Raises if an absent chunk is damaged, and leaves it absent."""
         if number in self.absent:
             self._verify(number)
-            self._chunk(number).release()
+            self.shed()  # the system maps a chunk's neighbours along with it
 
     def shed(self) -> None:
         """Gives back the memory that readers of absent chunks have made the system fill."""

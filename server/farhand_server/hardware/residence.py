@@ -135,6 +135,7 @@ class Residence:
                         nbytes = buffer.read_in(number)
                     self.spilled -= nbytes
                     unread -= nbytes
+            self._shed(wanted)
         finally:
             self.used -= unread
 
