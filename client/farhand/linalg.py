@@ -161,7 +161,7 @@ def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LstsqR
     a = a.astype(dtype, copy=False)
     targets = (b if b.ndim == 2 else b[:, None]).astype(dtype, copy=False)
     if rcond is not None and to_float(rcond, "rcond") < 0:  # as in LAPACK
-        rcond = finfo(dtype).eps
+        rcond = finfo(dtype).eps / 2
     u, s, vh = svd(a, full_matrices=False)
     counted = s > s[:1] * _tolerance(a, rcond)
     x = vh.conj().T @ (u.conj().T @ targets / where(counted, s, math.inf)[:, None])

@@ -163,7 +163,7 @@ def test_ops_that_came_with_the_second_format_keep_their_meanings(device):
 
 def test_the_ops_of_the_numpy_namespace_keep_their_meanings(device):
     values = fh.fetch(graphs.load(SAMPLE.with_name("version_2_numpy_ops.function"))())
-    assert len(values) == 38
+    assert len(values) == 40
     for computed, recorded in zip(values[::2], values[1::2], strict=True):
         np.testing.assert_allclose(computed, recorded, rtol=1e-9, strict=True)
 

@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from farhand._base import late
 from farhand._base.conversion import Ints, to_int, to_ints
-from farhand._tensor.layouts import axes_in_order, is_contiguous
+from farhand._tensor.flat import Flags, Flat
+from farhand._tensor.layouts import axes_in_order, is_contiguous, layout
 from farhand._tensor.outputs import stored
 from farhand._tensor.reducing_methods import ReducingMethods
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.base.promotion import Axes
+from farhand_core.ops.base.registry import lookup
+from farhand_core.ops.copies import REINTERPRET
 from farhand_core.ops.elementwise import IMAG
-from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS
+from farhand_core.ops.views import COMPLEX_PART, PERMUTE_DIMS, WRITABLE
 
 if TYPE_CHECKING:
     from farhand._tensor.tensor import Tensor
@@ -74,8 +79,49 @@ class NumPyMethods(ReducingMethods):
         """The bytes that the elements take."""
         return math.prod(map(int, self.shape)) * int(self.dtype.itemsize)
 
-    def astype(self: Any, dtype: Any, *, copy: bool = True) -> Tensor:
+    @property
+    def flags(self: Any) -> Flags:
+        """NumPy's flags, for the layout that it would give this tensor."""
+        path = self._step.path()[0] if self._step else ()
+        writeable = all(lookup(name) in WRITABLE for name, *_ in path)
+        is_dense = is_contiguous(self.T if self.ndim > 1 else self)
+        return Flags(is_contiguous(self), is_dense, self._step is None, writeable)
+
+    @property
+    def strides(self: Any) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis, unless the tensor has gaps."""
+        root, step = self._lineage
+        view = layout(root, *(step.path() if step else ((), [])))
+        # NumPy's `as_strided` would take the strides of a view with gaps to a copy that has none.
+        if view is None or not (view.flags.c_contiguous or view.flags.f_contiguous):
+            raise AttributeError("a tensor with gaps has no strides; take those of its .copy()")
+        return view.strides
+
+    @property
+    def flat(self) -> Flat:
+        """The elements along one axis, to read and to assign to."""
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        Flat(self)[:] = values
+
+    def view(self: Any, dtype: Any = None) -> Tensor:
+        """Returns a view. With another dtype, it has the same bytes and is read-only."""
+        is_same = dtype is None or as_dtype(dtype) == self.dtype
+        view: Tensor = self[...] if is_same else self._view(REINTERPRET, dtype=as_dtype(dtype))
+        return late.xp.Tensor(view.handle) if self._is_scalar else view
+
+    def tobytes(self: Any, order: Any = "C") -> bytes:
+        """Waits for the values and returns their bytes."""
+        return bytes(self.flatten(order).numpy().tobytes())
+
+    def astype(
+        self: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+    ) -> Tensor:
         """Returns the values cast to `dtype`."""
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise InvalidTypeError(f"astype: {self.dtype} to {dtype} breaks the rule {casting!r}")
         return late.xp.astype(self, as_dtype(dtype), copy=copy)
 
     def fill(self: Any, value: Any) -> None:
@@ -119,9 +165,25 @@ class NumPyMethods(ReducingMethods):
         """Repeats each element, or each slice along `axis`."""
         return late.xp.repeat(self, repeats, axis=axis)
 
-    def take(self: Any, indices: Any, axis: int | None = None, out: Any = None) -> Tensor:
+    def take(
+        self: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+    ) -> Tensor:
         """Returns the slices at `indices` along `axis`, or else the flat tensor's elements."""
+        if mode != "raise":
+            return late.xp.numpy.take(self, indices, axis, out, mode)
         return stored("take", late.xp.take(self, indices, axis=axis), out)
+
+    def put(self: Any, indices: Any, values: Any, mode: str = "raise") -> None:
+        """Writes `values` at flat positions."""
+        late.xp.numpy.put(self, indices, values, mode)
+
+    def compress(self: Any, condition: Any, axis: int | None = None, out: Any = None) -> Tensor:
+        """Returns the slices along `axis` for which `condition` is true."""
+        return late.xp.numpy.compress(condition, self, axis, out)
+
+    def choose(self: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
+        """Returns for each element that of the one of `choices` which it numbers."""
+        return late.xp.numpy.choose(self, choices, out, mode)
 
     def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
         """Returns a read-only view of the diagonal of two axes, as the last axis."""
@@ -173,6 +235,14 @@ class NumPyMethods(ReducingMethods):
     def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
         """Sorts in place along `axis`. The sort is stable for every `kind`."""
         self[...] = late.xp.sort(self, axis=axis)
+
+    def argpartition(self: Any, kth: Any, axis: int | None = -1) -> Tensor:
+        """Returns the positions that sort along `axis`, and so partition it at `kth`."""
+        return late.xp.numpy.argpartition(self, kth, axis)
+
+    def partition(self: Any, kth: Any, axis: int = -1) -> None:
+        """Sorts in place along `axis`, which partitions it at `kth`."""
+        self[...] = late.xp.numpy.partition(self, kth, axis)
 
 
 def _array_to_set(x: Tensor) -> Tensor:

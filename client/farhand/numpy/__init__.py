@@ -11,7 +11,6 @@ import typing as _typing
 import numpy as _numpy
 from numpy import e, euler_gamma, inf, nan, newaxis, pi
 
-from farhand._tensor.tensor import Tensor as ndarray
 from farhand.numpy import fft, lib, linalg, random
 from farhand.numpy._bits import packbits, unpackbits
 from farhand.numpy._creation import (
@@ -74,9 +73,9 @@ from farhand.numpy._statistics import (
 from farhand.numpy._types import (
     ScalarType, bool_, byte, can_cast, cdouble, common_type, complex128, complex64, csingle, double,
     float16, float32, float64, half, int16, int32, int64, int8, int_, intc, intp, iscomplexobj,
-    isdtype, isfortran, isrealobj, isscalar, long, longlong, min_scalar_type, ndim, result_type,
-    shape, short, single, size, ubyte, uint, uint16, uint32, uint64, uint8, uintc, uintp, ulong,
-    ulonglong, ushort,
+    isdtype, isfortran, isrealobj, isscalar, long, longlong, min_scalar_type, ndarray, ndim,
+    result_type, shape, short, single, size, ubyte, uint, uint16, uint32, uint64, uint8, uintc,
+    uintp, ulong, ulonglong, ushort,
 )
 from farhand.numpy._ufunc import ufunc
 from farhand.numpy._ufuncs import (

@@ -14,9 +14,10 @@ from farhand._array.data_types import result_type
 from farhand._array.manipulation import broadcast_to, moveaxis, with_axes
 from farhand._array.searching import where
 from farhand._base.conversion import to_int, to_ints
+from farhand._tensor.flat import Flat
 from farhand._tensor.layouts import is_contiguous
 from farhand._tensor.tensor import Tensor
-from farhand.numpy._operands import as_given, cast, checked, counting, tensor, tensors
+from farhand.numpy._operands import as_given, cast, checked, counting, lined_up, tensor, tensors
 from farhand.numpy._operands import require as need
 from farhand.numpy._routing import LeftToNumPy, implements, numpys
 from farhand_core.dtypes import BUILTIN, float64
@@ -33,12 +34,11 @@ def _place(device: Any, like: Any = None, order: Any = None) -> Any:
 
 
 def _converted(a: Any, dtype: Any, device: Any, copy: bool | None) -> Tensor:
-    if isinstance(a, np.ma.MaskedArray) if type(a).__module__.startswith("numpy.ma") else False:
-        raise LeftToNumPy
-    inner = getattr(a, "data", None) if hasattr(a, "dims") else None  # as in a `DataArray`
-    return creation.asarray(
-        inner if isinstance(inner, Tensor) else a, dtype, device=device, copy=copy
-    )
+    if isinstance(a, Flat):
+        a = a[:]
+    elif hasattr(a, "dims") and isinstance(getattr(a, "data", None), Tensor):  # a `DataArray`
+        a = a.data
+    return creation.asarray(a, dtype, device=device, copy=copy)
 
 
 @_converts
@@ -240,13 +240,33 @@ def linspace(
     device: Any = None,
 ) -> Any:
     device = _place(device, start if isinstance(start, Tensor) else stop)
-    points = creation.linspace(start, stop, num, dtype=dtype, device=device, endpoint=endpoint)
+    if np.ndim(start) or np.ndim(stop):
+        points = _spaced(start, stop, num, endpoint, dtype)
+        points = points if device is None else points.to_device(device)
+    else:
+        points = creation.linspace(start, stop, num, dtype=dtype, device=device, endpoint=endpoint)
     points = moveaxis(points, 0, axis) if axis else points
     if not retstep:
         return points
     start, stop = (x if type(x) in SCALAR_SPECS else as_given(x) for x in (start, stop))
     steps = to_int(num, "num") - bool(endpoint)
     return points, np.subtract(stop * 1.0, start * 1.0) / steps if steps > 0 else np.nan
+
+
+def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> Tensor:
+    """Is `linspace` between bounds that have axes."""
+    need(to_int(num, "num") >= 0, f"linspace: can't make {num} points")
+    first, last = tensors(start, stop)
+    wide = result_type(
+        *(x if type(x) in SCALAR_SPECS else t for x, t in [(start, first), (stop, last)]), 1.0
+    )
+    first, last = cast(first, wide), cast(last, wide)
+    step = (last - first) / max(num - bool(endpoint), 1)
+    points = lined_up(cast(counting(num, step), wide), 0, step.ndim + 1) * step + first
+    if endpoint and num > 1:
+        points[-1] = last
+    is_whole = dtype is not None and np.dtype(dtype).kind in "iu"
+    return cast(elementwise.floor(points) if is_whole else points, dtype)
 
 
 @numpys

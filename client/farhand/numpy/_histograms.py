@@ -19,6 +19,7 @@ from farhand.numpy._operands import (
     as_given,
     cast,
     checked,
+    filled,
     floating,
     from_parts,
     lined_up,
@@ -160,14 +161,16 @@ def histogramdd(
     )
     counts = counts.reshape(shape)[(slice(1, -1),) * len(shape)].astype(float64)
     if density:
-        counts = counts / counts.sum()
+        total = counts.sum()
         for axis, limits in enumerate(edges):
             counts = counts / lined_up(limits[1:] - limits[:-1], axis, len(edges))
+        counts = counts / total
     return counts, edges
 
 
 def _edges(x: Tensor, bins: Any, span: Any) -> Tensor:
     if np.ndim(bins) == 0:
+        x = x if span is None else filled(0, 0, x, float64)
         return histogram_bin_edges(x, to_int(bins, "the number of bins"), span)
     edges = as_given(bins)
     require(edges.ndim == 1, f"the edges of bins are a vector, not of shape {edges.shape}")

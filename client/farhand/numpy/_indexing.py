@@ -13,7 +13,6 @@ from farhand._array.data_types import result_type
 from farhand._array.manipulation import with_axes
 from farhand._base.conversion import to_ints
 from farhand._tensor.arguments import scalar_if_0d
-from farhand._tensor.layouts import is_contiguous
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, meeting_place
 from farhand.numpy._creation import tri
@@ -177,20 +176,10 @@ def _values_for(x: Tensor, values: Any) -> Tensor:
     return creation.asarray(values, x.dtype, device=meeting_place(x)).reshape(-1)
 
 
-def _write_flat(x: Tensor, key: Any, values: Tensor) -> None:
-    """Writes to `x` as if it had one axis."""
-    flat = (x if is_contiguous(x) else x.copy()).reshape(-1)
-    flat[key] = values
-    if flat._root is not x._root:
-        x[...] = flat.reshape(x.shape)
-
-
 @numpys
 def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     x = target(a)
-    places, values = _in_range(integers(ind).reshape(-1), x.size, mode), _values_for(x, v)
-    if values.size:
-        _write_flat(x, places, resize(values, len(places)))
+    x.flat[_in_range(integers(ind).reshape(-1), x.size, mode)] = v
 
 
 def _mask_for(name: str, x: Tensor, mask: Any) -> Tensor:
@@ -227,7 +216,8 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
     ndim = 1 if axis is None else x.ndim
     require(places.ndim == ndim, f"put_along_axis: indices need {ndim} axes, not {places.ndim}")
     if axis is None:
-        return _write_flat(x, places, values)
+        x.flat[places] = values
+        return
     key: list[Any] = [lined_up(counting(size, x), one, ndim) for one, size in enumerate(x.shape)]
     key[flat_or_along(x, axis)[1]] = places
     x[*key] = values

@@ -13,6 +13,7 @@ from farhand._array.sorting import argsort
 from farhand._base.conversion import to_array
 from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor, meeting_place
+from farhand.numpy._creation import linspace
 from farhand.numpy._operands import (
     along,
     as_given,
@@ -239,9 +240,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
 def _margin(rows: Tensor, width: int, mode: str, option: Any) -> Tensor:
     """Returns the rows that go before `rows`."""
     if mode == "linear_ramp":
-        return creation.linspace(
-            option, rows[0], width, dtype=rows.dtype, device=meeting_place(rows), endpoint=False
-        )
+        return linspace(option, rows[0], width, endpoint=False, dtype=rows.dtype)
     require(option is None or option >= 0, f"pad: a stat_length can't be {option}")
     value = _STATISTICS[mode](rows[: None if option is None else round(option)], 0)
     if rows.dtype.kind in "iu" and not is_integral(value.dtype):

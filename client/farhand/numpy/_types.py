@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from farhand._array import creation, data_types
 from farhand._base.conversion import to_ints
 from farhand._tensor.arguments import scalar_if_0d
-from farhand._tensor.layouts import axes_in_order, is_contiguous
 from farhand._tensor.tensor import Tensor, holds_tensors
+from farhand.numpy._creation import empty
 from farhand.numpy._routing import numpys
 from farhand_core.dtypes import DType, is_bfloat16
 from farhand_core.ops.base.operands import axis_indices
@@ -45,6 +45,39 @@ class ScalarType(type):
 
     def __hash__(cls) -> int:
         return hash(cls.dtype.type)
+
+
+class _ArrayType(type):
+    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, members)
+        # A tensor's ops give plain tensors, so a subclass is one of NumPy's array.
+        return type(name, tuple(np.ndarray if type(x) is cls else x for x in bases), members)
+
+    def __call__(cls, shape: Any, dtype: Any = float, *buffer: Any, **layout: Any) -> Any:
+        if buffer or layout:
+            return np.ndarray(shape, dtype, *buffer, **layout)
+        return empty(shape, dtype)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, Tensor | np.ndarray)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return other is cls or issubclass(other, Tensor | np.ndarray)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(object if name.startswith("_") else Tensor, name)
+
+    def __getitem__(cls, parameters: Any) -> Any:
+        return cls
+
+
+if TYPE_CHECKING:
+    ndarray = Tensor
+else:
+
+    class ndarray(metaclass=_ArrayType):
+        """The class of tensors and of NumPy's arrays alike. Calling it is calling `empty`."""
 
 
 def _scalar_type(name: str) -> Any:
@@ -143,6 +176,4 @@ def isscalar(element: Any) -> bool:
 
 @numpys
 def isfortran(a: Any) -> bool:
-    if not isinstance(a, Tensor):
-        return np.isfortran(a)
-    return not is_contiguous(a) and axes_in_order(a, "A")[:1] > (0,)
+    return bool(a.flags.fnc)

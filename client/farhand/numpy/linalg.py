@@ -78,6 +78,7 @@ def matrix_power(a: Any, n: int) -> Tensor:
 
 @_numpys
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    require(np.size(axis) <= 2, f"norm: covers one axis or two, not {axis}")
     return standard.norm(tensor(x), "fro" if ord == "f" else ord, axis, keepdims)
 
 

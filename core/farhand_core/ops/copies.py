@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import DType
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base import sweeps
 from farhand_core.ops.base.broadcasting import Loop, blockwise
 from farhand_core.ops.base.copying import LARGE, copy_into
-from farhand_core.ops.base.labels import pointwise
+from farhand_core.ops.base.labels import Labels, Specs, aligned, pointwise
 from farhand_core.ops.base.registry import Namespace, define
 from farhand_core.ops.identities import UNCHANGED, identity
 from farhand_core.specs import TensorSpec
@@ -46,6 +47,27 @@ def _astype(xp: Namespace, x: TensorSpec, *, dtype: DType) -> Loop:
 ASTYPE = blockwise(
     "astype", lambda x, *, dtype: TensorSpec(x.shape, dtype), _astype, vjp=[UNCHANGED], linear=True
 )
+
+
+def _reinterpret_infer(x: TensorSpec, *, dtype: DType) -> TensorSpec:
+    if x.dtype.itemsize == dtype.itemsize:
+        return TensorSpec(x.shape, dtype)
+    if not x.ndim or not x.known or x.shape[-1] * x.dtype.itemsize % dtype.itemsize:
+        raise InvalidArgumentError(f"the last axis of a {x} doesn't divide into {dtype}")
+    return TensorSpec((*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize), dtype)
+
+
+def _reinterpret_axes(operands: Specs, results: Specs, *, dtype: DType) -> Labels:
+    return aligned(operands, results, [-1] * (operands[0].dtype.itemsize != dtype.itemsize))
+
+
+REINTERPRET = define(
+    name="reinterpret",
+    infer=_reinterpret_infer,
+    axes=_reinterpret_axes,
+    kernel=lambda xp, x, *, dtype: _copy(xp, x).view(dtype),
+)
+"""The same bytes as another dtype, which is NumPy's `view`."""
 
 # Placing this op moves its operand, which leaves nothing for the kernel to do.
 TO_DEVICE = identity("to_device")

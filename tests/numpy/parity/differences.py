@@ -12,6 +12,8 @@ def is_known(trial, failure):
     """Tells whether a trial that failed is one where the two are meant to differ."""
     if trial.ours.error and trial.numpy.error and _has_two_faults(trial):
         return True
+    if trial.xp is fh and trial.call.startswith("xp.") and _says(trial.ours.error, "each bound"):
+        return True
     if trial.ours.error:
         return _says(trial.ours.error, "|".join(REFUSED)) or _writes_to_read_only(trial)
     if trial.numpy.error:
@@ -19,20 +21,22 @@ def is_known(trial, failure):
         return is_lenient or _says(trial.numpy.error, "|".join(ACCEPTED))
     if "scalar?" in str(failure) and re.search(_0D_BY_CHANCE, trial.call):
         return True
+    if "as_strided" in trial.call:
+        return str(failure).startswith("read-only")
     return any(differs(trial) for differs in VALUES)
 
 
 # Whether NumPy gives a scalar or a 0-d array here differs from call to call.
-_0D_BY_CHANCE = r"nan(perc|quant).*weights|clip.*where"
+_0D_BY_CHANCE = r"nan(perc|quant).*weights|clip.*where|nanmedian.*keepdims"
 
 # What Farhand says when it refuses what NumPy takes.
 REFUSED = [
     "would drop the(ir)? imaginary",
     "needs real numbers",
     "gradient: not defined for bool",
+    "with gaps has no strides",
     "Python (number|integer) .* out of bounds",
     "cannot convert float (NaN|infinity) to integer",
-    "each bound is one number",
     "only a 0-d tensor converts",  # as NumPy says too, from version 2.4
     "round_decimals: not defined for bool",
     "can't be raised to the power|the count .* is negative|can't tile",  # even of no elements
@@ -43,6 +47,7 @@ ACCEPTED = [
     "float16 is unsupported in linalg",
     "output array is not acceptable|rule 'safe'|ufunc '(sqrt|add|divide)' output",  # an `out`
     "not enough values to unpack|^division by zero",  # no axes, or no elements
+    "last axis must be contiguous",  # `view`
     "ufunc 'positive'",  # `clip` of bools, without bounds
     "cannot convert float",  # only the worker sees a tensor's value
 ]

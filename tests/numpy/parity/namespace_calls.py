@@ -81,6 +81,11 @@ ARRANGING = [
     *each("np.pad(x, (7, 2), '%', reflect_type='odd')", "reflect symmetric"),
     *each("np.take(x, [-7, 1, 9], a, mode='%')", "wrap clip"),
     *lines("""
+        x.flat[k]; x.flat[::2]; x.flat[1:] = [1, 2]; x.flat = s; x.flat[:1] *= 2; list(x.flat)
+        t.flags.writeable; t.flags.c_contiguous; t.flags['F']; np.isfortran(r); t.strides; x.view()
+        x.copy().view('uint8').copy(); x.tobytes(); x.put(0, 1); x.take([9], mode='clip')
+        v.compress([1, 0]); i.choose([v, w], mode='clip'); v.partition([0, 1]); np.row_stack([x, e])
+        v[v.argpartition([0, 1])]; x.astype(d, casting='safe')
         np.pad(r, 2, 'mean', stat_length=(1, 2)); np.pad(r, 2, 'linear_ramp', end_values=(1, 2))
         np.pad(x, 0, 'empty'); np.resize(x, (2, 5)); np.block([[r, r], [w, w]]); np.block([x, e])
         np.delete(x, k, a); np.delete(x, i); np.delete(t, slice(k, None, 2), 2)
@@ -105,6 +110,7 @@ ARRANGING = [
 ]
 
 MAKING = lines("""
+    xp.logspace(0, 2, k + 2)
     np.identity(3, d); np.tri(2, 3, k, d); np.indices((2, 3), d); np.indices((2, 3), sparse=True)
     np.fromfunction(lambda row, column: row - column, (2, 3))
     np.logspace(0, f, 3, flag, 2.0, axis=-1); np.logspace(-1, 1, 3, base=[2, 3])

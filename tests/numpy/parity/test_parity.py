@@ -72,7 +72,7 @@ INCOMPARABLE = {
 }
 
 # `test_namespace.py` has these.
-CALLED_ELSEWHERE = {"fromfile", "isfortran", "load"}
+CALLED_ELSEWHERE = {"fromfile", "load"}
 
 
 def check_all(calls, seeds):
