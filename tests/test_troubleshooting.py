@@ -170,7 +170,7 @@ def test_gradients(cluster):
     check(
         "A gradient is missing",
         message(tape.gradient, y, x),
-        message(fh.grad(np.nanmedian), fh.ones(3)),
+        message(fh.grad(lambda x: np.apply_along_axis(np.sum, 0, x)), fh.ones(3)),
         last_error(no_rule, cluster),
     )
 

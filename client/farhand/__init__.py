@@ -229,7 +229,8 @@ newaxis = None
 _late.xp = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
-    from farhand import graphs, io, numpy
+    from farhand import graphs, io
+    from farhand import numpy as numpy  # not in `__all__`, where `import *` would hide NumPy
     from farhand._cluster.ray_cluster import RayCluster
     from farhand._files.checkpoint import Checkpoint
     from farhand._functions.flow import cond, while_loop
@@ -444,7 +445,6 @@ __all__ = [
     "nn",
     "nonzero",
     "not_equal",
-    "numpy",
     "ones",
     "ones_like",
     "optim",

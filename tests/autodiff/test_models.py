@@ -103,10 +103,10 @@ def test_a_custom_gradient_reads_its_arguments_as_they_were(device):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("unwrap", np.unwrap),
-        ("cbrt", np.cbrt),
-        ("polyfit", lambda x: np.polyfit([0, 1], x[0], 1)),
-        ("place", lambda x: np.place(x * 2, np.eye(2), 0.0)),
+        ("vectorize", fh.numpy.vectorize(abs)),
+        ("apply_along_axis", lambda x: np.apply_along_axis(np.cbrt, 0, x)),
+        ("qr", lambda x: np.linalg.qr(x, "raw")),
+        ("place", lambda x: np.place(np.ones((2, 2)), np.eye(2), x)),
         ("arange", lambda x: fh.arange(x[0, 0], 5)),
     ],
 )
@@ -126,7 +126,8 @@ def test_a_call_that_would_cut_the_derivative_names_itself(name, call):
 def test_numpy_may_fetch_where_no_derivative_is_lost():
     @fh.custom_gradient
     def cube_root(x):
-        return np.cbrt(x), lambda g: g / (3 * np.cbrt(x) ** 2)
+        root = fh.numpy.vectorize(np.cbrt)(x)
+        return root, lambda g: g / (3 * root**2)
 
     def f(x):
         assert np.isin(x, [8.0])

@@ -151,13 +151,16 @@ def test_scans_of_any_length(length):
     assert_same(np.lcm.reduce(x % 7 + 1), numpy.lcm.reduce(x % 7 + 1))
 
 
-DRAWS = """beta(2,3) binomial(9,0.3) chisquare(3) choice(7) dirichlet([1,2,0.1]) exponential(2) f(3,9)
+DRAWS = """
+    beta(2,3) binomial(9,0.3) chisquare(3) choice(7) dirichlet([1,2,0.1]) exponential(2) f(3,9)
     gamma(2,3) geometric(0.2) gumbel(1,2) hypergeometric(9,5,6) integers([0,5],[3,9]) laplace(1,2)
-    logistic(1,2) lognormal(1,0.5) logseries(0.7) multinomial(9,[0.2,0.5,0.3]) negative_binomial(3,0.4)
-    multivariate_hypergeometric([4,6,3],5) multivariate_normal([1,2],[[2,1],[1,3]]) normal(1,2)
-    noncentral_chisquare(3,2) noncentral_f(3,9,2) pareto(3) poisson([1,40]) power(3) random()
-    rayleigh(2) standard_cauchy() standard_exponential() standard_gamma(2) standard_normal()
-    standard_t(4) triangular(0,1,4) uniform(1,3) vonmises(1,2) wald(1,2) weibull(2) zipf(3)"""
+    logistic(1,2) lognormal(1,0.5) logseries(0.7) multinomial(9,[0.2,0.5,0.3])
+    negative_binomial(3,0.4) multivariate_hypergeometric([4,6,3],5)
+    multivariate_normal([1,2],[[2,1],[1,3]]) normal(1,2) noncentral_chisquare(3,2)
+    noncentral_f(3,9,2) pareto(3) poisson([1,40]) power(3) random() rayleigh(2) standard_cauchy()
+    standard_exponential() standard_gamma(2) standard_normal() standard_t(4) triangular(0,1,4)
+    uniform(1,3) vonmises(1,2) wald(1,2) weibull(2) zipf(3)
+"""
 
 
 @pytest.mark.parametrize("call", DRAWS.split())

@@ -21,6 +21,7 @@ from farhand._array.manipulation import stack
 from farhand._array.searching import where
 from farhand._base.conversion import to_array, to_int, to_ints
 from farhand._runtime import scope
+from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import creation_device
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.arguments import as_tensors
@@ -30,6 +31,7 @@ from farhand._tensor.tensor import (
     Tensor,
     apply,
     apply_many,
+    as_operand,
     as_tensor,
     holds_tensors,
     meeting_place,
@@ -86,7 +88,8 @@ class Distributions(abc.ABC):
                 raise translate(error, name) from None
         with scope.device(creation_device(device or meeting_place(*given))):
             attrs = {"distribution": name, "shape": shape, "dtype": as_dtype(dtype)}
-            drawn = apply(DISTRIBUTED, *self._position(), *given, **attrs)
+            operands = [*self._position(), *(as_operand(x, tuple(given)) for x in given)]
+            drawn = Tensor(dispatch(DISTRIBUTED, operands, attrs))
         return draws.as_numpys(drawn._as_array(), size)
 
     def _stretched(self, name: str, size: Any, loc: Any, scale: Any, *parameters: Any) -> Tensor:

@@ -158,7 +158,7 @@ class Protocols:
     ) -> Any:
         if not all(issubclass(kind, Protocols | np.ndarray) for kind in types):
             return NotImplemented
-        return late.xp._call_function(function, args, kwargs)
+        return late.xp._call_function(function, args, kwargs, self)
 
     def __dlpack__(
         self: Any,

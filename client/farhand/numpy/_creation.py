@@ -279,6 +279,7 @@ def logspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Tensor:
+    """Returns `base` to the power of each of `linspace(start, stop, num, endpoint)`."""
     if type(base) not in SCALAR_SPECS and np.ndim(base := as_given(base)):
         ends = tensors(start, stop, base)
         ndim = max(x.ndim for x in ends)

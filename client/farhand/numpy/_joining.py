@@ -28,7 +28,7 @@ from farhand.numpy._operands import (
     tensor,
     tensors,
 )
-from farhand.numpy._routing import LeftToNumPy, numpys
+from farhand.numpy._routing import LeftToNumPy, implements, numpys
 from farhand.numpy._shapes import atleast_3d
 from farhand_core.dtypes import bool_, int64
 from farhand_core.errors import InvalidTypeError, OutOfRangeError
@@ -264,4 +264,4 @@ def _mirrored_oddly(rows: Tensor, before: int, after: int, skipped: int) -> Tens
 
 
 concat = concatenate
-row_stack = vstack
+row_stack = implements(name="row_stack")(vstack) if hasattr(np, "row_stack") else vstack

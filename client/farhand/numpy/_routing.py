@@ -31,6 +31,12 @@ _TARGETS: dict[Callable[..., Any], str] = {
     np.putmask: "a",
 }
 
+_MAKERS = """
+    arange array asanyarray asarray ascontiguousarray asfortranarray empty eye frombuffer fromfile
+    fromfunction fromiter fromstring full genfromtxt identity loadtxt ones require tri zeros
+"""
+_TAKE_LIKE = frozenset(getattr(np, name) for name in _MAKERS.split())
+
 
 class LeftToNumPy(Exception):
     """Raised, before anything is written, by a function that has met a case for the client."""
@@ -79,12 +85,16 @@ def is_foreign(value: Any) -> bool:
     return not is_plain and hasattr(value, "__array_ufunc__")
 
 
-def call_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Implements `Tensor.__array_function__`."""
+def call_function(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], like: Tensor
+) -> Any:
+    """Implements `Tensor.__array_function__`. NumPy takes `like` out of the arguments."""
     if function not in ROUTES:
         return _left_to_numpy(function, args, kwargs)
     if kwargs:
         kwargs = {name: value for name, value in kwargs.items() if value is not ABSENT}
+    if function in _TAKE_LIKE:
+        kwargs = {**kwargs, "like": like}
     return ROUTES[function](*args, **kwargs)
 
 

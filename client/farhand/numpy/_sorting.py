@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from farhand._array import searching, sets, sorting
@@ -130,10 +131,12 @@ def _unique_slices(x: Tensor, axis: int) -> tuple[Tensor, ...]:
     return moveaxis(slices[order[starts]], 0, axis), order[starts], inverse, counts
 
 
-unique_all = implements()(sets.unique_all)
-unique_counts = implements()(sets.unique_counts)
-unique_inverse = implements()(sets.unique_inverse)
-unique_values = implements()(sets.unique_values)
+def _standard(function: Callable[[Tensor], Any]) -> Callable[..., Any]:
+    return implements(name=function.__name__)(lambda x: function(tensor(x)))
+
+
+unique_all, unique_counts = _standard(sets.unique_all), _standard(sets.unique_counts)
+unique_inverse, unique_values = _standard(sets.unique_inverse), _standard(sets.unique_values)
 
 
 @numpys
