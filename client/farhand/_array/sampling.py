@@ -16,7 +16,7 @@ import numpy as np
 
 from farhand._array import draw_parameters as draws
 from farhand._array.creation import asarray, full
-from farhand._array.elementwise import exp, log, sqrt
+from farhand._array.elementwise import add, exp, log, sqrt
 from farhand._array.manipulation import stack
 from farhand._array.searching import where
 from farhand._base.conversion import to_array, to_int, to_ints
@@ -270,7 +270,8 @@ class Distributions(abc.ABC):
                 factor = confirmed(_checked(factor, is_valid, message))
             elif check_valid == "warn" and not current_trace() and not is_valid.all():
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return self.standard_normal(_vectors(size, len(mean))) @ factor.T + mean
+        offsets = self.standard_normal(_vectors(size, len(mean))) @ factor.T
+        return add(offsets, mean)
 
     def dirichlet(self, alpha: Any, size: Any = None) -> Tensor:
         """Returns vectors of shares that add up to 1."""

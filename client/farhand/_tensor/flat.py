@@ -23,7 +23,7 @@ class Flat:
         return int(self.base.size)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.base.reshape(-1))
+        yield from self.base.reshape(-1)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.base.reshape(-1), dtype, copy=copy)

@@ -299,9 +299,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
     modes = [mode] * len(sizes) if isinstance(mode, str) else mode
     require(len(multi_index) == len(modes) == len(sizes), f"needs an index for each of {sizes}")
     require(math.prod(sizes) >> 63 == 0, f"the shape {sizes} has too many elements")
-    given = [
-        _in_range(integers(x), *rest) for x, *rest in zip(multi_index, sizes, modes, strict=True)
-    ]
+    given = [*map(_in_range, map(integers, multi_index), sizes, modes)]
     places = tensors(0, *given)
     flat, is_inside = places[0], True
     for axis in _slowest_first(order, len(sizes)):

@@ -240,7 +240,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
 def _margin(rows: Tensor, width: int, mode: str, option: Any) -> Tensor:
     """Returns the rows that go before `rows`."""
     if mode == "linear_ramp":
-        return linspace(option, rows[0], width, endpoint=False, dtype=rows.dtype)
+        return tensor(linspace(option, rows[0], width, endpoint=False, dtype=rows.dtype))
     require(option is None or option >= 0, f"pad: a stat_length can't be {option}")
     value = _STATISTICS[mode](rows[: None if option is None else round(option)], 0)
     if rows.dtype.kind in "iu" and not is_integral(value.dtype):

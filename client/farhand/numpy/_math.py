@@ -42,7 +42,7 @@ def clip(
     x = a if isinstance(a, Tensor) or any(isinstance(one, Tensor) for one in bounds) else tensor(a)
     if kwargs:
         return positive(elementwise.clip(x, *bounds), out, **kwargs)  # type: ignore[no-any-return]
-    return Tensor.clip(x, *bounds, out)
+    return Tensor.clip(x, bounds[0], bounds[1], out)
 
 
 @numpys
@@ -96,7 +96,7 @@ def nan_to_num(
         return result
     if not is_integral(x.dtype):
         x[...] = result
-    return x if x.ndim else result  # type: ignore[no-any-return]
+    return x if x.ndim else result
 
 
 @numpys

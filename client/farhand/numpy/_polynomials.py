@@ -56,7 +56,8 @@ def polysub(a1: Any, a2: Any) -> Tensor:
 @numpys
 def polymul(a1: Any, a2: Any) -> Tensor:
     factors = [(p, trim_zeros(p, "f")) for p in _coefficients(a1, a2)]
-    return convolve(*(trimmed if trimmed.size else filled(1, 0, p) for p, trimmed in factors))
+    first, second = (trimmed if trimmed.size else filled(1, 0, p) for p, trimmed in factors)
+    return convolve(first, second)
 
 
 @numpys

@@ -64,7 +64,7 @@ def einsum(
 
 
 @numpys
-def einsum_path(*operands: Any, optimize: Any = "greedy", einsum_call: bool = False) -> Any:
+def einsum_path(*operands: Any, optimize: Any = "greedy", einsum_call: Any = False) -> Any:
     return np.einsum_path(*map(described, operands), optimize=optimize, einsum_call=einsum_call)
 
 

@@ -125,5 +125,5 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # before NumPy 2.4, its compiled functions don't tell
         known = {np.concatenate: ("arrays", "axis", "out"), np.dot: ("a", "b", "out")}
-        return known.get(function, (_TARGETS.get(function, ""),))  # type: ignore[call-overload,no-any-return]
+        return known.get(function, (_TARGETS.get(function, ""),))
     return tuple(one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD)

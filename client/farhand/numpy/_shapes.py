@@ -174,7 +174,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 
 @numpys
-def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
+def trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Any:
     """NumPy's `trim_zeros`, which waits for the ends. A list or a tuple stays one."""
     if not isinstance(filt, Tensor):
         return np.trim_zeros(filt, trim, axis)

@@ -154,7 +154,7 @@ def isin(
 
 
 def _members(x: Tensor, assume_unique: bool) -> Tensor:
-    return x.reshape(-1) if assume_unique else sets.unique(x)  # type: ignore[no-any-return]
+    return x.reshape(-1) if assume_unique else sets.unique(x)
 
 
 @numpys

@@ -119,7 +119,7 @@ def cov(
     require(ddof is None or ddof == int(ddof), f"cov: ddof is an integer, not {ddof}")
     parts = tensors(m, *(() if y is None else (y,)))
     if fweights is None and aweights is None:
-        return cast(distributions.cov(*parts, rowvar=rowvar, bias=bias, ddof=ddof), dtype)
+        return cast(distributions.cov(parts[0], y, rowvar, bias, ddof), dtype)
     require(all(x.ndim <= 2 for x in parts), "cov: needs vectors or matrices")
     rows = vstack([x if rowvar else x.T for x in parts])
     rows = cast(rows, result_type(rows, float64))

@@ -24,7 +24,7 @@ from farhand_core.ops.base.promotion import is_integral, require_real
 def _inexact(x: Any) -> Tensor:
     """Returns integers in the narrowest float that holds them, as a ufunc takes them."""
     x = tensor(x)
-    return cast(x, result_type(x, float16)) if is_integral(x.dtype) else x  # type: ignore[no-any-return]
+    return cast(x, result_type(x, float16)) if is_integral(x.dtype) else x
 
 
 def _real(x: Any) -> Tensor:
@@ -110,7 +110,7 @@ cosh = ufunc("cosh", standard.COSH)
 deg2rad = ufunc("deg2rad", lambda x: _real(x) * (math.pi / 180))
 degrees = ufunc("degrees", lambda x: _real(x) * (180 / math.pi))
 divide = true_divide = ufunc("divide", standard.DIVIDE)
-divmod = ufunc("divmod", lambda x, y: (floor_divide(x, y), remainder(x, y)))
+divmod = ufunc("divmod", lambda x, y: (elementwise.floor_divide(x, y), elementwise.remainder(x, y)))
 equal = ufunc("equal", standard.EQUAL)
 exp = ufunc("exp", standard.EXP)
 exp2 = ufunc("exp2", ufuncs.EXP2)

@@ -78,6 +78,7 @@ def elementwise(draw):
     yield call("round_decimals", x, 1)
     yield call("relu sigmoid normal_cdf copy to_device identity stop_gradient total_weight", x)
     yield call("after", x, draw.real(*draw.shape()))
+    yield call("reshard", x, names=())
     yield call("reinterpret", x, dtype=np.dtype(draw.pick("int64", "uint16")))
     yield call("checked", x, np.array(True), message="never")
     yield call("astype", x, dtype=F32)
