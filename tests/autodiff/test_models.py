@@ -103,7 +103,7 @@ def test_a_custom_gradient_reads_its_arguments_as_they_were(device):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("vectorize", fh.numpy.vectorize(abs)),
+        ("abs", fh.numpy.vectorize(abs)),
         ("apply_along_axis", lambda x: np.apply_along_axis(np.cbrt, 0, x)),
         ("qr", lambda x: np.linalg.qr(x, "raw")),
         ("place", lambda x: np.place(np.ones((2, 2)), np.eye(2), x)),

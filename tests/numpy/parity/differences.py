@@ -46,7 +46,7 @@ REFUSED = [
 ACCEPTED = [
     "float16 is unsupported in linalg",
     "output array is not acceptable|rule 'safe'|ufunc '(sqrt|add|divide)' output",  # an `out`
-    "not enough values to unpack|^division by zero",  # no axes, or no elements
+    "not enough values to unpack|^division by zero|array of size 0 into",  # no axes, or no elements
     "last axis must be contiguous",  # `view`
     "ufunc 'positive'",  # `clip` of bools, without bounds
     "cannot convert float",  # only the worker sees a tensor's value

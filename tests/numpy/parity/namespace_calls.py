@@ -17,7 +17,8 @@ UFUNCS = [
     *lines("""
         np.fmax.reduce(x, initial=0, where=b); np.subtract.reduce(r, 1, initial=1)
         np.subtract.reduce(x, initial=1, where=b); np.bitwise_or.reduce(x, where=b)
-        np.add.reduceat(t, [0, 2], 2, d); np.negative.at(v, [1, 1, 2]); np.maximum.at(r, (i, 0), 1)
+        np.add.reduceat(t, [0, 2], 2, d); np.negative.at(v, [1, 1, 2])
+        np.maximum.at(r, (i % 2, 0), 1)
         np.add.at(r, ([0, 0], [1, 1]), [1, 2]); np.multiply.outer(v, w, dtype=d)
         np.sqrt(x, dtype=d); np.divide(y, x, out=e, where=x != 0)
         np.add(x, e, out=o, casting='unsafe'); np.less(x, y, out=e, where=b)
@@ -38,7 +39,7 @@ STATISTICS = [
         """inverted_cdf averaged_inverted_cdf closest_observation interpolated_inverted_cdf hazen
         weibull median_unbiased normal_unbiased lower higher midpoint nearest""",
     ),
-    *each("np.histogram(t, '%')", "auto doane fd rice scott sqrt sturges"),
+    *each("np.histogram(np.append(m, f), '%')", "auto doane fd rice scott sqrt sturges"),
     *lines("""
         np.nanquantile(x, 0.3, axes, keepdims=flag); np.nanpercentile(x, [10, 50], axes)
         np.nanquantile(x, [0.5], axes, method='lower')
