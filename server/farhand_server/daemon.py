@@ -106,7 +106,7 @@ def serve(
                 raise error
     finally:
         checks.enter_graceful_shutdown()
-        worker.shut_down()
+        worker.shut_down(is_for_good=lifetime.is_deserted())
         stopped = server.stop(_GOODBYE_SECONDS)
         if directory.agent:
             directory.agent.close()

@@ -118,10 +118,10 @@ def wait_until_ready(daemons: Iterable[Daemon]) -> dict[Daemon, Address]:
 
 def stop(daemons: Sequence[Daemon]) -> None:
     try:
-        end_all([daemon._process for daemon in daemons])
-    finally:
-        for daemon in daemons:
+        for daemon in daemons:  # first, which tells each that it will have no successor
             daemon._close_pipes()
+    finally:
+        end_all([daemon._process for daemon in daemons])
 
 
 def end_all(children: Sequence[subprocess.Popen[bytes]]) -> None:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import queue
+import select
 import signal
 import sys
 import threading
@@ -23,6 +24,8 @@ Config = TypeVar("Config")
 Item = TypeVar("Item")
 
 _SIGNAL_POLL = 0.1
+
+_lifelines: list[Any] = []
 
 
 def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item:
@@ -55,7 +58,13 @@ def end_with_parent() -> None:
             pass
         os.kill(os.getpid(), signal.SIGTERM)
 
+    _lifelines.append(sys.stdin)
     threading.Thread(target=watch, name="farhand-lifeline", daemon=True).start()
+
+
+def is_deserted() -> bool:
+    """Tells whether this process ends with a parent that has let go, and so gets no successor."""
+    return bool(_lifelines and select.select(_lifelines, [], [], 0)[0])
 
 
 def pack_settings(settings: Mapping[str, Any]) -> str:

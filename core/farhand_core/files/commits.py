@@ -44,9 +44,11 @@ def begin(folder: str, attempt: int) -> list[Entry]:
 
 def commit(folder: str, attempt: int, manifest: bytes) -> None:
     """Replaces the manifest, once it is sure that the files are there, and ends the claim."""
-    files = _files(manifests.decode(manifest))
+    files = _files(entries := manifests.decode(manifest))
     with _located(folder) as place, place.root.locked(place.path):
         names = place.names()
+        if not place.root.has(place.file(_claim(attempt))) and place.entries() == entries:
+            return  # it has been done, by a worker that was lost before it could say so
         place.check_claim(claim := _claim(attempt))
         for name in files.difference(names):
             # A listing may be behind. And an earlier checkpoint's damage shouldn't stop this one.

@@ -408,7 +408,7 @@ class Reply(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
     UNDELIVERED_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
+    REACHED_FIELD_NUMBER: _builtins.int
     OUTCOMES_FIELD_NUMBER: _builtins.int
     EFFORT_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
@@ -419,9 +419,9 @@ class Reply(_message.Message):
     """Counts from 1. A reply numbered 0 carries `attached` or `ended`, and is never sent again."""
     executed: _builtins.int
     """Every batch up to this number has run."""
-    offset: _builtins.int
+    reached: _builtins.int
     """The next five are for a session that has a Replay.
-    How many words of the next batch have run, if that is known.
+    The request of the latest command to have run, if its batch is unfinished.
     """
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Result]: ...
@@ -440,7 +440,9 @@ class Reply(_message.Message):
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Outcome]: ...
     @_builtins.property
-    def effort(self) -> Global___Effort: ...
+    def effort(self) -> Global___Effort:
+        """A session that replaces another first sends this once it has the values of its cut."""
+
     @_builtins.property
     def stalled(self) -> Global___Failure:
         """A peer seems lost. The session waits for `Batch.proceed`, or to be replaced."""
@@ -466,7 +468,7 @@ class Reply(_message.Message):
         failures: _abc.Iterable[Global___Failure] | None = ...,
         damage: _abc.Iterable[Global___Failure] | None = ...,
         undelivered: _abc.Iterable[Global___Taken] | None = ...,
-        offset: _builtins.int = ...,
+        reached: _builtins.int = ...,
         outcomes: _abc.Iterable[Global___Outcome] | None = ...,
         effort: Global___Effort | None = ...,
         stalled: Global___Failure | None = ...,
@@ -476,7 +478,7 @@ class Reply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "effort", b"effort", "ended", b"ended", "stalled", b"stalled", "starting", b"starting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "offset", b"offset", "outcomes", b"outcomes", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "outcomes", b"outcomes", "reached", b"reached", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1232,6 +1234,7 @@ class Failure(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     SITE_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
+    IS_FINAL_FIELD_NUMBER: _builtins.int
     origin: _builtins.int
     """The id of the tensor in which it arose."""
     op: _builtins.str
@@ -1239,6 +1242,8 @@ class Failure(_message.Message):
     site: _builtins.int
     update: _builtins.int
     """If it has damaged the target of an update, the id of that update's result."""
+    is_final: _builtins.bool
+    """It stands for a value that there has been, and that a replay could not make again."""
     @_builtins.property
     def error(self) -> _common_pb2.Error: ...
     def __init__(
@@ -1250,10 +1255,11 @@ class Failure(_message.Message):
         device: _builtins.str = ...,
         site: _builtins.int = ...,
         update: _builtins.int = ...,
+        is_final: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "op", b"op", "origin", b"origin", "site", b"site", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "is_final", b"is_final", "op", b"op", "origin", b"origin", "site", b"site", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1862,24 +1868,23 @@ Global___Replay: _TypeAlias = Replay  # noqa: Y015
 
 @_typing.final
 class Place(_message.Message):
-    """A point between two instructions."""
+    """A point in a batch: after the command with that request, or with 0 the start."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BATCH_FIELD_NUMBER: _builtins.int
-    OFFSET_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     batch: _builtins.int
-    offset: _builtins.int
-    """In its code."""
+    request: _builtins.int
     def __init__(
         self,
         *,
         batch: _builtins.int = ...,
-        offset: _builtins.int = ...,
+        request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

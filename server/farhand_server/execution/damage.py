@@ -38,9 +38,9 @@ class Damage:
         """Notes that the tensor `new`, which has failed, was to take the place of `old`."""
         before = self._values.get(old, UNKNOWN)
         if isinstance(before, Damaged):
-            self.keep(new, self._reported(before.failure, new), before.last_good)
+            self.keep(new, self.reported(before.failure, new), before.last_good)
         elif not isinstance(before, Failed):
-            self.keep(new, self._reported(self._values[new].failure, new), before)
+            self.keep(new, self.reported(self._values[new].failure, new), before)
 
     def keep(self, id: int, failure: pb.Failure, last_good: Any) -> None:
         self._values[id] = self._tensors[id] = Damaged(failure, last_good)
@@ -48,9 +48,16 @@ class Damage:
     def block(self, targets: Iterable[Any], failure: pb.Failure, update: int) -> None:
         """Has the variables among `targets` fail, for this session alone."""
         if cells := [x for x in targets if type(x) is Cell]:
-            failure = self._reported(failure, update)
+            failure = self.reported(failure, update)
             for cell in cells:
-                cell.block(functools.partial(Failed, self._cells.setdefault(cell, failure)))
+                self.block_again(cell, failure)
+
+    def block_again(self, cell: Cell, failure: pb.Failure) -> None:
+        """Has a variable fail for a reason that has been reported."""
+        cell.block(functools.partial(Failed, self._cells.setdefault(cell, failure)))
+
+    def failure_of(self, cell: Cell) -> pb.Failure | None:
+        return self._cells.get(cell)
 
     def mend(self, topics: Collection[str] | None) -> None:
         """Gives back their values to the targets of these failures, or with `None` to all."""
@@ -62,7 +69,7 @@ class Damage:
                 cell.unblock()
                 del self._cells[cell]
 
-    def _reported(self, cause: pb.Failure, update: int) -> pb.Failure:
+    def reported(self, cause: pb.Failure, update: int) -> pb.Failure:
         failure = detached(cause)
         failure.update = update % KIN
         self._report(failure)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from numpy import ndarray
@@ -24,7 +24,7 @@ from farhand_server.execution.backlog import Backlog, Postponed
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.damage import Damage, Damaged
 from farhand_server.execution.peers import Peers
-from farhand_server.execution.templates import Template
+from farhand_server.execution.templates import Signature, Template
 from farhand_server.execution.timing import Runners, Timing
 from farhand_server.hardware.buffers import Account
 from farhand_server.hardware.devices import Device
@@ -44,7 +44,7 @@ from farhand_server.values import (
 
 _FAILURES_PER_REPLY = 256
 _WORDS_AHEAD = 20_000
-_CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
+CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
 
 
 class Host(Protocol):
@@ -61,7 +61,12 @@ class Executor:
 
     A failed op leaves a failure in its results and the rest goes on. Only a batch that can't be
     read raises, which ends the session.
+
+    Attributes:
+        start: The number of the batch before its first.
     """
+
+    start = 0
 
     def __init__(self, host: Host, peers: Peers, send: Callable[[pb.Reply], None]) -> None:
         self.values: dict[int, Any] = {}
@@ -89,8 +94,16 @@ class Executor:
         self._queue: collections.deque[pb.Batch] = collections.deque()  # those after it
         self._backlog = Backlog(self)
         self._cancels_ahead = 0  # they have arrived, but the executor has not reached them
+        self._is_wary = False  # whether an op may not be able to just run
         self._cancels_lock = threading.Lock()
         self._aborts_ahead: dict[int, pb.Failure] = {}
+
+    def begin(self) -> None:
+        """Comes before the first batch, on the thread that runs them."""
+
+    def notice(self, batch: pb.Batch) -> bool:
+        """Sees each message. Tells whether to `run` one that has no number."""
+        return False
 
     def expect(self, batch: pb.Batch) -> None:
         """Hears of a batch that has just arrived, and will be run in its turn."""
@@ -228,13 +241,14 @@ class Executor:
             signature = self._arrivals.complete(operands) or signature
             run = template.runners.get(signature)
         try:
-            if self._cancels_ahead and template.is_cancellable and not self._is_committed:
-                unwrap(_CANCELLED)
             if device is not self._active:
                 self._activate(device)
             if device.memory.spilled:
                 device.memory.load_small(operands)
-            arrays = (run or template.prepare(operands, signature))(operands)
+            if self._is_wary or template.is_outward:
+                arrays = self._run_warily(template, operands, signature, ids)
+            else:
+                arrays = (run or template.prepare(operands, signature))(operands)
             self._host.ops_executed += 1
             if count == 1:
                 values[ids[0]] = device.memory.track(arrays[0])
@@ -246,6 +260,19 @@ class Executor:
             if ids:
                 self._spread_damage(template, operands, failed.failure, ids[0])
 
+    def _run_warily(
+        self, template: Template, operands: list[Any], signature: Signature, ids: Sequence[int]
+    ) -> Any:
+        if self._cancels_ahead and template.is_cancellable and not self._is_committed:
+            unwrap(CANCELLED)
+        return self._run_kernel(template, operands, signature)
+
+    def _run_kernel(self, template: Template, operands: list[Any], signature: Signature) -> Any:
+        return (template.runners.get(signature) or template.prepare(operands, signature))(operands)
+
+    def _veto(self, writes: Sequence[Write]) -> Failed | None:
+        return CANCELLED if self._cancels_ahead else None
+
     def _exchange(self, op: str, site: int, operands: list[Any]) -> None:
         if op == "send":
             self._arrivals.send(site, *operands)
@@ -253,8 +280,7 @@ class Executor:
             self._arrivals.receive(site, *operands)
         else:
             writes = [self._read_write() for _ in range(operands[0])]
-            veto = _CANCELLED if self._cancels_ahead else None
-            self._agreements.run(site, writes, operands[1:], veto)
+            self._agreements.run(site, writes, operands[1:], self._veto(writes))
         following = self.templates.get(self._cursor.next_instruction)
         if following is None or not following.is_exchange:  # or they can share a message
             self.post.push()
@@ -412,7 +438,7 @@ class Executor:
             cause = arrived(error.failure) if isinstance(error, Failed) else error
             op = pb.CollectivePlan.FromString(command.plan).op
             # With one origin on every worker, the ranks' failures are one piece of news.
-            failed = self._failed(cause, command.number, op, self._cpu, command.site)
+            failed = self._blame(cause, command.number, op, command.site)
             self.values.update(dict.fromkeys(command.ids, failed))
 
     def _failed(self, error: Exception, id: int, op: str, device: Device, site: int) -> Failed:
@@ -451,7 +477,8 @@ class Executor:
     def _count_cancel(self, change: int) -> None:
         with self._cancels_lock:
             self._cancels_ahead += change
-            failure = _CANCELLED.failure if self._cancels_ahead else None
+            self._is_wary = self._cancels_ahead > 0
+            failure = CANCELLED.failure if self._cancels_ahead else None
             self._peers.suspend(failure)
             self.post.suspend(failure)
 

@@ -11,13 +11,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from farhand_core.errors import FarhandError, LimitExceededError, to_proto, translate
+from farhand_core.errors import (
+    FailedPreconditionError,
+    FarhandError,
+    LimitExceededError,
+    to_proto,
+    translate,
+)
 from farhand_core.limits import MAX_QUEUED_BYTES
 from farhand_core.net.stream import Inbox, Outbox
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.execution.executor import Executor, Host
+from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
-from farhand_server.execution.peers import Peers
 from farhand_server.hardware.memory import charge_to
 
 log = logging.getLogger("farhand.worker")
@@ -31,14 +36,13 @@ class Session:
 
     def __init__(
         self,
-        host: Host,
-        peers: Peers,
+        make_executor: Callable[[Callable[[pb.Reply], None]], Executor],
         keep_alive_secs: float,
         on_end: Callable[[], object],
         client: str,
         incidents: Incidents,
     ) -> None:
-        self.executor = Executor(host, peers, self._send)
+        self.executor = make_executor(self._send)
         self.client = client
         self.opened = time.monotonic()
         self._incidents = incidents
@@ -46,12 +50,14 @@ class Session:
         self._on_end = on_end
         self._lock = threading.RLock()
         self._inbox = Inbox()
+        self._inbox.last = self.executor.start
         self._outbox: Outbox[pb.Reply] = Outbox()
         self._batches: queue.SimpleQueue[tuple[pb.Batch, int] | None] = queue.SimpleQueue()
         self._queued_bytes = 0
         self._stream: Stream | None = None
         self._lease: threading.Timer | None = None
         self._ended = False
+        self._farewell: pb.Reply | None = None
         threading.Thread(target=self._execute, name="farhand-executor", daemon=True).start()
 
     @property
@@ -72,6 +78,7 @@ class Session:
             for reply in self._outbox.after(0):
                 stream.put(reply)
             if self._ended:
+                stream.put(self._farewell)
                 self._let_go()
         return stream
 
@@ -87,6 +94,8 @@ class Session:
         """Queues a batch, unless it has been seen before. Raises if it breaks the protocol."""
         with self._lock:
             self._outbox.acknowledge(batch.acknowledged)
+            if self.executor.notice(batch):
+                self._batches.put((batch, 0))
             if self._inbox.accept(batch.number):
                 self._queued_bytes += nbytes
                 if self._queued_bytes > MAX_QUEUED_BYTES:
@@ -101,10 +110,10 @@ class Session:
         with self._lock:
             if self._ended:
                 return
-            self._ended = True
+            self._ended, self._farewell = True, error and pb.Reply(ended=to_proto(error))
             self._on_end()
-            if error and self._stream:
-                self._stream.put(pb.Reply(ended=to_proto(error)))
+            if self._farewell and self._stream:
+                self._stream.put(self._farewell)
             self._let_go()
         self.executor.stop()
         self._batches.put(None)
@@ -139,9 +148,18 @@ class Session:
             if self._stream:
                 self._stream.put(reply)
 
+    def _begins(self) -> bool:
+        try:
+            self.executor.begin()
+        except Exception as error:
+            self.end(FailedPreconditionError(str(error)))
+        return not self._ended
+
     def _execute(self) -> None:
         charge_to(self.executor.account)
         try:
+            if not self._begins():
+                return
             with np.errstate(all="ignore"):
                 while (work := self._batches.get()) and not self._ended:
                     self.executor.run(work[0])

@@ -49,6 +49,7 @@ class Template:
         read: Takes one instruction's operands from the words. Returns them and their signature.
         runners: What runs the op on operands of each signature that `prepare` has seen.
         targets: The positions of the operands that it changes if they are variables.
+        is_outward: Whether its ops may reach outside a session that has to know, for a replay.
         is_exchange: Whether it is "send", "receive" or "agree", which have no kernel.
     """
 
@@ -75,6 +76,7 @@ class Template:
         self.is_exchange = define.op in _EXCHANGES and not define.function
         if self.is_exchange and (define.operands[:], define.results) != _EXCHANGES[define.op]:
             raise InvalidArgumentError(f"template {define.id} has the wrong form for {define.op}")
+        self.is_outward = False
         self.name = define.op
         self.targets = define.targets[:]
         self.device = device
@@ -82,8 +84,8 @@ class Template:
         self.read = _reader(define.operands)
         self.runners: dict[Signature, Runner] = {}
         self._families: Families[Runner] = Families()
-        self._define = pb.Define()
-        self._define.CopyFrom(define)  # or it would keep its whole batch in memory
+        self.define = pb.Define()
+        self.define.CopyFrom(define)  # or it would keep its whole batch in memory
         self.donates = define.donate
         self._check_cancelled = check_cancelled
         self._is_spent = is_spent
@@ -94,13 +96,13 @@ class Template:
         """Tells whether all earlier ops must have run before this one starts."""
         if self.is_exchange:
             return self.name == "agree"
-        op = None if self._define.function else OPS.get(self.name)
+        op = None if self.define.function else OPS.get(self.name)
         return op is None or bool(self.targets or op.effects & (Effects.EXTERNAL | Effects.CUSTOM))
 
     @functools.cached_property
     def is_view(self) -> bool:
-        op, copy = OPS.get(self.name), self._define.attrs.get("copy")
-        if op is None or isinstance(op, StatefulOp) or self._define.function:
+        op, copy = OPS.get(self.name), self.define.attrs.get("copy")
+        if op is None or isinstance(op, StatefulOp) or self.define.function:
             return False
         return bool(op.aliases) and self.result_count == 1 and not (copy and copy.boolean)
 
@@ -146,14 +148,14 @@ class Template:
         return runner
 
     def _attrs(self) -> Attrs:
-        return {name: wire.decode_attribute(value) for name, value in self._define.attrs.items()}
+        return {name: wire.decode_attribute(value) for name, value in self.define.attrs.items()}
 
     def _op(self) -> OpDef:
-        if not self._define.function:
+        if not self.define.function:
             return lookup(self.name)
         from farhand_server.execution import functions
 
-        return functions.load(self._define.function, self.device.memory, self._check_cancelled)
+        return functions.load(self.define.function, self.device.memory, self._check_cancelled)
 
 
 @dataclass(frozen=True, slots=True)

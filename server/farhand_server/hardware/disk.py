@@ -50,18 +50,22 @@ class Disk:
         """Opens a file for `nbytes`, which count until `forget`. Raises `OSError` for no room."""
         if not replaces:
             self._check_limits(nbytes)
-        space = shutil.disk_usage(self.folder)
-        if space.free - nbytes < min(_FREE_SHARE * space.total, _MAX_FREE_BYTES):
-            raise OSError(
-                errno.ENOSPC,
-                f"the disk of {self.folder} is nearly full, with {format_size(space.free)} free. "
-                "--spill-dir can name another",
-            )
+        self.check_room(nbytes)
         with tempfile.TemporaryFile(prefix="farhand-spill-", dir=self.folder) as file:
             yield file
         if not replaces:
             self.used += nbytes
             self.files += 1
+
+    def check_room(self, nbytes: int, margins: int = 1) -> None:
+        """Raises `OSError` if writing that much would leave too little to others."""
+        space = shutil.disk_usage(self.folder)
+        if space.free - nbytes < margins * min(_FREE_SHARE * space.total, _MAX_FREE_BYTES):
+            raise OSError(
+                errno.ENOSPC,
+                f"the disk of {self.folder} is nearly full, with {format_size(space.free)} free. "
+                "--spill-dir can name another",
+            )
 
     def forget(self, nbytes: int) -> None:
         self.used -= nbytes

@@ -6,8 +6,11 @@ import contextlib
 import itertools
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 BLAS_THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -24,6 +27,20 @@ def core_count() -> int:
     """Returns how many cores this process may run on, and its cgroups' quotas let it keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *map(math.ceil, cgroup_quotas())])
+
+
+def name() -> str:
+    """Returns what processes have in common if they share a kernel, and so would die together."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return os.uname().nodename
+
+
+def likeness(threads: int) -> str:
+    """Returns what processes have in common if their kernels give the same bits."""
+    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    facts = os.uname().machine, sorted(filter(features.get, features)), threads
+    return f"{np.__version__}/{zlib.crc32(repr(facts).encode()):08x}"
 
 
 def quiet_blas() -> dict[str, str]:

@@ -41,6 +41,11 @@ class WorkerService:
                 InspectRequest.FromString,
                 pb.WorkerReport.SerializeToString,
             ),
+            "Keep": grpc.unary_unary_rpc_method_handler(
+                lambda custody, context: self._worker.keep(custody),
+                pb.Custody.FromString,
+                pb.Receipt.SerializeToString,
+            ),
             **self._transfers.methods(),
             **self._post.methods(),
             **self.lane.methods(),

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import secrets
 import threading
+from collections.abc import Callable
 
-from farhand_core.errors import InvalidArgumentError, LimitExceededError, WorkerLostError
+from farhand_core.errors import (
+    FarhandError,
+    InvalidArgumentError,
+    LimitExceededError,
+    WorkerLostError,
+)
 from farhand_core.files import access
 from farhand_core.names import TaskName
 from farhand_core.net import descriptors, traffic
 from farhand_core.net.transport import Dialer, check_seconds
-from farhand_core.ops.base import cells
+from farhand_core.ops.base import cells, threads
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
 from farhand_server.execution.peers import Peers
 from farhand_server.execution.session import Session
+from farhand_server.hardware import machine
 from farhand_server.hardware.devices import Device
 from farhand_server.post.office import Post
+from farhand_server.recovery.executor import RecoverableExecutor
+from farhand_server.recovery.history import History
+from farhand_server.recovery.replay import stream_and_epoch
+from farhand_server.recovery.vault import Vault
 from farhand_server.transfer.directory import Directory
 from farhand_server.transfer.mailbox import Mailbox
+from farhand_server.values import Failed
 
 _CLIENT_LENGTH = 200
 _NAMING_SECONDS = 2.0
@@ -39,6 +53,9 @@ class Worker:
         self.devices = devices
         self.ops_executed = 0
         self.incidents = Incidents()
+        self.vault = Vault(devices[0].memory.disk, self.incarnation)
+        self._is_leaving = False
+        self._machine, self._likeness = machine.name(), machine.likeness(threads.count())
         self._dialer = dialer
         self._directory = directory
         self._max_sessions = max_sessions
@@ -69,6 +86,10 @@ class Worker:
                 )
                 for device in self.devices
             ],
+            machine=self._machine,
+            likeness=self._likeness,
+            shared_variables=cells.shared_count(),
+            is_leaving=self._is_leaving,
             sessions=len(sessions),
             live_tensors=cells.shared_count() + sum(len(s.executor.values) for s in sessions),
             ops_executed=self.ops_executed,
@@ -96,7 +117,10 @@ class Worker:
         with self._opening:
             if attach.resume or attach.session in self._sessions:
                 return self.find(attach.session, attach.incarnation or self.incarnation)
-            if descriptors.are_scarce():
+            if self._is_leaving or attach.incarnation not in (0, self.incarnation):
+                raise self.lost("was shut down" if self._is_leaving else "restarted")
+            earlier = self._replace(attach.session) if attach.HasField("replay") else None
+            if descriptors.are_scarce() and not earlier:
                 raise LimitExceededError(f"{self.task} takes no session. {descriptors.shortage()}")
             if len(self._sessions) >= self._max_sessions:
                 raise LimitExceededError(
@@ -105,19 +129,36 @@ class Worker:
                 )
             name = attach.session
             timeout = check_seconds("heartbeat_timeout", attach.heartbeat_timeout)
+            dialer = dataclasses.replace(self._dialer, heartbeat_timeout=timeout)
+            peers = Peers(dialer, self._directory, name)
+            make: Callable[..., Executor] = functools.partial(Executor, self, peers)
+            if attach.HasField("replay"):
+                stream, _ = stream_and_epoch(name)
+                make = functools.partial(
+                    RecoverableExecutor,
+                    *(self, peers),
+                    terms=attach.replay,
+                    history=earlier.history if earlier else History(stream, self.vault),
+                    earlier=earlier,
+                )
             session = self._sessions[name] = Session(
-                self,
-                Peers(
-                    dataclasses.replace(self._dialer, heartbeat_timeout=timeout),
-                    self._directory,
-                    name,
-                ),
+                make,
                 check_seconds("keep_alive_secs", attach.keep_alive_secs),
                 on_end=lambda: self._sessions.pop(name, None),
                 client=attach.client[:_CLIENT_LENGTH],
                 incidents=self.incidents,
             )
             return session
+
+    def keep(self, custody: pb.Custody) -> pb.Receipt:
+        try:
+            executor = self.find(custody.session, self.incarnation).executor
+            if not isinstance(executor, RecoverableExecutor):
+                raise InvalidArgumentError("only a session with a replay keeps copies")
+            executor.keep(custody)
+        except (FarhandError, OSError) as error:
+            return pb.Receipt(failure=Failed.because(error).failure)
+        return pb.Receipt()
 
     def find(self, name: str, incarnation: int) -> Session:
         if incarnation != self.incarnation:
@@ -127,6 +168,8 @@ class Worker:
         return session
 
     def mailbox(self, session: str, incarnation: int) -> Mailbox:
+        if not session and incarnation == self.incarnation:
+            return self.vault
         return self.find(session, incarnation).executor.rendezvous
 
     def post(self, session: str, incarnation: int) -> Post:
@@ -135,7 +178,24 @@ class Worker:
     def lost(self, what_happened: str) -> WorkerLostError:
         return WorkerLostError(f"{self.task} {what_happened}", task=str(self.task))
 
-    def shut_down(self) -> None:
+    def shut_down(self, *, is_for_good: bool) -> None:
         """Tells every client, so that none has to find out by reconnecting."""
+        with self._opening:
+            self._is_leaving = True
+        self.vault.seal(is_needed=not is_for_good)
         for session in list(self._sessions.values()):
             session.end(self.lost("was shut down"))
+
+    def _replace(self, name: str) -> RecoverableExecutor | None:
+        """Ends the session here of the same stream, if there is one, and returns its executor."""
+        stream, epoch = stream_and_epoch(name)
+        for other, session in self.sessions().items():
+            executor = session.executor
+            if isinstance(executor, RecoverableExecutor) and executor.history.stream == stream:
+                why = self.lost("has replaced the session")
+                if stream_and_epoch(other)[1] > epoch:
+                    raise why
+                is_whole = executor.make_way(why)
+                session.end(why)
+                return executor if is_whole else None
+        return None

@@ -247,6 +247,12 @@ class RecoverableLink(Link):
         else:
             super()._answer(request, result)
 
+    def _pass_on(self, taken: pb.Taken) -> None:
+        """The count is of one pair of sessions, and so must stay out of the log."""
+        if peer := self.peers.get(taken.peer):
+            news = pb.Command(taken=pb.Taken(peer=self.number, count=taken.count))
+            peer.attachment.notify(f"taken by {self.number}", pb.Batch(commands=[news]))
+
     def _wind_up(self) -> None:
         super()._wind_up()
         self.log = Log()

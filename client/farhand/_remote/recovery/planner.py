@@ -90,10 +90,10 @@ class Planner:
         if not self._repair and any(map(_needs_help, streams)):
             advance(repair := self._mend_all())
             self._repair = repair
-        if not self._homing and any(map(_is_guest, streams)):
-            self._homing = self._bring_home()
         if self._homing and not advance(self._homing):
             self._homing = None
+        if not self._homing and any(map(_is_guest, streams)):
+            self._homing = self._bring_home()
 
     def move(self, stream: Stream, host: Host) -> None:
         """Takes a stream elsewhere by way of a cut, so that nothing runs twice, if it can now."""

@@ -1,0 +1,104 @@
+"""What a worker remembers of a stream, which passes from one of its sessions to the next."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from farhand_core.ops.base.cells import Cell
+from farhand_core.transfer.errands import Route
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.recovery.snapshots import Image
+from farhand_server.recovery.vault import Part, Vault
+
+
+class Parked(NamedTuple):
+    """What a session had when it was replaced, at the end of a batch.
+
+    Attributes:
+        unrun: The results of the ops in that batch that it had not got to.
+    """
+
+    batch: int
+    unrun: frozenset[int]
+    image: Image | None
+
+
+class Record(NamedTuple):
+    """An outcome, and the batch of its op. Some are of use only in this process.
+
+    Attributes:
+        effect: For an op on shared variables, its results and what it left in other variables.
+    """
+
+    batch: int
+    nbytes: int
+    outcome: pb.Outcome | None = None
+    effect: Any = None
+
+
+class History:
+    """One stream's.
+
+    Attributes:
+        records: Of the ops since the last cut that can't simply run again, by first result.
+        nbytes: What those take.
+        cuts: The batch of each cut whose copy the client has yet to accept, by request.
+    """
+
+    def __init__(self, stream: str, vault: Vault) -> None:
+        self.stream = stream
+        self.vault = vault
+        self.records: dict[int, Record] = {}
+        self.nbytes = 0
+        self.cuts: dict[int, int] = {}
+        self.parked: Parked | None = None
+        self._lock = threading.Lock()
+        self._held: dict[str, tuple[int, dict[int, Part]]] = {}  # by stream, as of which request
+        self._keys: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()
+        self._shared: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+        self._is_over = False
+
+    def record(self, id: int, record: Record) -> None:
+        with self._lock:
+            self.records[id] = record
+            self.nbytes += record.nbytes
+
+    def share(self, cell: Cell) -> None:
+        """Notes a variable that other sessions may use too."""
+        self._shared[self._keys.setdefault(cell, 1 + secrets.randbits(62))] = cell
+
+    def key_of(self, value: Any) -> int:
+        """Returns what names a shared variable in a snapshot, and 0 for any other value."""
+        return self._keys.get(value, 0) if type(value) is Cell else 0
+
+    def shared(self, key: int) -> Cell | None:
+        return self._shared.get(key)
+
+    def keep(self, custody: pb.Custody, dial: Callable[[pb.Peer], Route]) -> None:
+        """Raises if a part can't be had."""
+        parts = self.vault.gather(custody.copy, dial)
+        self.hold(custody.stream, parts, custody.request, is_all=custody.is_all)
+        if custody.is_all and custody.stream == self.stream:
+            with self._lock:
+                cut = self.cuts.get(custody.request, 0)
+                self.cuts = {request: n for request, n in self.cuts.copy().items() if n > cut}
+                for id in [id for id, record in self.records.items() if record.batch <= cut]:
+                    self.nbytes -= self.records.pop(id).nbytes
+
+    def hold(
+        self, stream: str, parts: dict[int, Part], request: int = 0, *, is_all: bool = False
+    ) -> None:
+        """Keeps files for a stream. With `is_all` it drops the others, unless some are newer."""
+        with self._lock:
+            latest, held = self._held.get(stream, (0, {}))
+            if not self._is_over:
+                kept = parts if is_all and request >= latest else held | parts
+                self._held[stream] = max(request, latest), kept
+
+    def end(self) -> None:
+        with self._lock:
+            self._is_over, self._held, self.records, self.parked = True, {}, {}, None
