@@ -16,7 +16,10 @@ from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.specs import TensorSpec
 
 _BLOCK = 1 << 14
-"""Values that are counted at a time, unless there are more bins than that."""
+"""Values that are sorted at a time, unless there are more bins than that."""
+
+_WEIGHTED_BLOCK = 1 << 16
+"""Weighing takes many short passes, between which threads hand the GIL around."""
 
 
 def edge_dtype(dtype: DType) -> DType:
@@ -60,7 +63,9 @@ def _histogram(xp: Namespace, x: Array, edges: Array, weights: Array | None = No
     dtype = np.result_type(accumulator(x.dtype), accumulator(edges.dtype))
     edges = edges.astype(dtype, copy=False)
     totals = xp.zeros(len(edges) - 1, int64 if weights is None else float64)
-    step = max(_BLOCK, len(edges), 0 if xp is np else len(x))
+    step = max(
+        _BLOCK if weights is None else _WEIGHTED_BLOCK, len(edges), 0 if xp is np else len(x)
+    )
     for start in range(0, len(x) if len(totals) else 0, step):
         values = x[start : start + step].astype(dtype)
         if weights is None:

@@ -301,13 +301,15 @@ def _pad(xp: Namespace, x: Array, fill: Any, *, widths: Widths, mode: str) -> An
         return xp.pad(x, widths, mode=mode)
     shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
     padded = xp.empty(shape, dtype=x.dtype)
+    inside = _interior(x.shape, widths)
     if padded.size < LARGE:
         padded[...] = fill
-    else:
-        for axis, inside in enumerate(_interior(x.shape, widths)):
-            padded[_along(axis, slice(inside.start))] = fill
-            padded[_along(axis, slice(inside.stop, None))] = fill
-    copy_into(padded[(*_interior(x.shape, widths), ...)], x)
+        padded[inside] = x
+        return padded
+    copy_into(padded[inside], x)  # first, so that all threads fault the pages in
+    for axis, span in enumerate(inside):
+        padded[_along(axis, slice(span.start))] = fill
+        padded[_along(axis, slice(span.stop, None))] = fill
     return padded
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType, float16
+from farhand_core.dtypes import Array, DType
 from farhand_core.ops.base import halves, threads
 from farhand_core.ops.base.registry import Namespace
 
@@ -17,9 +17,6 @@ LARGE = 1 << 19
 
 _TILE = 256
 """The side of a tile that is transposed in the cache."""
-
-_CONVERTED = 1 << 16
-"""Elements that stay in the cache over the passes that convert float16."""
 
 
 def cast(xp: Namespace, x: Any, dtype: DType) -> Any:
@@ -45,7 +42,7 @@ def copy_into(out: Array, x: Any) -> Array:
         sides[fastest] = min(max(_TILE, room // target.shape[last]), target.shape[fastest])
         room //= sides[fastest]
     else:
-        copy, room = halves.assign, _CONVERTED if float16 in (x.dtype, out.dtype) else LARGE // 2
+        copy, room = halves.assign, LARGE // 2
     for axis in reversed(range(target.ndim)):
         if sides[axis] == 1:
             sides[axis] = max(min(room, target.shape[axis]), 1)
