@@ -59,6 +59,16 @@ def test_random_copies_give_the_values_and_leave_nothing(four):
     wait_until(lambda: not any(four.stats(task).live_bytes for task in WORKERS))
 
 
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_a_transpose_arrives_with_its_values_and_can_be_written(four, axes):
+    array = np.arange(30 * 40 * 600).reshape(30, 40, 600)
+    copy = fh.permute_dims(fh.asarray(array, device=W0)[::-1, 3:, 7:], axes)
+    copy = copy[..., None][1:].to_device(W1)
+    expected = array[::-1, 3:, 7:].transpose(axes)[..., None][1:].copy()
+    copy[2] = expected[2] = -1
+    np.testing.assert_array_equal(copy.numpy(), expected, strict=True)
+
+
 @pytest.mark.parametrize("size", [3, MIB])
 def test_a_receive_holds_up_only_what_needs_its_value(four, gate, size):
     copy = gate(fh.ones(size, device=W0)).to_device(W1)

@@ -965,6 +965,7 @@ class Parcel(_message.Message):
     EXPORT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     IS_CUT_OFF_FIELD_NUMBER: _builtins.int
+    AXES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 for each sender and receiver. The receiver's nth "receive" gets parcel n."""
     id: _builtins.int
@@ -977,6 +978,10 @@ class Parcel(_message.Message):
     def tensor(self) -> Global___TensorData: ...
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def axes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If given, the export is the value transposed: its nth axis is the value's `axes[n]`."""
+
     def __init__(
         self,
         *,
@@ -986,10 +991,11 @@ class Parcel(_message.Message):
         export: _builtins.int = ...,
         failure: Global___Failure | None = ...,
         is_cut_off: _builtins.bool = ...,
+        axes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "failure", b"failure", "id", b"id", "is_cut_off", b"is_cut_off", "number", b"number", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axes", b"axes", "export", b"export", "failure", b"failure", "id", b"id", "is_cut_off", b"is_cut_off", "number", b"number", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

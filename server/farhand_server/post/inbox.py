@@ -8,6 +8,8 @@ import threading
 import time
 from typing import Any
 
+import numpy as np
+
 from farhand_core.errors import InternalError, WorkerLostError
 from farhand_core.net.stream import Break
 from farhand_core.specs import TensorSpec
@@ -184,7 +186,10 @@ class Inbox:
             if parcel.number not in self.waiting:
                 return None
             transfer = self._errands[parcel.number] = Transfer(route, name, array)
-        return transfer.read() or home.cpu.memory.filled(array)
+        if failure := transfer.read():
+            return failure
+        home.cpu.memory.filled(array)
+        return array.transpose(np.argsort(parcel.axes[:])) if parcel.axes else array
 
     # The way to the sender
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from farhand_core.dtypes import Array
 from farhand_core.errors import CancelledError, InvalidArgumentError, WorkerLostError
 from farhand_core.transfer import wire
 from farhand_core.transfer.lane import Connection
@@ -73,9 +74,6 @@ class Post:
                     value = Failed(self._suspended)
                     break
                 self._wait()
-        if value.nbytes > wire.INLINE_BYTES:
-            before_refusing(self._make_way)
-            value = exportable(value, self._home.cpu)
         self._add(outbox, id, value)
         return receiver.task
 
@@ -188,6 +186,11 @@ class Post:
             parcel.failure.CopyFrom(value.failure)
             parcel.is_cut_off = is_cut_off
         elif value is not None and value.nbytes > wire.INLINE_BYTES:
+            before_refusing(self._make_way)
+            if axes := _memory_order(value):
+                parcel.axes.extend(axes)
+                value = value.transpose(axes)
+            value = exportable(value, self._home.cpu)
             parcel.tensor.CopyFrom(wire.encode_spec(value))
             parcel.export = export = self._new_export()
             self._home.exports.offer(export, value)
@@ -246,3 +249,15 @@ class Post:
         if self._is_closed or pickup.receiver in self._lost:
             raise WorkerLostError("a session ended while a value was on its way")
         return self._outbox(pickup.receiver)
+
+
+def _memory_order(array: Array) -> list[int] | None:
+    """Returns the axes as they lie in memory, if the array is a transpose.
+
+    It travels in that order and arrives as a transpose, which spares gathering each element.
+    """
+    moving = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis]]
+    ordered = sorted(moving, key=lambda axis: -abs(array.strides[axis]))
+    if ordered == moving:
+        return None
+    return [axis for axis in range(array.ndim) if axis not in moving] + ordered
