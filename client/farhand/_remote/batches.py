@@ -131,7 +131,7 @@ class Batches:
         """
         seconds /= 1 + self.company
         if seconds < _FILL_SECONDS:
-            self.limit = min(2 * self.limit, BATCH_WORDS * (2 if self.company else 1))
+            self.limit = min(2 * self.limit, BATCH_WORDS * min(1 + self.company // 4, 4))
         elif seconds > 2 * _FILL_SECONDS:
             self.limit = max(self.limit // 2, BATCH_WORDS // 4)
 

@@ -67,7 +67,7 @@ class _Planned:
         return self.spec.dtype
 
     def astype(self, dtype: DType) -> Self:
-        return self if dtype == self.dtype else self.plan.call(ASTYPE, self, dtype=dtype)  # type: ignore[no-any-return]
+        return self if dtype == self.dtype else self.plan.call(ASTYPE, self, dtype=dtype)
 
 
 class Piece(_Planned):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
-from farhand._sharding.layouts import Box, Layout, corner_of, even_edges, volume
+from farhand._sharding.layouts import Box, Cuts, Layout, corner_of, even_edges, volume, whole
 from farhand_core.ops.base.labels import WHOLE, Labels, Term
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import INLINE_BYTES
@@ -96,10 +96,10 @@ class Work:
             role.axes[axis] is None and len(layout.borders(axis)) > 2 for axis in layout.cut_axes
         ):
             return None
-        cuts = [(0, size) for size in self.shape]
+        cuts: list[Cuts] = list(whole(self.shape))
         for axis, own in zip(role.axes, layout.cuts, strict=True):
             if axis is not None:
-                cuts[axis] = own  # type: ignore[call-overload]
+                cuts[axis] = own
         return Layout.of(cuts, lambda cell: layout.owners_at(corner_of(role.box(cell))))
 
     def _inherited(self) -> Iterator[Layout]:

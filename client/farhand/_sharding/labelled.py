@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -120,7 +121,7 @@ class _Cells:
         rounds = min(
             max(math.ceil(nbytes / self._plan.crew.tile_bytes), 1), shares[-1] - shares[-2]
         )
-        edges = [even_edges(*shares[part : part + 2], rounds) for part in range(len(group))]
+        edges = [even_edges(start, stop, rounds) for start, stop in itertools.pairwise(shares)]
 
         def term(spans: list[list[int]], part: int, worker: int) -> _Term:
             calls = [(with_span(cell, axis, *spans[part]), worker) for cell in group[worker]]

@@ -41,7 +41,7 @@ class Program:
     """Compiles `steps`, in which the values that outlast them have their ids.
 
     Args:
-        first_free: The id of the first temporary. The others follow it.
+        first_free: The id of the first temporary, which derives from that of the first result.
         spent: Values from before, which are released after their last use.
 
     Attributes:
@@ -71,13 +71,15 @@ class Program:
         is_apart = not any(isinstance(step, Move | Agreed) for step in steps)
         self._submit = exchange.Queues(links, is_apart=is_apart).submit
         # A run works out each distinct word once, and each worker's getter picks its own.
-        distinct = list(dict.fromkeys(itertools.chain([SITE, (0, 1)], *words.values())))
-        self._constants = [word for word in distinct if type(word) is int]
-        rising = [word for word in distinct if type(word) is tuple]
-        negated = [word for word in distinct if type(word) is _Negated]
-        places = {word: place for place, word in enumerate([*self._constants, *rising, *negated])}
-        self._sources = operator.itemgetter(*[source for source, _ in rising])
-        self._offsets = [offset for _, offset in rising]
+        distinct = list(dict.fromkeys(itertools.chain(*words.values())))
+        self._constants = [word for word in distinct if isinstance(word, int)]
+        given = [(source, 0) for source in range(first_free[0] + len(results))]
+        derived = [word for word in distinct if not isinstance(word, int | _Negated) and word[1]]
+        negated = [word for word in distinct if isinstance(word, _Negated)]
+        order = [*self._constants, *given, *derived, *negated]
+        places = {word: place for place, word in enumerate(order)}
+        self._sources = [source for source, _ in derived]
+        self._offsets = [offset for _, offset in derived]
         self._negated = [places[word.id] for word in negated]
         self._getters = [operator.itemgetter(*map(places.get, own)) for own in words.values()]
 
@@ -88,12 +90,15 @@ class Program:
             result = MeshHandle(mesh, form)
             given.append(result.id)
         else:
-            made = [
-                MeshHandle(mesh, x) if type(x) is Form else RemoteHandle(*x) for x in self.results
-            ]  # type: ignore[misc]
+            made: list[MeshHandle | RemoteHandle] = [
+                MeshHandle(mesh, x) if isinstance(x, Form) else RemoteHandle(*x)
+                for x in self.results
+            ]
             given += [handle.id for handle in made]
             result = made[0] if self.is_single else tuple(made)
-        words = [*self._constants, *map(_add, self._sources(given), self._offsets)]
+        words = self._constants + given
+        if self._offsets:
+            words += map(_add, map(given.__getitem__, self._sources), self._offsets)
         if self._negated:
             words += [-words[place] for place in self._negated]
         self._submit([*map(_call, self._getters, _repeat(words))])

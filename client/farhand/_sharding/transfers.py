@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,9 @@ def _start_read(part: Array, tile: RemoteHandle) -> Callable[[], object]:
 
 
 def _part(array: Array, box: Box) -> Array:
-    return array[(*(slice(*span) for span in box), ...)]
+    key: Any = (*(slice(*span) for span in box), ...)
+    part: Array = array[key]
+    return part
 
 
 def _room_for(handle: MeshHandle) -> Array:
