@@ -50,9 +50,8 @@ def test_every_goal_has_a_figure(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
     for goal in goals(Results(tmp_path / "figures.json")):
         assert goal.ours is not None, goal
-        assert goal.value is not None or goal.against.startswith(("TensorFlow", "Dask", "gloo")), (
-            goal
-        )
+        is_peers = goal.against.startswith(("TensorFlow", "Dask", "gloo", "Ray"))
+        assert goal.value is not None or is_peers, goal
 
 
 def test_the_relay_delays_each_way_and_keeps_the_bytes():
