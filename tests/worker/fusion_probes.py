@@ -2,9 +2,11 @@
 
 import farhand as fh
 from farhand_core.graphs.fused import Fused
+from farhand_server.execution.backlog import Backlog
 
 _sweeps = []
-_run = Fused.run
+_decoded = []
+_run, _group = Fused.run, Backlog._group
 
 
 def _noted(fused, *args):
@@ -12,6 +14,11 @@ def _noted(fused, *args):
     if arrays is not None:
         _sweeps.append(len(fused._calls))
     return arrays
+
+
+def _counted(*args):
+    _decoded.append(None)
+    return _group(*args)
 
 
 def _take_sweeps(xp):
@@ -31,6 +38,7 @@ def sweeps():
     return [size for size in fh.apply_op("take_sweeps").numpy().tolist() if size]
 
 
-Fused.run = _noted
+Fused.run, Backlog._group = _noted, _counted
+fh.register_op("decoded", lambda: fh.TensorSpec((), "int64"), lambda xp: xp.int64(len(_decoded)))
 fh.register_op("take_sweeps", lambda: fh.TensorSpec([256], "int64"), _take_sweeps)
 fh.register_op("strides", lambda x: fh.TensorSpec([x.ndim], "int64"), _strides)

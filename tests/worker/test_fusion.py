@@ -108,6 +108,17 @@ def test_a_loop_that_repeats_its_statements_stays_right_when_they_change(worker,
     assert worker.stats(W0).live_tensors == before + 1
 
 
+def test_a_repeated_statement_is_worked_out_only_a_few_times(queued):
+    a, b = fh.asarray(GRID[:300, :300]), fh.zeros((300, 300))
+    before = int(fh.apply_op("decoded"))
+    with queued():
+        for _ in range(60):
+            b[1:-1, 1:-1] = five_points(a)
+            a, b = b, a
+    assert int(fh.apply_op("decoded")) - before < 20
+    assert sum(sweeps()) > 5 * 60
+
+
 def test_activations_are_part_of_a_chain(queued):
     x = fh.asarray(GRID)
     with queued():
