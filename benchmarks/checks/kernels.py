@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import farhand as fh
-from benchmarks.timing import Effort
+from benchmarks.timing import FULL, Effort
 from farhand_core.ops.base import blas, threads
 from farhand_core.ops.base.broadcasting import ElementwiseOp
 from farhand_core.ops.base.plan import Plan
@@ -142,7 +142,7 @@ def _kernels_of(work: Callable[[], object]) -> Callable[[], object]:
 
 
 def _best(
-    pair: list[Callable[[], object]], repeats: int, clock: Callable[[], float]
+    pair: list[Callable[[], object]], repeats: int, clock: Callable[[], float], budget: float
 ) -> list[float]:
     """Times two functions in turns, so that a change in the machine's speed affects both."""
     best, spent = [math.inf] * 2, 0.0
@@ -153,12 +153,14 @@ def _best(
                 work()
             spent += (elapsed := clock() - start)
             best[index] = min(best[index], elapsed / repeats)
-        if spent > 0.1:
+        if spent > budget:
             break
     return best
 
 
-def timings(names: list[str], sizes: list[int], thread_count: int) -> Iterator[Timing]:
+def timings(
+    names: list[str], sizes: list[int], thread_count: int, effort: Effort = FULL
+) -> Iterator[Timing]:
     """With one thread this goes by CPU time, which other programs disturb less."""
     clock = time.process_time if thread_count == 1 else time.perf_counter
     threads.set_thread_count(thread_count)
@@ -175,13 +177,14 @@ def timings(names: list[str], sizes: list[int], thread_count: int) -> Iterator[T
                 theirs = blas.with_threads(theirs, [fh.TensorSpec([size], "float64")])
                 with np.errstate(all="ignore"):
                     pair = [_kernels_of(ours), theirs]
-                    yield Timing(name, size, *_best(pair, max(50_000 // size, 1), clock))
+                    repeats = max(effort.sized(50_000) // size, 1)
+                    yield Timing(name, size, *_best(pair, repeats, clock, effort.budget / 10))
 
 
 def measure(effort: Effort) -> dict[str, float]:
     figures: dict[str, float] = {}
     sizes = [SIZES[0], effort.sized(SIZES[1])]
-    found = list(timings([], sizes, len(os.sched_getaffinity(0))))
+    found = list(timings([], sizes, len(os.sched_getaffinity(0)), effort))
     for label, size in zip(("small", "large"), sizes, strict=True):
         each = [timing for timing in found if timing.size == size]
         figures[f"speed, {label}"] = statistics.geometric_mean(x.speed for x in each)

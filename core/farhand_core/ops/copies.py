@@ -8,7 +8,7 @@ import numpy as np
 
 from farhand_core.dtypes import DType
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.base import sweeps
+from farhand_core.ops.base import halves
 from farhand_core.ops.base.broadcasting import Loop, blockwise
 from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import Labels, Specs, aligned, pointwise
@@ -39,7 +39,7 @@ def _astype(xp: Namespace, x: TensorSpec, *, dtype: DType) -> Loop:
 
     def loop(x: Any, out: Any = None) -> Any:
         x = xp.asarray(x).real if drops_imaginary else xp.asarray(x)
-        return x.astype(dtype) if out is None else sweeps.copy(x, out)
+        return x.astype(dtype) if out is None else halves.assign(out, x)
 
     return loop
 

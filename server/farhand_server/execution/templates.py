@@ -174,7 +174,10 @@ class LargeRunner:
         plan, memory, may_reuse = self.plan, self.memory, self.may_reuse
         # As in NumPy, `a * b + c` adds into the temporary that holds the product.
         if plan.can_overwrite(operands) and may_reuse(operands[0]):
-            return memory.overwrite(plan.run, operands)
+            if not plan.scratch:
+                return memory.overwrite(plan.run, operands)
+            with memory.reserved(plan.scratch, operands):
+                return plan.run(operands, True)
         with memory.reading(plan.needs(operands), plan.reads(operands)):
             return plan.run(operands)
 
