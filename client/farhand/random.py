@@ -24,7 +24,7 @@ from farhand._array.data_types import finfo, iinfo
 from farhand._array.elementwise import less, log
 from farhand._array.manipulation import moveaxis
 from farhand._array.sampling import Distributions
-from farhand._array.searching import searchsorted, take_along_axis
+from farhand._array.searching import searchsorted
 from farhand._array.sorting import argsort
 from farhand._array.statistics import cumulative_sum
 from farhand._base.conversion import to_int, to_ints
@@ -37,7 +37,7 @@ from farhand._tensor.arguments import TensorLike
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, apply, meeting_place
 from farhand_core import dtypes
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.net import forks
 from farhand_core.ops import random as ops
 from farhand_core.ops.base.registry import OpDef
@@ -163,8 +163,10 @@ class Generator(Distributions):
         shuffle: bool = True,
         *,
         device: DeviceLike | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """Returns a random sample of the numbers below `a`, or else of its slices along `axis`."""
+        if (items := draws.other_than_numbers(a)) is not None:
+            return items.take(self.choice(items.shape[axis], size, replace, p).numpy(), axis)
         rows = moveaxis(a, axis, 0) if axis else a
         drawn = choice(
             rows, draws.sized(size), replace=replace, p=p, device=device, seed=self._stream
@@ -176,28 +178,12 @@ class Generator(Distributions):
 
     def permutation(
         self, x: int | TensorLike, axis: int = 0, *, device: DeviceLike | None = None
-    ) -> Tensor:
+    ) -> Any:
         """Returns the numbers below `x` in a random order, or else its slices along `axis`."""
+        if (items := draws.other_than_numbers(x)) is not None:
+            return items.take(self.permutation(items.shape[axis]).numpy(), axis)
         rows = permutation(moveaxis(x, axis, 0) if axis else x, device=device, seed=self._stream)
         return moveaxis(rows, 0, axis) if axis else rows
-
-    def permuted(self, x: TensorLike, *, axis: int | None = None, out: Any = None) -> Tensor:
-        """Returns `x` with each vector along `axis`, or else all of it, shuffled by itself."""
-        x = asarray(x)
-        rows = x.reshape(-1) if axis is None else x
-        order = argsort(self.random(rows.shape, device=meeting_place(x)), axis or 0)
-        return stored("permuted", take_along_axis(rows, order, axis or 0).reshape(x.shape), out)
-
-    def shuffle(self, x: Any, axis: int = 0) -> None:
-        """Puts the slices of `x` along `axis`, or a list's items, in a random order, in place."""
-        if isinstance(x, Tensor):
-            x[...] = self.permutation(x, axis, device=x.device)
-        elif isinstance(x, np.ndarray):
-            x[...] = x.take(self.permutation(x.shape[axis]).numpy(), axis)
-        elif isinstance(x, list):
-            x[:] = [x[place] for place in self.permutation(len(x)).tolist()]
-        else:
-            raise InvalidTypeError(f"shuffle: needs a tensor or a list, not a {type(x).__name__}")
 
     def spawn(self, n_children: int) -> list[Generator]:
         """Returns new streams, which are independent of this one and of each other."""

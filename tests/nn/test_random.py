@@ -163,7 +163,7 @@ def test_the_ops_take_their_place_in_a_stream_from_tensors_too(device):
         (lambda: random.choice(2, p=[1]), ValueError, "shape"),
         (lambda: random.choice(2, p=fh.asarray([np.nan, 1])), ValueError, "finite"),
         (lambda: random.choice(2, 2, replace=False, p=[0, 1]), ValueError, "2 above 0"),
-        (lambda: random.Generator().shuffle([1]), TypeError, "tensor"),
+        (lambda: random.Generator().shuffle((1,)), TypeError, "tensor"),
         (lambda: random.randn(2), AttributeError, "default_rng"),
         (lambda: random.bernoulli(2), ValueError, "from 0 to 1"),
     ],

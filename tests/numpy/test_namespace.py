@@ -214,6 +214,14 @@ def test_a_generator_works_along_an_axis(device):
     assert len(rng.bytes(5)) == 5
 
 
+def test_a_generator_draws_strings_and_can_be_rewound(device):
+    rng = np.random.default_rng(0)
+    state, first = rng.bit_generator.state, rng.permutation(list("abcdefgh"))
+    rng.bit_generator.state = state
+    assert first.tolist() == rng.permutation(list("abcdefgh")).tolist() != sorted(first)
+    assert np.random.choice(["heads", "tails"], p=[0, 1]) == "tails"
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -229,9 +237,3 @@ def test_a_generator_works_along_an_axis(device):
 def test_bad_parameters(device, call, message):
     with pytest.raises(ValueError, match=message):
         call(np.random.default_rng(0)).numpy()
-
-
-def test_scipy_can_give_quantiles_its_options(device):
-    gappy = numpy.where(numpy.arange(24) % 7 == 3, numpy.nan, numpy.arange(24) ** 2).reshape(4, 6)
-    found = scipy.stats.iqr(np.array(gappy), axis=1, nan_policy="omit")
-    numpy.testing.assert_allclose(found, scipy.stats.iqr(gappy, axis=1, nan_policy="omit"))

@@ -15,7 +15,7 @@ from farhand._base import late
 from farhand._base.conversion import to_array, to_int
 from farhand._runtime.status import is_deferred
 from farhand._runtime.tracing import current_trace
-from farhand._tensor.tensor import Tensor
+from farhand._tensor.tensor import Tensor, holds_tensors
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, translate
 from farhand_core.ops.base.calculus import widened
@@ -42,6 +42,14 @@ def checked_seed(seed: Any) -> int:
     if (number := to_int(seed, "a seed")) < 0:
         raise InvalidArgumentError(f"a seed can't be negative, but is {number}")
     return number
+
+
+def other_than_numbers(items: Any) -> Any:
+    """Returns strings or objects as an array, since only their positions can be drawn."""
+    if not isinstance(items, list | tuple | np.ndarray) or holds_tensors(items):
+        return None
+    array = np.asarray(items)
+    return array if array.dtype.kind in "OSUMm" else None
 
 
 def as_numpys(drawn: Tensor, size: int | Sequence[int] | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The distributions of NumPy's `Generator`, beyond the uniform and the normal one.
+"""The methods of NumPy's `Generator` that `farhand.random` has no function for.
 
 Gradients reach a parameter that shifts or scales a draw. Parameters from this process are checked
 at the call, and tensors where the numbers are drawn.
@@ -18,7 +18,8 @@ from farhand._array import draw_parameters as draws
 from farhand._array.creation import asarray, full
 from farhand._array.elementwise import add, exp, log, sqrt
 from farhand._array.manipulation import stack
-from farhand._array.searching import where
+from farhand._array.searching import take_along_axis, where
+from farhand._array.sorting import argsort
 from farhand._base.conversion import to_array, to_int, to_ints
 from farhand._runtime import scope
 from farhand._runtime.dispatch import dispatch
@@ -65,6 +66,24 @@ def _scale(value: Any) -> Any:
     return _checked(value, (value >= 0) | (value != value), "a scale can't be negative")
 
 
+class BitGenerator:
+    """Where NumPy's programs look for a generator's state."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The stream's key, and the number of its next draw."""
+        return dict(zip(("key", "draws"), self._generator._state, strict=True))
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        if state.keys() != {"key", "draws"}:
+            raise InvalidArgumentError("the state has to come from one of Farhand's generators")
+        self._generator._state = to_int(state["key"], "a key"), to_int(state["draws"], "a count")
+
+
 class Distributions(abc.ABC):
     """A part of `Generator`."""
 
@@ -74,6 +93,9 @@ class Distributions(abc.ABC):
 
     @abc.abstractmethod
     def standard_normal(self, size: Any = None, dtype: Any = None) -> Tensor: ...
+
+    @abc.abstractmethod
+    def permutation(self, x: Any, axis: int = 0, *, device: Any = None) -> Any: ...
 
     def _sample(
         self, name: str, size: Any, *parameters: Any, dtype: Any = float64, device: Any = None
@@ -316,6 +338,31 @@ class Distributions(abc.ABC):
             len(counts),
             lambda rest, k: self.hypergeometric(counts[k], sum(counts[k + 1 :]), rest),
         )
+
+    def permuted(self, x: Any, *, axis: int | None = None, out: Any = None) -> Tensor:
+        """Returns `x` with each vector along `axis`, or else all of it, shuffled by itself."""
+        x = asarray(x)
+        rows = x.reshape(-1) if axis is None else x
+        order = argsort(
+            self._sample("standard_exponential", rows.shape, device=meeting_place(x)), axis or 0
+        )
+        return stored("permuted", take_along_axis(rows, order, axis or 0).reshape(x.shape), out)
+
+    def shuffle(self, x: Any, axis: int = 0) -> None:
+        """Puts the slices of `x` along `axis`, or a list's items, in a random order, in place."""
+        if isinstance(x, Tensor):
+            x[...] = self.permutation(x, axis, device=x.device)
+        elif isinstance(x, np.ndarray):
+            x[...] = x.take(self.permutation(x.shape[axis]).numpy(), axis)
+        elif isinstance(x, list):
+            x[:] = [x[place] for place in self.permutation(len(x)).tolist()]
+        else:
+            raise InvalidTypeError(f"shuffle: needs a tensor or a list, not a {type(x).__name__}")
+
+    @property
+    def bit_generator(self) -> BitGenerator:
+        """Has the `state` of the stream, to read and to set."""
+        return BitGenerator(self)
 
     def bytes(self, length: int) -> builtins.bytes:
         """Returns random bytes, in this process."""

@@ -228,11 +228,13 @@ class NumPyMethods(ReducingMethods):
         """Returns where each of `v` belongs in this sorted tensor."""
         return late.xp.searchsorted(self, v, side=side, sorter=sorter)
 
-    def argsort(self: Any, axis: int | None = -1, kind: str | None = None) -> Tensor:
+    def argsort(
+        self: Any, axis: int | None = -1, kind: str | None = None, *, stable: Any = None
+    ) -> Tensor:
         """Returns the positions that sort along `axis`. The sort is stable for every `kind`."""
         return late.xp.argsort(self, axis=axis)
 
-    def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
+    def sort(self: Any, axis: int = -1, kind: str | None = None, *, stable: Any = None) -> None:
         """Sorts in place along `axis`. The sort is stable for every `kind`."""
         self[...] = late.xp.sort(self, axis=axis)
 

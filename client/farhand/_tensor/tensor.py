@@ -122,7 +122,7 @@ class Tensor(NumPyMethods, Operators, Protocols):
             return self
         return self._alike(Tensor(dispatch(TO_DEVICE, [self.handle], {}, target)))
 
-    def copy(self) -> Tensor:
+    def copy(self, order: str = "C") -> Tensor:
         """Returns the same values on the same device, out of reach of writes to this tensor."""
         handle = self.handle
         return self._alike(Tensor(dispatch(COPY, [handle], {}, handle.device)))

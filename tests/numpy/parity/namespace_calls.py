@@ -86,6 +86,7 @@ ARRANGING = [
         t.flags.writeable; t.flags.c_contiguous; t.flags['F']; np.isfortran(r); t.strides; x.view()
         x.copy().view('uint8').copy(); x.tobytes(); x.put(0, 1); x.take([9], mode='clip')
         v.compress([1, 0]); i.choose([v, w], mode='clip'); v.partition([0, 1]); np.row_stack([x, e])
+        x.copy('C'); x.argsort(stable=True)
         v[v.argpartition([0, 1])]; x.astype(d, casting='safe')
         np.pad(r, 2, 'mean', stat_length=(1, 2)); np.pad(r, 2, 'linear_ramp', end_values=(1, 2))
         np.pad(x, 0, 'empty'); np.resize(x, (2, 5)); np.block([[r, r], [w, w]]); np.block([x, e])
