@@ -133,7 +133,7 @@ def _transform(name: str, kind: Kind, *, adjoint: str) -> OpDef:
         if not (x.size and axes):
             return 0
         lengths = _lengths(kind, x.shape, axes, sizes)
-        line = 16 * max(n * (3 if _is_smooth(n) else 12) for n in lengths)
+        line: int = 16 * max(n * (3 if _is_smooth(n) else 12) for n in lengths)
         wide = complex_of(x.dtype) if kind == "to real" else accumulator(inexact(x.dtype))
         cast_bytes = 0 if x.dtype == wide else x.size * wide.itemsize
         whole = max(x.size, result.size) * complex_of(x.dtype).itemsize

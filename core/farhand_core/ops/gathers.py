@@ -155,9 +155,8 @@ def checked_position(position: int, axis: int, size: int | None) -> int:
 
 def _gather(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> Array:
     key = indices if xp is np and pattern == ("index",) else _key(xp, x, pattern, indices)
-    if xp is np and _is_take(x, pattern, indices):
-        return x.take(indices[0], pattern.index("index"))
-    selected: Array = x[key]
+    is_take = xp is np and _is_take(x, pattern, indices)
+    selected: Array = x.take(indices[0], pattern.index("index")) if is_take else x[key]
     return selected
 
 
@@ -359,7 +358,7 @@ def _unscatter_scratch(
     split = path_operands(path)
     source = spec_at(path, g, rest[:split])
     shape = _selected_shape(source, pattern, rest[split:])
-    selected = source.size if None in shape else math.prod(shape)
+    selected = source.size if None in shape else TensorSpec(shape, g.dtype).size
     writers = 0 if accumulate else 8 * source.size + 17 * selected
     return 2 * selected * g.dtype.itemsize + writers + _index_scratch(operands, results)
 

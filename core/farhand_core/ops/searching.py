@@ -114,7 +114,7 @@ def _across_rows(x: Array, name: str, axis: int) -> Any:
     hits = rows == extremes
     if length > 255:
         return hits.argmax(axis=0)
-    countdown = np.arange(length, 0, -1, np.uint8).reshape(-1, *(1,) * extremes.ndim)
+    countdown = np.arange(length, 0, -1, dtype=np.uint8).reshape(-1, *(1,) * extremes.ndim)
     return np.subtract(length, (hits.view(np.uint8) * countdown).max(axis=0), dtype=int64)
 
 

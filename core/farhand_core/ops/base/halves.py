@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class InFloat32:
     ufunc: np.ufunc
 
     @staticmethod
-    def suits(loop: Any) -> bool:
+    def suits(loop: Any) -> TypeGuard[np.ufunc]:
         return isinstance(loop, np.ufunc) and loop not in _ON_BITS
 
     def __call__(self, *operands: Any, out: Array | None = None) -> Array:
