@@ -103,7 +103,8 @@ def main():
     with tempfile.TemporaryDirectory() as root:
         np.savez(os.path.join(root, "digits.npz"), images=images[order] / 16, labels=labels[order])
         cluster = fh.LocalCluster({"worker": 2, "ps": 1}, data_root=root)
-        with cluster, fh.connect(cluster), fh.Scheduler("worker") as scheduler:
+        # Without recovery a loss is final, which leaves it to the scheduler and the checkpoint.
+        with cluster, fh.connect(cluster, recover=False), fh.Scheduler("worker") as scheduler:
             faults = Faults(cluster)
             try:
                 accuracy = train(scheduler, faults)

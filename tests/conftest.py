@@ -37,6 +37,12 @@ def _own_settings(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _final_losses(request):
+    if request.node.get_closest_marker("final_losses"):
+        request.getfixturevalue("monkeypatch").setenv("FARHAND_RECOVER", "0")
+
+
+@pytest.fixture(autouse=True)
 def _no_leaks():
     """Fixtures of a wider scope are set up before this one, so what they start doesn't count."""
     threads, pids = _threads(), set(psutil.pids())

@@ -154,7 +154,9 @@ def main():
     with contextlib.ExitStack() as cleanup:
         cluster = Cluster(network, random.Random(options.seed), cleanup)
         address = cluster.coordinator.address
-        session = cleanup.enter_context(fh.connect(address, token=TOKEN, keep_alive_secs=LEASE))
+        session = cleanup.enter_context(
+            fh.connect(address, token=TOKEN, keep_alive_secs=LEASE, recover=False)
+        )
         tasks = [full_name(task) for task in range(WORKERS)]
         programs = [Program(session, tasks, options.seed + index) for index in range(PROGRAMS)]
 

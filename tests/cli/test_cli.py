@@ -138,6 +138,7 @@ def test_a_taken_port_is_named(daemon, taken_port):
     assert f"can't listen on 127.0.0.1:{taken_port}: Address already in use" in line
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGINT)])
 def test_a_signal_stops_each_daemon_cleanly(start, number):
     coordinator = start("coordinator", *ANY_PORT)

@@ -52,6 +52,7 @@ def test_the_demo():
     assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) >= 0.93
 
 
+@pytest.mark.final_losses
 def test_it_has_the_interface_of_a_local_cluster():
     with fh.RayCluster({"worker": 1, "ps": 1}, memory_limit="64MiB", threads=1) as cluster:
         assert repr(cluster) == f"<RayCluster at {cluster.address}, 2 workers>"
@@ -107,6 +108,7 @@ def test_the_token_is_in_no_log_command_line_or_environment():
     assert not any(cluster.token in text for text in [*processes, *logs])
 
 
+@pytest.mark.final_losses
 def test_ray_restarts_whatever_dies():
     with fh.RayCluster(2, threads=2) as cluster, fh.connect(cluster) as session:
         beside_the_store = int(ray.cluster_resources()["memory"])

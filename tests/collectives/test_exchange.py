@@ -188,6 +188,7 @@ def apart(rig):
     return session, (lane, rig.workers[0].relay)
 
 
+@pytest.mark.final_losses
 def test_a_sender_is_freed_of_a_receiver_that_cannot_reach_it(apart):
     session, relays = apart
     x = fh.asarray(large(8), device=W0)
@@ -275,6 +276,7 @@ def test_a_cancelled_write_is_skipped_by_those_who_were_ready(four, gate):
     assert [float(shard.max()) for shard in shards] == [0] * 4
 
 
+@pytest.mark.final_losses
 def test_a_shard_that_misses_the_verdict_never_shows_its_old_values(apart):
     shards = [fh.zeros(3, device=task) for task in (W0, W1)]
     for relay in apart[1]:
@@ -286,6 +288,7 @@ def test_a_shard_that_misses_the_verdict_never_shows_its_old_values(apart):
             shards[1].numpy()
 
 
+@pytest.mark.final_losses
 def test_a_worker_that_dies_before_it_votes_is_named_and_nothing_is_written(rig, gate):
     *_, victim = rig.start(3)
     rig.connect()

@@ -163,6 +163,7 @@ def test_ctrl_c_at_any_point_leaves_no_rank_waiting(three):
     assert_works()
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("harm", ["kill", "freeze"])
 def test_a_lost_rank_is_named_to_the_others(rig, bulk, gate, harm):
     victim = rig.start(3, heartbeat_timeout=SHORT)[1]
@@ -183,6 +184,7 @@ def test_a_lost_rank_is_named_to_the_others(rig, bulk, gate, harm):
     assert_works(100_000, WORKERS[::2])
 
 
+@pytest.mark.final_losses
 def test_a_rank_that_dies_in_the_middle_is_named(rig):
     lanes = [start_with_lane_relay(rig) for _ in range(3)]
     rig.connect()

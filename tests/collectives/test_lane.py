@@ -233,6 +233,7 @@ def test_a_read_outwaits_a_long_op_on_the_lane(rig, gate):
     assert lane.moved > 8 * MIB
 
 
+@pytest.mark.final_losses
 def test_a_worker_that_freezes_midway_is_lost_in_time(rig):
     lane = start_with_lane_relay(rig, heartbeat_timeout=SHORT)
     rig.start(1)  # whose answers show that the client is not offline
@@ -244,6 +245,7 @@ def test_a_worker_that_freezes_midway_is_lost_in_time(rig):
         x.numpy()
 
 
+@pytest.mark.final_losses
 @pytest.mark.slow
 def test_a_partition_ends_a_transfer_by_itself_in_time(rig):
     """As between two workers, when the client still reaches both and so has no news for them."""

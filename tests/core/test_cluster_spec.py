@@ -71,6 +71,7 @@ def test_tf_config_without_a_cluster_is_no_spec(monkeypatch, text):
     assert ClusterSpec.from_environment() is None
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("job", ["chief", "evaluator"])
 def test_a_chief_or_an_evaluator_need_run_no_daemon(cluster, job):
     jobs = cluster.spec.as_dict() | {job: [f"127.0.0.1:{free_port()}"]}

@@ -27,6 +27,7 @@ def names(pid):
     return f"Too many open files: process {pid} .* `ulimit -n`"
 
 
+@pytest.mark.final_losses
 def test_a_client_does_not_blame_the_cluster(cluster):
     with fh.connect(cluster):
         fh.ones(1, device=W0).numpy()
@@ -53,6 +54,7 @@ def test_daemons_refuse_callers_while_they_can_still_say_why(rig):
         rig.connect(target)
 
 
+@pytest.mark.final_losses
 @pytest.mark.slow
 def test_a_worker_with_none_left_logs_it_and_blames_no_peer(rig, capfd):
     worker, _ = rig.start(2)

@@ -289,6 +289,7 @@ def test_mistakes_name_their_cause(parallel):
     assert fh.ParallelDevice([W0]).device_ids.tolist() == 0
 
 
+@pytest.mark.final_losses
 def test_it_follows_a_restarted_worker():
     with fh.LocalCluster(2) as cluster, fh.connect(cluster):
         parallel, plain = fh.ParallelDevice([W0, W1]), fh.ones(())

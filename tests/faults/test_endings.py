@@ -150,6 +150,7 @@ def test_closing_raises_the_errors_of_only_those_calls_that_nobody_looked_at(sha
         run(lambda scheduler, futures: futures[0].exception())
 
 
+@pytest.mark.final_losses
 def test_closing_does_not_mind_the_loss_of_idle_workers(rig):
     workers = rig.start(2)
     with rig.connect():
@@ -191,6 +192,7 @@ def test_a_key_waits_for_no_other_work(shared, total, gate):
     assert float(total) == 1
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("is_back", [False, True])
 def test_a_key_is_not_put_after_an_update_that_was_lost(rig, gate, is_back):
     (worker,) = rig.start(1, coordinator=True)

@@ -18,6 +18,8 @@ from farhand_core.net.transport import Dialer
 from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, slow, within
 from tests.support import W0, W1, wait_until
 
+pytestmark = pytest.mark.final_losses
+
 
 @contextlib.contextmanager
 def loses(task, seconds=GRACE, match=None):

@@ -19,6 +19,7 @@ def tasks(session):
     return [str(device).removesuffix("/device:CPU:0") for device in session.devices()]
 
 
+@pytest.mark.final_losses
 def test_a_session_follows_workers_that_join_leave_and_return_elsewhere(rig):
     rig.start(1, coordinator=True)
     session = rig.connect()
@@ -45,6 +46,7 @@ def test_a_session_follows_workers_that_join_leave_and_return_elsewhere(rig):
         old.numpy()
 
 
+@pytest.mark.final_losses
 def test_a_frozen_worker_is_given_up_as_soon_as_it_is_replaced(rig):
     (frozen,) = rig.start(1, coordinator=True, heartbeat_timeout=60)
     rig.connect()
@@ -57,6 +59,7 @@ def test_a_frozen_worker_is_given_up_as_soon_as_it_is_replaced(rig):
     assert fh.ones(2, device=W0).numpy().tolist() == [1, 1]
 
 
+@pytest.mark.final_losses
 def test_updating_a_spec_adds_and_removes_workers_and_keeps_the_rest(shared):
     first, second = (worker.address for worker in shared.workers)
     observer = shared.connect()
@@ -83,6 +86,7 @@ def test_updating_a_spec_adds_and_removes_workers_and_keeps_the_rest(shared):
         x.numpy()
 
 
+@pytest.mark.final_losses
 def test_updating_a_spec_finds_a_worker_that_moved(rig):
     (worker,) = rig.start(1)
     session = rig.connect()
@@ -119,6 +123,7 @@ def test_an_update_that_fails_changes_nothing(shared, gate):
     wait_until(lambda: session.stats(W1).sessions == 1)
 
 
+@pytest.mark.final_losses
 def test_a_reset_drops_every_tensor_without_waiting_for_work(shared, gate):
     session = shared.connect(shared.spec)
     held = gate(fh.ones(2, device=W0))
@@ -129,6 +134,7 @@ def test_a_reset_drops_every_tensor_without_waiting_for_work(shared, gate):
     assert fh.ones(2, device=W0).numpy().tolist() == [1, 1]
 
 
+@pytest.mark.final_losses
 def test_a_local_only_context_leaves_every_worker(shared):
     observer = shared.connect()
     session = shared.connect()

@@ -60,6 +60,7 @@ def test_a_task_that_is_offline_goes_on_where_it_was(rig, caplog):
     assert caplog.text.count("seems to be offline") == caplog.text.count("answers again") == 1
 
 
+@pytest.mark.final_losses
 def test_the_wait_ends_with_the_lease(rig):
     (worker,) = rig.start(1, relayed=True)
     rig.connect(heartbeat_timeout=SHORT, keep_alive_secs=1.5)
@@ -70,6 +71,7 @@ def test_the_wait_ends_with_the_lease(rig):
     assert time.monotonic() - began > 1.5
 
 
+@pytest.mark.final_losses
 @pytest.mark.slow
 def test_a_worker_that_stays_silent_after_an_outage_is_lost(rig, caplog):
     first, second = rig.start(2, relayed=True)
@@ -102,6 +104,7 @@ def test_closing_waits_out_an_outage_only_for_lasting_work(rig, caplog):
     assert int(total) == 1
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("who", ["the same session", slow("another")])
 def test_what_was_given_up_on_a_worker_is_freed_once_it_answers(rig, who):
     victim, _ = rig.start(2, relayed=True, memory_limit="100MiB", spill_limit=0)

@@ -74,6 +74,7 @@ def test_a_token_that_appears_after_a_channel_in_clear_is_not_sent(own_token):
     assert (dialer.credentials(address), dialer.metadata(address)) == (None, ())
 
 
+@pytest.mark.final_losses
 def test_a_successor_with_another_token_is_not_waited_for(rig):
     (worker,) = rig.start(1)
     rig.connect()

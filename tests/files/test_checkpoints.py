@@ -357,6 +357,7 @@ def test_a_disk_with_no_room_leaves_the_previous_checkpoint(session, cluster, fo
     assert (checkpoint.restore(), float(variables[0])) == (1, 1.0)
 
 
+@pytest.mark.final_losses
 def test_a_worker_that_dies_during_a_save(tmp_path):
     with fh.LocalCluster(2, data_root=tmp_path) as cluster, fh.connect(cluster):
         checkpoint = fh.Checkpoint("run", variables := model(W0, W1, 1.0), keep=1)

@@ -121,6 +121,7 @@ def test_arguments_are_as_they_were_when_submitted(session):
     assert future.result().tolist() == [0, 0]
 
 
+@pytest.mark.final_losses
 def test_with_no_worker_calls_can_be_cancelled_or_time_out(session):
     scheduler = fh.Scheduler("absent")
     futures = [scheduler.submit(fh.ones, 1) for _ in range(2)]
@@ -166,6 +167,7 @@ def stop_under_a_call(scheduler, cluster, task, submit):
     return futures
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("has_coordinator", [True, False])
 def test_workers_die_and_join_and_then_the_ps_dies(has_coordinator):
     with fh.LocalCluster({"worker": 2, "ps": 1}) as cluster:
@@ -204,6 +206,7 @@ def test_workers_die_and_join_and_then_the_ps_dies(has_coordinator):
             assert scheduler.reruns == 1
 
 
+@pytest.mark.final_losses
 def test_a_loss_that_only_the_scheduler_has_seen_still_shows_in_the_update_that_it_cost():
     with fh.LocalCluster({"worker": 2, "ps": 1}) as cluster, fh.connect(cluster):
         total, lost = fh.Variable(0.0, device=PS), fh.ones((), device=W0)
@@ -217,6 +220,7 @@ def test_a_loss_that_only_the_scheduler_has_seen_still_shows_in_the_update_that_
         assert float(total) == 0
 
 
+@pytest.mark.final_losses
 @pytest.mark.slow
 def test_a_frozen_workers_call_runs_elsewhere_and_a_deadly_call_is_given_up():
     with fh.LocalCluster(3, heartbeat_timeout=2) as cluster, fh.connect(cluster):

@@ -140,6 +140,7 @@ def test_a_data_parallel_step(session):
     assert [part.tolist() for part in parallel.unpack(w.read())] == [[-7, -7]] * 2
 
 
+@pytest.mark.final_losses
 def test_workers_that_restart_or_join_get_the_function_and_limits_hold_inside_it():
     @fh.function
     def f(x):

@@ -127,6 +127,7 @@ def test_it_shows_whom_a_barrier_waits_for(watched):
     shown(watched, lambda state: not state["barriers"])
 
 
+@pytest.mark.final_losses
 @pytest.mark.slow
 def test_it_tells_busy_from_frozen_and_follows_a_restart():
     settings = {"heartbeat_timeout": 3, "plugins": [faults.__name__]}

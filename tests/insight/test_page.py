@@ -44,6 +44,7 @@ def colour(locator):
     return "red" if red > 2 * max(green, blue) else "green" if green > 2 * red else text
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_dead_worker_turns_red_within_the_heartbeat_timeout(page, how):
     timeout = 10

@@ -175,6 +175,7 @@ def test_an_interrupted_block_does_not_wait_for_a_slow_worker(session):
     assert calls(profile) == {("full", WORKER_0): 1}
 
 
+@pytest.mark.final_losses
 @pytest.mark.filterwarnings("error")
 def test_a_lost_worker_is_named_and_the_rest_is_kept():
     with fh.LocalCluster(2) as cluster, fh.connect(cluster), fh.profile() as profile:

@@ -85,6 +85,7 @@ def test_a_cancel_that_finds_one_worker_behind_leaves_all_alike(session, mesh, g
     check(x + 0, np.full(6, 0.0 if names else 5.0))
 
 
+@pytest.mark.final_losses
 def test_a_lost_worker_is_named_and_the_others_go_on(rig):
     workers = rig.start(3)
     session = rig.connect(recover=False)

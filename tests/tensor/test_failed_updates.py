@@ -153,6 +153,7 @@ def test_no_derivative_passes_through_an_update_that_was_taken_back(session, mod
         (recorder.gradient(total, x) if mode == "tape" else recorder.jvp(total)).numpy()
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("make", [fh.asarray, fh.Variable])
 def test_a_lost_value_that_is_written_into_two_elements(rig, make):
     _, doomed = rig.start(2)

@@ -265,6 +265,7 @@ def test_repr_shows_an_error_and_does_not_raise_it():
         assert "out of bounds" in text and "dtype=float64" in text
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("device", ["local"], indirect=True)
 def test_repr_of_a_tensor_that_is_gone():
     with fh.LocalCluster(2) as cluster, fh.connect(cluster):

@@ -29,6 +29,7 @@ def assert_lost(x, task=1):
         x.numpy()
 
 
+@pytest.mark.final_losses
 def test_functions_need_no_new_trace(cluster, session):
     pair = fh.ParallelDevice([W0, W1])
     offset = fh.asarray(10.0, device=W0)
@@ -52,6 +53,7 @@ def test_functions_need_no_new_trace(cluster, session):
     assert (alone.trace_count, together.trace_count) == (1, 1)
 
 
+@pytest.mark.final_losses
 def test_the_first_call_after_a_restart_works_on_new_values(cluster, session):
     pair = fh.ParallelDevice([W0, W1])
     gradient = fh.function(fh.grad(lambda x: fh.sum(collectives.all_gather(x) ** 2)))
@@ -62,6 +64,7 @@ def test_the_first_call_after_a_restart_works_on_new_values(cluster, session):
         np.testing.assert_array_equal(components(gradient(pair.pack(list(x)))), 4 * x)
 
 
+@pytest.mark.final_losses
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_restart_in_mid_step_and_the_way_back(cluster, session, folder, gate, victim):
     training = Training([W0, W1], folder)

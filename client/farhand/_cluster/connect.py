@@ -87,7 +87,7 @@ def connect(
     if synchronous is None:
         synchronous = os.environ.get("FARHAND_SYNCHRONOUS") == "1"
     if recover is None:
-        recover = os.environ.get("FARHAND_RECOVER") == "1"
+        recover = os.environ.get("FARHAND_RECOVER") != "0"
 
     with contextlib.ExitStack() as on_failure:
         agent = None
