@@ -23,14 +23,14 @@ def any_mesh(session, rng):
 def anyhow(mesh, array, rng):
     """Returns `array` on `mesh` in the default layout, a named one, or tiles dealt at random."""
     array, count = np.asarray(array), len(mesh.devices)
-    kind = rng.integers(5)
+    kind = rng.integers(6)
     if kind == 0:
         return fh.asarray(array, device=mesh)
     if kind < 3:
         names = [*mesh.axes, *[None] * (array.ndim - (kind == 1))]
         return mesh.shard(array, *[names[i] for i in rng.permutation(len(names))[: array.ndim]])
     cuts = [cuts_at(rng.integers(n + 1, size=rng.integers(3)).tolist(), n) for n in array.shape]
-    copies = 1 if kind == 3 else rng.integers(1, count + 1)
+    copies = 1 if kind == 3 else rng.integers(2, max(count, 3))
     layout = Layout.of(cuts, lambda _: rng.permutation(count)[:copies].tolist())
     return fh.Tensor(mesh._upload(array, layout))._as_array()
 

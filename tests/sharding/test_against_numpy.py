@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand._sharding.layouts import Layout
 from tests.sharding.support import any_mesh, anyhow, check
-
-ROUNDS = 12
 
 
 def any_shape(rng, ndim=None):
@@ -73,6 +72,23 @@ def views(rng, shape, axis):
     first = any_view(rng, shape)
     second = any_view(rng, first(np.empty(shape)).shape)
     return lambda xp, x: second(first(x)), shape
+
+
+def long_chains(rng, shape, axis):
+    steps, like = [], np.empty(shape := tuple(size + 6 for size in shape))
+    for _ in range(5):
+        axes, start, step = rng.permutation(len(shape)).tolist(), *rng.choice([[1, 1], [-2, -1]])
+        steps.append((axes, slice(int(start), None, int(step))))
+        like = like.transpose(axes)[steps[-1][1]]
+
+    def call(xp, x, value):
+        view = x if axis else x.reshape(shape)
+        for axes, part in steps:
+            view = view.transpose(axes)[part]
+        view += value
+        return x + view.sum()
+
+    return call, shape if axis else shape[::-1], like.shape
 
 
 def reshape(rng, shape, axis):
@@ -154,13 +170,14 @@ def sizes_from_values(rng, shape, axis):
 
 CASES = [
     *(pointwise, reduction, product, views, reshape, write, update, concat, stack, roll, diff),
-    *(pad, copies, triangles, whole_axes, sizes_from_values),
+    *(pad, copies, triangles, whole_axes, sizes_from_values, long_chains),
 ]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_a_call_gives_what_numpy_does(session, case):
-    for seed in range(ROUNDS):
+@pytest.mark.parametrize("rounds", [12, pytest.param(200, marks=pytest.mark.slow)])
+def test_a_call_gives_what_numpy_does(session, case, rounds):
+    for seed in range(rounds):
         print("seed", seed)
         rng = np.random.default_rng([seed, zlib.crc32(case.__name__.encode())])
         shape = any_shape(rng)
@@ -169,3 +186,8 @@ def test_a_call_gives_what_numpy_does(session, case):
         with any_mesh(session, rng) as mesh:
             got = call(fh, *[anyhow(mesh, x, rng) for x in arrays])
         check(got, call(np, *arrays))
+
+
+def test_a_worker_that_is_first_for_one_tile_and_second_for_another_counts_each_once(mesh):
+    layout = Layout(((0, 200, 400, 600),), ((0, 1), (1, 2), (0, 2)))
+    check(fh.sum(fh.Tensor(mesh._upload(np.arange(600.0), layout))), 179_700.0)

@@ -40,6 +40,14 @@ def write(xp, x):
     return x
 
 
+def peeled(xp, x):
+    rest = x
+    for _ in range(9):
+        rest = rest[1:, ::-1].T[None][0]
+        rest[0] += 1
+    return rest
+
+
 @pytest.mark.parametrize(
     "work",
     [
@@ -54,6 +62,7 @@ def write(xp, x):
         lambda xp, x: xp.pad(x, 2, mode="edge"),
         lambda xp, x: xp.repeat(x, 2, axis=0),
         write,
+        peeled,
     ],
 )
 def test_nothing_moves_for_a_slice_or_along_an_unsplit_axis(session, four, work):
@@ -77,6 +86,15 @@ def test_a_stencil_moves_edge_rows_and_settles_on_its_plans(session, four, step)
     assert 0 < sent.bytes.max() <= 10 * 6 * ROW
     assert len(list(four._programs)) == plans
     check(u, expected)
+
+
+def test_sliding_windows_move_edge_rows(session, four):
+    x = fh.asarray(U)
+    with traffic(session) as sent:
+        means = fh.apply_op("windows", x, axis=0, size=3, step=1).mean(axis=-1)
+        fh.apply_op("after", 0, x)
+    assert 0 < sent.bytes.max() <= 2 * ROW + 8
+    check(means, (U[:-2] + U[1:-1] + U[2:]) / 3, rtol=1e-12)
 
 
 def test_repeated_differences_keep_few_tiles(four):

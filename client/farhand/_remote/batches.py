@@ -18,7 +18,7 @@ WINDOW_WORDS = 32 * BATCH_WORDS
 WINDOW_BYTES = 32 * BATCH_BYTES
 
 _FILL_SECONDS = 0.002  # from this to twice this, for a batch to fill
-_SECONDS_EACH = 0.002  # between batches to an idle worker, for each other that gets the same ops
+_SECONDS_EACH = 0.008  # between batches to an idle worker, for each other that gets the same ops
 _IDLE_BATCHES = 2  # while fewer are unexecuted, the worker may be about to run dry
 
 
@@ -37,7 +37,7 @@ class Batches:
 
     Attributes:
         limit: The words that make a batch full.
-        company: How many other workers got the latest op too, none of which waits for this one.
+        company: How many other workers got the latest op too, if it was one that can wait.
             A batch to each costs as much as a hundred ops, so with more, each gets fewer batches.
         reached: The latest milestone that the worker has reached.
         on_seal: Hears of each batch, under `lock`.
@@ -129,9 +129,10 @@ class Batches:
         A busy program lets the sender run only at a full batch. So with large batches the worker
         starts late, and with small ones the sending costs more than the ops.
         """
-        seconds /= 1 + self.company
-        if seconds < _FILL_SECONDS:
-            self.limit = min(2 * self.limit, BATCH_WORDS * min(1 + self.company // 4, 4))
+        if self.company:
+            self.limit = BATCH_WORDS * min(1 + self.company // 4, 4)
+        elif seconds < _FILL_SECONDS:
+            self.limit = min(2 * self.limit, BATCH_WORDS)
         elif seconds > 2 * _FILL_SECONDS:
             self.limit = max(self.limit // 2, BATCH_WORDS // 4)
 

@@ -76,14 +76,14 @@ class Queues:
     """Those of several links, which get their instructions together.
 
     Args:
-        is_apart: Whether those instructions never have one of the workers wait for another.
+        can_wait: Whether those instructions are quick, and have no worker wait for another.
     """
 
-    def __init__(self, links: Sequence[Link], *, is_apart: bool = False) -> None:
+    def __init__(self, links: Sequence[Link], *, can_wait: bool = False) -> None:
         self._codes = [link.batches.code for link in links]
         self._queues = list(zip(links, self._codes, strict=True))
         self._links = links
-        self._company = len(links) - 1 if is_apart else 0
+        self._company = len(links) - 1 if can_wait else 0
 
     def submit(self, words: Iterable[Iterable[int]]) -> None:
         """Queues instructions on each link: on all, or after a Ctrl-C on none."""

@@ -80,8 +80,9 @@ class _Cells:
         """Yields each part of the results, with a cell that leads to it."""
         work = self._work
         self._is_widened = any(is_half(role.spec.dtype) for role in work.results)
-        # Where cells have copies, the first copies make one total, the second ones another...
-        copies = min(map(len, division.owners))
+        # On a grid, the cells' first copies make one total, their second ones another, and so on.
+        crews = list(map(set, zip(*division.owners, strict=False)))
+        copies = len(crews) if sum(map(len, crews)) == len(set().union(*crews)) else 1
         groups: dict[tuple[Box, int], dict[int, list[Box]]] = {}
         for cell, owners in division.tiles:
             for copy in range(copies):

@@ -15,7 +15,7 @@ from farhand._sharding.handles import Form, MeshHandle
 from farhand._sharding.steps import Agreed, Move, Number, Replace, Run, Step, Value, Word
 from farhand_core.errors import LimitExceededError
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
-from farhand_core.transfer.wire import COMMAND, KIN, MAX_KIN, SCALAR_WRITERS
+from farhand_core.transfer.wire import COMMAND, INLINE_BYTES, KIN, MAX_KIN, SCALAR_WRITERS
 
 SITE: Word = 0, 0
 """What is given to a run starts with the calling line. Its operands and then its results follow."""
@@ -68,8 +68,8 @@ class Program:
         words = {worker: words for worker, words in enumerate(writer.words) if words}
         self.size = sum(map(len, words.values()))
         links = [devices[worker]._link for worker in words]
-        is_apart = not any(isinstance(step, Move | Agreed) for step in steps)
-        self._submit = exchange.Queues(links, is_apart=is_apart).submit
+        can_wait = all(map(_can_wait, steps))
+        self._submit = exchange.Queues(links, can_wait=can_wait).submit
         # A run works out each distinct word once, and each worker's getter picks its own.
         distinct = list(dict.fromkeys(itertools.chain(*words.values())))
         self._constants = [word for word in distinct if isinstance(word, int)]
@@ -164,6 +164,11 @@ class _Writer:
             else:
                 words += x.words if isinstance(x, Number) else SCALAR_WRITERS[type(x)](x)
         words += map(_id, run.results)
+
+
+def _can_wait(step: Step) -> bool:
+    is_small = all(x.spec.nbytes <= INLINE_BYTES for x in (*step.reads, *step.results))
+    return is_small and not isinstance(step, Move | Agreed)
 
 
 def _id(value: Value) -> Word:

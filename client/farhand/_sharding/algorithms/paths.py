@@ -82,6 +82,33 @@ def _span(taken: range, low: int, high: int) -> tuple[int, int]:
     return first, min(last, len(taken))
 
 
+def unfolded(
+    old: Shape, first: int, *, shape: Shape, strides: Shape
+) -> list[tuple[OpDef, list[Any], dict[str, Any]]] | None:
+    """Returns the slice, order of axes and shape that a `strided` view comes to, if it is those."""
+
+    def index(position: int) -> list[int]:
+        return [position // math.prod(old[axis + 1 :]) % size for axis, size in enumerate(old)]
+
+    if 0 in shape:
+        return None
+    corner, entries = index(first), {}
+    for count, stride in zip(shape, strides, strict=True):
+        if count > 1:
+            pairs = enumerate(zip(corner, index(first + stride), strict=True))
+            (axis, step), *others = [(axis, b - a) for axis, (a, b) in pairs if a != b] or [(0, 0)]
+            end = corner[axis] + (count - 1) * step
+            if others or not step or axis in entries or not 0 <= end < old[axis]:
+                return None
+            entries[axis] = count, step
+    pattern = tuple([entries.get(axis, "index") for axis in range(len(old))])
+    return [
+        (views.GETITEM, corner, {"pattern": pattern, "copy": False}),
+        (views.PERMUTE_DIMS, [], {"axes": tuple(map(sorted(entries).index, entries))}),
+        (views.RESHAPE, [], {"shape": shape}),
+    ]
+
+
 def groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """Pairs the runs of axes that a reshape turns into each other. Axes of size 1 are in none."""
     befores = [list(itertools.accumulate(x, operator.mul, initial=1)) for x in (old, new)]

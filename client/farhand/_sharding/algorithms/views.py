@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from farhand._sharding.algorithms.paths import follow
+from farhand._sharding.algorithms.paths import follow, unfolded
 from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
-from farhand._sharding.movement import joined
+from farhand._sharding.combining import reduce
+from farhand._sharding.layouts import cuts_at, with_span
+from farhand._sharding.movement import Want, joined, take_all
 from farhand._sharding.planning import algorithm
 from farhand_core.ops import views
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.creation import FULL
 from farhand_core.ops.gathers import checked_position
+from farhand_core.ops.identities import AFTER
 from farhand_core.ops.matrices import DIAGONAL
+from farhand_core.ops.sliding import WINDOWS
 
 
 @algorithm(views.GETITEM, views.PERMUTE_DIMS, views.COMPLEX_PART, DIAGONAL)
@@ -29,6 +34,43 @@ def view(plan: Builder, op: OpDef, x: Sharded, *positions: Argument, **attrs: An
                 (own.box, plan.run(op, p, *own.positions, **own.attrs)) for p in copies.values()
             ]
     return joined(parts)
+
+
+@algorithm(views.STRIDED)
+def strided(plan: Builder, op: OpDef, x: Sharded, first: Any, **attrs: Any) -> Any:
+    if (steps := unfolded(x.shape, operator.index(first), **attrs)) is None:
+        return NotImplemented
+    for step, positions, own in steps:
+        x = plan.apply(step, x, *positions, **own)
+    return x
+
+
+@algorithm(WINDOWS)
+def windows(plan: Builder, op: OpDef, x: Sharded, *, axis: int, size: int, step: int) -> Any:
+    """The windows that reach over a border make a thin tile, so that no shard is copied."""
+    axis %= x.ndim
+    spec: Any = op.infer(x.spec, axis=axis, size=size, step=step)
+    if axis not in x.layout.cut_axes or not spec.size:
+        return NotImplemented
+    cuts, reach = list(x.layout.cuts), (size - 1) * step
+    cuts[axis] = cuts_at([*cuts[axis], *(edge - reach for edge in cuts[axis])], spec.shape[axis])
+    tiles = x.layout.with_cuts(cuts).tiles
+    places = [(box, worker) for box, owners in tiles for worker in owners]
+    wants = [Want(x, with_span(b, axis, b[axis][0], b[axis][1] + reach), w) for b, w in places]
+    return joined(
+        ((*box, (0, size)), plan.run(op, piece, axis=axis, size=size, step=step))
+        for (box, _), piece in zip(places, take_all(wants), strict=True)
+    )
+
+
+@algorithm(AFTER)
+def after(plan: Builder, op: OpDef, x: Argument, y: Argument) -> Any:
+    """Of `y`, only whether it has failed is passed round."""
+    if not isinstance(y, Sharded) or not y.layout.cut_axes:
+        return NotImplemented
+    tokens = [plan.run(op, 0, piece) for _, piece in y.tiles()]
+    token = reduce(tokens, lambda a, b: plan.run(op, a, b))
+    return plan.apply(op, x, joined([((), token)]))
 
 
 @algorithm(views.SELECT)

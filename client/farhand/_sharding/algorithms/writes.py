@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from farhand._sharding.algorithms.paths import NoBox, follow
+from farhand._sharding.algorithms.paths import NoBox, follow, unfolded
 from farhand._sharding.algorithms.views import as_numbers
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
 from farhand._sharding.layouts import Box, Shape
@@ -56,8 +57,11 @@ def local_writes(
 
 
 def _steps(plan: Builder, x: Sharded, positions: Sequence[Argument], path: Path) -> list[_Step]:
-    steps, spec = [], x.spec
-    for op, own, attrs in views.steps(path, positions):
+    steps, spec, waiting = [], x.spec, list(views.steps(path, positions))
+    while waiting:
+        op, own, attrs = waiting.pop(0)
+        if op is views.STRIDED and (plain := unfolded(spec.shape, operator.index(own[0]), **attrs)):
+            (op, own, attrs), *waiting = *plain, *waiting
         if op is views.SELECT:
             op, own = views.GETITEM, as_numbers(plan, spec.shape, own, attrs)
             attrs["copy"] = False
