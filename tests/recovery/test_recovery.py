@@ -100,6 +100,16 @@ def test_every_kind_of_wait_outlasts_a_kill_and_a_second_one(pair, session, gate
     pair.workers.pop()
 
 
+def test_a_read_that_follows_one_at_the_end_of_a_batch_is_answered(pair, session):
+    x = fh.ones(2, device=W0)
+    x.handle.wait()
+    pair.workers[0].freeze()
+    read = meanwhile(x.tolist)
+    wait_until(lambda: x.device._link.batches.after(0))
+    pair.workers[0].kill()
+    assert read.result(20) == [1, 1]
+
+
 def test_effects_happen_once_and_what_was_read_is_not_read_again(pair, session):
     count = fh.Variable(np.zeros(50_000), device=W1, shared_name="count")
     own = fh.Variable(0.0, device=W1)

@@ -130,6 +130,8 @@ class ReplayingExecutor(Executor):
     def _flush(self) -> None:
         if self._replay.is_quiet:
             del self._reply.failures[:], self._reply.damage[:]
+        if self._reply.executed == self._replay.batch:
+            self._reply.reached = 0
         super()._flush()
 
     def _define(self, define: pb.Define) -> None:
