@@ -86,6 +86,15 @@ def test_a_cancel_that_finds_one_worker_behind_leaves_all_alike(session, mesh, g
 
 
 @pytest.mark.final_losses
+def test_an_error_does_not_disturb_a_deleted_variable(session, mesh):
+    v = fh.Variable(mesh.shard(np.ones(3)))
+    v.delete()
+    with pytest.raises(ValueError, match="unlucky"):
+        picky(mesh.shard(13)).numpy()
+    assert mesh.shard(1) + 1 == 2
+    session.sync()
+
+
 def test_a_lost_worker_is_named_and_the_others_go_on(rig):
     workers = rig.start(3)
     session = rig.connect(recover=False)

@@ -152,3 +152,14 @@ def test_a_tensor_beyond_the_clusters_memory_is_cut_to_spill(rig, tmp_path):
         centred = x - x.mean(axis=0)
         covariance = (centred.T @ centred / len(x)).numpy()
     np.testing.assert_allclose(covariance, np.eye(64), atol=0.02)
+
+
+@pytest.mark.slow
+def test_twice_a_workers_memory_is_standardised_and_transposed_with_no_disk(rig):
+    rig.start(8, memory_limit=32 << 20, spill_limit=0)
+    with fh.Mesh(rig.connect().devices()) as mesh:
+        x = fh.random.default_rng(0).standard_normal((4096, 2048))
+        x = (x - x.mean(axis=0)) / fh.sqrt(fh.mean(x * x, axis=0))
+        turned = mesh.shard(x.T, "all")
+        assert mesh.layout(turned) == ("all", None)
+        assert fh.all(x == turned.T)

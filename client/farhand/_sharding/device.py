@@ -29,6 +29,7 @@ from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.memory.sizes import format_size
 from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.variables import DELETE
 from farhand_core.specs import TensorSpec
 from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
 from farhand_core.transfer.wire import SCALAR_WRITERS
@@ -73,7 +74,7 @@ class MeshDevice(Device):
                 signature += type(x), len(given)
         program = self._programs.get(key := tuple(signature))
         if type(program) is tuple:
-            program = self._programs.get((key, *map(given.__getitem__, program)))
+            program = self._programs.get((key, program, *map(given.__getitem__, program)))
         if type(program) is not Program:
             program, given = self._plan(key, given[0], op, operands, attrs)
         if program.gathered:
@@ -110,13 +111,15 @@ class MeshDevice(Device):
         share = max([x.spec.nbytes for x in tensors]) / len(self._crew.workers)
         if gathered >= max(GATHER_BYTES, share / 8) and len(self._crew.workers) > 1:
             program.gathered = gathered
-        if plan.is_reusable:
+        if op is DELETE:
+            self._replicas.discard(operands[0])
+        elif plan.is_reusable:
             read = [x for x in arguments if isinstance(x, Number) and x.is_read]
             known = self._programs.get(key)
             places = {place for x in read for place, _ in x.words}
             if places := places.union(known if isinstance(known, tuple) else ()):
-                order = self._programs.add(key, tuple(places))
-                key = key, *map(plan.given.__getitem__, order)  # type: ignore[arg-type]
+                self._programs.add(key, order := tuple(places))
+                key = key, order, *map(plan.given.__getitem__, order)
             self._programs.add(key, program, ENTRY_BYTES + program.size)
         return program, plan.given
 

@@ -33,6 +33,9 @@ class Replicas:
         forget = functools.partial(self._handles.pop, handle.id)
         self._handles[handle.id] = weakref.ref(handle, forget), is_cell, None
 
+    def discard(self, cell: MeshHandle) -> None:
+        self._handles.pop(cell.id, None)
+
     def equalize(self, run: Callable[[Callable[[Builder], Any]], MeshHandle]) -> None:
         doubt = self.link.doubt
         if not any(link.failure for link in self._links):
