@@ -76,6 +76,8 @@ def test_types(device):
     assert isinstance(x[0], np.float32) and isinstance(numpy.float32(1), np.float32)
     assert np.issubdtype(np.uint8, np.integer) and np.isdtype(np.float32, "real floating")
     assert isinstance(x, np.ndarray) and isinstance(numpy.ones(1), np.ndarray)
+    assert type(x) == np.ndarray  # noqa: E721
+    np.testing.assert_equal(x, x.copy())
     assert np.ndarray((2, 1), np.int8).shape == (2, 1)
     for value in np.float32, np.add, np.sum, np.linalg.inv:
         assert pickle.loads(pickle.dumps(value)) is value
@@ -87,6 +89,11 @@ def test_files_pass_through_the_client(device, tmp_path):
     (tmp_path / "x.bin").write_bytes(x.tobytes())
     for found in np.load(tmp_path / "x.npy"), np.fromfile(tmp_path / "x.bin"):
         assert found.device == x.device and found.tolist() == [0, 1, 2, 3]
+
+
+def test_only_arguments_with_tensors_are_rebuilt_for_numpy():
+    np.apply_along_axis(lambda row, seen: seen.append(len(row)), 0, np.ones(2), seen := [])
+    assert seen == [2]
 
 
 def test_results_stay_beside_their_operands(session):

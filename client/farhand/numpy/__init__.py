@@ -1,6 +1,6 @@
 """NumPy's namespace, with its arrays on Farhand's devices: `import farhand.numpy as np`.
 
-Any name that is not listed here is NumPy's own, such as `dtype`, `finfo` or `testing`.
+Any name that is not listed here is NumPy's own, such as `dtype`, `finfo` or `ma`.
 """
 
 # ruff: noqa: I001, RUF022
@@ -11,7 +11,7 @@ import typing as _typing
 import numpy as _numpy
 from numpy import e, euler_gamma, inf, nan, newaxis, pi
 
-from farhand.numpy import fft, lib, linalg, random
+from farhand.numpy import fft, lib, linalg, random, testing
 from farhand.numpy._bits import packbits, unpackbits
 from farhand.numpy._creation import (
     arange, array, asanyarray, asarray, asarray_chkfinite, ascontiguousarray, asfortranarray,
@@ -138,7 +138,7 @@ __all__ = [
     "savez_compressed", "searchsorted", "select", "setdiff1d", "setxor1d", "shape", "shares_memory",
     "short", "sign", "signbit", "sin", "sinc", "single", "sinh", "size", "sort", "sort_complex",
     "spacing", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes",
-    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace", "transpose",
+    "take", "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "trace", "transpose",
     "trapezoid", "tri", "tril", "tril_indices", "tril_indices_from", "trim_zeros", "triu",
     "triu_indices", "triu_indices_from", "true_divide", "trunc", "ubyte", "ufunc", "uint", "uint16",
     "uint32", "uint64", "uint8", "uintc", "uintp", "ulong", "ulonglong", "union1d", "unique",

@@ -31,8 +31,13 @@ def in_client(
         arrays[key].flags.writeable = False
         if tensors[key]._is_scalar:
             arrays[key] = arrays[key][()]
-    args, kwargs = map_leaves(lambda leaf: arrays.get(id(leaf), leaf), (args, kwargs))
-    result = function(*args, **kwargs)
+
+    def fetched(value: Any) -> Any:
+        """A list without tensors stays the same object, since `function` may append to it."""
+        has_tensors = any(id(leaf) in arrays for leaf in leaves(value))
+        return map_leaves(lambda leaf: arrays.get(id(leaf), leaf), value) if has_tensors else value
+
+    result = function(*map(fetched, args), **{name: fetched(x) for name, x in kwargs.items()})
     changed = [arrays[key] for key in targets]
     changed += [leaf for leaf in leaves(written) if isinstance(leaf, np.ndarray)]
     if not all(map(_is_discrete, leaves([result, changed]))):

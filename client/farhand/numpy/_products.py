@@ -8,9 +8,10 @@ import numpy as np
 
 from farhand import linalg
 from farhand._array import manipulation, products
+from farhand._array.data_types import result_type
 from farhand._array.manipulation import moveaxis, with_axes
 from farhand._tensor.arguments import scalar_if_0d
-from farhand._tensor.outputs import stored
+from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor
 from farhand.numpy._operands import cast, check_cast, require, tensor, tensors
 from farhand.numpy._routing import numpys
@@ -57,9 +58,12 @@ def einsum(
     require(operands, "einsum: needs subscripts and at least one operand")
     arguments = list(operands)
     places = slice(1, None) if isinstance(operands[0], str) else slice(0, len(operands) // 2 * 2, 2)
-    arguments[places] = [cast(x, dtype) for x in tensors(*operands[places])]
-    for x in tensors(*operands[places]) if dtype is not None else ():
+    factors = tensors(*operands[places])
+    if dtype is None and out is not None:
+        dtype = result_type(*factors, dtype_of("einsum", out))
+    for x in factors if dtype is not None else ():
         check_cast("einsum", x.dtype, dtype, casting)
+    arguments[places] = [cast(x, dtype) for x in factors]
     return stored("einsum", products.einsum(*arguments), out, "same_kind")
 
 

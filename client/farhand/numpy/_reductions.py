@@ -10,9 +10,10 @@ import numpy as np
 
 from farhand._array import elementwise, searching, statistics
 from farhand._array.creation import ones_like
+from farhand._array.data_types import result_type
 from farhand._array.manipulation import expand_dims
 from farhand._tensor.arguments import scalar_if_0d
-from farhand._tensor.outputs import stored
+from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor
 from farhand.numpy._operands import cast, checked, require, tensor
 from farhand.numpy._routing import implements, numpys
@@ -150,6 +151,7 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor
 @numpys
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
     x = tensor(a)
+    x = x if out is None else cast(x, result_type(x, dtype_of("ptp", out)))
     spread = x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)
     return stored("ptp", spread, out, "same_kind")
 

@@ -65,6 +65,12 @@ class _ArrayType(type):
     def __subclasscheck__(cls, other: type) -> bool:
         return other is cls or issubclass(other, Tensor | np.ndarray)
 
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Tensor or other is np.ndarray
+
+    def __hash__(cls) -> int:
+        return hash(Tensor)
+
     def __getattr__(cls, name: str) -> Any:
         return getattr(object if name.startswith("_") else Tensor, name)
 

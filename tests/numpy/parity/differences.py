@@ -35,6 +35,7 @@ REFUSED = [
     "needs real numbers",
     "gradient: not defined for bool",
     "with gaps has no strides",
+    "out of bounds for axis . with size 0",  # even if other axes are empty too
     "Python (number|integer) .* out of bounds",
     "cannot convert float (NaN|infinity) to integer",
     "only a 0-d tensor converts",  # as NumPy says too, from version 2.4
@@ -45,7 +46,8 @@ REFUSED = [
 # What NumPy says when it refuses what Farhand takes.
 ACCEPTED = [
     "float16 is unsupported in linalg",
-    "output array is not acceptable|rule 'safe'|ufunc '(sqrt|add|divide)' output",  # an `out`
+    "output array is not acceptable|rule 'safe'",  # an `out`
+    "ufunc '(sqrt|add|subtract|divide)' output",  # likewise
     "not enough values to unpack|^division by zero|array of size 0 into",  # no axes, or no elements
     "last axis must be contiguous",  # `view`
     "ufunc 'positive'",  # `clip` of bools, without bounds
@@ -62,7 +64,8 @@ def _casts_as_an_array(trial):
 def _has_two_faults(trial):
     """Either may be the one that is reported. NumPy also trips over some before it checks them."""
     first = (
-        "needs real numbers|output array does not match|"
+        "needs real numbers|output array does not match|output parameter|"
+        "rule 'safe'|rule 'same_kind'|"
         "read-only|don't broadcast|q must be|are empty|one section|not acceptable|needs a matrix"
         "|at least 1 axis|can't cast"
     )

@@ -74,7 +74,7 @@ SIGNALS = [
 
 ARRANGING = [
     *each("np.%(x)", "asanyarray ascontiguousarray asfortranarray asarray_chkfinite require"),
-    *each("np.%(x)", "diagflat sort_complex isscalar common_type"),
+    *each("np.%(x)", "diagflat sort_complex common_type"),
     *each("np.%(x, e)", "union1d intersect1d setdiff1d setxor1d extract"),
     *each("np.%(m, k)", "tril_indices_from triu_indices_from"),
     *each("np.%(3, k, 4)", "tril_indices triu_indices"),
@@ -82,11 +82,11 @@ ARRANGING = [
     *each("np.pad(x, (7, 2), '%', reflect_type='odd')", "reflect symmetric"),
     *each("np.take(x, [-7, 1, 9], a, mode='%')", "wrap clip"),
     *lines("""
-        x.flat[k]; x.flat[::2]; x.flat[1:] = [1, 2]; x.flat = s; x.flat[:1] *= 2; list(x.flat)
+        x.flat[k]; x.flat[::2]; x.flat[1:] = [1, 2]; x.flat = s; t.flat[:1] *= 2; list(x.flat)
         t.flags.writeable; t.flags.c_contiguous; t.flags['F']; np.isfortran(r); t.strides; x.view()
         x.copy().view('uint8').copy(); x.tobytes(); x.put(0, 1); x.take([9], mode='clip')
         v.compress([1, 0]); i.choose([v, w], mode='clip'); v.partition([0, 1]); np.row_stack([x, e])
-        x.copy('C'); x.argsort(stable=True)
+        np.isscalar(t); x.copy('C'); x.argsort(stable=True)
         v[v.argpartition([0, 1])]; x.astype(d, casting='safe')
         np.pad(r, 2, 'mean', stat_length=(1, 2)); np.pad(r, 2, 'linear_ramp', end_values=(1, 2))
         np.pad(x, 0, 'empty'); np.resize(x, (2, 5)); np.block([[r, r], [w, w]]); np.block([x, e])
