@@ -48,6 +48,7 @@ def goals(results: Results) -> list[Goal]:
         _moves,
         _encryption,
         _spilling,
+        _recovery,
         _many_workers,
         _agents,
     )
@@ -169,6 +170,16 @@ def _spilling(results: Results) -> Iterator[Goal]:
     resident, allowed = (results.figure("spilling", key=key) for key in ("resident", "allowed"))
     work = "Four times the memory limit: resident (MB)"
     yield Goal(work, resident, allowed, "1.25 times the limit, and 100 MB", at_most=1)
+
+
+def _recovery(results: Results) -> Iterator[Goal]:
+    for name in ("chain", "eager step", "stencil", "anomaly", "transpose"):
+        on, off = (results.figure("recovery", key=f"{name} {state}") for state in ("on", "off"))
+        yield Goal(f"With recovery: {name} (runs/s)", on, off, "recover=False", at_least=0.9)
+    ours, dask = (results.figure("recovery", key=f"{s} put") for s in ("farhand", "dask"))
+    yield Goal(_title("put", "with recovery"), ours, dask, "Dask", at_least=1)
+    log = results.figure("recovery", key="log")
+    yield Goal("With recovery: the client's log (MiB)", log, 256, "its bound", at_most=1)
 
 
 def _many_workers(results: Results) -> Iterator[Goal]:

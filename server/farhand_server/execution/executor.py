@@ -8,7 +8,7 @@ import functools
 import itertools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
 from numpy import ndarray
@@ -114,6 +114,10 @@ class Executor:
     def run(self, batch: pb.Batch) -> None:
         if self._queue and self._queue[0] is batch:
             self._queue.popleft()
+        self._run(batch, self._queue)
+
+    def _run(self, batch: pb.Batch, later: Sized) -> None:
+        """While there are `later` batches, it may leave some work to be done with theirs."""
         backlog = self._backlog
         self._cursor = cursor = backlog.begin(batch)
         try:
@@ -121,14 +125,14 @@ class Executor:
                 backlog.read_on(cursor, batch)
             while width := self._run_in_order(batch):
                 cursor.position -= width
-                if self._queue and backlog.carries_over(cursor, batch):
+                if later and backlog.carries_over(cursor, batch):
                     break
                 backlog.open(cursor, batch)
         except KeyError as error:
             raise InvalidArgumentError(f"no template has the id {error}") from None
         except (StopIteration, IndexError, struct.error):
             raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
-        if backlog.ops and not self._queue:
+        if backlog.ops and not later:
             backlog.flush()
         self._arrivals.store()
         self._reply.executed = backlog.executed(batch)

@@ -149,10 +149,9 @@ class RecoverableExecutor(ReplayingExecutor):
 
     def _settle(self) -> None:
         """Finishes all that the batches so far have started."""
-        self._backlog.flush()
+        self._run(pb.Batch(number=self._replay.batch), later=())
         self.post.push()
         self._arrivals.store_all()
-        self._reply.executed = self._replay.batch
 
     def _pass_landmark(self) -> None:
         replay = self._replay
