@@ -5,6 +5,7 @@ import pytest
 
 import farhand as fh
 from tests.sharding.support import check, traffic
+from tests.support import wait_until
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -143,6 +144,25 @@ def test_a_loop_over_numbers_or_unsplit_positions_has_one_plan(four):
     totals = [x[:, column] * float(column) for column in range(20)]
     assert len(list(four._programs)) == 2
     check(totals[7], U[:, 7] * 7)
+
+
+def test_a_sum_across_shards_fuses_with_the_ops_before_it(rig, gate):
+    rig.start(2)
+    session = rig.connect()
+    with fh.Mesh(session.devices()) as mesh:
+        x = fh.ones(4_000_000)
+    session.sync()
+    held = []
+    for _ in range(2):  # with two batches unanswered, all that follows makes one
+        held += [gate(fh.ones(1, device=device)) for device in mesh.devices]
+        wait_until(lambda: not any(device._code for device in mesh.devices))
+    total = fh.sum(x * x + 1)
+    answer = mesh._download([total.handle])
+    gate.open()
+    assert answer()[0] == 8_000_000
+    assert session.stats(mesh.devices[0]).peak_bytes < 1.5 * 16_000_000
+    squares = x * x
+    assert fh.sum(squares) == fh.sum(squares[::-1]) == 4_000_000
 
 
 def test_a_tensor_beyond_the_clusters_memory_is_cut_to_spill(rig, tmp_path):

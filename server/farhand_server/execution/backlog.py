@@ -31,9 +31,10 @@ _MAX_OPS = 2048
 _MAX_PASSING = 512  # ops in a row that run at once, each a little slower than with no backlog
 _MAX_LINKS = 4
 _MAX_LEAD = 128  # words
+_MAX_SIGHT = 4096
 _MAX_REST = 256
 _MAX_PLANS = 128
-_HARMLESS = frozenset({"define", "put"})  # commands that read no tensor, and that nobody awaits
+_HARMLESS = frozenset({"bind", "define", "put"})  # commands that read no tensor, and nobody awaits
 
 
 class Owner(Protocol):
@@ -237,6 +238,8 @@ class Backlog:
         for position, x in awaited:
             # The many parts of a concatenation are better finished one by one.
             if not (step and step.can_take(position, x.step)) or len(awaited) > _MAX_LINKS:
+                if x.step.role is Role.REDUCE and x.reads[0] not in self._released:
+                    self._foresee_releases(cursor.words_at(start - 1, _MAX_SIGHT))
                 self._force(x)
         links = [x.id for _, x in awaited if x.id in self.ops]
         if step and (links or step.role is Role.MAP):
@@ -250,6 +253,24 @@ class Backlog:
         if template.donates or (self._hoards and type(runner) is LargeRunner):
             self.flush()
         return False
+
+    def _foresee_releases(self, ahead: list[int]) -> None:
+        """Counts as released the waiting results that are released before anything reads them.
+
+        A tile's sum is sent on before its operand is released, which need not exist for all that.
+        """
+        words, self._reads = iter(ahead), []
+        with contextlib.suppress(Exception):  # the last instruction is cut short
+            for word in itertools.takewhile(bool, words):
+                if word > 0:
+                    template = self._owner.templates[word]
+                    next(words)
+                    template.read(words, self)  # type: ignore[arg-type]
+                    for _ in range(template.result_count):
+                        next(words)
+                elif -word in self.ops and -word not in self._reads:
+                    self._released.add(-word)
+                    self._opening = None
 
     def _keep(self, op: _Op) -> None:
         for id in op.links:
