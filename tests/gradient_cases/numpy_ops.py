@@ -18,6 +18,10 @@ CASES = {
     "complex": binary(op("complex")),
     "bessel_i": [(lambda x: op("bessel_i")(0, x), (between(-2, 2, 3),))],
     "checked": [(lambda x: op("checked", message="never")(x, True), (real(3),))],
+    "fold_groups": [
+        (op("fold_groups", ufunc=ufunc, length=2), (real(3, 2), np.array([1, 0, 1])))
+        for ufunc in ("add", "maximum")
+    ],
     "windows": [
         *both(op("windows", axis=0, size=2, step=2), (5, 2)),
         (op("windows", axis=-1, size=3, step=1), (real(2, 4),)),

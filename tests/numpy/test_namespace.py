@@ -13,6 +13,7 @@ from farhand.numpy._routing import ROUTES
 from farhand.numpy._ufunc import UFUNCS
 from tests.numpy import table
 from tests.oracle import assert_same
+from tests.pages import ROOT
 from tests.support import W0, W1
 
 is_tabled = pytest.mark.skipif(
@@ -156,6 +157,11 @@ def test_scans_of_any_length(length):
     x = numpy.random.default_rng(length).integers(99, size=(length, 2))
     assert_same(np.bitwise_xor.accumulate(x), numpy.bitwise_xor.accumulate(x))
     assert_same(np.lcm.reduce(x % 7 + 1), numpy.lcm.reduce(x % 7 + 1))
+
+
+def test_a_stored_reduceat_keeps_its_meaning():
+    stored = fh.graphs.load(ROOT / "tests" / "functions" / "version_2_reduceat.function")
+    assert stored(numpy.array([1.0, 5, 2, 3]))[0].tolist() == [5, 3]
 
 
 DRAWS = """

@@ -154,16 +154,19 @@ def interp(
 
 
 def _on_lines(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
-    isnan = elementwise.isnan
-    below = (searchsorted(xp, x, "right") - 1).clip(0, xp.size - 2)
-    start, end, value, next_value = xp[below], xp[below + 1], fp[below], fp[below + 1]
-    slope = (next_value - value) / (end - start)
-    result = value + slope * (x - start)
-    # Beside an infinity, NumPy tries again from the other end, and then for a level stretch.
-    result = where(isnan(result), next_value + slope * (x - end), result)
-    result = where(isnan(result) & (value == next_value) & ~isnan(x), value, result)
+    """Works out a line for each interval, which leaves little to do for each of `x`."""
+    isfinite = elementwise.isfinite
+    ends, next_values = (concat([values[1:], values[-1:]]) for values in (xp, fp))
+    slopes = (next_values - fp) / where(ends == xp, 1, ends - xp)
+    # As in NumPy, a line that starts at an infinity is taken from its end, or else as level.
+    from_start, is_level = isfinite(xp) & isfinite(fp), fp == next_values
+    bases, origins = where(from_start, fp, next_values), where(from_start, xp, ends)
+    slopes = where(is_level & ~isfinite(slopes), 0, slopes)
+    origins = where(is_level & ~isfinite(origins), 0, origins)
+    below = (searchsorted(xp, x, "right") - 1).clip(0)
+    result = (x - origins[below]) * slopes[below] + bases[below]
     # At a sample, the result is that sample even beside an infinite or a repeated one.
-    return where(x == xp[-1], fp[-1], where(x == start, value, result))
+    return where(x == xp[below], fp[below], result)
 
 
 @numpys

@@ -39,6 +39,7 @@ from farhand_core.dtypes import DType, NotNumbersError, as_dtype, bool_
 from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.base.promotion import axes_of
 from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.ufuncs import FOLD_GROUPS, GROUP_FOLDS
 from farhand_core.specs import SCALAR_SPECS
 
 UFUNCS: dict[np.ufunc, ufunc] = {}
@@ -282,12 +283,21 @@ class ufunc:
         elif self._is_associative:
             groups = repeat(counting(len(starts), x), lengths)
             _, shifts, ends = tensors(x, starts - lengths.cumsum() + lengths, lengths.cumsum())
-            members = rows[counting(len(groups), x) + shifts[groups]]
-            totals = scan_groups(self._compute, members, groups)[ends - 1]
+            if (starts[1:] > starts[:-1]).all():
+                members = rows[len(rows) - len(groups) :]
+            else:
+                members = rows[counting(len(groups), x) + shifts[groups]]
+            if self._folds_groups(dtype):
+                totals = apply(FOLD_GROUPS, members, groups, ufunc=name, length=len(starts))
+            else:
+                totals = scan_groups(self._compute, members, groups)[ends - 1]
         else:
             runs = zip(starts.tolist(), lengths.tolist(), strict=True)
             totals = stack(fold(self._compute, rows[at : at + n], False) for at, n in runs)
         return stored(name, Tensor(moveaxis(totals, 0, axis).handle), out)
+
+    def _folds_groups(self, dtype: DType) -> bool:
+        return self.__name__ in GROUP_FOLDS and dtype.kind in "biuf"
 
     @_or_numpys
     def outer(self, A: Any, B: Any, /, **options: Any) -> Any:
@@ -319,7 +329,18 @@ class ufunc:
             is_associative = self._is_associative and all(
                 np.can_cast(v.dtype, x.dtype) or x.dtype.kind == v.dtype.kind == "f" for v in values
             )
-            _apply_at(self._compute, x, indices, values, is_associative)
+            if x.ndim == 0:
+                x, indices = x[None], (0, *(indices if isinstance(indices, tuple) else (indices,)))
+            places = _flat_places(x, indices)
+            values = [broadcast_to(v, places.shape).reshape(-1) for v in values]
+            places = places.reshape(-1)
+            # A pass over all of `x` is quicker than a sort, unless the updates are far fewer.
+            if is_associative and self._folds_groups(x.dtype) and x.size <= 16 * len(places):
+                terms = cast(values[0], x.dtype)
+                folds = apply(FOLD_GROUPS, terms, places, ufunc=name, length=x.size)
+                x[...] = self._compute(x, folds.reshape(x.shape))
+            else:
+                _apply_at(self._compute, x, places, values, is_associative)
 
 
 def _only(out: Any) -> Any:
@@ -334,29 +355,31 @@ def _one_axis(x: Tensor, axis: Any) -> int:
     return axis_in(x, axes[0])
 
 
-def _apply_at(function: Any, x: Tensor, key: Any, values: list[Tensor], associative: bool) -> None:
-    """Sorts the updates by their place in `x`, so that those of one place can be combined."""
-    if x.ndim == 0:
-        x, key = x[None], (0, *(key if isinstance(key, tuple) else (key,)))
+def _flat_places(x: Tensor, key: Any) -> Tensor:
+    """Returns `arange(x.size).reshape(x.shape)[key]`, without making all of that."""
     lines = (lined_up(counting(size, x), axis, x.ndim) for axis, size in enumerate(x.shape))
-    places = [broadcast_to(line, x.shape)[key] for line in lines]
-    values = [broadcast_to(v, places[0].shape).reshape(-1) for v in values]
-    flat = places[0]
-    for size, place in zip(x.shape[1:], places[1:], strict=True):
-        flat = flat * size + place
-    order = argsort(flat, None)
-    flat, *values = (v.reshape(-1)[order] for v in (flat, *values))
-    places = [place.reshape(-1)[order] for place in places]
+    places, *others = (broadcast_to(line, x.shape)[key] for line in lines)
+    for size, other in zip(x.shape[1:], others, strict=True):
+        places = places * size + other
+    return places
+
+
+def _apply_at(
+    function: Any, x: Tensor, places: Tensor, values: list[Tensor], associative: bool
+) -> None:
+    """Sorts the updates by their flat place in `x`, so that those of one can be combined."""
+    order = argsort(places)
+    places, *values = (v[order] for v in (places, *values))
     if associative:
-        totals = scan_groups(function, cast(values[0], x.dtype), flat)
-        last = searchsorted(flat, flat, "right") - 1
-        x[*places] = cast(function(x[*places], totals[last]), x.dtype)
-    elif len(flat):
-        turns = counting(len(flat), x) - searchsorted(flat, flat)
+        totals = scan_groups(function, cast(values[0], x.dtype), places)
+        last = searchsorted(places, places, "right") - 1
+        x.flat[places] = cast(function(x.flat[places], totals[last]), x.dtype)
+    elif len(places):
+        turns = counting(len(places), x) - searchsorted(places, places)
         for turn in range(int(turns.max()) + 1):
             (now,) = (turns == turn).nonzero()
-            key = tuple(place[now] for place in places)
-            x[key] = cast(function(x[key], *(v[now] for v in values)), x.dtype)
+            results = function(x.flat[places[now]], *(v[now] for v in values))
+            x.flat[places[now]] = cast(results, x.dtype)
 
 
 def call_ufunc(theirs: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:

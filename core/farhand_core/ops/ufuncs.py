@@ -1,16 +1,24 @@
-"""The elementwise ops that NumPy has beyond the Array API."""
+"""The ufuncs that NumPy has beyond the Array API, and what their `at` and `reduceat` run."""
 
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import DType, int32
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise, ufunc_dtype
 from farhand_core.ops.base.calculus import over, times
+from farhand_core.ops.base.labels import MAX, MIN, SUM, WHOLE, Labels, Specs
 from farhand_core.ops.base.libraries import scipy_for
-from farhand_core.ops.base.promotion import complex_of, inexact, require_real
-from farhand_core.ops.base.registry import RESULT, Namespace
+from farhand_core.ops.base.operands import agreed, check_integers
+from farhand_core.ops.base.promotion import accumulator, complex_of, inexact, require_real
+from farhand_core.ops.base.registry import RESULT, Namespace, Pullback, define
+from farhand_core.ops.base.scratch import copies
+from farhand_core.ops.gathers import check_bounds
 from farhand_core.specs import TensorSpec
 
 _LOG2 = math.log(2)
@@ -127,3 +135,60 @@ BESSEL_I = elementwise(
     "bessel_i", None, Partial(_bessel_slope, (0, 1)), dtype=_bessel_dtype, loop=_bessel
 )
 """`bessel_i(order, x)` is the modified Bessel function of the first kind."""
+
+GROUP_FOLDS = {"add": SUM, "maximum": MAX, "minimum": MIN}
+"""The ufuncs of `FOLD_GROUPS`, and what merges the results of parts."""
+
+
+def _fold_infer(x: TensorSpec, groups: TensorSpec, *, ufunc: str, length: int) -> TensorSpec:
+    check_integers(groups, "the groups")
+    if ufunc not in GROUP_FOLDS or x.dtype.kind not in "biuf":
+        raise InvalidArgumentError(f"can't fold {x.dtype} by {ufunc!r}")
+    if not x.ndim or agreed(groups.shape, x.shape[:1]) is None:
+        raise InvalidArgumentError(f"groups of shape {groups.shape} don't match {x.shape}")
+    return TensorSpec((operator.index(length), *x.shape[1:]), x.dtype)
+
+
+def _fold_axes(operands: Specs, results: Specs, *, ufunc: str, length: int) -> Labels:
+    term = range(operands[0].ndim)
+    return Labels([term, [0]], [[WHOLE, *term[1:]]], GROUP_FOLDS[ufunc])
+
+
+def _neutral(ufunc: str, dtype: DType) -> float:
+    if ufunc == "add" or dtype.kind == "b":
+        return ufunc == "minimum"
+    if dtype.kind == "f":
+        return math.inf if ufunc == "minimum" else -math.inf
+    return np.iinfo(dtype).max if ufunc == "minimum" else np.iinfo(dtype).min
+
+
+def _fold(xp: Namespace, x: Any, groups: Any, *, ufunc: str, length: int) -> Any:
+    check_bounds(groups, 0, length)
+    folds = xp.full((length, *x.shape[1:]), _neutral(ufunc, x.dtype), x.dtype)
+    if xp is np and x.size and groups[0] >= 0 and (groups[1:] >= groups[:-1]).all():
+        starts = np.append(0, np.flatnonzero(groups[1:] != groups[:-1]) + 1)
+        folds[groups[starts]] = getattr(np, ufunc).reduceat(x, starts, 0, x.dtype)
+    else:
+        getattr(xp, ufunc).at(folds, groups, x)
+    return folds
+
+
+def _fold_vjp(
+    xp: Namespace, g: Any, out: Any, x: Any, groups: Any, *, ufunc: str, length: int
+) -> Any:
+    if ufunc == "add":
+        return g[groups]
+    chosen = xp.astype(x == out[groups], accumulator(x.dtype))
+    ties = xp.apply_op("fold_groups", chosen, groups, ufunc="add", length=length)
+    return times(xp, g[groups], chosen / ties[groups])
+
+
+FOLD_GROUPS = define(
+    name="fold_groups",
+    infer=_fold_infer,
+    axes=_fold_axes,
+    kernel=_fold,
+    scratch=copies(3),
+    vjp=[Pullback(_fold_vjp, (0, 1, RESULT)), None],
+)
+"""Folds the rows of `x` that have one number in `groups`. A group without rows is neutral."""

@@ -106,6 +106,9 @@ def reductions(draw):
     yield call("isin", values, draw.integers(6, *draw.shape()), invert=draw.flag())
     yield call("bincount", values.ravel(), *draw.pick([], [x.ravel()]), length=7)
     yield call("histogram", x.ravel(), np.arange(-1.0, 3), *draw.pick([], [x.ravel()]))
+    groups = draw.pick(np.sort, np.asarray)(draw.integers(3, len(x)))
+    for ufunc in "add", "maximum", "minimum":
+        yield call("fold_groups", draw.pick(x, values), groups, ufunc=ufunc, length=4)
     yield call("searchsorted", np.arange(5.0), x, *draw.pick([], [np.arange(5)]), side="left")
 
 

@@ -12,12 +12,14 @@ UFUNCS = [
     ),
     *each("np.%.accumulate(t, k)", "minimum fmax logaddexp bitwise_or subtract divide"),
     *each("np.%.reduceat(v, [0, 2, 1, 0])", "add maximum subtract"),
+    *each("np.%.reduceat(t.reshape(6, 3), [1, 2, 5])", "add minimum fmax"),
     *each("np.%.at(v, [0, 2, 0, -1, 0], s)", "multiply minimum subtract divide"),
     *each("np.emath.%(x)", "sqrt log log2 log10 arccos arcsin arctanh"),
     *lines("""
         np.fmax.reduce(x, initial=0, where=b); np.subtract.reduce(r, 1, initial=1)
         np.subtract.reduce(x, initial=1, where=b); np.bitwise_or.reduce(x, where=b)
         np.add.reduceat(t, [0, 2], 2, d); np.negative.at(v, [1, 1, 2])
+        np.multiply.at(t, (0, [1, 1]), w); np.minimum.at(t, (0, 1, 2), 1)
         np.maximum.at(r, (i % 2, 0), 1)
         np.add.at(r, ([0, 0], [1, 1]), [1, 2]); np.multiply.outer(v, w, dtype=d)
         np.sqrt(x, dtype=d); np.divide(y, x, out=e, where=x != 0)
