@@ -220,7 +220,7 @@ def test_every_op_that_a_file_can_hold_is_in_a_stored_sample():
     stored = {node.op for sample in samples for node in ir.walk(sample.graph.nodes)}
     modules = {name: op.infer.__module__ for name, op in OPS.items()}
     own = {name for name, module in modules.items() if module.startswith("farhand_core.")}
-    untraced = ("farhand_core.ops.files", "farhand_core.ops.slices")
+    untraced = [f"farhand_core.ops.{name}" for name in ("files", "panels", "slices")]
     own = {name for name in own if modules[name] not in untraced}
     assert own - stored == {"variable", "variable_slot", "delete_variable"}
 

@@ -21,6 +21,7 @@ from farhand_core.ops import (  # noqa: F401
     matrices,
     norms,
     optimizers,
+    panels,
     pooling,
     products,
     random,

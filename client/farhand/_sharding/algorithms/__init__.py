@@ -2,9 +2,15 @@
 
 from farhand._sharding.algorithms import (  # noqa: F401
     creation,
+    directions,
+    fourier,
+    halos,
     joins,
     means,
+    products,
     reshapes,
+    skinny,
+    systems,
     variables,
     views,
     writes,

@@ -1,0 +1,128 @@
+"""Sums of products. Where both operands are split, one passes round the workers in panels.
+
+Labels alone do well where the operands can stay, and only sums have to meet: a tall `x.T @ y`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from farhand._sharding.algorithms.slabs import is_slight
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.divisions import Labelled, Work
+from farhand._sharding.layouts import Box, Layout, corner_of
+from farhand._sharding.movement import Want, joined, reshard, take, take_all, waves
+from farhand._sharding.planning import algorithm
+from farhand_core.ops.base.promotion import accumulator
+from farhand_core.ops.base.registry import OpDef, lookup
+from farhand_core.ops.contractions import read_equation
+from farhand_core.ops.matrices import DIAGONAL
+from farhand_core.ops.products import MATMUL_ADJOINT_LEFT, MATMUL_ADJOINT_RIGHT
+from farhand_core.ops.views import PERMUTE_DIMS
+
+
+def _with_twins(*names: str) -> list[OpDef]:
+    return [lookup(prefix + name) for name in names for prefix in ("", "chain_")]
+
+
+@algorithm(*_with_twins("einsum"))
+def einsum(plan: Builder, op: OpDef, *operands: Any, subscripts: str) -> Any:
+    """Takes diagonals as views, and contracts many operands two at a time."""
+    specs = list(map(spec_of, operands))
+    inputs, output, _ = read_equation(subscripts, specs)
+    if any(len(set(term)) < len(term) for term in inputs):
+        inputs, operands = zip(*map(_without_repeats, inputs, operands), strict=True)
+        return plan.apply(op, *operands, subscripts=f"{','.join(inputs)}->{output}")
+    if len(operands) < 3 or not all(isinstance(x, Sharded) for x in operands):
+        return NotImplemented
+    stand_ins = [np.broadcast_to(0.0, spec.shape) for spec in specs]
+    path = np.einsum_path(f"{','.join(inputs)}->{output}", *stand_ins, optimize=("greedy", 1 << 62))
+    first, second = path[0][1][:2]
+    rest = [n for n in range(len(operands)) if n not in (first, second)]
+    terms = [inputs[n] for n in rest]
+    both = dict.fromkeys(inputs[first] + inputs[second])
+    kept = "".join([letter for letter in both if letter in "".join([*terms, output])])
+    spec: Any = op.infer(*specs, subscripts=subscripts)
+    pair = [operands[n].astype(accumulator(spec.dtype)) for n in (first, second)]
+    partial = plan.apply(op, *pair, subscripts=f"{inputs[first]},{inputs[second]}->{kept}")
+    remaining = f"{','.join([*terms, kept])}->{output}"
+    others = [operands[n] for n in rest]
+    return plan.apply(op, *others, partial, subscripts=remaining).astype(spec.dtype)
+
+
+def _without_repeats(term: str, x: Any) -> tuple[str, Argument]:
+    while repeated := [letter for letter in term if term.count(letter) > 1]:
+        pair = term.index(repeated[0]), term.rindex(repeated[0])
+        others = [axis for axis in range(x.ndim) if axis not in pair]
+        x = x.plan.apply(DIAGONAL, x.plan.apply(PERMUTE_DIMS, x, axes=(*others, *pair)), offset=0)
+        term = "".join([term[axis] for axis in others]) + repeated[0]
+    return term, x
+
+
+@algorithm(
+    *_with_twins("matmul", "vecdot", "tensordot", "einsum"),
+    MATMUL_ADJOINT_LEFT,
+    MATMUL_ADJOINT_RIGHT,
+)
+def in_panels(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any:
+    if len(operands) != 2 or not all(isinstance(x, Sharded) and x.spec.size for x in operands):
+        return NotImplemented
+    specs = [x.spec for x in operands]
+    spec: Any = op.result_specs(specs, attrs)
+    labels: Any = op.axis_labels(specs, attrs)
+    movable = [n for n, x in enumerate(operands) if x.layout.cut_axes]
+    if not (movable := [n for n in movable if not is_slight(operands[n], *specs, spec)]):
+        return NotImplemented
+    work = Work(plan, operands, [spec], labels)
+    division = work.division()
+    if division is None:
+        return NotImplemented
+    if any(len(division.borders(axis)) > 2 for axis in work.vanishing):
+        return NotImplemented
+    lacking = {n: _lacking(operands[n], work.operands[n], division) for n in movable}
+    if not lacking[moving := max(lacking, key=lacking.__getitem__)]:
+        return NotImplemented
+
+    staying, wide = 1 - moving, accumulator(spec.dtype)
+    held = functools.cache(functools.partial(take, operands[staying]))
+    totals: dict[tuple[Box, int], Piece] = {}
+    for panel, cell in _circulated(operands[moving], work.operands[moving], division):
+        pair = {moving: panel, staying: held(work.operands[staying].box(cell), panel.worker)}
+        term = plan.run(op, pair[0].astype(wide), pair[1].astype(wide), **attrs)
+        key = work.results[0].box(cell), panel.worker
+        totals[key] = totals[key] + term if key in totals else term
+    result = joined((box, total.astype(spec.dtype)) for (box, _), total in totals.items())
+    return reshard(result, result.layout.coarsened(plan.crew.tile_size(spec)))
+
+
+def _lacking(x: Sharded, role: Labelled, division: Layout) -> int:
+    wants = {(role.box(cell), worker) for cell, owners in division.tiles for worker in owners}
+    return sum(itertools.starmap(x.layout.missing, wants)) * x.dtype.itemsize
+
+
+def _circulated(x: Sharded, role: Labelled, division: Layout) -> Iterator[tuple[Piece, Box]]:
+    """Yields each cell with its part of `x`, which is sent while the part before it is in use.
+
+    A worker starts with its own parts and goes round the ring, so each sends to one at a time.
+    """
+    for axis, cuts in zip(role.axes, x.layout.cuts, strict=True):
+        division = division if axis is None else division.refined(axis, cuts)
+    panels: dict[Want, list[Box]] = {}
+    for cell, owners in division.tiles:
+        for worker in owners:
+            panels.setdefault(Want(x, role.box(cell), worker), []).append(cell)
+
+    def distance(want: Want) -> int:
+        owners = x.layout.owners_at(corner_of(want.box))
+        return min([(owner - want.worker) % len(x.plan.crew.workers) for owner in owners])
+
+    rounds = waves((want.worker, want) for want in sorted(panels, key=distance))
+    sent = (list(zip(wants, take_all(wants), strict=True)) for wants in rounds)
+    for arrived, _ in itertools.pairwise(itertools.chain(sent, [[]])):
+        for want, panel in arrived:
+            yield from ((panel, cell) for cell in panels[want])
