@@ -1,5 +1,6 @@
 """Seeded calls on random meshes, layouts and boundaries."""
 
+import functools
 import zlib
 
 import numpy as np
@@ -113,6 +114,23 @@ def write(rng, shape, axis):
     return call, shape, tuple(1 if rng.random() < 0.2 else n for n in target[rng.integers(2) :])
 
 
+def write_through_any_views(rng, shape, axis):
+    """NumPy says whether the last is still a view, and so whether the write reaches `x`."""
+    steps, like = [], np.empty(shape := tuple(2 * size for size in shape))
+    for _ in range(rng.integers(2, 6)):
+        steps.append(any_view(rng, like.shape))
+        if not steps[-1](like).flags.writeable:
+            steps.pop()
+        else:
+            like = steps[-1](like)
+
+    def call(xp, x, value):
+        functools.reduce(lambda view, step: step(view), steps, x)[...] = value
+        return x
+
+    return call, shape, like.shape
+
+
 def update(rng, shape, axis):
     def call(xp, x, y):
         x += y
@@ -170,7 +188,7 @@ def sizes_from_values(rng, shape, axis):
 
 CASES = [
     *(pointwise, reduction, product, views, reshape, write, update, concat, stack, roll, diff),
-    *(pad, copies, triangles, whole_axes, sizes_from_values, long_chains),
+    *(pad, copies, triangles, whole_axes, sizes_from_values, long_chains, write_through_any_views),
 ]
 
 
@@ -191,3 +209,11 @@ def test_a_call_gives_what_numpy_does(session, case, rounds):
 def test_a_worker_that_is_first_for_one_tile_and_second_for_another_counts_each_once(mesh):
     layout = Layout(((0, 200, 400, 600),), ((0, 1), (1, 2), (0, 2)))
     check(fh.sum(fh.Tensor(mesh._upload(np.arange(600.0), layout))), 179_700.0)
+
+
+def test_a_write_lands_though_a_tile_alone_could_not_be_reshaped_in_place(mesh):
+    expected = np.zeros((4, 6))
+    x = mesh.assemble([expected[:, :5], expected[:, 5:]], axis=1)
+    for each in (x, expected):
+        each[:, ::2].reshape(-1)[1:11] = np.arange(10)
+    check(x, expected)

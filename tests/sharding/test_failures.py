@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -113,3 +114,14 @@ def test_a_lost_worker_is_named_and_the_others_go_on(rig):
     with fh.Mesh(devices[::2]):
         assert fh.ones((1000, 1000)).sum() == 1e6
     assert [session.stats(device).live_bytes for device in devices[::2]] == [0, 0]
+
+
+def test_threads_that_exchange_at_once_get_their_own_values(mesh):
+    def work(number):
+        x = mesh.shard(np.full(9, number), "all")
+        for _ in range(50):
+            x += fh.roll(x, 1) - fh.max(x) + 1
+        return x.tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [[number + 50] * 9 for number in range(4)]

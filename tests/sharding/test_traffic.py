@@ -131,6 +131,17 @@ def test_a_reshape_moves_only_the_ends_of_shards(session, four):
     check(y, U[:479].reshape(400, 479))
 
 
+def test_a_small_write_through_a_reshape_leaves_columns_where_they_are(session, four):
+    x, expected = four.shard(U, None, "all"), U.copy()
+    with traffic(session) as sent:
+        for each in (x, expected):
+            each.reshape(-1)[5] = 1
+            each.reshape(-1)[850:1150:2] = 2
+            each.reshape(-1)[7::400] = 3
+    assert not sent.bytes.any()
+    check(x, expected)
+
+
 def test_a_tensor_that_grows_at_one_end_is_shared_out_again(four):
     x = fh.asarray(U)
     for _ in range(12):

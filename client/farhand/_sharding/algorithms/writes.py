@@ -11,10 +11,12 @@ from farhand._sharding.algorithms.views import as_numbers
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
 from farhand._sharding.layouts import Box, Shape
 from farhand._sharding.movement import Want, take_all
-from farhand._sharding.planning import algorithm
+from farhand._sharding.planning import algorithm, generically
+from farhand._tensor.layouts import can_reshape, layout, offset
 from farhand_core.ops import views
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.views import Path
+from farhand_core.specs import TensorSpec
 
 
 class _Step(NamedTuple):
@@ -36,15 +38,20 @@ class Write(NamedTuple):
 def assign(
     plan: Builder, op: OpDef, x: Sharded, value: Argument, *positions: Argument, path: Path
 ) -> Any:
-    steps = _steps(plan, x, positions, path)
+    return _assigned(x, value, _steps(plan, x, positions, path))
+
+
+def _assigned(x: Sharded, value: Argument, steps: list[_Step]) -> Sharded:
     try:
         writes = _writes(x, value, steps)
     except NoBox:
-        return _by_way_of_views(plan, x, value, steps)
+        if shorter := _without_reshapes(x, steps):
+            return _assigned(x, value, _steps(x.plan, x, shorter[1], shorter[0]))
+        return _by_way_of_views(x, value, steps)
 
     def written(box: Box, piece: Piece) -> Any:
         write = writes.get(piece)
-        return plan.run(op, piece, *write.operands, path=write.path) if write else piece
+        return x.plan.run(views.ASSIGN, piece, *write.operands, path=write.path) if write else piece
 
     return x.map(written)
 
@@ -76,6 +83,8 @@ def _writes(x: Sharded, value: Argument, steps: Sequence[_Step]) -> dict[Piece, 
     found: dict[Piece, tuple[Box, list[_Step]]] = {}
     for tile, copies in zip(x.layout.tiles, x.copies, strict=True):
         if 0 not in target and (reached := _reached(tile.box, steps)):
+            if not _is_view(copies[tile.owners[0]].spec, reached[1]):
+                raise NoBox
             found |= dict.fromkeys(copies.values(), reached)
     values: Sequence[Any] = [value] * len(found)
     if isinstance(value, Sharded):
@@ -111,14 +120,37 @@ def _path(steps: Sequence[_Step]) -> tuple[Path, list[Any]]:
     return path, [position for step in steps for position in step.positions]
 
 
-def _by_way_of_views(plan: Builder, x: Sharded, value: Argument, steps: list[_Step]) -> Any:
+def _without_reshapes(x: Sharded, steps: Sequence[_Step]) -> tuple[Path, list[Any]] | None:
+    """Returns a path that only slices `x` itself, if that reaches the same elements."""
+    if any(one.op in (views.COMPLEX_PART, views.STRIDED) for one in steps) or not _is_view(
+        x.spec, steps
+    ):
+        return None
+    path, positions = _path(steps)
+    view: Any = layout(x.spec, path, list(map(operator.index, positions)))
+    strides = tuple([stride // view.itemsize for stride in view.strides])
+    plain = unfolded(x.shape, offset(view) // view.itemsize, shape=view.shape, strides=strides)
+    return _path([_Step(*step, (), ()) for step in plain]) if plain else None
+
+
+def _is_view(root: TensorSpec, steps: Sequence[_Step]) -> bool:
+    """Tells whether no reshape would copy. One that doesn't in the whole still may in a tile."""
+    for number, step in enumerate(steps):
+        if number and step.op is views.RESHAPE:
+            path, positions = _path(steps[:number])
+            if not can_reshape(
+                root, path, list(map(operator.index, positions)), step.attrs["shape"]
+            ):
+                return False
+    return True
+
+
+def _by_way_of_views(x: Sharded, value: Argument, steps: list[_Step]) -> Any:
     """Takes the first view, writes to that, and puts it back."""
-    first, *rest = steps
-    if first.op is views.STRIDED:
-        return NotImplemented
-    part = plan.apply(first.op, x, *first.positions, **first.attrs)
-    path, positions = _path(rest)
-    part = plan.apply(views.ASSIGN, part, value, *positions, path=path)
+    plan, (first, *rest) = x.plan, steps
+    part = _assigned(plan.apply(first.op, x, *first.positions, **first.attrs), value, rest)
     if first.op is views.RESHAPE:
         return plan.apply(views.RESHAPE, part, shape=x.shape)
-    return plan.apply(views.ASSIGN, x, part, *first.positions, path=_path([first])[0])
+    if first.op is views.STRIDED:
+        return generically(plan, views.ASSIGN, x, part, *first.positions, path=_path([first])[0])
+    return _assigned(x, part, [first])
