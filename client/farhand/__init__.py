@@ -218,10 +218,11 @@ from farhand_core.dtypes import (
     uint32,
     uint64,
 )
+from farhand_core.net import versions as _versions
 from farhand_core.net.tls import TLS
 from farhand_core.specs import TensorSpec
 
-__version__ = "0.1.0"
+__version__ = _versions.OWN.release
 __array_api_version__ = "2025.12"
 
 newaxis = None
@@ -232,6 +233,7 @@ if _typing.TYPE_CHECKING:
     from farhand import graphs, io
     from farhand import numpy as numpy  # not in `__all__`, where `import *` would hide NumPy
     from farhand._cluster.ray_cluster import RayCluster
+    from farhand._cluster.ssh_cluster import SSHCluster
     from farhand._files.checkpoint import Checkpoint
     from farhand._functions.flow import cond, while_loop
     from farhand._functions.function import function
@@ -250,6 +252,7 @@ else:
         "Checkpoint": "farhand._files.checkpoint",
         "Mesh": "farhand._sharding.mesh",
         "RayCluster": "farhand._cluster.ray_cluster",
+        "SSHCluster": "farhand._cluster.ssh_cluster",
         "Scheduler": "farhand._scheduling.scheduler",
         "_call_function": "farhand.numpy._routing",
         "_call_ufunc": "farhand.numpy._ufunc",
@@ -296,6 +299,7 @@ __all__ = [
     "Operation",
     "ParallelDevice",
     "RayCluster",
+    "SSHCluster",
     "Scheduler",
     "Session",
     "SparseGradient",

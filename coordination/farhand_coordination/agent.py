@@ -55,6 +55,7 @@ class Agent:
         member: Member | None = None,
         claim: Claim | None = None,
         on_superseded: Callable[[], object] | None = None,
+        on_refusal: Callable[[str | None], object] = bool,
     ) -> None:
         """Prepares an agent, which `_start` connects.
 
@@ -64,6 +65,8 @@ class Agent:
             claim: How it asks for that name, if another might do.
             on_superseded: Called if a newer process registers as the same task. The agent has
                 then stopped for good.
+            on_refusal: Called with the reason if, after it has joined, the coordinator turns it
+                away. It keeps trying, and calls this with `None` if it is let back in.
         """
         self._on_superseded = on_superseded
         self._preemption: Preemption | None = None
@@ -74,6 +77,7 @@ class Agent:
             claim or Claim(),
             on_change=self._changed,
             on_superseded=self._superseded,
+            on_refusal=on_refusal,
         )
         self._caller = Caller(self._link)
         self._roll_call = RollCall(self._caller)
@@ -328,6 +332,9 @@ class Agent:
         )
         result = self._caller.write(Call(increment=increment), timeout, f"increment({key!r})")
         return result.value.integer
+
+    def _forget(self, task: TaskName, timeout: float) -> None:
+        self._caller.write(Call(forget=Call.Forget(task=str(task))), timeout, f"forgetting {task}")
 
     def __repr__(self) -> str:
         return f"<Agent of {self.task or 'an observer'}>"

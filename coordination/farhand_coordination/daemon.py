@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import signal
 from collections.abc import Callable, Sequence
 
 import grpc
@@ -19,6 +18,7 @@ from farhand_coordination.link import NO_BANDWIDTH_PROBES
 from farhand_coordination.service import Service, Term, TokenCheck, first_of
 from farhand_coordination.stores import Deposed, Store
 from farhand_core import platforms
+from farhand_core.daemon import lifetime
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.names import TaskName
 from farhand_core.net import auth, descriptors, transport
@@ -35,7 +35,7 @@ _log = logging.getLogger("farhand.coordinator")
 
 
 def serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
-    """Runs a coordinator on the main thread until SIGTERM or SIGINT.
+    """Runs a coordinator on the main thread until a signal stops it.
 
     Calls `ready` with the bound address once agents can connect. Raises a `FarhandError` for a
     bad configuration, a taken port or a store that can't be used.
@@ -47,7 +47,7 @@ def serve(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
 
 async def _until_signal(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in lifetime.stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await first_of(_serve(config, ready), stop.wait())
 

@@ -26,7 +26,7 @@ from farhand_coordination.members import MemberView
 from farhand_core import errors
 from farhand_core.daemon.lifetime import wait_for
 from farhand_core.names import TaskName
-from farhand_core.net import transport
+from farhand_core.net import transport, versions
 from farhand_core.net.addresses import Address
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1 import coordination_pb2_grpc
@@ -65,7 +65,8 @@ class Link:
     """Keeps an agent attached, and repeats its unanswered calls on each new stream.
 
     `on_change` is called when the members may have changed or the link has ended, and
-    `on_superseded` when another incarnation has taken the task. Neither may block.
+    `on_superseded` when another incarnation has taken the task. `on_refusal` is told why when
+    the coordinator starts to turn this agent away, and `None` when that is over. None may block.
     """
 
     def __init__(
@@ -77,16 +78,22 @@ class Link:
         *,
         on_change: Callable[[], None],
         on_superseded: Callable[[], None],
+        on_refusal: Callable[[str | None], object],
     ) -> None:
         if not isinstance(target, str):
             raise errors.InvalidArgumentError(
                 f"a coordinator's address is 'host:port', not {target!r}"
             )
         self.addresses = [Address.parse(each) for each in target.split(",")]
-        self._dialer = _Dialer(dialer.token, dialer.tls, dialer.heartbeat_timeout)
+        self._dialer = _Dialer(**vars(dialer))
         self._on_change = on_change
         self._on_superseded = on_superseded
-        self._hello = pb.AgentMessage.Hello(agent=secrets.randbits(64), member=member)
+        self._on_refusal = on_refusal
+        self._refusal: str | None = None
+        self._hello = pb.AgentMessage.Hello(
+            agent=secrets.randbits(64), member=member, version=versions.OWN
+        )
+        self.coordinator_version = versions.OWN
         self.claim = claim
         claim.add_to(self._hello)
         self._counters: set[str] = set()  # the keys incremented, in case their state is lost
@@ -244,6 +251,8 @@ class Link:
                             self.view.apply(message.members)
                             self._on_change()
                         case "welcome":
+                            if not self._can_work_with(address, message.welcome):
+                                return False
                             served = True
                             self._welcomed(address, message.welcome, outbox)
                         case "refusal":
@@ -277,6 +286,16 @@ class Link:
                 self._stream = self._outbox = None
                 stream.cancel()
                 outbox.put(None)
+
+    def _can_work_with(self, address: Address, welcome: pb.CoordinatorMessage.Welcome) -> bool:
+        self.coordinator_version = welcome.version
+        error = versions.mismatch(welcome.version, f"the coordinator at {address}", "this process")
+        self._note_refusal(error and str(error))
+        if error:
+            self._note(address, str(error))
+            if not self._ever_attached:
+                self._end(error)
+        return error is None
 
     def _welcomed(
         self, address: Address, welcome: pb.CoordinatorMessage.Welcome, outbox: Outbox
@@ -320,6 +339,8 @@ class Link:
             self._on_superseded()
         elif not self._ever_attached:
             self._end(error)
+        else:
+            self._note_refusal(self._problems[address])
         return False
 
     def _failed(self, address: Address, error: grpc.RpcError) -> None:
@@ -327,12 +348,20 @@ class Link:
         self._note(address, str(problem))
         # Waiting won't mend a wrong token, port or certificate. Once attached, though, the agent
         # outlasts a coordinator that was restarted with the wrong flags.
-        if self._ever_attached:
-            return
-        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
-            self._end(problem)
-        elif mismatch := self._dialer.tls_mismatch(error, address):
-            self._end(mismatch)
+        is_refusal = error.code() in (
+            grpc.StatusCode.UNAUTHENTICATED,
+            grpc.StatusCode.UNIMPLEMENTED,
+        )
+        refusal = problem if is_refusal else self._dialer.tls_mismatch(error, address)
+        if refusal and self._ever_attached:
+            self._note_refusal(str(refusal))
+        elif refusal:
+            self._end(refusal)
+
+    def _note_refusal(self, reason: str | None) -> None:
+        if bool(reason) != bool(self._refusal):
+            self._on_refusal(reason)
+        self._refusal = reason
 
     def _note(self, address: Address, problem: str) -> None:
         if self._ended is None and self._problems[address] != problem:

@@ -133,6 +133,11 @@ def register(kind: type[FarhandError], *, standing_for: type[Exception]) -> None
     _BY_BUILTIN.insert(0, (standing_for, kind))
 
 
+def kinds() -> list[str]:
+    """Returns the names that `to_proto` can give."""
+    return sorted(_BY_NAME)
+
+
 def translate(error: Exception, context: str = "") -> FarhandError:
     """Returns a new Farhand error that the same `except` clauses catch, after `context: `."""
     prefix = f"{context}: " if context else ""

@@ -27,6 +27,7 @@ class WorkerConfig:
         spill_dir: Where tensors go that don't fit. By default, a temporary folder on a disk.
         spill_limit: The most that may go there. 0 turns spilling off.
         threads: For large kernels. By default, one for each core that the process may use.
+        workers_per_host: Among how many the default memory limit and threads are divided.
         plugins: Modules to import, which register custom ops.
         data_root: The folder or URL under which it may read and write files.
         cache_size: For blocks of the files at a URL, beside `memory_limit`. 0 turns the cache off.
@@ -54,6 +55,7 @@ class WorkerConfig:
     spill_dir: str | None = None
     spill_limit: int | str | None = None
     threads: int | None = None
+    workers_per_host: int = 1
     plugins: Sequence[str] = ()
     data_root: str | None = field(default=None, repr=False)
     cache_size: int | str | None = None

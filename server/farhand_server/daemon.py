@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import queue
 import socket
@@ -82,6 +83,7 @@ def serve(
             member=member,
             claim=Claim(any_number=config.any_task),
             on_superseded=lambda: outcomes.put(_superseded(worker.task)),
+            on_refusal=functools.partial(_report_refusal, checks),
         )
 
     def announce() -> None:
@@ -94,8 +96,7 @@ def serve(
         else:
             worker.take_name((directory.agent and directory.agent.task) or worker.task)
             named(worker.task)
-            for name in ("", SERVICE_NAME):
-                checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+            _set_health(checks, is_serving=True)
             ready(bound)
 
     server.start()
@@ -113,17 +114,30 @@ def serve(
         stopped.wait(2 * _GOODBYE_SECONDS)
 
 
+def _set_health(checks: health.HealthServicer, *, is_serving: bool) -> None:
+    answers = health_pb2.HealthCheckResponse
+    for name in ("", SERVICE_NAME):
+        checks.set(name, answers.SERVING if is_serving else answers.NOT_SERVING)
+
+
+def _report_refusal(checks: health.HealthServicer, reason: str | None) -> None:
+    """A coordinator that is down is no fault of the worker's. One that turns it away is."""
+    if reason:
+        log.warning("no new client can find this worker, since it is refused: %s", reason)
+    _set_health(checks, is_serving=reason is None)
+
+
 def _superseded(task: TaskName) -> FarhandError:
     return AbortedError(f"another process has registered as {task} while this one was out of reach")
 
 
 def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Directory) -> Worker:
     task = TaskName.parse(str(TaskName(check_job(config.job), config.replica, config.task)))
-    limit = config.memory_limit
-    memory_limit = machine.default_memory_limit() if limit is None else parse_size(limit)
-    for name, count in (("threads", config.threads), ("max_sessions", config.max_sessions)):
-        if count is not None and count < 1:
+    for name in ("threads", "max_sessions", "workers_per_host"):
+        if (count := getattr(config, name)) is not None and count < 1:
             raise InvalidArgumentError(f"{name} is 1 or more, not {count}")
+    limit, shares = config.memory_limit, config.workers_per_host
+    memory_limit = machine.default_memory_limit() // shares if limit is None else parse_size(limit)
     spill_limit = None if config.spill_limit is None else parse_budget(config.spill_limit)
     disk = Disk(config.spill_dir, spill_limit)
     load_plugins(config.plugins)
@@ -134,7 +148,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         access.set_root(config.data_root, cache)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     machine.keep_freed_memory()
-    threads = config.threads or machine.core_count()
+    threads = config.threads or max(1, machine.core_count() // shares)
     set_thread_count(threads)
     if not machine.blas_threads_are_set():
         for pool in threadpoolctl.ThreadpoolController().lib_controllers:

@@ -17,7 +17,7 @@ SECTIONS = [
     (
         "Clusters and sessions",
         "sessions cluster",
-        "connect Session WorkerStats LocalCluster RayCluster ClusterSpec Address TLS "
+        "connect Session WorkerStats LocalCluster SSHCluster RayCluster ClusterSpec Address TLS "
         "ImmediateExecutionDistributedManager",
     ),
     (

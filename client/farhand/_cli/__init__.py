@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import farhand
-from farhand._cli import daemons, health, keys, run, status, up
+from farhand._cli import daemons, forget, health, keys, run, status, up
 from farhand_core.daemon.console import report
 from farhand_core.errors import FarhandError
 
@@ -24,6 +24,7 @@ app.command()(daemons.worker)
 app.command()(daemons.coordinator)
 app.command()(status.status)
 app.command()(health.health)
+app.command()(forget.forget)
 app.command()(keys.authority)
 app.command()(keys.view_key)
 

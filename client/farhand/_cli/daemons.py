@@ -64,6 +64,12 @@ def worker(
     spill_dir: flags.SpillDir = None,
     spill_limit: flags.SpillLimit = None,
     threads: flags.Threads = None,
+    workers_per_host: Annotated[
+        int,
+        flag(
+            "workers-per-host", "N", "Divide the default memory limit and threads by this.", min=1
+        ),
+    ] = 1,
     plugins: flags.Plugins = None,
     data_root: flags.DataRoot = None,
     cache_size: Annotated[
@@ -87,6 +93,7 @@ def worker(
     ] = MAX_SESSIONS,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
     no_auth: flags.NoAuth = False,
     no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
@@ -124,13 +131,14 @@ def worker(
         advertise_lane_port=advertise_lane_port,
         advertise_external_lane_port=advertise_external_lane_port,
         coordinator=coordinator,
-        token=token,
+        token=flags.token(token, token_file),
         no_auth=no_auth,
         tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual, no_tls=no_tls),
         memory_limit=memory_limit,
         spill_dir=spill_dir,
         spill_limit=spill_limit,
         threads=threads,
+        workers_per_host=workers_per_host,
         plugins=flags.modules(plugins),
         data_root=data_root,
         cache_size=cache_size,
@@ -177,6 +185,7 @@ def coordinator(
     ] = None,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
     no_auth: flags.NoAuth = False,
     no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
@@ -223,7 +232,7 @@ def coordinator(
     store_tls = flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name)
     config = CoordinatorConfig(
         listen=listen,
-        token=token,
+        token=flags.token(token, token_file),
         no_auth=no_auth,
         tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual, no_tls=no_tls),
         heartbeat_timeout=heartbeat_timeout,

@@ -1,10 +1,14 @@
 """The flags that several commands share, and the rule that gives every flag its variable."""
 
+import os
 from typing import Annotated, Any
 
 import typer
 
+from farhand._cluster import slurm
 from farhand_core.daemon.console import LogFormat, LogLevel
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.net import auth
 from farhand_core.net.tls import TLS, Encryption, choose
 
 COORDINATOR_PORT = 7470
@@ -29,10 +33,15 @@ Token = Annotated[
     flag(
         "token",
         "TEXT",
-        "The cluster's secret. Prefer the variable, since other users can see flags. "
+        "The cluster's secret. Prefer --token-file, since other users can see flags. "
         "On loopback the default is your own, from ~/.config/farhand/token.",
     ),
 ]
+TokenFile = Annotated[str | None, flag("token-file", "FILE", "A file that holds the token.")]
+Ssh = Annotated[
+    str | None, flag("ssh", "USER@HOST", "Reach the cluster through this host, with OpenSSH.")
+]
+Timeout = Annotated[float, flag("timeout", "SECONDS", "How long to wait for the coordinator.")]
 NoAuth = Annotated[bool, flag("no-auth", None, "Let in anyone who can reach the port.")]
 HeartbeatTimeout = Annotated[
     float, flag("heartbeat-timeout", "SECONDS", "How long a peer may be silent before it is lost.")
@@ -120,6 +129,20 @@ def tls(
     """Any one of the flags replaces the token's certificates, so half a setup is an error."""
     own = TLS(ca=ca, cert=cert, key=key, server_name=server_name, mutual=mutual)
     return choose(own if ca or cert or key or server_name else None, no_tls=no_tls)
+
+
+def token(text: str | None, file: str | None) -> str | None:
+    """Chooses between `--token` and `--token-file`. Either flag wins over the other's variable."""
+    if not file or (text and file == os.environ.get("FARHAND_TOKEN_FILE")):
+        return text or None
+    if text and text != os.environ.get("FARHAND_TOKEN"):
+        raise InvalidArgumentError("give --token or --token-file, not both")
+    return auth.from_file(file)
+
+
+def default_coordinator() -> str:
+    job = slurm.current_job()
+    return job.coordinator if job else COORDINATOR_ADDRESS
 
 
 def modules(plugins: list[str] | None) -> list[str]:

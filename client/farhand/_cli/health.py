@@ -36,7 +36,7 @@ def health(
     """Exit with 0 if a daemon is healthy, and with 1 if not.
 
     It needs no token. A worker is healthy once it has joined its coordinator, and stays so
-    however long a kernel keeps it busy.
+    however long a kernel keeps it busy, unless the coordinator turns it away.
 
     \b
     Example:
@@ -77,6 +77,7 @@ def _check(daemon: Address, credentials: Credentials | None, timeout: float) -> 
             raise transport.explain(error, daemon) from None
     if answer.status != health_pb2.HealthCheckResponse.SERVING:
         raise UnavailableError(
-            f"{daemon} is not serving: it is waiting for its coordinator, or stopping"
+            f"{daemon} is not serving: it is waiting for its coordinator, is refused by it, or is "
+            "stopping. Its log says which"
         )
     return "serving"

@@ -6,7 +6,7 @@ from farhand_core.net import auth, certificates
 from farhand_core.net.addresses import Address
 
 
-def authority(token: flags.Token = None) -> None:
+def authority(token: flags.Token = None, token_file: flags.TokenFile = None) -> None:
     """Print the certificate that the cluster's daemons are signed by.
 
     Tools such as grpcurl check daemons against it, under the name "farhand".
@@ -15,17 +15,17 @@ def authority(token: flags.Token = None) -> None:
     Example:
       farhand authority
     """
-    print(certificates.authority(_found(token)), end="")
+    print(certificates.authority(_found(flags.token(token, token_file))), end="")
 
 
-def view_key(token: flags.Token = None) -> None:
+def view_key(token: flags.Token = None, token_file: flags.TokenFile = None) -> None:
     """Print the key that opens the dashboard and metrics, and nothing else.
 
     \b
     Example:
       farhand view-key
     """
-    print(auth.view_key(_found(token)))
+    print(auth.view_key(_found(flags.token(token, token_file))))
 
 
 def _found(configured: str | None) -> str:

@@ -9,14 +9,14 @@ import typer
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
-from farhand._cluster import slurm
 from farhand._cluster.connect import locate
+from farhand._cluster.login import dialing
 from farhand_coordination.members import TaskState
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import printable
 from farhand_core.errors import UnavailableError
 from farhand_core.memory.sizes import format_size
-from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.net.transport import check_seconds
 
 JSON_VERSION = 1
 
@@ -35,17 +35,17 @@ def status(
     ] = None,
     coordinator: flags.Coordinator = None,
     as_json: Annotated[bool, flag("json", None, "Print JSON instead of a table.")] = False,
-    timeout: Annotated[
-        float, flag("timeout", "SECONDS", "How long to wait for the coordinator.")
-    ] = 3.0,
+    timeout: flags.Timeout = 3.0,
+    ssh: flags.Ssh = None,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
     no_tls: flags.NoTls = False,
     tls_ca: flags.TlsCa = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
     tls_server_name: flags.TlsServerName = None,
 ) -> None:
-    """Show a cluster's tasks, their states, devices and memory.
+    """Show a cluster's tasks, their states, devices, memory and versions.
 
     \b
     Example:
@@ -55,27 +55,26 @@ def status(
     if cluster is not None:
         where = locate(cluster)
     else:
-        where = coordinator or ClusterSpec.from_environment() or _default_coordinator()
+        where = coordinator or ClusterSpec.from_environment() or flags.default_coordinator()
     tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
-    tasks = survey(where, Dialer(token or None, tls), check_seconds("--timeout", timeout))
+    with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
+        release, tasks = survey(where, dialer, check_seconds("--timeout", timeout))
     if as_json:
         document = {
             "version": JSON_VERSION,
             "coordinator": where if isinstance(where, str) else None,
+            "coordinator_release": release,
             "tasks": [dataclasses.asdict(task) for task in tasks],
         }
         print(json.dumps(document, indent=2))
     elif tasks:
         _print_table(tasks)
+        if release and {task.release for task in tasks} - {release, None}:
+            print(f"\nThe coordinator has Farhand {printable(release)}.")
     else:
         print("The cluster has no tasks.")
     if isinstance(where, ClusterSpec) and {task.state for task in tasks} == {UNREACHABLE}:
         raise UnavailableError(f"none of the spec's workers answered: {tasks[0].error}")
-
-
-def _default_coordinator() -> str:
-    job = slurm.current_job()
-    return job.coordinator if job else flags.COORDINATOR_ADDRESS
 
 
 def _print_table(tasks: list[TaskStatus]) -> None:
@@ -84,7 +83,7 @@ def _print_table(tasks: list[TaskStatus]) -> None:
     from rich.text import Text
 
     table = Table("TASK", "STATE", "ADDRESS", "DEVICE", box=None, pad_edge=False)
-    for heading in ("MEMORY", "TENSORS", "SESSIONS"):
+    for heading in ("MEMORY", "TENSORS", "SESSIONS", "VERSION"):
         table.add_column(heading, justify="right")
     for task in tasks:
         state = f"{task.state}, preempted" if task.preempted else task.state
@@ -96,6 +95,7 @@ def _print_table(tasks: list[TaskStatus]) -> None:
             "\n".join(map(_memory, task.devices)) or _cell(None),
             _cell(task.live_tensors),
             _cell(task.sessions),
+            _cell(task.release),
         )
     # Wider than any table, since a name that is cut or folded can't be copied or searched for.
     Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)

@@ -12,6 +12,7 @@ from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
+from farhand_core.net import versions
 from farhand_core.net.transport import Dialer
 
 BUSY = "busy"
@@ -41,21 +42,30 @@ class TaskStatus:
     sessions: int | None = None
     live_tensors: int | None = None
     ops_executed: int | None = None
+    release: str | None = None
+    protocol: int | None = None
 
 
-def survey(cluster: str | ClusterSpec, dialer: Dialer, timeout: float) -> list[TaskStatus]:
-    """Asks all the workers at once, so that any number of frozen ones cost the time of one."""
-    members = _members(cluster, dialer, timeout)
+def survey(
+    cluster: str | ClusterSpec, dialer: Dialer, timeout: float
+) -> tuple[str | None, list[TaskStatus]]:
+    """Returns the coordinator's release, and the tasks.
+
+    It asks all the workers at once, so that any number of frozen ones cost the time of one.
+    """
+    release, members = _members(cluster, dialer, timeout)
     waits = [background.start(functools.partial(_ask, member, dialer)) for member in members]
-    return [wait() for wait in waits]
+    return release, [wait() for wait in waits]
 
 
-def _members(cluster: str | ClusterSpec, dialer: Dialer, timeout: float) -> Iterable[Member]:
+def _members(
+    cluster: str | ClusterSpec, dialer: Dialer, timeout: float
+) -> tuple[str | None, Iterable[Member]]:
     if isinstance(cluster, ClusterSpec):
-        return [Member(task, 0, address) for task, address in cluster.tasks.items()]
+        return None, [Member(task, 0, address) for task, address in cluster.tasks.items()]
     with Agent(cluster, dialer) as agent:
         agent._start(timeout)
-        return agent.task_states(timeout=timeout).values()
+        return agent._link.coordinator_version.release, agent.task_states(timeout=timeout).values()
 
 
 def _ask(member: Member, dialer: Dialer) -> TaskStatus:
@@ -84,6 +94,9 @@ def _ask(member: Member, dialer: Dialer) -> TaskStatus:
             DeviceStatus(d.name, d.live_bytes, d.memory_limit, d.spilled_bytes, d.peak_bytes)
             for d in info.devices
         ]
+        version = versions.of(info.version)
+        status.release, status.protocol = version.release, version.protocol
+        status.error = _text(versions.mismatch(version, "it", "this command")) or status.error
         status.sessions = info.sessions
         status.live_tensors = info.live_tensors
         status.ops_executed = info.ops_executed

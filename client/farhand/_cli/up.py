@@ -32,6 +32,7 @@ def up(
     data_root: flags.DataRoot = None,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
     no_tls: flags.NoTls = False,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C.
@@ -49,7 +50,7 @@ def up(
         port=port,
         dashboard_port=dashboard_port,
         # The user's own by default, so that their clients need only the address.
-        token=auth.server_token(Address("127.0.0.1", port), token),
+        token=auth.server_token(Address("127.0.0.1", port), flags.token(token, token_file)),
         tls=False if no_tls else None,
         memory_limit=memory_limit,
         spill_dir=spill_dir,

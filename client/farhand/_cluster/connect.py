@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from typing import Any
 
 from farhand._base import background
 from farhand._cluster import launch, slurm
+from farhand._cluster.login import dialing
 from farhand._cluster.managed_cluster import ManagedCluster
 from farhand._cluster.manager import CONNECT_TIMEOUT, SpecLike, as_spec
 from farhand._cluster.session import Session
@@ -22,7 +24,7 @@ from farhand_core.names import TaskName
 from farhand_core.net import forks
 from farhand_core.net import tls as tls_settings
 from farhand_core.net.tls import Encryption, check_tls
-from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.net.transport import check_seconds
 
 _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 
@@ -30,6 +32,7 @@ _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 def connect(
     target: ManagedCluster[Any] | SpecLike | None = None,
     *,
+    ssh: str | None = None,
     token: str | None = None,
     tls: Encryption = None,
     timeout: float = CONNECT_TIMEOUT,
@@ -43,10 +46,13 @@ def connect(
     """Opens a session, which is this thread's or coroutine's default until it is closed.
 
     Args:
-        target: A `LocalCluster` or `RayCluster`, a coordinator's "host:port", or a `ClusterSpec`,
+        target: A cluster like `LocalCluster`, a coordinator's "host:port", or a `ClusterSpec`,
             its dict or its file. By default, `FARHAND_COORDINATOR`, or else `TF_CONFIG`, or else
             the Slurm job's coordinator.
-        token: By default `FARHAND_TOKEN`, or for loopback addresses the user's own.
+        ssh: A host to reach the whole cluster through, such as "user@login". Addresses are then as
+            that host sees them. By default `FARHAND_SSH`.
+        token: By default `FARHAND_TOKEN` or what is in `FARHAND_TOKEN_FILE`, or for loopback
+            addresses the user's own.
         tls: Certificates of your own, or `False` for daemons that were started with `--no-tls`.
             By default what `FARHAND_TLS_*` and `FARHAND_NO_TLS` say, or else TLS from the token.
         timeout: How long to wait for the coordinator, or for a spec's workers, to come up.
@@ -71,9 +77,10 @@ def connect(
         cluster = target
         target._check_open()
         token, tls = token or target.token, target._tls if tls is None else tls
-        target = target.address
-    elif tls is None:
-        tls = tls_settings.from_environment()
+        ssh, target = ssh or target._ssh, target.address
+    else:
+        ssh = (os.environ.get("FARHAND_SSH") or None) if ssh is None else ssh
+        tls = tls_settings.from_environment() if tls is None else tls
     token = token or None
     where = locate(target)
     name, claim = None, Claim()
@@ -81,22 +88,25 @@ def connect(
         name, claim = launch.own_name(task, heed_slurm=isinstance(where, str))
     elif task is not None:
         name = TaskName.parse(task)
-    dialer = Dialer(token, tls)
     if heartbeat_timeout is not None:
-        dialer = Dialer(token, tls, check_seconds("heartbeat_timeout", heartbeat_timeout))
+        heartbeat_timeout = check_seconds("heartbeat_timeout", heartbeat_timeout)
     if synchronous is None:
         synchronous = os.environ.get("FARHAND_SYNCHRONOUS") == "1"
     if recover is None:
         recover = os.environ.get("FARHAND_RECOVER") != "0"
 
     with contextlib.ExitStack() as on_failure:
+        way_in = on_failure.enter_context(contextlib.ExitStack())
+        dialer = way_in.enter_context(dialing(where, token, tls, ssh))
+        if heartbeat_timeout is not None:
+            dialer = dataclasses.replace(dialer, heartbeat_timeout=heartbeat_timeout)
         agent = None
         if isinstance(where, str):
             member = None if name is None else Member(name)
             agent = on_failure.enter_context(Agent(where, dialer, member=member, claim=claim))
             background.start(functools.partial(agent._start, timeout))()
             if heartbeat_timeout is None:
-                dialer = Dialer(token, tls, agent.heartbeat_timeout)
+                dialer = dataclasses.replace(dialer, heartbeat_timeout=agent.heartbeat_timeout)
         elif name is not None:
             raise InvalidArgumentError("task= joins through a coordinator, and a spec has none")
         session = Session(
@@ -107,6 +117,7 @@ def connect(
             synchronous=synchronous,
             recover=recover,
         )
+        session._last_of_all.push(way_in.pop_all())
         on_failure.push(session)
         if isinstance(where, ClusterSpec):
             session.manager.set_or_update_server_def(where, timeout=timeout)

@@ -1,4 +1,4 @@
-"""What `LocalCluster` and `RayCluster` share: their settings, their interface and their life."""
+"""What the clusters that a program starts share: their settings, their interface and their life."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from numbers import Integral
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from farhand._base.ending import Ending
+from farhand._cluster.login import dialing
 from farhand._cluster.session import Session
 from farhand._runtime.device import Device
 from farhand_coordination.agent import Agent
@@ -25,7 +26,7 @@ from farhand_core.names import DeviceName, TaskName, check_job
 from farhand_core.net import auth
 from farhand_core.net.addresses import Address
 from farhand_core.net.tls import Encryption, check_tls
-from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT, Dialer, check_seconds
+from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT, check_seconds
 from farhand_server.config import WorkerConfig
 
 
@@ -49,6 +50,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         token: What another process needs in order to connect.
         dashboard_url: A link that opens the dashboard, if there is one.
     """
+
+    _ssh: str | None = None  # the host through which this process reaches them
 
     def __init__(
         self,
@@ -114,12 +117,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
                 settings["dashboard"] = str(page)
                 scheme = "https" if tls else "http"
                 self.dashboard_url = f"{scheme}://{page}/#key={auth.view_key(self.token)}"
-            self._coordinator = self._start_coordinator(settings)
-            if port:
-                # Another cluster may have the port, and these workers would join it.
-                self._wait_until_ready([self._coordinator])
-            # A port that is reserved lets the coordinator and the workers start side by side.
-            self._start_workers(tasks, also=[] if port else [self._coordinator])
+            self._launch(settings, port, tasks)
         except BaseException:
             self.close()
             raise
@@ -146,7 +144,10 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
     def add_worker(self, job: str = "worker") -> str:
         """Starts the next task of `job`, and returns its name once it has joined."""
         self._check_open()
-        with Agent(self.address, Dialer(self.token, self._tls)) as agent:
+        with (
+            dialing(self.address, self.token, self._tls, self._ssh) as dialer,
+            Agent(self.address, dialer) as agent,
+        ):
             agent._start()
             known = {*self._workers, *agent.members()}  # others may have joined by themselves
         index = max((task.task + 1 for task in known if task.job == job), default=0)
@@ -207,6 +208,14 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
 
     @abc.abstractmethod
     def _stop(self, daemons: Sequence[Handle]) -> None: ...
+
+    def _launch(self, settings: dict[str, Any], port: int, tasks: list[TaskName]) -> None:
+        self._coordinator = self._start_coordinator(settings)
+        if port:
+            # Another cluster may have the port, and these workers would join it.
+            self._wait_until_ready([self._coordinator])
+        # A port that is reserved lets the coordinator and the workers start side by side.
+        self._start_workers(tasks, also=[] if port else [self._coordinator])
 
     def _start_workers(self, tasks: list[TaskName], also: Sequence[Handle] = ()) -> None:
         for task in tasks:

@@ -86,6 +86,11 @@ class ImmediateExecutionDistributedManager:
         if self._agent is None:
             raise FailedPreconditionError("ranks meet through a coordinator, and a spec has none")
         dialer = self._connections.dialer
+        if dialer.tunnel:
+            raise FailedPreconditionError(
+                "ranks call each other, and nothing can call a process that connected with ssh=. "
+                "Run the ranks inside the cluster's network"
+            )
         world = World(
             self._agent, dialer, size, listen=listen, lane_port=lane_port, timeout=timeout
         )

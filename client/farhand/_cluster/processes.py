@@ -24,7 +24,7 @@ from farhand_server.config import WorkerConfig
 from farhand_server.hardware import machine
 
 _START_SECONDS = 120.0
-_STOP_SECONDS = 3.0
+STOP_SECONDS = 3.0
 _POLL = 0.1
 
 _daemons: weakref.WeakSet[Daemon] = weakref.WeakSet()
@@ -43,11 +43,14 @@ class Daemon:
         settings: Mapping[str, Any],
         name: str,
         environment: Mapping[str, str] | None = None,
+        *,
+        python: Sequence[str] = (sys.executable,),
     ) -> None:
+        """`python` is the command that runs an interpreter, which may be on another machine."""
         self.name = name
         # -P keeps files in the current folder from shadowing the standard library.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
+            [*python, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -58,7 +61,8 @@ class Daemon:
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         _daemons.add(self)
-        self._input.write(lifetime.pack_settings(settings).encode() + b"\n")
+        with contextlib.suppress(BrokenPipeError):  # waiting for it says how it ended
+            self._input.write(lifetime.pack_settings(settings).encode() + b"\n")
 
     @property
     def is_running(self) -> bool:
@@ -73,13 +77,16 @@ class Daemon:
         self._input.close()
         self._output.close()
 
-    def _read_report(self) -> Address:
+    def _read_report(self) -> Address | None:
         line = self._output.readline()
         if not line:
             raise UnavailableError(
                 f"{self.name} exited with status {self._process.wait()} at start"
             )
-        report = json.loads(line)
+        if (start := line.find(f'{{"{lifetime.REPORT}"'.encode())) < 0:
+            return None
+        report = json.loads(line[start:])
+        self.pid = report[lifetime.REPORT]
         if "address" not in report:
             message = f"{self.name} didn't start: {report['message']}"
             raise from_proto(common_pb2.Error(kind=report["kind"], message=message))
@@ -111,15 +118,18 @@ def wait_until_ready(daemons: Iterable[Daemon]) -> dict[Daemon, Address]:
                 names = ", ".join(key.data.name for key in pending.values())
                 raise DeadlineExceededError(f"{names} didn't start within {_START_SECONDS:g} s")
             for key, _ in starting.select(_POLL):
-                starting.unregister(key.fileobj)
-                addresses[key.data] = key.data._read_report()
+                if address := key.data._read_report():
+                    starting.unregister(key.fileobj)
+                    addresses[key.data] = address
     return addresses
 
 
-def stop(daemons: Sequence[Daemon]) -> None:
+def stop(daemons: Sequence[Daemon], patience: float = 0.0) -> None:
+    """Ends the daemons, which have `patience` seconds to do so before they get a signal."""
     try:
         for daemon in daemons:  # first, which tells each that it will have no successor
             daemon._close_pipes()
+        _wait([daemon._process for daemon in daemons], patience)
     finally:
         end_all([daemon._process for daemon in daemons])
 
@@ -128,15 +138,19 @@ def end_all(children: Sequence[subprocess.Popen[bytes]]) -> None:
     """Asks the processes to stop, and kills those that are frozen or too busy to."""
     for child in children:
         child.terminate()
-    deadline = time.monotonic() + _STOP_SECONDS
     try:
-        for child in children:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(max(0.0, deadline - time.monotonic()))
+        _wait(children, STOP_SECONDS)
     finally:
         for child in children:
             child.kill()
             child.wait()
+
+
+def _wait(children: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for child in children:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(max(0.0, deadline - time.monotonic()))
 
 
 def _blas_environment(threads: int) -> dict[str, str]:

@@ -94,6 +94,7 @@ class Session:
         self._cancellations = 0  # a loop that this process drives watches it
         self._pid = os.getpid()
         self._backlogs: set[Backlog] = set()
+        self._last_of_all = contextlib.ExitStack()  # what its connections run through
         self._connections = Connections(
             self, agent, dialer, keep_alive_secs, synchronous=synchronous, recover=recover
         )
@@ -266,6 +267,7 @@ class Session:
         self._connections.close()
         if self._agent is not None:
             self._agent.close()
+        self._last_of_all.close()
         # A thread that outlives Python keeps the program's globals, and so its files, unflushed.
         deadline = time.monotonic() + _THREADS_SECONDS
         for backlog in self._backlogs.copy():

@@ -16,7 +16,7 @@ from farhand._remote.lifeline import Lifeline
 from farhand._remote.reach import Reach, Vigil
 from farhand_core.dtypes import Array
 from farhand_core.errors import FarhandError, WorkerLostError, from_proto, translate
-from farhand_core.net import descriptors, transport
+from farhand_core.net import descriptors, transport, versions
 from farhand_core.net.stream import Break, Inbox
 from farhand_core.transfer.errands import Route
 from farhand_core.transfer.transfers import Transfer
@@ -243,10 +243,11 @@ class Attachment:
                 self._is_awaited = True
                 self.wake.put(None)
         elif reply.HasField("attached"):
+            if error := versions.mismatch(reply.attached.version, self.route.task, "this client"):
+                raise error
             self.info = reply.attached
             self.attach.incarnation = self.info.incarnation
-            if not self.attach.resume:
-                self._lifeline.tie()
+            self._lifeline.tie()
             self.attach.resume = self.route.is_proven = True
             self.attach.ClearField("replay")
             self.vigil.answered()

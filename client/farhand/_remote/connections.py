@@ -43,6 +43,7 @@ from farhand_core.errors import (
 from farhand_core.hooks import Hook
 from farhand_core.mutexes import Lock
 from farhand_core.names import DeviceName, TaskName
+from farhand_core.net import versions
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
@@ -193,6 +194,7 @@ class Connections:
             keep_alive_secs=lease,
             heartbeat_timeout=self.dialer.heartbeat_timeout,
             client=_introduction(),
+            version=versions.OWN,
         )
         make = functools.partial(RecoverableLink, self._driver) if self._driver else Link
         link = make(

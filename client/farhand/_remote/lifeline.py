@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import subprocess
+import threading
 
 import grpc
 
@@ -11,6 +13,9 @@ from farhand._base import background
 from farhand_core.transfer.errands import Route
 
 _CONNECT_SECONDS = 2.0
+
+# A tunnel that drops hangs up too. So through one, a shell that outlives this process sends a byte.
+_MOURNER = ["sh", "-c", "read _; echo"]
 
 
 class Lifeline:
@@ -20,15 +25,25 @@ class Lifeline:
         self._route = route
         self._session = session
         self._socket: socket.socket | None = None
-        self._is_cut = False
+        self._mourner: subprocess.Popen[bytes] | None = None
+        self._tying = threading.Lock()
+        self._is_tied = self._is_cut = False
 
     def tie(self) -> None:
-        """Starts to connect."""
-        if self._route.lane.is_worth_a_try:
+        """Starts to connect, the first time. Through a tunnel it does so after each outage too."""
+        if self._route.dialer.tunnel or (self._route.lane.is_worth_a_try and not self._is_tied):
+            self._is_tied = True
             background.spawn(self._connect, "farhand-lifeline")
 
     def cut(self) -> None:
         self._is_cut = True
+        self._let_go()
+
+    def _let_go(self) -> None:
+        mourner, self._mourner = self._mourner, None
+        if mourner is not None:
+            with mourner:
+                mourner.kill()
         if self._socket is not None:
             self._socket.close()
 
@@ -36,11 +51,22 @@ class Lifeline:
         route = self._route
         request = route.lane.ticket_request()
         request.lifeline = self._session
-        with contextlib.suppress(grpc.RpcError, OSError, ValueError):  # the last, once it is closed
+        # A channel that is closed raises the last of these.
+        with self._tying, contextlib.suppress(grpc.RpcError, OSError, ValueError):
+            self._let_go()
             ticket = route.admit(request, metadata=route.metadata)
             if ticket.port:
                 address = route.address._replace(port=ticket.port)
-                line = self._socket = socket.create_connection(address, _CONNECT_SECONDS)
-                line.sendall(ticket.secret + line.getsockname()[1].to_bytes(2, "little"))
+                line = self._socket = route.dialer.connect(address, _CONNECT_SECONDS)
+                port = 0 if route.dialer.tunnel else line.getsockname()[1]
+                line.sendall(ticket.secret + port.to_bytes(2, "little"))
+                if route.dialer.tunnel:
+                    self._mourner = subprocess.Popen(
+                        _MOURNER,
+                        stdin=subprocess.PIPE,
+                        stdout=line.fileno(),
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,
+                    )
         if self._is_cut:
             self.cut()

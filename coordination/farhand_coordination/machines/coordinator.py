@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farhand_coordination import values
+from farhand_coordination.groups import spell_out
 from farhand_coordination.limits import MAX_WAITING_CALLS
 from farhand_coordination.machines import naming, roster
 from farhand_coordination.machines.barriers import Barriers
@@ -24,6 +25,7 @@ from farhand_coordination.machines.keys import Keys
 from farhand_coordination.machines.receipts import Receipts
 from farhand_core import errors
 from farhand_core.names import TaskName
+from farhand_core.net import versions
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Refusal = pb.CoordinatorMessage.Refusal
@@ -149,6 +151,11 @@ class Coordinator:
     # Streams
 
     def _greet(self, stream: int, hello: pb.AgentMessage.Hello) -> None:
+        if hello.HasField("version") and (
+            mismatch := versions.mismatch(hello.version, "this process", "the coordinator")
+        ):
+            self._refuse(stream, Refusal.INVALID, mismatch)
+            return
         if hello.heartbeat_timeout not in (0, self._heartbeat_timeout):
             self._refuse(stream, Refusal.RETUNE)
             return
@@ -187,6 +194,7 @@ class Coordinator:
             expected_tasks=self._expected,
             task=str(task or ""),
             state=self._state,
+            version=versions.OWN,
         )
         self._instructions.append(Send(stream, pb.CoordinatorMessage(welcome=welcome)))
 
@@ -319,8 +327,24 @@ class Coordinator:
             case "report_preemption":
                 self._roster.mark_preempted(_task_of(peer, "be preempted"))
                 self._reply(call, done)
+            case "forget":
+                self._forget(TaskName.parse(request.forget.task))
+                self._conclude([call], done)
             case _:
                 raise errors.UnsupportedError("the coordinator doesn't know this call; upgrade it")
+
+    def _forget(self, task: TaskName) -> None:
+        if task not in self._roster:
+            gone = spell_out(sorted(t for t in self._roster if not self._roster.is_alive(t)))
+            raise errors.InvalidArgumentError(
+                f"the cluster has no {task}. The tasks that have ended: {gone or 'none'}"
+            )
+        if task in self._by_task or self._roster.is_alive(task):
+            raise errors.FailedPreconditionError(
+                f"{task} is still running, or was a moment ago. Stop it, or wait until it is lost",
+                task=str(task),
+            )
+        self._roster.forget(task)
 
     def _get(self, peer: _Peer, call: CallId, key: str, *, wait: bool) -> None:
         value = self._keys.get(key)
@@ -392,6 +416,8 @@ class Coordinator:
         peer.roster_version = self._roster.version
 
     def _changes_since(self, version: int) -> pb.MemberUpdate:
+        if version < self._roster.last_removal:  # only the whole list shows what is missing
+            version = 0
         return pb.MemberUpdate(
             members=self._roster.changed_since(version),
             complete=version == 0,

@@ -40,6 +40,8 @@ class Roster:
         self._stored_version = self.version
         self.last_revision = 0
         """The version of the last change to a task that was already known."""
+        self.last_removal = 0
+        """The version at which a task was last forgotten."""
 
     def __iter__(self) -> Iterator[TaskName]:
         return iter(self._entries)
@@ -88,6 +90,14 @@ class Roster:
             raise LimitExceededError(f"the cluster already has its limit of {MAX_MEMBERS} tasks")
         del self._entries[oldest]
         self._instruct(Save((Erase.one(_key(oldest)),)))
+
+    def forget(self, task: TaskName) -> None:
+        del self._entries[task]
+        self._unseen.discard(task)
+        self.version += 1
+        self.last_removal = self.last_revision = self.version
+        self._instruct(Save((Erase.one(_key(task)),)))
+        self._instruct(Log(f"{task}: forgotten"))
 
     def join(self, task: TaskName, member: pb.Member, joined: int) -> None:
         """Registers a new incarnation, or welcomes back the current one."""

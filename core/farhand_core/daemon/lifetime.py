@@ -19,9 +19,13 @@ from farhand_core.errors import FarhandError
 from farhand_core.net import certificates
 from farhand_core.net.addresses import Address
 from farhand_core.net.tls import TLS
+from farhand_core.platforms import IS_POSIX
 
 Config = TypeVar("Config")
 Item = TypeVar("Item")
+
+REPORT = "farhand-pid"
+"""The first key of a daemon's report, which tells that from what a login script prints."""
 
 _SIGNAL_POLL = 0.1
 
@@ -44,9 +48,15 @@ def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item
             pause = 3600.0  # only the main thread runs signal handlers
 
 
+def stop_signals() -> list[signal.Signals]:
+    """SIGHUP, for a terminal that has closed, is among them unless `nohup` turned it off."""
+    is_heeded = IS_POSIX and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *([signal.SIGHUP] if is_heeded else [])]
+
+
 def on_stop_signal(stop: Callable[[], None]) -> None:
-    """Calls `stop`, on the main thread, for SIGTERM and SIGINT."""
-    for number in (signal.SIGTERM, signal.SIGINT):
+    """Calls `stop`, on the main thread, for each of `stop_signals`."""
+    for number in stop_signals():
         signal.signal(number, lambda *_: stop())
 
 
@@ -79,6 +89,10 @@ def unpack_settings(line: str) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(line)
     if identity := fields.pop("identity", None):
         certificates.adopt(fields["token"].strip(), certificates.Identity(*identity))
+    if fields.pop("over_ssh", False):
+        # Others are likeliest to reach this machine at the address by which it was logged in to.
+        host = os.environ["SSH_CONNECTION"].split()[2]
+        fields["listen"] = str(Address.parse(fields["listen"])._replace(host=host))
     return fields | {k: TLS(**value) for k, value in fields.items() if k.endswith("tls") and value}
 
 
@@ -111,4 +125,4 @@ def leave(status: int) -> NoReturn:
 
 def _tell(report: Any, **fields: str) -> None:
     with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(fields), file=report)
+        print(json.dumps({REPORT: os.getpid(), **fields}), file=report)

@@ -25,6 +25,7 @@ NO_TOKEN = ""
 # base64.
 MIN_TOKEN_LENGTH = 22
 
+_MAX_FILE_LENGTH = 4096
 _HEADER = "authorization"
 _HEALTH_SERVICE = "/grpc.health.v1.Health/"
 
@@ -42,6 +43,20 @@ def token_path() -> Path:
     """Returns the file that holds the token of this user's loopback daemons."""
     config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     return Path(config, "farhand", "token")
+
+
+def from_environment() -> str | None:
+    path = os.environ.get("FARHAND_TOKEN_FILE")
+    return os.environ.get("FARHAND_TOKEN") or (from_file(path) if path else None)
+
+
+def from_file(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
+            return _checked(file.read(_MAX_FILE_LENGTH))
+    except (OSError, InvalidArgumentError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InvalidArgumentError(f"can't use the token in {path}: {reason}") from None
 
 
 def server_token(listen: Address, configured: str | None, *, no_auth: bool = False) -> str | None:
@@ -75,7 +90,7 @@ def caller_token(address: Address, configured: str | None) -> str | None:
     """Returns the token for calls to `address`. The user's own is for loopback only."""
     if configured == NO_TOKEN:
         return None
-    if token := configured or os.environ.get("FARHAND_TOKEN"):
+    if token := configured or from_environment():
         return _checked(token)
     return _read_user_token() if address.is_loopback else None
 

@@ -20,7 +20,7 @@ from farhand_core.errors import (
     UnavailableError,
 )
 from farhand_core.limits import MAX_MESSAGE_BYTES
-from farhand_core.net import auth, descriptors, forks, handshakes
+from farhand_core.net import auth, descriptors, forks, handshakes, ssh
 from farhand_core.net.addresses import Address
 from farhand_core.net.stream import Break
 from farhand_core.net.tls import Credentials, Encryption
@@ -43,6 +43,7 @@ class Dialer:
     token: str | None = field(default=None, repr=False)
     tls: Encryption = None
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
+    tunnel: ssh.Tunnel | None = None
 
     def towards(self, address: Address) -> Self:
         """Settles the token, so that one which appears later can't go on a channel in clear."""
@@ -54,8 +55,14 @@ class Dialer:
     def channel(self, address: Address) -> grpc.Channel:
         forks.check()
         credentials = self.credentials(address)
-        channel: grpc.Channel = open_channel(grpc, address, credentials, self.options())
+        path = self.tunnel and self.tunnel.socket_for(address)
+        channel: grpc.Channel = open_channel(grpc, address, credentials, self.options(), path)
         return forks.guard(channel)
+
+    def connect(self, address: Address, timeout: float) -> socket.socket:
+        if self.tunnel:
+            return self.tunnel.connect(address, timeout)
+        return socket.create_connection(address, timeout)
 
     def metadata(self, address: Address) -> tuple[tuple[str, str], ...]:
         return auth.call_metadata(address, self.token)
@@ -64,7 +71,9 @@ class Dialer:
         """Returns the error for a first connection that failed over TLS, which no retry mends."""
         if classify(error) is not Break.CUT or "failed to connect" not in (error.details() or ""):
             return None
-        problem = handshakes.diagnose(self.credentials(address), address, _reason(error))
+        problem = handshakes.diagnose(
+            self.credentials(address), address, _reason(error), self.connect
+        )
         return AuthenticationError(f"TLS with {address} failed: {problem}") if problem else None
 
     def options(self) -> Options:
@@ -86,15 +95,19 @@ class Dialer:
 
 
 def open_channel(
-    api: ModuleType, address: Address, credentials: Credentials | None, options: Options
+    api: ModuleType,
+    address: Address,
+    credentials: Credentials | None,
+    options: Options,
+    path: str | None = None,
 ) -> Any:
-    """Returns a channel of `api`, which is `grpc` or `grpc.aio`."""
+    """Returns a channel of `api`, which is `grpc` or `grpc.aio`. `path` is a tunnel's socket."""
     # The scheme keeps a host that is named like one of gRPC's own, such as "unix", a host.
-    target = f"dns:///{address}"
+    target = f"unix:{path}" if path else f"dns:///{address}"
     if credentials is None:
         return api.insecure_channel(target, options)
-    if credentials.server_name:
-        options = [*options, ("grpc.ssl_target_name_override", credentials.server_name)]
+    if name := credentials.server_name or (path and address.host):
+        options = [*options, ("grpc.ssl_target_name_override", name)]
     return api.secure_channel(target, credentials.for_channel(), options)
 
 
@@ -211,10 +224,12 @@ def _reason(error: grpc.RpcError) -> str:
         return "looking up its name timed out"
     if re.search("failed to connect.*Endpoint closing", error.details() or ""):  # this end gave up
         return "the TLS handshake timed out"
+    if through_tunnel := ssh.interpret(error.details() or ""):
+        return through_tunnel
     reason = (error.details() or "the connection broke").rpartition("last error: ")[2]
     if descriptors.is_shortage(reason):  # which gRPC follows with the raw bytes of an address
         return descriptors.shortage()
-    return re.sub(r"^[A-Z_]+: (ipv[46]:\S+: )?|[\0-\x1f].*", "", reason, flags=re.DOTALL)
+    return re.sub(r"^[A-Z_]+: ((ipv[46]|unix):\S+: )?|[\0-\x1f].*", "", reason, flags=re.DOTALL)
 
 
 def _ms(seconds: float) -> int:

@@ -77,7 +77,8 @@ class Connection:
     """
 
     def __init__(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.is_direct = False
         self._socket = sock
         self._flags = 0
@@ -232,9 +233,8 @@ class Lane:
         return not self._is_closed and time.monotonic() >= self._shunned_until
 
     def ticket_request(self) -> pb.TicketRequest:
-        return pb.TicketRequest(
-            address=str(self._address), patience=self.patience, machine=machine()
-        )
+        here = "" if self._dialer.tunnel else machine()
+        return pb.TicketRequest(address=str(self._address), patience=self.patience, machine=here)
 
     def take(self) -> Connection | None:
         with self._lock:
@@ -292,7 +292,7 @@ class Lane:
         return is_first
 
     def _dial(self, address: Address, ticket: pb.Ticket) -> Connection:
-        sock = socket.create_connection(address, _CONNECT_SECONDS)
+        sock = self._dialer.connect(address, _CONNECT_SECONDS)
         connection = Connection(sock)
         try:
             sock.settimeout(2 * _CONNECT_SECONDS)

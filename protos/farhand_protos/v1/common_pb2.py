@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rhand_protos/v1/common.proto\x12\nfarhand.v1\"4\n\x05\x45rror\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04task\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rhand_protos/v1/common.proto\x12\nfarhand.v1\",\n\x07Version\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\"4\n\x05\x45rror\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04task\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farhand_protos.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ERROR']._serialized_start=46
-  _globals['_ERROR']._serialized_end=98
+  _globals['_VERSION']._serialized_start=46
+  _globals['_VERSION']._serialized_end=90
+  _globals['_ERROR']._serialized_start=92
+  _globals['_ERROR']._serialized_end=144
 # @@protoc_insertion_point(module_scope)

@@ -228,7 +228,7 @@ class MemberUpdate(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     PROVISIONAL_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
-    """This is the whole list, as in the first update on a stream."""
+    """This is the whole list, as in a stream's first update and after a Forget."""
     provisional: _builtins.bool
     """The coordinator has only just started, and may not have heard from everyone.
     An agent keeps the other members that it knows until an update without this.
@@ -298,6 +298,7 @@ class AgentMessage(_message.Message):
         STATE_FIELD_NUMBER: _builtins.int
         COUNTERS_FIELD_NUMBER: _builtins.int
         OUTLIVED_A_STATE_FIELD_NUMBER: _builtins.int
+        VERSION_FIELD_NUMBER: _builtins.int
         agent: _builtins.int
         """Random, and the same on all of this agent's streams. It scopes call numbers."""
         joined: _builtins.int
@@ -328,6 +329,10 @@ class AgentMessage(_message.Message):
             an Increment of one fails until it has been put or deleted.
             """
 
+        @_builtins.property
+        def version(self) -> _common_pb2.Version:
+            """If it is stated, a coordinator refuses another protocol than its own."""
+
         def __init__(
             self,
             *,
@@ -340,10 +345,11 @@ class AgentMessage(_message.Message):
             state: _builtins.int = ...,
             counters: _abc.Iterable[_builtins.str] | None = ...,
             outlived_a_state: _builtins.bool = ...,
+            version: _common_pb2.Version | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "version", b"version"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "any_number", b"any_number", "counters", b"counters", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "member", b"member", "outlived_a_state", b"outlived_a_state", "replaces", b"replaces", "state", b"state"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "any_number", b"any_number", "counters", b"counters", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "member", b"member", "outlived_a_state", b"outlived_a_state", "replaces", b"replaces", "state", b"state", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -628,6 +634,25 @@ class AgentCall(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Forget(_message.Message):
+        """Removes a task that is not alive from the members."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TASK_FIELD_NUMBER: _builtins.int
+        task: _builtins.str
+        def __init__(
+            self,
+            *,
+            task: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NUMBER_FIELD_NUMBER: _builtins.int
     UNANSWERED_FIELD_NUMBER: _builtins.int
     SYNC_FIELD_NUMBER: _builtins.int
@@ -640,6 +665,7 @@ class AgentCall(_message.Message):
     CANCEL_BARRIER_FIELD_NUMBER: _builtins.int
     REPORT_ERROR_FIELD_NUMBER: _builtins.int
     REPORT_PREEMPTION_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts up from 1 over the agent's life."""
     @_builtins.property
@@ -670,6 +696,8 @@ class AgentCall(_message.Message):
 
     @_builtins.property
     def report_preemption(self) -> Global___AgentCall.ReportPreemption: ...
+    @_builtins.property
+    def forget(self) -> Global___AgentCall.Forget: ...
     def __init__(
         self,
         *,
@@ -685,12 +713,13 @@ class AgentCall(_message.Message):
         cancel_barrier: Global___AgentCall.CancelBarrier | None = ...,
         report_error: _common_pb2.Error | None = ...,
         report_preemption: Global___AgentCall.ReportPreemption | None = ...,
+        forget: Global___AgentCall.Forget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["arrive", b"arrive", "cancel_barrier", b"cancel_barrier", "delete", b"delete", "get", b"get", "increment", b"increment", "kind", b"kind", "list", b"list", "put", b"put", "report_error", b"report_error", "report_preemption", b"report_preemption", "sync", b"sync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arrive", b"arrive", "cancel_barrier", b"cancel_barrier", "delete", b"delete", "forget", b"forget", "get", b"get", "increment", b"increment", "kind", b"kind", "list", b"list", "put", b"put", "report_error", b"report_error", "report_preemption", b"report_preemption", "sync", b"sync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrive", b"arrive", "cancel_barrier", b"cancel_barrier", "delete", b"delete", "get", b"get", "increment", b"increment", "kind", b"kind", "list", b"list", "number", b"number", "put", b"put", "report_error", b"report_error", "report_preemption", b"report_preemption", "sync", b"sync", "unanswered", b"unanswered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrive", b"arrive", "cancel_barrier", b"cancel_barrier", "delete", b"delete", "forget", b"forget", "get", b"get", "increment", b"increment", "kind", b"kind", "list", b"list", "number", b"number", "put", b"put", "report_error", b"report_error", "report_preemption", b"report_preemption", "sync", b"sync", "unanswered", b"unanswered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["sync", "put", "get", "list", "delete", "increment", "arrive", "cancel_barrier", "report_error", "report_preemption"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["sync", "put", "get", "list", "delete", "increment", "arrive", "cancel_barrier", "report_error", "report_preemption", "forget"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -769,6 +798,7 @@ class CoordinatorMessage(_message.Message):
         EXPECTED_TASKS_FIELD_NUMBER: _builtins.int
         TASK_FIELD_NUMBER: _builtins.int
         STATE_FIELD_NUMBER: _builtins.int
+        VERSION_FIELD_NUMBER: _builtins.int
         heartbeat_timeout: _builtins.float
         """How long, in seconds, a task may stay silent before it is LOST."""
         joined: _builtins.int
@@ -783,6 +813,8 @@ class CoordinatorMessage(_message.Message):
         def expected_tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
             """The tasks of the cluster spec that the coordinator was given, if any."""
 
+        @_builtins.property
+        def version(self) -> _common_pb2.Version: ...
         def __init__(
             self,
             *,
@@ -792,10 +824,11 @@ class CoordinatorMessage(_message.Message):
             expected_tasks: _abc.Iterable[_builtins.str] | None = ...,
             task: _builtins.str = ...,
             state: _builtins.int = ...,
+            version: _common_pb2.Version | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "version", b"version"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tasks", b"expected_tasks", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "members", b"members", "state", b"state", "task", b"task"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tasks", b"expected_tasks", "heartbeat_timeout", b"heartbeat_timeout", "joined", b"joined", "members", b"members", "state", b"state", "task", b"task", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -90,6 +90,7 @@ class WorkerInfo(_message.Message):
     LIKENESS_FIELD_NUMBER: _builtins.int
     SHARED_VARIABLES_FIELD_NUMBER: _builtins.int
     IS_LEAVING_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The full task name, such as "/job:worker/replica:0/task:0"."""
     incarnation: _builtins.int
@@ -116,6 +117,8 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def files(self) -> Global___FileInfo: ...
+    @_builtins.property
+    def version(self) -> _common_pb2.Version: ...
     def __init__(
         self,
         *,
@@ -133,10 +136,11 @@ class WorkerInfo(_message.Message):
         likeness: _builtins.str = ...,
         shared_variables: _builtins.int = ...,
         is_leaving: _builtins.bool = ...,
+        version: _common_pb2.Version | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "likeness", b"likeness", "live_tensors", b"live_tensors", "machine", b"machine", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "shared_variables", b"shared_variables", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "likeness", b"likeness", "live_tensors", b"live_tensors", "machine", b"machine", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "shared_variables", b"shared_variables", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -358,6 +362,7 @@ class Attach(_message.Message):
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
     REPLAY_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """A random name that the client picks."""
     task: _builtins.str
@@ -376,6 +381,10 @@ class Attach(_message.Message):
     def replay(self) -> Global___Replay:
         """Set if the session is to be recovered after a loss. Not needed with `resume`."""
 
+    @_builtins.property
+    def version(self) -> _common_pb2.Version:
+        """Required with `client`. A worker refuses another protocol than its own."""
+
     def __init__(
         self,
         *,
@@ -387,10 +396,11 @@ class Attach(_message.Message):
         heartbeat_timeout: _builtins.float = ...,
         client: _builtins.str = ...,
         replay: Global___Replay | None = ...,
+        version: _common_pb2.Version | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["replay", b"replay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["replay", b"replay", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "replay", b"replay", "resume", b"resume", "session", b"session", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "replay", b"replay", "resume", b"resume", "session", b"session", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from farhand_core.errors import kinds as error_kinds
 from farhand_core.net import traffic
 from farhand_core.ops.base import cells
 from farhand_protos.v1 import insight_pb2
@@ -98,7 +99,8 @@ def figures(worker: Worker) -> list[Figure]:
     limits = {device.name: device.memory_limit for device in info.devices}
     spilled = {device.name: device.spilled_bytes for device in info.devices}
     peaks = {device.name: device.peak_bytes for device in info.devices}
-    errors = worker.incidents.counts()
+    # A rate needs a series that was there before the first error.
+    errors = dict.fromkeys(error_kinds(), 0) | worker.incidents.counts()
     return [
         Figure("gauge", "farhand_worker_info", "Which task this is.", {info.task: 1}, "task"),
         Figure("counter", "farhand_worker_ops_total", "Ops run.", info.ops_executed),

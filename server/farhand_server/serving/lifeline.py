@@ -2,6 +2,7 @@
 
 gRPC doesn't say why a stream ended. So a client also holds a plain connection on which nothing
 is said. No outage ends that in good order, but the client's system does, once the client is gone.
+A tunnel hangs up in either case, so there the client leaves something behind that sends a byte.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import time
 
 from farhand_server.serving.worker import Worker
 
+_TUNNELLED = 0
 _LOOK_SECONDS = 1.0
 _LOOKS = 5  # for the stream to end too, or else the client has merely lost this connection
 
@@ -19,12 +21,13 @@ _LOOKS = 5  # for the stream to end too, or else the client has merely lost this
 def hold(worker: Worker, name: str, line: socket.socket) -> None:
     """Ends a session if its client hangs up `line`. Returns once either is over."""
     # A proxy or a tunnel hangs up when it stops itself. Unlike most NAT, it changes the port.
-    if int.from_bytes(line.recv(2, socket.MSG_WAITALL), "little") != line.getpeername()[1]:
+    port = int.from_bytes(line.recv(2, socket.MSG_WAITALL), "little")
+    if port not in (_TUNNELLED, line.getpeername()[1]):
         return
     line.settimeout(_LOOKS * _LOOK_SECONDS)
     while name in worker.sessions():
         with contextlib.suppress(TimeoutError):
-            if not line.recv(1):
+            if line.recv(1) or port != _TUNNELLED:
                 _end_if_deserted(worker, name)
             return
 

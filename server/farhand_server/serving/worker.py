@@ -16,7 +16,7 @@ from farhand_core.errors import (
 )
 from farhand_core.files import access
 from farhand_core.names import TaskName
-from farhand_core.net import descriptors, traffic
+from farhand_core.net import descriptors, traffic, versions
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops.base import cells, threads
 from farhand_protos.v1 import worker_pb2 as pb
@@ -86,6 +86,7 @@ class Worker:
                 )
                 for device in self.devices
             ],
+            version=versions.OWN,
             machine=self._machine,
             likeness=self._likeness,
             shared_variables=cells.shared_count(),
@@ -110,6 +111,10 @@ class Worker:
 
     def open(self, attach: pb.Attach) -> Session:
         """Returns the session that a new stream asks for, made afresh unless it is resuming."""
+        if (attach.client or attach.HasField("version")) and (
+            mismatch := versions.mismatch(attach.version, "this client", str(self.task))
+        ):
+            raise mismatch
         if attach.task != str(self.task):
             self._has_name.wait(_NAMING_SECONDS)  # a client may hear of it a moment sooner
         if attach.task != str(self.task):
