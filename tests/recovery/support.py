@@ -6,14 +6,13 @@ from tests.support import wait_until
 def cut(session):
     """Has every stream cut after the work so far, as a long program's would be."""
     session.sync()
-    driver, links = session._connections._driver, session._links()
+    links = session._links()
     batches = {link: link.log.last for link in links}
 
     def is_done():
         for link in links:
             if link.log.cut < batches[link]:
-                driver._planner.cuts._records[link].is_wanted = True
-        driver.nudge()
+                link.hasten_cut()
         return all(link.log.cut >= batch for link, batch in batches.items())
 
     wait_until(is_done)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._remote.recovery import cuts, planner
+from farhand._remote.recovery import cuts, planner, uploads
 from farhand.errors import CancelledError, OutOfMemoryError, WorkerLostError
 from tests.faults.rig import SHORT, full_name, large, meanwhile, within
 from tests.recovery import plugin
@@ -48,7 +48,8 @@ def program(pause):
 
 
 @pytest.mark.parametrize("with_cut", [False, True])
-def test_a_program_has_the_same_bits_after_a_kill(pair, session, with_cut, caplog):
+def test_a_program_has_the_same_bits_after_a_kill(pair, session, with_cut, caplog, monkeypatch):
+    monkeypatch.setattr(uploads, "MEMORY_BYTES", with_cut * uploads.MEMORY_BYTES)
     expected = program(lambda stage: None)
 
     def pause(stage):
@@ -299,3 +300,14 @@ def test_a_worker_that_goes_silent_or_is_stopped(rig, fault):
 
     assert program(pause) == expected
     session.sync()
+
+
+def test_uploads_outlive_the_arrays_and_the_buffers_that_they_came_in(pair, session, monkeypatch):
+    monkeypatch.setattr(uploads, "MEMORY_BYTES", 20 << 20)
+    array, tensors = large(18).reshape(-1, 64), []
+    for layout in (array, array.T, array[::-1]):
+        tensors.append((fh.asarray(layout, device=W0), layout.copy()))
+        array += 1
+    pair.workers[0].kill()
+    for tensor, expected in tensors:
+        assert np.array_equal(tensor.numpy(), expected)

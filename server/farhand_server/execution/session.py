@@ -110,7 +110,8 @@ class Session:
         with self._lock:
             if self._ended:
                 return
-            self._ended, self._farewell = True, error and pb.Reply(ended=to_proto(error))
+            self._ended = True
+            self._farewell = pb.Reply(ended=to_proto(error)) if error else None
             self._on_end()
             if self._farewell and self._stream:
                 self._stream.put(self._farewell)

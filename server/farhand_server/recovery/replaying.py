@@ -100,8 +100,8 @@ class ReplayingExecutor(Executor):
             )
             is_cancelled = self._cancels_ahead and not replay.is_behind
             refusal = self._halt or (CANCELLED if is_cancelled else None)
-            self._peers.suspend(refusal and refusal.failure)
-            self.post.suspend(refusal and refusal.failure)
+            self._peers.suspend(refusal.failure if refusal else None)
+            self.post.suspend(refusal.failure if refusal else None)
 
     # Running
 

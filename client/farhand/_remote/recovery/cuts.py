@@ -13,8 +13,8 @@ from farhand_protos.v1 import worker_pb2 as pb
 LOG_BYTES = 64 << 20
 """A session's logs are cut at this size. At three times as much, new work waits."""
 
-SPOOL_BYTES = 1 << 30
-"""The same for the large uploads that it keeps on disk."""
+BULK_BYTES = 1 << 30
+"""The same for their large uploads."""
 
 _FULL = 3
 _LEAST_SECONDS = 1.0  # of work, so that short programs are never cut
@@ -29,7 +29,6 @@ _MARKS = 256
 class _Record:
     keeper: Stream | None = None
     kept_on: int = 0  # the incarnation of the keeper's host at that time
-    is_wanted: bool = False
     failures: int = 0
     not_before: float = 0.0
 
@@ -53,7 +52,7 @@ class Cuts:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._running) or any(record.is_wanted for record in self._records.values())
+        return bool(self._running) or any(stream.log.is_due for stream in self._streams)
 
     def step(self, streams: Sequence[Stream], groups: Sequence[Group]) -> None:
         self._streams = streams
@@ -98,14 +97,14 @@ class Cuts:
 
     def renew(self, stream: Stream) -> None:
         """Notes that a stream has had to change hosts, which leaves it with one copy."""
-        self._records[stream].is_wanted = bool(stream.log.copy.parts)
+        stream.log.is_due |= bool(stream.log.copy.parts)
 
     def _is_due(self, group: Group, count: int) -> bool:
         records = [self._records[x] for x in group]
-        for record in records:
+        for stream, record in zip(group, records, strict=True):
             keeper = record.keeper
             if keeper and (keeper.failure or keeper.host.peer.incarnation != record.kept_on):
-                record.keeper, record.is_wanted = None, True
+                record.keeper, stream.log.is_due = None, True
         if self._is_over(group, count, _FULL):
             return True
         if any(self._now() < record.not_before for record in records):
@@ -113,7 +112,7 @@ class Cuts:
         efforts = [x.log.effort for x in group]
         cost = max(effort.nbytes for effort in efforts) * self._seconds_per_byte
         return (
-            any(record.is_wanted for record in records)
+            any(x.log.is_due for x in group)
             or any(effort.is_urgent for effort in efforts)
             or max(e.seconds for e in efforts) > max(_LEAST_SECONDS, _WORK_PER_COPY * cost)
             or self._is_over(group, count, 1)
@@ -121,7 +120,7 @@ class Cuts:
 
     def _is_over(self, some: Group | list[Stream], count: int, factor: int) -> bool:
         """Tells whether the logs are too large, with `some` among `count` having a good share."""
-        for size, limit in ((_in_memory, LOG_BYTES), (_on_disk, SPOOL_BYTES)):
+        for size, limit in ((_in_memory, LOG_BYTES), (_bulk, BULK_BYTES)):
             total = sum(map(size, self._streams))
             if total > factor * limit and sum(map(size, some)) >= total / (2 * count):
                 return True
@@ -130,7 +129,7 @@ class Cuts:
     def _cut(self, group: Group, mover: Stream | None) -> Plan[bool]:
         """Tells whether the logs now start at a new cut."""
         for stream in group:
-            self._records[stream].is_wanted = True
+            stream.log.is_due = True
         yield from result(self._world.enlist())
         saved = yield from self._save(group, mover)
         if saved is None:
@@ -162,7 +161,7 @@ class Cuts:
             if record.keeper and record.keeper is not keeper:
                 self._world.keep(record.keeper, stream, pb.Custody(request=request, is_all=True))
             record.keeper, record.kept_on = keeper, hosts[stream].incarnation if keeper else 0
-            record.is_wanted, record.not_before = False, 0.0
+            record.not_before = 0.0
             record.failures *= any(refusals)
         return True
 
@@ -229,8 +228,8 @@ def _in_memory(stream: Stream) -> int:
     return stream.log.nbytes
 
 
-def _on_disk(stream: Stream) -> int:
-    return stream.log.spooled
+def _bulk(stream: Stream) -> int:
+    return stream.log.bulk
 
 
 def _new_bytes(stream: Stream, copy: pb.Copy) -> int:

@@ -86,7 +86,7 @@ class Driver:
     def survey(self, tasks: Collection[str] | None) -> Future[list[Host]]:
         return self._start(functools.partial(self._survey, tasks), [])
 
-    def enlist(self) -> Future[None]:
+    def enlist(self) -> Future[Any]:
         hosts = [link.host for link in self._cluster.links()]
         linked = {link.task for link in self._cluster.links()} | {h.peer.task for h in hosts}
         places = {host.peer.address.rpartition(":")[0] for host in hosts}
@@ -98,7 +98,7 @@ class Driver:
         if not worthy or time.monotonic() < self._next_enlisting:
             return _settled(None)
         self._next_enlisting = time.monotonic() + _ENLIST_SECONDS
-        return self._start(lambda: self._cluster.devices(worthy[0].task) and None, None)  # type: ignore[return-value]
+        return self._start(functools.partial(self._cluster.devices, worthy[0].task), None)
 
     def save(
         self, group: frozenset[Any], mark: Mapping[Any, int] | None, mover: Any

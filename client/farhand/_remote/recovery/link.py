@@ -88,6 +88,10 @@ class RecoverableLink(Link):
             self.is_held = is_held
             self.changes.announce()
 
+    def hasten_cut(self) -> None:
+        self.log.is_due = True
+        self._guardian.nudge()
+
     def interrupt(self, command: pb.Command) -> None:
         """A replay may have much to send first, and so this also goes ahead by itself."""
         self.submit(command, urgent=True, pin=command)
@@ -109,8 +113,8 @@ class RecoverableLink(Link):
 
     def upload(self, allocate: pb.Allocate, array: Array, write: Write) -> pb.Failure | None:
         """Keeps a copy meanwhile, so that the tensor is safe as soon as the program has it."""
+        kept = Kept(allocate.id, array.nbytes, self.hasten_cut)
         self.changes.wait_until(lambda: self.failure or not self.is_held)
-        kept = Kept(allocate.id, array.nbytes)
         filled = functools.cache(background.start(lambda: kept.fill(array)))
 
         def is_current(attachment: Attachment) -> bool:

@@ -18,11 +18,11 @@ class Upload:
     """A large tensor from this process, which is part of the log once the worker has had it all.
 
     Attributes:
-        nbytes: What it takes of memory.
-        spooled: What it takes of this machine's disk.
+        nbytes: Its size, if it is small enough to count as any other part of the log.
+        bulk: Its size otherwise.
     """
 
-    nbytes = spooled = 0
+    nbytes = bulk = 0
     is_done = False
 
 
@@ -47,6 +47,8 @@ class Log:
         effort: The worker's latest word on what a cut is worth.
         suspect: The op that the worker was about to start, if it said so.
         flaw: Why the stream can't be rebuilt until the next cut, if it can't.
+        is_due: Whether a cut has been asked for.
+        bulk: The bytes of its largest uploads.
         is_kept: Whether batches stay once they have run.
     """
 
@@ -59,8 +61,8 @@ class Log:
         self.effort = pb.Effort()
         self.suspect: pb.Failure | None = None
         self.flaw = ""
-        self.is_kept = True
-        self.spooled = 0
+        self.is_due, self.is_kept = False, True
+        self.bulk = 0
         self._entries: list[_Entry] = []
         self._end = 0
         self._outcomes: dict[int, tuple[int, bytes]] = {}  # each with its batch, by id
@@ -68,7 +70,7 @@ class Log:
 
     @property
     def nbytes(self) -> int:
-        """What it takes of memory."""
+        """What it takes of memory, without its `bulk`."""
         entries = self._entries[:1]
         return (self._end - entries[0].start if entries else 0) + self._other_bytes
 
@@ -78,13 +80,13 @@ class Log:
         return self.ran + 1 < self.heard[0] or bool(self.owed)
 
     def add(self, data: bytes, uploads: Sequence[Upload] = ()) -> int:
-        """Keeps the batch numbered `last + 1`. Returns what that adds, in memory and on disk."""
+        """Keeps the batch numbered `last + 1`. Returns how many bytes that adds."""
         self._entries.append(_Entry(data, self._end, uploads))
         self._end += len(data) + _OVERHEAD
         self.last += 1
         for upload in uploads:
             self._count(upload, +1)
-        return len(data) + _OVERHEAD + sum([x.nbytes + x.spooled for x in uploads])
+        return len(data) + _OVERHEAD + sum([x.nbytes + x.bulk for x in uploads])
 
     def after(self, sent: int) -> tuple[int, bytes] | None:
         """Returns the batch that follows `sent`, and its number, if it may leave now."""
@@ -136,6 +138,7 @@ class Log:
         """Takes the copy of a cut in place of all that came before."""
         self._drop(cut)
         self.copy, self.flaw, self.effort = copy, "", pb.Effort()
+        self.is_due = False
 
     def give_up(self, flaw: str) -> None:
         """Keeps only what has yet to run, from now until `is_kept` is set again."""
@@ -162,7 +165,7 @@ class Log:
 
     def _count(self, upload: Upload, sign: int) -> None:
         self._other_bytes += sign * upload.nbytes
-        self.spooled += sign * upload.spooled
+        self.bulk += sign * upload.bulk
 
 
 def _weight(outcome: bytes) -> int:

@@ -1,35 +1,93 @@
-"""This process's own copy of a large upload, which it keeps until the next cut."""
+"""This process's own copy of an upload, which it keeps until the next cut."""
 
 from __future__ import annotations
 
 import mmap
+import operator
 import tempfile
+import time
+import weakref
+from collections.abc import Callable
 
 import numpy as np
 
 from farhand._remote.recovery.log import Upload
 from farhand_core.dtypes import Array
+from farhand_core.memory.ownership import is_exclusive
 from farhand_core.transfer import chunks
 
-_IN_MEMORY_BYTES = 16 << 20
+MEMORY_BYTES = 256 << 20
+"""Large uploads are kept in memory up to this, and past it in files, which is slower."""
+
+_LARGE_BYTES = 16 << 20  # a smaller one counts as any other part of the log
+_CUT_BYTES = MEMORY_BYTES // 4
+_ROOM_SECONDS = 0.1  # is enough for a cut that has nothing to write
+_LOOK_SECONDS = 0.001
+
+_in_memory: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
 
 
 class Kept(Upload):
-    """The bytes that the tensor `id` is to have. They are there once `fill` has returned."""
+    """The bytes that the tensor `id` is to have. They are there once `fill` has returned.
 
-    def __init__(self, id: int, nbytes: int) -> None:
+    A large one brings on no cut until the next comes. By then its tensor may well be gone.
+    """
+
+    def __init__(self, id: int, nbytes: int, ask_for_cut: Callable[[], None]) -> None:
         self.id = id
         self.array: Array = np.empty(0, np.uint8)
-        if nbytes <= _IN_MEMORY_BYTES:
+        self._ask_for_cut = ask_for_cut
+        if nbytes <= _LARGE_BYTES:
             self.nbytes = nbytes
         else:
-            self.spooled = nbytes
+            self.bulk = nbytes
+            if nbytes <= MEMORY_BYTES:
+                self._find_room()
 
     def fill(self, array: Array) -> None:
+        """Takes the other place if memory or the disk is full."""
+        is_in_memory = not self.bulk or self.id in _in_memory
+        first, second = (self._copy, _spooled) if is_in_memory else (_spooled, self._copy)
         try:
-            self.array = _spooled(array) if self.spooled else array.copy()
-        except OSError:  # the disk is full
-            self.array = array.copy()
+            self.array = first(array)
+        except (MemoryError, OSError):
+            self.array = second(array)
+
+    def _find_room(self) -> None:
+        """Takes over the memory of one that goes meanwhile, which halves the time of the copy."""
+        earlier = {kept.id: kept.array for kept in _kept() if kept.array.nbytes == self.bulk}
+        if _make_room(self.bulk):
+            _in_memory[self.id] = self
+            for id in earlier:  # two uploads may be waiting, and then neither takes it
+                if is_exclusive(operator.itemgetter(id), earlier):
+                    self.array = earlier[id]
+                    return
+
+    def _copy(self, array: Array) -> Array:
+        is_inherited = self.array.nbytes == array.nbytes and self.array.flags.writeable
+        copy = self.array if is_inherited else np.empty(array.nbytes, np.uint8)
+        np.copyto(copy.view(array.dtype.newbyteorder("=")).reshape(array.shape), array)
+        return copy
+
+
+def _kept() -> list[Kept]:
+    return [kept for ref in _in_memory.valuerefs() if (kept := ref())]
+
+
+def _held() -> int:
+    return sum(kept.bulk for kept in _kept())
+
+
+def _make_room(nbytes: int) -> bool:
+    if _held() >= min(_CUT_BYTES, MEMORY_BYTES - nbytes + 1):
+        for ask in [kept._ask_for_cut for kept in _kept()]:
+            ask()
+    deadline = time.monotonic() + _ROOM_SECONDS
+    while _held() + nbytes > MEMORY_BYTES:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_LOOK_SECONDS)
+    return True
 
 
 def _spooled(array: Array) -> Array:
