@@ -1,0 +1,84 @@
+"""Taking each of many requests to the tile that can serve it, and the answers back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from farhand._sharding.algorithms.tiling import end_to_end
+from farhand._sharding.builder import Piece
+from farhand._sharding.movement import cut, waves
+from farhand_core.dtypes import as_dtype
+
+
+class Route:
+    """Waits to learn how many requests go from each source to each stop.
+
+    Args:
+        stops: For each source, the number of the stop that each of its requests is for.
+        count: How many stops there are.
+    """
+
+    def __init__(self, stops: Sequence[Piece], count: int) -> None:
+        self._plan = plan = stops[0].plan
+        narrow = as_dtype(np.min_scalar_type(count))  # which is sorted by counting
+        self._orders = [
+            plan.xp.argsort(x.astype(narrow), axis=0, descending=False, stable=True) for x in stops
+        ]
+        counts = [plan.xp.bincount(x, length=count) for x in stops]
+        self._edges = [[0, *itertools.accumulate(x.tolist())] for x in plan.read(*counts)]
+
+    def grouped(self, sources: Sequence[Piece]) -> list[Piece]:
+        """Puts the rows of each source, one for each of its requests, in the order of their stops."""
+        return list(map(self._plan.xp.take_rows, sources, self._orders))
+
+    def is_wanted(self, stop: int) -> bool:
+        return any(edges[stop] < edges[stop + 1] for edges in self._edges)
+
+    def sent(self, grouped: Sequence[Piece], stop: int, worker: int) -> list[Piece]:
+        """Moves to `worker` the rows for a stop that is wanted. They keep their order."""
+        return [
+            self._plan.move(rows_of(piece, *edges[stop : stop + 2]), worker)
+            for piece, edges in zip(grouped, self._edges, strict=True)
+            if edges[stop] < edges[stop + 1]
+        ]
+
+    def answers(
+        self,
+        questions: Sequence[Sequence[Piece]],
+        workers: Sequence[int],
+        answer: Callable[..., Piece],
+    ) -> list[Piece]:
+        """Returns for each source the rows that `answer(stop, *questions)` gives, in its order.
+
+        A worker's sources are served one after another, which bounds what is in flight.
+
+        Args:
+            questions: Things that go with each request, each with a piece for each source.
+            workers: The one that serves each stop.
+        """
+        plan, made = self._plan, {}
+        grouped = list(zip(*map(self.grouped, questions), strict=True))
+        for wave in waves((order.worker, source) for source, order in enumerate(self._orders)):
+            asked = {
+                (source, stop): [plan.move(rows_of(x, *span), workers[stop]) for x in grouped[source]]
+                for source in wave
+                for stop, span in enumerate(itertools.pairwise(self._edges[source]))
+                if span[0] < span[1]
+            }
+            replies: dict[int, list[Piece]] = {source: [] for source in wave}
+            for (source, stop), given in asked.items():
+                replies[source].append(plan.move(answer(stop, *given), self._orders[source].worker))
+            for source, parts in replies.items():
+                rows, order = end_to_end(parts), self._orders[source]
+                blank = plan.run("full", 0, on=rows.worker, shape=rows.shape, dtype=rows.dtype)
+                made[source] = plan.xp.scatter(
+                    blank, rows, order, path=(), pattern=("index",), accumulate=False
+                )
+        return [made[source] for source in sorted(made)]
+
+
+def rows_of(piece: Piece, start: int, stop: int) -> Piece:
+    return cut(piece, ((start, stop), *[(0, size) for size in piece.shape[1:]]))

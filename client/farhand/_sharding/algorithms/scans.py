@@ -1,0 +1,65 @@
+"""Running sums and products along a split axis. Each tile hands the next one a carry."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from farhand._sharding.algorithms.tiling import is_cut_along, run_of
+from farhand._sharding.builder import Builder, Piece, Sharded
+from farhand._sharding.layouts import Box, with_span
+from farhand._sharding.movement import joined
+from farhand._sharding.planning import algorithm
+from farhand_core.dtypes import DType
+from farhand_core.ops.base.promotion import accumulator
+from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.cumulative import CUMULATIVE_PROD, CUMULATIVE_SUM, total_dtype
+
+
+@algorithm(CUMULATIVE_SUM, CUMULATIVE_PROD)
+def running(
+    plan: Builder,
+    op: OpDef,
+    x: Sharded,
+    *,
+    axis: int,
+    dtype: DType | None = None,
+    include_initial: bool = False,
+) -> Any:
+    """A carry is exactly the last value before it, so sums of positive terms never fall.
+
+    Tiles are summed all at once. They are multiplied in turn, because a tile's own product may
+    overflow where that of the whole doesn't.
+    """
+    axis %= x.ndim
+    if not x.spec.size or not is_cut_along(x, [axis]):
+        return NotImplemented
+    dtype = total_dtype(x.spec, dtype)
+    wide, shift = accumulator(dtype), int(include_initial)
+    carries: dict[Box, list[Piece]] = {}
+    parts = []
+
+    def last(piece: Piece) -> Any:
+        return run_of(piece, axis, piece.shape[axis] - 1, 1)
+
+    def scanned(piece: Piece, before: Piece | None) -> tuple[Piece, Piece]:
+        if before is None:
+            own = plan.run(op, piece, axis=axis, dtype=wide, include_initial=include_initial)
+        elif op is CUMULATIVE_SUM:
+            own = plan.run(op, piece, axis=axis, dtype=wide)
+            carry = last(own) + before  # which is on its way while the tile is being added to
+            return own + before, carry
+        else:
+            seeded = plan.run("concat", before, piece.astype(wide), axis=axis)
+            own = run_of(plan.run(op, seeded, axis=axis, dtype=wide), axis, 1, piece.shape[axis])
+        return own, last(own)
+
+    for (box, _), copies in zip(x.layout.tiles, x.copies, strict=True):
+        (start, stop), line = box[axis], with_span(box, axis, 0, 0)
+        earlier, carries[line] = carries.get(line), []
+        for rank, (worker, piece) in enumerate(copies.items()):
+            before = plan.move(earlier[rank % len(earlier)], worker) if earlier else None
+            own, carry = scanned(piece, before)
+            carries[line].append(carry)
+            place = with_span(box, axis, start and start + shift, stop + shift)
+            parts.append((place, own.astype(dtype)))
+    return joined(parts)
