@@ -90,7 +90,9 @@ def any_key(rng, shape):
         elif axis == first or (kind < 2 and not has_mask):
             arrays.append(rng.integers(-size, size, common[rng.integers(len(common)) :]))
         else:
-            entries.append([slice(None), slice(None), size // 2, slice(None, None, -2), slice(None)][kind])
+            entries.append(
+                [slice(None), slice(None), size // 2, slice(None, None, -2), slice(None)][kind]
+            )
             entries += [None] * (rng.random() < 0.15)
             axis += 1
             continue
@@ -157,7 +159,12 @@ def strict(session):
 
 @pytest.mark.parametrize(
     "x",
-    [np.arange(N) * 1.0, np.arange(N) % 2 * 1.0, np.tile([0.0, -0.0, -0.0], N // 3), np.full(N, np.nan)],
+    [
+        np.arange(N) * 1.0,
+        np.arange(N) % 2 * 1.0,
+        np.tile([0.0, -0.0, -0.0], N // 3),
+        np.full(N, np.nan),
+    ],
     ids=["sorted", "two values", "zeros", "nans"],
 )
 def test_a_sort_is_stable_and_its_shards_are_even(session, strict, x):
@@ -206,6 +213,6 @@ def test_derivatives_need_no_gather(session, strict):
         return sum(fh.sum(term * term) for term in terms)
 
     found = fh.grad(loss)(fh.asarray(x), fh.asarray(places))
-    with session.devices()[0]:
+    with fh.device(session.devices()[0]):
         expected = fh.grad(loss)(fh.asarray(x), fh.asarray(places))
     check(found, expected.numpy(), rtol=1e-7, atol=1e-7)

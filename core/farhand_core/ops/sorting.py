@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import Array, bool_, int64, is_half
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base import threads
 from farhand_core.ops.base.copying import LARGE, cast, copy_into
 from farhand_core.ops.base.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
@@ -156,6 +157,55 @@ ARGSORT = define(
     cut=Cut(run=1),
     vjp=[None],
 )
+
+
+def _deal_infer(x: TensorSpec, splitters: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    if x.ndim != 1 or splitters.ndim != 1 or x.dtype != splitters.dtype:
+        raise InvalidArgumentError(f"needs two vectors of one dtype, not {x} and {splitters}")
+    return x, TensorSpec((2, *splitters.shape), int64)
+
+
+def _deal(xp: Namespace, x: Array, splitters: Array) -> tuple[Any, Any]:
+    if xp is not np or x.dtype.kind == "c" or x.itemsize <= 2:
+        values = _sort(xp, x, axis=0, descending=False, stable=True)
+        line, keys = comparable(xp, values), comparable(xp, splitters)
+        return values, xp.stack([line.searchsorted(keys), line.searchsorted(keys, "right")])
+    values = copy_into(np.empty(x.shape, x.dtype), x)
+    distinct, places = np.unique(splitters, return_inverse=True)
+
+    def split(run: Array, keys: Array, start: int) -> list[tuple[int, int]]:
+        if not len(keys):
+            return []
+        key = keys[middle := len(keys) // 2]
+        below = int(np.count_nonzero(run < key if key == key else run == run))
+        through = int(np.count_nonzero(run <= key)) if key == key else len(run)
+        done = 0
+        for edge in below, through:
+            if done < edge < len(run):
+                run[done:].partition(edge - done)
+                done = edge + 1
+        return [
+            *split(run[:below], keys[:middle], start),
+            (start + below, start + through),
+            *split(run[through:], keys[middle + 1 :], start + through),
+        ]
+
+    bounds = np.array(split(values, distinct, 0), int64).reshape(-1, 2)
+    if x.dtype.kind == "f" and (is_zero := x == 0).any():
+        values[values == 0] = x[is_zero]
+    return values, bounds[places].T.copy()
+
+
+DEAL = define(
+    name="deal",
+    infer=_deal_infer,
+    axes=_AGAINST_ALL,
+    kernel=_deal,
+    scratch=copies(2),
+    vjp=[None, None],
+)
+"""The first step of a sample sort: `x` partitioned at each of some sorted splitters, and where the
+values that equal each one start and stop. Zeros of either sign keep their order."""
 
 
 def _unique_infer(x: TensorSpec, *, inverse: bool, counts: bool) -> tuple[TensorSpec, ...]:

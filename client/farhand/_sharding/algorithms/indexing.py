@@ -186,7 +186,9 @@ def take_along_axis(plan: Builder, op: OpDef, x: Sharded, indices: Sharded, *, a
     if not is_cut_along(x, [axis]) or (takes_most and has_lines_for_all(x, [axis])):
         return NotImplemented
     key = [
-        indices if each == axis else reshaped(counting(plan, size), size, *[1] * (x.ndim - each - 1))
+        indices
+        if each == axis
+        else reshaped(counting(plan, size), size, *[1] * (x.ndim - each - 1))
         for each, size in enumerate(x.shape)
     ]
     return plan.apply(GATHER, x, *key, pattern=("index",) * x.ndim)

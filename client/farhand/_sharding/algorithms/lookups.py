@@ -97,7 +97,9 @@ class Lookup:
             safe = [xp.where(is_own, index, 0) for index in indices]
             rows = xp.gather(piece, *safe, pattern=("index",) * len(cell))
             term = rows, reshaped(is_own, *is_own.shape, *[1] * (rows.ndim - 1))
-            found[piece.worker] = either(found[piece.worker], term) if piece.worker in found else term
+            found[piece.worker] = (
+                either(found[piece.worker], term) if piece.worker in found else term
+            )
         span = self._layout.cuts[0]
         return [(span, rows) for rows, _ in all_reduce(list(found.values()), either)]
 
@@ -145,7 +147,11 @@ class Lookup:
                 arrived.append([route.sent(each, stop, piece.worker) for each in columns if each])
             for (box, piece), parts in zip(wave, arrived, strict=True):
                 own = list(map(end_to_end, parts))
-                yield piece, _within(self._cell(box), own[: len(indices)]), own[-1] if rows else None
+                yield (
+                    piece,
+                    _within(self._cell(box), own[: len(indices)]),
+                    own[-1] if rows else None,
+                )
 
     def _visited(self, value: Argument, rows: Sharded | None, accumulate: bool) -> Sharded:
         """Takes a small tensor to the many indices: all at once to add, and else in their order."""
@@ -165,7 +171,9 @@ class Lookup:
                 start = plan.move(totals.pop(), worker)
             totals.append(self._scatter(start, own, indices, accumulate))
         total = reduce(totals, plan.xp.add)
-        return joined((whole(x.shape), copy) for copy in spread([total], plan.crew.workers).values())
+        return joined(
+            (whole(x.shape), copy) for copy in spread([total], plan.crew.workers).values()
+        )
 
     def _scatter(self, piece: Piece, rows: Any, indices: Sequence[Piece], accumulate: bool) -> Any:
         first, last = self._axes[0], self._axes[-1]

@@ -63,7 +63,9 @@ class Route:
         grouped = list(zip(*map(self.grouped, questions), strict=True))
         for wave in waves((order.worker, source) for source, order in enumerate(self._orders)):
             asked = {
-                (source, stop): [plan.move(rows_of(x, *span), workers[stop]) for x in grouped[source]]
+                (source, stop): [
+                    plan.move(rows_of(x, *span), workers[stop]) for x in grouped[source]
+                ]
                 for source in wave
                 for stop, span in enumerate(itertools.pairwise(self._edges[source]))
                 if span[0] < span[1]

@@ -140,7 +140,9 @@ def _splitters(x: Sharded, target: Layout) -> Any:
     samples = reduce([sample(piece) for _, piece in x.tiles()], lambda *pair: end_to_end(pair))
     samples = plan.run(SORT, samples, axis=0, descending=False, stable=False)
     places = [edge * samples.shape[0] // size for edge in target.cuts[0][1:-1]]
-    return end_to_end([cut(samples, ((at, at + 1),)) for at in places] or [cut(samples, whole((0,)))])
+    return end_to_end(
+        [cut(samples, ((at, at + 1),)) for at in places] or [cut(samples, whole((0,)))]
+    )
 
 
 def _edges(bounds: Array, target: Layout, lengths: Sequence[int]) -> Any:
