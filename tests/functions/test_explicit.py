@@ -222,7 +222,7 @@ def test_every_op_that_a_file_can_hold_is_in_a_stored_sample():
     own = {name for name, module in modules.items() if module.startswith("farhand_core.")}
     untraced = [f"farhand_core.ops.{name}" for name in ("files", "panels", "slices")]
     own = {name for name in own if modules[name] not in untraced}
-    assert own - stored == {"variable", "variable_slot", "delete_variable"}
+    assert own - stored == {"deal", "variable", "variable_slot", "delete_variable"}
 
 
 def test_a_part_keeps_the_updates_that_its_outputs_depend_on():

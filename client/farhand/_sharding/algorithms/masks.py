@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from farhand._sharding.algorithms.tiling import (
     beside,
     broadcast_box,
+    flat,
     in_line,
+    is_cut_along,
     one_copy,
     reshaped,
-    uncut_along,
     zeros,
 )
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded
@@ -38,8 +40,13 @@ def settled(x: Sharded) -> Sharded:
 def nonzero(plan: Builder, op: OpDef, x: Sharded) -> Any:
     if not x.spec.size:
         return NotImplemented
+    if is_cut_along(x, range(1, x.ndim)):
+        xp, (places,) = plan.xp, plan.apply(op, flat(x))
+        steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+        pairs = zip(steps, x.shape, strict=True)
+        return tuple([xp.remainder(xp.floor_divide(places, step), size) for step, size in pairs])
     found = []
-    for box, piece in uncut_along(x, range(1, x.ndim), 0).tiles():
+    for box, piece in x.tiles():
         rows, *others = plan.run(op, piece)
         found.append([rows + box[0][0], *others])
     plan.measure(*itertools.chain(*found))
@@ -73,10 +80,21 @@ def _pattern(axis: int) -> tuple[str, ...]:
     return (*["all"] * axis, "index")
 
 
+def _is_interleaved(x: Sharded, mask: Sharded, axis: int) -> bool:
+    """Tells whether what a tile selects may be several runs of the selection."""
+    return is_cut_along(x, range(axis + 1, axis + mask.ndim))
+
+
+def _merged(x: Sharded, mask: Sharded, axis: int) -> Any:
+    return reshaped(x, *x.shape[:axis], mask.spec.size, *x.shape[axis + mask.ndim :])
+
+
 def selected(x: Sharded, mask: Sharded, axis: int) -> Sharded:
     """Returns what a mask selects of the axes from `axis` on."""
     plan = x.plan
-    x = one_copy(uncut_along(x, range(axis + 1, axis + mask.ndim), axis))
+    if _is_interleaved(x, mask, axis):
+        return selected(_merged(x, mask, axis), flat(mask), axis)
+    x = one_copy(x)
     selection = _Selection(x, mask, axis)
     selection.count(plan)
     parts = []
@@ -98,8 +116,9 @@ def written(x: Sharded, value: Argument, mask: Sharded, axis: int, accumulate: b
     if isinstance(value, Sharded):
         value = reshaped(value, *((1,) * ndim + value.shape)[value.ndim :])
         length = value.shape[axis]  # type: ignore[union-attr]
-    if length != 1:
-        x = uncut_along(x, range(axis + 1, axis + mask.ndim), axis)
+    if length != 1 and _is_interleaved(x, mask, axis):
+        merged = written(_merged(x, mask, axis), value, flat(mask), axis, accumulate)
+        return reshaped(merged, *x.shape)  # type: ignore[no-any-return]
     selection = _Selection(x, mask, axis)
     if length != 1 and (count := selection.count(plan)) != length:
         raise InvalidArgumentError(f"can't write {length} values where a mask selects {count}")

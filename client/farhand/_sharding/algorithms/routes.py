@@ -31,7 +31,7 @@ class Route:
         self._edges = [[0, *itertools.accumulate(x.tolist())] for x in plan.read(*counts)]
 
     def grouped(self, sources: Sequence[Piece]) -> list[Piece]:
-        """Puts the rows of each source, one for each of its requests, in the order of their stops."""
+        """Puts each source's rows, one for each request, in the order of their stops."""
         return list(map(self._plan.xp.take_rows, sources, self._orders))
 
     def is_wanted(self, stop: int) -> bool:

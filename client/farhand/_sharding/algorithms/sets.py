@@ -73,7 +73,7 @@ def first_occurrences(plan: Builder, op: OpDef, x: Sharded, *, length: int) -> A
 def searchsorted(
     plan: Builder, op: OpDef, x: Sharded, values: Any, sorter: Any = None, *, side: str
 ) -> Any:
-    """Every tile counts for a few values. Many are each sent to the one tile that can place them."""
+    """Every tile counts for a few values. Many are each sent to the tile that can place them."""
     if not _is_large(x) and not _is_large(sorter):
         return NotImplemented
     xp, result = plan.xp, TensorSpec(spec_of(values).shape, int64)

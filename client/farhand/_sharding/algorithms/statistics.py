@@ -48,7 +48,7 @@ def variance(
     keepdims: bool = False,
     correction: float = 0.0,
 ) -> Any:
-    """Takes two passes. Merging the shards' own moments would let the rounding of their means in."""
+    """Takes two passes. Merging the tiles' own moments would let in the rounding of their means."""
     if not (axes := _split_axes(x, axis)):
         return NotImplemented
     xp, length = plan.xp, math.prod([x.shape[each] for each in axes])

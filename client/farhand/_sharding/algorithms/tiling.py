@@ -32,11 +32,6 @@ def one_copy(x: Sharded) -> Sharded:
     return joined(x.tiles())
 
 
-def uncut_along(x: Sharded, axes: Collection[int], instead: int) -> Sharded:
-    """Returns `x` with no cut along `axes`, which are traded for cuts along `instead`."""
-    return reshard(x, x.plan.crew.split(x.spec, instead)) if is_cut_along(x, axes) else x
-
-
 def beside(x: Sharded, other: Sharded, part: Callable[[Box], Box]) -> dict[Piece, Piece]:
     """Brings each piece of `x` the `part` of another tensor that goes with its box."""
     taken = take_all([Want(other, part(box), piece.worker) for box, piece in x])
