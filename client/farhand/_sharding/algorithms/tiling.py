@@ -9,7 +9,7 @@ from typing import Any
 
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.layouts import Box, Layout, Shape
-from farhand._sharding.movement import Want, joined, reshard, take_all
+from farhand._sharding.movement import Want, joined, take_all
 from farhand_core.dtypes import int64
 from farhand_core.ops.creation import ARANGE, FULL
 from farhand_core.ops.views import GETITEM, PERMUTE_DIMS, RESHAPE
