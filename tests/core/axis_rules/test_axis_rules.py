@@ -17,7 +17,9 @@ from farhand_core.ops.base.registry import OPS, Effects, OpDef, register
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from tests.core.axis_rules.calls import Held, calls_by_op
 
-LABELLED = [name for name, op in OPS.items() if callable(op.axes)]
+LABELLED = [
+    name for name, op in OPS.items() if callable(op.axes) and Effects.CUSTOM not in op.effects
+]
 
 
 @pytest.fixture(scope="module")

@@ -185,7 +185,7 @@ class Driver:
             then(mark)
         for each in links:
             each.mark = 0
-            each.flush()
+            each.attachment.wake.put(None)
             each.changes.announce()
         return mark
 

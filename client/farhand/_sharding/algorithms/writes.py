@@ -47,7 +47,8 @@ def _assigned(x: Sharded, value: Argument, steps: list[_Step]) -> Sharded:
     except NoBox:
         if shorter := _without_reshapes(x, steps):
             return _assigned(x, value, _steps(x.plan, x, shorter[1], shorter[0]))
-        return _by_way_of_views(x, value, steps)
+        result: Sharded = _by_way_of_views(x, value, steps)
+        return result
 
     def written(box: Box, piece: Piece) -> Any:
         write = writes.get(piece)
