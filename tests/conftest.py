@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import farhand as fh
+from farhand import testing
 from tests.faults.rig import Gate, Rig
 from tests.support import PS, W0, W1, wait_until
 
@@ -66,10 +67,14 @@ def _new_children(old_pids):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def farhand_cluster_options():
+    return {"workers": {"worker": 2, "ps": 1}}
+
+
+@pytest.fixture(scope="session")
+def cluster(farhand_cluster):
     """Two workers and a ps, shared by all tests. A test that harms a worker starts its own."""
-    with fh.LocalCluster({"worker": 2, "ps": 1}) as cluster:
-        yield cluster
+    return farhand_cluster
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +92,7 @@ def session(_module_session, request):
     yield session
     fh.set_default_device(None)
     session.copy_policy = "silent"
-    session.sync()
+    testing.raise_unread(session)
     if not request.node.stash.get(FAILED, False) and _live_tensors(session) > before:
         gc.collect()
         wait_until(lambda: _live_tensors(session) <= before, 5, explain=lambda: "tensors leaked")

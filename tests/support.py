@@ -5,12 +5,13 @@ import datetime
 import ipaddress
 import random
 import socket
-import time
 from types import SimpleNamespace
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+
+from farhand.testing import wait_until as wait_until
 
 W0 = "/job:worker/task:0"
 W1 = "/job:worker/task:1"
@@ -18,17 +19,6 @@ PS = "/job:ps/task:0"
 
 # These lie below the ports that the system hands out, and each process has an order of its own.
 _ports = iter(random.SystemRandom().sample(range(10_000, 32_768), 2_000))
-
-
-def wait_until(predicate, timeout=20.0, explain=None):
-    """Returns the first true value of `predicate()`, or fails at the deadline."""
-    deadline = time.monotonic() + timeout
-    while not (value := predicate()):
-        assert time.monotonic() < deadline, (
-            f"after {timeout} s: {explain() if explain else predicate}"
-        )
-        time.sleep(0.01)
-    return value
 
 
 def free_port():

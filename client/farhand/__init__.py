@@ -230,7 +230,7 @@ newaxis = None
 _late.xp = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
-    from farhand import graphs, io
+    from farhand import graphs, io, testing
     from farhand import numpy as numpy  # not in `__all__`, where `import *` would hide NumPy
     from farhand._cluster.ray_cluster import RayCluster
     from farhand._cluster.ssh_cluster import SSHCluster
@@ -264,6 +264,7 @@ else:
         "numpy": "farhand.numpy",
         "profile": "farhand._profiling",
         "register_optimizer": "farhand_core.graphs.optimizer",
+        "testing": "farhand.testing",
         "unregister_optimizer": "farhand_core.graphs.optimizer",
         "while_loop": "farhand._functions.flow",
     }
@@ -496,6 +497,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensordot",
+    "testing",
     "tile",
     "trace",
     "transpose",

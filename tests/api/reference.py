@@ -50,6 +50,7 @@ SECTIONS = [
     ("Scheduling", "scheduler", "Scheduler PerWorker"),
     ("Coordination", "coordination", "Agent Members Member TaskName TaskState Watch Preemption"),
     ("Profiling", "profiling", "profile Profile Cost"),
+    ("Testing", "testing", "testing."),
     ("Custom ops", "custom-ops", "register_op apply_op Operation"),
     (
         "Custom devices",

@@ -19,7 +19,7 @@ import farhand as fh
 from farhand.errors import WorkerLostError
 from tests.chaos.network import Loopback, Namespaces
 from tests.chaos.programs import Program
-from tests.faults.rig import TOKEN, Process, full_name, meanwhile
+from tests.faults.rig import TOKEN, full_name, launch, meanwhile
 from tests.support import wait_until
 
 WORKERS = 3
@@ -36,7 +36,7 @@ class Cluster:
         self.rng = rng
         self.faults = collections.Counter()
         shared = {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
-        self.coordinator = Process("farhand_coordination", shared | {"listen": f"{network.hub}:0"})
+        self.coordinator = launch("farhand_coordination", shared | {"listen": f"{network.hub}:0"})
         cleanup.callback(self.coordinator.kill)
         shared |= {"coordinator": self.coordinator.wait().address, "threads": 1}
         self.workers = {}
@@ -45,7 +45,7 @@ class Cluster:
             own = {"task": task, "listen": f"{host.address}:0"}
             own["advertise"] = host.relay and host.relay.address
             with host.entered():
-                worker = self.workers[host] = Process("farhand_server", shared | own, host.relay)
+                worker = self.workers[host] = launch("farhand_server", shared | own, host.relay)
             cleanup.callback(worker.kill)
             worker.wait()
 

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.faults.relay import Relay
+from farhand.testing._relay import Relay
 
 _NETWORK = 0x40000000  # CLONE_NEWNET
 

@@ -10,11 +10,11 @@ import textwrap
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+from farhand.testing._relay import Relay
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.names import TaskName
 from farhand_core.net.transport import Dialer
-from tests.faults.relay import Relay
 from tests.support import free_port, wait_until
 
 TOKEN = "a-token-for-the-tests-of-coordination"

@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -16,8 +15,9 @@ import pytest
 
 import farhand as fh
 from farhand._cluster import processes
+from farhand.testing._process import Process
+from farhand.testing._relay import Relay
 from tests.faults import plugin
-from tests.faults.relay import Relay
 from tests.support import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -45,51 +45,12 @@ def large(mebibytes=8):
     return np.arange(mebibytes << 17, dtype=np.int64)
 
 
-class Process:
-    """A worker or a coordinator. Others dial `address`, which is its relay's if it has one."""
-
-    def __init__(self, module, settings, relay=None):
-        self.relay = relay
-        self.settings = {"listen": "127.0.0.1:0", "token": TOKEN, **settings}
-        if tls := self.settings.get("tls"):
-            self.settings["tls"] = dataclasses.asdict(tls)
-        self._module = module
-        self.launch()
-
-    @property
-    def address(self):
-        return self.relay.address if self.relay else self.settings["listen"]
-
-    def launch(self):
-        self.daemon = processes.Daemon(self._module, self.settings, self._module, ENVIRONMENT)
-
-    def wait(self):
-        self.settings["listen"] = str(processes.wait_until_ready([self.daemon])[self.daemon])
-        if self.relay:
-            self.relay.target = self.settings["listen"]
-        return self
-
-    def kill(self):
-        """Its relay stops listening too, as the process's own port does."""
-        self.daemon.kill()
-        if self.relay:
-            self.relay.close()
-
-    def restart(self, *, move=False):
-        self.daemon.kill()
-        if move:
-            self.settings["listen"] = self.settings["listen"].rpartition(":")[0] + ":0"
-        self.launch()
-        self.wait()
-
-    def stop(self):
-        processes.stop([self.daemon])
-
-    def freeze(self):
-        os.kill(self.daemon.pid, signal.SIGSTOP)
-
-    def thaw(self):
-        os.kill(self.daemon.pid, signal.SIGCONT)
+def launch(module, settings, relay=None):
+    """Starts a worker or a coordinator, with settings that no `LocalCluster` would give it."""
+    settings = {"listen": "127.0.0.1:0", "token": TOKEN, **settings}
+    if tls := settings.get("tls"):
+        settings["tls"] = dataclasses.asdict(tls)
+    return Process(lambda now: processes.Daemon(module, now, module, ENVIRONMENT), settings, relay)
 
 
 class Rig(contextlib.ExitStack):
@@ -162,7 +123,7 @@ class Rig(contextlib.ExitStack):
         return process
 
     def _launch(self, module, settings, relay=None):
-        process = Process(module, settings, relay)
+        process = launch(module, settings, relay)
         self.callback(process.kill)
         return process
 

@@ -9,7 +9,7 @@ import pytest
 
 import farhand as fh
 from farhand import collectives
-from tests.faults.relay import Relay
+from farhand.testing._relay import Relay
 from tests.faults.rig import Rig
 from tests.support import W0, W1, free_port, make_certificates
 

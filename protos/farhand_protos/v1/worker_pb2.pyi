@@ -211,6 +211,7 @@ class WorkerReport(_message.Message):
     BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
     bytes_sent: _builtins.int
     """Of work and tensors, to and from clients and peers, since the worker started."""
@@ -224,6 +225,10 @@ class WorkerReport(_message.Message):
         """The largest first."""
 
     @_builtins.property
+    def names(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.TensorReport]:
+        """All that has a name and outlasts sessions, if it was asked for."""
+
+    @_builtins.property
     def errors(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.ErrorReport]:
         """The oldest first."""
 
@@ -235,11 +240,12 @@ class WorkerReport(_message.Message):
         bytes_received: _builtins.int = ...,
         sessions: _abc.Iterable[_insight_pb2.SessionReport] | None = ...,
         tensors: _abc.Iterable[_insight_pb2.TensorReport] | None = ...,
+        names: _abc.Iterable[_insight_pb2.TensorReport] | None = ...,
         errors: _abc.Iterable[_insight_pb2.ErrorReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "info", b"info", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "info", b"info", "names", b"names", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

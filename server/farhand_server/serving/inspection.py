@@ -53,9 +53,12 @@ def inspect(worker: Worker, request: insight_pb2.InspectRequest) -> pb.WorkerRep
             entry.live_bytes = sum(map(_nbytes, held))
             largest = heapq.nlargest(wanted, held, key=_nbytes)
             tensors += [_describe(each, session=entry.id) for each in largest]
-    if wanted:
-        shared = cells.shared_cells()
-        tensors += [_describe(_cell_entry(cell), shared_name=cell.shared_name) for cell in shared]
+    if wanted or request.names:
+        shared = [
+            _describe(_cell_entry(c), shared_name=c.shared_name) for c in cells.shared_cells()
+        ]
+        tensors += shared
+        report.names.extend(shared if request.names else ())
     report.tensors.extend(heapq.nlargest(wanted, tensors, key=lambda tensor: tensor.nbytes))
     return report
 
