@@ -63,7 +63,8 @@ def searches(rng, x, axis):
     side, line = str(rng.choice(["left", "right"])), values(rng, 40)
 
     def call(xp, x, line, ordered, order):
-        return [xp.searchsorted(ordered, x, side), xp.searchsorted(line, 1.0, side, order)]
+        bins = xp.histogram(x, xp.arange(-3, 3.1, 0.125))[0]
+        return [xp.searchsorted(ordered, x, side), xp.searchsorted(line, 1.0, side, order), bins]
 
     return call, x, line, np.sort(line), np.argsort(line)
 
@@ -216,3 +217,38 @@ def test_derivatives_need_no_gather(session, strict):
     with fh.device(session.devices()[0]):
         expected = fh.grad(loss)(fh.asarray(x), fh.asarray(places))
     check(found, expected.numpy(), rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.permutation(N),
+        lambda rng: rng.permutation(fh.arange(4 * N)),
+        lambda rng: rng.choice(10**10, (4, N), replace=False),
+        lambda rng: rng.binomial(fh.arange(7) * 3, 0.5, (N, 7)),
+    ],
+    ids=["one block", "rows", "sample", "parameters"],
+)
+def test_a_draw_is_that_of_one_device(session, strict, draw):
+    found = draw(fh.random.default_rng(1))
+    with fh.device(session.devices()[0]):
+        check(found, draw(fh.random.default_rng(1)).numpy())
+
+
+def test_a_long_permutation_has_each_number_once_and_no_pattern():
+    order = fh.random.permutation(size := 4 * N + 1, seed=0).numpy()
+    assert np.array_equal(np.sort(order), np.arange(size))
+    pairs = (np.arange(size) * 32 // size, order * 32 // size), (order[1:] % 32, order[:-1] % 32)
+    for a, b in pairs:
+        counts = np.bincount(a * 32 + b)
+        assert 0.8 < counts.var() / counts.mean() < 1.1
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float16", "bfloat16", "complex64"])
+def test_each_dtype_is_ordered_as_on_one_device(session, mesh, dtype):
+    def results(x):
+        return fh.sort(x), fh.argsort(x), fh.argmax(x), *fh.unique_all(x), fh.cumulative_sum(x)
+
+    x = fh.astype(fh.asarray(np.random.default_rng(0).integers(4, size=50)), getattr(fh, dtype))
+    for found, expected in zip(results(x.to_device(mesh)), results(x), strict=True):
+        check(found, expected.numpy())

@@ -21,7 +21,7 @@ import numpy as np
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16, is_half
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
-from farhand_core.ops.base import threads
+from farhand_core.ops.base import shuffles, threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
 from farhand_core.ops.base.labels import Specs, Unlabelled
@@ -67,12 +67,32 @@ def _shape_rule(check_dtype: Callable[[DType], None], integers: int) -> Callable
 def _shuffling(
     name: str, draw: Callable[..., Array], scratch: Callable[..., int], integers: int = 0
 ) -> OpDef:
-    """Registers an op whose numbers depend on each other, so that one generator makes them all."""
+    """Registers an op that draws distinct numbers. `part` is a run of a vector, to draw alone."""
+    rule = _shape_rule(_check_integer, integers)
 
-    def kernel(xp: Namespace, key: Any, number: Any, *rest: Any, **attrs: Any) -> Any:
-        return xp.asarray(draw(_generator(key, number), *map(int, rest), **attrs))
+    def infer(*operands: TensorSpec, part: _Index | None = None, **attrs: Any) -> TensorSpec:
+        result = rule(*operands, **attrs)
+        if part is None:
+            return result
+        start, stop = part
+        _check_box((stop - start,), result.shape, (start,))
+        return TensorSpec((stop - start,), result.dtype)
 
-    infer = _shape_rule(_check_integer, integers)
+    def kernel(
+        xp: Namespace, key: Any, number: Any, *rest: Any, part: _Index | None = None, **attrs: Any
+    ) -> Any:
+        generator, shape = _generator(key, number), attrs["shape"]
+        size = math.prod(shape)
+        count = int(rest[0]) if rest else shape[0] if len(shape) == 1 else 0
+        if not BLOCK < size <= count <= shuffles.MAX_COUNT:
+            drawn = draw(generator, *map(int, rest), **attrs)
+            return xp.asarray(drawn[slice(*part)].copy() if part else drawn)
+        start, stop = part or (0, size)
+        shuffles.fill_shuffled(
+            generator, count, start, run := np.empty(stop - start, attrs["dtype"])
+        )
+        return xp.asarray(run if part else run.reshape(shape))
+
     return _register(name=name, infer=infer, kernel=kernel, scratch=scratch)
 
 
@@ -321,8 +341,9 @@ def _distributed_infer(
     if _DISTRIBUTIONS.get(distribution) != len(parameters):
         raise InvalidArgumentError(f"no distribution {distribution!r} takes {len(parameters)}")
     require_real(*parameters)
-    if box and any(x.ndim for x in parameters):
-        raise InvalidArgumentError("a box can be drawn alone only if the parameters are scalars")
+    is_from_a_block = len(shape) == 1 and sum(box.get("start", ())) % BLOCK == 0
+    if box and any(x.ndim for x in parameters) and not is_from_a_block:
+        raise InvalidArgumentError("a box needs scalar parameters, unless it is a run of blocks")
     if agreed(found := broadcast(shape, *(x.shape for x in parameters)), shape) is None:
         raise InvalidArgumentError(
             f"parameters that broadcast to {found} don't fit a draw of shape {shape}"
@@ -346,7 +367,8 @@ def _distributed(
     given = [x.get() if hasattr(x, "get") else x for x in parameters]
 
     def fill(block: int, out: Array) -> None:
-        run = slice(block * BLOCK, block * BLOCK + out.size)
+        first = block * BLOCK - sum(start)
+        run = slice(first, first + out.size)
         values = [np.broadcast_to(x, shape).flat[run] if np.ndim(x) else x for x in given]
         draw = getattr(_generator(key, number, block), distribution)
         out[...] = draw(*values, size=out.size, **options).reshape(out.shape)

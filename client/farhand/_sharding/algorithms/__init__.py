@@ -3,6 +3,7 @@
 from farhand._sharding.algorithms import (  # noqa: F401
     creation,
     directions,
+    draws,
     fourier,
     halos,
     indexing,

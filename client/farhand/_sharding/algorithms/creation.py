@@ -29,7 +29,7 @@ def draw(plan: Builder, op: OpDef, *operands: Argument, **attrs: Any) -> Any:
     if any(spec_of(x).ndim for x in operands) or "whole" in attrs:
         return NotImplemented
     layout = _new_layout(plan, op, operands, attrs)
-    given = _everywhere(plan, operands)
+    given = everywhere(plan, operands)
 
     def tile(box: Box, worker: int) -> Any:
         place = {"shape": shape_of(box), "whole": layout.shape, "start": corner_of(box)}
@@ -40,7 +40,7 @@ def draw(plan: Builder, op: OpDef, *operands: Argument, **attrs: Any) -> Any:
 
 @algorithm(random.UNIFORM_LIKE)
 def draw_like(plan: Builder, op: OpDef, key: Any, number: Any, x: Sharded, **attrs: Any) -> Sharded:
-    given = _everywhere(plan, [key, number])
+    given = everywhere(plan, [key, number])
     return x.map(
         lambda box, piece: plan.run(
             op, *given[piece.worker], piece, whole=x.shape, start=corner_of(box), **attrs
@@ -50,7 +50,7 @@ def draw_like(plan: Builder, op: OpDef, key: Any, number: Any, x: Sharded, **att
 
 @algorithm(creation.ARANGE, creation.LINSPACE)
 def count(plan: Builder, op: OpDef, *bounds: Argument, **attrs: Any) -> Sharded:
-    given = _everywhere(plan, bounds)
+    given = everywhere(plan, bounds)
     return Sharded.of(
         _new_layout(plan, op, bounds, attrs),
         lambda box, worker: plan.run(op, *given[worker], on=worker, **attrs, part=box[0]),
@@ -103,7 +103,7 @@ def _new_layout(plan: Builder, op: OpDef, operands: Any, attrs: dict[str, Any]) 
     return plan.crew.layout_for(spec)
 
 
-def _everywhere(plan: Builder, operands: Any) -> list[list[Piece | Number]]:
+def everywhere(plan: Builder, operands: Any) -> list[list[Piece | Number]]:
     """Returns small operands whole, for each worker."""
     workers = plan.crew.workers
     columns = [

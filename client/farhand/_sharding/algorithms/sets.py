@@ -1,4 +1,4 @@
-"""Distinct values, searches and membership, all by way of sorted tensors."""
+"""Distinct values, searches, membership and bins, all by way of sorted tensors."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from farhand._sharding.movement import Want, reshard, scattered, take_all
 from farhand._sharding.planning import algorithm
 from farhand_core.dtypes import bool_, int64
 from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.histograms import HISTOGRAM
 from farhand_core.ops.searching import SEARCHSORTED
 from farhand_core.ops.sorting import FIRST_OCCURRENCES, ISIN, UNIQUE
 from farhand_core.specs import TensorSpec
@@ -111,3 +112,14 @@ def isin(plan: Builder, op: OpDef, x: Any, candidates: Any, *, invert: bool) -> 
     places = xp.minimum(xp.searchsorted(known, x, side="left"), known.shape[0] - 1)
     nearest = xp.gather(known, places, pattern=("index",))
     return xp.not_equal(nearest, x) if invert else xp.equal(nearest, x)
+
+
+@algorithm(HISTOGRAM)
+def histogram(plan: Builder, op: OpDef, x: Sharded, edges: Sharded, *weights: Sharded) -> Any:
+    """With few bins, the labels have each worker count into all of them."""
+    if not _is_large(edges) or not x.spec.size:
+        return NotImplemented
+    xp, (count,) = plan.xp, edges.shape
+    is_last = xp.equal(x, run_of(edges, 0, count - 1, 1))
+    slots = xp.searchsorted(edges, x, side="right") - is_last
+    return run_of(xp.bincount(slots, *weights, length=count + 1), 0, 1, count - 1)
