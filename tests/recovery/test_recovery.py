@@ -11,7 +11,7 @@ import pytest
 import farhand as fh
 from farhand._remote.recovery import cuts, planner, uploads
 from farhand.errors import CancelledError, OutOfMemoryError, WorkerLostError
-from tests.faults.rig import SHORT, full_name, large, meanwhile, within
+from tests.faults.rig import SHORT, Gate, full_name, large, meanwhile, within
 from tests.recovery import plugin
 from tests.recovery.support import cut, host_of
 from tests.support import W0, W1, wait_until
@@ -311,3 +311,29 @@ def test_uploads_outlive_the_arrays_and_the_buffers_that_they_came_in(pair, sess
     pair.workers[0].kill()
     for tensor, expected in tensors:
         assert np.array_equal(tensor.numpy(), expected)
+
+
+def test_a_cut_need_not_wait_for_the_end_of_a_long_queue(pair, session, gate, tmp_path):
+    x, last = gate(fh.zeros(2, device=W0)), Gate(tmp_path / "last")
+    for step in range(3000):
+        x = x.to_device(W1).to_device(W0) + 1 if step % 500 == 0 else x + 1
+    x = last(x)
+    link = x.device._link
+    link.hasten_cut()
+    wait_until(lambda: link._cut)
+    gate.open()
+    wait_until(lambda: link.log.cut)
+    last.wait_until_reached()
+    (gate.folder / "reached").unlink()
+    pair.workers[0].kill()
+    wait_until(lambda: host_of(x) == full_name(1))
+    last.open()
+    assert x.tolist() == [3000, 3000] and not (gate.folder / "reached").exists()
+
+
+def test_a_profile_tells_of_the_gap(pair, session):
+    with fh.profile() as profile:
+        x = fh.ones(2, device=W0)
+        pair.workers[0].kill()
+        assert x.tolist() == [1, 1]
+    assert f"{full_name(0)} was lost" in str(profile)

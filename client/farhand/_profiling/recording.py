@@ -61,6 +61,7 @@ class Recording:
         self.start = self.end = clock()
         self._threads = threading.local()
         self._started: dict[Link, _Moment] = {}
+        self._attachments: dict[Link, object] = {}  # a recovery starts a new one, untimed
         self._pid = os.getpid()
         self._is_over = False
 
@@ -111,6 +112,7 @@ class Recording:
     def follow(self, link: Link) -> None:
         """Has a worker time its part, once it has run what was queued before."""
         with contextlib.suppress(_Gone):
+            self._attachments[link] = link.attachment
             self._started[link] = _compare_clocks(link, math.inf)
             _ask(link, Profile.ACTION_START, math.inf)
         if self._is_over:  # another thread ended the profile while this one was connecting
@@ -129,6 +131,8 @@ class Recording:
             task = link.task
             try:
                 timeline = _fetch_timeline(link, self._started[link], deadline)
+                if link.attachment is not self._attachments.pop(link):
+                    raise _Gone
             except _Gone:
                 self.gaps.append(f"{task} was lost or disconnected, and its timings with it.")
             except Empty:

@@ -229,6 +229,8 @@ class Connections:
             previous.link.make_way_for(link)
         if link.failure is not None:  # it ended before `_ended` could find it
             self._ended(link)
+        elif self._driver:  # likewise, it may be in trouble already
+            self._driver.nudge()
 
     def switch(
         self, spec: ClusterSpec | None, reset: bool, keep_alive_secs: float | None, deadline: float

@@ -20,6 +20,8 @@ from farhand_server.values import Failed
 _REPORT_SECONDS = 0.25  # of work between reports, at least
 _WORK_PER_REPORT = 200  # since making one means a look at every value
 _JOURNAL_BYTES = 256 << 20
+_SECONDS_PER_BYTE = 1e-9  # a disk that turns out to be slower reports its bytes as more
+_TIMED_BYTES = 16 << 20
 
 
 class RecoverableExecutor(ReplayingExecutor):
@@ -53,6 +55,7 @@ class RecoverableExecutor(ReplayingExecutor):
         self._is_replaced = self._has_begun = False
         self._closed = threading.Event()
         self._cut, self._last_cut = pb.Cut(), 0
+        self._slowness = 1.0
         self._seconds, self._next_report = 0.0, _REPORT_SECONDS
         if earlier is not None:
             terms.visited_until = 0  # the history tells which ops have run
@@ -192,7 +195,11 @@ class RecoverableExecutor(ReplayingExecutor):
         self._flush()
 
     def _save(self, cut: pb.Cut) -> list[pb.Part]:
-        snapshot, parts = self._contents.snapshots.save(self._contents.entries(), is_cut=True)
+        snapshots, entries = self._contents.snapshots, self._contents.entries()
+        nbytes, began = snapshots.cost(entries), time.perf_counter()
+        snapshot, parts = snapshots.save(entries, is_cut=True)
+        if nbytes >= _TIMED_BYTES:
+            self._slowness = max(1.0, (time.perf_counter() - began) / (nbytes * _SECONDS_PER_BYTE))
         for template in self.templates.values():
             snapshot.commands.add(define=template.define)
         for number, peer in self.post.peers().items():
@@ -206,9 +213,9 @@ class RecoverableExecutor(ReplayingExecutor):
 
     def _report_effort(self) -> None:
         began = time.perf_counter()
-        nbytes = self._contents.snapshots.cost(self._contents.entries())
-        is_urgent = self._is_urgent or self.history.nbytes > _JOURNAL_BYTES
-        effort = pb.Effort(seconds=self._seconds, nbytes=nbytes, is_urgent=is_urgent)
+        nbytes = int(self._slowness * self._contents.snapshots.cost(self._contents.entries()))
+        self._is_urgent |= self.history.nbytes > _JOURNAL_BYTES
+        effort = pb.Effort(seconds=self._seconds, nbytes=nbytes, is_urgent=self._is_urgent)
         self._send(pb.Reply(effort=effort))
         pause = max(_REPORT_SECONDS, _WORK_PER_REPORT * (time.perf_counter() - began))
         self._is_urgent, self._next_report = False, self._seconds + pause

@@ -147,7 +147,7 @@ class Journal:
         return results
 
     def _freeze(self, value: Any) -> Any:
-        if type(value) is Cell:
+        if type(value) is Cell or not value.size:
             return value
         if value.nbytes > SMALL_BYTES:
             try:
@@ -159,7 +159,9 @@ class Journal:
     def _thaw(self, frozen: Any, device: Device) -> Any:
         if isinstance(frozen, Image):
             return next(self._snapshots.load(frozen, frozen.snapshot.values)).array
-        return frozen if type(frozen) is Cell else device.memory.track(device.xp.array(frozen))
+        if type(frozen) is Cell or not frozen.size:
+            return frozen
+        return device.memory.track(device.xp.array(frozen))
 
 
 def _on_host(array: Any) -> Any:

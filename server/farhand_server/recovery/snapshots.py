@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from farhand_core import dtypes
 from farhand_core.dtypes import Array
+from farhand_core.memory.blocks import owns_memory
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.hardware.devices import Device
@@ -61,12 +63,13 @@ class Snapshots:
         small: list[Array] = []
         start = 0
         for key, owner in owners.items():
-            buffer = snapshot.buffers.add(tensor=wire.encode_spec(owner))
-            if not isinstance(owner, np.ndarray):
-                buffer.device = device_of(owner)
-                owner = owner.get()
-            buffer.strides.extend(owner.strides)
+            device = device_of(owner)
+            owner = owner.get() if device else owner
             data = _bytes_under(owner)
+            whole = data if not device and _is_raw(owner) else owner
+            buffer = snapshot.buffers.add(
+                tensor=wire.encode_spec(whole), strides=whole.strides, device=device
+            )
             if data.nbytes < _OWN_PART_BYTES:
                 buffer.start = start
                 small.append(data)
@@ -136,7 +139,8 @@ class Snapshots:
                 for number in entry.ids:
                     if part := self._written.get(number):
                         files[id(owner)] = part
-                    elif entry.array is owner:  # an update's result, before its operand's release
+                    elif entry.array.nbytes == owner.nbytes:
+                        # It may be an update's result, whose operand has yet to be released.
                         overwritten.add(id(owner))
         return {key: part for key, part in files.items() if key not in overwritten}
 
@@ -144,13 +148,9 @@ class Snapshots:
         """Returns the counted array that is to own a buffer."""
         spec, strides = wire.decode_spec(buffer.tensor), tuple(buffer.strides)
         cpu = self._devices[0]
-        before, nbytes = _extent(spec.shape, strides, spec.dtype.itemsize)
-        with cpu.memory.reserved(nbytes):
-            if before or nbytes != spec.nbytes:  # its memory was not NumPy's own
-                array = np.ndarray(spec.shape, spec.dtype, data[:nbytes].copy(), before, strides)
-            else:
-                array = np.ndarray(spec.shape, spec.dtype, strides=strides if nbytes else None)
-                _bytes_under(array)[:] = data[:nbytes]
+        with cpu.memory.reserved(spec.nbytes):
+            array = np.ndarray(spec.shape, spec.dtype, strides=strides if spec.nbytes else None)
+            _bytes_under(array)[:] = data[: spec.nbytes]
         if not buffer.device:
             return cpu.memory.track(array)
         (device := self._devices[buffer.device]).activate()
@@ -166,6 +166,13 @@ def device_of(array: Any) -> int:
 
 def _owner(array: Any) -> Any:
     return array.base if type(array) is type(array.base) is np.ndarray and array.size else array
+
+
+def _is_raw(owner: Array) -> bool:
+    """Tells whether a buffer can't come back as this array, and so comes back as bytes."""
+    is_dense = _extent(owner.shape, owner.strides, owner.itemsize) == (0, owner.nbytes)
+    is_known = owner.dtype in dtypes.BUILTIN.values() or dtypes.is_bfloat16(owner.dtype)
+    return bool(owner.size) and not (owns_memory(owner) and is_dense and is_known)
 
 
 def _owners(entries: Iterable[Entry]) -> dict[int, Any]:
@@ -184,7 +191,7 @@ def _extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tupl
 def _bytes_under(array: Array) -> Array:
     """Returns the memory that an array spans, whatever its strides."""
     if array.flags.c_contiguous:
-        return array.reshape(-1).view(np.uint8)
+        return array.ravel().view(np.uint8)
     before, nbytes = _extent(array.shape, array.strides, array.itemsize)
     memory: Any = (ctypes.c_char * nbytes).from_address(array.ctypes.data - before)
     memory.owner = array
@@ -192,7 +199,7 @@ def _bytes_under(array: Array) -> Array:
 
 
 def _describe(array: Any, place: int) -> pb.Snapshot.Array:
-    if (owner := _owner(array)) is array:
+    if (owner := _owner(array)) is array and (device_of(array) or not _is_raw(array)):
         return pb.Snapshot.Array(buffer=place)
     offset = array.ctypes.data - _bytes_under(owner).ctypes.data
     spec = wire.encode_spec(array)
@@ -202,9 +209,8 @@ def _describe(array: Any, place: int) -> pb.Snapshot.Array:
 def _viewed(owner: Any, view: pb.Snapshot.Array) -> Any:
     if not view.HasField("tensor"):
         return owner
-    spec, whole = wire.decode_spec(view.tensor), _owner(owner)
-    order = np.argsort(whole.strides, kind="stable")[::-1]
-    memory = whole.transpose(order).reshape(-1).view(np.uint8)  # its views' base is `whole`
+    spec, order = wire.decode_spec(view.tensor), np.argsort(owner.strides)[::-1]
+    memory = owner.transpose(order).reshape(-1).view(np.uint8)  # its views' base is `owner`
     return np.ndarray(spec.shape, spec.dtype, memory, view.offset, tuple(view.strides))
 
 
@@ -213,6 +219,5 @@ def _files_of(image: Image, values: Iterable[pb.Snapshot.Value]) -> Iterator[tup
     for value in values:
         if value.HasField("array") and not value.is_variable:
             buffer = image.snapshot.buffers[value.array.buffer]
-            spec = wire.decode_spec(buffer.tensor)
-            if _extent(spec.shape, buffer.strides, spec.dtype.itemsize)[1] >= _OWN_PART_BYTES:
+            if wire.decode_spec(buffer.tensor).nbytes >= _OWN_PART_BYTES:
                 yield from ((id, image.parts[buffer.part]) for id in value.ids)

@@ -113,7 +113,6 @@ class Cuts:
         cost = max(effort.nbytes for effort in efforts) * self._seconds_per_byte
         return (
             any(x.log.is_due for x in group)
-            or any(effort.is_urgent for effort in efforts)
             or max(e.seconds for e in efforts) > max(_LEAST_SECONDS, _WORK_PER_COPY * cost)
             or self._is_over(group, count, 1)
         )

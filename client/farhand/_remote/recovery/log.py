@@ -109,6 +109,7 @@ class Log:
         self.suspect = reply.starting if reply.HasField("starting") else None
         if reply.HasField("effort"):
             self.effort = reply.effort
+            self.is_due |= reply.effort.is_urgent
         if not self.is_kept:
             self._drop(self.ran)
 

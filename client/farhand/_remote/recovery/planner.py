@@ -26,7 +26,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 PATIENCE_SECONDS = 60.0
 """For how long a stream waits when there is no worker to take it."""
 
-_REFUSED_SECONDS = 5.0  # the same when some have refused it, since its own may be starting
+_REFUSED_SECONDS = 5.0  # and when those that there are won't do, as its own may be starting
 _QUIET_SECONDS = 1.0  # of waiting before the user is told
 _LOOK_SECONDS = 0.1
 _HOME_SECONDS = 2.0  # between looks for the process of a guest's own task
@@ -152,7 +152,8 @@ class Planner:
             if case.strikes >= _MAX_STRIKES:
                 flaw = f"its work has taken {case.strikes} workers with it"
             offers = [host for host in hosts if host.peer.incarnation not in case.shunned]
-            is_suspect = case.strikes >= _CAREFUL_STRIKES
+            is_fresh = self._now - case.since < _REFUSED_SECONDS
+            is_suspect = case.strikes >= _CAREFUL_STRIKES or (case.strikes > 0 and is_fresh)
             if flaw:
                 return self._give_up(stream, flaw)
             if host := choose_host(stream, offers, taken, is_suspect=is_suspect):
@@ -172,7 +173,7 @@ class Planner:
             self._give_up(stream, refusal)
         elif waited >= PATIENCE_SECONDS:
             self._give_up(stream, f"no worker has come to take over in {PATIENCE_SECONDS:g} s")
-        elif waited >= _QUIET_SECONDS and not refusal and not case.has_told:
+        elif waited >= (_REFUSED_SECONDS if hosts else _QUIET_SECONDS) and not case.has_told:
             case.has_told = True
             self._world.tell(
                 f"{case.why}. No worker is left to take over, so this waits for one, "
