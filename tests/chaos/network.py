@@ -98,15 +98,15 @@ class NamespacedHost:
 
     def cut(self):
         """Until `heal`, resets each connection that speaks. A refused one would mean death."""
-        self._filter("tcp flags & (syn | rst) == 0 reject with tcp reset")
+        self.filter("tcp flags & (syn | rst) == 0 reject with tcp reset")
 
     def partition(self):
-        self._filter("drop")
+        self.filter("drop")
 
     def heal(self):
-        self._filter("accept")
+        self.filter("accept")
 
-    def _filter(self, rule):
+    def filter(self, rule):
         with self.entered():
             subprocess.run(
                 ["nft", "-f", "-"], input=_RULES.format(rule=rule), text=True, check=True

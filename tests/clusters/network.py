@@ -58,6 +58,16 @@ class Network:
             self._started.append(self._call(self._spawn, host, command, variables, log, log))
         return self._started[-1]
 
+    def talk(self, host, command, variables, errors):
+        """Starts a command with pipes to and from it."""
+        pipe = subprocess.PIPE
+        self._started.append(self._call(self._spawn, host, command, variables, pipe, errors, pipe))
+        return self._started[-1]
+
+    def filter(self, host, rule):
+        """Has a host apply one rule of nftables to its packets, in place of the last."""
+        self._call(self._hosts[host].filter, rule)
+
     def run(self, host, command, variables):
         """Runs a command to its end."""
         process = self._call(self._spawn, host, command, variables, *[subprocess.PIPE] * 2)
@@ -76,7 +86,8 @@ class Network:
     def close(self):
         for process in self._started:
             process.kill()
-            process.communicate()
+            with process:
+                pass
         for host in self._hosts.values():
             os.close(host.namespace)
         self._inside.shutdown()
@@ -84,14 +95,14 @@ class Network:
     def _call(self, function, *arguments):
         return self._inside.submit(function, *arguments).result()
 
-    def _spawn(self, host, command, variables, stdout, stderr):
+    def _spawn(self, host, command, variables, stdout, stderr, stdin=None):
         program, *arguments = command
         command = [*_PROGRAMS.get(program, [program]), *arguments]
         known = {} if host == self.MACHINE else self.addresses
         if self._like_debian:
             known = known | {host: "127.0.1.1"}
         command = as_host(host, known, self._folder / host, command)
-        settings = {"cwd": ROOT, "env": os.environ | variables, "text": True}
+        settings = {"cwd": ROOT, "env": os.environ | variables, "text": True, "stdin": stdin}
         if host == self.MACHINE:
             return subprocess.Popen(command, stdout=stdout, stderr=stderr, **settings)
         with self._hosts[host].entered():
