@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import textwrap
 
 import psutil
@@ -15,6 +14,7 @@ import pytest
 
 import farhand as fh
 from tests.chaos.network import Namespaces
+from tests.cli.test_cli import has_ended
 from tests.clusters.hosts import can_make_namespaces
 from tests.clusters.network import Network
 from tests.pages import ROOT, blocks
@@ -250,7 +250,7 @@ def test_an_ssh_cluster_ends_with_its_program(site, laptop):
     assert all("farhand_server" in daemon.cmdline() for daemon in daemons)
     assert not processes_with(token)
     laptop.process.kill()
-    wait_until(lambda: not any(daemon.is_running() and daemon.cmdline() for daemon in daemons))
+    wait_until(lambda: all(map(has_ended, daemons)))
 
 
 @pytest.mark.slow
@@ -269,7 +269,7 @@ def test_an_ssh_cluster_grows_restarts_and_closes(site, laptop):
     assert laptop("answer = fh.ones(3, device=added).to_device('/job:ps').sum().item()") == 3
     pids = laptop("answer = [*pids, cluster.pid(added), cluster.pid('/job:ps')]; cluster.close()")
     assert len(set(pids)) == 3
-    wait_until(lambda: not any(map(psutil.pid_exists, pids)))
+    wait_until(lambda: not {p.pid for p in processes_with("farhand_server")} & {*pids})
 
 
 @pytest.mark.slow

@@ -103,8 +103,9 @@ class Tunnel:
     def publish(self, here: Address, there: Address) -> None:
         """Has a port of this machine lead `there`, for programs such as browsers."""
         with self._lock:
+            if not self._tell("forward", f"-L{here}:{there}"):
+                raise UnavailableError(f"ssh can't listen on {here}; the port may be taken")
             self._ports.append(f"{here}:{there}")
-            self._forward(self._ports[-1:])
 
     def output(self, script: str) -> str:
         """Runs a command line on the host, and returns what it printed."""
@@ -184,9 +185,10 @@ class Tunnel:
         if options := [f"-L{each}" for each in forwards]:
             self._tell("forward", *options)
 
-    def _tell(self, order: str, *options: str) -> None:
+    def _tell(self, order: str, *options: str) -> bool:
         ssh = ["ssh", "-F", os.devnull, "-S", str(self._control), "-O", order, *options, "host"]
-        subprocess.run(ssh, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+        done = subprocess.run(ssh, input=b"", capture_output=True, start_new_session=True)
+        return done.returncode == 0
 
     def _logged(self, offset: int = 0) -> str:
         with contextlib.suppress(FileNotFoundError), self._log.open("rb") as file:
