@@ -7,11 +7,14 @@ import math
 import operator
 import weakref
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from farhand_core.dtypes import DType, as_dtype
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_RANK
+
+Box: TypeAlias = tuple[tuple[int, int], ...]
+"""A part of a tensor: a start and a stop for each axis."""
 
 
 class TensorSpec:

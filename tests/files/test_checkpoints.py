@@ -307,8 +307,10 @@ def test_variables_that_do_not_fit(folder):
     for value in ([1.0, 2.0], [1]):
         with pytest.raises(ValueError, match=r"'a' as TensorSpec\(\(1,\), float64\)"):
             fh.Checkpoint(folder, {"a": fh.Variable(value)}).restore()
-    with pytest.raises(TypeError, match="'a/0' is a Tensor"):
-        fh.Checkpoint(folder, {"a": [fh.ones(1)]})
+    with pytest.raises(TypeError, match="'a/0' is a float"):
+        fh.Checkpoint(folder, {"a": [1.0]})
+    with pytest.raises(TypeError, match="can't be written to"):
+        fh.Checkpoint(folder, fh.broadcast_to(fh.ones(1), (2,)))
     with pytest.raises(ValueError, match="both named 'a/b'"):
         fh.Checkpoint(folder, {"a/b": fh.Variable(1), "a": {"b": fh.Variable(1)}})
     with pytest.raises(TypeError, match="optimizer is one of"):

@@ -45,13 +45,14 @@ _save_locks: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionar
 class Checkpoint:
     """Saves variables in a folder, and restores them wherever they live by then.
 
-    Each worker writes and reads its own variables, so all need the same storage as their
-    `--data-root`. The process's random stream is saved and restored too.
+    Each worker writes and reads its own variables or shards, so all need the same storage as
+    their `--data-root`. The process's random stream is saved and restored too.
 
     Args:
         path: The folder.
         variables: Nested dicts, lists and tuples of them, which each save and restore looks at
-            anew. A variable's place is its name.
+            anew. A variable's place is its name. There may be generators among them, and tensors,
+            which are restored in place.
         optimizer: Its state for those variables, its own variables, and the settings that the
             run has changed go with them.
         keep: How many of this run's checkpoints stay, or `None` for all. Other runs' always do.
@@ -99,13 +100,16 @@ class Checkpoint:
         with jobs.outside_scopes("Checkpoint.save"), self._lock:
             model = self._model()
             home = self._home(model)
-            values, stream = between_steps(_devices(model), lambda: self._snapshot(model))
+            values, stream, streams = between_steps(_devices(model), lambda: self._snapshot(model))
             kind, numbers = state.kind(self._optimizer), state.changed_numbers(self._optimizer)
 
-            def write(entries: list[Entry], attempt: int) -> Entry:
+            def write(entries: list[Entry], attempt: int) -> list[Entry]:
                 number, run = self._number(entries, step, replace)
                 parts = shards.write(self._folder, number, attempt, values, home)
-                return Entry(number, parts, run, self._keep, kind, numbers, stream)
+                new = Entry(number, parts, run, self._keep, kind, numbers, stream, streams)
+                return shards.indexed(
+                    self._folder, attempt, manifests.with_entry(entries, new), home
+                )
 
             entry = self._commit(write, home)
             self._run.note_save(entry)
@@ -129,8 +133,14 @@ class Checkpoint:
                 return None
             entry, values = self._read(entries, step, model, home)
             changes: list[Callable[[], object]]
-            changes = [functools.partial(item.variable.assign, value) for item, value in values]
+            changes = [functools.partial(item.assign, value) for item, value in values]
             changes.append(functools.partial(state.resume_numbers, self._optimizer, entry))
+            for name, generator in state.generators(self._variables).items():
+                if name not in entry.generators:
+                    raise errors.NotFoundError(
+                        f"step {entry.step} in {self._folder!r} has no generator {name!r}"
+                    )
+                changes.append(functools.partial(state.resume, entry.generators[name], generator))
             items = [item for item, _ in values]
             if state.is_whole(entry, items):  # or else it only borrows from another run
                 changes.append(functools.partial(self._resume, entry))
@@ -155,10 +165,12 @@ class Checkpoint:
             return resolve(self._device)
         return place_file((host, 0) for device in _devices(model) if (host := device._storage()))
 
-    def _snapshot(self, model: list[Item]) -> tuple[dict[str, Tensor], Stream]:
+    def _snapshot(self, model: list[Item]) -> tuple[dict[str, Tensor], Stream, dict[str, Stream]]:
         items = state.to_save(model, self._optimizer)
-        values = {item.identity: item.variable.read() for item in items}
-        return {item.name: values[item.identity] for item in items}, state.random_stream()
+        values = {item.identity: item.read() for item in items}
+        generators = state.generators(self._variables)
+        streams = {name: state.stream_of(generator) for name, generator in generators.items()}
+        return {item.name: values[item.identity] for item in items}, state.stream_of(), streams
 
     def _entries(self, device: Device) -> list[Entry]:
         return manifests.decode(jobs.ask(ops.READ_MANIFEST, device, folder=self._folder))
@@ -192,7 +204,7 @@ class Checkpoint:
             )
         return step, run
 
-    def _commit(self, write: Callable[[list[Entry], int], Entry], home: Device) -> Entry:
+    def _commit(self, write: Callable[[list[Entry], int], list[Entry]], home: Device) -> Entry:
         """Starts again if another save takes over, as that of a worker that thaws can."""
         ask = functools.partial(jobs.ask, folder=self._folder)
         retries = _RETRIES
@@ -200,10 +212,9 @@ class Checkpoint:
             started, attempt = time.monotonic(), secrets.randbits(32)
             try:
                 entries = manifests.decode(ask(ops.BEGIN_SAVE, home, attempt))
-                entry = write(entries, attempt)
-                manifest = manifests.encode(manifests.with_entry(entries, entry))
+                manifest = manifests.encode(entries := write(entries, attempt))
                 ask(ops.COMMIT_SAVE, home, attempt, home._upload(np.frombuffer(manifest, np.uint8)))
-                return entry
+                return entries[-1]
             except errors.FarhandError as error:
                 is_overtaken = False
                 with contextlib.suppress(errors.FarhandError):
@@ -219,22 +230,27 @@ class Checkpoint:
     ) -> tuple[Entry, list[tuple[Item, Tensor | int]]]:
         """Chooses again if the program that saves has dropped the checkpoint under this reader."""
         while True:
-            entry = self._choose(entries, step, model)
-            items = state.to_restore(model, self._optimizer, entry)
-            stored = [item for item in items if not item.is_implied]
+            chosen = None
             try:
+                entry = shards.opened(
+                    self._folder, chosen := self._choose(entries, step, model, home), home
+                )
+                items = state.to_restore(model, self._optimizer, entry)
+                stored = [item for item in items if not item.is_implied]
                 values = shards.read(self._folder, entry, stored, home)
             except (errors.CorruptFileError, errors.MissingFileError) as error:
-                entries = self._entries(home)
-                if entries and entry not in entries:
+                before, entries = entries, self._entries(home)
+                if entries and (chosen not in entries if chosen else entries != before):
                     continue
-                if others := [each.step for each in entries if each != entry]:
+                if others := [each.step for each in entries if each != chosen]:
                     error.add_note(f"restore(step) can take another of the steps {others}.")
                 raise
             zeros = [(item, 0) for item in items if item.is_implied]
             return entry, [*zip(stored, values, strict=True), *zeros]
 
-    def _choose(self, entries: list[Entry], step: int | None, model: list[Item]) -> Entry:
+    def _choose(
+        self, entries: list[Entry], step: int | None, model: list[Item], home: Device
+    ) -> Entry:
         if step is not None:
             steps = [entry.step for entry in entries]
             if step not in steps:
@@ -243,9 +259,12 @@ class Checkpoint:
                 )
             return entries[steps.index(step)]
         latest = {entry.run: entry for entry in entries}
-        lasts = [entry for entry in entries if entry is latest[entry.run]]
-        fitting = [e for e in lasts if all(item.stored_name(e) in e.variables for item in model)]
-        return (fitting or entries)[-1]
+        for entry in reversed(entries):
+            if entry is latest[entry.run]:
+                whole = shards.opened(self._folder, entry, home)
+                if all(item.stored_name(whole) in whole.variables for item in model):
+                    return entry
+        return entries[-1]
 
     def _resume(self, entry: Entry) -> None:
         self._run.note_restore(entry)
@@ -255,7 +274,7 @@ class Checkpoint:
 
 def _devices(items: list[Item]) -> list[Device]:
     wholes = dict.fromkeys(item.variable.device for item in items)
-    return [device for whole in wholes for device in composites.leaves(whole)]
+    return [host for x in wholes for leaf in composites.leaves(x) for host in leaf._hosts()]
 
 
 def _other_storage(home: Device) -> Iterator[Device]:
@@ -271,7 +290,7 @@ def _wait_for(items: list[Item]) -> None:
     """Waits until the variables' updates have run, and raises if one has failed."""
     remote: dict[RemoteDevice, list[Any]] = collections.defaultdict(list)
     for item in items:
-        for value in composites.split(item.variable.read()):
+        for value in composites.split(item.read()):
             if isinstance(value.device, RemoteDevice):
                 remote[value.device].append(value.handle)
             else:

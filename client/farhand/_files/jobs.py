@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from farhand._base import background
 from farhand._files.progress import showing
 from farhand._remote.device import RemoteDevice
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -20,6 +23,8 @@ from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
 from farhand_core.files import access
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES
 from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.files import LOAD, Stored
+from farhand_core.specs import TensorSpec
 
 T = TypeVar("T")
 
@@ -67,6 +72,26 @@ def ask(op: OpDef, device: Device, *operands: Operand, **attrs: Any) -> bytes:
     return Tensor(start(op, device, operands, attrs)).numpy().tobytes()
 
 
+def ask_all(
+    op: OpDef, asked: Sequence[tuple[Device, Sequence[Operand]]], **attrs: Any
+) -> list[bytes]:
+    """Like `ask`, on several devices at once. It raises only once all have ended."""
+    first, *others = [functools.partial(ask, op, d, *operands, **attrs) for d, operands in asked]
+    answers, errors = [], []
+    for wait in [first, *map(background.start, others)]:
+        try:
+            answers.append(wait())
+        except FarhandError as error:
+            errors.append(error)
+    if errors and answers and isinstance(errors[0], FileNotFoundError):
+        errors[0].add_note(
+            "Other workers do find it. They all need the same files under their --data-root."
+        )
+    if errors:
+        raise errors[0]
+    return answers
+
+
 def portions(items: Iterable[T], key: Callable[[T], str]) -> Iterator[tuple[T, ...]]:
     """Splits tensors into groups whose keys and shapes fit in the attributes of one op."""
     portion: list[T] = []
@@ -93,6 +118,29 @@ def loads(
                 start, nbytes = index, 0
             nbytes += size(item)
         yield portion[start:]
+
+
+def load(
+    path: str,
+    wanted: Iterable[tuple[str, TensorSpec, Sequence[range], int | None]],
+    device: Device,
+    ticket: int | None = None,
+    *,
+    is_last: bool = True,
+) -> Job:
+    """Returns the job that reads regions, each given after its key and spec, and before a CRC."""
+    stored: list[Stored] = []
+    positions: list[int] = []
+    nbytes = 0
+    for key, spec, spans, crc32 in wanted:
+        nbytes += math.prod(map(len, spans)) * spec.dtype.itemsize
+        region = list(spans)
+        while region and region[-1] == range(spec.shape[len(region) - 1]):
+            region.pop()
+        positions += [number for span in region for number in (span.start, span.step)]
+        stored.append((key, spec.shape, spec.dtype, tuple(map(len, region)), crc32))
+    attrs = {"path": path, "stored": tuple(stored), "is_last": is_last}
+    return Job(LOAD, device, positions, attrs, nbytes, ticket or secrets.randbits(62))
 
 
 def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:

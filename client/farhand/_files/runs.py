@@ -6,7 +6,7 @@ import secrets
 import weakref
 from collections.abc import Sequence
 
-from farhand._tensor.variable import Variable
+from farhand._tensor.tensor import Tensor
 from farhand_core.files.manifests import Entry
 
 
@@ -16,7 +16,7 @@ class Run:
     def __init__(self) -> None:
         self._name = secrets.token_hex(8)
         self._origin: tuple[str, int] | None = None
-        self._watched: list[weakref.ref[Variable]] = []
+        self._watched: list[weakref.ref[Tensor]] = []
 
     def note_restore(self, entry: Entry) -> None:
         self._origin = entry.run, entry.step
@@ -34,7 +34,7 @@ class Run:
 _runs: dict[tuple[str, frozenset[int]], Run] = {}
 
 
-def run_of(folder: str, variables: Sequence[Variable]) -> Run:
+def run_of(folder: str, variables: Sequence[Tensor]) -> Run:
     """Returns the same run for the same variables, since a loop may make a `Checkpoint` anew."""
     key, new, runs = (folder, frozenset(map(id, variables))), Run(), _runs
     if (run := runs.setdefault(key, new)) is new:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds: variables by name, their optimiser's state, and the random stream."""
+"""What a checkpoint holds: variables by name, their optimiser's state, and random streams."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from farhand._base.trees import SEQUENCES, fold
 from farhand._cluster import launch
 from farhand._cluster.session import Session
 from farhand._runtime import scope
+from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
 from farhand.optim import _Optimizer
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -19,7 +20,7 @@ _MAX_NAME_LENGTH = 65_536
 
 
 class Item(NamedTuple):
-    """A variable in a checkpoint.
+    """A variable in a checkpoint, or a tensor that is restored in place.
 
     Attributes:
         position: Its name, with the fields of named tuples as numbers.
@@ -29,7 +30,7 @@ class Item(NamedTuple):
 
     name: str
     position: str
-    variable: Variable
+    variable: Tensor
     identity: Hashable
     is_implied: bool = False
 
@@ -38,11 +39,30 @@ class Item(NamedTuple):
         is_numbered = self.name not in entry.variables and self.position in entry.variables
         return self.position if is_numbered else self.name
 
+    def read(self) -> Tensor:
+        return Tensor(self.variable.handle)
+
+    def assign(self, value: Tensor | int) -> None:
+        if isinstance(self.variable, Variable):
+            self.variable.assign(value)
+        else:
+            self.variable[...] = value
+
 
 def listed(tree: Any) -> list[Item]:
-    """Returns the variables that nested dicts, lists and tuples hold now."""
-    entries = fold(lambda leaf: [((), (), leaf)], _prefixed, tree, (Mapping, *SEQUENCES))
-    return _distinct([_item(*entry) for entry in entries])
+    """Returns the variables and tensors that nested dicts, lists and tuples hold now."""
+    return _distinct([_item(*x) for x in _leaves(tree) if not isinstance(x[2], random.Generator)])
+
+
+def generators(tree: Any) -> dict[str, random.Generator]:
+    found = [
+        ("/".join(names), x) for names, _, x in _leaves(tree) if isinstance(x, random.Generator)
+    ]
+    by_name = dict(found)
+    for name, generator in found:
+        if by_name[name] is not generator:
+            raise InvalidArgumentError(f"two generators of the checkpoint are both named {name!r}")
+    return by_name
 
 
 def to_save(model: list[Item], optimizer: _Optimizer | None) -> list[Item]:
@@ -94,17 +114,24 @@ def resume_numbers(optimizer: _Optimizer | None, entry: Entry) -> None:
                 setattr(optimizer, name, last)
 
 
-def random_stream() -> Stream:
+def stream_of(generator: random.Generator | None = None) -> Stream:
+    """Returns how far a generator has got, or else the process's own."""
     session = scope.default_session()
     joined = session._agent.task if isinstance(session, Session) and session._agent else None
     task = joined or launch.own_name(None, heed_slurm=True)[0]
-    return Stream(*random._default._state, rank=task.task if task else 0)
+    return Stream(*(generator or random._default)._state, rank=task.task if task else 0)
 
 
-def resume(stream: Stream) -> None:
+def resume(stream: Stream, generator: random.Generator | None = None) -> None:
     """Another rank goes on as far into its own stream, or all ranks would then draw the same."""
-    own = random_stream()
-    random._default._state = (stream if stream.rank == own.rank else own).key, stream.draws
+    own = stream_of(generator)
+    key = (stream if stream.rank == own.rank else own).key
+    (generator or random._default)._state = key, stream.draws
+
+
+def _leaves(tree: Any) -> list[tuple[tuple[str, ...], tuple[str, ...], Any]]:
+    found: list[Any] = fold(lambda leaf: [((), (), leaf)], _prefixed, tree, (Mapping, *SEQUENCES))
+    return found
 
 
 def _prefixed(node: Any, branches: list[Any]) -> list[Any]:
@@ -120,9 +147,13 @@ def _prefixed(node: Any, branches: list[Any]) -> list[Any]:
 
 def _item(names: tuple[str, ...], positions: tuple[str, ...], leaf: Any) -> Item:
     name = "/".join(names) or "variable"
-    if not isinstance(leaf, Variable):
-        kind = type(leaf).__name__
-        raise InvalidTypeError(f"a checkpoint holds variables, but {name!r} is a {kind}")
+    if not isinstance(leaf, Tensor):
+        raise InvalidTypeError(
+            f"a checkpoint holds variables, tensors and generators, but {name!r} is a "
+            f"{type(leaf).__name__}"
+        )
+    if not isinstance(leaf, Variable) and not leaf.flags.writeable:
+        raise InvalidTypeError(f"{name!r} can't be written to, so no checkpoint could restore it")
     if "#" in name:
         raise InvalidArgumentError(f"a name in a checkpoint can't have a '#', as {name!r} does")
     if len(name) > _MAX_NAME_LENGTH:
@@ -132,12 +163,13 @@ def _item(names: tuple[str, ...], positions: tuple[str, ...], leaf: Any) -> Item
     return Item(name, "/".join(positions) or name, leaf, _identity(leaf))
 
 
-def _identity(variable: Variable) -> Hashable:
-    return (variable.device, variable.shared_name) if variable.shared_name else id(variable)
+def _identity(variable: Tensor) -> Hashable:
+    name = variable.shared_name if isinstance(variable, Variable) else None
+    return (variable.device, name) if name else id(variable)
 
 
 def _slots(item: Item, optimizer: _Optimizer, *, even_unused: bool = False) -> list[Item]:
-    if item.variable.dtype.kind in "biu":
+    if not isinstance(item.variable, Variable) or item.variable.dtype.kind in "biu":
         return []
     return [
         Item(f"{item.name}:{slot}", f"{item.position}:{slot}", variable, (item.identity, slot))

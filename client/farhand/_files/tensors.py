@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import json
+import math
+import operator
 import os
 import secrets
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from farhand._array.creation import asarray
 from farhand._base.call_sites import stack_level
-from farhand._files import jobs
+from farhand._files import jobs, joint
 from farhand._runtime import composites
-from farhand._runtime.device import Device
+from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.placement import place_file
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope, resolve
 from farhand._tensor.tensor import Tensor
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, translate
+from farhand_core.errors import (
+    FileError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    OutOfRangeError,
+    translate,
+)
 from farhand_core.files.roots import split_query
 from farhand_core.ops import files as ops
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import Box, TensorSpec
 
 _LISTED = 3
+
+
+class _Listing(NamedTuple):
+    """A file's tensors, why each of its other members is not one, and the version that each saw."""
+
+    specs: dict[str, TensorSpec]
+    others: dict[str, str]
+    stamps: list[int]
+
+
+class _Read(NamedTuple):
+    """A box of what is loaded of a tensor, and the region of the stored one that it comes from."""
+
+    key: str
+    box: Box
+    region: tuple[range, ...]
 
 
 def load(
@@ -35,7 +61,7 @@ def load(
     """Returns a tensor for a `.npy` file, and a dict of them for `.npz` and `.safetensors`.
 
     The `index.json` of a sharded model gives the tensors of all its files. It reads only the bytes
-    that it needs, and returns once it has them.
+    that it needs, and returns once it has them. On a mesh, each worker reads its own shards.
 
     Args:
         device: Which device reads the file, and gets the tensors. By default that is the
@@ -48,8 +74,11 @@ def load(
     if not isinstance(rows, slice | None):
         raise InvalidTypeError(f"load: rows is a slice, not a {type(rows).__name__}")
     with jobs.outside_scopes("load"):
-        readers = [(reader, secrets.randbits(62)) for reader in composites.leaves(target)]
-        specs, others = _listing(path, keys, *readers[0])
+        leaves = composites.leaves(target)
+        readers = [(host, secrets.randbits(62)) for leaf in leaves for host in leaf._hosts()]
+        # Those who make one tensor together must all read the same version.
+        witnesses = readers if len(readers) > len(leaves) else readers[:1]
+        specs, others, stamps = _listing(path, keys, [(d, [ticket]) for d, ticket in witnesses])
         if others:
             raise InvalidTypeError(
                 f"{_left_out(path, others)}. Choose among the other {len(specs)} with keys=, "
@@ -57,11 +86,13 @@ def load(
             )
         if not specs:
             return {}
-        loads = [job for reader in readers for job in _load_jobs(path, specs, rows, *reader)]
-        loaded = [each for part in jobs.run(f"Loading {_shown(path)}", loads) for each in part]
+        wholes = _load(path, specs, rows, leaves, iter(readers))
+        again = [(reader, ()) for reader, _ in witnesses]
+        if len(again) > 1 and any(stamps) and _listing(path, keys, again).stamps != stamps:
+            raise FileError(f"{_shown(path)}: it changed while it was being read")
         tensors = [
-            composites.join(target, iter(loaded[number :: len(specs)]))._as_array()
-            for number in range(len(specs))
+            composites.join(target, (Tensor(own[key]) for own in wholes))._as_array()
+            for key in specs
         ]
     return tensors[0] if ops.holds_one_tensor(path) else dict(zip(specs, tensors, strict=True))
 
@@ -73,7 +104,7 @@ def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) 
     """
     path, target = jobs.as_path(path), creation_device(device)
     with jobs.outside_scopes("describe"):
-        specs, others = _listing(path, None, composites.leaves(target)[0])
+        specs, others, _ = _listing(path, None, [(composites.leaves(target)[0]._hosts()[0], [])])
     if others:
         message = f"describe leaves out what is no tensor in {_left_out(path, others)}"
         warnings.warn(message, stacklevel=stack_level())
@@ -88,7 +119,8 @@ def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | Non
     Args:
         tensors: Tensors, variables or arrays.
         device: Which device writes the file. By default that is the `device` scope, or else where
-            the tensors are. Those that are elsewhere are copied there.
+            the tensors are. Those that are elsewhere are copied there. The workers of a
+            mesh each write their own shards, so they need the same storage.
     """
     path = jobs.as_path(path)
     if isinstance(tensors, Mapping) == ops.holds_one_tensor(path):
@@ -103,9 +135,13 @@ def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | Non
         held = [x for x in named.values() if isinstance(x, Tensor)]
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
         handles = [asarray(value, device=writer).handle for value in named.values()]
+        label, first = f"Saving {_shown(path)}", writer._hosts()[0]
+        if first is not writer and handles:
+            joint.save(label, path, dict(zip(keys, handles, strict=True)))
+            return
         attrs = {"path": path, "keys": keys, "checksums": False}
         nbytes = sum(handle.spec.nbytes for handle in handles)
-        jobs.run(f"Saving {_shown(path)}", [jobs.Job(ops.SAVE, writer, handles, attrs, nbytes)])
+        jobs.run(label, [jobs.Job(ops.SAVE, first, handles, attrs, nbytes)])
 
 
 def _as_keys(path: str, keys: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -139,35 +175,64 @@ def _left_out(path: str, others: Mapping[str, str]) -> str:
 
 
 def _listing(
-    path: str, keys: tuple[str, ...] | None, device: Device, *ticket: int
-) -> tuple[dict[str, TensorSpec], dict[str, str]]:
-    """Returns the specs of a file's tensors, and why each of its other members is not one."""
-    specs: dict[str, TensorSpec] = {}
+    path: str, keys: tuple[str, ...] | None, asked: Sequence[tuple[Device, Sequence[int]]]
+) -> _Listing:
+    """Asks each device, with the ticket of its load if one follows."""
+    listing = _Listing({}, {}, [])
     for part in jobs.portions(keys, str) if keys else [keys]:
-        found, others = json.loads(jobs.ask(ops.DESCRIBE, device, *ticket, path=path, keys=part))
-        specs.update({key: TensorSpec(shape, dtype) for key, (shape, dtype) in found.items()})
-    return specs, others
+        answers = list(map(json.loads, jobs.ask_all(ops.DESCRIBE, asked, path=path, keys=part)))
+        found, others, _ = answers[0]
+        for (device, _), (own, _, stamp) in zip(asked, answers, strict=True):
+            if own != found:
+                raise FileError(
+                    f"{_shown(path)}: {asked[0][0]} and {device} find different tensors in it. "
+                    "Either it has just changed, or they don't have the same --data-root"
+                )
+            listing.stamps.append(stamp)
+        listing.specs.update({key: TensorSpec(*spec) for key, spec in found.items()})
+        listing.others.update(others)
+    return listing
+
+
+def _load(
+    path: str,
+    specs: Mapping[str, TensorSpec],
+    rows: slice | None,
+    targets: Sequence[Device],
+    readers: Iterator[tuple[Device, int]],
+) -> list[dict[str, TensorHandle]]:
+    """Returns the tensors on each target. `readers` are their hosts in turn, each with a ticket."""
+    loads: list[tuple[int, Sequence[_Read], jobs.Job]] = []
+    for number, target in enumerate(targets):
+        reads: dict[Device, list[_Read]] = collections.defaultdict(list)
+        for key, spec in specs.items():
+            spans = list(map(range, spec.shape))
+            if rows is not None:
+                spans[:1] = [_chosen_rows(rows, spec, _shown(path) + (f": {key!r}" if key else ""))]
+            for box, host in target._tiling(TensorSpec(map(len, spans), spec.dtype)):
+                region = tuple([span[a:b] for span, (a, b) in zip(spans, box, strict=True)])
+                reads[host].append(_Read(key, box, region))
+        for host, ticket in itertools.islice(readers, len(target._hosts())):
+            loads += [(number, *x) for x in _load_jobs(path, specs, reads[host], host, ticket)]
+    results = jobs.run(f"Loading {_shown(path)}", [job for *_, job in loads])
+    tiles: list[dict[str, list[Any]]] = [{key: [] for key in specs} for _ in targets]
+    for (number, portion, _), tensors in zip(loads, results, strict=True):
+        for read, tensor in zip(portion, tensors, strict=True):
+            tiles[number][read.key].append((read.box, tensor.handle))
+    pairs = zip(targets, tiles, strict=True)
+    return [{key: target._from_tiles(own[key]) for key in specs} for target, own in pairs]
 
 
 def _load_jobs(
-    path: str, specs: Mapping[str, TensorSpec], rows: slice | None, device: Device, ticket: int
-) -> Iterator[jobs.Job]:
-    portions = list(jobs.loads(specs, str, lambda key: specs[key].nbytes, device))
-    for keys in portions:
-        stored: list[ops.Stored] = []
-        positions: list[int] = []
-        nbytes = 0
-        for key in keys:
-            spec = specs[key]
-            shape, count = spec.shape, None
-            if rows is not None:
-                chosen = _chosen_rows(rows, spec, _shown(path) + (f": {key!r}" if key else ""))
-                shape, count = (len(chosen), *shape[1:]), len(chosen)
-                positions += (chosen.start, chosen.step)
-            stored.append((key, spec.shape, spec.dtype, count, None))
-            nbytes += TensorSpec(shape, spec.dtype).nbytes
-        attrs = {"path": path, "stored": tuple(stored), "is_last": keys is portions[-1]}
-        yield jobs.Job(ops.LOAD, device, positions, attrs, nbytes, ticket)
+    path: str, specs: Mapping[str, TensorSpec], reads: Sequence[_Read], device: Device, ticket: int
+) -> Iterator[tuple[Sequence[_Read], jobs.Job]]:
+    def size(read: _Read) -> int:
+        return math.prod(map(len, read.region)) * specs[read.key].dtype.itemsize
+
+    portions = list(jobs.loads(reads, operator.attrgetter("key"), size, device))
+    for portion in portions:
+        wanted = [(key, specs[key], region, None) for key, _, region in portion]
+        yield portion, jobs.load(path, wanted, device, ticket, is_last=portion is portions[-1])
 
 
 def _chosen_rows(rows: slice, spec: TensorSpec, name: str) -> range:

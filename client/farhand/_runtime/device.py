@@ -16,7 +16,7 @@ from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.slices import ASSIGN_SLICE, SLICE, UPDATE_SLICE
 from farhand_core.ops.views import GETITEM, Path
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import SCALAR_SPECS, Box, TensorSpec
 
 _Tensor = TypeVar("_Tensor")  # `Tensor` itself lies a layer above
 
@@ -70,6 +70,10 @@ class TensorHandle:
     def _member_specs(self) -> list[TensorSpec]:
         """Returns the spec of the share that each of the device's `_members` has."""
         return [self.spec]
+
+    def _tiles(self) -> list[tuple[Box, TensorHandle]]:
+        """Returns each copy of each tile, in C order. Only a sharded value has several."""
+        return [(tuple([(0, size) for size in self.shape]), self)]
 
     def wait(self) -> None:
         """Waits until the value is computed, without fetching it. Raises if computing it failed."""
@@ -279,6 +283,24 @@ class Device(abc.ABC):
     def _is_uneven(self, operands: Sequence[Operand], result: Any) -> bool:
         """Tells whether only the members know the sizes in an op that has run here."""
         return False
+
+    # On a mesh one value is made of tiles, which are ordinary values on its workers.
+
+    def _hosts(self) -> Sequence[Device]:
+        """Returns the devices that have the tiles."""
+        return (self,)
+
+    def _tiling(self, spec: TensorSpec) -> list[tuple[Box, Device]]:
+        """Returns where each copy of each tile of a new value belongs."""
+        return [(tuple([(0, size) for size in spec.shape]), self)]
+
+    def _from_tiles(self, tiles: Sequence[tuple[Box, TensorHandle]]) -> TensorHandle:
+        """Undoes `TensorHandle._tiles`."""
+        return tiles[0][1]
+
+    def _in_runs(self, handle: TensorHandle) -> TensorHandle:
+        """Returns a value from here in tiles that each lie in long runs of its C order."""
+        return handle
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str) and other.startswith("/"):

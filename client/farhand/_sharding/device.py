@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,8 +18,8 @@ from farhand._sharding import algorithms, transfers  # noqa: F401
 from farhand._sharding.builder import Builder, Sharded
 from farhand._sharding.crew import Crew
 from farhand._sharding.handles import Forms, MeshHandle
-from farhand._sharding.layouts import Layout, whole
-from farhand._sharding.movement import redistributed, reshard, scattered, take
+from farhand._sharding.layouts import Box, Layout, whole
+from farhand._sharding.movement import joined, redistributed, reshard, scattered, take
 from farhand._sharding.planning import planned
 from farhand._sharding.programs import Program
 from farhand._sharding.replicas import Replicas
@@ -37,6 +38,7 @@ from farhand_core.transfer.wire import SCALAR_WRITERS
 GATHER_BYTES = 1 << 20
 """A smaller tensor is gathered without a warning."""
 
+_RUN_BYTES = 1 << 16  # a write of less to a file is mostly its system call
 _OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
 
 _numbers = itertools.count()
@@ -179,6 +181,30 @@ class MeshDevice(Device):
         return target._take(
             self._run(lambda plan: take(plan.tensor(handle), box, plan.worker_of(cpu)))
         )
+
+    def _hosts(self) -> Sequence[Device]:
+        return self._crew.devices
+
+    def _storage(self) -> Device:
+        return self._crew.devices[0]
+
+    def _tiling(self, spec: TensorSpec) -> list[tuple[Box, Device]]:
+        tiles = self._crew.layout_for(spec).tiles
+        return [(box, self._crew.devices[worker]) for box, owners in tiles for worker in owners]
+
+    def _from_tiles(self, tiles: Sequence[tuple[Box, Any]]) -> TensorHandle:
+        made: MeshHandle = self._run(lambda plan: joined((b, plan.adopt(x)) for b, x in tiles))
+        return made
+
+    def _in_runs(self, handle: Any) -> TensorHandle:
+        axis, shape = max(handle.layout.cut_axes, default=0), handle.shape
+        if not axis or handle.spec.nbytes >= _RUN_BYTES * math.prod(shape[:axis]) * len(
+            handle.layout.cuts[axis]
+        ):
+            return handle  # type: ignore[no-any-return]
+        layout = self._crew.split(handle.spec, self._crew.long_axis(handle.spec, range(axis + 1)))
+        bands: MeshHandle = self._run(lambda plan: reshard(plan.tensor(handle), layout))
+        return bands
 
     def _on_cpu(self, handle: Any) -> RemoteHandle:
         """Returns a value of this session's where workers can exchange it."""

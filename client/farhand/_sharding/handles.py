@@ -12,7 +12,7 @@ from farhand._remote.handles import RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._runtime.device import Device, TensorHandle
 from farhand._sharding.crew import Crew
-from farhand._sharding.layouts import Layout, shape_of
+from farhand._sharding.layouts import Box, Layout, shape_of
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import KIN
@@ -73,6 +73,10 @@ class MeshHandle(TensorHandle):
         spec = TensorSpec(shape_of(self.layout.tiles[number].box), self.dtype)
         id = self.id + self.layout.slots[number][worker] * KIN
         return RemoteHandle.borrowed(self.form.crew.devices[worker], spec, id, self)
+
+    def _tiles(self) -> list[tuple[Box, TensorHandle]]:
+        tiles = enumerate(self.layout.tiles)
+        return [(box, self.tile(number, w)) for number, (box, owners) in tiles for w in owners]
 
     def wait(self) -> None:
         held: dict[int, list[RemoteHandle]] = {}

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-Shape: TypeAlias = tuple[int, ...]
+from farhand_core.specs import Box as Box
 
-Box: TypeAlias = tuple[tuple[int, int], ...]
-"""A start and a stop for each axis."""
+Shape: TypeAlias = tuple[int, ...]
 
 Cuts: TypeAlias = tuple[int, ...]
 """The edges along one axis, rising from 0 to its size. An empty axis has `(0, 0)`."""

@@ -26,25 +26,27 @@ _DRAFT = re.compile(rf"\.(step-\d+-[0-9a-f]{{8}}-.*|{_CLAIM.pattern})\.[0-9a-f]{
 _TRIES = 5
 
 
-def read(folder: str) -> list[Entry]:
-    """Returns a folder's checkpoints, which are none if nothing has been saved there."""
+def read(folder: str) -> bytes:
+    """Returns a folder's manifest, which lists nothing if nothing has been saved there."""
     with _located(folder) as place:
-        return place.entries()
+        place.entries()
+        return place.manifest
 
 
-def begin(folder: str, attempt: int) -> list[Entry]:
-    """Claims a folder and sweeps it. Returns its checkpoints, which last as long as the claim."""
+def begin(folder: str, attempt: int) -> bytes:
+    """Claims a folder and sweeps it. Returns its manifest, which lasts as long as the claim."""
     with _located(folder) as place, place.root.locked(place.path):
         with place.root.create(place.file(claim := _claim(attempt))):
             pass
-        if not (entries := place.sweep(claim)):
+        if not place.sweep(claim):
             place.publish(claim, manifests.encode([]))
-        return entries
+        return place.manifest
 
 
 def commit(folder: str, attempt: int, manifest: bytes) -> None:
     """Replaces the manifest, once it is sure that the files are there, and ends the claim."""
-    files = _files(entries := manifests.decode(manifest))
+    entries = manifests.decode(manifest)
+    files = {name for entry in entries for name in entry.files}
     with _located(folder) as place, place.root.locked(place.path):
         names = place.names()
         if not place.root.has(place.file(_claim(attempt))) and place.entries() == entries:
@@ -58,7 +60,7 @@ def commit(folder: str, attempt: int, manifest: bytes) -> None:
                     "The workers of a checkpoint need the same storage as their --data-root"
                 )
         place.publish(claim, manifest)
-        place.discard([claim, *_leftovers(names, files)])
+        place.discard([claim, *_leftovers(names, entries)])
 
 
 def abandon(folder: str, attempt: int) -> bool:
@@ -73,11 +75,12 @@ def abandon(folder: str, attempt: int) -> bool:
 
 
 class _Place:
-    """A folder under a root."""
+    """A folder under a root. `manifest` is what `entries` has read last."""
 
     def __init__(self, root: Root, path: str) -> None:
         self.root = root
         self.path = path
+        self.manifest = manifests.encode([])
 
     def file(self, name: str) -> str:
         return posixpath.join(self.path, name)
@@ -88,7 +91,8 @@ class _Place:
     def entries(self) -> list[Entry]:
         try:
             with self.root.open(self.file(NAME)) as file:
-                return manifests.decode(file.read(0, min(file.size, manifests.MAX_BYTES)))
+                self.manifest = file.read(0, min(file.size, manifests.MAX_BYTES))
+                return manifests.decode(self.manifest)
         except FileNotFoundError:
             names = []
         with contextlib.suppress(OSError):  # there is no folder yet, or its server lists nothing
@@ -110,10 +114,10 @@ class _Place:
         self._remove(filter(_MANIFEST_DRAFT.fullmatch, self.names()))
         entries = self.entries()
         # A bucket shows no drafts. There a new revision is what stops a write that is on its way.
-        if self.root.has_conditional_writes() and (rivals or _leftovers(names, _files(entries))):
+        if self.root.has_conditional_writes() and (rivals or _leftovers(names, entries)):
             self.root.replace(self.file(NAME), lambda: manifests.encode(self.entries()))
             entries = self.entries()
-        self.discard(_leftovers(names, _files(entries)))
+        self.discard(_leftovers(names, entries))
         return entries
 
     def check_claim(self, claim: str) -> None:
@@ -149,11 +153,8 @@ def _claim(attempt: int) -> str:
     return f".farhand-save-{attempt:08x}"
 
 
-def _files(entries: Sequence[Entry]) -> set[str]:
-    return {name for entry in entries for name in entry.files}
-
-
-def _leftovers(names: Iterable[str], kept: set[str]) -> list[str]:
+def _leftovers(names: Iterable[str], entries: Sequence[Entry]) -> list[str]:
     """Returns the files of dropped checkpoints and unfinished saves, and nothing else."""
-    ours = [name for name in names if SHARD.fullmatch(name) or _DRAFT.fullmatch(name)]
-    return [name for name in ours if name not in kept]
+    kept = {stem for entry in entries for stem in entry.stems}
+    others = [name for name in names if manifests.stem(name) not in kept]
+    return [name for name in others if SHARD.fullmatch(name) or _DRAFT.fullmatch(name)]

@@ -41,16 +41,19 @@ def whole_file(
 
 @contextlib.contextmanager
 def whole_file_in(
-    folder: int | None, path: str, *, mode: int = 0o666, replace: bool = True
+    folder: int | None, path: str, *, mode: int = 0o666, replace: bool = True, token: str = ""
 ) -> Iterator[BinaryIO]:
-    """Like `whole_file`, for a path from an open folder. It follows no link at its end."""
+    """Like `whole_file`, for a path from an open folder. It follows no link at its end.
+
+    With a `token`, it goes on with the draft that `open_draft` has begun.
+    """
     parent, name = os.path.split(path)
-    draft = os.path.join(parent, f".{name[:50]}.{secrets.token_hex(4)}.tmp")
+    draft = os.path.join(parent, draft_name(name, token or secrets.token_hex(4)))
     old = _status(folder, path)
     # Whoever opens the draft while it is more public than the old file can go on reading it.
-    opener = functools.partial(os.open, mode=mode if old is None else 0o600, dir_fd=folder)
+    opener = functools.partial(_open, mode=mode if old is None else 0o600, folder=folder)
     try:
-        with open(draft, "xb", opener=opener) as file:
+        with open(draft, "r+b" if token else "xb", opener=opener) as file:
             yield file
             file.flush()
             if old := _status(folder, path) or old:
@@ -61,6 +64,17 @@ def whole_file_in(
         with contextlib.suppress(OSError):
             os.unlink(draft, dir_fd=folder)
     sync_folder(folder, parent)
+
+
+def draft_name(name: str, token: str) -> str:
+    return f".{name[:50]}.{token}.tmp"
+
+
+def open_draft(folder: int, name: str, token: str, *, is_new: bool) -> BinaryIO:
+    """Opens a draft that several processes write. NFS then sends only what each has written."""
+    mode = 0o600 if _status(folder, name) else 0o666
+    flags = os.O_WRONLY | (os.O_CREAT | os.O_EXCL if is_new else 0)
+    return open(_open(draft_name(name, token), flags, mode, folder), "wb")
 
 
 def sync(descriptor: int) -> None:
@@ -87,6 +101,10 @@ def readable(folder: int | None, path: str = "") -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _open(path: str, flags: int, mode: int, folder: int | None) -> int:
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), mode, dir_fd=folder)
 
 
 def _status(folder: int | None, path: str) -> os.stat_result | None:

@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
-from farhand_core.files.drafts import readable, sync_folder, whole_file_in
+from farhand_core.files.drafts import draft_name, open_draft, readable, sync_folder, whole_file_in
 from farhand_core.files.roots import Root, Source, changed, outside
 
 # With O_PATH, passing through a folder needs no right to list it.
@@ -25,6 +25,8 @@ _LOCK_PAUSE = 0.01
 class Folder(Root):
     """Follows a link only if it ends inside the folder."""
 
+    has_drafts = True
+
     def __init__(self, path: str) -> None:
         self._path = PurePath(os.path.realpath(os.path.expanduser(path)))
         if not os.path.isdir(self._path):
@@ -32,8 +34,7 @@ class Folder(Root):
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[Source]:
-        *folders, name = self._resolve(path) or ["."]
-        with self._entered(folders) as folder:
+        with self._beside(path) as (folder, name):
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         try:
@@ -44,10 +45,25 @@ class Folder(Root):
             os.close(descriptor)
 
     @contextlib.contextmanager
-    def create(self, path: str) -> Iterator[BinaryIO]:
-        *folders, name = self._resolve(path) or ["."]
-        with self._entered(folders, create=True) as folder, whole_file_in(folder, name) as file:
+    def create(self, path: str, *, is_private: bool = False) -> Iterator[BinaryIO]:
+        with (
+            self._beside(path, create=True) as (folder, name),
+            whole_file_in(folder, name, mode=0o600 if is_private else 0o666) as file,
+        ):
             yield file
+
+    def draft(self, path: str, token: str, *, is_new: bool = False) -> BinaryIO:
+        with self._beside(path, create=is_new) as (folder, name):
+            return open_draft(folder, name, token, is_new=is_new)
+
+    @contextlib.contextmanager
+    def finish(self, path: str, token: str) -> Iterator[BinaryIO]:
+        with self._beside(path) as (folder, name), whole_file_in(folder, name, token=token) as file:
+            yield file
+
+    def discard(self, path: str, token: str) -> None:
+        with self._beside(path) as (folder, name):
+            os.unlink(draft_name(name, token), dir_fd=folder)
 
     def names(self, folder: str) -> list[str]:
         with self._entered(self._resolve(folder)) as entered, readable(entered) as descriptor:
@@ -68,6 +84,13 @@ class Folder(Root):
             finally:  # closing would not do, if the process has forked meanwhile
                 with contextlib.suppress(OSError):
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def _beside(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+        """Gives the folder of a file, and its name there."""
+        *folders, name = self._resolve(path) or ["."]
+        with self._entered(folders, create=create) as folder:
+            yield folder, name
 
     def _resolve(self, path: str) -> list[str]:
         """Returns the steps from the root to `path`, none of which is a link."""
@@ -101,6 +124,7 @@ class _File(Source):
             raise FileError("it is not a regular file")
         self.size = status.st_size
         self._written_at = status.st_mtime_ns
+        self.stamp = hash((status.st_ino, status.st_size, status.st_mtime_ns))
         self._descriptor = descriptor
         self._root = root
 

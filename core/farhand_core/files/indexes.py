@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import CorruptFileError, InvalidArgumentError
-from farhand_core.files.layouts import Advance, Reader
+from farhand_core.files.layouts import Advance, Reader, Region
 from farhand_core.files.roots import Source, clean, naming
 from farhand_core.specs import TensorSpec
 
@@ -22,6 +22,8 @@ class IndexReader:
         open_shard: Takes the path from the index's folder, and keeps the shard open.
     """
 
+    is_checked = False
+
     def __init__(self, source: Source, open_shard: Callable[[str], Reader]) -> None:
         self._files = _weight_map(source)
         self._open_shard = open_shard
@@ -34,9 +36,9 @@ class IndexReader:
         with self._shard_of(key) as shard:
             return shard.spec(key)
 
-    def read(self, key: str, rows: range | None, advance: Advance) -> Array:
+    def read(self, key: str, region: Region, advance: Advance) -> Array:
         with self._shard_of(key) as shard:
-            return shard.read(key, rows, advance)
+            return shard.read(key, region, advance)
 
     @contextlib.contextmanager
     def _shard_of(self, key: str) -> Iterator[Reader]:

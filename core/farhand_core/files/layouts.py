@@ -1,12 +1,14 @@
-"""An array as bytes in a file: reading all or some of its rows, and writing it piece by piece."""
+"""An array as bytes in a file: reading all or a region of it, and writing it piece by piece."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import IO, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,18 +19,44 @@ from farhand_core.specs import TensorSpec
 Advance: TypeAlias = Callable[[int], None]
 """Takes the number of bytes that have just been moved."""
 
+Region: TypeAlias = tuple[range, ...]
+"""The positions along each of a tensor's first axes. The other axes are whole."""
+
+Outline: TypeAlias = Callable[
+    [Mapping[str, TensorSpec], Iterable[memoryview] | None], tuple[bytes, dict[str, int]]
+]
+"""Returns a file's header, and where each tensor starts after it. It may read the data that it is
+given, and without any returns a header of the same length."""
+
 _PIECE = 32 << 20
 _SMALL_GAP = 4096  # a disk reads whole pages, so skipping less than one saves nothing
 
 
 class Reader(Protocol):
-    """An open file of some format. `spec` raises `InvalidTypeError` for what is not a tensor."""
+    """An open file of some format. `spec` raises `InvalidTypeError` for what is not a tensor.
+
+    Attributes:
+        is_checked: Whether any region is compared with checksums as it is read.
+    """
+
+    is_checked: bool
 
     def keys(self) -> list[str]: ...
 
     def spec(self, key: str) -> TensorSpec: ...
 
-    def read(self, key: str, rows: range | None, advance: Advance) -> Array: ...
+    def read(self, key: str, region: Region, advance: Advance) -> Array: ...
+
+
+class Contents(NamedTuple):
+    """A tensor to write. Each call of `pieces` yields its bytes in C order."""
+
+    spec: TensorSpec
+    pieces: Callable[[], Iterator[memoryview]]
+
+    @classmethod
+    def of(cls, array: Array) -> Contents:
+        return cls(TensorSpec(array.shape, array.dtype), functools.partial(pieces, array))
 
 
 class Window(Source):
@@ -57,30 +85,35 @@ class Layout:
     is_fortran: bool = False
     is_swapped: bool = False
 
-    def read(self, source: Source, rows: range | None, advance: Advance) -> Array:
-        """Returns a new array of `rows`, which are within the first axis, or else of everything."""
-        shape = self.spec.shape if rows is None else (len(rows), *self.spec.shape[1:])
-        array = np.empty(shape, self.spec.dtype, order="F" if self.is_fortran else "C")
+    def read(self, source: Source, region: Region, advance: Advance) -> Array:
+        """Returns a new array of a region."""
+        order = -1 if self.is_fortran else 1
+        shape = self.spec.shape[::order]
+        region = (*region, *map(range, self.spec.shape[len(region) :]))[::order]
+        array = np.empty(list(map(len, region)), self.spec.dtype)
         if array.size:
-            self._fill(_bytes_of(array.T if self.is_fortran else array), source, rows, advance)
+            _fill(_bytes_of(array), source, self.offset, shape, region, array.itemsize, advance)
+        array = array.T if self.is_fortran else array
         return array.byteswap(inplace=True) if self.is_swapped else array
 
-    def _fill(self, target: Array, source: Source, rows: range | None, advance: Advance) -> None:
-        if rows is None:
-            _read_run(source, self.offset, target, advance)
-            return
-        # In Fortran order, each column is a little array of its own, whose rows are single items.
-        columns = math.prod(self.spec.shape[1:]) if self.is_fortran else 1
-        column_bytes = self.spec.nbytes // columns
-        row_bytes = column_bytes // self.spec.shape[0]
-        first = self.offset + min(rows[0], rows[-1]) * row_bytes
-        if rows.step == 1:
-            _read_runs(source, first, column_bytes, target.reshape(columns, -1), advance)
-            return
-        for number, column in enumerate(target.reshape(columns, len(rows), row_bytes)):
-            runs = column if rows.step > 0 else column[::-1]
-            stride = abs(rows.step) * row_bytes
-            _read_runs(source, first + number * column_bytes, stride, runs, advance)
+
+def is_whole(region: Region, shape: tuple[int, ...]) -> bool:
+    return region == tuple(map(range, shape[: len(region)]))
+
+
+def bands(spec: TensorSpec) -> Iterator[Region]:
+    """Cuts a tensor into regions that follow each other in C order, and fit in memory."""
+    steps, room = [], max(1, _PIECE // spec.dtype.itemsize)
+    for size in reversed(spec.shape):
+        steps.append(step := max(1, min(size, room)))
+        room = room // step if step == size else 1
+    return itertools.product(*map(_ranges, spec.shape, reversed(steps)))
+
+
+def write_pieces(file: IO[bytes], contents: Contents, advance: Advance) -> None:
+    for piece in contents.pieces():
+        file.write(piece)
+        advance(len(piece))
 
 
 def pieces(array: Array) -> Iterator[memoryview]:
@@ -96,9 +129,8 @@ def pieces(array: Array) -> Iterator[memoryview]:
             yield from pieces(array[start : start + step])
 
 
-def checksum(array: Array) -> int:
-    """Returns the CRC-32 of an array's bytes in C order."""
-    crc = 0
+def checksum(array: Array, crc: int = 0) -> int:
+    """Returns the CRC-32 of an array's bytes in C order, going on from `crc`."""
     for piece in pieces(array):
         crc = zlib.crc32(piece, crc)
     return crc
@@ -106,6 +138,35 @@ def checksum(array: Array) -> int:
 
 def _bytes_of(contiguous: Array) -> Array:
     return contiguous.reshape(-1).view(np.uint8)
+
+
+def _ranges(size: int, step: int) -> list[range]:
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _fill(
+    target: Array,
+    source: Source,
+    offset: int,
+    shape: tuple[int, ...],
+    region: Region,
+    item_bytes: int,
+    advance: Advance,
+) -> None:
+    """Reads a region of an array in C order, in runs that are as long as can be."""
+    strides = [math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape))]
+    axes = list(zip(region, strides, strict=True))
+    length = item_bytes
+    while axes and axes[-1][1] == length and (axes[-1][0].step == 1 or len(axes[-1][0]) == 1):
+        positions, stride = axes.pop()
+        offset += positions[0] * stride
+        length *= len(positions)
+    *outer, (rows, stride) = axes or [(range(1), length)]
+    offset += min(rows[0], rows[-1]) * stride
+    starts = itertools.product(*([at * step for at in positions] for positions, step in outer))
+    for start, runs in zip(starts, target.reshape(-1, len(rows), length), strict=True):
+        ordered = runs if rows.step > 0 else runs[::-1]
+        _read_runs(source, offset + sum(start), abs(rows.step) * stride, ordered, advance)
 
 
 def _read_run(source: Source, offset: int, target: Array, advance: Advance) -> None:

@@ -20,6 +20,9 @@ from farhand_core.specs import TensorSpec
 
 NAME = "checkpoint.json"
 VERSION = 2
+INLINE = 3
+"""Only so many of the last checkpoints list their variables in the manifest itself."""
+
 MAX_BYTES = 256 << 20
 SHARD = re.compile(r"step-\d+-[0-9a-f]{8}-\d+\.safetensors")
 
@@ -27,12 +30,16 @@ _FORMAT = "farhand-checkpoint"
 
 
 class Part(NamedTuple):
-    """A variable's value on one device. Only one on a parallel device has several."""
+    """A variable's value, or the shard of it that starts at `offset`.
+
+    A value's shards are listed in C order. Only a variable on a parallel device has several values.
+    """
 
     file: str
     key: str
     spec: TensorSpec
     crc32: int
+    offset: tuple[int, ...] = ()
 
 
 class Stream(NamedTuple):
@@ -52,6 +59,8 @@ class Entry:
         keep: How many of its run's checkpoints were to stay when it was saved.
         optimizer: The kind of optimiser whose state it holds.
         settings: For each of its numbers that the run had changed, the first and the last value.
+        generators: How far each had got, by name.
+        index: If set, the file that has its `variables`, which are then empty here.
         stored: The JSON that it was read from.
     """
 
@@ -62,11 +71,35 @@ class Entry:
     optimizer: str | None
     settings: dict[str, tuple[float, float]]
     random: Stream | None
+    generators: dict[str, Stream] = dataclasses.field(default_factory=dict)
+    index: str | None = None
     stored: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def files(self) -> set[str]:
-        return {part.file for parts in self.variables.values() for part in parts}
+        """Those that the manifest itself names."""
+        named = {part.file for parts in self.variables.values() for part in parts}
+        return {self.index} if self.index else named
+
+    @property
+    def stems(self) -> set[str]:
+        """What the names of all its files start with."""
+        return {*map(stem, self.files), *(self.stored["stems"] if self.index else ())}
+
+    def as_index(self) -> bytes:
+        return json.dumps((self.stored or _as_json(self))["variables"]).encode()
+
+    def with_index(self, file: str) -> Entry:
+        """Returns what stays in the manifest once `file` has `as_index()`."""
+        stored = self.stored or _as_json(self)
+        return _as_entry({**stored, "variables": {}, "index": file, "stems": sorted(self.stems)})
+
+    def with_variables(self, index: bytes) -> Entry:
+        return _as_entry({**self.stored, "variables": json.loads(index), "index": None})
+
+
+def stem(file: str) -> str:
+    return file.rpartition("-")[0]
 
 
 def shard_name(step: int, attempt: int, number: int) -> str:
@@ -150,6 +183,7 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "optimizer": entry.optimizer,
         "settings": entry.settings,
         "random": entry.random and entry.random._asdict(),
+        "generators": {name: stream._asdict() for name, stream in entry.generators.items()},
         "variables": {
             name: list(map(_part_as_json, parts)) for name, parts in entry.variables.items()
         },
@@ -158,7 +192,8 @@ def _as_json(entry: Entry) -> dict[str, Any]:
 
 def _part_as_json(part: Part) -> dict[str, Any]:
     spec = {"shape": part.spec.shape, "dtype": dtypes.name_of(part.spec.dtype)}
-    return {"file": part.file, "key": part.key, **spec, "crc32": part.crc32}
+    offset = {"offset": part.offset} if part.offset else {}
+    return {"file": part.file, "key": part.key, **spec, "crc32": part.crc32, **offset}
 
 
 def _as_entry(stored: Any) -> Entry:
@@ -172,13 +207,24 @@ def _as_entry(stored: Any) -> Entry:
         settings={
             name: (first, last) for name, (first, last) in stored.get("settings", {}).items()
         },
-        random=Stream(*(int(random[field]) for field in Stream._fields)) if random else None,
+        random=_as_stream(random) if random else None,
+        generators={name: _as_stream(x) for name, x in stored.get("generators", {}).items()},
+        index=_as_file(stored["index"]) if stored.get("index") else None,
         stored=stored,
     )
 
 
+def _as_stream(stream: Any) -> Stream:
+    return Stream(int(stream["key"]), int(stream["draws"]), int(stream["rank"]))
+
+
+def _as_file(name: str) -> str:
+    if not SHARD.fullmatch(name):
+        raise ValueError(f"{name!r} is not the name of a checkpoint's file")
+    return name
+
+
 def _as_part(part: Any) -> Part:
-    if not SHARD.fullmatch(part["file"]):
-        raise ValueError(f"{part['file']!r} is not the name of a checkpoint's file")
     spec = TensorSpec(map(int, part["shape"]), dtypes.from_name(part["dtype"]))
-    return Part(part["file"], str(part["key"]), spec, int(part["crc32"]))
+    offset = tuple(map(int, part.get("offset", ())))
+    return Part(_as_file(part["file"]), str(part["key"]), spec, int(part["crc32"]), offset)

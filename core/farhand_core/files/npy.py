@@ -8,7 +8,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, cast
 
 import numpy as np
@@ -16,7 +16,15 @@ import numpy as np
 from farhand_core import dtypes
 from farhand_core.dtypes import Array
 from farhand_core.errors import CorruptFileError, FarhandError, InvalidTypeError
-from farhand_core.files.layouts import Advance, Layout, Window, pieces
+from farhand_core.files.layouts import (
+    Advance,
+    Contents,
+    Layout,
+    Region,
+    Window,
+    is_whole,
+    write_pieces,
+)
 from farhand_core.files.roots import Source, naming
 from farhand_core.specs import TensorSpec
 
@@ -37,6 +45,8 @@ _BFLOAT16 = "<V2"
 
 
 class NpyReader:
+    is_checked = False
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._layout = _read_header(source)
@@ -47,15 +57,18 @@ class NpyReader:
     def spec(self, key: str) -> TensorSpec:
         return self._layout.spec
 
-    def read(self, key: str, rows: range | None, advance: Advance) -> Array:
-        return self._layout.read(self._source, rows, advance)
+    def read(self, key: str, region: Region, advance: Advance) -> Array:
+        return self._layout.read(self._source, region, advance)
 
 
 class NpzReader:
     """Looks at a member only when it is asked for, so one that is pickled spoils no other."""
 
+    is_checked = False
+
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._begun: dict[str, tuple[Source, Layout]] = {}
         with _zip_errors():
             self._archive = zipfile.ZipFile(_Stream(source))
         self._members = {
@@ -82,10 +95,19 @@ class NpzReader:
                 pass  # its CRC tells a damaged array from what never was one
             raise InvalidTypeError("it holds no array")
 
-    def read(self, key: str, rows: range | None, advance: Advance) -> Array:
-        is_whole = rows is None or rows == range(self.spec(key).shape[0])
-        with naming(key), self._opened(self._members[key], is_whole=is_whole) as member:
-            return _read_header(member).read(member, rows, advance)
+    def read(self, key: str, region: Region, advance: Advance) -> Array:
+        if not region or is_whole(region, self.spec(key).shape):
+            with naming(key), self._opened(self._members[key], is_whole=True) as member:
+                return _read_header(member).read(member, region, advance)
+        with naming(key):
+            if key not in self._begun:  # or each region would be inflated from the start
+                self._closing = contextlib.ExitStack()
+                member = self._closing.enter_context(
+                    self._opened(self._members[key], is_whole=False)
+                )
+                self._begun = {key: (member, _read_header(member))}
+            member, layout = self._begun[key]
+            return layout.read(member, region, advance)
 
     def _is_array(self, member: zipfile.ZipInfo) -> bool:
         with contextlib.suppress(InvalidTypeError), self._opened(member, is_whole=False) as source:
@@ -134,21 +156,27 @@ class NpzReader:
         return start
 
 
-def write_npy(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
-    (array,) = arrays.values()
-    descr = _BFLOAT16 if dtypes.is_bfloat16(array.dtype) else array.dtype.str
-    header = {"descr": descr, "fortran_order": False, "shape": array.shape}
-    np.lib.format.write_array_header_1_0(file, header)
-    for piece in pieces(array):
-        file.write(piece)
-        advance(len(piece))
+def outline(
+    specs: Mapping[str, TensorSpec], data: Iterable[memoryview] | None
+) -> tuple[bytes, dict[str, int]]:
+    ((key, spec),) = specs.items()
+    descr = _BFLOAT16 if dtypes.is_bfloat16(spec.dtype) else spec.dtype.str
+    fields = {"descr": descr, "fortran_order": False, "shape": spec.shape}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue(), {key: 0}
 
 
-def write_npz(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
+def write_npy(file: IO[bytes], tensors: Mapping[str, Contents], advance: Advance) -> None:
+    (contents,) = tensors.values()
+    file.write(outline({ONLY_KEY: contents.spec}, None)[0])
+    write_pieces(file, contents, advance)
+
+
+def write_npz(file: IO[bytes], tensors: Mapping[str, Contents], advance: Advance) -> None:
     with zipfile.ZipFile(file, "w") as archive:
-        for key, array in arrays.items():
+        for key, contents in tensors.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                write_npy(member, {key: array}, advance)
+                write_npy(member, {key: contents}, advance)
 
 
 def _has_magic(source: Source) -> bool:

@@ -14,9 +14,14 @@ _MAX_PATH_LENGTH = 4096
 
 
 class Source(abc.ABC):
-    """Bytes that can be read in any order: an open file, or a part of one."""
+    """Bytes that can be read in any order: an open file, or a part of one.
+
+    Attributes:
+        stamp: Differs between the versions of a file in a folder.
+    """
 
     size: int
+    stamp = 0
 
     @abc.abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
@@ -41,16 +46,20 @@ class Root(abc.ABC):
     Attributes:
         bytes_read: What has come from the disk or the network, so without a cache's hits.
         is_remote: Whether opening a file takes requests to a server.
+        has_drafts: Whether several processes can write to one file, with `draft`.
     """
 
     bytes_read = 0
     is_remote = False
+    has_drafts = False
 
     @abc.abstractmethod
     def open(self, path: str) -> contextlib.AbstractContextManager[Source]: ...
 
     @abc.abstractmethod
-    def create(self, path: str) -> contextlib.AbstractContextManager[BinaryIO]:
+    def create(
+        self, path: str, *, is_private: bool = False
+    ) -> contextlib.AbstractContextManager[BinaryIO]:
         """Writes a file that appears whole if the `with` block succeeds, and else not at all."""
 
     @abc.abstractmethod
@@ -63,6 +72,19 @@ class Root(abc.ABC):
     @abc.abstractmethod
     def locked(self, folder: str) -> contextlib.AbstractContextManager[None]:
         """Lets those who ask for the same folder take turns. A holder that stalls is passed."""
+
+    def draft(
+        self, path: str, token: str, *, is_new: bool = False
+    ) -> contextlib.AbstractContextManager[BinaryIO]:
+        """Opens for writing what is to become `path`."""
+        raise NotImplementedError
+
+    def finish(self, path: str, token: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """Like `create`, but the file starts as that draft, and can be read."""
+        raise NotImplementedError
+
+    def discard(self, path: str, token: str) -> None:
+        raise NotImplementedError
 
     def has_conditional_writes(self) -> bool:
         return False

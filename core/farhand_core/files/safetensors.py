@@ -11,7 +11,7 @@ import json
 import math
 import operator
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ import numpy as np
 from farhand_core import dtypes, errors
 from farhand_core.dtypes import Array
 from farhand_core.files.checksums import Checked, Checksums
-from farhand_core.files.layouts import Advance, Layout, Window, pieces
+from farhand_core.files.layouts import Advance, Contents, Layout, Region, Window, write_pieces
 from farhand_core.files.roots import Source
 from farhand_core.specs import TensorSpec
 
@@ -76,7 +76,8 @@ class SafetensorsReader:
             self._pairs = set(json.loads(metadata.get(_PAIRS, "[]")))
             nbytes = _data_size(self._entries)
             self._data: Source = Window(source, 8 + length, nbytes)
-            if header.startswith(_OWN_START):
+            self.is_checked = header.startswith(_OWN_START)
+            if self.is_checked:
                 if metadata.pop(_HEADER_CHECKSUM, None) != _checksum(metadata, self._entries):
                     raise ValueError("it doesn't match its checksum")
                 self._data = Checked(self._data, Checksums.parse(metadata[_DATA_CHECKSUMS], nbytes))
@@ -106,41 +107,48 @@ class SafetensorsReader:
                 f"{key!r} has a shape that no tensor can: {error}"
             ) from None
 
-    def read(self, key: str, rows: range | None, advance: Advance) -> Array:
+    def read(self, key: str, region: Region, advance: Advance) -> Array:
         entry, spec = self._entries[key], self.spec(key)
         offset = entry["data_offsets"][0]
         try:
             if not entry["dtype"].startswith("F8"):
-                return Layout(spec, offset).read(self._data, rows, advance)
+                return Layout(spec, offset).read(self._data, region, advance)
             layout = Layout(TensorSpec(spec.shape, dtypes.uint8), offset)
-            narrow = layout.read(self._data, rows, lambda count: advance(count * 2))
+            narrow = layout.read(self._data, region, lambda count: advance(count * 2))
             return narrow.view(np.dtype(_TYPES[entry["dtype"]].name)).astype(spec.dtype)
         except errors.CorruptFileError as error:
             raise errors.translate(error, repr(key)) from None
 
 
-def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Advance) -> None:
-    if _METADATA in arrays:
+def write(file: IO[bytes], tensors: Mapping[str, Contents], advance: Advance) -> None:
+    specs = {key: contents.spec for key, contents in tensors.items()}
+    ordered = [tensors[key] for key in _order(specs)]
+    file.write(outline(specs, (piece for each in ordered for piece in each.pieces()))[0])
+    for contents in ordered:
+        write_pieces(file, contents, advance)
+
+
+def outline(
+    specs: Mapping[str, TensorSpec], data: Iterable[memoryview] | None
+) -> tuple[bytes, dict[str, int]]:
+    if _METADATA in specs:
         raise errors.InvalidArgumentError(f"safetensors keeps the key {_METADATA!r} for itself")
-    # With the widest items first, each tensor is aligned for a reader that maps the file.
-    order = sorted(arrays, key=lambda key: -arrays[key].itemsize)
-    entries: dict[str, Any] = dict.fromkeys(arrays)
+    entries: dict[str, Any] = dict.fromkeys(specs)
     end = 0
-    for key in order:
-        array = arrays[key]
-        is_pairs = array.dtype == dtypes.complex128
+    for key in _order(specs):
+        spec = specs[key]
+        is_pairs = spec.dtype == dtypes.complex128
         entries[key] = {
-            "dtype": "F64" if is_pairs else _CODES[dtypes.name_of(array.dtype)],
-            "shape": [*array.shape, 2] if is_pairs else array.shape,
-            "data_offsets": [end, end + array.nbytes],
+            "dtype": "F64" if is_pairs else _CODES[dtypes.name_of(spec.dtype)],
+            "shape": [*spec.shape, 2] if is_pairs else spec.shape,
+            "data_offsets": [end, end + spec.nbytes],
         }
-        end += array.nbytes
+        end += spec.nbytes
     # `transformers` refuses metadata with no format, and takes a file without any for this one.
     metadata = {"format": "pt"}
-    if pairs := [key for key in arrays if arrays[key].dtype == dtypes.complex128]:
+    if pairs := [key for key in specs if specs[key].dtype == dtypes.complex128]:
         metadata[_PAIRS] = json.dumps(pairs)
-    data = (piece for key in order for piece in pieces(arrays[key]))
-    metadata[_DATA_CHECKSUMS] = str(Checksums.of(data, end))
+    metadata[_DATA_CHECKSUMS] = str(Checksums.of(data or (), end))
     metadata[_HEADER_CHECKSUM] = _checksum(metadata, entries)
     header = _OWN_START + _encode({_METADATA: metadata, **entries}).removeprefix(b"{")
     header += b" " * (-len(header) % 8)
@@ -149,11 +157,13 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, Array], advance: Adv
             f"its header would be over the format's limit of {_MAX_HEADER_BYTES} bytes. "
             "Spread the tensors over several files"
         )
-    file.write(len(header).to_bytes(8, "little") + header)
-    for key in order:
-        for piece in pieces(arrays[key]):
-            file.write(piece)
-            advance(len(piece))
+    offsets = {key: entry["data_offsets"][0] for key, entry in entries.items()}
+    return len(header).to_bytes(8, "little") + header, offsets
+
+
+def _order(specs: Mapping[str, TensorSpec]) -> list[str]:
+    """With the widest items first, each tensor is aligned for a reader that maps the file."""
+    return sorted(specs, key=lambda key: -specs[key].dtype.itemsize)
 
 
 def _encode(value: Any) -> bytes:

@@ -70,7 +70,7 @@ class Store(Root):
             file.check_unchanged()
 
     @contextlib.contextmanager
-    def create(self, path: str) -> Iterator[BinaryIO]:
+    def create(self, path: str, *, is_private: bool = False) -> Iterator[BinaryIO]:
         if self._is_http:
             raise UnsupportedError("files can be read over HTTP, but not written")
         full = self._full(path)

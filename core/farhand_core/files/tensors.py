@@ -5,33 +5,20 @@ from __future__ import annotations
 import contextlib
 import posixpath
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from farhand_core import errors
 from farhand_core.dtypes import Array
-from farhand_core.files import access, npy, safetensors
+from farhand_core.files import access
+from farhand_core.files.formats import INDEX, format_of
 from farhand_core.files.indexes import IndexReader
-from farhand_core.files.layouts import Advance, Reader, checksum
+from farhand_core.files.layouts import Contents, Reader, Region, bands, checksum, is_whole
 from farhand_core.files.roots import Root, Source, suffix_of
 from farhand_core.files.visits import Visits
 from farhand_core.specs import TensorSpec
 
 _LISTED = 8
-_INDEX = ".json"
-_PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
-
-
-class _Format(NamedTuple):
-    reader: Callable[[Source], Reader]
-    write: Callable[[IO[bytes], Mapping[str, Array], Advance], None]
-
-
-_FORMATS = {
-    ".npy": _Format(npy.NpyReader, npy.write_npy),
-    ".npz": _Format(npy.NpzReader, npy.write_npz),
-    ".safetensors": _Format(safetensors.SafetensorsReader, safetensors.write_safetensors),
-}
 
 # How files start that are often found under another's name: the name that they should have, if
 # any, and what they are.
@@ -51,24 +38,29 @@ _IMPOSTORS = {
 
 
 class Wanted(NamedTuple):
-    """A tensor to load. `spec` is of all its rows, and `crc32` of the rows that are loaded."""
+    """A tensor to load. `spec` and `crc32` are of all of it."""
 
     key: str
     spec: TensorSpec
-    rows: range | None
+    region: Region
     crc32: int | None
 
 
 class Listing(NamedTuple):
-    """A file's tensors, and for each other member the reason why it is not one."""
+    """A file's tensors, and for each other member the reason why it is not one.
+
+    `stamp` changes when a file in a folder does. One at a URL is watched as it is read.
+    """
 
     specs: dict[str, TensorSpec]
     others: dict[str, str]
+    stamp: int = 0
 
 
 class _Opened(NamedTuple):
     reader: Reader
     is_remote: bool
+    sources: list[Source]
 
 
 _visits = Visits[_Opened]()
@@ -88,7 +80,7 @@ def describe(path: str, keys: Sequence[str] | None, ticket: int | None = None) -
                     raise
                 listing.others[key] = str(error)
         visit.goes_on = ticket is not None and visit.value.is_remote and bool(listing.specs)
-    return listing
+    return listing._replace(stamp=sum(source.stamp for source in visit.value.sources))
 
 
 def load(path: str, wanted: Sequence[Wanted], ticket: int, *, is_last: bool = True) -> list[Array]:
@@ -103,9 +95,15 @@ def load(path: str, wanted: Sequence[Wanted], ticket: int, *, is_last: bool = Tr
         # In the file's order, which lets a disk or a cache read ahead.
         places = {key: place for place, key in enumerate(reader.keys())}
         for number in sorted(range(len(wanted)), key=lambda number: places[wanted[number].key]):
-            key, _, rows, crc32 = wanted[number]
-            arrays[number] = reader.read(key, rows, advance)
-            if crc32 is not None and checksum(arrays[number]) != crc32:
+            key, spec, region, crc32 = wanted[number]
+            arrays[number] = reader.read(key, region, advance)
+            if crc32 is None:
+                continue
+            if is_whole(region, spec.shape):
+                found_crc32 = checksum(arrays[number])
+            else:
+                found_crc32 = crc32 if reader.is_checked else _checksum_in(reader, key)
+            if found_crc32 != crc32:
                 raise errors.CorruptFileError(f"{key!r} doesn't match its checksum")
         visit.goes_on = not is_last
     return [arrays[number] for number in range(len(wanted))]
@@ -113,32 +111,41 @@ def load(path: str, wanted: Sequence[Wanted], ticket: int, *, is_last: bool = Tr
 
 def save(path: str, arrays: Mapping[str, Array], ticket: int) -> None:
     with access.located(path) as (root, place):
-        write = _format(path).write
+        write = format_of(path).write
         with access.counting(ticket) as advance, root.create(place) as file:
-            write(file, arrays, advance)
+            write(file, {key: Contents.of(array) for key, array in arrays.items()}, advance)
+
+
+def _checksum_in(reader: Reader, key: str) -> int:
+    crc32 = 0
+    for band in bands(reader.spec(key)):
+        crc32 = checksum(reader.read(key, band, lambda _: None), crc32)
+    return crc32
 
 
 def _open(path: str) -> Generator[_Opened]:
     # The shards stay open with their index, so that a change in any is noticed at the end.
     with access.located(path) as (root, place), contextlib.ExitStack() as files:
+        sources: list[Source] = []
 
         def open_shard(name: str) -> Reader:
             beside = posixpath.join(posixpath.dirname(place), name)
-            return files.enter_context(_reading(root, beside, name))
+            return files.enter_context(_reading(root, beside, name, sources))
 
-        if suffix_of(path) == _INDEX:
-            source = files.enter_context(root.open(place))
-            with _unmasking(source, _INDEX):
+        if suffix_of(path) == INDEX:
+            sources.append(source := files.enter_context(root.open(place)))
+            with _unmasking(source, INDEX):
                 reader: Reader = IndexReader(source, open_shard)
         else:
-            reader = files.enter_context(_reading(root, place, path))
-        yield _Opened(reader, root.is_remote)
+            reader = files.enter_context(_reading(root, place, path, sources))
+        yield _Opened(reader, root.is_remote, sources)
 
 
 @contextlib.contextmanager
-def _reading(root: Root, place: str, name: str) -> Iterator[Reader]:
-    kind = _format(name)
+def _reading(root: Root, place: str, name: str, sources: list[Source]) -> Iterator[Reader]:
+    kind = format_of(name)
     with root.open(place) as source:
+        sources.append(source)
         with _unmasking(source, suffix_of(name)):
             reader = kind.reader(source)
         yield reader
@@ -162,20 +169,3 @@ def _check_has(reader: Reader, keys: Sequence[str]) -> None:
     if missing := set(keys).difference(known):
         listed = ", ".join(map(repr, known[:_LISTED])) + (", ..." if len(known) > _LISTED else "")
         raise errors.NotFoundError(f"it has no tensor {min(missing)!r}, only {listed or 'none'}")
-
-
-def _format(path: str) -> _Format:
-    suffix = suffix_of(path)
-    if suffix in _FORMATS:
-        return _FORMATS[suffix]
-    if "?" in path and suffix_of(path.partition("?")[0]) in (*_FORMATS, _INDEX):
-        why = "a query goes only with a whole HTTP URL, such as a worker's --data-root"
-    elif suffix == _INDEX:
-        why = "the index of a sharded model can be loaded, but not saved"
-    elif suffix in _PICKLES:
-        why = f"a {suffix} file is usually pickled, and those are never loaded"
-    else:
-        why = "the ending tells the format"
-    raise errors.InvalidArgumentError(
-        f"a file of tensors ends in one of {', '.join(_FORMATS)}: {why}"
-    )

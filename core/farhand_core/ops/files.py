@@ -6,6 +6,7 @@ A `ticket` is a number of the client's choice, by which it can ask how far the o
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -14,15 +15,24 @@ import numpy as np
 
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
-from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.errors import (
+    FarhandError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    OutOfRangeError,
+)
 from farhand_core.files.roots import suffix_of
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.operands import check_tensor
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import Box, TensorSpec
 
-Stored: TypeAlias = tuple[str, tuple[int, ...], DType, int | None, int | None]
-"""A tensor's key, shape and dtype in a file, how many rows to load if not all, and its CRC-32."""
+Stored: TypeAlias = tuple[str, tuple[int, ...], DType, tuple[int, ...], int | None]
+"""A tensor's key, shape and dtype in a file, how many positions to load along each of its first
+axes, and its CRC-32."""
+
+Placed: TypeAlias = tuple[int, tuple[int, ...], Box]
+"""The number that `BEGIN_FILE` gave a tensor, its whole shape, and a box of it."""
 
 _BYTES = TensorSpec((None,), dtypes.uint8)
 _DONE = TensorSpec((0,), dtypes.bool_)
@@ -67,14 +77,15 @@ def _describe(
 ) -> Any:
     from farhand_core.files import tensors
 
-    specs, others = tensors.describe(path, keys, ticket)
+    specs, others, stamp = tensors.describe(path, keys, ticket)
     listing = {key: (spec.shape, dtypes.name_of(spec.dtype)) for key, spec in specs.items()}
-    return _as_tensor(xp, json.dumps([listing, others]).encode())
+    return _as_tensor(xp, json.dumps([listing, others, stamp]).encode())
 
 
 DESCRIBE = _file_op("describe_file", _describe_infer, _describe)
-"""Gives JSON with the shape and dtype of each tensor in a file, or of those among `keys`, and then
-why each other member is no tensor. Its operand, if any, is the ticket of a load that follows."""
+"""Gives JSON with the shape and dtype of each tensor in a file, or of those among `keys`, then why
+each other member is no tensor, and then the file's stamp. Its operand, if any, is the ticket of a
+load that follows."""
 
 
 def _load_infer(
@@ -86,11 +97,10 @@ def _load_infer(
 ) -> tuple[TensorSpec, ...]:
     _check_texts(path, *(key for key, *_ in stored))
     _check_ints(ticket, *positions)
-    if len(positions) != 2 * sum(count is not None for *_, count, _ in stored):
-        raise InvalidArgumentError("each tensor that is loaded by rows needs a start and a step")
+    if len(positions) != 2 * sum(len(counts) for *_, counts, _ in stored):
+        raise InvalidArgumentError("each axis that is loaded in part needs a start and a step")
     results = tuple(
-        TensorSpec(shape if count is None else (count, *shape[1:]), dtype)
-        for _, shape, dtype, count, _ in stored
+        TensorSpec((*counts, *shape[len(counts) :]), dtype) for _, shape, dtype, counts, _ in stored
     )
     if not all(spec.known for spec in results):
         raise InvalidArgumentError("the shapes of the tensors to load must be known")
@@ -109,14 +119,15 @@ def _load(
 
     numbers = iter(positions)
     wanted = []
-    for key, shape, dtype, count, crc32 in stored:
-        rows = None
-        if count is not None:
+    for key, shape, dtype, counts, crc32 in stored:
+        region = []
+        for axis, count in enumerate(counts):
             start, step = next(numbers), next(numbers)
-            rows = range(start, start + count * step, step)
-            if not shape or (rows and not (0 <= start < shape[0] and 0 <= rows[-1] < shape[0])):
-                raise OutOfRangeError(f"{path!r}: the shape {shape} has no rows {rows}")
-        wanted.append(tensors.Wanted(key, TensorSpec(shape, dtype), rows, crc32))
+            region.append(span := range(start, start + count * step, step))
+            ends = (start, span[-1]) if span else ()
+            if axis >= len(shape) or not all(0 <= end < shape[axis] for end in ends):
+                raise OutOfRangeError(f"{path!r}: the shape {shape} has no {span} on axis {axis}")
+        wanted.append(tensors.Wanted(key, TensorSpec(shape, dtype), tuple(region), crc32))
     return list(map(xp.asarray, tensors.load(path, wanted, ticket, is_last=is_last)))
 
 
@@ -152,15 +163,98 @@ SAVE = _file_op("save_file", _save_infer, _save)
 """With `checksums`, it gives each tensor's CRC-32."""
 
 
+def _draft_infer(token: TensorSpec, *contents: TensorSpec, path: str) -> TensorSpec:
+    _check_texts(path)
+    _check_ints(token)
+    for each in contents:
+        check_tensor(each)
+    return _BYTES
+
+
+def _members(contents: Any) -> tuple[dict[str, TensorSpec], dict[str, list[Box]]]:
+    members = json.loads(_on_host(contents).tobytes())
+    specs = {key: TensorSpec(shape, dtype) for key, (shape, dtype, _) in members.items()}
+    return specs, {key: boxes for key, (*_, boxes) in members.items()}
+
+
+def _begin_file(xp: Namespace, token: int, contents: Any, *, path: str) -> Any:
+    from farhand_core.files import joint
+
+    with joint.drafting(path, token) as draft:
+        return _as_tensor(xp, json.dumps(draft.begin(_members(contents)[0])).encode())
+
+
+BEGIN_FILE = _file_op("begin_file", _draft_infer, _begin_file)
+"""Begins a file that several workers write. `contents` is JSON with the shape, the dtype and the
+boxes of each tensor. It gives JSON with a number for each."""
+
+
+def _write_boxes_infer(
+    ticket: TensorSpec, token: TensorSpec, *values: TensorSpec, path: str, boxes: tuple[Placed, ...]
+) -> TensorSpec:
+    _check_ints(ticket)
+    _draft_infer(token, *values, path=path)
+    for value, (_, shape, box) in zip(values, boxes, strict=True):
+        spans = zip(box, shape, value.shape, strict=True)
+        if not all(
+            0 <= start <= size - length and stop == start + length
+            for (start, stop), size, length in spans
+        ):
+            raise InvalidArgumentError(f"a {value} is not the box {box} of the shape {shape}")
+    return _DONE
+
+
+def _write_boxes(
+    xp: Namespace, ticket: int, token: int, *values: Any, path: str, boxes: tuple[Placed, ...]
+) -> Any:
+    from farhand_core.files import access, joint
+
+    with joint.drafting(path, token) as draft, access.counting(ticket) as advance:
+        for array, (place, shape, box) in zip(map(_on_host, values), boxes, strict=True):
+            draft.write(place, TensorSpec(shape, array.dtype), box, array, advance)
+    return xp.zeros(_DONE.shape, _DONE.dtype)
+
+
+WRITE_BOXES = _file_op("write_boxes", _write_boxes_infer, _write_boxes)
+
+
+def _publish_file(xp: Namespace, token: int, contents: Any, *, path: str) -> Any:
+    from farhand_core.files import joint
+
+    with joint.drafting(path, token) as draft:
+        draft.publish(*_members(contents))
+    return _as_tensor(xp, b"")
+
+
+PUBLISH_FILE = _file_op("publish_file", _draft_infer, _publish_file)
+
+
+def _discard_infer(token: TensorSpec, *, path: str) -> TensorSpec:
+    _draft_infer(token, path=path)
+    return _DONE
+
+
+def _discard_file(xp: Namespace, token: int, *, path: str) -> Any:
+    from farhand_core.files import joint
+
+    with contextlib.suppress(FarhandError), joint.drafting(path, token) as draft:
+        draft.discard()
+    return xp.zeros(_DONE.shape, _DONE.dtype)
+
+
+DISCARD_FILE = _file_op("discard_file", _discard_infer, _discard_file)
+"""It never fails, since it follows a failure that says more."""
+
+
 def _read_manifest_infer(*, folder: str) -> TensorSpec:
     _check_texts(folder)
     return _BYTES
 
 
 def _read_manifest(xp: Namespace, *, folder: str) -> Any:
-    from farhand_core.files import commits, manifests
+    from farhand_core.files import commits
 
-    return _as_tensor(xp, manifests.encode(commits.read(folder)))
+    return _as_tensor(xp, commits.read(folder))
 
 
 READ_MANIFEST = _file_op("read_manifest", _read_manifest_infer, _read_manifest)
@@ -173,9 +267,9 @@ def _save_step_infer(attempt: TensorSpec, *, folder: str) -> TensorSpec:
 
 
 def _begin_save(xp: Namespace, attempt: int, *, folder: str) -> Any:
-    from farhand_core.files import commits, manifests
+    from farhand_core.files import commits
 
-    return _as_tensor(xp, manifests.encode(commits.begin(folder, attempt)))
+    return _as_tensor(xp, commits.begin(folder, attempt))
 
 
 BEGIN_SAVE = _file_op("begin_checkpoint", _save_step_infer, _begin_save)
