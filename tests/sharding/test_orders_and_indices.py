@@ -252,3 +252,30 @@ def test_each_dtype_is_ordered_as_on_one_device(session, mesh, dtype):
     x = fh.astype(fh.asarray(np.random.default_rng(0).integers(4, size=50)), getattr(fh, dtype))
     for found, expected in zip(results(x.to_device(mesh)), results(x), strict=True):
         check(found, expected.numpy())
+
+
+@pytest.mark.parametrize("top", [100, 4000])
+def test_an_embedding_trains_without_gathering_its_rows(session, strict, top):
+    rng = np.random.default_rng(0)
+    start, tokens = rng.standard_normal((4000, 64)), rng.integers(top, size=(60, 50))
+
+    def trained():
+        table, optimizer = fh.Variable(start), fh.optim.Adam(0.1)
+        for _ in range(2):
+            with fh.GradientTape() as tape:
+                loss = fh.sum(fh.nn.embedding(table, tokens) ** 2)
+            optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+        return table + 0
+
+    found = trained()
+    with fh.device(session.devices()[0]):
+        check(found, trained().numpy(), rtol=1e-9)
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-30, 1e37])
+def test_normalisations_along_a_split_axis_stay_in_range(mesh, size):
+    x = (np.random.default_rng(0).random((40, 2)) * size).astype("float32")
+    for name, attrs in {"softmax": {}, "direction": {}, "standardize": {"epsilon": 0.0}}.items():
+        found = fh.apply_op(name, mesh.shard(x, "all"), axis=(0,), **attrs)
+        expected = fh.apply_op(name, fh.asarray(x), axis=(0,), **attrs)
+        check(found, expected.numpy(), rtol=1e-4, atol=1e-6)

@@ -43,24 +43,25 @@ class _Key:
     """
 
     def __init__(self, plan: Builder, pattern: Pattern, operands: Sequence[Argument]) -> None:
-        remaining, basic = iter(operands), []
+        remaining = iter(operands)
+        basic: list[Any] = []
         self.positions: list[Argument] = []
         self.indices: list[Any] = []
         self.axes: list[int] = []
         for entry in pattern:
             if entry == "index":
-                index = next(remaining)
+                index: Any = next(remaining)
                 if not isinstance(index, Sharded):
                     index = plan.apply("full", index, shape=(), dtype=spec_of(index).dtype)
                 self.axes.append(len(basic))
-                if _is_mask(index) and not index.ndim:  # type: ignore[union-attr]
+                if _is_mask(index) and not index.ndim:
                     basic.append(None)
                     index = reshaped(index, 1)
                 else:
-                    basic += ["all"] * (spec_of(index).ndim if _is_mask(index) else 1)  # type: ignore[list-item]
+                    basic += ["all"] * (spec_of(index).ndim if _is_mask(index) else 1)
                 self.indices.append(index)
             elif entry != "gap":
-                basic.append(entry)  # type: ignore[arg-type]
+                basic.append(entry)
                 self.positions += [next(remaining)] if views.takes_operand(entry) else []
         entries = [number for number, entry in enumerate(pattern) if entry == "index"]
         self.place = self.axes[0] if entries[-1] - entries[0] < len(entries) else 0

@@ -126,6 +126,19 @@ class Lookup:
         }
         return x.map(lambda _, piece: made.get(piece, piece))
 
+    def shared_out(self, rows: Sharded) -> list[tuple[Piece, Piece]]:
+        """Returns for each piece the rows that are for it, and their numbers along the one axis."""
+        run, rows = self._plan.run, self._laid_out(rows, self._rows.shape[1:])
+        deliver = self._delivered if self._is_routed else self._filtered
+        found = {piece: (own, numbers) for piece, (numbers,), own in deliver(rows)}
+
+        def nothing(piece: Piece) -> tuple[Piece, Piece]:
+            specs = ((0, *piece.shape[1:]), rows.dtype), ((0,), int64)
+            own, numbers = (run("full", 0, on=piece.worker, shape=a, dtype=b) for a, b in specs)
+            return own, numbers
+
+        return [found.get(piece) or nothing(piece) for _, piece in self._x]
+
     def _filtered(self, rows: Sharded | None) -> Any:
         xp = self._plan.xp
         for box, piece in self._x:

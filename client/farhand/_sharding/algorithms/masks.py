@@ -115,7 +115,7 @@ def written(x: Sharded, value: Argument, mask: Sharded, axis: int, accumulate: b
     length = 1
     if isinstance(value, Sharded):
         value = reshaped(value, *((1,) * ndim + value.shape)[value.ndim :])
-        length = value.shape[axis]  # type: ignore[union-attr]
+        length = value.shape[axis]
     if length != 1 and _is_interleaved(x, mask, axis):
         merged = written(_merged(x, mask, axis), value, flat(mask), axis, accumulate)
         return reshaped(merged, *x.shape)  # type: ignore[no-any-return]

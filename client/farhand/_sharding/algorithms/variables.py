@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+from farhand._sharding.algorithms.lookups import Lookup
 from farhand._sharding.algorithms.paths import NoBox
 from farhand._sharding.algorithms.writes import local_writes
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
@@ -73,8 +74,19 @@ def update(plan: Builder, op: OpDef, cell: Sharded, *others: Argument, **attrs: 
         spans = dict(zip(roles.operands[0].axes, box, strict=True))
         return roles.operands[position].box(spans)  # type: ignore[arg-type]
 
+    is_shared_out = is_sparse and 0 in cell.layout.cut_axes
+    if is_shared_out and specs[numbers].size > 1 and plan.crew.is_large(specs[rows]):
+        indices: Any = operands[numbers]
+        routed = Lookup(cell, [0], [indices], indices.shape).shared_out(
+            cast(Sharded, operands[rows])
+        )
+        operands[rows] = operands[numbers] = 0
+        calls = _brought(cell, operands, part)
+        for given, own in zip(calls, routed, strict=True):
+            given[rows], given[numbers] = own
+        return _done(cell, [plan.run(op, *given, **attrs) for given in calls])
     calls = _brought(cell, operands, part)
-    if is_sparse and 0 in cell.layout.cut_axes:
+    if is_shared_out:
         for (box, piece), given in zip(cell, calls, strict=True):
             given[rows], given[numbers] = _own_rows(cell, box, piece, given[rows], given[numbers])
     return _done(cell, [plan.run(op, *given, **attrs) for given in calls])
