@@ -1,0 +1,67 @@
+"""A matrix of four times a cluster's memory: made, standardised and multiplied by its transpose.
+
+Dask does the same under the same limit. Run it alone with `python -m benchmarks.checks.beyond_memory`.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+from typing import Any
+
+import numpy as np
+
+import farhand as fh
+from benchmarks.timing import FULL, Effort, seconds
+
+WORKERS = 2
+LIMIT = 384 << 20  # for each. Dask counts its own code too, and stalls with much less.
+COLUMNS = 128
+DASK_CHUNK = 16 << 20
+
+
+def _correlate(random: Any, rows: int, **options: Any) -> None:
+    x = random.random((rows, COLUMNS), **options)
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    np.testing.assert_allclose(np.diag(np.asarray(x.T @ x)), rows)
+
+
+def _on_farhand(rows: int) -> float:
+    with (
+        fh.LocalCluster(WORKERS, threads=1, memory_limit=LIMIT) as cluster,
+        fh.connect(cluster) as session,
+        fh.Mesh(session.devices()),
+    ):
+        _correlate(fh.random.default_rng(0), 10_000)
+        return seconds(_correlate, fh.random.default_rng(0), rows)
+
+
+def _on_dask(rows: int) -> float:
+    import dask.array
+    import distributed
+
+    def run(rows: int) -> None:
+        chunks = DASK_CHUNK // (8 * COLUMNS), COLUMNS
+        _correlate(dask.array.random.default_rng(0), rows, chunks=chunks)
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
+    with (
+        distributed.LocalCluster(
+            n_workers=WORKERS, threads_per_worker=1, memory_limit=LIMIT, **options
+        ) as cluster,
+        distributed.Client(cluster),
+    ):
+        run(10_000)
+        return seconds(run, rows)
+
+
+def measure(effort: Effort) -> dict[str, float]:
+    rows = effort.sized(4 * WORKERS * LIMIT // (8 * COLUMNS))
+    figures = {"farhand": _on_farhand(rows)}
+    if importlib.util.find_spec("distributed"):
+        figures["dask"] = _on_dask(rows)
+    return figures
+
+
+if __name__ == "__main__":
+    print(measure(FULL))
