@@ -15,6 +15,7 @@ CHECKS = {
     "writes": 1,
     "kernels": 1,
     "spilling": 1,
+    "beyond_memory": 1,
     "recovery": 1,
     "parallel": 1,
     "traffic": 1,

@@ -1,6 +1,6 @@
 """A matrix of four times a cluster's memory: made, standardised and multiplied by its transpose.
 
-Dask does the same under the same limit. Run it alone with `python -m benchmarks.checks.beyond_memory`.
+Dask does the same under the same limit. `python -m benchmarks.checks.beyond_memory` runs it alone.
 """
 
 from __future__ import annotations

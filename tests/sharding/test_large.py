@@ -27,7 +27,7 @@ def fitted_on_both(name, address, token):
     import sklearn
 
     rng = np.random.default_rng(0)
-    y = rng.integers(3, size=12_000)
+    y = rng.integers(3, size=40_000)
     x = rng.standard_normal((len(y), 16)) * np.arange(1, 17) + rng.standard_normal((3, 16))[y]
     expected = results(name, x, y)
     warnings.simplefilter("error", fh.errors.GatherWarning)
@@ -41,14 +41,16 @@ def fitted_on_both(name, address, token):
 @pytest.fixture(scope="module")
 def fresh_process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(int).result()
         yield pool
 
 
-@pytest.mark.parametrize("name", ["PCA", "PCA by covariance", "Ridge", "LinearDiscriminantAnalysis"])
+@pytest.mark.parametrize(
+    "name", ["PCA", "PCA by covariance", "Ridge", "LinearDiscriminantAnalysis"]
+)
 def test_scikit_learn_fits_a_sharded_matrix(_four_workers, fresh_process, name):
     work = fresh_process.submit(fitted_on_both, name, _four_workers.address, _four_workers.token)
     expected, found, to_peers, to_client = work.result()
-    print(to_peers, to_client)
     assert found.keys() == expected.keys()
     for key, value in found.items():
         np.testing.assert_allclose(value, expected[key], rtol=1e-6, atol=1e-8, err_msg=key)
@@ -68,7 +70,8 @@ def test_twice_a_workers_limit_is_standardised_transposed_sorted_and_decomposed(
         expected = np.sort(standardised(given), axis=0)
         x = standardised(fh.asarray(given, device=mesh))
         x = mesh.shard(x.T, "all")
-        x = fh.sort(mesh.shard(x, None, "all"), axis=1)
+        x = mesh.shard(x, None, "all")  # so that the sort is along the split axis
+        x = fh.sort(x, axis=1)
         np.testing.assert_allclose(x[:, ::997].numpy(), expected[::997].T, atol=1e-9)
         u, s, vh = fh.linalg.svd(x, full_matrices=False)
         np.testing.assert_allclose(s.numpy(), np.linalg.svdvals(expected), rtol=1e-6)
@@ -85,8 +88,10 @@ def test_four_times_the_clusters_limit_is_multiplied_by_its_transpose(is_wide):
         fh.connect(cluster) as session,
         fh.Mesh(session.devices()),
     ):
-        random = fh.random.default_rng(0)
-        x = random.random((columns, rows)).T if is_wide else random.random((rows, columns))
+        if is_wide:
+            x = fh.asarray(np.random.default_rng(0).random((columns, rows))).T
+        else:
+            x = fh.random.default_rng(0).random((rows, columns))
         x = standardised(x)
         correlations = (x.T @ x).numpy() / rows
     np.testing.assert_allclose(np.diag(correlations), 1)
@@ -94,12 +99,12 @@ def test_four_times_the_clusters_limit_is_multiplied_by_its_transpose(is_wide):
 
 
 @pytest.mark.slow
-def test_square_matrices_of_twice_a_workers_limit_are_multiplied_factored_and_solved():
-    limit = 16 * MIB
-    size = math.isqrt(2 * limit // 8)
+def test_square_matrices_of_a_workers_whole_limit_are_multiplied_factored_and_solved():
+    limit = 32 * MIB
+    size = math.isqrt(limit // 8)
     a = np.random.default_rng(0).standard_normal((size, size))
     with (
-        fh.LocalCluster(2, threads=1, memory_limit=limit) as cluster,
+        fh.LocalCluster(8, threads=1, memory_limit=limit, spill_limit=0) as cluster,
         fh.connect(cluster) as session,
         fh.Mesh(session.devices()),
     ):

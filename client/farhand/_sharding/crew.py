@@ -13,6 +13,7 @@ from farhand_core.specs import TensorSpec
 MIN_SHARD_BYTES = 1 << 20
 
 _TILES_TO_A_LIMIT = 16  # an op's operands and results must fit in memory together
+_FEWEST_ROWS = 32  # in a tile of a wide matrix
 _LOPSIDED = 1.5  # times a fair share
 
 
@@ -59,7 +60,12 @@ class Crew:
         """Returns the layout of a new tensor."""
         if not self.is_large(spec):
             return self.replicated(spec)
-        return self.split(spec, self.long_axis(spec, range(spec.ndim)))
+        axis = self.long_axis(spec, range(spec.ndim))
+        # In tiles of a few rows, `x @ x.T` would pair every tile with every other.
+        if spec.ndim == 2 and spec.shape[1] * spec.dtype.itemsize * _FEWEST_ROWS > self.tile_bytes:
+            is_paged = spec.nbytes > self.tile_bytes * len(self.workers)
+            axis = 1 if is_paged and spec.shape[1] > spec.shape[0] else axis
+        return self.split(spec, axis)
 
     def named(self, spec: TensorSpec, names: Names) -> Layout:
         """Returns the layout that `Mesh.shard` gives."""
