@@ -1,6 +1,6 @@
 FROM python:3.12-slim AS build
-# Optional features, such as: --build-arg EXTRAS=etcd
-ARG EXTRAS=yaml
+# Optional features. For a smaller image: --build-arg EXTRAS=metrics
+ARG EXTRAS=demo,etcd,io,metrics,yaml
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY protos protos
@@ -13,13 +13,13 @@ RUN python -m venv /opt/farhand && /opt/farhand/bin/pip install --no-cache-dir "
 FROM python:3.12-slim
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home farhand \
-    && install -d -o farhand -g farhand /var/lib/farhand /var/spool/farhand
+    && install -d -o farhand -g farhand /var/lib/farhand /var/spool/farhand /data
 COPY --from=build /opt/farhand /opt/farhand
 COPY examples /home/farhand/examples
 ENV PATH=/opt/farhand/bin:$PATH PYTHONUNBUFFERED=1
 # By number, so that Kubernetes can tell that it isn't root.
 USER 10001:10001
 WORKDIR /home/farhand
-EXPOSE 7470 7471
+EXPOSE 7470 7471 7480 7481 9470
 ENTRYPOINT ["farhand"]
 CMD ["--help"]

@@ -4,6 +4,7 @@
 #   docker compose up --build --wait
 #   farhand status 127.0.0.1:7470          # a client on the host
 #   docker compose run --rm client         # the digits demo, from inside
+#   farhand view-key                       # opens the dashboard, at http://127.0.0.1:7480
 #
 # Each worker has two addresses. Its peers dial the service's name (--advertise), and clients on
 # the host dial the published port (--advertise-external). Large tensors take a second port, the lane.
@@ -12,6 +13,8 @@ x-farhand: &farhand
   build: .
   environment: &environment
     FARHAND_TOKEN: ${FARHAND_TOKEN:?set it to a secret, such as the output of openssl rand -hex 32}
+    FARHAND_METRICS: 0.0.0.0:9470
+  # A process with the id 1 ignores SIGTERM unless it has a handler, which a script has not.
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -26,10 +29,12 @@ x-worker: &worker
   <<: *farhand
   restart: unless-stopped
   depends_on: [coordinator]
-  # For tensors that don't fit in memory. The files have no names, so the workers can share it.
-  volumes: ["spill:/var/spool/farhand"]
+  # Tensors may take 80% of it. The rest go to files with no names, so the workers share `spill`.
+  mem_limit: ${WORKER_MEMORY:-2g}
+  volumes: ["data:/data", "spill:/var/spool/farhand"]
   environment:
     <<: *environment
+    FARHAND_DATA_ROOT: /data
     FARHAND_SPILL_DIR: /var/spool/farhand
   healthcheck:
     <<: *timing
@@ -39,8 +44,9 @@ services:
   coordinator:
     <<: *farhand
     restart: unless-stopped
-    command: coordinator --listen 0.0.0.0:7470 --state-dir /var/lib/farhand
-    ports: ["127.0.0.1:7470:7470"]
+    command: coordinator --listen 0.0.0.0:7470 --state-dir /var/lib/farhand --dashboard 0.0.0.0:7480
+    mem_limit: 1g
+    ports: ["127.0.0.1:7470:7470", "127.0.0.1:7480:7480", "127.0.0.1:9470:9470"]
     volumes: ["state:/var/lib/farhand"]
     healthcheck:
       <<: *timing
@@ -52,7 +58,7 @@ services:
       worker --job worker --task 0 --coordinator coordinator:7470 --listen 0.0.0.0:7471
       --advertise worker-0:7471 --advertise-external 127.0.0.1:7471
       --lane-port 7481 --advertise-external-lane-port 7481
-    ports: ["127.0.0.1:7471:7471", "127.0.0.1:7481:7481"]
+    ports: ["127.0.0.1:7471:7471", "127.0.0.1:7481:7481", "127.0.0.1:9471:9470"]
 
   worker-1:
     <<: *worker
@@ -60,7 +66,7 @@ services:
       worker --job worker --task 1 --coordinator coordinator:7470 --listen 0.0.0.0:7471
       --advertise worker-1:7471 --advertise-external 127.0.0.1:7472
       --lane-port 7481 --advertise-external-lane-port 7482
-    ports: ["127.0.0.1:7472:7471", "127.0.0.1:7482:7481"]
+    ports: ["127.0.0.1:7472:7471", "127.0.0.1:7482:7481", "127.0.0.1:9472:9470"]
 
   ps-0:
     <<: *worker
@@ -68,14 +74,14 @@ services:
       worker --job ps --task 0 --coordinator coordinator:7470 --listen 0.0.0.0:7471
       --advertise ps-0:7471 --advertise-external 127.0.0.1:7473
       --lane-port 7481 --advertise-external-lane-port 7483
-    ports: ["127.0.0.1:7473:7471", "127.0.0.1:7483:7481"]
+    ports: ["127.0.0.1:7473:7471", "127.0.0.1:7483:7481", "127.0.0.1:9473:9470"]
 
   client:
     <<: *farhand
     profiles: [client]
-    build:
-      context: .
-      args: {EXTRAS: demo}
+    # `up --build` passes over a service that has a profile, so each run builds, from the cache.
+    pull_policy: build
+    volumes: ["data:/data"]
     entrypoint: [python]
     command: [examples/digits.py]
     environment:
@@ -86,5 +92,6 @@ services:
       worker-1: {condition: service_healthy}
 
 volumes:
+  data:
   state:
   spill:

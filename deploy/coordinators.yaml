@@ -9,6 +9,8 @@ spec:
   selector: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: coordinator}
   ports:
     - {name: grpc, port: 7470}
+    - {name: dashboard, port: 7480}
+    - {name: metrics, port: 9470}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -18,6 +20,8 @@ spec:
   replicas: 2
   serviceName: farhand-coordinator
   podManagementPolicy: Parallel
+  # Name servers give a replaced pod's old address for 30 s, and a rollout must not go on till then.
+  minReadySeconds: 45
   selector:
     matchLabels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: coordinator}
   template:
@@ -43,12 +47,19 @@ spec:
           args:
             - coordinator
             - --listen=0.0.0.0:7470
-            - --store=etcd://farhand-etcd-0.farhand-etcd:2379,farhand-etcd-1.farhand-etcd:2379,farhand-etcd-2.farhand-etcd:2379
+            - --dashboard=0.0.0.0:7480
+            - --metrics=0.0.0.0:9470
+            - --store-tls-ca=/etc/etcd-tls/etcd.pem
+            - --store-tls-cert=/etc/etcd-tls/etcd.pem
+            - --store-tls-key=/etc/etcd-tls/etcd.key
+            - --store=etcds://farhand-etcd-0.farhand-etcd:2379,farhand-etcd-1.farhand-etcd:2379,farhand-etcd-2.farhand-etcd:2379
           envFrom:
             - configMapRef: {name: farhand}
-            - secretRef: {name: farhand-token}
+            - secretRef: {name: farhand-daemons}
           ports:
             - {name: grpc, containerPort: 7470}
+            - {name: dashboard, containerPort: 7480}
+            - {name: metrics, containerPort: 9470}
           resources:
             requests: {cpu: 250m, memory: 1Gi}
             limits: {cpu: "1", memory: 1Gi}
@@ -67,10 +78,14 @@ spec:
             exec: *health
             periodSeconds: 30
             timeoutSeconds: 20
+          volumeMounts:
+            - {name: tls, mountPath: /etc/etcd-tls, readOnly: true}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      volumes:
+        - {name: tls, secret: {secretName: farhand-etcd}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

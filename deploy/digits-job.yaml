@@ -11,6 +11,8 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      # Otherwise the script has the process id 1, and so ignores SIGTERM.
+      shareProcessNamespace: true
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:

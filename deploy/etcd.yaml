@@ -11,6 +11,7 @@ spec:
   ports:
     - {name: client, port: 2379}
     - {name: peer, port: 2380}
+    - {name: metrics, port: 2381}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -20,6 +21,8 @@ spec:
   replicas: 3
   serviceName: farhand-etcd
   podManagementPolicy: Parallel
+  # Name servers give a replaced pod's old address for 30 s, and a rollout must not go on till then.
+  minReadySeconds: 45
   selector:
     matchLabels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: etcd}
   template:
@@ -47,11 +50,21 @@ spec:
           args:
             - --name=$(POD_NAME)
             - --data-dir=/var/lib/etcd/data
-            - --listen-client-urls=http://0.0.0.0:2379
-            - --listen-peer-urls=http://0.0.0.0:2380
-            - --advertise-client-urls=http://$(POD_NAME).farhand-etcd:2379
-            - --initial-advertise-peer-urls=http://$(POD_NAME).farhand-etcd:2380
-            - --initial-cluster=farhand-etcd-0=http://farhand-etcd-0.farhand-etcd:2380,farhand-etcd-1=http://farhand-etcd-1.farhand-etcd:2380,farhand-etcd-2=http://farhand-etcd-2.farhand-etcd:2380
+            - --listen-client-urls=https://0.0.0.0:2379
+            - --listen-peer-urls=https://0.0.0.0:2380
+            - --advertise-client-urls=https://$(POD_NAME).farhand-etcd:2379
+            - --initial-advertise-peer-urls=https://$(POD_NAME).farhand-etcd:2380
+            - --initial-cluster=farhand-etcd-0=https://farhand-etcd-0.farhand-etcd:2380,farhand-etcd-1=https://farhand-etcd-1.farhand-etcd:2380,farhand-etcd-2=https://farhand-etcd-2.farhand-etcd:2380
+            # Only a holder of etcd.key gets in. The port in clear has just health and metrics.
+            - --cert-file=/etc/etcd-tls/etcd.pem
+            - --key-file=/etc/etcd-tls/etcd.key
+            - --trusted-ca-file=/etc/etcd-tls/etcd.pem
+            - --client-cert-auth
+            - --peer-cert-file=/etc/etcd-tls/etcd.pem
+            - --peer-key-file=/etc/etcd-tls/etcd.key
+            - --peer-trusted-ca-file=/etc/etcd-tls/etcd.pem
+            - --peer-client-cert-auth
+            - --listen-metrics-urls=http://0.0.0.0:2381
             - --auto-compaction-retention=1h
           env:
             - name: POD_NAME
@@ -60,18 +73,22 @@ spec:
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}
+            - {name: metrics, containerPort: 2381}
           resources:
             requests: {cpu: 250m, memory: 1Gi}
             limits: {cpu: "1", memory: 1Gi}
           readinessProbe:
-            httpGet: {path: /health, port: 2379}
+            httpGet: {path: /health, port: 2381}
             timeoutSeconds: 5
           volumeMounts:
             - {name: data, mountPath: /var/lib/etcd}
+            - {name: tls, mountPath: /etc/etcd-tls, readOnly: true}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      volumes:
+        - {name: tls, secret: {secretName: farhand-etcd}}
   volumeClaimTemplates:
     - metadata:
         name: data
@@ -89,7 +106,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: etcd}
 ---
-# This etcd has no password, so only the coordinators and its own members may reach it.
+# A second fence, where the network plugin enforces policies.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

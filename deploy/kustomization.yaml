@@ -1,19 +1,23 @@
-# Workers, two coordinators and their etcd. docs/kubernetes.md explains them.
-#
-#   echo "FARHAND_TOKEN=$(openssl rand -hex 32)" > deploy/.env
-#   kubectl apply -k deploy
+# Workers, two coordinators and their etcd. docs/cluster.md has the steps.
 
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
 resources:
   - settings.yaml
+  - data.yaml
   - etcd.yaml
   - coordinators.yaml
   - workers.yaml
 
-# The secret comes from a file that git ignores, so that there is no default to forget to change.
+# Secrets come from files that git ignores, so that there is no default to forget to change.
 secretGenerator:
+  # These two get a hash of their content in their names, so a change replaces the pods.
+  - name: farhand-daemons
+    envs: [.env]
+  - name: farhand-etcd
+    files: [etcd.pem, etcd.key]
+  # The token again, under a fixed name, for clients that are applied on their own.
   - name: farhand-token
     envs: [.env]
     options: {disableNameSuffixHash: true}

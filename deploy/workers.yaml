@@ -10,6 +10,7 @@ spec:
   ports:
     - {name: grpc, port: 7471}
     - {name: lane, port: 7481}
+    - {name: metrics, port: 9470}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -32,6 +33,8 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
@@ -42,11 +45,13 @@ spec:
             - --listen=0.0.0.0:7471
             - --advertise=$(POD_IP):7471
             - --lane-port=7481
+            - --metrics=0.0.0.0:9470
+            - --data-root=/data
             - --spill-dir=/var/spool/farhand
             - --spill-limit=16GiB
           envFrom:
             - configMapRef: {name: farhand}
-            - secretRef: {name: farhand-token}
+            - secretRef: {name: farhand-daemons}
           env:
             - name: POD_IP
               valueFrom:
@@ -60,6 +65,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 7471}
             - {name: lane, containerPort: 7481}
+            - {name: metrics, containerPort: 9470}
           # Tensors may take 80% of the memory limit. The rest are spilled to the node's disk.
           resources:
             requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 16Gi}
@@ -85,7 +91,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
+            - {name: data, mountPath: /data}
             - {name: spill, mountPath: /var/spool/farhand}
       volumes:
         - {name: scratch, emptyDir: {}}
+        - {name: data, persistentVolumeClaim: {claimName: farhand-data}}
         - {name: spill, emptyDir: {}}

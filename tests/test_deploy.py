@@ -45,6 +45,8 @@ def test_compose_accepts_the_file_and_passes_the_token_on():
     services = yaml.safe_load(result.stdout)["services"]
     assert services.keys() == {"coordinator", "worker-0", "worker-1", "ps-0", "client"}
     assert {service["environment"]["FARHAND_TOKEN"] for service in services.values()} == {TOKEN}
+    assert all(services[name]["mem_limit"] for name in DAEMONS)
+    assert (services["client"]["pull_policy"], services["client"]["init"]) == ("build", True)
 
 
 def test_compose_refuses_to_start_without_a_token():
@@ -81,7 +83,7 @@ class OneHost:
 
     def _translate(self, name, flag, value):
         match flag:
-            case "--listen":
+            case "--listen" | "--dashboard":
                 return self._own(name, value.removeprefix("0.0.0.0:"))
             case "--coordinator" | "--advertise":
                 return self.from_peers[value]
@@ -155,10 +157,11 @@ def test_the_image_has_every_source_root_and_is_not_root():
     assert all((ROOT / path).exists() for path in copied)
     assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
 
-    extras = {
-        re.search(r"ARG EXTRAS=(.*)", dockerfile)[1],
-        SERVICES["client"]["build"]["args"]["EXTRAS"],
-    }
+    mounts = {volume.split(":")[1] for s in SERVICES.values() for volume in s["volumes"]}
+    assert mounts <= set(re.search("install -d -o farhand (.*)", dockerfile)[1].split())
+
+    extras = set(re.search(r"ARG EXTRAS=(.*)", dockerfile)[1].split(","))
+    assert {"demo", "etcd", "io", "metrics"} <= extras
     assert extras <= project["project"]["optional-dependencies"].keys()
     assert json.loads(re.search(r"ENTRYPOINT (.*)", dockerfile)[1]) == ["farhand"]
     assert int(re.findall(r"^USER (\d+)", dockerfile, re.MULTILINE)[-1]) != 0

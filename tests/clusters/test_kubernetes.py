@@ -12,7 +12,7 @@ import yaml
 
 from tests.clusters.hosts import can_make_namespaces
 from tests.clusters.network import Network
-from tests.pages import ROOT
+from tests.pages import ROOT, blocks
 from tests.support import wait_until
 
 DEPLOY = ROOT / "deploy"
@@ -61,18 +61,38 @@ def test_no_probe_is_of_the_kind_that_speaks_no_tls(name):
     assert probes and not any("grpc" in probe for probe in probes)
 
 
-def test_kustomize_builds_them_only_with_a_token(tmp_path):
+def make_secrets(folder):
+    """Runs the manual's commands for them, and returns the `deploy` folder that they are in."""
+    (steps,) = (b for b in blocks(ROOT / "docs" / "cluster.md", "sh") if "etcd.key" in b)
+    (folder / "deploy").mkdir(exist_ok=True)
+    subprocess.run(["sh", "-ec", steps], cwd=folder, check=True, capture_output=True)
+    return folder / "deploy"
+
+
+def test_kustomize_builds_them_only_with_secrets_and_a_new_token_replaces_the_pods(tmp_path):
     if not shutil.which("kustomize"):
         pytest.skip("kustomize is not installed")
-    folder = shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=shutil.ignore_patterns(".env"))
-    build = ["kustomize", "build", folder]
+    secrets = shutil.ignore_patterns(".env", "etcd.key", "etcd.pem")
+    build = ["kustomize", "build", shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=secrets)]
     assert subprocess.run(build, capture_output=True).returncode != 0
 
+    def built():
+        documents = yaml.safe_load_all(subprocess.check_output(build))
+        return {(each["kind"], each["metadata"]["name"]): each for each in documents}
+
+    folder, before = make_secrets(tmp_path), built()
     (folder / ".env").write_text("FARHAND_TOKEN=open-sesame-for-the-tests\n")
-    built = list(yaml.safe_load_all(subprocess.check_output(build)))
-    (secret,) = (document for document in built if document["kind"] == "Secret")
-    assert (secret["metadata"]["name"], *secret["data"]) == ("farhand-token", "FARHAND_TOKEN")
+    after = built()
+    changed = {name for name in SETS if before["StatefulSet", name] != after["StatefulSet", name]}
+    assert changed == {"farhand-coordinator", "farhand-worker"}
+    secret = after["Secret", "farhand-token"]
     assert kubernetes_validate.validate(secret, OLDEST, strict=True) == OLDEST
+
+
+def test_a_rollout_outwaits_the_name_servers():
+    assert all(
+        SETS[name]["minReadySeconds"] > 30 for name in ("farhand-coordinator", "farhand-etcd")
+    )
 
 
 class Pod:
@@ -84,7 +104,12 @@ class Pod:
         self._variables = {}
         for source in self._container.get("envFrom", ()):
             if "secretRef" in source:
-                assert source["secretRef"]["name"] == KUSTOMIZATION["secretGenerator"][0]["name"]
+                (secret,) = (
+                    s
+                    for s in KUSTOMIZATION["secretGenerator"]
+                    if s["name"] == source["secretRef"]["name"]
+                )
+                assert secret["envs"] == [".env"]
                 self._variables["FARHAND_TOKEN"] = "open-sesame-for-the-tests"
             else:
                 self._variables |= OBJECTS["ConfigMap", source["configMapRef"]["name"]]["data"]
@@ -105,8 +130,10 @@ class Pod:
     def _command(self):
         words = [*self._container.get("command", ["farhand"]), *self._container.get("args", ())]
         for mount in self._container.get("volumeMounts", ()):
-            volume = str(self._folder / self._host / mount["name"])
-            words = [word.replace(mount["mountPath"], volume) for word in words]
+            is_secret = mount.get("readOnly")
+            volume = self._folder / ("deploy" if is_secret else f"{self._host}/{mount['name']}")
+            volume.mkdir(parents=True, exist_ok=True)
+            words = [word.replace(f"={mount['mountPath']}", f"={volume}") for word in words]
         return [re.sub(r"\$\((\w+)\)", lambda name: self._variables[name[1]], w) for w in words]
 
     def start(self):
@@ -138,6 +165,7 @@ def test_the_pods_commands_run_the_demo_and_outlast_a_coordinator(tmp_path):
         for name, spec in SETS.items()
         for ordinal in range(spec["replicas"])
     }
+    make_secrets(tmp_path)
     with contextlib.closing(Network(tmp_path, [*templates, "job"])) as network:
         pods = {host: Pod(network, host, templates[host], tmp_path) for host in templates}
         for pod in pods.values():
@@ -145,6 +173,12 @@ def test_the_pods_commands_run_the_demo_and_outlast_a_coordinator(tmp_path):
         for host, pod in pods.items():
             wait_until(lambda pod=pod: pod.passes("readinessProbe"), 100, network.logs)
             assert "etcd" in host or (pod.passes("startupProbe") and pod.passes("livenessProbe"))
+
+        stranger = (
+            "farhand coordinator --store etcds://farhand-etcd-0.farhand-etcd:2379 --store-tls-ca"
+        )
+        refused = network.run("job", [*stranger.split(), str(tmp_path / "deploy/etcd.pem")], {})
+        assert refused.returncode == 1 and "etcd at" in refused.stderr
 
         logs = {host: tmp_path / f"{host}.log" for host in pods if "coordinator" in host}
         (leader,) = (host for host, log in logs.items() if "leading" in log.read_text())
