@@ -191,10 +191,13 @@ def test_only_the_rows_named_move(session, strict):
 @pytest.mark.parametrize("count", [3, N])
 def test_an_index_out_of_range_writes_nothing(session, strict, count):
     x, places = fh.zeros(N), np.arange(count) * (N // count)
-    places[-1] = N
+    places[count // 2 :] = N
     places = fh.asarray(places)
+    failed = x[places]
     with pytest.raises(IndexError, match=f"{N} is out of bounds"):
-        x[places] = 1
+        failed[0].item()
+    x[places] = 1
+    with pytest.raises(IndexError, match=f"{N} is out of bounds"):
         session.sync()
     assert float(x.sum()) == 0
 

@@ -51,9 +51,11 @@ class Lookup:
         self._is_routed = crew.is_large(widest)
         everywhere = Layout.uncut(numbers.shape, x.layout.loads)
         self._layout = shares(x.plan, widest) if self._is_routed else everywhere
+        lines = [self._laid_out(index, ()) for index in indices]
+        self._extremes = [[_extremes(piece) for _, piece in line] for line in lines]
         self._indices = [
-            self._laid_out(index, ()).map(functools.partial(_in_range, axis, x.shape[axis]))
-            for axis, index in zip(axes, indices, strict=True)
+            line.map(functools.partial(_in_range, x.shape[axis]))
+            for axis, line in zip(axes, lines, strict=True)
         ]
         cells = itertools.product(*[itertools.pairwise(x.layout.cuts[axis]) for axis in axes])
         self._stops = {cell: stop for stop, cell in enumerate(cells)}
@@ -70,6 +72,7 @@ class Lookup:
             for lane, tiles in lanes.items()
             for span, piece in (self._fetched(route, tiles) if route else self._picked(tiles))
         )
+        rows = rows.map(lambda _, piece: self._checked(piece))
         if not route:
             rows = reshard(rows, self._plan.crew.replicated(rows.spec))
         return reshaped(rows, *self._shape, *rows.shape[1:])
@@ -117,6 +120,10 @@ class Lookup:
             constants = beside(x, row, lambda box: broadcast_box(row.shape, self._lane(box, 1)))
         elif isinstance(value, Sharded):
             rows = self._laid_out(value, value.shape[count:])
+        if isinstance(value, Sharded):  # if that has failed, the write has no error of its own
+            near = {piece.worker: piece for _, piece in rows or value}
+            after = self._plan.xp.after
+            self._extremes = [[after(p, near.get(p.worker, p)) for p in n] for n in self._extremes]
         if self._is_routed and not self._plan.crew.is_large(x.spec):
             return self._visited(value, rows, accumulate)
         deliver = self._delivered if self._is_routed else self._filtered
@@ -130,7 +137,7 @@ class Lookup:
         """Returns for each piece the rows that are for it, and their numbers along the one axis."""
         run, rows = self._plan.run, self._laid_out(rows, self._rows.shape[1:])
         deliver = self._delivered if self._is_routed else self._filtered
-        found = {piece: (own, numbers) for piece, (numbers,), own in deliver(rows)}
+        found = {piece: (own, self._checked(numbers)) for piece, (numbers,), own in deliver(rows)}
 
         def nothing(piece: Piece) -> tuple[Piece, Piece]:
             specs = ((0, *piece.shape[1:]), rows.dtype), ((0,), int64)
@@ -193,9 +200,27 @@ class Lookup:
         if isinstance(rows, Piece) and last - first < len(self._axes):
             rows = axes_moved(rows, 0, 1, first)
         pattern = tuple(["index" if axis in self._axes else "all" for axis in range(last + 1)])
+        indices = [self._checked(indices[0]), *indices[1:]]
         return self._plan.run(
             SCATTER, piece, rows, *indices, path=(), pattern=pattern, accumulate=accumulate
         )
+
+    def _checked(self, piece: Piece) -> Any:
+        """Returns a piece that fails if any index is out of range."""
+        return self._plan.xp.after(piece, self._verdicts[piece.worker])
+
+    @functools.cached_property
+    def _verdicts(self) -> dict[int, Piece]:
+        """These are made after the route is read, so that the error is the result's, as usual."""
+        xp = self._plan.xp
+        verdicts: dict[int, Piece] = {}
+        for axis, extremes in zip(self._axes, self._extremes, strict=True):
+            if self._is_routed:
+                extremes = [reduce(extremes, lambda a, b: _extremes(end_to_end([a, b])))]
+            for worker, own in spread(extremes, self._plan.crew.workers).items():
+                trial = _trial(axis, self._x.shape[axis], own)
+                verdicts[worker] = xp.after(verdicts.get(worker, trial), trial)
+        return verdicts
 
     def _laid_out(self, x: Sharded, row: Sequence[int]) -> Sharded:
         """Returns a row for each index, where that index is."""
@@ -208,16 +233,18 @@ class Lookup:
         return [[piece for _, piece in index] for index in self._indices]
 
     def _route(self) -> Route:
-        plan, stops = self._plan, []
-        for indices in zip(*self._sources(), strict=True):
+        plan = self._plan
+
+        def stops(*indices: Piece) -> Any:
             stop: Any = 0
             for axis, index in zip(self._axes, indices, strict=True):
                 ends = self._x.layout.cuts[axis][1:]
                 each = [plan.run("full", n, on=index.worker, shape=(1,), dtype=int64) for n in ends]
                 place = plan.xp.searchsorted(end_to_end(each), index, side="right")
                 stop = place if axis == self._axes[0] else stop * len(ends) + place
-            stops.append(stop)
-        return Route(stops, len(self._stops))
+            return stop
+
+        return Route(map(stops, *self._sources()), len(self._stops))
 
     def _shown(self, cell: Box, worker: int) -> tuple[list[Piece], Piece]:
         """Returns all the indices counted from a cell's corner, and which of them are inside it."""
@@ -239,12 +266,20 @@ def _within(cell: Box, indices: Sequence[Piece]) -> list[Piece]:
     return [x - start if start else x for x, (start, _) in zip(indices, cell, strict=True)]
 
 
-def _in_range(axis: int, size: int, box: Box, index: Piece) -> Any:
-    """Counts indices from the front. A lookup in a tensor that takes no memory checks them."""
+def _in_range(size: int, box: Box, index: Piece) -> Any:
+    """Counts indices from the front. Those out of range get any place, and fail elsewhere."""
+    xp, index = index.plan.xp, index.astype(int64)
+    return xp.clip(xp.where(index < 0, index + size, index), 0, size - 1)
+
+
+def _extremes(index: Piece) -> Any:
     xp = index.plan.xp
-    nothing = index.plan.run("full", 0, on=index.worker, shape=(), dtype=bool_)
-    every = xp.broadcast_to(nothing, shape=(*[1] * axis, size))
-    extremes = xp.stack(xp.min(index), xp.max(index), axis=0)
-    trial = xp.gather(every, extremes, pattern=(*["all"] * axis, "index"))
-    index = xp.after(index, trial).astype(int64)
-    return xp.where(index < 0, index + size, index)
+    return xp.stack(xp.min(index), xp.max(index), axis=0)
+
+
+def _trial(axis: int, size: int, index: Piece) -> Any:
+    """Looks indices up in a tensor that takes no memory, which fails as one device would."""
+    plan = index.plan
+    nothing = plan.run("full", 0, on=index.worker, shape=(), dtype=bool_)
+    every = plan.xp.broadcast_to(nothing, shape=(*[1] * axis, size))
+    return plan.run(GATHER, every, index, pattern=(*["all"] * axis, "index"))

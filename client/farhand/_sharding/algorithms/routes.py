@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -21,12 +21,11 @@ class Route:
         count: How many stops there are.
     """
 
-    def __init__(self, stops: Sequence[Piece], count: int) -> None:
-        self._plan = plan = stops[0].plan
+    def __init__(self, stops: Iterable[Piece], count: int) -> None:
         narrow = as_dtype(np.min_scalar_type(count))  # which is sorted by counting
-        self._orders = [
-            plan.xp.argsort(x.astype(narrow), axis=0, descending=False, stable=True) for x in stops
-        ]
+        stops = [x.astype(narrow) for x in stops]
+        self._plan = plan = stops[0].plan
+        self._orders = [plan.xp.argsort(x, axis=0, descending=False, stable=True) for x in stops]
         counts = [plan.xp.bincount(x, length=count) for x in stops]
         self._edges = [[0, *itertools.accumulate(x.tolist())] for x in plan.read(*counts)]
 
