@@ -337,3 +337,18 @@ def test_a_profile_tells_of_the_gap(pair, session):
         pair.workers[0].kill()
         assert x.tolist() == [1, 1]
     assert f"{full_name(0)} was lost" in str(profile)
+
+
+def test_an_upload_to_a_survivor_that_is_under_way_arrives_whole(pair, session, monkeypatch):
+    link = fh.ones(2, device=W0).to_device(W1).device._link
+    first, move = link.attachment, link.attachment.move
+
+    def move_too_late(*arguments):
+        session.sync()  # the tensor is there, with nothing in it
+        pair.workers[0].kill()
+        wait_until(lambda: first.is_superseded)
+        session.sync()
+        return move(*arguments)
+
+    monkeypatch.setattr(first, "move", move_too_late)
+    assert np.array_equal(fh.asarray(large(1), device=W1).numpy(), large(1))

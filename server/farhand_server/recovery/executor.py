@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from farhand_core.errors import FarhandError, WorkerLostError, translate
 from farhand_protos.v1 import worker_pb2 as pb
@@ -56,6 +57,7 @@ class RecoverableExecutor(ReplayingExecutor):
         self._closed = threading.Event()
         self._cut, self._last_cut = pb.Cut(), 0
         self._slowness = 1.0
+        self._uploads: set[int] = set()  # since the last cut, and so perhaps not yet filled
         self._seconds, self._next_report = 0.0, _REPORT_SECONDS
         if earlier is not None:
             terms.visited_until = 0  # the history tells which ops have run
@@ -150,6 +152,10 @@ class RecoverableExecutor(ReplayingExecutor):
             self._contents.snapshots.forget()
             self._closed.set()
 
+    def _allocate(self, allocate: pb.Allocate) -> Any:
+        self._uploads.add(allocate.id)
+        return super()._allocate(allocate)
+
     def _settle(self) -> None:
         """Finishes all that the batches so far have started."""
         self._run(pb.Batch(number=self._replay.batch), later=())
@@ -175,7 +181,8 @@ class RecoverableExecutor(ReplayingExecutor):
         if not replay.is_behind and replay.batch > replay.terms.cut:
             image = None
             with contextlib.suppress(OSError):
-                image = self._contents.snapshots.save(self._contents.entries())
+                entries = [x for x in self._contents.entries() if x.ids[0] not in self._uploads]
+                image = self._contents.snapshots.save(entries)
             self.history.parked = Parked(replay.batch, frozenset(self._unrun), image)
 
     def _cut_if_due(self) -> None:
@@ -208,6 +215,7 @@ class RecoverableExecutor(ReplayingExecutor):
         parts = {index.id: index, **parts}
         self.history.hold(self.history.stream, parts, cut.request)
         self.history.cuts[cut.request] = cut.batch
+        self._uploads.clear()
         self._seconds, self._next_report = 0.0, _REPORT_SECONDS
         return [part.describe() for part in parts.values()]
 
