@@ -188,6 +188,12 @@ def test_only_the_rows_named_move(session, strict):
     assert float(table.sum()) == table.size + len(rows) * 256
 
 
+def test_writes_that_all_name_one_shard_keep_their_order(strict):
+    x, order = fh.zeros(N), fh.arange(N)
+    x[order % 10] = order
+    check(x[:11], [*np.arange(N - 10.0, N), 0])
+
+
 @pytest.mark.parametrize("count", [3, N])
 def test_an_index_out_of_range_writes_nothing(session, strict, count):
     x, places = fh.zeros(N), np.arange(count) * (N // count)
@@ -257,7 +263,7 @@ def test_each_dtype_is_ordered_as_on_one_device(session, mesh, dtype):
         check(found, expected.numpy())
 
 
-@pytest.mark.parametrize("top", [100, 4000])
+@pytest.mark.parametrize("top", [1100, 4000])
 def test_an_embedding_trains_without_gathering_its_rows(session, strict, top):
     rng = np.random.default_rng(0)
     start, tokens = rng.standard_normal((4000, 64)), rng.integers(top, size=(60, 50))

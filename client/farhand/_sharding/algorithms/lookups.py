@@ -25,7 +25,7 @@ from farhand._sharding.algorithms.tiling import (
 )
 from farhand._sharding.builder import Argument, Piece, Sharded
 from farhand._sharding.combining import all_reduce, reduce, spread
-from farhand._sharding.layouts import Box, Layout, shape_of, whole
+from farhand._sharding.layouts import Box, Layout, shape_of, volume, whole
 from farhand._sharding.movement import cut, joined, reshard, waves
 from farhand_core.dtypes import bool_, int64
 from farhand_core.ops.gathers import GATHER, SCATTER
@@ -126,18 +126,21 @@ class Lookup:
             self._extremes = [[after(p, near.get(p.worker, p)) for p in n] for n in self._extremes]
         if self._is_routed and not self._plan.crew.is_large(x.spec):
             return self._visited(value, rows, accumulate)
-        deliver = self._delivered if self._is_routed else self._filtered
-        made = {
-            piece: self._scatter(piece, own or constants.get(piece, value), indices, accumulate)
-            for piece, indices, own in deliver(rows)
-        }
+        # A tile that most indices name takes its rows in several helpings.
+        helping = 2 * max([volume(box) for box, _ in self._layout.tiles])
+        made: dict[Piece, Piece] = {}
+        for piece, indices, own in self._brought(rows, helping):
+            own = own or constants.get(piece, value)
+            made[piece] = self._scatter(made.get(piece, piece), own, indices, accumulate)
         return x.map(lambda _, piece: made.get(piece, piece))
 
     def shared_out(self, rows: Sharded) -> list[tuple[Piece, Piece]]:
         """Returns for each piece the rows that are for it, and their numbers along the one axis."""
         run, rows = self._plan.run, self._laid_out(rows, self._rows.shape[1:])
-        deliver = self._delivered if self._is_routed else self._filtered
-        found = {piece: (own, self._checked(numbers)) for piece, (numbers,), own in deliver(rows)}
+        found = {
+            piece: (own, self._checked(numbers))
+            for piece, (numbers,), own in self._brought(rows, math.inf)
+        }
 
         def nothing(piece: Piece) -> tuple[Piece, Piece]:
             specs = ((0, *piece.shape[1:]), rows.dtype), ((0,), int64)
@@ -145,6 +148,10 @@ class Lookup:
             return own, numbers
 
         return [found.get(piece) or nothing(piece) for _, piece in self._x]
+
+    def _brought(self, rows: Sharded | None, helping: float) -> Any:
+        """Yields pieces, each with indices into it and the rows for those, if there are any."""
+        return self._delivered(rows, helping) if self._is_routed else self._filtered(rows)
 
     def _filtered(self, rows: Sharded | None) -> Any:
         xp = self._plan.xp
@@ -154,18 +161,25 @@ class Lookup:
             own = [xp.gather(each, is_own, pattern=("index",)) for each in (*indices, *given)]
             yield piece, own[: len(indices)], own[-1] if rows else None
 
-    def _delivered(self, rows: Sharded | None) -> Any:
+    def _delivered(self, rows: Sharded | None, helping: float) -> Any:
         route = self._route()
         indices = list(map(route.grouped, self._sources()))
         values = route.grouped([piece for _, piece in rows]) if rows else []
-        jobs = [(box, p) for box, p in self._x if route.is_wanted(self._stops[self._cell(box)])]
-        for wave in waves((job[1].worker, job) for job in jobs):
+        count, most = self._rows.shape[0], max(map(route.count, self._stops.values()))
+        if rows and rows.layout.cut_axes and most == count <= helping:
+            self._plan.gathered = max(self._plan.gathered, rows.spec.nbytes)
+        jobs = [
+            (piece.worker, (box, piece, sources))
+            for box, piece in self._x
+            for sources in route.batches(self._stops[self._cell(box)], helping)
+        ]
+        for wave in waves(jobs):
             arrived = []
-            for box, piece in wave:
+            for box, piece, sources in wave:
                 columns = [*indices, [self._in_lane(each, box) for each in values]]
                 stop = self._stops[self._cell(box)]
-                arrived.append([route.sent(each, stop, piece.worker) for each in columns if each])
-            for (box, piece), parts in zip(wave, arrived, strict=True):
+                arrived.append([route.sent(x, sources, stop, piece.worker) for x in columns if x])
+            for (box, piece, _), parts in zip(wave, arrived, strict=True):
                 own = list(map(end_to_end, parts))
                 yield (
                     piece,

@@ -33,15 +33,29 @@ class Route:
         """Puts each source's rows, one for each request, in the order of their stops."""
         return list(map(self._plan.xp.take_rows, sources, self._orders))
 
-    def is_wanted(self, stop: int) -> bool:
-        return any(edges[stop] < edges[stop + 1] for edges in self._edges)
+    def count(self, stop: int) -> int:
+        return sum([edges[stop + 1] - edges[stop] for edges in self._edges])
 
-    def sent(self, grouped: Sequence[Piece], stop: int, worker: int) -> list[Piece]:
-        """Moves to `worker` the rows for a stop that is wanted. They keep their order."""
+    def batches(self, stop: int, limit: float) -> list[list[int]]:
+        """Returns the sources that have rows for a stop, in runs of about `limit` rows at most."""
+        batches: list[list[int]] = []
+        room = 0.0
+        for source, edges in enumerate(self._edges):
+            if count := edges[stop + 1] - edges[stop]:
+                if count > room:
+                    batches.append([])
+                    room = limit
+                batches[-1].append(source)
+                room -= count
+        return batches
+
+    def sent(
+        self, grouped: Sequence[Piece], sources: Sequence[int], stop: int, worker: int
+    ) -> list[Piece]:
+        """Moves to `worker` the rows that some sources have for a stop. They keep their order."""
         return [
-            self._plan.move(rows_of(piece, *edges[stop : stop + 2]), worker)
-            for piece, edges in zip(grouped, self._edges, strict=True)
-            if edges[stop] < edges[stop + 1]
+            self._plan.move(rows_of(grouped[n], *self._edges[n][stop : stop + 2]), worker)
+            for n in sources
         ]
 
     def answers(
