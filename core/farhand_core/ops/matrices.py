@@ -18,7 +18,7 @@ from farhand_core.numpy_errors import LinAlgError
 from farhand_core.ops.base import tall
 from farhand_core.ops.base.calculus import adjoint, conj, dot, is_complex, solved, times, total
 from farhand_core.ops.base.copying import cast
-from farhand_core.ops.base.labels import WHOLE, AxisRule, Labels, Specs, subscripts
+from farhand_core.ops.base.labels import WHOLE, AxisRule, Labels, Specs, Unlabelled, subscripts
 from farhand_core.ops.base.operands import broadcast, common_dtype, differ
 from farhand_core.ops.base.promotion import (
     accumulator,
@@ -117,8 +117,8 @@ def lapack(
     name: str,
     infer: Callable[..., Any],
     compute: Callable[..., Any],
-    axes: AxisRule = _each_matrix,
-    scratch: Callable[..., int] = _ONE_COPY,
+    axes: AxisRule | Unlabelled = _each_matrix,
+    scratch: Callable[..., int] | None = _ONE_COPY,
     **derivatives: Any,
 ) -> OpDef:
     """Registers an op whose kernel `compute` needs operands of single precision or more."""

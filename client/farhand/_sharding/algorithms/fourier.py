@@ -16,6 +16,7 @@ from farhand._sharding.algorithms.slabs import (
     swapped,
     tiles_in_turn,
 )
+from farhand._sharding.algorithms.tiling import run_of
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.layouts import Box, with_span
 from farhand._sharding.movement import balanced, joined
@@ -23,7 +24,7 @@ from farhand._sharding.planning import algorithm, generically
 from farhand_core.dtypes import int64
 from farhand_core.ops import fourier as ops
 from farhand_core.ops.base.promotion import complex_of
-from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import TensorSpec
 
 # Each transform over several axes: its op for the last of them, and for the others.
@@ -75,8 +76,7 @@ def one(plan: Builder, op: OpDef, x: Sharded, *, axes: Any, sizes: Any, norm: st
     signal = _resized(x, axis, length // 2 + 1 if op in _TO_REAL else length)
     signal = signal.astype(complex_of(x.dtype))
     if op in _TO_REAL:
-        pattern = (*["all"] * axis, ((length - 1) // 2, -1))
-        mirrored = plan.xp.getitem(signal, (length - 1) // 2, pattern=pattern, copy=False)
+        mirrored = run_of(signal, axis, (length - 1) // 2, (length - 1) // 2, -1)
         signal = plan.xp.concat(signal, conjugated(mirrored), axis=axis)
     is_inverse = op in _INVERSE
     result = between(_long(signal, axis, is_inverse=is_inverse), axis, 0, spec.shape[axis])
@@ -87,7 +87,7 @@ def one(plan: Builder, op: OpDef, x: Sharded, *, axes: Any, sizes: Any, norm: st
 
 
 def _in_slabs(op: OpDef, x: Sharded, axis: int, across: int, size: Any, norm: str) -> Sharded:
-    attrs = {"axes": (axis,), "sizes": (size,), "norm": norm}
+    attrs: Attrs = {"axes": (axis,), "sizes": (size,), "norm": norm}
     made = [(box, x.plan.run(op, p, **attrs)) for box, p in tiles_in_turn(x, slabs(x, across))]
     return joined((with_span(box, axis, 0, p.shape[axis]), p) for box, p in made)
 
@@ -107,7 +107,7 @@ def _long(x: Sharded, axis: int, *, is_inverse: bool) -> Any:
         return _by_convolution(x, axis, is_inverse=is_inverse)
     op, norm = (ops.IFFT, "forward") if is_inverse else (ops.FFT, "backward")
 
-    def twiddled(box: Box, piece: Piece) -> Piece:
+    def twiddled(box: Box, piece: Piece) -> Any:
         steps = _positions(piece, box, axis) * _positions(piece, box, axis + 1)
         return piece * _turns(steps, length, is_inverse).astype(x.dtype)
 
@@ -124,7 +124,7 @@ def _by_convolution(x: Sharded, axis: int, *, is_inverse: bool) -> Any:
     length, xp = x.shape[axis], x.plan.xp
     padded = 1 << (2 * length - 2).bit_length()
 
-    def chirped(box: Box, piece: Piece) -> Piece:
+    def chirped(box: Box, piece: Piece) -> Any:
         steps = _positions(piece, box, axis)
         return piece * _turns(steps * steps, 2 * length, is_inverse).astype(x.dtype)
 

@@ -15,7 +15,7 @@ from farhand._sharding.movement import Want, cut, joined, redistributed
 from farhand._sharding.planning import algorithm
 from farhand_core.ops import convolutions, pooling, sliding
 from farhand_core.ops.base.promotion import accumulator
-from farhand_core.ops.base.registry import OpDef, lookup
+from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 
 # What each operand is shaped like, and last, the result.
 _ROLES = {
@@ -30,10 +30,10 @@ _ROLES = {
 
 
 class _Slide(NamedTuple):
-    """`count` windows of `extent` pixels along an axis of `length`, the first at `-margin`."""
+    """So many `windows` of `extent` pixels along an axis of `length`, the first at `-margin`."""
 
     length: int
-    count: int
+    windows: int
     extent: int
     stride: int
     margin: int
@@ -41,12 +41,12 @@ class _Slide(NamedTuple):
     def window_at(self, edge: int) -> int:
         """Returns the first window whose middle is past an edge between pixels."""
         if edge in (0, self.length):
-            return self.count if edge else 0
-        return _clipped(-((self.extent // 2 - self.margin - edge) // self.stride), self.count)
+            return self.windows if edge else 0
+        return _clipped(-((self.extent // 2 - self.margin - edge) // self.stride), self.windows)
 
     def pixel_at(self, edge: int) -> int:
         """Is the inverse of `window_at`."""
-        if edge in (0, self.count):
+        if edge in (0, self.windows):
             return self.length if edge else 0
         return _clipped(edge * self.stride - self.margin + self.extent // 2, self.length)
 
@@ -54,7 +54,7 @@ class _Slide(NamedTuple):
         """Returns windows among which are all that touch some pixels, and none starts past them."""
         before = (start + self.margin - max(self.extent - self.stride, 0)) // self.stride
         last = (stop - 1 + self.margin) // self.stride
-        return _clipped(before, self.count - 1), _clipped(last, self.count - 1) + 1
+        return _clipped(before, self.windows - 1), _clipped(last, self.windows - 1) + 1
 
     def under(self, first: int, last: int, reach: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Returns the pixels under some windows and on up to `reach`, and the padding they need."""
@@ -127,7 +127,7 @@ def over_images(plan: Builder, op: OpDef, *operands: Sharded, **attrs: Any) -> A
     made = []
     for number, pieces in in_turn(jobs):
         own, box, padding = calls[number]
-        local = (
+        local: Attrs = (
             attrs | {"padding": padding} | ({"shape": shape_of(box)} if "shape" in attrs else {})
         )
         if gives == "filters":
@@ -207,4 +207,6 @@ def correlate(plan: Builder, op: OpDef, x: Sharded, taps: Sharded) -> Any:
         share, term = number // len(spans), plan.run(op, *_widened(pair, spec))
         totals[share] = totals[share] + term if share in totals else term
     rows = whole(spec.shape[:-1])
-    return joined(((*rows, shares[n][:2]), x.astype(spec.dtype)) for n, x in totals.items())
+    return joined(
+        ((*rows, (shares[n][0], shares[n][1])), x.astype(spec.dtype)) for n, x in totals.items()
+    )

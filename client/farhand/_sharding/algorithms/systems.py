@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farhand._sharding.algorithms.slabs import conjugated, is_slight, slabs, swapped, tiles_in_turn
+from farhand._sharding.algorithms.tiling import end_to_end
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.combining import reduce, spread
 from farhand._sharding.layouts import Box, Cuts, Layout, cuts_at, even_edges, whole
@@ -46,7 +47,7 @@ def _panels(x: Sharded, dtype: DType) -> tuple[Cuts, list[Piece]]:
     return edges, [piece.astype(dtype) for _, piece in tiles_in_turn(x, layout)]
 
 
-def _gathered(panels: Sequence[Piece], edges: Cuts, spec: Any) -> Sharded:
+def _reassembled(panels: Sequence[Piece], edges: Cuts, spec: Any) -> Sharded:
     """Undoes `_panels`, and gives the layout of a new tensor."""
     boxes: list[Box] = [((0, spec.shape[0]), span) for span in itertools.pairwise(edges)]
     x = joined(zip(boxes, [panel.astype(spec.dtype) for panel in panels], strict=True))
@@ -55,11 +56,6 @@ def _gathered(panels: Sequence[Piece], edges: Cuts, spec: Any) -> Sharded:
 
 def _rows(piece: Piece, start: int, stop: int | None = None) -> Piece:
     return cut(piece, ((start, piece.shape[0] if stop is None else stop), *whole(piece.shape)[1:]))
-
-
-def _stacked(*parts: Piece) -> Piece:
-    first, *others = parts
-    return first.plan.xp.concat(*parts, axis=0) if others else first
 
 
 def _zeros(like: Piece, rows: int) -> Piece:
@@ -81,10 +77,10 @@ def cholesky(plan: Builder, op: OpDef, a: Sharded, *, upper: bool) -> Any:
         return block if left is None else block - conjugated(swapped(left)) @ found[n]
 
     def extend(n: int, block: Piece) -> None:
-        found[n] = _stacked(found[n], block) if n in found else block
+        found[n] = end_to_end([found[n], block]) if n in found else block
 
     def finish(n: int) -> dict[int, Piece]:
-        extend(n, plan.run(op, remainder(n, *edges[n : n + 2], found.get(n)), upper=True))
+        extend(n, plan.run(op, remainder(n, edges[n], edges[n + 1], found.get(n)), upper=True))
         return spread([found[n]], [panel.worker for panel in panels[n + 1 :]])
 
     following = finish(0)
@@ -98,9 +94,9 @@ def cholesky(plan: Builder, op: OpDef, a: Sharded, *, upper: bool) -> Any:
             if n == done + 1:  # at once, since every other panel waits for it
                 following = finish(n)
     size = a.shape[0]
-    filled = [_stacked(x, _zeros(x, size - x.shape[0])) for _, x in sorted(found.items())]
+    filled = [end_to_end([x, _zeros(x, size - x.shape[0])]) for _, x in sorted(found.items())]
     if upper:
-        return _gathered(filled, edges, spec)
+        return _reassembled(filled, edges, spec)
     boxes = [(span, (0, size)) for span in itertools.pairwise(edges)]
     lower = joined(zip(boxes, [swapped(x).astype(spec.dtype) for x in filled], strict=True))
     return redistributed(lower, plan.crew.layout_for(spec))
@@ -135,7 +131,7 @@ def _eliminate(panels: list[Piece], edges: Cuts) -> list[Piece]:
             panels[n] = _rows(rows, width) - _rows(packed, width) @ top
             if n == done + 1 < count:  # at once, since every other panel waits for it
                 following = factor(n)
-    panels[:] = itertools.starmap(_stacked, tops)
+    panels[:] = map(end_to_end, tops)
     return pivots
 
 
@@ -157,7 +153,7 @@ def _substituted(
             solved[n].append(x := plan.run(op, _rows(near, *own), _rows(side, *own)))
             sides[n] = _rows(side, *rest) - _rows(near, *rest) @ x
     solved = [[plan.move(x, parts[-1].worker) for x in parts] for parts in solved]
-    return [_stacked(*(parts if is_lower else parts[::-1])) for parts in solved]
+    return [end_to_end(parts if is_lower else parts[::-1]) for parts in solved]
 
 
 def _halves_in_use(a: Sharded) -> tuple[bool, bool]:
@@ -181,7 +177,9 @@ def _solution(op: OpDef, a: Sharded, b: Sharded, halves: tuple[bool, bool]) -> S
     if all(halves):
         _eliminate(both := panels + sides, edges)
         panels, sides = both[: len(panels)], both[len(panels) :]
-    return _gathered(_substituted(op, panels, edges, sides, is_lower=not halves[1]), places, spec)
+    return _reassembled(
+        _substituted(op, panels, edges, sides, is_lower=not halves[1]), places, spec
+    )
 
 
 @algorithm(SOLVE, CHAIN_SOLVE)
@@ -218,7 +216,7 @@ def determinant(plan: Builder, op: OpDef, a: Sharded) -> Any:
     specs: Any = SLOGDET.infer(a.spec)
     edges, panels = _panels(a, _double(a.dtype))
     xp = plan.xp
-    pivots = _stacked(*[plan.move(x, 0) for x in _eliminate(panels, edges)])
+    pivots = end_to_end([plan.move(x, 0) for x in _eliminate(panels, edges)])
     sign = xp.prod(xp.sign(pivots), axis=None, keepdims=False, dtype=None)
     logarithm = xp.sum(xp.log(xp.abs(pivots)), axis=None, keepdims=False, dtype=None)
     if op is DET:
