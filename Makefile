@@ -27,7 +27,7 @@ APT_INSTALL := $(AS_ROOT) apt-get update --quiet && $(AS_ROOT) env DEBIAN_FRONTE
 	apt-get install --yes --quiet --no-install-recommends
 
 .PHONY: demo-slurm demo-ray test-clusters slurm-programs iproute2
-.PHONY: help demo test test-slow test-oldest test-newest chaos lint format api protos check-protos bench clean
+.PHONY: help demo test test-slow test-mesh test-oldest test-newest chaos lint format api protos check-protos bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -46,6 +46,9 @@ test: .venv-test/ready ## Run the tests
 
 test-slow: .venv-test/ready ## Run the tests that take long, or gigabytes of memory
 	$(PYTEST) -m slow --timeout 600 $(ARGS)
+
+test-mesh: .venv-test/ready ## Run the array, NumPy and derivative tests on a mesh of three
+	$(PYTEST) --on-mesh tests/array tests/numpy tests/autodiff tests/nn $(ARGS)
 
 test-oldest: .venv-oldest/ready ## Run the tests on the oldest dependencies that are admitted
 	$(PYTEST) $(ARGS)

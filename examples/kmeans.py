@@ -1,50 +1,37 @@
-"""Finds clusters by k-means, with half of the points on each of two workers.
+"""Finds clusters by k-means, in plain NumPy code on a mesh of workers.
 
-The points never move. Each round, only the centres and their sums pass between the workers.
+The points are drawn where they will stay. Each round, only sums pass between the workers.
 
     python examples/kmeans.py
 """
 
-import numpy as np
-
 import farhand as fh
+import farhand.numpy as np
 
 POINTS = 200_000
-TRUE_CENTRES = np.array([[-4.0, 0.0], [0.0, 5.0], [1.0, -4.0], [5.0, 1.0]])
+TRUE_CENTRES = [[-4.0, 0.0], [0.0, 5.0], [1.0, -4.0], [5.0, 1.0]]
 MAX_ROUNDS = 100
 
 
-def tally(points, centres):
-    """Returns the sum and the count of the points nearest to each centre."""
-    with fh.device(points.device):
-        # A point's own squared length is the same for every centre, so it is left out.
-        nearest = fh.argmin(fh.sum(centres**2, axis=1) - 2 * points @ centres.T, axis=1)
-        is_member = nearest == fh.arange(len(centres))[:, None]
-        return is_member @ points, fh.sum(is_member, axis=1, keepdims=True)
-
-
-def kmeans(shards, centres):
+def kmeans(points, centres):
     """Moves `centres` until they settle. Returns them, and how many rounds that took."""
-    centres = fh.asarray(centres, device=shards[0].device)
     rounds, is_moving = 0, True
     while is_moving and rounds < MAX_ROUNDS:
-        # These return at once, so the workers tally at the same time.
-        sums, counts = zip(*(tally(shard, centres) for shard in shards), strict=True)
-        with fh.device(centres.device):
-            total, count = sum(sums), sum(counts)
-            previous, centres = centres, fh.where(count > 0, total / count, centres)
-        is_moving = bool(fh.any(centres != previous))  # the only line that waits
+        # A point's own squared length is the same for every centre, so it is left out.
+        nearest = np.argmin(np.sum(centres**2, axis=1) - 2 * points @ centres.T, axis=1)
+        is_member = nearest == np.arange(len(centres))[:, None]
+        count = is_member.sum(axis=1, keepdims=True)
+        previous, centres = centres, np.where(count > 0, is_member @ points / count, centres)
+        is_moving = bool(np.any(centres != previous))  # the only line that waits
         rounds += 1
     return centres, rounds
 
 
 def main():
-    rng = np.random.default_rng(0)
-    points = rng.choice(TRUE_CENTRES, POINTS) + rng.normal(size=(POINTS, 2))
-    with fh.LocalCluster(2) as cluster, fh.connect(cluster) as session:
-        halves = zip(np.array_split(points, 2), session.devices(), strict=True)
-        shards = [fh.asarray(half, device=device) for half, device in halves]
-        centres, rounds = kmeans(shards, points[: len(TRUE_CENTRES)])
+    with fh.LocalCluster(2) as cluster, fh.connect(cluster) as session, fh.Mesh(session.devices()):
+        rng = np.random.default_rng(0)
+        points = rng.choice(TRUE_CENTRES, POINTS) + rng.normal(size=(POINTS, 2))
+        centres, rounds = kmeans(points, points[: len(TRUE_CENTRES)])
         print(f"after {rounds} rounds:")
         for x, y in sorted(centres.tolist()):
             print(f"{x:6.2f} {y:6.2f}")

@@ -17,6 +17,20 @@ from tests.support import PS, W0, W1, wait_until
 LASTING_THREADS = ("farhand-kernel", "farhand-watch", "fsspecIO", "asyncio_")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on-mesh",
+        action="store_true",
+        help="run only the tests that take `device`, on a mesh of three that splits everything",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("on_mesh"):
+        calls = [(item, getattr(item, "callspec", None)) for item in items]
+        items[:] = [item for item, call in calls if call and call.params.get("device") == "remote"]
+
+
 def pytest_collection_finish():
     """Spares each `gc.collect()` a walk over all the modules and tests, which never go away."""
     gc.collect()
@@ -104,8 +118,11 @@ def _live_tensors(session):
 
 @pytest.fixture(params=["local", "remote"])
 def device(request, session):
-    """Runs a test with the local device as the default, and again with a worker."""
-    fh.set_default_device(W0 if request.param == "remote" else None)
+    """Runs a test with the local device as the default, and again with a worker or a mesh."""
+    remote = W0
+    if request.config.getoption("on_mesh"):
+        remote = fh.Mesh([W0, W1, PS], min_shard_bytes=0)
+    fh.set_default_device(remote if request.param == "remote" else None)
     return fh.asarray(0).device
 
 

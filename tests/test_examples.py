@@ -24,8 +24,8 @@ def test_kmeans_takes_lloyds_steps(session):
             expected[centre] = points[nearest == centre].mean(axis=0)
         expected_rounds += 1
 
-    shards = [fh.asarray(points[:100], device=W0), fh.asarray(points[100:], device=W1)]
-    centres, rounds = kmeans.kmeans(shards, start)
+    with fh.Mesh([W0, W1], min_shard_bytes=1000):
+        centres, rounds = kmeans.kmeans(fh.asarray(points), fh.asarray(start))
     assert_allclose(centres.numpy(), expected)
     assert rounds == expected_rounds > 2
 
@@ -37,7 +37,8 @@ def test_heat_crosses_the_cuts_between_strips(session, devices):
     laplacian = [[0, 1, 0], [1, -4, 1], [0, 1, 0]]
     for _ in range(10):
         expected[1:-1, 1:-1] += heat.RATE * convolve2d(expected, laplacian, mode="valid")
-    assert_allclose(heat.simulate(plate, devices, steps=10), expected)
+    mesh = fh.Mesh(devices, min_shard_bytes=0)
+    assert_allclose(heat.simulate(fh.asarray(plate, device=mesh), steps=10).numpy(), expected)
 
 
 def numpy_loss(matrices, tokens):

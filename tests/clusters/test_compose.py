@@ -46,10 +46,10 @@ def network(tmp_path_factory):
 
 
 def test_the_example_agrees_with_numpy(on_one_machine):
-    table = least_squares.make_table()
-    weights, (squares,), *_ = np.linalg.lstsq(table[:, :-1], table[:, -1])
+    x, y = (tensor.numpy() for tensor in least_squares.make_rows())
+    weights, (squares,), *_ = np.linalg.lstsq(x, y)
     printed = [float(number) for number in re.findall(r"-?\d\.\d+", on_one_machine)]
-    assert printed == pytest.approx([*weights, np.sqrt(squares / len(table))], abs=1e-6)
+    assert printed == pytest.approx([*weights, np.sqrt(squares / len(y))], abs=1e-6)
 
 
 @pytest.mark.parametrize(("host", "coordinator"), [INSIDE, OUTSIDE], ids=["inside", "outside"])

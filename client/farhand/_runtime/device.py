@@ -71,6 +71,10 @@ class TensorHandle:
         """Returns the spec of the share that each of the device's `_members` has."""
         return [self.spec]
 
+    def _sketch(self, *, as_svg: bool) -> tuple[str, str]:
+        """Returns the layout of a sharded value in a few words, and a picture of it."""
+        return "", ""
+
     def _tiles(self) -> list[tuple[Box, TensorHandle]]:
         """Returns each copy of each tile, in C order. Only a sharded value has several."""
         return [(tuple([(0, size) for size in self.shape]), self)]

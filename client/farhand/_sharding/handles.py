@@ -13,6 +13,7 @@ from farhand._remote.ids import new_id
 from farhand._runtime.device import Device, TensorHandle
 from farhand._sharding.crew import Crew
 from farhand._sharding.layouts import Box, Layout, shape_of
+from farhand._sharding.pictures import Picture
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import KIN
@@ -73,6 +74,11 @@ class MeshHandle(TensorHandle):
         spec = TensorSpec(shape_of(self.layout.tiles[number].box), self.dtype)
         id = self.id + self.layout.slots[number][worker] * KIN
         return RemoteHandle.borrowed(self.form.crew.devices[worker], spec, id, self)
+
+    def _sketch(self, *, as_svg: bool) -> tuple[str, str]:
+        crew = self.form.crew
+        picture = Picture(crew, self.layout)
+        return str(crew.grid.names(self.layout)), picture.as_svg() if as_svg else picture.as_text()
 
     def _tiles(self) -> list[tuple[Box, TensorHandle]]:
         tiles = enumerate(self.layout.tiles)

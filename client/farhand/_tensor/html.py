@@ -21,7 +21,9 @@ def tensor(tensor: printing.Printable) -> str | None:
         facts.append(str(tensor.device))
     except FarhandError:
         return None
+    layout, picture = printing.sketch(tensor, as_svg=True)
+    facts += [f"layout {layout}"] if layout else []
     title = element("b", type(tensor).__name__)
     about = element("span", " · ".join(facts), "opacity: 0.7")
     values = element("pre", printing.values_or_error(tensor, prefix=""), _VALUES)
-    return f'<div style="{_FRAME}">{title} {about}{values}</div>'
+    return f'<div style="{_FRAME}">{title} {about}{picture}{values}</div>'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Protocol
 
@@ -29,10 +30,21 @@ def describe(tensor: Printable) -> str:
     """Returns the values, shape, dtype and device. An error takes the place of the values."""
     opening = f"{type(tensor).__name__}("
     values = values_or_error(tensor, prefix=opening)
-    facts = f"shape={tensor.shape}, dtype={tensor.dtype.name}, device={str(tensor.device)!r})"
+    facts = f"shape={tensor.shape}, dtype={tensor.dtype.name}, device={str(tensor.device)!r}"
+    layout, picture = sketch(tensor, as_svg=False)
+    facts += f", layout={layout})" if layout else ")"
+    below = f"\n{picture}" if picture else ""
     if "\n" in values or len(opening + values + facts) > np.get_printoptions()["linewidth"] + 40:
-        return f"{opening}{values},\n{' ' * len(opening)}{facts}"
-    return f"{opening}{values}, {facts}"
+        return f"{opening}{values},\n{' ' * len(opening)}{facts}{below}"
+    return f"{opening}{values}, {facts}{below}"
+
+
+def sketch(tensor: Printable, *, as_svg: bool) -> tuple[str, str]:
+    """Returns a sharded tensor's layout and a picture of it. Any other has neither."""
+    with contextlib.suppress(Exception):  # which takes the place of the values
+        if tensor.device not in tensor.device._hosts():
+            return tensor.handle._sketch(as_svg=as_svg)
+    return "", ""
 
 
 def values_or_error(tensor: Printable, *, prefix: str) -> str:
