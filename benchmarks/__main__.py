@@ -4,6 +4,8 @@ A part that is run again replaces its saved figures, and the rest stay. For exam
 
     python -m benchmarks chain trip --on farhand tensorflow grpcio
     python -m benchmarks '*@20ms' busy
+    python -m benchmarks 'array-*' scaling --rounds 1
+    python -m benchmarks array-svd --on mesh dask-array
     python -m benchmarks --redraw --chart docs/performance.svg
 """
 
@@ -39,7 +41,7 @@ def _options() -> argparse.Namespace:
     add("patterns", nargs="*", default=["*"], metavar="NAME", help="what to measure; * is wild")
     add("--on", nargs="+", choices=PEERS, default=list(PEERS), help="the systems to measure")
     add("--rounds", type=int, help="how often each system has its turn; by default 3")
-    add("--minutes", type=float, default=19.5, help="after which the rest is left out")
+    add("--minutes", type=float, default=30, help="after which the rest is left out")
     add("--timeout", type=float, default=90, metavar="SECONDS", help="for each workload")
     add("--quick", action="store_true", help="only try everything out, at tiny sizes")
     add("--redraw", action="store_true", help="measure nothing, and use the saved figures")
@@ -68,7 +70,7 @@ def _measure(options: argparse.Namespace, results: Results) -> bool:
     for turn in turns:
         for name, outcome in schedule.take(turn, quick=options.quick, log=log, **limits):
             results.add(name, turn.peer, outcome)
-            succeeded &= turn.peer != "farhand" or not isinstance(outcome, str)
+            succeeded &= PEERS[turn.peer].package != "farhand" or not isinstance(outcome, str)
             done += 1
             minutes, seconds = divmod(round(time.monotonic() - began), 60)
             progress = f"{minutes:2}:{seconds:02} {done:3}/{total}"
@@ -91,7 +93,8 @@ def _write(options: argparse.Namespace, results: Results) -> None:
     (options.output / "report.md").write_text(report.markdown(results), "utf-8")
     for path in filter(None, [options.output / "chart.svg", options.chart]):
         chart.draw(results, path)
-    print("", report.figures_table(results), "", report.goals_table(results), "", sep="\n")
+    tables = report.figures_table, report.arrays_table, report.goals_table
+    print("", *(f"{table(results)}\n" for table in tables), sep="\n")
     print(f"report.md, chart.svg, figures.json and log.txt are in {options.output}")
 
 

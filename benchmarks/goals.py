@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 
-from benchmarks.checks import loops
+from benchmarks.arrays import IN_PLACE, LARGE, name_of
+from benchmarks.checks import loops, scaling
 from benchmarks.peers import PEERS
 from benchmarks.results import Results
 from benchmarks.workloads import STEPS_PER_READ, WORKLOADS
@@ -49,6 +53,9 @@ def goals(results: Results) -> list[Goal]:
         _encryption,
         _spilling,
         _recovery,
+        _one_worker,
+        _mesh,
+        _scaling,
         _many_workers,
         _agents,
     )
@@ -183,6 +190,58 @@ def _recovery(results: Results) -> Iterator[Goal]:
     yield Goal(_title("put", "with recovery"), ours, dask, "Dask", at_least=1)
     log = results.figure("recovery", key="log")
     yield Goal("With recovery: the client's log (MiB)", log, 256, "its bound", at_most=1)
+
+
+def _speed(
+    results: Results, programs: Sequence[str], ours: str, theirs: str, **bound: float
+) -> Goal:
+    """Compares runs a second, as a geometric mean if there are several programs."""
+
+    def rate(peer: str) -> float | None:
+        times = [took for name in programs if (took := results.figure(name_of(name), peer))]
+        return 1 / statistics.geometric_mean(times) if len(times) == len(programs) else None
+
+    work = "the ten large programs" if len(programs) > 1 else f"`{programs[0]}`"
+    title = f"{PEERS[ours].title}: {work} (runs/s)"
+    return Goal(title, rate(ours), rate(theirs), PEERS[theirs].title, **bound)
+
+
+def _one_worker(results: Results) -> Iterator[Goal]:
+    yield _speed(results, LARGE, "worker", "local", at_least=1.6)
+    bounds = {"pricing": 2.5, "stencil": 2} | dict.fromkeys(IN_PLACE, 1.2)
+    for name in (*LARGE, *IN_PLACE):
+        yield _speed(results, [name], "worker", "local", at_least=bounds.get(name, 0.95))
+
+
+def _mesh(results: Results) -> Iterator[Goal]:
+    yield _speed(results, LARGE, "mesh", "dask-array", at_least=2.5)
+    yield _speed(results, LARGE, "mesh", "dtensor", at_least=1.5)
+    yield _speed(results, LARGE, "mesh", "jax")
+    for name in LARGE:
+        yield _speed(results, [name], "mesh", "dask-array", at_least=1)
+    for name, bound in (dict.fromkeys(LARGE, 1.3) | {"small": 2}).items():
+        ours, one = (results.figure(name_of(name), peer) for peer in ("mesh", "worker"))
+        yield Goal(f"Mesh of two: `{name}` (s)", ours, one, "One worker", at_most=bound)
+
+
+def _scaling(results: Results) -> Iterator[Goal]:
+    def figure(key: str) -> float | None:
+        return results.figure("scaling", key=key)
+
+    for count in scaling.CPU_WORKERS:
+        work = f"Client CPU for an op on a mesh of {count} (µs)"
+        yield Goal(
+            work, figure(f"{count} add"), figure("plain"), "A plain op", at_most=2 + count / 4
+        )
+    few, *others = scaling.TRAFFIC_WORKERS
+    for name, count in itertools.product(("stencil", "product"), others):
+        growth = math.log2(count) / math.log2(few) if name == "product" else 1
+        for key in ("bytes", "messages"):
+            ours, first = (figure(f"{workers} {name} {key}") for workers in (count, few))
+            work = f"A {name} step on {count} workers: {key} from each"
+            yield Goal(work, ours, first, f"On {few}", at_most=growth)
+        work = f"A {name} step on {count} workers: client CPU (µs)"
+        yield Goal(work, figure(f"{count} {name} client"))
 
 
 def _many_workers(results: Results) -> Iterator[Goal]:

@@ -12,6 +12,7 @@ from benchmarks.schedule import OUT_OF_TIME, TIMED_OUT
 from benchmarks.workloads import WORKLOADS, Workload
 
 _COLUMNS = ("farhand", "tensorflow", "torch", "gloo", "ray", "dask", "grpcio", "numpy")
+_ARRAY_COLUMNS = ("local", "worker", "mesh", "dask-array", "dtensor", "jax")
 
 _NOTES = """\
 A cell is the median over rounds of a system's best mode, and is empty where it can't do the work.
@@ -43,16 +44,20 @@ The best in a row is bold, bare grpcio and local NumPy aside.
 
 def markdown(results: Results) -> str:
     sections = ["# Benchmarks", _setting(results), figures_table(results), _NOTES.rstrip()]
-    sections += ["## Goals", goals_table(results)]
+    sections += ["## Array programs", arrays_table(results), "## Goals", goals_table(results)]
     if failures := _failures(results):
         sections += ["## Failures", "\n".join(failures)]
     return "\n\n".join(sections) + "\n"
 
 
-def figures_table(results: Results) -> str:
-    rows = [_row(results, workload) for workload in WORKLOADS.values()]
-    header = ["Work", *(PEERS[peer].title for peer in _COLUMNS)]
+def figures_table(results: Results, columns: Sequence[str] = _COLUMNS) -> str:
+    rows = [_row(results, workload, columns) for workload in WORKLOADS.values()]
+    header = ["Work", *(PEERS[peer].title for peer in columns)]
     return _table(header, [row for row in rows if any(row[1:])])
+
+
+def arrays_table(results: Results) -> str:
+    return figures_table(results, _ARRAY_COLUMNS)
 
 
 def goals_table(results: Results) -> str:
@@ -67,9 +72,9 @@ def _setting(results: Results) -> str:
     return f"{machine}, over loopback. {versions}. Measured from {first} to {last}."
 
 
-def _row(results: Results, workload: Workload) -> list[str]:
-    figures = {peer: results.figure(workload.name, peer) for peer in _COLUMNS}
-    rivals = [figures[peer] for peer in _COLUMNS if peer not in ("grpcio", "numpy")]
+def _row(results: Results, workload: Workload, columns: Sequence[str]) -> list[str]:
+    figures = {peer: results.figure(workload.name, peer) for peer in columns}
+    rivals = [figures[peer] for peer in columns if peer not in ("grpcio", "numpy", "local")]
     pick = max if workload.more_is_better else min
     best = pick((figure for figure in rivals if figure is not None), default=None)
     cells = [f"{workload.title} ({workload.unit})"]
@@ -101,7 +106,7 @@ def _failures(results: Results) -> list[str]:
     return [
         f"- {PEERS[peer].title}, `{name}`: `{failure.replace('`', '')}`"
         for name in [*WORKLOADS, *CHECKS]
-        for peer in _COLUMNS
+        for peer in PEERS
         if (failure := results.failure(name, peer))
     ]
 

@@ -54,9 +54,9 @@ def _can(peer: str, workload: Workload) -> bool:
 
 
 def _is_due(peer: str, workload: Workload, round_number: int) -> bool:
-    """A peer runs its kernels and delayed workloads only once, since no goal rests on them."""
+    """A peer runs its kernels, array programs and delayed workloads only once."""
     is_usual = workload.workers == 2 and not workload.delay
-    repeats = is_usual or peer in ("farhand", "numpy")
+    repeats = is_usual or PEERS[peer].package in ("farhand", "numpy")
     return workload.scale == 1 and _can(peer, workload) and (repeats or round_number == 0)
 
 

@@ -14,6 +14,8 @@ import numpy as np
 import psutil
 
 from benchmarks import model
+from benchmarks.arrays import name_of
+from benchmarks.arrays.programs import PROGRAMS
 from benchmarks.peers.system import System
 from benchmarks.timing import Effort, count_for, median_of, median_seconds, seconds
 
@@ -235,7 +237,12 @@ _TENFOLD = [
         ("idle", "Idle worker, one of 20", 20),
     ]
 ]
+_ARRAYS = [
+    Workload(name_of(name), f"`{name}`: {program.title}", "s", program.measure, workers=1)
+    for name, program in PROGRAMS.items()
+]
 
 WORKLOADS = {
-    workload.name: workload for workload in [*_USUAL.values(), *_KERNELS, *_DELAYED, *_TENFOLD]
+    workload.name: workload
+    for workload in [*_USUAL.values(), *_KERNELS, *_DELAYED, *_TENFOLD, *_ARRAYS]
 }

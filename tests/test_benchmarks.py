@@ -43,14 +43,22 @@ def test_farhand_runs_every_usual_workload(tmp_path):
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
 
 
+def test_a_mesh_gets_numpys_checksums(tmp_path):
+    done = bench("array-*", "--quick", "--on", "mesh", "--output", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
+    assert "Warning" not in (tmp_path / "log.txt").read_text()
+    assert cells((tmp_path / "report.md").read_text(), "`svd`")[2]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_goal_has_a_figure(tmp_path):
-    done = bench("--quick", "--on", "farhand", "numpy", "grpcio", "--output", tmp_path)
+    ours = [name for name, peer in PEERS.items() if not peer.needs_isolation]
+    done = bench("--quick", "--on", *ours, "--output", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
     for goal in goals(Results(tmp_path / "figures.json")):
         assert goal.ours is not None, goal
-        is_peers = goal.against.startswith(("TensorFlow", "Dask", "gloo", "Ray"))
+        is_peers = goal.against.startswith(("TensorFlow", "Dask", "gloo", "Ray", "DTensor", "JAX"))
         assert goal.value is not None or is_peers, goal
 
 

@@ -19,5 +19,6 @@ CHECKS = {
     "recovery": 1,
     "parallel": 1,
     "traffic": 1,
+    "scaling": 1,
     "agents": 1,
 }
