@@ -180,7 +180,7 @@ from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
 from farhand._autodiff.tape import GradientTape
 from farhand._base import late as _late
 from farhand._base.hints import missing_attribute as _missing_attribute
-from farhand._cluster.connect import connect
+from farhand._cluster.connect import connect, connect_async
 from farhand._cluster.local_cluster import LocalCluster
 from farhand._cluster.manager import ImmediateExecutionDistributedManager
 from farhand._cluster.session import Session
@@ -195,7 +195,7 @@ from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.scope import device, find_device, set_default_device
 from farhand._runtime.status import deferred_errors
 from farhand._tensor.custom_ops import register_op
-from farhand._tensor.fetch import fetch
+from farhand._tensor.fetch import fetch, fetch_async
 from farhand._tensor.operation import Operation, apply_op
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
@@ -355,6 +355,7 @@ __all__ = [
     "cond",
     "conj",
     "connect",
+    "connect_async",
     "copysign",
     "cos",
     "cosh",
@@ -382,6 +383,7 @@ __all__ = [
     "expm1",
     "eye",
     "fetch",
+    "fetch_async",
     "fft",
     "find_device",
     "finfo",

@@ -23,6 +23,7 @@ from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.names import TaskName
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer, check_seconds
+from farhand_core.net.waits import twin
 from farhand_core.timeline import WAIT, Stopwatch
 from farhand_protos.v1 import coordination_pb2 as pb
 
@@ -335,6 +336,19 @@ class Agent:
 
     def _forget(self, task: TaskName, timeout: float) -> None:
         self._caller.write(Call(forget=Call.Forget(task=str(task))), timeout, f"forgetting {task}")
+
+    # For coroutines
+
+    task_states_async = twin(task_states)
+    wait_for_all_tasks_async = twin(wait_for_all_tasks)
+    alive_tasks_async = twin(alive_tasks)
+    barrier_async = twin(barrier)
+    put_async = twin(put)
+    get_async = twin(get)
+    try_get_async = twin(try_get)
+    list_async = twin(list)
+    delete_async = twin(delete)
+    increment_async = twin(increment)
 
     def __repr__(self) -> str:
         return f"<Agent of {self.task or 'an observer'}>"

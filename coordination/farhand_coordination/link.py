@@ -24,10 +24,10 @@ import grpc
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import MemberView
 from farhand_core import errors
-from farhand_core.daemon.lifetime import wait_for
 from farhand_core.names import TaskName
 from farhand_core.net import transport, versions
 from farhand_core.net.addresses import Address
+from farhand_core.net.waits import Queue, wait_for
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1 import coordination_pb2_grpc
 
@@ -57,7 +57,7 @@ class _Dialer(transport.Dialer):
 class _Call:
     request: pb.AgentCall
     deadline: float
-    answer: SimpleQueue[pb.CallResult | errors.FarhandError]
+    answer: Queue[pb.CallResult | errors.FarhandError]
     sent_through: Outbox | None = None
 
 
@@ -159,7 +159,7 @@ class Link:
 
         `reprieve` is asked then, and returns how many more seconds the call may take.
         """
-        call = _Call(request, deadline, SimpleQueue())
+        call = _Call(request, deadline, Queue())
         number = request.number = next(self._numbers)
         if request.HasField("increment") and len(self._counters) < _COUNTERS_REMEMBERED:
             self._counters.add(request.increment.key)

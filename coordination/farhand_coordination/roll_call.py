@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping
-from queue import SimpleQueue
 
 from farhand_coordination import values
 from farhand_coordination.calls import Call, Caller, deadline_after
@@ -16,6 +15,7 @@ from farhand_coordination.members import Members, TaskState, alive, among
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import AbortedError, InvalidArgumentError
 from farhand_core.names import TaskName, check_job
+from farhand_core.net.waits import Queue
 
 Wanted = Tasks | ClusterSpec | Mapping[str, int]
 
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.25
 class RollCall:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._sleepers: set[SimpleQueue[bool]] = set()
+        self._sleepers: set[Queue[bool]] = set()
 
     def wake(self) -> None:
         """Has every wait look at the members again."""
@@ -41,7 +41,7 @@ class RollCall:
         group = group or Group.of(link.expected_tasks or "/")
         if task := link.task:
             group = with_ranks(group, task.job, task.replica, link.claim.ranks)
-        changes: SimpleQueue[bool] = SimpleQueue()
+        changes: Queue[bool] = Queue()
         try:
             self._sleepers.add(changes)
             while True:

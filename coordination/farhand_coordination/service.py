@@ -17,6 +17,7 @@ from farhand_coordination.machines.coordinator import Coordinator, Refusal
 from farhand_coordination.machines.instructions import HangUp, Instruction, Log, Save, Send
 from farhand_coordination.stores import Store
 from farhand_core import errors
+from farhand_core.daemon.sparing import refusals
 from farhand_core.names import TaskName
 from farhand_core.net import auth, descriptors
 from farhand_protos.v1 import coordination_pb2 as pb
@@ -110,6 +111,8 @@ class Term:
                 if isinstance(each, Log):
                     _log.info("%s", each.text)
                 elif not isinstance(each, Save) and (outbox := self._outboxes.get(each.stream)):
+                    if isinstance(each, Send) and (why := each.message.refusal.error.message):
+                        refusals.warning("refused an agent: %r", why[:500])
                     outbox.put_nowait(each.message if isinstance(each, Send) else None)
 
     async def _keep_time(self) -> None:
@@ -161,6 +164,7 @@ class TokenCheck(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(requests: object, context: Any) -> None:
+    refusals.warning("refused a call from %s, which lacks the token", context.peer())
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, auth.REFUSAL)
 
 

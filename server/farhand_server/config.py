@@ -24,6 +24,8 @@ class WorkerConfig:
         advertise_external_lane_port: Likewise for `advertise_external`.
         coordinator: One address, or several joined by commas.
         memory_limit: Bytes, or text like "4GiB". By default, most of the cgroup's or the machine's.
+        session_memory_limit: The most that one session's tensors may take, spilled ones included.
+        max_lease: The longest that it keeps the session of a client that is out of reach.
         spill_dir: Where tensors go that don't fit. By default, a temporary folder on a disk.
         spill_limit: The most that may go there. 0 turns spilling off.
         threads: For large kernels. By default, one for each core that the process may use.
@@ -52,6 +54,8 @@ class WorkerConfig:
     no_auth: bool = False
     tls: Encryption = None
     memory_limit: int | str | None = None
+    session_memory_limit: int | str | None = None
+    max_lease: float | None = None
     spill_dir: str | None = None
     spill_limit: int | str | None = None
     threads: int | None = None

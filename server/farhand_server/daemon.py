@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
+import math
 import queue
 import socket
 import sys
@@ -29,6 +30,7 @@ from farhand_core.names import TaskName, check_job
 from farhand_core.net import auth, descriptors, transport
 from farhand_core.net.addresses import Address
 from farhand_core.net.tls import Credentials
+from farhand_core.net.waits import wait_for
 from farhand_core.ops.base import blas
 from farhand_core.ops.base.threads import set_thread_count
 from farhand_core.plugins import load_plugins
@@ -103,7 +105,7 @@ def serve(
     try:
         with _metrics(worker, config):
             threading.Thread(target=announce, name="farhand-announce", daemon=True).start()
-            if error := lifetime.wait_for(outcomes):
+            if error := wait_for(outcomes):
                 raise error
     finally:
         checks.enter_graceful_shutdown()
@@ -140,6 +142,9 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
     memory_limit = machine.default_memory_limit() // shares if limit is None else parse_size(limit)
     spill_limit = None if config.spill_limit is None else parse_budget(config.spill_limit)
     disk = Disk(config.spill_dir, spill_limit)
+    cap, lease = config.session_memory_limit, config.max_lease
+    ration = None if cap is None else parse_size(cap)
+    max_lease = math.inf if lease is None else transport.check_seconds("max_lease", lease)
     load_plugins(config.plugins)
     if config.data_root is not None:
         size = default_budget(memory_limit) if config.cache_size is None else config.cache_size
@@ -155,9 +160,8 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
             # A library's own count ignores quotas, but may be wiser about hyperthreads.
             pool.set_num_threads(config.threads or min(threads, pool.num_threads))
     blas.ration_threads()
-    return Worker(
-        task, devices.discover(task, memory_limit, disk), dialer, directory, config.max_sessions
-    )
+    found = devices.discover(task, memory_limit, disk, ration)
+    return Worker(task, found, dialer, directory, config.max_sessions, max_lease)
 
 
 def _make_server(

@@ -17,13 +17,14 @@ SECTIONS = [
     (
         "Clusters and sessions",
         "sessions cluster",
-        "connect Session WorkerStats LocalCluster SSHCluster RayCluster ClusterSpec Address TLS "
+        "connect connect_async "
+        "Session WorkerStats LocalCluster SSHCluster RayCluster ClusterSpec Address TLS "
         "ImmediateExecutionDistributedManager",
     ),
     (
         "Placing and reading",
         "sessions",
-        "device set_default_device find_device fetch deferred_errors Device",
+        "device set_default_device find_device fetch fetch_async deferred_errors Device",
     ),
     ("Tensors", "arrays", "Tensor TensorSpec TensorHandle"),
     ("Dtypes", "arrays", "_data_types _inspection FloatInfo IntegerInfo NamespaceInfo"),

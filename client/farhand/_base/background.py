@@ -12,14 +12,14 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from farhand_core.daemon.lifetime import wait_for
+from farhand_core.net.waits import Queue, wait_for
 
 Result = TypeVar("Result")
 
 
 def start(work: Callable[[], Result]) -> Callable[..., Result]:
     """Starts `work`. Returns a function that waits for its result, or raises what it raised."""
-    outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+    outcome: Queue[tuple[Any, Exception | None]] = Queue()
 
     def run() -> None:
         try:
@@ -57,11 +57,11 @@ class Changes:
     """A condition variable with no lock for Ctrl-C to leave held."""
 
     def __init__(self) -> None:
-        self._waiters: set[SimpleQueue[None]] = set()
+        self._waiters: set[Queue[None]] = set()
 
     def wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         """Tests `condition` after each `announce`. Raises `queue.Empty` at the deadline."""
-        news: SimpleQueue[None] = SimpleQueue()
+        news: Queue[None] = Queue()
         try:
             self._waiters.add(news)
             while not condition():

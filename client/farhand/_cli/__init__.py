@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import farhand
-from farhand._cli import daemons, forget, health, keys, run, status, up
+from farhand._cli import daemons, forget, health, keys, run, sessions, status, up
 from farhand_core.daemon.console import report
 from farhand_core.errors import FarhandError
 
@@ -23,6 +23,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(daemons.worker)
 app.command()(daemons.coordinator)
 app.command()(status.status)
+app.command()(sessions.sessions)
 app.command()(health.health)
 app.command()(forget.forget)
 app.command()(keys.authority)

@@ -24,6 +24,15 @@ def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any
     )
 
 
+Cluster = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="CLUSTER",
+        help="A coordinator's HOST:PORT, or a cluster spec's file. "
+        "By default --coordinator, then TF_CONFIG, then the Slurm job's, "
+        f"then {COORDINATOR_ADDRESS}.",
+    ),
+]
 Coordinator = Annotated[
     str | None,
     flag("coordinator", "HOST:PORT", "The coordinator, or several joined by commas."),
@@ -63,6 +72,22 @@ MemoryLimit = Annotated[
         "SIZE",
         "The most that a worker's tensors may take, like 4GiB. "
         "By default, its share of 80% of the cgroup's or the machine's memory.",
+    ),
+]
+SessionMemoryLimit = Annotated[
+    str | None,
+    flag(
+        "session-memory-limit",
+        "SIZE",
+        "The most that one session's tensors may take on a worker, spilled ones included.",
+    ),
+]
+MaxLease = Annotated[
+    float | None,
+    flag(
+        "max-lease",
+        "SECONDS",
+        "The longest that a worker keeps the tensors of a client that is out of reach.",
     ),
 ]
 SpillDir = Annotated[

@@ -4,8 +4,6 @@ import dataclasses
 import json
 from typing import Annotated
 
-import typer
-
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
@@ -24,15 +22,7 @@ _COLOURS: dict[str, str] = {TaskState.ALIVE: "green", TaskState.LEFT: "dim", BUS
 
 
 def status(
-    cluster: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="CLUSTER",
-            help="A coordinator's HOST:PORT, or a cluster spec's file. "
-            "By default --coordinator, then TF_CONFIG, then the Slurm job's, "
-            f"then {flags.COORDINATOR_ADDRESS}.",
-        ),
-    ] = None,
+    cluster: flags.Cluster = None,
     coordinator: flags.Coordinator = None,
     as_json: Annotated[bool, flag("json", None, "Print JSON instead of a table.")] = False,
     timeout: flags.Timeout = 3.0,

@@ -53,12 +53,12 @@ def survey(
 
     It asks all the workers at once, so that any number of frozen ones cost the time of one.
     """
-    release, members = _members(cluster, dialer, timeout)
+    release, members = members_of(cluster, dialer, timeout)
     waits = [background.start(functools.partial(_ask, member, dialer)) for member in members]
     return release, [wait() for wait in waits]
 
 
-def _members(
+def members_of(
     cluster: str | ClusterSpec, dialer: Dialer, timeout: float
 ) -> tuple[str | None, Iterable[Member]]:
     if isinstance(cluster, ClusterSpec):

@@ -12,6 +12,7 @@ from farhand_core.daemon import lifetime
 from farhand_core.net import auth
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
+from farhand_core.net.waits import wait_for
 
 
 def up(
@@ -25,6 +26,8 @@ def up(
         flag("dashboard-port", "PORT", "The dashboard's. 0 takes a free one.", min=0, max=65535),
     ] = 0,
     memory_limit: flags.MemoryLimit = None,
+    session_memory_limit: flags.SessionMemoryLimit = None,
+    max_lease: flags.MaxLease = None,
     spill_dir: flags.SpillDir = None,
     spill_limit: flags.SpillLimit = None,
     threads: flags.Threads = None,
@@ -53,6 +56,8 @@ def up(
         token=auth.server_token(Address("127.0.0.1", port), flags.token(token, token_file)),
         tls=False if no_tls else None,
         memory_limit=memory_limit,
+        session_memory_limit=session_memory_limit,
+        max_lease=max_lease,
         spill_dir=spill_dir,
         spill_limit=spill_limit,
         threads=threads,
@@ -61,7 +66,7 @@ def up(
         heartbeat_timeout=heartbeat_timeout,
     ) as cluster:
         print(_welcome(cluster), flush=True)
-        lifetime.wait_for(stops)
+        wait_for(stops)
 
 
 def _welcome(cluster: LocalCluster) -> str:

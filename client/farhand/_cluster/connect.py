@@ -25,6 +25,7 @@ from farhand_core.net import forks
 from farhand_core.net import tls as tls_settings
 from farhand_core.net.tls import Encryption, check_tls
 from farhand_core.net.transport import check_seconds
+from farhand_core.net.waits import awaited, is_awaited
 
 _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 
@@ -97,7 +98,8 @@ def connect(
 
     with contextlib.ExitStack() as on_failure:
         way_in = on_failure.enter_context(contextlib.ExitStack())
-        dialer = way_in.enter_context(dialing(where, token, tls, ssh))
+        dial = functools.partial(way_in.enter_context, dialing(where, token, tls, ssh))
+        dialer = background.start(dial)() if ssh and is_awaited() else dial()
         if heartbeat_timeout is not None:
             dialer = dataclasses.replace(dialer, heartbeat_timeout=heartbeat_timeout)
         agent = None
@@ -125,6 +127,23 @@ def connect(
     if cluster is not None:
         cluster._users.add(session)
     return session
+
+
+@functools.wraps(connect, assigned=())
+async def connect_async(*args: Any, **options: Any) -> Session:
+    """Does what `connect` does, without blocking the event loop.
+
+    It also connects to every worker that is up, so that naming a device won't have to wait.
+    """
+
+    def connected() -> Session:
+        with contextlib.ExitStack() as on_failure:
+            session = on_failure.enter_context(connect(*args, **options))
+            session.devices()
+            on_failure.pop_all()
+        return session
+
+    return await awaited(connected)
 
 
 def locate(target: SpecLike | None) -> str | ClusterSpec:

@@ -30,6 +30,8 @@ class LocalCluster(ManagedCluster[Daemon]):
     Args:
         workers: How many tasks the job "worker" has, or counts by job: `{"worker": 2, "ps": 1}`.
         memory_limit: For each worker, in bytes or like "4GiB". By default, an equal share.
+        session_memory_limit: The most that one session may hold on a worker, on disk or not.
+        max_lease: The most seconds for which a worker waits for a client that is out of reach.
         spill_dir: Where tensors go that don't fit. By default `FARHAND_SPILL_DIR`, or else a
             temporary folder on a disk.
         spill_limit: The most that each worker may spill. 0 turns spilling off. By default

@@ -58,6 +58,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         workers: int | Mapping[str, int] = 2,
         *,
         memory_limit: int | str | None = None,
+        session_memory_limit: int | str | None = None,
+        max_lease: float | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         spill_limit: int | str | None = None,
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
@@ -90,6 +92,10 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             token=self.token,
             tls=tls,
             memory_limit=None if memory_limit is None else parse_size(memory_limit),
+            session_memory_limit=None
+            if session_memory_limit is None
+            else parse_size(session_memory_limit),
+            max_lease=None if max_lease is None else check_seconds("max_lease", max_lease),
             spill_dir=None if spill_dir is None else self._as_root(os.fspath(spill_dir)),
             spill_limit=None if spill_limit is None else parse_budget(spill_limit),
             threads=threads,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import time
 from dataclasses import dataclass
 from queue import Empty
-from typing import Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from farhand._base import background
 from farhand._base.call_sites import on_behalf_of
@@ -26,7 +27,11 @@ from farhand_coordination.calls import deadline_after
 from farhand_core.errors import FarhandError, InvalidArgumentError
 from farhand_core.names import DeviceName
 from farhand_core.net.transport import Dialer
+from farhand_core.net.waits import awaited, limited, twin
 from farhand_core.timeline import WAIT, Stopwatch
+
+if TYPE_CHECKING:
+    from farhand._cluster.catalogue import Catalogue
 
 log = logging.getLogger("farhand")
 
@@ -144,9 +149,9 @@ class Session:
         self._cancellations += 1
         self._connections.cancel()
 
-    def stats(self, task: str | Device) -> WorkerStats:
+    def stats(self, task: str | Device, *, timeout: float | None = None) -> WorkerStats:
         """Returns a worker's figures, once it has run what this session has queued for it."""
-        with Stopwatch(WAIT, "stats"):
+        with Stopwatch(WAIT, "stats"), limited(timeout, "stats"):
             info = self._connections.info(DeviceName.parse(str(task)))
         return WorkerStats(
             live_tensors=info.live_tensors,
@@ -165,9 +170,52 @@ class Session:
             messages_to_peers=info.messages_to_peers,
         )
 
+    def as_default(self) -> contextlib.AbstractContextManager[None]:
+        """Has device names refer to this session in a `with` block, which leaves it open."""
+        self._connections.check_open()
+        return scope.preferring(self)
+
+    def publish(self, name: str, tree: Any, *, overwrite: bool = False) -> None:
+        """Has the workers keep a tensor, or a nest of them, until `unpublish`. Nothing is copied.
+
+        It waits for the values, and later writes don't change them. Strings, numbers and `None`
+        may lie among the tensors. A name that is published already needs `overwrite=True`.
+        """
+        self._catalogue().publish(name, tree, bool(overwrite))
+
+    def open(self, name: str) -> Any:
+        """Returns what was published under a name, or else the shared variable that has it.
+
+        Tensors are where and as they were, and nothing is copied. A write to one is this session's
+        alone. If there is no such name, the error lists the near ones.
+        """
+        return self._catalogue().open(name)
+
+    def published(self) -> list[str]:
+        """Returns the names that any session has published, sorted."""
+        return self._catalogue().names()
+
+    def unpublish(self, name: str) -> None:
+        """Frees a name. Sessions that have opened it keep their tensors."""
+        self._catalogue().unpublish(name)
+
     def close(self) -> None:
         """Lets queued work finish, frees every tensor, and raises any error that nobody read."""
         self._close(Ending.WELL, math.inf)
+
+    sync_async = twin(sync)
+    cancel_async = twin(cancel)
+    publish_async = twin(publish)
+    open_async = twin(open)
+    published_async = twin(published)
+    unpublish_async = twin(unpublish)
+    close_async = twin(close)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        await awaited(functools.partial(self.__exit__, kind, *details))
 
     def __enter__(self) -> Self:
         scope.adopt(self)
@@ -187,6 +235,11 @@ class Session:
         from farhand._cluster import html
 
         return html.session(self._connections)
+
+    def _catalogue(self) -> Catalogue:
+        from farhand._cluster.catalogue import Catalogue  # which brings in meshes
+
+        return Catalogue(self._connections)
 
     def _resolve(self, name: DeviceName) -> Device:
         return self._connections.resolve(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import getpass
 import math
 import os
 import secrets
@@ -47,6 +48,7 @@ from farhand_core.net import versions
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_protos.v1.sharing_pb2 import Owner
 
 _GOODBYE_SECONDS = 1.0
 _RETRY_PAUSE = 0.1
@@ -94,6 +96,7 @@ class Connections:
         self._synchronous = synchronous
         self._switching = Lock()
         self._pid = os.getpid()
+        self._identity = _identity()
         self._links: set[Link] = set()  # with those that are still opening, or still hanging up
         self._latest: dict[TaskName, Connection] = {}  # a lost one stays until it is replaced
         self._debtors: dict[TaskName, Link] = {}  # replaced, having lost lasting work
@@ -193,7 +196,8 @@ class Connections:
             task=route.task,
             keep_alive_secs=lease,
             heartbeat_timeout=self.dialer.heartbeat_timeout,
-            client=_introduction(),
+            client=f"{self._identity.program}[{self._pid}] on {self._identity.host}",
+            owner=self._identity,
             version=versions.OWN,
         )
         make = functools.partial(RecoverableLink, self._driver) if self._driver else Link
@@ -410,11 +414,16 @@ class Connections:
                 other.interrupt(news)
 
 
-def _introduction() -> str:
-    """Returns how the dashboard names this process. Its arguments may be secret, and stay out."""
+def _identity() -> Owner:
+    """Returns how a new session is shown. The program's arguments may be secret, and stay out."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # as in a container that is run under a bare number
+        user = ""
     script = os.path.basename(next(iter(sys.argv), ""))
     program = script if script and not script.startswith("-") else "python"
-    return printable(f"{program}[{os.getpid()}] on {socket.gethostname()}")
+    user, program, host = map(printable, (user, program, socket.gethostname()))
+    return Owner(id=secrets.token_hex(4), user=user, program=program, host=host, pid=os.getpid())
 
 
 def _hang_up(links: Collection[Link], error: FarhandError) -> None:

@@ -86,6 +86,8 @@ class RemoteDevice(LinkedDevice):
         info = link.info.devices[self._number]
         self._memory_limit = info.memory_limit
         self._remembered = Remembered(id(self), info.memory_limit, info.spill_limit)
+        if 0 < (ration := info.session_memory_limit) < info.memory_limit + info.spill_limit:
+            self._remembered = Remembered(id(self), min(ration, info.memory_limit), 0)
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
@@ -248,12 +250,17 @@ class RemoteDevice(LinkedDevice):
         usual = results if isinstance(results, TensorSpec) and results.known else None
         if type(op) is CollectiveOp:  # at each call, multi-client mode may be on or off
             usual = None
-        if op is CREATE and attrs["shared_name"] and not self._has_shared_variables:
-            self._has_shared_variables = True
-            self._calls = Cache()
+        if op is CREATE and attrs["shared_name"]:
+            self._share_variables()
         may_last = self._has_shared_variables and bool(_targets(op, len(specs)))
         is_open = usual is None and leaves_sizes_open(op)
         return _Call(template, results, None if may_last else usual, may_last, is_open)
+
+    def _share_variables(self) -> None:
+        """Notes that from now on, an update here may outlast the session."""
+        if not self._has_shared_variables:
+            self._has_shared_variables = True
+            self._calls = Cache()
 
     def _template(
         self, op: OpDef, specs: Sequence[TensorSpec], attrs: Attrs, donate: bool, count: int

@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any, TypeAlias
 
 from farhand._base import background
@@ -20,7 +20,6 @@ from farhand._remote.failures import Failures
 from farhand._remote.ids import new_id
 from farhand._remote.probe import probe
 from farhand._remote.reach import Reach
-from farhand_core.daemon.lifetime import wait_for
 from farhand_core.dtypes import Array
 from farhand_core.errors import (
     CancelledError,
@@ -31,6 +30,7 @@ from farhand_core.errors import (
 )
 from farhand_core.mutexes import Lock
 from farhand_core.net import forks
+from farhand_core.net.waits import Queue, wait_for
 from farhand_core.timeline import WAIT, Stopwatch
 from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
@@ -45,7 +45,7 @@ _new_number = itertools.count(1).__next__
 class Link:
     """Sends instructions in order, exactly once. It ends with its attachment.
 
-    Users' threads only append to the queue and wait on `SimpleQueue`s, so Ctrl-C can't leave
+    Users' threads only append to the queue and wait on `Queue`s, so Ctrl-C can't leave
     anything half done.
 
     Attributes:
@@ -93,7 +93,7 @@ class Link:
         self._parent = 0  # in a forked child, the process that this belongs to
         self._resumed = time.monotonic()  # when a submitter last stopped waiting for room
         self._ending = Lock()
-        self._waiters: dict[int, SimpleQueue[Any]] = {}  # by request; each gets `None` at the end
+        self._waiters: dict[int, Queue[Any]] = {}  # by request; each gets `None` at the end
         _links.add(self)
 
     @property
@@ -197,7 +197,7 @@ class Link:
 
     def request(self, id: int, command: pb.Command) -> Callable[..., pb.Result | None]:
         """Sends a command. Returns a function that waits for its result, or the link's end."""
-        answer: SimpleQueue[pb.Result | None] = SimpleQueue()
+        answer: Queue[pb.Result | None] = Queue()
         self._waiters[id] = answer
         self.submit(command, urgent=True)
         if self.failure is not None:
@@ -239,7 +239,7 @@ class Link:
     def cancel(self) -> Callable[..., pb.Result | None]:
         """Returns a function that waits until the worker has heard."""
         id = new_id()
-        answer = self._waiters[id] = SimpleQueue[pb.Result | None]()
+        answer = self._waiters[id] = Queue[pb.Result | None]()
         self.interrupt(pb.Command(cancel=pb.Cancel(request=id)))
         self.doubt = new_id()
         if self.failure is not None:

@@ -11,10 +11,10 @@ import grpc
 
 from farhand._base import background
 from farhand_coordination.members import Member
-from farhand_core.daemon.lifetime import wait_for
 from farhand_core.errors import AuthenticationError, DeadlineExceededError, FarhandError
 from farhand_core.net import transport
 from farhand_core.net.addresses import Address
+from farhand_core.net.waits import wait_for
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 

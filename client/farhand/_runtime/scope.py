@@ -8,7 +8,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from farhand._base.exits import AssuredExit
@@ -277,6 +277,17 @@ def register(session: DeviceSource) -> None:
 def adopt(session: DeviceSource) -> None:
     """Makes a session the default of this thread or coroutine, for as long as it is open."""
     _own.set((*[own for own in _own.get() if own in sessions and own is not session], session))
+
+
+@contextlib.contextmanager
+def preferring(session: DeviceSource) -> Iterator[None]:
+    """Like `adopt`, for a `with` block. Sessions that are opened in it stay the defaults after."""
+    before = _own.get()
+    try:
+        adopt(session)
+        yield
+    finally:
+        _own.set((*before, *[x for x in _own.get() if x not in before and x is not session]))
 
 
 def _is_in_coroutine() -> bool:

@@ -7,7 +7,7 @@ import math
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from farhand._tensor import offsets, printing
 from farhand._tensor.layouts import arranged_like
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.net.waits import limited
 
 if TYPE_CHECKING:
     from farhand._tensor.tensor import Tensor
@@ -44,22 +45,29 @@ class Protocols:
 
     __slots__ = ()
 
-    def item(self: Any, *position: int) -> Any:
+    def item(self: Any, *position: int, timeout: float | None = None) -> Any:
         """Returns the only element, or the one at a flat or full position, as a Python number."""
+        if timeout is not None:
+            with limited(timeout, "reading a tensor"):
+                return self.item(*position)
         if position:
             self = self.reshape(-1)[position] if len(position) == 1 else self[position]
         if self._spec.known and self.size != 1:
             raise InvalidArgumentError(f"item: needs one element, not the shape {self.shape}")
         return self.numpy().item()
 
-    def to_numpy(self: Any) -> Array:
+    def to_numpy(self: Any, *, timeout: float | None = None) -> Array:
         """Does what `numpy` does, under the name by which matplotlib reads a tensor all at once."""
-        values: Array = self.numpy()
+        values: Array = self.numpy(timeout=timeout)
         return values
 
-    def tolist(self: Any) -> Any:
+    def tolist(self: Any, *, timeout: float | None = None) -> Any:
         """Returns the values as nested lists of Python numbers."""
-        return self.numpy().tolist()
+        return self.numpy(timeout=timeout).tolist()
+
+    def __await__(self) -> Generator[Any, None, Array]:
+        """Gives the values as `numpy` does, without blocking the event loop."""
+        return late.xp.fetch_async(self).__await__()
 
     def __bool__(self: Any) -> bool:
         if self._spec.known and self.size != 1:

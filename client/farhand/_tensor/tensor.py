@@ -29,6 +29,7 @@ from farhand._tensor.steps import Slice, Step, next_step
 from farhand._tensor.views import View, slice_of
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.net.waits import limited
 from farhand_core.ops import elementwise, products
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.copies import COPY, TO_DEVICE
@@ -108,8 +109,14 @@ class Tensor(NumPyMethods, Operators, Protocols):
         spec = (self._handle or self._source).spec
         return spec.size if spec.known else open_size(self)
 
-    def numpy(self) -> Array:
-        """Waits for the values and returns them as an array of the caller's own."""
+    def numpy(self, *, timeout: float | None = None) -> Array:
+        """Waits for the values and returns them as an array of the caller's own.
+
+        After `timeout` seconds it raises `DeadlineExceededError`, and the work goes on.
+        """
+        if timeout is not None:
+            with limited(timeout, "reading a tensor"):
+                return self.numpy()
         handle = self.handle
         return handle.device._download([handle])()[0]
 

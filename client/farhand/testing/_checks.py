@@ -8,22 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from farhand._array.creation import zeros
-from farhand._base import background
 from farhand._cluster.session import Session
-from farhand._remote.probe import choose_address
-from farhand._tensor.variable import Variable
-from farhand_coordination.members import Member
+from farhand._runtime import scope
 from farhand_core.errors import FarhandError
-from farhand_core.names import DeviceName
-from farhand_core.net.transport import Dialer
-from farhand_protos.v1.insight_pb2 import InspectRequest, TensorReport
-from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
 Value = TypeVar("Value")
 
 _POLL_SECONDS = 0.01
-_ANSWER_SECONDS = 60.0
 
 
 def wait_until(
@@ -55,7 +46,7 @@ def raise_unread(session: Session) -> None:
 
 @contextlib.contextmanager
 def no_leaked_names(session: Session) -> Iterator[None]:
-    """Fails if its block leaves a new shared variable or key in the cluster, and deletes those."""
+    """Fails if its block leaves new published data, shared variables or keys, and deletes them."""
     __tracebackhide__ = True
     before = _names(session)
     yield
@@ -72,24 +63,14 @@ def _names(session: Session) -> dict[str, Callable[[], None]]:
     if agent := session.manager.coordination_agent:
         agent.task_states()
         names |= {f"the key {key!r}": functools.partial(agent.delete, key) for key in agent.list()}
-    for member in session._connections.members().values():
-        ask = functools.partial(_shared_variables, member, session._connections.dialer)
-        for found in background.start(ask)() if member.alive else ():
-            name = f"the shared variable {found.shared_name!r} on {member.task}"
-            names[name] = functools.partial(_delete_variable, session, member, found)
+    for task, name in session._catalogue().variables():
+        delete = functools.partial(_delete_variable, session, task, name)
+        names[f"the shared variable {name!r} on {task}"] = delete
+    for name in session.published():
+        names[f"the published data {name!r}"] = functools.partial(session.unpublish, name)
     return names
 
 
-def _shared_variables(member: Member, dialer: Dialer) -> list[TensorReport]:
-    address = choose_address(member, dialer)
-    with dialer.channel(address) as channel:
-        report = WorkerStub(channel).Inspect(
-            InspectRequest(names=True), metadata=dialer.metadata(address), timeout=_ANSWER_SECONDS
-        )
-    return list(report.names)
-
-
-def _delete_variable(session: Session, member: Member, found: TensorReport) -> None:
-    device = session._resolve(DeviceName.parse(str(member.task)))
-    placeholder = zeros(tuple(found.shape), dtype=found.dtype, device=device)
-    Variable(placeholder, shared_name=found.shared_name, device=device).delete()
+def _delete_variable(session: Session, task: str, name: str) -> None:
+    with session.as_default(), scope.device(task):
+        session.open(name).delete()

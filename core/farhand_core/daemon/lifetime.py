@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
-import queue
 import select
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -22,30 +19,11 @@ from farhand_core.net.tls import TLS
 from farhand_core.platforms import IS_POSIX
 
 Config = TypeVar("Config")
-Item = TypeVar("Item")
 
 REPORT = "farhand-pid"
 """The first key of a daemon's report, which tells that from what a login script prints."""
 
-_SIGNAL_POLL = 0.1
-
 _lifelines: list[Any] = []
-
-
-def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item:
-    """Takes the next item. Unlike a bare `get`, this notices a signal that any thread caught.
-
-    Raises `queue.Empty` once `time.monotonic()` passes `deadline`.
-    """
-    pause = _SIGNAL_POLL
-    while True:
-        try:
-            return items.get(timeout=max(0.0, min(pause, deadline - time.monotonic())))
-        except queue.Empty:
-            if time.monotonic() >= deadline:
-                raise
-        if threading.get_ident() != threading.main_thread().ident:
-            pause = 3600.0  # only the main thread runs signal handlers
 
 
 def stop_signals() -> list[signal.Signals]:

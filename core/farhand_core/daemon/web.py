@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+from farhand_core.daemon.sparing import refusals
 from farhand_core.errors import FarhandError, UnavailableError
 from farhand_core.net import auth, tls
 from farhand_core.net.addresses import Address
@@ -141,6 +142,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if page is None:
             self._answer(HTTPStatus.NOT_FOUND, _TEXT, b"there is no such page")
         elif not page.is_public and (refusal := self._refusal()):
+            refusals.warning("refused a page to %s, which lacks the key", self.client_address[0])
             self._answer(HTTPStatus.UNAUTHORIZED, _TEXT, refusal.encode())
         else:
             try:

@@ -37,6 +37,7 @@ from farhand_core.ops.base.registry import (
     lookup,
     registering,
 )
+from farhand_core.ops.base.shelf import check_name
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.rows import (
     row_numbers,
@@ -48,8 +49,6 @@ from farhand_core.ops.rows import (
 )
 from farhand_core.ops.views import Path, Pattern, check_scalar_fits, path_operands, spec_at, view_at
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
-
-MAX_NAME_LENGTH = 1024
 
 _define = registering(StatefulOp)
 
@@ -73,17 +72,10 @@ def check_fits(value: TensorSpec, target: TensorSpec) -> None:
         )
 
 
-def _check_name(name: str) -> None:
-    if not isinstance(name, str):
-        raise InvalidTypeError(f"a name is a string, not a {type(name).__name__}")
-    if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise InvalidArgumentError(f"a name has 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
-
-
 def _create_infer(value: TensorSpec, *, shared_name: str | None) -> TensorSpec:
     check_tensor(value)
     if shared_name is not None:
-        _check_name(shared_name)
+        check_name(shared_name)
     return value
 
 
@@ -108,7 +100,7 @@ CREATE = _define(
 
 
 def _slot_infer(cell: TensorSpec, *, name: str, scalar: bool, dtype: DType) -> TensorSpec:
-    _check_name(name)
+    check_name(name)
     return TensorSpec(() if scalar else cell.shape, dtype)
 
 

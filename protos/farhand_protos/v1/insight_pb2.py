@@ -23,31 +23,32 @@ _sym_db = _symbol_database.Default()
 
 
 from farhand_protos.v1 import common_pb2 as farhand__protos_dot_v1_dot_common__pb2
+from farhand_protos.v1 import sharing_pb2 as farhand__protos_dot_v1_dot_sharing__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x61rhand_protos/v1/insight.proto\x12\nfarhand.v1\x1a\x1e\x66\x61rhand_protos/v1/common.proto\"0\n\x0eInspectRequest\x12\x0f\n\x07tensors\x18\x01 \x01(\r\x12\r\n\x05names\x18\x05 \x01(\x08\"\x94\x01\n\rSessionReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\x10\n\x08\x61ttached\x18\x04 \x01(\x08\x12\x14\n\x0clive_tensors\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x16\n\x0equeued_batches\x18\x07 \x01(\x03\"w\n\x0cTensorReport\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x13\n\x0bshared_name\x18\x02 \x01(\t\x12\x13\n\x0bis_variable\x18\x03 \x01(\x08\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\x0e\n\x06nbytes\x18\x06 \x01(\x03\"o\n\x0b\x45rrorReport\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.farhand.v1.Error\x12\n\n\x02op\x18\x03 \x01(\t\x12\x0e\n\x06\x63lient\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x03\"\x9c\x01\n\x07Profile\x12\x0f\n\x07request\x18\x01 \x01(\x03\x12*\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32\x1a.farhand.v1.Profile.Action\"T\n\x06\x41\x63tion\x12\x10\n\x0c\x41\x43TION_CLOCK\x10\x00\x12\x10\n\x0c\x41\x43TION_START\x10\x01\x12\x12\n\x0e\x41\x43TION_COLLECT\x10\x02\x12\x12\n\x0e\x41\x43TION_DISCARD\x10\x03\"\xd0\x02\n\x08Timeline\x12\x0b\n\x03now\x18\x01 \x01(\x03\x12(\n\x05spans\x18\x02 \x03(\x0b\x32\x19.farhand.v1.Timeline.Span\x12*\n\x06totals\x18\x03 \x03(\x0b\x32\x1a.farhand.v1.Timeline.Total\x12\x10\n\x08has_more\x18\x04 \x01(\x08\x1ah\n\x04Span\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04site\x18\x03 \x01(\x03\x12\r\n\x05start\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x03\x12\n\n\x02id\x18\x06 \x01(\x03\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x1a\x65\n\x05Total\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04site\x18\x03 \x01(\x03\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\x12\x13\n\x0bnanoseconds\x18\x05 \x01(\x03\x12\x0e\n\x06nbytes\x18\x06 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x61rhand_protos/v1/insight.proto\x12\nfarhand.v1\x1a\x1e\x66\x61rhand_protos/v1/common.proto\x1a\x1f\x66\x61rhand_protos/v1/sharing.proto\"3\n\x0eInspectRequest\x12\x0f\n\x07tensors\x18\x01 \x01(\r\x12\x10\n\x08holdings\x18\x02 \x01(\x08\"\xe1\x01\n\rSessionReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\x10\n\x08\x61ttached\x18\x04 \x01(\x08\x12\x14\n\x0clive_tensors\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x16\n\x0equeued_batches\x18\x07 \x01(\x03\x12 \n\x05owner\x18\x08 \x01(\x0b\x32\x11.farhand.v1.Owner\x12\x14\n\x0cmemory_bytes\x18\t \x01(\x03\x12\x13\n\x0b\x63pu_seconds\x18\n \x01(\x01\"w\n\x0cTensorReport\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x13\n\x0bshared_name\x18\x02 \x01(\t\x12\x13\n\x0bis_variable\x18\x03 \x01(\x08\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\x0e\n\x06nbytes\x18\x06 \x01(\x03\"o\n\x0b\x45rrorReport\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.farhand.v1.Error\x12\n\n\x02op\x18\x03 \x01(\t\x12\x0e\n\x06\x63lient\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x03\"\x9c\x01\n\x07Profile\x12\x0f\n\x07request\x18\x01 \x01(\x03\x12*\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32\x1a.farhand.v1.Profile.Action\"T\n\x06\x41\x63tion\x12\x10\n\x0c\x41\x43TION_CLOCK\x10\x00\x12\x10\n\x0c\x41\x43TION_START\x10\x01\x12\x12\n\x0e\x41\x43TION_COLLECT\x10\x02\x12\x12\n\x0e\x41\x43TION_DISCARD\x10\x03\"\xd0\x02\n\x08Timeline\x12\x0b\n\x03now\x18\x01 \x01(\x03\x12(\n\x05spans\x18\x02 \x03(\x0b\x32\x19.farhand.v1.Timeline.Span\x12*\n\x06totals\x18\x03 \x03(\x0b\x32\x1a.farhand.v1.Timeline.Total\x12\x10\n\x08has_more\x18\x04 \x01(\x08\x1ah\n\x04Span\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04site\x18\x03 \x01(\x03\x12\r\n\x05start\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x03\x12\n\n\x02id\x18\x06 \x01(\x03\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x1a\x65\n\x05Total\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04site\x18\x03 \x01(\x03\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\x12\x13\n\x0bnanoseconds\x18\x05 \x01(\x03\x12\x0e\n\x06nbytes\x18\x06 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farhand_protos.v1.insight_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_INSPECTREQUEST']._serialized_start=79
-  _globals['_INSPECTREQUEST']._serialized_end=127
-  _globals['_SESSIONREPORT']._serialized_start=130
-  _globals['_SESSIONREPORT']._serialized_end=278
-  _globals['_TENSORREPORT']._serialized_start=280
-  _globals['_TENSORREPORT']._serialized_end=399
-  _globals['_ERRORREPORT']._serialized_start=401
-  _globals['_ERRORREPORT']._serialized_end=512
-  _globals['_PROFILE']._serialized_start=515
-  _globals['_PROFILE']._serialized_end=671
-  _globals['_PROFILE_ACTION']._serialized_start=587
-  _globals['_PROFILE_ACTION']._serialized_end=671
-  _globals['_TIMELINE']._serialized_start=674
-  _globals['_TIMELINE']._serialized_end=1010
-  _globals['_TIMELINE_SPAN']._serialized_start=803
-  _globals['_TIMELINE_SPAN']._serialized_end=907
-  _globals['_TIMELINE_TOTAL']._serialized_start=909
-  _globals['_TIMELINE_TOTAL']._serialized_end=1010
+  _globals['_INSPECTREQUEST']._serialized_start=112
+  _globals['_INSPECTREQUEST']._serialized_end=163
+  _globals['_SESSIONREPORT']._serialized_start=166
+  _globals['_SESSIONREPORT']._serialized_end=391
+  _globals['_TENSORREPORT']._serialized_start=393
+  _globals['_TENSORREPORT']._serialized_end=512
+  _globals['_ERRORREPORT']._serialized_start=514
+  _globals['_ERRORREPORT']._serialized_end=625
+  _globals['_PROFILE']._serialized_start=628
+  _globals['_PROFILE']._serialized_end=784
+  _globals['_PROFILE_ACTION']._serialized_start=700
+  _globals['_PROFILE_ACTION']._serialized_end=784
+  _globals['_TIMELINE']._serialized_start=787
+  _globals['_TIMELINE']._serialized_end=1123
+  _globals['_TIMELINE_SPAN']._serialized_start=916
+  _globals['_TIMELINE_SPAN']._serialized_end=1020
+  _globals['_TIMELINE_TOTAL']._serialized_start=1022
+  _globals['_TIMELINE_TOTAL']._serialized_end=1123
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ What a worker tells of itself, for the dashboard and the profiler."""
 
 from collections import abc as _abc
 from farhand_protos.v1 import common_pb2 as _common_pb2
+from farhand_protos.v1 import sharing_pb2 as _sharing_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -25,22 +26,22 @@ class InspectRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TENSORS_FIELD_NUMBER: _builtins.int
-    NAMES_FIELD_NUMBER: _builtins.int
+    HOLDINGS_FIELD_NUMBER: _builtins.int
     tensors: _builtins.int
     """How many of the largest tensors to list, up to 100. With 0 the worker doesn't go
     through its tensors, and leaves `SessionReport.live_bytes` at 0.
     """
-    names: _builtins.bool
-    """Whether to fill in `WorkerReport.names`."""
+    holdings: _builtins.bool
+    """Asks who holds what: each session's `memory_bytes`, and the names."""
     def __init__(
         self,
         *,
         tensors: _builtins.int = ...,
-        names: _builtins.bool = ...,
+        holdings: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -57,10 +58,13 @@ class SessionReport(_message.Message):
     LIVE_TENSORS_FIELD_NUMBER: _builtins.int
     LIVE_BYTES_FIELD_NUMBER: _builtins.int
     QUEUED_BATCHES_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The start of its name. The whole name is what a client needs in order to attach."""
     client: _builtins.str
-    """As in Attach."""
+    """Its owner, in a few words."""
     age_seconds: _builtins.float
     attached: _builtins.bool
     """Otherwise its lease is running."""
@@ -68,6 +72,12 @@ class SessionReport(_message.Message):
     live_bytes: _builtins.int
     """The sum of its tensors' sizes, in which a buffer that several share counts for each."""
     queued_batches: _builtins.int
+    memory_bytes: _builtins.int
+    """Under the tensors that it has made, on disk or not."""
+    cpu_seconds: _builtins.float
+    """With its share of the time of the kernels' threads."""
+    @_builtins.property
+    def owner(self) -> _sharing_pb2.Owner: ...
     def __init__(
         self,
         *,
@@ -78,10 +88,13 @@ class SessionReport(_message.Message):
         live_tensors: _builtins.int = ...,
         live_bytes: _builtins.int = ...,
         queued_batches: _builtins.int = ...,
+        owner: _sharing_pb2.Owner | None = ...,
+        memory_bytes: _builtins.int = ...,
+        cpu_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "attached", b"attached", "client", b"client", "id", b"id", "live_bytes", b"live_bytes", "live_tensors", b"live_tensors", "queued_batches", b"queued_batches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "attached", b"attached", "client", b"client", "cpu_seconds", b"cpu_seconds", "id", b"id", "live_bytes", b"live_bytes", "live_tensors", b"live_tensors", "memory_bytes", b"memory_bytes", "owner", b"owner", "queued_batches", b"queued_batches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -137,7 +150,7 @@ class ErrorReport(_message.Message):
     age_seconds: _builtins.float
     op: _builtins.str
     client: _builtins.str
-    """As in Attach."""
+    """As in SessionReport."""
     count: _builtins.int
     """How many times in a row it happened."""
     @_builtins.property

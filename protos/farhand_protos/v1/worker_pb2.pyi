@@ -6,6 +6,7 @@ The worker service. docs/protocol.md tells how these messages fit together."""
 from collections import abc as _abc
 from farhand_protos.v1 import common_pb2 as _common_pb2
 from farhand_protos.v1 import insight_pb2 as _insight_pb2
+from farhand_protos.v1 import sharing_pb2 as _sharing_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -211,8 +212,8 @@ class WorkerReport(_message.Message):
     BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
-    NAMES_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
     bytes_sent: _builtins.int
     """Of work and tensors, to and from clients and peers, since the worker started."""
     bytes_received: _builtins.int
@@ -225,12 +226,12 @@ class WorkerReport(_message.Message):
         """The largest first."""
 
     @_builtins.property
-    def names(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.TensorReport]:
-        """All that has a name and outlasts sessions, if it was asked for."""
-
-    @_builtins.property
     def errors(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.ErrorReport]:
         """The oldest first."""
+
+    @_builtins.property
+    def names(self) -> _containers.RepeatedCompositeFieldContainer[_sharing_pb2.NameReport]:
+        """With `InspectRequest.holdings`."""
 
     def __init__(
         self,
@@ -240,8 +241,8 @@ class WorkerReport(_message.Message):
         bytes_received: _builtins.int = ...,
         sessions: _abc.Iterable[_insight_pb2.SessionReport] | None = ...,
         tensors: _abc.Iterable[_insight_pb2.TensorReport] | None = ...,
-        names: _abc.Iterable[_insight_pb2.TensorReport] | None = ...,
         errors: _abc.Iterable[_insight_pb2.ErrorReport] | None = ...,
+        names: _abc.Iterable[_sharing_pb2.NameReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -261,6 +262,7 @@ class DeviceInfo(_message.Message):
     SPILLED_BYTES_FIELD_NUMBER: _builtins.int
     PEAK_BYTES_FIELD_NUMBER: _builtins.int
     SPILL_LIMIT_FIELD_NUMBER: _builtins.int
+    SESSION_MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "CPU:0"."""
     live_bytes: _builtins.int
@@ -271,6 +273,8 @@ class DeviceInfo(_message.Message):
     """The most memory that has been in use at once, with the room held for running ops."""
     spill_limit: _builtins.int
     """The most that may go to disk: 0 if nothing does, and the largest int64 if no limit is set."""
+    session_memory_limit: _builtins.int
+    """The most that one session's tensors may take, on disk or not. 0 if no limit is set."""
     def __init__(
         self,
         *,
@@ -280,10 +284,11 @@ class DeviceInfo(_message.Message):
         spilled_bytes: _builtins.int = ...,
         peak_bytes: _builtins.int = ...,
         spill_limit: _builtins.int = ...,
+        session_memory_limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["live_bytes", b"live_bytes", "memory_limit", b"memory_limit", "name", b"name", "peak_bytes", b"peak_bytes", "spill_limit", b"spill_limit", "spilled_bytes", b"spilled_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["live_bytes", b"live_bytes", "memory_limit", b"memory_limit", "name", b"name", "peak_bytes", b"peak_bytes", "session_memory_limit", b"session_memory_limit", "spill_limit", b"spill_limit", "spilled_bytes", b"spilled_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -367,6 +372,7 @@ class Attach(_message.Message):
     KEEP_ALIVE_SECS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     REPLAY_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     session: _builtins.str
@@ -378,11 +384,13 @@ class Attach(_message.Message):
     resume: _builtins.bool
     """Whether the session must exist already. Otherwise it is made if need be."""
     keep_alive_secs: _builtins.float
-    """How long the worker keeps the session while no stream is attached."""
+    """How long the worker keeps the session while no stream is attached, up to its own maximum."""
     heartbeat_timeout: _builtins.float
     """How long the worker waits for a silent peer when it copies for this session."""
     client: _builtins.str
-    """Who the client says that it is, for people to read."""
+    """Who the client says that it is, for people to read: in a few words, or else in full."""
+    @_builtins.property
+    def owner(self) -> _sharing_pb2.Owner: ...
     @_builtins.property
     def replay(self) -> Global___Replay:
         """Set if the session is to be recovered after a loss. Not needed with `resume`."""
@@ -401,12 +409,13 @@ class Attach(_message.Message):
         keep_alive_secs: _builtins.float = ...,
         heartbeat_timeout: _builtins.float = ...,
         client: _builtins.str = ...,
+        owner: _sharing_pb2.Owner | None = ...,
         replay: Global___Replay | None = ...,
         version: _common_pb2.Version | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["replay", b"replay", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "replay", b"replay", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "replay", b"replay", "resume", b"resume", "session", b"session", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "heartbeat_timeout", b"heartbeat_timeout", "incarnation", b"incarnation", "keep_alive_secs", b"keep_alive_secs", "owner", b"owner", "replay", b"replay", "resume", b"resume", "session", b"session", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -514,6 +523,7 @@ class Command(_message.Message):
     SYNC_FIELD_NUMBER: _builtins.int
     MEND_FIELD_NUMBER: _builtins.int
     COLLECTIVE_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     PEER_LOST_FIELD_NUMBER: _builtins.int
@@ -541,6 +551,8 @@ class Command(_message.Message):
     @_builtins.property
     def collective(self) -> Global___Collective: ...
     @_builtins.property
+    def open(self) -> Global___Open: ...
+    @_builtins.property
     def profile(self) -> _insight_pb2.Profile: ...
     @_builtins.property
     def cancel(self) -> Global___Cancel:
@@ -567,6 +579,7 @@ class Command(_message.Message):
         sync: Global___Sync | None = ...,
         mend: Global___Mend | None = ...,
         collective: Global___Collective | None = ...,
+        open: Global___Open | None = ...,
         profile: _insight_pb2.Profile | None = ...,
         cancel: Global___Cancel | None = ...,
         peer_lost: Global___PeerLost | None = ...,
@@ -574,11 +587,11 @@ class Command(_message.Message):
         bind: Global___Bind | None = ...,
         taken: Global___Taken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "open", b"open", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "open", b"open", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "move", "fail", "sync", "mend", "collective", "profile", "cancel", "peer_lost", "abort", "bind", "taken"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "move", "fail", "sync", "mend", "collective", "open", "profile", "cancel", "peer_lost", "abort", "bind", "taken"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -799,8 +812,49 @@ class Allocate(_message.Message):
 Global___Allocate: _TypeAlias = Allocate  # noqa: Y015
 
 @_typing.final
+class Open(_message.Message):
+    """Gives an id to a tile of published data, or with version 0 to a shared variable."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    TILE_FIELD_NUMBER: _builtins.int
+    TENSOR_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    site: _builtins.int
+    name: _builtins.str
+    version: _builtins.int
+    tile: _builtins.int
+    @_builtins.property
+    def tensor(self) -> Global___TensorData:
+        """What the client takes it to be."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        site: _builtins.int = ...,
+        name: _builtins.str = ...,
+        version: _builtins.int = ...,
+        tile: _builtins.int = ...,
+        tensor: Global___TensorData | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tensor", b"tensor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "site", b"site", "tensor", b"tensor", "tile", b"tile", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
 class Fetch(_message.Message):
-    """Asks for small CPU tensors. The Result has them all, or the first failure among them."""
+    """Asks for small CPU tensors. The Result has them all, or the first failure among them.
+    If all are finished, it may come ahead of earlier work. So may an Export take effect.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from farhand_protos.v1 import insight_pb2 as farhand__protos_dot_v1_dot_insight__pb2
+from farhand_protos.v1 import sharing_pb2 as farhand__protos_dot_v1_dot_sharing__pb2
 from farhand_protos.v1 import worker_pb2 as farhand__protos_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -82,6 +83,26 @@ class WorkerStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Custody.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.List = channel.unary_unary(
+                '/farhand.v1.Worker/List',
+                request_serializer=farhand__protos_dot_v1_dot_sharing__pb2.ListRequest.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+                _registered_method=True)
+        self.Stage = channel.unary_unary(
+                '/farhand.v1.Worker/Stage',
+                request_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Staging.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+                _registered_method=True)
+        self.Commit = channel.unary_unary(
+                '/farhand.v1.Worker/Commit',
+                request_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Commitment.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+                _registered_method=True)
+        self.Remove = channel.unary_unary(
+                '/farhand.v1.Worker/Remove',
+                request_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Removal.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -156,6 +177,33 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def List(self, request, context):
+        """Tells of published data and shared variables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stage(self, request, context):
+        """To publish, a client stages a version on every worker, and then commits it on each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Commit(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Remove(self, request, context):
+        """Ends a session, or deletes a name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -203,6 +251,26 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Keep,
                     request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Custody.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
+            ),
+            'List': grpc.unary_unary_rpc_method_handler(
+                    servicer.List,
+                    request_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.ListRequest.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.SerializeToString,
+            ),
+            'Stage': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stage,
+                    request_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Staging.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.SerializeToString,
+            ),
+            'Commit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Commit,
+                    request_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Commitment.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.SerializeToString,
+            ),
+            'Remove': grpc.unary_unary_rpc_method_handler(
+                    servicer.Remove,
+                    request_deserializer=farhand__protos_dot_v1_dot_sharing__pb2.Removal.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_sharing__pb2.Names.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -450,6 +518,114 @@ class Worker(object):
             '/farhand.v1.Worker/Keep',
             farhand__protos_dot_v1_dot_worker__pb2.Custody.SerializeToString,
             farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def List(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/List',
+            farhand__protos_dot_v1_dot_sharing__pb2.ListRequest.SerializeToString,
+            farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Stage',
+            farhand__protos_dot_v1_dot_sharing__pb2.Staging.SerializeToString,
+            farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Commit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Commit',
+            farhand__protos_dot_v1_dot_sharing__pb2.Commitment.SerializeToString,
+            farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Remove(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Remove',
+            farhand__protos_dot_v1_dot_sharing__pb2.Removal.SerializeToString,
+            farhand__protos_dot_v1_dot_sharing__pb2.Names.FromString,
             options,
             channel_credentials,
             insecure,

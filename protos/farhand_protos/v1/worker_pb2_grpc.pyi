@@ -5,6 +5,7 @@ The worker service. docs/protocol.md tells how these messages fit together."""
 
 from collections import abc as _abc
 from farhand_protos.v1 import insight_pb2 as _insight_pb2
+from farhand_protos.v1 import sharing_pb2 as _sharing_pb2
 from farhand_protos.v1 import worker_pb2 as _worker_pb2
 from grpc import aio as _aio
 import abc as _abc_1
@@ -62,6 +63,13 @@ class WorkerStub:
     """Gives a peer the values that were sent to it. If there are none, it waits a little."""
     Keep: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Custody, _worker_pb2.Receipt]
     """Has the worker keep the files of a cut, and fetch those that it lacks."""
+    List: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.ListRequest, _sharing_pb2.Names]
+    """Tells of published data and shared variables."""
+    Stage: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.Staging, _sharing_pb2.Names]
+    """To publish, a client stages a version on every worker, and then commits it on each."""
+    Commit: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.Commitment, _sharing_pb2.Names]
+    Remove: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.Removal, _sharing_pb2.Names]
+    """Ends a session, or deletes a name."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -96,6 +104,13 @@ class WorkerAsyncStub(WorkerStub):
     """Gives a peer the values that were sent to it. If there are none, it waits a little."""
     Keep: _aio.UnaryUnaryMultiCallable[_worker_pb2.Custody, _worker_pb2.Receipt]  # type: ignore[assignment]
     """Has the worker keep the files of a cut, and fetch those that it lacks."""
+    List: _aio.UnaryUnaryMultiCallable[_sharing_pb2.ListRequest, _sharing_pb2.Names]  # type: ignore[assignment]
+    """Tells of published data and shared variables."""
+    Stage: _aio.UnaryUnaryMultiCallable[_sharing_pb2.Staging, _sharing_pb2.Names]  # type: ignore[assignment]
+    """To publish, a client stages a version on every worker, and then commits it on each."""
+    Commit: _aio.UnaryUnaryMultiCallable[_sharing_pb2.Commitment, _sharing_pb2.Names]  # type: ignore[assignment]
+    Remove: _aio.UnaryUnaryMultiCallable[_sharing_pb2.Removal, _sharing_pb2.Names]  # type: ignore[assignment]
+    """Ends a session, or deletes a name."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Holds tensors for client sessions and runs their ops.
@@ -181,5 +196,36 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
         """Has the worker keep the files of a cut, and fetch those that it lacks."""
+
+    @_abc_1.abstractmethod
+    def List(
+        self,
+        request: _sharing_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sharing_pb2.Names, _abc.Awaitable[_sharing_pb2.Names]]:
+        """Tells of published data and shared variables."""
+
+    @_abc_1.abstractmethod
+    def Stage(
+        self,
+        request: _sharing_pb2.Staging,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sharing_pb2.Names, _abc.Awaitable[_sharing_pb2.Names]]:
+        """To publish, a client stages a version on every worker, and then commits it on each."""
+
+    @_abc_1.abstractmethod
+    def Commit(
+        self,
+        request: _sharing_pb2.Commitment,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sharing_pb2.Names, _abc.Awaitable[_sharing_pb2.Names]]: ...
+
+    @_abc_1.abstractmethod
+    def Remove(
+        self,
+        request: _sharing_pb2.Removal,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sharing_pb2.Names, _abc.Awaitable[_sharing_pb2.Names]]:
+        """Ends a session, or deletes a name."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

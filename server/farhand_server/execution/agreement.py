@@ -54,7 +54,14 @@ class Runner(Protocol):
 
 
 class Agreements:
+    """One session's.
+
+    Attributes:
+        tentative: The results of the ops at hand, which a verdict may yet take back.
+    """
+
     def __init__(self, runner: Runner, post: Post, arrivals: Arrivals, blame: Blame) -> None:
+        self.tentative: set[int] = set()
         self._runner = runner
         self._values = runner.values
         self._post = post
@@ -66,6 +73,7 @@ class Agreements:
     ) -> None:
         """`neighbours` are the parent and then the children, with 0 for none."""
         self._post.push()
+        self.tentative = {id for write in writes for id in write.ids}
         deferred = []
         for write in writes:
             try:
@@ -82,6 +90,7 @@ class Agreements:
         else:
             for write in writes:
                 self._runner.skip(write, self._operands(write), verdict)
+        self.tentative = set()
 
     def _rehearse(self, write: Write) -> bool:
         """Raises if the op fails or is sure to. Otherwise tells whether it has run."""

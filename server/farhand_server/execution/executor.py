@@ -6,16 +6,25 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
 from numpy import ndarray
 
-from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError
-from farhand_core.limits import MAX_MESSAGE_BYTES, MAX_TEMPLATES
-from farhand_core.net import traffic
+from farhand_core.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    LimitExceededError,
+    NotFoundError,
+)
+from farhand_core.limits import MAX_TEMPLATES
+from farhand_core.memory.ownership import is_exclusive
+from farhand_core.ops.base.cells import Cell
+from farhand_core.ops.base.shelf import shelf
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Agreements, Write
@@ -24,6 +33,7 @@ from farhand_server.execution.backlog import Backlog, Postponed
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.damage import Damage, Damaged
 from farhand_server.execution.peers import Peers
+from farhand_server.execution.reads import Reads
 from farhand_server.execution.templates import Signature, Template
 from farhand_server.execution.timing import Runners, Timing
 from farhand_server.hardware.buffers import Account
@@ -32,8 +42,9 @@ from farhand_server.hardware.memory import charge_to
 from farhand_server.post.desk import Home
 from farhand_server.post.office import Post
 from farhand_server.transfer.mailbox import Mailbox
-from farhand_server.transfer.rendezvous import Upload, exportable
+from farhand_server.transfer.rendezvous import Upload
 from farhand_server.values import (
+    Arriving,
     Failed,
     FailedInside,
     arrived,
@@ -87,6 +98,8 @@ class Executor:
             self.values, self.post, self._cpu.memory, self.timing, self._blame
         )
         self._agreements = Agreements(self, self.post, self._arrivals, self._blame)
+        self._reads = Reads(self.finished, self._arrivals, self.rendezvous, self._cpu, send)
+        self._is_running = False
         self._is_committed = False  # to the running op, whatever is cancelled
         self._reply = pb.Reply()
         self._damage = Damage(self.values, self._report_damage)
@@ -112,6 +125,7 @@ class Executor:
         self._queue.append(batch)
 
     def run(self, batch: pb.Batch) -> None:
+        self._is_running = True
         if self._queue and self._queue[0] is batch:
             self._queue.popleft()
         self._run(batch, self._queue)
@@ -136,7 +150,21 @@ class Executor:
             backlog.flush()
         self._arrivals.store()
         self._reply.executed = backlog.executed(batch)
+        self._is_running = False
         self._flush()
+        self.account.seconds = time.thread_time()
+
+    def interlude(self) -> None:
+        """Comes before each large op, on the thread that runs them."""
+        self.account.seconds = time.thread_time()
+        self._reads.hurry()
+
+    def finished(self, id: int) -> Any:
+        """Returns the array that an id names for good, or else `None`. Any thread may ask."""
+        value = self.values.get(id)
+        if isinstance(value, Failed | Arriving | Cell) or id in self._agreements.tentative:
+            return None
+        return value if value is self.values.get(id) else None  # a verdict may have come between
 
     def _run_in_order(self, batch: pb.Batch) -> int:
         """Stops at the batch's end, or past an op that opens a backlog, whose width it returns."""
@@ -171,6 +199,11 @@ class Executor:
     def interrupt(self, command: pb.Command) -> None:
         """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
         match command.WhichOneof("kind"):
+            case "fetch":
+                is_busy = self._is_running or bool(self._queue)
+                self._reads.expect(command.fetch.request, command.fetch, is_busy=is_busy)
+            case "export":
+                self._reads.expect(command.export.id, command.export, is_busy=True)
             case "cancel":
                 self._count_cancel(+1)
                 self._send(pb.Reply(results=[pb.Result(request=command.cancel.request)]))
@@ -189,6 +222,16 @@ class Executor:
         self._count_cancel(+1)
         self.post.close()
         self.rendezvous.close()
+
+    def shed(self) -> None:
+        """After `stop`, frees all that it can without waiting for a kernel that is running.
+
+        What others hold too stays, or that kernel could take it for its own, and overwrite it.
+        """
+        for id in reversed(list(self.values)):  # so views go before their bases
+            with contextlib.suppress(KeyError):
+                if is_exclusive(operator.itemgetter(id), self.values):
+                    del self.values[id]
 
     def close(self) -> None:
         self._damage.mend(None)  # shared variables outlive the session
@@ -347,7 +390,7 @@ class Executor:
     def run_command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
             case "fetch":
-                self._fetch(command.fetch)
+                self._reads.fetch(command.fetch, self._reply)
             case "sync":
                 self._arrivals.store_all()
                 self._reply.results.add(request=command.sync.request, info=self._host.describe())
@@ -363,8 +406,9 @@ class Executor:
                 value = self._produce("asarray", command.allocate, self._cpu, self._allocate)
                 self.rendezvous.offer(command.allocate.id, Upload(value, self._cpu.memory.filled))
             case "export":
-                value = self._arrivals.value(command.export.source)
-                self.rendezvous.offer(command.export.id, exportable(value, self._cpu))
+                self._reads.export(command.export)
+            case "open":
+                self._produce("open", command.open, self._cpu, self._open)
             case "collective":
                 self._collective(command.collective)
             case "move":
@@ -391,22 +435,6 @@ class Executor:
             define, self._device(define), self.check_cancelled, self._is_spent, self._look_ahead
         )
 
-    def _fetch(self, fetch: pb.Fetch) -> None:
-        result = self._reply.results.add(request=fetch.request)
-        try:
-            arrays = [unwrap(self._arrivals.value(id)) for id in fetch.ids[:]]
-            if fetch.describe_only:
-                result.tensors.extend(map(wire.encode_spec, arrays))
-            elif sum([array.nbytes for array in arrays]) > MAX_MESSAGE_BYTES // 2:
-                raise LimitExceededError("the tensors are too large for a reply; export them")
-            else:
-                for array in arrays:
-                    self._cpu.memory.load(array)
-                    wire.encode_array(array, result.tensors.add)
-                    traffic.to_clients += array.nbytes
-        except Exception as error:
-            result.failure.CopyFrom(Failed.because(error).failure)
-
     def _produce(self, op: str, command: Any, device: Device, make: Callable[[Any], Any]) -> Any:
         """Stores what `make` returns for a command, or the failure that it raises."""
         try:
@@ -419,6 +447,12 @@ class Executor:
 
     def _put(self, put: pb.Put) -> Any:
         return self._cpu.memory.track(wire.decode_array(put.tensor))
+
+    def _open(self, command: pb.Open) -> Any:
+        value, spec = shelf.open(command.name, command.version, command.tile), command.tensor
+        if (value.dtype.name, list(value.shape)) != (spec.dtype, spec.shape):
+            raise NotFoundError(f"{command.name!r} has been replaced by one of another shape")
+        return value
 
     def _allocate(self, allocate: pb.Allocate) -> Any:
         return self._cpu.allocate(wire.decode_spec(allocate.tensor), self._owner)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import queue
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from farhand_core.daemon.sparing import refusals, sparing_logger
 from farhand_core.errors import (
     FailedPreconditionError,
     FarhandError,
@@ -20,31 +20,41 @@ from farhand_core.errors import (
 )
 from farhand_core.limits import MAX_QUEUED_BYTES
 from farhand_core.net.stream import Inbox, Outbox
+from farhand_core.ops.base import shelf
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_protos.v1.sharing_pb2 import Owner
 from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
-from farhand_server.hardware.memory import charge_to
+from farhand_server.hardware.memory import before_large_ops, charge_to
 
-log = logging.getLogger("farhand.worker")
+log = sparing_logger("farhand.sessions", burst=200, per_second=10)
 
 Stream: TypeAlias = "queue.SimpleQueue[pb.Reply | None]"
 """The replies for one `Run` call. `None` ends the call."""
 
 
 class Session:
-    """Outlives any one connection: the lease runs only while no stream is attached."""
+    """Outlives any one connection: the lease runs only while no stream is attached.
+
+    Attributes:
+        staged: The names under which it has begun to publish.
+    """
 
     def __init__(
         self,
         make_executor: Callable[[Callable[[pb.Reply], None]], Executor],
         keep_alive_secs: float,
-        on_end: Callable[[], object],
+        on_end: Callable[[Session, FarhandError | None], object],
         client: str,
+        owner: Owner,
         incidents: Incidents,
     ) -> None:
         self.executor = make_executor(self._send)
         self.client = client
+        self.owner = owner
         self.opened = time.monotonic()
+        self.cpu_seconds = 0.0
+        self.staged: set[str] = set()
         self._incidents = incidents
         self._keep_alive_secs = keep_alive_secs
         self._on_end = on_end
@@ -59,6 +69,9 @@ class Session:
         self._ended = False
         self._farewell: pb.Reply | None = None
         threading.Thread(target=self._execute, name="farhand-executor", daemon=True).start()
+
+    def __str__(self) -> str:
+        return f"session {self.owner.id} of {self.owner.user or 'someone'} ({self.client})"
 
     @property
     def is_attached(self) -> bool:
@@ -112,7 +125,7 @@ class Session:
                 return
             self._ended = True
             self._farewell = pb.Reply(ended=to_proto(error)) if error else None
-            self._on_end()
+            self._on_end(self, error)
             if self._farewell and self._stream:
                 self._stream.put(self._farewell)
             self._let_go()
@@ -121,8 +134,10 @@ class Session:
 
     def reject(self, error: Exception) -> None:
         """Ends the session over a batch that can't be run."""
+        if self._ended:  # its values may have been taken from under it
+            return
         refusal = translate(error, "malformed batch")
-        log.warning("ending a session: %r", str(refusal))
+        refusals.warning("ending a session: %r", str(refusal))
         self._incidents.note(to_proto(refusal), "", self.client)
         self.end(refusal)
 
@@ -158,6 +173,8 @@ class Session:
 
     def _execute(self) -> None:
         charge_to(self.executor.account)
+        before_large_ops(self.executor.interlude)
+        shelf.work_for(self.owner)
         try:
             if not self._begins():
                 return

@@ -29,14 +29,26 @@ class Account:
 
     Attributes:
         nbytes: The size of the large buffers that it has made, in memory or not.
+        small_nbytes: The same for the others, where there is a ration.
+        seconds: The time that its own thread has run for.
         is_attached: Whether its client is connected.
         upcoming: Yields the values that its queued work uses, soonest first. Any thread calls it.
     """
 
     def __init__(self, upcoming: Callable[[], Iterable[Any]] = tuple) -> None:
-        self.nbytes = 0
+        self.nbytes = self.small_nbytes = 0
+        self.seconds = self._taken = 0.0
         self.is_attached = False
         self.upcoming = upcoming
+
+    @property
+    def total(self) -> int:
+        return self.nbytes + self.small_nbytes
+
+    def take_seconds(self) -> float:
+        """Returns by how much `seconds` has grown since the last call."""
+        before, self._taken = self._taken, self.seconds
+        return self._taken - before
 
 
 class Buffer(weakref.ref[Any]):

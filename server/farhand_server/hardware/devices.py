@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from farhand_core.specs import TensorSpec
 from farhand_server.hardware import cards
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.memory import Memory
+from farhand_server.hardware.rations import RationedMemory
 from farhand_server.hardware.spares import MIN_SPARE_BYTES
 
 
@@ -59,10 +62,13 @@ class Card(Device):
         return self.xp.array(array, order="C")  # only contiguous memory passes between cards
 
 
-def discover(task: TaskName, memory_limit: int, disk: Disk | None = None) -> list[Device]:
+def discover(
+    task: TaskName, memory_limit: int, disk: Disk | None = None, ration: int | None = None
+) -> list[Device]:
     """Returns the CPU, which spills to `disk` if there is one, and then the cards."""
-    found = [Device(task.device(), Memory(memory_limit, disk=disk))]
+    make: Callable[..., Memory] = functools.partial(RationedMemory, ration) if ration else Memory
+    found = [Device(task.device(), make(memory_limit, disk=disk))]
     for index, (xp, limit) in enumerate(cards.discover()):
-        memory = Memory(limit, "use more cards, or raise CUPY_GPU_MEMORY_LIMIT if it is set")
+        memory = make(limit, "use more cards, or raise CUPY_GPU_MEMORY_LIMIT if it is set")
         found.append(Card(task.device("GPU", index), memory, xp))
     return found

@@ -31,23 +31,33 @@ _IDLE_SECONDS = 0.5  # after which the thread that works ahead ends
 Result = TypeVar("Result")
 
 
+NOBODY = Account()
+"""Is charged by the threads that work for no session."""
+
+
 class _Thread(threading.local):
-    account = Account()
+    account = NOBODY
+    interlude: Callable[[], object] = bool
     reservation: Reservation | None = None
     make_way: Callable[[], bool] | None = None
 
 
-_thread = _Thread()
+this_thread = _Thread()
 
 
 def charge_to(account: Account) -> None:
     """Says which session the calling thread works for."""
-    _thread.account = account
+    this_thread.account = account
+
+
+def before_large_ops(interlude: Callable[[], object]) -> None:
+    """Gives the calling thread something to do before each kernel that may take long."""
+    this_thread.interlude = interlude
 
 
 def before_refusing(make_way: Callable[[], bool]) -> None:
     """Gives the calling thread a last resort, which tells whether it may have freed anything."""
-    _thread.make_way = make_way
+    this_thread.make_way = make_way
 
 
 class Memory(Residence):
@@ -55,13 +65,20 @@ class Memory(Residence):
 
     Every session's thread changes the counts without a lock. That is safe because CPython never
     switches threads within an augmented assignment of two ints to a plain attribute.
+
+    Attributes:
+        ration: The most that one session may hold, or 0.
+        rivals: Takes a session and the limit, and tells who else is to blame for a refusal.
     """
+
+    ration = 0
 
     def __init__(
         self, limit: int, remedy: str = "raise --memory-limit", disk: Disk | None = None
     ) -> None:
         super().__init__(limit, disk or Disk(limit=0))
         self.spares = Spares(self)
+        self.rivals: Callable[[Account, int], str] = lambda account, limit: ""
         self._remedy = remedy
         self._buffers: dict[int, Buffer] = {}
         self._on_free = self._freed  # bound once, not for every op
@@ -140,7 +157,7 @@ class Memory(Residence):
 
     def hold(self, array: Array) -> None:
         """Adds an operand to the calling thread's innermost reservation."""
-        if reservation := _thread.reservation:
+        if reservation := this_thread.reservation:
             reservation.pins += self._admit(0, [array])
 
     def load(self, value: Any) -> None:
@@ -162,6 +179,10 @@ class Memory(Residence):
                     self._read_in({buffer: chunks})
                 finally:
                     buffer.pins -= 1
+
+    def is_present(self, array: Array) -> bool:
+        """Tells whether `load` has nothing to do."""
+        return (buffer := self._find(array)) is None or not buffer.missing(array)
 
     def load_small(self, operands: list[Any]) -> None:
         """Reads back those of an op's operands that may be too small to get a reservation."""
@@ -186,7 +207,7 @@ class Memory(Residence):
     def _track_large(self, owner: Array) -> None:
         buffer = LargeBuffer(owner, self._freed_large)
         buffer.key, buffer.nbytes = id(owner), owner.nbytes
-        buffer.start(_thread.account, now())
+        buffer.start(this_thread.account, now())
         buffer.account.nbytes += buffer.nbytes
         self._buffers[buffer.key] = buffer
         if type(owner) is ndarray and owns_memory(owner):
@@ -215,7 +236,7 @@ class Memory(Residence):
             try:
                 pins = self._admit_in_turn(nbytes, operands)
             except OutOfMemoryError:
-                if not (_thread.make_way and _thread.make_way()):
+                if not (this_thread.make_way and this_thread.make_way()):
                     raise
                 pins = self._admit_in_turn(nbytes, operands)
         if self.spilled and nbytes > SMALL_BYTES and self.used + nbytes > self.limit:
@@ -282,7 +303,7 @@ class Memory(Residence):
         pins = [buffer for buffer in map(self._find, operands) if buffer is not None]
         for buffer in pins:
             buffer.pins += 1
-            buffer.user, buffer.used_at = _thread.account, now()
+            buffer.user, buffer.used_at = this_thread.account, now()
         return pins
 
     # Making room
@@ -312,6 +333,7 @@ class Memory(Residence):
             f"{format_size(nbytes)} more would pass the memory limit: {format_size(self.used)} "
             f"of {format_size(self.limit)} is in use. Delete tensors, or {self._remedy}"
             + (f". Spilling can't help: {reason}" if self.disk.limit else "")
+            + self.rivals(this_thread.account, self.limit)
         )
 
     # Working ahead
@@ -349,10 +371,11 @@ class Reservation:
         self._memory = memory
         self._nbytes = nbytes
         self._operands = operands
-        self.account = _thread.account
+        self.account = this_thread.account
         self.thread = threading.get_ident()
 
     def __enter__(self) -> None:
+        this_thread.interlude()
         reservations = self._memory._reservations
         reservations.add(self)
         try:
@@ -361,10 +384,10 @@ class Reservation:
             reservations.remove(self)
             raise
         self._operands = ()
-        self._outer, _thread.reservation = _thread.reservation, self
+        self._outer, this_thread.reservation = this_thread.reservation, self
 
     def __exit__(self, *details: object) -> None:
-        _thread.reservation = self._outer
+        this_thread.reservation = self._outer
         _unpin(self.pins)
         self._memory.used -= self._nbytes
         self._memory._ended += 1

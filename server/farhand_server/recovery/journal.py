@@ -146,6 +146,15 @@ class Journal:
         self._history.record(id, Record(self.batch, nbytes + _RECORD_BYTES, effect=effect))
         return results
 
+    def opened(self, id: int) -> Cell | None:
+        """Returns the shared variable that an earlier session here has opened as `id`."""
+        record = self._history.records.get(id)
+        return record.effect.results[0] if record and record.effect else None
+
+    def note_opened(self, id: int, cell: Cell) -> None:
+        self._history.share(cell)
+        self._history.record(id, Record(self.batch, _RECORD_BYTES, effect=_Effect([cell], {})))
+
     def _freeze(self, value: Any) -> Any:
         if type(value) is Cell or not value.size:
             return value

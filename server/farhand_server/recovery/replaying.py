@@ -10,6 +10,7 @@ from typing import Any
 from farhand_core.errors import WorkerLostError
 from farhand_core.ops.base.cells import Cell, StatefulOp
 from farhand_core.ops.base.registry import OPS, Effects
+from farhand_core.ops.base.shelf import VARIABLE
 from farhand_core.ops.variables import CREATE
 from farhand_core.transfer.wire import KIN
 from farhand_protos.v1 import worker_pb2 as pb
@@ -83,6 +84,11 @@ class ReplayingExecutor(Executor):
                 self._news.notify_all()
         return False
 
+    def finished(self, id: int) -> Any:
+        """A client must not see a value before it has what a replay needs to make the same."""
+        value, replay = super().finished(id), self._replay
+        return None if replay.is_behind or replay.is_careful or self._reply.outcomes else value
+
     def halt(self, why: WorkerLostError) -> None:
         """Lets the op that is running finish, and no other start."""
         with self._news:
@@ -117,6 +123,7 @@ class ReplayingExecutor(Executor):
             self._reply.reached = getattr(command, kind).request
             self._reply.executed = replay.batch - 1
         else:
+            self._reads.skip(command.fetch.request)
             if kind == "profile":
                 self.timing.obey(command.profile)
             if getattr(command, kind).request == replay.terms.heard.request != 0:
@@ -140,6 +147,16 @@ class ReplayingExecutor(Executor):
         if _shared_name(template):
             self._note_shared()
         template.is_outward = _is_file_op(template) or (self._has_shared and _has_state(template))
+
+    def _open(self, command: pb.Open) -> Any:
+        """A version never changes, but a variable's name may be another's by the next replay."""
+        if command.version != VARIABLE:
+            return super()._open(command)
+        self._note_shared()
+        if (cell := self._journal.opened(command.id)) is None:
+            self._check_may_share(command.id)
+            self._journal.note_opened(command.id, cell := super()._open(command))
+        return cell
 
     def _note_shared(self) -> None:
         if not self._has_shared:

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
-import math
 import operator
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from farhand_core.errors import kinds as error_kinds
 from farhand_core.net import traffic
 from farhand_core.ops.base import cells
+from farhand_core.ops.base.shelf import VARIABLE, shelf
 from farhand_protos.v1 import insight_pb2
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.serving.worker import Worker
+from farhand_server.serving.holdings import Entry, cell_entry, census, memory_of
+from farhand_server.serving.publishing import outline
+from farhand_server.serving.worker import ID_LENGTH, Worker
 
 if TYPE_CHECKING:
     from farhand_core.daemon.metrics import Figure
 
 _MAX_TENSORS = 100
-_ID_LENGTH = 8
 
-_Entry: TypeAlias = tuple[int, tuple[int, ...], Any, type]
-
-_facts = operator.attrgetter("nbytes", "shape", "dtype", "__class__")
 _nbytes = operator.itemgetter(0)
 
 
@@ -37,56 +33,36 @@ def inspect(worker: Worker, request: insight_pb2.InspectRequest) -> pb.WorkerRep
         bytes_received=traffic.received,
         errors=worker.incidents.latest(),
     )
+    if request.holdings:
+        worker.holdings.share_out_time()
+        report.names.extend(map(outline, shelf.items()))
     tensors: list[insight_pb2.TensorReport] = []
     for name, session in worker.sessions().items():
         values = session.executor.values
         entry = report.sessions.add(
-            id=name[:_ID_LENGTH],
+            id=name[:ID_LENGTH],
             client=session.client,
             age_seconds=time.monotonic() - session.opened,
             attached=session.is_attached,
             live_tensors=len(values),
             queued_batches=session.queued_batches,
+            owner=session.owner,
+            memory_bytes=memory_of(session) if request.holdings else 0,
+            cpu_seconds=session.cpu_seconds,
         )
         if wanted:
-            held = _census(values)
+            held = census(values)
             entry.live_bytes = sum(map(_nbytes, held))
             largest = heapq.nlargest(wanted, held, key=_nbytes)
             tensors += [_describe(each, session=entry.id) for each in largest]
-    if wanted or request.names:
-        shared = [
-            _describe(_cell_entry(c), shared_name=c.shared_name) for c in cells.shared_cells()
-        ]
-        tensors += shared
-        report.names.extend(shared if request.names else ())
+    for item in shelf.items() if wanted else ():
+        held = [cell_entry(item.thing)] if item.version == VARIABLE else census(item.thing.tiles)
+        tensors += [_describe(each, shared_name=item.name) for each in held]
     report.tensors.extend(heapq.nlargest(wanted, tensors, key=lambda tensor: tensor.nbytes))
     return report
 
 
-def _census(values: Mapping[int, Any]) -> list[_Entry]:
-    """Describes a session's tensors and its own variables, at one instant.
-
-    The pass is one call into C, during which the executor can't run. A copy of `values` would do
-    harm: while anything else refers to an array, a write to it must copy it first.
-    """
-    while True:
-        # Only the garbage collector, by running Python code, can let the executor in.
-        with contextlib.suppress(RuntimeError):
-            facts = dict(zip(values, map(_facts, values.values()), strict=False))
-            break
-    entries = [entry for entry in facts.values() if entry[0]]
-    for id in [id for id, entry in facts.items() if entry[3] is cells.Cell]:
-        if (cell := values.get(id)) is not None and cell.shared_name is None:
-            entries.append(_cell_entry(cell))
-    return entries
-
-
-def _cell_entry(cell: cells.Cell) -> _Entry:
-    nbytes = 0 if cell.is_deleted else math.prod(cell.shape) * cell.dtype.itemsize
-    return nbytes, cell.shape, cell.dtype, cells.Cell
-
-
-def _describe(entry: _Entry, **owner: Any) -> insight_pb2.TensorReport:
+def _describe(entry: Entry, **owner: Any) -> insight_pb2.TensorReport:
     nbytes, shape, dtype, kind = entry
     return insight_pb2.TensorReport(
         nbytes=nbytes, shape=shape, dtype=str(dtype), is_variable=kind is cells.Cell, **owner

@@ -10,7 +10,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from farhand_core.errors import InvalidArgumentError, to_proto, translate
+from farhand_core.daemon.sparing import refusals
+from farhand_core.errors import InvalidArgumentError, WorkerLostError, to_proto, translate
 from farhand_core.net import traffic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.session import Session
@@ -59,6 +60,8 @@ class _Call:
         except grpc.RpcError:
             return
         except Exception as error:
+            if not isinstance(error, WorkerLostError):  # which is news, and no refusal
+                refusals.warning("refused a session from %s: %r", context.peer(), str(error)[:500])
             yield pb.Reply(ended=to_proto(translate(error)))
             return
         self._session, stream = session, session.attach()

@@ -8,12 +8,14 @@ from typing import Any
 
 import grpc
 
+from farhand_core.daemon.sparing import refusals
 from farhand_core.net import auth
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_server.post.service import PostService
 from farhand_server.serving import lifeline
 from farhand_server.serving.inspection import inspect
+from farhand_server.serving.publishing import Publishing
 from farhand_server.serving.run_call import RunHandler
 from farhand_server.serving.worker import Worker
 from farhand_server.transfer.lane import LaneServer
@@ -48,6 +50,7 @@ class WorkerService:
             ),
             **self._transfers.methods(),
             **self._post.methods(),
+            **Publishing(self._worker).methods(),
             **self.lane.methods(),
         }
         return [
@@ -70,4 +73,5 @@ class TokenCheck(grpc.ServerInterceptor):
 
 
 def _refuse(requests: object, context: grpc.ServicerContext) -> None:
+    refusals.warning("refused a call from %s, which lacks the token", context.peer())
     context.abort(grpc.StatusCode.UNAUTHENTICATED, auth.REFUSAL)

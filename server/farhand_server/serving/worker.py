@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
+import math
 import secrets
 import threading
+import time
 from collections.abc import Callable
 
+from farhand_core.daemon.console import printable
 from farhand_core.errors import (
+    AbortedError,
     FarhandError,
     InvalidArgumentError,
     LimitExceededError,
@@ -18,12 +23,14 @@ from farhand_core.files import access
 from farhand_core.names import TaskName
 from farhand_core.net import descriptors, traffic, versions
 from farhand_core.net.transport import Dialer, check_seconds
-from farhand_core.ops.base import cells, threads
+from farhand_core.ops.base import threads
+from farhand_core.ops.base.shelf import shelf
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_protos.v1.sharing_pb2 import Owner
 from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
 from farhand_server.execution.peers import Peers
-from farhand_server.execution.session import Session
+from farhand_server.execution.session import Session, log
 from farhand_server.hardware import machine
 from farhand_server.hardware.devices import Device
 from farhand_server.post.office import Post
@@ -31,11 +38,15 @@ from farhand_server.recovery.executor import RecoverableExecutor
 from farhand_server.recovery.history import History
 from farhand_server.recovery.replay import stream_and_epoch
 from farhand_server.recovery.vault import Vault
+from farhand_server.serving.holdings import Holdings
 from farhand_server.transfer.directory import Directory
 from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.values import Failed
 
+ID_LENGTH = 8
+
 _CLIENT_LENGTH = 200
+_EVICTIONS_REMEMBERED = 1000
 _NAMING_SECONDS = 2.0
 
 
@@ -47,6 +58,7 @@ class Worker:
         dialer: Dialer,
         directory: Directory,
         max_sessions: int,
+        max_lease: float = math.inf,
     ) -> None:
         self.task = task
         self.incarnation = secrets.randbits(63) or 1
@@ -59,7 +71,11 @@ class Worker:
         self._dialer = dialer
         self._directory = directory
         self._max_sessions = max_sessions
+        self._max_lease = max_lease
         self._sessions: dict[str, Session] = {}
+        self._evicted: collections.deque[str] = collections.deque(maxlen=_EVICTIONS_REMEMBERED)
+        self.holdings = Holdings(lambda: self.sessions().values())
+        devices[0].memory.rivals = self.holdings.rivals
         self._opening = threading.Lock()
         self._has_name = threading.Event()
 
@@ -83,16 +99,17 @@ class Worker:
                     spilled_bytes=device.memory.spilled,
                     peak_bytes=device.memory.peak,
                     spill_limit=device.memory.disk.limit,
+                    session_memory_limit=device.memory.ration,
                 )
                 for device in self.devices
             ],
             version=versions.OWN,
             machine=self._machine,
             likeness=self._likeness,
-            shared_variables=cells.shared_count(),
+            shared_variables=shelf.variable_count,
             is_leaving=self._is_leaving,
             sessions=len(sessions),
-            live_tensors=cells.shared_count() + sum(len(s.executor.values) for s in sessions),
+            live_tensors=len(shelf) + sum(len(s.executor.values) for s in sessions),
             ops_executed=self.ops_executed,
             bytes_to_peers=traffic.to_peers,
             bytes_to_clients=traffic.to_clients,
@@ -119,7 +136,10 @@ class Worker:
             self._has_name.wait(_NAMING_SECONDS)  # a client may hear of it a moment sooner
         if attach.task != str(self.task):
             raise InvalidArgumentError(f"the worker there is {self.task}, not {attach.task}")
+        owner = _owner(attach)
         with self._opening:
+            if owner.id in self._evicted:
+                raise self._eviction(owner.id)
             if attach.resume or attach.session in self._sessions:
                 return self.find(attach.session, attach.incarnation or self.incarnation)
             if self._is_leaving or attach.incarnation not in (0, self.incarnation):
@@ -148,12 +168,25 @@ class Worker:
                 )
             session = self._sessions[name] = Session(
                 make,
-                check_seconds("keep_alive_secs", attach.keep_alive_secs),
-                on_end=lambda: self._sessions.pop(name, None),
-                client=attach.client[:_CLIENT_LENGTH],
+                min(check_seconds("keep_alive_secs", attach.keep_alive_secs), self._max_lease),
+                on_end=functools.partial(self._ended, name),
+                client=printable(attach.client[:_CLIENT_LENGTH]),
+                owner=owner,
                 incidents=self.incidents,
             )
-            return session
+        log.info("%s has started", session)
+        return session
+
+    def evict(self, id: str) -> bool:
+        """Ends a client's sessions, and refuses it others. Tells whether it had any."""
+        with self._opening:
+            self._evicted.append(id[:_CLIENT_LENGTH])
+            sessions = [session for session in self.sessions().values() if session.owner.id == id]
+        for session in sessions:
+            session.end(self._eviction(id))
+            session.executor.shed()
+        self.devices[0].memory.spares.drop(math.inf)
+        return bool(sessions)
 
     def keep(self, custody: pb.Custody) -> pb.Receipt:
         try:
@@ -191,6 +224,22 @@ class Worker:
         for session in list(self._sessions.values()):
             session.end(self.lost("was shut down"))
 
+    def _eviction(self, id: str) -> AbortedError:
+        return AbortedError(
+            f"this session, {id}, was ended with `farhand sessions --end`, and its tensors are gone"
+        )
+
+    def _ended(self, name: str, session: Session, error: FarhandError | None) -> None:
+        self.holdings.share_out_time()
+        self._sessions.pop(name, None)
+        for staged in session.staged.copy():
+            shelf.remove(staged, lambda item: item.session == name)
+        log.info(
+            "%s has ended after %.1f s, with %.1f s of CPU time%s",
+            *(session, time.monotonic() - session.opened, session.cpu_seconds),
+            f": {error}" if error else "",
+        )
+
     def _replace(self, name: str) -> RecoverableExecutor | None:
         """Ends the session here of the same stream, if there is one, and returns its executor."""
         stream, epoch = stream_and_epoch(name)
@@ -204,3 +253,11 @@ class Worker:
                 session.end(why)
                 return executor if is_whole else None
         return None
+
+
+def _owner(attach: pb.Attach) -> Owner:
+    """Returns what a client says of itself, as short and plain text."""
+    said = attach.owner
+    texts = said.id or attach.session[:ID_LENGTH], said.user, said.program, said.host
+    id, user, program, host = (printable(text[:_CLIENT_LENGTH]) for text in texts)
+    return Owner(id=id, user=user, program=program, host=host, pid=said.pid)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
+from farhand_core.daemon.sparing import refusals
 from farhand_core.errors import InvalidArgumentError, UnavailableError
 from farhand_core.net import tls
 from farhand_core.net.addresses import Address
@@ -154,7 +155,9 @@ class LaneServer:
     def _admit(self, sock: socket.socket) -> None:
         try:
             connection, ticket = self._greet(sock)
-        except OSError:
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError):
+                refusals.warning("refused a connection to the bulk lane: %s", error)
             sock.close()
             return
         finally:

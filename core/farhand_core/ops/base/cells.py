@@ -1,4 +1,4 @@
-"""The mutable state behind a variable, and this process's table of shared ones."""
+"""The mutable state behind a variable."""
 
 from __future__ import annotations
 
@@ -19,11 +19,9 @@ from farhand_core.errors import (
     NotFoundError,
 )
 from farhand_core.memory.ownership import is_writable
-from farhand_core.mutexes import Lock, RLock
+from farhand_core.mutexes import RLock
 from farhand_core.ops.base.registry import Effects, OpDef
-
-MAX_SHARED_VARIABLES = 65_536
-"""Variables with a `shared_name` on one worker."""
+from farhand_core.ops.base.shelf import VARIABLE, Item, shelf
 
 SMALL_BYTES = 64 << 10
 """An array up to this size needs no reservation, and is never spilled."""
@@ -179,11 +177,11 @@ class Cell:
             )
 
     def delete(self) -> None:
-        with _sharing, self.lock:
+        with shelf.lock, self.lock:
             if self._array is None:
                 raise NotFoundError(f"{self} has been deleted already")
             if self.shared_name is not None:
-                del _shared[self.shared_name]
+                shelf.remove(self.shared_name, lambda item: item.thing is self)
             for cell in (self, *self._slots.values()):
                 cell._array = None
             self._slots.clear()
@@ -200,32 +198,16 @@ class Cell:
         return f"the shared variable {self.shared_name!r}"
 
 
-_shared: dict[str, Cell] = {}
-_sharing = Lock()
-
-
 def attach(name: str, initial: Array, ledger: Ledger) -> Cell:
     """Returns the shared cell of that name, which starts as `initial` if it is new."""
-    with _sharing:
-        cell = _shared.get(name)
-        if cell is None:
-            if len(_shared) >= MAX_SHARED_VARIABLES:
-                raise LimitExceededError(
-                    f"a worker has at most {MAX_SHARED_VARIABLES} shared variables; delete some"
-                )
-            cell = _shared[name] = Cell(initial, ledger, name)
+    with shelf.lock:
+        if any(item.version != VARIABLE for item in shelf.items(name)):
+            raise AlreadyExistsError(f"{name!r} is the name of published data")
+        cell: Cell = shelf.add(Item(name, VARIABLE, Cell(initial, ledger, name))).thing
     if cell.ledger is not ledger:
         raise AlreadyExistsError(f"{cell} exists on another device of this task")
     cell.check_fits(initial.shape, initial.dtype)
     return cell
-
-
-def shared_cells() -> list[Cell]:
-    return list(_shared.values())
-
-
-def shared_count() -> int:
-    return len(_shared)
 
 
 def checked(operand: Any) -> Cell:

@@ -1,0 +1,193 @@
+"""Data under names, which outlives its session."""
+
+import collections
+import concurrent.futures
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import farhand as fh
+from farhand import errors
+from farhand_core.ops.base.shelf import VARIABLE
+from farhand_protos.v1 import sharing_pb2
+from tests.recovery.support import cut
+from tests.sharding.support import anyhow, check
+from tests.support import W0, W1, wait_until
+
+Pair = collections.namedtuple("Pair", "left right")
+
+VALUES = np.arange(600_000.0).reshape(600, 1000)
+
+
+def live_bytes(session):
+    return sum(session.stats(task).live_bytes for task in (W0, W1))
+
+
+def test_a_nest_outlives_its_session_and_is_never_copied(shared, session):
+    empty = live_bytes(session)
+    with shared.connect() as publisher, fh.Mesh(publisher.devices()) as mesh:
+        plain = fh.arange(4, dtype=fh.int8, device=W1)
+        tree = {"m": mesh.shard(VALUES, None, "all"), 2: Pair(plain, [plain.sum(), (None, "a")])}
+        held = live_bytes(publisher)
+        publisher.publish("nest", tree)
+        expected = fh.fetch(tree)
+    assert session.published() == ["nest"]
+    opened = session.open("nest")
+    np.testing.assert_equal(fh.fetch(opened), expected)
+    assert opened[2].left.device == W1 and opened[2].left.dtype == fh.int8
+    assert opened["m"].device.layout(opened["m"]) == (None, "all")
+    assert live_bytes(session) == pytest.approx(held, abs=100)
+    assert_array_equal(opened["m"] + session.open("nest")["m"], 2 * VALUES)
+
+    session.unpublish("nest")
+    assert session.published() == []
+    assert_array_equal(opened["m"], VALUES)
+    del opened
+    wait_until(lambda: live_bytes(session) == empty)
+
+
+def test_any_layout_comes_back(session):
+    rng = np.random.default_rng(0)
+    mesh = fh.Mesh(session.devices()[::-1], min_shard_bytes=0)
+    arrays = [rng.normal(size=rng.integers(0, 7, rng.integers(4))) for _ in range(30)]
+    tensors = [anyhow(mesh, array, rng) for array in arrays]
+    session.publish("layouts", tensors)
+    for x, before, array in zip(session.open("layouts"), tensors, arrays, strict=True):
+        assert x.device is mesh and x.handle.layout == before.handle.layout
+        check(x, array)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_no_write_reaches_what_is_published(shared, session, is_sharded):
+    x = fh.asarray(VALUES, device=fh.Mesh(session.devices()) if is_sharded else W0)
+    session.publish("kept", [x, x[1:]])
+    x += 1
+    reader = shared.connect()
+    whole, part = reader.open("kept")
+    whole[0] = -1
+    part *= 2
+    fh.Variable(reader.open("kept")[0]).assign_add(1)
+    fh.exp(reader.open("kept")[0] * 0)
+    reader.sync()
+    assert whole[0, 5] == -1 and x[0, 5] == 6
+    np.testing.assert_equal(fh.fetch(session.open("kept")), [VALUES, VALUES[1:]])
+
+
+def test_a_name_has_one_version_wherever_its_parts_are(shared, session):
+    def publish(number):
+        own = sessions[number]
+        try:
+            own.publish("raced", fh.full((), number, device=own.devices()[number % 2]))
+        except errors.AlreadyExistsError as error:
+            assert "overwrite=True" in str(error)
+            return None
+        return number
+
+    sessions = [shared.connect() for _ in range(4)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (winner,) = {*pool.map(publish, range(4))} - {None}
+    assert session.open("raced") == winner
+    with session.as_default():
+        session.publish("raced", fh.full((), 9, device=(W1, W0)[winner % 2]), overwrite=True)
+    assert sessions[0].open("raced") == 9
+
+
+def test_a_reader_gets_one_whole_version_while_it_is_replaced(shared, session):
+    def publish(number):
+        pair = [fh.full((), number, device=device) for device in session.devices()]
+        session.publish("pair", pair, overwrite=True)
+
+    publish(0)
+    reader = shared.connect()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        turns = [pool.submit(publish, number) for number in range(1, 12)]
+        while not turns[-1].done():
+            first, second = fh.fetch(reader.open("pair"))
+            assert first == second
+    assert [turn.result() for turn in turns] and reader.open("pair")[1] == 11
+    reader.sync()
+
+
+def test_a_shared_variable_opens_by_its_name(shared, session):
+    made = fh.Variable(fh.zeros(3, device=W1), shared_name="weights")
+    with shared.connect() as other:
+        opened = other.open("weights")
+        assert (opened.shared_name, opened.shape, opened.device) == ("weights", (3,), W1)
+        opened.assign_add(2)
+    assert made.tolist() == [2, 2, 2]
+    with pytest.raises(errors.AlreadyExistsError, match="a shared variable"):
+        session.publish("weights", fh.ones(1, device=W0), overwrite=True)
+    with pytest.raises(errors.NotFoundError, match=r"call delete\(\)"):
+        session.unpublish("weights")
+
+    twin = fh.Variable(fh.ones(1, device=W0), shared_name="weights")
+    with pytest.raises(errors.InvalidArgumentError, match="each have a shared variable"):
+        session.open("weights")
+    with fh.device(W0):
+        assert session.open("weights").shape == (1,)
+    made.delete()
+    twin.delete()
+    with pytest.raises(errors.NotFoundError):
+        session.open("weights")
+
+
+def test_mistakes_are_named_and_publish_nothing(shared, session):
+    x = fh.ones(3, device=W0)
+    session.publish("embeddings", x)
+    for call in session.open, session.unpublish:
+        with pytest.raises(errors.NotFoundError, match="Did you mean 'embeddings'"):
+            call("embedings")
+    with pytest.raises(errors.AlreadyExistsError, match="published data"):
+        fh.Variable(x, shared_name="embeddings")
+    for name, tree, message in [
+        ("", x, "1 to 1024 characters"),
+        ("a", [x, fh.ones(1)], "only workers and meshes"),
+        ("a", np.ones(1), "not a ndarray"),
+        ("a", {(1, 2): x}, "a key is"),
+        ("a", x[fh.asarray([5], device=W0)], "out of bounds"),
+        ("a", fh.ones(1, device=shared.connect().devices()[0]), "another session's"),
+    ]:
+        with pytest.raises(errors.FarhandError, match=message):
+            session.publish(name, tree)
+    assert session.published() == ["embeddings"]
+
+
+def test_what_is_only_staged_goes_with_its_session(shared, session):
+    from farhand._cluster.catalogue import _call
+
+    with shared.connect() as publisher:
+        link = publisher.devices()[0]._link
+        staging = sharing_pb2.Staging(session=link.peer.session, name="half", version=VARIABLE + 1)
+        _call(link, "Stage", staging)
+        assert session.published() == []
+    session.publish("half", fh.ones(1, device=W0))
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_replay_neither_publishes_again_nor_reads_a_name_anew(rig, is_cut):
+    _, second = rig.start(2, coordinator=True)
+    other, session = rig.connect(), rig.connect()
+    shared = fh.Variable(fh.ones(2, device=W0), shared_name="count")
+    session.publish("once", fh.ones(2, device=W0))
+    session.publish("changed", fh.full(2, 2.0, device=W0))
+    session.publish("stays", fh.full(2, 3.0, device=W0))
+    session.publish("lost", fh.asarray(VALUES, device=fh.Mesh(session.devices())))
+    changed, count = session.open("changed"), session.open("count")
+    count.assign_add(1)
+    moved = session.open("stays").to_device(W1) * 2
+    if is_cut:
+        cut(session)
+    session.sync()
+    other.unpublish("once")
+    other.publish("changed", fh.zeros(2, device=other.devices()[0]), overwrite=True)
+
+    second.kill()
+    assert moved.tolist() == [6, 6] and changed.tolist() == [2, 2]
+    assert count.assign_add(1).tolist() == shared.tolist() == [3, 3]
+    assert session.published() == ["changed", "lost", "stays"]
+    with pytest.raises(errors.WorkerLostError, match="lacks 1 of its 2 parts"):
+        other.open("lost")
+
+    session.publish("from a stand-in", fh.asarray(VALUES, device=fh.Mesh([moved.device, W0])))
+    assert_array_equal(rig.connect().open("from a stand-in") + 1, VALUES + 1)

@@ -1,0 +1,155 @@
+"""Awaiting, time limits, and reads that go ahead of the queue."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import farhand as fh
+from farhand.errors import DeadlineExceededError, InvalidArgumentError
+from tests.faults.rig import TOKEN
+from tests.support import W0, W1, wait_until
+
+LARGE = 200_000
+
+
+def test_awaiting_gives_what_reading_does(session):
+    values = np.arange(LARGE * 2.0)
+    mesh = fh.Mesh(session.devices(), min_shard_bytes=0)
+    x, sharded = fh.asarray(values, device=W0), mesh.shard(values, "all")
+    tree = {
+        "small": x[:3] + 1,
+        "large": [x, sharded * 2, fh.asarray(values)],
+        "others": (x[x < 5], fh.Variable(x[:2]), sharded.sum(), "text"),
+    }
+
+    async def main():
+        return await fh.fetch_async(tree), await x[7]
+
+    fetched, element = asyncio.run(main())
+    np.testing.assert_equal(fetched, fh.fetch(tree))
+    assert_array_equal(fetched["large"][1], values * 2)
+    assert element == 7
+
+
+def test_an_awaited_failure_is_raised_and_counts_as_read(session):
+    async def main():
+        x = fh.ones(3, device=W0)
+        with pytest.raises(IndexError, match="test_waits"):
+            await x[fh.asarray([7], device=W0)]
+        await session.sync_async()
+
+    asyncio.run(main())
+
+
+def test_many_waits_take_no_threads_and_leave_the_loop_free(session, gate):
+    async def main():
+        held = gate(fh.ones(LARGE, device=W0))
+        await asyncio.to_thread(gate.wait_until_reached)
+        threads = threading.active_count()
+        reads = [fh.fetch_async(held[: 1 if n % 10 else None] * n) for n in range(100)]
+        waiting = asyncio.gather(session.sync_async(), *reads)
+        assert await fh.full((), 5, device=W1) == 5
+        assert not waiting.done()
+        assert threading.active_count() <= threads + 2
+        gate.open()
+        assert [values[-1] for values in (await waiting)[1:]] == list(range(100))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("size", [1, LARGE])
+def test_reads_time_out_and_can_be_made_again(session, gate, size):
+    x = gate(fh.ones(size, device=W0))
+    for read in (
+        lambda: x.numpy(timeout=0.02),
+        lambda: x.item(0, timeout=0.02),
+        lambda: x.tolist(timeout=0.02),
+        lambda: x[x > 0].numpy(timeout=0.02),
+        lambda: x.to_device(fh.Mesh([W0])).numpy(timeout=0.02),
+        lambda: fh.fetch([x], timeout=0.02),
+        lambda: session.stats(W0, timeout=0.02),
+        lambda: asyncio.run(fh.fetch_async(x, timeout=0.02)),
+    ):
+        with pytest.raises(DeadlineExceededError, match=r"timed out after 0\.02 s"):
+            read()
+    with pytest.raises(InvalidArgumentError, match="timeout"):
+        x.numpy(timeout=-1)
+    gate.open()
+    assert_array_equal(x.numpy(timeout=60), np.ones(size))
+
+
+def test_cancelling_a_request_ends_its_session_and_no_other(shared, session, gate):
+    async def request(work):
+        async with await fh.connect_async(shared.target, token=TOKEN):
+            return await work(fh.ones(2, device=W0))
+
+    async def main():
+        stuck = asyncio.create_task(request(gate))
+        await asyncio.to_thread(gate.wait_until_reached)
+        others = asyncio.gather(*[request(lambda x, n=n: x * n) for n in range(5)])
+        stuck.cancel()
+        assert [values[0] for values in await others] == list(range(5))
+        assert stuck.cancelled()
+
+    asyncio.run(main())
+    wait_until(lambda: session.stats(W0).sessions == 1)
+
+
+def test_the_agents_waits_can_be_awaited(shared):
+    tasks = [f"/job:client/task:{n}" for n in range(2)]
+    first, second = (shared.connect(task=task).manager.coordination_agent for task in tasks)
+
+    async def main():
+        value = asyncio.create_task(first.get_async("awaited"))
+        await asyncio.gather(*[x.barrier_async("both", tasks=tasks) for x in (first, second)])
+        assert not value.done()
+        await second.put_async("awaited", 3)
+        assert await value == 3
+        assert len(await first.wait_for_all_tasks_async({"worker": 2})) == 2
+        with pytest.raises(DeadlineExceededError, match="nobody has put"):
+            await first.get_async("never", timeout=0.02)
+
+    asyncio.run(main())
+
+
+def test_as_default_chooses_a_session_for_a_block(shared, session):
+    later = shared.connect()
+    with session.as_default():
+        assert fh.ones(1, device=W0).device == session.devices()[0]
+    assert fh.ones(1, device=W0).device == later.devices()[0] != session.devices()[0]
+
+
+@pytest.mark.parametrize("recover", [True, False])
+def test_a_finished_value_is_read_while_a_later_op_runs(shared, gate, recover):
+    session = shared.connect(recover=recover)
+    mesh = fh.Mesh(session.devices(), min_shard_bytes=0)
+    done = [fh.arange(3, device=W0), fh.arange(LARGE, device=W0), fh.arange(LARGE, device=mesh)]
+    gate(done[0])
+    gate.wait_until_reached()
+    expected = [np.arange(x.size) for x in done]
+    np.testing.assert_equal(fh.fetch(done, timeout=20), expected)
+    done[1] += 1
+    gate.open()
+    assert_array_equal(done[1].numpy(), expected[1] + 1)
+
+
+def test_a_read_is_answered_before_the_next_large_op(session, gate, tmp_path):
+    later = type(gate)(tmp_path / "later")
+
+    async def main():
+        large = fh.ones(LARGE, device=W0)
+        x = gate(fh.ones(1, device=W0)) + 1
+        later(large)
+        read = asyncio.ensure_future(x)
+        await asyncio.to_thread(gate.wait_until_reached)
+        await large  # so the first read has arrived too, and was too early
+        gate.open()
+        assert await asyncio.wait_for(read, 20) == 2
+
+    try:
+        asyncio.run(main())
+    finally:
+        later.open()
