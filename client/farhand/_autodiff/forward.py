@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 from weakref import ref
 
 from farhand._array.creation import ones_like
+from farhand._array.float_errors import as_one
 from farhand._autodiff import groups, rules, uneven
 from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.tape import GradientTape, Unconnected
@@ -123,7 +125,9 @@ class ForwardAccumulator(Differentiator):
         if not has_rule and any(tangent and rule is rules.MISSING for tangent, rule in pairs):
             obstacle = str(rules.no_rule_error(op.name))
         with running_on(results[0].device, self._below):
-            pushed = _push(op, operands, attrs, result, tangents) if obstacle is None else None
+            push = functools.partial(_push, op, operands, attrs, result, tangents)
+            name = f"the derivative of {op.name}"
+            pushed = as_one(push, (operands, tangents), name) if obstacle is None else None
             self._keep(op.name, results, pushed or [obstacle] * len(results))
         return result
 

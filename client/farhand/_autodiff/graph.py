@@ -10,9 +10,11 @@ from typing import Any
 
 from farhand._array.data_types import astype
 from farhand._array.elementwise import add
+from farhand._array.float_errors import as_one
 from farhand._autodiff.rules import MISSING, as_gradient, moved, moved_back, no_rule_error, zeros
 from farhand._base import late
 from farhand._runtime import scope
+from farhand._runtime.checking import is_checking
 from farhand._runtime.device import Device
 from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
@@ -71,7 +73,9 @@ class OpNode(Node):
         has_guests: Whether any of those tensors is on another device than the result.
     """
 
-    __slots__ = ("arguments", "attrs", "has_guests")
+    __slots__ = ("arguments", "attrs", "has_guests", "site")
+
+    site: int  # unset unless `errstate` was on
 
     def __init__(
         self,
@@ -98,7 +102,18 @@ class OpNode(Node):
             arguments = [moved(x, self.device) if type(x) is Tensor else x for x in arguments]
         for parent, rule in self.edges:
             if parent in walk.needed:
+                if walk.is_checked:
+                    rule = functools.partial(self._checked, rule)
                 walk.add(parent, rule(late.xp, g, *arguments, **attrs), self.name)
+
+    def _checked(self, rule: Any, /, *arguments: Any, **attrs: Any) -> Any:
+        work = functools.partial(rule, *arguments, **attrs)
+        return as_one(
+            work,
+            (arguments[1], arguments[3:]),
+            f"the derivative of {self.name}",
+            getattr(self, "site", 0),
+        )
 
 
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
@@ -149,6 +164,7 @@ class BackwardPass:
             if node in sources:
                 needed[node] = None
         self.needed = needed
+        self.is_checked = bool(is_checking())
         self.pending: dict[Node, Any] = {}
         self._sources = sources
         self._widened: set[Node] = set()  # those of half precision whose sum so far is float32

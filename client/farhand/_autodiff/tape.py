@@ -17,9 +17,10 @@ from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.rules import DIFFERENTIABLE, MISSING, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
-from farhand._base.call_sites import stack_level
+from farhand._base.call_sites import call_site, stack_level
 from farhand._base.trees import with_leaves
 from farhand._runtime import scope
+from farhand._runtime.checking import is_checking
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch, execute
 from farhand._runtime.recorder import Backward, recording, running_on
@@ -332,6 +333,8 @@ class GradientTape(Differentiator):
             nodes[ref(result, self._forget)] = node
         else:
             return result
+        if is_checking():
+            node.site = call_site(0)
         for position in reads:
             if position != RESULT and isinstance(operand := operands[position], TensorHandle):
                 arguments[position + 1] = Tensor(operand)

@@ -12,14 +12,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 from farhand._array.creation import asarray
+from farhand._array.float_errors import CheckedInTrace
 from farhand._autodiff.values import matching_leaves
 from farhand._base.call_sites import stack_level
 from farhand._base.trees import leaves, map_leaves, with_leaves
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
 from farhand._functions.signatures import identifier, is_traced, signature, without_twins
 from farhand._functions.traces import Trace, Traces, make_trace
+from farhand._runtime.checking import is_checking
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.scope import default_session
+from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.graphs.optimizer import check_pass_names
@@ -61,6 +64,7 @@ class Function:
         self._tracing = RLock()
         self._unfinished: set[Hashable] = set()
         self._needs_sizes = False
+        self._is_checked = False
         self._attribute: str | None = None
         self._calls = 0
         self._traced_at: collections.deque[int] = collections.deque(maxlen=_TOO_MANY_TRACES)
@@ -72,6 +76,27 @@ class Function:
         return self._trace_count
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_checked or is_checking()) or current_trace():
+            try:
+                return self._call(args, kwargs)
+            except CheckedInTrace:
+                if current_trace():
+                    raise
+                self._is_checked = True
+        # Each op has to be waited for, as `errstate` is on or the function turns it on.
+        arguments: list[Argument] = []
+        if self._input_signature is None:
+            signature((args, kwargs) if kwargs else args, arguments)
+        else:
+            given = self._leaves(self._input_signature, args, kwargs)
+            arguments = self._fitted(self._input_signature, given)
+        return self._call_eagerly(arguments, args, kwargs)
+
+    def _fitted(self, specs: tuple[Any, ...], given: list[Any]) -> list[Argument]:
+        pairs = enumerate(zip(given, leaves(specs), strict=True))
+        return [fitted(x, spec, f"{self._name}: argument {i}") for i, (x, spec) in pairs]
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls += 1
         arguments: list[Argument] = []
         if self._input_signature is None:
@@ -84,8 +109,7 @@ class Function:
                 trace.check_scalars(list(filter(is_traced, leaves((args, kwargs)))))
         else:
             given = self._leaves(self._input_signature, args, kwargs)
-            pairs = enumerate(zip(given, leaves(self._input_signature), strict=True))
-            arguments = [fitted(x, spec, f"{self._name}: argument {i}") for i, (x, spec) in pairs]
+            arguments = self._fitted(self._input_signature, given)
             distinct, twins = without_twins(arguments)
             trace = self._find_for_signature(self._input_signature, arguments, twins)
             trace.check_scalars(given)

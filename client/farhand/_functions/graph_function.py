@@ -13,6 +13,7 @@ import numpy as np
 
 from farhand import random
 from farhand._array.creation import asarray
+from farhand._array.float_errors import as_one
 from farhand._functions import extraction, saving
 from farhand._functions.control import replayer
 from farhand._functions.definition import Definition
@@ -20,6 +21,7 @@ from farhand._functions.launch import Launch
 from farhand._functions.symbols import TracedHandle
 from farhand._functions.tracer import Tracer
 from farhand._runtime import placement, scope
+from farhand._runtime.checking import is_checking
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.local import LOCAL
 from farhand._runtime.recorder import recorders
@@ -211,6 +213,8 @@ class GraphFunction:
 
     def _call(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
         """Runs the function on arguments that fit it."""
+        if is_checking():  # a graph has lost which of its ops only mask each other's NaNs
+            return as_one(lambda: self._replay(arguments), arguments)
         if recorders():
             return self._replay(arguments)
         here = self._place(arguments)

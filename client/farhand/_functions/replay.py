@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from farhand._array.creation import asarray
+from farhand._array.float_errors import site_in_graph
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._functions.tracer import Tracer
 from farhand._runtime import scope
+from farhand._runtime.checking import is_checking
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import record_call
@@ -56,6 +58,8 @@ class Replay:
                 if isinstance(tracer, Tracer):
                     stack.callback(setattr, tracer, "site", tracer.site)
                     tracer.site = node.site
+                elif is_checking():
+                    stack.callback(site_in_graph.reset, site_in_graph.set(node.site))
                 values.update(zip(node.results, self._run(node, inputs), strict=True))
             for value in expired[node]:
                 del values[value]

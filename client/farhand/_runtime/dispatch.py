@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from farhand._runtime import placement
+from farhand._runtime.checking import checker
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.local import LOCAL
 from farhand._runtime.scope import current_scope, default_device, listeners
@@ -34,7 +35,10 @@ def dispatch(
         if device is None or device._retired:
             device = scope.resolve()
     if listeners and listeners != scope.listeners:
-        result = (scope.interpreter or execute)(op, operands, attrs, device, donate)
+        run = scope.interpreter or execute
+        if check := getattr(checker.get(), "check", None):
+            run = functools.partial(check, run)
+        result = run(op, operands, attrs, device, donate)
         for listener in scope.outside_listeners():
             listener._overhear(op, operands, result)
         return result

@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from farhand._array.float_errors import as_one
+from farhand._runtime.checking import is_checking
 from farhand._tensor.tensor import Tensor
 from farhand.numpy._client import in_client
 from farhand_core.dtypes import NotNumbersError
@@ -56,6 +58,8 @@ def implements(
 
         def route(*args: Any, **kwargs: Any) -> Any:
             try:
+                if is_checking():
+                    return as_one(lambda: ours(*args, **kwargs), (args, kwargs))
                 return ours(*args, **kwargs)
             except (LeftToNumPy, NotNumbersError):
                 pass

@@ -12,6 +12,7 @@ from farhand._array.manipulation import broadcast_to, concat, expand_dims, movea
 from farhand._array.searching import searchsorted
 from farhand._array.searching import where as choose
 from farhand._array.sorting import argsort
+from farhand._runtime.checking import is_checking
 from farhand._tensor.arguments import scalar_if_0d, to_axes
 from farhand._tensor.indexing import parse
 from farhand._tensor.outputs import dtype_of, stored
@@ -150,6 +151,8 @@ class ufunc:
             is_update = where is True and self.nin == 2
             if is_update and self._op:
                 return v._apply(self._op, [v._operand(inputs[1])], {})
+        if where is not True and is_checking():
+            inputs = tuple(_harmless(x, where) for x in inputs)
         results = self._compute(*inputs, **axes)
         if out is ... and self.nout == 1:
             return results._as_array()
@@ -341,6 +344,15 @@ class ufunc:
                 x[...] = self._compute(x, folds.reshape(x.shape))
             else:
                 _apply_at(self._compute, x, places, values, is_associative)
+
+
+def _harmless(x: Any, where: Any) -> Any:
+    """Puts what causes no floating-point error in the places that `where` leaves out."""
+    if not isinstance(x, Tensor):
+        if type(x) in SCALAR_SPECS:
+            return x
+        x = tensor(x)
+    return choose(where, x, True if x.dtype.kind in "biu" else np.nan)
 
 
 def _only(out: Any) -> Any:
