@@ -28,6 +28,7 @@ x-timing: &timing
 x-worker: &worker
   <<: *farhand
   restart: unless-stopped
+  stop_grace_period: 30s
   depends_on: [coordinator]
   # Tensors may take 80% of it. The rest go to files with no names, so the workers share `spill`.
   mem_limit: ${WORKER_MEMORY:-2g}

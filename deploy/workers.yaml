@@ -26,8 +26,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: worker}
     spec:
-      # On SIGTERM a worker tells its clients and leaves. It doesn't wait for queued ops.
-      terminationGracePeriodSeconds: 15
+      terminationGracePeriodSeconds: 30
       # Kubernetes would set variables that begin with FARHAND_, after the services' names.
       enableServiceLinks: false
       automountServiceAccountToken: false

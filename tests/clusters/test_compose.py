@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 from examples import least_squares
+from farhand_core.net import auth
 from tests.clusters.hosts import can_make_namespaces
 from tests.clusters.network import Network
 from tests.pages import ROOT
+from tests.support import wait_until
 from tests.test_deploy import DAEMONS, SERVICES, TOKEN
 
 EXAMPLE = ["python", "examples/least_squares.py"]
@@ -28,20 +30,33 @@ def on_one_machine():
 
 
 @pytest.fixture(scope="module")
-def network(tmp_path_factory):
+def folder(tmp_path_factory):
+    """It has a folder for each volume."""
+    return tmp_path_factory.mktemp("compose")
+
+
+@pytest.fixture(scope="module")
+def network(folder):
     if not (can_make_namespaces() and shutil.which("nft")):
         pytest.skip("this needs root on Linux, with unshare, ip and nft")
-    folder = tmp_path_factory.mktemp("compose")
     with contextlib.closing(Network(folder, SERVICES)) as network:
         ports = {}
         for name, service in DAEMONS.items():
             for _, outer, inner in (published.split(":") for published in service["ports"]):
                 ports[outer] = name, inner
-            command = service["command"]
+            command, variables = (
+                service["command"],
+                service["environment"] | {"FARHAND_TOKEN": TOKEN},
+            )
             for volume, mount in (text.split(":") for text in service.get("volumes", ())):
+                (folder / volume).mkdir(exist_ok=True)
                 command = command.replace(mount, str(folder / volume))
-            network.start(name, ["farhand", *shlex.split(command)], {"FARHAND_TOKEN": TOKEN})
+                variables |= {k: str(folder / volume) for k, v in variables.items() if v == mount}
+            network.start(name, ["farhand", *shlex.split(command)], variables)
         network.publish(ports)
+        wait_until(
+            lambda: network.logs().count("is listening on") == len(DAEMONS), 60, network.logs
+        )
         yield network
 
 
@@ -60,3 +75,44 @@ def test_the_example_prints_the_same(network, on_one_machine, host, coordinator)
     status = json.loads(network.output(host, ["farhand", "status", "--json"], variables))
     addresses = [task["address"] for task in status["tasks"] if task["ops_executed"]]
     assert addresses == ["ps-0:7471", "worker-0:7471", "worker-1:7471"]
+
+
+FILES = """
+import farhand as fh
+
+with fh.connect("127.0.0.1:7470"):
+    w = fh.Variable(fh.io.load("table.npy", device="/job:worker/task:0") * 2)
+    fh.Checkpoint("run", {"w": w}).save(1)
+    again = fh.Variable(fh.zeros(3), device="/job:worker/task:1")
+    print(fh.Checkpoint("run", {"w": again}).restore(), again.numpy().tolist())
+"""
+
+PAGES = """
+import json, sys
+from tests.insight.support import get
+from tests.support import wait_until
+
+def read(port, path):
+    return get(f"http://127.0.0.1:{port}/{path}", sys.argv[1])[2]
+
+tasks = wait_until(lambda: json.loads(read(7480, "state"))["tasks"][2:3])
+print(json.dumps([read(7480, ""), tasks, [read(port, "metrics") for port in range(9470, 9474)]]))
+"""
+
+
+def test_a_file_is_loaded_and_a_checkpoint_goes_from_worker_to_worker(network, folder):
+    np.save(folder / "data" / "table.npy", np.arange(3.0))
+    printed = network.output(Network.MACHINE, ["python", "-c", FILES], {"FARHAND_TOKEN": TOKEN})
+    assert printed == "1 [0.0, 2.0, 4.0]\n"
+    assert (folder / "data" / "run" / "checkpoint.json").exists()
+
+
+def test_the_dashboard_and_the_metrics_open_from_the_host(network):
+    command = ["python", "-c", PAGES, auth.view_key(TOKEN)]
+    page, (last,), (coordinator, *workers) = json.loads(
+        network.output(Network.MACHINE, command, {})
+    )
+    assert "dashboard.js" in page
+    assert last["task"].startswith("/job:")
+    assert 'farhand_coordinator_tasks{state="alive"} 3.0' in coordinator
+    assert all('errors_total{kind="OutOfMemoryError"} 0.0' in worker for worker in workers)

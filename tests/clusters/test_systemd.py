@@ -63,6 +63,7 @@ def as_systemd_would(root, role, own):
     return values("ExecStart").split()[1:], variables
 
 
+@pytest.mark.slow
 def test_one_unit_serves_every_host(tmp_path):
     if not (can_make_namespaces() and shutil.which("nft")):
         pytest.skip("this needs root on Linux, with unshare, ip and nft")

@@ -7,7 +7,10 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import psutil
+
 from farhand._cluster import processes
+from farhand.testing._checks import wait_until
 from farhand.testing._relay import Relay
 
 
@@ -61,7 +64,12 @@ class Process:
         processes.stop([self.daemon])
 
     def freeze(self) -> None:
+        """Returns once the signal has taken effect."""
         self._signal(signal.SIGSTOP)
+        wait_until(lambda: not self.daemon.is_running or self._is_stopped())
+
+    def _is_stopped(self) -> bool:
+        return psutil.Process(self.daemon.pid).status() == psutil.STATUS_STOPPED
 
     def thaw(self) -> None:
         self._signal(signal.SIGCONT)
