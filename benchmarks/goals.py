@@ -177,9 +177,10 @@ def _spilling(results: Results) -> Iterator[Goal]:
     resident, allowed = (results.figure("spilling", key=key) for key in ("resident", "allowed"))
     work = "Four times the memory limit: resident (MB)"
     yield Goal(work, resident, allowed, "1.25 times the limit, and 100 MB", at_most=1)
-    ours, dask = (results.figure("beyond_memory", key=key) for key in ("farhand", "dask"))
-    work = "Four times a cluster's limit: standardised, times its transpose (s)"
-    yield Goal(work, ours, dask, "Dask", at_most=1)
+    for name in ("in one line", "statistics first"):
+        ours, dask = (results.figure("beyond_memory", key=key) for key in (name, "dask"))
+        work = f"Four times a cluster's limit: standardised, {name}, and multiplied (s)"
+        yield Goal(work, ours, dask, "Dask", at_most=1)
 
 
 def _recovery(results: Results) -> Iterator[Goal]:

@@ -20,20 +20,33 @@ COLUMNS = 128
 DASK_CHUNK = 16 << 20
 
 
-def _correlate(random: Any, rows: int, **options: Any) -> None:
-    x = random.random((rows, COLUMNS), **options)
-    x = (x - x.mean(axis=0)) / x.std(axis=0)
+def _in_one_line(x: Any) -> Any:
+    """The difference is written out, since another op comes between it and the division."""
+    return (x - x.mean(axis=0)) / x.std(axis=0)
+
+
+def _statistics_first(x: Any) -> Any:
+    mean, deviation = x.mean(axis=0), x.std(axis=0)
+    return (x - mean) / deviation
+
+
+# Dask makes the same graph of both.
+SPELLINGS = {"in one line": _in_one_line, "statistics first": _statistics_first}
+
+
+def _correlate(standardise: Any, random: Any, rows: int, **options: Any) -> None:
+    x = standardise(random.random((rows, COLUMNS), **options))
     np.testing.assert_allclose(np.diag(np.asarray(x.T @ x)), rows)
 
 
-def _on_farhand(rows: int) -> float:
+def _on_farhand(standardise: Any, rows: int) -> float:
     with (
         fh.LocalCluster(WORKERS, threads=1, memory_limit=LIMIT) as cluster,
         fh.connect(cluster) as session,
         fh.Mesh(session.devices()),
     ):
-        _correlate(fh.random.default_rng(0), 10_000)
-        return seconds(_correlate, fh.random.default_rng(0), rows)
+        _correlate(standardise, fh.random.default_rng(0), 10_000)
+        return seconds(_correlate, standardise, fh.random.default_rng(0), rows)
 
 
 def _on_dask(rows: int) -> float:
@@ -42,7 +55,7 @@ def _on_dask(rows: int) -> float:
 
     def run(rows: int) -> None:
         chunks = DASK_CHUNK // (8 * COLUMNS), COLUMNS
-        _correlate(dask.array.random.default_rng(0), rows, chunks=chunks)
+        _correlate(_in_one_line, dask.array.random.default_rng(0), rows, chunks=chunks)
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
     with (
@@ -57,7 +70,7 @@ def _on_dask(rows: int) -> float:
 
 def measure(effort: Effort) -> dict[str, float]:
     rows = effort.sized(4 * WORKERS * LIMIT // (8 * COLUMNS))
-    figures = {"farhand": _on_farhand(rows)}
+    figures = {name: _on_farhand(spelling, rows) for name, spelling in SPELLINGS.items()}
     if importlib.util.find_spec("distributed"):
         figures["dask"] = _on_dask(rows)
     return figures
