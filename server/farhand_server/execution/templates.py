@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -105,6 +106,14 @@ class Template:
         if op is None or isinstance(op, StatefulOp) or self.define.function:
             return False
         return bool(op.aliases) and self.result_count == 1 and not (copy and copy.boolean)
+
+    @functools.cached_property
+    def changes(self) -> Sequence[int]:
+        """The same as `targets`, even if the client sees to failures and so has named none."""
+        with contextlib.suppress(Exception):  # then it changes nothing, since it can't run
+            if isinstance(op := self._op(), StatefulOp):
+                return op.targets(len(self.define.operands))
+        return ()
 
     @property
     def is_cancellable(self) -> bool:

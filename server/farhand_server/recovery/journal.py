@@ -71,6 +71,7 @@ class Journal:
         self._outcomes = {outcome.id: outcome for outcome in known}
         self._told = set(self._outcomes)
         self._recalled: set[int] = set()
+        self._plain = Record(0, 0, effect=_Effect([None], {}))  # all updates have one empty result
         self.failures: set[int] = set()
 
     def inherit(self) -> None:
@@ -132,9 +133,14 @@ class Journal:
         results = run()
         own = {
             position: x.peek()
-            for position in template.targets
+            for position in template.changes
             if type(x := operands[position]) is Cell and not self._history.key_of(x)
         }
+        if not own and len(results) == 1 and results[0] is self._plain.effect.results[0]:
+            if self._plain.batch != self.batch:
+                self._plain = self._plain._replace(batch=self.batch)
+            self._history.record(id, self._plain)
+            return results
         for result in results:
             if type(result) is Cell:
                 self._history.share(result)
@@ -143,7 +149,9 @@ class Journal:
             {position: self._freeze(x) for position, x in own.items() if x is not None},
         )
         nbytes = sum(getattr(x, "nbytes", 0) for x in (*results, *own.values()))
-        self._history.record(id, Record(self.batch, nbytes + _RECORD_BYTES, effect=effect))
+        self._history.record(id, record := Record(self.batch, nbytes + _RECORD_BYTES, None, effect))
+        if not (nbytes or own) and len(results) == 1 and type(results[0]) is not Cell:
+            self._plain = record
         return results
 
     def opened(self, id: int) -> Cell | None:
