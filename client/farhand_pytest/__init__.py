@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -61,10 +61,9 @@ def farhand_session(request: pytest.FixtureRequest) -> Iterator[Session]:
         cluster.mend()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
     """Makes an unread error the test's own failure, and not one of its teardown."""
-    outcome = yield
     if session := item.stash.get(_SESSION, None):
         __tracebackhide__ = True
         from farhand import testing
@@ -73,7 +72,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
             if cluster := getattr(item, "funcargs", {}).get(fixture):
                 cluster.mend()
         testing.raise_unread(session)
-    return outcome
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -290,7 +290,7 @@ class Link:
     def _can_work_with(self, address: Address, welcome: pb.CoordinatorMessage.Welcome) -> bool:
         self.coordinator_version = welcome.version
         error = versions.mismatch(welcome.version, f"the coordinator at {address}", "this process")
-        self._note_refusal(error and str(error))
+        self._note_refusal(str(error) if error else None)
         if error:
             self._note(address, str(error))
             if not self._ever_attached:

@@ -243,8 +243,8 @@ class Attachment:
                 self._is_awaited = True
                 self.wake.put(None)
         elif reply.HasField("attached"):
-            if error := versions.mismatch(reply.attached.version, self.route.task, "this client"):
-                raise error
+            if unfit := versions.mismatch(reply.attached.version, self.route.task, "this client"):
+                raise unfit
             self.info = reply.attached
             self.attach.incarnation = self.info.incarnation
             self._lifeline.tie()

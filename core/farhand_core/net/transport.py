@@ -55,7 +55,7 @@ class Dialer:
     def channel(self, address: Address) -> grpc.Channel:
         forks.check()
         credentials = self.credentials(address)
-        path = self.tunnel and self.tunnel.socket_for(address)
+        path = self.tunnel.socket_for(address) if self.tunnel else None
         channel: grpc.Channel = open_channel(grpc, address, credentials, self.options(), path)
         return forks.guard(channel)
 
