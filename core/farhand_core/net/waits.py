@@ -7,6 +7,7 @@ greenlet, which hands control back to the event loop in place of blocking.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import math
@@ -15,22 +16,27 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from farhand_core.errors import DeadlineExceededError
 from farhand_core.net.transport import check_seconds
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 
 _SIGNAL_POLL = 0.1
+_WOKEN_AT_ONCE = 8
 
 _limit = ContextVar("farhand_limit", default=math.inf)
 
 
 class _Thread(threading.local):
     suspend: Callable[[tuple[Queue[Any], float]], None] | None = None  # while a greenlet runs
+    usher: _Usher | None = None
 
 
 _thread = _Thread()
@@ -135,26 +141,46 @@ def twin(
     return run
 
 
+class _Usher:
+    """Wakes one event loop's coroutines from any thread, a few at each turn of the loop.
+
+    A hundred answers that come at once thus cost one system call, and hold up no timer.
+    """
+
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        self.loop = loop
+        self._due: collections.deque[Future[None]] = collections.deque()
+        self._is_called = False
+
+    def wake(self, sleep: Future[None]) -> None:
+        self._due.append(sleep)
+        if not self._is_called:
+            self._is_called = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._admit)
+
+    def _admit(self) -> None:
+        for _ in range(min(len(self._due), _WOKEN_AT_ONCE)):
+            if not (sleep := self._due.popleft()).done():
+                sleep.set_result(None)
+        self._is_called = False
+        if self._due and not self._is_called:
+            self._is_called = True
+            self.loop.call_soon(self._admit)
+
+
 async def _filled(items: Queue[Any], deadline: float) -> None:
     """Returns once there may be an item, or at the deadline."""
     import asyncio  # which the caller has loaded
 
-    loop = asyncio.get_running_loop()
-    news = loop.create_future()
-
-    def wake() -> None:
-        if not news.done():
-            news.set_result(None)
-
-    def on_put() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(wake)
-
+    loop, usher = asyncio.get_running_loop(), _thread.usher
+    if usher is None or usher.loop is not loop:
+        usher = _thread.usher = _Usher(loop)
+    wake = items.on_put = functools.partial(usher.wake, sleep := loop.create_future())
     timer = loop.call_later(deadline - time.monotonic(), wake) if deadline < math.inf else None
-    items.on_put = on_put
     try:
         if items.empty():
-            await news
+            await sleep
     finally:
         del items.on_put
         if timer:
