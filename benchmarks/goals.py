@@ -57,6 +57,7 @@ def goals(results: Results) -> list[Goal]:
         _mesh,
         _scaling,
         _many_workers,
+        _services,
         _agents,
     )
     return [goal for group in groups for goal in group(results)]
@@ -256,6 +257,24 @@ def _many_workers(results: Results) -> Iterator[Goal]:
         cost, least = (results.figure("parallel", key=key) for key in (str(workers), "least"))
         work = f"Client CPU for each op and component, {workers} workers (µs)"
         yield Goal(work, cost, least, "The least", at_most=1.5)
+
+
+def _services(results: Results) -> Iterator[Goal]:
+    ours, dask = (results.figure("service", key=f"{name} rate") for name in ("farhand", "dask"))
+    yield Goal("Top-k service, 100 callers (requests/s)", ours, dask, "Dask", at_least=3)
+    for key, work in ("stall", "longest stall of its loop"), ("busy", "most CPU time in one"):
+        figure = results.figure("service", key=f"farhand {key}")
+        yield Goal(f"Top-k service: {work} (ms)", figure, at_most=50)
+    product = results.figure("sharing", key="product")
+    for key, work in (
+        ("trip", "slowest small op and read"),
+        ("finished", "read of a finished value"),
+    ):
+        figure = results.figure("sharing", key=key)
+        yield Goal(f"Flooded worker: {work} (ms)", figure, product, "One product", at_most=1)
+    freed = results.figure("sharing", key="freed")
+    yield Goal("Flooded worker: ending the flood frees its memory (ms)", freed, at_most=1000)
+    yield Goal("A request with a session of its own (ms)", results.figure("sharing", key="session"))
 
 
 def _agents(results: Results) -> Iterator[Goal]:

@@ -11,6 +11,8 @@ CHECKS = {
     "updates": 3,
     "loops": 3,
     "busy": 1,
+    "service": 1,
+    "sharing": 1,
     "metrics": 1,
     "writes": 1,
     "kernels": 1,

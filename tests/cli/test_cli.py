@@ -68,7 +68,8 @@ def test_every_flag_has_a_variable_and_is_in_the_manual(command):
     docs = ROOT / "docs"
     manual = (docs / "cluster.md").read_text() + (docs / "security.md").read_text()
     for name, option in flags_of(command).items():
-        assert option.envvar == "FARHAND" + name[1:].upper().replace("-", "_")
+        variable = "FARHAND" + name[1:].upper().replace("-", "_")
+        assert option.envvar == (None if name in ("--end", "--delete") else variable)
         assert option.help
         assert re.search(f"`{name}[` ]", manual), name
 
