@@ -1,10 +1,16 @@
-"""`ParallelDevice`: many devices driven as one. It is a custom device, and a composite."""
+"""`ParallelDevice`: many devices driven as one. It is a custom device, and a composite.
+
+Ops on workers go through a mesh's plans. The hooks serve what those can't: components that are
+local, custom or nested, plain operands, variables and collectives.
+"""
 
 from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Iterator, Mapping, Sequence, Set
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 from farhand._array.creation import asarray, full
@@ -15,21 +21,25 @@ from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import Backward, record_call
 from farhand._runtime.scope import Block, Scope, find_device
+from farhand._sharding.lockstep import Lockstep
 from farhand._tensor.operation import Operation
 from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import int32, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
-from farhand_core.ops.base.registry import lookup
+from farhand_core.memory.ownership import is_exclusive
+from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 from farhand_core.ops.collectives import CollectiveOp, GroupOp
 from farhand_core.ops.identities import STOP_GRADIENT
 from farhand_core.specs import TensorSpec
+
+_HANDLE = operator.attrgetter("handle")
 
 
 class _Components(CustomHandle):
     """One value for each component device. They share a dtype, and their shapes may differ."""
 
-    def __init__(self, device: ParallelDevice, tensors: Sequence[Tensor]) -> None:
-        self._handles = [tensor.handle for tensor in tensors]
+    def __init__(self, device: ParallelDevice, handles: Iterable[TensorHandle]) -> None:
+        self._handles = list(handles)
         dtypes = {handle.dtype for handle in self._handles}
         if len(dtypes) > 1:
             listed = ", ".join(handle.dtype.name for handle in self._handles)
@@ -41,6 +51,10 @@ class _Components(CustomHandle):
 
     def _member_specs(self) -> list[TensorSpec]:
         return [handle.spec for handle in self._handles]
+
+    def _is_sole_holder(self) -> bool:
+        getters = map(operator.itemgetter, range(len(self._handles)))
+        return all(is_exclusive(get, self._handles) for get in getters)
 
     def compute_shape(self) -> Sequence[int | None] | None:
         shapes = {handle.spec.shape for handle in self._handles}
@@ -100,6 +114,7 @@ class ParallelDevice(CustomDevice, Block):
                 f"a parallel device needs a list of devices, not {devices!r}"
             )
         self._components = tuple(map(find_device, devices))
+        self._lockstep = Lockstep(self)
         super().__init__()
 
     @property
@@ -132,7 +147,7 @@ class ParallelDevice(CustomDevice, Block):
         def backward(seeds: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
             return list(map(self.unpack(seeds[0]).__getitem__, positions))
 
-        return _recorded("pack", parts, [_Components(self, list(map(Tensor, parts)))], backward)[0]
+        return _recorded("pack", parts, [_Components(self, parts)], backward)[0]
 
     def unpack(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Returns the tensor's value on each component."""
@@ -168,6 +183,24 @@ class ParallelDevice(CustomDevice, Block):
     def _begin(self, scope: Scope) -> None:
         scope.name, scope.device = self._name, self
 
+    def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
+        handles: list[Any] = [x for x in operands if isinstance(x, TensorHandle)]
+        is_own = all(type(x) is _Components and x.device is self for x in handles)
+        if (
+            handles
+            and is_own
+            and type(self).execute is ParallelDevice.execute
+            and not self._deleted
+        ):
+            is_update = getattr(operands[0], "_writer", None) == threading.get_ident()
+            donate = donate and is_update and handles[0]._is_sole_holder()
+            rows = [x._handles if type(x) is _Components else x for x in operands]
+            if made := self._lockstep.run(op, rows, attrs, donate=donate, is_update=is_update):
+                if is_update:
+                    handles[0]._writer = None
+                return _Components(self, made)
+        return super()._execute(op, operands, attrs, donate)
+
     def execute(self, operation: Operation) -> CustomHandle | tuple[CustomHandle, ...]:
         shares = list(map(self._shares, operation.inputs))
         if operation.name == "variable" and operation.attrs["shared_name"] is not None:
@@ -192,8 +225,10 @@ class ParallelDevice(CustomDevice, Block):
                 for index, device in enumerate(self._components)
             ]
         if isinstance(results[0], tuple):
-            return tuple(_Components(self, parts) for parts in zip(*results, strict=True))
-        return _Components(self, results)
+            return tuple(
+                _Components(self, map(_HANDLE, parts)) for parts in zip(*results, strict=True)
+            )
+        return _Components(self, map(_HANDLE, results))
 
     def _check_sharing(self, name: str) -> None:
         tasks = [d.task for d in composites.leaves(self) if not isinstance(d, CustomDevice)]
@@ -210,7 +245,7 @@ class ParallelDevice(CustomDevice, Block):
         return operand._shares if isinstance(operand, _Dealt) else [operand] * len(self._components)
 
     def copy_to_device(self, tensor: Tensor) -> CustomHandle:
-        return _Components(self, [tensor.to_device(device) for device in self._components])
+        return _Components(self, [tensor.to_device(device).handle for device in self._components])
 
     def copy_from_device(self, handle: _Components) -> Tensor:
         if len(handle._handles) > 1:

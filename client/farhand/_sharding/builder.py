@@ -279,6 +279,13 @@ class Builder:
         self._steps += notes
         return new
 
+    def overwrite(self, new: Piece, old: Piece, *, donate: bool) -> None:
+        """Makes the last step, which gave `new`, an update of `old` on that worker alone."""
+        last = self._steps[-1]
+        assert type(last) is Run and last.results == [new.value]
+        last.donate = donate and last.reads.count(old.value) == 1
+        self._steps.append(Replace([new.value, old.value]))
+
     def finish(self, result: Sharded | Piece | Sequence[Sharded | Piece]) -> Program:
         """Compiles the plan. A piece among the results becomes a plain tensor on its worker."""
         is_single = isinstance(result, _Planned)
