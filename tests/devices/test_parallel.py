@@ -44,14 +44,17 @@ def test_writes_change_neither_what_was_packed_nor_what_was_unpacked(parallel):
     assert parts(x) == [[5, 0], [6, 1]]
 
 
-def test_a_write_that_a_component_refuses_changes_none(parallel):
+def test_a_component_that_refuses_a_write_in_place_keeps_its_values(parallel):
     x = parallel.pack([np.zeros(2_000_000), np.zeros(2)]) + 0
     x[0] = 1
     for _ in range(3):
         x[1] += 2
-    with pytest.raises(IndexError):
-        x[5] = 3
-    assert parts(x[:2]) == [[1, 6]] * 2 and parts(x.sum()) == [7, 7]
+    kept = parallel.unpack(x)[0]
+    x[5] = 3
+    with pytest.raises(IndexError, match="task:1"):
+        parts(x.sum())
+    assert parts(x[:2]) == [[1, 6]] * 2 and parts(x.sum()) == [10, 7]
+    assert float(kept.sum()) == 7
 
 
 def test_variables_are_separate_on_each_component(parallel):
