@@ -24,10 +24,10 @@ class NamespaceInfo:
         return scope.creation_device(None)
 
     def devices(self) -> tuple[Device, ...]:
-        """Returns the local device, and those of the default session."""
+        """Returns the local device, those of the default session, and any mesh that is in use."""
         session: Any = scope.default_session()
         remote = map(scope.resolve, session.devices() if session else ())
-        return tuple(dict.fromkeys((LOCAL, *remote)))
+        return tuple(dict.fromkeys((LOCAL, *remote, self.default_device())))
 
     def default_dtypes(self, *, device: scope.DeviceLike | None = None) -> dict[str, DType]:
         """Returns the dtype that each kind of value gets when none is asked for."""
