@@ -67,6 +67,25 @@ def test_both_modes_to_second_order(name, function, args):
     fh.check_gradients(function, args, order=2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "function", "args"), EACH_CASE)
+def test_a_mesh_gives_the_gradients_of_one_device(name, function, args, session):
+    def gradients(device):
+        with fh.device(device):
+            tensors = [fh.asarray(x) if isinstance(x, np.ndarray) else x for x in args]
+            sources = [x for x in tensors if isinstance(x, fh.Tensor) and x.dtype.kind in "fc"]
+            with fh.GradientTape() as tape:
+                tape.watch(sources)
+                results = function(*tensors)
+                results = results if isinstance(results, tuple | list) else [results]
+                loss = sum(fh.sum(fh.sin(fh.abs(x * 1.0))) for x in results)
+            return [x.numpy() for x in tape.gradient(loss, sources) if x is not None]
+
+    mesh = fh.Mesh(session.devices(), min_shard_bytes=0)
+    for got, wanted in zip(gradients(mesh), gradients("/job:localhost"), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=1e-8)
+
+
 @pytest.mark.parametrize(("name", "function", "args"), EACH_CASE)
 def test_the_backward_pass_never_waits_on_a_worker(name, function, args, session, monkeypatch):
     def gradients(device, before_backward):

@@ -149,6 +149,8 @@ def repeat(plan: Builder, op: OpDef, x: Sharded, counts: Argument, *, axis: int,
     if not total or not x.spec.size or isinstance(counts, Sharded):
         return NotImplemented
     axis %= x.ndim
+    if operator.index(counts) * x.shape[axis] != total:  # type: ignore[arg-type]
+        return NotImplemented  # so that the kernel says what is wrong
     stretched = [(size, total // size if each == axis else 1) for each, size in enumerate(x.shape)]
     return _stretched(x, [(size, 1) for size in x.shape], stretched)
 
