@@ -100,7 +100,7 @@ def test_a_shared_variables_state_is_shared_and_goes_with_it(cluster, session):
 def test_a_failed_step_leaves_the_state_too(device, session):
     v = fh.Variable(np.ones((2, 1)))
     optimizer = Adam()
-    with pytest.raises(IndexError, match="row 2"):
+    with pytest.raises(IndexError, match="2 is out of bounds"):
         optimizer.apply(fh.SparseGradient([0, 2], np.ones((2, 1)), v.shape), v)
         session.sync()
     assert fh.all(v == 1)

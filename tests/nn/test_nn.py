@@ -83,7 +83,7 @@ def test_embedding(device, make):
     table, ids = rng.normal(size=(5, 2)), np.array([[4, 0], [4, -2]])
     assert_array_equal(nn.embedding(make(table), ids), table[ids])
     assert_array_equal(nn.embedding(make(table), 3), table[3])
-    with pytest.raises(IndexError, match="row 5"):
+    with pytest.raises(IndexError, match="5 is out of bounds"):
         nn.embedding(make(table), [5]).numpy()
 
 

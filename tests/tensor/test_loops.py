@@ -270,3 +270,13 @@ def test_numpy_scalars_promote_as_in_numpy():
             for function in np.add, np.divide, np.less:
                 assert_same(function(fh.asarray(array), scalar), function(array, scalar))
                 assert_same(function(scalar, fh.asarray(array)), function(scalar, array))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8])
+def test_narrow_tensors_that_differ_only_in_size_get_their_own_results(device, dtype):
+    for size in (50_000, 60_000, 7, 45_000):
+        array = (np.arange(size) % 3).astype(dtype)
+        x = fh.asarray(array)
+        np.testing.assert_array_equal((x & x[::-1]).numpy(), array & array[::-1], strict=True)
+        np.testing.assert_array_equal((x & x).numpy(), array, strict=True)
+        assert int(x.sum()) == array.sum()

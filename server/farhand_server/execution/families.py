@@ -10,6 +10,7 @@ from farhand_core.ops import slices
 from farhand_core.ops.base.cells import SMALL_BYTES
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.base.sweeps import MIN_SIZE
 from farhand_core.ops.outlines import goes_by_outline, outline
 
 _MAX_FAMILIES = 64
@@ -46,8 +47,10 @@ class Families(Generic[Runner]):
         self, signature: tuple[Any, ...], op: OpDef, attrs: Attrs, plan: Plan, runner: Runner
     ) -> None:
         self._writes_slice = op is slices.ASSIGN_SLICE or op is slices.UPDATE_SLICE
+        # The kernel of a sweep is for one shape, and narrow dtypes get one while still small.
+        is_small = plan.nbytes <= SMALL_BYTES and all(x.size < MIN_SIZE for x in plan.results)
         if not self._writes_slice and not (
-            goes_by_outline(op, attrs) and plan.results[0].known and plan.nbytes <= SMALL_BYTES
+            goes_by_outline(op, attrs) and plan.results[0].known and is_small
         ):
             return
         key, sizes = self._outline(signature)
@@ -67,7 +70,7 @@ class Families(Generic[Runner]):
         if self._writes_slice:  # whose kernel leaves it to NumPy to check the value's shape
             return (shapes[0], *dtypes), []
         for shape, dtype in zip(shapes, dtypes, strict=True):
-            if math.prod(shape) * dtype.itemsize > SMALL_BYTES:
+            if (size := math.prod(shape)) >= MIN_SIZE or size * dtype.itemsize > SMALL_BYTES:
                 return (), []
         numbers, sizes = outline(shapes)
         return (numbers, *dtypes), sizes

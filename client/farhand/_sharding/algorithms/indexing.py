@@ -222,6 +222,7 @@ def bincount(plan: Builder, op: OpDef, x: Sharded, weights: Any = None, *, lengt
         return NotImplemented
     xp, x = plan.xp, x.astype(int64)
     x = xp.checked(x, xp.min(x) >= 0, message="bincount: the values can't be negative")
+    x = xp.checked(x, xp.max(x) < length, message="bincount: a value is past the last bin")
     return _added_up(plan, spec, 1 if weights is None else weights, x)
 
 
