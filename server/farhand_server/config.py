@@ -10,6 +10,9 @@ from farhand_core.limits import MAX_SESSIONS
 from farhand_core.net.tls import Encryption
 from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
 
+GRACE_SECONDS = 25.0
+"""Kubernetes and Slurm kill a process 30 s after SIGTERM, unless they are told otherwise."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
@@ -36,6 +39,7 @@ class WorkerConfig:
             By default, an eighth of that limit, up to 256 MiB.
         cache_staleness: For how many seconds a cached block is used. 0 is without limit.
         heartbeat_timeout: How long a client may stay silent before its lease starts to run.
+        grace: For how many seconds it may hand over what it holds, once it is asked to stop.
         metrics: The `host:port` at which to serve Prometheus metrics.
     """
 
@@ -67,4 +71,5 @@ class WorkerConfig:
     cache_staleness: float = cache.DEFAULT_MAX_STALENESS
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
     max_sessions: int = MAX_SESSIONS
+    grace: float = GRACE_SECONDS
     metrics: str | None = None

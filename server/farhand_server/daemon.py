@@ -39,6 +39,8 @@ from farhand_server.hardware import devices, machine
 from farhand_server.hardware.disk import Disk
 from farhand_server.serving import inspection
 from farhand_server.serving.service import SERVICE_NAME, TokenCheck, WorkerService
+from farhand_server.serving.succession import Succession
+from farhand_server.serving.wills import Register
 from farhand_server.serving.worker import Worker
 from farhand_server.transfer.directory import Directory
 
@@ -71,7 +73,9 @@ def serve(
     directory = Directory()
     worker = _make_worker(config, dialer, directory)
 
-    service = WorkerService(worker)
+    grace = transport.check_seconds("grace", config.grace)
+    succession = Succession(worker, dialer, directory, grace, lambda: outcomes.put(None))
+    service = WorkerService(worker, succession)
     server, checks = _make_server(service, token, heartbeat_timeout)
     credentials = Credentials.of_server(config.tls, token)
     bound = transport.listen(server, listen, credentials)
@@ -96,17 +100,27 @@ def serve(
         except FarhandError as error:
             outcomes.put(error)
         else:
-            worker.take_name((directory.agent and directory.agent.task) or worker.task)
-            named(worker.task)
+            if directory.agent:
+                arrive(directory.agent.task or worker.task)
             _set_health(checks, is_serving=True)
             ready(bound)
 
+    def arrive(task: TaskName) -> None:
+        named(task)
+        succession.arrive(task, Register(directory.agent), f"{token} {config.coordinator or bound}")
+
+    if not directory.agent:
+        arrive(worker.task)
     server.start()
     try:
         with _metrics(worker, config):
             threading.Thread(target=announce, name="farhand-announce", daemon=True).start()
             if error := wait_for(outcomes):
                 raise error
+            if not lifetime.is_deserted():  # or else the whole cluster is ending
+                checks.enter_graceful_shutdown()
+                lifetime.on_impatience(succession.hurry)
+                succession.leave()
     finally:
         checks.enter_graceful_shutdown()
         worker.shut_down(is_for_good=lifetime.is_deserted())

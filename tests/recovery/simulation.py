@@ -20,6 +20,7 @@ from farhand._remote.recovery.world import Host, Trouble, group_of
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.recovery.replay import Replay
 
+_FAULTS = ["kill"] * 3 + ["stop"] * 2 + ["wreck", "full"]
 _STATED = ("every copy", "no worker has come", "workers with it", "no copy could be made")
 
 
@@ -27,7 +28,9 @@ class Process:
     def __init__(self, task, incarnation, disk):
         self.is_alive, self.disk, self.sessions, self.held = True, disk, {}, {}
         peer = pb.Peer(task=task, incarnation=incarnation)
-        info = pb.WorkerInfo(machine=str(id(disk)), devices=[pb.DeviceInfo(name="CPU:0")])
+        devices = [pb.DeviceInfo(name="CPU:0")]
+        info = pb.WorkerInfo(machine=str(id(disk)), devices=devices, wards=[task])
+        self.leaves_at = None
         self.host = Host(peer, info, self)
 
     def has(self, part):
@@ -51,7 +54,7 @@ class Session:
         self.replies, self.parcels = collections.deque(), collections.defaultdict(collections.deque)
         self.cut, self.stalled, self.excused, self.cohort = None, 0, 0, {}
         self.outcomes = {outcome.id for outcome in terms.outcomes}
-        self.refusal = ""
+        self.refusal, self.is_stranded = "", False
         if earlier := process.sessions.get(stream):
             earlier.is_over = True
         process.sessions[stream] = self
@@ -163,6 +166,10 @@ class Stream:
     def host(self):
         return self.session.process.host
 
+    @property
+    def is_leaving(self):
+        return self.session.process.leaves_at is not None
+
     def hold(self, is_held):
         self.is_held = is_held
 
@@ -211,7 +218,8 @@ class Simulation:
         seen = self.seen
         seen[kind] += 1
         if kind == "every copy":  # one loss does it only if all was on that machine
-            assert seen["kill"] + seen["wreck"] > 1 or seen["lone wreck"] or seen["full"]
+            faults = seen["kill"] + seen["wreck"] + seen["stop"]
+            assert faults > 1 or seen["lone wreck"] or seen["full"]
         elif kind == "no worker has come":
             assert seen["deserted"]
         else:
@@ -237,14 +245,30 @@ class Simulation:
             self.is_nudged = False
             self.planner.step(live, self.now)
         for number, process in enumerate(self.processes):
+            if process.is_alive and process.leaves_at is not None:
+                self.see_off(process, live)
             if not process.is_alive and self.now > process.comeback:
                 self.processes[number] = self.launch(number, process.disk)
         return is_lively
 
+    def see_off(self, process, live):
+        """One that was asked to stop does so once nobody needs it, or its time is up."""
+        is_needed = any(
+            not x.has_started or (x.session.process is process and not x.session.is_stranded)
+            for x in live
+        )
+        if self.now > process.leaves_at or not is_needed:
+            self.seen["kill" if is_needed else "left in time"] += 1
+            process.is_alive, process.comeback = False, self.now + self.rng.choice([0, 1, 9, 999])
+            self.seen["deserted"] += not any(other.is_alive for other in self.processes)
+
     def harm(self):
         rng = self.rng
-        victim, kind = rng.choice(self.processes), rng.choice(["kill"] * 3 + ["wreck", "full"])
+        victim, kind = rng.choice(self.processes), rng.choice(_FAULTS)
         self.seen[kind] += 1
+        if kind == "stop":
+            victim.leaves_at, self.is_nudged = victim.leaves_at or self.now + 25, True
+            return
         if kind == "full":
             self.is_full = not self.is_full
             return
@@ -339,13 +363,15 @@ class Simulation:
     # For the planner
 
     def survey(self, tasks):
-        hosts = [process.host for process in self.processes if process.is_alive]
+        hosts = [
+            process.host for process in self.processes if process.is_alive and not process.leaves_at
+        ]
         return self.later(lambda: [h for h in hosts if tasks is None or h.peer.task in tasks])
 
     def enlist(self):
         return self.later(lambda: None)
 
-    def save(self, group, mark, mover):
+    def save(self, group, mark, movers):
         if group_of(next(iter(group))) != group:
             return None
         request, futures = self.new_id(), {stream: Future() for stream in group}
@@ -354,7 +380,7 @@ class Simulation:
         for stream, batch in mark.items():
             stream.log.is_kept = True
             stream.session.cut = pb.Cut(request=request, batch=batch), futures[stream].set_result
-        if mover:
+        for mover in movers:
             mover.log.gate = mark[mover]
         return request, mark, futures
 
@@ -374,6 +400,13 @@ class Simulation:
 
     def forgo(self, stream, flaw):
         stream.log.give_up(flaw)
+
+    def release(self, stream):
+        assert stream.session.replay.batch == stream.log.cut, "it has run past its last cut"
+        stream.trouble, self.is_nudged = Trouble("it was shut down", is_planned=True), True
+
+    def strand(self, stream):
+        stream.session.is_stranded = True
 
     def rewind(self, placements):
         if group_of(next(iter(placements))) != placements.keys():

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import farhand
-from farhand._cli import daemons, forget, health, keys, run, sessions, status, up
+from farhand._cli import daemons, drain, forget, health, keys, run, sessions, status, up
 from farhand_core.daemon.console import report
 from farhand_core.errors import FarhandError
 
@@ -25,6 +25,7 @@ app.command()(daemons.coordinator)
 app.command()(status.status)
 app.command()(sessions.sessions)
 app.command()(health.health)
+app.command()(drain.drain)
 app.command()(forget.forget)
 app.command()(keys.authority)
 app.command()(keys.view_key)

@@ -12,7 +12,7 @@ from farhand_core.limits import MAX_SESSIONS
 from farhand_core.memory.sizes import format_size
 from farhand_core.net.transport import DEFAULT_HEARTBEAT_TIMEOUT
 from farhand_server import foreground
-from farhand_server.config import WorkerConfig
+from farhand_server.config import GRACE_SECONDS, WorkerConfig
 
 
 def worker(
@@ -93,6 +93,9 @@ def worker(
     max_sessions: Annotated[
         int, flag("max-sessions", "N", "How many clients it serves at once.")
     ] = MAX_SESSIONS,
+    grace: Annotated[
+        float, flag("grace", "SECONDS", "How long it may take to hand over its work at SIGTERM.")
+    ] = GRACE_SECONDS,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
     token_file: flags.TokenFile = None,
@@ -150,6 +153,7 @@ def worker(
         cache_staleness=cache_staleness,
         heartbeat_timeout=heartbeat_timeout,
         max_sessions=max_sessions,
+        grace=grace,
         metrics=metrics,
     )
     foreground.become_worker(config, log_level, log_format)

@@ -1,5 +1,6 @@
 """`farhand up`."""
 
+import logging
 import os
 import queue
 import sys
@@ -7,6 +8,7 @@ from typing import Annotated
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
+from farhand._cluster import nurse
 from farhand._cluster.local_cluster import LocalCluster
 from farhand_core.daemon import lifetime
 from farhand_core.net import auth
@@ -38,7 +40,7 @@ def up(
     token_file: flags.TokenFile = None,
     no_tls: flags.NoTls = False,
 ) -> None:
-    """Run a whole cluster on this machine, until Ctrl-C.
+    """Run a whole cluster on this machine, until Ctrl-C. A worker that dies is restarted.
 
     \b
     Example:
@@ -48,6 +50,8 @@ def up(
         sys.path.append(os.getcwd())
     stops: queue.SimpleQueue[None] = queue.SimpleQueue()
     lifetime.on_stop_signal(lambda: stops.put(None))
+    nurse.log.setLevel(logging.INFO)
+    nurse.log.addHandler(logging.StreamHandler(sys.stdout))
     with LocalCluster(
         {"worker": workers, "ps": ps},
         port=port,

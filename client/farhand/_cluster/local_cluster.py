@@ -44,6 +44,7 @@ class LocalCluster(ManagedCluster[Daemon]):
         dashboard_port: Serves the dashboard there. 0 takes a free port.
         token: By default, a new random one.
         tls: Certificates in place of the token's, or `False` for none. `connect(cluster)` follows.
+        auto_restart: Whether a worker that dies is started again, up to ten times in a minute.
     """
 
     def _as_root(self, root: str) -> str:

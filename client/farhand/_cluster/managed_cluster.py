@@ -16,6 +16,8 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from farhand._base.ending import Ending
 from farhand._cluster.login import dialing
+from farhand._cluster.nurse import Nurse
+from farhand._cluster.processes import Daemon
 from farhand._cluster.session import Session
 from farhand._runtime.device import Device
 from farhand_coordination.agent import Agent
@@ -70,6 +72,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         dashboard_port: int | None = None,
         token: str | None = None,
         tls: Encryption = None,
+        auto_restart: bool = True,
     ) -> None:
         tasks = _tasks(workers)
         if isinstance(plugins, str):
@@ -107,6 +110,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         self._coordinator: Handle | None = None
         self._users: weakref.WeakSet[Session] = weakref.WeakSet()
         self._cleanup = contextlib.ExitStack()
+        self._auto_restart = auto_restart
+        self._nurse = Nurse()
         host = self._prepare(len(tasks))
         atexit.register(self.close)
         try:
@@ -124,6 +129,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
                 scheme = "https" if tls else "http"
                 self.dashboard_url = f"{scheme}://{page}/#key={auth.view_key(self.token)}"
             self._launch(settings, port, tasks)
+            if auto_restart:
+                self._nurse.watch(self._children, self._revive)
         except BaseException:
             self.close()
             raise
@@ -144,8 +151,9 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         """Kills a worker, if it still runs, and returns once another has taken its place."""
         found = self._find(task)
         self._check_open()
-        self._workers[found].kill()
-        self._start_workers([found])
+        with self._nurse.lock:
+            self._workers[found].kill()
+            self._start_workers([found])
 
     def add_worker(self, job: str = "worker") -> str:
         """Starts the next task of `job`, and returns its name once it has joined."""
@@ -158,12 +166,13 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             known = {*self._workers, *agent.members()}  # others may have joined by themselves
         index = max((task.task + 1 for task in known if task.job == job), default=0)
         task = TaskName(check_job(job), 0, index)
-        try:
-            self._start_workers([task])
-        except BaseException:
-            if failed := self._workers.pop(task, None):
-                failed.kill()
-            raise
+        with self._nurse.lock:
+            try:
+                self._start_workers([task])
+            except BaseException:
+                if failed := self._workers.pop(task, None):
+                    failed.kill()
+                raise
         return str(task)
 
     def close(self) -> None:
@@ -176,9 +185,15 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         if os.getpid() == self._pid:
             with self._cleanup:
                 if coordinator is not None:
-                    self._cleanup.callback(self._stop, [*self._workers.values(), coordinator])
+                    self._cleanup.callback(self._stop_all, coordinator)
                     for session in list(self._users):
                         session._lose_cluster(ending)
+
+    def _stop_all(self, coordinator: Handle) -> None:
+        try:
+            self._nurse.dismiss()
+        finally:
+            self._stop([*self._workers.values(), coordinator])
 
     def __enter__(self) -> Self:
         return self
@@ -225,11 +240,23 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
 
     def _start_workers(self, tasks: list[TaskName], also: Sequence[Handle] = ()) -> None:
         for task in tasks:
-            config = dataclasses.replace(
-                self._config, job=task.job, task=task.task, coordinator=self.address
-            )
-            self._workers[task] = self._start_worker(task, config)
+            self._spawn(task)
         self._wait_until_ready([*also, *(self._workers[task] for task in tasks)])
+
+    def _spawn(self, task: TaskName) -> None:
+        config = dataclasses.replace(
+            self._config, job=task.job, task=task.task, coordinator=self.address
+        )
+        self._workers[task] = self._start_worker(task, config)
+
+    def _children(self) -> dict[TaskName, Daemon]:
+        """Returns the workers that nothing but this process would restart."""
+        return {task: x for task, x in self._workers.copy().items() if isinstance(x, Daemon)}
+
+    def _revive(self, task: TaskName) -> None:
+        """Replaces a dead worker. It doesn't wait, so that closing needn't either."""
+        self._workers[task].kill()
+        self._spawn(task)
 
     def _find(self, task: str | Device) -> TaskName:
         name = DeviceName.parse(str(task))

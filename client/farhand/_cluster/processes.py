@@ -68,6 +68,11 @@ class Daemon:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def status(self) -> int | None:
+        """Its exit status once it has ended, which for a signal is negative."""
+        return self._process.poll()
+
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -57,6 +57,7 @@ class RayCluster(ManagedCluster["Placed"]):
         dashboard_port: int | None = None,
         token: str | None = None,
         tls: Encryption = None,
+        auto_restart: bool = True,
     ) -> None:
         if not isinstance(actor_options, Mapping | None):
             raise InvalidTypeError(f"actor_options is a dict, not {actor_options!r}")
@@ -75,6 +76,7 @@ class RayCluster(ManagedCluster["Placed"]):
             dashboard_port=dashboard_port,
             token=token,
             tls=tls,
+            auto_restart=auto_restart,
         )
 
     def _prepare(self, workers: int) -> str:
@@ -98,6 +100,8 @@ class RayCluster(ManagedCluster["Placed"]):
         options: dict[str, Any] = {"num_cpus": config.threads or 1, "scheduling_strategy": "SPREAD"}
         if config.memory_limit is not None:
             options["memory"] = config.memory_limit
+        if not self._auto_restart:
+            options["max_restarts"] = 0
         options |= self._actor_options
         start = functools.partial(self._ray.start_worker, config)
         return self._ray.Placed(str(task), start, options, self._start_timeout)

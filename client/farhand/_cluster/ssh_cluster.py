@@ -14,6 +14,7 @@ from typing import Any
 from farhand._cluster import processes
 from farhand._cluster.managed_cluster import ManagedCluster
 from farhand._cluster.processes import Daemon
+from farhand._runtime.device import Device
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.names import TaskName
 from farhand_core.net import ssh
@@ -57,6 +58,7 @@ class SSHCluster(ManagedCluster[Daemon]):
         dashboard_port: int | None = None,
         token: str | None = None,
         tls: Encryption = None,
+        auto_restart: bool = True,
     ) -> None:
         jobs = hosts if isinstance(hosts, Mapping) else {"worker": hosts}
         for listed in jobs.values():
@@ -84,7 +86,13 @@ class SSHCluster(ManagedCluster[Daemon]):
             dashboard_port=dashboard_port,
             token=token,
             tls=tls,
+            auto_restart=auto_restart,
         )
+
+    def pid(self, task: str | Device) -> int:
+        """Returns a worker's process id, on the machine where it runs."""
+        self._address(worker := self._workers[self._find(task)])
+        return worker.pid
 
     def _prepare(self, workers: int) -> str:
         return "127.0.0.1"
@@ -125,6 +133,9 @@ class SSHCluster(ManagedCluster[Daemon]):
         self._addresses |= processes.wait_until_ready(daemons)
 
     def _address(self, worker: Daemon) -> Address:
+        with self._nurse.lock:
+            if worker not in self._addresses:  # it has restarted
+                self._wait_until_ready([worker])
         return self._addresses[worker]
 
     def _stop(self, daemons: Sequence[Daemon]) -> None:

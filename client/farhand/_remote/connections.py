@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from queue import Empty
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from farhand._base import background
@@ -52,6 +52,7 @@ from farhand_protos.v1.sharing_pb2 import Owner
 
 _GOODBYE_SECONDS = 1.0
 _RETRY_PAUSE = 0.1
+_RESTART_SECONDS = 10.0
 _CLOSED = "the session is closed, and its tensors are gone; read what you need before it closes"
 
 
@@ -111,13 +112,25 @@ class Connections:
     def resolve(self, name: DeviceName) -> RemoteDevice:
         device = self._resolved.get(name)
         if device is None or device._retired:
-            devices = self.devices(self._find(name))
+            devices = self._devices_once_back(self._find(name))
             device = next((device for device in devices if name.matches(device._name)), None)
             if device is None:
                 offered = ", ".join(map(str, devices))
                 raise InvalidArgumentError(f"no device matches {name}; that task has {offered}")
             self._resolved[name] = device
         return device
+
+    def _devices_once_back(self, task: TaskName) -> list[RemoteDevice]:
+        """With recovery, the first use of a task sits out its restart, as later ones would."""
+        deadline = time.monotonic() + _RESTART_SECONDS * bool(self._driver and self.roster.agent)
+        while True:
+            try:
+                return self.devices(task)
+            except WorkerLostError:
+                if time.monotonic() >= deadline or task not in self.members():
+                    raise
+            background.arrives(SimpleQueue[None](), _RETRY_PAUSE)
+            self.check_open()
 
     def _find(self, name: DeviceName) -> TaskName:
         self.check_open()
@@ -153,7 +166,8 @@ class Connections:
         """Returns the devices of every worker that is up, connecting to them all at once."""
         self.check_open()
         self.roster.refresh()
-        tasks = [task for task, member in self.members().items() if member.alive]
+        away = {task for task, connection in self._live().items() if connection.link.is_away}
+        tasks = [task for task, member in self.members().items() if member.alive or task in away]
         devices: list[RemoteDevice] = []
         for wait in [background.start(functools.partial(self.devices, task)) for task in tasks]:
             with contextlib.suppress(WorkerLostError):

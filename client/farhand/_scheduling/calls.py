@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,7 @@ class PerWorker:
 
     def __init__(self, make: Callable[[int], Any]) -> None:
         self._make = make
+        self._used: dict[int, int] = {}  # how many of each task's items calls have had
 
 
 def frozen(arguments: Any) -> Any:
@@ -55,13 +57,22 @@ class Runner:
 
     def __init__(self, device: RemoteDevice) -> None:
         self.device = device
+        self._stateful: list[tuple[StatefulOp, int]] = []  # the call's, with their operand counts
+        self._task = device._name.task or 0
+        self._drawn: list[PerWorker] = []  # once for each item that this call has taken
         self._own: weakref.WeakKeyDictionary[PerWorker, Any] = weakref.WeakKeyDictionary()
         self._latest: dict[Device, TensorHandle] = {}  # of this call's ops on each device
         self._is_caught_up = True
 
+    @property
+    def has_updated(self) -> bool:
+        """Tells whether the latest call has issued an update of a variable."""
+        return any(op.targets(count) for op, count in self._stateful)
+
     def run(self, function: Callable[..., Any], arguments: Any) -> Any:
         """Returns the results as arrays, once all of the call has run on every device."""
         absorbs_losses.set(True)
+        self._stateful.clear()
         try:
             with self._pinned(None):
                 args, kwargs = map_leaves(self._own_value, arguments)
@@ -73,9 +84,12 @@ class Runner:
             return fetch(results)
         except WorkerLostError as error:
             self._take_note(error)
+            for leaf in self._drawn if self.device._retired and not self.has_updated else ():
+                leaf._used[self._task] -= 1  # nothing has come of it, so the next process gets it
             raise
         finally:
             self._latest.clear()
+            self._drawn.clear()
             self._is_caught_up = True
 
     def _pinned(self, interpreter: Any) -> contextlib.AbstractContextManager[None]:
@@ -85,16 +99,23 @@ class Runner:
         if not isinstance(leaf, PerWorker):
             return leaf
         if leaf not in self._own:
-            self._own[leaf] = leaf._make(self.device._name.task or 0)
+            made, used = leaf._make(self._task), leaf._used.setdefault(self._task, 0)
+            is_resumed = used and isinstance(made, Iterator)
+            self._own[leaf] = itertools.islice(made, used, None) if is_resumed else made
         if not isinstance(value := self._own[leaf], Iterator):
             return value
         try:
-            return next(value)
+            item = next(value)
         except StopIteration:
             raise OutOfRangeError(f"the per-worker iterator of {self.device} has ended") from None
-        except Exception:
+        except Exception as error:
             del self._own[leaf]  # a generator that has raised is finished, so start a new one
+            if not isinstance(error, WorkerLostError):  # it may never get past that item
+                leaf._used[self._task] = 0
             raise
+        leaf._used[self._task] += 1
+        self._drawn.append(leaf)
+        return item
 
     def _paced(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
@@ -111,6 +132,7 @@ class Runner:
                 self._is_caught_up = True
         if isinstance(op, StatefulOp):  # a failure is this call's, and must not reach the others
             op = op.awaited
+            self._stateful.append((op, len(operands)))
         result = execute(op, operands, attrs, device, donate)
         for handle in result[:1] if isinstance(result, tuple) else [result]:
             self._latest[handle.device] = handle

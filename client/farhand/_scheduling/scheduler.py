@@ -53,14 +53,14 @@ class _Call:
 
 
 class Scheduler:
-    """Runs traced functions on whichever worker of a job is free, and again if that one is lost.
+    """Runs traced functions on whichever worker of a job is free. Each takes effect once.
 
     It uses the default session, and workers that join it later get work too. Leaving its `with`
     block, or closing the session, waits for every call unless an error is the reason.
 
     Args:
         job: The tasks that run calls. Keep variables on others, such as the job "ps".
-        retries: How many lost workers one call may outlive.
+        retries: How often a call that has updated nothing starts again, after a loss that is final.
         worker_timeout: For how many seconds calls wait while the job has no worker at all.
 
     Attributes:
@@ -125,7 +125,8 @@ class Scheduler:
         """Returns an argument for `submit` that stands for a value of the running worker's own.
 
         `make(task_number)` runs in a worker's device scope when a call there first needs it, and
-        again if the worker restarts. If it returns an iterator, each call gets the next item.
+        again after a loss that is final. If it returns an iterator, each call gets the next item,
+        and a new iterator skips those that were used.
         """
         if not callable(make):
             raise InvalidTypeError(f"per_worker: needs a function, not a {type(make).__name__}")
@@ -244,7 +245,10 @@ class Scheduler:
             if not (isinstance(error, WorkerLostError) and error.task == str(task)):
                 self._fail(call, error)
                 return
-            if not self._requeue(call):
+            if runner.has_updated:
+                error.add_note("The call may have updated variables, so it is not run again.")
+                self._fail(call, error)
+            elif not self._requeue(call):
                 error.add_note(f"The call has lost {call.losses} workers, and is given up.")
                 self._fail(call, error)
             # Even if only a ps has lost it, the worker steps back so that another takes the call.

@@ -28,7 +28,7 @@ class Cluster(LocalCluster):
     Args:
         relayed: Whether each daemon is behind a relay in this process, which `partition` needs.
             Tensors then move more slowly.
-        options: The keywords of `LocalCluster`.
+        options: The keywords of `LocalCluster`. Unlike there, `auto_restart` is off by default.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Cluster(LocalCluster):
         self._is_relayed = relayed
         self._processes: dict[TaskName | str, Process] = {}
         self._wires: dict[TaskName | str, list[Relay]] = {}  # into it, and on to the coordinator
-        super().__init__(workers, **options)
+        super().__init__(workers, **{"auto_restart": False} | options)
 
     def pid(self, task: str | Device) -> int:
         """Returns a daemon's process id."""
@@ -57,11 +57,12 @@ class Cluster(LocalCluster):
         self.heal(task)
         if isinstance(name, TaskName):
             self.mend(_COORDINATOR)  # without which it would never be ready
-        self._processes[name].restart()
-        if isinstance(name, TaskName):
-            self._workers[name] = self._processes[name].daemon
-        else:
-            self._coordinator = self._processes[name].daemon
+        with self._nurse.lock:
+            self._processes[name].restart()
+            if isinstance(name, TaskName):
+                self._workers[name] = self._processes[name].daemon
+            else:
+                self._coordinator = self._processes[name].daemon
 
     def freeze(self, task: str | Device) -> None:
         """Stops a daemon with SIGSTOP: its ports stay open, and it says nothing."""
@@ -134,6 +135,13 @@ class Cluster(LocalCluster):
             for task in tasks:
                 self._processes.pop(task, None)
             raise
+
+    def _revive(self, task: TaskName) -> None:
+        (process := self._processes[task]).daemon.kill()
+        process.launch()
+        self._workers[task] = process.daemon
+        if process.relay:
+            process.relay.listen()
 
     def _wait_until_ready(self, daemons: Sequence[processes.Daemon]) -> None:
         for process in self._processes.values():

@@ -38,6 +38,12 @@ def on_stop_signal(stop: Callable[[], None]) -> None:
         signal.signal(number, lambda *_: stop())
 
 
+def on_impatience(hurry: Callable[[], None]) -> None:
+    """During a stop, calls `hurry` at Ctrl-C or if the parent lets go. SIGTERM may come twice."""
+    signal.signal(signal.SIGINT, lambda *_: hurry())
+    signal.signal(signal.SIGTERM, lambda *_: hurry() if is_deserted() else None)
+
+
 def end_with_parent() -> None:
     """Sends this process SIGTERM once its standard input, a pipe from its parent, closes."""
 

@@ -22,6 +22,27 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Parting:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PartingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Parting.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PARTING_NONE: _Parting.ValueType  # 0
+    PARTING_PARKED: _Parting.ValueType  # 1
+    """The session has been cut, and gets no more work. Its files are needed until it is closed."""
+    PARTING_STRANDED: _Parting.ValueType  # 2
+    """Likewise, but the client has no other worker for it yet."""
+
+class Parting(_Parting, metaclass=_PartingEnumTypeWrapper): ...
+
+PARTING_NONE: Parting.ValueType  # 0
+PARTING_PARKED: Parting.ValueType  # 1
+"""The session has been cut, and gets no more work. Its files are needed until it is closed."""
+PARTING_STRANDED: Parting.ValueType  # 2
+"""Likewise, but the client has no other worker for it yet."""
+Global___Parting: _TypeAlias = Parting  # noqa: Y015
+
 class _OperandKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -91,6 +112,7 @@ class WorkerInfo(_message.Message):
     LIKENESS_FIELD_NUMBER: _builtins.int
     SHARED_VARIABLES_FIELD_NUMBER: _builtins.int
     IS_LEAVING_FIELD_NUMBER: _builtins.int
+    WARDS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The full task name, such as "/job:worker/replica:0/task:0"."""
@@ -119,6 +141,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def files(self) -> Global___FileInfo: ...
     @_builtins.property
+    def wards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tasks whose shared variables a session would find here: its own, and any that it inherited."""
+
+    @_builtins.property
     def version(self) -> _common_pb2.Version: ...
     def __init__(
         self,
@@ -137,11 +163,12 @@ class WorkerInfo(_message.Message):
         likeness: _builtins.str = ...,
         shared_variables: _builtins.int = ...,
         is_leaving: _builtins.bool = ...,
+        wards: _abc.Iterable[_builtins.str] | None = ...,
         version: _common_pb2.Version | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "likeness", b"likeness", "live_tensors", b"live_tensors", "machine", b"machine", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "shared_variables", b"shared_variables", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_to_clients", b"bytes_to_clients", "bytes_to_peers", b"bytes_to_peers", "devices", b"devices", "files", b"files", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "likeness", b"likeness", "live_tensors", b"live_tensors", "machine", b"machine", "messages_to_peers", b"messages_to_peers", "ops_executed", b"ops_executed", "sessions", b"sessions", "shared_variables", b"shared_variables", "task", b"task", "version", b"version", "wards", b"wards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -308,6 +335,7 @@ class Batch(_message.Message):
     CLOSE_FIELD_NUMBER: _builtins.int
     CUT_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
+    PARTING_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1. A batch numbered 0 has no work: it attaches, acknowledges or closes."""
     acknowledged: _builtins.int
@@ -316,6 +344,8 @@ class Batch(_message.Message):
     """Ends the session at once, and frees all that it holds."""
     proceed: _builtins.int
     """Answers `Reply.stalled` with the failure's origin: the session is to store it, and go on."""
+    parting: Global___Parting.ValueType
+    """Answers `Reply.must_leave`."""
     @_builtins.property
     def code(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Instructions, one after another. The first word of each says what it is:
@@ -352,10 +382,11 @@ class Batch(_message.Message):
         close: _builtins.bool = ...,
         cut: Global___Cut | None = ...,
         proceed: _builtins.int = ...,
+        parting: Global___Parting.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "cut", b"cut"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "number", b"number", "proceed", b"proceed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "number", b"number", "parting", b"parting", "proceed", b"proceed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,6 +469,7 @@ class Reply(_message.Message):
     EFFORT_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
+    MUST_LEAVE_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -445,9 +477,11 @@ class Reply(_message.Message):
     executed: _builtins.int
     """Every batch up to this number has run."""
     reached: _builtins.int
-    """The next five are for a session that has a Replay.
+    """The next six are for a session that has a Replay.
     The request of the latest command to have run, if its batch is unfinished.
     """
+    must_leave: _builtins.bool
+    """The client is to cut the session, and go on elsewhere."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Result]: ...
     @_builtins.property
@@ -498,12 +532,13 @@ class Reply(_message.Message):
         effort: Global___Effort | None = ...,
         stalled: Global___Failure | None = ...,
         starting: Global___Failure | None = ...,
+        must_leave: _builtins.bool = ...,
         attached: Global___WorkerInfo | None = ...,
         ended: _common_pb2.Error | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "effort", b"effort", "ended", b"ended", "stalled", b"stalled", "starting", b"starting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "number", b"number", "outcomes", b"outcomes", "reached", b"reached", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "must_leave", b"must_leave", "number", b"number", "outcomes", b"outcomes", "reached", b"reached", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1261,7 +1296,10 @@ class Result(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    HAS_SHARED_FIELD_NUMBER: _builtins.int
     request: _builtins.int
+    has_shared: _builtins.bool
+    """As in Copy."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -1289,10 +1327,11 @@ class Result(_message.Message):
         info: Global___WorkerInfo | None = ...,
         timeline: _insight_pb2.Timeline | None = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
+        has_shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "timeline", b"timeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "info", b"info", "parts", b"parts", "request", b"request", "tensors", b"tensors", "timeline", b"timeline"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "has_shared", b"has_shared", "info", b"info", "parts", b"parts", "request", b"request", "tensors", b"tensors", "timeline", b"timeline"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1899,14 +1938,17 @@ class Replay(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     CAREFUL_UNTIL_FIELD_NUMBER: _builtins.int
     VISITED_UNTIL_FIELD_NUMBER: _builtins.int
+    FOLLOWS_VARIABLES_FIELD_NUMBER: _builtins.int
     home: _builtins.str
-    """The stream's own task. On any other, it can have no shared variable."""
+    """The stream's own task. Its shared variables are that task's, wherever it runs."""
     cut: _builtins.int
     """The session has the values of this copy, which was taken after that batch."""
     careful_until: _builtins.int
     """Up to this batch, the session tells of each new op before it starts, since one may be deadly."""
     visited_until: _builtins.int
     """This very process may have run the batches up to this one, in an earlier session."""
+    follows_variables: _builtins.bool
+    """The session is to be refused unless `home` is among the worker's `wards`."""
     @_builtins.property
     def copy(self) -> Global___Copy: ...
     @_builtins.property
@@ -1933,10 +1975,11 @@ class Replay(_message.Message):
         lost: _abc.Iterable[Global___PeerLost] | None = ...,
         careful_until: _builtins.int = ...,
         visited_until: _builtins.int = ...,
+        follows_variables: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "heard", b"heard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["careful_until", b"careful_until", "copy", b"copy", "cut", b"cut", "heard", b"heard", "home", b"home", "lost", b"lost", "moved", b"moved", "outcomes", b"outcomes", "visited_until", b"visited_until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["careful_until", b"careful_until", "copy", b"copy", "cut", b"cut", "follows_variables", b"follows_variables", "heard", b"heard", "home", b"home", "lost", b"lost", "moved", b"moved", "outcomes", b"outcomes", "visited_until", b"visited_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2092,6 +2135,9 @@ class Copy(_message.Message):
 
     PARTS_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
+    HAS_SHARED_FIELD_NUMBER: _builtins.int
+    has_shared: _builtins.bool
+    """Whether it names shared variables."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """The first is a Snapshot."""
@@ -2105,10 +2151,11 @@ class Copy(_message.Message):
         *,
         parts: _abc.Iterable[Global___Part] | None = ...,
         holders: _abc.Iterable[Global___Peer] | None = ...,
+        has_shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders", "parts", b"parts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_shared", b"has_shared", "holders", b"holders", "parts", b"parts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2283,3 +2330,213 @@ class Snapshot(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    GRACE_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.int
+    grace: _builtins.float
+    """The seconds that it may take. With 0, the worker's own setting."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.int = ...,
+        grace: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace", b"grace", "incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class Handover(_message.Message):
+    """For people to read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEWS_FIELD_NUMBER: _builtins.int
+    LOSSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def news(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def losses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        news: _abc.Iterable[_builtins.str] | None = ...,
+        losses: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["losses", b"losses", "news", b"news"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Handover: _TypeAlias = Handover  # noqa: Y015
+
+@_typing.final
+class Will(_message.Message):
+    """What a task holds beyond its sessions. Only workers write and read this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Item(_message.Message):
+        """As a NameReport. The maps give places among the snapshot's values."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class CellsEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.int
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        @_typing.final
+        class TilesEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.int
+            value: _builtins.int
+            def __init__(
+                self,
+                *,
+                key: _builtins.int = ...,
+                value: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        NAME_FIELD_NUMBER: _builtins.int
+        VERSION_FIELD_NUMBER: _builtins.int
+        OWNER_FIELD_NUMBER: _builtins.int
+        AGE_FIELD_NUMBER: _builtins.int
+        CELLS_FIELD_NUMBER: _builtins.int
+        DESCRIPTION_FIELD_NUMBER: _builtins.int
+        TILES_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        version: _builtins.int
+        age: _builtins.float
+        description: _builtins.bytes
+        @_builtins.property
+        def owner(self) -> _sharing_pb2.Owner: ...
+        @_builtins.property
+        def cells(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+            """A variable under "", and its optimiser state by name."""
+
+        @_builtins.property
+        def tiles(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            version: _builtins.int = ...,
+            owner: _sharing_pb2.Owner | None = ...,
+            age: _builtins.float = ...,
+            cells: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+            description: _builtins.bytes = ...,
+            tiles: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "cells", b"cells", "description", b"description", "name", b"name", "owner", b"owner", "tiles", b"tiles", "version", b"version"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Claim(_message.Message):
+        """A stream that has used the variables, the last batch of it that ran, and its keys for them."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class CellsEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.int
+            value: _builtins.int
+            def __init__(
+                self,
+                *,
+                key: _builtins.int = ...,
+                value: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        STREAM_FIELD_NUMBER: _builtins.int
+        BATCH_FIELD_NUMBER: _builtins.int
+        CELLS_FIELD_NUMBER: _builtins.int
+        stream: _builtins.str
+        batch: _builtins.int
+        @_builtins.property
+        def cells(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            stream: _builtins.str = ...,
+            batch: _builtins.int = ...,
+            cells: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cells", b"cells", "stream", b"stream"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HOME_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    ITEMS_FIELD_NUMBER: _builtins.int
+    CLAIMS_FIELD_NUMBER: _builtins.int
+    home: _builtins.str
+    @_builtins.property
+    def snapshot(self) -> Global___Snapshot: ...
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Will.Item]: ...
+    @_builtins.property
+    def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Will.Claim]: ...
+    def __init__(
+        self,
+        *,
+        home: _builtins.str = ...,
+        snapshot: Global___Snapshot | None = ...,
+        items: _abc.Iterable[Global___Will.Item] | None = ...,
+        claims: _abc.Iterable[Global___Will.Claim] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "home", b"home", "items", b"items", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Will: _TypeAlias = Will  # noqa: Y015

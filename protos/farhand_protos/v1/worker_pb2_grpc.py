@@ -83,6 +83,21 @@ class WorkerStub(object):
                 request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Custody.SerializeToString,
                 response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/farhand.v1.Worker/Drain',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Handover.FromString,
+                _registered_method=True)
+        self.Inherit = channel.unary_unary(
+                '/farhand.v1.Worker/Inherit',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Copy.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+                _registered_method=True)
+        self.Reclaim = channel.unary_unary(
+                '/farhand.v1.Worker/Reclaim',
+                request_serializer=farhand__protos_dot_v1_dot_worker__pb2.Peer.SerializeToString,
+                response_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+                _registered_method=True)
         self.List = channel.unary_unary(
                 '/farhand.v1.Worker/List',
                 request_serializer=farhand__protos_dot_v1_dot_sharing__pb2.ListRequest.SerializeToString,
@@ -177,6 +192,27 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Has the worker stop as at SIGTERM. It answers once it has handed over what it holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Inherit(self, request, context):
+        """Has the worker take a task's shared variables and published data. The first part is a Will.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reclaim(self, request, context):
+        """Has the worker give those back to their task's new process, which is the caller.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def List(self, request, context):
         """Tells of published data and shared variables.
         """
@@ -250,6 +286,21 @@ def add_WorkerServicer_to_server(servicer, server):
             'Keep': grpc.unary_unary_rpc_method_handler(
                     servicer.Keep,
                     request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Custody.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.DrainRequest.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Handover.SerializeToString,
+            ),
+            'Inherit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inherit,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Copy.FromString,
+                    response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
+            ),
+            'Reclaim': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reclaim,
+                    request_deserializer=farhand__protos_dot_v1_dot_worker__pb2.Peer.FromString,
                     response_serializer=farhand__protos_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
             ),
             'List': grpc.unary_unary_rpc_method_handler(
@@ -517,6 +568,87 @@ class Worker(object):
             target,
             '/farhand.v1.Worker/Keep',
             farhand__protos_dot_v1_dot_worker__pb2.Custody.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Drain',
+            farhand__protos_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Handover.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Inherit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Inherit',
+            farhand__protos_dot_v1_dot_worker__pb2.Copy.SerializeToString,
+            farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reclaim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farhand.v1.Worker/Reclaim',
+            farhand__protos_dot_v1_dot_worker__pb2.Peer.SerializeToString,
             farhand__protos_dot_v1_dot_worker__pb2.Receipt.FromString,
             options,
             channel_credentials,

@@ -63,6 +63,12 @@ class WorkerStub:
     """Gives a peer the values that were sent to it. If there are none, it waits a little."""
     Keep: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Custody, _worker_pb2.Receipt]
     """Has the worker keep the files of a cut, and fetch those that it lacks."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.Handover]
+    """Has the worker stop as at SIGTERM. It answers once it has handed over what it holds."""
+    Inherit: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Copy, _worker_pb2.Receipt]
+    """Has the worker take a task's shared variables and published data. The first part is a Will."""
+    Reclaim: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Peer, _worker_pb2.Receipt]
+    """Has the worker give those back to their task's new process, which is the caller."""
     List: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.ListRequest, _sharing_pb2.Names]
     """Tells of published data and shared variables."""
     Stage: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.Staging, _sharing_pb2.Names]
@@ -104,6 +110,12 @@ class WorkerAsyncStub(WorkerStub):
     """Gives a peer the values that were sent to it. If there are none, it waits a little."""
     Keep: _aio.UnaryUnaryMultiCallable[_worker_pb2.Custody, _worker_pb2.Receipt]  # type: ignore[assignment]
     """Has the worker keep the files of a cut, and fetch those that it lacks."""
+    Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.Handover]  # type: ignore[assignment]
+    """Has the worker stop as at SIGTERM. It answers once it has handed over what it holds."""
+    Inherit: _aio.UnaryUnaryMultiCallable[_worker_pb2.Copy, _worker_pb2.Receipt]  # type: ignore[assignment]
+    """Has the worker take a task's shared variables and published data. The first part is a Will."""
+    Reclaim: _aio.UnaryUnaryMultiCallable[_worker_pb2.Peer, _worker_pb2.Receipt]  # type: ignore[assignment]
+    """Has the worker give those back to their task's new process, which is the caller."""
     List: _aio.UnaryUnaryMultiCallable[_sharing_pb2.ListRequest, _sharing_pb2.Names]  # type: ignore[assignment]
     """Tells of published data and shared variables."""
     Stage: _aio.UnaryUnaryMultiCallable[_sharing_pb2.Staging, _sharing_pb2.Names]  # type: ignore[assignment]
@@ -196,6 +208,30 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
         """Has the worker keep the files of a cut, and fetch those that it lacks."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _worker_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Handover, _abc.Awaitable[_worker_pb2.Handover]]:
+        """Has the worker stop as at SIGTERM. It answers once it has handed over what it holds."""
+
+    @_abc_1.abstractmethod
+    def Inherit(
+        self,
+        request: _worker_pb2.Copy,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
+        """Has the worker take a task's shared variables and published data. The first part is a Will."""
+
+    @_abc_1.abstractmethod
+    def Reclaim(
+        self,
+        request: _worker_pb2.Peer,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
+        """Has the worker give those back to their task's new process, which is the caller."""
 
     @_abc_1.abstractmethod
     def List(

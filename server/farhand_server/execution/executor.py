@@ -24,7 +24,7 @@ from farhand_core.errors import (
 from farhand_core.limits import MAX_TEMPLATES
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.ops.base.cells import Cell
-from farhand_core.ops.base.shelf import shelf
+from farhand_core.ops.base.shelf import VARIABLE, of_variables, shelf
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Agreements, Write
@@ -449,7 +449,8 @@ class Executor:
         return self._cpu.memory.track(wire.decode_array(put.tensor))
 
     def _open(self, command: pb.Open) -> Any:
-        value, spec = shelf.open(command.name, command.version, command.tile), command.tensor
+        source = of_variables() if command.version == VARIABLE else shelf
+        value, spec = source.open(command.name, command.version, command.tile), command.tensor
         if (value.dtype.name, list(value.shape)) != (spec.dtype, spec.shape):
             raise NotFoundError(f"{command.name!r} has been replaced by one of another shape")
         return value

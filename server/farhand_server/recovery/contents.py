@@ -53,7 +53,7 @@ class Contents:
             elif type(value) is not Arriving:
                 entries.append(_entry(id, value))
         for cell, ids in cells.items():
-            key = self._history.key_of(cell)
+            key = 0 if cell.is_deleted else self._history.key_of(cell)
             failure = self._damage.failure_of(cell)
             entries.append(Entry(ids, None if key else cell.peek(), failure, True, key))
         for export, value in self._exports.entries.copy().items():

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from farhand_core.errors import FarhandError, WorkerLostError, translate
+from farhand_core.ops.base import shelf
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.executor import Host
 from farhand_server.execution.peers import Peers
 from farhand_server.recovery.contents import Contents
-from farhand_server.recovery.history import History, Parked
+from farhand_server.recovery.history import Claim, History, Parked
 from farhand_server.recovery.replaying import GONE, ReplayingExecutor
 from farhand_server.recovery.snapshots import Image
 from farhand_server.values import Failed
@@ -30,6 +31,10 @@ class RecoverableExecutor(ReplayingExecutor):
 
     Args:
         earlier: The stream's last session on this process. It ends before this one starts.
+
+    Attributes:
+        home: The stream's own task.
+        parting: The client's answer to `ask_to_leave`.
     """
 
     def __init__(
@@ -43,7 +48,7 @@ class RecoverableExecutor(ReplayingExecutor):
         earlier: RecoverableExecutor | None,
     ) -> None:
         super().__init__(host, peers, send, terms, history)
-        self.start = terms.cut
+        self.start, self.home, self.parting = terms.cut, terms.home, pb.PARTING_NONE
         self._earlier = earlier
         self._contents = Contents(
             self.values,
@@ -53,7 +58,7 @@ class RecoverableExecutor(ReplayingExecutor):
             host.devices,
             lambda id: self.beyond_repair(id, GONE),
         )
-        self._is_replaced = self._has_begun = False
+        self._is_replaced = self._has_begun = self._is_asked = False
         self._closed = threading.Event()
         self._cut, self._last_cut = pb.Cut(), 0
         self._slowness = 1.0
@@ -66,6 +71,7 @@ class RecoverableExecutor(ReplayingExecutor):
 
     def notice(self, batch: pb.Batch) -> bool:
         super().notice(batch)
+        self.parting = batch.parting or self.parting
         if batch.number or not batch.HasField("cut"):
             return False
         self._cut = batch.cut
@@ -73,6 +79,16 @@ class RecoverableExecutor(ReplayingExecutor):
 
     def keep(self, custody: pb.Custody) -> None:
         self.history.keep(custody, self._peers.dial)
+
+    def ask_to_leave(self) -> None:
+        if not self._is_asked:
+            self._is_asked = True
+            self._send(pb.Reply(must_leave=True))
+
+    def renounce(self) -> Claim | None:
+        """Once it runs no more ops, gives up its shared variables, if it has any."""
+        cells = self.history.renounce()
+        return Claim(self._replay.batch, cells) if cells else None
 
     def make_way(self, why: WorkerLostError) -> bool:
         """Prepares for the session to be replaced. Tells if that came before its end."""
@@ -100,6 +116,7 @@ class RecoverableExecutor(ReplayingExecutor):
         if earlier := self._earlier:
             earlier._closed.wait()
             self._earlier = None
+        shelf.share_on(history.variables)
         for news in terms.lost:
             self.interrupt(pb.Command(peer_lost=news))
         if terms.copy.parts:
@@ -195,13 +212,13 @@ class RecoverableExecutor(ReplayingExecutor):
             if self._halt:
                 return
             try:
-                result.parts.extend(self._save(cut))
+                self._save(cut, result)
             except Exception as error:
                 result.failure.CopyFrom(Failed.because(translate(error)).failure)
         self._reply.results.append(result)
         self._flush()
 
-    def _save(self, cut: pb.Cut) -> list[pb.Part]:
+    def _save(self, cut: pb.Cut, result: pb.Result) -> None:
         snapshots, entries = self._contents.snapshots, self._contents.entries()
         nbytes, began = snapshots.cost(entries), time.perf_counter()
         snapshot, parts = snapshots.save(entries, is_cut=True)
@@ -217,7 +234,8 @@ class RecoverableExecutor(ReplayingExecutor):
         self.history.cuts[cut.request] = cut.batch
         self._uploads.clear()
         self._seconds, self._next_report = 0.0, _REPORT_SECONDS
-        return [part.describe() for part in parts.values()]
+        result.parts.extend(part.describe() for part in parts.values())
+        result.has_shared = any(value.shared for value in snapshot.values)
 
     def _report_effort(self) -> None:
         began = time.perf_counter()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from farhand_core.ops.base.cells import Cell
+from farhand_core.ops.base.shelf import Shelf
 from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.recovery.snapshots import Image
@@ -40,6 +41,18 @@ class Record(NamedTuple):
     effect: Any = None
 
 
+class Claim(NamedTuple):
+    """A stream's hold on shared variables, as those pass to another process.
+
+    Attributes:
+        batch: The last that ran on them. A session that starts earlier would repeat updates.
+        cells: By their keys in the stream's snapshots.
+    """
+
+    batch: int
+    cells: dict[int, Cell]
+
+
 class History:
     """One stream's.
 
@@ -47,6 +60,7 @@ class History:
         records: Of the ops since the last cut that can't simply run again, by first result.
         nbytes: What those take.
         cuts: The batch of each cut whose copy the client has yet to accept, by request.
+        variables: The shared ones of the stream's task, if this process has them.
     """
 
     def __init__(self, stream: str, vault: Vault) -> None:
@@ -56,6 +70,7 @@ class History:
         self.nbytes = 0
         self.cuts: dict[int, int] = {}
         self.parked: Parked | None = None
+        self.variables: Shelf | None = None
         self._lock = threading.Lock()
         self._held: dict[str, tuple[int, dict[int, Part]]] = {}  # by stream, as of which request
         self._keys: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()
@@ -77,6 +92,19 @@ class History:
 
     def shared(self, key: int) -> Cell | None:
         return self._shared.get(key)
+
+    def renounce(self) -> dict[int, Cell]:
+        """Forgets the shared variables, which are going elsewhere, and returns them by key."""
+        cells, self._shared = dict(self._shared), weakref.WeakValueDictionary()
+        return cells
+
+    def honour(self, claim: Claim, terms: pb.Replay) -> None:
+        """Has a session that starts on these terms go on with variables from elsewhere."""
+        if claim.batch == terms.cut:
+            self._shared.update(claim.cells)
+            self._keys.update({cell: key for key, cell in claim.cells.items()})
+        else:
+            terms.visited_until = max(terms.visited_until, claim.batch)
 
     def keep(self, custody: pb.Custody, dial: Callable[[pb.Peer], Route]) -> None:
         """Raises if a part can't be had."""

@@ -205,7 +205,8 @@ class ReplayingExecutor(Executor):
         terms = self._replay.terms
         if self._replay.is_old(id) or self._replay.batch <= terms.visited_until:
             raise Unrepeatable(GONE)
-        if (task := self._host.describe().task) != terms.home:
+        if self.history.variables is None:
+            task = self._host.describe().task
             raise WorkerLostError(
                 f"{terms.home} is not running, and {task} can't stand in for its shared variables",
                 task=terms.home,

@@ -31,7 +31,7 @@ from farhand_server.hardware.disk import Disk
 from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.values import Failed
 
-_MOURNING_SECONDS = 600.0  # for which the files of a dead process stay, once that is noticed
+MOURNING_SECONDS = 600.0  # for which the files of a dead process stay, once that is noticed
 _MARGINS = 2  # so that a disk which fills up refuses copies well before it refuses to spill
 
 
@@ -65,6 +65,7 @@ class Vault(Mailbox):
         self._opening = threading.Lock()
         self._folder: Path | None = None
         self._is_sealed = False
+        self._lasting: list[Part] = []
 
     def write(self, pieces: Sequence[Any]) -> Part:
         """Makes a part of some buffers. Raises `OSError` if the disk has no room for it."""
@@ -89,6 +90,23 @@ class Vault(Mailbox):
         if None in parts.values():
             raise NotFoundError(f"every copy of its tensors is gone ({'; '.join(reasons)})")
         return {id: part for id, part in parts.items() if part}
+
+    def leave_note(self, name: str, note: bytes, parts: Sequence[Part]) -> None:
+        """Writes a file for a later process on this machine to find, and keeps `parts` for that."""
+        part = self.write([note])
+        part.path.rename(part.path.with_name(name))
+        self._lasting += parts
+
+    def take_notes(self, pattern: str) -> Iterator[tuple[float, bytes]]:
+        """Yields other processes' notes, each with its time. No other process then gets them."""
+        for path in sorted(self._root.glob(f"*/{pattern}")):
+            try:
+                taken = path.rename(self._path(0))  # which checks whose the folder is
+            except OSError:
+                continue
+            written, note = taken.stat().st_mtime, taken.read_bytes()
+            taken.unlink()
+            yield written, note
 
     def seal(self, *, is_needed: bool) -> None:
         """Prepares for the process to end, leaving its files only if they may be needed."""
@@ -158,8 +176,12 @@ class Vault(Mailbox):
                 self._folder = self._folder or self._open()
         return self._folder / f"{-id:x}"
 
+    @property
+    def _root(self) -> Path:
+        return Path(self._disk.folder, f"farhand-copies-{os.getuid()}")
+
     def _open(self) -> Path:
-        root = Path(self._disk.folder, f"farhand-copies-{os.getuid()}")
+        root = self._root
         root.mkdir(mode=0o700, exist_ok=True)
         if (status := root.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
             raise OSError(errno.EACCES, f"{root} is open to other users")
@@ -173,7 +195,7 @@ def _tend(root: Path) -> None:
     while True:
         with contextlib.suppress(OSError):
             sweep(root)
-        time.sleep(_MOURNING_SECONDS / 4)
+        time.sleep(MOURNING_SECONDS / 4)
 
 
 def sweep(root: Path) -> None:
@@ -184,5 +206,5 @@ def sweep(root: Path) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not (mark := folder / "dead").exists():
                 mark.touch()
-            elif time.time() - mark.stat().st_mtime > _MOURNING_SECONDS:
+            elif time.time() - mark.stat().st_mtime > MOURNING_SECONDS:
                 shutil.rmtree(folder)

@@ -17,6 +17,7 @@ from farhand_server.serving import lifeline
 from farhand_server.serving.inspection import inspect
 from farhand_server.serving.publishing import Publishing
 from farhand_server.serving.run_call import RunHandler
+from farhand_server.serving.succession import Succession
 from farhand_server.serving.worker import Worker
 from farhand_server.transfer.lane import LaneServer
 from farhand_server.transfer.transfers import TransferService
@@ -25,8 +26,9 @@ SERVICE_NAME = "farhand.v1.Worker"
 
 
 class WorkerService:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, succession: Succession) -> None:
         self._worker = worker
+        self._succession = succession
         self._transfers = TransferService(worker, worker.devices[0].memory)
         self._post = PostService(worker.post)
         hold = functools.partial(lifeline.hold, worker)
@@ -51,6 +53,7 @@ class WorkerService:
             **self._transfers.methods(),
             **self._post.methods(),
             **Publishing(self._worker).methods(),
+            **self._succession.methods(),
             **self.lane.methods(),
         }
         return [

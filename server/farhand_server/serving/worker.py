@@ -34,6 +34,7 @@ from farhand_server.execution.session import Session, log
 from farhand_server.hardware import machine
 from farhand_server.hardware.devices import Device
 from farhand_server.post.office import Post
+from farhand_server.recovery.estates import Estate
 from farhand_server.recovery.executor import RecoverableExecutor
 from farhand_server.recovery.history import History
 from farhand_server.recovery.replay import stream_and_epoch
@@ -51,6 +52,15 @@ _NAMING_SECONDS = 2.0
 
 
 class Worker:
+    """Has one task's name, and may stand in for others.
+
+    Attributes:
+        wards: The estates that it keeps for tasks that have stopped, by task.
+        closed_to: Those among them that it is giving back.
+        is_settled: Clear while it takes its own estate back.
+        opening: Held to start a session, or to change who may.
+    """
+
     def __init__(
         self,
         task: TaskName,
@@ -66,7 +76,12 @@ class Worker:
         self.ops_executed = 0
         self.incidents = Incidents()
         self.vault = Vault(devices[0].memory.disk, self.incarnation)
-        self._is_leaving = False
+        self.estate = Estate(str(task), shelf)
+        self.wards: dict[str, Estate] = {}
+        self.closed_to: set[str] = set()
+        self.is_leaving = self.has_inherited = False
+        self.is_settled = threading.Event()
+        self.is_settled.set()
         self._machine, self._likeness = machine.name(), machine.likeness(threads.count())
         self._dialer = dialer
         self._directory = directory
@@ -76,18 +91,18 @@ class Worker:
         self._evicted: collections.deque[str] = collections.deque(maxlen=_EVICTIONS_REMEMBERED)
         self.holdings = Holdings(lambda: self.sessions().values())
         devices[0].memory.rivals = self.holdings.rivals
-        self._opening = threading.Lock()
+        self.opening = threading.Lock()
         self._has_name = threading.Event()
 
     def take_name(self, task: TaskName) -> None:
         """Settles which task this is. With a coordinator, that is known only once it has joined."""
         for device in self.devices:
             device.name = dataclasses.replace(device.name, task=task.task)
-        self.task = task
+        self.task, self.estate.home = task, str(task)
         self._has_name.set()
 
     def describe(self) -> pb.WorkerInfo:
-        sessions = list(self._sessions.values())
+        sessions, estates = list(self._sessions.values()), self._estates()
         return pb.WorkerInfo(
             task=str(self.task),
             incarnation=self.incarnation,
@@ -106,8 +121,9 @@ class Worker:
             version=versions.OWN,
             machine=self._machine,
             likeness=self._likeness,
-            shared_variables=shelf.variable_count,
-            is_leaving=self._is_leaving,
+            shared_variables=sum(estate.variables.variable_count for estate in estates.values()),
+            wards=estates,
+            is_leaving=self.is_leaving,
             sessions=len(sessions),
             live_tensors=len(shelf) + sum(len(s.executor.values) for s in sessions),
             ops_executed=self.ops_executed,
@@ -136,15 +152,24 @@ class Worker:
             self._has_name.wait(_NAMING_SECONDS)  # a client may hear of it a moment sooner
         if attach.task != str(self.task):
             raise InvalidArgumentError(f"the worker there is {self.task}, not {attach.task}")
+        if self._directory.agent:
+            self._has_name.wait(
+                _NAMING_SECONDS
+            )  # and then it knows whether it has an estate to fetch
+        self.is_settled.wait()
         owner = _owner(attach)
-        with self._opening:
+        with self.opening:
             if owner.id in self._evicted:
                 raise self._eviction(owner.id)
             if attach.resume or attach.session in self._sessions:
                 return self.find(attach.session, attach.incarnation or self.incarnation)
-            if self._is_leaving or attach.incarnation not in (0, self.incarnation):
-                raise self.lost("was shut down" if self._is_leaving else "restarted")
+            if attach.incarnation not in (0, self.incarnation):
+                raise self.lost("restarted")
+            if attach.replay.follows_variables and attach.replay.home not in self._estates():
+                raise self.lost("has passed on the shared variables")
             earlier = self._replace(attach.session) if attach.HasField("replay") else None
+            if not earlier or earlier.parting:  # or else it has yet to move, and needs a session to
+                self.check_staying()
             if descriptors.are_scarce() and not earlier:
                 raise LimitExceededError(f"{self.task} takes no session. {descriptors.shortage()}")
             if len(self._sessions) >= self._max_sessions:
@@ -158,12 +183,11 @@ class Worker:
             peers = Peers(dialer, self._directory, name)
             make: Callable[..., Executor] = functools.partial(Executor, self, peers)
             if attach.HasField("replay"):
-                stream, _ = stream_and_epoch(name)
                 make = functools.partial(
                     RecoverableExecutor,
                     *(self, peers),
                     terms=attach.replay,
-                    history=earlier.history if earlier else History(stream, self.vault),
+                    history=self._history(attach, earlier),
                     earlier=earlier,
                 )
             session = self._sessions[name] = Session(
@@ -177,9 +201,13 @@ class Worker:
         log.info("%s has started", session)
         return session
 
+    def check_staying(self) -> None:
+        if self.is_leaving:
+            raise self.lost("was shut down")
+
     def evict(self, id: str) -> bool:
         """Ends a client's sessions, and refuses it others. Tells whether it had any."""
-        with self._opening:
+        with self.opening:
             self._evicted.append(id[:_CLIENT_LENGTH])
             sessions = [session for session in self.sessions().values() if session.owner.id == id]
         for session in sessions:
@@ -218,11 +246,28 @@ class Worker:
 
     def shut_down(self, *, is_for_good: bool) -> None:
         """Tells every client, so that none has to find out by reconnecting."""
-        with self._opening:
-            self._is_leaving = True
+        with self.opening:
+            self.is_leaving = True
         self.vault.seal(is_needed=not is_for_good)
         for session in list(self._sessions.values()):
             session.end(self.lost("was shut down"))
+
+    def _estates(self) -> dict[str, Estate]:
+        """Returns those that a new session may use, by task."""
+        wards = {home: x for home, x in self.wards.copy().items() if home not in self.closed_to}
+        return wards | {self.estate.home: self.estate} if self.is_settled.is_set() else wards
+
+    def _history(self, attach: pb.Attach, earlier: RecoverableExecutor | None) -> History:
+        """Returns a new session's, with the shared variables that its stream has a claim to."""
+        stream, _ = stream_and_epoch(attach.session)
+        history = earlier.history if earlier else History(stream, self.vault)
+        if estate := self._estates().get(attach.replay.home):
+            history.variables = estate.variables
+            if claim := estate.claims.pop(stream, None):
+                history.honour(claim, attach.replay)
+        elif earlier and earlier.parting:
+            history.variables = None
+        return history
 
     def _eviction(self, id: str) -> AbortedError:
         return AbortedError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from farhand._remote.recovery.steps import Plan, advance, result, results
@@ -52,7 +53,7 @@ class Cuts:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._running) or any(stream.log.is_due for stream in self._streams)
+        return bool(self._running) or any(x.log.is_due or x.is_leaving for x in self._streams)
 
     def step(self, streams: Sequence[Stream], groups: Sequence[Group]) -> None:
         self._streams = streams
@@ -61,10 +62,18 @@ class Cuts:
         self.abandon([x for group in self._running for x in group if not _is_well(x)])
         for group in groups:
             if self.is_free(group) and self._is_due(group, len(groups)):
-                self.start(group)
+                # All wait, since another's host may be asked to stop before this one has moved.
+                movers = group if any(stream.is_leaving for stream in group) else ()
+                self.start(group, movers, functools.partial(self._release, movers))
+            elif any(stream.trouble for stream in group):
+                self._release(group)
         for group, plan in list(self._running.items()):
             if not advance(plan):
                 self._running.pop(group, None)
+        for group in groups:
+            if not any(group & x for x in self._running) and not any(x.trouble for x in group):
+                for stream in group:
+                    stream.log.gate = None
         for stream in streams:
             stream.hold(stream in self._blocked or self._is_over([stream], len(streams), _FULL))
 
@@ -74,19 +83,15 @@ class Cuts:
             group & other for other in self._running
         )
 
-    def start(
-        self, group: Group, mover: Stream | None = None, then: Callable[[], object] = bool
-    ) -> None:
-        """Starts a cut. Once that is safe, it calls `then`, with `mover` still at the mark."""
+    def start(self, group: Group, movers: Collection[Stream], then: Callable[[], object]) -> None:
+        """Starts a cut. Once that is safe, it calls `then`, with `movers` still at the mark."""
 
         def plan() -> Plan[None]:
             try:
-                if (yield from self._cut(group, mover)):
+                if (yield from self._cut(group, movers)):
                     then()
             finally:
                 self._blocked -= group
-                if mover is not None:
-                    mover.log.gate = None
 
         self._running[group] = plan()
 
@@ -98,6 +103,11 @@ class Cuts:
     def renew(self, stream: Stream) -> None:
         """Notes that a stream has had to change hosts, which leaves it with one copy."""
         stream.log.is_due |= bool(stream.log.copy.parts)
+
+    def _release(self, streams: Collection[Stream]) -> None:
+        for stream in streams:
+            if stream.is_leaving and _is_well(stream) and stream.log.is_at_rest:
+                self._world.release(stream)
 
     def _is_due(self, group: Group, count: int) -> bool:
         records = [self._records[x] for x in group]
@@ -112,7 +122,7 @@ class Cuts:
         efforts = [x.log.effort for x in group]
         cost = max(effort.nbytes for effort in efforts) * self._seconds_per_byte
         return (
-            any(x.log.is_due for x in group)
+            any(x.log.is_due or x.is_leaving for x in group)
             or max(e.seconds for e in efforts) > max(_LEAST_SECONDS, _WORK_PER_COPY * cost)
             or self._is_over(group, count, 1)
         )
@@ -125,12 +135,12 @@ class Cuts:
                 return True
         return False
 
-    def _cut(self, group: Group, mover: Stream | None) -> Plan[bool]:
+    def _cut(self, group: Group, movers: Collection[Stream]) -> Plan[bool]:
         """Tells whether the logs now start at a new cut."""
         for stream in group:
             stream.log.is_due = True
         yield from result(self._world.enlist())
-        saved = yield from self._save(group, mover)
+        saved = yield from self._save(group, movers)
         if saved is None:
             return False
         request, mark, copies = saved
@@ -165,12 +175,12 @@ class Cuts:
         return True
 
     def _save(
-        self, group: Group, mover: Stream | None
+        self, group: Group, movers: Collection[Stream]
     ) -> Plan[tuple[int, Mark, dict[Stream, pb.Copy]] | None]:
         """Has the hosts write their copies. Returns the request, the mark and those."""
-        mark = None if mover else self._next_mark(group)
+        mark = None if movers else self._next_mark(group)
         while True:
-            if not (asked := self._world.save(group, mark, mover)):
+            if not (asked := self._world.save(group, mark, movers)):
                 if not any(x.uploads for x in group):
                     return None  # the group has grown
                 self._blocked |= group
@@ -186,7 +196,10 @@ class Cuts:
             if all(answer.parts for answer in answers.values()):
                 break
             mark = None  # one was past it already
-        copies = {x: pb.Copy(parts=a.parts, holders=[x.host.peer]) for x, a in answers.items()}
+        copies = {
+            x: pb.Copy(parts=a.parts, holders=[x.host.peer], has_shared=a.has_shared)
+            for x, a in answers.items()
+        }
         return request, mark, copies
 
     def _next_mark(self, group: Group) -> Mark | None:

@@ -87,8 +87,9 @@ class Driver:
         return self._start(functools.partial(self._survey, tasks), [])
 
     def enlist(self) -> Future[Any]:
-        hosts = [link.host for link in self._cluster.links()]
-        linked = {link.task for link in self._cluster.links()} | {h.peer.task for h in hosts}
+        links = self._cluster.links()
+        hosts = [link.host for link in links]
+        linked = {link.task for link in links} | {host.peer.task for host in hosts}
         places = {host.peer.address.rpartition(":")[0] for host in hosts}
         members = self._cluster.roster.members().values()
         spares = [m for m in members if m.alive and str(m.task) not in linked]
@@ -101,7 +102,7 @@ class Driver:
         return self._start(functools.partial(self._cluster.devices, worthy[0].task), None)
 
     def save(
-        self, group: frozenset[Any], mark: Mapping[Any, int] | None, mover: Any
+        self, group: frozenset[Any], mark: Mapping[Any, int] | None, movers: Collection[Any]
     ) -> tuple[int, Mapping[Any, int], dict[Any, Future[pb.Result]]] | None:
         request = new_id()
         answers: dict[Link, Future[pb.Result]] = {link: self._future() for link in group}
@@ -110,7 +111,7 @@ class Driver:
             if mark.keys() == group:
                 for link, batch in mark.items():
                     link.ask_for_cut(pb.Cut(request=request, batch=batch), answers[link].set_result)
-                if mover is not None:
+                for mover in movers:
                     mover.log.gate = mark[mover]
 
         if mark is None:
@@ -141,6 +142,12 @@ class Driver:
     def forgo(self, stream: Any, flaw: str) -> None:
         with stream.turn:
             stream.log.give_up(flaw)
+
+    def release(self, stream: Any) -> None:
+        stream.release()
+
+    def strand(self, stream: Any) -> None:
+        stream.strand()
 
     def rewind(self, placements: Mapping[Any, Placement]) -> bool:
         links: list[Link] = list(placements)

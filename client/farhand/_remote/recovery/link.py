@@ -65,6 +65,7 @@ class RecoverableLink(Link):
         self.trouble: Trouble | None = None
         self.stall: pb.Failure | None = None
         self.uploads = 0
+        self.is_leaving = False
         self.batches.on_seal = self._keep
         self._guardian = guardian
         self._reach = reach
@@ -143,6 +144,24 @@ class RecoverableLink(Link):
             self.stall = None
             self.attachment.notify("proceed", pb.Batch(proceed=stall.origin))
 
+    def release(self) -> None:
+        """The session stays, for the files of its cut, until the next one has started."""
+        attachment = self.attachment
+        with self.turn:
+            if self.trouble or not self.log.is_at_rest:
+                return
+            why = f"{attachment.route.task} has stopped serving {self.task}"
+            if attachment.route.task == self.task:
+                why = f"{self.task} was shut down"
+            self.trouble, self.stall = Trouble(why, is_planned=True), None
+            attachment.error = WorkerLostError(why, task=self.task)
+        attachment.notify("parting", pb.Batch(parting=pb.PARTING_PARKED))
+        self._break_off(attachment)
+
+    def strand(self) -> None:
+        if self.trouble and self.trouble.is_planned:
+            self.attachment.notify("parting", pb.Batch(parting=pb.PARTING_STRANDED))
+
     def rewind(self, host: Host, verdict: pb.Failure | None) -> pb.Replay:
         """Leaves its session for one on `host`. Returns the part of `Replay` that it knows."""
         old = self.attachment
@@ -160,11 +179,14 @@ class RecoverableLink(Link):
             self._attachments = [x for x in self._attachments if not x.has_hung_up] + [new]
             self.attachment, self._has_started = new, False
             self.trouble = self.stall = self._cut = None
+            self.is_leaving = False
             if verdict is not None:
                 self.log.condemn(verdict)
             replay = self.log.rewind(new.peer)
         old.abort_transfers(pb.Failure(error=to_proto(self._lost("has gone back to a cut"))))
         replay.home = self.task
+        if host.peer.incarnation != old.info.incarnation:
+            replay.follows_variables = replay.copy.has_shared and self.task in host.info.wards
         return replay
 
     def start(self, replay: pb.Replay, cohort: Sequence[Link]) -> None:
@@ -191,7 +213,7 @@ class RecoverableLink(Link):
                 return None
             self._cohort = ()
         with self.turn:
-            return self.log.after(sent)
+            return None if self.trouble else self.log.after(sent)
 
     def answered(self, attachment: Attachment) -> None:
         super().answered(attachment)
@@ -206,13 +228,14 @@ class RecoverableLink(Link):
                 return
             self.log.hear(reply)
             super().receive(attachment, reply)
+            self.is_leaving |= reply.must_leave
             if reply.HasField("stalled"):
                 self.stall = reply.stalled
             if self._epoch and not self._has_started and reply.HasField("effort"):
                 self._has_started = True
                 for former in self._attachments[:-1]:
                     former.dismiss()
-        if self.stall or reply.outcomes or reply.HasField("effort"):
+        if self.stall or reply.must_leave or reply.outcomes or reply.HasField("effort"):
             self._guardian.nudge()
         if self._epoch and self.log.ran < self.log.last:  # the window has moved
             attachment.wake.put(None)
@@ -231,10 +254,13 @@ class RecoverableLink(Link):
         if is_final:
             self.end(error)
         else:
-            attachment.abort_transfers(pb.Failure(error=to_proto(self._lost("is lost"))))
-            self._send_ahead()
-            self.changes.announce()
-            self._guardian.nudge()
+            self._break_off(attachment)
+
+    def _break_off(self, attachment: Attachment) -> None:
+        attachment.abort_transfers(pb.Failure(error=to_proto(self._lost("is lost"))))
+        self._send_ahead()
+        self.changes.announce()
+        self._guardian.nudge()
 
     def _keep(self, sealed: Sealed) -> None:
         if self.failure is None:

@@ -40,6 +40,7 @@ class Log:
     Attributes:
         cut: The batch after which `copy` was taken. The log starts with the next.
         last: The newest batch.
+        sent: The newest that the current session has been given.
         ran: The newest that the current session has run.
         heard: How far any session is known to have got: a batch, and a request in it.
         gate: The last batch that may be sent, while the stream is about to move.
@@ -53,7 +54,7 @@ class Log:
     """
 
     def __init__(self) -> None:
-        self.cut = self.last = self.ran = 0
+        self.cut = self.last = self.sent = self.ran = 0
         self.copy = pb.Copy()
         self.heard = 1, 0
         self.gate: int | None = None
@@ -79,6 +80,11 @@ class Log:
         """Tells whether the current session has yet to catch up with an earlier one."""
         return self.ran + 1 < self.heard[0] or bool(self.owed)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Tells whether the current session has, and will have, just the values of `copy`."""
+        return self.sent <= self.cut and not self.flaw
+
     def add(self, data: bytes, uploads: Sequence[Upload] = ()) -> int:
         """Keeps the batch numbered `last + 1`. Returns how many bytes that adds."""
         self._entries.append(_Entry(data, self._end, uploads))
@@ -98,6 +104,7 @@ class Log:
         entry = self._entries[number - self.cut - 1]
         if entry.start - self._entries[self.ran - self.cut].start > WINDOW_BYTES:
             return None
+        self.sent = max(self.sent, number)
         return number, entry.data
 
     def hear(self, reply: pb.Reply) -> None:
@@ -119,7 +126,7 @@ class Log:
 
     def rewind(self, host: pb.Peer) -> pb.Replay:
         """Starts over for a new session on `host`, and returns what that session needs to know."""
-        self.ran, self.gate, self.suspect = self.cut, None, None
+        self.sent, self.ran, self.gate, self.suspect = self.cut, self.cut, None, None
         self.owed = {
             number: done
             for number, entry in enumerate(self._entries, self.cut + 1)

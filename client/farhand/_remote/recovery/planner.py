@@ -19,6 +19,7 @@ from farhand._remote.recovery.world import (
     choose_host,
     group_of,
     groups_of,
+    wardens,
 )
 from farhand_core.errors import WorkerLostError, to_proto
 from farhand_protos.v1 import worker_pb2 as pb
@@ -41,6 +42,7 @@ class _Case:
     Attributes:
         since: When it last had a session.
         why: What ended that one.
+        is_planned: Whether that was its host's asking it to leave.
         stalled: When it was first seen to be stalled.
         strikes: How many sessions it has lost, with work to do, while it got no further than `at`.
         shunned: The incarnations that have refused it, with their reasons.
@@ -51,6 +53,7 @@ class _Case:
     trouble: Trouble | None = None
     since: float = math.inf
     why: str = ""
+    is_planned: bool = False
     stalled: float = math.inf
     has_told: bool = False
     strikes: int = 0
@@ -101,10 +104,10 @@ class Planner:
 
         def go() -> None:
             if self._rewind(group, {stream: host}):
-                self._world.tell(f"{stream.task} has moved to {host.peer.task}", is_bad=False)
+                self._tell_of_move(stream, host)
 
         if self.cuts.is_free(group):
-            self.cuts.start(group, stream, go)
+            self.cuts.start(group, [stream], go)
 
     def _note(self, stream: Stream) -> None:
         """Takes note of a trouble that is new."""
@@ -118,6 +121,10 @@ class Planner:
             case.since = min(case.since, self._now)
             return
         case.since, case.why, case.has_told = self._now, trouble.why, False
+        case.is_planned = trouble.is_planned
+        if trouble.is_planned:
+            case.strikes, case.visits[incarnation] = 0, log.cut
+            return
         case.visits[incarnation] = log.last
         if log.ran < log.last:
             case.strikes = 1 + case.strikes * (case.at == log.heard[0])
@@ -152,6 +159,8 @@ class Planner:
             if case.strikes >= _MAX_STRIKES:
                 flaw = f"its work has taken {case.strikes} workers with it"
             offers = [host for host in hosts if host.peer.incarnation not in case.shunned]
+            if self._follows_variables(stream):
+                offers = wardens(stream, offers)
             is_fresh = self._now - case.since < _REFUSED_SECONDS
             is_suspect = case.strikes >= _CAREFUL_STRIKES or (case.strikes > 0 and is_fresh)
             if flaw:
@@ -161,9 +170,27 @@ class Planner:
                 taken.append(host)
             else:
                 self._wait(stream, hosts)
-        if len(moves) == len(lost) and self._rewind(group, moves):
+        if len(moves) < len(lost):
+            for stream in lost:
+                self._world.strand(stream)
+        elif self._rewind(group, moves):
             for stream, host in moves.items():
-                self._world.tell(_news(stream, self._cases[stream].why, host))
+                if self._cases[stream].is_planned:
+                    self._tell_of_move(stream, host)
+                else:
+                    self._world.tell(_news(stream, self._cases[stream].why, host))
+
+    def _follows_variables(self, stream: Stream) -> bool:
+        """Tells whether it would rather wait than go where its shared variables are not."""
+        case = self._cases[stream]
+        is_early = self._now - case.since < PATIENCE_SECONDS
+        return case.is_planned and stream.log.copy.has_shared and is_early
+
+    def _tell_of_move(self, stream: Stream, host: Host) -> None:
+        caveat = _caveat(stream, host)
+        self._world.tell(
+            f"{stream.task} has moved to {host.peer.task}{caveat}", is_bad=bool(caveat)
+        )
 
     def _wait(self, stream: Stream, hosts: list[Host]) -> None:
         case = self._cases[stream]
@@ -175,8 +202,11 @@ class Planner:
             self._give_up(stream, f"no worker has come to take over in {PATIENCE_SECONDS:g} s")
         elif waited >= (_REFUSED_SECONDS if hosts else _QUIET_SECONDS) and not case.has_told:
             case.has_told = True
+            lack = "is left to take over"
+            if hosts and self._follows_variables(stream):
+                lack = "has its shared variables"
             self._world.tell(
-                f"{case.why}. No worker is left to take over, so this waits for one, "
+                f"{case.why}. No worker {lack}, so this waits for one, "
                 f"for up to {PATIENCE_SECONDS:g} s"
             )
 
@@ -200,16 +230,22 @@ class Planner:
             x.host.peer.incarnation not in answering for x in group
         ):
             return
-        homes = {x: home for x in stalls if _is_guest(x) and (home := self._home(x, hosts))}
+        # A guest stalls over its own task if it needs a shared variable. That may be restarting.
+        needy = [x for x, stall in stalls.items() if _is_guest(x) and stall.error.task == x.task]
+        homes = {x: home for x in needy if (home := self._choose(x, wardens(x, hosts)))}
+        is_planned = any(self._cases[x].is_planned for x in needy)
+        if len(homes) < len(needy) and self._has_patience(group, is_short=not is_planned):
+            return
         if self._rewind(group, homes):
             for stream, stall in stalls.items():
                 self._cases[stream].retried.add(stall.origin)
 
-    def _has_patience(self, group: Group) -> bool:
+    def _has_patience(self, group: Group, *, is_short: bool = False) -> bool:
         cases = [self._cases[x] for x in group if x.stall]
         for case in cases:
             case.stalled = min(case.stalled, self._now)
-        return all(self._now - case.stalled < PATIENCE_SECONDS for case in cases)
+        patience = _REFUSED_SECONDS if is_short else PATIENCE_SECONDS
+        return all(self._now - case.stalled < patience for case in cases)
 
     def _rewind(self, group: Group, moves: dict[Stream, Host]) -> bool:
         placements = {}
@@ -237,13 +273,14 @@ class Planner:
         guests = list(filter(_is_guest, self._streams))
         hosts = yield from result(self._world.survey([guest.task for guest in guests]))
         for guest in filter(_is_guest, guests):
-            if home := self._home(guest, hosts):
+            own = [host for host in wardens(guest, hosts) if host.peer.task == guest.task]
+            if home := self._choose(guest, own):
                 self.move(guest, home)
 
-    def _home(self, stream: Stream, hosts: list[Host]) -> Host | None:
+    def _choose(self, stream: Stream, hosts: list[Host]) -> Host | None:
         shunned = self._cases[stream].shunned
-        own = [h for h in hosts if h.peer.task == stream.task and h.peer.incarnation not in shunned]
-        return choose_host(stream, own, (), is_suspect=False)
+        offers = [host for host in hosts if host.peer.incarnation not in shunned]
+        return choose_host(stream, offers, (), is_suspect=False)
 
     def _sleep(self, seconds: float) -> Plan[None]:
         end = self._now + seconds
@@ -262,7 +299,10 @@ def _is_guest(stream: Stream) -> bool:
 def _news(stream: Stream, why: str, host: Host) -> str:
     whose = "Its" if why.startswith(f"{stream.task} ") else f"{stream.task}'s"
     where = "there" if host.peer.task == stream.task and whose == "Its" else f"on {host.peer.task}"
-    news = f"{why}. {whose} tensors are being rebuilt {where}"
-    if host.info.likeness != stream.needs.likeness:
-        news += ". Its processor, threads or libraries differ, and so may the last bits"
-    return news
+    return f"{why}. {whose} tensors are being rebuilt {where}{_caveat(stream, host)}"
+
+
+def _caveat(stream: Stream, host: Host) -> str:
+    if host.info.likeness == stream.needs.likeness:
+        return ""
+    return ". Its processor, threads or libraries differ, and so may the last bits"

@@ -28,11 +28,13 @@ class Trouble:
     Attributes:
         had_started: Whether the session had its values, and so may have run something.
         is_refusal: Whether the host is well but can't take the stream, now or later.
+        is_planned: Whether the session has run nothing beyond the stream's last cut.
     """
 
     why: str
     had_started: bool = True
     is_refusal: bool = False
+    is_planned: bool = False
 
 
 class Stream(Protocol):
@@ -45,6 +47,7 @@ class Stream(Protocol):
         stall: The loss of a peer that its session has met, and waits for a word on.
         failure: Why it is over for good, once it is.
         uploads: How many are under way. No cut can fall within one.
+        is_leaving: Whether its host has asked it to.
     """
 
     task: str
@@ -54,6 +57,7 @@ class Stream(Protocol):
     stall: pb.Failure | None
     failure: pb.Failure | None
     uploads: int
+    is_leaving: bool
 
     @property
     def host(self) -> Host: ...
@@ -95,9 +99,9 @@ class World(Protocol):
         """Opens a stream to one more worker, if that would give copies a safer place."""
 
     def save(
-        self, group: Group, mark: Mark | None, mover: Stream | None
+        self, group: Group, mark: Mark | None, movers: Collection[Stream]
     ) -> tuple[int, Mark, dict[Stream, Future[pb.Result]]] | None:
-        """Asks for a cut at `mark`, or after all work so far. `mover` is sent nothing beyond it.
+        """Asks for a cut at `mark`, or after all work so far. `movers` get nothing beyond it.
 
         Returns the cut's request, its mark and the answers, or `None` if there can be none now.
         """
@@ -110,6 +114,12 @@ class World(Protocol):
 
     def forgo(self, stream: Stream, flaw: str) -> None:
         """Has the stream do without a log until its next cut."""
+
+    def release(self, stream: Stream) -> None:
+        """Ends the work of a session that is still at rest, as a trouble that is planned."""
+
+    def strand(self, stream: Stream) -> None:
+        """Tells the host that a stream has left that there is no other for it yet."""
 
     def rewind(self, placements: Mapping[Stream, Placement]) -> bool:
         """Gives each stream of a group a new session, unless the group has grown meanwhile."""
@@ -151,8 +161,11 @@ def choose_host(
     job = TaskName.parse(stream.task).job
     devices = [device.name for device in stream.needs.devices]
 
+    def is_home(host: Host) -> bool:
+        return host.peer.task == stream.task or stream.task in host.info.wards
+
     def fits(host: Host) -> bool:
-        is_precious = host.info.shared_variables and host.peer.task != stream.task
+        is_precious = host.info.shared_variables and not is_home(host)
         offered = [device.name for device in host.info.devices]
         return offered[: len(devices)] == devices and not (is_suspect and is_precious)
 
@@ -160,6 +173,7 @@ def choose_host(
         memory = host.info.devices[0]
         return (
             host.peer.task != stream.task,
+            not is_home(host),
             host.info.shared_variables > 0,
             TaskName.parse(host.peer.task).job != job,
             host.info.likeness != stream.needs.likeness,
@@ -171,9 +185,16 @@ def choose_host(
     return min(filter(fits, hosts), key=rank, default=None)
 
 
+def wardens(stream: Stream, hosts: Iterable[Host]) -> list[Host]:
+    """Returns those that have the shared variables of a stream's task."""
+    return [host for host in hosts if stream.task in host.info.wards]
+
+
 def choose_keeper(stream: Stream, streams: Sequence[Stream]) -> Stream | None:
     """Returns the next stream around the ring that is on another machine, or else process."""
     ring = sorted(streams, key=lambda other: (other.task <= stream.task, other.task))
     own = stream.host
     others = [x for x in ring if x.host.peer.incarnation != own.peer.incarnation and not x.trouble]
-    return min(others, key=lambda x: x.host.info.machine == own.info.machine, default=None)
+    return min(
+        others, key=lambda x: (x.is_leaving, x.host.info.machine == own.info.machine), default=None
+    )

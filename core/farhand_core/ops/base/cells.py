@@ -21,7 +21,7 @@ from farhand_core.errors import (
 from farhand_core.memory.ownership import is_writable
 from farhand_core.mutexes import RLock
 from farhand_core.ops.base.registry import Effects, OpDef
-from farhand_core.ops.base.shelf import VARIABLE, Item, shelf
+from farhand_core.ops.base.shelf import VARIABLE, Item, of_variables
 
 SMALL_BYTES = 64 << 10
 """An array up to this size needs no reservation, and is never spilled."""
@@ -111,7 +111,7 @@ class Cell:
         self.lock = RLock()
         self._array: Array | None = array
         self._is_large = array.nbytes > SMALL_BYTES
-        self._slots: dict[str, Cell] = {}
+        self.slots: dict[str, Cell] = {}
         self._blocks: dict[int, Callable[[], Exception]] = {}  # by thread, and so by session
 
     @property
@@ -160,13 +160,13 @@ class Cell:
         """
         if self.is_deleted:
             raise self._absence()
-        slot = self._slots.get(name)
+        slot = self.slots.get(name)
         if slot is None or slot._array is None:
-            if len(self._slots) >= _MAX_SLOTS:
+            if len(self.slots) >= _MAX_SLOTS:
                 raise LimitExceededError(f"a variable has at most {_MAX_SLOTS} pieces of state")
             slot = Cell(xp.broadcast_to(xp.zeros((), dtype), shape), self.ledger)
             if self.shared_name is not None:
-                self._slots[name] = slot
+                self.slots[name] = slot
         slot.check_fits(shape, dtype)
         return slot
 
@@ -177,14 +177,15 @@ class Cell:
             )
 
     def delete(self) -> None:
+        shelf = of_variables()
         with shelf.lock, self.lock:
             if self._array is None:
                 raise NotFoundError(f"{self} has been deleted already")
             if self.shared_name is not None:
                 shelf.remove(self.shared_name, lambda item: item.thing is self)
-            for cell in (self, *self._slots.values()):
+            for cell in (self, *self.slots.values()):
                 cell._array = None
-            self._slots.clear()
+            self.slots.clear()
 
     def _absence(self) -> Exception:
         return FailedPreconditionError(f"{self} has been deleted")
@@ -200,6 +201,7 @@ class Cell:
 
 def attach(name: str, initial: Array, ledger: Ledger) -> Cell:
     """Returns the shared cell of that name, which starts as `initial` if it is new."""
+    shelf = of_variables()
     with shelf.lock:
         if any(item.version != VARIABLE for item in shelf.items(name)):
             raise AlreadyExistsError(f"{name!r} is the name of published data")

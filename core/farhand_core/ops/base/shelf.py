@@ -29,6 +29,7 @@ VARIABLE = 0
 
 class _Thread(threading.local):
     owner = Owner()
+    variables: Shelf | None = None
 
 
 _thread = _Thread()
@@ -37,6 +38,16 @@ _thread = _Thread()
 def work_for(owner: Owner) -> None:
     """Says whose the items are that the calling thread makes."""
     _thread.owner = owner
+
+
+def share_on(variables: Shelf | None) -> None:
+    """Gives the calling thread another task's shared variables, in place of this process's."""
+    _thread.variables = variables
+
+
+def of_variables() -> Shelf:
+    """Returns the shelf that has the calling thread's shared variables."""
+    return shelf if _thread.variables is None else _thread.variables
 
 
 def check_name(name: str) -> None:

@@ -1,0 +1,97 @@
+"""`farhand drain`."""
+
+import contextlib
+import time
+from typing import Annotated
+
+import grpc
+import typer
+
+from farhand._base import background
+from farhand._cli import flags
+from farhand._cli.flags import flag
+from farhand._cluster.login import dialing
+from farhand._remote.probe import choose_address, probe
+from farhand_coordination.agent import Agent
+from farhand_coordination.members import Member
+from farhand_core.daemon.console import printable, report
+from farhand_core.errors import FarhandError, NotFoundError
+from farhand_core.names import TaskName
+from farhand_core.net import transport
+from farhand_protos.v1 import worker_pb2 as pb
+from farhand_protos.v1.worker_pb2_grpc import WorkerStub
+
+_EXIT_SECONDS = 5.0
+
+
+def drain(
+    tasks: Annotated[
+        list[str], typer.Argument(metavar="TASK...", help="Such as /job:worker/task:3.")
+    ],
+    grace: Annotated[
+        float, flag("grace", "SECONDS", "How long each may take to hand over what it holds.")
+    ] = 600.0,
+    coordinator: flags.Coordinator = None,
+    timeout: flags.Timeout = 3.0,
+    ssh: flags.Ssh = None,
+    token: flags.Token = None,
+    token_file: flags.TokenFile = None,
+    no_tls: flags.NoTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_server_name: flags.TlsServerName = None,
+) -> None:
+    """Stop workers, one after another, without losing what they hold.
+
+    Their sessions, shared variables and published data move to other workers. It returns once
+    they have stopped, with status 1 if anything was lost.
+
+    \b
+    Example:
+      farhand drain /job:worker/task:3 --coordinator head:7470
+    """
+    names = list(dict.fromkeys(map(TaskName.parse, tasks)))
+    transport.check_seconds("--grace", grace)
+    where = coordinator or flags.default_coordinator()
+    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
+    with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
+        with Agent(where, dialer) as agent:
+            agent._start(transport.check_seconds("--timeout", timeout))
+            members = agent.task_states(timeout=timeout)
+        for name in names:
+            if not (name in members and members[name].alive and members[name].address):
+                raise NotFoundError(f"{name} is not a running worker, so none was stopped")
+        for name in names:
+            handover = _stop(members[name], dialer, grace)
+            for line in (*handover.news, f"{name} has stopped"):
+                print(printable(line))
+            for loss in handover.losses:
+                report(printable(loss))
+            if handover.losses:
+                raise typer.Exit(1)
+
+
+def _stop(member: Member, dialer: transport.Dialer, grace: float) -> pb.Handover:
+    """Returns once another process could take its place."""
+    address = choose_address(member, dialer)
+    request, near = (
+        pb.DrainRequest(incarnation=member.incarnation, grace=grace),
+        dialer.towards(address),
+    )
+
+    def call() -> pb.Handover:
+        with near.channel(address) as channel:
+            try:
+                return WorkerStub(channel).Drain(request, metadata=near.metadata(address))
+            except grpc.RpcError as error:
+                raise transport.explain(error, address) from None
+
+    handover = background.start(call)()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    with contextlib.suppress(FarhandError):
+        while probe(address, dialer).incarnation == member.incarnation:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(transport.RETRY_PAUSE)
+    return handover

@@ -1,0 +1,78 @@
+"""Starts a cluster's workers again when they die."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from farhand._base import background
+from farhand._cluster.processes import Daemon
+from farhand_core.mutexes import RLock
+from farhand_core.names import TaskName
+
+log = logging.getLogger("farhand.cluster")
+
+RESTARTS = 10
+"""Of one task, within `WINDOW_SECONDS`. After that it stays down."""
+
+WINDOW_SECONDS = 60.0
+
+_LOOK_SECONDS = 0.05
+
+
+class Nurse:
+    """Leaves alone a worker that has stopped because it was asked to.
+
+    Attributes:
+        lock: Held by whoever replaces a worker.
+    """
+
+    def __init__(self) -> None:
+        self.lock = RLock()
+        self._is_dismissed = threading.Event()
+        self._restarts: collections.defaultdict[TaskName, collections.deque[float]]
+        self._restarts = collections.defaultdict(lambda: collections.deque(maxlen=RESTARTS))
+        self._seen: set[Daemon] = set()
+
+    def watch(
+        self, workers: Callable[[], Mapping[TaskName, Daemon]], revive: Callable[[TaskName], None]
+    ) -> None:
+        def run() -> None:
+            while not self._is_dismissed.wait(_LOOK_SECONDS):
+                with self.lock:
+                    self._seen &= set(workers().values())
+                    for task, daemon in workers().items():
+                        if not (self._is_dismissed.is_set() or daemon.is_running):
+                            self._tend(task, daemon, revive)
+
+        background.spawn(run, "farhand-nurse")
+
+    def dismiss(self) -> None:
+        """No worker starts after this has returned."""
+        with self.lock:
+            self._is_dismissed.set()
+
+    def _tend(self, task: TaskName, daemon: Daemon, revive: Callable[[TaskName], None]) -> None:
+        if daemon in self._seen:
+            return
+        self._seen.add(daemon)
+        times, status, now = self._restarts[task], daemon.status or 0, time.monotonic()
+        how = f"has exited with status {status}"
+        if status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        if not status:
+            log.info("%s has stopped", task)
+        elif len(times) == RESTARTS and now - times[0] < WINDOW_SECONDS:
+            log.warning("%s %s. After %d restarts in a minute, it stays down", task, how, RESTARTS)
+        else:
+            times.append(now)
+            try:
+                revive(task)
+            except Exception as error:
+                log.warning("%s %s, and can't be restarted: %s", task, how, error)
+            else:
+                log.info("%s %s, and is restarting", task, how)
