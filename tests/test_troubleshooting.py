@@ -103,7 +103,8 @@ def test_devices(cluster, session):
 
 @pytest.mark.final_losses
 def test_losing_workers(closed_address, tmp_path):
-    with fh.LocalCluster(2, heartbeat_timeout=2) as cluster, fh.connect(cluster) as session:
+    cluster = fh.LocalCluster(2, heartbeat_timeout=2, auto_restart=False)
+    with cluster, fh.connect(cluster) as session:
         x, y = fh.ones(3, device=W0), fh.ones(3, device=W1)
         session.sync()
         os.kill(cluster.pid(W0), signal.SIGKILL)

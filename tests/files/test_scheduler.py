@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
+import farhand.testing
 from farhand.errors import FailedPreconditionError, WorkerLostError
 from tests.support import PS, W0, W1, wait_until
 
@@ -170,7 +171,7 @@ def stop_under_a_call(scheduler, cluster, task, submit):
 @pytest.mark.final_losses
 @pytest.mark.parametrize("has_coordinator", [True, False])
 def test_workers_die_and_join_and_then_the_ps_dies(has_coordinator):
-    with fh.LocalCluster({"worker": 2, "ps": 1}) as cluster:
+    with fh.LocalCluster({"worker": 2, "ps": 1}, auto_restart=False) as cluster:
         target = cluster if has_coordinator else cluster.spec
         with fh.connect(target, token=cluster.token) as session, with_workers(2) as scheduler:
             total, number = fh.Variable(0, device=PS), task_number(scheduler)
@@ -223,7 +224,10 @@ def test_a_loss_that_only_the_scheduler_has_seen_still_shows_in_the_update_that_
 @pytest.mark.final_losses
 @pytest.mark.slow
 def test_a_frozen_workers_call_runs_elsewhere_and_a_deadly_call_is_given_up():
-    with fh.LocalCluster(3, heartbeat_timeout=2) as cluster, fh.connect(cluster):
+    with (
+        fh.LocalCluster(3, heartbeat_timeout=2, auto_restart=False) as cluster,
+        fh.connect(cluster),
+    ):
         with with_workers(3) as scheduler:
             futures = stop_under_a_call(
                 scheduler, cluster, W0, lambda: scheduler.submit(fh.ones, 1)
@@ -240,3 +244,29 @@ def test_a_frozen_workers_call_runs_elsewhere_and_a_deadly_call_is_given_up():
             with_workers(2, retries=1) as scheduler,
         ):
             scheduler.submit(fh.sum, scheduler.per_worker(kill))
+
+
+@pytest.mark.parametrize("recover", [True, False])
+def test_a_lost_worker_repeats_no_update_and_no_item(recover):
+    cluster = farhand.testing.Cluster({"worker": 1, "ps": 1})
+    with cluster, fh.connect(cluster, recover=recover), with_workers(1) as scheduler:
+        total = fh.Variable(0, device=PS)
+        items = scheduler.per_worker(lambda _: map(np.int64, itertools.count()))
+
+        @fh.function
+        def step(item):
+            total.assign_add(1)
+            return item + 0
+
+        seen = [scheduler.submit(step, items).result() for _ in range(2)]
+        cluster.freeze(W0)
+        caught = scheduler.submit(step, items)
+        wait_until(lambda: int(total) == 3)
+        cluster.restart(W0)
+        seen += [scheduler.submit(step, items).result() for _ in range(2)]
+        assert (seen, int(total), scheduler.reruns) == ([0, 1, 3, 4], 5, 0)
+        if recover:
+            assert caught.result() == 2
+        else:
+            with pytest.raises(WorkerLostError, match="not run again"):
+                scheduler.join()

@@ -53,7 +53,10 @@ def test_no_text_is_taken_for_mathematics():
 
 def test_a_session_shows_its_workers_without_waiting_for_their_work(tmp_path):
     settings = {"memory_limit": "1GiB", "plugins": [faults.__name__]}
-    with fh.LocalCluster(2, **settings) as cluster, fh.connect(cluster) as session:
+    with (
+        fh.LocalCluster(2, auto_restart=False, **settings) as cluster,
+        fh.connect(cluster) as session,
+    ):
         x = fh.ones(1 << 17, device=W0)
         held = fh.apply_op("gate", x, folder=str(tmp_path))
         try:

@@ -48,7 +48,9 @@ def colour(locator):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_dead_worker_turns_red_within_the_heartbeat_timeout(page, how):
     timeout = 10
-    with fh.LocalCluster(2, dashboard_port=0, heartbeat_timeout=timeout) as cluster:
+    with fh.LocalCluster(
+        2, dashboard_port=0, heartbeat_timeout=timeout, auto_restart=False
+    ) as cluster:
         page.goto(cluster.dashboard_url)
         expect(row(page, WORKER_1)).to_contain_text("0 B of")
         assert colour(row(page, WORKER_1).locator(".pill")) == "green"

@@ -11,6 +11,7 @@ import pytest
 import farhand as fh
 from farhand._remote.recovery import cuts, planner, uploads
 from farhand.errors import CancelledError, OutOfMemoryError, WorkerLostError
+from farhand_core.ops.variables import ASSIGN_ADD
 from tests.faults.rig import SHORT, Gate, full_name, large, meanwhile, within
 from tests.recovery import plugin
 from tests.recovery.support import cut, host_of
@@ -240,8 +241,9 @@ def test_logs_and_copies_stay_small_and_go_with_the_session(pair, session, monke
 
     before, largest = files(), 0
     constant, x = fh.asarray(large(4), device=W0), fh.zeros(1 << 14, dtype="int64", device=W0)
-    log = x.device._link.log
+    log, in_memory = x.device._link.log, [session.stats(task).live_bytes for task in (W0, W1)]
     cut(session)
+    assert [session.stats(task).live_bytes for task in (W0, W1)] == in_memory
     (part,) = [part.id for part in log.copy.parts if part.nbytes == constant.nbytes]
     for step in range(200):
         x += fh.asarray(np.full(1 << 14, step), device=W0)
@@ -352,3 +354,18 @@ def test_an_upload_to_a_survivor_that_is_under_way_arrives_whole(pair, session, 
 
     monkeypatch.setattr(first, "move", move_too_late)
     assert np.array_equal(fh.asarray(large(1), device=W1).numpy(), large(1))
+
+
+def test_a_scheduled_update_that_waits_for_the_lost_worker_is_made_once(pair, session, gate):
+    total = fh.Variable(0.0, device=W1)
+    session.sync()
+    step = gate(fh.ones((), device=W0)).to_device(W1)
+    # As in a scheduled call, its failure would leave no mark on the variable.
+    total.device._execute(ASSIGN_ADD.awaited, [total._cell, step.handle], {}, False)
+    gate.wait_until_reached()
+    (gate.folder / "reached").unlink()
+    pair.workers[0].kill()
+    gate.wait_until_reached()
+    gate.open()
+    session.sync()
+    assert float(total) == 1

@@ -37,7 +37,8 @@ class Cluster(LocalCluster):
         self._is_relayed = relayed
         self._processes: dict[TaskName | str, Process] = {}
         self._wires: dict[TaskName | str, list[Relay]] = {}  # into it, and on to the coordinator
-        super().__init__(workers, **{"auto_restart": False} | options)
+        options.setdefault("auto_restart", False)
+        super().__init__(workers, **options)
 
     def pid(self, task: str | Device) -> int:
         """Returns a daemon's process id."""

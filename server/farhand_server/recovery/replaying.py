@@ -12,7 +12,7 @@ from farhand_core.ops.base.cells import Cell, StatefulOp
 from farhand_core.ops.base.registry import OPS, Effects
 from farhand_core.ops.base.shelf import VARIABLE
 from farhand_core.ops.variables import CREATE
-from farhand_core.transfer.wire import KIN
+from farhand_core.transfer.wire import KIN, topic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Write
 from farhand_server.execution.executor import CANCELLED, Executor, Host
@@ -116,6 +116,8 @@ class ReplayingExecutor(Executor):
         if kind == "cancel":
             self._cancels[command.cancel.request] = False
             self._reconsider()
+        elif kind == "mend" and self._halt:  # what halting has skipped must stay marked
+            self._damage.mend(set(command.mend.topics) - {topic(self._halt.failure)})
         elif kind not in ("fetch", "sync", "profile"):
             super().run_command(command)
         elif not replay.is_quiet:
@@ -341,17 +343,20 @@ class ReplayingExecutor(Executor):
     def _spread_damage(
         self, template: Template, operands: list[Any], failure: pb.Failure, id: int
     ) -> None:
-        targets = [operands[position] for position in template.targets]
+        targets = [operands[position] for position in template.changes]
         own = [x for x in targets if type(x) is Cell and not self.history.key_of(x)]
         if failure.is_final and targets and self._replay.is_old(id):
             self._lose(own, Failed(failure))
             return
         super()._spread_damage(template, operands, failure, id)
-        if own and (outcome := self._journal.recall(id)) and outcome.is_partial:
+        if is_halt(failure):
+            for cell in own:  # which has missed this update, and must not pass for up to date
+                self._damage.block_again(cell, failure)
+        elif own and (outcome := self._journal.recall(id)) and outcome.is_partial:
             self._lose(own, self.beyond_repair(id, _PARTIAL))
         elif own and (record := self.history.records.get(id)) and record.outcome:
             self._is_urgent |= record.outcome.is_partial
-        elif failure.is_final and targets and Cell not in map(type, targets):
+        elif failure.is_final and template.targets and Cell not in map(type, targets):
             self._damage.reported(failure, id)  # nobody may ever read the variable
 
     def _lose(self, cells: list[Cell], failed: Failed) -> None:

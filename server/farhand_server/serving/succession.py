@@ -220,9 +220,7 @@ class Succession:
                     has_tensors = bool(session.executor.values)
                     session.end(worker.lost("was shut down" if home is None else "ended a session"))
                     if has_tensors and not guest:
-                        self._tell(
-                            f"{session} has lost its tensors, as recovery is off", is_loss=True
-                        )
+                        self._report.losses.append(f"{session} has no recovery, and is lost")
                     elif has_tensors:
                         self._tell(f"{session} didn't move in time, and recovers as from a crash")
                 for estate in held:
