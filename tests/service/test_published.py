@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import farhand as fh
 from farhand import errors
+from farhand._cluster.catalogue import _call
 from farhand_core.ops.base.shelf import VARIABLE
 from farhand_protos.v1 import sharing_pb2
 from tests.recovery.support import cut
@@ -95,7 +96,8 @@ def test_a_name_has_one_version_wherever_its_parts_are(shared, session):
 
 def test_a_reader_gets_one_whole_version_while_it_is_replaced(shared, session):
     def publish(number):
-        pair = [fh.full((), number, device=device) for device in session.devices()]
+        devices = session.devices()
+        pair = [fh.full((), number, device=devices[number >> bit & 1]) for bit in range(2)]
         session.publish("pair", pair, overwrite=True)
 
     publish(0)
@@ -154,8 +156,6 @@ def test_mistakes_are_named_and_publish_nothing(shared, session):
 
 
 def test_what_is_only_staged_goes_with_its_session(shared, session):
-    from farhand._cluster.catalogue import _call
-
     with shared.connect() as publisher:
         link = publisher.devices()[0]._link
         staging = sharing_pb2.Staging(session=link.peer.session, name="half", version=VARIABLE + 1)
@@ -171,19 +171,23 @@ def test_a_replay_neither_publishes_again_nor_reads_a_name_anew(rig, is_cut):
     shared = fh.Variable(fh.ones(2, device=W0), shared_name="count")
     session.publish("once", fh.ones(2, device=W0))
     session.publish("changed", fh.full(2, 2.0, device=W0))
-    session.publish("stays", fh.full(2, 3.0, device=W0))
+    session.publish("stays", fh.asarray(VALUES, device=W0))
     session.publish("lost", fh.asarray(VALUES, device=fh.Mesh(session.devices())))
     changed, count = session.open("changed"), session.open("count")
     count.assign_add(1)
-    moved = session.open("stays").to_device(W1) * 2
+    stays = session.open("stays")
+    moved = stays[3, :2].to_device(W1) * 2
     if is_cut:
         cut(session)
     session.sync()
     other.unpublish("once")
     other.publish("changed", fh.zeros(2, device=other.devices()[0]), overwrite=True)
 
+    held = session.stats(W0).live_bytes
     second.kill()
-    assert moved.tolist() == [6, 6] and changed.tolist() == [2, 2]
+    assert moved.tolist() == [6000, 6002] and changed.tolist() == [2, 2]
+    assert_array_equal(stays, VALUES)
+    assert session.stats(W0).live_bytes < held + VALUES.nbytes / 4  # it has no copy of its own
     assert count.assign_add(1).tolist() == shared.tolist() == [3, 3]
     assert session.published() == ["changed", "lost", "stays"]
     with pytest.raises(errors.WorkerLostError, match="lacks 1 of its 2 parts"):

@@ -109,7 +109,8 @@ class Workers:
             )
             for member in self._members
         }
-        answers, errors = {}, {}
+        answers = {}
+        errors: dict[str, str] = {}
         for task, wait in waits.items():
             try:
                 answers[task] = wait()

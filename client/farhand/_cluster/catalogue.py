@@ -89,7 +89,7 @@ class Catalogue:
         if not any(answer.found for answer in answers.values()):
             if _survey(workers, name):
                 raise NotFoundError(f"{name!r} is a shared variable: open it, and call delete()")
-            raise self._absence(workers, name)
+            raise self._absence(workers, name, self._known(workers))
 
     def open(self, name: str) -> Any:
         check_name(name)
@@ -107,7 +107,9 @@ class Catalogue:
         # A version is staged everywhere before it is committed anywhere.
         version = max((x.version for _, x in reports if not x.is_staged), default=None)
         if version is None:
-            raise self._absence(workers, name)
+            known = self._known(workers)
+            error = self._absence(workers, name, known)
+            raise _Changed(error) if name in known else error
         shares = [(link, x) for link, x in reports if x.version == version]
         if version == VARIABLE:
             return _open_variable(name, [(workers[link][x.tiles[0]], x) for link, x in shares])
@@ -140,8 +142,10 @@ class Catalogue:
             if not (link.is_away and link.info.incarnation in at_home)
         }
 
-    def _absence(self, workers: Workers, name: str) -> NotFoundError:
-        known = sorted({x.name for _, x in _survey(workers, "") if not x.is_staged})
+    def _known(self, workers: Workers) -> list[str]:
+        return sorted({x.name for _, x in _survey(workers, "") if not x.is_staged})
+
+    def _absence(self, workers: Workers, name: str, known: list[str]) -> NotFoundError:
         if near := difflib.get_close_matches(name, known, _SUGGESTED):
             hint = f"Did you mean {' or '.join(map(repr, near))}?"
         else:
@@ -208,7 +212,9 @@ def _publish(staging: pb.Staging, described: Described, others: Sequence[Link]) 
     except FarhandError:
         _ask_all(links, "Remove", pb.Removal(name=name, version=version))
         raise
-    _on_each(commit, links)
+    # The old version leaves the other workers only once the new one can be found.
+    _on_each(commit, [link for link in links if link.info.incarnation in keepers])
+    _on_each(commit, [link for link in links if link.info.incarnation not in keepers])
 
 
 def _open_variable(name: str, found: list[tuple[RemoteDevice, pb.NameReport]]) -> Variable:

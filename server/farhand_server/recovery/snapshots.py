@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from farhand_core import dtypes
 from farhand_core.dtypes import Array
 from farhand_core.memory.blocks import owns_memory
+from farhand_core.ops.base.shelf import VARIABLE, shelf
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.hardware.devices import Device
@@ -41,6 +43,11 @@ class Image(NamedTuple):
 
     snapshot: pb.Snapshot
     parts: Mapping[int, Part]
+
+
+_published: weakref.WeakKeyDictionary[Part, tuple[str, int, weakref.ref[Any]]]
+_published = weakref.WeakKeyDictionary()
+"""For a file that has the bytes of published data: its name, its version and the buffer."""
 
 
 class Snapshots:
@@ -77,6 +84,7 @@ class Snapshots:
             else:
                 files[key] = files.get(key) or self._vault.write([data])
                 buffer.part = files[key].id
+        _note_published(files)
         parts = {part.id: part for part in files.values()}
         if small:
             rest = self._vault.write(small)
@@ -102,6 +110,8 @@ class Snapshots:
             array = None
             if value.HasField("array"):
                 buffer = image.snapshot.buffers[place := value.array.buffer]
+                if (original := _still_published(image.parts[buffer.part])) is not None:
+                    owners[place] = original
                 if place not in owners:
                     data = files.get(buffer.part)
                     data = image.parts[buffer.part].read() if data is None else data
@@ -162,6 +172,22 @@ def device_of(array: Any) -> int:
     if isinstance(array, np.ndarray):
         return 0
     return 1 + getattr(getattr(array, "device", None), "id", 0)
+
+
+def _note_published(files: Mapping[int, Part]) -> None:
+    for item in shelf.items() if files else ():
+        for tile in item.thing.tiles.copy().values() if item.version != VARIABLE else ():
+            if part := files.get(id(owner := _owner(tile))):
+                _published[part] = item.name, item.version, weakref.ref(owner)
+
+
+def _still_published(part: Part) -> Any:
+    """Returns the buffer that a file was written from, if it can't have changed, or else `None`.
+
+    So a session that goes back to a cut shares what it had opened, and doesn't double it.
+    """
+    name, version, owner = _published.get(part, ("", 0, bool))
+    return owner() if shelf.find(name, version) else None
 
 
 def _owner(array: Any) -> Any:
