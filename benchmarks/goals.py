@@ -237,7 +237,7 @@ def _scaling(results: Results) -> Iterator[Goal]:
         )
     few, *others = scaling.TRAFFIC_WORKERS
     for name, count in itertools.product(("stencil", "product"), others):
-        growth = math.log2(count) / math.log2(few) if name == "product" else 1
+        growth = math.log2(count) / math.log2(few)
         for key in ("bytes", "messages"):
             ours, first = (figure(f"{workers} {name} {key}") for workers in (count, few))
             work = f"A {name} step on {count} workers: {key} from each"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import farhand as fh
+from benchmarks.peers.system import W0
 from benchmarks.timing import Effort
 
 OPS = 4000
@@ -22,13 +23,16 @@ TRAFFIC_WORKERS = (4, 8, 16, 32)
 
 def measure(effort: Effort) -> dict[str, float]:
     figures = {}
-    # The plain op has a cluster of its own, since idle links make it dearer.
-    with fh.LocalCluster(1, threads=1) as cluster, fh.connect(cluster) as session:
-        figures["plain"] = _add_microseconds(session, session.devices()[0], effort)
-    with fh.LocalCluster(32, threads=1) as cluster, fh.connect(cluster) as session:
-        for count in CPU_WORKERS:
-            mesh = fh.Mesh(session.devices()[:count], min_shard_bytes=0)
-            figures[f"{count} add"] = _add_microseconds(session, mesh, effort)
+    for count in (1, *CPU_WORKERS):  # each on a cluster of its size, since idle links take CPU too
+        with fh.LocalCluster(count, threads=1) as cluster, fh.connect(cluster) as session:
+            device = fh.Mesh(session.devices(), min_shard_bytes=0) if count > 1 else W0
+            figures[f"{count} add" if count > 1 else "plain"] = _add_microseconds(
+                session, device, effort
+            )
+    with (
+        fh.LocalCluster(max(TRAFFIC_WORKERS), threads=1) as cluster,
+        fh.connect(cluster) as session,
+    ):
         for count in TRAFFIC_WORKERS:
             with fh.Mesh(session.devices()[:count], min_shard_bytes=1 << 16):
                 grid, tall = fh.ones((64 * count, ROW)), fh.ones((4096 * count, COLUMNS))

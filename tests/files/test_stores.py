@@ -274,6 +274,13 @@ def test_a_save_to_s3_in_several_parts(s3):
     assert fh.io.load("large.npy", rows=slice(-1, None)).numpy() == [15_999_999]
 
 
+def test_a_mesh_saves_to_s3_and_loads_from_it(s3):
+    with fh.Mesh("/job:worker", min_shard_bytes=0) as mesh:
+        mesh._crew.tile_bytes = 400
+        fh.io.save("tiles.safetensors", {"x": fh.arange(200)})
+        assert fh.io.load("tiles.safetensors")["x"].tolist() == list(range(200))
+
+
 def test_the_parts_of_an_upload_are_of_one_size(s3, monkeypatch):
     """Cloudflare R2 refuses any others."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.server.url)
