@@ -78,7 +78,8 @@ def ask_all(
     """Like `ask`, on several devices at once. It raises only once all have ended."""
     first, *others = [functools.partial(ask, op, d, *operands, **attrs) for d, operands in asked]
     answers, errors = [], []
-    for wait in [first, *map(background.start, others)]:
+    waits: list[Callable[[], bytes]] = [first, *(background.start(each) for each in others)]
+    for wait in waits:
         try:
             answers.append(wait())
         except FarhandError as error:

@@ -85,7 +85,7 @@ class _InPlace(Draft):
         assert self._kind.outline
         with self._root.finish(self._path, self._token) as file:
             file.seek(len(self._kind.outline(specs, None)[0]))
-            data = map(memoryview, iter(functools.partial(file.read, 1 << 20), b""))
+            data = (memoryview(x) for x in iter(functools.partial(file.read, 1 << 20), b""))
             header, _ = self._kind.outline(specs, data)
             file.seek(0)
             file.write(header)
