@@ -6,10 +6,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-import farhand
 from farhand._cli import daemons, drain, forget, health, keys, run, sessions, status, up
 from farhand_core.daemon.console import report
 from farhand_core.errors import FarhandError
+from farhand_core.net import versions
 
 app = typer.Typer(
     add_completion=False,
@@ -33,7 +33,7 @@ app.command()(keys.view_key)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"farhand {farhand.__version__}")
+        print(f"farhand {versions.OWN.release}")
         raise typer.Exit
 
 
