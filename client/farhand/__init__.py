@@ -191,6 +191,7 @@ from farhand._devices.custom import (
     unregister_custom_device,
 )
 from farhand._devices.parallel import ParallelDevice
+from farhand._libraries import hooks as _hooks
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.scope import device, find_device, set_default_device
 from farhand._runtime.status import deferred_errors
@@ -228,6 +229,7 @@ __array_api_version__ = "2025.12"
 newaxis = None
 
 _late.xp = _sys.modules[__name__]
+_hooks.install()
 
 if _typing.TYPE_CHECKING:
     from farhand import graphs, io, testing

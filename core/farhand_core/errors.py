@@ -23,6 +23,10 @@ class FarhandError(Exception):
         return Exception.__str__(self)
 
 
+class FetchWarning(UserWarning):
+    """A function has brought large tensors to the client, which the program didn't ask for."""
+
+
 class GatherWarning(UserWarning):
     """An op on a mesh has put the whole of a large tensor on one worker."""
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand.numpy import _client
 from tests.support import W0
 
 SCRIPTS = sorted((Path(__file__).parent / "scripts").glob("*.py"))
@@ -20,24 +19,16 @@ def run(script, module):
 
 
 @pytest.fixture(params=["worker", "mesh"])
-def place(request, session):
+def place(request, session, monkeypatch):
     """A `with` block in which the script is to run."""
+    monkeypatch.setattr(session, "fetch_policy", "explicit")
     if request.param == "worker":
         return fh.device(W0)
     return fh.Mesh(session.devices()[:2], min_shard_bytes=256)
 
 
-@pytest.fixture
-def no_downloads(monkeypatch):
-    def refuse(*_, **__):
-        raise AssertionError("an array came to the client")
-
-    monkeypatch.setattr(fh.Tensor, "__array__", refuse)
-    monkeypatch.setattr(_client, "fetch", refuse)
-
-
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_a_script_gives_numpys_results(script, place, no_downloads):
+def test_a_script_gives_numpys_results(script, place):
     theirs = run(script, "numpy")
     with place:
         ours = run(script, "farhand.numpy")

@@ -56,18 +56,18 @@ def stack_level() -> int:
     """Returns the `stacklevel` with which the caller's warning points at the user's line."""
     frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame is not None and _is_own(frame.f_code):
+    while frame is not None and is_own(frame.f_code):
         frame, level = frame.f_back, level + 1
     return level
 
 
-def _is_own(code: CodeType) -> bool:
+def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDERS) or code.co_filename == threading.__file__
 
 
 def _learn(code: CodeType) -> None:
     number = next(_numbers)
     _codes[number] = code
-    _bases[id(code)] = 0 if _is_own(code) else number << _OFFSET_BITS
+    _bases[id(code)] = 0 if is_own(code) else number << _OFFSET_BITS
     if (oldest := _codes.pop(number - _MAX_CODES, None)) is not None:
         _bases.pop(id(oldest), None)

@@ -41,6 +41,7 @@ def connect(
     heartbeat_timeout: float | None = None,
     task: str | None = None,
     copy_policy: CopyPolicy = "silent",
+    fetch_policy: CopyPolicy = "warn",
     synchronous: bool | None = None,
     recover: bool | None = None,
 ) -> Session:
@@ -64,6 +65,7 @@ def connect(
         task: A name under which this process joins the cluster, for barriers and the like.
             With no `target`, `FARHAND_RANK=n`, or rank n of an `srun`, is "/job:client/task:n".
         copy_policy: See `Session.copy_policy`.
+        fetch_policy: See `Session.fetch_policy`.
         synchronous: Whether each op waits and raises at its own line, for debugging.
             By default, whether `FARHAND_SYNCHRONOUS` is 1.
         recover: Whether the tensors of a worker that is lost are rebuilt. Without, no log or copies
@@ -116,6 +118,7 @@ def connect(
             dialer,
             keep_alive_secs=keep_alive_secs,
             copy_policy=copy_policy,
+            fetch_policy=fetch_policy,
             synchronous=synchronous,
             recover=recover,
         )

@@ -91,10 +91,12 @@ class Session:
         *,
         keep_alive_secs: float,
         copy_policy: CopyPolicy,
+        fetch_policy: CopyPolicy,
         synchronous: bool,
         recover: bool,
     ) -> None:
         self.copy_policy = copy_policy
+        self.fetch_policy = fetch_policy
         self._agent = agent
         self._cancellations = 0  # a loop that this process drives watches it
         self._pid = os.getpid()
@@ -122,11 +124,20 @@ class Session:
 
     @copy_policy.setter
     def copy_policy(self, policy: CopyPolicy) -> None:
-        if policy not in get_args(CopyPolicy):
-            raise InvalidArgumentError(
-                f"copy_policy is one of {get_args(CopyPolicy)}, not {policy!r}"
-            )
-        self._copy_policy = policy
+        self._copy_policy = _policy("copy_policy", policy)
+
+    @property
+    def fetch_policy(self) -> CopyPolicy:
+        """What happens when NumPy or a library needs a tensor's values in this process.
+
+        They are fetched ("silent"), with a `FetchWarning` above 16 MiB ("warn"), or refused
+        ("explicit"). `numpy` and `fetch` are always allowed.
+        """
+        return self._fetch_policy
+
+    @fetch_policy.setter
+    def fetch_policy(self, policy: CopyPolicy) -> None:
+        self._fetch_policy = _policy("fetch_policy", policy)
 
     def devices(self) -> list[Device]:
         """Returns the devices of every worker that is up, sorted by task."""
@@ -327,6 +338,12 @@ class Session:
             for thread in backlog.threads.copy():
                 thread.join(max(0.0, deadline - time.monotonic()))
         self._exit_handler.cancel()
+
+
+def _policy(name: str, policy: CopyPolicy) -> CopyPolicy:
+    if policy not in get_args(CopyPolicy):
+        raise InvalidArgumentError(f"{name} is one of {get_args(CopyPolicy)}, not {policy!r}")
+    return policy
 
 
 def _tell_of(error: BaseException | None, ending: Ending) -> None:

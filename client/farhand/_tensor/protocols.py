@@ -16,8 +16,9 @@ import numpy as np
 from farhand._base import late
 from farhand._runtime.local import LocalHandle
 from farhand._runtime.recorder import is_tracked, refuse_conversion
-from farhand._tensor import offsets, printing
+from farhand._tensor import downloads, offsets, printing
 from farhand._tensor.layouts import arranged_like
+from farhand._tensor.namespaces import namespace_for
 from farhand_core.dtypes import Array, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.net.waits import limited
@@ -58,6 +59,7 @@ class Protocols:
 
     def to_numpy(self: Any, *, timeout: float | None = None) -> Array:
         """Does what `numpy` does, under the name by which matplotlib reads a tensor all at once."""
+        downloads.admit_to_numpy(self)
         values: Array = self.numpy(timeout=timeout)
         return values
 
@@ -141,22 +143,28 @@ class Protocols:
         return Public("asarray"), (self.numpy(),)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        """Returns the `farhand` module."""
+        """Returns the `farhand` module, or to xarray, `farhand.numpy`."""
         if api_version is not None and api_version not in API_VERSIONS:
             raise InvalidArgumentError(
                 f"the Array API version is one of {', '.join(API_VERSIONS)}, not {api_version!r}"
             )
-        return late.xp
+        return namespace_for(self, sys._getframe(1))
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a NumPy array can't share a tensor's memory; allow a copy")
         if dtype is None or np.dtype(dtype).kind not in "biu":
             refuse_conversion(self, "a NumPy array")
+        downloads.admit([self], "numpy.asarray")
         values = np.asarray(arranged_like(self, self.numpy()), dtype=dtype)
         # Whoever asked for no copy would expect a write to reach the tensor.
         values.flags.writeable = bool(copy) or values.dtype != self.dtype
         return values
+
+    @property
+    def _typ(self: Any) -> str:
+        """pandas takes a key for a mask only if it is an array of its own, or says that it is."""
+        return "npy_extension" if self.dtype.kind == "b" and self.ndim else "tensor"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return late.xp._call_ufunc(ufunc, method, inputs, options)
@@ -189,6 +197,7 @@ class Protocols:
             raise BufferError("bfloat16 can't be exported; call .astype(farhand.float32) first")
         refuse_conversion(self, "a DLPack array")
         if copy is not False:
+            downloads.admit([self], "from_dlpack")
             values = self.numpy()
             # Before version 1, DLPack had no way to say that an array is read-only.
             values.flags.writeable = bool(copy) or (max_version or (0, 0)) < (1, 0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from farhand._base.trees import leaves, map_leaves
 from farhand._runtime.recorder import require_constants
+from farhand._tensor.downloads import admit
 from farhand._tensor.fetch import fetch
 from farhand._tensor.layouts import arranged_like
 from farhand._tensor.tensor import Tensor
@@ -25,6 +26,8 @@ def in_client(
     """
     given = leaves((args, kwargs))
     tensors = {id(leaf): leaf for leaf in given if isinstance(leaf, Tensor)}
+    if tensors and not (getattr(function, "__module__", "") or "").startswith("numpy.testing"):
+        admit(tensors.values(), _name(function))
     arrays = {key: arranged_like(tensors[key], array) for key, array in fetch(tensors).items()}
     targets = {id(leaf) for leaf in leaves(written)} & tensors.keys()
     for key in tensors.keys() - targets:

@@ -1,0 +1,48 @@
+"""Who is asking: the user's own line, and the installed libraries between it and Farhand."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+from farhand._base.call_sites import is_own
+
+_INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+
+
+class Callers(NamedTuple):
+    """The stack, as far as the user's code, or to the nearest library's if there is none.
+
+    Attributes:
+        level: The `stacklevel` of `line`, for the function that asked.
+        functions: The full names of the libraries' functions on the way, outermost first.
+    """
+
+    line: tuple[str, int]
+    level: int
+    functions: list[str]
+
+
+def callers() -> Callers:
+    frame: FrameType | None = sys._getframe(1)
+    level, nearest = 1, None
+    functions: list[str] = []
+    while frame is not None:
+        if not is_own(code := frame.f_code):
+            line = code.co_filename, frame.f_lineno
+            if not _is_installed(code.co_filename):
+                return Callers(line, level, functions[::-1])
+            functions.append(f"{frame.f_globals.get('__name__')}.{code.co_qualname}")
+            nearest = nearest or Callers(line, level, functions[:])
+        frame, level = frame.f_back, level + 1
+    return nearest or Callers(("", 0), 1, [])
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_installed(path: str) -> bool:
+    is_standard = path.startswith(("<frozen ", sysconfig.get_path("stdlib") + os.sep))
+    return is_standard or any(folder in path for folder in _INSTALLED)
