@@ -30,6 +30,10 @@ def assigned(t):
     t = t.copy()
     t.loc[{"lon": 45.0}] = 0
     t[3] += 1
+    t[{"time": [1, 5], "lon": [2, 7]}] = -1
+    t.loc[
+        {"lat": xr.DataArray([75, 15.0], dims="at"), "lon": xr.DataArray([0, 90.0], dims="at")}
+    ] = 9
     return t
 
 
@@ -56,6 +60,7 @@ t.diff("time")
 t.shift(time=2)
 t.roll(lon=3, roll_coords=True)
 t.differentiate("lat")
+t.differentiate("time", datetime_unit="D")
 u.integrate("lon")
 u.cumulative_integrate("lon")
 t.groupby("time.month").mean()
@@ -92,7 +97,7 @@ t.sel(lat=slice(50, -20))
 t.sel(STATIONS, method="nearest")
 t.sel(time=t.time.dt.month.isin([6, 7]))
 t.isel(time=[5, 90, 2], lon=[1, 0])
-t.isel(time=u.argmax("time"))
+t.drop_vars("time").isel(time=u.argmax("time"))
 t.drop_sel(lon=[0.0, 90.0])
 t.sortby("lat")
 t.reindex(lon=[0.0, 1.0, 45.0])
@@ -158,3 +163,30 @@ def test_an_operation_keeps_its_data_on_the_workers(given, operation):
     expected = eval(operation, globals() | arrays(np.copy))
     xr.testing.assert_allclose(found, expected, rtol=1e-9)
     assert (found.dtype, found.attrs) == (expected.dtype, expected.attrs)
+
+
+def test_gaps_are_filled_without_bottleneck(given):
+    t, table = given()["t"], pd.DataFrame(GAPPY.reshape(96, -1))
+    for found, expected in (
+        (t.ffill("time"), table.ffill()),
+        (t.bfill("time", 1), table.bfill(limit=1)),
+    ):
+        np.testing.assert_array_equal(fetched(found).data.reshape(96, -1), expected)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        't.idxmax("time")',
+        't.isel(time=u.argmax("time"))',
+        't.where(t.mean(["lat", "lon"]) > 15, drop=True)',
+        't.dropna("time", thresh=44)',
+        't.groupby((u.mean(["lat", "lon"]) > 15).rename("warm")).mean()',
+    ],
+)
+def test_labels_that_values_pick_are_fetched_but_not_the_data(session, operation):
+    tensors = arrays(lambda values: fh.asarray(values, device=W0))
+    before = session.stats(W0).bytes_to_clients
+    found = eval(operation, tensors)
+    assert session.stats(W0).bytes_to_clients - before < VALUES.nbytes / 8
+    xr.testing.assert_allclose(found.as_numpy(), eval(operation, arrays(np.copy)))

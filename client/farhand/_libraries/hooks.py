@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import pkgutil
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -41,24 +42,33 @@ def install() -> None:
         importlib.import_module(_ADAPTERS[name])
 
 
-def for_tensors(module: str, name: str, position: int = 0) -> Callable[[_Ours], _Ours]:
+def for_tensors(name: str, position: int = 0) -> Callable[[_Ours], _Ours]:
     """Has `ours(theirs, *arguments)` stand in for a function, where one argument holds a tensor.
 
     Every other call is the library's alone. So are all, in a version without that function.
     """
+    owner_name, _, attribute = name.rpartition(".")
 
     def replace(ours: _Ours) -> _Ours:
-        if (theirs := getattr(sys.modules.get(module), name, None)) is None:
+        try:
+            owner = pkgutil.resolve_name(owner_name)
+            theirs = getattr(owner, attribute)
+        except (AttributeError, ImportError):
             return ours
 
         @functools.wraps(theirs)
         def call(*args: Any, **kwargs: Any) -> Any:
-            x = args[position] if len(args) > position else None
-            if isinstance(x, Tensor) or isinstance(getattr(x, "_data", None), Tensor):
+            if len(args) > position and _holds_a_tensor(args[position]):
                 return ours(theirs, *args, **kwargs)
             return theirs(*args, **kwargs)
 
-        setattr(sys.modules[module], name, call)
+        setattr(owner, attribute, call)
         return ours
 
     return replace
+
+
+def _holds_a_tensor(x: Any) -> bool:
+    if type(x).__module__.startswith("xarray."):  # a variable, or what indexes one
+        x = x._data if hasattr(x, "_data") else getattr(x, "array", None)
+    return isinstance(x, Tensor)

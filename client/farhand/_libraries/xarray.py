@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,17 @@ from farhand._tensor.tensor import Tensor
 _MAX_SPLINE_POINTS = 4096  # since finding a spline's weights takes the square of that
 
 
-@for_tensors("xarray.core.missing", "interpolate_variable")
+def _index_as_numpy(theirs: Any, adapter: Any, *arguments: Any) -> Any:
+    """xarray asks of the Array API only what all its libraries can do. A tensor can do more."""
+    adapter = sys.modules[type(adapter).__module__].NdArrayLikeIndexingAdapter(adapter.array)
+    return getattr(adapter, theirs.__name__)(*arguments)
+
+
+for _method in "_vindex_get", "_vindex_set", "_oindex_set":
+    for_tensors(f"xarray.core.indexing.ArrayApiIndexingAdapter.{_method}")(_index_as_numpy)
+
+
+@for_tensors("xarray.core.missing.interpolate_variable")
 def _interpolate(theirs: Any, var: Any, coordinates: Any, *, method: str, kwargs: Any) -> Any:
     """xarray interpolates stand-ins for the data, which tells what to take and how to weigh it."""
     fill = kwargs.get("fill_value", math.nan)
@@ -75,7 +86,7 @@ def _between(var: Any, places: dict[str, Any], method: str) -> Any:
     return functools.reduce(operator.add, terms)
 
 
-@for_tensors("xarray.core.duck_array_ops", "_push")
+@for_tensors("xarray.core.duck_array_ops._push")
 def _fill_forward(theirs: Any, x: Tensor, n: int | None = None, axis: int = -1) -> Any:
     shape = [-1 if one == axis % x.ndim else 1 for one in range(x.ndim)]
     places = np.arange(x.shape[axis], like=x).reshape(shape)
@@ -85,13 +96,13 @@ def _fill_forward(theirs: Any, x: Tensor, n: int | None = None, axis: int = -1) 
     return np.take_along_axis(x, last, axis)
 
 
-@for_tensors("xarray.core.nputils", "nanfirst")
+@for_tensors("xarray.core.nputils.nanfirst")
 def _first_number(theirs: Any, x: Tensor, axis: Any, keepdims: bool = False) -> Any:
     (axis,) = np.atleast_1d(axis).tolist()
     found = np.take_along_axis(x, np.argmax(x == x, axis, keepdims=True), axis)
     return found if keepdims else found.squeeze(axis)
 
 
-@for_tensors("xarray.core.nputils", "nanlast")
+@for_tensors("xarray.core.nputils.nanlast")
 def _last_number(theirs: Any, x: Tensor, axis: Any, keepdims: bool = False) -> Any:
     return _first_number(theirs, np.flip(x, axis), axis, keepdims)

@@ -17,6 +17,7 @@ from farhand._tensor.arguments import scalar_if_0d, to_axes
 from farhand._tensor.tensor import Tensor, apply
 from farhand.numpy._math import i0
 from farhand.numpy._operands import (
+    as_given,
     axis_in,
     cast,
     check_cast,
@@ -31,7 +32,7 @@ from farhand.numpy._routing import implements, numpys
 from farhand_core.dtypes import float64
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base.calculus import sliced
-from farhand_core.ops.base.promotion import axes_of, is_integral, require_real
+from farhand_core.ops.base.promotion import axes_of, inexact, is_integral, require_real
 from farhand_core.ops.sliding import CORRELATE
 
 _ROW = 1 << 16
@@ -77,6 +78,9 @@ def _slopes(y: Tensor, axis: int, spacing: Any, order: int) -> Tensor:
     def part(values: Any, start: int | None, stop: int | None) -> Any:
         return sliced(values, axis - y.ndim, start, stop) if np.ndim(values) else values
 
+    if np.shape(spacing) == (length,) and isinstance(given := as_given(spacing), np.ndarray):
+        gaps = np.diff(given.astype(inexact(given.dtype)))
+        spacing = gaps[0] if (gaps == gaps[0]).all() else given
     if np.ndim(spacing) == 0:
         steps = spacing
         inner = (part(y, 2, None) - part(y, None, -2)) / (2.0 * steps)
@@ -87,6 +91,9 @@ def _slopes(y: Tensor, axis: int, spacing: Any, order: int) -> Tensor:
         chords = (part(y, 1, None) - part(y, None, -1)) / steps
         before, after = part(steps, None, -1), part(steps, 1, None)
         inner = (part(chords, None, -1) * after + part(chords, 1, None) * before) / (before + after)
+        if isinstance(spacing, Tensor):  # even steps leave out the middle sample, even a NaN
+            across = (part(y, 2, None) - part(y, None, -2)) / (before + after)
+            inner = where((steps == steps[0]).all() & (inner != inner), across, inner)
     first = (part(y, 1, 2) - part(y, 0, 1)) / part(steps, 0, 1)
     last = (part(y, -1, None) - part(y, -2, -1)) / part(steps, -1, None)
     if order != 1:  # a chord's slope is the mean of the parabola's at its ends
