@@ -69,6 +69,7 @@ def test_reads_time_out_and_can_be_made_again(session, gate, size):
         lambda: x.tolist(timeout=0.02),
         lambda: x[x > 0].numpy(timeout=0.02),
         lambda: x.to_device(fh.Mesh([W0])).numpy(timeout=0.02),
+        lambda: x.handle.wait(timeout=0.02),
         lambda: fh.fetch([x], timeout=0.02),
         lambda: session.stats(W0, timeout=0.02),
         lambda: asyncio.run(fh.fetch_async(x, timeout=0.02)),

@@ -65,7 +65,7 @@ class _Components(CustomHandle):
     def summarize(self) -> str:
         return "{" + ",\n ".join(f"{tensor.device}: {tensor}" for tensor in self._tensors()) + "}"
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         for handle in self._handles:
             handle.wait()
 

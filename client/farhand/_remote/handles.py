@@ -63,7 +63,7 @@ class RemoteHandle(TensorHandle):
             device._code.extend((COMMAND, -new.id, self.id))
         return new
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         self.device._describe([self])
 
 

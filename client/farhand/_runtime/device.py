@@ -13,6 +13,7 @@ from farhand._base.call_sites import stack_level
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
+from farhand_core.net.waits import limited
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.slices import ASSIGN_SLICE, SLICE, UPDATE_SLICE
 from farhand_core.ops.views import GETITEM, Path
@@ -79,8 +80,13 @@ class TensorHandle:
         """Returns each copy of each tile, in C order. Only a sharded value has several."""
         return [(tuple([(0, size) for size in self.shape]), self)]
 
-    def wait(self) -> None:
+    def wait(self, *, timeout: float | None = None) -> None:
         """Waits until the value is computed, without fetching it. Raises if computing it failed."""
+        with limited(timeout, "waiting for a tensor"):
+            self._wait()
+
+    def _wait(self) -> None:
+        """Has nothing to do on a device whose ops are over when they return."""
 
     def summarize(self) -> str | None:
         """Returns what `repr` shows in place of the values, if anything."""

@@ -84,7 +84,7 @@ class MeshHandle(TensorHandle):
         tiles = enumerate(self.layout.tiles)
         return [(box, self.tile(number, w)) for number, (box, owners) in tiles for w in owners]
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         held: dict[int, list[RemoteHandle]] = {}
         for number, owners in enumerate(self.layout.owners):
             for worker in owners:

@@ -451,7 +451,7 @@ class Executor:
     def _open(self, command: pb.Open) -> Any:
         source = of_variables() if command.version == VARIABLE else shelf
         value, spec = source.open(command.name, command.version, command.tile), command.tensor
-        if (value.dtype.name, list(value.shape)) != (spec.dtype, spec.shape):
+        if (value.dtype.name, list(value.shape)) != (spec.dtype, spec.shape[:]):
             raise NotFoundError(f"{command.name!r} has been replaced by one of another shape")
         return value
 

@@ -178,7 +178,7 @@ class Cell:
 
     def delete(self) -> None:
         shelf = of_variables()
-        with shelf.lock, self.lock:
+        with self.lock:
             if self._array is None:
                 raise NotFoundError(f"{self} has been deleted already")
             if self.shared_name is not None:
