@@ -177,6 +177,7 @@ from farhand._autodiff.checks import check_gradients
 from farhand._autodiff.custom import custom_gradient, stop_gradient
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.functional import grad, jvp, value_and_grad, vjp
+from farhand._autodiff.remat import remat
 from farhand._autodiff.tape import GradientTape
 from farhand._base import late as _late
 from farhand._base.hints import missing_attribute as _missing_attribute
@@ -475,6 +476,7 @@ __all__ = [
     "register_op",
     "register_optimizer",
     "remainder",
+    "remat",
     "repeat",
     "reshape",
     "result_type",

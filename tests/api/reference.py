@@ -41,7 +41,7 @@ SECTIONS = [
     (
         "Derivatives",
         "autodiff",
-        "grad value_and_grad vjp jvp stop_gradient custom_gradient check_gradients "
+        "grad value_and_grad vjp jvp remat stop_gradient custom_gradient check_gradients "
         "GradientTape ForwardAccumulator",
     ),
     ("Traced functions", "functions", "function cond while_loop graphs.Function"),

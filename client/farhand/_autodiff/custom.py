@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
-from farhand._autodiff.values import as_tensor, renamed
+from farhand._autodiff.tape import GradientTape
+from farhand._autodiff.values import as_tensor, renamed, set_apart
 from farhand._base.trees import leaves, map_leaves
 from farhand._runtime.device import Device, Operand, TensorHandle
-from farhand._runtime.recorder import Recorder, record_call
+from farhand._runtime.recorder import Recorder, record_call, recorders, running_on
+from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -55,6 +58,10 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         handles = [leaf.handle for leaf in leaves(result)]
         operands = [*filter(None, inputs), *(v._cell for v in survey.variables), *survey.captured]
         record_call(name, operands, handles, call.backward)
+        del returned
+        for tape in recorders():
+            if isinstance(tape, GradientTape):
+                tape._drop_unused(survey.made)
         return result
 
     return with_custom_gradient
@@ -72,6 +79,7 @@ class _Survey(Recorder):
         super().__init__()
         self.variables: dict[Variable, None] = {}
         self.captured: dict[TensorHandle, None] = {}
+        self.made: list[weakref.ref[TensorHandle]] = []
         self._known = weakref.WeakSet(filter(None, inputs))
 
     def _note_variable(self, variable: Variable) -> None:
@@ -91,8 +99,32 @@ class _Survey(Recorder):
             if rule and isinstance(x, TensorHandle) and x not in self._known:
                 self.captured[x] = None
         result = self._pass_on(op, operands, attrs, device, donate)
-        self._known.update(result if type(result) is tuple else [result])
+        results = result if type(result) is tuple else [result]
+        self._known.update(results)
+        self.made += map(weakref.ref, results)
         return result
+
+
+class _Apart(Recorder):
+    """Keeps what a backward function computes from the arguments apart from the forward pass.
+
+    A graph pass would merge the two, and so keep in memory what was meant to be computed again.
+    """
+
+    def __init__(self, arguments: Iterable[weakref.ref[TensorHandle]]) -> None:
+        super().__init__()
+        self._arguments = {x for key in arguments if (x := key()) is not None}
+        self._twin = functools.cache(self._set_apart)
+
+    def _set_apart(self, handle: TensorHandle) -> TensorHandle:
+        with running_on(handle.device, self._below):
+            return set_apart(handle)
+
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        given = [self._twin(x) if x in self._arguments else x for x in operands]
+        return self._pass_on(op, given, attrs, device, False)
 
 
 class _Call:
@@ -108,6 +140,7 @@ class _Call:
         self._name = name
         self._function = function
         self._is_tensor = [handle is not None for handle in inputs]
+        self._arguments = [weakref.ref(x) for x in inputs if x is not None]
         self._variables = list(survey.variables)
         if self._variables and not _takes_variables(function):
             raise InvalidTypeError(
@@ -116,6 +149,12 @@ class _Call:
             )
 
     def backward(
+        self, gradients: Sequence[Tensor], positions: Sequence[int]
+    ) -> list[Tensor | None]:
+        with _Apart(self._arguments) if current_trace() else contextlib.nullcontext():
+            return self._gradients(gradients, positions)
+
+    def _gradients(
         self, gradients: Sequence[Tensor], positions: Sequence[int]
     ) -> list[Tensor | None]:
         if max(positions, default=-1) >= sum(self._is_tensor) + len(self._variables):

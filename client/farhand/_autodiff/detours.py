@@ -7,9 +7,9 @@ the same variables, does no harm.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._runtime.device import Operand, TensorHandle
@@ -46,6 +46,7 @@ class Differentiator(Recorder):
         self._written: dict[ref[TensorHandle], TensorHandle] = {}
         # The handles that other threads have computed from nothing of ours but variables.
         self._theirs: dict[ref[TensorHandle], None] = {}
+        self._due: WeakKeyDictionary[Any, Callable[[Any], None]] | None = None
 
     def _begin(self, scope: Scope) -> None:
         super()._begin(scope)
@@ -54,10 +55,21 @@ class Differentiator(Recorder):
         listeners.append(self)
 
     def _end(self) -> None:
+        self._catch_up()
         super()._end()
         if self in listeners:
             listeners.remove(self)
         self._theirs.clear()
+
+    def _put_off(self, subject: Any, work: Callable[[Any], None]) -> None:
+        if self._due is None:
+            self._due = WeakKeyDictionary()
+        self._due[subject] = work
+
+    def _catch_up(self) -> None:
+        due, self._due = self._due, None
+        for subject, work in list(due.items()) if due and self._recording else ():
+            work(subject)
 
     def _overhear_variable(self, cell: TensorHandle) -> None:
         """Hears that another thread has used a variable."""

@@ -11,20 +11,34 @@ from typing import Any
 from farhand._array.data_types import astype
 from farhand._array.elementwise import add
 from farhand._array.float_errors import as_one
-from farhand._autodiff.rules import MISSING, as_gradient, moved, moved_back, no_rule_error, zeros
+from farhand._autodiff.rules import (
+    MISSING,
+    as_gradient,
+    moved,
+    moved_back,
+    no_rule_error,
+    pullbacks,
+    zeros,
+)
 from farhand._base import late
+from farhand._base.call_sites import as_if_at
 from farhand._runtime import scope
 from farhand._runtime.checking import is_checking
-from farhand._runtime.device import Device
+from farhand._runtime.device import Device, Operand
+from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import UnsupportedError
+from farhand_core.memory.ownership import is_exclusive
 from farhand_core.ops.base.calculus import widened
-from farhand_core.ops.base.registry import Attrs
+from farhand_core.ops.base.registry import OPS, Attrs, OpDef
+from farhand_core.ops.gathers import SCATTER
+from farhand_core.ops.views import ASSIGN, GETITEM, SELECT
 
 _next_number = itertools.count().__next__
+_handle_of = operator.attrgetter("_handle")
 _by_number = operator.attrgetter("number")
 
 
@@ -33,11 +47,14 @@ class Node:
 
     Attributes:
         number: Higher than that of every parent.
+        site: The line that made it. It is unset unless a profile, a trace or `errstate` was on.
         spec: The value's spec, or a tuple of them for an op with several results.
         edges: Each parent, with whatever the subclass needs to work out its gradient.
     """
 
-    __slots__ = ("device", "edges", "name", "number", "spec")
+    __slots__ = ("device", "edges", "name", "number", "site", "spec")
+
+    site: int
 
     def __init__(
         self, name: str, spec: Any, device: Device, edges: Sequence[tuple[Node, Any]] = ()
@@ -73,9 +90,7 @@ class OpNode(Node):
         has_guests: Whether any of those tensors is on another device than the result.
     """
 
-    __slots__ = ("arguments", "attrs", "has_guests", "site")
-
-    site: int  # unset unless `errstate` was on
+    __slots__ = ("arguments", "attrs", "has_guests")
 
     def __init__(
         self,
@@ -116,8 +131,69 @@ class OpNode(Node):
         )
 
 
+class PartOfNode(OpNode):
+    """A slice. Its gradient is added to that of the whole in place, at the cost of its own size."""
+
+    __slots__ = ()
+
+    def pull(self, g: Any, walk: BackwardPass) -> None:
+        ((whole, _),) = self.edges
+        if not walk.can_add_part(whole, g):
+            return super().pull(g, walk)
+        positions = [_operand(x) for x in self.arguments[2:]]
+        total = walk.take_sum(whole)
+        part = add(Tensor(dispatch(OPS[self.name], [total.handle, *positions], self.attrs)), g)
+        attrs = {**self.attrs, "copy": False} if "copy" in self.attrs else self.attrs
+        path = ((self.name, tuple(attrs.items()), len(positions)),)
+        walk.pending[whole] = _written(total, ASSIGN, [part.handle, *positions], {"path": path})
+
+
+class WriteNode(OpNode):
+    """An array after a write. Its gradient, with a part zeroed in place, is that from before."""
+
+    __slots__ = ()
+
+    def pull(self, g: Any, walk: BackwardPass) -> None:
+        (before, rule), *others = self.edges
+        if self.has_guests or before not in walk.needed or rule is not self._rule_of_target():
+            return super().pull(g, walk)
+        for value, rule in others:
+            if value in walk.needed:  # a copy, since a view would keep `g` from being overwritten
+                walk.add(value, rule(late.xp, g, *self.arguments, **self.attrs).copy(), self.name)
+        if not self.attrs.get("accumulate"):
+            g = _written(g, OPS[self.name], [0, *map(_operand, self.arguments[3:])], self.attrs)
+        walk.add(before, g, self.name)
+
+    def _rule_of_target(self) -> Any:
+        pullback = pullbacks(OPS[self.name], len(self.arguments) - 1)[0]
+        return pullback and pullback.rule
+
+
+NODE_KINDS: dict[OpDef, type[OpNode]] = {
+    GETITEM: PartOfNode,
+    SELECT: PartOfNode,
+    ASSIGN: WriteNode,
+    SCATTER: WriteNode,
+}
+
+
+def _operand(argument: Any) -> Operand:
+    operand: Operand = argument.handle if isinstance(argument, Tensor) else argument
+    return operand
+
+
+def _written(target: Tensor, op: OpDef, operands: list[Operand], attrs: Attrs) -> Tensor:
+    """Returns `op(target, *operands)`. The caller alone has `target`, and is done with it."""
+    donate = is_exclusive(_handle_of, target)
+    return Tensor(dispatch(op, [target.handle, *operands], attrs, None, donate))
+
+
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
     """A backward function that takes `None`, not zeros, for a result that has no gradient."""
+
+
+class Recomputation(SparingBackward):
+    """The backward function of ops that `remat` has kept from the tape."""
 
 
 class CallNode(Node):
@@ -182,6 +258,18 @@ class BackwardPass:
                 self._widened.add(node)
         self.pending[node] = g
 
+    def can_add_part(self, node: Node, g: Tensor) -> bool:
+        """Tells whether `node` has a dense sum so far, which a part's gradient `g` can join."""
+        total = self.pending.get(node)
+        return type(total) is Tensor and total.device is g.device and not self.is_checked
+
+    def take_sum(self, node: Node) -> Tensor:
+        """Gives up the sum so far of `node`, as a tensor that nobody else has."""
+        total = widened(late.xp, self.pending.pop(node))
+        if total.dtype != node.spec.dtype:
+            self._widened.add(node)
+        return Tensor(total.handle)
+
     def run(self, interpreter: Interpreter | None) -> dict[Node, Tensor]:
         """Returns the gradient of each source that has one, and lets go of each node it passes."""
         found: dict[Node, Tensor] = {}
@@ -213,7 +301,11 @@ class BackwardPass:
                 g = moved_back(g, device)
             if node in sources:
                 found[node] = g
-            if node.edges:
+            if type(node) is WriteNode:
+                g = Tensor(g.handle)  # so that whoever else has the tensor shows as a holder
+            if site := getattr(node, "site", 0):
+                as_if_at(site, node.pull, g, self)
+            elif node.edges:
                 node.pull(g, self)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 from weakref import ref
 
@@ -34,6 +34,7 @@ from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.creation import FULL
+from farhand_core.timeline import timing
 
 Unconnected: TypeAlias = Literal["none", "zero"]
 
@@ -328,12 +329,13 @@ class GradientTape(Differentiator):
             arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else specs
             self._follow_parts(node, result)
         elif (spec := result.spec).dtype in DIFFERENTIABLE:
-            node = graph.OpNode(op.name, spec, result.device, edges, arguments, attrs)
+            kind = graph.NODE_KINDS.get(op, graph.OpNode)
+            node = kind(op.name, spec, result.device, edges, arguments, attrs)
             arguments[0] = Tensor(result) if RESULT in reads else spec
             nodes[ref(result, self._forget)] = node
         else:
             return result
-        if is_checking():
+        if self._below or timing.observer or is_checking():
             node.site = call_site(0)
         for position in reads:
             if position != RESULT and isinstance(operand := operands[position], TensorHandle):
@@ -372,7 +374,28 @@ class GradientTape(Differentiator):
                 name, tuple(part.spec for part in results), results[0].device, edges
             )
             node.backward = backward
+            if self._below or timing.observer:
+                node.site = call_site(0)
             self._follow_parts(node, results)
+
+    def _drop_unused(self, handles: Iterable[ref[TensorHandle]]) -> None:
+        """Forgets those of some ops' results that only their own derivative rules still hold."""
+        found = [(node.number, key) for key in handles if (node := self._nodes.get(key))]
+        node = None
+        needed: set[int] = set()
+        for number, key in sorted(found, key=lambda pair: -pair[0]):
+            node = self._nodes.get(key)
+            if isinstance(node, graph.OpNode) and number not in needed:  # noqa: SIM102
+                if isinstance(node.arguments[0], Tensor):
+                    node.arguments[0] = None
+                    if (result := key()) is None:
+                        continue
+                    node.arguments[0] = Tensor(result)
+                    del result
+            if isinstance(node, graph.PartNode):
+                node = node.edges[0][0]
+            if node is not None:
+                needed.update(parent.number for parent, _ in node.edges)
 
     def _follow_parts(self, whole: graph.Node, parts: Sequence[TensorHandle]) -> None:
         for index, part in enumerate(parts):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from farhand._array.creation import asarray
@@ -11,12 +12,15 @@ from farhand._base.trees import SEQUENCES, leaves, parts_like
 from farhand._runtime import scope
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.registry import OpDef
-from farhand_core.ops.identities import IDENTITY
+from farhand_core.ops.identities import AFTER, IDENTITY
 from farhand_core.specs import TensorSpec
+
+_serials = itertools.count()
 
 
 def followed_handle(tensor: Tensor) -> TensorHandle:
@@ -34,6 +38,15 @@ def renamed(tensor: Tensor, op: OpDef = IDENTITY) -> Tensor:
     result = dispatch(op, [handle], {}, handle.device)
     result._is_snapshot = handle._is_snapshot
     return Tensor(result)
+
+
+def set_apart(handle: TensorHandle) -> TensorHandle:
+    """Like `renamed`, but no graph pass sees through it. So what follows is computed again."""
+    if current_trace() is None:
+        return renamed(Tensor(handle)).handle
+    result: TensorHandle = dispatch(AFTER, [handle, next(_serials)], {}, handle.device)
+    result._is_snapshot = handle._is_snapshot
+    return result
 
 
 def tensor_leaves(caller: str, tree: Any) -> list[Tensor]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
+import sysconfig
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType, FrameType
+from typing import Any
 
 import farhand_coordination
 import farhand_core
@@ -18,9 +22,11 @@ _OWN_FOLDERS = tuple(folder + os.sep for folder in _PACKAGES)
 _OFFSET_BITS = 24
 _MAX_CODES = 65_536
 
-# A site is a code object's base plus an offset into its bytecode. Farhand's own code has base 0.
+# A site is a code object's base plus an offset into its bytecode. Farhand's own code has base 0,
+# and so has a library's, whose real base is in `_library_bases`.
 # Hashing a code object is slow, hence ids; `_codes` keeps those ids from being reused.
 _bases: dict[int, int] = {}
+_library_bases: dict[int, int] = {}
 _codes: dict[int, CodeType] = {}
 _numbers = itertools.count(1)
 
@@ -29,17 +35,35 @@ on_behalf_of = ContextVar("farhand_site", default=0)
 
 
 def call_site(skip: int) -> int:
-    """Returns the nearest site outside Farhand. The first `skip` callers are known to be inside."""
+    """Returns the nearest site of the user's. The first `skip` callers are known to be Farhand."""
     frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
         base = _bases.get(id(frame.f_code))
         if base:
             return base + frame.f_lasti
-        if base is None:
-            _learn(frame.f_code)
-        else:
+        if base is not None:
             frame = frame.f_back
-    return on_behalf_of.get()
+        elif frame.f_code is as_if_at.__code__:  # which is never learnt, so that no op pays for it
+            site: int = frame.f_locals["site"]
+            return site
+        else:
+            _learn(frame.f_code)
+    return on_behalf_of.get() or _library_site()
+
+
+def as_if_at(site: int, work: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns `work(*arguments)`, whose ops are charged to `site` in place of the caller's line."""
+    return work(*arguments)
+
+
+def _library_site() -> int:
+    """Returns the nearest site outside Farhand, for a program that is all installed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if base := _library_bases.get(id(frame.f_code)):
+            return base + frame.f_lasti
+        frame = frame.f_back
+    return 0
 
 
 def describe(site: int) -> str | None:
@@ -65,9 +89,17 @@ def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDERS) or code.co_filename == threading.__file__
 
 
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
+    folders += [x for x in sys.path if os.path.basename(x) in ("site-packages", "dist-packages")]
+    return "<frozen ", *(folder + os.sep for folder in folders)
+
+
 def _learn(code: CodeType) -> None:
     number = next(_numbers)
     _codes[number] = code
     _bases[id(code)] = 0 if is_own(code) else number << _OFFSET_BITS
     if (oldest := _codes.pop(number - _MAX_CODES, None)) is not None:
         _bases.pop(id(oldest), None)
+        _library_bases.pop(id(oldest), None)

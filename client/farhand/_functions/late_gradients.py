@@ -71,7 +71,10 @@ class _Recording:
         self._handles.update((value, handle) for handle, value in tracer.captures.items())
         inner = [node for node in self._values if any(x in needed for x, _ in node.edges)]
         computed = {self._values[node] for node in inner}
-        self._is_whole = computed.isdisjoint(tracer.captures.values())
+        backwards = [getattr(node, "backward", None) for node in needed]
+        self._is_whole = computed.isdisjoint(tracer.captures.values()) and not any(
+            isinstance(backward, taped.Recomputation) for backward in backwards
+        )
         self._reads: dict[Value, Node] = {}
         self._nodes: list[Node] = []
         for node in tracer.nodes:
@@ -83,6 +86,8 @@ class _Recording:
 
     def has_unknown_sizes(self) -> bool:
         nodes = (*self._nodes, *self._reads.values())
+        if any(node.op == ir.GRADIENT for node in nodes):  # which has such sizes within
+            return True
         touched = [value for node in nodes for value in (*node.values, *node.results)]
         return not all(value.spec.known for value in (*touched, *self._values.values()))
 

@@ -73,6 +73,22 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
         """Tells whether the block has a derivative of its own, so that it may fetch `handle`."""
         return False
 
+    def _put_off(self, subject: Any, work: Callable[[Any], None]) -> None:
+        """Hears that `work(subject)` is due before it stops recording, if `subject` still lives."""
+
+    def _catch_up(self) -> None:
+        """Does what was put off."""
+
+    def _call_below(
+        self, operands: Sequence[TensorHandle], results: Sequence[TensorHandle], backward: Backward
+    ) -> tuple[Sequence[TensorHandle], Sequence[TensorHandle], Backward]:
+        """Returns a call as the recorders below this one know it."""
+        return operands, results, backward
+
+    def _vary(self, key: Operand) -> Operand:
+        """Returns what a new random draw has for a key in this block."""
+        return key
+
     def _pass_on(
         self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
     ) -> Any:
@@ -94,9 +110,13 @@ def record_call(
     name: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle], backward: Backward
 ) -> None:
     """Tells all recorders of a call that has a backward function of its own."""
+    calls = []
+    for recorder in recorders():
+        calls.append((recorder, operands, results, backward))
+        operands, results, backward = recorder._call_below(operands, results, backward)
     # Outermost first, so that what an accumulator computes here is seen by those around it.
-    for recorder in reversed(recorders()):
-        recorder._record_call(name, operands, results, backward)
+    for recorder, given, made, rule in reversed(calls):
+        recorder._record_call(name, given, made, rule)
     for listener in current_scope().outside_listeners():
         listener._overhear_call(operands, results)
 
@@ -162,6 +182,8 @@ class recording(Block):
         self._was_on: bool | None = None
 
     def _begin(self, scope: Scope) -> None:
+        if not self._is_on:
+            self._recorder._catch_up()
         self._was_on, self._recorder._recording = self._recorder._recording, self._is_on
 
     def _end(self) -> None:

@@ -33,7 +33,7 @@ class Step:
     """
 
     __slots__ = (
-        *("_fixed_path", "attrs", "before_write", "depth", "device", "is_plain"),
+        *("__weakref__", "_fixed_path", "attrs", "before_write", "depth", "device", "is_plain"),
         *("op", "parent", "positions", "spec"),
     )
 

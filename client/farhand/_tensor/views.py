@@ -8,6 +8,7 @@ A root counts as C-contiguous, however its array happens to be laid out on its d
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ import numpy as np
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import recorders
 from farhand._runtime.scope import current_scope, listeners
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.indexing import locate
@@ -135,7 +137,7 @@ def view_of(root: Root, parent: View | None, op: OpDef, positions: list[Any], at
         if can_defer(whole.device):
             step.spec = _view_spec(op, base.spec, len(positions), tuple(attrs.items()))
             return View(root, step, whole.device)
-    value = dispatch(op, [parent.read() if parent else whole, *positions], attrs)
+    value = _loosened(root, dispatch(op, [parent.read() if parent else whole, *positions], attrs))
     step.spec = value.spec
     view = View(root, step, value.device)
     _remember(root, whole, step, value)
@@ -153,10 +155,30 @@ def _compute(root: Root, step: Step) -> TensorHandle:
     value = whole
     for op, positions, attrs in ops.steps(*step.path()):
         value = dispatch(op, [value, *positions], attrs, step.device)
+    value = _loosened(root, value)
     # A view may outlive a trace that reads it, so it must not keep a traced value.
     if (trace := current_trace()) is None or trace.can_write(whole):
         _remember(root, whole, step, value)
     return value
+
+
+def _loosened(root: Root, part: TensorHandle) -> TensorHandle:
+    """Copies a small part of an array that is being written to, if a tape may keep that part.
+
+    As a view, it would keep all of the old values, and have the next write copy them.
+    """
+    if not hasattr(root, "_write_lock") or current_scope().interpreter is None:
+        return part
+    if not 0 < 4 * part.spec.size <= root._handle.spec.size:
+        return part
+    copy: TensorHandle = dispatch(COPY, [part], {}, part.device)
+    return copy
+
+
+def _refresh(root: Root, step: Step) -> None:
+    if root._view_values.get(step) is None:
+        with contextlib.suppress(FarhandError):  # which a read of the view will raise
+            _compute(root, step)
 
 
 def base_of(root: Root, whole: TensorHandle, step: Step) -> TensorHandle:
@@ -272,8 +294,10 @@ def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> Non
         root._handle = updated(old, op, [old, *operands], attrs, old.device, donate)
         if root._view_values:
             root._view_values.clear()
-        for step in stale:  # a tape sees these reads now, since it may have ended by their next use
-            _compute(root, step)
+        # A tape has to see these views taken afresh, though it may have ended by their next use.
+        for recorder in recorders() if stale else ():
+            for step in stale:
+                recorder._put_off(step, functools.partial(_refresh, root))
 
 
 def _give_up(root: Root) -> bool:
