@@ -3,6 +3,7 @@
 import pytest
 
 from tests.faults.rig import Rig
+from tests.support import wait_until
 
 MIB = 1 << 20
 
@@ -23,9 +24,10 @@ def shared(_shared):
 
 @pytest.fixture
 def session(shared):
-    """The default session. What a test has published goes with it."""
+    """The default session, once it has the workers to itself. What is published goes with it."""
     session = shared.connect()
-    session.devices()
+    for device in session.devices():
+        wait_until(lambda x=device: (s := session.stats(x)).sessions == 1 and not s.live_bytes)
     yield session
     with shared.connect() as last:
         for name in last.published():
