@@ -168,6 +168,12 @@ def test_the_ops_of_the_numpy_namespace_keep_their_meanings(device):
         np.testing.assert_allclose(computed, recorded, rtol=1e-9, strict=True)
 
 
+def test_stored_folds_keep_their_meanings(device):
+    """Two extremes that skip NaN, `fmax.accumulate`, and `maximum.reduceat` at 0 and 2."""
+    found = graphs.load(SAMPLE.with_name("version_2_folds.function"))(np.array([2, 1, np.nan, 3]))
+    np.testing.assert_equal(fh.fetch(list(found)), [3, 1, [2, 2, 2, 3], [2, np.nan]])
+
+
 def test_a_stored_histogram_keeps_its_meaning(device):
     """It counts `x` into two equal bins, and its weights into those between 0, 1 and 4."""
     sample = graphs.load(SAMPLE.with_name("version_2_histogram.function"))

@@ -22,6 +22,16 @@ CASES = {
         (op("fold_groups", ufunc=ufunc, length=2), (real(3, 2), np.array([1, 0, 1])))
         for ufunc in ("add", "maximum")
     ],
+    "fold_runs": [
+        (op("fold_runs", ufunc=ufunc), (real(4, 2), np.array([0, 3])))
+        for ufunc in ("add", "maximum")
+    ],
+    "accumulate": [
+        (op("accumulate", axis=0, ufunc="maximum"), (real(4, 2),)),
+        (lambda x: op("accumulate", axis=-1, ufunc="fmin")(x + WITH_NAN), (real(2, 3),)),
+    ],
+    "nanmax": [(lambda x: op("nanmax", axis=1)(x + WITH_NAN), (real(2, 3),))],
+    "nanmin": [(lambda x: op("nanmin")(x + WITH_NAN), (real(2, 3),))],
     "windows": [
         *both(op("windows", axis=0, size=2, step=2), (5, 2)),
         (op("windows", axis=-1, size=3, step=1), (real(2, 4),)),

@@ -133,7 +133,7 @@ def test_a_check_of_values_holds_in_a_trace(device):
 
 
 @pytest.mark.parametrize("length", [131_073, 196_608, 200_001])
-def test_a_long_signal_is_convolved_in_rows(length):
+def test_a_long_signal_is_convolved_in_stretches(length):
     x, taps = numpy.arange(length) % 11, numpy.array([3, -1, 2, 5])
     assert_same(np.convolve(x, taps), numpy.convolve(x, taps))
 

@@ -12,14 +12,15 @@ from farhand._array import elementwise, searching, statistics
 from farhand._array.creation import ones_like
 from farhand._array.data_types import result_type
 from farhand._array.manipulation import expand_dims
-from farhand._tensor.arguments import scalar_if_0d
+from farhand._tensor.arguments import scalar_if_0d, to_axes
 from farhand._tensor.outputs import dtype_of, stored
-from farhand._tensor.tensor import Tensor
+from farhand._tensor.tensor import Tensor, apply
 from farhand.numpy._operands import cast, checked, require, tensor
 from farhand.numpy._routing import implements, numpys
 from farhand_core.dtypes import as_dtype
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base.promotion import accumulator, inexact, is_integral, real_of
+from farhand_core.ops.folds import NANMAX, NANMIN
 
 
 def _without_nans(a: Any, fill: float | None) -> Tensor:
@@ -63,6 +64,9 @@ def _extreme(
     ) -> Tensor:
         if fill is None or is_integral((a := tensor(a)).dtype):
             return method(tensor(a), axis, out, keepdims, initial, where)
+        if initial is None and where is True and a.dtype.kind == "f":
+            op = NANMAX if fill < 0 else NANMIN
+            return stored(name, apply(op, a, axis=to_axes(axis), keepdims=bool(keepdims)), out)
         start = fill if initial is not None and initial != initial else initial
         found = method(_without_nans(a, fill), axis, None, keepdims, start, where)
         if start is not initial or initial is None:

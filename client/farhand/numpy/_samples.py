@@ -35,9 +35,6 @@ from farhand_core.ops.base.calculus import sliced
 from farhand_core.ops.base.promotion import axes_of, inexact, is_integral, require_real
 from farhand_core.ops.sliding import CORRELATE
 
-_ROW = 1 << 16
-"""A long signal is convolved in rows of at least this length, which shards and threads share."""
-
 
 @numpys
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
@@ -201,16 +198,7 @@ def _slid(x: Tensor, taps: Tensor, mode: Any) -> Tensor:
     reach = len(taps) - 1
     margins = {"valid": (0, 0), "same": (len(taps) // 2, reach // 2), "full": (reach, reach)}
     require(mode in margins, f"the mode is 'valid', 'same' or 'full', not {mode!r}")
-    x, row = x if mode == "valid" else pad(x, margins[mode]), max(_ROW, 16 * reach)
-    return _in_rows(x, taps, row) if len(x) > 2 * row else apply(CORRELATE, x, taps)
-
-
-def _in_rows(x: Tensor, taps: Tensor, row: int) -> Tensor:
-    reach = len(taps) - 1
-    count = (len(x) - row) // row
-    rows, following = (x[at : at + count * row].reshape(count, row) for at in (0, row))
-    sums = apply(CORRELATE, concat([rows, following[:, :reach]], 1), taps)
-    return concat([sums.reshape(-1), apply(CORRELATE, x[count * row :], taps)])
+    return apply(CORRELATE, x if mode == "valid" else pad(x, margins[mode]), taps)
 
 
 def _window(M: Any, shape: Callable[[Tensor], Tensor]) -> Tensor:

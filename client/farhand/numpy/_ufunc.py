@@ -40,6 +40,7 @@ from farhand_core.dtypes import DType, NotNumbersError, as_dtype, bool_
 from farhand_core.errors import InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.base.promotion import axes_of
 from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.folds import ACCUMULATE, ACCUMULATES, FOLD_RUNS
 from farhand_core.ops.ufuncs import FOLD_GROUPS, GROUP_FOLDS
 from farhand_core.specs import SCALAR_SPECS
 
@@ -262,6 +263,8 @@ class ufunc:
         axis, dtype = _one_axis(x, axis), self._total_dtype("accumulate", x, dtype, out)
         if name in _RUNNING:
             return _RUNNING[name](x, axis, dtype, out)
+        if dtype.kind in ACCUMULATES.get(name, ""):
+            return stored(name, apply(ACCUMULATE, cast(x, dtype), axis=axis, ufunc=name), out)
         rows = moveaxis(cast(x, dtype), axis, 0)
         if name == "subtract" and dtype != bool_:
             running = concat([rows[:1], -rows[1:]]).cumsum(0, dtype)
@@ -280,13 +283,17 @@ class ufunc:
         require(starts.ndim == 1, f"{name}: the indices are a vector, not of shape {starts.shape}")
         if not ((starts >= 0) & (starts < len(rows))).all():
             raise OutOfRangeError(f"{name}: an index is out of bounds for the size {len(rows)}")
-        lengths = np.diff(starts, append=len(rows)).clip(1) if len(starts) else starts
         if not len(starts):
-            totals = rows[:0]
-        elif self._is_associative:
+            return stored(name, Tensor(moveaxis(rows[:0], 0, axis).handle), out)
+        rises = bool((starts[1:] > starts[:-1]).all())
+        if rises and self._folds_groups(dtype):
+            totals = apply(FOLD_RUNS, rows[int(starts[0]) :], starts - starts[0], ufunc=name)
+            return stored(name, Tensor(moveaxis(totals, 0, axis).handle), out)
+        lengths = np.diff(starts, append=len(rows)).clip(1)
+        if self._is_associative:
             groups = repeat(counting(len(starts), x), lengths)
             _, shifts, ends = tensors(x, starts - lengths.cumsum() + lengths, lengths.cumsum())
-            if (starts[1:] > starts[:-1]).all():
+            if rises:
                 members = rows[len(rows) - len(groups) :]
             else:
                 members = rows[counting(len(groups), x) + shifts[groups]]

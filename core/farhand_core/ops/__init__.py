@@ -12,6 +12,7 @@ from farhand_core.ops import (  # noqa: F401
     decompositions,
     elementwise,
     files,
+    folds,
     fourier,
     gathers,
     histograms,

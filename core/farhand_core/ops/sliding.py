@@ -9,6 +9,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base import threads
 from farhand_core.ops.base.calculus import conj
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, subscripts
 from farhand_core.ops.base.operands import axis_index, broadcast, check_tensor, common_dtype
@@ -19,6 +20,7 @@ from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.ops.products import multilinear
 from farhand_core.specs import TensorSpec
 
+_STRETCH = 1 << 15
 _SHORT_ROW = 1 << 11
 """Products in a row, below which a call for each row costs more than they do."""
 
@@ -94,6 +96,8 @@ def _correlate(xp: Namespace, x: Array, taps: Array) -> Any:
     def row(index: tuple[int, ...]) -> Any:
         return xp.convolve(xp.asarray(x[index], wide), xp.asarray(taps[index], wide)[::-1], "valid")
 
+    if not rows and threads.is_large(xp, spec) and threads.count() > 1:
+        return _in_stretches(x.astype(wide, copy=False), taps.astype(wide)[::-1], spec)
     if not rows:
         return row(()).astype(spec.dtype, copy=False)
     if spec.shape[-1] * taps.shape[-1] < _SHORT_ROW:
@@ -104,6 +108,17 @@ def _correlate(xp: Namespace, x: Array, taps: Array) -> Any:
     result = xp.empty(spec.shape, spec.dtype)
     for index in np.ndindex(rows):
         result[index] = row(index)
+    return result
+
+
+def _in_stretches(x: Array, weights: Array, spec: TensorSpec) -> Array:
+    """Convolves a long signal on all threads, in stretches that the cache holds."""
+    result = np.empty(spec.shape, spec.dtype)
+
+    def convolve(part: slice) -> None:
+        result[part] = np.convolve(x[part.start : part.stop + len(weights) - 1], weights, "valid")
+
+    threads.share_out(convolve, threads.even_blocks(spec.size, spec.size // _STRETCH))
     return result
 
 

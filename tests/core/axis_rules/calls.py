@@ -94,7 +94,7 @@ def reductions(draw):
     axes = draw.pick(None, draw.axes(x.ndim), draw.axes(x.ndim))
     where = {"axis": draw.pick(axes, draw.axis(x.ndim)), "keepdims": draw.flag()}
     spotted = np.where(x > 1.5, np.nan, x)
-    yield call("sum prod mean max min median var std", draw.pick(x, spotted), **where)
+    yield call("sum prod mean max min nanmax nanmin median var std", draw.pick(x, spotted), **where)
     yield call("sum prod mean max min all any", x > 0, **where)
     for order in (0.0, 1.0, 2.0, 3.0, -2.0, np.inf, -np.inf):
         yield call("vector_norm", x * (x > -1) * draw.pick(1, 1e200), ord=order, **where)
@@ -109,6 +109,7 @@ def reductions(draw):
     groups = draw.pick(np.sort, np.asarray)(draw.integers(3, len(x)))
     for ufunc in "add", "maximum", "minimum":
         yield call("fold_groups", draw.pick(x, values), groups, ufunc=ufunc, length=4)
+        yield call("fold_runs", x, np.arange(0, len(x), 2), ufunc=ufunc)
     yield call("searchsorted", np.arange(5.0), x, *draw.pick([], [np.arange(5)]), side="left")
 
 
@@ -118,6 +119,7 @@ def lanes(draw):
     yield call("softmax log_softmax direction", x, axis=axes)
     yield call("standardize deviation", x, axis=axes, epsilon=1e-5)
     yield call("cumulative_sum cumulative_prod", x, axis=axis, include_initial=draw.flag())
+    yield call("accumulate", x, axis=axis, ufunc=draw.pick("maximum", "fmin"))
     yield call("windows", x, axis=axis, size=x.shape[axis] // 2 + 1, step=1)
     yield call("correlate", x, draw.real(*draw.narrower(x.shape[:-1]), x.shape[-1] // 2 + 1))
     yield call("diff", x, axis=axis, n=draw.pick(0, 1, 2))

@@ -1,4 +1,4 @@
-"""Running sums and products along a split axis. Each tile hands the next one a carry."""
+"""Running sums, products and extremes along a split axis. Each tile hands the next one a carry."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.layouts import Box, with_span
 from farhand._sharding.movement import joined
 from farhand._sharding.planning import algorithm
-from farhand_core.dtypes import DType
+from farhand_core.dtypes import DType, int64
 from farhand_core.ops.base.promotion import accumulator
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.cumulative import CUMULATIVE_PROD, CUMULATIVE_SUM, total_dtype
+from farhand_core.ops.folds import ACCUMULATE, FOLD_RUNS
 
 
 @algorithm(CUMULATIVE_SUM, CUMULATIVE_PROD)
@@ -63,3 +64,34 @@ def running(
             place = with_span(box, axis, start and start + shift, stop + shift)
             parts.append((place, own.astype(dtype)))
     return joined(parts)
+
+
+@algorithm(ACCUMULATE)
+def accumulate(plan: Builder, op: OpDef, x: Sharded, *, axis: int, ufunc: str) -> Any:
+    axis %= x.ndim
+    if not x.spec.size or not is_cut_along(x, [axis]):
+        return NotImplemented
+    carries: dict[Box, list[Piece]] = {}
+    parts = []
+    for (box, _), copies in zip(x.layout.tiles, x.copies, strict=True):
+        line = with_span(box, axis, 0, 0)
+        earlier, carries[line] = carries.get(line), []
+        for rank, (worker, piece) in enumerate(copies.items()):
+            own = plan.run(op, piece, axis=axis, ufunc=ufunc)
+            carry = run_of(own, axis, own.shape[axis] - 1, 1)
+            if earlier:
+                before = plan.move(earlier[rank % len(earlier)], worker)
+                carry, own = plan.run(ufunc, before, carry), plan.run(ufunc, before, own)
+            carries[line].append(carry)
+            parts.append((box, own))
+    return joined(parts)
+
+
+@algorithm(FOLD_RUNS)
+def fold_runs(plan: Builder, op: OpDef, x: Sharded, starts: Sharded, *, ufunc: str) -> Any:
+    """A run may span tiles, so each row is told its group."""
+    if not x.spec.size or not is_cut_along(x, [0]):
+        return NotImplemented
+    rows = plan.apply("arange", 0, x.shape[0], 1, length=x.shape[0], dtype=int64)
+    groups = plan.apply("searchsorted", starts, rows, side="right") - 1
+    return plan.apply("fold_groups", x, groups, ufunc=ufunc, length=starts.shape[0])

@@ -1,0 +1,26 @@
+"""Scans, runs and extremes that skip NaN, on any layout."""
+
+import numpy as np
+import pytest
+
+from tests.sharding.support import any_mesh, anyhow, check
+
+
+@pytest.mark.filterwarnings("error::farhand.errors.GatherWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_folds_give_numpys_values(session, seed):
+    rng = np.random.default_rng(seed)
+    mesh, axis = any_mesh(session, rng), seed % 2
+    values = np.where(rng.random((11, 300)) < 0.3, np.nan, rng.normal(size=(11, 300)))
+    values[:, 4] = values[2] = np.nan
+    x = anyhow(mesh, values, rng)
+    for fold in (
+        lambda y: np.nanmax(y, axis),
+        lambda y: np.nanmin(y, keepdims=True),
+        lambda y: np.fmax.accumulate(y, axis),
+        lambda y: np.minimum.accumulate(y, axis),
+        lambda y: np.logical_xor.accumulate(y > 0, axis),
+        lambda y: np.add.reduceat(y > 0, [1, 2, 7], axis),
+        lambda y: np.maximum.reduceat(y, [0, 3, 4, 10], axis),
+    ):
+        check(fold(x), fold(values))
