@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import farhand as fh
+from farhand._sharding.layouts import Layout
 from tests.sharding.support import any_mesh, anyhow, check
 
 
@@ -24,3 +26,12 @@ def test_folds_give_numpys_values(session, seed):
         lambda y: np.maximum.reduceat(y, [0, 3, 4, 10], axis),
     ):
         check(fold(x), fold(values))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_a_covariance_of_many_tiles_is_cut_along_its_sum(session, mesh, dtype):
+    values = np.random.default_rng(0).integers(9, size=(24, 50, 3)).astype(dtype)
+    x = fh.Tensor(mesh._upload(values, Layout.along(values.shape, 0, range(25), [0, 1, 2] * 8)))
+    axes = (1, 2), (1, 2)
+    check(np.tensordot(x, x, axes), np.tensordot(values, values, axes))
+    check(x[..., 0] @ x[:20, :, 1].T, values[..., 0] @ values[:20, :, 1].T)

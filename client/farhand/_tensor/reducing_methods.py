@@ -103,7 +103,8 @@ class ReducingMethods:
         if where is True:
             mean = late.xp.mean(x, axis, keepdims=keepdims)
         else:
-            mean = _cast(_average(_widened(x), axis, keepdims, where), inexact(x.dtype))
+            total = _widened(x).sum(axis, keepdims=keepdims, where=where)
+            mean = _cast(_divided(total, _count(x, axis, keepdims, where)), inexact(x.dtype))
         return stored("mean", _cast(mean, dtype), out)
 
     def var(
@@ -209,11 +210,14 @@ def _extreme(
     return stored(name, choose(reduce(x, axis, keepdims=keepdims), start), out)
 
 
-def _average(x: Tensor, axis: Axes, keepdims: bool, where: Any, ddof: float = 0) -> Tensor:
-    """Returns the sum of the elements that count, over their number less `ddof`."""
-    count = late.xp.ones_like(x, bool_).sum(axis, keepdims=keepdims, where=where) - ddof
-    divisor = _cast(late.xp.where(count > 0, count, math.nan), real_of(x.dtype))
-    return x.sum(axis, keepdims=keepdims, where=where) / divisor
+def _count(x: Tensor, axis: Axes, keepdims: bool, where: Any) -> Tensor:
+    is_whole = isinstance(where, late.xp.Tensor) and where._spec.shape == x._spec.shape
+    picks = where if is_whole else _picked(late.xp.ones_like(x, bool_), where, False)
+    return late.xp.sum(picks, axis, keepdims=keepdims)
+
+
+def _divided(total: Tensor, count: Tensor) -> Tensor:
+    return total / _cast(late.xp.where(count > 0, count, math.nan), real_of(total.dtype))
 
 
 def _spread(
@@ -235,8 +239,11 @@ def _spread(
         result = measure(x, axis, correction=ddof, keepdims=keepdims)
     else:
         wide = _widened(x)
-        deviations = _picked(wide - _average(wide, axis, True, where), where, False)
-        result = _average(late.xp.square(abs(deviations)), axis, keepdims, where, ddof)
+        total, count = wide.sum(axis, keepdims=True, where=where), _count(x, axis, True, where)
+        deviations = _picked(wide - _divided(total, count), where, False)
+        squares = late.xp.square(abs(deviations) if x.dtype.kind == "c" else deviations)
+        count = count if keepdims else late.xp.sum(count, axis)
+        result = _divided(late.xp.sum(squares, axis, keepdims=keepdims), count - ddof)
         result = late.xp.sqrt(result) if measure is late.xp.std else result
         result = _cast(result, real_of(inexact(x.dtype)))
     return stored(name, _cast(result, dtype), out)

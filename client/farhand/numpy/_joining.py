@@ -51,6 +51,8 @@ _PAD_OPTIONS = {
     "linear_ramp": "end_values",
 }
 
+_FEW_RUNS = 16
+
 
 def _parts(
     name: str, arrays: Any, dtype: Any = None, casting: Any = "same_kind", out: Any = None
@@ -173,6 +175,9 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
         return x[along(axis, kept)]
     check_bounds(gone, axis, size)
     gone = np.unique(gone % max(size, 1))
+    if len(gone) <= _FEW_RUNS:  # copying a few long runs beats looking up each element
+        runs = zip([0, *(gone + 1).tolist()], [*gone.tolist(), size], strict=True)
+        return manipulation.concat([x[along(axis, slice(*run))] for run in runs], axis)
     places = counting(size - len(gone), x)
     return x[along(axis, places + searchsorted(gone - np.arange(len(gone)), places, "right"))]
 

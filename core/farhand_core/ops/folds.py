@@ -42,7 +42,7 @@ def _skipping_nan(name: str, ufunc: str) -> OpDef:
         return chosen / xp.maximum(xp.sum(chosen, axis=extent.axes, keepdims=True), 1)
 
     def merge(xp: Namespace, a: Any, b: Any, share: float) -> Any:
-        return xp.where((a != a) | (b > a if ufunc == "fmax" else b < a), b, a)
+        return xp.where(xp.isnan(a) | (b > a if ufunc == "fmax" else b < a), b, a)
 
     combine = Combine(merge, takes_empty=False)
     return reduction(name, extreme_dtype, choose, combine, **with_slope(slope))

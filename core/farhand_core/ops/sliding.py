@@ -96,7 +96,7 @@ def _correlate(xp: Namespace, x: Array, taps: Array) -> Any:
     def row(index: tuple[int, ...]) -> Any:
         return xp.convolve(xp.asarray(x[index], wide), xp.asarray(taps[index], wide)[::-1], "valid")
 
-    if not rows and threads.is_large(xp, spec) and threads.count() > 1:
+    if not rows and threads.is_large(xp, spec):
         return _in_stretches(x.astype(wide, copy=False), taps.astype(wide)[::-1], spec)
     if not rows:
         return row(()).astype(spec.dtype, copy=False)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from farhand._sharding.algorithms.slabs import in_turn, is_slight, slabs
+from farhand._sharding.algorithms.slabs import in_turn, is_slight, slabs, summed
 from farhand._sharding.builder import Builder, Piece, Sharded
-from farhand._sharding.combining import all_reduce
 from farhand._sharding.layouts import Box, shape_of, volume, whole, with_span, within
-from farhand._sharding.movement import Want, cut, joined, redistributed
+from farhand._sharding.movement import Want, cut, joined
 from farhand._sharding.planning import algorithm
 from farhand_core.ops import convolutions, pooling, sliding
 from farhand_core.ops.base.promotion import accumulator
@@ -134,20 +132,11 @@ def over_images(plan: Builder, op: OpDef, *operands: Sharded, **attrs: Any) -> A
             made.append((box, plan.run(op, *_widened(pieces, spec), **local)))
         else:
             made.append((own, cut(plan.run(op, *pieces, **local), within(own, box))))
-    return _total([piece for _, piece in made], spec) if gives == "filters" else joined(made)
+    return summed([piece for _, piece in made], spec) if gives == "filters" else joined(made)
 
 
 def _widened(pieces: Iterable[Piece], spec: Any) -> list[Piece]:
     return [piece.astype(accumulator(spec.dtype)) for piece in pieces]
-
-
-def _total(terms: Iterable[Piece], spec: Any) -> Sharded:
-    sums: dict[int, Piece] = {}
-    for term in terms:
-        sums[term.worker] = sums[term.worker] + term if term.worker in sums else term
-    totals = all_reduce(list(sums.values()), operator.add)
-    x = joined((whole(spec.shape), total.astype(spec.dtype)) for total in totals)
-    return redistributed(x, x.plan.crew.layout_for(spec))
 
 
 @algorithm(sliding.WINDOWS)
@@ -200,7 +189,7 @@ def correlate(plan: Builder, op: OpDef, x: Sharded, taps: Sharded) -> Any:
     shares = [(start, stop, worker) for start, stop, worker in shares if start < stop]
     if by_terms:
         jobs = in_turn(cell(0, sums, *share) for share in shares)
-        return _total((plan.run(op, *_widened(pair, spec)) for _, pair in jobs), spec)
+        return summed((plan.run(op, *_widened(pair, spec)) for _, pair in jobs), spec)
     spans = [(0, terms)] if is_slight(taps, x.spec) else [*itertools.pairwise(taps.layout.cuts[-1])]
     totals: dict[int, Piece] = {}
     for number, pair in in_turn(cell(a, b, *span, w) for a, b, w in shares for span in spans):

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from farhand._sharding.algorithms.slabs import is_slight
+from farhand._sharding.algorithms.slabs import in_turn, is_slight, summed
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
 from farhand._sharding.divisions import Labelled, Work
-from farhand._sharding.layouts import Box, Layout, corner_of
+from farhand._sharding.layouts import Box, Layout, corner_of, even_edges, whole, with_span
 from farhand._sharding.movement import Want, joined, reshard, take, take_all, waves
 from farhand._sharding.planning import algorithm
 from farhand_core.ops.base.promotion import accumulator
@@ -28,6 +28,13 @@ from farhand_core.ops.views import PERMUTE_DIMS
 
 def _with_twins(*names: str) -> list[OpDef]:
     return [lookup(prefix + name) for name in names for prefix in ("", "chain_")]
+
+
+_PRODUCTS = (
+    *_with_twins("matmul", "vecdot", "tensordot", "einsum"),
+    MATMUL_ADJOINT_LEFT,
+    MATMUL_ADJOINT_RIGHT,
+)
 
 
 @algorithm(*_with_twins("einsum"))
@@ -64,11 +71,38 @@ def _without_repeats(term: str, x: Any) -> tuple[str, Argument]:
     return term, x
 
 
-@algorithm(
-    *_with_twins("matmul", "vecdot", "tensordot", "einsum"),
-    MATMUL_ADJOINT_LEFT,
-    MATMUL_ADJOINT_RIGHT,
-)
+@algorithm(*_PRODUCTS)
+def along_the_sum(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any:
+    """Cuts a small product of long operands, such as a covariance, along what is summed over.
+
+    Their own tiles would each have to meet all of the other's.
+    """
+    if len(operands) != 2 or not all(isinstance(x, Sharded) and x.spec.size for x in operands):
+        return NotImplemented
+    specs, crew = [x.spec for x in operands], plan.crew
+    spec: Any = op.result_specs(specs, attrs)
+    labels: Any = op.axis_labels(specs, attrs)
+    work = Work(plan, operands, [spec], labels)
+    roles = list(zip(operands, work.operands, strict=True))
+    first, second = ({role.axes[axis] for axis in x.layout.cut_axes} for x, role in roles)
+    is_paged = min(len(x.layout.tiles) for x in operands) > 2 * len(crew.workers)
+    if not is_paged or first & second or not work.vanishing or 4 * spec.nbytes > crew.tile_bytes:
+        return NotImplemented
+    count = max(len(x.layout.tiles) for x in operands)
+    shared = [axis for axis in work.vanishing if all(axis in role.axes for _, role in roles)]
+    if (axis := next((one for one in shared if work.shape[one] >= 2 * count), None)) is None:
+        return NotImplemented
+    spans = itertools.pairwise(even_edges(0, work.shape[axis], count))
+    jobs = (
+        [Want(x, role.box(with_span(whole(work.shape), axis, *span)), worker) for x, role in roles]
+        for span, worker in zip(spans, itertools.cycle(crew.workers))
+    )
+    wide = accumulator(spec.dtype)
+    terms = (plan.run(op, a.astype(wide), b.astype(wide), **attrs) for _, (a, b) in in_turn(jobs))
+    return summed(terms, spec)
+
+
+@algorithm(*_PRODUCTS)
 def in_panels(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any:
     if len(operands) != 2 or not all(isinstance(x, Sharded) and x.spec.size for x in operands):
         return NotImplemented

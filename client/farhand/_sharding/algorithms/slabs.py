@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from farhand._sharding.builder import Piece, Sharded
+from farhand._sharding.combining import all_reduce
 from farhand._sharding.crew import MIN_SHARD_BYTES
 from farhand._sharding.layouts import Box, Layout, even_edges, whole, with_span
-from farhand._sharding.movement import Want, sliced, take_all, waves
+from farhand._sharding.movement import Want, joined, redistributed, sliced, take_all, waves
 from farhand_core.ops.views import PERMUTE_DIMS
 from farhand_core.specs import TensorSpec
 
@@ -37,6 +39,16 @@ def tiles_in_turn(x: Sharded, layout: Layout) -> Iterator[tuple[Box, Piece]]:
     """Is `reshard`, for a caller that is done with each tile before its worker gets the next."""
     for number, (piece,) in in_turn([Want(x, box, w)] for box, (w, *_) in layout.tiles):
         yield layout.tiles[number].box, piece
+
+
+def summed(terms: Iterable[Piece], spec: Any) -> Sharded:
+    """Adds up terms of the whole result, on each worker as they come and then among them."""
+    sums: dict[int, Piece] = {}
+    for term in terms:
+        sums[term.worker] = sums[term.worker] + term if term.worker in sums else term
+    totals = all_reduce(list(sums.values()), operator.add)
+    x = joined((whole(spec.shape), total.astype(spec.dtype)) for total in totals)
+    return redistributed(x, x.plan.crew.layout_for(spec))
 
 
 def between(x: Sharded, axis: int, start: int, stop: int) -> Sharded:
