@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -84,13 +85,16 @@ def along_the_sum(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any
     labels: Any = op.axis_labels(specs, attrs)
     work = Work(plan, operands, [spec], labels)
     roles = list(zip(operands, work.operands, strict=True))
-    first, second = ({role.axes[axis] for axis in x.layout.cut_axes} for x, role in roles)
-    is_paged = min(len(x.layout.tiles) for x in operands) > 2 * len(crew.workers)
-    if not is_paged or first & second or not work.vanishing or 4 * spec.nbytes > crew.tile_bytes:
+    shared = {*work.operands[0].axes} & {*work.operands[1].axes}
+    passes = min(
+        math.prod([len(x.layout.cuts[n]) - 1 for n in range(x.ndim) if role.axes[n] not in shared])
+        for x, role in roles
+    )
+    if passes <= 2 * len(crew.workers) or 4 * spec.nbytes > crew.tile_bytes:
         return NotImplemented
     count = max(len(x.layout.tiles) for x in operands)
-    shared = [axis for axis in work.vanishing if all(axis in role.axes for _, role in roles)]
-    if (axis := next((one for one in shared if work.shape[one] >= 2 * count), None)) is None:
+    long = (axis for axis in work.vanishing if axis in shared and work.shape[axis] >= 2 * count)
+    if (axis := next(long, None)) is None:
         return NotImplemented
     spans = itertools.pairwise(even_edges(0, work.shape[axis], count))
     jobs = (
