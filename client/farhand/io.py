@@ -1,9 +1,11 @@
-"""Loading and saving `.npy`, `.npz` and `.safetensors` files on the device that has the tensors.
+"""Loading and saving files on the device that has the tensors.
+
+The formats are `.npy`, `.npz`, `.safetensors`, Zarr, HDF5, NetCDF and Parquet.
 
 On a worker, a path is relative to its `--data-root`, and no data passes through this process.
 On the local device it is any path or URL, as it would be for NumPy.
 """
 
-from farhand._files.tensors import describe, load, save
+from farhand._files.tensors import describe, load, open_dataset, save
 
-__all__ = ["describe", "load", "save"]
+__all__ = ["describe", "load", "open_dataset", "save"]

@@ -165,6 +165,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         budget = parse_budget(size)
         cache = BlockCache(parse_size(config.cache_block_size), budget, config.cache_staleness)
         access.set_root(config.data_root, cache)
+        access.max_chunk_bytes = max(memory_limit // 4, 16 << 20)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     machine.keep_freed_memory()
     threads = config.threads or max(1, machine.core_count() // shares)

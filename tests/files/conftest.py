@@ -27,3 +27,9 @@ def folder(root, monkeypatch):
     folder = root / f"case-{next(_numbers)}"
     folder.mkdir()
     return folder
+
+
+@pytest.fixture(params=["worker", "mesh"])
+def place(request, session):
+    devices = session.devices()
+    return devices[0] if request.param == "worker" else fh.Mesh(devices, min_shard_bytes=0)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import math
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import numpy as np
 
 from farhand._base import background
 from farhand._files.progress import showing
@@ -19,6 +22,7 @@ from farhand._runtime.local import LOCAL
 from farhand._runtime.scope import Scope, entered
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
+from farhand_core.dtypes import Array
 from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
 from farhand_core.files import access
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES
@@ -57,6 +61,11 @@ def as_path(path: str | os.PathLike[str]) -> str:
     if not isinstance(text, str):
         raise InvalidTypeError(f"a path is a string or a Path, not a {type(path).__name__}")
     return text
+
+
+def as_json(value: Any) -> Array:
+    """Returns an operand for what may be too long for an op's attributes."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def start(op: OpDef, device: Device, operands: Sequence[Operand], attrs: Attrs) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import importlib
 import itertools
 import json
 import math
@@ -22,13 +23,15 @@ from farhand._runtime.placement import place_file
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope, resolve
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import (
+    FailedPreconditionError,
     FileError,
     InvalidArgumentError,
     InvalidTypeError,
     OutOfRangeError,
     translate,
 )
-from farhand_core.files.roots import split_query
+from farhand_core.files.formats import LIBRARIES, is_zarr
+from farhand_core.files.roots import split_query, suffix_of
 from farhand_core.ops import files as ops
 from farhand_core.specs import Box, TensorSpec
 
@@ -58,7 +61,7 @@ def load(
     keys: Iterable[str] | None = None,
     rows: slice | None = None,
 ) -> Any:
-    """Returns a tensor for a `.npy` file, and a dict of them for `.npz` and `.safetensors`.
+    """Returns a tensor for a `.npy` file or a Zarr array, and a dict of them for other files.
 
     The `index.json` of a sharded model gives the tensors of all its files. It reads only the bytes
     that it needs, and returns once it has them. On a mesh, each worker reads its own shards.
@@ -94,7 +97,7 @@ def load(
             composites.join(target, (Tensor(own[key]) for own in wholes))._as_array()
             for key in specs
         ]
-    return tensors[0] if ops.holds_one_tensor(path) else dict(zip(specs, tensors, strict=True))
+    return tensors[0] if _is_one(path, specs) else dict(zip(specs, tensors, strict=True))
 
 
 def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> Any:
@@ -105,27 +108,74 @@ def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) 
     path, target = jobs.as_path(path), creation_device(device)
     with jobs.outside_scopes("describe"):
         specs, others, _ = _listing(path, None, [(composites.leaves(target)[0]._hosts()[0], [])])
+    if "" in others and is_zarr(path):
+        raise InvalidTypeError(_left_out(path, others))
     if others:
         message = f"describe leaves out what is no tensor in {_left_out(path, others)}"
         warnings.warn(message, stacklevel=stack_level())
-    return next(iter(specs.values())) if ops.holds_one_tensor(path) else specs
+    return next(iter(specs.values())) if _is_one(path, specs) else specs
 
 
-def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | None = None) -> None:
-    """Writes a tensor to a `.npy` file, or a dict of them to `.npz` or `.safetensors`.
+def open_dataset(
+    path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    device: DeviceLike | None = None,
+    group: str = "",
+    concat_dim: str | None = None,
+    drop_variables: str | Iterable[str] = (),
+    **decoding: Any,
+) -> Any:
+    """Returns an xarray `Dataset` of tensors, from NetCDF, Zarr or HDF5.
+
+    A variable is read when it is first used, and if it is sliced before that, only the slice is.
+    Coordinates, times and strings are NumPy arrays in this process.
+
+    Args:
+        path: A file, a pattern such as `"era5/*.nc"`, or a list of those. Several files are joined
+            in the order of their coordinates.
+        concat_dim: The axis along which to join the files instead, in the order of `path`.
+        decoding: Options of `xarray.decode_cf`, such as `decode_times` and `mask_and_scale`.
+    """
+    is_list = isinstance(path, Iterable) and not isinstance(path, str | bytes)
+    listed: Any = path if is_list else [path]
+    if not (paths := list(map(jobs.as_path, listed))):
+        raise InvalidArgumentError("open_dataset: the list of paths is empty")
+    dropped = (drop_variables,) if isinstance(drop_variables, str) else tuple(drop_variables or ())
+    group, target = _checked_key(group or "").strip("/"), creation_device(device)
+    return _datasets().opened(paths, target, group, dropped, concat_dim, decoding)
+
+
+def save(
+    path: str | os.PathLike[str],
+    tensors: Any,
+    *,
+    device: DeviceLike | None = None,
+    zarr_format: int = 3,
+) -> None:
+    """Writes a tensor to `.npy` or `.zarr`, or a dict of them to any format but `.npy`.
 
     It returns once the file is there. The file appears whole or not at all, in place of any other.
 
     Args:
-        tensors: Tensors, variables or arrays.
+        tensors: Tensors, variables or arrays. For NetCDF and Zarr, also an xarray `Dataset` or
+            `DataArray`, with its coordinates and attributes.
         device: Which device writes the file. By default that is the `device` scope, or else where
             the tensors are. Those that are elsewhere are copied there. The workers of a
             mesh each write their own shards, so they need the same storage.
+        zarr_format: The version of Zarr to write, 2 or 3.
     """
     path = jobs.as_path(path)
-    if isinstance(tensors, Mapping) == ops.holds_one_tensor(path):
+    notes: dict[str, Any] = {}
+    if zarr_format not in (2, 3):
+        raise InvalidArgumentError(f"save: zarr_format is 2 or 3, not {zarr_format!r}")
+    is_labelled = type(tensors).__module__.startswith("xarray.")
+    if is_labelled and (is_zarr(path) or LIBRARIES.get(suffix_of(path)) == "netcdf"):
+        tensors, notes = _datasets().encoded(tensors)
+    if is_zarr(path):
+        notes["zarr_format"] = zarr_format
+    elif isinstance(tensors, Mapping) == ops.holds_one_tensor(path):
         raise InvalidTypeError(
-            f"save: a .npy file takes one tensor, and .npz and .safetensors take a dict of them, "
+            f"save: a .npy file takes one tensor, and the other formats take a dict of them, "
             f"so {path!r} can't take a {type(tensors).__name__}"
         )
     named = tensors if isinstance(tensors, Mapping) else {"": tensors}
@@ -136,12 +186,23 @@ def save(path: str | os.PathLike[str], tensors: Any, *, device: DeviceLike | Non
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
         handles = [asarray(value, device=writer).handle for value in named.values()]
         label, first = f"Saving {_shown(path)}", writer._hosts()[0]
-        if first is not writer and handles:
-            joint.save(label, path, dict(zip(keys, handles, strict=True)))
+        if notes or (first is not writer and handles):
+            joint.save(label, path, dict(zip(keys, handles, strict=True)), first, notes)
             return
         attrs = {"path": path, "keys": keys, "checksums": False}
         nbytes = sum(handle.spec.nbytes for handle in handles)
         jobs.run(label, [jobs.Job(ops.SAVE, first, handles, attrs, nbytes)])
+
+
+def _datasets() -> Any:
+    try:
+        return importlib.import_module("farhand._files.datasets")
+    except ImportError as error:
+        raise FailedPreconditionError(f"datasets need xarray: install it ({error})") from None
+
+
+def _is_one(path: str, specs: Mapping[str, TensorSpec]) -> bool:
+    return ops.holds_one_tensor(path) or (is_zarr(path) and "" in specs)
 
 
 def _as_keys(path: str, keys: Iterable[str] | None) -> tuple[str, ...] | None:

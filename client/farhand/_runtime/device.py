@@ -312,6 +312,10 @@ class Device(abc.ABC):
         """Returns a value from here in tiles that each lie in long runs of its C order."""
         return handle
 
+    def _in_chunks(self, handle: TensorHandle, chunk: Sequence[int]) -> TensorHandle:
+        """Returns a value from here in tiles that are each made of whole chunks of a shape."""
+        return handle
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str) and other.startswith("/"):
             name = DeviceName.parse(other)

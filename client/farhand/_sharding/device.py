@@ -18,7 +18,7 @@ from farhand._sharding import algorithms, transfers  # noqa: F401
 from farhand._sharding.builder import Builder, Sharded
 from farhand._sharding.crew import Crew
 from farhand._sharding.handles import Forms, MeshHandle
-from farhand._sharding.layouts import Box, Layout, whole
+from farhand._sharding.layouts import Box, Layout, cuts_at, whole
 from farhand._sharding.movement import joined, redistributed, reshard, scattered, take
 from farhand._sharding.planning import planned
 from farhand._sharding.programs import Program
@@ -205,6 +205,18 @@ class MeshDevice(Device):
         layout = self._crew.split(handle.spec, self._crew.long_axis(handle.spec, range(axis + 1)))
         bands: MeshHandle = self._run(lambda plan: reshard(plan.tensor(handle), layout))
         return bands
+
+    def _in_chunks(self, handle: Any, chunk: Sequence[int]) -> TensorHandle:
+        old = handle.layout
+        if not old.cut_axes:
+            return handle  # type: ignore[no-any-return]
+        cuts = [
+            cuts_at([min(round(edge / step) * step, size) for edge in edges], size)
+            for edges, step, size in zip(old.cuts, chunk, handle.shape, strict=True)
+        ]
+        layout = Layout.of(cuts, lambda box: old.owners_at([sum(ends) // 2 for ends in box])[:1])
+        moved: MeshHandle = self._run(lambda plan: reshard(plan.tensor(handle), layout))
+        return moved
 
     def _on_cpu(self, handle: Any) -> RemoteHandle:
         """Returns a value of this session's where workers can exchange it."""

@@ -28,6 +28,9 @@ cache = BlockCache()
 progress: dict[int, int] = {}
 """The bytes that each running load or save has moved, by the ticket that its client chose."""
 
+max_chunk_bytes = 2 << 30
+"""The most that a file may have this process decode at once. A worker sets it by its limit."""
+
 _root: Root | None = None
 _is_own = contextvars.ContextVar("farhand_own_files", default=False)
 
@@ -41,6 +44,10 @@ def set_root(location: str, blocks: BlockCache) -> None:
         raise InvalidArgumentError(f"--cache-staleness is 0 or more, not {blocks.max_staleness}")
     cache = blocks
     _root = _store(location, is_confined=True) if _is_url(location) else _folder(location)
+
+
+def is_own() -> bool:
+    return _is_own.get()
 
 
 def bytes_read() -> int:

@@ -6,6 +6,7 @@ The bytes go to a draft beside the file, which takes the file's name once they a
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import secrets
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 _ACL = "system.posix_acl_access"
+_RENAME_EXCHANGE = 2
 
 
 @contextlib.contextmanager
@@ -75,6 +77,27 @@ def open_draft(folder: int, name: str, token: str, *, is_new: bool) -> BinaryIO:
     mode = 0o600 if _status(folder, name) else 0o666
     flags = os.O_WRONLY | (os.O_CREAT | os.O_EXCL if is_new else 0)
     return open(_open(draft_name(name, token), flags, mode, folder), "wb")
+
+
+def exchange(origin: int, draft: str, folder: int, name: str) -> None:
+    """Renames a draft folder. One that is in its way leaves it its mode, and takes its name."""
+    places = {"src_dir_fd": origin, "dst_dir_fd": folder}
+    if not os.access(name, os.F_OK, dir_fd=folder):
+        os.rename(draft, name, **places)
+        return
+    with contextlib.suppress(OSError):
+        os.chmod(draft, stat.S_IMODE(os.stat(name, dir_fd=folder).st_mode), dir_fd=origin)
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap and not swap(origin, os.fsencode(draft), folder, os.fsencode(name), _RENAME_EXCHANGE):
+        return
+    # Where no one call does it, as on NFS, the name leads nowhere for a moment.
+    os.rename(name, aside := f"{draft}.old", src_dir_fd=folder, dst_dir_fd=origin)
+    try:
+        os.rename(draft, name, **places)
+    except OSError:
+        os.rename(aside, name, **places)
+        raise
+    os.rename(aside, draft, src_dir_fd=origin, dst_dir_fd=origin)
 
 
 def sync(descriptor: int) -> None:

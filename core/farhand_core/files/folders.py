@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -12,7 +13,14 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
-from farhand_core.files.drafts import draft_name, open_draft, readable, sync_folder, whole_file_in
+from farhand_core.files.drafts import (
+    draft_name,
+    exchange,
+    open_draft,
+    readable,
+    sync_folder,
+    whole_file_in,
+)
 from farhand_core.files.roots import Root, Source, changed, outside
 
 # With O_PATH, passing through a folder needs no right to list it.
@@ -64,6 +72,17 @@ class Folder(Root):
     def discard(self, path: str, token: str) -> None:
         with self._beside(path) as (folder, name):
             os.unlink(draft_name(name, token), dir_fd=folder)
+
+    def exchange(self, draft: str, path: str) -> None:
+        with self._beside(path) as (folder, name), self._beside(draft) as (origin, own):
+            exchange(origin, own, folder, name)
+            sync_folder(folder)
+            shutil.rmtree(own, ignore_errors=True, dir_fd=origin)
+
+    def remove_folder(self, path: str) -> None:
+        parent, name = os.path.split(path)
+        with self._entered(self._resolve(parent)) as folder:
+            shutil.rmtree(name, dir_fd=folder)
 
     def names(self, folder: str) -> list[str]:
         with self._entered(self._resolve(folder)) as entered, readable(entered) as descriptor:

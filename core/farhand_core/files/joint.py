@@ -10,29 +10,36 @@ import abc
 import contextlib
 import functools
 import hashlib
+import json
 import math
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from farhand_core.dtypes import Array
-from farhand_core.errors import MissingFileError
+from farhand_core.errors import AlreadyExistsError, MissingFileError, UnsupportedError
 from farhand_core.files import access
 from farhand_core.files.drafts import draft_name, sync
-from farhand_core.files.formats import Format, format_of
+from farhand_core.files.formats import Format, format_of, is_zarr, library_of
 from farhand_core.files.layouts import Advance, Contents, Layout, bands, pieces
 from farhand_core.files.roots import Root
+from farhand_core.files.skeletons import Notes
 from farhand_core.specs import Box, TensorSpec
 
 
 class Draft(abc.ABC):
-    def __init__(self, root: Root, path: str, token: int, kind: Format) -> None:
+    def __init__(self, root: Root, path: str, token: int, notes: Notes) -> None:
         self._root = root
         self._path = path
-        self._kind = kind
+        self._notes = notes
         self._name = draft_name(posixpath.basename(path), f"{token:016x}")
         self._token = f"{token:016x}"
+
+    @functools.cached_property
+    def _kind(self) -> Format:
+        return format_of(self._path, self._notes)
 
     @abc.abstractmethod
     def begin(self, specs: Mapping[str, TensorSpec]) -> dict[str, int]:
@@ -52,16 +59,28 @@ class Draft(abc.ABC):
 
 
 @contextlib.contextmanager
-def drafting(path: str, token: int) -> Iterator[Draft]:
+def drafting(path: str, token: int, notes: Notes | None = None) -> Iterator[Draft]:
+    """Only `begin` and `publish` need the notes."""
     with access.located(path) as (root, place):
-        kind = format_of(path)
-        yield (_InPlace if kind.outline and root.has_drafts else _Staged)(root, place, token, kind)
+        kind: type[Draft] = _Chunked
+        if not is_zarr(path):
+            _, outline, skeleton = format_of(path)
+            kind = _InPlace if (outline or skeleton) and root.has_drafts else _Staged
+        yield kind(root, place, token, notes or {})
 
 
 class _InPlace(Draft):
     """Each box goes straight to where it will stay."""
 
     def begin(self, specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+        if self._kind.skeleton:
+            skeleton = self._kind.skeleton(specs)
+            with self._root.draft(self._path, self._token, is_new=True) as file:
+                file.truncate(skeleton.size)
+                for offset, data in skeleton.gaps.items():
+                    file.seek(offset)
+                    file.write(data)
+            return skeleton.offsets
         assert self._kind.outline
         header, offsets = self._kind.outline(specs, None)
         with self._root.draft(self._path, self._token, is_new=True) as file:
@@ -82,8 +101,9 @@ class _InPlace(Draft):
             sync(file.fileno())
 
     def publish(self, specs: Mapping[str, TensorSpec], boxes: Mapping[str, Sequence[Box]]) -> None:
-        assert self._kind.outline
         with self._root.finish(self._path, self._token) as file:
+            if not self._kind.outline:
+                return
             file.seek(len(self._kind.outline(specs, None)[0]))
             data = (memoryview(x) for x in iter(functools.partial(file.read, 1 << 20), b""))
             header, _ = self._kind.outline(specs, data)
@@ -145,6 +165,67 @@ class _Staged(Draft):
 
     def _beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self._path), name)
+
+
+class _Chunked(Draft):
+    """A Zarr store. Each box is whole chunks, and the metadata comes last.
+
+    In a folder it has a hidden name until then. An object store can't rename, so there it is
+    written in its place, and may not replace another.
+    """
+
+    def begin(self, specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+        self._writer(self._notes).describe(specs)
+        self._check_replaceable()
+        with self._root.create(self._marker) as file:
+            file.write(json.dumps([list(specs), {**self._notes, "texts": {}}]).encode())
+        return {key: number for number, key in enumerate(specs)}
+
+    def write(self, place: int, spec: TensorSpec, box: Box, array: Array, advance: Advance) -> None:
+        with _shared(), self._root.open(self._marker) as source:
+            keys, notes = json.loads(source.read(0, source.size))
+        writer = self._writer(notes)
+        writer.write(keys[place], spec, box, array, advance)
+
+    def publish(self, specs: Mapping[str, TensorSpec], boxes: Mapping[str, Sequence[Box]]) -> None:
+        self._check_replaceable()
+        self._writer(self._notes).finish(specs)
+        self._root.remove(self._marker)
+        if self._folder != self._path:
+            self._root.exchange(self._folder, self._path)
+
+    def discard(self) -> None:
+        if self._folder != self._path or self._root.has(self._marker):
+            self._root.remove_folder(self._folder)
+
+    @property
+    def _folder(self) -> str:
+        hidden = posixpath.join(posixpath.dirname(self._path), self._name)
+        return hidden if self._root.has_drafts else self._path
+
+    @property
+    def _marker(self) -> str:
+        return posixpath.join(self._folder, f".draft-{self._token}")
+
+    def _writer(self, notes: Notes) -> Any:
+        return library_of("store.zarr").Writer(self._root, self._folder, notes)
+
+    def _check_replaceable(self) -> None:
+        if not self._root.has_listings:
+            raise UnsupportedError("files can be read over HTTP, but not written")
+        try:
+            names = set(self._root.names(self._path))
+        except FileNotFoundError:
+            return
+        if not names or f".draft-{self._token}" in names:
+            return
+        if not self._root.has_drafts:
+            raise AlreadyExistsError(
+                "it is there already, and an object store can't replace a folder all at once. "
+                "Remove it first, or choose another name"
+            )
+        if not names & {"zarr.json", ".zarray", ".zgroup"}:
+            raise AlreadyExistsError("it is a folder, but no Zarr store, so it is not replaced")
 
 
 @contextlib.contextmanager

@@ -47,11 +47,13 @@ class Root(abc.ABC):
         bytes_read: What has come from the disk or the network, so without a cache's hits.
         is_remote: Whether opening a file takes requests to a server.
         has_drafts: Whether several processes can write to one file, with `draft`.
+        has_listings: Whether `names` can be trusted, which over HTTP it can't.
     """
 
     bytes_read = 0
     is_remote = False
     has_drafts = False
+    has_listings = True
 
     @abc.abstractmethod
     def open(self, path: str) -> contextlib.AbstractContextManager[Source]: ...
@@ -85,6 +87,13 @@ class Root(abc.ABC):
 
     def discard(self, path: str, token: str) -> None:
         raise NotImplementedError
+
+    def exchange(self, draft: str, path: str) -> None:
+        """Gives a folder the name of another beside it. Whatever had that name is gone."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def remove_folder(self, path: str) -> None: ...
 
     def has_conditional_writes(self) -> bool:
         return False
@@ -147,7 +156,7 @@ def joined(folder: str, name: str) -> str:
 
 
 def suffix_of(path: str) -> str:
-    return posixpath.splitext(split_query(path)[0])[1].lower()
+    return posixpath.splitext(split_query(path)[0].rstrip("/"))[1].lower()
 
 
 def changed() -> errors.FileError:

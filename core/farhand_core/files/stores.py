@@ -37,6 +37,7 @@ class Store(Root):
     def __init__(self, url: str, cache: BlockCache, *, is_confined: bool = True) -> None:
         self.cache = cache
         self._is_http = is_http(url)
+        self.has_listings = not self._is_http
         self._quotes = self._is_http and is_confined
         self._retried = Retrier()
         url, self._query = split_query(url)
@@ -94,11 +95,15 @@ class Store(Root):
 
     def names(self, folder: str) -> list[str]:
         paths = self._retried(functools.partial(self.fs.ls, self._full(folder), detail=False))
-        return [posixpath.basename(path) for path in paths]
+        return [posixpath.basename(path.rstrip("/")) for path in paths]
 
     def remove(self, path: str) -> None:
         self._retried(functools.partial(self.fs.rm_file, self._full(path)))
         self.cache.remove(self.fs.unstrip_protocol(self._full(path)))
+
+    def remove_folder(self, path: str) -> None:
+        for file in self._retried(functools.partial(self.fs.find, self._full(path))):
+            self._retried(functools.partial(self.fs.rm_file, file))
 
     def locked(self, folder: str) -> contextlib.AbstractContextManager[None]:
         if self._conditional is None:

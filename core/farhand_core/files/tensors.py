@@ -11,7 +11,8 @@ from typing import NamedTuple
 from farhand_core import errors
 from farhand_core.dtypes import Array
 from farhand_core.files import access
-from farhand_core.files.formats import INDEX, format_of
+from farhand_core.files.foreign.members import Site, blaming
+from farhand_core.files.formats import INDEX, READERS, ending, format_of, library_of
 from farhand_core.files.indexes import IndexReader
 from farhand_core.files.layouts import Contents, Reader, Region, bands, checksum, is_whole
 from farhand_core.files.roots import Root, Source, suffix_of
@@ -20,7 +21,7 @@ from farhand_core.specs import TensorSpec
 
 _LISTED = 8
 
-# How files start that are often found under another's name: the name that they should have, if
+# How files start that are often found under another's name: the endings that they may have, if
 # any, and what they are.
 _IMPOSTORS = {
     rb"version https://git-lfs": (
@@ -34,6 +35,16 @@ _IMPOSTORS = {
     rb"\x1f\x8b\x08": (None, "compressed with gzip. Unpack it first"),
     rb"\x93NUMPY": (".npy", "a .npy file, so its name has to end in that"),
     rb"PK\x03\x04": (".npz", "a zip file. If NumPy wrote it, its name has to end in .npz"),
+    rb"\x89HDF": (
+        ".h5 .hdf5 .he5 .nc .nc4 .cdf",
+        "HDF5 or NetCDF, so its name has to end in .h5 or .nc",
+    ),
+    rb"CDF[\x01\x02\x05]": (".nc .nc4 .cdf", "classic NetCDF, so its name has to end in .nc"),
+    rb"PAR1": (".parquet .pq", "Parquet, so its name has to end in .parquet"),
+    rb"\x0e\x03\x13\x01": (None, "HDF4, which is not read. h4toh5 converts it"),
+    rb"\xcd\xf3\x00\x01": (None, "NASA's CDF, which is not NetCDF, and is not read"),
+    rb"GRIB": (None, "GRIB, which is not read. Convert it to NetCDF"),
+    rb"ARROW1": (None, "Arrow's own format, which is not read. Convert it to Parquet"),
 }
 
 
@@ -130,36 +141,44 @@ def _open(path: str) -> Generator[_Opened]:
 
         def open_shard(name: str) -> Reader:
             beside = posixpath.join(posixpath.dirname(place), name)
-            return files.enter_context(_reading(root, beside, name, sources))
+            return files.enter_context(reading(root, beside, name, sources))
 
         if suffix_of(path) == INDEX:
             sources.append(source := files.enter_context(root.open(place)))
-            with _unmasking(source, INDEX):
+            with _unmasking(sources, INDEX):
                 reader: Reader = IndexReader(source, open_shard)
         else:
-            reader = files.enter_context(_reading(root, place, path, sources))
+            reader = files.enter_context(reading(root, place, path, sources))
         yield _Opened(reader, root.is_remote, sources)
 
 
 @contextlib.contextmanager
-def _reading(root: Root, place: str, name: str, sources: list[Source]) -> Iterator[Reader]:
-    kind = format_of(name)
-    with root.open(place) as source:
-        sources.append(source)
-        with _unmasking(source, suffix_of(name)):
-            reader = kind.reader(source)
-        yield reader
+def reading(root: Root, place: str, name: str, sources: list[Source]) -> Iterator[Reader]:
+    """Opens a file in the format that `name` tells, and adds what it opens to `sources`."""
+    suffix, site = ending(name), Site(root, place, sources)
+    with contextlib.ExitStack() as files:
+        if suffix in READERS:
+            source = files.enter_context(site.open())
+            with _unmasking([source], suffix):
+                reader = READERS[suffix](source)
+            yield reader
+            return
+        library = library_of(name)
+        with _unmasking(sources, suffix), blaming(library.NAME):
+            reader = library.read(site, files)
+        with blaming(library.NAME):
+            yield reader
 
 
 @contextlib.contextmanager
-def _unmasking(source: Source, suffix: str) -> Iterator[None]:
+def _unmasking(sources: list[Source], suffix: str) -> Iterator[None]:
     """If a file turns out not to be of its format, says what it is instead."""
     try:
         yield
     except errors.CorruptFileError:
-        start = source.read(0, min(source.size, 64))
+        start = sources[-1].read(0, min(sources[-1].size, 64)) if sources else b""
         for pattern, (own_suffix, what) in _IMPOSTORS.items():
-            if re.match(pattern, start) and suffix != own_suffix:
+            if re.match(pattern, start) and suffix not in (own_suffix or "").split():
                 raise errors.CorruptFileError(f"it is {what}") from None
         raise
 

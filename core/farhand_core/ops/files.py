@@ -66,6 +66,10 @@ def _as_tensor(xp: Namespace, data: bytes) -> Any:
     return xp.array(np.frombuffer(data, np.uint8))
 
 
+def _parsed(text: Any) -> Any:
+    return json.loads(_on_host(text).tobytes())
+
+
 def _describe_infer(*ticket: TensorSpec, path: str, keys: tuple[str, ...] | None) -> TensorSpec:
     _check_texts(path, *(keys or ()))
     _check_ints(*ticket)
@@ -136,6 +140,57 @@ LOAD = _file_op("load_file", _load_infer, _load)
 Unless it `is_last`, the file stays open for another load with the same ticket."""
 
 
+def _survey_infer(
+    paths: TensorSpec, *, group: str = "", dropped: tuple[str, ...] = ()
+) -> TensorSpec:
+    _check_texts(group, *dropped)
+    check_tensor(paths)
+    return _BYTES
+
+
+def _survey(name: str, question: str) -> OpDef:
+    """Defines an op that takes JSON with paths, and gives JSON with an answer for each."""
+
+    def kernel(xp: Namespace, paths: Any, **attrs: Any) -> Any:
+        from farhand_core.files import datasets
+
+        answers = [getattr(datasets, question)(path, **attrs) for path in _parsed(paths)]
+        return _as_tensor(xp, json.dumps(answers).encode())
+
+    return _file_op(name, _survey_infer, kernel)
+
+
+MATCH_FILES = _survey("match_files", "matches")
+CATALOG_FILES = _survey("catalog_files", "catalog")
+STAMP_FILES = _survey("stamp_files", "stamp")
+
+
+def _load_tile_infer(
+    ticket: TensorSpec, plan: TensorSpec, *, shape: tuple[int, ...], dtype: DType
+) -> TensorSpec:
+    _check_ints(ticket)
+    check_tensor(plan)
+    if not (result := TensorSpec(shape, dtype)).known:
+        raise InvalidArgumentError("the shape of the tile to load must be known")
+    return result
+
+
+def _load_tile(
+    xp: Namespace, ticket: int, plan: Any, *, shape: tuple[int, ...], dtype: DType
+) -> Any:
+    from farhand_core.files import datasets
+
+    stored_shape, parts = _parsed(plan)
+    tile = np.zeros(shape, dtype)
+    datasets.fill(tile.reshape(stored_shape), parts, ticket)
+    return xp.asarray(tile)
+
+
+LOAD_TILE = _file_op("load_tile", _load_tile_infer, _load_tile)
+"""Puts a tile together from the variables of several files. `plan` is JSON with its shape before
+any axis is dropped, and the parts."""
+
+
 def _save_infer(
     ticket: TensorSpec, *values: TensorSpec, path: str, keys: tuple[str, ...], checksums: bool
 ) -> TensorSpec:
@@ -171,22 +226,23 @@ def _draft_infer(token: TensorSpec, *contents: TensorSpec, path: str) -> TensorS
     return _BYTES
 
 
-def _members(contents: Any) -> tuple[dict[str, TensorSpec], dict[str, list[Box]]]:
-    members = json.loads(_on_host(contents).tobytes())
+def _members(contents: Any) -> tuple[dict[str, TensorSpec], dict[str, list[Box]], Any]:
+    members, notes = _parsed(contents)
     specs = {key: TensorSpec(shape, dtype) for key, (shape, dtype, _) in members.items()}
-    return specs, {key: boxes for key, (*_, boxes) in members.items()}
+    return specs, {key: boxes for key, (*_, boxes) in members.items()}, notes
 
 
 def _begin_file(xp: Namespace, token: int, contents: Any, *, path: str) -> Any:
     from farhand_core.files import joint
 
-    with joint.drafting(path, token) as draft:
-        return _as_tensor(xp, json.dumps(draft.begin(_members(contents)[0])).encode())
+    specs, _, notes = _members(contents)
+    with joint.drafting(path, token, notes) as draft:
+        return _as_tensor(xp, json.dumps(draft.begin(specs)).encode())
 
 
 BEGIN_FILE = _file_op("begin_file", _draft_infer, _begin_file)
 """Begins a file that several workers write. `contents` is JSON with the shape, the dtype and the
-boxes of each tensor. It gives JSON with a number for each."""
+boxes of each tensor, and then the file's notes. It gives JSON with a number for each."""
 
 
 def _write_boxes_infer(
@@ -221,8 +277,9 @@ WRITE_BOXES = _file_op("write_boxes", _write_boxes_infer, _write_boxes)
 def _publish_file(xp: Namespace, token: int, contents: Any, *, path: str) -> Any:
     from farhand_core.files import joint
 
-    with joint.drafting(path, token) as draft:
-        draft.publish(*_members(contents))
+    specs, boxes, notes = _members(contents)
+    with joint.drafting(path, token, notes) as draft:
+        draft.publish(specs, boxes)
     return _as_tensor(xp, b"")
 
 

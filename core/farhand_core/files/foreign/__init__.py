@@ -1,0 +1,1 @@
+"""Formats that a library of their own reads and writes. Each is imported at its first use."""
