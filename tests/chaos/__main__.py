@@ -1,7 +1,9 @@
-"""Random programs under random faults. Each result must equal NumPy's or name a lost worker.
+"""Random programs under random faults.
 
-The run also fails if a step hangs, if a daemon dies by itself, if mere cuts cause an error, or if
-the cluster is not whole and empty at the end.
+With recovery, sharded programs must give the bits that they gave with no fault, and planned stops
+must lose no update of a shared variable. Without it, each result must equal NumPy's or name a lost
+worker. The run also fails if a step hangs, if a daemon dies by itself, if mere cuts cause an error,
+or if the cluster is not whole and empty at the end.
 """
 
 import argparse
@@ -9,22 +11,29 @@ import collections
 import contextlib
 import faulthandler
 import gc
+import logging
 import os
 import random
+import shutil
+import signal
 import sys
+import tempfile
 import threading
 import time
 
 import farhand as fh
+from farhand._remote.recovery import cuts
 from farhand.errors import WorkerLostError
 from tests.chaos.network import Loopback, Namespaces
 from tests.chaos.programs import Program
+from tests.chaos.sharded import Sharded
 from tests.faults.rig import TOKEN, full_name, launch, meanwhile
 from tests.support import wait_until
 
 WORKERS = 3
+TASKS = [full_name(task) for task in range(WORKERS)]
 PROGRAMS = 2
-HEARTBEAT_TIMEOUT = 2.0
+HEARTBEAT_TIMEOUT = 1.0
 LEASE = 5.0
 HANG = 30.0  # one step can meet a lost worker several times over, but not this often
 
@@ -43,6 +52,7 @@ class Cluster:
         for task in range(WORKERS):
             host = network.add_host()
             own = {"task": task, "listen": f"{host.address}:0"}
+            own["spill_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
             own["advertise"] = host.relay and host.relay.address
             with host.entered():
                 worker = self.workers[host] = launch("farhand_server", shared | own, host.relay)
@@ -51,7 +61,9 @@ class Cluster:
 
     def strike(self, faults):
         fault = self.rng.choice(faults)
-        fault(*self.rng.choice(list(self.workers.items())))
+        host, worker = self.rng.choice(list(self.workers.items()))
+        logging.info("FAULT: %s, task %d", fault.__name__, worker.settings["task"])
+        fault(host, worker)
         self.faults[fault.__name__] += 1
         for process in (self.coordinator, *self.workers.values()):
             assert process.daemon.is_running, f"a daemon died by itself: {process.settings}"
@@ -73,22 +85,35 @@ class Cluster:
 
     def kill(self, host, worker):
         worker.daemon.kill()
-        self._linger()
-        with host.entered():
-            worker.restart(move=self.rng.random() < 0.5)
+        self._restart(host, worker)
+
+    def wreck(self, host, worker):
+        """The worker's disk is lost with it."""
+        worker.daemon.kill()
+        for folder in os.scandir(worker.settings["spill_dir"]):
+            shutil.rmtree(folder)
+        self._restart(host, worker)
+
+    def stop(self, host, worker):
+        os.kill(worker.daemon.pid, signal.SIGTERM)
+        wait_until(lambda: worker.daemon.status == 0, HANG)
+        self._restart(host, worker)
 
     def kill_coordinator(self, host, worker):
         self.coordinator.kill()
-        self._linger()
         self.coordinator.restart()
+
+    def _restart(self, host, worker):
+        with host.entered():
+            worker.restart(move=self.rng.random() < 0.5)
 
     def _linger(self):
         """Lets a fault last, for less than the timeout as often as for more."""
-        time.sleep(self.rng.uniform(0, 2 * HEARTBEAT_TIMEOUT))
+        time.sleep(self.rng.uniform(0, 2.5 * HEARTBEAT_TIMEOUT))
 
 
-def endure(cluster, programs, faults, seconds):
-    """Runs the programs, each on a thread, while faults strike one after another."""
+def endure(cluster, programs, faults, count):
+    """Runs the programs, each on a thread, while `count` faults strike one after another."""
     stop = threading.Event()
 
     def run(program):
@@ -96,23 +121,59 @@ def endure(cluster, programs, faults, seconds):
         while not stop.is_set():
             program.step()
 
-    runs = [meanwhile(run, program) for program in programs]
-    deadline = time.monotonic() + seconds
-    try:
-        while not all(run.done() for run in runs):
-            if time.monotonic() > deadline or any(run.done() for run in runs):
-                stop.set()
-            else:
-                cluster.strike(faults)
-            time.sleep(cluster.rng.uniform(0.3, 1))
+    def wait(is_over):
+        while not is_over():
             if any(time.monotonic() - program.step_began > HANG for program in programs):
                 faulthandler.dump_traceback()
                 print(f"a step has hung for {HANG:g} s", file=sys.stderr, flush=True)
                 os._exit(1)  # its thread would keep this process from ending
+            time.sleep(0.02)
+
+    def reads():
+        return sum(program.counts["reads"] + program.counts["losses"] for program in programs)
+
+    def has_ended():
+        return any(run.done() for run in runs)
+
+    runs = [meanwhile(run, program) for program in programs]
+    try:
+        for _ in range(count):
+            if cluster.rng.random() < 0.75:  # the others strike during the recovery from the last
+                before = reads()
+                wait(lambda: reads() > before or has_ended())  # noqa: B023
+            if not has_ended():
+                time.sleep(cluster.rng.uniform(0, 0.1))
+                cluster.strike(faults)
     finally:
         stop.set()
+    wait(lambda: all(run.done() for run in runs))
     for run in runs:
         run.result()
+
+
+def with_recovery(cluster, session, seed, faults):
+    programs = [Sharded(TASKS, range(seed + n, seed + 8, PROGRAMS)) for n in range(PROGRAMS)]
+    for program, task in zip(programs, TASKS, strict=False):
+        program.tally = fh.Variable(0, device=task, shared_name="tally")
+    endure(cluster, programs, [cluster.stop] * 2 + [cluster.cut], faults // 4)
+    for program in programs:
+        assert not program.counts["losses"], "a planned stop has lost something"
+        assert int(program.tally) == program.counts["updates"]
+        program.tally = program.tally.delete()
+    harmful = [cluster.kill, cluster.kill, cluster.wreck, cluster.partition, cluster.freeze]
+    others = [cluster.stop, cluster.stop, cluster.cut, cluster.kill_coordinator]
+    endure(cluster, programs, 2 * harmful + others, faults - faults // 4)
+    return programs
+
+
+def without_recovery(cluster, session, seed, faults):
+    programs = [Program(session, TASKS, seed + index) for index in range(PROGRAMS)]
+    harmless = [cluster.cut] * 8 + [cluster.kill_coordinator]
+    endure(cluster, programs, harmless, faults // 2)
+    assert not any(program.counts["losses"] for program in programs), "a cut was noticed"
+    harmful = [cluster.partition, cluster.freeze, cluster.kill] * 3
+    endure(cluster, programs, harmless + harmful, faults - faults // 2)
+    return programs
 
 
 def check_recovered(session, tasks):
@@ -144,37 +205,43 @@ def choose_network(use_relays):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--faults", type=int, default=200, help="with recovery")
+    parser.add_argument("--final", type=int, default=30, help="how many more without it")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--relays", action="store_true", help="use no namespaces, even as root")
+    parser.add_argument("--verbose", action="store_true", help="tell of each fault and recovery")
     options = parser.parse_args()
+    logging.basicConfig(
+        level=logging.INFO if options.verbose else logging.ERROR, format="%(asctime)s %(message)s"
+    )
     network = choose_network(options.relays)
-    print(f"seed {options.seed}, {options.seconds:g} s, {network.description}", flush=True)
+    print(f"seed {options.seed}, {network.description}", flush=True)
+    cuts.LOG_BYTES = 100_000  # so that faults often meet a cut
 
     with contextlib.ExitStack() as cleanup:
         cluster = Cluster(network, random.Random(options.seed), cleanup)
-        address = cluster.coordinator.address
-        session = cleanup.enter_context(
-            fh.connect(address, token=TOKEN, keep_alive_secs=LEASE, recover=False)
-        )
-        tasks = [full_name(task) for task in range(WORKERS)]
-        programs = [Program(session, tasks, options.seed + index) for index in range(PROGRAMS)]
+        for run, faults in (with_recovery, options.faults), (without_recovery, options.final):
+            if faults:
+                trial(cluster, run, options.seed, faults)
 
-        harmless = [cluster.cut] * 8 + [cluster.kill_coordinator]
-        endure(cluster, programs, harmless, options.seconds / 4)
-        assert not any(program.counts["losses"] for program in programs), "a cut was noticed"
-        harmful = [cluster.partition, cluster.freeze, cluster.kill] * 3
-        endure(cluster, programs, harmless + harmful, options.seconds * 3 / 4)
 
+def trial(cluster, run, seed, faults):
+    cluster.faults.clear()
+    recover = run is with_recovery
+    address, lease = cluster.coordinator.address, HANG if recover else LEASE
+    with fh.connect(address, token=TOKEN, keep_alive_secs=lease, recover=recover) as session:
+        programs = run(cluster, session, seed, faults)
         counts = sum((program.counts for program in programs), collections.Counter())
         longest = max(program.longest for program in programs)
         programs.clear()
-        check_recovered(session, tasks)
+        check_recovered(session, TASKS)
     assert counts["reads"], "nothing was checked"
-    print("faults:", ", ".join(f"{count} {name}" for name, count in cluster.faults.items()))
+    kinds = ", ".join(f"{count} {name}" for name, count in sorted(cluster.faults.items()))
     print(
-        f"{counts['steps']} steps, the slowest {longest:.1f} s; {counts['reads']} reads equalled "
-        f"NumPy's, {counts['losses']} steps raised WorkerLostError, and none hung"
+        f"{run.__name__.replace('_', ' ')}: {kinds}\n  {counts['steps']} steps, the slowest "
+        f"{longest:.1f} s; {counts['reads']} reads were right, {counts['losses']} steps raised "
+        "WorkerLostError, and none hung",
+        flush=True,
     )
 
 

@@ -5,13 +5,19 @@ import sys
 
 import pytest
 
-from tests.faults.rig import ROOT
+from tests.faults.rig import ROOT, slow
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--relays"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--faults=4", "--final=0", "--relays"],
+        slow(["--faults=8", "--final=6"]),
+        slow(["--faults=0", "--final=8", "--relays"]),
+    ],
+)
 def test_a_short_run(flags):
-    command = [sys.executable, "-m", "tests.chaos", "--seconds=15", "--seed=1", *flags]
+    command = [sys.executable, "-m", "tests.chaos", "--seed=1", *flags]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "none hung" in run.stdout
