@@ -192,6 +192,8 @@ def _recovery(results: Results) -> Iterator[Goal]:
     yield Goal(_title("put", "with recovery"), ours, dask, "Dask", at_least=1)
     log = results.figure("recovery", key="log")
     yield Goal("With recovery: the client's log (MiB)", log, 256, "its bound", at_most=1)
+    ours, dask = (results.figure("pause", key=f"{s} pause") for s in ("farhand", "dask"))
+    yield Goal("The pause after a kill late in a long run (s)", ours, dask, "Dask", at_most=0.2)
 
 
 def _speed(

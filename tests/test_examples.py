@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import convolve2d
 
 import farhand as fh
-from examples import heat, kmeans, transformer
+from examples import heat, kmeans, solver, transformer
 from tests.support import PS, W0, W1
 
 
@@ -130,3 +130,11 @@ def test_the_plate_ends_as_numpys_does(capsys):
 def test_the_transformer_learns_to_sort(capsys):
     transformer.main()
     assert figure("sorted correctly", capsys.readouterr().out) > 0.9
+
+
+@pytest.mark.slow
+def test_the_solver_outlives_a_kill(capsys):
+    solver.main()
+    output = capsys.readouterr().out
+    assert figure("largest residual", output) < 1e-5
+    assert "without the kill: True" in output and "has been restarted" in output

@@ -19,6 +19,7 @@ CHECKS = {
     "spilling": 1,
     "beyond_memory": 1,
     "recovery": 1,
+    "pause": 1,
     "parallel": 1,
     "traffic": 1,
     "scaling": 1,

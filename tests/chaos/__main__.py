@@ -12,6 +12,7 @@ import contextlib
 import faulthandler
 import gc
 import logging
+import operator
 import os
 import random
 import shutil
@@ -44,6 +45,7 @@ class Cluster:
     def __init__(self, network, rng, cleanup):
         self.rng = rng
         self.faults = collections.Counter()
+        self.fresh = 0  # how many have struck since the last were made good
         shared = {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
         self.coordinator = launch("farhand_coordination", shared | {"listen": f"{network.hub}:0"})
         cleanup.callback(self.coordinator.kill)
@@ -63,6 +65,7 @@ class Cluster:
         fault = self.rng.choice(faults)
         host, worker = self.rng.choice(list(self.workers.items()))
         logging.info("FAULT: %s, task %d", fault.__name__, worker.settings["task"])
+        self.fresh += 1
         fault(host, worker)
         self.faults[fault.__name__] += 1
         for process in (self.coordinator, *self.workers.values()):
@@ -112,7 +115,7 @@ class Cluster:
         time.sleep(self.rng.uniform(0, 2.5 * HEARTBEAT_TIMEOUT))
 
 
-def endure(cluster, programs, faults, count):
+def endure(cluster, programs, faults, count, is_whole=lambda: True):
     """Runs the programs, each on a thread, while `count` faults strike one after another."""
     stop = threading.Event()
 
@@ -130,7 +133,14 @@ def endure(cluster, programs, faults, count):
             time.sleep(0.02)
 
     def reads():
-        return sum(program.counts["reads"] + program.counts["losses"] for program in programs)
+        return [program.counts["reads"] for program in programs]
+
+    def settle():
+        deadline = time.monotonic() + HANG
+        wait(lambda: is_whole() or has_ended() or time.monotonic() > deadline)
+        assert time.monotonic() < deadline, "the last fault has not been made good"
+        before = reads()
+        wait(lambda: all(map(operator.gt, reads(), before)) or has_ended())
 
     def has_ended():
         return any(run.done() for run in runs)
@@ -139,8 +149,8 @@ def endure(cluster, programs, faults, count):
     try:
         for _ in range(count):
             if cluster.rng.random() < 0.75:  # the others strike during the recovery from the last
-                before = reads()
-                wait(lambda: reads() > before or has_ended())  # noqa: B023
+                settle()
+                cluster.fresh = 0
             if not has_ended():
                 time.sleep(cluster.rng.uniform(0, 0.1))
                 cluster.strike(faults)
@@ -152,17 +162,24 @@ def endure(cluster, programs, faults, count):
 
 
 def with_recovery(cluster, session, seed, faults):
-    programs = [Sharded(TASKS, range(seed + n, seed + 8, PROGRAMS)) for n in range(PROGRAMS)]
+    seeds = range(seed, seed + PROGRAMS + faults // 20)
+    programs = [
+        Sharded(TASKS, seeds[n::PROGRAMS], lambda: cluster.fresh > 1) for n in range(PROGRAMS)
+    ]
+
+    def is_whole():
+        return not any(x.is_away or x.log.is_due or x.log.is_behind for x in session._links())
+
     for program, task in zip(programs, TASKS, strict=False):
         program.tally = fh.Variable(0, device=task, shared_name="tally")
-    endure(cluster, programs, [cluster.stop] * 2 + [cluster.cut], faults // 4)
+    endure(cluster, programs, [cluster.stop] * 2 + [cluster.cut], faults // 4, is_whole)
     for program in programs:
         assert not program.counts["losses"], "a planned stop has lost something"
         assert int(program.tally) == program.counts["updates"]
         program.tally = program.tally.delete()
     harmful = [cluster.kill, cluster.kill, cluster.wreck, cluster.partition, cluster.freeze]
     others = [cluster.stop, cluster.stop, cluster.cut, cluster.kill_coordinator]
-    endure(cluster, programs, 2 * harmful + others, faults - faults // 4)
+    endure(cluster, programs, 2 * harmful + others, faults - faults // 4, is_whole)
     return programs
 
 

@@ -12,8 +12,8 @@ import farhand as fh
 from farhand.errors import WorkerLostError
 from tests.recovery.test_sharded import STEPS as SIMPLE_STEPS
 
-SIDES = (30, 200, 700)  # the last has tiles that travel as exports, and get files of their own
-LENGTH = 25
+SIDES = (30, 200, 640)  # the last has tiles that travel as exports, and get files of their own
+LENGTH = 20
 
 STEPS = [
     *SIMPLE_STEPS,
@@ -48,12 +48,12 @@ class Sharded:
         tally: A shared variable to add 1 to at each step, while no fault could lose it.
     """
 
-    def __init__(self, tasks, seeds):
+    def __init__(self, tasks, seeds, may_lose):
         self.counts = collections.Counter()
         self.longest = 0.0
         self.step_began = time.monotonic()
         self.tally = None
-        self._tasks = tasks
+        self._tasks, self._may_lose = tasks, may_lose
         self._expected = {seed: list(self._program(seed)) for seed in seeds}
         self._seeds = itertools.cycle(seeds)
         self._running = iter(())
@@ -64,7 +64,8 @@ class Sharded:
             if next(self._running, None) is None:
                 self._running = self._checked(next(self._seeds))
         except WorkerLostError as error:
-            if not any(reason in str(error) for reason in _STATED):
+            is_stated = any(reason in str(error) for reason in _STATED)
+            if not (is_stated and self._may_lose()):
                 raise
             self.counts["losses"] += 1
         if self.tally is not None:
@@ -72,6 +73,7 @@ class Sharded:
             self.counts["updates"] += 1
         self.counts["steps"] += 1
         self.longest = max(self.longest, time.monotonic() - self.step_began)
+        time.sleep(0.01)  # which leaves a restarting worker some of the processor
 
     def _checked(self, seed):
         for step, found in enumerate(self._program(seed)):

@@ -52,6 +52,12 @@ def test_the_demo():
     assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) >= 0.93
 
 
+def test_the_solver_outlives_a_worker_that_is_killed():
+    command = [sys.executable, ROOT / "examples" / "solver.py", "--on", "ray"]
+    output = subprocess.check_output(command, text=True, timeout=100)
+    assert "without the kill: True" in output and "has been restarted" in output, output
+
+
 @pytest.mark.final_losses
 def test_it_has_the_interface_of_a_local_cluster():
     with fh.RayCluster({"worker": 1, "ps": 1}, memory_limit="64MiB", threads=1) as cluster:

@@ -48,6 +48,11 @@ def test_the_demo(sbatch, nodes, interface):
     assert output.count("has stopped") == 3
 
 
+def test_the_solver_outlives_a_step_that_is_killed(sbatch):
+    output = sbatch("--nodes=2", "examples/solver.sbatch")
+    assert "without the kill: True" in output and "has been restarted" in output, output
+
+
 def test_workers_share_their_nodes_memory_and_status_finds_them(sbatch, tmp_path):
     wait = "farhand.connect().manager.coordination_agent.wait_for_all_tasks({'ps': 3})"
     script = f"""

@@ -177,13 +177,12 @@ class Succession:
                 ]
                 heirs = list(filter(None, map(self._bequeath, kept)))
             linger = time.monotonic() + _LINGER_SECONDS * bool(heirs)
-            self._wait(
-                lambda: all(
-                    not session.is_attached
-                    or (guest.parting == pb.PARTING_STRANDED and time.monotonic() > linger)
-                    for session, guest in self._guests(None)
-                )
-            )
+            while time.monotonic() < self._deadline and any(
+                session.is_attached
+                and (guest.parting != pb.PARTING_STRANDED or time.monotonic() < linger)
+                for session, guest in self._guests(None)
+            ):
+                time.sleep(_LOOK_SECONDS)
         finally:
             self._has_left.set()
 
@@ -201,31 +200,34 @@ class Succession:
 
     def _vacate(self, held: list[Estate], home: str | None, deadline: float) -> None:
         """Brings the sessions of one task, or of all, to rest. Their estates note where."""
-        worker, began = self._worker, time.monotonic()
+        began = time.monotonic()
+        while True:
+            with self._worker.opening:  # or a session that is being replaced would be missed
+                now, guests = time.monotonic(), dict(self._guests(home))
+                pending = [session for session, guest in guests.items() if not guest.parting]
+                if now > min(deadline, self._deadline) or not any(
+                    x.is_attached or now < max(began, x.opened) + _ABSENT_SECONDS for x in pending
+                ):
+                    for session in guests if home else self._worker.sessions().values():
+                        self._see_off(session, guests.get(session), held)
+                    return
+            for session in pending:
+                guests[session].ask_to_leave()
+            time.sleep(_LOOK_SECONDS)
 
-        def have_parted() -> bool:
-            pending = [each for each in self._guests(home) if not each[1].parting]
-            for _, guest in pending:
-                guest.ask_to_leave()
-            if time.monotonic() > began + _ABSENT_SECONDS:
-                pending = [each for each in pending if each[0].is_attached]
-            return not pending or time.monotonic() > deadline
-
-        self._wait(have_parted)
-        with worker.opening:
-            guests = dict(self._guests(home))
-            for session in guests if home else worker.sessions().values():
-                guest = guests.get(session)
-                if not (guest and guest.parting):
-                    has_tensors = bool(session.executor.values)
-                    session.end(worker.lost("was shut down" if home is None else "ended a session"))
-                    if has_tensors and not guest:
-                        self._report.losses.append(f"{session} has no recovery, and is lost")
-                    elif has_tensors:
-                        self._tell(f"{session} didn't move in time, and recovers as from a crash")
-                for estate in held:
-                    if guest and guest.home == estate.home and (claim := guest.renounce()):
-                        estate.claims[guest.history.stream] = claim
+    def _see_off(
+        self, session: Session, guest: RecoverableExecutor | None, held: list[Estate]
+    ) -> None:
+        if not (guest and guest.parting):
+            if session.executor.values and guest:
+                self._tell(f"{session} didn't move in time, and recovers as from a crash")
+            elif session.executor.values:
+                self._report.losses.append(f"{session} has no recovery, and is lost")
+            what = "was shut down" if self._worker.is_leaving else "has ended a guest's session"
+            session.end(self._worker.lost(what))
+        for estate in held:
+            if guest and guest.home == estate.home and (claim := guest.renounce()):
+                estate.claims[guest.history.stream] = claim
 
     def _is_current(self, ward: Estate) -> bool:
         """Its task may have started again without it, while this worker was out of reach."""
@@ -275,10 +277,6 @@ class Succession:
             if isinstance(executor := session.executor, RecoverableExecutor)
             and home in (None, executor.home)
         ]
-
-    def _wait(self, is_done: Callable[[], bool]) -> None:
-        while not is_done() and time.monotonic() < self._deadline:
-            time.sleep(_LOOK_SECONDS)
 
     def _call(self, peer: pb.Peer, method: str, request: Any, seconds: float) -> None:
         with contextlib.closing(self._dial(peer)) as route:

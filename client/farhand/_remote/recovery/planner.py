@@ -30,7 +30,7 @@ PATIENCE_SECONDS = 60.0
 _REFUSED_SECONDS = 5.0  # and when those that there are won't do, as its own may be starting
 _QUIET_SECONDS = 1.0  # of waiting before the user is told
 _LOOK_SECONDS = 0.1
-_HOME_SECONDS = 2.0  # between looks for the process of a guest's own task
+_HOME_SECONDS = 0.5  # between looks for the process of a guest's own task
 _CAREFUL_STRIKES = 2
 _MAX_STRIKES = 6
 
@@ -118,7 +118,7 @@ class Planner:
         if trouble.is_refusal:
             case.shunned[incarnation] = trouble.why
         if not trouble.had_started:
-            case.since = min(case.since, self._now)
+            case.since, case.why = min(case.since, self._now), case.why or trouble.why
             return
         case.since, case.why, case.has_told = self._now, trouble.why, False
         case.is_planned = trouble.is_planned
@@ -170,6 +170,7 @@ class Planner:
                 taken.append(host)
             else:
                 self._wait(stream, hosts)
+        reasons = {stream: stream.trouble.why for stream in lost if stream.trouble}
         if len(moves) < len(lost):
             for stream in lost:
                 self._world.strand(stream)
@@ -178,7 +179,7 @@ class Planner:
                 if self._cases[stream].is_planned:
                     self._tell_of_move(stream, host)
                 else:
-                    self._world.tell(_news(stream, self._cases[stream].why, host))
+                    self._world.tell(_news(stream, reasons[stream], host))
 
     def _follows_variables(self, stream: Stream) -> bool:
         """Tells whether it would rather wait than go where its shared variables are not."""
@@ -187,10 +188,9 @@ class Planner:
         return case.is_planned and stream.log.copy.has_shared and is_early
 
     def _tell_of_move(self, stream: Stream, host: Host) -> None:
+        where = "its new process" if host.peer.task == stream.task else host.peer.task
         caveat = _caveat(stream, host)
-        self._world.tell(
-            f"{stream.task} has moved to {host.peer.task}{caveat}", is_bad=bool(caveat)
-        )
+        self._world.tell(f"{stream.task} has moved to {where}{caveat}", is_bad=bool(caveat))
 
     def _wait(self, stream: Stream, hosts: list[Host]) -> None:
         case = self._cases[stream]
