@@ -2,6 +2,7 @@
 
 The variables live on a ps task. Each worker reads the data itself, and runs whichever training
 steps it is handed. On the way a worker is killed, another joins, and then the ps is killed too.
+Each step takes effect once.
 
     python examples/parameter_server.py    # needs scikit-learn, for its digits
 """
@@ -24,7 +25,7 @@ HELD_OUT = 300
 
 
 class Model:
-    """Everything that lives on the ps, and so has to be made again when that is lost."""
+    """Everything that lives on the ps."""
 
     def __init__(self):
         with fh.device(PS):
@@ -34,8 +35,8 @@ class Model:
                 "w2": fh.Variable(fh.random.normal((128, 10), scale=0.1, seed=2)),
                 "b2": fh.Variable(fh.zeros(10)),
             }
+            self.steps = fh.Variable(0)
         self.optimizer = fh.optim.Adam(3e-3)
-        self.checkpoint = fh.Checkpoint("checkpoints", self.variables, optimizer=self.optimizer)
 
     def predict(self, images):
         v = self.variables
@@ -47,6 +48,7 @@ class Model:
         with fh.GradientTape() as tape:
             loss = nn.cross_entropy(self.predict(data["images"][rows]), data["labels"][rows])
         self.optimizer.apply(tape.gradient(loss, self.variables), self.variables)
+        self.steps.assign_add(1)
         return loss
 
     @fh.function
@@ -79,21 +81,18 @@ class Faults:
 
 
 def train(scheduler, faults):
-    """Trains from the latest checkpoint on. Returns the accuracy on digits that it never saw."""
+    """Returns the accuracy on digits that it never saw."""
     training = scheduler.per_worker(lambda _: fh.io.load("digits.npz", rows=slice(HELD_OUT, None)))
     held_out = scheduler.per_worker(lambda _: fh.io.load("digits.npz", rows=slice(HELD_OUT)))
     model = Model()
-    done = model.checkpoint.restore() or 0
-    if done:
-        print(f"resumed from the checkpoint of epoch {done}")
-    for epoch in range(done + 1, EPOCHS + 1):
+    for epoch in range(1, EPOCHS + 1):
         losses = [scheduler.submit(model.train_step, training) for _ in range(STEPS_PER_EPOCH)]
         losses[0].result()
         faults.strike(epoch)
         scheduler.join()
-        model.checkpoint.save(epoch)
         loss = np.mean([each.result() for each in losses])
         print(f"epoch {epoch}: loss {loss:.3f}, workers: {len(scheduler.workers())}")
+    print(f"steps taken: {int(model.steps)} of {EPOCHS * STEPS_PER_EPOCH}")
     return scheduler.submit(model.accuracy, held_out).result()
 
 
@@ -103,16 +102,8 @@ def main():
     with tempfile.TemporaryDirectory() as root:
         np.savez(os.path.join(root, "digits.npz"), images=images[order] / 16, labels=labels[order])
         cluster = fh.LocalCluster({"worker": 2, "ps": 1}, data_root=root)
-        # Without recovery a loss is final, which leaves it to the scheduler and the checkpoint.
-        with cluster, fh.connect(cluster, recover=False), fh.Scheduler("worker") as scheduler:
-            faults = Faults(cluster)
-            try:
-                accuracy = train(scheduler, faults)
-            except fh.errors.WorkerLostError as error:
-                print(f"lost {error.task}")
-                cluster.restart(PS)  # on real machines, systemd or Kubernetes does this
-                accuracy = train(scheduler, faults)
-            print(f"steps that ran again: {scheduler.reruns}")
+        with cluster, fh.connect(cluster), fh.Scheduler("worker") as scheduler:
+            accuracy = train(scheduler, Faults(cluster))
     print(f"held-out accuracy: {accuracy:.3f}")
 
 

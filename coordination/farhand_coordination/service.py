@@ -112,7 +112,9 @@ class Term:
                     _log.info("%s", each.text)
                 elif not isinstance(each, Save) and (outbox := self._outboxes.get(each.stream)):
                     if isinstance(each, Send) and (why := each.message.refusal.error.message):
-                        refusals.warning("refused an agent: %r", why[:500])
+                        # A restarted worker meets its predecessor's name, and then asks again.
+                        if not each.message.refusal.HasField("holder"):
+                            refusals.warning("refused an agent: %r", why[:500])
                     outbox.put_nowait(each.message if isinstance(each, Send) else None)
 
     async def _keep_time(self) -> None:

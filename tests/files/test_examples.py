@@ -91,7 +91,7 @@ def test_distilgpt2_agrees_with_transformers():
 @pytest.mark.slow
 def test_the_parameter_server_trains_through_its_faults():
     result = run("parameter_server.py")
-    assert result.stderr == ""
-    story = "killed /job:worker.*added.*killed /job:ps.*resumed from the checkpoint of epoch 6"
-    assert re.search(f"{story}.*epoch 10: loss \\S+, workers: 2", result.stdout, re.DOTALL)
+    assert all("being rebuilt" in line for line in result.stderr.splitlines()), result.stderr
+    story = "killed /job:worker.*added.*killed /job:ps.*workers: 3.steps taken: 500 of 500"
+    assert re.search(story, result.stdout, re.DOTALL), result.stdout
     assert float(re.search(r"held-out accuracy: (\S+)", result.stdout)[1]) >= 0.95
