@@ -111,10 +111,10 @@ class Term:
                 if isinstance(each, Log):
                     _log.info("%s", each.text)
                 elif not isinstance(each, Save) and (outbox := self._outboxes.get(each.stream)):
-                    if isinstance(each, Send) and (why := each.message.refusal.error.message):
-                        # A restarted worker meets its predecessor's name, and then asks again.
-                        if not each.message.refusal.HasField("holder"):
-                            refusals.warning("refused an agent: %r", why[:500])
+                    # One that finds its name held may only be a restart, which will ask again.
+                    refusal = each.message.refusal if isinstance(each, Send) else None
+                    if refusal and refusal.error.message and not refusal.HasField("holder"):
+                        refusals.warning("refused an agent: %r", refusal.error.message[:500])
                     outbox.put_nowait(each.message if isinstance(each, Send) else None)
 
     async def _keep_time(self) -> None:

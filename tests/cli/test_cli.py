@@ -264,6 +264,19 @@ def test_up_serves_a_client_that_knows_only_the_address(start):
 
 
 @pytest.mark.slow
+def test_up_restarts_a_worker_that_dies_and_says_so(start):
+    up = start("up", "--workers", 1, "--port", 0)
+    with fh.connect(up.ready()):
+        x = fh.arange(3, device=W0)
+        (worker,) = (
+            p for p in psutil.Process(up.pid).children() if "farhand_server" in p.cmdline()
+        )
+        worker.kill()
+        assert x.tolist() == [0, 1, 2]
+    up.wait_to_print(f"{WORKER_0} was killed by signal 9")
+    assert "refused" not in up.output
+
+
 def test_the_daemons_end_even_if_up_is_killed(start):
     up = start("up", "--workers", 1, "--port", 0)
     up.ready()
