@@ -17,9 +17,7 @@ GRID = np.random.default_rng(0).random((760, 760))
 @pytest.fixture(scope="module")
 def tight_cluster():
     plugins = ["tests.worker.fusion_probes", "tests.faults.plugin"]
-    with fh.LocalCluster(
-        1, threads=2, memory_limit="64MiB", spill_limit=0, plugins=plugins
-    ) as made:
+    with fh.LocalCluster(1, threads=2, memory_limit="64MiB", plugins=plugins) as made:
         yield made
 
 
@@ -127,16 +125,18 @@ def test_activations_are_part_of_a_chain(queued):
     assert sweeps() == [4]
 
 
-def test_temporaries_take_no_memory(queued):
+def test_temporaries_take_no_memory(worker, queued):
     x = fh.ones(5 * MIB)  # a second of these would pass the limit
     with queued():
         total = fh.sum((x + 1) * (x + 2))
         x += 1
         x *= 3
     assert (float(total), float(x[-1])) == (6 * 5 * MIB, 6)
+    assert sweeps() == [4, 2]
+    assert not worker.stats(W0).spilled_bytes
 
 
-def test_interleaved_chains_finish_one_after_another(queued):
+def test_interleaved_chains_finish_one_after_another(worker, queued):
     tiles = [fh.full(MIB // 2, float(number)) for number in range(12)]
     with queued():
         parts = [x + 1 for x in tiles]
@@ -146,6 +146,7 @@ def test_interleaved_chains_finish_one_after_another(queued):
     assert [float(x) for x in parts] == [MIB // 2 * n * n for n in range(1, 13)]
     assert small.tolist() == [2, 2, 2]
     assert sweeps() == [3] * 12
+    assert not worker.stats(W0).spilled_bytes
 
 
 def test_a_later_write_does_not_reach_an_op_that_was_put_off(queued):
@@ -200,3 +201,51 @@ def test_a_chain_runs_though_nothing_follows_it(tight_cluster, worker):
     with fh.connect(tight_cluster) as other:
         wait_until(lambda: other.stats(W0).live_bytes == 2 * GRID.nbytes)
     assert_same(y, GRID * 2 + 1)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int8"])
+def test_an_update_is_made_once_though_a_later_op_of_its_chain_fails(queued, dtype):
+    x = fh.zeros(100_000, dtype=dtype)
+    with queued():
+        x += 1
+        inverse = x**-1
+    with pytest.raises(ValueError, match="negative"):
+        inverse.numpy()
+    assert_same(x, np.ones(100_000, dtype))
+
+
+def test_a_sweep_that_breaks_down_fails_what_it_has_overwritten(queued):
+    x = fh.zeros(100_000)
+    with queued():
+        fh.apply_op("break_next_sweep")
+        x += 1
+        y = x * 2
+    for tensor in (y, x):
+        with pytest.raises(MemoryError):
+            tensor.numpy()
+
+
+def test_a_result_past_the_limit_is_refused_even_if_it_could_be_fused_away(queued):
+    x = fh.ones(3000)
+    with queued():
+        total = fh.sum(x[:, None] * x)
+    with pytest.raises(MemoryError, match="multiply"):
+        total.numpy()
+
+
+def test_without_spilling_the_op_that_is_refused_is_the_one_that_would_be_unfused(gate):
+    options = {"memory_limit": "64MiB", "spill_limit": 0, "plugins": ["tests.faults.plugin"]}
+    with fh.LocalCluster(1, **options) as cluster, fh.connect(cluster), fh.device(W0):
+        x = fh.zeros((3 * MIB // 2, 2))
+        gate(fh.zeros(()))
+        total = fh.sum((x + 1) * (x + 2))
+        y = x + 3
+        late = fh.ones(3 * MIB)
+        ballast = fh.ones(MIB)
+        x += 1
+        sums = fh.sum(x, axis=1)
+        gate.open()
+        for tensor, op in (total, "add"), (late, "full"), (sums, "sum"):
+            with pytest.raises(MemoryError, match=op):
+                tensor.numpy()
+        assert [float(each.max()) for each in (x, y, ballast)] == [1, 3, 1]

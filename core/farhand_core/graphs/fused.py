@@ -15,11 +15,12 @@ from farhand_core.ops.base import sweeps, threads
 from farhand_core.ops.base.broadcasting import ElementwiseOp, cost_of
 from farhand_core.ops.base.cells import Ledger
 from farhand_core.ops.base.copying import copy_into
+from farhand_core.ops.base.parts import scratch_of
 from farhand_core.ops.base.registry import Attrs, OpDef, bind
 from farhand_core.ops.base.sweeps import Fold, Instruction, Loop, Order, Sweep
 from farhand_core.ops.elementwise import POW
 from farhand_core.ops.manipulation import CONCAT
-from farhand_core.ops.reductions import ReductionOp
+from farhand_core.ops.reductions import SUM, ReductionOp
 from farhand_core.ops.views import ASSIGN, spec_at, view_at
 from farhand_core.specs import TensorSpec
 from farhand_core.timeline import clock
@@ -89,12 +90,21 @@ class Call(NamedTuple):
     inputs: tuple[int, ...]
 
 
+class Spoiled(Exception):
+    """A sweep met `error` after it had begun to overwrite those operands, which are now lost."""
+
+    def __init__(self, error: Exception, operands: Collection[int]) -> None:
+        self.error = error
+        self.operands = operands
+
+
 class _Course(NamedTuple):
     """How a run goes, for operands of one layout.
 
     Attributes:
         homes: The results that take an operand's memory, each with that operand.
-        fresh: The results that need memory of their own, `nbytes` in all.
+        fresh: The results that need memory of their own.
+        nbytes: That memory, and what the reductions need.
         steps: The operands' strides in elements, if the sweep can run flat.
     """
 
@@ -141,7 +151,7 @@ class Fused:
     ) -> list[Array] | None:
         """Returns the outputs, or `None` if the operands' layouts don't suit one sweep.
 
-        Whatever it raises, the operands are as they were.
+        Whatever it raises but `Spoiled`, the operands are as they were.
 
         Args:
             spent: The operands that may be overwritten. Each is C-contiguous.
@@ -171,12 +181,17 @@ class Fused:
             arrays += targets
             if homes and self._takes_ints:
                 self._rehearse(arrays)
-            if steps and spans:
-                sweep.run_flat(spans, targets, steps, None if homes else check)
-            else:
-                folded = sweep.run(arrays, order, None if homes else check)
-                results.update(zip(self._reductions, folded, strict=True))
-        return [ledger.track(results[value]) for value in self._outputs]
+            try:
+                if steps and spans:
+                    sweep.run_flat(spans, targets, steps, None if homes else check)
+                else:
+                    folded = sweep.run(arrays, order, None if homes else check)
+                    results.update(zip(self._reductions, folded, strict=True))
+            except Exception as error:
+                if homes:
+                    raise Spoiled(error, homes.values()) from None
+                raise
+        return [ledger.track(results[value], bool(homes)) for value in self._outputs]
 
     # What is decided once
 
@@ -277,7 +292,11 @@ class Fused:
             steps = self._sweep.common_steps(operands[x] for x in self._mapped)
         homes = self._homes(spent if self._is_safe else (), order)
         fresh = [x for x in (*self._stored, *self._writes) if x not in homes]
-        nbytes = sum(self._calls[x].step.result.nbytes for x in fresh)
+        nbytes = sum(self._calls[x].step.result.nbytes for x in (*fresh, *self._reductions))
+        nbytes += sum(
+            scratch_of(SUM, step.operands, [step.result], {})  # all folds keep the same partials
+            for step, _ in self._reductions.values()
+        )
         return _Course(order, homes, fresh, nbytes, steps)
 
     def _orders(self, operands: list[Any]) -> set[Order]:
@@ -329,9 +348,9 @@ class Fused:
         return [place for value in self._maps for place in places.get(value, ())]
 
     def _rehearse(self, arrays: list[Any]) -> None:
-        """Runs the loops on no elements, so that an int which doesn't fit raises before a write."""
-        registers = [np.empty(0, x.dtype) if getattr(x, "ndim", 0) else x for x in arrays]
-        registers += [np.empty(0, dtype) for dtype in self._sweep.scratch]
+        """Runs the loops on one element, so that an int which they refuse raises before a write."""
+        registers = [np.ones(1, x.dtype) if getattr(x, "ndim", 0) else x for x in arrays]
+        registers += [np.empty(1, dtype) for dtype in self._sweep.scratch]
         sweeps.evaluate(self._sweep.instructions, registers)
 
 

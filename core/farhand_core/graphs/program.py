@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.graphs import ir
+from farhand_core.graphs.fused import Spoiled
 from farhand_core.graphs.fusion import compile_body
 from farhand_core.graphs.inference import covers
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
@@ -193,13 +193,14 @@ class Program:
 
         def run(operands: list[Any]) -> Sequence[Any]:
             spent = [x for x in over if is_writable(operator.itemgetter(x), operands, holders=2)]
-            with contextlib.suppress(Exception):  # op by op, it will show whose fault it is
+            try:
                 host.check_cancelled()
-                if arrays := kernel.run(
-                    operands + numbers, spent, host.ledger, host.check_cancelled
-                ):
-                    return arrays
-            return op_by_op.run(operands)
+                arrays = kernel.run(operands + numbers, spent, host.ledger, host.check_cancelled)
+            except Spoiled as spoiled:
+                raise spoiled.error from None
+            except Exception:  # op by op, it will show whose fault it is
+                arrays = None
+            return arrays or op_by_op.run(operands)
 
         return run
 

@@ -17,14 +17,16 @@ from typing import Any, Protocol
 
 from farhand_core.graphs.fused import MAX_STEPS, Call, Fused, Role, Step
 from farhand_core.memory.ownership import is_writable
+from farhand_core.ops.base.cells import SMALL_BYTES
 from farhand_core.specs import SCALAR_SPECS
 from farhand_core.timeline import clock
 from farhand_core.transfer.wire import SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.routines import Group, Routines
-from farhand_server.execution.templates import LargeRunner, Template
+from farhand_server.execution.templates import LargeRunner, Runner, Template
 from farhand_server.execution.timing import Timing
+from farhand_server.hardware.memory import Memory
 from farhand_server.values import Failed
 
 _MAX_OPS = 2048
@@ -108,6 +110,7 @@ class Backlog:
         self._values = owner.values
         self._released: set[int] = set()  # by the client, but still to be computed or read
         self._hoards = False  # whether any of those holds memory
+        self._owed = 0  # the size of the waiting results, or more
         self._stalled: list[_Op] = []  # writes whose targets others have yet to read
         self._turn = self._last_kept = self._batch = 0
         self._reads: list[int] = []
@@ -200,7 +203,7 @@ class Backlog:
         self._stalled.sort(key=_TURN)
         while self._stalled:
             self._run_alone(self._stalled.pop(0))
-        self.may_open, self._hoards = may_open, False
+        self.may_open, self._hoards, self._owed = may_open, False, 0
 
     # Reading on
 
@@ -232,9 +235,9 @@ class Backlog:
             with contextlib.suppress(Exception):  # it will fail again when it runs
                 runner = template.prepare(operands, signature)
         scalars = [x if type(x) in SCALAR_SPECS else None for x in operands]
-        step = runner.step if type(runner) is LargeRunner else None
         awaited = [(position, x) for position, x in enumerate(operands) if type(x) is _Op]
         operands.clear()  # or they would look shared to the ops that run now
+        step = self._step_within_limits(runner, template.device.memory)
         for position, x in awaited:
             # The many parts of a concatenation are better finished one by one.
             if not (step and step.can_take(position, x.step)) or len(awaited) > _MAX_LINKS:
@@ -253,6 +256,21 @@ class Backlog:
         if template.donates or (self._hoards and type(runner) is LargeRunner):
             self.flush()
         return False
+
+    def _step_within_limits(self, runner: Runner | None, memory: Memory) -> Step | None:
+        """Returns an op's step, if it has one and may be put off.
+
+        Ops wait only while they would all fit unfused. So timing doesn't decide which is refused.
+        """
+        large = runner if type(runner) is LargeRunner else None
+        nbytes = large.plan.nbytes if large else SMALL_BYTES
+        if not self.ops:
+            self._owed = 0
+        if not memory.could_hold(self._owed + nbytes):
+            self.flush()
+            if not memory.could_hold(nbytes):
+                return None
+        return large.step if large and nbytes <= memory.limit else None
 
     def _foresee_releases(self, ahead: list[int]) -> None:
         """Counts as released the waiting results that are released before anything reads them.
@@ -279,6 +297,7 @@ class Backlog:
             self.readers[id] = self.readers.get(id, 0) + 1
         self.ops[op.id] = op
         self._last_kept = op.turn
+        self._owed += op.step.result.nbytes
 
     def _release(self, id: int) -> None:
         if id in self.ops:
@@ -362,7 +381,7 @@ class Backlog:
         )
 
     def _fuse(self, ops: list[_Op]) -> bool:
-        """Runs the ops as one. If it can't, or one fails, it leaves all as it was."""
+        """Runs the ops as one. If it can't, or one fails, it leaves them waiting."""
         uses: dict[int, int] = {}
         for op in ops:
             for id in op.reads:
@@ -410,6 +429,7 @@ class Backlog:
             written=[numbers[id] for id, op in donors.items() if op.step.role is Role.WRITE],
             made=made,
             outputs=outputs,
+            nbytes=sum(op.step.result.nbytes for op in ops),
         )
 
     def _run_alone(self, op: _Op) -> None:

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from farhand_core.graphs.fused import Fused
+from farhand_core.graphs.fused import Fused, Spoiled
 from farhand_core.memory.ownership import is_writable
 from farhand_core.ops.base.sweeps import Origins, address
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.templates import Template
 from farhand_server.hardware.memory import Memory
+from farhand_server.values import Failed
 
 _MAX_STARTS = 256
 _MAX_VARIANTS = 4
@@ -33,6 +34,7 @@ class Group(NamedTuple):
         spent: The positions of the operands that nothing will read again.
         written: Those among them that must be overwritten, since a copy would cost too much.
         made: The result of each op.
+        nbytes: The size of all those.
     """
 
     fused: Fused
@@ -43,6 +45,7 @@ class Group(NamedTuple):
     written: list[int]
     made: list[int]
     outputs: list[int]
+    nbytes: int
 
     def run(
         self,
@@ -51,7 +54,7 @@ class Group(NamedTuple):
         times: list[int] | None = None,
         origins: Origins | None = None,
     ) -> bool:
-        """Stores the outputs. If it can't, or an op fails, it leaves all as it was."""
+        """Stores the outputs. If it can't, or an op fails, the ops are to be run one by one."""
         ids = self.operands
         try:
             check()
@@ -62,6 +65,9 @@ class Group(NamedTuple):
                 return False
             operands = [*map(values.__getitem__, ids), *self.scalars]
             arrays = self.fused.run(operands, spent, self.memory, check, times, origins)
+        except Spoiled as spoiled:
+            values.update({ids[x]: Failed.because(spoiled.error) for x in spoiled.operands})
+            return False
         except Exception:
             return False
         if arrays is not None:
@@ -158,7 +164,7 @@ class Routine:
         self, words: list[int], values: dict[int, Any], check: Callable[[], None]
     ) -> list[int] | None:
         """If these words are its own, does what they say. Returns the ids to release."""
-        if len(words) != self.length:
+        if len(words) != self.length or not self._group.memory.could_hold(self._group.nbytes):
             return None
         ids = list(map(abs, self._find_ids(words)))
         spelled = self._spell([*self._words, *ids, *map(operator.neg, ids)])
@@ -169,9 +175,9 @@ class Routine:
         for slot, source, shape, dtype, offset, strides in self._views:
             values[ids[slot]] = ndarray(shape, dtype, values[ids[source]], offset, strides)
         name = ids.__getitem__
-        fused, memory, _, scalars, spent, written, made, _ = self._group
+        fused, memory, _, scalars, spent, written, made, _, nbytes = self._group
         operands, outputs = list(map(name, self._operands)), list(map(name, self._outputs))
-        group = Group(fused, memory, operands, scalars, spent, written, made, outputs)
+        group = Group(fused, memory, operands, scalars, spent, written, made, outputs, nbytes)
         origins = {at: (values[ids[source]], offset) for at, source, offset in self._origins}
         return list(map(name, self._releases)) if group.run(values, check, None, origins) else None
 
@@ -235,6 +241,8 @@ class Routines:
 def _is_slice(view: Any, source: Any) -> bool:
     """Tells whether `view` can be made again from an offset and strides."""
     if type(view) is not ndarray or type(source) is not ndarray or not view.size:
+        return False
+    if view is source:  # an op that passes its operand on may be there to check its values
         return False
     is_shared = view.base is source or (view.base is source.base and type(view.base) is ndarray)
     is_plain = source.flags.c_contiguous and source.dtype.kind in "biufc"

@@ -88,18 +88,20 @@ class Memory(Residence):
         self._foreseen: SimpleQueue[int] = SimpleQueue()
         self._working_ahead = threading.Lock()
 
-    def track(self, array: Array) -> Array:
-        """Counts the buffer under `array`, and raises if that is one too many."""
+    def track(self, array: Array, is_due: bool = False) -> Array:
+        """Counts the buffer under `array`. Unless it `is_due`, raises if that is one too many."""
         owner = array.base
         if owner is None or type(owner) is not type(array):
             owner = array
         key = id(owner)
         if key not in self._buffers:
             nbytes = owner.nbytes
-            if self.used + nbytes > self._mark:
-                self._admit(nbytes)
-            else:
+            if self.used + nbytes <= self._mark:
                 self.used += nbytes
+            elif is_due:
+                self._count(nbytes)
+            else:
+                self._admit(nbytes)
             if nbytes > SMALL_BYTES:
                 self._track_large(owner)
             else:
@@ -107,6 +109,11 @@ class Memory(Residence):
                 buffer.key = key
                 buffer.nbytes = nbytes
         return array
+
+    def could_hold(self, nbytes: int) -> bool:
+        """Tells whether the limits leave that much to this thread, in memory and on disk."""
+        held = self.used - self.spares.nbytes + self.spilled
+        return held + nbytes <= self.limit + self.disk.limit
 
     def reserved(self, nbytes: int, operands: Sequence[Any] = ()) -> Reservation:
         """Holds room for what a kernel allocates, and keeps its operands in memory meanwhile.

@@ -21,15 +21,19 @@ class RationedMemory(Memory):
         self.ration = ration
         self._makers: dict[int, Account] = {}  # of the small buffers, by key
 
-    def track(self, array: Array) -> Array:
+    def track(self, array: Array, is_due: bool = False) -> Array:
         owner: Any = array.base if type(array.base) is type(array) else array
         if id(owner) not in self._buffers:
-            self._check_ration(owner.nbytes)
-            super().track(array)
+            if not is_due:
+                self._check_ration(owner.nbytes)
+            super().track(array, is_due)
             if owner.nbytes <= SMALL_BYTES:
                 account = self._makers[id(owner)] = this_thread.account
                 account.small_nbytes += owner.nbytes
         return array
+
+    def could_hold(self, nbytes: int) -> bool:
+        return this_thread.account.total + nbytes <= self.ration and super().could_hold(nbytes)
 
     def _freed(self, buffer: Buffer) -> None:
         self._makers.pop(buffer.key, NOBODY).small_nbytes -= buffer.nbytes

@@ -58,7 +58,8 @@ class StatefulOp(OpDef):
 class Ledger(Protocol):
     """A device's memory accounting. Its methods raise when the limit would be passed."""
 
-    def track(self, array: Array) -> Array: ...
+    def track(self, array: Array, is_due: bool = False) -> Array:
+        """Counts an array. One that `is_due` has just had its room reserved, and is not refused."""
 
     def reserved(
         self, nbytes: int, operands: Sequence[Any] = ()
@@ -75,7 +76,7 @@ class Ledger(Protocol):
 
 
 class _Unlimited:
-    def track(self, array: Array) -> Array:
+    def track(self, array: Array, is_due: bool = False) -> Array:
         return array
 
     def reserved(
