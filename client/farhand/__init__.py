@@ -235,6 +235,7 @@ _hooks.install()
 if _typing.TYPE_CHECKING:
     from farhand import graphs, io, testing
     from farhand import numpy as numpy  # not in `__all__`, where `import *` would hide NumPy
+    from farhand._array.blocks import map_blocks
     from farhand._cluster.ray_cluster import RayCluster
     from farhand._cluster.ssh_cluster import SSHCluster
     from farhand._files.checkpoint import Checkpoint
@@ -264,6 +265,7 @@ else:
         "graphs": "farhand.graphs",
         "io": "farhand.io",
         "logspace": "farhand.numpy",
+        "map_blocks": "farhand._array.blocks",
         "numpy": "farhand.numpy",
         "profile": "farhand._profiling",
         "register_optimizer": "farhand_core.graphs.optimizer",
@@ -436,6 +438,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logspace",
+    "map_blocks",
     "matmul",
     "matrix_transpose",
     "max",

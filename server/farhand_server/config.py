@@ -34,6 +34,7 @@ class WorkerConfig:
         threads: For large kernels. By default, one for each core that the process may use.
         workers_per_host: Among how many the default memory limit and threads are divided.
         plugins: Modules to import, which register custom ops.
+        allow_code: Whether it runs the Python functions that clients send with `map_blocks`.
         data_root: The folder or URL under which it may read and write files.
         cache_size: For blocks of the files at a URL, beside `memory_limit`. 0 turns the cache off.
             By default, an eighth of that limit, up to 256 MiB.
@@ -65,6 +66,7 @@ class WorkerConfig:
     threads: int | None = None
     workers_per_host: int = 1
     plugins: Sequence[str] = ()
+    allow_code: bool = False
     data_root: str | None = field(default=None, repr=False)
     cache_size: int | str | None = None
     cache_block_size: int | str = cache.DEFAULT_BLOCK_SIZE

@@ -21,6 +21,7 @@ from grpc_reflection.v1alpha import reflection
 from farhand_coordination.agent import Agent
 from farhand_coordination.claims import Claim
 from farhand_coordination.members import Member
+from farhand_core import plugins
 from farhand_core.daemon import lifetime
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.files import access
@@ -31,9 +32,9 @@ from farhand_core.net import auth, descriptors, transport
 from farhand_core.net.addresses import Address
 from farhand_core.net.tls import Credentials
 from farhand_core.net.waits import wait_for
+from farhand_core.ops import blocks
 from farhand_core.ops.base import blas
 from farhand_core.ops.base.threads import set_thread_count
-from farhand_core.plugins import load_plugins
 from farhand_server.config import WorkerConfig
 from farhand_server.hardware import devices, machine
 from farhand_server.hardware.disk import Disk
@@ -64,6 +65,11 @@ def serve(
     descriptors.look_after(log)
     outcomes: queue.SimpleQueue[FarhandError | None] = queue.SimpleQueue()
     lifetime.on_stop_signal(lambda: outcomes.put(None))
+    if config.allow_code and config.no_auth:
+        raise InvalidArgumentError(
+            "--allow-code can't be combined with --no-auth: whoever reaches the port could run "
+            "any program here"
+        )
     listen = Address.parse(config.listen)
     token = auth.server_token(listen, config.token, no_auth=config.no_auth)
     heartbeat_timeout = transport.check_seconds("heartbeat_timeout", config.heartbeat_timeout)
@@ -159,7 +165,8 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
     cap, lease = config.session_memory_limit, config.max_lease
     ration = None if cap is None else parse_size(cap)
     max_lease = math.inf if lease is None else transport.check_seconds("max_lease", lease)
-    load_plugins(config.plugins)
+    plugins.load_plugins(config.plugins)
+    plugins.sends_tracebacks, blocks.is_code_allowed = True, config.allow_code
     if config.data_root is not None:
         size = default_budget(memory_limit) if config.cache_size is None else config.cache_size
         budget = parse_budget(size)

@@ -52,7 +52,7 @@ SECTIONS = [
     ("Coordination", "coordination", "Agent Members Member TaskName TaskState Watch Preemption"),
     ("Profiling", "profiling", "profile Profile Cost"),
     ("Testing", "testing", "testing."),
-    ("Custom ops", "custom-ops", "register_op apply_op Operation"),
+    ("Custom ops", "custom-ops", "map_blocks register_op apply_op Operation"),
     (
         "Custom devices",
         "devices",

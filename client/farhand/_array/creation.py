@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from farhand._array.manipulation import broadcast_to, reshape, stack
+from farhand._base import dlpack
 from farhand._base.conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -107,7 +108,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | Non
         raise BufferError(f"a tensor can't share the memory of a {type(x).__name__}; allow a copy")
     if not isinstance(x, np.ndarray):
         on_cpu = tuple(x.__dlpack_device__()) == DLPACK_CPU
-        x = np.from_dlpack(x) if on_cpu else np.from_dlpack(x, device="cpu")
+        x = dlpack.imported(x) if on_cpu else dlpack.imported(x, device="cpu")
     return asarray(x, device=device)
 
 

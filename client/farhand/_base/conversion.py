@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from farhand._base import dlpack
 from farhand._base.trees import leaf_types
 from farhand_core.dtypes import BUILTIN, Array, DType, NotNumbersError, as_dtype
 from farhand_core.errors import InvalidTypeError, NumericOverflowError, translate
@@ -26,6 +27,8 @@ _INTEGER_RANGES = {
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """Returns `data` as an array of a supported dtype. It may share memory with `data`."""
     refuse_masked(data)
+    if dlpack.is_foreign_bfloat16(data):
+        data = dlpack.imported(data)
     try:
         # Asked for floats at once, NumPy would parse strings and turn None into NaN.
         array = np.asarray(data)

@@ -73,6 +73,7 @@ def worker(
         ),
     ] = 1,
     plugins: flags.Plugins = None,
+    allow_code: flags.AllowCode = False,
     data_root: flags.DataRoot = None,
     cache_size: Annotated[
         str | None,
@@ -147,6 +148,7 @@ def worker(
         threads=threads,
         workers_per_host=workers_per_host,
         plugins=flags.modules(plugins),
+        allow_code=allow_code,
         data_root=data_root,
         cache_size=cache_size,
         cache_block_size=cache_block_size,

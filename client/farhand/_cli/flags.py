@@ -115,6 +115,12 @@ Plugins = Annotated[
     list[str] | None,
     flag("plugin", "MODULE", "A module that registers custom ops. Repeat it, or use commas."),
 ]
+AllowCode = Annotated[
+    bool,
+    flag(
+        "allow-code", None, "Run clients' Python functions. The token is then as good as a login."
+    ),
+]
 DataRoot = Annotated[
     str | None,
     flag(

@@ -34,6 +34,7 @@ def up(
     spill_limit: flags.SpillLimit = None,
     threads: flags.Threads = None,
     plugins: flags.Plugins = None,
+    allow_code: flags.AllowCode = False,
     data_root: flags.DataRoot = None,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
     token: flags.Token = None,
@@ -66,6 +67,7 @@ def up(
         spill_limit=spill_limit,
         threads=threads,
         plugins=flags.modules(plugins),
+        allow_code=allow_code,
         data_root=data_root,
         heartbeat_timeout=heartbeat_timeout,
     ) as cluster:

@@ -39,6 +39,7 @@ class LocalCluster(ManagedCluster[Daemon]):
         heartbeat_timeout: For how many seconds a task may be silent before it is lost.
         threads: For each worker's large kernels. By default, an equal share of the cores.
         plugins: Modules that register custom ops, found on this process's `sys.path`.
+        allow_code: Whether the workers run the functions that `map_blocks` sends.
         data_root: The folder or URL under which the workers may read and write files.
         port: The coordinator's. By default, a free one.
         dashboard_port: Serves the dashboard there. 0 takes a free port.

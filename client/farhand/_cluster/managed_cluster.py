@@ -67,6 +67,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
         threads: int | None = None,
         plugins: Sequence[str] = (),
+        allow_code: bool = False,
         data_root: str | os.PathLike[str] | None = None,
         port: int = 0,
         dashboard_port: int | None = None,
@@ -79,6 +80,8 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             raise InvalidTypeError(f"plugins is a list of module names: write [{plugins!r}]")
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InvalidArgumentError(f"threads is 1 or more, not {threads!r}")
+        if not isinstance(allow_code, bool):
+            raise InvalidTypeError(f"allow_code is True or False, not {allow_code!r}")
         if not isinstance(token, str | None):
             raise InvalidTypeError(f"token is a string, not a {type(token).__name__}")
         if spill_dir is None:
@@ -103,6 +106,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
             spill_limit=None if spill_limit is None else parse_budget(spill_limit),
             threads=threads,
             plugins=list(plugins),
+            allow_code=allow_code,
             data_root=None if data_root is None else self._as_root(os.fspath(data_root)),
             heartbeat_timeout=check_seconds("heartbeat_timeout", heartbeat_timeout),
         )

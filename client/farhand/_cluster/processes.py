@@ -103,9 +103,9 @@ def start_coordinator(settings: Mapping[str, Any]) -> Daemon:
 
 
 def start_worker(config: WorkerConfig, variables: Mapping[str, str] | None = None) -> Daemon:
-    """Starts a worker, which finds its plugins where this process would."""
+    """Starts a worker, which finds users' modules where this process would."""
     environment = {**_blas_environment(config.threads or 1), **(variables or {})}
-    if config.plugins:
+    if config.plugins or config.allow_code:
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     name = str(TaskName(config.job, config.replica, config.task))
     return Daemon("farhand_server", dataclasses.asdict(config), name, environment)

@@ -14,6 +14,7 @@ from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base import labels
 from farhand_core.ops.base.labels import AxisRule, Labels, Specs
 from farhand_core.ops.base.registry import RESULT, Effects, Namespace, OpDef, Pullback, register
+from farhand_core.plugins import run_foreign
 from farhand_core.specs import TensorSpec
 
 Rule: TypeAlias = Callable[..., Any]
@@ -35,7 +36,7 @@ def register_op(
 ) -> Callable[..., Any]:
     """Defines an op, and returns a function that runs it: `op(*operands, **attributes)`.
 
-    Code never crosses the wire, so a worker must make the same call itself. Put it in a module,
+    Its code never crosses the wire, so a worker must make the same call itself. Put it in a module,
     and name that with the worker's `--plugin` flag or a `farhand.plugins` entry point.
 
     Args:
@@ -139,7 +140,7 @@ def _guarded_kernel(kernel: Rule) -> Rule:
         return operand
 
     def guarded(xp: Namespace, *operands: Any, **attrs: Any) -> Any:
-        return kernel(xp, *map(read_only, operands), **attrs)
+        return run_foreign(kernel, xp, *map(read_only, operands), **attrs)
 
     return guarded
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from farhand._base import late
+from farhand._base import dlpack, late
 from farhand._runtime.local import LocalHandle
 from farhand._runtime.recorder import is_tracked, refuse_conversion
 from farhand._tensor import downloads, offsets, printing
 from farhand._tensor.layouts import arranged_like
 from farhand._tensor.namespaces import namespace_for
-from farhand_core.dtypes import Array, is_bfloat16
+from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.net.waits import limited
 
@@ -193,21 +193,19 @@ class Protocols:
             raise BufferError(f"tensors export to the CPU, {DLPACK_CPU}, not to {dl_device}")
         if stream is not None:
             raise InvalidArgumentError(f"__dlpack__: the CPU has no streams, but got {stream!r}")
-        if is_bfloat16(self.dtype):
-            raise BufferError("bfloat16 can't be exported; call .astype(farhand.float32) first")
         refuse_conversion(self, "a DLPack array")
         if copy is not False:
             downloads.admit([self], "from_dlpack")
             values = self.numpy()
             # Before version 1, DLPack had no way to say that an array is read-only.
             values.flags.writeable = bool(copy) or (max_version or (0, 0)) < (1, 0)
-            return values.__dlpack__(max_version=max_version)
+            return dlpack.exported(values, max_version)
         handle = self.handle
         if not isinstance(handle, LocalHandle):
             raise BufferError(f"a tensor on {self.device} can't be exported without a copy")
         lent = handle.array.view()
         lent.flags.writeable = False
-        return lent.__dlpack__(max_version=max_version)
+        return dlpack.exported(lent, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """Returns where `__dlpack__` puts the values, which is always this process's memory."""

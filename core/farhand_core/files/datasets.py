@@ -109,7 +109,7 @@ def _opened(path: str) -> Iterator[tuple[Library, list[Source]]]:
     sources: list[Source] = []
     with access.located(path) as (root, place):
         # NetCDF's reader knows how HDF5 names axes.
-        name = ".nc" if formats.LIBRARIES.get(formats.ending(path)) == "hdf5" else path
+        name = "dataset.nc" if formats.LIBRARIES.get(formats.ending(path)) == "hdf5" else path
         with tensors.reading(root, place, name, sources) as reader:
             if not isinstance(reader, Library):
                 raise errors.InvalidArgumentError("it has no named axes; read it with fh.io.load")

@@ -13,6 +13,7 @@ from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.limits import MAX_GRAPH_DEPTH, MAX_GRAPH_NODES, MAX_OPERANDS
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import lookup
+from farhand_core.ops.blocks import MAP_BLOCKS
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]{0,254}")
@@ -134,6 +135,8 @@ def _result_specs(node: Node) -> Sequence[TensorSpec]:
             _check_passed(node.inputs[node.attrs["operands"] :], node.bodies[0])
             return []
     op = lookup(node.op)
+    if op is MAP_BLOCKS:
+        raise InvalidArgumentError("a function can't hold code, as map_blocks does")
     if isinstance(op, StatefulOp) and op.makes_cell:
         raise InvalidArgumentError("a function can't create a variable")
     if not isinstance(op, StatefulOp) and any(value.is_variable for value in node.values):

@@ -2,6 +2,7 @@
 
 from farhand_core.ops import (  # noqa: F401
     activations,
+    blocks,
     chain,
     collectives,
     contractions,

@@ -1,6 +1,7 @@
 """How ops run on a mesh where their labels are not enough. Importing this registers them all."""
 
 from farhand._sharding.algorithms import (  # noqa: F401
+    blocks,
     creation,
     directions,
     draws,

@@ -74,8 +74,7 @@ def guarded(key: str, array: Any) -> Any:
         if name in _COMPRESSORS:
             return (_Bounded2 if metadata.zarr_format == 2 else _Bounded3)(codec, limit)
         if name not in _HARMLESS:
-            why = "can run any code" if name == "pickle" else "is not known to be safe"
-            raise unreadable(key, f"has the codec {name!r}, which {why}, and is never used")
+            raise refusal(key, name)
         if isinstance(codec, ShardingCodec):
             check_chunk(key, 16 * count // math.prod(codec.chunk_shape))  # its index
             return dataclasses.replace(codec, codecs=list(map(bounded, codec.codecs)))
@@ -88,6 +87,11 @@ def guarded(key: str, array: Any) -> Any:
     else:
         metadata = dataclasses.replace(metadata, codecs=list(map(bounded, metadata.codecs)))
     return zarr.Array(zarr.AsyncArray(metadata, array.store_path))
+
+
+def refusal(key: str, codec: str) -> Exception:
+    why = "can run any code" if codec == "pickle" else "is not known to be safe"
+    return unreadable(key, f"has the codec {codec!r}, which {why}, and is never used")
 
 
 def _name(codec: Any) -> str:

@@ -18,7 +18,7 @@ from farhand_core import errors
 from farhand_core.dtypes import Array
 from farhand_core.files.foreign import members
 from farhand_core.files.foreign.members import Library, Member, Site, unreadable
-from farhand_core.files.foreign.zarr_codecs import guarded
+from farhand_core.files.foreign.zarr_codecs import guarded, refusal
 from farhand_core.files.foreign.zarr_stores import DOCUMENTS, RootStore
 from farhand_core.files.layouts import Advance
 from farhand_core.files.packing import unpack, unpack_all
@@ -38,7 +38,12 @@ class ZarrReader(Library):
     def __init__(self, site: Site, version: int) -> None:
         store = RootStore(site.root, site.path, read_only=True)
         self._site = site
-        self._top = zarr.open(store, mode="r", zarr_format=version)
+        try:
+            self._top = zarr.open(store, mode="r", zarr_format=version)
+        except ValueError as error:
+            if "'pickle'" not in str(error):  # with which zarr itself takes no dtype
+                raise
+            raise refusal("", "pickle") from None
         self._arrays = dict(self._walk(self._top, ""))
 
     def keys(self) -> list[str]:
