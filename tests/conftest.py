@@ -14,7 +14,14 @@ from tests.faults.rig import Gate, Rig
 from tests.support import PS, W0, W1, wait_until
 
 # Threads that start on first need, and then last as long as the process or a shared session.
-LASTING_THREADS = ("farhand-kernel", "farhand-watch", "fsspecIO", "asyncio_", "zarr_")
+LASTING_THREADS = (
+    "farhand-kernel",
+    "farhand-prune",
+    "farhand-watch",
+    "fsspecIO",
+    "asyncio_",
+    "zarr_",
+)
 
 
 def pytest_addoption(parser):

@@ -87,7 +87,7 @@ def test_no_function_holds_code(tmp_path):
     with pytest.raises(fh.errors.UnsupportedError, match="holds no code"):
         fh.function(lambda x: fh.map_blocks(abs, x))(x)
     attrs = {"code": "", "python": "", "shape": (2,), "dtype": fh.float64, "skip": 0, "overlap": 0}
-    given, made = ir.Value(TensorSpec((2,), fh.float64)), ir.Value(TensorSpec((2,), fh.float64))
+    given, made = (ir.Value(name, TensorSpec((2,), fh.float64)) for name in "xy")
     node = ir.Node(op="map_blocks", inputs=[given], attrs=attrs, results=[made])
     graph = ir.Graph(name="f", parameters=[given], nodes=[node], outputs=[made])
     with pytest.raises(ValueError, match="can't hold code"):
