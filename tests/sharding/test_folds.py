@@ -35,3 +35,12 @@ def test_a_covariance_of_many_tiles_is_cut_along_its_sum(session, mesh, dtype):
     axes = (1, 2), (1, 2)
     check(np.tensordot(x, x, axes), np.tensordot(values, values, axes))
     check(x[..., 0] @ x[:20, :, 1].T, values[..., 0] @ values[:20, :, 1].T)
+    other = x + 1  # of the same form, for which the plan above would be wrong
+    check(np.tensordot(x, other, axes), np.tensordot(values, values + 1, axes))
+
+
+def test_rows_of_a_small_table_are_laid_out_as_a_new_tensor(mesh):
+    table, months = np.arange(36.0).reshape(3, 12), np.arange(90) % 3
+    rows = mesh.shard(table, None, "all")[months]
+    check(rows, table[months])
+    assert mesh.layout(rows) == ("all", None)

@@ -71,4 +71,4 @@ def for_tensors(name: str, position: int = 0) -> Callable[[_Ours], _Ours]:
 def _holds_a_tensor(x: Any) -> bool:
     if type(x).__module__.startswith("xarray."):  # a variable, or what indexes one
         x = x._data if hasattr(x, "_data") else getattr(x, "array", None)
-    return isinstance(x, Tensor)
+    return isinstance(x, Tensor) or getattr(type(x), "is_tensor", False) is True  # or will be one

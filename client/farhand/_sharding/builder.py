@@ -239,6 +239,15 @@ class Builder:
         owners = tuple([tuple(sorted(each)) for each in copies])
         return Sharded(x.layout if is_own else Layout(x.layout.cuts, owners), copies)
 
+    def are_one(self, first: Sharded, second: Sharded) -> bool:
+        """Tells whether two operands are one tensor. A plan that builds on that is not kept."""
+        ids = [[piece.value.id for _, piece in x] for x in (first, second)]
+        if first.layout != second.layout or None in ids[0] or None in ids[1]:
+            return False
+        words: Any = [[(self.given[source], slot) for source, slot in each] for each in ids]  # type: ignore[misc]
+        self.is_reusable = self.is_reusable and words[0] != words[1]
+        return bool(words[0] == words[1])
+
     def adopt(self, handle: RemoteHandle) -> Piece:
         """Returns a plain tensor as a piece. The caller keeps the handle until the plan has run."""
         self.given.append(handle.id)

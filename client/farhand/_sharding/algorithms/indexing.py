@@ -18,6 +18,7 @@ from farhand._sharding.algorithms.tiling import (
     zeros,
 )
 from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
+from farhand._sharding.movement import reshard
 from farhand._sharding.planning import algorithm, generically
 from farhand_core.dtypes import float64, int64
 from farhand_core.ops import views
@@ -97,6 +98,21 @@ def _viewed(x: Sharded, path: Path, positions: Sequence[Argument]) -> Sharded:
     for op, own, attrs in views.steps(path, positions):
         x = x.plan.apply(op, x, *own, **attrs)
     return x
+
+
+@algorithm(GATHER)
+def from_a_small_table(plan: Builder, op: OpDef, x: Any, *indices: Any, **attrs: Any) -> Any:
+    """Gives every worker a table that is far smaller than the result, such as monthly means.
+
+    The result is then laid out as a new tensor is, and so as what it is about to meet.
+    """
+    spec: Any = op.result_specs(list(map(spec_of, (x, *indices))), attrs)
+    crew = plan.crew
+    if not (spec.known and isinstance(x, Sharded) and x.layout.cut_axes):
+        return NotImplemented
+    if x.spec.nbytes > crew.tile_bytes or 8 * len(crew.workers) * x.spec.nbytes >= spec.nbytes:
+        return NotImplemented
+    return plan.apply(op, reshard(x, crew.replicated(x.spec)), *indices, **attrs)
 
 
 @algorithm(GATHER)

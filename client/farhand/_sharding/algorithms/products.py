@@ -92,17 +92,22 @@ def along_the_sum(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any
     )
     if passes <= 2 * len(crew.workers) or 4 * spec.nbytes > crew.tile_bytes:
         return NotImplemented
-    count = max(len(x.layout.tiles) for x in operands)
+    share = max([x.nbytes for x in specs]) / len(crew.workers)
+    count = len(crew.workers) * max(1, math.ceil(share / crew.tile_bytes))
     long = (axis for axis in work.vanishing if axis in shared and work.shape[axis] >= 2 * count)
     if (axis := next(long, None)) is None:
         return NotImplemented
+    places = [role.axes.index(axis) for role in work.operands]
+    sides = list(zip(operands, places, strict=True))
+    if places[0] == places[1] and plan.are_one(*operands):
+        sides = sides[:1]
     spans = itertools.pairwise(even_edges(0, work.shape[axis], count))
     jobs = (
-        [Want(x, role.box(with_span(whole(work.shape), axis, *span)), worker) for x, role in roles]
+        [Want(x, with_span(whole(x.shape), place, *span), worker) for x, place in sides]
         for span, worker in zip(spans, itertools.cycle(crew.workers))
     )
-    wide = accumulator(spec.dtype)
-    terms = (plan.run(op, a.astype(wide), b.astype(wide), **attrs) for _, (a, b) in in_turn(jobs))
+    pairs = ([x.astype(accumulator(spec.dtype)) for x in pieces] for _, pieces in in_turn(jobs))
+    terms = (plan.run(op, pair[0], pair[-1], **attrs) for pair in pairs)
     return summed(terms, spec)
 
 
