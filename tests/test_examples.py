@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy.signal import convolve2d
 
 import farhand as fh
-from examples import heat, kmeans, solver, transformer
+from examples import climate_modes, heat, kmeans, solver, transformer
 from tests.support import PS, W0, W1
 
 
@@ -138,3 +139,18 @@ def test_the_solver_outlives_a_kill(capsys):
     output = capsys.readouterr().out
     assert figure("largest residual", output) < 1e-5
     assert "without the kill: True" in output and "has been restarted" in output
+
+
+@pytest.mark.slow
+def test_the_leading_modes_are_the_planted_ones(tmp_path, capsys):
+    climate_modes.main(tmp_path / "modes.png", latitudes=36)
+    assert (tmp_path / "modes.png").read_bytes().startswith(b"\x89PNG")
+
+    climate_modes.write_dataset(tmp_path / "sst.zarr", 36)
+    sst = xr.load_dataarray(tmp_path / "sst.zarr", engine="zarr", consolidated=False)
+    maps, _, shares = climate_modes.leading_modes(sst)
+    assert_allclose(np.array(capsys.readouterr().out.split()[-2:], float), shares, atol=1e-3)
+    for found, (_, pattern) in zip(
+        maps, climate_modes.planted(sst.time, sst.lat, sst.lon), strict=True
+    ):
+        assert abs(xr.corr(found, pattern)) > 0.95

@@ -12,6 +12,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -54,7 +55,8 @@ class _Fault(NamedTuple):
     site: int
 
 
-class _Watch(NamedTuple):
+@dataclass(frozen=True)
+class _Watch:
     """Called for each op.
 
     Attributes:
@@ -85,7 +87,7 @@ class _Watch(NamedTuple):
         return result
 
     def note(self, fault: _Fault) -> None:
-        if fault.kind in self.kinds and np.geterr()[fault.kind] != "ignore":
+        if fault.kind in self.kinds and _mode(fault.kind) != "ignore":
             (_report if self.held is None else self.held.append)(fault)
 
 
@@ -101,7 +103,7 @@ def watched() -> frozenset[str]:
 def watch_for(kinds: Collection[str]) -> None:
     """Sets those. NumPy's own settings say what happens when one is found."""
     watch = _current() or _Watch(frozenset())
-    checker.set(Checker(watch._replace(kinds=frozenset(kinds))) if kinds else None)
+    checker.set(Checker(replace(watch, kinds=frozenset(kinds))) if kinds else None)
 
 
 def as_one(work: Callable[[], _Result], given: Any, name: str = "", site: int = 0) -> _Result:
@@ -114,7 +116,7 @@ def as_one(work: Callable[[], _Result], given: Any, name: str = "", site: int = 
     if watch is None or current_trace():
         return work()
     held: list[_Fault] = []
-    token = checker.set(Checker(watch._replace(held=held)))
+    token = checker.set(Checker(replace(watch, held=held)))
     try:
         result = work()
     finally:
@@ -210,8 +212,12 @@ def _is_float(value: object) -> bool:
     return isinstance(value, float | complex)
 
 
+def _mode(kind: str) -> object:
+    return dict(np.geterr())[kind]
+
+
 def _report(fault: _Fault) -> None:
-    mode, words = np.geterr()[fault.kind], KINDS[fault.kind]  # type: ignore[literal-required]
+    mode, words = _mode(fault.kind), KINDS[fault.kind]
     text = f"{words} encountered in {fault.name}"
     line = call_sites.describe(fault.site)
     # A warning is shown at the running line anyway.

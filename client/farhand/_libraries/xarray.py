@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from farhand._libraries.hooks import for_tensors
-from farhand._tensor.tensor import Tensor
 
 _MAX_SPLINE_POINTS = 4096  # since finding a spline's weights takes the square of that
 
@@ -87,7 +86,7 @@ def _between(var: Any, places: dict[str, Any], method: str) -> Any:
 
 
 @for_tensors("xarray.core.duck_array_ops._push")
-def _fill_forward(theirs: Any, x: Tensor, n: int | None = None, axis: int = -1) -> Any:
+def _fill_forward(theirs: Any, x: Any, n: int | None = None, axis: int = -1) -> Any:
     shape = [-1 if one == axis % x.ndim else 1 for one in range(x.ndim)]
     places = np.arange(x.shape[axis], like=x).reshape(shape)
     last = np.maximum.accumulate(np.where(np.isnan(x), 0, places), axis)
@@ -97,12 +96,12 @@ def _fill_forward(theirs: Any, x: Tensor, n: int | None = None, axis: int = -1) 
 
 
 @for_tensors("xarray.core.nputils.nanfirst")
-def _first_number(theirs: Any, x: Tensor, axis: Any, keepdims: bool = False) -> Any:
+def _first_number(theirs: Any, x: Any, axis: Any, keepdims: bool = False) -> Any:
     (axis,) = np.atleast_1d(axis).tolist()
     found = np.take_along_axis(x, np.argmax(x == x, axis, keepdims=True), axis)
     return found if keepdims else found.squeeze(axis)
 
 
 @for_tensors("xarray.core.nputils.nanlast")
-def _last_number(theirs: Any, x: Tensor, axis: Any, keepdims: bool = False) -> Any:
+def _last_number(theirs: Any, x: Any, axis: Any, keepdims: bool = False) -> Any:
     return _first_number(theirs, np.flip(x, axis), axis, keepdims)
