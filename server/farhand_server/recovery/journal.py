@@ -10,6 +10,7 @@ import xxhash
 
 from farhand_core import errors
 from farhand_core.ops.base.cells import SMALL_BYTES, Cell
+from farhand_core.ops.files import LOAD_TILE
 from farhand_core.specs import SCALAR_SPECS
 from farhand_core.transfer import chunks, wire
 from farhand_protos.v1 import worker_pb2 as pb
@@ -107,7 +108,7 @@ class Journal:
         if before is not None and not before.digest:
             return [device.xp.asarray(wire.decode_array(tensor)) for tensor in before.tensors]
         results = run()
-        is_read = all(type(x) in SCALAR_SPECS for x in operands)
+        is_read = template.name == LOAD_TILE.name or all(type(x) in SCALAR_SPECS for x in operands)
         if is_read and template.plan(operands).nbytes > _INLINE_BYTES:
             outcome = pb.Outcome(id=id, digest=_digest(results))
         else:
