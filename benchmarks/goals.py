@@ -182,6 +182,10 @@ def _spilling(results: Results) -> Iterator[Goal]:
         ours, dask = (results.figure("beyond_memory", key=key) for key in (name, "dask"))
         work = f"Four times a cluster's limit: standardised, {name}, and multiplied (s)"
         yield Goal(work, ours, dask, "Dask", at_most=1)
+    ours, dask, client = (results.figure("climate", key=x) for x in ("farhand", "dask", "client"))
+    work = "Anomalies and their modes, in xarray, from a Zarr store"
+    yield Goal(f"{work} (s)", ours, dask, "xarray on Dask", at_most=1)
+    yield Goal(f"{work}: the client's peak (MB)", client, 300, "300 MB", at_most=1)
 
 
 def _recovery(results: Results) -> Iterator[Goal]:

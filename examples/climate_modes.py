@@ -47,16 +47,19 @@ def write_dataset(path, latitudes=LATITUDES):
         sst.to_zarr(path, consolidated=False, **({"append_dim": "lat"} if number else first))
 
 
-def leading_modes(sst, count=2):
-    """Returns each mode's map, series and share of the variance. Any array may be under `sst`."""
+def anomalies(sst):
     months = sst.groupby("time.month")
-    anomaly = (months - months.mean()).drop_vars("month")
-    weighted = (anomaly * np.sqrt(np.cos(np.deg2rad(sst.lat))).astype(sst.dtype)).data
+    return (months - months.mean()).drop_vars("month")
+
+
+def leading_modes(anomaly, count=2):
+    """Returns each mode's map, series and share of the variance."""
+    weighted = (anomaly * np.sqrt(np.cos(np.deg2rad(anomaly.lat))).astype(anomaly.dtype)).data
     covariance = xr.DataArray(np.tensordot(weighted, weighted, ((1, 2), (1, 2)))).to_numpy()
     variances, vectors = np.linalg.eigh(covariance)  # of only months by months
     leading = vectors[:, : -count - 1 : -1] * len(vectors) ** 0.5
-    series = xr.DataArray(leading, {"time": sst.time, "mode": np.arange(1, count + 1)})
-    maps = xr.dot(series, anomaly, dim="time") / sst.sizes["time"]
+    series = xr.DataArray(leading, {"time": anomaly.time, "mode": np.arange(1, count + 1)})
+    maps = xr.dot(series, anomaly, dim="time") / anomaly.sizes["time"]
     return maps, series, variances[::-1][:count] / variances.sum()
 
 
@@ -78,7 +81,8 @@ def main(picture="modes.png", latitudes=LATITUDES):
             fh.connect(cluster, fetch_policy="explicit") as session,
             fh.Mesh(session.devices()),
         ):
-            maps, series, shares = leading_modes(fh.io.open_dataset("sst.zarr").sst)
+            sst = fh.io.open_dataset("sst.zarr").sst
+            maps, series, shares = leading_modes(anomalies(sst))
             draw(maps, series, shares, picture)
     print("shares of the variance:", *(f"{share:.3f}" for share in shares))
 

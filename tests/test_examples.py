@@ -148,7 +148,7 @@ def test_the_leading_modes_are_the_planted_ones(tmp_path, capsys):
 
     climate_modes.write_dataset(tmp_path / "sst.zarr", 36)
     sst = xr.load_dataarray(tmp_path / "sst.zarr", engine="zarr", consolidated=False)
-    maps, _, shares = climate_modes.leading_modes(sst)
+    maps, _, shares = climate_modes.leading_modes(climate_modes.anomalies(sst))
     assert_allclose(np.array(capsys.readouterr().out.split()[-2:], float), shares, atol=1e-3)
     for found, (_, pattern) in zip(
         maps, climate_modes.planted(sst.time, sst.lat, sst.lon), strict=True

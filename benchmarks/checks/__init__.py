@@ -18,6 +18,7 @@ CHECKS = {
     "kernels": 1,
     "spilling": 1,
     "beyond_memory": 1,
+    "climate": 1,
     "recovery": 1,
     "pause": 1,
     "parallel": 1,

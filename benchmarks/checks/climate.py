@@ -25,10 +25,10 @@ from benchmarks.timing import FULL, Effort
 from examples import climate_modes as example
 
 
-def _analyse(root: str, open_dataset: Callable[[], Any]) -> tuple[float, float, Any]:
+def _analyse(root: str, anomalies: Callable[[], Any]) -> tuple[float, float, Any]:
     """Returns the seconds, this process's peak in MB once it has drawn, and the maps."""
     start = time.perf_counter()
-    maps, series, shares = example.leading_modes(open_dataset().sst)
+    maps, series, shares = example.leading_modes(anomalies())
     maps = maps.copy(data=maps.to_numpy())
     took = time.perf_counter() - start
     example.draw(maps, series, shares, Path(root, "modes.png"))
@@ -43,11 +43,16 @@ def _on_farhand(root: str) -> tuple[float, float, Any]:
         fh.connect(cluster, fetch_policy="explicit") as session,
         fh.Mesh(session.devices()),
     ):
-        return _analyse(root, lambda: fh.io.open_dataset("sst.zarr"))
+        return _analyse(root, lambda: example.anomalies(fh.io.open_dataset("sst.zarr").sst))
 
 
 def _on_dask(root: str) -> tuple[float, float, Any]:
     import distributed
+
+    def anomalies() -> Any:
+        """Dask at its best. The example's own line would cut each chunk into single months."""
+        sst = xr.open_zarr(Path(root, "sst.zarr"), chunks={"time": -1}, consolidated=False).sst
+        return sst.map_blocks(example.anomalies, template=sst)
 
     with (
         distributed.LocalCluster(
@@ -60,9 +65,7 @@ def _on_dask(root: str) -> tuple[float, float, Any]:
         ) as cluster,
         distributed.Client(cluster),
     ):
-        # With all months in each chunk, nothing has to pass between its workers but sums.
-        options: Any = {"chunks": {"time": -1}, "consolidated": False}
-        return _analyse(root, lambda: xr.open_zarr(Path(root, "sst.zarr"), **options))
+        return _analyse(root, anomalies)
 
 
 def _apart(work: Callable[[str], Any], root: str) -> Any:
