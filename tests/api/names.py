@@ -95,7 +95,9 @@ def _entry(name, value, classes):
 
 
 def _class_entry(name, cls, classes, kind):
-    is_constructed = kind == "class" and name not in NOT_CONSTRUCTED
+    is_constructed = (
+        kind == "class" and name not in NOT_CONSTRUCTED and not issubclass(cls, Warning)
+    )
     signature = _signature(cls) if is_constructed else ""
     bases = tuple(dict.fromkeys(_public_bases(cls, classes)))
     return Entry(
