@@ -46,6 +46,7 @@ class _Case:
         stalled: When it was first seen to be stalled.
         strikes: How many sessions it has lost, with work to do, while it got no further than `at`.
         shunned: The incarnations that have refused it, with their reasons.
+        pardons: How often it has asked those again, since what they lacked may be there by now.
         visits: The last batch that each incarnation may have run.
         retried: The failures over which it has stalled and gone back once.
     """
@@ -60,6 +61,7 @@ class _Case:
     at: int = 0
     verdict: pb.Failure | None = None
     shunned: dict[int, str] = field(default_factory=dict)
+    pardons: int = 0
     visits: dict[int, int] = field(default_factory=dict)
     retried: set[int] = field(default_factory=set)
 
@@ -273,6 +275,9 @@ class Planner:
         guests = list(filter(_is_guest, self._streams))
         hosts = yield from result(self._world.survey([guest.task for guest in guests]))
         for guest in filter(_is_guest, guests):
+            case = self._cases[guest]
+            if case.shunned and self._now - case.since > _REFUSED_SECONDS * 2**case.pardons:
+                case.shunned, case.pardons = {}, case.pardons + 1
             own = [host for host in wardens(guest, hosts) if host.peer.task == guest.task]
             if home := self._choose(guest, own):
                 self.move(guest, home)
