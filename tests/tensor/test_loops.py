@@ -15,6 +15,7 @@ from farhand_core.ops.outlines import goes_by_outline
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer import wire
 from farhand_server.execution.families import Families
+from farhand_server.execution.readers import reader
 from tests.oracle import assert_same, pick
 from tests.support import W0
 
@@ -157,7 +158,8 @@ def test_a_shared_plan_still_refuses_sizes_that_differ_and_reserves_for_large_re
 def test_bounds_of_any_width_are_read():
     ints = [3, -(1 << 63), 1 << 70, 4]
     words = iter([word for one in ints for word in wire.SCALAR_WRITERS[int](one)] + [9])
-    assert (wire.read_ints(words, 4), list(words)) == (ints, [9])
+    read = reader((wire.OPERAND_KINDS[int],) * 4)
+    assert (read(words, {}), list(words)) == ((ints, ()), [9])
 
 
 def test_a_view_that_is_only_written_through_is_never_taken(remote, session):

@@ -23,7 +23,7 @@ from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp, joining
 from farhand_core.ops.outlines import goes_by_outline, leaves_sizes_open, outline
-from farhand_core.ops.slices import SLICE
+from farhand_core.ops.slices import SLICE, Bounds
 from farhand_core.ops.variables import CREATE
 from farhand_core.ops.views import Path
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -122,7 +122,7 @@ class RemoteDevice(LinkedDevice):
         return result
 
     def _read_slice(
-        self, x: RemoteHandle, form: str, bounds: list[int], spec: TensorSpec, copy: bool
+        self, x: RemoteHandle, form: str, bounds: Bounds, spec: TensorSpec, copy: bool
     ) -> TensorHandle:
         watch = Stopwatch(ISSUE, SLICE.name) if timing.observer else None
         template = self._slicings.get(key := (form, copy)) or self._define_slicing(
@@ -130,7 +130,7 @@ class RemoteDevice(LinkedDevice):
         )
         part = RemoteHandle(self, spec)
         code = self._code
-        site = call_site(3) if copy or watch else 0  # a view can't fail
+        site = call_site(2) if copy or watch else 0  # a view can't fail
         code += (template.id, site, x.id, *bounds, part.id)
         if len(code) > self._link.mark:
             self._link.attend()
@@ -144,7 +144,7 @@ class RemoteDevice(LinkedDevice):
         value: Any,
         path: Path,
         form: str,
-        bounds: list[int],
+        bounds: Bounds,
         op: OpDef | None,
         donate: bool,
     ) -> TensorHandle:
@@ -157,7 +157,7 @@ class RemoteDevice(LinkedDevice):
         given = (value.id,) if kind is RemoteHandle else SCALAR_WRITERS[kind](value)
         new = RemoteHandle(self, x.spec)
         code, old, id = self._code, x.id, new.id
-        site = call_site(5 if op else 3)
+        site = call_site(6 if op else 3)
         code += (template.id, site, old, *given, *bounds, id, COMMAND, -id, old)
         if len(code) > self._link.mark:
             self._link.attend()

@@ -15,7 +15,7 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
 from farhand_core.net.waits import limited
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.slices import ASSIGN_SLICE, SLICE, UPDATE_SLICE
+from farhand_core.ops.slices import ASSIGN_SLICE, SLICE, UPDATE_SLICE, Bounds
 from farhand_core.ops.views import GETITEM, Path
 from farhand_core.specs import SCALAR_SPECS, Box, TensorSpec
 
@@ -165,7 +165,7 @@ class Device(abc.ABC):
         """Starts reading `handles`. Returns a function that waits for new arrays of them."""
 
     def _read_slice(
-        self, x: Any, form: str, bounds: list[int], spec: TensorSpec, copy: bool
+        self, x: Any, form: str, bounds: Bounds, spec: TensorSpec, copy: bool
     ) -> TensorHandle:
         """Starts a `slice`, whose result the caller knows to have this `spec`."""
         part: TensorHandle = self._execute(SLICE, [x, *bounds], {"form": form, "copy": copy}, False)
@@ -177,7 +177,7 @@ class Device(abc.ABC):
         value: Any,
         path: Path,
         form: str,
-        bounds: list[int],
+        bounds: Bounds,
         op: OpDef | None,
         donate: bool,
     ) -> TensorHandle:

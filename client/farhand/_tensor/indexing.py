@@ -13,13 +13,14 @@ from farhand._base.trees import leaf_types
 from farhand_core.dtypes import BUILTIN
 from farhand_core.errors import FarhandError, InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.gathers import check_bounds, checked_position
+from farhand_core.ops.slices import Bounds
 from farhand_core.ops.views import Pattern
 from farhand_core.specs import TensorSpec
 
 Parsed: TypeAlias = tuple[Pattern, list[Any], bool]
 """A pattern, its operands, and whether the key is basic: ints, slices, `None` and `...` alone."""
 
-Found: TypeAlias = tuple[str, list[int], TensorSpec]
+Found: TypeAlias = tuple[str, Bounds, TensorSpec]
 """A basic key's form and bounds, as the ops of `slices` take them, and the spec of its part."""
 
 PAST_THE_START = -(1 << 62)
@@ -41,18 +42,17 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
     """Reads a basic key. Any other, or a wrong one, is left to `parse`. `x` has known sizes."""
     shape = x.shape
     entries = key if type(key) is tuple else (key,)
-    if entries and type(entries[-1]) is int and len(entries) == len(shape):  # likely one element
-        for axis, entry in enumerate(entries):
-            if type(entry) is not int or not 0 <= entry < shape[axis]:
-                break
-        else:
-            return "i" * len(shape), [*entries], _specs.get(sizes := (x.dtype,)) or _new_spec(sizes)
-    form = ""
-    bounds: list[int] = []
-    part: list[Any] = [x.dtype]
     axis = 0
     try:
-        for entry in entries:
+        for entry in entries:  # most keys are plain positions, or start with some
+            if type(entry) is not int or not 0 <= entry < shape[axis]:
+                break
+            axis += 1
+        else:
+            sizes = (x.dtype,) + shape[axis:]  # noqa: RUF005
+            return "i" * axis, entries, _specs.get(sizes) or _new_spec(sizes)
+        form, bounds, sizes = "i" * axis, entries[:axis], (x.dtype,)
+        for entry in entries[axis:]:
             kind = type(entry)
             if kind is slice:
                 start, stop, step = entry.indices(shape[axis])
@@ -65,7 +65,7 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
                 else:
                     form += "t"
                     bounds += (start, stop if stop >= 0 else PAST_THE_START, step)
-                part.append(count)
+                sizes += (count,)
                 axis += 1
             elif kind is int or kind in _NUMPY_INTS:
                 size = shape[axis]
@@ -73,17 +73,17 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
                 if not -size <= position < size:
                     return None
                 form += "i"
-                bounds.append(position % size)
+                bounds += (position % size,)
                 axis += 1
             elif entry is None:
                 form += "n"
-                part.append(1)
+                sizes += (1,)
             elif entry is ... and _BASIC_TYPES.issuperset(map(type, entries)):
                 form += "."
                 for size in shape[axis : axis + _spare_axes(entries, shape)]:
                     form += "s"
                     bounds += (0, size)
-                    part.append(size)
+                    sizes += (size,)
                     axis += 1
             else:
                 return None
@@ -91,7 +91,7 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
         raise
     except (IndexError, TypeError, ValueError):
         return None
-    sizes = (*part, *shape[axis:])
+    sizes += shape[axis:]
     return form, bounds, _specs.get(sizes) or _new_spec(sizes)
 
 
@@ -99,7 +99,11 @@ def is_constant(key: Any) -> bool:
     """Tells whether a key is basic, and holds nothing that could change, as a 0-d array could."""
     for entry in key if type(key) is tuple else (key,):
         if type(entry) is slice:
-            if not {type(entry.start), type(entry.stop), type(entry.step)} <= _BOUND_TYPES:
+            if not (
+                type(entry.start) in _BOUND_TYPES
+                and type(entry.stop) in _BOUND_TYPES
+                and type(entry.step) in _BOUND_TYPES
+            ):
                 return False
         elif type(entry) not in _BASIC_TYPES:
             return False

@@ -10,8 +10,8 @@ import weakref
 from typing import Any, NamedTuple
 
 from farhand._runtime.device import TensorHandle
-from farhand._tensor.steps import Slice
 from farhand_core.dtypes import Array
+from farhand_core.ops.slices import Bounds
 
 _BYTES_A_WAIT = 64 << 10  # fetching this much takes about as long as one round trip
 _MAX_BYTES = 16 << 20
@@ -19,7 +19,7 @@ _MAX_BYTES = 16 << 20
 
 class _Element(NamedTuple):
     whole: weakref.ref[TensorHandle]  # a plain reference would make a write to it copy
-    position: list[int]
+    position: Bounds
 
 
 class _Whole:
@@ -30,10 +30,10 @@ class _Whole:
         self.waits = 0
 
 
-def note(element: TensorHandle, whole: TensorHandle, step: Slice) -> None:
+def note(element: TensorHandle, whole: TensorHandle, position: Bounds) -> None:
     """Hears that `element` was taken from `whole`."""
     if whole.device._is_remote and whole.spec.nbytes <= _MAX_BYTES:
-        element._offsets = _Element(weakref.ref(whole), step.bounds)
+        element._offsets = _Element(weakref.ref(whole), position)
 
 
 def recall(element: TensorHandle | None) -> Any:

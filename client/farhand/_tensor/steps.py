@@ -18,6 +18,7 @@ from farhand._tensor.layouts import layout, offset
 from farhand_core.ops import slices
 from farhand_core.ops import views as ops
 from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.slices import Bounds
 from farhand_core.specs import TensorSpec
 
 Shape: TypeAlias = tuple[int, ...]
@@ -101,7 +102,7 @@ class Slice(Step):
         key: What the root was indexed with, if that alone led here.
     """
 
-    __slots__ = ("_parsed", "bounds", "form", "key", "whole")
+    __slots__ = ("_parsed", "bounds", "form", "found", "key", "whole")
 
     op = ops.GETITEM
     is_plain = True
@@ -109,7 +110,7 @@ class Slice(Step):
     def __init__(self, parent: Step | None, whole: Shape, found: Found, key: Any = False) -> None:
         self.parent = parent
         self.whole = whole
-        self.form, self.bounds, self.spec = found
+        self.form, self.bounds, self.spec = self.found = found
         self.key = key
         self.depth = parent.depth + 1 if parent else 1
         self.before_write = None
@@ -162,7 +163,7 @@ def next_slice(last: Step, key: Any) -> Slice | None:
     return Slice(last.parent, last.whole, (found[0] + "." * ("." in form), found[1], part))
 
 
-def _within(outer: Slice, form: str, bounds: list[int]) -> tuple[str, list[int]]:
+def _within(outer: Slice, form: str, bounds: Bounds) -> tuple[str, Bounds]:
     """Counts a form's bounds from the start of what `outer` is a slice of, in steps of 1."""
     letters, theirs, mine = iter(form), iter(outer.bounds), iter(bounds)
     joined, shifted = "", []
@@ -185,7 +186,7 @@ def _within(outer: Slice, form: str, bounds: list[int]) -> tuple[str, list[int]]
             shifted += (first, end if end >= 0 else PAST_THE_START, next(mine))
         else:
             shifted += (start, stop)
-    return joined + "".join(letters), [*shifted, *mine]
+    return joined + "".join(letters), (*shifted, *mine)
 
 
 def next_step(

@@ -26,7 +26,7 @@ from farhand._tensor.protocols import Protocols
 from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, UPDATES, python_scalar
 from farhand._tensor.shuffling import Swap, row_to_write
 from farhand._tensor.steps import Slice, Step, next_step
-from farhand._tensor.views import View, slice_of
+from farhand._tensor.views import View, find, slice_of
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.net.waits import limited
@@ -152,17 +152,20 @@ class Tensor(NumPyMethods, Operators, Protocols):
     def __getitem__(self, key: Any, /) -> Tensor:
         if type(key) is Tensor and _selects(key):
             return apply(GATHER, self, key, pattern=("index",))
-        if type(self) is Tensor and (step := slice_of(self, key)):
-            root: Any = self if self._source is None else self._source.root
-            whole = root._handle
-            if step.spec.ndim or "." in step.form:
-                return Tensor(None, View(root, step, whole.device))
-            if step.parent is not None:
-                whole = views.base_of(root, whole, step)
-            element = step.take(whole, True)
-            if step.spec.dtype.kind in "iu":
-                offsets.note(element, whole, step)
-            return Tensor(element)
+        whole = self._handle
+        if type(self) is not Tensor:
+            pass
+        elif whole is None:
+            if step := slice_of(self._source, key):
+                return _part(self._source.root, step)
+        elif found := find(whole, key):
+            form, bounds, spec = found
+            device = whole.device
+            if spec.ndim:
+                return Tensor(None, View(self, Slice(None, whole.spec.shape, found, key), device))
+            if device._runs_slices and spec.dtype.kind not in "iu" and "." not in form:
+                return Tensor(device._read_slice(whole, form, bounds, spec, True))
+            return _part(self, Slice(None, whole.spec.shape, found, key))
         shape = (self._handle or self._source).spec.shape
         pattern, operands, basic = parse(key, shape)
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
@@ -186,7 +189,17 @@ class Tensor(NumPyMethods, Operators, Protocols):
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
         if is_own and root is self and view.step.was_taken_by(key):
             return
-        step: Step | None = slice_of(self, key) if type(self) is Tensor else None
+        step: Step | None = None
+        if type(self) is not Tensor:
+            pass
+        elif self._handle is None:
+            step = slice_of(self._source, key)
+        elif found := find(self._handle, key):
+            if not is_own:
+                if not views.write_slice(self, None, found, value := self._storable(value), None):
+                    views.write(self, Slice(None, self._handle.shape, found), value)
+                return
+            step = Slice(None, self._handle.shape, found)
         if step is None:
             pattern, operands, basic = parse(key, self._spec.shape)
             if basic:
@@ -203,9 +216,10 @@ class Tensor(NumPyMethods, Operators, Protocols):
                 return
             if type(key) is int:
                 value = row_to_write(self, key, step, value, sys._getframe(1))
-        if type(step) is not Slice:
-            views.write(root, step, self._storable(value))
-        elif not views.write_slice(root, step, value := self._storable(value), None):
+        value = self._storable(value)
+        if not (
+            type(step) is Slice and views.write_slice(root, step.parent, step.found, value, None)
+        ):
             views.write(root, step, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -314,7 +328,8 @@ class Tensor(NumPyMethods, Operators, Protocols):
                 other = number
         if self._handle is not None and self._is_scalar:
             old = self._handle
-            return Tensor(views.updated(old, op, [old, as_operand(other, (self,))], {}))
+            other = (type(other) is Tensor and other._handle) or as_operand(other, (self,))
+            return Tensor(views.updated(old, op, [old, other], {}))
         if type(other) is int and op is not elementwise.DIVIDE:
             # The call can tell these, so they are not left to the kernel.
             check_storable(other, self.dtype)
@@ -341,8 +356,10 @@ class Tensor(NumPyMethods, Operators, Protocols):
 
     def _storable(self, value: Any) -> Operand:
         """Returns `value` as an operand to be written into this tensor."""
+        if type(value) is Tensor and value._handle and self._handle and value is not self:
+            return value._handle
         if type(value) in SCALAR_SPECS:
-            if (dtype := self.dtype).kind in "iu":
+            if (dtype := (self._handle.outline if self._handle else self).dtype).kind in "iu":
                 check_storable(value, dtype)
             return value  # type: ignore[no-any-return]
         if not isinstance(value, Tensor) and not holds_tensors(value):
@@ -368,6 +385,18 @@ class Tensor(NumPyMethods, Operators, Protocols):
 
 
 _PLAIN_OPERANDS = frozenset({Tensor, *SCALAR_SPECS})
+
+
+def _part(root: Any, step: Slice) -> Tensor:
+    """Returns a view, or as in NumPy, a copy of one element."""
+    whole = root._handle
+    if step.spec.ndim or "." in step.form:
+        return Tensor(None, View(root, step, whole.device))
+    whole = views.base_of(root, whole, step)
+    element = step.take(whole, True)
+    if step.spec.dtype.kind in "iu":
+        offsets.note(element, whole, step.bounds)
+    return Tensor(element)
 
 
 def _selects(key: Tensor) -> bool:

@@ -20,7 +20,7 @@ from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import recorders
 from farhand._runtime.scope import current_scope, listeners
 from farhand._runtime.tracing import current_trace
-from farhand._tensor.indexing import locate
+from farhand._tensor.indexing import Found, locate
 from farhand._tensor.steps import Slice, Step, next_slice, next_step
 from farhand_core.dtypes import DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
@@ -77,14 +77,16 @@ def can_defer(device: Device) -> bool:
     )
 
 
-def slice_of(x: Any, key: Any) -> Slice | None:
-    """Returns the step to `x[key]`, if the key is basic and the view could be put off."""
-    if (whole := x._handle) is not None:
-        spec = whole.spec
-        if spec.ndim and spec.known and can_defer(whole.device) and (found := locate(key, spec)):
-            return Slice(None, spec.shape, found, key)
-    elif type(view := x._source) is View and view.device is view.root._handle.device:
-        return next_slice(view.step, key) if can_defer(view.device) else None
+def find(whole: TensorHandle, key: Any) -> Found | None:
+    """Reads a key of a root's value, if it is basic and the view could be put off."""
+    spec = whole.spec
+    return locate(key, spec) if spec.ndim and spec.known and can_defer(whole.device) else None
+
+
+def slice_of(view: Any, key: Any) -> Slice | None:
+    """Returns the step to a part of a view, on the same terms."""
+    if type(view) is View and view.device is view.root._handle.device and can_defer(view.device):
+        return next_slice(view.step, key)
     return None
 
 
@@ -207,32 +209,28 @@ def write(root: Root, step: Step, value: Operand) -> None:
     replace(root, ops.ASSIGN, [value, *positions], {"path": path})
 
 
-def write_slice(root: Root, step: Slice, value: Operand, op: OpDef | None) -> bool:
-    """Writes or updates a small slice with one op that has no size in it. Tells if it could.
+def write_slice(root: Root, base: Step | None, found: Found, value: Any, op: OpDef | None) -> bool:
+    """Writes or updates a small slice of `base`, with one op that has no size in it.
 
-    No tape or trace may be looking. A value that doesn't fit is left to the general path, which
-    knows what to say.
+    No tape or trace may be looking. Tells if it could: a value that doesn't fit is left to the
+    general path, which knows what to say.
     """
-    device, part = root._handle.device, step.spec
+    device, (form, bounds, part) = root._handle.device, found
     if not device._runs_slices or part.size > slices.MAX_SIZE:
         return False
-    if isinstance(value, TensorHandle):
+    if (spec := SCALAR_SPECS.get(type(value))) is None:
         spec = value.spec
         if value.device is not device or not (spec is part or _stretches(spec.shape, part.shape)):
             return False
-    else:
-        spec = SCALAR_SPECS[type(value)]
     is_alike = op is None and spec.dtype is part.dtype
     if not is_alike and not _keeps_dtype(op, part.dtype, spec.dtype, spec.weak):
         return False
-    path = () if step.parent is None else step.parent.fixed_path()
+    path = () if base is None else base.fixed_path()
     if path is None:
         return False
     with _writing(root):
         donate = _give_up(root)
-        root._handle = device._write_slice(
-            root._handle, value, path, step.form, step.bounds, op, donate
-        )
+        root._handle = device._write_slice(root._handle, value, path, form, bounds, op, donate)
         if root._view_values:
             root._view_values.clear()
     return True
@@ -334,7 +332,7 @@ def update_view(view: View, op: OpDef, operands: list[Operand], attrs: Attrs) ->
     """Writes `op(view, *operands)` over the part of its root that `view` shows."""
     step = view.step
     is_simple = type(step) is Slice and len(operands) == 1 and not attrs and not is_watched()
-    if is_simple and write_slice(view.root, step, operands[0], op):  # type: ignore[arg-type]
+    if is_simple and write_slice(view.root, step.parent, step.found, operands[0], op):  # type: ignore[attr-defined]
         return
     check_update(op, view.spec, operands, attrs)
     with _writing(view.root):

@@ -41,13 +41,14 @@ def is_exclusive(get: Getter, container: object, holders: int = 1) -> bool:
 
     The container is one. The caller must not have the value in a variable.
     """
-    return _references(get, container) - holders == _OVERHEAD
+    return sys.getrefcount(get(container)) - holders == _OVERHEAD
 
 
 def is_writable(get: Getter, container: object, holders: int = 1) -> bool:
     """Like `is_exclusive`, for an array that is to be overwritten as one block."""
     # NumPy points every view at the array that owns the memory, so views count as holders.
-    if _references(get, container) - holders != _OVERHEAD:
+    if sys.getrefcount(get(container)) - holders != _OVERHEAD:
         return False
     array = get(container)
-    return owns_memory(array) and bool(array.flags.c_contiguous)
+    is_block: bool = array.flags.c_contiguous
+    return is_block and (array.base is None or owns_memory(array))

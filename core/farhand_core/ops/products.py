@@ -69,7 +69,10 @@ def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]
     if b.ndim == 2 < a.ndim:
         return over_all_rows
     has_long_sums = xp is np and max(a.ndim, b.ndim) <= 2 and a.size + b.size >= 1 << 16
-    return _without_gil if has_long_sums else operator.matmul
+    if has_long_sums:
+        return _without_gil
+    # On two short vectors, `dot` takes half as long. It treats one element as a scalar.
+    return np.ndarray.dot if xp is np and a.ndim == b.ndim == 1 < a.size else operator.matmul
 
 
 def _without_gil(a: Any, b: Any) -> Any:

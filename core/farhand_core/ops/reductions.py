@@ -64,6 +64,17 @@ class Extent(NamedTuple):
     shape: tuple[int, ...]
 
 
+class _ByUfunc(NamedTuple):
+    """A reduction that is one call of NumPy's. On a small array, any wrapper costs as much."""
+
+    ufunc: np.ufunc
+    axes: tuple[int, ...]
+    dtype: DType
+
+    def __call__(self, values: Array) -> Any:
+        return self.ufunc.reduce(values, self.axes, self.dtype, None, True)
+
+
 @functools.lru_cache(maxsize=1024)
 def _extent(shape: tuple[Any, ...], axis: Axes, keepdims: bool) -> Extent:
     axes = axes_of(shape, axis)
@@ -125,6 +136,9 @@ def reduction(
 
         if isinstance(reduce, Fold):
             return reduce.then(lambda kept: np.asarray(kept, dtype).squeeze(dropped))
+        if isinstance(reduce, _ByUfunc) and reduce.dtype == dtype and not x.weak:
+            run, axes = reduce.ufunc.reduce, extent.axes
+            return lambda values: run(values, axes, dtype, None, keepdims)
 
         def kernel(values: Any) -> Any:
             return xp.asarray(reduce(xp.asarray(values, x.dtype)), dtype).squeeze(dropped)
@@ -152,14 +166,17 @@ def folded(
     return functools.partial(reduce, axis=extent.axes, keepdims=True)
 
 
-def _fold(method: str) -> Callable[..., Callable[[Array], Array]]:
+def _fold(method: str, ufunc: np.ufunc) -> Callable[..., Callable[[Array], Array]]:
     """The kernel of a reduction that arrays have as a method."""
 
     def choose(xp: Namespace, x: TensorSpec, extent: Extent, result: DType, **_: Any) -> Any:
+        is_total = method in ("sum", "prod")
+        if xp is np and not threads.is_large(xp, x):
+            return _ByUfunc(ufunc, extent.axes, accumulator(result) if is_total else result)
         reduce = getattr(xp.ndarray, method)
         if xp is np and method == "sum":
             reduce = np.add.reduce  # which the method reaches only through a wrapper in Python
-        if method in ("sum", "prod"):
+        if is_total:
             reduce = functools.partial(reduce, dtype=accumulator(result))
         if threads.is_large(xp, x):
             is_float_sum = method == "sum" and result == x.dtype and result.char in "fd"
@@ -305,7 +322,7 @@ def _spreading(*, mean: bool) -> dict[str, Any]:
 
 
 def _mean(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Callable[[Array], Array]:
-    add_up = _fold("sum")(xp, x, extent, result)
+    add_up = _fold("sum", np.add)(xp, x, extent, result)
     if isinstance(add_up, Fold):
         return add_up.then(lambda total: total / extent.length)
     return lambda values: add_up(values) / extent.length
@@ -322,7 +339,7 @@ SPREAD = define(
 SUM = reduction(
     "sum",
     lambda x, extent, dtype=None: total_dtype(x, dtype),
-    _fold("sum"),
+    _fold("sum", np.add),
     labels.SUM,
     **_spreading(mean=False),
 )
@@ -332,12 +349,14 @@ MEAN = reduction(
 PROD = reduction(
     "prod",
     lambda x, extent, dtype=None: total_dtype(x, dtype),
-    _fold("prod"),
+    _fold("prod", np.multiply),
     labels.PROD,
     **with_slope(lambda xp, out, x, extent, **_: conj(xp, product_of_others(xp, x, extent.axes))),
 )
-ALL = reduction("all", lambda x, extent: bool_, _fold("all"), labels.ALL, vjp=[None])
-ANY = reduction("any", lambda x, extent: bool_, _fold("any"), labels.ANY, vjp=[None])
+ALL = reduction(
+    "all", lambda x, extent: bool_, _fold("all", np.logical_and), labels.ALL, vjp=[None]
+)
+ANY = reduction("any", lambda x, extent: bool_, _fold("any", np.logical_or), labels.ANY, vjp=[None])
 
 # Extremes and medians
 
@@ -393,8 +412,12 @@ def _median_slope(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
     return (shared_among_ties(xp, below, x, extent) + shared_among_ties(xp, above, x, extent)) / 2
 
 
-MAX = reduction("max", extreme_dtype, _fold("max"), labels.MAX, **with_slope(shared_among_ties))
-MIN = reduction("min", extreme_dtype, _fold("min"), labels.MIN, **with_slope(shared_among_ties))
+MAX = reduction(
+    "max", extreme_dtype, _fold("max", np.maximum), labels.MAX, **with_slope(shared_among_ties)
+)
+MIN = reduction(
+    "min", extreme_dtype, _fold("min", np.minimum), labels.MIN, **with_slope(shared_among_ties)
+)
 MEDIAN = reduction(
     "median",
     _median_dtype,

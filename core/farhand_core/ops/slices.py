@@ -31,6 +31,7 @@ _BOUNDS = {letter: text.count("{}") for letter, text in _SPELLINGS.items()}
 _UNLABELLED = Unlabelled("only a device that has the whole tensor runs it")
 
 Kernel = Callable[..., Array]
+Bounds = tuple[int, ...]
 
 
 def key_of(form: str, bounds: Iterable[int]) -> tuple[Any, ...]:

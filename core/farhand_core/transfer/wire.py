@@ -38,7 +38,9 @@ MAX_KIN = (1 << 63) // KIN - 1
 INLINE_BYTES = 256 << 10
 """Tensors up to this size ride in a batch or a reply. Larger ones get a call of their own."""
 
-_WIDE = -(1 << 63)
+WIDE = -(1 << 63)
+"""The word that stands before an int of several words."""
+
 _WORD = struct.Struct("<q")
 _DOUBLE = struct.Struct("<d")
 
@@ -55,31 +57,25 @@ def topic(failure: pb.Failure) -> str:
 
 
 def _int_words(value: int) -> Sequence[int]:
-    if _WIDE < value < -_WIDE:
+    if WIDE < value < -WIDE:
         return (value,)
     count = value.bit_length() // 64 + 1
     limbs = struct.unpack(f"<{count}q", value.to_bytes(8 * count, "little", signed=True))
-    return (_WIDE, count, *limbs)
+    return (WIDE, count, *limbs)
 
 
 def _read_int(words: Iterator[int]) -> int:
     word = next(words)
-    if word != _WIDE:
-        return word
+    return word if word != WIDE else read_wide_int(words)
+
+
+def read_wide_int(words: Iterator[int]) -> int:
+    """Reads what follows `WIDE`."""
     count = next(words)
     if count < 1:
         raise InvalidArgumentError(f"a wide int has 1 word or more, not {count}")
     limbs = struct.pack(f"<{count}q", *itertools.islice(words, count))
     return int.from_bytes(limbs, "little", signed=True)
-
-
-def read_ints(words: Iterator[int], count: int) -> list[int]:
-    """Reads several int operands at once, as the bounds of a slice are."""
-    ints = [*itertools.islice(words, count)]
-    if len(ints) == count and _WIDE not in ints:
-        return ints
-    words = itertools.chain(ints, words)
-    return [_read_int(words) for _ in range(count)]
 
 
 def _float_words(value: float) -> tuple[int, ...]:
@@ -122,7 +118,7 @@ def encode_attribute(value: Any) -> pb.Attribute:
         case bool() | np.bool_():
             return pb.Attribute(boolean=bool(value))
         case int() | np.integer():
-            if not _WIDE <= value < -_WIDE:
+            if not WIDE <= value < -WIDE:
                 raise NumericOverflowError(f"the attribute {value} doesn't fit in 64 bits")
             return pb.Attribute(integer=int(value))
         case float() | np.floating():

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
-from numpy import ndarray
+from numpy import asarray, ndarray
 
 from farhand_core.errors import (
     CancelledError,
@@ -33,8 +33,10 @@ from farhand_server.execution.backlog import Backlog, Postponed
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.damage import Damage, Damaged
 from farhand_server.execution.peers import Peers
+from farhand_server.execution.readers import Signature
 from farhand_server.execution.reads import Reads
-from farhand_server.execution.templates import Signature, Template
+from farhand_server.execution.tally import LENGTH, Tally
+from farhand_server.execution.templates import Template
 from farhand_server.execution.timing import Runners, Timing
 from farhand_server.hardware.buffers import Account
 from farhand_server.hardware.devices import Device
@@ -89,6 +91,7 @@ class Executor:
         self._send = send
         self.templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
+        self._tally = Tally(self.values, self._cpu.memory)
         self.timing = Timing(self.values, self.rendezvous)
         adopt = functools.partial(charge_to, self.account)
         self.post = Post(
@@ -148,6 +151,7 @@ class Executor:
             raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
         if backlog.ops and not later:
             backlog.flush()
+        self.count_ops(self._tally.settle())
         self._arrivals.store()
         self._reply.executed = backlog.executed(batch)
         self._is_running = False
@@ -187,6 +191,7 @@ class Executor:
                     if type(values.get(-index)) is not ndarray:
                         self.note_update(-index, old)
                 else:
+                    self.count_ops(self._tally.settle())
                     run_command(batch.commands[index])
                     run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
@@ -278,8 +283,38 @@ class Executor:
     def _run_op(self, template: Template, words: Iterator[int]) -> None:
         """This runs for every op, and a call here costs a tenth of a small kernel."""
         site = next(words)
+        operands, signature = template.read(words, self.values)
+        shortcut, tally = template.shortcuts.get(signature), self._tally
+        memory = tally.memory
+        if shortcut is None or self._is_wary or memory.spilled or memory.used >= tally.ceiling:
+            self._run_in_full(template, site, operands, signature, words)
+            return
+        try:
+            result = shortcut(operands) if template.donates else shortcut(*operands)
+        except Exception as error:
+            self._fail(template, site, operands, (next(words),), error)
+            return
+        if type(result) is not ndarray:
+            if result is None:
+                self._run_in_full(template, site, operands, signature, words)
+                return
+            result = asarray(result)
+        self.values[id := next(words)] = result
+        tally.ids.append(id)
+        if len(tally.ids) >= LENGTH:
+            self.count_ops(tally.settle())
+
+    def _run_in_full(
+        self,
+        template: Template,
+        site: int,
+        operands: list[Any],
+        signature: Signature,
+        words: Iterator[int],
+    ) -> None:
+        if self._tally.ids:
+            self.count_ops(self._tally.settle())
         values, device, count = self.values, template.device, template.result_count
-        operands, signature = template.read(words, values)
         ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
         if (run := template.runners.get(signature)) is None:
             if template.is_exchange:
@@ -302,10 +337,21 @@ class Executor:
             else:
                 values.update(zip(ids, map(device.memory.track, arrays), strict=True))
         except Exception as error:
-            failed = self._failed(error, ids[0] if ids else 0, template.name, device, site)
-            values.update(dict.fromkeys(ids, failed))
-            if ids:
-                self._spread_damage(template, operands, failed.failure, ids[0])
+            self._fail(template, site, operands, ids, error)
+
+    def _fail(
+        self,
+        template: Template,
+        site: int,
+        operands: list[Any],
+        ids: Sequence[int],
+        error: Exception,
+    ) -> None:
+        self.count_ops(self._tally.settle())
+        failed = self._failed(error, ids[0] if ids else 0, template.name, template.device, site)
+        self.values.update(dict.fromkeys(ids, failed))
+        if ids:
+            self._spread_damage(template, operands, failed.failure, ids[0])
 
     def _run_warily(
         self, template: Template, operands: list[Any], signature: Signature, ids: Sequence[int]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import InvalidArgumentError, LimitExceededError
 from farhand_core.graphs.fused import Role, Step, step_of
 from farhand_core.limits import MAX_OPERANDS
+from farhand_core.memory.ownership import FIRST, is_writable
 from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef, lookup
@@ -22,9 +23,10 @@ from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.families import Families
+from farhand_server.execution.readers import Signature, reader
 from farhand_server.hardware.devices import Device
 from farhand_server.hardware.memory import Memory
-from farhand_server.values import UNKNOWN, unwrap
+from farhand_server.values import unwrap
 
 _MAX_PLANS = 2048
 _MAX_SIGNATURE_ITEMS = 8192  # in all plans of one template
@@ -36,11 +38,13 @@ _EXCHANGES = {
     "agree": ([_INT] * 4, 0),
 }
 
-Signature: TypeAlias = tuple[Any, ...]
-"""The shape and dtype of each operand that is a tensor."""
-
-Reader: TypeAlias = Callable[[Iterator[int], dict[int, Any]], tuple[list[Any], Signature]]
 Runner: TypeAlias = Callable[[list[Any]], Sequence[Array]]
+
+Shortcut: TypeAlias = Callable[..., Any]
+"""A bare kernel, for a call whose result needs no room reserved. A 0-d result may be a scalar.
+
+One that overwrites takes the list of operands, and returns `None` if the first is shared.
+"""
 
 
 class Template:
@@ -49,6 +53,7 @@ class Template:
     Attributes:
         read: Takes one instruction's operands from the words. Returns them and their signature.
         runners: What runs the op on operands of each signature that `prepare` has seen.
+        shortcuts: What may stand in for some of those, while nothing is spilled.
         targets: The positions of the operands that it changes if they are variables.
         is_outward: Whether its ops may reach outside a session that has to know, for a replay.
         is_exchange: Whether it is "send", "receive" or "agree", which have no kernel.
@@ -82,9 +87,10 @@ class Template:
         self.targets = define.targets[:]
         self.device = device
         self.result_count = define.results
-        self.read = _reader(define.operands)
+        self.read = reader(tuple(define.operands))
         self.runners: dict[Signature, Runner] = {}
-        self._families: Families[Runner] = Families()
+        self.shortcuts: dict[Signature, Shortcut] = {}
+        self._families: Families[tuple[Runner, Shortcut | None]] = Families()
         self.define = pb.Define()
         self.define.CopyFrom(define)  # or it would keep its whole batch in memory
         self.donates = define.donate
@@ -128,14 +134,19 @@ class Template:
 
     def prepare(self, operands: list[Any], signature: Signature) -> Runner:
         """Makes the runner for a new signature."""
-        runner = self._families.get(signature) or self._new_runner(operands, signature)
+        runner, shortcut = self._families.get(signature) or self._new_runner(operands, signature)
         count = len(self.runners)
         if count >= _MAX_PLANS or count * len(signature) > _MAX_SIGNATURE_ITEMS:
             self.runners.clear()
+            self.shortcuts.clear()
         self.runners[signature] = runner
+        if shortcut:
+            self.shortcuts[signature] = shortcut
         return runner
 
-    def _new_runner(self, operands: list[Any], signature: Signature) -> Runner:
+    def _new_runner(
+        self, operands: list[Any], signature: Signature
+    ) -> tuple[Runner, Shortcut | None]:
         specs, op, attrs = _specs(operands), self._op(), self._attrs()
         plan = Plan(op, specs, attrs, self.device.xp, self.device.memory)
         if len(plan.results) != self.result_count:
@@ -153,8 +164,23 @@ class Template:
             runner = functools.partial(_run_on_a_part, plan, self.device.memory)
         elif self.donates:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
-        self._families.add(signature, op, attrs, plan, runner)
-        return runner
+        is_plain = not self.define.function and op.effects in Effects.RANDOM and plan.single
+        is_on_cpu = self.define.device == 0 and self.device.xp is np
+        ways = runner, self._shortcut(plan, runner, operands) if is_plain and is_on_cpu else None
+        self._families.add(signature, op, attrs, plan, ways)
+        return ways
+
+    def _shortcut(self, plan: Plan, runner: Runner, operands: list[Any]) -> Shortcut | None:
+        large = runner if type(runner) is LargeRunner else None
+        if self.donates:
+            if not plan.in_place or plan.scratch or (large and large.may_wait):
+                return None
+            return _overwriting(plan.in_place, large.memory if large else None)
+        (result,) = plan.results
+        is_small = result.known and result.nbytes <= SMALL_BYTES
+        if plan.always_aliases:
+            is_small = is_small or self.is_view or not any(map(_is_large, operands))
+        return plan.kernel if is_small and not large else None
 
     def _attrs(self) -> Attrs:
         return {name: wire.decode_attribute(value) for name, value in self.define.attrs.items()}
@@ -177,8 +203,12 @@ class LargeRunner:
     step: Step | None  # if it can be fused
     look_ahead: Callable[[list[Any]], None]
 
+    @property
+    def may_wait(self) -> bool:
+        return self.step is not None and self.step.role is Role.MAP
+
     def __call__(self, operands: list[Any]) -> Sequence[Array]:
-        if self.step and self.step.role is Role.MAP:
+        if self.may_wait:
             self.look_ahead(operands)
         plan, memory, may_reuse = self.plan, self.memory, self.may_reuse
         # As in NumPy, `a * b + c` adds into the temporary that holds the product.
@@ -189,6 +219,20 @@ class LargeRunner:
                 return plan.run(operands, True)
         with memory.reading(plan.needs(operands), plan.reads(operands)):
             return plan.run(operands)
+
+
+def _overwriting(kernel: Callable[..., Array], memory: Memory | None) -> Shortcut:
+    """Takes the memory only if the target is large enough to be spilled."""
+
+    def run(operands: list[Any], _: bool) -> Array:
+        return kernel(*operands)
+
+    def overwrite(operands: list[Any]) -> Array | None:
+        if not is_writable(FIRST, operands, 2):
+            return None
+        return kernel(*operands) if memory is None else memory.overwrite(run, operands)
+
+    return overwrite
 
 
 def _specs(operands: list[Any]) -> list[TensorSpec]:
@@ -210,51 +254,3 @@ def _is_large(operand: Any) -> bool:
         type(operand) not in SCALAR_SPECS
         and math.prod(operand.shape) * operand.dtype.itemsize > SMALL_BYTES
     )
-
-
-def _reader(kinds: Sequence[int]) -> Reader:
-    """Most ops take one tensor or two, and reading those needs no loop."""
-    scalar_readers = [wire.SCALAR_READERS.get(kind) for kind in kinds]
-    if scalar_readers == [None]:
-        return _read_one
-    if scalar_readers == [None, None]:
-        return _read_two
-    head = len(kinds)
-    while head and kinds[head - 1] == pb.OPERAND_KIND_INT:
-        head -= 1
-    if 0 < head <= len(kinds) - 2:  # as for a slice's bounds
-        return _reader_with_ints(_reader(kinds[:head]), len(kinds) - head)
-
-    def read(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
-        operands = []
-        signature: list[Any] = []
-        for read_scalar in scalar_readers:
-            if read_scalar is None:
-                x = values.get(next(words), UNKNOWN)
-                signature += (x.shape, x.dtype)
-                operands.append(x)
-            else:
-                operands.append(read_scalar(words))
-        return operands, tuple(signature)
-
-    return read
-
-
-def _reader_with_ints(read_head: Reader, count: int) -> Reader:
-    def read(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
-        head = operands, _ = read_head(words, values)
-        operands += wire.read_ints(words, count)
-        return head
-
-    return read
-
-
-def _read_one(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
-    x = values.get(next(words), UNKNOWN)
-    return [x], (x.shape, x.dtype)
-
-
-def _read_two(words: Iterator[int], values: dict[int, Any]) -> tuple[list[Any], Signature]:
-    x = values.get(next(words), UNKNOWN)
-    y = values.get(next(words), UNKNOWN)
-    return [x, y], (x.shape, x.dtype, y.shape, y.dtype)

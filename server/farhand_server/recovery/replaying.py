@@ -17,7 +17,8 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Write
 from farhand_server.execution.executor import CANCELLED, Executor, Host
 from farhand_server.execution.peers import Peers
-from farhand_server.execution.templates import Signature, Template
+from farhand_server.execution.readers import Signature
+from farhand_server.execution.templates import Template
 from farhand_server.hardware.devices import Device
 from farhand_server.recovery.contents import is_halt
 from farhand_server.recovery.history import History

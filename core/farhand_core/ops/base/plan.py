@@ -24,6 +24,8 @@ class Plan:
 
     Attributes:
         results: The spec of each result.
+        kernel: Takes the operands. `run` checks what it gives.
+        in_place: The same, but it overwrites the first operand, if the op can.
         always_aliases: Whether the op only makes views, or else sees to its own memory.
         single: Whether the op gives one array, as opposed to a tuple.
         scratch: The memory of the kernel's temporaries, if they are large enough to count.
@@ -35,11 +37,11 @@ class Plan:
         "_aliases",
         "_as_value",
         "_copied",
-        "_in_place",
-        "_kernel",
         "_measure",
         "always_aliases",
         "any_shape",
+        "in_place",
+        "kernel",
         "nbytes",
         "results",
         "scratch",
@@ -65,12 +67,12 @@ class Plan:
         if isinstance(op, StatefulOp) and op.makes_cell:
             self._as_value = checked
             attrs = {**attrs, "ledger": ledger}
-        self._kernel = bind(op.kernel, xp, operands, attrs)
+        self.kernel = bind(op.kernel, xp, operands, attrs)
         if not op.aliases:
-            self._kernel = blas.with_threads(self._kernel, (*operands, *self.results))
+            self.kernel = blas.with_threads(self.kernel, (*operands, *self.results))
         if xp is np and op.cut:
-            self._kernel, self.scratch = parts.best_kernel(
-                op, operands, self.results, attrs, self._kernel
+            self.kernel, self.scratch = parts.best_kernel(
+                op, operands, self.results, attrs, self.kernel
             )
         else:
             self.scratch = parts.scratch_of(op, operands, self.results, attrs)
@@ -81,9 +83,9 @@ class Plan:
         self._copied = None  # for a view op that is told to copy, what gives the view
         if self.always_aliases and attrs.get("copy"):
             self._copied = bind(op.kernel, xp, operands, {**attrs, "copy": False})
-        self._in_place = None
+        self.in_place = None
         if op.in_place and results is operands[0]:
-            self._in_place = bind(op.in_place, xp, operands, attrs)
+            self.in_place = bind(op.in_place, xp, operands, attrs)
 
     def needs(self, operands: list[Any]) -> int:
         """Returns the memory that running on these very operands needs."""
@@ -100,10 +102,10 @@ class Plan:
 
     def can_overwrite(self, operands: list[Any]) -> bool:
         """Tells whether `run` can reuse the first operand, whose one holder has given it up."""
-        return self._in_place is not None and is_writable(FIRST, operands, holders=2)
+        return self.in_place is not None and is_writable(FIRST, operands, holders=2)
 
     def run(self, operands: list[Any], overwrite: bool = False) -> Sequence[Array]:
-        kernel = self._in_place if overwrite and self._in_place else self._kernel
+        kernel = self.in_place if overwrite and self.in_place else self.kernel
         result = kernel(*operands)
         if not self.single:
             return [self._checked(*pair) for pair in zip(result, self.results, strict=True)]
@@ -117,7 +119,7 @@ class Plan:
 
     def as_step(self, inputs: Sequence[int], result: int) -> Callable[[list[Any]], None]:
         """Returns `run` for an op with one result, as a function that reads and writes slots."""
-        kernel, checked, (spec,) = self._kernel, self._checked, self.results
+        kernel, checked, (spec,) = self.kernel, self._checked, self.results
         dtype, shape = spec.dtype, spec.shape
         # With fewer than two positions, `itemgetter` gives no sequence unless it has a slice.
         only = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
