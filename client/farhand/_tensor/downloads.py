@@ -38,7 +38,7 @@ def admit_to_numpy(tensor: Any) -> None:
     if any(name.startswith(_PLOTTING) for name in functions):  # to draw values is to ask for them
         policy = "silent" if session.fetch_policy == "silent" else "warn"
         _admit(session, policy, tensor.nbytes, "to_numpy")
-    elif functions and not functions[0].endswith(".to_numpy"):
+    elif functions and not functions[0].endswith((".to_numpy", ".as_numpy")):
         admit([tensor], "to_numpy")
 
 
