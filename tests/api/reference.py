@@ -26,7 +26,7 @@ SECTIONS = [
         "sessions",
         "device set_default_device find_device fetch fetch_async deferred_errors Device",
     ),
-    ("Tensors", "arrays", "Tensor TensorSpec TensorHandle"),
+    ("Tensors", "arrays", "Tensor TensorSpec TensorHandle Flags Flat"),
     ("Dtypes", "arrays", "_data_types _inspection FloatInfo IntegerInfo NamespaceInfo"),
     ("Creating", "arrays", "_creation logspace"),
     ("Rearranging", "arrays", "_manipulation"),
@@ -36,7 +36,7 @@ SECTIONS = [
     ("Linear algebra", "maths", "linalg."),
     ("Fourier transforms", "maths", "fft."),
     ("Neural networks", "nn", "nn."),
-    ("Random numbers", "nn", "random."),
+    ("Random numbers", "nn", "random. BitGenerator"),
     ("Variables and optimisers", "variables", "Variable SparseGradient optim."),
     (
         "Derivatives",
