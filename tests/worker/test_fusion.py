@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand_core.graphs.fused import Call, Fused, step_of
+from farhand_core.ops.elementwise import NEGATIVE
+from farhand_core.ops.reductions import SUM
+from farhand_server.hardware.memory import Memory
 from tests.oracle import assert_same
 from tests.support import W0, wait_until
 from tests.worker.fusion_probes import sweeps
@@ -223,6 +227,17 @@ def test_a_sweep_that_breaks_down_fails_what_it_has_overwritten(queued):
     for tensor in (y, x):
         with pytest.raises(MemoryError):
             tensor.numpy()
+
+
+def test_a_sweep_finds_room_for_its_reduction_before_it_overwrites_an_operand():
+    x = np.ones((MIB // 2, 2))
+    whole, sums = fh.TensorSpec(x.shape, x.dtype), fh.TensorSpec(x.shape[:1], x.dtype)
+    steps = step_of(NEGATIVE, [whole], {}, whole), step_of(SUM, [whole], {"axis": 1}, sums)
+    fused = Fused(1, [Call(step, (number,)) for number, step in enumerate(steps)], [1, 2])
+    memory = Memory(10 * MIB)
+    with pytest.raises(MemoryError):
+        fused.run([memory.track(x)], [0], memory, bool)
+    assert x.min() == 1
 
 
 def test_a_result_past_the_limit_is_refused_even_if_it_could_be_fused_away(queued):

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
+from queue import SimpleQueue
 
 from farhand._base import background
 from farhand._cluster.processes import Daemon
@@ -42,6 +43,7 @@ class Nurse:
         self, workers: Callable[[], Mapping[TaskName, Daemon]], revive: Callable[[TaskName], None]
     ) -> None:
         def run() -> None:
+            started.put(None)
             while not self._is_dismissed.wait(_LOOK_SECONDS):
                 with self.lock:
                     self._seen &= set(workers().values())
@@ -49,7 +51,9 @@ class Nurse:
                         if not (self._is_dismissed.is_set() or daemon.is_running):
                             self._tend(task, daemon, revive)
 
+        started: SimpleQueue[None] = SimpleQueue()
         background.spawn(run, "farhand-nurse")
+        started.get()
 
     def dismiss(self) -> None:
         """No worker starts after this has returned."""
