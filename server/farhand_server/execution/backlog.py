@@ -231,7 +231,8 @@ class Backlog:
         next(cursor.words)
         operands, signature = template.read(cursor.words, self)  # type: ignore[arg-type]
         runner = template.runners.get(signature)
-        if runner is None and not template.is_exchange:
+        # A runner for an operand with no shape would be given every later failure or arrival.
+        if runner is None and not template.is_exchange and None not in signature[::2]:
             with contextlib.suppress(Exception):  # it will fail again when it runs
                 runner = template.prepare(operands, signature)
         scalars = [x if type(x) in SCALAR_SPECS else None for x in operands]
