@@ -295,10 +295,11 @@ class Lane:
         sock = self._dialer.connect(address, _CONNECT_SECONDS)
         connection = Connection(sock)
         try:
-            sock.settimeout(2 * _CONNECT_SECONDS)
             credentials = self._dialer.credentials(self._address)
             # The ticket came over TLS, so nothing on the network can have set `is_direct`.
             connection.is_direct = ticket.is_direct and connection.is_local
+            # Then no firewall is in the way, but many workers may be taking turns at few cores.
+            sock.settimeout(2 * max(_CONNECT_SECONDS, self.patience if connection.is_direct else 0))
             if credentials and not connection.is_direct:
                 name = credentials.server_name or address.host
                 connection.secure(credentials.context(server_side=False), name)
