@@ -79,6 +79,19 @@ def test_twice_a_workers_limit_is_standardised_transposed_sorted_and_decomposed(
 
 
 @pytest.mark.slow
+def test_a_vector_of_twice_a_workers_limit_is_ranked_and_made_unique():
+    limit = 32 * MIB
+    given = np.random.default_rng(0).permutation(2 * limit // 8)
+    with (
+        fh.LocalCluster(8, threads=1, memory_limit=limit, spill_limit=0) as cluster,
+        fh.connect(cluster) as session,
+    ):
+        x = fh.asarray(given, device=fh.Mesh(session.devices()))
+        np.testing.assert_array_equal(given[fh.argsort(x).numpy()], np.arange(len(given)))
+        np.testing.assert_array_equal(fh.unique_values(x).numpy(), np.arange(len(given)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wide", [False, True])
 def test_four_times_the_clusters_limit_is_multiplied_by_its_transpose(is_wide):
     limit, columns = 32 * MIB, 128

@@ -43,16 +43,21 @@ def _firsts(values: Sharded) -> Any:
     return reshard(xp.concat(start, differs, axis=0), values.layout)
 
 
+def _distinct_by_tile(x: Sharded) -> Sharded:
+    pieces = [x.plan.run(UNIQUE, piece, inverse=False, counts=False)[0] for _, piece in x.tiles()]
+    x.plan.measure(*pieces)
+    return in_line(pieces)
+
+
 @algorithm(UNIQUE)
 def unique(plan: Builder, op: OpDef, x: Sharded, *, inverse: bool, counts: bool) -> Any:
     if not _is_large(x):
         return NotImplemented
     xp, line = plan.xp, flat(x)
-    if not inverse and not counts:  # a tile needs to send each of its values only once
-        pieces = [plan.run(op, piece, inverse=False, counts=False)[0] for _, piece in line.tiles()]
-        plan.measure(*pieces)
-        line = in_line(pieces)
-    values, *orders = sample_sort(line, with_order=inverse)
+    if inverse or counts:
+        values, *orders = sample_sort(line, with_order=inverse)
+    else:
+        values, *orders = sample_sort(_distinct_by_tile(line), with_order=False, in_runs=True)
     is_first = _firsts(values)
     results = [selected(each, is_first, 0) for each in (values, *orders)]
     if inverse:

@@ -27,7 +27,7 @@ from farhand._sharding.combining import reduce, spread
 from farhand._sharding.layouts import Layout, whole, with_span
 from farhand._sharding.movement import cut, joined, reshard, sliced, waves
 from farhand._sharding.planning import algorithm
-from farhand_core.dtypes import Array, int64
+from farhand_core.dtypes import Array, DType, int32, int64
 from farhand_core.ops.base.promotion import Axes, accumulator, axes_of, inexact
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.creation import ARANGE
@@ -74,45 +74,54 @@ def _sorted_line(op: OpDef, x: Sharded, *, descending: bool, stable: bool) -> An
 
 
 def sample_sort(
-    x: Sharded, *, with_order: bool, stable: bool = True, step: int = 1
+    x: Sharded, *, with_order: bool, stable: bool = True, step: int = 1, in_runs: bool = False
 ) -> list[Sharded]:
     """Returns a vector sorted, and `with_order`, also the position that each value had.
 
     Args:
         step: -1 gives the least values to the last worker.
+        in_runs: Whether each tile is sorted already.
     """
     plan, xp = x.plan, x.plan.xp
     target = plan.crew.split(TensorSpec(x.shape, int64) if with_order else x.spec, 0)
     tiles = x.tiles()
     splitters = spread([_splitters(x, target)], [piece.worker for _, piece in tiles])
 
-    def ordered(values: Piece, stable: bool) -> tuple[Piece, Piece]:
-        order = xp.argsort(values, axis=0, descending=False, stable=stable)
-        return xp.take_rows(values, order), order
-
-    def dealt(start: int, piece: Piece) -> tuple[list[Piece], Piece]:
+    def dealt(piece: Piece) -> tuple[Piece, Piece]:
+        """Returns a tile's values by share, or else their order, and where the splitters fall."""
         at = splitters[piece.worker]
+        if not with_order and not in_runs:
+            return plan.run(DEAL, piece, at)  # type: ignore[no-any-return]
+        hand = piece
+        if with_order:
+            order = xp.argsort(piece, axis=0, descending=False, stable=stable)
+            hand, piece = order.astype(_narrowest(piece.shape[0])), xp.take_rows(piece, order)
+        sides = [xp.searchsorted(piece, at, side=side) for side in ("left", "right")]
+        return hand, xp.stack(*sides, axis=0)
+
+    def sent(tile: int, number: int, worker: int) -> list[Piece]:
+        """Values are looked up only as they leave, so that no sorted copy of `x` is kept."""
+        ((start, _),), piece = tiles[tile]
+        run = cut(hands[tile], (edges[tile][number : number + 2],))
         if not with_order:
-            values, bounds = plan.run(DEAL, piece, at)
-            return [values], bounds
-        values, order = ordered(piece, stable)
-        sides = [xp.searchsorted(values, at, side=side) for side in ("left", "right")]
-        return [values, order + start], xp.stack(*sides, axis=0)
+            return [plan.move(run, worker)]
+        values = plan.move(xp.take_rows(piece, run), worker)
+        return [values, plan.move(run.astype(_narrowest(x.shape[0])) + start, worker)]
 
     def merged(values: Piece, places: Piece | None = None) -> list[Piece]:
         if places is None:
             return [xp.sort(values, axis=0, descending=False, stable=stable)]
-        values, order = ordered(values, stable=True)  # which merges runs that are sorted
-        return [values, xp.take_rows(places, order)]
+        order = xp.argsort(values, axis=0, descending=False, stable=True)  # which merges runs
+        return [xp.take_rows(values, order), xp.take_rows(places, order).astype(int64)]
 
-    hands, bounds = zip(*[dealt(box[0][0], piece) for box, piece in tiles], strict=True)
+    hands, bounds = zip(*[dealt(piece) for _, piece in tiles], strict=True)
     edges = _edges(np.array(plan.read(*bounds)), target, [piece.shape[0] for _, piece in tiles])
     made: dict[int, list[Piece]] = {}
     for wave in waves((w, (number, w)) for number, (w,) in enumerate(target.owners[::step])):
         arrived = {
             number: [
-                [plan.move(cut(piece, ((own[number], own[number + 1]),)), worker) for piece in hand]
-                for hand, own in zip(hands, edges, strict=True)
+                sent(tile, number, worker)
+                for tile, own in enumerate(edges)
                 if own[number] < own[number + 1]
             ]
             for number, worker in wave
@@ -121,6 +130,10 @@ def sample_sort(
             if runs:
                 made[number] = merged(*map(end_to_end, zip(*runs, strict=True)))
     return [in_line(pieces) for pieces in zip(*map(made.__getitem__, sorted(made)), strict=True)]
+
+
+def _narrowest(length: int) -> DType:
+    return int32 if length < 1 << 31 else int64
 
 
 def _splitters(x: Sharded, target: Layout) -> Any:
@@ -154,7 +167,7 @@ def _edges(bounds: Array, target: Layout, lengths: Sequence[int]) -> Any:
     below, ties = bounds[:, 0], bounds[:, 1] - bounds[:, 0]
     room = np.array(target.cuts[0][1:-1], int64) - below.sum(0)
     inner = below + (room - (ties.cumsum(0) - ties)).clip(0, ties)
-    return [[0, *own, length] for own, length in zip(inner.tolist(), lengths, strict=True)]
+    return [(0, *own, length) for own, length in zip(inner.tolist(), lengths, strict=True)]
 
 
 @algorithm(MEDIAN)
