@@ -27,6 +27,54 @@ def test_an_error_on_one_shard_has_the_users_line_and_is_told_once(mesh):
             result.numpy()
 
 
+@pytest.mark.parametrize("key", [np.s_[:5], 20, np.s_[-3:], np.s_[:0], [0, 1], np.s_[20::-9]])
+def test_the_sound_shards_of_a_failed_tensor_give_no_values(mesh, key):
+    bad = picky(mesh.shard(np.arange(12, 42), "all")[::-1])
+    for read in (lambda: bad[key].numpy(), lambda: (bad[key] + 1).sum().item()):
+        with pytest.raises(ValueError, match="unlucky"):
+            read()
+
+
+def test_an_op_that_met_an_arrival_behind_a_large_op_still_sees_failures(session, gate):
+    here, there = session.devices()[:2]
+    x, large = fh.arange(5.0, device=here), fh.ones(100_000, device=here)
+    late = gate(fh.ones(1, device=there)).to_device(here)
+    gate.wait_until_reached()
+    doubled, places = large * 2, fh.searchsorted(x, late)
+    gate.open()
+    assert places.tolist() == [1] and doubled[0] == 2
+    with pytest.raises(ValueError, match="unlucky"):
+        fh.searchsorted(x, picky(fh.full(1, 13.0, device=here))).numpy()
+
+
+def test_workers_compare_notes_once_for_all_the_slices_of_a_tensor(session, mesh):
+    x = mesh.shard(np.arange(30), "all")
+    assert x[0] == 0
+    with traffic(session) as sent:
+        assert [x[i].item() for i in range(30)] == list(range(30))
+    assert not sent.messages.any()
+
+
+@pytest.mark.parametrize("view", [lambda x: x[-1], lambda x: x[0], lambda x: x.reshape(5, 6)])
+def test_a_view_works_again_once_a_failed_write_has_been_told(mesh, view):
+    original = np.arange(30).reshape(6, 5)
+    x = mesh.shard(original, "all")
+    x[0] = picky(mesh.shard(13))
+    part = view(x)
+    with pytest.raises(ValueError, match="unlucky"):
+        part.numpy()
+    check(part, view(original))
+
+
+@pytest.mark.parametrize("names", [("all",), (None, "all")])
+def test_an_update_at_a_bad_tensor_index_is_one_error(mesh, names):
+    x = mesh.shard(np.ones((3, 3)), *names)
+    with pytest.raises(IndexError):
+        x[mesh.shard(9)][0] += 5
+        x.numpy()
+    check(x, np.ones((3, 3)))
+
+
 @pytest.mark.parametrize("kind", [fh.asarray, fh.Variable])
 @pytest.mark.parametrize(
     "write",

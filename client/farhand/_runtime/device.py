@@ -127,6 +127,9 @@ class Device(abc.ABC):
     _defers_views = False
     """Whether a view's op may be left out until the view is read."""
 
+    _mends_views = True
+    """Whether a view that is taken here outlasts a cancellation, and a failed write to its root."""
+
     _runs_graphs = True
     """Whether a traced function can be one op here. If not, its ops are issued one by one."""
 

@@ -78,7 +78,7 @@ class Piece(_Planned):
         self.value = value
         self.worker = value.worker
         self.spec = value.spec
-        plan._pieces.add(self)
+        plan._pieces.append(weakref.ref(self))
 
 
 class Sharded(_Planned):
@@ -156,7 +156,9 @@ class Builder:
         self._planner = planner
         self._devices = list(self.crew.devices)
         self._steps: list[Step] = []
-        self._pieces: weakref.WeakSet[Piece] = weakref.WeakSet()
+        self._read: set[Value] = set()
+        # A `WeakSet` runs bytecode as a piece dies, in which a Ctrl-C would be swallowed.
+        self._pieces: list[weakref.ref[Piece]] = []
 
     def run(self, op: OpDef | str, /, *operands: Any, on: int | None = None, **attrs: Any) -> Any:
         """Runs an op where its pieces are, or `on` a worker. Returns a piece or a tuple of them."""
@@ -313,6 +315,12 @@ class Builder:
         program.is_single = is_single
         return program
 
+    def overlooks(self, x: Argument) -> bool:
+        """Tells, after `finish`, whether an operand has a tile whose failure would go unnoticed."""
+        if not isinstance(x, Sharded) or not x.layout.cut_axes:
+            return False
+        return any(self._read.isdisjoint([p.value for p in own.values()]) for own in x.copies)
+
     def _named(self, piece: Piece, id: steps.Word) -> Value:
         if piece.value.id is not None:
             piece = self.run(IDENTITY, piece)
@@ -324,6 +332,7 @@ class Builder:
     ) -> Program:
         order = steps.with_early_moves(steps.needed(self._steps, named), self.crew.tile_bytes)
         self._steps = []
+        self._read.update(x for step in order for x in step.reads)
         first = outputs[0]
         first_free = len(self.given), (max(first.offsets) if type(first) is Form else 0) + KIN
         spent = {x for step in order for x in step.reads if x.holder}.difference(kept)
@@ -332,7 +341,7 @@ class Builder:
     def _end_stage(self) -> None:
         """Runs the steps so far. Each piece that the algorithm still has gets a handle."""
         self.is_reusable = False
-        kept = [piece.value for piece in self._pieces]
+        kept = [piece.value for reference in self._pieces if (piece := reference())]
         if not (made := [value for value in kept if value.id is None]):
             return
         for source, value in enumerate(made, len(self.given)):

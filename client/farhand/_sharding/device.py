@@ -29,7 +29,8 @@ from farhand_core.errors import GatherWarning, InvalidArgumentError
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.memory.sizes import format_size
 from farhand_core.names import LOCAL_TASK
-from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.base.registry import Attrs, Effects, OpDef
+from farhand_core.ops.identities import AFTER
 from farhand_core.ops.variables import DELETE
 from farhand_core.specs import TensorSpec
 from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
@@ -48,6 +49,7 @@ class MeshDevice(Device):
     _is_remote = True
     _attraction = 2
     _defers_views = True
+    _mends_views = False
     _runs_graphs = False
 
     def __init__(self, crew: Crew) -> None:
@@ -81,12 +83,22 @@ class MeshDevice(Device):
             program, given = self._plan(key, given[0], op, operands, attrs)
         if program.gathered:
             _warn_of_gather(op, program.gathered)
-        result = program.run(self, given)
+        result = program.run(self, given, operands[0] if program.overwrites else None)
         if program.may_drift:
             replicas.add(result, is_cell=not is_update)
         if watch:
             watch.stop(result)
+        for place in program.overlooked:
+            result = self._unless_failed(operands[place], result)
         return result
+
+    def _unless_failed(self, x: MeshHandle, result: Any) -> Any:
+        """Has a result fail if any tile of `x` has. The workers compare notes once for each `x`."""
+        if isinstance(result, tuple):
+            return tuple([self._unless_failed(x, each) for each in result])
+        if not (hasattr(x, "witness") and self._is_sound(x.witness)):
+            x.witness = self._execute(AFTER, [False, x], {}, False)
+        return self._execute(AFTER, [result, x.witness], {}, False)
 
     def _takes_update(self, operands: list[Any]) -> bool:
         """Tells, once, whether this op is the one whose result takes its first operand's place."""
@@ -103,11 +115,16 @@ class MeshDevice(Device):
             plan.target = arguments[0]
         result = planned(plan, op, arguments, attrs)
         gathered = plan.gathered
+        overwrites = False
         if (target := plan.target) and getattr(result, "spec", None) is target.spec:
             result = plan.replace(reshard(result, target.layout), donate=donate)
+            overwrites = donate and not target.is_small_replica
         program, plan.target = plan.finish(result), None
+        program.overwrites = overwrites
         if target or getattr(op, "makes_cell", False):
             program.may_drift = getattr(result, "is_small_replica", False)
+        if not (is_update or op.effects & ~Effects.RANDOM):
+            program.overlooked = [n for n, x in enumerate(arguments) if plan.overlooks(x)]
         tensors = [*arguments, *(result if isinstance(result, tuple) else [result])]
         # Beside a far larger tensor, a gather takes no memory that the user would notice.
         share = max([x.spec.nbytes for x in tensors]) / len(self._crew.workers)

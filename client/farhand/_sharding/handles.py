@@ -53,7 +53,13 @@ class Forms:
 
 
 class MeshHandle(TensorHandle):
-    __slots__ = ("__del__", "form", "id")
+    __slots__ = ("__del__", "form", "id", "successor", "witness")
+
+    successor: MeshHandle
+    """The owner of `id`, once an update has been given this one's memory."""
+
+    witness: MeshHandle
+    """A scalar on every worker that has failed if any tile has. It is unset until it is needed."""
 
     def __init__(self, device: Device, form: Form) -> None:
         # This runs for every op. As for a `RemoteHandle`, the finalizer runs no bytecode.

@@ -47,6 +47,8 @@ class Program:
     Attributes:
         gathered: The bytes of the largest sharded tensor that a worker is to hold whole, or 0.
         may_drift: Whether its result is one for `Replicas` to watch.
+        overwrites: Whether some workers may make its result in the first operand's memory.
+        overlooked: The places of the operands that have a tile which it never reads.
         size: The number of its words.
     """
 
@@ -61,7 +63,8 @@ class Program:
         self.results = results
         self.is_single = True
         self.gathered = 0
-        self.may_drift = False
+        self.may_drift = self.overwrites = False
+        self.overlooked: Sequence[int] = ()
         writer = _Writer(devices, first_free)
         writer.write(steps, spent)
         self._held = writer.templates, spent  # until the words that name them are queued
@@ -83,8 +86,13 @@ class Program:
         self._negated = [places[word.id] for word in negated]
         self._getters = [operator.itemgetter(*map(places.get, own)) for own in words.values()]
 
-    def run(self, mesh: Device, given: list[int]) -> Any:
-        """Queues the work on all its workers at once. Returns a handle, or a tuple of them."""
+    def run(self, mesh: Device, given: list[int], old: MeshHandle | None = None) -> Any:
+        """Queues the work on all its workers at once. Returns a handle, or a tuple of them.
+
+        Args:
+            old: The operand that it `overwrites`, of which only some tiles may stay as they are. A
+                Ctrl-C may leave its tensor with this handle, so that comes to name the result.
+        """
         result: Any
         if self.is_single and type(form := self.results[0]) is Form:
             result = MeshHandle(mesh, form)
@@ -101,7 +109,12 @@ class Program:
             words += map(_add, map(given.__getitem__, self._sources), self._offsets)
         if self._negated:
             words += [-words[place] for place in self._negated]
-        self._submit([*map(_call, self._getters, _repeat(words))])
+        shares: Iterable[Any] = [*map(_call, self._getters, _repeat(words))]
+        if old is not None:
+            _needed = getattr(old, "successor", None)  # until the words that name it are queued
+            renaming: Any = map(setattr, (old, old), ("id", "successor"), (result.id, result))
+            shares = itertools.chain(filter(None, renaming), shares)  # in the same call into C
+        self._submit(shares)
         return result
 
 

@@ -111,7 +111,7 @@ class View:
         root, step, device = self.root, self.step, self.device
         whole = root._handle
         value: TensorHandle | None = root._view_values.get(step)
-        if value is not None and (value.device is whole.device or value.device._is_sound(value)):
+        if value is not None and _is_usable(value, whole, step):
             return value
         if device is not whole.device or not (device._defers_views and step.is_plain):
             return _compute(root, step)
@@ -189,11 +189,19 @@ def base_of(root: Root, whole: TensorHandle, step: Step) -> TensorHandle:
     if parent is None:
         return whole
     base: TensorHandle | None = values.get(parent)
-    if base is None or base.device is not whole.device:
+    if base is None or base.device is not whole.device or not _is_usable(base, whole, parent):
         base = parent.take(base_of(root, whole, parent))
         if parent in values and parent.device is whole.device:
             _remember(root, whole, parent, base)
     return base
+
+
+def _is_usable(value: TensorHandle, whole: TensorHandle, step: Step) -> bool:
+    """Tells whether a cached value will do. One that a tape watches must keep its identity."""
+    device = value.device
+    if device is whole.device and (device._mends_views or step.before_write):
+        return True
+    return device._is_sound(value)
 
 
 def _remember(root: Root, whole: TensorHandle, step: Step, value: TensorHandle) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from farhand._sharding.algorithms.paths import follow, unfolded
 from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
-from farhand._sharding.combining import reduce
+from farhand._sharding.combining import reduce, spread
 from farhand._sharding.layouts import cuts_at, with_span
-from farhand._sharding.movement import Want, joined, take_all
+from farhand._sharding.movement import Want, cut, joined, take_all
 from farhand._sharding.planning import algorithm
 from farhand_core.ops import views
 from farhand_core.ops.base.registry import Attrs, OpDef
@@ -65,12 +65,19 @@ def windows(plan: Builder, op: OpDef, x: Sharded, *, axis: int, size: int, step:
 
 @algorithm(AFTER)
 def after(plan: Builder, op: OpDef, x: Argument, y: Argument) -> Any:
-    """Of `y`, only whether it has failed is passed round."""
-    if not isinstance(y, Sharded) or not y.layout.cut_axes:
+    """Of `y`, only whether it has failed is passed round, in arrays that are empty."""
+    if not isinstance(y, Sharded):
         return NotImplemented
-    tokens = [plan.run(op, 0, piece) for _, piece in y.tiles()]
-    token = reduce(tokens, lambda a, b: plan.run(op, a, b))
-    return plan.apply(op, x, joined([((), token)]))
+    copies = list(y.copies[0].values())
+    if y.ndim:
+        nothing = ((0, 0),) * y.ndim
+        copies = [cut(piece, nothing) for piece in copies]
+        if y.layout.cut_axes:
+            copies = [reduce([cut(piece, nothing) for _, piece in y.tiles()], plan.xp.after)]
+    if isinstance(x, Sharded):
+        tokens = spread(copies, x.layout.loads)
+        return x.map(lambda _, piece: plan.run(op, piece, tokens[piece.worker]))
+    return joined(((), plan.run(op, x, y)) for y in spread(copies, plan.crew.workers).values())
 
 
 @algorithm(views.SELECT)

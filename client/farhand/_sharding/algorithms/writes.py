@@ -38,7 +38,13 @@ class Write(NamedTuple):
 def assign(
     plan: Builder, op: OpDef, x: Sharded, value: Argument, *positions: Argument, path: Path
 ) -> Any:
-    return _assigned(x, value, _steps(plan, x, positions, path))
+    try:
+        steps = _steps(plan, x, positions, path)
+    except IndexError:
+        if isinstance(value, Sharded):  # in `x[i] += y` it has failed already, which is one error
+            plan.measure(*[piece for _, piece in value.tiles()])
+        raise
+    return _assigned(x, value, steps)
 
 
 def _assigned(x: Sharded, value: Argument, steps: list[_Step]) -> Sharded:
