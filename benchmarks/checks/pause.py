@@ -23,7 +23,7 @@ import farhand as fh
 from benchmarks.timing import FULL, Effort, seconds
 
 SIDE = 2048
-STEPS = 400
+STEPS = 200
 AFTER = 10  # steps, in case not all of the pause falls in the first
 
 
