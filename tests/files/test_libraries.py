@@ -257,3 +257,16 @@ def test_bfloat16_crosses_dlpack():
     assert torch.equal(theirs, torch.tensor(CUBE.T).bfloat16())
     for convert in fh.from_dlpack, fh.asarray:
         assert_array_equal(convert(theirs.mT).numpy(), x.T.mT.numpy(), strict=True)
+
+
+def test_a_chunk_of_hdf5_inflates_only_so_far(folder, session):
+    with h5py.File(folder / "a.h5", "w") as file:
+        options = {"chunks": (4,), "compression": "gzip", "fletcher32": True, "fillvalue": 7}
+        file.create_dataset("sparse", (9,), "u1", **options)[4] = 1
+        bomb = file.create_dataset("bomb", (4,), "u1", compression="gzip")
+        bomb.id.write_direct_chunk((0,), zlib.compress(bytes(20 << 20), 1))
+    path, device = f"{folder.name}/a.h5", session.devices()[0]
+    sparse = fh.io.load(path, keys=["sparse"], device=device)["sparse"]
+    assert sparse.numpy().tolist() == [7] * 4 + [1] + [7] * 4
+    with pytest.raises(CorruptFileError, match="far more than its shape"):
+        fh.io.load(path, keys=["bomb"], device=device)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
 from farhand_core.errors import CorruptFileError, FarhandError, LimitExceededError
-from farhand_core.files.foreign import members
+from farhand_core.files import access
+from farhand_core.files.foreign import inflation, members
 from farhand_core.files.foreign.members import Library, Member, Site, Slices, SourceFile, unreadable
 from farhand_core.files.roots import Source
 from farhand_core.files.skeletons import Notes, Skeleton, SparseFile
@@ -21,6 +23,8 @@ from farhand_core.specs import TensorSpec
 NAME = "HDF5"
 
 _MAX_HOPS = 16  # the library's own limit
+_DEFLATE = h5py.h5z.FILTER_DEFLATE
+_MAX_INFLATION = 1032  # which no stream of deflate's exceeds
 _MAX_NAMES = 1_000_000
 _FILTERS = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "Zstandard"}
 
@@ -46,7 +50,7 @@ class Hdf5Reader(Library):
     def member(self, key: str) -> Member:
         if isinstance(dataset := self._found[key], str):
             raise unreadable(key, dataset)
-        check_dataset(key, dataset)
+        read = slicer(key, dataset)
         try:
             dtype = dataset.dtype
         except (TypeError, ValueError) as error:
@@ -56,7 +60,7 @@ class Hdf5Reader(Library):
         chunks = dataset.chunks and dataset.chunks + dtype.shape
 
         def get(at: Slices) -> Any:
-            return np.asarray(dataset[at[:rank]])[..., *at[rank:]]
+            return np.asarray(read(at[:rank]))[..., *at[rank:]]
 
         return Member(shape, dtype.base, get, chunks)
 
@@ -122,21 +126,47 @@ class Hdf5Reader(Library):
         return self._opened[site.path]
 
 
-def check_dataset(key: str, dataset: Any) -> None:
+def slicer(key: str, dataset: Any) -> Callable[[Slices], Any]:
+    """Returns what reads slices of a dataset, or raises if that can't or mustn't be done."""
     if why := _elsewhere(dataset):
         raise unreadable(key, f"{why}, and those are never opened. Load them, or run h5repack")
     if dataset.shape is None:
         raise unreadable(key, "has no shape, and no data")
     properties = dataset.id.get_create_plist()
-    for code, *_ in map(properties.get_filter, range(properties.get_nfilters())):
+    filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
+    for code in filters:
         if not h5py.h5z.filter_avail(code):
             raise unreadable(
                 key,
                 f"needs HDF5's filter {_FILTERS.get(code, code)}. Install hdf5plugin, and start "
                 "the worker with --plugin hdf5plugin",
             )
-    if properties.get_nfilters() and dataset.chunks:
+    if filters and dataset.chunks:
         members.check_chunk(key, math.prod(dataset.chunks) * dataset.id.get_type().get_size())
+    if _DEFLATE not in filters:
+        return lambda at: dataset[at]
+    if set(filters[filters.index(_DEFLATE) + 1 :]) - {h5py.h5z.FILTER_FLETCHER32}:
+        raise unreadable(key, "is packed again after gzip, so its size can't be checked")
+    return functools.partial(_inflated, dataset, 1 << filters.index(_DEFLATE))
+
+
+def _inflated(dataset: Any, unpacked_bit: int, at: Slices) -> Any:
+    """The library inflates a chunk to any size, so one that could pass the limit is tried first."""
+    corners = [
+        range(x.start // size * size, x.stop, size)
+        if x.step <= size
+        else [position // size * size for position in range(x.start, x.stop, x.step)]
+        for x, size in zip(at, dataset.chunks, strict=True)
+    ]
+    nbytes = math.prod(dataset.chunks) * max(16, dataset.id.get_type().get_size())
+    for corner in itertools.product(*corners):
+        try:
+            skipped, data = dataset.id.read_direct_chunk(corner)
+        except RuntimeError:  # it was never written
+            continue
+        if not skipped & unpacked_bit and len(data) * _MAX_INFLATION > access.max_chunk_bytes:
+            inflation.inflated("zlib", {}, memoryview(data), nbytes + (1 << 20))
+    return dataset[at]
 
 
 def _elsewhere(dataset: Any) -> str | None:

@@ -14,7 +14,7 @@ import numpy as np
 from farhand_core.errors import InvalidArgumentError, NotFoundError
 from farhand_core.files.foreign import hdf5, members
 from farhand_core.files.foreign.classic import ClassicReader
-from farhand_core.files.foreign.members import Library, Member, Site, SourceFile
+from farhand_core.files.foreign.members import Library, Member, Site, Slices, SourceFile
 from farhand_core.files.packing import unpack, unpack_all
 from farhand_core.files.skeletons import Notes, Skeleton, SparseFile
 from farhand_core.specs import TensorSpec
@@ -39,14 +39,20 @@ class NetcdfReader(Library):
     def member(self, key: str) -> Member:
         variable = self._variables[key]
         dataset = variable._h5ds
-        hdf5.check_dataset(key, dataset)
+        read = hdf5.slicer(key, dataset)
         shape = variable.shape
         # h5py is quicker, but only h5netcdf decodes strings and pads to an unlimited axis.
         is_plain = shape == dataset.shape and dataset.dtype.kind != "O"
+
+        def get(at: Slices) -> Any:
+            ends = zip(at, dataset.shape, strict=True)
+            read(tuple([slice(x.start, min(x.stop, size), x.step) for x, size in ends]))  # a check
+            return variable[at]
+
         return Member(
             shape,
             dataset.dtype,
-            (dataset if is_plain else variable).__getitem__,
+            read if is_plain else get,
             dataset.chunks,
             lambda: (variable.dimensions, _attributes(variable)),
         )
