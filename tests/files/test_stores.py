@@ -358,3 +358,10 @@ def test_a_long_load_shows_nothing_without_a_terminal(http, capsys):
     http.server.faults["GET"] += [None, lambda: time.sleep(0.8)]
     fh.io.load("quiet.npy")
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("name", ["joint.zarr", "joint.nc"])
+def test_a_mesh_saves_a_librarys_format_to_a_bucket(s3, name):
+    mesh, values = fh.Mesh(s3.session.devices(), min_shard_bytes=0), np.arange(35.0).reshape(7, 5)
+    fh.io.save(name, {"x": fh.asarray(values, device=mesh)})
+    assert np.array_equal(fh.io.load(name, device=mesh)["x"].numpy(), values)

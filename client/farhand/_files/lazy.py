@@ -53,7 +53,8 @@ class Stored:
     def load(self) -> Tensor:
         with jobs.outside_scopes("reading a dataset's variable"):
             shares = [Tensor(self._load_on(leaf)) for leaf in composites.leaves(self.device)]
-            return composites.join(self.device, iter(shares))._as_array()
+            whole: Tensor = composites.join(self.device, iter(shares))._as_array()
+        return whole
 
     def _load_on(self, target: Device) -> TensorHandle:
         tiling, work = target._tiling(TensorSpec(self.shape, self.dtype)), []

@@ -15,7 +15,7 @@ import numpy as np
 from farhand_core import errors
 from farhand_core.dtypes import Array
 from farhand_core.files import access, formats, tensors
-from farhand_core.files.foreign.members import Library, Member, Site
+from farhand_core.files.foreign.members import Library, Member, Site, part_of
 from farhand_core.files.layouts import Advance
 from farhand_core.files.packing import pack, pack_all, unpack_all
 from farhand_core.files.roots import Root, Source, is_http
@@ -70,14 +70,14 @@ def fill(tile: Array, parts: Sequence[dict[str, Any]], ticket: int) -> None:
 
 def _read_into(tile: Array, part: dict[str, Any], advance: Advance) -> None:
     """Fills the `box` of a tile from a `region` of a variable."""
-    target = tile[(*(slice(*ends) for ends in part["box"]), ...)]
+    target = part_of(tile, [slice(*ends) for ends in part["box"]])
     with _opened(part["path"]) as (library, _):
         member = library.member(part["key"]) if part["key"] in library.keys() else None  # noqa: SIM118
         if member is None or list(member.shape) != part["shape"]:
             raise errors.FileError("it has changed since it was opened")
         coding = unpack_all(part["coding"])
         for places, block in member.blocks(tuple([range(*span) for span in part["region"]])):
-            _decode(block, target[(*places, ...)], **coding)
+            _decode(block, part_of(target, places), **coding)
             advance(block.size * tile.itemsize)
 
 
@@ -128,7 +128,7 @@ def _entry(key: str, member: Member) -> dict[str, Any]:
             member.shape, member.dtype.newbyteorder("=") if is_numeric else member.dtype
         )
         for places, block in member.blocks(()):
-            values[(*places, ...)] = block
+            part_of(values, places)[...] = block
         entry["values"] = pack(values)
     return entry | {"shape": member.shape, "dtype": member.dtype.name if is_numeric else None}
 

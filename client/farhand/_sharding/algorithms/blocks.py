@@ -29,6 +29,6 @@ def by_slabs(plan: Builder, op: OpDef, *operands: Sharded, **attrs: Any) -> Any:
     for number, pieces in in_turn(jobs):
         start, stop, _ = tiles[number]
         box = with_span(whole(shape), 0, start, stop)
-        own = attrs | {"shape": shape_of(box), "skip": start - reaches[number][0]}
+        own: Any = attrs | {"shape": shape_of(box), "skip": start - reaches[number][0]}
         made.append((box, plan.run(op, *pieces, **own)))
     return joined(made)

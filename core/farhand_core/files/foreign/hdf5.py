@@ -60,7 +60,7 @@ class Hdf5Reader(Library):
         chunks = dataset.chunks and dataset.chunks + dtype.shape
 
         def get(at: Slices) -> Any:
-            return np.asarray(read(at[:rank]))[..., *at[rank:]]
+            return members.part_of(np.asarray(read(at[:rank])), at[rank:])
 
         return Member(shape, dtype.base, get, chunks)
 

@@ -11,7 +11,7 @@ import io
 import itertools
 import math
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -87,7 +87,8 @@ class Member(NamedTuple):
             block = np.asarray(self.get(tuple([slice(x[0], x[-1] + 1, x.step) for x in rising])))
             if block.shape != tuple(map(len, spans)):
                 raise errors.CorruptFileError("an array has other sizes than its header says")
-            yield places, np.flip(block, [n for n, span in enumerate(spans) if span.step < 0])
+            falling = tuple([axis for axis, span in enumerate(spans) if span.step < 0])
+            yield places, np.flip(block, falling)
 
 
 class Library(abc.ABC):
@@ -142,6 +143,13 @@ class SourceFile(io.RawIOBase):
             self._source.read_into(self._position, target)
         self._position += len(target)
         return len(target)
+
+
+def part_of(array: Array, at: Iterable[slice]) -> Array:
+    """Returns a view, even of an array that has no axes."""
+    key: Any = (..., *at)
+    view: Array = array[key]
+    return view
 
 
 def unreadable(key: str, why: str) -> errors.InvalidTypeError:

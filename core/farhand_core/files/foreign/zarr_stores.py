@@ -33,6 +33,7 @@ class RootStore(Store):  # type: ignore[misc]
         return "zarr:"
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        data: bytes | bytearray | None
         if self.read_only:
             data = await asyncio.to_thread(self._read, key, byte_range)
         else:

@@ -8,6 +8,7 @@ import functools
 import json
 import posixpath
 import struct
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -172,7 +173,9 @@ class Writer:
             text = unpack(packed)
             self._array(key, text.shape, str)[...] = text.astype(str)
         if "" not in specs:
-            zarr.consolidate_metadata(self._store)
+            # It is not in version 3's standard yet, but xarray looks for it, and HTTP needs it.
+            with warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning):
+                zarr.consolidate_metadata(self._store)
         for key in sorted(self._store.documents, key=lambda key: key in DOCUMENTS[:3]):
             self._store.write(key, self._store.documents[key])
 
