@@ -66,7 +66,7 @@ class Batches:
             index = len(self._commands)
             # No calls from here on, since Ctrl-C lands after one. The worker acts on some commands
             # as they arrive, so one that `code` never reaches would not be harmless.
-            self._pins += (pin,)
+            self._pins += () if pin is None else (pin,)
             self._commands += (command,)
             self._nbytes += nbytes
             self._urgent |= urgent
@@ -114,7 +114,7 @@ class Batches:
     @property
     def is_due(self) -> bool:
         """Tells whether what has gathered should leave now, as opposed to growing."""
-        return self._urgent or self.is_full or self.delay <= 0
+        return self._urgent or self.delay <= 0 or self.is_full
 
     @property
     def delay(self) -> float:
@@ -138,8 +138,9 @@ class Batches:
 
     def seal(self) -> None:
         """Makes a numbered batch of what has gathered, if anything has."""
-        with self.lock:
-            self.seal_first(len(self.code))
+        if self.code or self._milestone_at is not None:
+            with self.lock:
+                self.seal_first(len(self.code))
 
     def seal_first(self, count: int) -> int:
         """Seals that many words, for a caller who holds `lock`. Returns the last batch's number."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 _REPLY_BYTES = 4 << 20
 _TENSOR_OVERHEAD = 64
+_ID = operator.attrgetter("id")
 _ABANDONED = pb.Failure(error=to_proto(CancelledError("the transfer was abandoned")))
 
 
@@ -105,7 +107,7 @@ def ask(
     # Given as a dict, the inner message is made in place and not copied.
     fetch: Any = {
         "request": request,
-        "ids": [h.id for h in handles],
+        "ids": list(map(_ID, handles)),
         "describe_only": describe_only,
     }
     answer = link.request(request, pb.Command(fetch=fetch))

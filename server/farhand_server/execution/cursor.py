@@ -18,7 +18,7 @@ class Cursor:
 
     @property
     def is_at_end(self) -> bool:
-        return self.position == len(self._code)
+        return not operator.length_hint(self.words)
 
     @property
     def last_word(self) -> int:

@@ -151,7 +151,7 @@ class Executor:
             raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
         if backlog.ops and not later:
             backlog.flush()
-        self.count_ops(self._tally.settle())
+        self._settle_tally()
         self._arrivals.store()
         self._reply.executed = backlog.executed(batch)
         self._is_running = False
@@ -191,9 +191,11 @@ class Executor:
                     if type(values.get(-index)) is not ndarray:
                         self.note_update(-index, old)
                 else:
-                    self.count_ops(self._tally.settle())
+                    self._settle_tally()
+                    timeline = self.timing.timeline
                     run_command(batch.commands[index])
-                    run_op, run_command = self._runners()
+                    if self.timing.timeline is not timeline:
+                        run_op, run_command = self._runners()
                     # Someone is waiting for a result, and the rest of the batch may take long.
                     if not cursor.is_at_end and self._reply.results:
                         self._flush()
@@ -205,8 +207,8 @@ class Executor:
         """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
         match command.WhichOneof("kind"):
             case "fetch":
-                is_busy = self._is_running or bool(self._queue)
-                self._reads.expect(command.fetch.request, command.fetch, is_busy=is_busy)
+                fetch, is_busy = command.fetch, self._is_running or bool(self._queue)
+                self._reads.expect(fetch.request, fetch, is_busy=is_busy)
             case "export":
                 self._reads.expect(command.export.id, command.export, is_busy=True)
             case "cancel":
@@ -275,6 +277,10 @@ class Executor:
     def count_ops(self, count: int) -> None:
         self._host.ops_executed += count
 
+    def _settle_tally(self) -> None:
+        if self._tally.ids:
+            self._host.ops_executed += self._tally.settle()
+
     def _runners(self) -> Runners:
         """Only a command starts or stops a profile, so an op never has to ask whether one is on."""
         plain = self._run_op, self.run_command
@@ -302,7 +308,7 @@ class Executor:
         self.values[id := next(words)] = result
         tally.ids.append(id)
         if len(tally.ids) >= LENGTH:
-            self.count_ops(tally.settle())
+            self._settle_tally()
 
     def _run_in_full(
         self,
@@ -313,7 +319,7 @@ class Executor:
         words: Iterator[int],
     ) -> None:
         if self._tally.ids:
-            self.count_ops(self._tally.settle())
+            self._settle_tally()
         values, device, count = self.values, template.device, template.result_count
         ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
         if (run := template.runners.get(signature)) is None:
@@ -347,7 +353,7 @@ class Executor:
         ids: Sequence[int],
         error: Exception,
     ) -> None:
-        self.count_ops(self._tally.settle())
+        self._settle_tally()
         failed = self._failed(error, ids[0] if ids else 0, template.name, template.device, site)
         self.values.update(dict.fromkeys(ids, failed))
         if ids:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from farhand_server.transfer.rendezvous import Rendezvous, exportable
 from farhand_server.values import Failed, unwrap
 
 _LOOKED_AT = 64  # of the waiting reads, before each large op
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class Reads:
@@ -56,12 +58,11 @@ class Reads:
             if self._hurry(read):
                 del self._waiting[key]
 
-    def skip(self, key: int) -> bool:
-        """Takes a read off the list, and tells whether it was still there."""
-        return self._waiting.pop(key, None) is not None
+    def skip(self, key: int) -> None:
+        self._waiting.pop(key, None)
 
     def fetch(self, fetch: pb.Fetch, reply: pb.Reply) -> None:
-        if self.skip(fetch.request):
+        if self._waiting.pop(fetch.request, None) is not None:
             self._answer(fetch, list(map(self._arrivals.value, fetch.ids[:])), reply)
 
     def export(self, export: pb.Export) -> None:
@@ -90,11 +91,12 @@ class Reads:
             arrays = list(map(unwrap, values))
             if fetch.describe_only:
                 result.tensors.extend(map(wire.encode_spec, arrays))
-            elif sum([array.nbytes for array in arrays]) > MAX_MESSAGE_BYTES // 2:
+            elif sum(map(_NBYTES, arrays)) > MAX_MESSAGE_BYTES // 2:
                 raise LimitExceededError("the tensors are too large for a reply; export them")
             else:
                 for array in arrays:
-                    self._cpu.memory.load(array)
+                    if self._cpu.memory.spilled:
+                        self._cpu.memory.load(array)
                     wire.encode_array(array, result.tensors.add)
                     traffic.to_clients += array.nbytes
         except Exception as error:

@@ -264,7 +264,7 @@ class RecoverableLink(Link):
 
     def _keep(self, sealed: Sealed) -> None:
         if self.failure is None:
-            uploads = [pin for pin in sealed.pins if isinstance(pin, Upload)]
+            uploads = sealed.pins and [pin for pin in sealed.pins if isinstance(pin, Upload)]
             self._unreported += self.log.add(sealed.data, uploads or ())
             if self._unreported >= _NEWS_BYTES:
                 self._unreported = 0

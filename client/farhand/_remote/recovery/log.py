@@ -88,14 +88,17 @@ class Log:
     def add(self, data: bytes, uploads: Sequence[Upload] = ()) -> int:
         """Keeps the batch numbered `last + 1`. Returns how many bytes that adds."""
         self._entries.append(_Entry(data, self._end, uploads))
-        self._end += len(data) + _OVERHEAD
+        self._end += (nbytes := len(data) + _OVERHEAD)
         self.last += 1
         for upload in uploads:
             self._count(upload, +1)
-        return len(data) + _OVERHEAD + sum([x.nbytes + x.bulk for x in uploads])
+            nbytes += upload.nbytes + upload.bulk
+        return nbytes
 
     def after(self, sent: int) -> tuple[int, bytes] | None:
         """Returns the batch that follows `sent`, and its number, if it may leave now."""
+        if sent >= self.last:
+            return None
         number = max(sent, self.ran) + 1
         if number > (self.last if self.gate is None else self.gate):
             return None
