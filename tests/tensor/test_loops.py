@@ -7,7 +7,7 @@ import pytest
 
 import farhand as fh
 from farhand._remote.link import Link
-from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS
+from farhand._tensor.shortcuts import REDUCTIONS, UFUNCS, UPDATES
 from farhand_core.dtypes import BUILTIN
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, OpDef
@@ -282,3 +282,48 @@ def test_narrow_tensors_that_differ_only_in_size_get_their_own_results(device, d
         np.testing.assert_array_equal((x & x[::-1]).numpy(), array & array[::-1], strict=True)
         np.testing.assert_array_equal((x & x).numpy(), array, strict=True)
         assert int(x.sum()) == array.sum()
+
+
+@pytest.mark.parametrize("ufunc", sorted(UPDATES, key=str), ids=lambda ufunc: ufunc.__name__)
+def test_each_ufunc_that_updates_gives_what_numpy_does(device, ufunc):
+    def update(x):
+        ufunc(x, x.T, out=x)
+        for i in range(3):
+            row = x[i, : i + 1]
+            ufunc(row, 5, out=row)
+        return x
+
+    values = np.arange(1, 10, dtype=float if ufunc is np.divide else int).reshape(3, 3)
+    assert_same(update(fh.asarray(values)), update(values.copy()))
+
+
+def test_small_results_are_counted_while_they_or_their_views_live(remote, session):
+    x = fh.ones(512)
+    session.sync()
+    before = session.stats(W0)
+    kept = [(x + x)[:1] for _ in range(150)]
+    sums = [view + 1 for view in kept]
+    del sums
+    session.sync()
+    after = session.stats(W0)
+    assert after.live_bytes - before.live_bytes == 150 * x.nbytes
+    assert after.ops_executed - before.ops_executed == 450
+
+
+@pytest.mark.parametrize("size", [8, 20_000])
+def test_a_write_that_has_run_often_still_spares_a_shared_value(remote, size):
+    x, earlier = fh.zeros(size), []
+    for i in range(8):
+        if i > 4:
+            earlier.append(fh.Tensor(x[:8].handle))
+        x[i] = 1.0
+    assert [int(each.sum()) for each in (*earlier, x)] == [5, 6, 7, 8]
+
+
+def test_an_op_that_has_run_often_still_fails_at_its_line(remote):
+    x = fh.arange(4.0)
+    indices = [fh.asarray([position]) for position in (0, 1, 2, 9, 3)]
+    parts, line = [x[index] for index in indices], sys._getframe().f_lineno
+    with pytest.raises(IndexError, match=f"test_loops.py:{line}"):
+        parts.pop(3).numpy()
+    assert [part.item() for part in parts] == [0, 1, 2, 3]

@@ -18,6 +18,8 @@ from farhand_core.specs import SCALAR_SPECS
 TensorLike: TypeAlias = Tensor | Array | np.generic | Scalar | Sequence[Any]
 AxesLike: TypeAlias = int | Sequence[int] | None
 
+_JUST_TENSOR = frozenset({Tensor})
+
 
 def to_axes(axis: AxesLike) -> Axes:
     return axis if axis is None or type(axis) is int else to_ints(axis, "an axis")
@@ -36,5 +38,7 @@ def scalar_if_0d(x: Tensor) -> Tensor:
 
 def as_tensors(*values: Any) -> list[Tensor]:
     """Returns arguments that several ops will combine. Data goes straight to where those run."""
+    if _JUST_TENSOR.issuperset(map(type, values)):
+        return list(values)
     data = [to_array(x) if type(x) in SCALAR_SPECS else x for x in values]
     return [x if isinstance(x, Tensor) else Tensor(as_operand(x, values)) for x in data]  # type: ignore[arg-type]

@@ -42,6 +42,7 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
     """Reads a basic key. Any other, or a wrong one, is left to `parse`. `x` has known sizes."""
     shape = x.shape
     entries = key if type(key) is tuple else (key,)
+    sizes: tuple[Any, ...]
     axis = 0
     try:
         for entry in entries:  # most keys are plain positions, or start with some
@@ -56,16 +57,18 @@ def locate(key: Any, x: TensorSpec) -> Found | None:
             kind = type(entry)
             if kind is slice:
                 start, stop, step = entry.indices(shape[axis])
-                count = stop - start if step == 1 else len(range(start, stop, step))
-                if count <= 0:
-                    start = stop = count = 0
-                if step == 1 or count < 2:
+                if step == 1 and start < stop:
                     form += "s"
-                    bounds += (start, start + count)
+                    bounds += (start, stop)
+                    sizes += (stop - start,)
+                elif (count := len(range(start, stop, step))) < 2:
+                    form += "s"
+                    bounds += (start, start + 1) if count else (0, 0)
+                    sizes += (count,)
                 else:
                     form += "t"
                     bounds += (start, stop if stop >= 0 else PAST_THE_START, step)
-                sizes += (count,)
+                    sizes += (count,)
                 axis += 1
             elif kind is int or kind in _NUMPY_INTS:
                 size = shape[axis]

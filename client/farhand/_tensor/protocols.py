@@ -172,8 +172,9 @@ class Protocols:
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if not all(issubclass(kind, Protocols | np.ndarray) for kind in types):
-            return NotImplemented
+        for kind in types:
+            if not issubclass(kind, (Protocols, np.ndarray)):
+                return NotImplemented
         return late.xp._call_function(function, args, kwargs, self)
 
     def __dlpack__(

@@ -22,8 +22,13 @@ _UFUNC_NAMES = """
 
 UFUNCS: dict[np.ufunc, OpDef] = {getattr(np, name): OPS[name] for name in _UFUNC_NAMES.split()}
 
-UPDATES = {ufunc: UFUNCS[ufunc] for ufunc in (np.add, np.subtract, np.multiply, np.divide)}
-"""Those for which `ufunc(x, y, out=x)` is an in-place operator."""
+_UPDATE_NAMES = """
+    add bitwise_and bitwise_or bitwise_xor divide floor_divide maximum minimum multiply remainder
+    subtract
+"""
+
+UPDATES = frozenset(getattr(np, name) for name in _UPDATE_NAMES.split())
+"""Those for which `ufunc(x, y, out=x)` follows the rules of an in-place operator."""
 
 _ALL_AXES = {"axis": None, "keepdims": False}
 

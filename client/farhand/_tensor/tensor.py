@@ -152,13 +152,10 @@ class Tensor(NumPyMethods, Operators, Protocols):
     def __getitem__(self, key: Any, /) -> Tensor:
         if type(key) is Tensor and _selects(key):
             return apply(GATHER, self, key, pattern=("index",))
-        whole = self._handle
-        if type(self) is not Tensor:
-            pass
-        elif whole is None:
-            if step := slice_of(self._source, key):
-                return _part(self._source.root, step)
-        elif found := find(whole, key):
+        whole, is_plain = self._handle, type(self) is Tensor
+        if is_plain and whole is None and (step := slice_of(self._source, key)):
+            return _part(self._source.root, step)
+        if is_plain and whole is not None and (found := find(whole, key)):
             form, bounds, spec = found
             device = whole.device
             if spec.ndim:
@@ -189,12 +186,9 @@ class Tensor(NumPyMethods, Operators, Protocols):
         # `x[i] += v` ends by assigning the view to the place that it has already written to.
         if is_own and root is self and view.step.was_taken_by(key):
             return
-        step: Step | None = None
-        if type(self) is not Tensor:
-            pass
-        elif self._handle is None:
-            step = slice_of(self._source, key)
-        elif found := find(self._handle, key):
+        is_plain = type(self) is Tensor
+        step: Step | None = slice_of(self._source, key) if is_plain and root is not self else None
+        if is_plain and self._handle is not None and (found := find(self._handle, key)):
             if not is_own:
                 if not views.write_slice(self, None, found, value := self._storable(value), None):
                     views.write(self, Slice(None, self._handle.shape, found), value)

@@ -29,8 +29,9 @@ def tensor(x: Any) -> Tensor:
 
 def tensors(*values: Any) -> list[Tensor]:
     """Like `tensor`, but data goes to the tensors among `values`, if there are any."""
-    if any(isinstance(x, Tensor) for x in values):
-        return as_tensors(*values)
+    for x in values:
+        if isinstance(x, Tensor):
+            return as_tensors(*values)
     return list(map(asarray, values))
 
 

@@ -75,7 +75,7 @@ def _or_numpys(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(self: ufunc, /, *args: Any, **options: Any) -> Any:
         theirs = getattr(self._theirs, name)
-        if any(map(is_foreign, args)):
+        if not _PLAIN.issuperset(map(type, args)) and any(map(is_foreign, args)):
             return theirs(*args, **options)
         try:
             return method(self, *args, **options)
@@ -97,10 +97,11 @@ class ufunc:
         self._is_associative = name in _ASSOCIATIVE
         self.__name__, self.__doc__ = name, f"NumPy's `{name}`, on the device."
         self.nin, self.nout = self._theirs.nin, self._theirs.nout
+        self.signature = self._theirs.signature
         UFUNCS[self._theirs] = self
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("identity", "nargs", "ntypes", "resolve_dtypes", "signature", "types"):
+        if name not in ("identity", "nargs", "ntypes", "resolve_dtypes", "types"):
             raise AttributeError(f"a ufunc has no attribute {name!r}")
         return getattr(self._theirs, name)
 
@@ -405,6 +406,8 @@ def call_ufunc(theirs: np.ufunc, method: str, inputs: Any, options: dict[str, An
     """Implements `Tensor.__array_ufunc__`."""
     outputs = options.get("out", ())
     given = (*inputs, *outputs)
+    if theirs in UFUNCS and _PLAIN.issuperset(map(type, given)):
+        return getattr(UFUNCS[theirs], method)(*inputs, **options)
     if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in given):
         return NotImplemented
     if theirs not in UFUNCS:
