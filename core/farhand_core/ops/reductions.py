@@ -67,12 +67,12 @@ class Extent(NamedTuple):
 class _ByUfunc(NamedTuple):
     """A reduction that is one call of NumPy's. On a small array, any wrapper costs as much."""
 
-    ufunc: np.ufunc
+    reduce: Callable[..., Any]
     axes: tuple[int, ...]
     dtype: DType
 
     def __call__(self, values: Array) -> Any:
-        return self.ufunc.reduce(values, self.axes, self.dtype, None, True)
+        return self.reduce(values, self.axes, self.dtype, None, True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,7 +137,7 @@ def reduction(
         if isinstance(reduce, Fold):
             return reduce.then(lambda kept: np.asarray(kept, dtype).squeeze(dropped))
         if isinstance(reduce, _ByUfunc) and reduce.dtype == dtype and not x.weak:
-            run, axes = reduce.ufunc.reduce, extent.axes
+            run, axes = reduce.reduce, extent.axes
             return lambda values: run(values, axes, dtype, None, keepdims)
 
         def kernel(values: Any) -> Any:
@@ -172,7 +172,7 @@ def _fold(method: str, ufunc: np.ufunc) -> Callable[..., Callable[[Array], Array
     def choose(xp: Namespace, x: TensorSpec, extent: Extent, result: DType, **_: Any) -> Any:
         is_total = method in ("sum", "prod")
         if xp is np and not threads.is_large(xp, x):
-            return _ByUfunc(ufunc, extent.axes, accumulator(result) if is_total else result)
+            return _ByUfunc(ufunc.reduce, extent.axes, accumulator(result) if is_total else result)
         reduce = getattr(xp.ndarray, method)
         if xp is np and method == "sum":
             reduce = np.add.reduce  # which the method reaches only through a wrapper in Python

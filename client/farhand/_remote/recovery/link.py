@@ -264,8 +264,8 @@ class RecoverableLink(Link):
 
     def _keep(self, sealed: Sealed) -> None:
         if self.failure is None:
-            uploads = sealed.pins and [pin for pin in sealed.pins if isinstance(pin, Upload)]
-            self._unreported += self.log.add(sealed.data, uploads or ())
+            uploads = [x for x in sealed.pins if isinstance(x, Upload)] if sealed.pins else ()
+            self._unreported += self.log.add(sealed.data, uploads)
             if self._unreported >= _NEWS_BYTES:
                 self._unreported = 0
                 self._guardian.nudge()
