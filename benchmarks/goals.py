@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.arrays import IN_PLACE, LARGE, name_of
-from benchmarks.checks import loops, scaling
+from benchmarks.checks import loops, scaling, transforms
 from benchmarks.peers import PEERS
 from benchmarks.results import Results
 from benchmarks.workloads import STEPS_PER_READ, WORKLOADS
@@ -49,6 +49,7 @@ def goals(results: Results) -> list[Goal]:
         _delays,
         _kernels,
         _loops,
+        _transforms,
         _moves,
         _encryption,
         _spilling,
@@ -142,6 +143,13 @@ def _loops(results: Results) -> Iterator[Goal]:
     for name in loops.KERNELS:
         ours, local = (results.figure("loops", key=key) for key in (name, f"{name}, NumPy"))
         yield Goal(f"Small loop: {name} (µs)", ours, local, PEERS["numpy"].title)
+
+
+def _transforms(results: Results) -> Iterator[Goal]:
+    for name, torchs in transforms.WORKS.items():
+        ours, theirs = (results.figure("transforms", key=key) for key in (name, torchs))
+        bound = 1 if torchs == "RNN" else 1.5
+        yield Goal(f"Gradients: {name} (ms)", ours, theirs, "PyTorch", at_most=bound)
 
 
 def _moves(results: Results) -> Iterator[Goal]:

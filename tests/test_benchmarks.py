@@ -58,7 +58,9 @@ def test_every_goal_has_a_figure(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
     for goal in goals(Results(tmp_path / "figures.json")):
         assert goal.ours is not None, goal
-        is_peers = goal.against.startswith(("TensorFlow", "Dask", "gloo", "Ray", "DTensor", "JAX"))
+        is_peers = goal.against.startswith(
+            ("TensorFlow", "Dask", "gloo", "Ray", "DTensor", "JAX", "PyTorch")
+        )
         assert goal.value is not None or is_peers, goal
 
 

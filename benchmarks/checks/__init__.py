@@ -10,6 +10,7 @@ CHECKS = {
     "encryption": 3,
     "updates": 3,
     "loops": 3,
+    "transforms": 3,
     "busy": 1,
     "service": 1,
     "sharing": 1,

@@ -181,6 +181,7 @@ from farhand._autodiff.remat import remat
 from farhand._autodiff.tape import GradientTape
 from farhand._base import late as _late
 from farhand._base.hints import missing_attribute as _missing_attribute
+from farhand._base.records import tree_leaves, tree_map
 from farhand._cluster.connect import connect, connect_async
 from farhand._cluster.local_cluster import LocalCluster
 from farhand._cluster.manager import ImmediateExecutionDistributedManager
@@ -241,9 +242,12 @@ if _typing.TYPE_CHECKING:
     from farhand._files.checkpoint import Checkpoint
     from farhand._functions.flow import cond, while_loop
     from farhand._functions.function import function
+    from farhand._functions.printing import debug_print
     from farhand._profiling import profile
     from farhand._scheduling.scheduler import Scheduler
     from farhand._sharding.mesh import Mesh
+    from farhand._transforms.mapping import hessian, jacobian, vmap
+    from farhand._transforms.scanning import scan
     from farhand.numpy import logspace
     from farhand_core.graphs.optimizer import register_optimizer, unregister_optimizer
 
@@ -261,7 +265,12 @@ else:
         "_call_function": "farhand.numpy._routing",
         "_call_ufunc": "farhand.numpy._ufunc",
         "cond": "farhand._functions.flow",
+        "debug_print": "farhand._functions.printing",
         "function": "farhand._functions.function",
+        "hessian": "farhand._transforms.mapping",
+        "jacobian": "farhand._transforms.mapping",
+        "scan": "farhand._transforms.scanning",
+        "vmap": "farhand._transforms.mapping",
         "graphs": "farhand.graphs",
         "io": "farhand.io",
         "logspace": "farhand.numpy",
@@ -371,6 +380,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "custom_gradient",
+    "debug_print",
     "deferred_errors",
     "device",
     "diag",
@@ -406,6 +416,7 @@ __all__ = [
     "graphs",
     "greater",
     "greater_equal",
+    "hessian",
     "histogram",
     "hstack",
     "hypot",
@@ -423,6 +434,7 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jacobian",
     "jvp",
     "less",
     "less_equal",
@@ -485,6 +497,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "scan",
     "searchsorted",
     "set_default_device",
     "sign",
@@ -510,6 +523,8 @@ __all__ = [
     "tile",
     "trace",
     "transpose",
+    "tree_leaves",
+    "tree_map",
     "tril",
     "triu",
     "trunc",
@@ -529,6 +544,7 @@ __all__ = [
     "var",
     "vecdot",
     "vjp",
+    "vmap",
     "vstack",
     "where",
     "while_loop",

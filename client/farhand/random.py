@@ -31,6 +31,7 @@ from farhand._base.conversion import to_int, to_ints
 from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.recorder import recorders
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.arguments import TensorLike
@@ -449,11 +450,20 @@ def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
 
 def _position(seed: _Seed) -> list[Any]:
     """Returns the first two operands of a random op."""
-    return _advance(seed if seed is None or isinstance(seed, Generator) else Generator(seed))
+    if seed is None or isinstance(seed, Generator):
+        return _advance(seed)
+    return _next_position(Generator(seed), None)
 
 
 def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
     """Returns the position of a stream's next draw. `here` is where a function's call is placed."""
+    position = _next_position(stream, here)
+    for recorder in reversed(recorders()):
+        position[0] = recorder._vary(position[0])
+    return position
+
+
+def _next_position(stream: _Stream, here: Device | None) -> list[Any]:
     if isinstance(stream, _Masks):
         stream = _Masks(stream.stream, stream.device or _real(here))
     if trace := current_trace():
@@ -463,7 +473,7 @@ def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
         return [0, 0]
     if not isinstance(stream, _Masks):
         return (stream or _default)._next_draw()
-    key, number = _advance(stream.stream)
+    key, number = _next_position(stream.stream, None)
     if stream.device is not None:
         key = stream.device._deal(map(key.__xor__, itertools.count()))
     return [key, number]

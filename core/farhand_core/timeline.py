@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
 
 from farhand_core.hooks import Hook
 
@@ -22,6 +23,11 @@ clock = time.perf_counter_ns
 
 timing: Hook[Callable[[str, str, str], Callable[[Any], None]]] = Hook()
 """Hears a span's kind, name and detail as it starts. What it returns hears the results."""
+
+NodeTimer: TypeAlias = Callable[[str, int], Callable[[], None]]
+"""Hears the name and site of a traced op as it starts. What it returns hears of its end."""
+
+node_timer = ContextVar[NodeTimer | None]("farhand_node_timer", default=None)
 
 
 class Stopwatch:
@@ -65,12 +71,14 @@ class Timeline:
     Attributes:
         totals: A count and nanoseconds, by kind, name and site.
         sent: The bytes that went to other workers, likewise.
+        peak: On a worker, the most bytes that tensors took, and the site that was running then.
     """
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self.totals: dict[tuple[str, str, int], list[int]] = {}
         self.sent: collections.Counter[tuple[str, str, int]] = collections.Counter()
+        self.peak = 0, 0
         self._details: dict[tuple[Any, ...], str] = {}
 
     def add(

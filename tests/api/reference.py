@@ -44,7 +44,8 @@ SECTIONS = [
         "grad value_and_grad vjp jvp remat stop_gradient custom_gradient check_gradients "
         "GradientTape ForwardAccumulator",
     ),
-    ("Traced functions", "functions", "function cond while_loop graphs.Function"),
+    ("Transforms", "autodiff", "vmap scan jacobian hessian tree_map tree_leaves"),
+    ("Traced functions", "functions", "function debug_print cond while_loop graphs.Function"),
     ("Graphs and passes", "functions optimizer", "register_optimizer unregister_optimizer graphs."),
     ("Collectives", "collectives devices", "collectives. Mesh ParallelDevice World"),
     ("Files and checkpoints", "data checkpoints", "io. Checkpoint"),

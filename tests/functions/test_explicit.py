@@ -181,6 +181,11 @@ def test_a_stored_histogram_keeps_its_meaning(device):
     assert [y.tolist() for y in found] == [[3, 1], [0, 2, 4], [1, 14]]
 
 
+def test_a_stored_function_still_prints(capsys):
+    (y,) = graphs.load(SAMPLE.with_name("version_2_print.function"))(np.array([1, 2]))
+    assert y.tolist() == [2, 4] and capsys.readouterr().out == "x is [1 2]\n"
+
+
 def test_stored_updates_draws_and_decompositions_still_load():
     """Their values can't be recorded, but loading checks each op's name, attributes and specs."""
     stored = graphs.load(SAMPLE.with_name("version_1_other_ops.function"))

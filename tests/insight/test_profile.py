@@ -242,3 +242,37 @@ def test_nothing_is_imported_before_it_is_needed():
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
     assert "farhand_server.daemon" in loaded
     assert not unwanted & set(loaded.split())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fh.function], ids=["eager", "traced"])
+@pytest.mark.parametrize("place", [W0, "/job:localhost"])
+def test_a_backward_op_is_charged_to_its_forward_line(session, wrap, place):
+    lines = []
+
+    def loss(x):
+        y = fh.tanh(x)
+        lines.append(line_above())
+        return fh.sum(y)
+
+    x, step = fh.ones(4, device=place), wrap(fh.grad(loss))
+    with fh.profile() as profile:
+        step(x)
+    assert {cost.line for cost in profile.ops if cost.name.startswith("tanh")} == set(lines)
+    assert {"tanh", "tanh_slope"} <= {cost.name for cost in profile.ops}
+
+
+def test_the_peak_is_that_of_the_block(session):
+    fh.ones(1 << 21, device=W0).handle.wait()
+    with fh.profile() as profile:
+        fh.arange(1 << 18, device=W0).handle.wait()
+        line = line_above()
+    assert 2 << 20 <= profile.peak_bytes[WORKER_0] < 16 << 20
+    assert "Peak memory" in repr(profile) and os.path.basename(line) in repr(profile)
+
+
+def test_the_line_is_the_users_and_not_a_librarys(session):
+    x = fh.ones(4, device=W0)
+    with fh.profile() as profile:
+        collections.Counter(a=x).update(a=x)
+        line = line_above()
+    assert [cost.line for cost in profile.ops if cost.name == "add"] == [line]

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary, ref
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch, execute
+from farhand._runtime.examples import differs
 from farhand._runtime.local import LOCAL
 from farhand._runtime.recorder import Recorder, recorders
 from farhand._runtime.scope import Scope, listeners
@@ -107,7 +108,7 @@ class Differentiator(Recorder):
 
     def _note_update(self, result: TensorHandle) -> None:
         """Has a derivative through an update fail if that does, since it is then taken back."""
-        if result.device is LOCAL or current_trace() or not self._tracks(result):
+        if result.device is LOCAL or differs(result) or current_trace() or not self._tracks(result):
             return
         outcome = execute(AFTER, [0, result], {}, result.device, False)
 

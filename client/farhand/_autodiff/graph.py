@@ -24,7 +24,7 @@ from farhand._base import late
 from farhand._base.call_sites import as_if_at
 from farhand._runtime import scope
 from farhand._runtime.checking import is_checking
-from farhand._runtime.device import Device, Operand
+from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
@@ -188,6 +188,20 @@ def _written(target: Tensor, op: OpDef, operands: list[Operand], attrs: Attrs) -
     return Tensor(dispatch(op, [target.handle, *operands], attrs, None, donate))
 
 
+class Contingent(Tensor):
+    """A gradient that eager code has only if it takes some branch. In a trace it is zero if not.
+
+    Attributes:
+        condition: Whether eager code would have it.
+    """
+
+    __slots__ = ("condition",)
+
+    def __init__(self, handle: TensorHandle, condition: Tensor) -> None:
+        super().__init__(handle)
+        self.condition = condition
+
+
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
     """A backward function that takes `None`, not zeros, for a result that has no gradient."""
 
@@ -217,6 +231,8 @@ class PartNode(Node):
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
         ((whole, index),) = self.edges
+        if walk.conditions:
+            walk.note_condition(whole, g)
         walk.pending.setdefault(whole, [None] * len(whole.spec))[index] = g
 
 
@@ -226,6 +242,7 @@ class BackwardPass:
     Attributes:
         needed: The nodes that lie on a path from a source to a target, parents first.
         pending: The sum so far of the gradients of each node that is yet to be visited.
+        conditions: For a node that only traced branches lead to, whether a call takes any of those.
     """
 
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
@@ -242,6 +259,8 @@ class BackwardPass:
         self.needed = needed
         self.is_checked = bool(is_checking())
         self.pending: dict[Node, Any] = {}
+        self.conditions: dict[Node, Tensor] = {}
+        self._condition: Tensor | None = None  # that of the node being visited
         self._sources = sources
         self._widened: set[Node] = set()  # those of half precision whose sum so far is float32
 
@@ -249,6 +268,8 @@ class BackwardPass:
         """Adds to the gradient of `node` what the rule of the op `name` gave."""
         if g is None:
             return
+        if self.conditions or type(g) is Contingent:
+            g = self.note_condition(node, g)
         if (g._handle or g._source).spec is not node.spec:
             g = as_gradient(name, g, node.spec)
         earlier = self.pending.get(node)
@@ -258,10 +279,25 @@ class BackwardPass:
                 self._widened.add(node)
         self.pending[node] = g
 
+    def note_condition(self, node: Node, g: Tensor) -> Tensor:
+        """Hears that `g` is about to be added for `node`. Returns it as an ordinary tensor."""
+        condition = self._condition
+        if type(g) is Contingent:
+            condition = g.condition if condition is None else condition & g.condition
+            g = Tensor(g.handle)
+        earlier = self.conditions.pop(node, None)
+        if condition is not None and (earlier is not None or node not in self.pending):
+            self.conditions[node] = condition if earlier is None else earlier | condition
+        return g
+
     def can_add_part(self, node: Node, g: Tensor) -> bool:
         """Tells whether `node` has a dense sum so far, which a part's gradient `g` can join."""
         total = self.pending.get(node)
-        return type(total) is Tensor and total.device is g.device and not self.is_checked
+        return (
+            type(total) is Tensor
+            and total.device is g.device
+            and not (self.is_checked or self.conditions)
+        )
 
     def take_sum(self, node: Node) -> Tensor:
         """Gives up the sum so far of `node`, as a tensor that nobody else has."""
@@ -299,6 +335,7 @@ class BackwardPass:
                     g = tuple(zeros(spec) if part is None else part for part, spec in pairs)
             elif (g._handle or g._source).device is not device:
                 g = moved_back(g, device)
+            self._condition = self.conditions.get(node)
             if node in sources:
                 found[node] = g
             if type(node) is WriteNode:

@@ -203,6 +203,9 @@ class GradientTape(Differentiator):
         interpreter = self._backward_interpreter()
         found = walk.run(interpreter)
         gradients = [_own(found[node], interpreter) if node in found else None for node in nodes]
+        for place, node in enumerate(nodes) if walk.conditions else ():
+            if node in walk.conditions and type(gradient := gradients[place]) is Tensor:
+                gradients[place] = graph.Contingent(gradient.handle, walk.conditions[node])
         if self._recording:
             self._note_answers(found)
         return gradients
@@ -380,7 +383,7 @@ class GradientTape(Differentiator):
 
     def _drop_unused(self, handles: Iterable[ref[TensorHandle]]) -> None:
         """Forgets those of some ops' results that only their own derivative rules still hold."""
-        found = [(node.number, key) for key in handles if (node := self._nodes.get(key))]
+        found = [(node.number, key) for key in handles if key() and (node := self._nodes.get(key))]
         node = None
         needed: set[int] = set()
         for number, key in sorted(found, key=lambda pair: -pair[0]):

@@ -99,7 +99,10 @@ def _library_folders() -> tuple[str, ...]:
 def _learn(code: CodeType) -> None:
     number = next(_numbers)
     _codes[number] = code
-    _bases[id(code)] = 0 if is_own(code) else number << _OFFSET_BITS
+    base = 0 if is_own(code) else number << _OFFSET_BITS
+    if base and code.co_filename.startswith(_library_folders()):
+        base, _library_bases[id(code)] = 0, base
+    _bases[id(code)] = base
     if (oldest := _codes.pop(number - _MAX_CODES, None)) is not None:
         _bases.pop(id(oldest), None)
         _library_bases.pop(id(oldest), None)

@@ -30,7 +30,7 @@ def fold(
     if not isinstance(tree, kinds):
         return on_leaf(tree)
     if depth == MAX_DEPTH:
-        raise _too_deep()
+        raise too_deep()
     container: Any = tree
     results = []
     for item in container if isinstance(container, SEQUENCES) else container.values():
@@ -43,7 +43,7 @@ def fold(
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Returns a tree of the same form, with `function` applied to each leaf in order."""
-    return fold(function, _refilled, tree)
+    return fold(function, refilled, tree)
 
 
 def leaves(tree: Any, depth: int = 0) -> list[Any]:
@@ -51,7 +51,7 @@ def leaves(tree: Any, depth: int = 0) -> list[Any]:
     if not isinstance(tree, CONTAINERS):
         return [tree]
     if depth == MAX_DEPTH:
-        raise _too_deep()
+        raise too_deep()
     found = []
     for item in tree.values() if isinstance(tree, dict) else tree:
         if isinstance(item, CONTAINERS):
@@ -64,7 +64,7 @@ def leaves(tree: Any, depth: int = 0) -> list[Any]:
 def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
     """Returns a tree of the same form whose leaves are `replacements`, in order."""
     remaining = iter(replacements)
-    return fold(lambda _: next(remaining), _refilled, tree)
+    return fold(lambda _: next(remaining), refilled, tree)
 
 
 def parts_like(role: str, form: Any, tree: Any, depth: int = 0) -> list[Any]:
@@ -72,7 +72,7 @@ def parts_like(role: str, form: Any, tree: Any, depth: int = 0) -> list[Any]:
     if not isinstance(form, CONTAINERS):
         return [tree]
     if depth == MAX_DEPTH:
-        raise _too_deep()
+        raise too_deep()
     if isinstance(form, dict):
         if not isinstance(tree, dict) or tree.keys() != form.keys():
             raise InvalidArgumentError(f"{role}: expected a dict with the keys {list(form)}")
@@ -103,10 +103,10 @@ def leaf_types(data: Any) -> set[type]:
         # Each list once, or one that holds itself twice would double at every level.
         items = itertools.chain.from_iterable(level)
         level = {id(x): x for x in items if type(x) in nested}.values()
-    raise _too_deep()
+    raise too_deep()
 
 
-def _refilled(container: Any, items: list[Any]) -> Any:
+def refilled(container: Any, items: list[Any]) -> Any:
     if isinstance(container, dict):
         mapped = copy.copy(container)  # keeps a subclass's own state, such as a default factory
         for key, item in zip(container, items, strict=True):
@@ -115,7 +115,7 @@ def _refilled(container: Any, items: list[Any]) -> Any:
     return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
 
 
-def _too_deep() -> InvalidArgumentError:
+def too_deep() -> InvalidArgumentError:
     return InvalidArgumentError(
         f"a nest of lists, tuples or dicts holds itself, or is more than {MAX_DEPTH} levels deep"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,6 +15,7 @@ from farhand._array.creation import asarray
 from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.tape import GradientTape
+from farhand._functions import masking
 from farhand._functions.control_gradients import Derivatives
 from farhand._functions.definition import state_key
 from farhand._functions.replay import Handles, Replay
@@ -22,6 +24,7 @@ from farhand._functions.tracer import Tracer
 from farhand._runtime import composites, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.examples import differs
 from farhand._runtime.recorder import recorders
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
@@ -46,6 +49,8 @@ def branch(
     tracer = current_trace()
     if not isinstance(predicate, TensorHandle):
         return if_true() if predicate else if_false()
+    if differs(predicate):
+        return masking.either(predicate, if_true, if_false)
     if not isinstance(tracer, Tracer):
         return if_true() if is_true("cond", Tensor(predicate)) else if_false()
     with closing(Tracer("if_true", tracer)) as first, closing(Tracer("if_false", tracer)) as second:
@@ -61,11 +66,18 @@ def branch(
     return emit(tracer, ir.COND, [predicate, *captures], specs, bodies, {})
 
 
-def loop(condition: Condition, step: Step, carried: Handles, *, history: bool = False) -> Handles:
+def loop(
+    condition: Condition,
+    step: Step,
+    carried: Handles,
+    *,
+    history: bool = False,
+    unkept: tuple[int, ...] = (),
+) -> Handles:
     """Returns the last carried values, or with `history` what the node of that form gives."""
     tracer = current_trace()
     if not isinstance(tracer, Tracer):
-        return _drive(condition, step, carried, history)
+        return _drive(condition, step, carried, history, unkept)
     specs = [handle.spec for handle in carried]
     while True:
         bodies, captures = _trace_loop(tracer, condition, step, carried, specs)
@@ -81,7 +93,7 @@ def loop(condition: Condition, step: Step, carried: Handles, *, history: bool = 
             break
         specs = widened
     results = checks.history_specs(specs) if history else specs
-    attrs = {"history": True} if history else {}
+    attrs = {name: value for name, value in [("history", history), ("unkept", unkept)] if value}
     return emit(tracer, ir.WHILE_LOOP, [*carried, *captures], results, bodies, attrs)
 
 
@@ -133,24 +145,32 @@ def _only_traced(*arguments: Any, **attrs: Any) -> None:
     raise NotImplementedError
 
 
-def _drive(condition: Condition, step: Step, carried: Handles, history: bool) -> Handles:
+def _drive(
+    condition: Condition, step: Step, carried: Handles, history: bool, unkept: tuple[int, ...]
+) -> Handles:
     """Runs a loop from this process, which reads the condition before each iteration."""
     sessions = [scope.default_session(), *(handle.device._owner for handle in carried)]
     cancellations = _cancellations(sessions)
     rows = []
+    length: Any = 0
     for number in itertools.count():
-        if not is_true("while_loop", Tensor(condition(number, carried))):
+        running = condition(number, carried)
+        if not is_true("while_loop", masking.anywhere(running)):
             break
         if _cancellations(sessions) > cancellations:
             raise CancelledError("the loop was cancelled while it ran")
         if history:
-            rows.append(carried)
-        carried = step(number, carried)
+            rows.append([None if i in unkept else x for i, x in enumerate(carried)])
+            length += Tensor(running).astype(int) if differs(running) else 1
+        if differs(running):
+            carried = masking.advanced(running, functools.partial(step, number), carried)
+        else:
+            carried = step(number, carried)
     if not history:
         return carried
     columns = zip(*rows, carried, strict=True)
-    stacks = [manipulation.stack(list(map(Tensor, column))) for column in columns]
-    return [asarray(len(rows)).handle, *(stack[:-1].handle for stack in stacks)]
+    stacks = [manipulation.stack([Tensor(x) for x in column if x]) for column in columns]
+    return [asarray(length).handle, *(stack[:-1].handle for stack in stacks)]
 
 
 def _cancellations(sessions: Sequence[object]) -> int:

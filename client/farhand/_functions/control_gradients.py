@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from farhand._array.creation import asarray
 from farhand._autodiff.forward import ForwardAccumulator
+from farhand._autodiff.graph import Contingent
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
@@ -20,9 +22,10 @@ from farhand._runtime.device import Operand, TensorHandle
 from farhand._tensor.tensor import Tensor, apply
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Value
+from farhand_core.graphs.passes import keep_ancestors
 from farhand_core.ops.base.calculus import widened
-from farhand_core.ops.base.registry import OPS, Attrs
-from farhand_core.ops.rows import TAKE_ROWS
+from farhand_core.ops.base.registry import OPS, RESULT, Attrs
+from farhand_core.ops.views import SELECT
 
 _Seeds: TypeAlias = Mapping[int, TensorHandle]
 
@@ -45,7 +48,7 @@ class Derivatives:
         reached = _operands_behind(self._name, self._bodies, self._attrs, given)
         wanted = [position for position in positions if position in reached]
         pull = self._branch_backward if self._name == ir.COND else self._loop_backward
-        found = dict(zip(wanted, map(Tensor, pull(given, wanted)), strict=True)) if wanted else {}
+        found = dict(zip(wanted, pull(given, wanted), strict=True)) if wanted else {}
         return [found.get(position) for position in positions]
 
     def __call__(self, xp: Any, tangents: Sequence[Tensor | None], *_: Any, **__: Any) -> Any:
@@ -55,15 +58,24 @@ class Derivatives:
         found = push(given)
         return [None if tangent is None else Tensor(tangent) for tangent in found]
 
-    def _branch_backward(self, seeds: _Seeds, positions: Sequence[int]) -> Handles:
+    def _branch_backward(self, seeds: _Seeds, positions: Sequence[int]) -> list[Tensor]:
         predicate, *operands = self._operands
         inner = [position - 1 for position in positions]
         first, second = self._pure_bodies()
-        return self._replay.branch(
-            predicate,
-            lambda: self._pull(first, operands, inner, seeds),
-            lambda: self._pull(second, operands, inner, seeds),
-        )
+        doubtful: set[int] = set()
+
+        def pull(body: Graph) -> Handles:
+            """Returns the gradients, and then for each whether the branch has it."""
+            found = self._pull(body, operands, inner, seeds)
+            doubtful.update(n for n, g in enumerate(found) if type(g) is not Tensor)
+            has = [g.condition if type(g) is Contingent else asarray(g is not None) for g in found]
+            return [*_filled(found, [operands[i] for i in inner]), *(x.handle for x in has)]
+
+        results = self._replay.branch(predicate, lambda: pull(first), lambda: pull(second))
+        return [
+            Contingent(g, Tensor(results[len(inner) + n])) if n in doubtful else Tensor(g)
+            for n, g in enumerate(results[: len(inner)])
+        ]
 
     def _branch_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
         predicate, *operands = self._operands
@@ -76,32 +88,48 @@ class Derivatives:
         )
         return _spread(pushed, _smooth(first), len(first.outputs))
 
-    def _loop_backward(self, seeds: _Seeds, positions: Sequence[int]) -> Handles:
+    def _loop_backward(self, seeds: _Seeds, positions: Sequence[int]) -> list[Tensor]:
         """Runs the loop again to keep what it carries, and then goes back through that."""
         condition, step = self._pure_bodies()
         count = len(step.outputs)
         smooth = sorted(i for i in _behind_steps(step, seeds) if i < count)
         initial, others = self._operands[:count], self._operands[count:]
         summed = [position for position in positions if position >= count]
+        read = _read_by_derivatives(step)
+        unkept = tuple(i for i in range(count) if step.parameters[1 + i] not in read)
+        forward = _without_idle_values(condition, step, unkept)
         length, *stacks = self._replay.loop(
             lambda number, carried: self._replay(condition, [number, *carried, *others])[0],
-            lambda number, carried: self._replay(step, [number, *carried, *others]),
+            lambda number, carried: self._replay(forward, [number, *carried, *others]),
             initial,
             history=True,
+            unkept=unkept,
         )
 
         def step_back(_: Operand, state: Handles) -> Handles:
             number = Tensor(state[0]) - 1
             seeds, sums = state[1 : 1 + len(smooth)], state[1 + len(smooth) :]
-            carried = [apply(TAKE_ROWS, Tensor(stack), number).handle for stack in stacks]
-            gradients = self._pull(
+            carried = [  # any values will do for those that no rule reads
+                initial[i]
+                if i in unkept
+                else apply(SELECT, Tensor(stack), number, pattern=("index",)).handle
+                for i, stack in enumerate(stacks)
+            ]
+            # A sum that the backward pass starts from is added to in place, row by row.
+            totals = dict(zip(summed, sums, strict=True))
+            begun = {1 + i: x for i, x in totals.items() if x.spec is self._operands[i].spec}
+            found = self._pull(
                 step,
                 [number.handle, *carried, *others],
                 [1 + position for position in (*smooth, *summed)],
                 dict(zip(smooth, seeds, strict=True)),
+                begun,
             )
-            pairs = zip(sums, gradients[len(smooth) :], strict=True)
-            sums = [(Tensor(total) + Tensor(term)).handle for total, term in pairs]
+            gradients = _filled(found, [self._operands[i] for i in (*smooth, *summed)])
+            sums = [
+                term if 1 + i in begun else (Tensor(totals[i]) + Tensor(term)).handle
+                for i, term in zip(summed, gradients[len(smooth) :], strict=True)
+            ]
             return [number.handle, *gradients[: len(smooth)], *sums]
 
         first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in smooth]
@@ -110,7 +138,7 @@ class Derivatives:
             lambda _, state: (Tensor(state[0]) > 0).handle, step_back, [length, *first]
         )
         found = dict(zip((*smooth, *summed), map(Tensor, last), strict=True))
-        return [found[i].astype(self._operands[i].dtype, copy=False).handle for i in positions]
+        return [found[i].astype(self._operands[i].dtype, copy=False) for i in positions]
 
     def _loop_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
         """Runs the loop again, with a tangent beside each value that it carries."""
@@ -125,29 +153,38 @@ class Derivatives:
             return [*values, *pushed]
 
         has_history = self._attrs.get("history", False)
+        unkept = self._attrs.get("unkept", ())
         start = [tangents.get(i) or zeros(initial[i].spec).handle for i in smooth]
         results = self._replay.loop(
             lambda number, state: self._replay(condition, [number, *state[:count], *others])[0],
             step_both,
             [*initial, *start],
             history=has_history,
+            unkept=(*unkept, *(count + n for n, i in enumerate(smooth) if i in unkept)),
         )
         pushed = _spread(results[len(results) - len(smooth) :], smooth, count)
         return [None, *pushed] if has_history else pushed
 
     def _pull(
-        self, body: Graph, operands: Sequence[Operand], positions: Sequence[int], seeds: _Seeds
-    ) -> Handles:
-        """Returns the gradients of some of a body's parameters, given those of its outputs."""
+        self,
+        body: Graph,
+        operands: Sequence[Operand],
+        positions: Sequence[int],
+        seeds: _Seeds,
+        begun: _Seeds | None = None,
+    ) -> list[Tensor | None]:
+        """Returns the gradients of some of a body's parameters, given those of its outputs.
+
+        `begun` has what to add them to, for any of the parameters.
+        """
         sources, run = self._apart(body, operands, positions)
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             outputs = run()
-        weights = list(map(Tensor, seeds.values()))
-        gradients = tape.gradient(
-            [outputs[i] for i in seeds], sources, weights, unconnected_gradients="zero"
-        )
-        return [gradient.handle for gradient in gradients]
+        begun = begun or {}
+        targets = [*(outputs[i] for i in seeds), *(sources[positions.index(i)] for i in begun)]
+        weights = list(map(Tensor, [*seeds.values(), *begun.values()]))
+        return list(tape.gradient(targets, sources, weights))
 
     def _push(
         self, body: Graph, operands: Sequence[Operand], tangents: Mapping[int, TensorHandle]
@@ -211,6 +248,45 @@ def _parameters_behind(body: Graph, outputs: Collection[int]) -> set[int]:
         else:
             reach(node.inputs)
     return {i for i, value in enumerate(body.parameters) if value in reached}
+
+
+def _read_by_derivatives(body: Graph) -> set[ir.Input]:
+    """Returns the values that a body's backward pass may look at, and all that those come from."""
+    if not all(x.spec.known for x in body.values()):
+        return set(body.values())
+    read: set[ir.Input] = set()
+    for node in reversed(body.nodes):
+        op = OPS.get(node.op)
+        rules = pullbacks(op, len(node.inputs)) if op else []
+        positions = {position for rule in rules if rule for position in rule.reads}
+        # An op that is not linear may fail on other values than its own.
+        is_harmless = op is not None and (op.linear or node.op in ("add", "subtract"))
+        if not is_harmless or RESULT in positions or not read.isdisjoint(node.results):
+            read.update(node.values)
+        else:
+            read.update(x for i, x in enumerate(node.inputs) if i in positions or not rules[i])
+    return read
+
+
+def _without_idle_values(condition: Graph, step: Graph, unwanted: Collection[int]) -> Graph:
+    """Returns a step that leaves alone the unwanted values on which nothing else depends."""
+    carried = step.parameters[1 : 1 + len(step.outputs)]
+    tested = condition.consumers()
+    idle = {i for i in unwanted if not tested[condition.parameters[1 + i]]}
+    while True:
+        outputs = tuple(carried[i] if i in idle else y for i, y in enumerate(step.outputs))
+        pruned = keep_ancestors(step.replace(outputs=outputs), lambda node: False)
+        uses = pruned.consumers()
+        if not (used := {i for i in idle if uses[carried[i]] != [None]}):
+            return (
+                step if not idle or any(x.op == ir.CUSTOM_GRADIENT for x in step.nodes) else pruned
+            )
+        idle -= used
+
+
+def _filled(gradients: Sequence[Tensor | None], values: Handles) -> Handles:
+    pairs = zip(gradients, values, strict=True)
+    return [(zeros(x.spec) if g is None else g).handle for g, x in pairs]
 
 
 def _smooth(body: Graph) -> list[int]:

@@ -16,6 +16,7 @@ from farhand._functions.function import Function
 from farhand._functions.replay import Handles
 from farhand._functions.watch import Watch
 from farhand._runtime.device import Operand, TensorHandle
+from farhand._runtime.examples import differs
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import bool_
@@ -31,7 +32,7 @@ def cond(
     must return nests of the same form, dtypes and numbers of axes. Elsewhere this reads `pred`.
     """
     _check_callable("cond", true_fn, false_fn)
-    if isinstance(pred, Tensor) and current_trace() is None:
+    if isinstance(pred, Tensor) and current_trace() is None and not differs(pred.handle):
         pred = control.is_true("cond", pred)
     if not isinstance(pred, Tensor):
         return (true_fn if pred else false_fn)(*operands)

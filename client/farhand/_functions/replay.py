@@ -15,6 +15,7 @@ from farhand._array.creation import asarray
 from farhand._array.float_errors import site_in_graph
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
+from farhand._base.call_sites import as_if_at
 from farhand._functions.tracer import Tracer
 from farhand._runtime import scope
 from farhand._runtime.checking import is_checking
@@ -30,6 +31,7 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.ops import variables
 from farhand_core.ops.base.registry import lookup
+from farhand_core.timeline import timing
 
 Handles: TypeAlias = Sequence[TensorHandle]
 
@@ -60,7 +62,12 @@ class Replay:
                     tracer.site = node.site
                 elif is_checking():
                     stack.callback(site_in_graph.reset, site_in_graph.set(node.site))
-                values.update(zip(node.results, self._run(node, inputs), strict=True))
+                if node.site and timing.observer:
+                    results = as_if_at(node.site, self._run, node, inputs)
+                else:
+                    results = self._run(node, inputs)
+                values.update(zip(node.results, results, strict=True))
+                del results
             for value in expired[node]:
                 del values[value]
         return [values[value] for value in graph.outputs]
@@ -83,7 +90,7 @@ class Replay:
                     lambda number, carried: self(condition, [number, *carried, *others])[0],
                     lambda number, carried: self(step, [number, *carried, *others]),
                     inputs[: len(step.outputs)],
-                    history=node.attrs.get("history", False),
+                    **node.attrs,
                 )
             case ir.FUSED:
                 return self(node.bodies[0], inputs)

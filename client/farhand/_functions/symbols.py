@@ -38,7 +38,7 @@ class Builder(Protocol):
 class TracedHandle(TensorHandle):
     """Stands for a value that each call of a function will compute anew."""
 
-    __slots__ = ("_origins", "_tracer", "_value")
+    __slots__ = ("_origins", "_sum", "_tracer", "_value")
 
     device: TracedDevice
 

@@ -16,8 +16,10 @@ from farhand._functions.definition import Definition, Draw, Setting
 from farhand._functions.guards import is_same
 from farhand._functions.late_gradients import defer_gradient
 from farhand._functions.symbols import HERE, NestedOp, TracedDevice, TracedHandle
+from farhand._runtime import sums
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
+from farhand._runtime.examples import BatchedHandle
 from farhand._runtime.local import LOCAL, LocalHandle
 from farhand._runtime.placement import leader
 from farhand._runtime.recorder import Backward, Recorder, recorders
@@ -79,6 +81,7 @@ class Tracer(Recorder, Trace):
         self._generators: set[random.Generator] = set()
         self._settings: dict[tuple[Setting, float], TracedHandle] = {}  # with the value it had
         self._around: list[Recorder] = []  # those that will see the finished graph
+        self._between: list[Recorder] = []  # those between it and its parent
         self._watched: set[TensorHandle] = set()
         self._hides_ops = False
         self._names = Names()
@@ -95,7 +98,8 @@ class Tracer(Recorder, Trace):
 
     def take_over(self, scope: Scope) -> None:
         """Makes a scope that is being entered this tracer's."""
-        for recorder in recorders():
+        self._between = recorders()
+        for recorder in self._between:
             self._around += recorder._listening() if isinstance(recorder, Tracer) else [recorder]
         scope.name, scope.device, scope.interpreter = HERE._name, HERE, self._interpret
 
@@ -180,7 +184,7 @@ class Tracer(Recorder, Trace):
 
     def close(self) -> None:
         """Lets go of all that was traced, which a handle that has leaked would otherwise keep."""
-        self.has_ended = True
+        self.has_ended, self._between = True, []
         self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
         self.devices, self._stand_ins, self._bits, self.iteration = {}, {}, {}, None
         self._draws, self._settings, self._around, self._watched = [], {}, [], set()
@@ -233,6 +237,8 @@ class Tracer(Recorder, Trace):
         return list(results)
 
     def can_write(self, handle: TensorHandle) -> bool:
+        while isinstance(handle, BatchedHandle):
+            handle = handle.inner
         is_own = isinstance(handle, TracedHandle) and handle._tracer is self
         return is_own and self.capture(handle) not in self._read_only
 
@@ -253,6 +259,8 @@ class Tracer(Recorder, Trace):
                 "draw from a Generator that is made there"
             )
         position = self.parent.draw(stream)
+        for recorder in reversed(self._between):
+            position[0] = recorder._vary(position[0])
         if self.iteration is not None:
             operands = [position[0], self.iteration]
             position[0] = self._interpret(DERIVE_KEY, operands, {}, None, False)
@@ -300,6 +308,7 @@ class Tracer(Recorder, Trace):
             for handle, rank in zip(handles, operands, strict=True):
                 handle.device = self._stand_in(cast(TensorHandle, rank).device)
         self._note_watched(operands)
+        sums.note(op, operands, handles[0] if handles else None)
         if not all(recorder._recording for recorder in self._around):
             handles = list(map(self._hidden, handles))
         return tuple(handles) if isinstance(results, tuple) else handles[0]

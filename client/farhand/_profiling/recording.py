@@ -196,4 +196,5 @@ def _fetch_timeline(link: Link, first: _Moment, deadline: float) -> Timeline:
             timeline.totals[total.kind, total.name, total.site] = [total.count, total.nanoseconds]
             timeline.sent[total.kind, total.name, total.site] = total.nbytes
         if not part.has_more:
+            timeline.peak = part.peak_bytes, part.peak_site
             return timeline

@@ -56,12 +56,15 @@ class Profile:
         seconds: How long the block took, with the work that it had queued.
         ops: Ops and transfers, the costliest first.
         waits: The times that this process was blocked, the longest first.
+        peak_bytes: For each worker's task, the most memory that tensors took there, of any session.
     """
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self.ops: list[Cost] = []
         self.waits: list[Cost] = []
+        self.peak_bytes: dict[str, int] = {}
+        self._peak_lines: dict[str, str] = {}
         self._notes = ["The profile is still on."]
 
     def __repr__(self) -> str:
@@ -77,6 +80,10 @@ class Profile:
         self.seconds = (recording.end - recording.start) / 1e9
         self.ops = _costs(recording.tracks, (OP, TRANSFER))
         self.waits = _costs(recording.tracks, (WAIT,))
+        for track in sorted(recording.tracks, key=lambda track: track.timeline.peak):
+            if track.process:
+                self.peak_bytes[track.process], site = track.timeline.peak
+                self._peak_lines[track.process] = line_of(site)
         waited = sum(cost.seconds for cost in self.waits)
         self._notes = [f"It took {_time(self.seconds)}, and waited {_time(waited)}."]
         self._notes += recording.gaps
@@ -89,10 +96,16 @@ class Profile:
         for cost in self.ops:
             moved[cost.line] += cost.nbytes
         moves = [(format_size(n), _line(line)) for line, n in (+moved).most_common(_SHOWN_ROWS)]
+        fullest = collections.Counter(self.peak_bytes)
+        peaks = [
+            (format_size(n), task, _line(self._peak_lines[task]))
+            for task, n in (+fullest).most_common(_SHOWN_ROWS)
+        ]
         tables = [
             _Table("The costliest ops", (*figures, "Op", "Task", "Line"), list(ops)),
             _Table("Lines that blocked", (*figures, "For", "Line"), list(waits)),
             _Table("Lines that moved data between workers", ("Sent", "Line"), list(moves), 1),
+            _Table("Peak memory", ("Most", "Task", "Line"), list(peaks), 1),
         ]
         return [table for table in tables if table.rows]
 

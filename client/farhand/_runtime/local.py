@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from farhand._base.call_sites import as_if_at
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand_core.dtypes import Array, as_dtype
 from farhand_core.errors import translate
@@ -15,7 +17,7 @@ from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
-from farhand_core.timeline import OP, Stopwatch, timing
+from farhand_core.timeline import OP, Stopwatch, node_timer, timing
 
 
 class LocalHandle(TensorHandle):
@@ -40,7 +42,10 @@ class LocalDevice(Device):
         values = [x.array if isinstance(x, LocalHandle) else x for x in operands]
         try:
             with np.errstate(all="ignore"):
-                arrays = plan.run(values, donate and plan.can_overwrite(values))
+                if watch and op.definition:  # a function's ops are timed in its place
+                    arrays, watch = contextvars.copy_context().run(_run_timed, plan, values), None
+                else:
+                    arrays = plan.run(values, donate and plan.can_overwrite(values))
         except Exception as error:
             raise translate(error, op.name) from error
         handles = tuple(map(LocalHandle, arrays, plan.results))
@@ -65,6 +70,11 @@ class LocalDevice(Device):
 
     def __reduce__(self) -> str:
         return "LOCAL"
+
+
+def _run_timed(plan: Plan, values: list[Any]) -> Sequence[Array]:
+    node_timer.set(lambda name, site: as_if_at(site, Stopwatch, OP, name).stop)
+    return plan.run(values)
 
 
 _plans: Cache[Plan] = Cache()

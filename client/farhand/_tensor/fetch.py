@@ -8,6 +8,7 @@ from typing import Any
 
 from farhand._base.trees import leaves, with_leaves
 from farhand._runtime.device import TensorHandle
+from farhand._runtime.examples import check_readable
 from farhand._runtime.status import is_deferred
 from farhand._tensor.tensor import Tensor
 from farhand_core.net.waits import awaited, limited
@@ -55,6 +56,7 @@ def _read(handles: Mapping[int, TensorHandle], values: list[Any]) -> None:
     """Puts each handle's array at its place in `values`."""
     by_device: dict[int, dict[int, TensorHandle]] = {}
     for place, handle in handles.items():
+        check_readable(handle)
         by_device.setdefault(id(handle.device), {})[place] = handle
     downloads = []
     for group in by_device.values():

@@ -10,6 +10,7 @@ import numpy as np
 from farhand._base import late
 from farhand._base.conversion import refuse_masked, to_array
 from farhand._base.trees import leaf_types
+from farhand._runtime import sums
 from farhand_core.dtypes import BUILTIN
 from farhand_core.errors import FarhandError, InvalidTypeError, OutOfRangeError, translate
 from farhand_core.ops.gathers import check_bounds, checked_position
@@ -147,6 +148,11 @@ def parse(key: Any, shape: tuple[Any, ...] | None) -> Parsed:
         elif type(entry) is slice and shape[axis] is None:
             pattern.append(_open_slice(entry))
             axis += 1
+        elif type(entry) is slice and (window := _window(entry, shape[axis])):
+            pattern.append((window[1], 1))
+            operands.append(window[0])
+            basic = False
+            axis += 1
         elif type(entry) is slice:
             taken = _slice_range(entry, shape[axis])
             if taken == range(shape[axis]):
@@ -217,6 +223,30 @@ def _slice_range(entry: slice, size: int) -> range:
         return range(size)[entry]
     except (TypeError, ValueError) as error:
         raise translate(error) from None
+
+
+def _window(entry: slice, size: int) -> tuple[Any, int] | None:
+    """Returns the start and length of a slice whose bounds are traced, or differ by example."""
+    if type(entry.start) in _BOUND_TYPES and type(entry.stop) in _BOUND_TYPES:
+        return None
+    xp = late.xp
+    bounds = [x.handle if isinstance(x, xp.Tensor) else x for x in (entry.start, entry.stop)]
+    if not any(map(sums.is_unknown, bounds)):
+        return None
+    are_integers = all(getattr(x, "shape", None) == () and x.dtype.kind in "iu" for x in bounds)
+    count = sums.distance(*bounds) if are_integers and entry.step in (None, 1) else None
+    if count is None or count < 0:
+        raise InvalidTypeError(
+            "a bound of this slice has no value yet, as it is traced or differs by example. So the "
+            "slice needs a length that is plain to see and no step, as in x[i : i + 4] or "
+            "x[4 * i : 4 * (i + 1)], where i is one integer tensor"
+        )
+    start = xp.astype(xp.Tensor(bounds[0]), xp.int64, copy=False)
+    first, end = xp.where(start < 0, start + size, start), xp.where(start < 0, size - 1, size)
+    message = f"a slice of length {count} doesn't fit an axis of size {size} at this start"
+    return xp.apply_op(
+        "checked", first, (first >= 0) & (first + count <= end), message=message
+    ), count
 
 
 def _open_slice(entry: slice) -> Any:

@@ -13,6 +13,7 @@ from farhand._base.conversion import check_storable, to_array
 from farhand._base.trees import leaf_types
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.examples import check_readable
 from farhand._runtime.local import LOCAL
 from farhand._runtime.open_sizes import open_shape, open_size
 from farhand._runtime.placement import place
@@ -118,6 +119,7 @@ class Tensor(NumPyMethods, Operators, Protocols):
             with limited(timeout, "reading a tensor"):
                 return self.numpy()
         handle = self.handle
+        check_readable(handle)
         return handle.device._download([handle])()[0]
 
     def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:

@@ -26,7 +26,7 @@ WHILE_LOOP = "while_loop"
 
 Both take the iteration's number and then the node's inputs. With the attribute `history`, the
 results are the number of iterations, and for each carried value a stack of what it was before
-each iteration.
+each iteration. The stack has no rows for a value whose position is in the attribute `unkept`.
 """
 
 FUSED = "fused"

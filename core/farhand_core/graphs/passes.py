@@ -107,6 +107,7 @@ def simplify_algebra(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         node = node.substitute(replacements)
+        node = _without_needless_copy(node, producers)
         same = _same_value(node, producers)
         if isinstance(same, Value) and same.spec.known and same.spec is node.results[0].spec:
             replacements[node.results[0]] = same
@@ -114,6 +115,15 @@ def simplify_algebra(graph: Graph) -> Graph:
             producers.update(dict.fromkeys(node.results, node))
             nodes.append(node)
     return graph.with_nodes(nodes, replacements)
+
+
+def _without_needless_copy(node: Node, producers: dict[Value, Node]) -> Node:
+    """A write makes its own copy if it has to, so an earlier one only keeps it out of place."""
+    if node.op in ("assign", "scatter") and isinstance(target := node.inputs[0], Value):
+        maker = producers.get(target)
+        if maker and maker.op == "copy" and spec_of(maker.inputs[0]) is target.spec:
+            return node.replace(inputs=(maker.inputs[0], *node.inputs[1:]))
+    return node
 
 
 def _same_value(node: Node, producers: dict[Value, Node]) -> Input | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -21,7 +21,9 @@ from farhand_core.ops.base.cells import Ledger, StatefulOp
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Namespace, Specialized, lookup
+from farhand_core.ops.views import SELECT
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.timeline import NodeTimer, node_timer
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
 _MAX_PLANS = 64
@@ -123,7 +125,8 @@ class Program:
             return self._run(slots)
 
     def _run(self, slots: list[Any]) -> list[Any]:
-        for run, expired, node in self._steps:
+        timer = node_timer.get()
+        for run, expired, node in self._steps if timer is None else self._timed(timer):
             try:
                 run(slots)
             except Exception as error:
@@ -133,6 +136,18 @@ class Program:
                 slots[slot] = None
         return [slots[slot] for slot in self._outputs]
 
+    def _timed(self, timer: NodeTimer) -> Iterator[_Step]:
+        """Yields the steps, and times each. A branch or a loop leaves that to its bodies."""
+        for step in self._steps:
+            node = step.node
+            if node.op in (ir.COND, ir.WHILE_LOOP):
+                yield step
+                continue
+            names = dict.fromkeys(x.op for x in ir.walk([node]) if x.op not in ir.STRUCTURAL)
+            stop = timer(" + ".join(names), node.site)
+            yield step
+            stop()
+
     def _hold(self, number: Any) -> int:
         self._initial.append(number)
         return len(self._initial) - 1
@@ -140,7 +155,7 @@ class Program:
     def _step(self, node: Node, inputs: list[int], results: list[int], over: list[int]) -> _OnSlots:
         """`over` has the positions of the inputs that nothing reads afterwards."""
         # A small op runs bare: allocating is quicker than asking who else holds a buffer.
-        if _is_small_op(node):
+        if _is_small_op(node) or _is_small_view(node):
             plan = self._plan(node, tuple(map(spec_of, node.inputs)))
             if plan.single:
                 return plan.as_step(inputs, results[0])
@@ -172,10 +187,13 @@ class Program:
 
     def _planned(self, node: Node, specs: tuple[TensorSpec, ...], reuses: bool) -> _Run:
         plan, host = self._plan(node, specs), self._host
+        only_writes = not plan.scratch and all(map(_is_small, specs[1:]))
 
         def run_large(operands: list[Any]) -> Sequence[Any]:
             host.check_cancelled()
             if reuses and plan.can_overwrite(operands):
+                if only_writes:
+                    return list(host.ledger.overwrite(plan.run, operands))
                 with host.ledger.reserved(plan.scratch, operands):
                     return list(map(host.ledger.track, plan.run(operands, True)))
             with host.ledger.reading(plan.needs(operands), plan.reads(operands)):
@@ -207,6 +225,7 @@ class Program:
     def _loop(self, node: Node, condition: Program, step: Program) -> _Run:
         count, keeps_history = len(node.bodies[1].outputs), node.attrs.get("history", False)
         xp, host = self._xp, self._host
+        kept = [i for i in range(count) if i not in node.attrs.get("unkept", ())]
 
         def stack(rows: list[Any], last: Any) -> Any:
             with host.ledger.reading(sum(row.nbytes for row in rows), rows):
@@ -216,19 +235,19 @@ class Program:
         def run(operands: list[Any]) -> Sequence[Any]:
             carried, others = operands[:count], operands[count:]
             operands.clear()
-            history = []
+            history: list[list[Any]] = [[] for _ in carried]
             iteration = 0
             while condition.run([iteration, *carried, *others]).pop():
                 host.check_cancelled()
-                if keeps_history:
-                    history.append(list(map(host.ledger.track, carried)))
+                for position in kept if keeps_history else ():
+                    history[position].append(host.ledger.track(carried[position]))
                 # Only the step holds what is carried, so that it can work in place.
                 carried = [iteration, *carried, *others]
                 carried = step.run(carried)
                 iteration += 1
             if not keeps_history:
                 return carried
-            stacks = [stack([row[i] for row in history], x) for i, x in enumerate(carried)]
+            stacks = list(map(stack, history, carried))
             return [xp.asarray(iteration, "int64"), *stacks]
 
         return run
@@ -253,6 +272,15 @@ def _is_small(spec: TensorSpec) -> bool:
 def _is_small_op(node: Node) -> bool:
     specs = map(spec_of, (*node.inputs, *node.results))
     return node.op not in ir.STRUCTURAL and all(map(_is_small, specs))
+
+
+def _is_small_view(node: Node) -> bool:
+    """Tells whether a node takes a row, say, which needs no room and looks at no values."""
+    return (
+        node.op == SELECT.name
+        and node.attrs["pattern"] == ("index",)
+        and _is_small(node.results[0].spec)
+    )
 
 
 def _peak_of_small_values(graph: Graph, expired: dict[Node, list[Value]]) -> int:

@@ -25,6 +25,7 @@ from farhand_core.ops import (  # noqa: F401
     optimizers,
     panels,
     pooling,
+    printing,
     products,
     random,
     reductions,

@@ -35,6 +35,9 @@ Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[Any, ...] | No
 
 Path: TypeAlias = tuple[tuple[str, tuple[tuple[str, Any], ...], int], ...]
 
+_ROW: Pattern = ("index",)
+_TO_A_ROW: Path = (("select", (("pattern", _ROW),), 1),)  # as in each step of a traced loop
+
 _FIXED_ENTRIES = {"all": slice(None), "gap": ..., None: None}
 
 
@@ -143,6 +146,8 @@ def _select_infer(x: TensorSpec, *positions: TensorSpec, pattern: Pattern) -> Te
 
 
 def _select(xp: Namespace, x: Array, *positions: Any, pattern: Pattern) -> Array:
+    if pattern == _ROW:
+        return x[int(positions[0]), ...]
     return _getitem(xp, x, *map(int, positions), pattern=pattern, copy=False)
 
 
@@ -394,6 +399,8 @@ def write_labels(x: TensorSpec, value: TensorSpec, target: Term) -> Labels:
 
 def view_at(xp: Namespace, path: Path, x: Array, positions: Sequence[int]) -> Array:
     """Returns the part of `x` that `path` leads to. It is a view if `x` is C-contiguous."""
+    if path == _TO_A_ROW:
+        return x[int(positions[0]), ...]
     for op, operands, attrs in steps(path, positions):
         x = op.kernel(xp, x, *operands, **attrs)
     return x

@@ -304,9 +304,14 @@ class Timeline(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     HAS_MORE_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_SITE_FIELD_NUMBER: _builtins.int
     now: _builtins.int
     has_more: _builtins.bool
     """Another COLLECT will bring more."""
+    peak_bytes: _builtins.int
+    """The most memory that the worker's tensors took, and the site that was running then, or 0."""
+    peak_site: _builtins.int
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timeline.Span]: ...
     @_builtins.property
@@ -318,10 +323,12 @@ class Timeline(_message.Message):
         spans: _abc.Iterable[Global___Timeline.Span] | None = ...,
         totals: _abc.Iterable[Global___Timeline.Total] | None = ...,
         has_more: _builtins.bool = ...,
+        peak_bytes: _builtins.int = ...,
+        peak_site: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_more", b"has_more", "now", b"now", "spans", b"spans", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_more", b"has_more", "now", b"now", "peak_bytes", b"peak_bytes", "peak_site", b"peak_site", "spans", b"spans", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -92,7 +92,7 @@ class Executor:
         self.templates: dict[int, Template] = {}
         self._cpu = self._active = host.devices[0]
         self._tally = Tally(self.values, self._cpu.memory)
-        self.timing = Timing(self.values, self.rendezvous)
+        self.timing = Timing(self.values, self.rendezvous, [x.memory for x in host.devices])
         adopt = functools.partial(charge_to, self.account)
         self.post = Post(
             Home(peers.session, self._cpu, self._owner, self.rendezvous, peers.dial, send, adopt)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from farhand_core.specs import TensorSpec
-from farhand_core.timeline import OP, TRANSFER, Timeline, clock
+from farhand_core.timeline import OP, TRANSFER, Timeline, clock, node_timer
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.insight_pb2 import Profile
 from farhand_protos.v1.insight_pb2 import Timeline as Part
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.templates import Template
+from farhand_server.hardware.residence import Peak, Residence
 from farhand_server.transfer.mailbox import Mailbox
 
 _ENTRIES_PER_REPLY = 20_000
@@ -27,7 +28,11 @@ class Timing:
         timeline: What is being recorded, while a profile is on.
     """
 
-    def __init__(self, values: Mapping[int, Any], mailbox: Mailbox) -> None:
+    def __init__(
+        self, values: Mapping[int, Any], mailbox: Mailbox, memories: Sequence[Residence]
+    ) -> None:
+        self._memories = memories
+        self._peaks: list[Peak] = []
         self._values = values
         self._mailbox = mailbox
         self._charged = 0  # of the bytes that the session has sent
@@ -41,7 +46,11 @@ class Timing:
 
         def time_op(template: Template, words: Iterator[int]) -> None:
             site, start = cursor.next_word, clock()
-            run_op(template, words)
+            token = node_timer.set(self._start_node)
+            try:
+                run_op(template, words)
+            finally:
+                node_timer.reset(token)
             id = cursor.last_word if template.result_count else 0
             if not template.is_exchange or template.name == "agree":
                 self._add(OP, template.name, site, start, id)
@@ -52,6 +61,14 @@ class Timing:
             self._add_command(command, start)
 
         return time_op, time_command
+
+    def _start_node(self, name: str, site: int) -> Callable[[], None]:
+        start = clock()
+        return lambda: self._add(OP, name, site, start, 0)
+
+    def _note_peak(self, timeline: Timeline, site: int) -> None:
+        if (nbytes := sum([peak.nbytes for peak in self._peaks])) > timeline.peak[0]:
+            timeline.peak = nbytes, site
 
     def add_transfer(self, name: str, site: int, start: int, id: int) -> None:
         self._add(TRANSFER, name, site, start, id)
@@ -70,22 +87,28 @@ class Timing:
             end = start + int(time * scale)
             self.timeline.add(OP, name, site, start, id, spec, end=end)
             start = end
+        self._note_peak(self.timeline, ops[-1][1])
 
     def obey(self, command: Profile) -> Part:
         part = Part(now=clock())
         if command.action == Profile.ACTION_START:
             self.timeline = self._finished = Timeline()
             self._charged = self._mailbox.sent_bytes
+            self._peaks = [memory.watch() for memory in self._memories]
+            self._note_peak(self.timeline, 0)
         elif command.action == Profile.ACTION_DISCARD:
-            self.timeline, self._finished = None, Timeline()
+            self.timeline, self._finished, self._peaks = None, Timeline(), []
         elif command.action == Profile.ACTION_COLLECT:
-            self.timeline = None
+            self._note_peak(self._finished, 0)
+            self.timeline, self._peaks = None, []
+            part.peak_bytes, part.peak_site = self._finished.peak
             self._fill(part)
         return part
 
     def _add(self, kind: str, name: str, site: int, start: int, id: int) -> None:
         if self.timeline is not None:
             self.timeline.add(kind, name, site, max(start, self._latest), id, self._values.get(id))
+            self._note_peak(self.timeline, site)
             self._latest = clock()
             if nbytes := self._mailbox.sent_bytes - self._charged:
                 self.timeline.sent[kind, name, site] += nbytes

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -25,6 +26,12 @@ now = itertools.count().__next__
 """Tells the time, as a count of uses."""
 
 
+class Peak:
+    """The most bytes that have been in use since `Residence.watch` made it."""
+
+    nbytes = 0
+
+
 class Residence:
     """The half of `Memory` that moves bytes. The other half says when.
 
@@ -42,6 +49,7 @@ class Residence:
         self.disk = disk
         self.used = self.peak = self.spilled = 0
         self._mark = 0  # up to which there is neither a new peak nor a lack of room
+        self._peaks: list[weakref.ref[Peak]] = []
         self._large: dict[int, LargeBuffer] = {}  # those that can be spilled, by key
         self._lock = threading.RLock()
 
@@ -58,6 +66,14 @@ class Residence:
                     except OSError as error:  # those that have a file already can still go
                         refusal = refusal or error.strerror or str(error)
         return refusal
+
+    def watch(self) -> Peak:
+        """Returns a peak that starts from now, and is kept up for as long as it lives."""
+        peak = Peak()
+        with self._lock:
+            self._peaks = [*(key for key in self._peaks if key()), weakref.ref(peak)]
+            peak.nbytes, self._mark = self.used, min(self.used, self._mark)
+        return peak
 
     def check(self, array: Array, start: int, end: int) -> None:
         """Raises if any of those bytes are on disk and damaged."""
@@ -90,7 +106,10 @@ class Residence:
         self.used += nbytes
         if self.used > self._mark:
             self.peak = max(self.peak, self.used)
-            self._mark = min(self.peak, self.limit)
+            peaks = [peak for key in self._peaks if (peak := key())]
+            for peak in peaks:
+                peak.nbytes = max(peak.nbytes, self.used)
+            self._mark = min(self.peak, self.limit, *(peak.nbytes for peak in peaks))
 
     def _can_spill(self) -> bool:
         return any(not b.pins and b.can_shrink for b in self._large.copy().values())

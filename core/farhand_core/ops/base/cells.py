@@ -71,6 +71,9 @@ class Ledger(Protocol):
     ) -> contextlib.AbstractContextManager[None]:
         """Like `reserved`, for a kernel that writes to no operand but a variable."""
 
+    def overwrite(self, run: Callable[[list[Any], bool], Any], operands: list[Any]) -> Any:
+        """Runs a kernel that allocates nothing, and writes to its first operand."""
+
     def hold(self, array: Array) -> None:
         """Adds an operand to the innermost reservation. No other large array may be written to."""
 
@@ -85,6 +88,9 @@ class _Unlimited:
         return contextlib.nullcontext()
 
     reading = reserved
+
+    def overwrite(self, run: Callable[[list[Any], bool], Any], operands: list[Any]) -> Any:
+        return run(operands, True)
 
     def hold(self, array: Array) -> None:
         pass

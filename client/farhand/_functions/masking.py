@@ -1,0 +1,77 @@
+"""Branches and loops inside `vmap`, where the examples may go different ways."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from farhand._array.data_types import astype
+from farhand._array.searching import argmax, where
+from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.examples import BatchedHandle
+from farhand._runtime.recorder import Recorder
+from farhand._tensor.tensor import Tensor, apply
+from farhand_core.dtypes import int8
+from farhand_core.errors import InvalidArgumentError, UnsupportedError
+from farhand_core.ops.base.registry import Attrs, OpDef
+from farhand_core.ops.rows import TAKE_ROWS
+
+Handles = Sequence[TensorHandle]
+
+
+def anywhere(predicate: TensorHandle) -> Tensor:
+    """Returns whether a condition holds for any example."""
+    while isinstance(predicate, BatchedHandle):
+        predicate = Tensor(predicate.inner).any().handle
+    return Tensor(predicate)
+
+
+def either(
+    predicate: TensorHandle, if_true: Callable[[], Handles], if_false: Callable[[], Handles]
+) -> Handles:
+    """Runs both branches, and gives each example the results of its own."""
+    with _WithoutUpdates():
+        return _chosen(predicate, if_true(), if_false())
+
+
+def advanced(
+    running: TensorHandle, step: Callable[[Handles], Handles], carried: Handles
+) -> Handles:
+    """Takes one step of a loop, which leaves the examples that have finished as they are.
+
+    Those borrow the values of one that is running, since their own may be past the end of an array.
+    """
+    assert isinstance(running, BatchedHandle)
+    first = argmax(astype(Tensor(running.inner), int8))
+    borrowed = [
+        apply(TAKE_ROWS, Tensor(x.inner), first).handle if running.batch.owns(x) else x  # type: ignore[attr-defined]
+        for x in carried
+    ]
+    with _WithoutUpdates():
+        return _chosen(running, step(_chosen(running, carried, borrowed)), carried)
+
+
+def _chosen(predicate: TensorHandle, if_so: Handles, if_not: Handles) -> Handles:
+    first, second = ([x.spec for x in each] for each in (if_so, if_not))
+    if first != second:
+        raise InvalidArgumentError(
+            "the examples of vmap go different ways here, so both ways must give the same shapes "
+            f"and dtypes, and not {first} and {second}"
+        )
+    return [
+        x if x is y else where(Tensor(predicate), Tensor(x), Tensor(y)).handle
+        for x, y in zip(if_so, if_not, strict=True)
+    ]
+
+
+class _WithoutUpdates(Recorder):
+    def _interpret(
+        self, op: OpDef, operands: list[Operand], attrs: Attrs, device: Device | None, donate: bool
+    ) -> Any:
+        nodes = [node for body in getattr(op, "bodies", ()) for node in body.nodes]
+        if getattr(op, "updates", False) or any(node.has_effects for node in nodes):
+            raise UnsupportedError(
+                "the examples of vmap go different ways here, so a variable can't be updated. "
+                "Return the change, and apply it outside"
+            )
+        return self._pass_on(op, operands, attrs, device, donate)

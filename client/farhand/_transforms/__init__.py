@@ -1,0 +1,1 @@
+"""Functions that make functions: `vmap`, `scan`, `jacobian` and `hessian`."""
