@@ -254,13 +254,15 @@ def test_without_spilling_the_op_that_is_refused_is_the_one_that_would_be_unfuse
         x = fh.zeros((3 * MIB // 2, 2))
         gate(fh.zeros(()))
         total = fh.sum((x + 1) * (x + 2))
+        everywhere = x == 0
         y = x + 3
+        selected = x[everywhere]
         late = fh.ones(3 * MIB)
         ballast = fh.ones(MIB)
         x += 1
         sums = fh.sum(x, axis=1)
         gate.open()
-        for tensor, op in (total, "add"), (late, "full"), (sums, "sum"):
+        for tensor, op in (total, "add"), (selected, "gather"), (late, "full"), (sums, "sum"):
             with pytest.raises(MemoryError, match=op):
                 tensor.numpy()
         assert [float(each.max()) for each in (x, y, ballast)] == [1, 3, 1]

@@ -265,6 +265,8 @@ class Backlog:
         """
         large = runner if type(runner) is LargeRunner else None
         nbytes = large.plan.nbytes if large else SMALL_BYTES
+        if large and not all(spec.known for spec in large.plan.results):
+            nbytes = memory.limit  # the most that values can make it need
         if not self.ops:
             self._owed = 0
         if not memory.could_hold(self._owed + nbytes):
