@@ -42,7 +42,7 @@ from farhand_core.ops.keys import DERIVE_KEY
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # Their tangents are right whatever the sizes turn out to be.
-_SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows"})
+_SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows", "select"})
 
 
 class Tracer(Recorder, Trace):
