@@ -20,7 +20,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: digits
-          image: farhand:0.1.0
+          image: farhand:0.2.0
           command: [python, examples/digits.py]
           envFrom:
             - configMapRef: {name: farhand}

@@ -26,4 +26,4 @@ secretGenerator:
 images:
   - name: farhand
     newName: farhand
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -3,7 +3,7 @@
 from farhand_core.errors import FailedPreconditionError
 from farhand_protos.v1.common_pb2 import Version
 
-OWN = Version(release="0.1.0", protocol=2)
+OWN = Version(release="0.2.0", protocol=2)
 
 _FIRST = Version(release="0.1.0", protocol=1)  # which states none
 _RELEASE_LENGTH = 40
