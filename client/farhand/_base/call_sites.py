@@ -21,6 +21,7 @@ _PACKAGES = _CLIENT, *farhand_core.__path__, *farhand_coordination.__path__
 _OWN_FOLDERS = tuple(folder + os.sep for folder in _PACKAGES)
 _OFFSET_BITS = 24
 _MAX_CODES = 65_536
+_AS_IF = -1  # in place of a base, for the code of `as_if_at`
 
 # A site is a code object's base plus an offset into its bytecode. Farhand's own code has base 0,
 # and so has a library's, whose real base is in `_library_bases`.
@@ -36,24 +37,25 @@ on_behalf_of = ContextVar("farhand_site", default=0)
 
 def call_site(skip: int) -> int:
     """Returns the nearest site of the user's. The first `skip` callers are known to be Farhand."""
-    frame: FrameType | None = sys._getframe(skip + 1)
-    while frame is not None:
-        base = _bases.get(id(frame.f_code))
-        if base:
-            return base + frame.f_lasti
-        if base is not None:
-            frame = frame.f_back
-        elif frame.f_code is as_if_at.__code__:  # which is never learnt, so that no op pays for it
-            site: int = frame.f_locals["site"]
+    frame: Any = sys._getframe(skip + 1)
+    while True:
+        try:
+            while not (base := _bases[id(frame.f_code)]):
+                frame = frame.f_back
+            site: int = frame.f_locals["site"] if base == _AS_IF else base + frame.f_lasti
             return site
-        else:
+        except KeyError:
             _learn(frame.f_code)
-    return on_behalf_of.get() or _library_site()
+        except AttributeError:  # the stack has run out
+            return on_behalf_of.get() or _library_site()
 
 
 def as_if_at(site: int, work: Callable[..., Any], *arguments: Any) -> Any:
     """Returns `work(*arguments)`, whose ops are charged to `site` in place of the caller's line."""
     return work(*arguments)
+
+
+_bases[id(as_if_at.__code__)] = _AS_IF
 
 
 def _library_site() -> int:
