@@ -46,6 +46,7 @@ def goals(results: Results) -> list[Goal]:
     groups = (
         _ops,
         _training,
+        _gpt,
         _delays,
         _kernels,
         _loops,
@@ -93,6 +94,19 @@ def _training(results: Results) -> Iterator[Goal]:
         yield goal
         by_hand = results.figure("updates", key=name)
         yield dataclasses.replace(goal, work=_title(name, "`assign_sub`"), ours=by_hand)
+
+
+def _gpt(results: Results) -> Iterator[Goal]:
+    for place, work, peer, bounds in (
+        ("whole", "GPT step", "torch", (1.1, 1.3)),
+        ("sharded", "GPT step, fully sharded on two", "torch's FSDP", (1, 1)),
+    ):
+        theirs = results.figure("training", key=f"{place} torch")
+        for way, bound in zip(("traced", "eager"), bounds, strict=True):
+            ours = results.figure("training", key=f"{place} {way}")
+            yield Goal(f"{work}, {way} (s)", ours, theirs, peer, at_most=bound)
+    ours, theirs = (results.figure("generation", key=key) for key in ("by layers", "transformers"))
+    yield Goal("GPT-2 generation (tokens/s)", ours, theirs, "transformers", at_least=1)
 
 
 def _delays(results: Results) -> Iterator[Goal]:

@@ -4,6 +4,7 @@ Each worker reads its own weights from the model's file, and keeps its layers' k
 Only token numbers pass through this process.
 
     python examples/gpt2.py "The meaning of life is"    # needs huggingface_hub and tokenizers
+    python examples/gpt2.py --tensor-parallel           # each worker has half of every layer
     python examples/gpt2.py --compare                   # needs transformers and torch too
 """
 
@@ -23,6 +24,17 @@ from farhand import nn
 WEIGHTS = "model.safetensors"
 WORKERS = ["/job:worker/task:0", "/job:worker/task:1"]
 
+# On a mesh, a worker has some heads and hidden units. Each half of a layer then ends in one sum.
+COLUMNS, ROWS = (None, "all"), ("all",)
+LAYOUTS = {
+    "attn.c_attn.weight": COLUMNS,
+    "attn.c_attn.bias": ROWS,
+    "attn.c_proj.weight": ROWS,
+    "mlp.c_fc.weight": COLUMNS,
+    "mlp.c_fc.bias": ROWS,
+    "mlp.c_proj.weight": ROWS,
+}
+
 
 def load_weights(prefix, device):
     """Has `device` read the tensors under `prefix`, and returns them by the rest of their names."""
@@ -35,17 +47,27 @@ def load_weights(prefix, device):
     return {names[key]: tensor for key, tensor in tensors.items()}
 
 
+def laid_out(x, layout):
+    return x.device.shard(x, *layout) if isinstance(x.device, fh.Mesh) else x
+
+
 class Block:
     """One transformer layer, with the keys and values of the tokens that it has seen."""
 
     def __init__(self, config, number, device):
         self.device = device
-        self.weights = load_weights(f"h.{number}.", device)
         self.heads = config["n_head"]
+        weights = load_weights(f"h.{number}.", device)
+        for name in ("attn.c_attn.weight", "attn.c_attn.bias"):  # put each head's columns together
+            x = weights[name]
+            weights[name] = (
+                x.reshape(*x.shape[:-1], 3, self.heads, -1).swapaxes(-3, -2).reshape(x.shape)
+            )
+        self.weights = {name: laid_out(x, LAYOUTS.get(name, ())) for name, x in weights.items()}
         self.epsilon = config["layer_norm_epsilon"]
         shape = (self.heads, config["n_positions"], config["n_embd"] // self.heads)
-        self.keys = fh.zeros(shape, dtype=fh.float32, device=device)
-        self.values = fh.zeros(shape, dtype=fh.float32, device=device)
+        self.keys = laid_out(fh.zeros(shape, dtype=fh.float32, device=device), ROWS)
+        self.values = laid_out(fh.zeros(shape, dtype=fh.float32, device=device), ROWS)
 
     def __call__(self, x, start):
         """Takes a row for each of the tokens from the position `start` on."""
@@ -57,8 +79,8 @@ class Block:
     def attend(self, x, start):
         count, width = x.shape
         end = start + count
-        projected = self.linear("attn.c_attn", x).reshape(count, 3, self.heads, -1)
-        queries, keys, values = projected.transpose(1, 2, 0, 3)
+        projected = self.linear("attn.c_attn", x).reshape(count, self.heads, 3, -1)
+        queries, keys, values = projected.transpose(2, 1, 0, 3)
         self.keys[:, start:end] = keys
         self.values[:, start:end] = values
         scores = queries @ self.keys[:, :end].mT / (width // self.heads) ** 0.5
@@ -82,8 +104,8 @@ class GPT2:
     def __init__(self, config, devices):
         self.config = config
         self.first = devices[0]
-        self.words = load_weights("wte.", self.first)["weight"]
-        self.positions = load_weights("wpe.", self.first)["weight"]
+        self.words = laid_out(load_weights("wte.", self.first)["weight"], ROWS)
+        self.positions = laid_out(load_weights("wpe.", self.first)["weight"], ())
         self.final_norm = load_weights("ln_f.", self.first)
         count = config["n_layer"]
         self.blocks = [Block(config, i, devices[i * len(devices) // count]) for i in range(count)]
@@ -112,13 +134,14 @@ class GPT2:
             yield tokens[0], logits
 
 
-def run_farhand(folder, prompt, count):
+def run_farhand(folder, prompt, count, tensor_parallel=False):
     """Returns the new tokens, their logits, and how many seconds generating them took."""
     config = json.loads((folder / "config.json").read_text())
-    # The workers take turns, so each may use every core.
-    cluster = fh.LocalCluster(2, data_root=folder, threads=os.cpu_count())
+    # Workers that take turns may each use every core.
+    threads = max(os.cpu_count() // 2, 1) if tensor_parallel else os.cpu_count()
+    cluster = fh.LocalCluster(2, data_root=folder, threads=threads)
     with cluster, fh.connect(cluster):
-        model = GPT2(config, WORKERS)
+        model = GPT2(config, [fh.Mesh(WORKERS)] if tensor_parallel else WORKERS)
         fh.fetch(list(model.generate(prompt, 1)))  # to warm up
         began = time.perf_counter()
         tokens, logits = zip(*model.generate(prompt, count), strict=True)
@@ -166,6 +189,7 @@ def main():
     parser.add_argument("prompt", nargs="?", default="In the middle of the night, the old man")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a folder, or on the hub")
     parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
+    parser.add_argument("--tensor-parallel", action="store_true", help="split every layer")
     parser.add_argument("--compare", action="store_true", help="run transformers too")
     arguments = parser.parse_args()
 
@@ -174,7 +198,9 @@ def main():
     folder = model_folder(arguments.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = list(tokenizer.encode(arguments.prompt).ids)
-    tokens, logits, seconds = run_farhand(folder, prompt, arguments.tokens)
+    tokens, logits, seconds = run_farhand(
+        folder, prompt, arguments.tokens, arguments.tensor_parallel
+    )
     print(tokenizer.decode(prompt + tokens), end="\n\n")
     print(f"farhand: {len(tokens) / seconds:.1f} tokens/s")
     print(f"peak memory of this process: {peak_megabytes():.0f} MB")

@@ -17,6 +17,8 @@ CHECKS = {
     "metrics": 1,
     "writes": 1,
     "kernels": 1,
+    "training": 1,
+    "generation": 1,
     "spilling": 1,
     "beyond_memory": 1,
     "climate": 1,

@@ -155,7 +155,7 @@ from farhand._array.sets import (
     unique_inverse,
     unique_values,
 )
-from farhand._array.sorting import argsort, sort
+from farhand._array.sorting import argsort, sort, top_k
 from farhand._array.statistics import (
     all,
     any,
@@ -521,6 +521,7 @@ __all__ = [
     "tensordot",
     "testing",
     "tile",
+    "top_k",
     "trace",
     "transpose",
     "tree_leaves",

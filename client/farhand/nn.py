@@ -12,7 +12,7 @@ from farhand import random
 from farhand._array import statistics
 from farhand._array.creation import asarray
 from farhand._array.data_types import astype
-from farhand._array.elementwise import isinf
+from farhand._array.elementwise import isinf, maximum
 from farhand._array.searching import where
 from farhand._base.conversion import to_int, to_ints
 from farhand._tensor.arguments import to_float
@@ -78,7 +78,12 @@ def log_softmax(x: Tensor, /, axis: _Ints = -1) -> Tensor:
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, /, *, reduction: Literal["mean", "sum", "none"] = "mean"
+    logits: Tensor,
+    labels: Tensor,
+    /,
+    *,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    ignore_index: int | None = None,
 ) -> Tensor:
     """Returns the cross-entropy between `labels` and `softmax(logits)`.
 
@@ -87,6 +92,8 @@ def cross_entropy(
         labels: A class number for each row of scores, or floats in the shape of `logits` that
             give each class's probability.
         reduction: Whether to return the "mean" of the rows' losses, their "sum", or "none": each.
+        ignore_index: A label, such as that of padding, whose rows cost nothing and don't count
+            towards the mean. The mean of no rows is then 0.
     """
     if reduction not in ("mean", "sum", "none"):
         raise InvalidArgumentError(
@@ -94,7 +101,16 @@ def cross_entropy(
         )
     logits = _value(logits)
     labels = _value(labels, beside=logits)
-    if is_integral(labels.dtype):
+    if ignore_index is not None:
+        if not is_integral(labels.dtype):
+            raise InvalidTypeError("cross_entropy: ignore_index needs class numbers as labels")
+        counts = labels != to_int(ignore_index, "ignore_index")
+        losses = where(counts, apply(activations.CROSS_ENTROPY, logits, labels * counts), 0)
+        if reduction == "mean":
+            wide = accumulator(losses.dtype)
+            count = maximum(statistics.sum(counts, dtype=wide), 1)
+            return astype(statistics.sum(losses, dtype=wide) / count, losses.dtype, copy=False)
+    elif is_integral(labels.dtype):
         losses = apply(activations.CROSS_ENTROPY, logits, labels)
     elif labels._spec.shape == logits._spec.shape:
         logs = log_softmax(logits)

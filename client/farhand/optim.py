@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from farhand._autodiff.values import matching_leaves
+from farhand._base import late
 from farhand._base.trees import leaves, map_leaves
 from farhand._runtime.device import Operand
 from farhand._runtime.dispatch import dispatch
@@ -15,11 +17,21 @@ from farhand._runtime.tracing import Tunable, current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, as_operand
 from farhand._tensor.variable import Variable
+from farhand._training.clipping import clip_by_global_norm, global_norm
+from farhand._training.schedules import cosine_schedule, exponential_schedule, linear_schedule
 from farhand_core.dtypes import FLOATING, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import optimizers as ops
 
-__all__ = ["SGD", "Adam"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "clip_by_global_norm",
+    "cosine_schedule",
+    "exponential_schedule",
+    "global_norm",
+    "linear_schedule",
+]
 
 _Rate: TypeAlias = float | Tensor
 _Settings: TypeAlias = dict[str, Operand]
@@ -34,13 +46,15 @@ _LIMITS = {
     "beta_1": 1,
     "beta_2": 1,
 }
+_SWITCHES = "nesterov", "sparse_as_dense"
 
 
 class _Optimizer(Tunable, abc.ABC):
-    def __init__(self, learning_rate: _Rate, weight_decay: float) -> None:
+    def __init__(self, learning_rate: _Rate, weight_decay: float, sparse_as_dense: bool) -> None:
         self._arguments: dict[str, Any] = {}  # what each setting was at first
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
+        self.sparse_as_dense = sparse_as_dense
         self._states: dict[Variable, _State] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -48,12 +62,12 @@ class _Optimizer(Tunable, abc.ABC):
         if name in _LIMITS and not (name == "learning_rate" and isinstance(value, Tensor)):
             value = _setting(name, value, _LIMITS[name])
         super().__setattr__(name, value)
-        if name in _LIMITS or name == "nesterov":
+        if name in _LIMITS or name in _SWITCHES:
             self._arguments.setdefault(name, value)
-        if name in ("learning_rate", "momentum", "nesterov"):
+        if name in ("learning_rate", "momentum", *_SWITCHES):
             now = vars(self).get
             tensor = rate if isinstance(rate := now("learning_rate"), Tensor) else None
-            self._form = tensor, bool(now("momentum")), bool(now("nesterov"))
+            self._form = tensor, *(bool(now(each)) for each in ("momentum", *_SWITCHES))
 
     def _settings(self) -> dict[str, Operand]:
         """In a trace the numbers are parameters, so that a schedule needs no new one."""
@@ -78,13 +92,18 @@ class _Optimizer(Tunable, abc.ABC):
         A variable that is listed twice takes one, as a tape gives its whole gradient each time.
         """
         # A mistake in one pair shouldn't leave the model half stepped.
-        steps: dict[Variable, list[Operand]] = {}
+        steps: dict[Variable, tuple[list[Operand], Tensor | None]] = {}
         for gradient, variable in pairs:
-            if operands := _operands(gradient, variable):
-                steps.setdefault(variable, operands)
+            if operands := _operands(gradient, variable, self.sparse_as_dense):
+                steps.setdefault(variable, (operands, getattr(gradient, "condition", None)))
         settings = self._settings()
-        for variable, operands in steps.items():
-            self._step(variable, operands[0], settings, operands[1:])
+        for variable, ((g, *rows), condition) in steps.items():
+            if condition is None:
+                self._step(variable, g, settings, rows)
+            else:  # in a trace, where eager code would have this gradient only on some branch
+                self._state(variable)
+                step = functools.partial(self._step, variable, g, settings, rows)
+                late.xp.cond(condition, step, lambda: None)
 
     def state(self, variables: Any) -> Any:
         """Replaces each variable in a nest with a dict of the variables that hold its state.
@@ -121,6 +140,7 @@ class SGD(_Optimizer):
         momentum: How much of its velocity a variable keeps. With 0, there is no state.
         nesterov: Whether to step along `g + momentum * velocity` instead.
         weight_decay: Adds this times the variable to its gradient.
+        sparse_as_dense: Whether momentum and decay also move the rows that a sparse gradient lacks.
     """
 
     def __init__(
@@ -130,8 +150,9 @@ class SGD(_Optimizer):
         *,
         nesterov: bool = False,
         weight_decay: float = 0.0,
+        sparse_as_dense: bool = False,
     ) -> None:
-        super().__init__(learning_rate, weight_decay)
+        super().__init__(learning_rate, weight_decay, sparse_as_dense)
         self.momentum = momentum
         self.nesterov = nesterov
 
@@ -164,6 +185,7 @@ class Adam(_Optimizer):
         beta_2: How much of the mean square each step keeps.
         epsilon: Added to the root.
         weight_decay: Shrinks the variable by this times the learning rate, as in AdamW.
+        sparse_as_dense: Whether the rows that a sparse gradient lacks move too, as in torch's Adam.
     """
 
     def __init__(
@@ -174,8 +196,9 @@ class Adam(_Optimizer):
         beta_2: float = 0.999,
         epsilon: float = 1e-8,
         weight_decay: float = 0.0,
+        sparse_as_dense: bool = False,
     ) -> None:
-        super().__init__(learning_rate, weight_decay)
+        super().__init__(learning_rate, weight_decay, sparse_as_dense)
         self.beta_1 = beta_1
         self.beta_2 = beta_2
         self.epsilon = epsilon
@@ -213,7 +236,7 @@ def _checked(variable: object) -> Variable:
     return variable
 
 
-def _operands(gradient: Any, variable: Variable) -> list[Operand]:
+def _operands(gradient: Any, variable: Variable, is_dense: bool) -> list[Operand]:
     """Returns the gradient, and then its row numbers if it is sparse."""
     spec = _checked(variable)._cell.spec
     if gradient is None:
@@ -222,7 +245,7 @@ def _operands(gradient: Any, variable: Variable) -> list[Operand]:
         raise InvalidTypeError(f"a variable of {spec.dtype} can't be trained")
     if type(gradient) is Tensor and gradient._handle and gradient._handle.spec is spec:
         return [gradient._handle]
-    if isinstance(gradient, SparseGradient):
+    if isinstance(gradient, SparseGradient) and not is_dense:
         given = gradient.shape
         operands = [as_operand(gradient.values), as_operand(gradient.indices)]
     else:

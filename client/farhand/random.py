@@ -19,12 +19,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from farhand._array import draw_parameters as draws
+from farhand._array import sorting
 from farhand._array.creation import asarray
 from farhand._array.data_types import finfo, iinfo
-from farhand._array.elementwise import less, log
-from farhand._array.manipulation import moveaxis
+from farhand._array.elementwise import isfinite, less, log
+from farhand._array.manipulation import broadcast_to, moveaxis
 from farhand._array.sampling import Distributions
-from farhand._array.searching import searchsorted
+from farhand._array.searching import searchsorted, take_along_axis
 from farhand._array.sorting import argsort
 from farhand._array.statistics import cumulative_sum
 from farhand._base.conversion import to_int, to_ints
@@ -42,11 +43,13 @@ from farhand_core.errors import InvalidArgumentError
 from farhand_core.net import forks
 from farhand_core.ops import random as ops
 from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.identities import CHECKED
 from farhand_core.ops.rows import TAKE_ROWS
 
 __all__ = [
     "Generator",
     "bernoulli",
+    "categorical",
     "choice",
     "default_rng",
     "integers",
@@ -358,6 +361,44 @@ def bernoulli(
     unit = uniform(shape, device=device or meeting_place(p), seed=seed)
     with scope.device(unit.device):
         return draws.in_shape(less(unit, p), unit)
+
+
+def categorical(
+    logits: TensorLike,
+    /,
+    shape: _Shape | None = None,
+    *,
+    top_k: int | None = None,
+    seed: _Seed = None,
+) -> Tensor:
+    """Draws a class for each row of `logits`, with the chances `softmax(logits)`. It doesn't wait.
+
+    Args:
+        logits: The classes lie along the last axis. One at `-inf` is never drawn.
+        shape: That of the result, to which the rows are broadcast. By default, one draw for each.
+        top_k: Leaves out all but this many of the likeliest classes.
+    """
+    scores = asarray(logits)
+    if not scores.ndim or scores._spec.shape[-1] == 0 or scores.dtype.kind == "c":
+        raise InvalidArgumentError(f"categorical: needs rows of real logits, not a {scores._spec}")
+    if top_k is not None and to_int(top_k, "top_k") < 1:
+        raise InvalidArgumentError(f"categorical: top_k must be at least 1, not {top_k}")
+    with scope.device(meeting_place(scores)):
+        if top_k is not None:
+            scores, classes = sorting.top_k(scores, min(top_k, scores.shape[-1]))
+        most = scores.max(axis=-1, keepdims=True)
+        message = "categorical: a row of logits has NaN or inf, or nothing above -inf"
+        scores = apply(
+            CHECKED, scores.astype(dtypes.float64) - most, isfinite(most), message=message
+        )
+        if shape is not None:
+            scores = broadcast_to(scores, (*to_ints(shape, "a size"), scores.shape[-1]))
+        # The class with the highest logit after Gumbel noise has just the right chance.
+        noise = -log(-log(_uniform_like(scores, dtypes.float64, seed) + math.ulp(0)))
+        drawn = (scores + noise).argmax(axis=-1, keepdims=True)
+        if top_k is not None:
+            drawn = take_along_axis(broadcast_to(classes, scores.shape), drawn)
+        return drawn[..., 0].copy()
 
 
 def permutation(

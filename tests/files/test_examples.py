@@ -77,6 +77,18 @@ def test_a_tiny_gpt2_agrees_with_plain_numpy(session, root):
         tokens.append(int(token))
 
 
+def test_a_tiny_gpt2_gives_the_same_tokens_tensor_parallel(session, root):
+    safetensors.numpy.save_file(tiny_weights(), root / gpt2.WEIGHTS)
+    mesh = fh.Mesh([W0, W1])
+    whole, split = gpt2.GPT2(TINY, [W0]), gpt2.GPT2(TINY, [mesh])
+    expected, found = (
+        [int(token) for token, _ in model.generate([3, 14, 15], 6)] for model in (whole, split)
+    )
+    assert found == expected
+    assert mesh.layout(split.blocks[0].keys) == ("all", None, None)
+    assert mesh.layout(split.blocks[0].weights["mlp.c_fc.weight"]) == (None, "all")
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")

@@ -174,6 +174,12 @@ def test_stored_folds_keep_their_meanings(device):
     np.testing.assert_equal(fh.fetch(list(found)), [3, 1, [2, 2, 2, 3], [2, np.nan]])
 
 
+def test_a_stored_top_k_and_gelu_slope_keep_their_meanings(device):
+    sample = graphs.load(SAMPLE.with_name("version_2_training.function"))
+    positions, slopes = sample(np.array([0.0, 50, -50]))
+    assert (positions.tolist(), slopes.tolist()) == ([1, 0], [0.5, 1, 0])
+
+
 def test_a_stored_histogram_keeps_its_meaning(device):
     """It counts `x` into two equal bins, and its weights into those between 0, 1 and 4."""
     sample = graphs.load(SAMPLE.with_name("version_2_histogram.function"))

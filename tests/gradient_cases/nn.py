@@ -28,6 +28,9 @@ CASES = {
     "gelu_tanh": [
         (partial(nn.gelu, approximate=True), (np.asarray(2 * normal(shape)),)) for shape in (5, ())
     ],
+    "gelu_tanh_slope": [
+        (op("gelu_tanh_slope"), (np.asarray(2 * normal(shape)),)) for shape in (5, ())
+    ],
     "standardize": [
         (partial(nn.layer_norm, axis=axis, epsilon=0.1), (normal((2, 3, 4)),))
         for axis in (-1, (0, 2))

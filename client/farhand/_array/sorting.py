@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
+from farhand._array.searching import take_along_axis
 from farhand._base.conversion import to_int
 from farhand._tensor.tensor import Tensor, apply, as_tensor
+from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.registry import OpDef
+from farhand_core.ops.selection import TOP_POSITIONS
 from farhand_core.ops.sorting import ARGSORT, SORT
 
 
@@ -23,6 +26,19 @@ def argsort(
     """Returns the positions that sort `x` along `axis`. If `stable`, ties keep their order."""
     x = as_tensor(x)
     return _along(ARGSORT, x[None] if x._spec.shape == () else x, axis, descending, stable)
+
+
+def top_k(
+    x: Any, k: int, /, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest"
+) -> tuple[Tensor, Tensor]:
+    """Returns the first `k` values of a stable sort along `axis`, and their positions."""
+    if mode not in ("largest", "smallest"):
+        raise InvalidArgumentError(f"top_k: mode is 'largest' or 'smallest', not {mode!r}")
+    x, axis, largest = Tensor(as_tensor(x).handle), to_int(axis, "an axis"), mode == "largest"
+    positions = apply(TOP_POSITIONS, x, k=to_int(k, "k"), axis=axis, largest=largest)
+    values = take_along_axis(x, positions, axis)
+    order = argsort(values, axis, descending=largest)
+    return take_along_axis(values, order, axis), take_along_axis(positions, order, axis)
 
 
 def _along(op: OpDef, x: Any, axis: int | None, descending: bool, stable: bool) -> Tensor:

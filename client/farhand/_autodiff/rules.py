@@ -13,6 +13,7 @@ from farhand._array.manipulation import broadcast_to, reshape
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import current_scope
+from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
@@ -61,6 +62,9 @@ def moved(tensor: Tensor, device: Device) -> Tensor:
     """Returns `tensor` on `device`. The copy is explicit, so no copy policy objects to it."""
     if tensor.device is device:
         return tensor
+    if isinstance(tensor, SparseGradient):
+        indices, values = moved(tensor.indices, device), moved(tensor.values, device)
+        return SparseGradient(indices, values, tensor.shape)
     handle = tensor.handle
     # The forward op may have left a copy there, but only a recorded one has derivatives itself.
     copy = handle._copies.get(id(device)) if handle._copies else None

@@ -132,12 +132,17 @@ def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list
         for portion in jobs.loads(reads, lambda x: x.part.key, _size, reader):
             loads.append(jobs.load(joined(folder, file), map(_wanted, portion), reader))
             order += portion
-    results = jobs.run(f"Restoring step {entry.step} from {folder!r}", loads)
-    loaded = dict(zip(order, itertools.chain(*results), strict=True))
+    label = f"Restoring step {entry.step} from {folder!r}"
+    loaded = dict(zip(order, itertools.chain(*jobs.run(label, loads)), strict=True))
+    # What has been joined is freed at once, or another layout would take twice the memory.
+    uses = collections.Counter(
+        each for x in items for tiles in sources[x.identity] for _, reads in tiles for each in reads
+    )
 
     def block(reads: Sequence[_Read], axis: int = 0) -> Tensor:
         if len(reads) == 1:
-            return loaded[reads[0]]
+            uses.subtract(reads)
+            return loaded[reads[0]] if uses[reads[0]] else loaded.pop(reads[0])
         rows = itertools.groupby(reads, lambda each: each.part.offset[axis])
         first, *others = [block(list(row), axis + 1) for _, row in rows]
         return concat([first, *others], axis=axis) if others else first

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from farhand._array.creation import asarray
 from farhand._base.call_sites import stack_level
-from farhand._files import jobs, joint
+from farhand._files import batches, jobs, joint
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.placement import place_file
@@ -59,7 +59,7 @@ def load(
     *,
     device: DeviceLike | None = None,
     keys: Iterable[str] | None = None,
-    rows: slice | None = None,
+    rows: Any = None,
 ) -> Any:
     """Returns a tensor for a `.npy` file or a Zarr array, and a dict of them for other files.
 
@@ -70,23 +70,22 @@ def load(
         device: Which device reads the file, and gets the tensors. By default that is the
             `device` scope, or else the default device.
         keys: The tensors to load. By default, all.
-        rows: The part of each tensor's first axis to load.
+        rows: The part of each tensor's first axis to load: a slice, or an array of row numbers.
+            An array's load is queued like any op. The call returns at once, but for the first on
+            a file, and any error comes when the result is read.
     """
     path, target = jobs.as_path(path), creation_device(device)
     keys = _as_keys(path, keys)
     if not isinstance(rows, slice | None):
-        raise InvalidTypeError(f"load: rows is a slice, not a {type(rows).__name__}")
+        with jobs.outside_scopes("load"):
+            return _load_rows(path, keys, batches.as_numbers(rows), target)
     with jobs.outside_scopes("load"):
         leaves = composites.leaves(target)
         readers = [(host, secrets.randbits(62)) for leaf in leaves for host in leaf._hosts()]
         # Those who make one tensor together must all read the same version.
         witnesses = readers if len(readers) > len(leaves) else readers[:1]
         specs, others, stamps = _listing(path, keys, [(d, [ticket]) for d, ticket in witnesses])
-        if others:
-            raise InvalidTypeError(
-                f"{_left_out(path, others)}. Choose among the other {len(specs)} with keys=, "
-                "whose names fh.io.describe gives"
-            )
+        _check_all_tensors(path, specs, others)
         if not specs:
             return {}
         wholes = _load(path, specs, rows, leaves, iter(readers))
@@ -181,6 +180,7 @@ def save(
     named = tensors if isinstance(tensors, Mapping) else {"": tensors}
     keys = tuple(map(_checked_key, named))
     asked = current_scope().resolve() if device is None else resolve(device)
+    batches.forget(path)
     with jobs.outside_scopes("save"):
         held = [x for x in named.values() if isinstance(x, Tensor)]
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
@@ -233,6 +233,26 @@ def _left_out(path: str, others: Mapping[str, str]) -> str:
     reasons = list(others.values())
     more = f"; and {len(reasons) - _LISTED} more" if len(reasons) > _LISTED else ""
     return f"{_shown(path)}: {'; '.join(reasons[:_LISTED])}{more}"
+
+
+def _check_all_tensors(
+    path: str, specs: Mapping[str, TensorSpec], others: Mapping[str, str]
+) -> None:
+    if others:
+        raise InvalidTypeError(
+            f"{_left_out(path, others)}. Choose among the other {len(specs)} with keys=, "
+            "whose names fh.io.describe gives"
+        )
+
+
+def _load_rows(path: str, keys: tuple[str, ...] | None, numbers: Any, target: Device) -> Any:
+    host = composites.leaves(target)[0]._hosts()[0]
+    if (specs := batches.remembered(path, keys, host)) is None:
+        specs, others, _ = _listing(path, keys, [(host, [])])
+        _check_all_tensors(path, specs, others)
+        batches.remember(path, keys, host, specs)
+    found = {key: batches.load_rows(path, key, x, numbers, target) for key, x in specs.items()}
+    return next(iter(found.values())) if _is_one(path, specs) else found
 
 
 def _listing(

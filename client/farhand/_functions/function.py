@@ -15,9 +15,15 @@ from farhand._array.creation import asarray
 from farhand._array.float_errors import CheckedInTrace
 from farhand._autodiff.values import matching_leaves
 from farhand._base.call_sites import stack_level
-from farhand._base.trees import leaves, map_leaves, with_leaves
+from farhand._base.trees import leaves, with_leaves
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
-from farhand._functions.signatures import identifier, is_traced, signature, without_twins
+from farhand._functions.signatures import (
+    identifier,
+    map_traced,
+    signature,
+    traced_leaves,
+    without_twins,
+)
 from farhand._functions.traces import Trace, Traces, make_trace
 from farhand._runtime.checking import is_checking
 from farhand._runtime.device import TensorHandle
@@ -106,7 +112,7 @@ class Function:
             distinct, twins = without_twins(arguments)
             trace = self._find(key, args, kwargs, twins)
             if trace.scalars:
-                trace.check_scalars(list(filter(is_traced, leaves((args, kwargs)))))
+                trace.check_scalars(traced_leaves((args, kwargs)))
         else:
             given = self._leaves(self._input_signature, args, kwargs)
             arguments = self._fitted(self._input_signature, given)
@@ -173,7 +179,7 @@ class Function:
         tensors = (Tensor(x) if isinstance(x, TensorHandle) else asarray(x) for x in arguments)
         if self._input_signature is not None:
             return self._f(*with_leaves(self._input_signature, tensors))
-        args, kwargs = map_leaves(lambda x: next(tensors) if is_traced(x) else x, (args, kwargs))
+        args, kwargs = map_traced(lambda _: next(tensors), (args, kwargs))
         return self._f(*args, **kwargs)
 
     def _leaves(

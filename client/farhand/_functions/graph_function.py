@@ -97,8 +97,6 @@ class GraphFunction:
         anchors = [h for h in captures if h.device is not LOCAL or variable_of(h) is not None]
         self._captured_on = {id(h.device) for h in anchors if _is_resident(h)}
         self._anchor = placement.leader(anchors) if anchors else None
-        places = [*self._named.values(), *(handle.device for handle in captures)]
-        self._is_replayed = any(isinstance(x, Device) and not x._runs_graphs for x in places)
         self._ready: dict[tuple[Any, ...], _Ready] = {}
 
     @property
@@ -218,21 +216,12 @@ class GraphFunction:
         if recorders():
             return self._replay(arguments)
         here = self._place(arguments)
-        if not here._runs_graphs or self._must_replay(arguments):
-            return self._replay(arguments)
         handles = _uploaded(arguments, here)
         launch, extras, _ = self._prepare(here, handles)
         return launch.run([*handles, *self._captures, *self._numbers(here), *extras])
 
-    def _must_replay(self, arguments: Sequence[Argument]) -> bool:
-        """Tells whether a scope or a variable puts some of the ops where no graph runs."""
-        return self._is_replayed or (
-            self._has_variable_arguments
-            and any(isinstance(x, TensorHandle) and not x.device._runs_graphs for x in arguments)
-        )
-
     def _replay(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
-        """Issues the ops one by one, for a tape, a trace or a device that has to see them."""
+        """Issues the ops one by one, for a tape or a trace that has to see them."""
         trace = current_trace()
         here = current_scope().resolve() if trace else self._place(arguments)
         with scope.device(here):

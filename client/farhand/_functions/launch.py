@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,9 @@ class Launch:
         self._apart = [d for d in self._devices.values() if has_shares and not here._reaches(d)]
         if plain := {value for value, device in homes.items() if device in self._apart}:
             graph = _with_driven_lookups(graph, plain, self._label(here))
-        optimizer = Optimizer({_kind(device) for device in self._devices.values()}, passes)
+        unwanted = {name: False for x in self._devices.values() for name in x._unwanted_passes}
+        kinds = {_kind(device) for device in self._devices.values()}
+        optimizer = Optimizer(kinds, {**passes, **unwanted})
         simplified = optimizer.simplify(graph)
         stages, outputs = partition.split(simplified, graph, self._label(here), labels)
         made = [value for stage in stages for value in stage.graph.outputs]
@@ -78,6 +81,7 @@ class Launch:
             if stage.device != DRIVEN:
                 device = self._devices[stage.device]
                 op = _as_op(optimizer.finish(stage.graph, _kind(device)))
+                device._expect(op, functools.partial(_drive, self._devices, device))
             inputs = [numbers[value] for value in stage.graph.parameters]
             results = [numbers[value] for value in stage.graph.outputs]
             self._steps.append(_Step(stage, op, device, inputs, results, []))
@@ -98,8 +102,7 @@ class Launch:
         for stage, op, device, inputs, results, expired in self._steps:
             given = [values[number] for number in inputs]
             if op is None:
-                with scope.device(device):
-                    made = replayer(self._devices)(stage.graph, given)
+                made = _drive(self._devices, device, stage.graph, given)
             else:
                 if self._apart and device in self._apart:
                     _refuse_shares(stage.graph, given, device)
@@ -150,6 +153,13 @@ class _LocalHost:
         line = call_sites.describe(node.site)
         blamed.args = (f"{blamed}\n  in {node.op}" + (f", called at {line}" if line else ""),)
         return blamed
+
+
+def _drive(
+    devices: Mapping[str, Device], here: Device, graph: Graph, operands: Sequence[Operand]
+) -> list[TensorHandle]:
+    with scope.device(here):
+        return replayer(devices)(graph, operands)
 
 
 def _with_driven_lookups(graph: Graph, plain: Collection[Value], here: str) -> Graph:

@@ -7,16 +7,17 @@ import contextlib
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from farhand._base.trees import fold, map_leaves
+from farhand._base.trees import fold, leaves, map_leaves
 from farhand._functions.outside import is_library
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.open_sizes import OpenSize
+from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
 from farhand_core.errors import InvalidTypeError
@@ -27,8 +28,11 @@ def signature(tree: Any, arguments: list[Any]) -> object:
     """Returns what a trace depends on, and appends the tensors and arrays to `arguments`."""
 
     def key_of(leaf: Any) -> object:
-        if type(leaf) is not Tensor and isinstance(leaf, Variable):
-            return Variable, id(leaf)  # the trace keeps it alive
+        if type(leaf) is not Tensor:
+            if isinstance(leaf, Variable):
+                return Variable, id(leaf)  # the trace keeps it alive
+            if isinstance(leaf, SparseGradient):
+                return SparseGradient, leaf.shape, key_of(leaf.indices), key_of(leaf.values)
         if isinstance(leaf, Tensor):
             arguments.append(handle := leaf._handle or leaf.handle)
             return handle.spec
@@ -86,6 +90,23 @@ def is_traced(leaf: Any) -> bool:
     return isinstance(leaf, kinds) and not isinstance(leaf, Variable)
 
 
+def map_traced(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Replaces what becomes a parameter, in order. A sparse gradient becomes two."""
+
+    def replaced(leaf: Any) -> Any:
+        if isinstance(leaf, SparseGradient):
+            return SparseGradient(function(leaf.indices), function(leaf.values), leaf.shape)
+        return function(leaf) if is_traced(leaf) else leaf
+
+    return map_leaves(replaced, tree)
+
+
+def traced_leaves(tree: Any) -> list[Any]:
+    """Returns what becomes a parameter, in order."""
+    parts = ((x.indices, x.values) if isinstance(x, SparseGradient) else (x,) for x in leaves(tree))
+    return [x for part in parts for x in part if is_traced(x)]
+
+
 def without_twins(arguments: list[Any]) -> tuple[list[Any], tuple[int, ...]]:
     """Returns each argument once, and if any came twice, where each first came.
 
@@ -112,6 +133,13 @@ class _Slot:
 
 
 _SLOT = _Slot()
+
+
+@dataclasses.dataclass(frozen=True)
+class _SparseSlot:
+    """The place of a sparse gradient, which takes two handles."""
+
+    shape: tuple[int, ...]
 
 
 class _Fresh:
@@ -147,6 +175,9 @@ class Form:
         def emptied(leaf: Any) -> Any:
             if isinstance(leaf, OpenSize):
                 leaf.refuse()
+            if isinstance(leaf, SparseGradient):
+                handles.extend([leaf.indices.handle, leaf.values.handle])
+                return _SparseSlot(leaf.shape)
             if isinstance(leaf, Tensor):
                 handles.append(leaf.handle)
                 return _SLOT
@@ -167,6 +198,8 @@ class Form:
         def fill(leaf: Any) -> Any:
             if leaf is _SLOT:
                 return Tensor(next(remaining))
+            if type(leaf) is _SparseSlot:
+                return SparseGradient(Tensor(next(remaining)), Tensor(next(remaining)), leaf.shape)
             return leaf.copy() if type(leaf) is _Fresh else leaf
 
         return map_leaves(fill, self.tree)

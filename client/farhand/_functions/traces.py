@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand._base.trees import leaves, map_leaves
+from farhand._base.trees import leaves
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.guards import ATOMS, Guards, Place
-from farhand._functions.signatures import Form, identifier, is_traced
+from farhand._functions.signatures import Form, identifier, is_traced, map_traced
 from farhand._functions.tracer import Tracer
 from farhand._functions.watch import Watch, rely_on
 from farhand._runtime import scope
@@ -145,8 +145,6 @@ def make_trace(
     stand_ins: list[Tensor] = []
 
     def traced(label: str, leaf: Any) -> Any:
-        if not is_traced(leaf):
-            return leaf
         if twins and (first := twins[len(stand_ins)]) < len(stand_ins):
             stand_ins.append(stand_ins[first])
         else:
@@ -156,7 +154,7 @@ def make_trace(
         return stand_ins[-1]
 
     def stand_in(label: str, tree: Any) -> Any:
-        return map_leaves(functools.partial(traced, label), tree)
+        return map_traced(functools.partial(traced, label), tree)
 
     try:
         positional = [stand_in(label, tree) for label, tree in args]

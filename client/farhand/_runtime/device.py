@@ -76,6 +76,10 @@ class TensorHandle:
         """Returns the layout of a sharded value in a few words, and a picture of it."""
         return "", ""
 
+    def _split_over(self) -> tuple[Any, ...] | None:
+        """Returns, for a value on a mesh, the `names` with which `reshard` lays out its like."""
+        return None
+
     def _tiles(self) -> list[tuple[Box, TensorHandle]]:
         """Returns each copy of each tile, in C order. Only a sharded value has several."""
         return [(tuple([(0, size) for size in self.shape]), self)]
@@ -130,8 +134,8 @@ class Device(abc.ABC):
     _mends_views = True
     """Whether a view that is taken here outlasts a cancellation, and a failed write to its root."""
 
-    _runs_graphs = True
-    """Whether a traced function can be one op here. If not, its ops are issued one by one."""
+    _unwanted_passes: tuple[str, ...] = ()
+    """The graph passes that are off for a function that runs here."""
 
     _runs_slices = False
     """Whether small slices go through `_read_slice` and `_write_slice`."""
@@ -252,6 +256,9 @@ class Device(abc.ABC):
     def _is_sound(self, copy: TensorHandle) -> bool:
         """Tells whether a remembered copy on this device may be used again."""
         return True
+
+    def _expect(self, op: Any, drive: Any) -> None:  # noqa: B027
+        """Hears of a function's op. `drive(graph, operands)` issues a graph's ops one by one."""
 
     def _forget(self, op: OpDef) -> None:  # noqa: B027
         """Lets go of what is kept for a function that won't be called again."""

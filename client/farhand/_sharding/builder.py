@@ -32,6 +32,10 @@ from farhand_core.transfer import wire
 from farhand_core.transfer.wire import INLINE_BYTES, KIN
 
 
+class WouldWaitError(Exception):
+    """An algorithm has to read a value, in a plan that may not wait."""
+
+
 def _operator(name: str, *, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
     def operate(self: _Planned, other: Any) -> Any:
         return self.plan.call(name, *((other, self) if is_reflected else (self, other)))
@@ -143,6 +147,7 @@ class Builder:
         target: The operand that the result is to take the place of, if the op is an update.
         gathered: The bytes of the largest sharded tensor that some worker gets whole.
         is_reusable: Whether the plan follows from the signature alone, with no value read.
+        may_wait: Whether it may run in stages, to read values.
     """
 
     def __init__(self, mesh: Device, forms: Forms, site: int, planner: Planner) -> None:
@@ -151,6 +156,7 @@ class Builder:
         self.target: Sharded | None = None
         self.gathered = 0
         self.is_reusable = True
+        self.may_wait = True
         self._mesh = mesh
         self._forms = forms
         self._planner = planner
@@ -297,8 +303,25 @@ class Builder:
         last.donate = donate and last.reads.count(old.value) == 1
         self._steps.append(Replace([new.value, old.value]))
 
-    def finish(self, result: Sharded | Piece | Sequence[Sharded | Piece]) -> Program:
-        """Compiles the plan. A piece among the results becomes a plain tensor on its worker."""
+    def take_steps(self) -> list[Step]:
+        """Hands over the steps so far, for a caller that will put them in order itself."""
+        taken, self._steps = self._steps, []
+        return taken
+
+    def take_gathered(self, tensors: Sequence[Argument], least: int) -> int:
+        """Returns `gathered` if the user would notice it beside an op's tensors, and resets it."""
+        gathered, self.gathered, count = self.gathered, 0, len(self.crew.workers)
+        share = max([spec_of(x).nbytes for x in tensors], default=0) / count
+        return gathered if count > 1 and gathered >= max(least, share / 8) else 0
+
+    def finish(
+        self, result: Sharded | Piece | Sequence[Sharded | Piece], first: Sequence[Step] = ()
+    ) -> Program:
+        """Compiles the plan. A piece among the results becomes a plain tensor on its worker.
+
+        Args:
+            first: Steps that were taken, to run as they are before any others.
+        """
         is_single = isinstance(result, _Planned)
         results: list[Any] = [result] if is_single else list(result)  # type: ignore[arg-type]
         outputs: list[Form | Plain] = []
@@ -311,7 +334,7 @@ class Builder:
             outputs.append(self._forms.of(x.spec, x.layout))
             for copies, slots in zip(x.copies, x.layout.slots, strict=True):
                 named += [self._named(copies[w], (source, slots[w] * KIN)) for w in slots]
-        program = self._compile(outputs, named, ())
+        program = self._compile(outputs, named, (), first)
         program.is_single = is_single
         return program
 
@@ -328,10 +351,14 @@ class Builder:
         return piece.value
 
     def _compile(
-        self, outputs: list[Form | Plain], named: list[Value], kept: Sequence[Value]
+        self,
+        outputs: list[Form | Plain],
+        named: list[Value],
+        kept: Sequence[Value],
+        ordered: Sequence[Step] = (),
     ) -> Program:
         order = steps.with_early_moves(steps.needed(self._steps, named), self.crew.tile_bytes)
-        self._steps = []
+        order, self._steps = [*ordered, *order], []
         self._read.update(x for step in order for x in step.reads)
         first = outputs[0]
         first_free = len(self.given), (max(first.offsets) if type(first) is Form else 0) + KIN
@@ -340,6 +367,8 @@ class Builder:
 
     def _end_stage(self) -> None:
         """Runs the steps so far. Each piece that the algorithm still has gets a handle."""
+        if not self.may_wait:
+            raise WouldWaitError
         self.is_reusable = False
         kept = [piece.value for reference in self._pieces if (piece := reference())]
         if not (made := [value for value in kept if value.id is None]):

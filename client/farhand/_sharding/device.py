@@ -15,8 +15,9 @@ from farhand._remote.handles import RemoteHandle
 from farhand._runtime import scope
 from farhand._runtime.device import Device, TensorHandle
 from farhand._sharding import algorithms, transfers  # noqa: F401
-from farhand._sharding.builder import Builder, Sharded
+from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.crew import Crew
+from farhand._sharding.functions import Drive, Routine, Stretch
 from farhand._sharding.handles import Forms, MeshHandle
 from farhand._sharding.layouts import Box, Layout, cuts_at, whole
 from farhand._sharding.movement import joined, redistributed, reshard, scattered, take
@@ -26,6 +27,7 @@ from farhand._sharding.replicas import Replicas
 from farhand._sharding.steps import Number
 from farhand_core.dtypes import Array
 from farhand_core.errors import GatherWarning, InvalidArgumentError
+from farhand_core.graphs.program import FunctionOp
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.memory.sizes import format_size
 from farhand_core.names import LOCAL_TASK
@@ -50,7 +52,8 @@ class MeshDevice(Device):
     _attraction = 2
     _defers_views = True
     _mends_views = False
-    _runs_graphs = False
+    # Workers fuse their own queues, and merged values would live longer than in eager code.
+    _unwanted_passes = ("common_subexpressions", "fusion", "buffer_reuse")
 
     def __init__(self, crew: Crew) -> None:
         super().__init__(LOCAL_TASK.device("MESH", next(_numbers)), crew.devices[0]._owner)
@@ -60,6 +63,7 @@ class MeshDevice(Device):
         self._writers = crew.writers
         # By signature: a program, or the places of the numbers that the signature must go on with.
         self._programs: Cache[Program | tuple[int, ...]] = Cache()
+        self._routines: dict[OpDef, Routine] = {}
         scope.own_devices[self._name] = self
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
@@ -80,9 +84,11 @@ class MeshDevice(Device):
         if type(program) is tuple:
             program = self._programs.get((key, program, *map(given.__getitem__, program)))
         if type(program) is not Program:
+            if routine := self._routines.get(op):
+                return routine(operands)
             program, given = self._plan(key, given[0], op, operands, attrs)
         if program.gathered:
-            _warn_of_gather(op, program.gathered)
+            _warn_of_gather(program.gatherer, program.gathered)
         result = program.run(self, given, operands[0] if program.overwrites else None)
         if program.may_drift:
             replicas.add(result, is_cell=not is_update)
@@ -100,36 +106,36 @@ class MeshDevice(Device):
             x.witness = self._execute(AFTER, [False, x], {}, False)
         return self._execute(AFTER, [result, x.witness], {}, False)
 
+    def _expect(self, op: FunctionOp, drive: Drive) -> None:
+        self._routines[op] = Routine(self, op.graph, drive)
+
+    def _forget(self, op: OpDef) -> None:
+        self._routines.pop(op, None)
+
     def _takes_update(self, operands: list[Any]) -> bool:
         """Tells, once, whether this op is the one whose result takes its first operand's place."""
         is_update = bool(operands) and self._writers.get(get_ident()) is operands[0]
         return is_update and bool(self._writers.pop(get_ident()))
 
     def _plan(
-        self, key: tuple[Any, ...], site: int, op: OpDef, operands: list[Any], attrs: Attrs
+        self,
+        key: tuple[Any, ...],
+        site: int,
+        op: OpDef | Stretch,
+        operands: list[Any],
+        attrs: Attrs,
     ) -> tuple[Program, list[int]]:
         _, donate, is_update, *_ = key
         plan = Builder(self, self._forms, site, planned)
         arguments = list(map(plan.operand, operands))
-        if is_update and isinstance(arguments[0], Sharded):
-            plan.target = arguments[0]
-        result = planned(plan, op, arguments, attrs)
-        gathered = plan.gathered
-        overwrites = False
-        if (target := plan.target) and getattr(result, "spec", None) is target.spec:
-            result = plan.replace(reshard(result, target.layout), donate=donate)
-            overwrites = donate and not target.is_small_replica
-        program, plan.target = plan.finish(result), None
-        program.overwrites = overwrites
-        if target or getattr(op, "makes_cell", False):
-            program.may_drift = getattr(result, "is_small_replica", False)
-        if not (is_update or op.effects & ~Effects.RANDOM):
+        if isinstance(op, Stretch):
+            program = op.compile(plan, arguments, GATHER_BYTES)
+        else:
+            if is_update and isinstance(arguments[0], Sharded):
+                plan.target = arguments[0]
+            program = _compiled(plan, op, arguments, attrs, donate)
+        if not (is_update or isinstance(op, Stretch) or op.effects & ~Effects.RANDOM):
             program.overlooked = [n for n, x in enumerate(arguments) if plan.overlooks(x)]
-        tensors = [*arguments, *(result if isinstance(result, tuple) else [result])]
-        # Beside a far larger tensor, a gather takes no memory that the user would notice.
-        share = max([x.spec.nbytes for x in tensors]) / len(self._crew.workers)
-        if gathered >= max(GATHER_BYTES, share / 8) and len(self._crew.workers) > 1:
-            program.gathered = gathered
         if op is DELETE:
             self._replicas.discard(operands[0])
         elif plan.is_reusable:
@@ -242,7 +248,7 @@ class MeshDevice(Device):
 
     def _lends(self, op: OpDef, handle: Any) -> bool:
         if handle.layout.cut_axes and handle.spec.nbytes >= GATHER_BYTES:
-            _warn_of_gather(op, handle.spec.nbytes)
+            _warn_of_gather(op.label, handle.spec.nbytes)
         return not handle.layout.cut_axes
 
     def _is_sound(self, copy: Any) -> bool:
@@ -257,9 +263,27 @@ class MeshDevice(Device):
 _DOUBT = operator.attrgetter("_link.doubt")
 
 
-def _warn_of_gather(op: OpDef, nbytes: int) -> None:
+def _compiled(
+    plan: Builder, op: OpDef, arguments: Sequence[Argument], attrs: Attrs, donate: bool
+) -> Program:
+    result = planned(plan, op, arguments, attrs)
+    results = result if isinstance(result, tuple) else [result]
+    gathered = plan.take_gathered([*arguments, *results], GATHER_BYTES)
+    overwrites = False
+    if (target := plan.target) and getattr(result, "spec", None) is target.spec:
+        result = plan.replace(reshard(result, target.layout), donate=donate)
+        overwrites = donate and not target.is_small_replica
+    program, plan.target = plan.finish(result), None
+    program.overwrites = overwrites
+    if target or getattr(op, "makes_cell", False):
+        program.may_drift = getattr(result, "is_small_replica", False)
+    program.gathered, program.gatherer = gathered, op.label
+    return program
+
+
+def _warn_of_gather(label: str, nbytes: int) -> None:
     warnings.warn(
-        f"{op.label} can't run on these shards, so a worker will hold a whole tensor of "
+        f"{label} can't run on these shards, so a worker will hold a whole tensor of "
         f"{format_size(nbytes)}",
         GatherWarning,
         stacklevel=stack_level(),

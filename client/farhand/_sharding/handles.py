@@ -12,6 +12,7 @@ from farhand._remote.handles import RemoteHandle
 from farhand._remote.ids import new_id
 from farhand._runtime.device import Device, TensorHandle
 from farhand._sharding.crew import Crew
+from farhand._sharding.grids import Names
 from farhand._sharding.layouts import Box, Layout, shape_of
 from farhand._sharding.pictures import Picture
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
@@ -84,7 +85,10 @@ class MeshHandle(TensorHandle):
     def _sketch(self, *, as_svg: bool) -> tuple[str, str]:
         crew = self.form.crew
         picture = Picture(crew, self.layout)
-        return str(crew.grid.names(self.layout)), picture.as_svg() if as_svg else picture.as_text()
+        return str(self._split_over()), picture.as_svg() if as_svg else picture.as_text()
+
+    def _split_over(self) -> Names:
+        return self.form.crew.grid.names(self.layout)
 
     def _tiles(self) -> list[tuple[Box, TensorHandle]]:
         tiles = enumerate(self.layout.tiles)

@@ -17,9 +17,6 @@ from farhand_core.errors import LimitExceededError
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer.wire import COMMAND, INLINE_BYTES, KIN, MAX_KIN, SCALAR_WRITERS
 
-SITE: Word = 0, 0
-"""What is given to a run starts with the calling line. Its operands and then its results follow."""
-
 _add, _call, _repeat = operator.add, operator.call, itertools.repeat
 
 
@@ -46,6 +43,7 @@ class Program:
 
     Attributes:
         gathered: The bytes of the largest sharded tensor that a worker is to hold whole, or 0.
+        gatherer: The op that needs it.
         may_drift: Whether its result is one for `Replicas` to watch.
         overwrites: Whether some workers may make its result in the first operand's memory.
         overlooked: The places of the operands that have a tile which it never reads.
@@ -63,6 +61,7 @@ class Program:
         self.results = results
         self.is_single = True
         self.gathered = 0
+        self.gatherer = ""
         self.may_drift = self.overwrites = False
         self.overlooked: Sequence[int] = ()
         writer = _Writer(devices, first_free)
@@ -150,15 +149,15 @@ class _Writer:
                 sender, receiver = (self._devices[x.worker]._link for x in (source, result))
                 exchange.introduce(sender, receiver)
                 self.words[source.worker] += (
-                    exchange.SEND, SITE, _id(source), receiver.number, _id(result)
+                    exchange.SEND, step.site, _id(source), receiver.number, _id(result)
                 )  # fmt: skip
-                self.words[result.worker] += exchange.RECEIVE, SITE, sender.number, _id(result)
+                self.words[result.worker] += exchange.RECEIVE, step.site, sender.number, _id(result)
             case Agreed(runs):
                 workers = sorted({run.worker for run in runs})
                 places = exchange.agreement([self._devices[worker]._link for worker in workers])
                 for worker, place in zip(workers, places, strict=True):
                     own = [run for run in runs if run.worker == worker]
-                    self.words[worker] += exchange.AGREE, SITE, len(own), *place
+                    self.words[worker] += exchange.AGREE, step.site, len(own), *place
                     for run in own:
                         self._run(run)
             case Replace([new, old]):
@@ -170,7 +169,7 @@ class _Writer:
         template = device._template(run.op, specs, run.attrs, run.donate, len(run.results))
         self.templates.add(template)
         words = self.words[run.worker]
-        words += template.id, SITE
+        words += template.id, run.site
         for x in run.operands:
             if isinstance(x, Value):
                 words.append(_id(x))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Scalar
 from farhand_core.ops.base.registry import Attrs, Effects, OpDef
@@ -17,6 +17,9 @@ from farhand_core.specs import TensorSpec
 
 Word: TypeAlias = tuple[int, int]
 """A word that differs from one run of a plan to the next: that run's `given[first] + second`."""
+
+SITE: Word = 0, 0
+"""What is given to a run starts with the calling line. Its operands and then its results follow."""
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +42,7 @@ class Number:
 
     __slots__ = ("_value", "is_read", "spec", "words")
 
-    def __init__(self, value: Scalar, spec: TensorSpec, words: Sequence[Word]) -> None:
+    def __init__(self, value: Scalar, spec: TensorSpec, words: Sequence[Any]) -> None:
         self._value = value
         self.spec = spec
         self.words = words
@@ -63,6 +66,7 @@ class Run:
     attrs: Attrs
     results: list[Value]
     donate: bool = False
+    site: Word | int = SITE
 
     @property
     def reads(self) -> list[Value]:
@@ -75,6 +79,7 @@ class Move:
 
     reads: list[Value]
     results: list[Value]
+    site: Word | int = SITE
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +87,7 @@ class Agreed:
     """Ops that take effect on all their workers, or on none."""
 
     runs: list[Run]
+    site: Word | int = SITE
 
     @property
     def reads(self) -> list[Value]:
@@ -98,6 +104,7 @@ class Replace:
 
     reads: list[Value]
     results: Sequence[Value] = ()
+    site: Word | int = SITE
 
 
 Step: TypeAlias = Run | Move | Agreed | Replace
@@ -107,7 +114,7 @@ def needed(steps: Sequence[Step], wanted: Collection[Value]) -> list[Step]:
     """Drops the steps that lead neither to what is `wanted` nor to an effect."""
     live, kept = set(wanted), []
     for step in reversed(steps):
-        if _has_effect(step) or not live.isdisjoint(step.results):
+        if has_effect(step) or not live.isdisjoint(step.results):
             live.update(step.reads)
             kept.append(step)
     return kept[::-1]
@@ -130,7 +137,7 @@ def with_early_moves(steps: Sequence[Step], budget: float) -> list[Step]:
             while step is not None and step not in early:
                 early.add(step)
                 followers.setdefault(step.reads[0], []).append(step)
-                step = maker if _is_view(maker := makers.get(step.reads[0])) else None
+                step = maker if is_view(maker := makers.get(step.reads[0])) else None
     order: list[Step] = []
 
     def follow(values: Sequence[Value]) -> None:
@@ -148,13 +155,13 @@ def with_early_moves(steps: Sequence[Step], budget: float) -> list[Step]:
     return order
 
 
-def _has_effect(step: Step) -> bool:
+def has_effect(step: Step) -> bool:
     if type(step) is Run:
         return bool(step.op.effects & Effects.EXTERNAL) or getattr(step.op, "updates", False)
     return type(step) is not Move
 
 
-def _is_view(step: Step | None) -> bool:
+def is_view(step: Step | None) -> bool:
     if type(step) is not Run:
         return False
     return step.op.aliases is True and not step.op.effects and len(step.reads) == 1

@@ -42,7 +42,7 @@ class Variable(Tensor):
         device: Where it lives. By default that is the `device` scope, or else where `value` is.
     """
 
-    __slots__ = ("_cell", "_shared_name")
+    __slots__ = ("_cell", "_layout", "_shared_name")
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -67,6 +67,7 @@ class Variable(Tensor):
         cell._is_snapshot = True
         _by_cell[id(cell)] = self
         self._shared_name = shared_name
+        self._layout = {} if (names := cell._split_over()) is None else {"names": names}
 
     @property
     def shared_name(self) -> str | None:
@@ -212,7 +213,8 @@ class Variable(Tensor):
     def _snapshot(self, op: OpDef, operands: list[Operand]) -> TensorHandle:
         for recorder in recorders():
             recorder._note_variable(self)
-        snapshot: TensorHandle = dispatch(op, operands, {}, self._cell.device)
+        attrs = self._layout if op is ops.READ else {}
+        snapshot: TensorHandle = dispatch(op, operands, attrs, self._cell.device)
         snapshot._is_snapshot = True
         return snapshot
 

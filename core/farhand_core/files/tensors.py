@@ -8,6 +8,8 @@ import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from farhand_core import errors
 from farhand_core.dtypes import Array
 from farhand_core.files import access
@@ -20,6 +22,8 @@ from farhand_core.files.visits import Visits
 from farhand_core.specs import TensorSpec
 
 _LISTED = 8
+_NEAR_BYTES = 64 << 10  # reading through a gap of this size costs less than another read
+_RUN_BYTES = 4 << 20
 
 # How files start that are often found under another's name: the endings that they may have, if
 # any, and what they are.
@@ -118,6 +122,33 @@ def load(path: str, wanted: Sequence[Wanted], ticket: int, *, is_last: bool = Tr
                 raise errors.CorruptFileError(f"{key!r} doesn't match its checksum")
         visit.goes_on = not is_last
     return [arrays[number] for number in range(len(wanted))]
+
+
+def load_rows(path: str, key: str, row: TensorSpec, numbers: Array, lane: Region) -> Array:
+    """Reads a region of some rows. Those that lie close together in the file are read at once."""
+    with _visits.paying((None, path), _open(path)) as visit:
+        reader = visit.value.reader
+        _check_has(reader, [key])
+        spec = reader.spec(key)
+        if not spec.ndim or TensorSpec(spec.shape[1:], spec.dtype) is not row:
+            raise errors.FileError(f"it has changed: {key!r} had rows of {row}, and is {spec}")
+        count = spec.shape[0]
+        for extreme in (int(numbers.min()), int(numbers.max())) if numbers.size else ():
+            if not -count <= extreme < count:
+                raise errors.OutOfRangeError(f"row {extreme} is out of bounds for {count} rows")
+        result = np.empty((len(numbers), *map(len, lane)), spec.dtype)
+        if not result.size:
+            return result
+        numbers = numbers.astype(np.int64) % count
+        order = np.argsort(numbers)
+        ordered = numbers[order]
+        is_apart = (np.diff(ordered) - 1) * row.nbytes > _NEAR_BYTES
+        is_apart |= np.diff(ordered * row.nbytes // _RUN_BYTES) > 0
+        for places in np.split(order, np.flatnonzero(is_apart) + 1):
+            span = range(numbers[places[0]], numbers[places[-1]] + 1)
+            run = reader.read(key, (span, *lane), lambda _: None)
+            result[places] = run[numbers[places] - span.start]
+        return result
 
 
 def save(path: str, arrays: Mapping[str, Array], ticket: int) -> None:

@@ -31,6 +31,7 @@ from farhand_core.ops import (  # noqa: F401
     reductions,
     rows,
     searching,
+    selection,
     slices,
     sliding,
     sorting,

@@ -108,8 +108,20 @@ NORMAL_CDF = blockwise(
 )
 
 
-_GELU_LINEAR = math.sqrt(2 / math.pi)
+# `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, and an exponential takes under half the time of a tanh.
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_GELU_FLAT = 30  # from there on, the sigmoid is exactly 0 or 1
+
+
+def _gelu_divisor(xp: Namespace, x: Array, squares: Array) -> Any:
+    """Returns the sigmoid's reciprocal, in the memory of `squares`."""
+    squares *= -_GELU_CUBIC
+    squares -= _GELU_LINEAR
+    squares *= x
+    xp.exp(squares, out=squares)
+    squares += 1
+    return squares
 
 
 def _gelu_tanh(xp: Namespace, spec: TensorSpec) -> Loop:
@@ -118,29 +130,47 @@ def _gelu_tanh(xp: Namespace, spec: TensorSpec) -> Loop:
 
     def loop(x: Any, out: Any = None) -> Any:
         x = xp.asarray(x, wide)
-        share = xp.asarray(x * x)
-        share *= _GELU_CUBIC
-        share += _GELU_LINEAR
-        share *= x
-        xp.tanh(share, out=share)
-        share += 1
-        share *= 0.5
-        return xp.multiply(share, x, out=share if out is None else out).astype(dtype, copy=False)
+        divisor = _gelu_divisor(xp, x, xp.asarray(x * x))
+        return xp.divide(x, divisor, out=divisor if out is None else out).astype(dtype, copy=False)
 
     return loop
 
 
-def _gelu_tanh_slope(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
-    x = xp.clip(widened(xp, x), -10, 10)  # by there the tanh is 1 to the last bit
-    cubic = x * x * _GELU_CUBIC
-    tanh = xp.tanh(x * (cubic + _GELU_LINEAR))
-    steepness = xp.apply_op("tanh_slope", x, tanh) * (3 * cubic + _GELU_LINEAR)
-    return times(xp, v, 0.5 * (1 + tanh + steepness))
+def _gelu_tanh_slope(xp: Namespace, spec: TensorSpec) -> Loop:
+    wide = accumulator(inexact(spec.dtype))
 
+    def loop(x: Any, out: Any = None) -> Any:
+        x = xp.asarray(xp.clip(xp.asarray(x, wide), -_GELU_FLAT, _GELU_FLAT))
+        squares = xp.asarray(x * x)
+        slope = xp.asarray(squares * (3 * _GELU_CUBIC))
+        slope += _GELU_LINEAR
+        slope *= x
+        share = xp.divide(1, _gelu_divisor(xp, x, squares), out=squares)
+        slope *= xp.subtract(1, share, out=x)
+        slope += 1
+        return xp.multiply(slope, share, out=slope if out is None else out)
+
+    return loop
+
+
+def _gelu_tanh_curvature(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
+    x = xp.clip(widened(xp, x), -_GELU_FLAT, _GELU_FLAT)
+    cubic = x * x * _GELU_CUBIC
+    share, rate = xp.apply_op("sigmoid", x * (cubic + _GELU_LINEAR)), 3 * cubic + _GELU_LINEAR
+    bend = 2 * rate + 6 * cubic + x * rate * rate * (1 - 2 * share)
+    return times(xp, v, share * (1 - share) * bend)
+
+
+GELU_TANH_SLOPE = elementwise(
+    "gelu_tanh_slope",
+    Partial(_gelu_tanh_curvature, (0,)),
+    dtype=lambda x: accumulator(_float_infer(x).dtype),
+    loop=_gelu_tanh_slope,
+)
 
 GELU_TANH = elementwise(
     "gelu_tanh",
-    Partial(_gelu_tanh_slope, (0,)),
+    Partial(lambda xp, v, out, x: times(xp, v, xp.apply_op("gelu_tanh_slope", x)), (0,)),
     dtype=lambda x: _float_infer(x).dtype,
     loop=_gelu_tanh,
 )
@@ -156,7 +186,8 @@ def _shifted(xp: Namespace, x: Array, axis: tuple[int, ...]) -> Any:
 
 
 def _softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...]) -> Any:
-    weights = xp.exp(_shifted(xp, x, axis))
+    weights = xp.asarray(_shifted(xp, x, axis))
+    xp.exp(weights, out=weights)
     weights /= weights.sum(axis=axis, keepdims=True)
     return weights
 

@@ -79,8 +79,8 @@ def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:
         def count(masks: list[Any]) -> Any:
             return kernel(xp, *[mask.astype(float64) for mask in masks], **attrs)
 
-        def mended(*factors: Any) -> Any:
-            result = contract(*factors)
+        def mended(*factors: Any, **out: Any) -> Any:
+            result = contract(*factors, **out)
             if not _has_nan(xp, result):
                 return result
             arrays = list(map(xp.asarray, factors))

@@ -23,7 +23,7 @@ from farhand_core.errors import (
 )
 from farhand_core.files.roots import suffix_of
 from farhand_core.ops.base.labels import Unlabelled
-from farhand_core.ops.base.operands import check_tensor
+from farhand_core.ops.base.operands import check_integers, check_tensor
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
 from farhand_core.specs import Box, TensorSpec
 
@@ -138,6 +138,30 @@ def _load(
 LOAD = _file_op("load_file", _load_infer, _load)
 """Its results' sizes are known beforehand, so the memory limit applies before anything is read.
 Unless it `is_last`, the file stays open for another load with the same ticket."""
+
+
+def _load_rows_infer(
+    numbers: TensorSpec, *, path: str, key: str, row: tuple[int, ...], dtype: DType, box: Box
+) -> TensorSpec:
+    _check_texts(path, key)
+    check_integers(numbers, "row numbers")
+    spans = zip(box, row, strict=True)
+    if numbers.ndim != 1 or not all(0 <= start <= stop <= size for (start, stop), size in spans):
+        raise InvalidArgumentError(f"needs a vector, and a box within the shape {row}, not {box}")
+    return TensorSpec((*numbers.shape, *(stop - start for start, stop in box)), dtype)
+
+
+def _load_rows(
+    xp: Namespace, numbers: Any, *, path: str, key: str, row: Any, dtype: DType, box: Box
+) -> Any:
+    from farhand_core.files import tensors
+
+    lane = tuple([range(*span) for span in box])
+    return xp.asarray(tensors.load_rows(path, key, TensorSpec(row, dtype), _on_host(numbers), lane))
+
+
+LOAD_ROWS = _file_op("load_rows", _load_rows_infer, _load_rows)
+"""Reads a `box` of each row that is named. `row` is the shape of a whole one."""
 
 
 def _survey_infer(

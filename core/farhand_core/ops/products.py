@@ -26,6 +26,8 @@ from farhand_core.specs import TensorSpec
 IN_PARTS = Cut(blas=True)
 """Skinny products gain most: BLAS shares them out badly, and a cast costs more than they do."""
 
+_IN_PLACES = IN_PARTS._replace(fills=True)
+
 _KEEPS_GIL = 500
 """NumPy's `matmul` keeps the GIL for a result of up to this size, however long the sums are."""
 
@@ -51,18 +53,19 @@ def in_dtype(
     wide = accumulator(dtype)
     if all(x.dtype == wide and not x.weak for x in operands):
         return product
-    return lambda *arrays: cast(xp, product(*[cast(xp, x, wide) for x in arrays]), dtype)
+    return lambda *arrays, out=None: cast(xp, product(*[cast(xp, x, wide) for x in arrays]), dtype)
 
 
 def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]:
     """Returns a function that gives `a @ b` for arrays with as many axes as these."""
 
     # One product over all the rows reads the matrix once, not once for each of the stack.
-    def over_all_rows(stack: Any, matrix: Any) -> Any:
+    def over_all_rows(stack: Any, matrix: Any, out: Any = None) -> Any:
         if not stack.size or not stack.flags.c_contiguous:
             return stack @ matrix
         rows = stack.reshape(-1, stack.shape[-1])
-        out = xp.empty((*stack.shape[:-1], matrix.shape[1]), stack.dtype)
+        if out is None:
+            out = xp.empty((*stack.shape[:-1], matrix.shape[1]), stack.dtype)
         xp.matmul(rows, matrix, out=out.reshape(len(rows), matrix.shape[1]))
         return out
 
@@ -72,13 +75,13 @@ def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]
     if has_long_sums:
         return _without_gil
     # On two short vectors, `dot` takes half as long. It treats one element as a scalar.
-    return np.ndarray.dot if xp is np and a.ndim == b.ndim == 1 < a.size else operator.matmul
+    return np.ndarray.dot if xp is np and a.ndim == b.ndim == 1 < a.size else xp.matmul  # type: ignore[no-any-return]
 
 
-def _without_gil(a: Any, b: Any) -> Any:
+def _without_gil(a: Any, b: Any, out: Any = None) -> Any:
     is_small = math.prod(a.shape[:-1] + b.shape[1:]) <= _KEEPS_GIL
     # `dot` would copy an operand that has gaps.
-    return np.dot(a, b) if is_small and a.flags.forc and b.flags.forc else a @ b
+    return np.dot(a, b) if is_small and a.flags.forc and b.flags.forc else np.matmul(a, b, out)
 
 
 def _matmul_infer(a: TensorSpec, b: TensorSpec) -> TensorSpec:
@@ -125,7 +128,7 @@ MATMUL = define(
     axes=_matmul_axes,
     kernel=Specialized(lambda xp, a, b: in_dtype(xp, _multiply(xp, a, b), (a, b))),
     scratch=casts,
-    cut=IN_PARTS,
+    cut=_IN_PLACES,
     vjp=[Pullback(_matmul_by_left, (1,)), Pullback(_matmul_by_right, (0,))],
     jvp=multilinear("chain_matmul"),
 )
@@ -149,8 +152,8 @@ def _with_adjoint(position: int) -> Specialized:
         adjoint = operator.attrgetter("T") if is_plain else _adjoint
         multiply = _multiply(xp, *operands)
         if position == 0:
-            return in_dtype(xp, lambda a, b: multiply(adjoint(a), b), operands)
-        return in_dtype(xp, lambda a, b: multiply(a, adjoint(b)), operands)
+            return in_dtype(xp, lambda a, b, **out: multiply(adjoint(a), b, **out), operands)
+        return in_dtype(xp, lambda a, b, **out: multiply(a, adjoint(b), **out), operands)
 
     return without_zero_terms(Specialized(choose))
 
@@ -177,7 +180,7 @@ MATMUL_ADJOINT_LEFT = define(
     axes=subscripts("...ki,...kj->...ij", SUM),
     kernel=_with_adjoint(0),
     scratch=_adjoint_scratch,
-    cut=IN_PARTS,
+    cut=_IN_PLACES,
     vjp=[
         Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_right", b, g), (1,)),
         Pullback(lambda xp, g, out, a, b: dot(xp, a, g), (0,)),
@@ -191,7 +194,7 @@ MATMUL_ADJOINT_RIGHT = define(
     axes=subscripts("...ik,...jk->...ij", SUM),
     kernel=_with_adjoint(1),
     scratch=_adjoint_scratch,
-    cut=IN_PARTS,
+    cut=_IN_PLACES,
     vjp=[
         Pullback(lambda xp, g, out, a, b: dot(xp, g, b), (1,)),
         Pullback(lambda xp, g, out, a, b: xp.apply_op("matmul_adjoint_left", g, a), (0,)),

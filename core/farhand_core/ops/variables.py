@@ -127,15 +127,20 @@ def _read(cell: Cell) -> Array:
         return cell.read()
 
 
+def _read_vjp(xp: Namespace, g: Any, out: Any, cell: Any, *, names: Any = None) -> Any:
+    return g if names is None else xp.apply_op("reshard", g, names=names)
+
+
 READ = _define(
     name="read_variable",
-    infer=lambda cell: TensorSpec(cell.shape, cell.dtype),
+    infer=lambda cell, *, names=None: TensorSpec(cell.shape, cell.dtype),
     axes=pointwise,
-    kernel=Specialized(lambda xp, cell: _read),
+    kernel=Specialized(lambda xp, cell, *, names=None: _read),
     aliases=True,
-    vjp=[Pullback(lambda xp, g, out, cell: g)],
-    jvp=lambda xp, tangents, out, cell: tangents[0],
+    vjp=[Pullback(_read_vjp)],
+    jvp=lambda xp, tangents, out, cell, *, names=None: tangents[0],
 )
+"""On a mesh, `names` is the variable's layout, which its gradient takes."""
 
 
 def _read_rows(xp: Namespace, cell: Cell, indices: Any) -> Array:

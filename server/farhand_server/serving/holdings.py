@@ -39,7 +39,7 @@ def census(values: Mapping[int, Any]) -> list[Entry]:
             break
     entries = [entry for entry in facts.values() if entry[0]]
     for id in [id for id, entry in facts.items() if entry[3] is cells.Cell]:
-        if (cell := values.get(id)) is not None and cell.shared_name is None:
+        if isinstance(cell := values.get(id), cells.Cell) and cell.shared_name is None:
             entries.append(cell_entry(cell))
     return entries
 

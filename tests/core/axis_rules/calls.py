@@ -123,6 +123,7 @@ def lanes(draw):
     yield call("windows", x, axis=axis, size=x.shape[axis] // 2 + 1, step=1)
     yield call("correlate", x, draw.real(*draw.narrower(x.shape[:-1]), x.shape[-1] // 2 + 1))
     yield call("diff", x, axis=axis, n=draw.pick(0, 1, 2))
+    yield call("top_positions", x, k=(x.shape[axis] + 1) // 2, axis=axis, largest=draw.flag())
     yield call("sort argsort", x, axis=axis, descending=draw.flag(), stable=True)
     yield call("fft ifft rfft irfft hfft ihfft", x, axes=(axis,), sizes=(4,), norm="ortho")
     yield call("fftn ifftn rfftn irfftn", x, axes=axes, sizes=(3,) * len(axes), norm="forward")

@@ -28,6 +28,7 @@ PATIENCE_SECONDS = 60.0
 """For how long a stream waits when there is no worker to take it."""
 
 _REFUSED_SECONDS = 5.0  # and when those that there are won't do, as its own may be starting
+_CROWDED_SECONDS = 30.0  # and when they would run out of memory with it
 _QUIET_SECONDS = 1.0  # of waiting before the user is told
 _LOOK_SECONDS = 0.1
 _HOME_SECONDS = 0.5  # between looks for the process of a guest's own task
@@ -163,6 +164,8 @@ class Planner:
             offers = [host for host in hosts if host.peer.incarnation not in case.shunned]
             if self._follows_variables(stream):
                 offers = wardens(stream, offers)
+            if self._now - case.since < _CROWDED_SECONDS:
+                offers = [x for x in offers if x.peer.task == stream.task or not _is_crowded(x)]
             is_fresh = self._now - case.since < _REFUSED_SECONDS
             is_suspect = case.strikes >= _CAREFUL_STRIKES or (case.strikes > 0 and is_fresh)
             if flaw:
@@ -295,6 +298,12 @@ class Planner:
 
 def _needs_help(stream: Stream) -> bool:
     return stream.failure is None and bool(stream.trouble or stream.stall)
+
+
+def _is_crowded(host: Host) -> bool:
+    """Tells whether a worker that can't spill has no room for another's work like its own."""
+    memory = host.info.devices[0]
+    return not memory.spill_limit and 0 < memory.memory_limit < 2 * memory.peak_bytes
 
 
 def _is_guest(stream: Stream) -> bool:

@@ -134,21 +134,6 @@ class Lookup:
             made[piece] = self._scatter(made.get(piece, piece), own, indices, accumulate)
         return x.map(lambda _, piece: made.get(piece, piece))
 
-    def shared_out(self, rows: Sharded) -> list[tuple[Piece, Piece]]:
-        """Returns for each piece the rows that are for it, and their numbers along the one axis."""
-        run, rows = self._plan.run, self._laid_out(rows, self._rows.shape[1:])
-        found = {
-            piece: (own, self._checked(numbers))
-            for piece, (numbers,), own in self._brought(rows, math.inf)
-        }
-
-        def nothing(piece: Piece) -> tuple[Piece, Piece]:
-            specs = ((0, *piece.shape[1:]), rows.dtype), ((0,), int64)
-            own, numbers = (run("full", 0, on=piece.worker, shape=a, dtype=b) for a, b in specs)
-            return own, numbers
-
-        return [found.get(piece) or nothing(piece) for _, piece in self._x]
-
     def _brought(self, rows: Sharded | None, helping: float) -> Any:
         """Yields pieces, each with indices into it and the rows for those, if there are any."""
         return self._delivered(rows, helping) if self._is_routed else self._filtered(rows)

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
-from farhand._sharding.algorithms.lookups import Lookup
 from farhand._sharding.algorithms.paths import NoBox
+from farhand._sharding.algorithms.tiling import end_to_end, flat, reshaped, shares
 from farhand._sharding.algorithms.writes import local_writes
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
 from farhand._sharding.divisions import Work
-from farhand._sharding.layouts import Box, corner_of, whole
-from farhand._sharding.movement import Want, joined, redistributed, take_all
+from farhand._sharding.layouts import Box, Layout, corner_of, shape_of, whole, with_span
+from farhand._sharding.movement import Want, cut, joined, redistributed, reshard, take_all
 from farhand._sharding.planning import algorithm
 from farhand_core.dtypes import bool_, int64
 from farhand_core.errors import UnsupportedError
@@ -76,10 +76,7 @@ def update(plan: Builder, op: OpDef, cell: Sharded, *others: Argument, **attrs: 
 
     is_shared_out = is_sparse and 0 in cell.layout.cut_axes
     if is_shared_out and specs[numbers].size > 1 and plan.crew.is_large(specs[rows]):
-        indices: Any = operands[numbers]
-        routed = Lookup(cell, [0], [indices], indices.shape).shared_out(
-            cast(Sharded, operands[rows])
-        )
+        routed = _delivered(cell, cast(Sharded, operands[rows]), cast(Sharded, operands[numbers]))
         operands[rows] = operands[numbers] = 0
         calls = _brought(cell, operands, part)
         for given, own in zip(calls, routed, strict=True):
@@ -88,13 +85,37 @@ def update(plan: Builder, op: OpDef, cell: Sharded, *others: Argument, **attrs: 
     calls = _brought(cell, operands, part)
     if is_shared_out:
         for (box, piece), given in zip(cell, calls, strict=True):
-            given[rows], given[numbers] = _own_rows(cell, box, piece, given[rows], given[numbers])
+            given[rows], given[numbers] = _own_rows(
+                cell, box, piece.worker, given[rows], given[numbers]
+            )
     return _done(cell, [plan.run(op, *given, **attrs) for given in calls])
 
 
-def _own_rows(cell: Sharded, box: Box, piece: Piece, rows: Any, numbers: Any) -> tuple[Any, Any]:
+def _delivered(cell: Sharded, rows: Sharded, numbers: Sharded) -> list[tuple[Piece, Piece]]:
+    """Sends each cell only its own rows and their numbers. Nobody waits to hear how many."""
+    plan, width = cell.plan, cell.shape[1:]
+    rows = plan.xp.broadcast_to(rows, shape=numbers.shape + width)
+    rows = reshaped(rows, numbers.spec.size, *width)
+    layout = shares(plan, rows.spec)
+    rows = reshard(rows, Layout((*layout.cuts, *whole(width)), layout.owners))
+    sources = list(zip(rows.tiles(), reshard(flat(numbers), layout).tiles(), strict=True))
+
+    def sent(box: Box, worker: int) -> list[list[Piece]]:
+        parts = []
+        for (_, values), (_, own) in sources:
+            lane = cut(values, with_span(box, 0, 0, values.shape[0]))
+            parts.append(
+                [plan.move(x, worker) for x in _own_rows(cell, box, own.worker, lane, own)]
+            )
+        return parts
+
+    arrived = [sent(box, piece.worker) for box, piece in cell]
+    return [(end_to_end([a for a, _ in x]), end_to_end([b for _, b in x])) for x in arrived]
+
+
+def _own_rows(cell: Sharded, box: Box, worker: int, rows: Any, numbers: Any) -> tuple[Any, Any]:
     """Returns the rows of an update that are in one cell, and their numbers there."""
-    plan, size, worker = cell.plan, cell.shape[0], piece.worker
+    plan, size, shape = cell.plan, cell.shape[0], shape_of(box)
     if not isinstance(numbers, Piece):
         numbers = plan.run("full", numbers, on=worker, shape=(), dtype=int64)
     # A lookup in the whole length, which takes no memory, raises as one device would.
@@ -103,9 +124,9 @@ def _own_rows(cell: Sharded, box: Box, piece: Piece, rows: Any, numbers: Any) ->
     )
     numbers = plan.run(AFTER, numbers, plan.run("take_rows", every, numbers)).astype(int64)
     numbers = plan.run("remainder", numbers, size) - corner_of(box)[0]
-    is_own = (numbers >= 0) & (numbers < piece.shape[0])
+    is_own = (numbers >= 0) & (numbers < shape[0])
     if isinstance(rows, Piece):
-        rows = plan.run("broadcast_to", rows, shape=numbers.shape + piece.shape[1:])
+        rows = plan.run("broadcast_to", rows, shape=numbers.shape + shape[1:])
         rows = plan.run(GATHER, rows, is_own, pattern=("index",))
     return rows, plan.run(GATHER, numbers, is_own, pattern=("index",))
 

@@ -153,6 +153,7 @@ class _Cut:
         at_once = min(threads.count(), count) if is_shared else 1
         total = each * at_once + (made * (count + 2) if parts.vanishes else 0)
         self.scratch = total if total > ALLOWANCE * at_once else 0
+        self._fills = is_shared and not parts.vanishes and parts.op.cut and parts.op.cut.fills
         self._kernel_for = functools.cache(functools.partial(_bound, parts, is_shared))
 
     def run(self, *operands: Any) -> Any:
@@ -162,7 +163,12 @@ class _Cut:
         def run_part(block: slice) -> Any:
             kernel, specs = self._kernel_for(block.stop - block.start)
             pieces = map(_piece, operands, parts.in_operands, [block] * len(operands))
-            found = kernel(*map(_as_spec, pieces, specs))
+            given = map(_as_spec, pieces, specs)
+            place = _piece(outs[0], parts.in_results[0], block) if self._fills else None
+            if place is None or not place.flags.c_contiguous:
+                found = kernel(*given)
+            elif (found := kernel(*given, out=place)) is place:
+                return None
             if parts.vanishes:
                 return found
             values = found if isinstance(found, tuple | list) else [found]

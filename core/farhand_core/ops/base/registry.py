@@ -74,11 +74,13 @@ class Cut(NamedTuple):
         rereads: Whether each part goes through all of an operand that is not cut. A lookup doesn't.
         run: The fewest adjacent elements worth a part. A costly kernel can afford to stride.
         blas: Whether the kernel calls BLAS, which has threads of its own.
+        fills: Whether the kernel takes `out`, a contiguous array that it may put its result in.
     """
 
     rereads: bool = True
     run: int = 64
     blas: bool = False
+    fills: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What `farhand.optim` offers beside its optimisers."""

@@ -1,0 +1,64 @@
+"""The norm of a whole nest of gradients, and clipping by it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from farhand._array.data_types import astype
+from farhand._array.elementwise import maximum
+from farhand._array.manipulation import reshape, stack
+from farhand._array.searching import searchsorted
+from farhand._array.sorting import sort
+from farhand._base.trees import leaves, map_leaves
+from farhand._runtime import scope
+from farhand._tensor.arguments import to_float
+from farhand._tensor.sparse import SparseGradient
+from farhand._tensor.tensor import Tensor, apply, as_tensor
+from farhand.linalg import vector_norm
+from farhand_core.dtypes import int64
+from farhand_core.errors import InvalidArgumentError
+from farhand_core.ops.base.promotion import accumulator
+from farhand_core.ops.rows import SPREAD_ROWS
+
+
+def global_norm(gradients: Any, /) -> Tensor:
+    """Returns the Euclidean norm of all the elements in a nest, in which `None` counts as zero."""
+    norms = [_norm(as_tensor(g)) for g in leaves(gradients) if g is not None]
+    return vector_norm(stack(norms)) if norms else as_tensor(0.0)
+
+
+def clip_by_global_norm(gradients: Any, max_norm: float, /) -> tuple[Any, Tensor]:
+    """Scales a nest of gradients down together, so that their norm is at most `max_norm`.
+
+    It returns them, and their norm from before. It waits for nothing, and keeps sparse ones sparse.
+    """
+    if not 0 < (max_norm := to_float(max_norm, "max_norm")) < math.inf:
+        raise InvalidArgumentError(f"max_norm must be above 0 and finite, not {max_norm}")
+    norm = global_norm(gradients)
+    scale = max_norm / maximum(norm, max_norm)
+    return map_leaves(lambda g: g if g is None else _scaled(as_tensor(g), scale), gradients), norm
+
+
+def _norm(g: Tensor) -> Tensor:
+    with scope.device(g.device):
+        if isinstance(g, SparseGradient) and g.values._spec.known and g.values.size < g.size:
+            g = _merged_rows(g)
+        return vector_norm(astype(g, accumulator(g.dtype), copy=False))
+
+
+def _merged_rows(g: SparseGradient) -> Tensor:
+    """Returns as many rows as were given, with those of one number added up in one of them."""
+    numbers = astype(g.indices, int64) % g.shape[0]
+    places = searchsorted(sort(reshape(numbers, (-1,))), numbers)
+    return apply(SPREAD_ROWS, g.values, places, count=numbers.size)
+
+
+def _scaled(g: Tensor, scale: Tensor) -> Tensor:
+    if isinstance(g, SparseGradient):
+        return SparseGradient(g.indices, _scaled(g.values, scale), g.shape)
+    with scope.device(g.device):
+        factor = astype(scale.to_device(g.device), accumulator(g.dtype), copy=False)
+        scaled = astype(g * factor, g.dtype, copy=False)
+    condition = getattr(g, "condition", None)
+    return scaled if condition is None else type(g)(scaled.handle, condition)

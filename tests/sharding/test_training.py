@@ -1,0 +1,170 @@
+"""Sharded state, and traced steps on a mesh."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand._base.trees import leaves
+from farhand._sharding.programs import Program
+from farhand._sharding.steps import Move, Run
+from tests.sharding.support import any_mesh, anyhow, check, traffic
+
+GPT = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt.py"))
+WAYS = pytest.mark.parametrize("wrap", [lambda f: f, fh.function], ids=["eager", "traced"])
+
+# For a matrix that widens, one that doesn't, a table and any vector.
+LAYOUTS = {
+    "data parallel": [(), (), (), ()],
+    "fully sharded": [[("data", "model")]] * 4,
+    "tensor parallel": [(None, "model"), ("model",), ("model",), ()],
+    "both": [("data", "model"), ("model", "data"), ("model", "data"), ("data",)],
+}
+
+
+def train(wrap, place, place_batch):
+    fh.random.seed(0)
+    weights = GPT["new_weights"](16, 4, 8, 1, place=place)
+    optimizer = fh.optim.Adam(0.01, weight_decay=0.1, epsilon=1e-4)
+
+    @wrap
+    def step(tokens):
+        loss, gradients = fh.value_and_grad(GPT["loss"])(weights, tokens)
+        optimizer.apply(gradients, weights)
+        return loss, gradients["blocks"]
+
+    results = [step(place_batch(GPT["batch"](number, 4, 4, 16))) for number in range(3)]
+    return [float(loss) for loss, _ in results], weights, results[-1][1], optimizer
+
+
+@WAYS
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_one_loop_trains_in_every_layout(grid, name, wrap):
+    def place(x):
+        kind = 3 if x.ndim == 1 else 0 if x.shape[0] < x.shape[1] else 1 + (x.shape[0] == 16)
+        return grid.shard(x, *LAYOUTS[name][kind])
+
+    with fh.device("/job:localhost"):
+        expected, plain, *_ = train(lambda f: f, fh.asarray, fh.asarray)
+    with grid:
+        losses, weights, gradients, optimizer = train(wrap, place, lambda x: grid.shard(x, "data"))
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+    np.testing.assert_allclose(weights["words"].numpy(), plain["words"].numpy(), atol=1e-4)
+
+    def layouts(tree):
+        return list(map(grid.layout, leaves(tree)))
+
+    assert layouts(gradients) == layouts(weights["blocks"])
+    up = weights["blocks"][0]["up"]
+    assert grid.layout(optimizer.state(up)["square"]) == grid.layout(up)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Lists the programs that are queued, each as its steps."""
+    found, init, run = [], Program.__init__, Program.run
+
+    def noting(self, devices, steps, *others):
+        self.steps = steps
+        init(self, devices, steps, *others)
+
+    monkeypatch.setattr(Program, "__init__", noting)
+    monkeypatch.setattr(Program, "run", lambda self, *x: found.append(self.steps) or run(self, *x))
+    return found
+
+
+def layers(mesh, count, width, *layout):
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=(count, width, width)) / width**0.5
+    weights, optimizer = [fh.Variable(mesh.shard(x, *layout)) for x in arrays], fh.optim.Adam()
+
+    def loss(weights, x):
+        for w in weights:
+            x = fh.tanh(x @ w)
+        return fh.sum(x * x)
+
+    return lambda x: optimizer.apply(fh.grad(loss)(weights, x), weights)
+
+
+def test_a_traced_step_is_one_call_and_reduces_while_it_goes_on(session, calls):
+    mesh = fh.Mesh(session.devices()[:2])
+    step, x = fh.function(layers(mesh, 6, 8)), mesh.shard(np.ones((64, 8)), "all")
+    step(x)
+    calls.clear()
+    step(x)
+    (steps,) = calls
+    busy = 0
+    for place, move in enumerate(steps):
+        if type(move) is Move:
+            use = next(n for n, later in enumerate(steps) if move.results[0] in later.reads)
+            busy += any(type(x) is Run and "matmul" in x.op.name for x in steps[place:use])
+    assert busy >= 8  # of 12: the last gradient has nothing left to overlap with
+
+
+def test_a_traced_step_takes_no_more_memory_than_an_eager_one():
+    peaks = []
+    with fh.LocalCluster(2, threads=1) as cluster, fh.connect(cluster) as session:
+        mesh = fh.Mesh(session.devices())
+        step, x = layers(mesh, 12, 384, "all"), mesh.shard(np.ones((768, 384)), "all")
+        for run in (fh.function(step), step):
+            run(x)
+            session.sync()
+            peaks.append(max(session.stats(device).peak_bytes for device in mesh.devices))
+    share = 384 * 384 * 8 // 2
+    # A worker's weights, state and activations, and room for one layer's temporaries.
+    assert max(peaks) < (12 * (3 + 2) + 16) * share
+
+
+def test_what_values_decide_splits_a_function(mesh):
+    def f(x):
+        y = fh.exp(x) + fh.asarray([1.0, 2, 3, 4, 5, 6])
+        kept = fh.sum(y[y > 5] * 2)
+        same = fh.cond(kept > 0, lambda: x, lambda: -x)
+        return fh.sum(same * y) + kept, x
+
+    traced = fh.function(f)
+    for array in np.random.default_rng(0).normal(size=(3, 6)):
+        x = mesh.shard(array, "all")
+        np.testing.assert_allclose(float(traced(x)[0]), float(f(x)[0]))
+        np.testing.assert_array_equal(x.numpy(), array)
+
+
+def test_an_error_names_its_line_in_the_function(mesh):
+    def f(table, rows):
+        doubled = table * 2
+        return fh.nn.cross_entropy(doubled, rows)
+
+    given = mesh.shard(np.ones((3, 4)), "all"), mesh.shard(np.array([0, 9, 1]), "all")
+    line = f.__code__.co_firstlineno + 2
+    with pytest.raises(IndexError, match=rf"cross_entropy on .*test_training.py:{line}"):
+        float(fh.function(f)(*given))
+
+
+@WAYS
+def test_an_embedding_moves_only_the_rows_that_are_used(session, wrap):
+    mesh = fh.Mesh(session.devices(), min_shard_bytes=1 << 14)
+    ids = np.random.default_rng(0).integers(-20_000, 20_000, size=(8, 32))
+    table, optimizer = fh.Variable(fh.ones((20_000, 32), device=mesh)), fh.optim.SGD(0.25)
+
+    @wrap
+    def step(ids):
+        optimizer.apply(fh.grad(lambda t: fh.sum(fh.nn.embedding(t, ids) ** 2))(table), table)
+
+    with traffic(session) as sent:
+        step(mesh.shard(ids, "all"))
+    assert sum(sent.bytes) < 3 * ids.size * 32 * 8
+    expected = np.ones((20_000, 32))
+    np.add.at(expected, ids, -0.5)
+    np.testing.assert_array_equal(table.numpy(), expected)
+
+
+def test_top_k_of_any_layout(session):
+    rng = np.random.default_rng(0)
+    for k in (1, 3, 7, 9):
+        array, axis = rng.integers(5, size=(9, 10)), int(rng.integers(2))
+        values, positions = fh.top_k(anyhow(any_mesh(session, rng), array, rng), k, axis=axis)
+        order = np.argsort(-array, axis, stable=True).take(range(k), axis)
+        check(positions, order)
+        check(values, np.take_along_axis(array, order, axis))
