@@ -112,7 +112,9 @@ class _Scribe(Recorder):
         outputs = {y: self._made[y] for y in self._followed if y in self._made}
         recipe = _Recipe(self._steps, self._inputs, list(outputs.values()))
         for tape in self._tapes:
-            tape._record_call("remat", list(self._inputs), list(outputs), Recomputation(recipe))
+            tape._record_call(
+                "remat", list(self._inputs), list(outputs), Recomputation(recipe.pull)
+            )
         self._start_afresh()
 
     def _begin(self, scope: Scope) -> None:
@@ -194,13 +196,13 @@ class _Scribe(Recorder):
 
 
 class _Recipe(NamedTuple):
-    """Is the backward function of the call that its steps make up."""
+    """The steps of one call, whose backward function is `pull`."""
 
     steps: list[_Step]
     inputs: dict[TensorHandle, _Slot]
     outputs: list[_Slot]
 
-    def __call__(self, seeds: Sequence[Tensor | None], positions: Sequence[int]) -> Any:
+    def pull(self, seeds: Sequence[Tensor | None], positions: Sequence[int]) -> Any:
         given = {slot: g for slot, g in zip(self.outputs, seeds, strict=True) if g is not None}
         handles = list(self.inputs)
         is_traced = current_trace() is not None

@@ -74,7 +74,7 @@ class _Nowhere(Device):
 
     _attraction = 4
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise FailedPreconditionError(
             "this tensor stood for one example inside vmap, which has ended. Return it from the "
             "mapped function, instead of keeping it in a list, an attribute or an outer tensor"

@@ -63,7 +63,7 @@ class Batcher(Recorder):
                 f"vmap: {op.name} would store a value that differs from example to example. "
                 "Return that value, and store it outside"
             )
-        with entered(Scope(device and device._name, device, self._below)):
+        with entered(Scope(device._name if device else None, device, self._below)):
             if isinstance(op, NestedOp) and op.name in (ir.COND, ir.WHILE_LOOP):
                 return tuple(_Nested(batch, op.bodies, operands, attrs).run(op.name))
             call = rules.Call(batch, op, operands, attrs, donate, lambda: Batcher(batch))

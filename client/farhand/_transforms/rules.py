@@ -294,7 +294,8 @@ def _reached(call: Call, others: Sequence[Operand]) -> Tensor | None:
         if "pattern" in call.attrs:
             key = others[views.path_operands(path) :]
             places = dispatch(gathers.GATHER, [places, *key], {"pattern": call.attrs["pattern"]})
-    return stacked(call.batch, places) + _examples(call.batch, x, places.spec.ndim) * x.spec.size
+    starts: Tensor = _examples(call.batch, x, places.spec.ndim) * x.spec.size
+    return stacked(call.batch, places) + starts
 
 
 def _flat(call: Call) -> Tensor:
