@@ -46,7 +46,7 @@ class SSHCluster(ManagedCluster[Daemon]):
         self,
         hosts: Sequence[str] | Mapping[str, Sequence[str]],
         *,
-        python: str | os.PathLike[str] = sys.executable,
+        python: str | os.PathLike[str] | None = None,
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         spill_limit: int | str | None = None,
@@ -72,7 +72,7 @@ class SSHCluster(ManagedCluster[Daemon]):
             raise InvalidArgumentError("an SSHCluster needs at least one host")
         self._logins = {host: ssh.command(host, *_OPTIONS) for host in self._hosts.values()}
         self._head = self._ssh = next(iter(self._logins))
-        self._python = os.fspath(python)
+        self._python = sys.executable if python is None else os.fspath(python)
         self._addresses: dict[Daemon, Address] = {}
         super().__init__(
             {job: len(jobs[job]) for job in jobs},
