@@ -107,6 +107,26 @@ def test_drain_leaves_it_all_with_the_others(pair, session):
     counter("new").delete()
 
 
+def test_a_name_is_found_all_the_while_that_it_moves(pair, session):
+    session.publish("moving", [fh.ones(3, device=W0), fh.zeros(3, device=W1)])
+    session.publish("whole", fh.asarray(large(), device=W0))
+
+    def roll():
+        stop(pair.workers[0])
+        pair.workers[0].restart()
+
+    rolling = meanwhile(roll)
+    try:
+        while not rolling.done():
+            assert [x.tolist() for x in session.open("moving")] == [[1] * 3, [0] * 3]
+            assert session.open("whole")[7] == 7
+    finally:
+        rolling.result()
+    assert session.published() == ["moving", "whole"]
+    for name in session.published():
+        session.unpublish(name)
+
+
 def test_when_all_stop_at_once_it_waits_on_the_disk(pair, session):
     counts = [counter(device=task) for task in (W0, W1)]
     for count in counts:

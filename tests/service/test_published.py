@@ -1,7 +1,9 @@
 """Data under names, which outlives its session."""
 
+import asyncio
 import collections
 import concurrent.futures
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import farhand as fh
 from farhand import errors
+from farhand._cluster import catalogue
 from farhand._cluster.catalogue import _call
 from farhand_core.ops.base.shelf import VARIABLE
 from farhand_protos.v1 import sharing_pb2
@@ -162,6 +165,53 @@ def test_what_is_only_staged_goes_with_its_session(shared, session):
         _call(link, "Stage", staging)
         assert session.published() == []
     session.publish("half", fh.ones(1, device=W0))
+
+
+def before_commits(monkeypatch, act):
+    def call(link, method, request):
+        if method == "Commit":
+            act(link, request)
+        return _call(link, method, request)
+
+    monkeypatch.setattr(catalogue, "_call", call)
+
+
+def test_a_version_that_is_dropped_early_takes_no_other_with_it(session, monkeypatch):
+    def drop(link, commitment):
+        _call(link, "Remove", sharing_pb2.Removal(name="model", version=commitment.version))
+
+    session.publish("model", fh.ones(1, device=W0))
+    before_commits(monkeypatch, drop)
+    with pytest.raises(errors.AbortedError, match="was not published"):
+        session.publish("model", fh.zeros(1, device=W0), overwrite=True)
+    assert session.open("model") == 1
+
+
+def test_a_cancelled_request_leaves_nothing_half_published(shared, session, monkeypatch):
+    is_halfway, is_cancelled = threading.Event(), threading.Event()
+
+    def hold_one_back(link, commitment):
+        if link.task.endswith("1"):
+            is_halfway.set()
+            is_cancelled.wait()
+
+    async def request():
+        async with shared.connect() as own:
+            pair = [fh.full((), 2, device=device) for device in own.devices()]
+            await own.publish_async("pair", pair, overwrite=True)
+
+    async def main():
+        task = asyncio.create_task(request())
+        await asyncio.to_thread(is_halfway.wait, 20)
+        task.cancel()
+        await asyncio.wait([task])
+        is_cancelled.set()
+
+    session.publish("pair", [fh.ones((), device=device) for device in session.devices()])
+    before_commits(monkeypatch, hold_one_back)
+    asyncio.run(main())
+    wait_until(lambda: all(session.stats(task).sessions == 1 for task in (W0, W1)))
+    assert fh.fetch(session.open("pair")) == [2, 2]
 
 
 @pytest.mark.parametrize("is_cut", [False, True])

@@ -1,6 +1,8 @@
 """Awaiting, time limits, and reads that go ahead of the queue."""
 
 import asyncio
+import contextlib
+import sys
 import threading
 
 import numpy as np
@@ -97,6 +99,27 @@ def test_cancelling_a_request_ends_its_session_and_no_other(shared, session, gat
 
     asyncio.run(main())
     wait_until(lambda: session.stats(W0).sessions == 1)
+
+
+def test_a_login_that_outlasts_its_cancelled_request_is_closed(monkeypatch):
+    may_log_in, has_logged_out = threading.Event(), threading.Event()
+    logins = []  # a tunnel's own thread keeps it from being collected
+
+    @contextlib.contextmanager
+    def slow_login():
+        may_log_in.wait()
+        yield
+        has_logged_out.set()
+
+    def dialing(*settings):
+        logins.append(slow_login())
+        return logins[-1]
+
+    monkeypatch.setattr(sys.modules[fh.connect.__module__], "dialing", dialing)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(fh.connect_async("127.0.0.1:1", ssh="login"), 0.01))
+    may_log_in.set()
+    assert has_logged_out.wait(20)
 
 
 def test_the_agents_waits_can_be_awaited(shared):

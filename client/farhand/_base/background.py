@@ -6,8 +6,10 @@ A `KeyboardInterrupt` that lands inside grpcio's Python code can leave one of it
 from __future__ import annotations
 
 import _thread
+import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -51,6 +53,12 @@ def arrives(news: SimpleQueue[None], seconds: float) -> bool:
     except Empty:
         return False
     return True
+
+
+def pause(seconds: float) -> None:
+    """Sleeps in a way that can be limited, or awaited."""
+    with contextlib.suppress(Empty):
+        wait_for(Queue[None](), time.monotonic() + seconds)
 
 
 class Changes:

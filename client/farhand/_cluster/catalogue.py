@@ -9,6 +9,7 @@ import contextlib
 import difflib
 import functools
 import secrets
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +27,7 @@ from farhand._runtime import scope
 from farhand._tensor.variable import Variable
 from farhand_core import dtypes
 from farhand_core.errors import (
+    AbortedError,
     AlreadyExistsError,
     FailedPreconditionError,
     FarhandError,
@@ -45,6 +47,8 @@ from farhand_protos.v1 import worker_pb2
 _TRIES = 5  # for a name that keeps being replaced, or a worker that keeps being
 _RANDOM_BITS = 32  # of a version. The rest counts its forerunners.
 _SUGGESTED = 5
+_HANDOVER_SECONDS = 30.0
+_LOOK_SECONDS = 0.05
 
 Workers: TypeAlias = Mapping[Link, Sequence[RemoteDevice]]
 Reports: TypeAlias = list[tuple[Link, pb.NameReport]]
@@ -57,7 +61,7 @@ class Catalogue:
         self._connections = connections
 
     def names(self) -> list[str]:
-        reports = _survey(self._workers(), "")
+        reports = _survey(self._settled_workers(), "")
         return sorted({x.name for _, x in reports if x.version != VARIABLE and not x.is_staged})
 
     def variables(self) -> list[tuple[str, str]]:
@@ -70,7 +74,7 @@ class Catalogue:
         self._connections.check_open()
         described = Described(tree, self._connections.owner)
         _wait_for(described.tiles)
-        workers = self._workers()
+        workers = self._settled_workers()
         reports = _survey(workers, name)
         if any(report.version == VARIABLE for _, report in reports):
             raise AlreadyExistsError(f"{name!r} is the name of a shared variable")
@@ -79,12 +83,11 @@ class Catalogue:
         staging = pb.Staging(
             name=name, version=version, description=described.text, overwrite=overwrite
         )
-        # Elsewhere, so that Ctrl-C can't leave it half done.
-        background.start(functools.partial(_publish, staging, described, [*workers]))()
+        self._connections.see_through(functools.partial(_publish, staging, described, [*workers]))
 
     def unpublish(self, name: str) -> None:
         check_name(name)
-        workers = self._workers()
+        workers = self._settled_workers()
         answers = _ask_all(workers, "Remove", pb.Removal(name=name))
         if not any(answer.found for answer in answers.values()):
             if _survey(workers, name):
@@ -93,16 +96,17 @@ class Catalogue:
 
     def open(self, name: str) -> Any:
         check_name(name)
-        for _ in range(_TRIES - 1):
+        with contextlib.suppress(_Changed, NotFoundError):  # most names need no handover to end
+            return self._open(name, self._workers())
+        for _ in range(_TRIES - 2):
             with contextlib.suppress(_Changed):
-                return self._open(name)
+                return self._open(name, self._settled_workers())
         try:
-            return self._open(name)
+            return self._open(name, self._workers())
         except _Changed as changed:
             raise changed.error from None
 
-    def _open(self, name: str) -> Any:
-        workers = self._workers()
+    def _open(self, name: str, workers: Workers) -> Any:
         reports = _survey(workers, name)
         # A version is staged everywhere before it is committed anywhere.
         version = max((x.version for _, x in reports if not x.is_staged), default=None)
@@ -141,6 +145,19 @@ class Catalogue:
             for link, devices in workers.items()
             if not (link.is_away and link.info.incarnation in at_home)
         }
+
+    def _settled_workers(self) -> Workers:
+        """Waits out a handover, during which none of the workers would list what is on its way.
+
+        Its sign is a process that is up, and with which this session has no link.
+        """
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while True:
+            workers = self._workers()
+            at_home = {link.task for link in workers if not link.is_away}
+            if time.monotonic() > deadline or not self._connections.has_others(at_home):
+                return workers
+            background.pause(_LOOK_SECONDS)
 
     def _known(self, workers: Workers) -> list[str]:
         return sorted({x.name for _, x in _survey(workers, "") if not x.is_staged})
@@ -200,10 +217,19 @@ def _publish(staging: pb.Staging, described: Described, others: Sequence[Link]) 
         is_bystander = link.info.incarnation not in keepers
         request = pb.Commitment(name=name, version=version, is_bystander=is_bystander)
         try:
-            _call(link, "Commit", request)
+            is_kept = _call(link, "Commit", request).found
         except UnavailableError:
             if not is_bystander:
                 raise
+            return
+        if not (is_kept or is_bystander or is_outdated()):
+            _ask_all(links, "Remove", pb.Removal(name=name, version=version))
+            raise AbortedError(
+                f"{name!r} was not published: {link.task} dropped its part meanwhile. Try again"
+            )
+
+    def is_outdated() -> bool:
+        return any(report.version > version for _, report in _survey(links, name))
 
     name, version = staging.name, staging.version
     try:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import threading
 from typing import Any
 
 from farhand._base import background
@@ -24,7 +25,7 @@ from farhand_core.names import TaskName
 from farhand_core.net import forks
 from farhand_core.net import tls as tls_settings
 from farhand_core.net.tls import Encryption, check_tls
-from farhand_core.net.transport import check_seconds
+from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.net.waits import awaited, is_awaited
 
 _SPEC_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
@@ -100,8 +101,11 @@ def connect(
 
     with contextlib.ExitStack() as on_failure:
         way_in = on_failure.enter_context(contextlib.ExitStack())
-        dial = functools.partial(way_in.enter_context, dialing(where, token, tls, ssh))
-        dialer = background.start(dial)() if ssh and is_awaited() else dial()
+        login = dialing(where, token, tls, ssh)
+        if ssh and is_awaited():
+            dialer = _enter_elsewhere(way_in, login)
+        else:
+            dialer = way_in.enter_context(login)
         if heartbeat_timeout is not None:
             dialer = dataclasses.replace(dialer, heartbeat_timeout=heartbeat_timeout)
         agent = None
@@ -147,6 +151,31 @@ async def connect_async(*args: Any, **options: Any) -> Session:
         return session
 
     return await awaited(connected)
+
+
+def _enter_elsewhere(
+    stack: contextlib.ExitStack, login: contextlib.AbstractContextManager[Dialer]
+) -> Dialer:
+    """Logs in on a thread. If the wait is cancelled, another logs out once that is done."""
+    own, is_over = contextlib.ExitStack(), threading.Event()
+
+    def log_in() -> Dialer:
+        try:
+            return own.enter_context(login)
+        finally:
+            is_over.set()
+
+    def log_out() -> None:
+        is_over.wait()
+        own.close()
+
+    try:
+        dialer = background.start(log_in)()
+    except BaseException:
+        background.spawn(log_out, "farhand-ssh")
+        raise
+    stack.push(own)
+    return dialer
 
 
 def locate(target: SpecLike | None) -> str | ClusterSpec:

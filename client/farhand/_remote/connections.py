@@ -12,9 +12,9 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Protocol
 
 from farhand._base import background
@@ -53,6 +53,7 @@ from farhand_protos.v1.sharing_pb2 import Owner
 _GOODBYE_SECONDS = 1.0
 _RETRY_PAUSE = 0.1
 _RESTART_SECONDS = 10.0
+_ERRAND_SECONDS = 5.0
 _CLOSED = "the session is closed, and its tensors are gone; read what you need before it closes"
 
 
@@ -103,6 +104,7 @@ class Connections:
         self._debtors: dict[TaskName, Link] = {}  # replaced, having lost lasting work
         self._opening: dict[TaskName, Lock] = {}
         self._resolved: dict[DeviceName, RemoteDevice] = {}
+        self._errands: set[threading.Event] = set()
         self._driver = Driver(self) if recover else None
         if agent is not None:
             agent._caller.before_telling = self._finish_effects
@@ -129,7 +131,7 @@ class Connections:
             except WorkerLostError:
                 if time.monotonic() >= deadline or task not in self.members():
                     raise
-            background.arrives(SimpleQueue[None](), _RETRY_PAUSE)
+            background.pause(_RETRY_PAUSE)
             self.check_open()
 
     def _find(self, name: DeviceName) -> TaskName:
@@ -173,6 +175,19 @@ class Connections:
             with contextlib.suppress(WorkerLostError):
                 devices += wait()
         return devices
+
+    def has_others(self, tasks: Collection[str]) -> bool:
+        """Tells whether the process of any task but these answers a probe."""
+        absent = [x for task, x in self.members().items() if x.alive and str(task) not in tasks]
+
+        def is_up(member: Member) -> bool:
+            with contextlib.suppress(FarhandError):
+                address = probe.choose_address(member, self.dialer)
+                return probe.probe(address, self.dialer).task == str(member.task)
+            return False
+
+        waits = [background.start(functools.partial(is_up, member)) for member in absent]
+        return any(wait() for wait in waits)
 
     def answers(self, name: DeviceName) -> bool:
         """Tells whether a task's process answers a probe."""
@@ -374,8 +389,23 @@ class Connections:
         if observer := linking.observer:
             observer.leave(self._links.copy(), is_hurried=is_hurried)
 
+    def see_through(self, work: Callable[[], object]) -> None:
+        """Does what must not be left half done by Ctrl-C, a cancellation, or the `close` after."""
+        self._errands.add(done := threading.Event())
+
+        def run() -> None:
+            try:
+                work()
+            finally:
+                self._errands.discard(done)
+                done.set()
+
+        background.start(run)()
+
     def close(self) -> None:
         self.closed = True
+        for done in self._errands.copy():
+            done.wait(_ERRAND_SECONDS)
         self._reach.close()
         if self._driver:
             self._driver.close()

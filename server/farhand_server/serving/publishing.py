@@ -79,12 +79,14 @@ class Publishing:
     def commit(self, commitment: pb.Commitment) -> pb.Names:
         name, version = commitment.name, commitment.version
         with shelf.lock:
-            shelf.remove(name, lambda item: VARIABLE < item.version < version)
-            if item := shelf.find(name, version):
+            item = shelf.find(name, version)
+            if item or commitment.is_bystander:  # or else nothing would take the old one's place
+                shelf.remove(name, lambda each: VARIABLE < each.version < version)
+            if item:
                 item.session = None
                 if commitment.is_bystander and not item.thing.tiles:
                     shelf.remove(name, lambda each: each is item)
-        return pb.Names()
+        return pb.Names(found=item is not None)
 
     def remove(self, removal: pb.Removal) -> pb.Names:
         if removal.WhichOneof("kind") == "session":
