@@ -98,6 +98,9 @@ def serve(
             on_refusal=functools.partial(_report_refusal, checks),
         )
 
+    cluster = f"{token} {config.coordinator or bound}"
+    worker.vault.look_after(cluster)
+
     def announce() -> None:
         try:
             if directory.agent:
@@ -113,7 +116,7 @@ def serve(
 
     def arrive(task: TaskName) -> None:
         named(task)
-        succession.arrive(task, Register(directory.agent), f"{token} {config.coordinator or bound}")
+        succession.arrive(task, Register(directory.agent), cluster)
 
     if not directory.agent:
         arrive(worker.task)

@@ -17,6 +17,7 @@ def _pair(tmp_path_factory):
                 data_root=str(rig.root),
                 spill_dir=str(tmp_path_factory.mktemp("disk")),
                 spill_limit=0,
+                allow_code=True,
                 memory_limit="256MiB",
             )
         yield rig

@@ -1,5 +1,7 @@
 """Ways to look into a session's recovery."""
 
+from pathlib import Path
+
 from tests.support import wait_until
 
 
@@ -20,3 +22,8 @@ def cut(session):
 
 def host_of(tensor):
     return tensor.device._link.route.task
+
+
+def copies(rig):
+    folders = [Path(worker.settings["spill_dir"]) for worker in rig.workers]
+    return {path for folder in folders for path in folder.glob("*/*/[0-9a-f]*") if not path.suffix}

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from farhand.errors import CancelledError, OutOfMemoryError, WorkerLostError
 from farhand_core.ops.variables import ASSIGN_ADD
 from tests.faults.rig import SHORT, Gate, full_name, large, meanwhile, within
 from tests.recovery import plugin
-from tests.recovery.support import cut, host_of
+from tests.recovery.support import copies, cut, host_of
 from tests.support import W0, W1, wait_until
 
 
@@ -232,14 +231,7 @@ def test_with_both_copies_gone_it_says_so(pair, session, monkeypatch):
 def test_logs_and_copies_stay_small_and_go_with_the_session(pair, session, monkeypatch):
     monkeypatch.setattr(cuts, "LOG_BYTES", 2 << 20)
 
-    def files():
-        folders = [Path(worker.settings["spill_dir"]) for worker in pair.workers]
-        return {path for folder in folders for path in folder.glob("*/*/*")} - dead()
-
-    def dead():
-        return {path for w in pair.workers for path in Path(w.settings["spill_dir"]).rglob("dead")}
-
-    before, largest = files(), 0
+    before, largest = copies(pair), 0
     constant, x = fh.asarray(large(4), device=W0), fh.zeros(1 << 14, dtype="int64", device=W0)
     log, in_memory = x.device._link.log, [session.stats(task).live_bytes for task in (W0, W1)]
     cut(session)
@@ -250,9 +242,9 @@ def test_logs_and_copies_stay_small_and_go_with_the_session(pair, session, monke
         largest = max(largest, log.nbytes)
     cut(session)
     assert largest < 12 << 20 and part in [part.id for part in log.copy.parts]
-    wait_until(lambda: len(files() - before) <= 8, explain=lambda: files() - before)
+    wait_until(lambda: len(copies(pair) - before) <= 8, explain=lambda: copies(pair) - before)
     session.close()
-    wait_until(lambda: not files() - before)
+    wait_until(lambda: not copies(pair) - before)
 
 
 def test_a_full_disk_costs_safety_and_no_work(pair, session, monkeypatch, caplog):

@@ -11,11 +11,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from farhand_core import dtypes
 from farhand_core.memory.blocks import owns_memory
 from farhand_core.names import LOCAL_TASK
+from farhand_server.hardware import disk
 from farhand_server.hardware.devices import Device
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.memory import Memory
 from farhand_server.recovery import vault
 from farhand_server.recovery.snapshots import Entry, Snapshots
+from tests.support import wait_until
 
 VIEWS = [
     lambda x, rng: x.transpose(rng.permutation(x.ndim)),
@@ -78,15 +80,33 @@ def test_a_large_buffer_is_written_again_only_if_it_may_have_changed(snapshots):
     assert list(snapshots.load(second, second.snapshot.values))[-1].array.all()
 
 
-def test_the_files_of_a_dead_process_go_after_a_while(store):
-    part = store.write([b"mine"])
-    root = part.path.parents[1]
-    (dead := root / "2").mkdir()
-    (dead / "a").touch()
-    vault.sweep(root)
-    vault.sweep(root)
-    assert (dead / "a").exists()
-    os.utime(dead / "dead", (0, time.time() - 3600))
-    vault.sweep(root)
-    assert not dead.exists() and part.read().tobytes() == b"mine"
-    assert not (part.path.parent / "dead").exists()
+def test_a_copy_that_would_not_fit_is_not_begun(snapshots, monkeypatch):
+    monkeypatch.setattr(disk, "has_room", lambda folder, nbytes, margins: nbytes < 3 << 20)
+    with pytest.raises(OSError, match="nearly full"):
+        snapshots.save(entries({1: np.zeros(1 << 18), 2: np.zeros(1 << 18)}))
+
+
+def test_the_files_of_dead_processes_go_after_a_while_or_with_their_cluster(tmp_path):
+    alive, last = (vault.Vault(Disk(str(tmp_path)), number) for number in (1, 2))
+    alive.look_after("ours")
+    part = alive.write([b"mine"])
+    (badge,) = part.path.parent.glob("cluster.*")
+    old, killed, foreign = folders = [part.path.parents[1] / name for name in "345"]
+    for folder in folders:
+        folder.mkdir()
+        (folder / (badge.name if folder is killed else "cluster.other")).touch()
+    for folder in (old, part.path.parent):
+        os.utime(folder, (0, time.time() - 3600))
+    last.look_after("ours")
+    wait_until(lambda: not old.exists())
+    assert killed.exists()
+    last.seal(is_needed=False)
+    assert not killed.exists() and foreign.exists() and part.read().tobytes() == b"mine"
+    alive.seal(is_needed=False)
+
+
+def test_a_worker_with_no_disk_can_start_and_stop(monkeypatch):
+    monkeypatch.setattr(disk, "usual_folder", lambda: None)
+    store = vault.Vault(Disk(), 1)
+    assert not list(store.take_notes("*"))
+    store.seal(is_needed=False)

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 from farhand_core.errors import CorruptFileError, InvalidArgumentError, OutOfMemoryError
+from farhand_core.memory.disks import is_in_memory
 from farhand_core.specs import TensorSpec
 from farhand_server.hardware.buffers import Account
 from farhand_server.hardware.devices import Device
-from farhand_server.hardware.disk import Disk, is_in_memory
+from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.memory import Memory, charge_to
 from tests.support import wait_until
 

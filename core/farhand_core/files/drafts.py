@@ -6,17 +6,22 @@ The bytes go to a draft beside the file, which takes the file's name once they a
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 _ACL = "system.posix_acl_access"
 _RENAME_EXCHANGE = 2
+
+last_check: contextvars.ContextVar[Callable[[], object]]
+last_check = contextvars.ContextVar("farhand_last_check", default=bool)
+"""Is called just before a whole file takes its name, and may raise to prevent that."""
 
 
 @contextlib.contextmanager
@@ -61,6 +66,7 @@ def whole_file_in(
             if old := _status(folder, path) or old:
                 _inherit(file.fileno(), old, _acl(folder, path))
             sync(file.fileno())
+        last_check.get()()
         (os.replace if replace else os.link)(draft, path, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with contextlib.suppress(OSError):
@@ -73,9 +79,12 @@ def draft_name(name: str, token: str) -> str:
 
 
 def open_draft(folder: int, name: str, token: str, *, is_new: bool) -> BinaryIO:
-    """Opens a draft that several processes write. NFS then sends only what each has written."""
+    """Opens a draft that several processes write. NFS then sends only what each has written.
+
+    One that `is_new` may be there already, if the worker that began it was lost.
+    """
     mode = 0o600 if _status(folder, name) else 0o666
-    flags = os.O_WRONLY | (os.O_CREAT | os.O_EXCL if is_new else 0)
+    flags = os.O_WRONLY | (os.O_CREAT if is_new else 0)
     return open(_open(draft_name(name, token), flags, mode, folder), "wb")
 
 

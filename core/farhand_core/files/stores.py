@@ -14,6 +14,7 @@ import fsspec
 from farhand_core.errors import CorruptFileError, FarhandError, FileError, UnsupportedError
 from farhand_core.files import http, locks
 from farhand_core.files.cache import BlockCache
+from farhand_core.files.drafts import last_check
 from farhand_core.files.origins import Origin, S3Origin
 from farhand_core.files.remote_files import RemoteFile
 from farhand_core.files.retries import Retrier, describe, status
@@ -81,6 +82,7 @@ class Store(Root):
         try:
             yield file
             file.close()
+            last_check.get()()
             file.commit()
         except BaseException as error:
             with contextlib.suppress(Exception):

@@ -508,7 +508,9 @@ class Reply(_message.Message):
 
     @_builtins.property
     def starting(self) -> Global___Failure:
-        """An op that starts once this reply is acknowledged. See `Replay.careful_until`."""
+        """An op that starts once this reply is acknowledged. See `Replay.careful_until`.
+        With no origin it is no suspect, and only asks whether the client still listens.
+        """
 
     @_builtins.property
     def attached(self) -> Global___WorkerInfo:
@@ -2170,6 +2172,7 @@ class Custody(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     COPY_FIELD_NUMBER: _builtins.int
     IS_ALL_FIELD_NUMBER: _builtins.int
+    IS_FORGONE_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """The session of this worker's that keeps the files, and the stream that they are for."""
     stream: _builtins.str
@@ -2177,6 +2180,8 @@ class Custody(_message.Message):
     """The cut's request. A Custody for an earlier cut is ignored."""
     is_all: _builtins.bool
     """All other files that it has for that stream can go."""
+    is_forgone: _builtins.bool
+    """The client has dropped the stream's log, so nothing is replayed before the next cut."""
     @_builtins.property
     def copy(self) -> Global___Copy: ...
     def __init__(
@@ -2187,10 +2192,11 @@ class Custody(_message.Message):
         request: _builtins.int = ...,
         copy: Global___Copy | None = ...,
         is_all: _builtins.bool = ...,
+        is_forgone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "is_all", b"is_all", "request", b"request", "session", b"session", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "is_all", b"is_all", "is_forgone", b"is_forgone", "request", b"request", "session", b"session", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

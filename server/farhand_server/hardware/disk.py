@@ -14,11 +14,9 @@ from pathlib import Path
 from typing import IO
 
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.memory.disks import has_room, is_in_memory, usual_folder
 from farhand_core.memory.sizes import format_size
 
-_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
-_FREE_SHARE = 0.1  # of a disk is left to others,
-_MAX_FREE_BYTES = 16 << 30  # or this much of a large one
 _MAPS_PER_FILE = 3  # each splits the mapping that it lies in, and the process needs some too
 
 
@@ -40,9 +38,8 @@ class Disk:
     @functools.cached_property
     def folder(self) -> str:
         """The one that was given, or else the first of the usual ones that will do."""
-        for folder in (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~")):
-            if os.access(folder, os.W_OK | os.X_OK) and not is_in_memory(folder):
-                return folder
+        if folder := usual_folder():
+            return folder
         raise OSError(errno.ENOENT, "no temporary folder is on a disk, so pass --spill-dir")
 
     @contextlib.contextmanager
@@ -59,11 +56,11 @@ class Disk:
 
     def check_room(self, nbytes: int, margins: int = 1) -> None:
         """Raises `OSError` if writing that much would leave too little to others."""
-        space = shutil.disk_usage(self.folder)
-        if space.free - nbytes < margins * min(_FREE_SHARE * space.total, _MAX_FREE_BYTES):
+        if not has_room(self.folder, nbytes, margins):
+            free = shutil.disk_usage(self.folder).free
             raise OSError(
                 errno.ENOSPC,
-                f"the disk of {self.folder} is nearly full, with {format_size(space.free)} free. "
+                f"the disk of {self.folder} is nearly full, with {format_size(free)} free. "
                 "--spill-dir can name another",
             )
 
@@ -82,15 +79,6 @@ class Disk:
             raise OSError(
                 errno.EMFILE, f"{self.files} tensors are on disk, all that vm.max_map_count allows"
             )
-
-
-def is_in_memory(folder: str) -> bool:
-    """Tells whether a folder's files take up memory, so that spilling to it would free none."""
-    import psutil
-
-    path = Path(folder).resolve()
-    kinds = {Path(m.mountpoint): m.fstype for m in psutil.disk_partitions(all=True)}
-    return next((kinds[p] for p in (path, *path.parents) if p in kinds), None) in _IN_MEMORY
 
 
 def _prepared(folder: str) -> str:

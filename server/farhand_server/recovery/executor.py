@@ -166,7 +166,6 @@ class RecoverableExecutor(ReplayingExecutor):
                 self._earlier._closed.wait()
         finally:
             super().close()
-            self._contents.snapshots.forget()
             self._closed.set()
 
     def _allocate(self, allocate: pb.Allocate) -> Any:
@@ -219,6 +218,7 @@ class RecoverableExecutor(ReplayingExecutor):
         self._flush()
 
     def _save(self, cut: pb.Cut, result: pb.Result) -> None:
+        self.history.begin_cut(cut.request)
         snapshots, entries = self._contents.snapshots, self._contents.entries()
         nbytes, began = snapshots.cost(entries), time.perf_counter()
         snapshot, parts = snapshots.save(entries, is_cut=True)
@@ -230,8 +230,7 @@ class RecoverableExecutor(ReplayingExecutor):
             snapshot.commands.add(bind=pb.Bind(number=number, peer=peer))
         index = self.history.vault.write([snapshot.SerializeToString()])
         parts = {index.id: index, **parts}
-        self.history.hold(self.history.stream, parts, cut.request)
-        self.history.cuts[cut.request] = cut.batch
+        self.history.finish_cut(cut.batch, parts)
         self._uploads.clear()
         self._seconds, self._next_report = 0.0, _REPORT_SECONDS
         result.parts.extend(part.describe() for part in parts.values())

@@ -59,7 +59,7 @@ class History:
     Attributes:
         records: Of the ops since the last cut that can't simply run again, by first result.
         nbytes: What those take.
-        cuts: The batch of each cut whose copy the client has yet to accept, by request.
+        is_kept: Whether a replay may come. If not, nothing is recorded.
         variables: The shared ones of the stream's task, if this process has them.
     """
 
@@ -68,10 +68,12 @@ class History:
         self.vault = vault
         self.records: dict[int, Record] = {}
         self.nbytes = 0
-        self.cuts: dict[int, int] = {}
+        self.is_kept = True
         self.parked: Parked | None = None
         self.variables: Shelf | None = None
         self._lock = threading.Lock()
+        self._request = 0  # of the latest cut, made or not
+        self._cuts: dict[int, int] = {}  # the batch of each yet to be accepted, by its first part
         self._held: dict[str, tuple[int, dict[int, Part]]] = {}  # by stream, as of which request
         self._keys: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()
         self._shared: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
@@ -79,8 +81,18 @@ class History:
 
     def record(self, id: int, record: Record) -> None:
         with self._lock:
-            self.records[id] = record
-            self.nbytes += record.nbytes
+            if self.is_kept:
+                self.records[id] = record
+                self.nbytes += record.nbytes
+
+    def begin_cut(self, request: int) -> None:
+        with self._lock:
+            self._request, self.is_kept = request, True
+
+    def finish_cut(self, batch: int, parts: dict[int, Part]) -> None:
+        self.hold(self.stream, parts, self._request)
+        with self._lock:
+            self._cuts[next(iter(parts))] = batch
 
     def share(self, cell: Cell) -> None:
         """Notes a variable that other sessions may use too."""
@@ -110,10 +122,13 @@ class History:
         """Raises if a part can't be had."""
         parts = self.vault.gather(custody.copy, dial)
         self.hold(custody.stream, parts, custody.request, is_all=custody.is_all)
-        if custody.is_all and custody.stream == self.stream:
-            with self._lock:
-                cut = self.cuts.get(custody.request, 0)
-                self.cuts = {request: n for request, n in self.cuts.copy().items() if n > cut}
+        if not (custody.is_all and custody.stream == self.stream):
+            return
+        with self._lock:
+            if custody.is_forgone and custody.request >= self._request:
+                self.records, self.nbytes, self.is_kept, self._cuts = {}, 0, False, {}
+            elif cut := self._cuts.get(next(iter(parts), 0)):
+                self._cuts = {index: batch for index, batch in self._cuts.items() if batch > cut}
                 for id in [id for id, record in self.records.items() if record.batch <= cut]:
                     self.nbytes -= self.records.pop(id).nbytes
 

@@ -9,9 +9,8 @@ import numpy as np
 import xxhash
 
 from farhand_core import errors
+from farhand_core.ops import files
 from farhand_core.ops.base.cells import SMALL_BYTES, Cell
-from farhand_core.ops.files import LOAD_TILE
-from farhand_core.specs import SCALAR_SPECS
 from farhand_core.transfer import chunks, wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.templates import Template
@@ -19,7 +18,14 @@ from farhand_server.hardware.devices import Device
 from farhand_server.recovery.history import History, Record
 from farhand_server.recovery.snapshots import Entry, Image, Snapshots
 
-_INLINE_BYTES = 4096  # a load of more is read again, and checked
+_READS = {
+    op.name
+    for op in (
+        *(files.LOAD, files.LOAD_TILE, files.READ_MANIFEST),
+        *(files.DESCRIBE, files.MATCH_FILES, files.CATALOG_FILES, files.STAMP_FILES),
+    )
+}
+_INLINE_BYTES = 4096  # a read of more is made again, and checked
 _RECORD_BYTES = 300
 
 _REPEATABLE = {
@@ -102,14 +108,13 @@ class Journal:
             del self._outcomes[id := self._recalled.pop()]
             self.failures.discard(id)
 
-    def run_file_op(self, template: Template, operands: list[Any], id: int, run: Run) -> Any:
+    def run_file_op(self, template: Template, id: int, run: Run) -> Any:
         """What is small is told to the client whole, and so a save is never repeated."""
         device, before = template.device, self.recall(id)
         if before is not None and not before.digest:
             return [device.xp.asarray(wire.decode_array(tensor)) for tensor in before.tensors]
         results = run()
-        is_read = template.name == LOAD_TILE.name or all(type(x) in SCALAR_SPECS for x in operands)
-        if is_read and template.plan(operands).nbytes > _INLINE_BYTES:
+        if template.name in _READS and sum(x.nbytes for x in results) > _INLINE_BYTES:
             outcome = pb.Outcome(id=id, digest=_digest(results))
         else:
             outcome = pb.Outcome(id=id, tensors=[wire.encode_array(_on_host(x)) for x in results])
@@ -117,6 +122,17 @@ class Journal:
             self.note(outcome)
         elif outcome.digest != before.digest:
             raise Unrepeatable("a file that it was loaded from has changed")
+        return results
+
+    def run_code(self, id: int, run: Run, likeness: object) -> Any:
+        """A client's code runs again, and on a worker of the same `likeness` must give the same."""
+        before, results = self.recall(id), run()
+        place = xxhash.xxh3_64_digest(str(likeness).encode())
+        digest = place + _digest(results)
+        if before is None:
+            self.note(pb.Outcome(id=id, digest=digest))
+        elif before.digest != digest and before.digest.startswith(place):
+            raise Unrepeatable("the function of map_blocks gives other values than it did before")
         return results
 
     def repeat_effect(self, template: Template, operands: list[Any], id: int) -> Any:
@@ -145,6 +161,8 @@ class Journal:
         for result in results:
             if type(result) is Cell:
                 self._history.share(result)
+        if not self._history.is_kept:
+            return results
         effect = _Effect(
             list(map(self._freeze, results)),
             {position: self._freeze(x) for position, x in own.items() if x is not None},

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farhand_core.errors import WorkerLostError
+from farhand_core.errors import WorkerLostError, from_proto
+from farhand_core.files.drafts import last_check
 from farhand_core.ops.base.cells import Cell, StatefulOp
-from farhand_core.ops.base.registry import OPS, Effects
+from farhand_core.ops.base.registry import OPS, Effects, OpDef
 from farhand_core.ops.base.shelf import VARIABLE
+from farhand_core.ops.blocks import MAP_BLOCKS
+from farhand_core.ops.files import SAVE
 from farhand_core.ops.variables import CREATE
 from farhand_core.transfer.wire import KIN, topic
 from farhand_protos.v1 import worker_pb2 as pb
@@ -58,7 +62,7 @@ class ReplayingExecutor(Executor):
         self._unrun: set[int] = set()  # the results of the ops that halting has kept from running
         self._excused = 0  # the origin of the latest stall that the client has answered
         self._acknowledged = 0
-        self._has_shared = self._is_urgent = False
+        self._has_shared = self._is_urgent = self._is_asking = False
 
     # For any thread
 
@@ -78,7 +82,7 @@ class ReplayingExecutor(Executor):
         if not batch.number:
             for command in batch.commands[:]:
                 self.interrupt(command)
-        if batch.proceed or self._replay.terms.careful_until:
+        if batch.proceed or self._is_asking:
             with self._news:
                 self._excused = batch.proceed or self._excused
                 self._acknowledged = max(self._acknowledged, batch.acknowledged)
@@ -149,7 +153,8 @@ class ReplayingExecutor(Executor):
         template = self.templates[define.id]
         if _shared_name(template):
             self._note_shared()
-        template.is_outward = _is_file_op(template) or (self._has_shared and _has_state(template))
+        is_shared = self._has_shared and _has_state(template)
+        template.is_outward = is_shared or _is_file_op(template) or _is(template, MAP_BLOCKS)
 
     def _open(self, command: pb.Open) -> Any:
         """A version never changes, but a variable's name may be another's by the next replay."""
@@ -187,12 +192,17 @@ class ReplayingExecutor(Executor):
                 journal.note(pb.Outcome(id=id, failure=CANCELLED.failure))
                 raise Failed(CANCELLED.failure)
             if self._replay.is_careful:
-                self._announce(template, id)
+                self._announce(pb.Failure(origin=id, op=template.name))  # in case it is deadly
         run = functools.partial(self._run_kernel, template, operands, signature)
         if not template.is_outward:
             return run()
+        if _is(template, MAP_BLOCKS):
+            return journal.run_code(id, run, self._host.describe().likeness)
         if _is_file_op(template):
-            return journal.run_file_op(template, operands, id, run)
+            context = contextvars.copy_context()
+            if _may_overwrite(template):
+                context.run(last_check.set, self._check_wanted)
+            return context.run(journal.run_file_op, template, id, run)
         if _shared_name(template):
             self._check_may_share(id)
         elif not any(map(self.history.key_of, operands)):
@@ -215,13 +225,20 @@ class ReplayingExecutor(Executor):
                 task=terms.home,
             )
 
-    def _announce(self, template: Template, id: int) -> None:
-        """Makes sure that the client will know whom to suspect if this process dies now."""
-        reply = self._reply
-        reply.starting.MergeFrom(pb.Failure(origin=id, op=template.name))
+    def _announce(self, op: pb.Failure) -> None:
+        """Waits until the client has heard what is about to happen, or the session is halted."""
+        reply, self._is_asking = self._reply, True
+        reply.starting.MergeFrom(op)
         self._flush()
         with self._news:
             self._news.wait_for(lambda: self._halt or self._acknowledged >= reply.number)
+        self._is_asking = False
+
+    def _check_wanted(self) -> None:
+        """A worker that was frozen or cut off must not replace what its successor has saved."""
+        self._announce(pb.Failure(op=SAVE.name))
+        if self._halt:
+            raise from_proto(self._halt.failure.error)
 
     def check_cancelled(self) -> None:
         if not (self._cancels_ahead or self._aborts_ahead):
@@ -367,6 +384,16 @@ class ReplayingExecutor(Executor):
 
     def _tell(self, outcome: pb.Outcome) -> None:
         self._reply.outcomes.append(outcome)
+
+
+def _is(template: Template, op: OpDef) -> bool:
+    return template.name == op.name and not template.define.function
+
+
+def _may_overwrite(template: Template) -> bool:
+    """A checkpoint's files have new names, and a joint save has one draft whoever publishes it."""
+    checksums = template.define.attrs.get("checksums")
+    return _is(template, SAVE) and not (checksums and checksums.boolean)
 
 
 def _is_file_op(template: Template) -> bool:

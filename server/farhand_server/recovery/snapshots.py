@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +56,8 @@ class Snapshots:
     def __init__(self, vault: Vault, devices: Sequence[Device]) -> None:
         self._vault = vault
         self._devices = devices
-        self._written: dict[int, Part] = {}  # by the id of a tensor
+        # By the id of a tensor, for as long as the file is part of a copy.
+        self._written: MutableMapping[int, Part] = weakref.WeakValueDictionary()
 
     def cost(self, entries: Sequence[Entry]) -> int:
         """Returns about how many bytes `save` would write."""
@@ -67,6 +68,7 @@ class Snapshots:
     def save(self, entries: Sequence[Entry], *, is_cut: bool = False) -> Image:
         """Raises `OSError` if the disk has no room. Later saves build on one that `is_cut`."""
         snapshot, owners, files = pb.Snapshot(), _owners(entries), self._unchanged(entries)
+        self._vault.check_room(sum(x.nbytes for key, x in owners.items() if key not in files))
         small: list[Array] = []
         start = 0
         for key, owner in owners.items():
@@ -99,7 +101,7 @@ class Snapshots:
             snapshot.values.add(**fields)
         image = Image(snapshot, parts)
         if is_cut:
-            self._written = dict(_files_of(image, snapshot.values))
+            self._written = weakref.WeakValueDictionary(_files_of(image, snapshot.values))
         return image
 
     def load(self, image: Image, values: Iterable[pb.Snapshot.Value]) -> Iterator[Entry]:
@@ -136,9 +138,6 @@ class Snapshots:
         """Tells whether the session's tensor is known to have the same bytes as an image's."""
         files = list(_files_of(image, [value]))
         return bool(files) and all(self._written.get(id) is part for id, part in files)
-
-    def forget(self) -> None:
-        self._written = {}
 
     def _unchanged(self, entries: Sequence[Entry]) -> dict[int, Part]:
         """Returns the files that buffers have already, by the `id` of their owners."""

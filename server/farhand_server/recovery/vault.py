@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import hashlib
 import mmap
 import os
 import secrets
@@ -31,7 +32,8 @@ from farhand_server.hardware.disk import Disk
 from farhand_server.transfer.mailbox import Mailbox
 from farhand_server.values import Failed
 
-MOURNING_SECONDS = 600.0  # for which the files of a dead process stay, once that is noticed
+MOURNING_SECONDS = 600.0  # for which the files of a dead process stay
+_PULSE_SECONDS = 60.0
 _MARGINS = 2  # so that a disk which fills up refuses copies well before it refuses to spill
 
 
@@ -66,6 +68,16 @@ class Vault(Mailbox):
         self._folder: Path | None = None
         self._is_sealed = False
         self._lasting: list[Part] = []
+        self._badge = "cluster"  # an empty file, which a process leaves behind only if it is killed
+
+    def look_after(self, cluster: str) -> None:
+        """Starts to remove what dead processes have left. `cluster` tells this one from others."""
+        self._badge = f"cluster.{hashlib.sha256(cluster.encode()).hexdigest()[:32]}"
+        threading.Thread(target=self._tend, name="farhand-vault", daemon=True).start()
+
+    def check_room(self, nbytes: int) -> None:
+        if nbytes:
+            self._disk.check_room(nbytes, _MARGINS)
 
     def write(self, pieces: Sequence[Any]) -> Part:
         """Makes a part of some buffers. Raises `OSError` if the disk has no room for it."""
@@ -99,9 +111,12 @@ class Vault(Mailbox):
 
     def take_notes(self, pattern: str) -> Iterator[tuple[float, bytes]]:
         """Yields other processes' notes, each with its time. No other process then gets them."""
-        for path in sorted(self._root.glob(f"*/{pattern}")):
+        paths = []
+        with contextlib.suppress(OSError):  # there may be no disk to write to
+            paths = sorted(self._root().glob(f"*/{pattern}"))
+        for path in paths:
             try:
-                taken = path.rename(self._path(0))  # which checks whose the folder is
+                taken = path.rename(self._path(0))
             except OSError:
                 continue
             written, note = taken.stat().st_mtime, taken.read_bytes()
@@ -113,6 +128,12 @@ class Vault(Mailbox):
         self._is_sealed = True
         if self._folder and not (is_needed and self._parts):
             shutil.rmtree(self._folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            if not is_needed:  # the cluster is ending, so no worker may come to sweep later
+                for badge in self._root().glob(f"*/{self._badge}"):
+                    _remove_if_dead(badge.parent, 0)
+            elif self._folder:
+                (self._folder / self._badge).unlink()
 
     def _find(self, id: Hashable) -> Any:
         if part := self._parts.get(id):
@@ -149,7 +170,7 @@ class Vault(Mailbox):
     @contextlib.contextmanager
     def _draft(self, id: int, nbytes: int) -> Iterator[IO[bytes]]:
         """Gives a file that gets the part's name only once it is whole."""
-        self._disk.check_room(nbytes, _MARGINS)
+        self.check_room(nbytes)
         path = self._path(id)
         draft = path.with_suffix(f".{secrets.token_hex(4)}")
         try:
@@ -176,35 +197,34 @@ class Vault(Mailbox):
                 self._folder = self._folder or self._open()
         return self._folder / f"{-id:x}"
 
-    @property
-    def _root(self) -> Path:
-        return Path(self._disk.folder, f"farhand-copies-{os.getuid()}")
-
-    def _open(self) -> Path:
-        root = self._root
-        root.mkdir(mode=0o700, exist_ok=True)
+    def _root(self, *, create: bool = False) -> Path:
+        root = Path(self._disk.folder, f"farhand-copies-{os.getuid()}")
+        if create:
+            root.mkdir(mode=0o700, exist_ok=True)
         if (status := root.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
             raise OSError(errno.EACCES, f"{root} is open to other users")
-        (folder := root / str(self._incarnation)).mkdir(exist_ok=True)
+        return root
+
+    def _open(self) -> Path:
+        (folder := self._root(create=True) / str(self._incarnation)).mkdir(exist_ok=True)
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)  # until the process ends
-        threading.Thread(target=_tend, args=[root], name="farhand-vault", daemon=True).start()
+        (folder / self._badge).touch()
         return folder
 
+    def _tend(self) -> None:
+        """The folder's time is a sign of life, also for machines that can't see its lock."""
+        while not self._is_sealed:
+            with contextlib.suppress(OSError):
+                if self._folder:
+                    os.utime(self._folder)
+                for folder in list(self._root().iterdir()):
+                    _remove_if_dead(folder, MOURNING_SECONDS + _PULSE_SECONDS)
+            time.sleep(_PULSE_SECONDS)
 
-def _tend(root: Path) -> None:
-    while True:
-        with contextlib.suppress(OSError):
-            sweep(root)
-        time.sleep(MOURNING_SECONDS / 4)
 
-
-def sweep(root: Path) -> None:
-    """Marks the folders of dead processes, and removes those that were marked long ago."""
-    for folder in list(root.iterdir()):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not (mark := folder / "dead").exists():
-                mark.touch()
-            elif time.time() - mark.stat().st_mtime > MOURNING_SECONDS:
-                shutil.rmtree(folder)
+def _remove_if_dead(folder: Path, seconds: float) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.time() - folder.stat().st_mtime >= seconds:
+            shutil.rmtree(folder)

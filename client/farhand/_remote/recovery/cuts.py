@@ -115,7 +115,7 @@ class Cuts:
             keeper = record.keeper
             if keeper and (keeper.failure or keeper.host.peer.incarnation != record.kept_on):
                 record.keeper, stream.log.is_due = None, True
-        if self._is_over(group, count, _FULL):
+        if self._is_over(group, count, _FULL) or any(map(_is_urgent, group)):
             return True
         if any(self._now() < record.not_before for record in records):
             return False
@@ -153,7 +153,7 @@ class Cuts:
         )
         if any(refusals) and self._has_tries_left(group):
             return False
-        self._note_pace([_new_bytes(x, copies[x]) for x in group], self._now() - began)
+        self._note_pace([_new_bytes(x, copies[x].parts) for x in group], self._now() - began)
         for (stream, keeper), refusal in zip(list(keepers.items()), refusals, strict=True):
             if not refusal:
                 copies[stream].holders.append(hosts[stream])
@@ -191,7 +191,9 @@ class Cuts:
             answers = dict(zip(futures, (yield from results(futures.values())), strict=True))
             for stream, answer in answers.items():
                 if answer.HasField("failure"):
+                    nbytes = max(_new_bytes(x, each.parts) for x, each in answers.items())
                     self._do_without(group, f"{stream.task}: {answer.failure.error.message}")
+                    self._tidy(group, request, nbytes)
                     return None
             if all(answer.parts for answer in answers.values()):
                 break
@@ -220,12 +222,26 @@ class Cuts:
     def _do_without(self, group: Group, reason: str) -> None:
         """With no copy, the logs stay while there is room for them."""
         self._has_tries_left(group)
-        flaws = [x.log.flaw for x in group]
-        if any(flaws) or self._is_over(group, len(self._streams), 1):
-            if not any(flaws):
+        is_spent = any(x.log.flaw or _is_urgent(x) for x in group)
+        if is_spent or self._is_over(group, len(self._streams), 1):
+            if not any(x.log.forgone for x in group):
                 self._world.tell(f"no copy can be made, so a loss would be final for now. {reason}")
             for stream in group:
                 self._world.forgo(stream, f"no copy could be made. {reason}")
+
+    def _tidy(self, group: Group, request: int, nbytes: int) -> None:
+        """Frees what a failed cut has left, and is in no hurry to write `nbytes` in vain again."""
+        earliest = self._now() + _WORK_PER_COPY * nbytes * self._seconds_per_byte
+        for stream in group:
+            record, log = self._records[stream], stream.log
+            record.not_before = max(record.not_before, earliest)
+            custody = pb.Custody(
+                request=request, copy=log.copy, is_all=True, is_forgone=bool(log.forgone)
+            )
+            self._world.keep(stream, stream, custody)
+            if log.forgone and record.keeper:
+                self._world.keep(record.keeper, stream, custody)
+                record.keeper = None
 
     def _note_pace(self, sizes: list[int], seconds: float) -> None:
         if max(sizes) >= _TIMED_BYTES:
@@ -236,6 +252,11 @@ def _is_well(stream: Stream) -> bool:
     return not (stream.trouble or stream.stall or stream.failure)
 
 
+def _is_urgent(stream: Stream) -> bool:
+    """Tells whether its host can't go on remembering for a replay."""
+    return stream.log.effort.is_urgent and not stream.log.forgone
+
+
 def _in_memory(stream: Stream) -> int:
     return stream.log.nbytes
 
@@ -244,6 +265,6 @@ def _bulk(stream: Stream) -> int:
     return stream.log.bulk
 
 
-def _new_bytes(stream: Stream, copy: pb.Copy) -> int:
+def _new_bytes(stream: Stream, parts: Sequence[pb.Part]) -> int:
     old = {part.id for part in stream.log.copy.parts}
-    return sum(part.nbytes for part in copy.parts if part.id not in old)
+    return sum(part.nbytes for part in parts if part.id not in old)

@@ -303,6 +303,8 @@ class RecoverableLink(Link):
         for number in sorted(owed):
             for upload in owed[number]:
                 assert isinstance(upload, Kept)
+                if upload.flaw:  # it was done only just after the planner had looked
+                    return attachment.fail(self._lost("is lost"))
                 failure = attachment.move(upload.id, upload.array, Transfer.write)
                 if failure and not failure.origin:  # as opposed to a tensor that has failed
                     return attachment.fail(from_proto(failure.error))

@@ -20,10 +20,12 @@ class Upload:
     Attributes:
         nbytes: Its size, if it is small enough to count as any other part of the log.
         bulk: Its size otherwise.
+        flaw: Why it can't be sent again, if it can't.
     """
 
     nbytes = bulk = 0
     is_done = False
+    flaw = ""
 
 
 class _Entry(NamedTuple):
@@ -47,7 +49,7 @@ class Log:
         owed: The uploads that the current session has yet to be sent again, by batch.
         effort: The worker's latest word on what a cut is worth.
         suspect: The op that the worker was about to start, if it said so.
-        flaw: Why the stream can't be rebuilt until the next cut, if it can't.
+        forgone: Why it was given up, if it has been since the last cut.
         is_due: Whether a cut has been asked for.
         bulk: The bytes of its largest uploads.
         is_kept: Whether batches stay once they have run.
@@ -61,7 +63,7 @@ class Log:
         self.owed: dict[int, list[Upload]] = {}
         self.effort = pb.Effort()
         self.suspect: pb.Failure | None = None
-        self.flaw = ""
+        self.forgone = ""
         self.is_due, self.is_kept = False, True
         self.bulk = 0
         self._entries: list[_Entry] = []
@@ -74,6 +76,12 @@ class Log:
         """What it takes of memory, without its `bulk`."""
         entries = self._entries[:1]
         return (self._end - entries[0].start if entries else 0) + self._other_bytes
+
+    @property
+    def flaw(self) -> str:
+        """Why the stream can't be rebuilt until the next cut, if it can't."""
+        flaws = (x.flaw for entry in self._entries for x in entry.uploads if x.is_done)
+        return self.forgone or next(filter(None, flaws), "")
 
     @property
     def is_behind(self) -> bool:
@@ -116,7 +124,7 @@ class Log:
         self.ran = max(self.ran, reply.executed)
         if reply.reached or self.ran >= self.heard[0]:
             self.heard = self.ran + 1, reply.reached
-        self.suspect = reply.starting if reply.HasField("starting") else None
+        self.suspect = reply.starting if reply.starting.origin else None
         if reply.HasField("effort"):
             self.effort = reply.effort
             self.is_due |= reply.effort.is_urgent
@@ -148,12 +156,12 @@ class Log:
     def start_at(self, cut: int, copy: pb.Copy) -> None:
         """Takes the copy of a cut in place of all that came before."""
         self._drop(cut)
-        self.copy, self.flaw, self.effort = copy, "", pb.Effort()
+        self.copy, self.forgone, self.effort = copy, "", pb.Effort()
         self.is_due = False
 
     def give_up(self, flaw: str) -> None:
         """Keeps only what has yet to run, from now until `is_kept` is set again."""
-        self.flaw, self.is_kept, self.copy = flaw, False, pb.Copy()
+        self.forgone, self.is_kept, self.copy = flaw, False, pb.Copy()
         self._drop(self.ran)
 
     def _note(self, outcome: pb.Outcome) -> None:

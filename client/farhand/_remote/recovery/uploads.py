@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import operator
 import tempfile
@@ -13,6 +14,7 @@ import numpy as np
 
 from farhand._remote.recovery.log import Upload
 from farhand_core.dtypes import Array
+from farhand_core.memory import disks
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.transfer import chunks
 
@@ -45,13 +47,17 @@ class Kept(Upload):
                 self._find_room()
 
     def fill(self, array: Array) -> None:
-        """Takes the other place if memory or the disk is full."""
-        is_in_memory = not self.bulk or self.id in _in_memory
-        first, second = (self._copy, _spooled) if is_in_memory else (_spooled, self._copy)
-        try:
-            self.array = first(array)
-        except (MemoryError, OSError):
-            self.array = second(array)
+        """With no room for it anywhere, it does without, and asks for a cut."""
+        if not self.bulk or self.id in _in_memory:
+            with contextlib.suppress(MemoryError):
+                self.array = self._copy(array)
+                return
+        with contextlib.suppress(MemoryError, OSError):
+            if (folder := disks.usual_folder()) and disks.has_room(folder, array.nbytes):
+                self.array = _spooled(array, folder)
+                return
+        self.flaw = "this process had no room for a copy of an upload, and no worker had one yet"
+        self._ask_for_cut()
 
     def _find_room(self) -> None:
         """Takes over the memory of one that goes meanwhile, which halves the time of the copy."""
@@ -90,9 +96,9 @@ def _make_room(nbytes: int) -> bool:
     return True
 
 
-def _spooled(array: Array) -> Array:
+def _spooled(array: Array, folder: str) -> Array:
     """Returns the bytes in a file with no name. The system keeps them in memory while it can."""
-    with tempfile.TemporaryFile(prefix="farhand-upload-") as file:
+    with tempfile.TemporaryFile(prefix="farhand-upload-", dir=folder) as file:
         file.writelines(chunks.views(array, 0, array.nbytes))
         file.flush()
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
