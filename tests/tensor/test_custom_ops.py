@@ -20,6 +20,13 @@ power = fh.register_op(
     lambda xp, x, *, exponent: xp.power(x, exponent),
     vjp=lambda xp, g, out, x, *, exponent: g * exponent * x ** (exponent - 1),
 )
+
+
+def look_up(xp, x):
+    return {}["absent"]
+
+
+faulty = fh.register_op("plugin_faulty", lambda x: x, look_up)
 """
 
 
@@ -48,16 +55,21 @@ def install(folder, module):
 
 
 @pytest.mark.parametrize("route", ["flag", "entry point"])
-def test_a_worker_loads_a_plugin(folder, route):
+def test_a_worker_runs_a_plugin_and_shows_where_it_fails(folder, route):
     if route == "entry point":
         install(folder, "power_plugin")
-    power = importlib.import_module("power_plugin").power
+    plugin = importlib.import_module("power_plugin")
+    power = plugin.power
     plugins = ["power_plugin"] if route == "flag" else []
     with fh.LocalCluster(1, plugins=plugins) as cluster, fh.connect(cluster), fh.device(W0):
         cubes = power(fh.asarray([1.0, 2.0]), exponent=3)
         assert "worker" in str(cubes.device)
         assert_array_equal(cubes, [1, 8])
         fh.check_gradients(lambda x: power(x, exponent=3), (np.array([1.0, 2.0]),))
+        traceback = r"(?s)On the worker.*power_plugin.py.*in look_up.*KeyError: 'absent'"
+        with pytest.raises(fh.errors.InternalError, match=traceback):
+            plugin.faulty(cubes).numpy()
+        assert cubes.sum() == 9
 
 
 def test_an_op_that_the_worker_lacks(session):

@@ -12,6 +12,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from farhand._files import jobs
+from farhand._libraries.hooks import UnreadTensor
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
 from farhand._tensor.tensor import Tensor
@@ -92,10 +93,8 @@ class Stored:
                 yield part._asdict() | {"box": box, "region": region}
 
 
-class Unread(indexing.ExplicitlyIndexedNDArrayMixin):  # type: ignore[misc]
+class Unread(indexing.ExplicitlyIndexedNDArrayMixin, UnreadTensor):  # type: ignore[misc]
     """To xarray, a lazy array like those of its own backends. It becomes a tensor, once."""
-
-    is_tensor = True
 
     def __init__(self, stored: Stored) -> None:
         self.stored = stored

@@ -9,6 +9,6 @@ import numpy as np
 from farhand._libraries.hooks import for_tensors
 
 
-@for_tensors("pandas.core.groupby.grouper._convert_grouper", position=1)
+@for_tensors("pandas.core.groupby.grouper._convert_grouper", "axis grouper", "grouper")
 def _group_by(theirs: Any, index: Any, key: Any) -> Any:
     return theirs(index, np.array(key))

@@ -22,11 +22,15 @@ def _index_as_numpy(theirs: Any, adapter: Any, *arguments: Any) -> Any:
     return getattr(adapter, theirs.__name__)(*arguments)
 
 
-for _method in "_vindex_get", "_vindex_set", "_oindex_set":
-    for_tensors(f"xarray.core.indexing.ArrayApiIndexingAdapter.{_method}")(_index_as_numpy)
+_ADAPTER = "xarray.core.indexing.ArrayApiIndexingAdapter"
+for_tensors(f"{_ADAPTER}._vindex_get", "self indexer", "self.array")(_index_as_numpy)
+for_tensors(f"{_ADAPTER}._vindex_set", "self indexer value", "self.array")(_index_as_numpy)
+for_tensors(f"{_ADAPTER}._oindex_set", "self indexer value", "self.array")(_index_as_numpy)
 
 
-@for_tensors("xarray.core.missing.interpolate_variable")
+@for_tensors(
+    "xarray.core.missing.interpolate_variable", "var indexes_coords method kwargs", "var._data"
+)
 def _interpolate(theirs: Any, var: Any, coordinates: Any, *, method: str, kwargs: Any) -> Any:
     """xarray interpolates stand-ins for the data, which tells what to take and how to weigh it."""
     fill = kwargs.get("fill_value", math.nan)
@@ -51,12 +55,16 @@ def _interpolate(theirs: Any, var: Any, coordinates: Any, *, method: str, kwargs
     elif method in ("quadratic", "cubic") and _suits_a_matrix(var, dim, new):
         weights = of(("__old__", dim), np.eye(var.sizes[dim]), dim)
         is_inside = weights.notnull().all("__old__")
+        var = var.transpose(..., dim)
         data = np.tensordot(var.data, weights.transpose("__old__", ...).data, 1)
         result = type(var)((*var.dims[:-1], *is_inside.dims), data)
     else:
         return theirs(var, coordinates, method=method, kwargs=kwargs)
     if not is_inside.all():
+        is_known = functools.reduce(operator.and_, (x.notnull() for _, x in coordinates.values()))
         result = result.where(is_inside, math.nan if extrapolates else fill)
+        if not is_known.all():  # a point that is missing is not outside
+            result = result.where(is_inside | is_known)
     result.attrs = var.attrs
     return result
 
@@ -85,7 +93,7 @@ def _between(var: Any, places: dict[str, Any], method: str) -> Any:
     return functools.reduce(operator.add, terms)
 
 
-@for_tensors("xarray.core.duck_array_ops._push")
+@for_tensors("xarray.core.duck_array_ops._push", "array n axis", "array")
 def _fill_forward(theirs: Any, x: Any, n: int | None = None, axis: int = -1) -> Any:
     shape = [-1 if one == axis % x.ndim else 1 for one in range(x.ndim)]
     places = np.arange(x.shape[axis], like=x).reshape(shape)
@@ -95,13 +103,13 @@ def _fill_forward(theirs: Any, x: Any, n: int | None = None, axis: int = -1) -> 
     return np.take_along_axis(x, last, axis)
 
 
-@for_tensors("xarray.core.nputils.nanfirst")
+@for_tensors("xarray.core.nputils.nanfirst", "values axis keepdims", "values")
 def _first_number(theirs: Any, x: Any, axis: Any, keepdims: bool = False) -> Any:
     (axis,) = np.atleast_1d(axis).tolist()
     found = np.take_along_axis(x, np.argmax(x == x, axis, keepdims=True), axis)
     return found if keepdims else found.squeeze(axis)
 
 
-@for_tensors("xarray.core.nputils.nanlast")
+@for_tensors("xarray.core.nputils.nanlast", "values axis keepdims", "values")
 def _last_number(theirs: Any, x: Any, axis: Any, keepdims: bool = False) -> Any:
     return _first_number(theirs, np.flip(x, axis), axis, keepdims)
