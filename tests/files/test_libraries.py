@@ -263,7 +263,7 @@ def test_a_chunk_of_hdf5_inflates_only_so_far(folder, session):
     with h5py.File(folder / "a.h5", "w") as file:
         options = {"chunks": (4,), "compression": "gzip", "fletcher32": True, "fillvalue": 7}
         file.create_dataset("sparse", (9,), "u1", **options)[4] = 1
-        bomb = file.create_dataset("bomb", (4,), "u1", compression="gzip")
+        bomb = file.create_dataset("bomb", (1 << 16,), "u1", chunks=(1 << 16,), compression="gzip")
         bomb.id.write_direct_chunk((0,), zlib.compress(bytes(20 << 20), 1))
     path, device = f"{folder.name}/a.h5", session.devices()[0]
     sparse = fh.io.load(path, keys=["sparse"], device=device)["sparse"]

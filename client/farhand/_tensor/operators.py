@@ -11,6 +11,13 @@ from farhand_core.ops.base.registry import OpDef
 
 _Tensor: TypeAlias = "late.xp.Tensor"
 
+_SEQUENCES = frozenset({list, tuple})
+
+
+def _is_a_count(x: Any) -> bool:
+    """Tells whether Python is to repeat a sequence by `x`, as it does by an integer of NumPy's."""
+    return bool(x._is_scalar) and x.dtype.kind in "iu"
+
 
 class Operators:
     """A part of `Tensor`, which says how an op is applied in each of four ways."""
@@ -71,9 +78,13 @@ class Operators:
         return self._in_place(elementwise.SUBTRACT, other)
 
     def __mul__(self, other: Any, /) -> _Tensor:
+        if type(other) in _SEQUENCES and _is_a_count(self):
+            return NotImplemented
         return self._operate(elementwise.MULTIPLY, other)
 
     def __rmul__(self, other: Any, /) -> _Tensor:
+        if type(other) in _SEQUENCES and _is_a_count(self):
+            return NotImplemented
         return self._reflect(elementwise.MULTIPLY, other)
 
     def __imul__(self, other: Any, /) -> _Tensor:

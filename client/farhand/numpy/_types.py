@@ -47,6 +47,23 @@ class ScalarType(type):
         return hash(cls.dtype.type)
 
 
+class _ScalarKind(type):
+    """Stands for the one of NumPy's abstract types that is its base, and has scalar tensors too."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        is_scalar_tensor = isinstance(value, Tensor) and value._is_scalar
+        return issubclass(value.dtype.type if is_scalar_tensor else type(value), cls.__bases__)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other.dtype.type if type(other) is ScalarType else other, cls.__bases__)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
 class _ArrayType(type):
     def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
         if not bases:
@@ -89,6 +106,19 @@ else:
 def _scalar_type(name: str) -> Any:
     return ScalarType(name, (), {"dtype": np.dtype(name), "__module__": "farhand.numpy"})
 
+
+def _scalar_kind(name: str) -> Any:
+    return _ScalarKind(name, (getattr(np, name),), {"__module__": "farhand.numpy"})
+
+
+generic = _scalar_kind("generic")
+number = _scalar_kind("number")
+integer = _scalar_kind("integer")
+signedinteger = _scalar_kind("signedinteger")
+unsignedinteger = _scalar_kind("unsignedinteger")
+inexact = _scalar_kind("inexact")
+floating = _scalar_kind("floating")
+complexfloating = _scalar_kind("complexfloating")
 
 bool_ = _scalar_type("bool")
 int8 = byte = _scalar_type("int8")
