@@ -115,5 +115,6 @@ def test_the_gradients_of_rows_are_added_in_place(device):
     y = fh.ones((50, 4))
     with fh.profile() as profile:
         fh.grad(total)(y)
-    assert sum(cost.calls for cost in profile.ops if cost.name == "full") <= 2
+    shards = len(y.device.devices) if isinstance(y.device, fh.Mesh) else 1
+    assert sum(cost.calls for cost in profile.ops if cost.name == "full") <= 2 * shards
     fh.check_gradients(total, (X,))

@@ -66,6 +66,18 @@ def test_ctrl_c_just_after_a_write_that_only_some_workers_make_in_place(mesh):
         assert x.min() == x.max() >= pinned[0].item()
 
 
+def test_nor_does_it_part_the_components_of_a_parallel_tensor(session):
+    with fh.ParallelDevice(session.devices()[:2]) as both:
+        x = fh.zeros(3)
+        x += 1
+        x += 1
+    for step in range(steps_of(lambda: x.__iadd__(1))):
+        view = both.unpack(x)[0][1:].handle
+        interrupt_at(step, lambda: x.__iadd__(1))
+        assert len({part[0].item() for part in both.unpack(x)}) == 1
+        del view
+
+
 @pytest.mark.parametrize(("size", "names"), [(SIZE, ["all"]), (9, ["all"]), (9, [])])
 def test_a_cancel_among_exchanges_and_writes(session, mesh, size, names):
     x = mesh.shard(np.zeros(size), *names)

@@ -69,7 +69,8 @@ class Lockstep:
             programs.add(key, program or False, ENTRY_BYTES + (program.size if program else 0))
         if not isinstance(program, Program):
             return None
-        results: Sequence[RemoteHandle] = program.run(self._owner, given)
+        old = operands[0] if program.overwrites else None
+        results: Sequence[RemoteHandle] = program.run(self._owner, given, old)
         if watch:
             watch.stop(results)
         return results
@@ -98,7 +99,11 @@ class Lockstep:
             if is_update and new.spec is own[0].spec:
                 plan.overwrite(new, own[0], donate=donate)
             results.append(new)
-        return plan.finish(results)
+        program = plan.finish(results)
+        program.overwrites = donate and all(
+            new.spec is old.spec for new, old in zip(results, rows[0], strict=True)
+        )
+        return program
 
 
 def _workers(devices: list[Any]) -> tuple[Sequence[Device], Forms | None, Cache[Program | bool]]:

@@ -85,12 +85,14 @@ class Program:
         self._negated = [places[word.id] for word in negated]
         self._getters = [operator.itemgetter(*map(places.get, own)) for own in words.values()]
 
-    def run(self, mesh: Device, given: list[int], old: MeshHandle | None = None) -> Any:
+    def run(
+        self, mesh: Device, given: list[int], old: MeshHandle | list[RemoteHandle] | None = None
+    ) -> Any:
         """Queues the work on all its workers at once. Returns a handle, or a tuple of them.
 
         Args:
             old: The operand that it `overwrites`, of which only some tiles may stay as they are. A
-                Ctrl-C may leave its tensor with this handle, so that comes to name the result.
+                Ctrl-C may leave its tensor with these handles, so they come to name the result.
         """
         result: Any
         if self.is_single and type(form := self.results[0]) is Form:
@@ -110,8 +112,7 @@ class Program:
             words += [-words[place] for place in self._negated]
         shares: Iterable[Any] = [*map(_call, self._getters, _repeat(words))]
         if old is not None:
-            _needed = getattr(old, "successor", None)  # until the words that name it are queued
-            renaming: Any = map(setattr, (old, old), ("id", "successor"), (result.id, result))
+            _held, renaming = _renaming(old, result)
             shares = itertools.chain(filter(None, renaming), shares)  # in the same call into C
         self._submit(shares)
         return result
@@ -176,6 +177,14 @@ class _Writer:
             else:
                 words += x.words if isinstance(x, Number) else SCALAR_WRITERS[type(x)](x)
         words += map(_id, run.results)
+
+
+def _renaming(old: MeshHandle | list[RemoteHandle], new: Any) -> tuple[object, Iterable[Any]]:
+    """Returns what `old` must keep alive until words are queued, and C calls that make it `new`."""
+    if isinstance(old, list):
+        return old.copy(), map(old.__setitem__, [slice(None)], [new])
+    held = getattr(old, "successor", None)
+    return held, map(setattr, (old, old), ("id", "successor"), (new.id, new))
 
 
 def _can_wait(step: Step) -> bool:
