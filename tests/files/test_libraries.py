@@ -118,6 +118,21 @@ def test_a_zarr_array_is_one_tensor(folder, place):
         fh.io.save(f"{folder.name}/mine.zarr", CUBE, device=place)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_member_is_not_saved_where_its_store_would_misread_it(folder, session, version):
+    path, device = f"{folder.name}/a.zarr", session.devices()[0]
+    fh.io.save(path, {"g/t": np.arange(3.0)}, device=device, zarr_format=version)
+    for member in "g/t", "new":
+        with pytest.raises(ValueError, match="consolidated metadata"):
+            fh.io.save(f"{path}/{member}", np.arange(3), device=device, zarr_format=version)
+    assert zarr.open(folder / "a.zarr")["g/t"][...].tolist() == [0, 1, 2]
+    group = zarr.create_group(folder / "a.zarr", zarr_format=version, overwrite=True)
+    with pytest.raises(ValueError, match="zarr_format"):
+        fh.io.save(f"{path}/t", CUBE, device=device, zarr_format=5 - version)
+    fh.io.save(f"{path}/t", CUBE, device=device, zarr_format=version)
+    assert_array_equal(group["t"][...], CUBE)
+
+
 def test_blocks_cover_any_region(monkeypatch):
     monkeypatch.setattr(members, "_BLOCK_BYTES", 200)
     rng = np.random.default_rng(0)

@@ -175,8 +175,10 @@ class _Chunked(Draft):
     """
 
     def begin(self, specs: Mapping[str, TensorSpec]) -> dict[str, int]:
-        self._writer(self._notes).describe(specs)
+        writer = self._writer(self._notes)
+        writer.describe(specs)
         self._check_replaceable()
+        writer.check_groups_above(self._path)
         with self._root.create(self._marker) as file:
             file.write(json.dumps([list(specs), {**self._notes, "texts": {}}]).encode())
         return {key: number for number, key in enumerate(specs)}

@@ -139,6 +139,7 @@ class Writer:
 
     def __init__(self, root: Root, folder: str, notes: Notes) -> None:
         self._store = RootStore(root, folder, read_only=False)
+        self._root = root
         self._notes = notes
         self._version = notes["zarr_format"]
 
@@ -153,6 +154,26 @@ class Writer:
                 raise errors.InvalidArgumentError(f"{key!r} can't name an array in Zarr")
             members.check_storable(NAME, key, spec.dtype)
             self._array(key, spec.shape, spec.dtype)
+
+    def check_groups_above(self, path: str) -> None:
+        """Raises if a group around `path` would then hide it, or describe what it replaces."""
+        while ".zarr/" in path:
+            path = posixpath.dirname(path)
+            has = {x for x in DOCUMENTS if self._root.has(posixpath.join(path, x))}
+            is_listed = ".zmetadata" in has
+            if "zarr.json" in has:
+                with self._root.open(posixpath.join(path, "zarr.json")) as source:
+                    members.check_chunk("zarr.json", source.size)
+                    is_listed = json.loads(source.read(0, source.size)).get("consolidated_metadata")
+            if is_listed:
+                raise errors.InvalidArgumentError(
+                    "it is inside a store whose consolidated metadata would then be untrue. "
+                    "Save the whole store, or save this beside it"
+                )
+            if (".zgroup" if self._version == 3 else "zarr.json") in has:
+                raise errors.InvalidArgumentError(
+                    f"it is inside a group whose zarr_format is not {self._version}"
+                )
 
     def write(self, key: str, spec: TensorSpec, box: Box, values: Array, advance: Advance) -> None:
         array = self._array(key, spec.shape, spec.dtype)
