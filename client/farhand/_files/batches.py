@@ -71,4 +71,5 @@ def load_rows(path: str, key: str, stored: TensorSpec, numbers: Any, target: Dev
             host._link.failures.watch(made.id, lambda _: forget(path))
         return Tensor(made)
 
-    return composites.join(target, map(started, composites.leaves(target)))._as_array()
+    rows: Tensor = composites.join(target, map(started, composites.leaves(target)))
+    return rows._as_array()

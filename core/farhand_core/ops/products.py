@@ -75,7 +75,7 @@ def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]
     if has_long_sums:
         return _without_gil
     # On two short vectors, `dot` takes half as long. It treats one element as a scalar.
-    return np.ndarray.dot if xp is np and a.ndim == b.ndim == 1 < a.size else xp.matmul  # type: ignore[no-any-return]
+    return np.ndarray.dot if xp is np and a.ndim == b.ndim == 1 < a.size else xp.matmul
 
 
 def _without_gil(a: Any, b: Any, out: Any = None) -> Any:

@@ -16,5 +16,5 @@ def load_rows(plan: Builder, op: OpDef, numbers: Sharded, **attrs: Any) -> Shard
     spec: Any = op.infer(numbers.spec, **attrs)
     return Sharded.of(
         plan.crew.layout_for(spec),
-        lambda box, w: plan.run(op, take(numbers, box[:1], w), **attrs | {"box": box[1:]}),
+        lambda box, w: plan.run(op, take(numbers, box[:1], w), on=w, **attrs | {"box": box[1:]}),
     )
