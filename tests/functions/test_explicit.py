@@ -187,6 +187,12 @@ def test_a_stored_histogram_keeps_its_meaning(device):
     assert [y.tolist() for y in found] == [[3, 1], [0, 2, 4], [1, 14]]
 
 
+def test_a_stored_gradient_of_a_correlation_leaves_out_what_is_masked(device):
+    """It gives the gradient of `correlate(x, taps)[0]` by the taps."""
+    sample = graphs.load(SAMPLE.with_name("version_2_correlate.function"))
+    assert sample(np.array([1, 2, np.nan]), np.ones(2))[0].tolist() == [1, 2]
+
+
 def test_a_stored_function_still_prints(capsys):
     (y,) = graphs.load(SAMPLE.with_name("version_2_print.function"))(np.array([1, 2]))
     assert y.tolist() == [2, 4] and capsys.readouterr().out == "x is [1 2]\n"
@@ -237,7 +243,7 @@ def test_every_op_that_a_file_can_hold_is_in_a_stored_sample():
     stored = {node.op for sample in samples for node in ir.walk(sample.graph.nodes)}
     modules = {name: op.infer.__module__ for name, op in OPS.items()}
     own = {name for name, module in modules.items() if module.startswith("farhand_core.")}
-    untraced = [f"farhand_core.ops.{name}" for name in ("files", "panels", "slices")]
+    untraced = [f"farhand_core.ops.{name}" for name in ("blocks", "files", "panels", "slices")]
     own = {name for name in own if modules[name] not in untraced}
     assert own - stored == {"deal", "variable", "variable_slot", "delete_variable"}
 

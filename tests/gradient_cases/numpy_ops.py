@@ -37,4 +37,5 @@ CASES = {
         (op("windows", axis=-1, size=3, step=1), (real(2, 4),)),
     ],
     "correlate": both(op("correlate"), (2, 5), (3,)) + both(op("correlate"), (3,), (2, 3)),
+    "chain_correlate": both(op("chain_correlate"), (2, 5), (3,)),
 }

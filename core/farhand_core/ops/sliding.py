@@ -16,6 +16,7 @@ from farhand_core.ops.base.operands import axis_index, broadcast, check_tensor, 
 from farhand_core.ops.base.promotion import accumulator, grown, require_tensors
 from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.ops.base.scratch import copies
+from farhand_core.ops.chain import define_twin
 from farhand_core.ops.gathers import scatter_into_zeros
 from farhand_core.ops.products import multilinear
 from farhand_core.specs import TensorSpec
@@ -124,11 +125,11 @@ def _in_stretches(x: Array, weights: Array, spec: TensorSpec) -> Array:
 
 def _samples_vjp(xp: Namespace, g: Any, out: Any, x: Any, taps: Any) -> Any:
     margins = [(0, 0)] * (g.ndim - 1) + [(taps.shape[-1] - 1,) * 2]
-    return xp.apply_op("correlate", xp.pad(g, margins), conj(xp, taps[..., ::-1]))
+    return xp.apply_op("chain_correlate", xp.pad(g, margins), conj(xp, taps[..., ::-1]))
 
 
 def _taps_vjp(xp: Namespace, g: Any, out: Any, x: Any, taps: Any) -> Any:
-    return xp.apply_op("correlate", conj(xp, x), g)
+    return xp.apply_op("chain_correlate", conj(xp, x), g)
 
 
 CORRELATE = define(
@@ -139,6 +140,8 @@ CORRELATE = define(
     scratch=copies(2),
     cut=Cut(),
     vjp=[Pullback(_samples_vjp, (1,)), Pullback(_taps_vjp, (0,))],
-    jvp=multilinear("correlate"),
+    jvp=multilinear("chain_correlate"),
 )
 """Sums `x[..., k + i] * taps[..., i]` over `i`, for each `k` at which the taps fit."""
+
+define_twin(CORRELATE)

@@ -121,7 +121,11 @@ def lanes(draw):
     yield call("cumulative_sum cumulative_prod", x, axis=axis, include_initial=draw.flag())
     yield call("accumulate", x, axis=axis, ufunc=draw.pick("maximum", "fmin"))
     yield call("windows", x, axis=axis, size=x.shape[axis] // 2 + 1, step=1)
-    yield call("correlate", x, draw.real(*draw.narrower(x.shape[:-1]), x.shape[-1] // 2 + 1))
+    yield call(
+        "correlate chain_correlate",
+        x,
+        draw.real(*draw.narrower(x.shape[:-1]), x.shape[-1] // 2 + 1),
+    )
     yield call("diff", x, axis=axis, n=draw.pick(0, 1, 2))
     yield call("top_positions", x, k=(x.shape[axis] + 1) // 2, axis=axis, largest=draw.flag())
     yield call("sort argsort", x, axis=axis, descending=draw.flag(), stable=True)

@@ -165,7 +165,7 @@ def _grown(box: Box, axis: int, reach: int) -> Box:
     return with_span(box, axis, box[axis][0], box[axis][1] + reach)
 
 
-@algorithm(sliding.CORRELATE)
+@algorithm(sliding.CORRELATE, lookup("chain_correlate"))
 def correlate(plan: Builder, op: OpDef, x: Sharded, taps: Sharded) -> Any:
     """Shares out the sums, or their terms if those are more, as in the gradient by the taps."""
     spec: Any = op.infer(x.spec, taps.spec)
