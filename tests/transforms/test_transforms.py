@@ -264,3 +264,21 @@ def test_a_traced_gradient_knows_whether_its_branch_was_taken():
 
     for choice in True, False:
         assert list(map(bool, conditions(fh.asarray(choice)))) == [choice, not choice]
+
+
+def test_a_traced_step_leaves_the_weight_of_the_other_branch_alone(device):
+    used, idle = fh.Variable(2.0), fh.Variable(4.0)
+    optimizer = fh.optim.SGD(0.5, weight_decay=0.25)
+
+    def step(choice):
+        with fh.GradientTape() as tape:
+            loss = fh.cond(choice, lambda: used * used, lambda: idle * idle)
+        optimizer.apply(tape.gradient(loss, [used, idle]), [used, idle])
+
+    step(fh.asarray(True))
+    assert (float(used), float(idle)) == (-0.25, 4)
+    traced = fh.function(step)
+    traced(fh.asarray(True))
+    assert (float(used), float(idle)) == (0.03125, 4)
+    traced(fh.asarray(False))
+    assert (float(used), float(idle)) == (0.03125, -0.5)

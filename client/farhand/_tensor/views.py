@@ -17,6 +17,7 @@ import numpy as np
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.examples import BatchedHandle
 from farhand._runtime.recorder import recorders
 from farhand._runtime.scope import current_scope, listeners
 from farhand._runtime.tracing import current_trace
@@ -201,6 +202,8 @@ def _is_usable(value: TensorHandle, whole: TensorHandle, step: Step) -> bool:
     device = value.device
     if device is whole.device and (device._mends_views or step.before_write):
         return True
+    while isinstance(value, BatchedHandle):
+        value = value.inner
     return device._is_sound(value)
 
 
