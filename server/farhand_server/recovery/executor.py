@@ -11,7 +11,7 @@ from typing import Any
 from farhand_core.errors import FarhandError, WorkerLostError, translate
 from farhand_core.ops.base import shelf
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.execution.executor import Host
+from farhand_server.execution.holdings import Host
 from farhand_server.execution.peers import Peers
 from farhand_server.recovery.contents import Contents
 from farhand_server.recovery.history import Claim, History, Parked

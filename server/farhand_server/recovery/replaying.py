@@ -19,7 +19,8 @@ from farhand_core.ops.variables import CREATE
 from farhand_core.transfer.wire import KIN, topic
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Write
-from farhand_server.execution.executor import CANCELLED, Executor, Host
+from farhand_server.execution.executor import CANCELLED, Executor
+from farhand_server.execution.holdings import Host
 from farhand_server.execution.peers import Peers
 from farhand_server.execution.readers import Signature
 from farhand_server.execution.templates import Template
