@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from farhand._cluster import slurm
+from farhand._cluster.connect import locate
+from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import LogFormat, LogLevel
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.net import auth
@@ -174,6 +176,12 @@ def token(text: str | None, file: str | None) -> str | None:
 def default_coordinator() -> str:
     job = slurm.current_job()
     return job.coordinator if job else COORDINATOR_ADDRESS
+
+
+def where(cluster: str | None, coordinator: str | None) -> str | ClusterSpec:
+    if cluster is not None:
+        return locate(cluster)
+    return coordinator or ClusterSpec.from_environment() or default_coordinator()
 
 
 def modules(plugins: list[str] | None) -> list[str]:

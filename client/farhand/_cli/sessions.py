@@ -10,9 +10,7 @@ import typer
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.tenants import Holdings, Workers
-from farhand._cluster.connect import locate
 from farhand._cluster.login import dialing
-from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import printable
 from farhand_core.errors import NotFoundError, UnavailableError
 from farhand_core.memory.sizes import format_size
@@ -56,10 +54,7 @@ def sessions(
       farhand sessions head:7470
       farhand sessions head:7470 --end 3f9c01ab --delete embeddings
     """
-    if cluster is not None:
-        where = locate(cluster)
-    else:
-        where = coordinator or ClusterSpec.from_environment() or flags.default_coordinator()
+    where = flags.where(cluster, coordinator)
     tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
     with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
         workers = Workers(where, dialer, check_seconds("--timeout", timeout))

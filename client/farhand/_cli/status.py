@@ -7,7 +7,6 @@ from typing import Annotated
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
-from farhand._cluster.connect import locate
 from farhand._cluster.login import dialing
 from farhand_coordination.members import TaskState
 from farhand_core.cluster.spec import ClusterSpec
@@ -42,10 +41,7 @@ def status(
       farhand status head:7470
       farhand status cluster.json --json
     """
-    if cluster is not None:
-        where = locate(cluster)
-    else:
-        where = coordinator or ClusterSpec.from_environment() or flags.default_coordinator()
+    where = flags.where(cluster, coordinator)
     tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
     with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
         release, tasks = survey(where, dialer, check_seconds("--timeout", timeout))
