@@ -36,11 +36,16 @@ def worker(tight_cluster):
 @pytest.fixture
 def queued(worker, gate):
     """The worker starts on a block's ops only once it has them all."""
+    finished = fh.arange(2)
+    worker.sync()
 
     @contextlib.contextmanager
     def block():
         gate(fh.zeros(()))
         yield
+        # These are answered as they arrive. By the second, the batch of the first is in the queue.
+        finished.numpy()
+        finished.numpy()
         gate.open()
 
     return block

@@ -116,7 +116,7 @@ def _view_key(pattern: Pattern, positions: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 def _getitem(xp: Namespace, x: Array, *positions: int, pattern: Pattern, copy: bool) -> Array:
-    view = x[_view_key(pattern, positions)]
+    view: Array = x[_view_key(pattern, positions)]
     return view.copy() if copy else view
 
 

@@ -28,7 +28,8 @@ _MAX_RUNS = 1023  # with the seal, as many as one call takes
 
 if IS_SUPPORTED:
     _read_from = ctypes.CDLL(None, use_errno=True).process_vm_readv
-    _read_from.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+    _SPANS = ctypes.c_void_p, ctypes.c_ulong
+    _read_from.argtypes = [ctypes.c_int, *_SPANS, *_SPANS, ctypes.c_ulong]
     _read_from.restype = ctypes.c_ssize_t
 
 
@@ -73,7 +74,7 @@ def _read(loan: pb.Loan, seal: bytes, spans: Any, target: memoryview) -> bool:
     found = np.empty(len(seal), np.uint8)
     here = np.array([[_address(np.asarray(target)), len(target)], [_address(found), len(seal)]])
     there = np.empty((len(spans) + 1, 2), np.intp)
-    there[:-1].flat, there[-1] = spans, (loan.seal, len(seal))
+    there[:-1], there[-1] = np.reshape(spans, (-1, 2)), (loan.seal, len(seal))
     count = _read_from(loan.pid, _address(here), 2, _address(there), len(there), 0)
     return bool(count == len(target) + len(seal) and found.tobytes() == seal)
 

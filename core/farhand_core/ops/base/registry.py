@@ -88,10 +88,11 @@ class Specialized:
     """A kernel that makes its decisions once for each signature, instead of at every call.
 
     Attributes:
-        choose: `choose(xp, *specs, **attrs)` returns a function of the operands alone.
+        choose: `choose(xp, *specs, **attrs)` returns a function of the operands alone. For an
+            op's `in_place`, it returns `None` if that signature can't be run in place.
     """
 
-    choose: Callable[..., Callable[..., Any]]
+    choose: Callable[..., Any]
 
     def __call__(self, xp: Namespace, *operands: Any, **attrs: Any) -> Any:
         specs = [SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in operands]
@@ -103,7 +104,8 @@ def bind(
 ) -> Callable[..., Any]:
     """Returns `kernel` as a function of the operands alone, for those of one signature."""
     if isinstance(kernel, Specialized):
-        return kernel.choose(xp, *operands, **attrs)
+        chosen: Callable[..., Any] = kernel.choose(xp, *operands, **attrs)
+        return chosen
     return functools.partial(kernel, xp, **attrs)
 
 
