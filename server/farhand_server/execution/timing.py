@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -46,7 +47,7 @@ class Timing:
 
         def time_op(template: Template, words: Iterator[int]) -> None:
             site, start = cursor.next_word, clock()
-            token = node_timer.set(self._start_node)
+            token = node_timer.set(functools.partial(self._start_node, site))
             try:
                 run_op(template, words)
             finally:
@@ -62,9 +63,9 @@ class Timing:
 
         return time_op, time_command
 
-    def _start_node(self, name: str, site: int) -> Callable[[], None]:
+    def _start_node(self, call_site: int, name: str, site: int) -> Callable[[], None]:
         start = clock()
-        return lambda: self._add(OP, name, site, start, 0)
+        return lambda: self._add(OP, name, site or call_site, start, 0)
 
     def _note_peak(self, timeline: Timeline, site: int) -> None:
         if (nbytes := sum([peak.nbytes for peak in self._peaks])) > timeline.peak[0]:
