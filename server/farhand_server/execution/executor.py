@@ -86,6 +86,8 @@ class Executor(Holdings):
         self._is_running = True
         if self._queue and self._queue[0] is batch:
             self._queue.popleft()
+        if 0 < 2 * len(batch.commands) < len(batch.code):  # a read may have come with slow ops
+            self._reads.hurry()
         self._run(batch, self._queue)
 
     def _run(self, batch: pb.Batch, later: Sized) -> None:
