@@ -462,7 +462,7 @@ def _identity() -> Owner:
     """Returns how a new session is shown. The program's arguments may be secret, and stay out."""
     try:
         user = getpass.getuser()
-    except (KeyError, OSError):  # as in a container that is run under a bare number
+    except (KeyError, OSError, ImportError):  # a bare user id, or Windows with no USERNAME
         user = ""
     script = os.path.basename(next(iter(sys.argv), ""))
     program = script if script and not script.startswith("-") else "python"
