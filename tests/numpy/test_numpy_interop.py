@@ -75,11 +75,9 @@ def test_dlpack_export():
     exported = np.from_dlpack(x, device="cpu")
     assert exported.tolist() == x.tolist() and x.__dlpack_device__() == (1, 0)
     assert not exported.flags.writeable
-    for tensor, options in [
-        (x, {"dl_device": (2, 0)}),
-        (x.astype(fh.bfloat16), {}),
-        (x.to_device(W0), {"copy": False}),
-    ]:
+    with pytest.raises((BufferError, RuntimeError), match="dtype"):  # by NumPy's version
+        np.from_dlpack(x.astype(fh.bfloat16))
+    for tensor, options in [(x, {"dl_device": (2, 0)}), (x.to_device(W0), {"copy": False})]:
         with pytest.raises(BufferError):
             tensor.__dlpack__(**options)
 
