@@ -118,3 +118,43 @@ def test_the_gradients_of_rows_are_added_in_place(device):
     shards = len(y.device.devices) if isinstance(y.device, fh.Mesh) else 1
     assert sum(cost.calls for cost in profile.ops if cost.name == "full") <= 2 * shards
     fh.check_gradients(total, (X,))
+
+
+@pytest.mark.parametrize("watches_x", [False, True])
+def test_a_value_that_is_watched_inside_has_its_whole_gradient(watches_x):
+    def block(x):
+        hidden = x * 2
+        tape.watch(hidden)
+        return hidden, hidden * hidden
+
+    x = fh.asarray(X)
+    with fh.GradientTape() as tape:
+        tape.watch([x] if watches_x else [])
+        hidden, y = fh.remat(block)(x)
+        total = y + hidden
+    np.testing.assert_allclose(tape.gradient(total, hidden), 4 * X + 1)
+
+
+def test_a_result_is_a_source_unless_the_path_from_it_is_hidden():
+    def block(x):
+        hidden = x * 2
+        return hidden, hidden * hidden
+
+    x = fh.asarray(X)
+    with fh.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        hidden, y = fh.remat(block)(x)
+        total, outer = 3 * y + hidden, 5 * hidden
+    np.testing.assert_allclose(tape.gradient(total, y), np.full_like(X, 3))
+    np.testing.assert_allclose(tape.gradient(outer, hidden), np.full_like(X, 5))
+    with pytest.raises(fh.errors.UnsupportedError, match="both made and used inside remat"):
+        tape.gradient(total, hidden)
+
+
+def test_a_tape_from_outside_can_be_asked_inside():
+    x = fh.asarray(X)
+    with fh.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        slope = fh.remat(lambda x: tape.gradient(x * x * x, x))(x)
+    np.testing.assert_allclose(slope, 3 * X**2)
+    np.testing.assert_allclose(tape.gradient(slope, x), 6 * X)

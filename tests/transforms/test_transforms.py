@@ -282,3 +282,37 @@ def test_a_traced_step_leaves_the_weight_of_the_other_branch_alone(device):
     assert (float(used), float(idle)) == (0.03125, 4)
     traced(fh.asarray(False))
     assert (float(used), float(idle)) == (0.03125, -0.5)
+
+
+def writes_in_branches(x):
+    outer = x * 1
+    tail = outer[1:]
+
+    def innermost():
+        tail[0] = x[2] ** 2
+        return x
+
+    def if_true():
+        outer[0] = x[1] ** 2
+        own = fh.zeros(4)
+        own[1] = x[0]
+        return own + fh.cond(x[1] > 0, innermost, lambda: outer)
+
+    def if_false():
+        outer[...] *= 3
+        return outer
+
+    return (fh.cond(x[0] > 0, if_true, if_false) * outer).sum() + tail.sum()
+
+
+@pytest.mark.parametrize("f", [writes_in_branches, fh.grad(writes_in_branches)])
+def test_a_write_in_a_branch_reaches_only_the_examples_that_take_it(f):
+    xs = fh.asarray([[1.0, 2, 3, 4], [2, -1, 3, -2], [-1, 2, -3, -4], [-1, -2, -3, -1]])
+    close(fh.vmap(f)(xs), fh.stack([f(x) for x in xs]))
+
+
+def test_clipping_takes_the_gradient_of_a_dataclass():
+    kind = dataclasses.make_dataclass("Weights", ["w", "b"])
+    clipped, norm = fh.optim.clip_by_global_norm(kind(fh.asarray([3.0, 4.0]), None), 1)
+    assert clipped.b is None
+    close((clipped.w, norm), (np.array([0.6, 0.8]), 5.0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from farhand._array.data_types import astype
@@ -207,7 +207,13 @@ class SparingBackward(functools.partial[Sequence[Tensor | None]]):
 
 
 class Recomputation(SparingBackward):
-    """The backward function of ops that `remat` has kept from the tape."""
+    """The backward function of ops that `remat` has kept from the tape.
+
+    Attributes:
+        feeds: Tells whether one result went into another, given their indices.
+    """
+
+    feeds: Callable[[int, int], bool]
 
 
 class CallNode(Node):
@@ -248,7 +254,10 @@ class BackwardPass:
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
         needed: dict[Node, None] = {}
         missing = MISSING.rule
-        for node in ancestors(targets):
+        reached = ancestors(targets)
+        if parts := [node for node in sources if type(node) is PartNode]:
+            _refuse_hidden_paths(parts, reached)
+        for node in reached:
             for parent, rule in node.edges:
                 if parent in needed:
                     if rule is missing:
@@ -344,6 +353,23 @@ class BackwardPass:
                 as_if_at(site, node.pull, g, self)
             elif node.edges:
                 node.pull(g, self)
+
+
+def _refuse_hidden_paths(sources: Sequence[Node], reached: Sequence[Node]) -> None:
+    """Raises if a result of `remat` leads to the targets through another, as no edge shows."""
+    indices: dict[Node, list[int]] = {}
+    for source in sources:
+        ((whole, index),) = source.edges
+        indices.setdefault(whole, []).append(index)
+    for whole, other in (node.edges[0] for node in reached if type(node) is PartNode):
+        backward = getattr(whole, "backward", None)
+        if isinstance(backward, Recomputation) and any(
+            backward.feeds(index, other) for index in indices.get(whole, ())
+        ):
+            raise UnsupportedError(
+                "a source of this gradient was both made and used inside remat, where the tape "
+                "keeps nothing. Call tape.watch on it there, before its first use"
+            )
 
 
 def ancestors(targets: Sequence[Node], ends: Collection[int] = ()) -> list[Node]:

@@ -111,11 +111,15 @@ class _Scribe(Recorder):
         """Tells the tapes of the ops so far, as one call that gave all the values still in use."""
         outputs = {y: self._made[y] for y in self._followed if y in self._made}
         recipe = _Recipe(self._steps, self._inputs, list(outputs.values()))
+        backward = Recomputation(recipe.pull)
+        backward.feeds = recipe.feeds
         for tape in self._tapes:
-            tape._record_call(
-                "remat", list(self._inputs), list(outputs), Recomputation(recipe.pull)
-            )
+            tape._record_call("remat", list(self._inputs), list(outputs), backward)
         self._start_afresh()
+
+    def _reveal(self, handle: TensorHandle) -> None:
+        if handle in self._made:
+            self.hand_over()
 
     def _begin(self, scope: Scope) -> None:
         if self._above is None:
@@ -201,6 +205,14 @@ class _Recipe(NamedTuple):
     steps: list[_Step]
     inputs: dict[TensorHandle, _Slot]
     outputs: list[_Slot]
+
+    def feeds(self, first: int, second: int) -> bool:
+        """Tells whether the output at one index went into that at another."""
+        reached = {self.outputs[first]}
+        for step in self.steps:
+            if not reached.isdisjoint(step.operands):
+                reached.update(step.results)
+        return first != second and self.outputs[second] in reached
 
     def pull(self, seeds: Sequence[Tensor | None], positions: Sequence[int]) -> Any:
         given = {slot: g for slot, g in zip(self.outputs, seeds, strict=True) if g is not None}

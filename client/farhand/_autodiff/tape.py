@@ -23,7 +23,7 @@ from farhand._runtime import scope
 from farhand._runtime.checking import is_checking
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch, execute
-from farhand._runtime.recorder import Backward, recording, running_on
+from farhand._runtime.recorder import Backward, recorders, recording, running_on
 from farhand._runtime.scope import Interpreter, current_scope
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.sparse import SparseGradient
@@ -91,6 +91,7 @@ class GradientTape(Differentiator):
             elif isinstance(tensor, Variable):
                 self._watch_variable(tensor)
             else:
+                self._bring_out([tensor])
                 follow_writes(self, tensor)
                 is_new = not self._follows(tensor.handle)
                 self._watched[id(tensor)] = ref(tensor), self._follow(tensor.handle)
@@ -182,6 +183,7 @@ class GradientTape(Differentiator):
     def _backward(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
     ) -> list[Tensor | None]:
+        self._bring_out(targets)
         if (trace := current_trace()) is None:
             return self._walk_back(targets, sources, seeds, release)
         gradients = trace.defer_gradient(self, targets, sources, seeds)
@@ -193,6 +195,13 @@ class GradientTape(Differentiator):
             if gradient is not None:
                 trace.note_source([followed_handle(source)])
         return gradients
+
+    def _bring_out(self, tensors: list[Tensor]) -> None:
+        """Has a `remat` that is running within this tape's block tell how it made `tensors`."""
+        if current_scope().interpreter != self._interpret and self in (around := recorders()):
+            for recorder in around[: around.index(self)]:
+                for tensor in tensors:
+                    recorder._reveal(followed_handle(tensor))
 
     def _walk_back(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool

@@ -64,6 +64,12 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
     def _note_variable(self, variable: Any) -> None:
         """Hears that `variable` is about to be read."""
 
+    def _reveal(self, handle: TensorHandle) -> None:
+        """Stops hiding `handle` from the recorders below, one of which is about to ask for it."""
+
+    def _note_overwrite(self, root: Any) -> None:
+        """Hears that a tensor is about to be written to."""
+
     def _obstruct(
         self, reason: str, operands: Sequence[TensorHandle], results: Sequence[TensorHandle]
     ) -> None:

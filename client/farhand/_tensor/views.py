@@ -295,16 +295,18 @@ def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> Non
             "a traced function can't write to its arguments, or to a tensor from outside it. "
             "Write to a .copy() and return that, or keep the state in a farhand.Variable"
         )
+    around = recorders() if current_scope().interpreter else ()
+    for recorder in around:
+        recorder._note_overwrite(root)
     with _writing(root):
-        is_seen = root._view_values and current_scope().interpreter is not None
-        stale = list(root._view_values) if is_seen else ()
+        stale = list(root._view_values) if around and root._view_values else ()
         donate = _give_up(root)
         old = root._handle
         root._handle = updated(old, op, [old, *operands], attrs, old.device, donate)
         if root._view_values:
             root._view_values.clear()
         # A tape has to see these views taken afresh, though it may have ended by their next use.
-        for recorder in recorders() if stale else ():
+        for recorder in around if stale else ():
             for step in stale:
                 recorder._put_off(step, functools.partial(_refresh, root))
 

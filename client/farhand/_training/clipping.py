@@ -10,7 +10,7 @@ from farhand._array.elementwise import maximum
 from farhand._array.manipulation import reshape, stack
 from farhand._array.searching import searchsorted
 from farhand._array.sorting import sort
-from farhand._base.trees import leaves, map_leaves
+from farhand._base.records import tree_leaves, tree_map
 from farhand._runtime import scope
 from farhand._tensor.arguments import to_float
 from farhand._tensor.sparse import SparseGradient
@@ -24,7 +24,7 @@ from farhand_core.ops.rows import SPREAD_ROWS
 
 def global_norm(gradients: Any, /) -> Tensor:
     """Returns the Euclidean norm of all the elements in a nest, in which `None` counts as zero."""
-    norms = [_norm(as_tensor(g)) for g in leaves(gradients) if g is not None]
+    norms = [_norm(as_tensor(g)) for g in tree_leaves(gradients)]
     return vector_norm(stack(norms)) if norms else as_tensor(0.0)
 
 
@@ -37,7 +37,7 @@ def clip_by_global_norm(gradients: Any, max_norm: float, /) -> tuple[Any, Tensor
         raise InvalidArgumentError(f"max_norm must be above 0 and finite, not {max_norm}")
     norm = global_norm(gradients)
     scale = max_norm / maximum(norm, max_norm)
-    return map_leaves(lambda g: g if g is None else _scaled(as_tensor(g), scale), gradients), norm
+    return tree_map(lambda g: _scaled(as_tensor(g), scale), gradients), norm
 
 
 def _norm(g: Tensor) -> Tensor:
