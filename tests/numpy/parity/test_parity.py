@@ -127,7 +127,7 @@ def test_every_shared_function_is_called(prefix, ours, theirs):
     shared = {name for name in ours.__all__ if hasattr(theirs, name)} - INCOMPARABLE
     callables = {name for name in shared if callable(getattr(ours, name))}
     assert not {name for name in callables if f"{prefix}.{name}" not in spelled()}
-    for name in shared - callables - {"fft", "linalg", "random", "nan"}:
+    for name in shared - callables - {"fft", "linalg", "random", "testing", "nan"}:
         assert getattr(ours, name) == getattr(theirs, name)
 
 
