@@ -17,9 +17,9 @@ def test_a_cluster_whose_port_is_taken_leaves_the_one_that_has_it_alone(
     assert x.numpy().tolist() == [1, 1]
 
 
-def test_a_third_cluster_points_out_those_that_still_run(cluster, caplog):
-    with fh.LocalCluster(0) as second, fh.LocalCluster(0):
-        assert cluster.address in caplog.text
+def test_a_third_cluster_points_out_those_that_still_run(caplog):
+    with fh.LocalCluster(0) as first, fh.LocalCluster(0) as second, fh.LocalCluster(0):
+        assert first.address in caplog.text
         assert second.address in caplog.text
 
 
