@@ -95,7 +95,7 @@ class _Optimizer(Tunable, abc.ABC):
         steps: dict[Variable, tuple[list[Operand], Tensor | None]] = {}
         for gradient, variable in pairs:
             if operands := _operands(gradient, variable, self.sparse_as_dense):
-                steps.setdefault(variable, (operands, getattr(gradient, "condition", None)))
+                steps.setdefault(variable, (operands, getattr(gradient, "_condition", None)))
         settings = self._settings()
         for variable, ((g, *rows), condition) in steps.items():
             if condition is None:

@@ -260,7 +260,7 @@ def test_a_traced_gradient_knows_whether_its_branch_was_taken():
             loss = fh.cond(choice, lambda: used * always, lambda: idle * always)
         *contingent, plain = tape.gradient(loss, [used, idle, always])
         assert type(plain) is fh.Tensor
-        return [g.condition for g in contingent]
+        return [g._condition for g in contingent]
 
     for choice in True, False:
         assert list(map(bool, conditions(fh.asarray(choice)))) == [choice, not choice]

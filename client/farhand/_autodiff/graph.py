@@ -24,12 +24,13 @@ from farhand._base import late
 from farhand._base.call_sites import as_if_at
 from farhand._runtime import scope
 from farhand._runtime.checking import is_checking
-from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.device import Device, Operand
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
+from farhand._training.contingent import condition_of, only_if, sparse_if_absent
 from farhand_core.errors import UnsupportedError
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.ops.base.calculus import widened
@@ -141,6 +142,8 @@ class PartOfNode(OpNode):
         if not walk.can_add_part(whole, g):
             return super().pull(g, walk)
         positions = [_operand(x) for x in self.arguments[2:]]
+        if walk.conditions:
+            walk.note_condition(whole, g)
         total = walk.take_sum(whole)
         part = add(Tensor(dispatch(OPS[self.name], [total.handle, *positions], self.attrs)), g)
         attrs = {**self.attrs, "copy": False} if "copy" in self.attrs else self.attrs
@@ -186,20 +189,6 @@ def _written(target: Tensor, op: OpDef, operands: list[Operand], attrs: Attrs) -
     """Returns `op(target, *operands)`. The caller alone has `target`, and is done with it."""
     donate = is_exclusive(_handle_of, target)
     return Tensor(dispatch(op, [target.handle, *operands], attrs, None, donate))
-
-
-class Contingent(Tensor):
-    """A gradient that eager code has only if it takes some branch. In a trace it is zero if not.
-
-    Attributes:
-        condition: Whether eager code would have it.
-    """
-
-    __slots__ = ("condition",)
-
-    def __init__(self, handle: TensorHandle, condition: Tensor) -> None:
-        super().__init__(handle)
-        self.condition = condition
 
 
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
@@ -248,7 +237,7 @@ class BackwardPass:
     Attributes:
         needed: The nodes that lie on a path from a source to a target, parents first.
         pending: The sum so far of the gradients of each node that is yet to be visited.
-        conditions: For a node that only traced branches lead to, whether a call takes any of those.
+        conditions: For a node that only traced branches and loops lead to, whether any runs.
     """
 
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
@@ -277,8 +266,8 @@ class BackwardPass:
         """Adds to the gradient of `node` what the rule of the op `name` gave."""
         if g is None:
             return
-        if self.conditions or type(g) is Contingent:
-            g = self.note_condition(node, g)
+        if self.conditions or type(g) is not Tensor:
+            g = self._as_term(node, g)
         if (g._handle or g._source).spec is not node.spec:
             g = as_gradient(name, g, node.spec)
         earlier = self.pending.get(node)
@@ -288,25 +277,36 @@ class BackwardPass:
                 self._widened.add(node)
         self.pending[node] = g
 
-    def note_condition(self, node: Node, g: Tensor) -> Tensor:
-        """Hears that `g` is about to be added for `node`. Returns it as an ordinary tensor."""
+    def _as_term(self, node: Node, g: Tensor) -> Tensor:
+        """Returns `g` without its condition. Only terms that exist give a sparse sum its rows."""
+        earlier, before = self.pending.get(node), self.conditions.get(node)
+        condition = self.note_condition(node, g)
+        g = only_if(g, None)
+        terms = (earlier, before), (g, condition)
+        if (
+            earlier is not None
+            and before is not condition
+            and any(isinstance(x, SparseGradient) for x, _ in terms)
+            and all(isinstance(x, SparseGradient) or doubt is not None for x, doubt in terms)
+        ):
+            self.pending[node], g = (sparse_if_absent(*term) for term in terms)
+        return g
+
+    def note_condition(self, node: Node, g: Tensor) -> Tensor | None:
+        """Hears that `g` is about to be added for `node`. Returns its condition, if any."""
         condition = self._condition
-        if type(g) is Contingent:
-            condition = g.condition if condition is None else condition & g.condition
-            g = Tensor(g.handle)
+        if (own := condition_of(g)) is not None:
+            condition = own if condition is None else condition & own
         earlier = self.conditions.pop(node, None)
         if condition is not None and (earlier is not None or node not in self.pending):
-            self.conditions[node] = condition if earlier is None else earlier | condition
-        return g
+            is_same = earlier is None or earlier is condition
+            self.conditions[node] = condition if is_same else condition | earlier
+        return condition
 
     def can_add_part(self, node: Node, g: Tensor) -> bool:
         """Tells whether `node` has a dense sum so far, which a part's gradient `g` can join."""
         total = self.pending.get(node)
-        return (
-            type(total) is Tensor
-            and total.device is g.device
-            and not (self.is_checked or self.conditions)
-        )
+        return type(total) is Tensor and total.device is g.device and not self.is_checked
 
     def take_sum(self, node: Node) -> Tensor:
         """Gives up the sum so far of `node`, as a tensor that nobody else has."""

@@ -29,6 +29,7 @@ from farhand._runtime.tracing import current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
+from farhand._training.contingent import condition_of, only_if
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
@@ -139,7 +140,9 @@ class GradientTape(Differentiator):
         gradients = self._backward(targets, wanted, seeds, release=not self._persistent)
         if unconnected_gradients == "zero":
             pairs = zip(gradients, wanted, strict=True)
-            gradients = [zeros(x._spec, x.device) if g is None else g for g, x in pairs]
+            gradients = [
+                zeros(x._spec, x.device) if g is None else only_if(g, None) for g, x in pairs
+            ]
         return with_leaves(sources, gradients)
 
     def jacobian(
@@ -213,8 +216,8 @@ class GradientTape(Differentiator):
         found = walk.run(interpreter)
         gradients = [_own(found[node], interpreter) if node in found else None for node in nodes]
         for place, node in enumerate(nodes) if walk.conditions else ():
-            if node in walk.conditions and type(gradient := gradients[place]) is Tensor:
-                gradients[place] = graph.Contingent(gradient.handle, walk.conditions[node])
+            if node in walk.conditions and (gradient := gradients[place]) is not None:
+                gradients[place] = only_if(gradient, walk.conditions[node])
         if self._recording:
             self._note_answers(found)
         return gradients
@@ -264,7 +267,8 @@ class GradientTape(Differentiator):
         for node, seed in starts:
             with running_on(node.device, self._backward_interpreter()):
                 if seed is not None:
-                    walk.add(node, seed_for("output gradient", seed, node.spec, node.device), "")
+                    g = seed_for("output gradient", seed, node.spec, node.device)
+                    walk.add(node, only_if(g, condition_of(seed)), "")
                 elif node in walk.needed:
                     attrs = {"shape": node.spec.shape, "dtype": node.spec.dtype}
                     walk.add(node, Tensor(dispatch(FULL, [1], attrs)), "")

@@ -213,7 +213,7 @@ def _bodies(
         for node in body.nodes:
             for value in node.values:
                 if value.is_variable:
-                    uses[keys[value]].add(node.op)
+                    uses[keys[value]].update(_uses(node, value))
     for index, handle in enumerate(captures):
         if (variable := variable_of(handle)) is None:
             continue
@@ -225,6 +225,22 @@ def _bodies(
             for recorder in watchers:  # so that asking for its gradient is an error, and not None
                 recorder._note_variable(variable)
     return bodies, captures
+
+
+def _uses(node: Node, cell: Value) -> set[str]:
+    """Returns the ops that take a cell: that of the node, or else those within its bodies."""
+    if node.op not in (ir.COND, ir.WHILE_LOOP):
+        return {node.op}
+    found: set[str] = set()
+    for body in node.bodies:
+        for inner in _parameters_for(cell, node, body):
+            found.update(*(_uses(each, inner) for each in body.nodes if inner in each.values))
+    return found
+
+
+def _parameters_for(cell: Value, node: Node, body: Graph) -> list[Value]:
+    pairs = zip(reversed(body.parameters), reversed(node.inputs), strict=False)
+    return [parameter for parameter, given in pairs if given is cell]
 
 
 def _is_read_once(variable: Variable, uses: set[str], *, is_watched: bool) -> bool:
@@ -244,8 +260,15 @@ def _taking_value(body: Graph, cell: Value) -> Graph:
     def rewritten(node: Node) -> Node:
         if cell not in node.values:
             return node
-        op = "identity" if node.op == READ.name else TAKE_ROWS.name
-        return node.substitute({cell: value}).replace(op=op)
+        if node.bodies:
+            bodies = [
+                functools.reduce(_taking_value, _parameters_for(cell, node, inner), inner)
+                for inner in node.bodies
+            ]
+            return node.substitute({cell: value}).replace(bodies=tuple(bodies))
+        if node.op == READ.name:
+            return node.substitute({cell: value}).replace(op="identity")
+        return node.substitute({cell: value}).replace(op=TAKE_ROWS.name, attrs={"sparse": True})
 
     parameters = tuple(value if parameter is cell else parameter for parameter in body.parameters)
     return body.with_nodes(map(rewritten, body.nodes)).replace(parameters=parameters)

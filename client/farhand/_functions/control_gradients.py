@@ -9,9 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from farhand._array.creation import asarray
 from farhand._autodiff.forward import ForwardAccumulator
-from farhand._autodiff.graph import Contingent
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
@@ -19,15 +17,18 @@ from farhand._base import late
 from farhand._functions.extraction import without_updates
 from farhand._functions.replay import Handles, Replay
 from farhand._runtime.device import Operand, TensorHandle
+from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply
+from farhand._training.contingent import condition_of, of_rows, only_if, presence, touched_rows
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Value
 from farhand_core.graphs.passes import keep_ancestors
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import OPS, RESULT, Attrs
+from farhand_core.ops.rows import TAKE_ROWS
 from farhand_core.ops.views import SELECT
 
-_Seeds: TypeAlias = Mapping[int, TensorHandle]
+_Seeds: TypeAlias = Mapping[int, Tensor]
 
 
 class Derivatives:
@@ -44,7 +45,7 @@ class Derivatives:
 
     def backward(self, seeds: Sequence[Any], positions: Sequence[int]) -> list[Tensor | None]:
         """A result without a seed is left out, and so is an operand that only leads to such."""
-        given = {i: seed.handle for i, seed in enumerate(seeds) if seed is not None}
+        given = {i: Tensor(seed.handle) for i, seed in enumerate(seeds) if seed is not None}
         reached = _operands_behind(self._name, self._bodies, self._attrs, given)
         wanted = [position for position in positions if position in reached]
         pull = self._branch_backward if self._name == ir.COND else self._loop_backward
@@ -62,20 +63,25 @@ class Derivatives:
         predicate, *operands = self._operands
         inner = [position - 1 for position in positions]
         first, second = self._pure_bodies()
+        tables = self._tables(positions)
         doubtful: set[int] = set()
+        sparse: set[int] = set()
 
         def pull(body: Graph) -> Handles:
-            """Returns the gradients, and then for each whether the branch has it."""
-            found = self._pull(body, operands, inner, seeds)
-            doubtful.update(n for n, g in enumerate(found) if type(g) is not Tensor)
-            has = [g.condition if type(g) is Contingent else asarray(g is not None) for g in found]
-            return [*_filled(found, [operands[i] for i in inner]), *(x.handle for x in has)]
+            """Returns the gradients, whether the branch has each, and the tables' touched rows."""
+            found = dict(zip(positions, self._pull(body, operands, inner, seeds), strict=True))
+            doubtful.update(i for i, g in found.items() if g is None or condition_of(g) is not None)
+            sparse.update(i for i in tables if isinstance(found[i], SparseGradient))
+            return [
+                *_filled(list(found.values()), [operands[i] for i in inner]),
+                *(presence(g).handle for g in found.values()),
+                *(touched_rows(found[i], rows).handle for i, rows in tables.items()),
+            ]
 
         results = self._replay.branch(predicate, lambda: pull(first), lambda: pull(second))
-        return [
-            Contingent(g, Tensor(results[len(inner) + n])) if n in doubtful else Tensor(g)
-            for n, g in enumerate(results[: len(inner)])
-        ]
+        found, has, masks = _grouped(results, positions, positions, tables)
+        found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
+        return [only_if(g, has[i] if i in doubtful else None) for i, g in found.items()]
 
     def _branch_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
         predicate, *operands = self._operands
@@ -106,9 +112,14 @@ class Derivatives:
             unkept=unkept,
         )
 
+        every = [*smooth, *summed]
+        tables = self._tables(summed)
+        sparse: set[int] = set()
+
         def step_back(_: Operand, state: Handles) -> Handles:
+            """Takes a step's number, the gradients, whether each exists, and the touched rows."""
             number = Tensor(state[0]) - 1
-            seeds, sums = state[1 : 1 + len(smooth)], state[1 + len(smooth) :]
+            given, has, masks = _grouped(state[1:], every, every, tables)
             carried = [  # any values will do for those that no rule reads
                 initial[i]
                 if i in unkept
@@ -116,29 +127,52 @@ class Derivatives:
                 for i, stack in enumerate(stacks)
             ]
             # A sum that the backward pass starts from is added to in place, row by row.
-            totals = dict(zip(summed, sums, strict=True))
-            begun = {1 + i: x for i, x in totals.items() if x.spec is self._operands[i].spec}
-            found = self._pull(
+            begun = {
+                1 + i: only_if(given[i], has[i])
+                for i in summed
+                if given[i]._spec is self._operands[i].spec and i not in tables
+            }
+            pulled = self._pull(
                 step,
                 [number.handle, *carried, *others],
-                [1 + position for position in (*smooth, *summed)],
-                dict(zip(smooth, seeds, strict=True)),
+                [1 + position for position in every],
+                {i: only_if(given[i], has[i]) for i in smooth},
                 begun,
             )
-            gradients = _filled(found, [self._operands[i] for i in (*smooth, *summed)])
-            sums = [
-                term if 1 + i in begun else (Tensor(totals[i]) + Tensor(term)).handle
-                for i, term in zip(summed, gradients[len(smooth) :], strict=True)
-            ]
-            return [number.handle, *gradients[: len(smooth)], *sums]
+            found = dict(zip(every, pulled, strict=True))
+            sparse.update(i for i in tables if isinstance(found[i], SparseGradient))
+            terms = _filled(pulled, [self._operands[i] for i in every])
+            for i, term in zip(every, map(Tensor, terms), strict=True):
+                if i in smooth or 1 + i in begun:
+                    given[i], has[i] = term, presence(found[i])
+                else:
+                    given[i], has[i] = given[i] + term, has[i] | presence(found[i])
+            rows = [masks[i] | touched_rows(found[i], size) for i, size in tables.items()]
+            return [x.handle for x in (number, *given.values(), *has.values(), *rows)]
 
-        first = [seeds.get(i) or zeros(self._operands[i].spec).handle for i in smooth]
-        first += [widened(late.xp, zeros(self._operands[i].spec)).handle for i in summed]
+        first = [seeds[i] if i in seeds else zeros(self._operands[i].spec) for i in smooth]
+        first += [widened(late.xp, zeros(self._operands[i].spec)) for i in summed]
+        first += [presence(seeds.get(i)) for i in every]
+        first += [touched_rows(None, size) for size in tables.values()]
         _, *last = self._replay.loop(
-            lambda _, state: (Tensor(state[0]) > 0).handle, step_back, [length, *first]
+            lambda _, state: (Tensor(state[0]) > 0).handle,
+            step_back,
+            [length, *(x.handle for x in first)],
         )
-        found = dict(zip((*smooth, *summed), map(Tensor, last), strict=True))
-        return [found[i].astype(self._operands[i].dtype, copy=False) for i in positions]
+        found, has, masks = _grouped(last, every, every, tables)
+        found = {i: found[i].astype(self._operands[i].dtype, copy=False) for i in positions}
+        found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
+        return [only_if(g, has[i]) for i, g in found.items()]
+
+    def _tables(self, positions: Sequence[int]) -> dict[int, int]:
+        """Returns the number of rows of each operand that may get a sparse gradient."""
+        specs = {
+            node.values[0].spec
+            for body in self._bodies
+            for node in ir.walk(body.nodes)
+            if node.op == TAKE_ROWS.name and node.attrs.get("sparse")
+        }
+        return {i: x.shape[0] for i in positions if (x := self._operands[i]).spec in specs}
 
     def _loop_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
         """Runs the loop again, with a tangent beside each value that it carries."""
@@ -183,7 +217,7 @@ class Derivatives:
             outputs = run()
         begun = begun or {}
         targets = [*(outputs[i] for i in seeds), *(sources[positions.index(i)] for i in begun)]
-        weights = list(map(Tensor, [*seeds.values(), *begun.values()]))
+        weights = [*seeds.values(), *begun.values()]
         return list(tape.gradient(targets, sources, weights))
 
     def _push(
@@ -282,6 +316,12 @@ def _without_idle_values(condition: Graph, step: Graph, unwanted: Collection[int
                 step if not idle or any(x.op == ir.CUSTOM_GRADIENT for x in step.nodes) else pruned
             )
         idle -= used
+
+
+def _grouped(handles: Handles, *keys: Iterable[int]) -> list[dict[int, Tensor]]:
+    """Deals the handles out in order, to a dict for each group of keys."""
+    remaining = iter(handles)
+    return [{key: Tensor(next(remaining)) for key in group} for group in keys]
 
 
 def _filled(gradients: Sequence[Tensor | None], values: Handles) -> Handles:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +35,7 @@ class SparseGradient(ReadOnlyTensor):
         shape: The shape of the dense tensor.
     """
 
-    __slots__ = ()
+    __slots__ = ("_condition",)
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
         indices, values = as_tensor(indices).handle, as_tensor(values).handle
@@ -47,6 +46,12 @@ class SparseGradient(ReadOnlyTensor):
                 f"for each of {indices.shape} indices"
             )
         super().__init__(None, _Rows(indices, values, spec))
+        self._condition: Tensor | None = None  # in a trace, whether eager code would have it
+
+    def _only_if(self, condition: Tensor | None) -> SparseGradient:
+        gradient = SparseGradient(self.indices, self.values, self.shape)
+        gradient._condition = condition
+        return gradient
 
     @property
     def indices(self) -> Tensor:
@@ -80,7 +85,7 @@ class SparseGradient(ReadOnlyTensor):
         indices, values = [], []
         with device(self.device):
             for part in (self, other):
-                count = math.prod(part.indices.shape)
+                count = part.indices.size if part.indices._spec.known else -1
                 numbers = late.xp.astype(part.indices.to_device(self.device), int64)
                 rows = part.values.to_device(self.device)
                 indices.append(late.xp.reshape(numbers, (count,)))
@@ -106,12 +111,12 @@ class SparseGradient(ReadOnlyTensor):
             return Tensor(fitted(op, result.handle, self._spec))
         rows = result.values.handle
         rows = fitted(op, rows, TensorSpec(rows.shape, self.dtype))
-        return SparseGradient(result.indices, Tensor(rows), self.shape)
+        return SparseGradient(result.indices, Tensor(rows), self.shape)._only_if(result._condition)
 
     def _scaled(self, op: OpDef, *scalars: Any) -> SparseGradient:
         """Applies `op` where the rows are, which is where their variable will want them."""
         values = dispatch(op, [self._source.values, *map(as_operand, scalars)], {}, self.device)
-        return SparseGradient(self.indices, Tensor(values), self.shape)
+        return SparseGradient(self.indices, Tensor(values), self.shape)._only_if(self._condition)
 
 
 class _Rows:

@@ -15,6 +15,7 @@ from farhand._runtime import scope
 from farhand._tensor.arguments import to_float
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply, as_tensor
+from farhand._training.contingent import condition_of, only_if
 from farhand.linalg import vector_norm
 from farhand_core.dtypes import int64
 from farhand_core.errors import InvalidArgumentError
@@ -56,9 +57,8 @@ def _merged_rows(g: SparseGradient) -> Tensor:
 
 def _scaled(g: Tensor, scale: Tensor) -> Tensor:
     if isinstance(g, SparseGradient):
-        return SparseGradient(g.indices, _scaled(g.values, scale), g.shape)
+        return SparseGradient(g.indices, _scaled(g.values, scale), g.shape)._only_if(g._condition)
     with scope.device(g.device):
         factor = astype(scale.to_device(g.device), accumulator(g.dtype), copy=False)
         scaled = astype(g * factor, g.dtype, copy=False)
-    condition = getattr(g, "condition", None)
-    return scaled if condition is None else type(g)(scaled.handle, condition)
+    return only_if(scaled, condition_of(g))

@@ -240,7 +240,8 @@ def _rows(call: Call) -> Results:
     if call.op is views.SELECT and (call.specs[0].known or call.attrs["pattern"] != ("index",)):
         return None
     if not call.differs[0]:
-        return [Tensor(dispatch(rows.TAKE_ROWS, call.given(), {}))]
+        attrs = call.attrs if call.op is rows.TAKE_ROWS else {}
+        return [Tensor(dispatch(rows.TAKE_ROWS, call.given(), attrs))]
     if call.op is views.SELECT and not call.differs[1]:
         return call.run(call.given(), {"pattern": ("all", "index")})
     keys = _examples(batch, table, call.specs[1].ndim).handle, call.given()[1]

@@ -88,7 +88,11 @@ def _spread_axes(operands: Specs, results: Specs, *, count: int) -> Labels:
     return Labels([rows, places], [table], SUM)
 
 
-def _take_vjp(xp: Namespace, g: Any, out: Any, table: Any, indices: Any) -> Any:
+def _take_vjp(
+    xp: Namespace, g: Any, out: Any, table: Any, indices: Any, *, sparse: bool = False
+) -> Any:
+    if sparse:
+        return xp.SparseGradient(indices, g, table.shape)
     return xp.apply_op("spread_rows", g, indices, count=table.shape[0])
 
 
@@ -98,14 +102,15 @@ def _spread_vjp(xp: Namespace, g: Any, out: Any, rows: Any, indices: Any, *, cou
 
 TAKE_ROWS = define(
     name="take_rows",
-    infer=rows_spec,
-    axes=rows_axes,
-    kernel=take_rows,
-    scratch=lambda operands, results: 16 * operands[1].size,
+    infer=lambda table, indices, *, sparse=False: rows_spec(table, indices),
+    axes=lambda operands, results, *, sparse=False: rows_axes(operands, results),
+    kernel=lambda xp, table, indices, *, sparse=False: take_rows(xp, table, indices),
+    scratch=lambda operands, results, *, sparse=False: 16 * operands[1].size,
     cut=Cut(rereads=False),
     vjp=[Pullback(_take_vjp, reads=(1,)), None],
     linear=True,
 )
+"""With `sparse`, it stands for a lookup in a variable, and has the same kind of gradient."""
 
 SPREAD_ROWS = define(
     name="spread_rows",

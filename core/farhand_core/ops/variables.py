@@ -128,7 +128,9 @@ def _read(cell: Cell) -> Array:
 
 
 def _read_vjp(xp: Namespace, g: Any, out: Any, cell: Any, *, names: Any = None) -> Any:
-    return g if names is None else xp.apply_op("reshard", g, names=names)
+    if names is None or isinstance(g, xp.SparseGradient):
+        return g
+    return xp.apply_op("reshard", g, names=names)
 
 
 READ = _define(

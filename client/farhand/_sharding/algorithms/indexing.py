@@ -212,7 +212,7 @@ def take_along_axis(plan: Builder, op: OpDef, x: Sharded, indices: Sharded, *, a
 
 
 @algorithm(TAKE_ROWS)
-def take_rows(plan: Builder, op: OpDef, table: Sharded, indices: Argument) -> Any:
+def take_rows(plan: Builder, op: OpDef, table: Sharded, indices: Argument, **_: Any) -> Any:
     is_batch = isinstance(indices, Sharded) and indices.layout.cut_axes
     if is_batch and not plan.crew.is_large(table.spec) and spec_of(indices).size >= table.shape[0]:
         # Splitting the table's columns would move a little less, but every later op would pay.
