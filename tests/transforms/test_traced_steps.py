@@ -98,3 +98,10 @@ def test_a_lookup_in_a_loop_can_be_returned_and_differentiated_again():
     assert isinstance(ours[0], fh.SparseGradient)
     for x, y in zip(ours, gradients(i), strict=True):
         np.testing.assert_allclose(x.numpy(), y.numpy())
+
+
+@pytest.mark.parametrize("name", ["loop", "also outside", "no steps"])
+def test_on_a_mesh(session, name):
+    mesh = fh.Mesh("/job:worker", min_shard_bytes=0)
+    ours = trained(fh.function, LOSSES[name], lambda x: fh.asarray(x, device=mesh))
+    np.testing.assert_allclose(ours, trained(lambda f: f, LOSSES[name]), 1e-9)

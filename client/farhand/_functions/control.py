@@ -267,7 +267,7 @@ def _taking_value(body: Graph, cell: Value) -> Graph:
             ]
             return node.substitute({cell: value}).replace(bodies=tuple(bodies))
         if node.op == READ.name:
-            return node.substitute({cell: value}).replace(op="identity")
+            return node.substitute({cell: value}).replace(op="identity", attrs={})
         return node.substitute({cell: value}).replace(op=TAKE_ROWS.name, attrs={"sparse": True})
 
     parameters = tuple(value if parameter is cell else parameter for parameter in body.parameters)
