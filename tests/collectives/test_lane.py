@@ -253,10 +253,14 @@ def test_a_partition_ends_a_transfer_by_itself_in_time(rig):
     rig.connect()
     x = fh.ones(MIB, device=W0)
     link, timeout = x.device._link, 8
-    export = moves._export(link, x.handle)
+    export, attachment = moves._export(link, x.handle), link.attachment
+    x.handle.wait()
+    name = pb.Transfer(
+        incarnation=attachment.info.incarnation, session=attachment.attach.session, id=export.id
+    )
     dialer = Dialer(TOKEN, heartbeat_timeout=timeout)
     with contextlib.closing(Route(full_name(0), link.route.address, dialer)) as route:
-        transfer = Transfer(route, moves._ticket(link, export.id), np.empty(MIB))
+        transfer = Transfer(route, name, np.empty(MIB))
         lane.after(MIB, lambda: (lane.partition(), rig.workers[0].relay.partition()))
         with within(timeout + GRACE):
             assert transfer.read().error.kind == "WorkerLostError"
