@@ -107,6 +107,19 @@ def test_drain_leaves_it_all_with_the_others(pair, session):
     counter("new").delete()
 
 
+def test_an_heir_frees_the_variables_that_it_has_given_back(pair, session):
+    count, before = counter(), session.stats(W1).live_bytes
+    assert count.tolist() == [0] * 3
+    stop(pair.workers[0])
+    count.assign_add(1)
+    assert count.tolist() == [1] * 3 and session.stats(W1).live_bytes > before
+    pair.workers[0].restart()
+    wait_until(lambda: host_of(count) == full_name(0))
+    wait_until(lambda: session.stats(W1).live_bytes <= before)
+    assert count.tolist() == [1] * 3
+    count.delete()
+
+
 def test_a_name_is_found_all_the_while_that_it_moves(pair, session):
     session.publish("moving", [fh.ones(3, device=W0), fh.zeros(3, device=W1)])
     session.publish("whole", fh.asarray(large(), device=W0))

@@ -55,7 +55,9 @@ class Estate:
                     self.tiles[item] = own
 
     def let_go(self) -> None:
-        """Frees what another process has taken over."""
+        """Frees what another process has taken over, though former guests still have the shelf."""
+        for item in self.variables.items():
+            self.variables.remove(item.name, functools.partial(operator.is_, item))
         with shelf.lock:
             for item, numbers in self.borrowed.items():
                 for number in numbers:
