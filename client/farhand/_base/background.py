@@ -14,7 +14,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from farhand_core.net.waits import Queue, wait_for
+from farhand_core.net.waits import Queue, get_within, wait_for
 
 Result = TypeVar("Result")
 
@@ -49,7 +49,7 @@ def spawn(work: Callable[[], object], name: str) -> None:
 def arrives(news: SimpleQueue[None], seconds: float) -> bool:
     """Takes the next item, and tells whether there was one in time."""
     try:
-        news.get(timeout=seconds)
+        get_within(news, seconds)
     except Empty:
         return False
     return True

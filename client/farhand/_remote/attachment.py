@@ -18,6 +18,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import FarhandError, WorkerLostError, from_proto, translate
 from farhand_core.net import descriptors, transport, versions
 from farhand_core.net.stream import Break, Inbox
+from farhand_core.net.waits import get_within
 from farhand_core.transfer.errands import Route
 from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
@@ -290,7 +291,7 @@ def is_silence(failure: pb.Failure) -> bool:
 def _is_woken(wake: SimpleQueue[None], patience: float) -> bool:
     """Waits a little for news, and takes all that there is. Running out of patience is news."""
     try:
-        wake.get(timeout=min(max(patience, _LINGER / 100), _LINGER))
+        get_within(wake, min(max(patience, _LINGER / 100), _LINGER))
     except Empty:
         return patience < _LINGER
     while not wake.empty():

@@ -56,6 +56,20 @@ class Queue(queue.SimpleQueue, Generic[Item]):  # type: ignore[type-arg]
         self.on_put()
 
 
+def get_within(items: queue.SimpleQueue[Item], seconds: float | None) -> Item:
+    """Does what `items.get(timeout=seconds)` should, for the queue's only reader.
+
+    Before Python 3.13, `get` first takes a lock that may be free, and then counts what is left of
+    its time. If the thread was held up past the end, that is negative, which means for ever. A try
+    without waiting leaves the lock taken.
+    """
+    try:
+        return items.get_nowait()
+    except queue.Empty:
+        pass
+    return items.get(timeout=seconds)
+
+
 def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item:
     """Takes the next item. Unlike a bare `get`, this notices a signal that any thread caught.
 
@@ -68,7 +82,7 @@ def wait_for(items: queue.SimpleQueue[Item], deadline: float = math.inf) -> Item
             if items.empty():
                 _thread.suspend((items, end))
         try:
-            return items.get(timeout=max(0.0, min(pause, end - time.monotonic())))
+            return get_within(items, max(0.0, min(pause, end - time.monotonic())))
         except queue.Empty:
             if time.monotonic() >= deadline:
                 raise

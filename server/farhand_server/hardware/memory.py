@@ -15,6 +15,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import OutOfMemoryError
 from farhand_core.memory.blocks import owns_memory
 from farhand_core.memory.sizes import format_size
+from farhand_core.net.waits import get_within
 from farhand_core.ops.base.cells import SMALL_BYTES, Cell
 from farhand_core.ops.slices import MAX_SIZE
 from farhand_server.hardware.buffers import Account, Buffer, LargeBuffer
@@ -355,7 +356,7 @@ class Memory(Residence):
         most = _AHEAD_SHARE * self.limit
         try:
             while True:
-                nbytes = self._foreseen.get(timeout=_IDLE_SECONDS)
+                nbytes = get_within(self._foreseen, _IDLE_SECONDS)
                 while not self._foreseen.empty():
                     nbytes = self._foreseen.get()
                 excess = self.used - self.spares.nbytes + min(nbytes, most) - self.limit

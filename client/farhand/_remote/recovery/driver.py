@@ -24,6 +24,7 @@ from farhand_coordination.members import Member
 from farhand_core.errors import FarhandError, WorkerLostError, translate
 from farhand_core.names import TaskName
 from farhand_core.net import transport
+from farhand_core.net.waits import get_within
 from farhand_protos.v1 import worker_pb2 as pb
 
 log = logging.getLogger("farhand")
@@ -73,7 +74,7 @@ class Driver:
             while not self._is_closed:
                 self._planner.step(self._cluster.links(), time.monotonic())
                 with contextlib.suppress(Empty):
-                    self._news.get(timeout=_TICK_SECONDS if self._planner.is_busy else None)
+                    get_within(self._news, _TICK_SECONDS if self._planner.is_busy else None)
                 while not self._news.empty():
                     self._news.get()
         except Exception as error:  # or whoever needs it would wait for ever
