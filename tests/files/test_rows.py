@@ -1,5 +1,7 @@
 """`io.load` at an array of rows."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,39 @@ def test_a_file_that_changes_is_never_misread(place, folder):
 def test_rows_are_integers(rows):
     with pytest.raises(TypeError, match="a slice or an array of integers"):
         fh.io.load("x.npy", rows=rows)
+
+
+@contextlib.contextmanager
+def busy(cluster, devices):
+    """Keeps the queues of some devices from moving, until another session lets them."""
+
+    def spin(flag):
+        fh.function(lambda: fh.while_loop(lambda n: flag > 0, lambda n: (n + 1,), (0,)))()
+
+    with fh.connect(cluster):
+        flags = [fh.Variable(1, shared_name="busy", device=str(x)) for x in devices]
+        try:
+            for device in devices:
+                with fh.device(device):
+                    spin(fh.Variable(1, shared_name="busy"))
+            yield
+        finally:
+            for flag in flags:
+                flag.assign(0).numpy()
+    for device in devices:
+        fh.zeros((), device=device).numpy()
+        fh.Variable(0, shared_name="busy", device=device).delete()
+
+
+@pytest.mark.parametrize("width", [2, 40_000])
+def test_rows_are_read_while_earlier_work_still_runs(cluster, place, folder, width):
+    path, x = f"{folder.name}/x.npy", np.arange(8.0 * width).reshape(8, width)
+    np.save(path, x)
+    fh.io.load(path, rows=[0], device=place).numpy()
+    with busy(cluster, place._hosts()):
+        batches = [fh.io.load(path, rows=[n, 7, 5, -2], device=place) for n in range(3)]
+        for n, batch in enumerate(batches):
+            np.testing.assert_array_equal(batch.numpy(), x[[n, 7, 5, -2]])
+        np.save(path, -x)
+    for n, batch in enumerate(batches):  # later ops get those rows, and don't read them again
+        np.testing.assert_array_equal((batch + 1).numpy(), x[[n, 7, 5, -2]] + 1)

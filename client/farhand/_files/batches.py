@@ -1,4 +1,4 @@
-"""Loading chosen rows, as an op like any other: it is queued, and nobody waits for it."""
+"""Loading chosen rows, as an op like any other: nobody waits for it, and a worker reads ahead."""
 
 from __future__ import annotations
 
@@ -17,10 +17,15 @@ from farhand._runtime.device import Device, Operand
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.files import LOAD_ROWS
 from farhand_core.specs import TensorSpec
+from farhand_core.transfer import wire
+from farhand_protos.v1 import worker_pb2 as pb
 
 _Keys: TypeAlias = tuple[str, ...] | None
+
+_MAX_PREFETCHED_ROWS = 1 << 16  # since their numbers travel in a command
 
 # Asking a worker what is in a file means waiting for its queue, so that is done once.
 _headers: Cache[tuple[weakref.ref[Device], Mapping[str, TensorSpec]]] = Cache()
@@ -69,7 +74,19 @@ def load_rows(path: str, key: str, stored: TensorSpec, numbers: Any, target: Dev
             made = device._execute(LOAD_ROWS, operands, attrs, False)
         if isinstance(host, RemoteDevice):  # it may fail because the file has changed
             host._link.failures.watch(made.id, lambda _: forget(path))
+        if not isinstance(numbers, Tensor) and 0 < len(numbers) <= _MAX_PREFETCHED_ROWS:
+            for ((start, stop), *lane), tile in dict(reversed(made._tiles())).items():
+                _prefetch(tile, numbers[start:stop], attrs | {"box": tuple(lane)})
         return Tensor(made)
 
     rows: Tensor = composites.join(target, map(started, composites.leaves(target)))
     return rows._as_array()
+
+
+def _prefetch(made: Any, numbers: Any, attrs: Attrs) -> None:
+    """Tells the first owner of a tile what its queued load will read."""
+    device = made.device
+    if isinstance(device, RemoteDevice) and device is device._cpu:
+        encoded = {name: wire.encode_attribute(value) for name, value in attrs.items()}
+        prefetch = pb.Prefetch(id=made.id, attrs=encoded, numbers=wire.encode_array(numbers))
+        device._link.submit(pb.Command(prefetch=prefetch), urgent=True, nbytes=prefetch.ByteSize())

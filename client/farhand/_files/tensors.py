@@ -71,8 +71,8 @@ def load(
             `device` scope, or else the default device.
         keys: The tensors to load. By default, all.
         rows: The part of each tensor's first axis to load: a slice, or an array of row numbers.
-            An array's load is queued like any op. The call returns at once, but for the first on
-            a file, and any error comes when the result is read.
+            With an array the call returns at once, but for the first on a file, and any error
+            comes when the result is read. A worker reads those rows while earlier ops still run.
     """
     path, target = jobs.as_path(path), creation_device(device)
     keys = _as_keys(path, keys)

@@ -567,6 +567,7 @@ class Command(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     BIND_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
+    PREFETCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def define(self) -> Global___Define: ...
     @_builtins.property
@@ -603,6 +604,8 @@ class Command(_message.Message):
     def bind(self) -> Global___Bind: ...
     @_builtins.property
     def taken(self) -> Global___Taken: ...
+    @_builtins.property
+    def prefetch(self) -> Global___Prefetch: ...
     def __init__(
         self,
         *,
@@ -623,16 +626,68 @@ class Command(_message.Message):
         abort: Global___Abort | None = ...,
         bind: Global___Bind | None = ...,
         taken: Global___Taken | None = ...,
+        prefetch: Global___Prefetch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "open", b"open", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "open", b"open", "peer_lost", b"peer_lost", "prefetch", b"prefetch", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "open", b"open", "peer_lost", b"peer_lost", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "allocate", b"allocate", "bind", b"bind", "cancel", b"cancel", "collective", b"collective", "define", b"define", "export", b"export", "fail", b"fail", "fetch", b"fetch", "kind", b"kind", "mend", b"mend", "move", b"move", "open", b"open", "peer_lost", b"peer_lost", "prefetch", b"prefetch", "profile", b"profile", "put", b"put", "sync", b"sync", "taken", b"taken"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "move", "fail", "sync", "mend", "collective", "open", "profile", "cancel", "peer_lost", "abort", "bind", "taken"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["define", "put", "allocate", "fetch", "export", "move", "fail", "sync", "mend", "collective", "open", "profile", "cancel", "peer_lost", "abort", "bind", "taken", "prefetch"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Prefetch(_message.Message):
+    """Says what a queued op "load_rows" will read, which the worker may then read at once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AttrsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Attribute: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Attribute | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    ATTRS_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """That of the op's result."""
+    @_builtins.property
+    def attrs(self) -> _containers.MessageMap[_builtins.str, Global___Attribute]: ...
+    @_builtins.property
+    def numbers(self) -> Global___TensorData: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        attrs: _abc.Mapping[_builtins.str, Global___Attribute] | None = ...,
+        numbers: Global___TensorData | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["numbers", b"numbers"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attrs", b"attrs", "id", b"id", "numbers", b"numbers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefetch: _TypeAlias = Prefetch  # noqa: Y015
 
 @_typing.final
 class Define(_message.Message):

@@ -19,12 +19,14 @@ from farhand_core.errors import (
 )
 from farhand_core.limits import MAX_TEMPLATES
 from farhand_core.ops.base.cells import Cell
+from farhand_core.ops.files import LOAD_ROWS
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Agreements, Write
 from farhand_server.execution.backlog import Backlog, Postponed
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.holdings import Holdings, Host
 from farhand_server.execution.peers import Peers
+from farhand_server.execution.prefetches import Prefetches
 from farhand_server.execution.readers import Signature
 from farhand_server.execution.reads import Reads
 from farhand_server.execution.tally import LENGTH, Tally
@@ -59,6 +61,7 @@ class Executor(Holdings):
         self._tally = Tally(self.values, self._cpu.memory)
         self._agreements = Agreements(self, self.post, self._arrivals, self._blame)
         self._reads = Reads(self.finished, self._arrivals, self.rendezvous, self._cpu, send)
+        self._prefetches = Prefetches(self._cpu.memory, self.account, self._reads.hurry)
         self._is_running = False
         self._is_committed = False  # to the running op, whatever is cancelled
         self._cursor = Cursor([])  # in the batch that is running
@@ -122,7 +125,8 @@ class Executor(Holdings):
 
     def finished(self, id: int) -> Any:
         """Returns the array that an id names for good, or else `None`. Any thread may ask."""
-        value = self.values.get(id)
+        if (value := self.values.get(id)) is None:
+            return self._prefetches.finished(id)
         if isinstance(value, Failed | Arriving | Cell) or id in self._agreements.tentative:
             return None
         return value if value is self.values.get(id) else None  # a verdict may have come between
@@ -168,6 +172,8 @@ class Executor(Holdings):
                 self._reads.expect(fetch.request, fetch, is_busy=is_busy)
             case "export":
                 self._reads.expect(command.export.id, command.export, is_busy=True)
+            case "prefetch":
+                self._prefetches.begin(command.prefetch)
             case "cancel":
                 self._count_cancel(+1)
                 self._send(pb.Reply(results=[pb.Result(request=command.cancel.request)]))
@@ -184,6 +190,7 @@ class Executor(Holdings):
     def stop(self) -> None:
         """Makes all remaining work fail quickly."""
         self._count_cancel(+1)
+        self._prefetches.close()
         self.post.close()
         self.rendezvous.close()
 
@@ -304,6 +311,9 @@ class Executor(Holdings):
         return self._run_kernel(template, operands, signature)
 
     def _run_kernel(self, template: Template, operands: list[Any], signature: Signature) -> Any:
+        is_load = template.name == LOAD_ROWS.name and not template.define.function
+        if is_load and (rows := self._prefetches.take(self._cursor.last_word)) is not None:
+            return [rows]
         return (template.runners.get(signature) or template.prepare(operands, signature))(operands)
 
     def _veto(self, writes: Sequence[Write]) -> Failed | None:
@@ -390,6 +400,8 @@ class Executor(Holdings):
                 self._aborts_ahead.pop(command.abort.id, None)
             case "peer_lost":
                 self._peers.hang_up(command.peer_lost.session)
+            case "prefetch":  # its op has had its turn, but may have been cancelled
+                self._prefetches.drop(command.prefetch.id)
             case "bind" | "taken":
                 pass
             case _:

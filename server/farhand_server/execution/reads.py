@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,8 +27,8 @@ _NBYTES = operator.attrgetter("nbytes")
 class Reads:
     """A value never changes under its id, so it reads the same at any time.
 
-    A read is tried as it arrives, again before each large op, and at last in its turn. Only the
-    first of those is on another thread, and it is over before the read's batch is queued.
+    A read is tried as it arrives, again before each large op and after each prefetch, and at last
+    in its turn.
 
     Args:
         finished: Gives the array of an id, or `None` if it is not yet sure to have one.
@@ -47,22 +48,29 @@ class Reads:
         self._cpu = cpu
         self._send = send
         self._waiting: dict[int, pb.Fetch | pb.Export] = {}  # by request, or by id
+        self._lock = threading.Lock()  # so that only one thread answers each
 
     def expect(self, key: int, read: pb.Fetch | pb.Export, *, is_busy: bool) -> None:
         """An idle executor is about to get there, and then needs one reply less."""
-        if not (is_busy and self._hurry(read)):
+        with self._lock:
             self._waiting[key] = read
+        if is_busy:
+            self._hurry(key, read)
 
     def hurry(self) -> None:
-        for key, read in itertools.islice(self._waiting.copy().items(), _LOOKED_AT):
-            if self._hurry(read):
-                del self._waiting[key]
+        """Any thread may call this."""
+        with self._lock:
+            waiting = list(itertools.islice(self._waiting.items(), _LOOKED_AT))
+        for key, read in waiting:
+            self._hurry(key, read)
 
-    def skip(self, key: int) -> None:
-        self._waiting.pop(key, None)
+    def skip(self, key: int) -> bool:
+        """Tells whether the read was still to be answered."""
+        with self._lock:
+            return self._waiting.pop(key, None) is not None
 
     def fetch(self, fetch: pb.Fetch, reply: pb.Reply) -> None:
-        if self._waiting.pop(fetch.request, None) is not None:
+        if self.skip(fetch.request):
             self._answer(fetch, list(map(self._arrivals.value, fetch.ids[:])), reply)
 
     def export(self, export: pb.Export) -> None:
@@ -70,20 +78,22 @@ class Reads:
         value = self._arrivals.value(export.source)
         self._exports.offer(export.id, exportable(value, self._cpu))
 
-    def _hurry(self, read: pb.Fetch | pb.Export) -> bool:
+    def _hurry(self, key: int, read: pb.Fetch | pb.Export) -> None:
         arrays = []
         for id in read.ids[:] if isinstance(read, pb.Fetch) else [read.source]:
             if type(array := self._finished(id)) is not ndarray:
-                return False
+                return
             arrays.append(array)
         if isinstance(read, pb.Export):
-            self._exports.offer(read.id, arrays[0])
-        elif read.describe_only or all(map(self._cpu.memory.is_present, arrays)):
+            with self._lock:  # or it could be offered after its turn and its release
+                if self._waiting.pop(key, None) is not None:
+                    self._exports.offer(read.id, arrays[0])
+            return
+        # Making room for what is spilled may take long.
+        is_ready = read.describe_only or all(map(self._cpu.memory.is_present, arrays))
+        if is_ready and self.skip(key):
             self._answer(read, arrays, reply := pb.Reply())
             self._send(reply)
-        else:
-            return False  # making room for it may take long
-        return True
 
     def _answer(self, fetch: pb.Fetch, values: Sequence[Any], reply: pb.Reply) -> None:
         result = reply.results.add(request=fetch.request)

@@ -19,6 +19,7 @@ from farhand_core.memory.ownership import FIRST, is_writable
 from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef, lookup
+from farhand_core.ops.files import LOAD_ROWS
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
@@ -55,7 +56,8 @@ class Template:
         runners: What runs the op on operands of each signature that `prepare` has seen.
         shortcuts: What may stand in for some of those, while nothing is spilled.
         targets: The positions of the operands that it changes if they are variables.
-        is_outward: Whether its ops may reach outside a session that has to know, for a replay.
+        is_outward: Whether its ops may reach outside a session that has to know, for a replay or
+            a prefetch.
         is_exchange: Whether it is "send", "receive" or "agree", which have no kernel.
     """
 
@@ -82,7 +84,7 @@ class Template:
         self.is_exchange = define.op in _EXCHANGES and not define.function
         if self.is_exchange and (define.operands[:], define.results) != _EXCHANGES[define.op]:
             raise InvalidArgumentError(f"template {define.id} has the wrong form for {define.op}")
-        self.is_outward = False
+        self.is_outward = define.op == LOAD_ROWS.name
         self.name = define.op
         self.targets = define.targets[:]
         self.device = device

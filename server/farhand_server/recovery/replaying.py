@@ -74,6 +74,8 @@ class ReplayingExecutor(Executor):
                 self._cancels.setdefault(command.cancel.request, True)
                 self._reconsider()
                 self._send(pb.Reply(results=[pb.Result(request=command.cancel.request)]))
+            case "prefetch" if self._replay.is_old(command.prefetch.id):
+                pass  # the journal has to see those rows before anyone else does
             case "bind":
                 self.post.bind(command.bind.number, self._replay.peer(command.bind.peer))
             case _:
