@@ -361,3 +361,15 @@ def test_a_scheduled_update_that_waits_for_the_lost_worker_is_made_once(pair, se
     gate.open()
     session.sync()
     assert float(total) == 1
+
+
+def test_rows_that_were_read_ahead_are_checked_when_read_again(pair, session):
+    for name in ("rows", "other_rows"):
+        np.save(pair.root / f"{name}.npy", np.stack([large(1), large(1) + 1]))
+    same, changed = (fh.io.load(f"{x}.npy", device=W0, rows=[1]) for x in ("rows", "other_rows"))
+    session.sync()
+    np.save(pair.root / "other_rows.npy", np.stack([large(1), large(1)]))
+    pair.workers[0].kill()
+    np.testing.assert_array_equal(same.numpy()[0], large(1) + 1)
+    with pytest.raises(fh.errors.WorkerLostError, match="has changed"):
+        changed.numpy()

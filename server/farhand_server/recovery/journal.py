@@ -21,7 +21,7 @@ from farhand_server.recovery.snapshots import Entry, Image, Snapshots
 _READS = {
     op.name
     for op in (
-        *(files.LOAD, files.LOAD_TILE, files.READ_MANIFEST),
+        *(files.LOAD, files.LOAD_ROWS, files.LOAD_TILE, files.READ_MANIFEST),
         *(files.DESCRIBE, files.MATCH_FILES, files.CATALOG_FILES, files.STAMP_FILES),
     )
 }
