@@ -41,7 +41,7 @@ CONVERSIONS = {
     "array of elements": lambda x: np.array([x[0], x[1]]),
     "dlpack": lambda x: np.from_dlpack(x),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
-    "fallback": lambda x: np.unwrap(x),
+    "fallback": lambda x: np.apply_along_axis(np.sort, 0, x),
     "out": lambda x: np.add(x, 1, out=np.zeros(2)),
     "scipy": lambda x: pytest.importorskip("scipy.linalg").norm(x),
     "float in a thread": lambda x: in_a_thread(float, x[0]),
