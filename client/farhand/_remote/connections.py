@@ -229,6 +229,8 @@ class Connections:
             owner=self._identity,
             version=versions.OWN,
         )
+        if self._driver:
+            self._driver.start()
         make = functools.partial(RecoverableLink, self._driver) if self._driver else Link
         link = make(
             route,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
@@ -56,7 +57,12 @@ class Driver:
         self._news: SimpleQueue[None] = SimpleQueue()
         self._next_enlisting = 0.0
         self._is_closed = False
-        background.spawn(self._run, "farhand-recovery")
+        self._running = threading.Lock()
+
+    def start(self) -> None:
+        """Comes before each link, since until then Ctrl-C may leave nobody to call `close`."""
+        if not self._running.locked():
+            background.spawn(self._run, "farhand-recovery")
 
     def nudge(self) -> None:
         self._news.put(None)
@@ -70,6 +76,8 @@ class Driver:
         self.nudge()
 
     def _run(self) -> None:
+        if not self._running.acquire(blocking=False):
+            return
         try:
             while not self._is_closed:
                 self._planner.step(self._cluster.links(), time.monotonic())
