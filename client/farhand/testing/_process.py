@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ import psutil
 from farhand._cluster import processes
 from farhand.testing._checks import wait_until
 from farhand.testing._relay import Relay
+from farhand_core.net.addresses import Address
 
 
 class Process:
@@ -42,10 +44,13 @@ class Process:
 
     def wait(self) -> Self:
         self.settings["listen"] = str(processes.wait_until_ready([self.daemon])[self.daemon])
+        self._lead_relay()
+        return self
+
+    def _lead_relay(self) -> None:
         if self.relay:
             self.relay.target = self.settings["listen"]
             self.relay.listen()
-        return self
 
     def kill(self) -> None:
         """Its relay stops listening too, as the process's own port does."""
@@ -54,9 +59,14 @@ class Process:
             self.relay.close()
 
     def restart(self, *, move: bool = False) -> None:
+        """Its relay leads to it from the start: an heir calls a worker before that is ready."""
         self.daemon.kill()
         if move:
             self.settings["listen"] = self.settings["listen"].rpartition(":")[0] + ":0"
+        if move and self.relay:
+            with socket.create_server(Address.parse(self.settings["listen"])) as probe:
+                self.settings["listen"] = str(Address(*probe.getsockname()))
+        self._lead_relay()
         self.launch()
         self.wait()
 
