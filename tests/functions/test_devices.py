@@ -1,5 +1,6 @@
 """Where a call runs, and calls that span workers."""
 
+import gc
 import threading
 import tracemalloc
 
@@ -208,3 +209,22 @@ def test_hopping_between_workers_takes_memory_in_proportion(session):
 
     peak(2)
     assert peak(500) < 15 * peak(50)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        fh.function(lambda x: x + 1),
+        lambda x: np.block([[x, x]]),
+        lambda x: np.linalg.multi_dot([x, x, x]),
+    ],
+)
+def test_a_call_lets_go_of_its_arguments_without_the_collector(session, call):
+    gc.collect()
+    gc.disable()
+    try:
+        before = session.stats(W0).live_bytes
+        call(fh.ones((2, 2), device=W0)).numpy()
+        assert session.stats(W0).live_bytes == before
+    finally:
+        gc.enable()

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
@@ -26,32 +27,32 @@ from farhand_core.specs import TensorSpec
 
 def signature(tree: Any, arguments: list[Any]) -> object:
     """Returns what a trace depends on, and appends the tensors and arrays to `arguments`."""
+    return fold(functools.partial(_leaf_key, arguments), _container_key, tree)
 
-    def key_of(leaf: Any) -> object:
-        if type(leaf) is not Tensor:
-            if isinstance(leaf, Variable):
-                return Variable, id(leaf)  # the trace keeps it alive
-            if isinstance(leaf, SparseGradient):
-                return SparseGradient, leaf.shape, key_of(leaf.indices), key_of(leaf.values)
-        if isinstance(leaf, Tensor):
-            arguments.append(handle := leaf._handle or leaf.handle)
-            return handle.spec
-        if isinstance(leaf, np.ndarray | np.number | np.bool_):
-            arguments.append(array := np.asarray(leaf))
-            return TensorSpec(array.shape, array.dtype)
-        if isinstance(leaf, TensorSpec):
-            arguments.append(leaf)
-            return leaf
-        if isinstance(leaf, OpenSize):
-            leaf.refuse()
-        if not _is_hashable(leaf):
-            raise InvalidTypeError(
-                f"a traced function can't take a {type(leaf).__name__}, which is not hashable. It "
-                "takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
-            )
-        return _exact(leaf)
 
-    return fold(key_of, _container_key, tree)
+def _leaf_key(arguments: list[Any], leaf: Any) -> object:
+    if type(leaf) is not Tensor:
+        if isinstance(leaf, Variable):
+            return Variable, id(leaf)  # the trace keeps it alive
+        if isinstance(leaf, SparseGradient):
+            return SparseGradient, leaf.shape, signature((leaf.indices, leaf.values), arguments)
+    if isinstance(leaf, Tensor):
+        arguments.append(handle := leaf._handle or leaf.handle)
+        return handle.spec
+    if isinstance(leaf, np.ndarray | np.number | np.bool_):
+        arguments.append(array := np.asarray(leaf))
+        return TensorSpec(array.shape, array.dtype)
+    if isinstance(leaf, TensorSpec):
+        arguments.append(leaf)
+        return leaf
+    if isinstance(leaf, OpenSize):
+        leaf.refuse()
+    if not _is_hashable(leaf):
+        raise InvalidTypeError(
+            f"a traced function can't take a {type(leaf).__name__}, which is not hashable. It "
+            "takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
+        )
+    return _exact(leaf)
 
 
 def _container_key(container: Any, keys: list[object]) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -133,13 +134,14 @@ def block(arrays: Any) -> Tensor:
     require(len(set(depths)) == 1, "block: the lists differ in depth")
     parts = tensors(*given)
     ndim, remaining = max(depths[0], *(x.ndim for x in parts)), iter(parts)
+    return _joined(arrays, depths[0], remaining, ndim) if depths[0] else creation.array(parts[0])
 
-    def joined(nested: Any, depth: int) -> Tensor:
-        if not depth:
-            return with_axes(next(remaining), ndim)
-        return manipulation.concat([joined(item, depth - 1) for item in nested], -depth)
 
-    return joined(arrays, depths[0]) if depths[0] else creation.array(parts[0])
+def _joined(nested: Any, depth: int, parts: Iterator[Tensor], ndim: int) -> Tensor:
+    """Concatenates the next `parts` as the lists in `nested` are arranged."""
+    if not depth:
+        return with_axes(next(parts), ndim)
+    return manipulation.concat([_joined(item, depth - 1, parts, ndim) for item in nested], -depth)
 
 
 @numpys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -212,9 +213,12 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Tensor:
                 )
                 for cut in range(start + 1, stop)
             )
+    return stored("multi_dot", _product(parts, best, 0, len(parts)), out, "same_kind")
 
-    def product(start: int, stop: int) -> Tensor:
-        cut = best[start, stop][1]
-        return parts[start] if cut == start else product(start, cut) @ product(cut, stop)
 
-    return stored("multi_dot", product(0, len(parts)), out, "same_kind")
+def _product(
+    parts: Sequence[Tensor], best: dict[tuple[int, int], tuple[int, int]], start: int, stop: int
+) -> Tensor:
+    if (cut := best[start, stop][1]) == start:
+        return parts[start]
+    return _product(parts, best, start, cut) @ _product(parts, best, cut, stop)
