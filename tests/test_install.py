@@ -1,6 +1,5 @@
 """Each way of installing gives a package that works away from the checkout."""
 
-import math
 import os
 import re
 import subprocess
@@ -31,7 +30,7 @@ def check_install(requirement, folder):
 
     (folder / "first.py").write_text(blocks(README, "python")[0])
     result = run(python, "first.py", folder=folder)
-    assert float(result.stdout) == pytest.approx(1000**2 + 1000 * math.tanh(1))
+    assert float(result.stdout) == 20 * 20 * 100  # the heat spreads, and none reaches an edge
     assert result.stderr == ""
 
     where = run(python, "-c", "import farhand; print(farhand.__file__)", folder=folder).stdout
@@ -63,7 +62,7 @@ def test_the_wheel(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     packages = {name.split("/")[0] for name in names if ".dist-info/" not in name}
-    layers = ("", "_server", "_coordination", "_core", "_protos")
+    layers = ("", "_server", "_coordination", "_core", "_protos", "_pytest")
     assert packages == {f"farhand{layer}" for layer in layers}
     assert names >= {f"{package}/py.typed" for package in packages}
     assert "farhand_protos/v1/worker.proto" in names
