@@ -6,6 +6,7 @@ guards the block. It runs none as a loop takes its next item, or as a Python fun
 
 from __future__ import annotations
 
+import operator
 import sys
 import threading
 from typing import TYPE_CHECKING, Any
@@ -16,14 +17,22 @@ if TYPE_CHECKING or sys.version_info < (3, 14):
     from threading import Lock, RLock
 else:
 
+    class _Exit(property):
+        """Gives `with` the built-in `__exit__`. One in Python could be interrupted as it starts."""
+
+        def __call__(self, lock: Lock, *error: Any) -> None:
+            """Serves `ExitStack`, which takes the method from the class."""
+            lock.__exit__(*error)
+
     class Lock:
-        __slots__ = ("__exit__", "__weakref__", "_acquisitions", "_lock")
+        __slots__ = ("__weakref__", "_acquisitions", "_exit", "_lock")
+        __exit__ = _Exit(operator.attrgetter("_exit"))
         _kind = staticmethod(threading.Lock)
 
         def __init__(self) -> None:
             self._lock = self._kind()
             self._acquisitions = iter(self._lock.acquire, False)
-            self.__exit__ = self._lock.__exit__  # one in Python could be interrupted as it starts
+            self._exit = self._lock.__exit__
 
         def __enter__(self) -> None:
             for _ in self._acquisitions:
