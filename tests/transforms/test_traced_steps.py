@@ -52,7 +52,7 @@ LOSSES = {
 }
 
 
-def trained(wrap, loss, place=fh.asarray, **options):
+def trained(wrap, loss, place=fh.asarray, unconnected="none", **options):
     weights = fh.Variable(place(START)), fh.Variable(place(START[0]))
     optimizer = fh.optim.Adam(0.1, weight_decay=0.1, **options)
 
@@ -60,7 +60,8 @@ def trained(wrap, loss, place=fh.asarray, **options):
     def step(i, k):
         with fh.GradientTape() as tape:
             value = loss(*weights, i, k)
-        halved = fh.tree_map(lambda g: g / 2, tape.gradient(value, weights))
+        gradients = tape.gradient(value, weights, unconnected_gradients=unconnected)
+        halved = fh.tree_map(lambda g: g / 2, gradients)
         optimizer.apply(fh.optim.clip_by_global_norm(halved, 3)[0], weights)
 
     for i, k in BATCHES:
@@ -72,6 +73,12 @@ def trained(wrap, loss, place=fh.asarray, **options):
 def test_a_traced_step_is_the_eager_step(name):
     loss = LOSSES[name]
     np.testing.assert_allclose(trained(fh.function, loss), trained(lambda f: f, loss), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["branch", "loop", "nested", "rows from before", "no steps"])
+def test_zeros_for_an_absent_gradient_take_a_step_as_they_do_eagerly(name):
+    ours = trained(fh.function, LOSSES[name], unconnected="zero")
+    np.testing.assert_allclose(ours, trained(lambda f: f, LOSSES[name], unconnected="zero"), 1e-9)
 
 
 @pytest.mark.parametrize("sparse_as_dense", [False, True])

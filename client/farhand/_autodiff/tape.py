@@ -29,7 +29,7 @@ from farhand._runtime.tracing import current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
-from farhand._training.contingent import condition_of, only_if
+from farhand._training.contingent import condition_of, only_if, zeros_if_absent
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
@@ -141,7 +141,7 @@ class GradientTape(Differentiator):
         if unconnected_gradients == "zero":
             pairs = zip(gradients, wanted, strict=True)
             gradients = [
-                zeros(x._spec, x.device) if g is None else only_if(g, None) for g, x in pairs
+                zeros(x._spec, x.device) if g is None else zeros_if_absent(g) for g, x in pairs
             ]
         return with_leaves(sources, gradients)
 

@@ -83,3 +83,12 @@ def sparse_if_absent(gradient: Tensor, condition: Tensor | None) -> Tensor:
         return of_rows(gradient, touched_rows(only_if(gradient, condition), gradient.shape[0]))
     kept = creation.ones_like(gradient.indices, dtype=bool_) & condition
     return SparseGradient(gradient.indices[kept], gradient.values[kept], gradient.shape)
+
+
+def zeros_if_absent(gradient: Tensor) -> Tensor:
+    """Returns a gradient without its condition. Where that fails, it is zeros in every row."""
+    condition = condition_of(gradient)
+    gradient = only_if(gradient, None)
+    if condition is None or not isinstance(gradient, SparseGradient):
+        return gradient
+    return of_rows(gradient, touched_rows(gradient, gradient.shape[0]) | ~condition)
