@@ -38,8 +38,10 @@ class TensorHandle:
     _is_unsized = False
     """Whether values decide a size that this process has yet to hear. Reading `spec` then waits."""
 
-    outline: Any = property(operator.attrgetter("spec"))
-    """The spec, with `None` for each size that would take a wait."""
+    outline: Any = property(
+        operator.attrgetter("spec"),
+        doc="The spec, with `None` for each size that would take a wait.",
+    )
 
     def __init__(self, device: Device, spec: TensorSpec) -> None:
         self.device = device
