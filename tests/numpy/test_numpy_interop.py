@@ -75,8 +75,15 @@ def test_dlpack_export():
     exported = np.from_dlpack(x, device="cpu")
     assert exported.tolist() == x.tolist() and x.__dlpack_device__() == (1, 0)
     assert not exported.flags.writeable
-    with pytest.raises((BufferError, RuntimeError), match="dtype"):  # by NumPy's version
-        np.from_dlpack(x.astype(fh.bfloat16))
+    halves = x.astype(fh.bfloat16)
+    try:
+        expected = np.from_dlpack(halves.numpy())
+    except BufferError:  # only a recent NumPy lets `ml_dtypes` teach it the type
+        with pytest.raises((BufferError, RuntimeError), match="dtype"):  # by NumPy's version
+            np.from_dlpack(halves)
+    else:
+        exported = np.from_dlpack(halves)
+        assert (exported.dtype, exported.tolist()) == (expected.dtype, expected.tolist())
     for tensor, options in [(x, {"dl_device": (2, 0)}), (x.to_device(W0), {"copy": False})]:
         with pytest.raises(BufferError):
             tensor.__dlpack__(**options)
