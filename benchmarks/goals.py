@@ -98,8 +98,8 @@ def _training(results: Results) -> Iterator[Goal]:
 
 def _gpt(results: Results) -> Iterator[Goal]:
     for place, work, peer, bounds in (
-        ("whole", "GPT step", "torch", (1.1, 1.3)),
-        ("sharded", "GPT step, fully sharded on two", "torch's FSDP", (1, 1)),
+        ("whole", "GPT step", "PyTorch", (1.1, 1.3)),
+        ("sharded", "GPT step, fully sharded on two", "PyTorch's FSDP", (1, 1)),
     ):
         theirs = results.figure("training", key=f"{place} torch")
         for way, bound in zip(("traced", "eager"), bounds, strict=True):

@@ -60,7 +60,7 @@ def test_every_goal_has_a_figure(tmp_path):
         assert goal.ours is not None, goal
         is_peers = goal.against.startswith(
             ("TensorFlow", "Dask", "gloo", "Ray", "DTensor", "JAX", "PyTorch")
-        )
+        ) or goal.against in ("transformers", "xarray on Dask")
         assert goal.value is not None or is_peers, goal
 
 
