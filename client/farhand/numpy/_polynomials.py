@@ -12,6 +12,7 @@ from farhand._array.data_types import finfo, result_type
 from farhand._array.manipulation import concat, pad, with_axes
 from farhand._array.sorting import sort
 from farhand._tensor.tensor import Tensor, meeting_place
+from farhand.linalg import eigvals
 from farhand.numpy import linalg
 from farhand.numpy._creation import vander
 from farhand.numpy._operands import (
@@ -130,7 +131,8 @@ def roots(p: Any) -> Tensor:
         return filled(len(p) - len(core), 0, p, float64)
     companion = creation.eye(len(core) - 1, k=-1, dtype=p.dtype, device=meeting_place(p))
     companion[0] = -core[1:] / core[0]
-    return pad(linalg.eigvals(companion), (0, len(p) - len(core)))
+    zeros = eigvals(companion)
+    return pad(zeros.real if linalg.are_real(p, zeros) else zeros, (0, len(p) - len(core)))
 
 
 @numpys

@@ -35,6 +35,9 @@ from farhand_core.ops.base.calculus import sliced
 from farhand_core.ops.base.promotion import axes_of, inexact, is_integral, require_real
 from farhand_core.ops.sliding import CORRELATE
 
+# Whether `unwrap` casts before it takes differences, which depends on NumPy's version.
+_UNWRAP_CASTS_FIRST = np.unwrap(np.array([1, 0], np.uint8))[1] == 0
+
 
 @numpys
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
@@ -113,6 +116,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 @numpys
 def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tensor:
     x = tensor(p)
+    if _UNWRAP_CASTS_FIRST:
+        x = cast(x, result_type(x, period))
     jumps = statistics.diff(x, axis=axis)
     dtype = result_type(jumps, period)
     half = period // 2 if is_integral(dtype) else period / 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -83,8 +84,14 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     return standard.norm(tensor(x), "fro" if ord == "f" else ord, axis, keepdims)
 
 
-def _are_real(x: Tensor, values: Tensor) -> bool:
-    """Tells whether NumPy would give real eigenvalues. Where nothing may wait, none are."""
+@functools.cache
+def _eig_can_be_real() -> bool:
+    """It depends on NumPy's version."""
+    return np.isrealobj(np.linalg.eigvals([[1.0]]))
+
+
+def are_real(x: Tensor, values: Tensor) -> bool:
+    """Tells whether `x` and its eigenvalues are real. Where nothing may wait, none are."""
     can_wait = not (current_trace() or is_deferred(values.device))
     return x.dtype.kind != "c" and can_wait and not values.imag.any()
 
@@ -94,7 +101,7 @@ def eig(a: Any) -> standard.EigResult:
     found = standard.eig(x := tensor(a))
     return (
         standard.EigResult(*(part.real.copy() for part in found))
-        if _are_real(x, found[0])
+        if _eig_can_be_real() and are_real(x, found[0])
         else found
     )
 
@@ -102,7 +109,7 @@ def eig(a: Any) -> standard.EigResult:
 @_numpys
 def eigvals(a: Any) -> Tensor:
     values = standard.eigvals(x := tensor(a))
-    return values.real.copy() if _are_real(x, values) else values
+    return values.real.copy() if _eig_can_be_real() and are_real(x, values) else values
 
 
 def _lower(a: Any, UPLO: str) -> Tensor:

@@ -1,5 +1,7 @@
 """Calls of what only `farhand.numpy` has, in the notation of `calls.py`."""
 
+import numpy as np
+
 from tests.numpy.parity.calls import each, lines
 
 UFUNCS = [
@@ -88,7 +90,7 @@ ARRANGING = [
         x.flat[k]; x.flat[::2]; x.flat[1:] = [1, 2]; x.flat = s; t.flat[:1] *= 2; list(x.flat)
         t.flags.writeable; t.flags.c_contiguous; t.flags['F']; np.isfortran(r); t.strides; x.view()
         x.copy().view('uint8').copy(); x.tobytes(); x.put(0, 1); x.take([9], mode='clip')
-        v.compress([1, 0]); i.choose([v, w], mode='clip'); v.partition([0, 1]); np.row_stack([x, e])
+        v.compress([1, 0]); i.choose([v, w], mode='clip'); v.partition([0, 1])
         np.isscalar(t); x.copy('C'); x.argsort(stable=True)
         v[v.argpartition([0, 1])]; x.astype(d, casting='safe')
         np.pad(r, 2, 'mean', stat_length=(1, 2)); np.pad(r, 2, 'linear_ramp', end_values=(1, 2))
@@ -131,13 +133,18 @@ MAKING = lines("""
 ALGEBRA = [
     *each("np.linalg.cond(m, %)", "None -2 1 'fro'"),
     *lines("""
-        np.cross(r, f[:2]); np.cross(r.T, r.T); np.cross(t, t, axis=0); np.einsum_path('ij,j', r, w)
+        np.cross(t, t, axis=0); np.einsum_path('ij,j', r, w)
         np.linalg.multi_dot([v, m, r.T, r, w]); np.linalg.tensorinv(m.reshape(3, 1, 3))
         np.linalg.tensorsolve(m[None], f[None]); np.sort(np.linalg.eigvals(m))
         np.linalg.matrix_rank(v); np.linalg.eigvalsh(np.triu(m), 'U'); abs(np.linalg.qr(m, 'r'))
         np.linalg.pinv(m, 0.5); np.linalg.matrix_rank(m, 4.0); np.linalg.svd(m, compute_uv=False)
     """),
 ]
+
+# Later versions of NumPy have dropped these, so there is nothing to compare with.
+if np.lib.NumpyVersion(np.__version__) < "2.5.0":
+    ARRANGING.append("np.row_stack([x, e])")
+    ALGEBRA += lines("np.cross(r, f[:2]); np.cross(r.T, r.T)")
 
 FAMILIES = {
     "ufuncs": UFUNCS,
