@@ -21,6 +21,10 @@ from farhand_core.ops.base.promotion import is_integral, require_real
 from farhand_core.ops.ufuncs import BESSEL_I
 from farhand_core.specs import SCALAR_SPECS
 
+# Whether `i0` of an infinity is one, or else NaN, which depends on NumPy's version.
+with np.errstate(invalid="ignore"):
+    _I0_HAS_LIMIT = np.isinf(np.i0(math.inf))
+
 
 @numpys
 def clip(
@@ -108,7 +112,8 @@ def sinc(x: Any) -> Tensor:
 
 @numpys
 def i0(x: Any) -> Tensor:
-    return apply(BESSEL_I, 0, tensor(x))._as_array()
+    result = apply(BESSEL_I, 0, x := tensor(x))
+    return (where(elementwise.isinf(x), math.inf, result) if _I0_HAS_LIMIT else result)._as_array()
 
 
 def _is_infinity(name: str, x: Any, sign: int, out: Any) -> Tensor:

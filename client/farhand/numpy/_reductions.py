@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand._array import elementwise, searching, statistics
+from farhand._array import elementwise, searching, sorting, statistics
 from farhand._array.creation import ones_like
 from farhand._array.data_types import result_type
 from farhand._array.manipulation import expand_dims
@@ -158,6 +158,40 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Te
     x = x if out is None else cast(x, result_type(x, dtype_of("ptp", out)))
     spread = x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)
     return stored("ptp", spread, out, "same_kind")
+
+
+def minmax(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> tuple[Tensor, Tensor]:
+    x, outs = tensor(a), (None, None) if out is None else out
+    initials = initial if isinstance(initial, tuple) else (initial, initial)
+    require(isinstance(outs, tuple) and len(outs) == 2, "minmax: out is a tuple of two arrays")
+    require(len(initials) == 2, "minmax: initial is a number or a tuple of two")
+    # The first `out` may be a part of `x`.
+    largest = x.max(axis, None, keepdims, initials[1], where)
+    least = x.min(axis, outs[0], keepdims, initials[0], where)
+    return least, stored("minmax", largest, outs[1], "unsafe")
+
+
+def top_k(
+    a: Any, k: int, /, *, axis: int | None = -1, mode: Any = "largest", sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    x = tensor(a).ravel() if axis is None else tensor(a)
+    axis = -1 if axis is None else axis
+    if mode != "largest" or is_integral(x.dtype):
+        return sorting.top_k(x, k, axis=axis, mode=mode)
+    negated, positions = sorting.top_k(-x, k, axis=axis, mode="smallest")  # so NaN comes last
+    return -negated, positions
+
+
+for _recent in minmax, top_k:
+    if hasattr(np, _recent.__name__):
+        numpys(_recent)
 
 
 @numpys

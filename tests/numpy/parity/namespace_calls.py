@@ -141,6 +141,16 @@ ALGEBRA = [
     """),
 ]
 
+if hasattr(np, "minmax"):
+    STATISTICS += lines("""
+        np.minmax(x, axes, keepdims=flag); np.minmax(x, axes, initial=(1, 2), where=b)
+    """)
+if hasattr(np, "top_k"):  # which leaves the order of ties open
+    STATISTICS += lines("""
+        np.top_k(t, 2, axis=k)[0]; np.top_k(t, 9, axis=None, mode='smallest')[0]
+        np.top_k(np.array([3, 9, 1, 4]), 3); np.top_k(v, 3)[0]; xp.top_k(f, 2)[0]
+    """)
+
 # Later versions of NumPy have dropped these, so there is nothing to compare with.
 if np.lib.NumpyVersion(np.__version__) < "2.5.0":
     ARRANGING.append("np.row_stack([x, e])")
