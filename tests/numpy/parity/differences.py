@@ -15,7 +15,8 @@ def is_known(trial, failure):
     if trial.xp is fh and trial.call.startswith("xp.") and _says(trial.ours.error, "each bound"):
         return True
     if trial.ours.error:
-        return _says(trial.ours.error, "|".join(REFUSED)) or _writes_to_read_only(trial)
+        is_strict = _writes_to_read_only(trial) or _checks_indices_into_nothing(trial)
+        return is_strict or _says(trial.ours.error, "|".join(REFUSED))
     if trial.numpy.error:
         is_lenient = _uses_scalar_as_array(trial) or _casts_as_an_array(trial)
         return is_lenient or _says(trial.numpy.error, "|".join(ACCEPTED))
@@ -35,7 +36,6 @@ REFUSED = [
     "needs real numbers",
     "gradient: not defined for bool",
     "with gaps has no strides",
-    "out of bounds for axis . with size 0",  # even if other axes are empty too
     "Python (number|integer) .* out of bounds",
     "cannot convert float (NaN|infinity) to integer",
     "only a 0-d tensor converts",  # as NumPy says too, from version 2.4
@@ -75,6 +75,12 @@ def _has_two_faults(trial):
 def _writes_to_read_only(trial):
     """NumPy's `ufunc.at` overlooks that an array is read-only, and so may its setters."""
     return re.search(r"\.at\(|(real|imag) =", trial.call) and _says(trial.ours.error, "read-only")
+
+
+def _checks_indices_into_nothing(trial):
+    """NumPy doesn't check an index if the result has no elements."""
+    is_out_of_bounds = _says(trial.ours.error, "out of bounds for axis")
+    return is_out_of_bounds and _has(trial, lambda x: x.size == 0)
 
 
 _ABOUT_SCALARS = r"'numpy\.|ArrayType|Unable to avoid copy|must be (a )?numpy\.ndarray|be an array"
@@ -142,7 +148,14 @@ def _no_values_still_give_a_quantile_for_each_share(trial):
     return re.search("nan(perc|quant)", trial.call) and _has(trial, lambda x: x.size == 0)
 
 
+def _initial_holds_for_a_scalar_too(trial):
+    """With nothing to reduce, NumPy's `nanmin` gives `initial` for an array, and NaN otherwise."""
+    is_scalar = isinstance(trial.numpy.given.get("x"), np.generic)
+    return is_scalar and re.search(r"nan(min|max)\(.*initial", trial.call)
+
+
 VALUES = [
+    _initial_holds_for_a_scalar_too,
     _no_values_still_give_a_quantile_for_each_share,
     _infinities_follow_the_standard,
     _a_variance_without_freedom_is_nan,
