@@ -10,6 +10,7 @@ from farhand_core.graphs.fused import Call, Fused, step_of
 from farhand_core.ops.elementwise import NEGATIVE
 from farhand_core.ops.reductions import SUM
 from farhand_server.hardware.memory import Memory
+from tests.faults.rig import Gate
 from tests.oracle import assert_same
 from tests.support import W0, wait_until
 from tests.worker.fusion_probes import sweeps
@@ -124,6 +125,23 @@ def test_a_repeated_statement_is_worked_out_only_a_few_times(queued):
             a, b = b, a
     assert int(fh.apply_op("decoded")) - before < 20
     assert sum(sweeps()) > 5 * 60
+
+
+def test_a_command_is_not_taken_for_a_release_that_earlier_turns_had(worker, tmp_path):
+    x, finished = fh.asarray(GRID[:300, :300]), fh.arange(2)
+    spares, results = [fh.arange(2) for _ in range(4)], []
+    for turn in range(5):
+        worker.sync()
+        gate = Gate(tmp_path / str(turn))
+        gate(finished)
+        # Behind two unfinished batches, the statement shares one with the read that follows it.
+        finished.numpy()
+        finished.numpy()
+        results.append((x + 1) * 2)
+        del spares[-1:]
+        finished.numpy()
+        gate.open()
+        assert_same(results[-1], (GRID[:300, :300] + 1) * 2)
 
 
 def test_activations_are_part_of_a_chain(queued):

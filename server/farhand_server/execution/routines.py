@@ -16,6 +16,7 @@ from numpy import ndarray
 from farhand_core.graphs.fused import Fused, Spoiled
 from farhand_core.memory.ownership import is_writable
 from farhand_core.ops.base.sweeps import Origins, address
+from farhand_core.transfer.wire import COMMAND
 from farhand_server.execution.cursor import Cursor
 from farhand_server.execution.templates import Template
 from farhand_server.hardware.memory import Memory
@@ -167,6 +168,8 @@ class Routine:
         if len(words) != self.length or not self._group.memory.could_hold(self._group.nbytes):
             return None
         ids = list(map(abs, self._find_ids(words)))
+        if COMMAND in ids:  # it is its own negation, so it would pass for a release
+            return None
         spelled = self._spell([*self._words, *ids, *map(operator.neg, ids)])
         if list(spelled) != words or len(set(ids)) != len(ids) or not self._fits(ids, values):
             return None
