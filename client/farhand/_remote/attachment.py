@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 import grpc
 
-from farhand._base import background
+from farhand._base import background, call_sites
 from farhand._remote import farewell
 from farhand._remote.lifeline import Lifeline
 from farhand._remote.reach import Reach, Vigil
@@ -24,6 +24,7 @@ from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
+_LINES = 20  # of failed ops, which is as many errors as a worker shows
 
 
 class Source(Protocol):
@@ -77,6 +78,7 @@ class Attachment:
         self._inbox = Inbox()
         self._lifeline = Lifeline(route, attach.session)
         self._notices: dict[str, bytes] = {}
+        self._lines: dict[int, str] = {}  # by site, the latest to fail last
         self._transfers: set[Transfer] = set()
         self._transfers_end: pb.Failure | None = None
         self._is_dismissed = False
@@ -181,7 +183,7 @@ class Attachment:
                     acknowledged = self._inbox.last
                     yield pb.Batch(acknowledged=acknowledged).SerializeToString()
         if self._is_dismissed:
-            yield pb.Batch(close=True).SerializeToString()
+            yield self._notices.get("lines", b"") + pb.Batch(close=True).SerializeToString()
 
     # The connecting and receiving threads
 
@@ -239,6 +241,8 @@ class Attachment:
 
     def _receive(self, reply: pb.Reply) -> None:
         if self._inbox.accept(reply.number):
+            if reply.failures:  # first, since the program may end as soon as it hears
+                self._tell_lines(reply.failures[:])
             self._source.receive(self, reply)
             if reply.HasField("starting"):
                 self._is_awaited = True
@@ -259,6 +263,16 @@ class Attachment:
                 error = translate(error, str(self.route.address))
             self.fail(error)
         self._source.changes.announce()
+
+    def _tell_lines(self, failures: list[pb.Failure]) -> None:
+        """Only this process can spell out a call site, and the worker has errors to show."""
+        lines, known = self._lines, set(self._lines)
+        for site in [failure.site for failure in failures]:
+            line = lines.pop(site, None) or call_sites.describe(site) or ""
+            lines[site] = line.encode(errors="replace").decode()  # a file's name is any bytes
+        if lines.keys() != known:
+            self._lines = dict([*lines.items()][-_LINES:])
+            self.notify("lines", pb.Batch(lines=self._lines))
 
     def _consider(self, error: grpc.RpcError, began: float) -> None:
         """Gives up, unless another connection is worth a try."""

@@ -77,17 +77,23 @@ class CoordinatorInfo(_message.Message):
     AGENTS_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
+    LEADER_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
     leading: _builtins.bool
-    """Otherwise it stands by, and the rest but `obstacle` is empty."""
+    """Otherwise it stands by, and the rest but `obstacle` and `leader` is empty."""
     agents: _builtins.int
     """Open streams: of tasks, and of clients that are not tasks."""
     keys: _builtins.int
     obstacle: _builtins.str
     """What is wrong with its store, if that is why it doesn't lead."""
+    leader: _builtins.str
+    """The host and process that leads, for people to read."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     @_builtins.property
     def barriers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CoordinatorInfo.Barrier]: ...
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskEvent]: ...
     def __init__(
         self,
         *,
@@ -97,14 +103,84 @@ class CoordinatorInfo(_message.Message):
         agents: _builtins.int = ...,
         keys: _builtins.int = ...,
         obstacle: _builtins.str = ...,
+        leader: _builtins.str = ...,
+        events: _abc.Iterable[Global___TaskEvent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "barriers", b"barriers", "keys", b"keys", "leading", b"leading", "members", b"members", "obstacle", b"obstacle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "barriers", b"barriers", "events", b"events", "keys", b"keys", "leader", b"leader", "leading", b"leading", "members", b"members", "obstacle", b"obstacle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CoordinatorInfo: _TypeAlias = CoordinatorInfo  # noqa: Y015
+
+@_typing.final
+class TaskEvent(_message.Message):
+    """The latest time that something befell a task, in any of its incarnations."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[TaskEvent._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: TaskEvent._Kind.ValueType  # 0
+        LOST: TaskEvent._Kind.ValueType  # 1
+        FAILED: TaskEvent._Kind.ValueType  # 2
+        LEFT: TaskEvent._Kind.ValueType  # 3
+        """A worker said goodbye. For a script that is no event."""
+        REPLACED: TaskEvent._Kind.ValueType  # 4
+        """A new process took the name of one that had neither said goodbye nor been found lost."""
+        RESTARTED: TaskEvent._Kind.ValueType  # 5
+        """A new process took the name of a worker that had ended."""
+        RETURNED: TaskEvent._Kind.ValueType  # 6
+        """A lost process came back."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: TaskEvent.Kind.ValueType  # 0
+    LOST: TaskEvent.Kind.ValueType  # 1
+    FAILED: TaskEvent.Kind.ValueType  # 2
+    LEFT: TaskEvent.Kind.ValueType  # 3
+    """A worker said goodbye. For a script that is no event."""
+    REPLACED: TaskEvent.Kind.ValueType  # 4
+    """A new process took the name of one that had neither said goodbye nor been found lost."""
+    RESTARTED: TaskEvent.Kind.ValueType  # 5
+    """A new process took the name of a worker that had ended."""
+    RETURNED: TaskEvent.Kind.ValueType  # 6
+    """A lost process came back."""
+
+    TASK_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """Not stored."""
+    kind: Global___TaskEvent.Kind.ValueType
+    time: _builtins.float
+    """In seconds since 1970, by the coordinator's clock."""
+    count: _builtins.int
+    """How many times it has happened."""
+    message: _builtins.str
+    """For FAILED, the reported error's."""
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        kind: Global___TaskEvent.Kind.ValueType = ...,
+        time: _builtins.float = ...,
+        count: _builtins.int = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "kind", b"kind", "message", b"message", "task", b"task", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TaskEvent: _TypeAlias = TaskEvent  # noqa: Y015
 
 @_typing.final
 class Member(_message.Message):
@@ -953,7 +1029,7 @@ Global___CoordinatorMessage: _TypeAlias = CoordinatorMessage  # noqa: Y015
 @_typing.final
 class StoredMember(_message.Message):
     """The messages below are never sent. With KeyValue, under "keys/KEY", they are
-    the records of the coordinator's store, in format 1. The record "identity", if
+    the records of the coordinator's store, in format 2. The record "identity", if
     there is one, is a KeyValue whose integer is `Welcome.state`.
 
     Stored under "members/TASK".
@@ -964,21 +1040,27 @@ class StoredMember(_message.Message):
     MEMBER_FIELD_NUMBER: _builtins.int
     JOINED_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
     joined: _builtins.int
     """When this incarnation first registered, and when the record last changed."""
     changed: _builtins.int
     @_builtins.property
     def member(self) -> Global___Member: ...
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskEvent]:
+        """One of each kind at most. Format 1 has none, and is otherwise the same."""
+
     def __init__(
         self,
         *,
         member: Global___Member | None = ...,
         joined: _builtins.int = ...,
         changed: _builtins.int = ...,
+        events: _abc.Iterable[Global___TaskEvent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "joined", b"joined", "member", b"member"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "events", b"events", "joined", b"joined", "member", b"member"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

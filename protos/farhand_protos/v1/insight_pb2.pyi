@@ -27,21 +27,27 @@ class InspectRequest(_message.Message):
 
     TENSORS_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
     tensors: _builtins.int
     """How many of the largest tensors to list, up to 100. With 0 the worker doesn't go
     through its tensors, and leaves `SessionReport.live_bytes` at 0.
     """
     holdings: _builtins.bool
     """Asks who holds what: each session's `memory_bytes`, and the names."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tensors that the caller follows. With `tensors` they are listed even if they are small."""
+
     def __init__(
         self,
         *,
         tensors: _builtins.int = ...,
         holdings: _builtins.bool = ...,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "ids", b"ids", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -61,6 +67,7 @@ class SessionReport(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_RECOVERING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The start of its name. The whole name is what a client needs in order to attach."""
     client: _builtins.str
@@ -70,12 +77,14 @@ class SessionReport(_message.Message):
     """Otherwise its lease is running."""
     live_tensors: _builtins.int
     live_bytes: _builtins.int
-    """The sum of its tensors' sizes, in which a buffer that several share counts for each."""
+    """Under its tensors, on disk or not. Each buffer counts once, and none that has a name."""
     queued_batches: _builtins.int
     memory_bytes: _builtins.int
     """Under the tensors that it has made, on disk or not."""
     cpu_seconds: _builtins.float
     """With its share of the time of the kernels' threads."""
+    is_recovering: _builtins.bool
+    """It is running again what an earlier session of its stream had run."""
     @_builtins.property
     def owner(self) -> _sharing_pb2.Owner: ...
     def __init__(
@@ -91,10 +100,11 @@ class SessionReport(_message.Message):
         owner: _sharing_pb2.Owner | None = ...,
         memory_bytes: _builtins.int = ...,
         cpu_seconds: _builtins.float = ...,
+        is_recovering: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "attached", b"attached", "client", b"client", "cpu_seconds", b"cpu_seconds", "id", b"id", "live_bytes", b"live_bytes", "live_tensors", b"live_tensors", "memory_bytes", b"memory_bytes", "owner", b"owner", "queued_batches", b"queued_batches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "attached", b"attached", "client", b"client", "cpu_seconds", b"cpu_seconds", "id", b"id", "is_recovering", b"is_recovering", "live_bytes", b"live_bytes", "live_tensors", b"live_tensors", "memory_bytes", b"memory_bytes", "owner", b"owner", "queued_batches", b"queued_batches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -102,6 +112,8 @@ Global___SessionReport: _TypeAlias = SessionReport  # noqa: Y015
 
 @_typing.final
 class TensorReport(_message.Message):
+    """A tensor with its views, or all the tiles here of a sharded one."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_FIELD_NUMBER: _builtins.int
@@ -110,14 +122,25 @@ class TensorReport(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     NBYTES_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    IS_VIEW_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """A `SessionReport.id`. Empty for a variable with a shared name."""
     shared_name: _builtins.str
     is_variable: _builtins.bool
     dtype: _builtins.str
     nbytes: _builtins.int
+    """Of the memory that it keeps."""
+    id: _builtins.int
+    """Among one client's, the same on all the workers that have a tile."""
+    tiles: _builtins.int
+    is_view: _builtins.bool
+    """The memory is that of another tensor, which has been released."""
     @_builtins.property
-    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """That of its largest tile."""
+
     def __init__(
         self,
         *,
@@ -127,10 +150,13 @@ class TensorReport(_message.Message):
         dtype: _builtins.str = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         nbytes: _builtins.int = ...,
+        id: _builtins.int = ...,
+        tiles: _builtins.int = ...,
+        is_view: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "is_variable", b"is_variable", "nbytes", b"nbytes", "session", b"session", "shape", b"shape", "shared_name", b"shared_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "id", b"id", "is_variable", b"is_variable", "is_view", b"is_view", "nbytes", b"nbytes", "session", b"session", "shape", b"shape", "shared_name", b"shared_name", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,12 +173,20 @@ class ErrorReport(_message.Message):
     OP_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
+    LINE_FIELD_NUMBER: _builtins.int
+    GIST_FIELD_NUMBER: _builtins.int
     age_seconds: _builtins.float
     op: _builtins.str
     client: _builtins.str
     """As in SessionReport."""
     count: _builtins.int
-    """How many times in a row it happened."""
+    """How many times that client has had this gist from this site. The rest is of the latest."""
+    site: _builtins.int
+    line: _builtins.str
+    """"file:line", once the client has told it."""
+    gist: _builtins.str
+    """The message without its numbers."""
     @_builtins.property
     def error(self) -> _common_pb2.Error: ...
     def __init__(
@@ -163,14 +197,50 @@ class ErrorReport(_message.Message):
         op: _builtins.str = ...,
         client: _builtins.str = ...,
         count: _builtins.int = ...,
+        site: _builtins.int = ...,
+        line: _builtins.str = ...,
+        gist: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "client", b"client", "count", b"count", "error", b"error", "op", b"op"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "client", b"client", "count", b"count", "error", b"error", "gist", b"gist", "line", b"line", "op", b"op", "site", b"site"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ErrorReport: _TypeAlias = ErrorReport  # noqa: Y015
+
+@_typing.final
+class RecoveryReport(_message.Message):
+    """A session that was started in place of another, after a loss or a planned stop."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
+    HOME_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    age_seconds: _builtins.float
+    client: _builtins.str
+    """As in SessionReport."""
+    home: _builtins.str
+    """The task whose work it does, which is not the worker's own if it stands in."""
+    count: _builtins.int
+    """How many of these that client has had."""
+    def __init__(
+        self,
+        *,
+        age_seconds: _builtins.float = ...,
+        client: _builtins.str = ...,
+        home: _builtins.str = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "client", b"client", "count", b"count", "home", b"home"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecoveryReport: _TypeAlias = RecoveryReport  # noqa: Y015
 
 @_typing.final
 class Profile(_message.Message):

@@ -241,6 +241,8 @@ class WorkerReport(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
+    RECOVERIES_FIELD_NUMBER: _builtins.int
+    FREED_FIELD_NUMBER: _builtins.int
     bytes_sent: _builtins.int
     """Of work and tensors, to and from clients and peers, since the worker started."""
     bytes_received: _builtins.int
@@ -258,7 +260,15 @@ class WorkerReport(_message.Message):
 
     @_builtins.property
     def names(self) -> _containers.RepeatedCompositeFieldContainer[_sharing_pb2.NameReport]:
-        """With `InspectRequest.holdings`."""
+        """All with `InspectRequest.holdings`, and otherwise the largest published ones with `tensors`."""
+
+    @_builtins.property
+    def recoveries(self) -> _containers.RepeatedCompositeFieldContainer[_insight_pb2.RecoveryReport]:
+        """The oldest first."""
+
+    @_builtins.property
+    def freed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of `InspectRequest.ids` that no session has."""
 
     def __init__(
         self,
@@ -270,10 +280,12 @@ class WorkerReport(_message.Message):
         tensors: _abc.Iterable[_insight_pb2.TensorReport] | None = ...,
         errors: _abc.Iterable[_insight_pb2.ErrorReport] | None = ...,
         names: _abc.Iterable[_sharing_pb2.NameReport] | None = ...,
+        recoveries: _abc.Iterable[_insight_pb2.RecoveryReport] | None = ...,
+        freed: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "info", b"info", "names", b"names", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "freed", b"freed", "info", b"info", "names", b"names", "recoveries", b"recoveries", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,6 +339,26 @@ class Batch(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LinesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NUMBER_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
@@ -336,6 +368,7 @@ class Batch(_message.Message):
     CUT_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
     PARTING_FIELD_NUMBER: _builtins.int
+    LINES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1. A batch numbered 0 has no work: it attaches, acknowledges or closes."""
     acknowledged: _builtins.int
@@ -371,6 +404,10 @@ class Batch(_message.Message):
     def cut(self) -> Global___Cut:
         """These go in a batch numbered 0, and may come twice."""
 
+    @_builtins.property
+    def lines(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """"file:line" for the call sites of the latest failures, for the dashboard."""
+
     def __init__(
         self,
         *,
@@ -383,10 +420,11 @@ class Batch(_message.Message):
         cut: Global___Cut | None = ...,
         proceed: _builtins.int = ...,
         parting: Global___Parting.ValueType = ...,
+        lines: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "cut", b"cut"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "number", b"number", "parting", b"parting", "proceed", b"proceed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "lines", b"lines", "number", b"number", "parting", b"parting", "proceed", b"proceed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

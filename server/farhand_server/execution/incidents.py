@@ -1,45 +1,84 @@
-"""The errors that have arisen on a worker: how many of each kind, and the latest."""
+"""What has gone wrong on a worker: errors and recoveries, counted, and the latest of each."""
 
 from __future__ import annotations
 
 import collections
+import re
 import threading
 import time
+from collections.abc import Hashable, Mapping
+from typing import Generic, TypeVar
 
+from farhand_core.daemon.console import printable
 from farhand_protos.v1.common_pb2 import Error
-from farhand_protos.v1.insight_pb2 import ErrorReport
+from farhand_protos.v1.insight_pb2 import ErrorReport, RecoveryReport
+from farhand_protos.v1.worker_pb2 import Failure
+
+Report = TypeVar("Report", ErrorReport, RecoveryReport)
 
 _KEPT = 20
-_MESSAGE_LENGTH = 1000
+_TEXT_LENGTH = 1000
 _OP_LENGTH = 100
+
+
+class _Latest(Generic[Report]):
+    """Keeps one report of each sort, so that a loop can't push out everything else."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._reports: dict[Hashable, tuple[float, Report]] = {}  # the oldest first
+
+    def add(self, sort: Hashable, report: Report) -> None:
+        with self._lock:
+            _, earlier = self._reports.pop(sort, (0.0, None))
+            report.count = 1 + (earlier.count if earlier else 0)
+            self._reports[sort] = time.monotonic(), report
+            if len(self._reports) > _KEPT:
+                del self._reports[next(iter(self._reports))]
+
+    def reports(self) -> list[Report]:
+        with self._lock:
+            for when, report in self._reports.values():
+                report.age_seconds = time.monotonic() - when
+            return [report for _, report in self._reports.values()]
 
 
 class Incidents:
     def __init__(self) -> None:
+        self.error_counts: collections.Counter[str] = collections.Counter()
+        self.recovery_count = 0
+        self.errors = _Latest[ErrorReport]()
+        self.recoveries = _Latest[RecoveryReport]()
         self._lock = threading.Lock()
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._latest: collections.deque[tuple[float, ErrorReport]] = collections.deque(maxlen=_KEPT)
 
-    def note(self, error: Error, op: str, client: str) -> None:
-        brief = Error(kind=error.kind, message=error.message[:_MESSAGE_LENGTH])
-        report = ErrorReport(error=brief, op=op[:_OP_LENGTH], client=client, count=1)
+    def note_failure(self, failure: Failure, client: str, lines: Mapping[int, str]) -> None:
+        kind, message = failure.error.kind, failure.error.message[:_TEXT_LENGTH]
+        report = ErrorReport(
+            error=Error(kind=kind, message=message),
+            op=failure.op[:_OP_LENGTH],
+            client=client,
+            site=failure.site,
+            gist=re.sub(r"\d+", "", message),
+        )
         with self._lock:
-            self._counts[error.kind] += 1
-            # A loop that keeps failing must not push out everything else.
-            if self._latest and _is_repeat(self._latest[-1][1], report):
-                report.count += self._latest.pop()[1].count
-            self._latest.append((time.monotonic(), report))
+            self.error_counts[kind] += 1
+            _locate(report, lines)
+            self.errors.add((client, report.site, report.op, kind, report.gist), report)
 
-    def counts(self) -> dict[str, int]:
+    def locate(self, client: str, lines: Mapping[int, str]) -> None:
+        """Takes a client's word on where its ops were called, which follows their failure."""
         with self._lock:
-            return dict(self._counts)
+            for report in self.errors.reports():
+                if report.client == client:
+                    _locate(report, lines)
 
-    def latest(self) -> list[ErrorReport]:
+    def note_recovery(self, client: str, home: str) -> None:
         with self._lock:
-            for when, report in self._latest:
-                report.age_seconds = time.monotonic() - when
-            return [report for _, report in self._latest]
+            self.recovery_count += 1
+        home = printable(home[:_OP_LENGTH])
+        self.recoveries.add((client, home), RecoveryReport(client=client, home=home))
 
 
-def _is_repeat(first: ErrorReport, second: ErrorReport) -> bool:
-    return (first.error, first.op, first.client) == (second.error, second.op, second.client)
+def _locate(report: ErrorReport, lines: Mapping[int, str]) -> None:
+    if line := lines.get(report.site):
+        report.line = printable(line[-_TEXT_LENGTH:])

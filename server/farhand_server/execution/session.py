@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -56,6 +56,7 @@ class Session:
         self.cpu_seconds = 0.0
         self.staged: set[str] = set()
         self._incidents = incidents
+        self._lines: Mapping[int, str] = {}  # of the ops that have failed lately, by site
         self._keep_alive_secs = keep_alive_secs
         self._on_end = on_end
         self._lock = threading.RLock()
@@ -115,6 +116,9 @@ class Session:
                     raise LimitExceededError(f"over {MAX_QUEUED_BYTES} bytes of work are queued")
                 self.executor.expect(batch)
                 self._batches.put((batch, nbytes))
+            elif batch.lines:
+                self._lines = batch.lines
+                self._incidents.locate(self.client, self._lines)
         if batch.close:
             self.end()
 
@@ -138,7 +142,7 @@ class Session:
             return
         refusal = translate(error, "malformed batch")
         refusals.warning("ending a session: %r", str(refusal))
-        self._incidents.note(to_proto(refusal), "", self.client)
+        self._incidents.note_failure(pb.Failure(error=to_proto(refusal)), self.client, {})
         self.end(refusal)
 
     def _let_go(self) -> None:
@@ -157,7 +161,7 @@ class Session:
 
     def _send(self, reply: pb.Reply) -> None:
         for failure in reply.failures[:]:
-            self._incidents.note(failure.error, failure.op, self.client)
+            self._incidents.note_failure(failure, self.client, self._lines)
         with self._lock:
             reply.number = self._outbox.last + 1
             self._outbox.add(reply)

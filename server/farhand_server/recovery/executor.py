@@ -69,6 +69,11 @@ class RecoverableExecutor(ReplayingExecutor):
 
     # For any thread
 
+    @property
+    def is_recovering(self) -> bool:
+        is_successor = bool(self._replay.terms.heard.batch)
+        return is_successor and (self._replay.is_behind or not self._has_begun)
+
     def notice(self, batch: pb.Batch) -> bool:
         super().notice(batch)
         self.parting = batch.parting or self.parting

@@ -2,62 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import operator
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection
 
 from farhand_core.memory.sizes import format_size
 from farhand_core.ops.base import cells, threads
 from farhand_core.ops.base.shelf import VARIABLE, Item, shelf
 from farhand_server.execution.session import Session
 from farhand_server.hardware.buffers import Account
+from farhand_server.serving import census
 
 _NAMED = 3  # holders in an error
 _TRIFLE = 1 / 20  # of the limit, which is not worth naming anybody for
 _WORK_PER_CENSUS = 20
 
-Entry: TypeAlias = tuple[int, tuple[int, ...], Any, type]
-"""A value's bytes, shape, dtype and class."""
-
-_facts = operator.attrgetter("nbytes", "shape", "dtype", "__class__")
-
-
-def census(values: Mapping[int, Any]) -> list[Entry]:
-    """Describes a session's tensors and its own variables, at one instant.
-
-    The pass is one call into C, during which the executor can't run. A copy of `values` would do
-    harm: while anything else refers to an array, a write to it must copy it first.
-    """
-    while True:
-        # Only the garbage collector, by running Python code, can let the executor in.
-        with contextlib.suppress(RuntimeError):
-            facts = dict(zip(values, map(_facts, values.values()), strict=False))
-            break
-    entries = [entry for entry in facts.values() if entry[0]]
-    for id in [id for id, entry in facts.items() if entry[3] is cells.Cell]:
-        if isinstance(cell := values.get(id), cells.Cell) and cell.shared_name is None:
-            entries.append(cell_entry(cell))
-    return entries
-
-
-def cell_entry(cell: cells.Cell) -> Entry:
-    nbytes = 0 if cell.is_deleted else math.prod(cell.shape) * cell.dtype.itemsize
-    return nbytes, cell.shape, cell.dtype, cells.Cell
-
 
 def memory_of(session: Session) -> int:
     """Large buffers are charged as they are made. The small ones have to be looked for."""
-    sizes = [entry[0] for entry in census(session.executor.values)]
+    sizes = [tile.nbytes for tile in census.buffers(session.executor.values).values()]
     return session.executor.account.nbytes + sum(n for n in sizes if n <= cells.SMALL_BYTES)
 
 
 def size_of(item: Item) -> int:
     if item.version == VARIABLE:
-        return cell_entry(item.thing)[0]
+        return sum(tile.nbytes for tile in census.of_variable(item.thing).values())
     return sum(tile.nbytes for tile in item.thing.tiles.copy().values())
 
 

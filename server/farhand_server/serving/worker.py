@@ -198,6 +198,8 @@ class Worker:
                 owner=owner,
                 incidents=self.incidents,
             )
+        if attach.HasField("replay") and stream_and_epoch(name)[1]:
+            self.incidents.note_recovery(session.client, attach.replay.home)
         log.info("%s has started", session)
         return session
 
