@@ -15,7 +15,7 @@ import pytest
 from farhand_core.errors import CorruptFileError, InvalidArgumentError, OutOfMemoryError
 from farhand_core.memory.disks import is_in_memory
 from farhand_core.specs import TensorSpec
-from farhand_server.hardware.buffers import Account
+from farhand_server.hardware.buffers import Account, LargeBuffer
 from farhand_server.hardware.devices import Device
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.memory import Memory, charge_to
@@ -184,6 +184,27 @@ def test_threads_that_each_need_most_of_the_memory_take_turns_and_lose_no_write(
         thread.join()
     assert totals == [(10, 10)] * 6
     assert memory.peak <= memory.limit
+
+
+@pytest.mark.parametrize("step", ["start", "discard"])
+def test_a_buffer_that_is_coming_or_going_gets_no_other_thread_refused(memory, monkeypatch, step):
+    midway, over, original = threading.Event(), threading.Event(), getattr(LargeBuffer, step)
+
+    def linger(*arguments):
+        midway.set()
+        wait_until(lambda: memory._waiting or over.is_set())
+        original(*arguments)
+
+    monkeypatch.setattr(LargeBuffer, step, linger)
+    thread = threading.Thread(target=make, args=(memory, 0, 6))
+    thread.start()
+    midway.wait()
+    try:
+        with memory.reserved(6 * MIB):
+            assert memory.peak <= memory.limit
+    finally:
+        over.set()
+        thread.join()
 
 
 def test_a_folder_in_memory_is_refused_or_passed_over(monkeypatch, tmp_path):

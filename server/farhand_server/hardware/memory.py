@@ -84,7 +84,8 @@ class Memory(Residence):
         self._buffers: dict[int, Buffer] = {}
         self._on_free = self._freed  # bound once, not for every op
         self._reservations: set[Reservation] = set()
-        self._ended = 0  # how many of those have
+        self._arriving: set[int] = set()  # the threads that have a large buffer half recorded
+        self._ended = 0  # how many reservations, arrivals and large buffers have
         self._waiting: set[int] = set()  # the threads that want room
         self._foreseen: SimpleQueue[int] = SimpleQueue()
         self._working_ahead = threading.Lock()
@@ -95,20 +96,19 @@ class Memory(Residence):
         if owner is None or type(owner) is not type(array):
             owner = array
         key = id(owner)
-        if key not in self._buffers:
-            nbytes = owner.nbytes
-            if self.used + nbytes <= self._mark:
-                self.used += nbytes
-            elif is_due:
-                self._count(nbytes)
-            else:
-                self._admit(nbytes)
-            if nbytes > SMALL_BYTES:
-                self._track_large(owner)
-            else:
-                buffer = self._buffers[key] = Buffer(owner, self._on_free)
-                buffer.key = key
-                buffer.nbytes = nbytes
+        if key in self._buffers:
+            return array
+        nbytes = owner.nbytes
+        if nbytes > SMALL_BYTES:
+            self._track_large(owner, is_due)
+            return array
+        if self.used + nbytes <= self._mark:
+            self.used += nbytes
+        else:
+            self._let_in(nbytes, is_due)
+        buffer = self._buffers[key] = Buffer(owner, self._on_free)
+        buffer.key = key
+        buffer.nbytes = nbytes
         return array
 
     def could_hold(self, nbytes: int) -> bool:
@@ -212,29 +212,45 @@ class Memory(Residence):
 
     # The records
 
-    def _track_large(self, owner: Array) -> None:
-        buffer = LargeBuffer(owner, self._freed_large)
-        buffer.key, buffer.nbytes = id(owner), owner.nbytes
-        buffer.start(this_thread.account, now())
-        buffer.account.nbytes += buffer.nbytes
-        self._buffers[buffer.key] = buffer
-        if type(owner) is ndarray and owns_memory(owner):
-            self._large[buffer.key] = buffer
+    def _track_large(self, owner: Array, is_due: bool) -> None:
+        self._arriving.add(me := threading.get_ident())
+        try:
+            self._let_in(owner.nbytes, is_due)
+            buffer = LargeBuffer(owner, self._freed_large)
+            buffer.key, buffer.nbytes = id(owner), owner.nbytes
+            buffer.start(this_thread.account, now())
+            buffer.account.nbytes += buffer.nbytes
+            self._buffers[buffer.key] = buffer
+            if type(owner) is ndarray and owns_memory(owner):
+                self._large[buffer.key] = buffer
+            self._ended += 1
+        finally:
+            self._arriving.discard(me)
 
     def _freed(self, buffer: Buffer) -> None:
         del self._buffers[buffer.key]
         self.used -= buffer.nbytes
 
     def _freed_large(self, buffer: LargeBuffer) -> None:
-        self._large.pop(buffer.key, None)
-        del self._buffers[buffer.key]
-        buffer.discard(self.disk)
+        # The counts go first: bytes that are counted and can't be spilled would get an op refused.
         resident = buffer.nbytes - buffer.spilled
         self.used -= resident
         self.spilled -= buffer.spilled
+        self._ended += 1
         buffer.account.nbytes -= buffer.nbytes
+        self._large.pop(buffer.key, None)
+        del self._buffers[buffer.key]
+        buffer.discard(self.disk)
 
     # Letting in
+
+    def _let_in(self, nbytes: int, is_due: bool) -> None:
+        if self.used + nbytes <= self._mark:
+            self.used += nbytes
+        elif is_due:
+            self._count(nbytes)
+        else:
+            self._admit(nbytes)
 
     def _admit(self, nbytes: int, operands: Sequence[Any] = ()) -> list[LargeBuffer]:
         """Counts `nbytes` and pins `operands`, or else raises having done neither."""
@@ -303,9 +319,9 @@ class Memory(Residence):
         return True
 
     def _are_others_busy(self, ended: int) -> bool:
-        """Tells whether another thread has a reservation, or has had one since that count."""
-        at_work = {each.thread for each in self._reservations.copy()} - self._waiting
-        return bool(at_work - {threading.get_ident()}) or self._ended != ended
+        """Tells whether another thread has room for a while, or has had since that count."""
+        at_work = {each.thread for each in self._reservations.copy()} | self._arriving
+        return bool(at_work - self._waiting - {threading.get_ident()}) or self._ended != ended
 
     def _pin(self, operands: Sequence[Any]) -> list[LargeBuffer]:
         pins = [buffer for buffer in map(self._find, operands) if buffer is not None]
