@@ -276,3 +276,12 @@ def test_repr_of_a_tensor_that_is_gone():
         os.kill(cluster.pid(W0), signal.SIGKILL)
         assert "WorkerLostError" in repr(lost) and "WorkerLostError" in repr(view)
     assert "closed" in repr(closed) and "shape=(2,)" in repr(closed)
+
+
+@pytest.mark.parametrize("other", [None, "a", b"a"])
+def test_no_element_equals_none_or_a_text(device, other):
+    expected = np.arange(6.0).reshape(2, 3)
+    x = fh.asarray(expected)
+    for found, wanted in [(x == other, expected == other), (other != x, other != expected)]:
+        np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
+    assert not x[0, 0] == other  # noqa: SIM201

@@ -304,7 +304,7 @@ class Tensor(NumPyMethods, Operators, Protocols):
             other = other._handle or other.handle
         elif type(other) not in SCALAR_SPECS:
             if not _is_operand(other):
-                return NotImplemented  # type: ignore[no-any-return]
+                return _unlike(self, op, other)  # type: ignore[no-any-return]
             other = _beside(self, other)
         return Tensor(dispatch(op, [self._handle or self.handle, other], {}))
 
@@ -461,6 +461,14 @@ def _is_operand(value: Any) -> bool:
     if isinstance(value, Tensor | int | float | complex | list | tuple | range):
         return True
     return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
+
+
+def _unlike(x: Tensor, op: OpDef, other: Any) -> Any:
+    """No element equals `None` or a text. Any other type gets its turn."""
+    is_comparison = op is elementwise.EQUAL or op is elementwise.NOT_EQUAL
+    if is_comparison and x.ndim and isinstance(other, str | bytes | None):
+        return late.xp.full_like(x, op is elementwise.NOT_EQUAL, dtype=bool)
+    return NotImplemented
 
 
 def _beside(tensor: Tensor, other: Any) -> Operand:
