@@ -94,6 +94,20 @@ def test_a_write_that_fails_on_one_shard_happens_on_none(mesh, numbers, kind, wr
     check(x + 0, 1 - numbers)
 
 
+@pytest.mark.parametrize("kind", [fh.asarray, fh.Variable])
+@pytest.mark.parametrize("later", [[-1], [-1, 15, 0, -2], [np.s_[:0], -1], [np.s_[15:]]])
+def test_later_writes_to_other_shards_are_skipped_too(mesh, numbers, kind, later):
+    x = kind(mesh.shard(numbers, "all"))
+    for _ in range(2):  # the second time with plans that are kept
+        x[-3] = numbers[-3] = 7
+        x[0] = picky(mesh.shard(13.0))
+        for key in later:
+            x[key] = -5
+        with pytest.raises(ValueError, match="unlucky"):
+            x.numpy()
+        check(x + 0, numbers)
+
+
 def test_a_kernel_that_fails_on_one_shard_changes_none(mesh, numbers):
     x = mesh.shard(numbers.astype(int), "all")
     x **= mesh.shard(np.where(numbers == 29, -1, 2), "all")

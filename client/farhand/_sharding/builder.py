@@ -145,6 +145,7 @@ class Builder:
     Attributes:
         given: This run's call site, and the ids and numbers among its operands.
         target: The operand that the result is to take the place of, if the op is an update.
+        written: That of the target's handle.
         gathered: The bytes of the largest sharded tensor that some worker gets whole.
         is_reusable: Whether the plan follows from the signature alone, with no value read.
         may_wait: Whether it may run in stages, to read values.
@@ -154,6 +155,7 @@ class Builder:
         self.crew = forms.crew
         self.given = [site]
         self.target: Sharded | None = None
+        self.written: tuple[int, ...] = ()
         self.gathered = 0
         self.is_reusable = True
         self.may_wait = True
@@ -268,33 +270,37 @@ class Builder:
             self._devices.append(device)
         return next(number for number, known in enumerate(self._devices) if known is device)
 
-    def replace(self, new: Sharded, *, donate: bool) -> Sharded:
-        """Returns `new`, which has the layout of `target`, as an update of it."""
+    def replace(self, new: Sharded, *, donate: bool) -> tuple[Sharded, tuple[int, ...]]:
+        """Returns `new`, which has the layout of `target`, as an update of it, and its `written`.
+
+        A tile of the last update takes part in this one, so that it is skipped if that has failed.
+        """
         assert self.target is not None
         self._steps = steps.needed(self._steps, [piece.value for _, piece in new])
         makers = {step.results[0]: step for step in self._steps if type(step) is Run}
         uses = collections.Counter(value for step in self._steps for value in step.reads)
         uses.update(piece.value for _, piece in new)
-        olds = iter([piece.value for _, piece in self.target])
-        changed: list[Piece] = []
+        olds = [piece.value for _, piece in self.target]
+        written = [n for n, (_, piece) in enumerate(new) if piece.value is not olds[n]]
+        if self.written and set(written).isdisjoint(self.written):
+            written += self.written[:1]
+        remaining = iter(olds)
         notes: list[Step] = []
 
         def last_step(box: Box, piece: Piece) -> Piece:
-            old, maker = next(olds), makers.get(piece.value)
-            is_changed = piece.value is not old
+            old, maker = next(remaining), makers.get(piece.value)
             if maker is None or uses[piece.value] > 1:
                 piece = self.run(IDENTITY, piece)
             elif donate and maker.operands[:1] == [old] and maker.reads.count(old) == 1:
                 maker.donate = True
-            if is_changed:
-                changed.append(piece)
             notes.append(Replace([piece.value, old]))
             return piece
 
         new = new.map(last_step)
-        self.commit(changed, self.target)
+        pieces = [piece for _, piece in new]
+        self.commit([pieces[n] for n in written], self.target)
         self._steps += notes
-        return new
+        return new, tuple(written) if len(written) < len(olds) else ()
 
     def overwrite(self, new: Piece, old: Piece, *, donate: bool) -> None:
         """Makes the last step, which gave `new`, an update of `old` on that worker alone."""
@@ -360,8 +366,8 @@ class Builder:
         order = steps.with_early_moves(steps.needed(self._steps, named), self.crew.tile_bytes)
         order, self._steps = [*ordered, *order], []
         self._read.update(x for step in order for x in step.reads)
-        first = outputs[0]
-        first_free = len(self.given), (max(first.offsets) if type(first) is Form else 0) + KIN
+        last, source = outputs[-1], len(self.given) + len(outputs) - 1
+        first_free = source, (max(last.offsets) if type(last) is Form else 0) + KIN
         spent = {x for step in order for x in step.reads if x.holder}.difference(kept)
         return Program(self._devices, order, outputs, first_free, spent)
 

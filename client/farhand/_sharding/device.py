@@ -70,8 +70,8 @@ class MeshDevice(Device):
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
         if (replicas := self._replicas).link.doubt != replicas.doubt:
             replicas.equalize(self._run_as_is)
-        is_update = bool(self._writers) and self._takes_update(operands)
-        signature = [op, donate, is_update, *attrs.items()] if attrs else [op, donate, is_update]
+        written = self._takes_update(operands) if self._writers else None
+        signature = [op, donate, written, *attrs.items()] if attrs else [op, donate, written]
         given = [call_site(_OWN_FRAMES)]
         for x in operands:
             if type(x) is MeshHandle:
@@ -90,8 +90,10 @@ class MeshDevice(Device):
         if program.gathered:
             _warn_of_gather(program.gatherer, program.gathered)
         result = program.run(self, given, operands[0] if program.overwrites else None)
+        if program.written:
+            result.written = program.written
         if program.may_drift:
-            replicas.add(result, is_cell=not is_update)
+            replicas.add(result, is_cell=written is None)
         if watch:
             watch.stop(result)
         for place in program.overlooked:
@@ -112,10 +114,11 @@ class MeshDevice(Device):
     def _forget(self, op: OpDef) -> None:
         self._routines.pop(op, None)
 
-    def _takes_update(self, operands: list[Any]) -> bool:
-        """Tells, once, whether this op is the one whose result takes its first operand's place."""
-        is_update = bool(operands) and self._writers.get(get_ident()) is operands[0]
-        return is_update and bool(self._writers.pop(get_ident()))
+    def _takes_update(self, operands: list[Any]) -> tuple[int, ...] | None:
+        """Returns, once, `written` of the operand whose place this op's result takes, if any."""
+        if operands and self._writers.get(get_ident()) is operands[0]:
+            return getattr(self._writers.pop(get_ident()), "written", ())
+        return None
 
     def _plan(
         self,
@@ -125,14 +128,15 @@ class MeshDevice(Device):
         operands: list[Any],
         attrs: Attrs,
     ) -> tuple[Program, list[int]]:
-        _, donate, is_update, *_ = key
+        _, donate, written, *_ = key
+        is_update = written is not None
         plan = Builder(self, self._forms, site, planned)
         arguments = list(map(plan.operand, operands))
         if isinstance(op, Stretch):
             program = op.compile(plan, arguments, GATHER_BYTES)
         else:
             if is_update and isinstance(arguments[0], Sharded):
-                plan.target = arguments[0]
+                plan.target, plan.written = arguments[0], written
             program = _compiled(plan, op, arguments, attrs, donate)
         if not (is_update or isinstance(op, Stretch) or op.effects & ~Effects.RANDOM):
             program.overlooked = [n for n, x in enumerate(arguments) if plan.overlooks(x)]
@@ -270,11 +274,12 @@ def _compiled(
     results = result if isinstance(result, tuple) else [result]
     gathered = plan.take_gathered([*arguments, *results], GATHER_BYTES)
     overwrites = False
+    written: tuple[int, ...] = ()
     if (target := plan.target) and getattr(result, "spec", None) is target.spec:
-        result = plan.replace(reshard(result, target.layout), donate=donate)
+        result, written = plan.replace(reshard(result, target.layout), donate=donate)
         overwrites = donate and not target.is_small_replica
     program, plan.target = plan.finish(result), None
-    program.overwrites = overwrites
+    program.overwrites, program.written = overwrites, written
     if target or getattr(op, "makes_cell", False):
         program.may_drift = getattr(result, "is_small_replica", False)
     program.gathered, program.gatherer = gathered, op.label

@@ -67,7 +67,7 @@ class Stretch:
                 for each in (step, *getattr(step, "runs", ())):
                     each.site = node.site
         outputs: list[Sharded] = [values[x] for x in self._graph.outputs]
-        # Temporaries take their ids from the first result, so there has to be one.
+        # Temporaries take their ids from the last result, so there has to be one.
         outputs = outputs or [plan.apply(FULL, 0, shape=(0,), dtype=bool_)]
         groups.append(plan.take_steps())
         wanted = [piece.value for x in outputs for _, piece in x]

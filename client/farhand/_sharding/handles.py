@@ -54,13 +54,16 @@ class Forms:
 
 
 class MeshHandle(TensorHandle):
-    __slots__ = ("__del__", "form", "id", "successor", "witness")
+    __slots__ = ("__del__", "form", "id", "successor", "witness", "written")
 
     successor: MeshHandle
     """The owner of `id`, once an update has been given this one's memory."""
 
     witness: MeshHandle
     """A scalar on every worker that has failed if any tile has. It is unset until it is needed."""
+
+    written: tuple[int, ...]
+    """The copies of tiles that have any failed update's error, by place. It is unset for all."""
 
     def __init__(self, device: Device, form: Form) -> None:
         # This runs for every op. As for a `RemoteHandle`, the finalizer runs no bytecode.

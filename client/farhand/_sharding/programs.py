@@ -38,7 +38,7 @@ class Program:
     """Compiles `steps`, in which the values that outlast them have their ids.
 
     Args:
-        first_free: The id of the first temporary, which derives from that of the first result.
+        first_free: The id of the first temporary, which derives from that of the last result.
         spent: Values from before, which are released after their last use.
 
     Attributes:
@@ -46,6 +46,7 @@ class Program:
         gatherer: The op that needs it.
         may_drift: Whether its result is one for `Replicas` to watch.
         overwrites: Whether some workers may make its result in the first operand's memory.
+        written: Its result's, if it is an update of only some tiles.
         overlooked: The places of the operands that have a tile which it never reads.
         size: The number of its words.
     """
@@ -63,6 +64,7 @@ class Program:
         self.gathered = 0
         self.gatherer = ""
         self.may_drift = self.overwrites = False
+        self.written: tuple[int, ...] = ()
         self.overlooked: Sequence[int] = ()
         writer = _Writer(devices, first_free)
         writer.write(steps, spent)
@@ -75,7 +77,7 @@ class Program:
         # A run works out each distinct word once, and each worker's getter picks its own.
         distinct = list(dict.fromkeys(itertools.chain(*words.values())))
         self._constants = [word for word in distinct if isinstance(word, int)]
-        given = [(source, 0) for source in range(first_free[0] + len(results))]
+        given = [(source, 0) for source in range(first_free[0] + 1)]
         derived = [word for word in distinct if not isinstance(word, int | _Negated) and word[1]]
         negated = [word for word in distinct if isinstance(word, _Negated)]
         order = [*self._constants, *given, *derived, *negated]

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from farhand._sharding.algorithms.paths import NoBox
 from farhand._sharding.algorithms.tiling import end_to_end, flat, reshaped, shares
-from farhand._sharding.algorithms.writes import local_writes
+from farhand._sharding.algorithms.writes import Write, local_writes
 from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
 from farhand._sharding.divisions import Work
 from farhand._sharding.layouts import Box, Layout, corner_of, shape_of, whole, with_span
@@ -29,6 +29,8 @@ _ROWS = {
     optimizers.MOMENTUM_STEP: (2, 6),
     optimizers.ADAM_STEP: (4, 10),
 }
+
+_NO_WRITE = Write([False], (("getitem", (("pattern", ((0, 0, 1),)), ("copy", False)), 0),))
 
 
 @algorithm(ops.CREATE, always=True)
@@ -142,16 +144,12 @@ def apply(plan: Builder, update: OpDef, cell: Sharded, /, *operands: Argument, *
             if writes := local_writes(
                 cell, operands[0], operands[1:], dict(attrs["attrs"])["path"]
             ):
-                done = [
-                    plan.run(
-                        update,
-                        piece,
-                        *write.operands,
-                        op=attrs["op"],
-                        attrs=(("path", write.path),),
+                done = []
+                for _, piece in cell:  # all take part, so that all skip what follows a failure
+                    given, path = writes.get(piece, _NO_WRITE)
+                    done.append(
+                        plan.run(update, piece, *given, op=attrs["op"], attrs=(("path", path),))
                     )
-                    for piece, write in writes.items()
-                ]
                 return _done(cell, done)
     old = plan.apply(ops.READ, cell)
     if update is ops.APPLY:
