@@ -1,9 +1,11 @@
 """The public names and signatures are pinned, and the reference is fresh."""
 
 import difflib
+import inspect
 
 import pytest
 
+import farhand as fh
 from tests.api import listing, names, reference
 
 
@@ -42,6 +44,13 @@ def test_every_function_class_and_method_has_a_docstring():
     assert not [
         name for name, each in everything.items() if each.kind in kinds and not each.summary
     ]
+
+
+@pytest.mark.parametrize("kind", [fh.SSHCluster, fh.RayCluster])
+def test_every_cluster_class_takes_the_keywords_of_a_local_one(kind):
+    _, *keywords = inspect.signature(fh.LocalCluster).parameters.values()
+    taken = inspect.signature(kind).parameters
+    assert [taken.get(keyword.name) for keyword in keywords] == keywords
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ class RayCluster(ManagedCluster["Placed"]):
         actor_options: Mapping[str, Any] | None = None,
         start_timeout: float = 120.0,
         memory_limit: int | str | None = None,
+        session_memory_limit: int | str | None = None,
+        max_lease: float | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         spill_limit: int | str | None = None,
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
@@ -67,6 +69,8 @@ class RayCluster(ManagedCluster["Placed"]):
         super().__init__(
             workers,
             memory_limit=memory_limit,
+            session_memory_limit=session_memory_limit,
+            max_lease=max_lease,
             spill_dir=spill_dir,
             spill_limit=spill_limit,
             heartbeat_timeout=heartbeat_timeout,

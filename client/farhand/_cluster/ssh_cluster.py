@@ -48,6 +48,8 @@ class SSHCluster(ManagedCluster[Daemon]):
         *,
         python: str | os.PathLike[str] | None = None,
         memory_limit: int | str | None = None,
+        session_memory_limit: int | str | None = None,
+        max_lease: float | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         spill_limit: int | str | None = None,
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
@@ -77,6 +79,8 @@ class SSHCluster(ManagedCluster[Daemon]):
         super().__init__(
             {job: len(jobs[job]) for job in jobs},
             memory_limit=memory_limit,
+            session_memory_limit=session_memory_limit,
+            max_lease=max_lease,
             spill_dir=spill_dir,
             spill_limit=spill_limit,
             heartbeat_timeout=heartbeat_timeout,
