@@ -6,6 +6,7 @@ A line is `NAME: FORM`, or just `NAME`.
 import ast
 import dataclasses
 import importlib
+import inspect
 import pkgutil
 import re
 from pathlib import Path
@@ -14,8 +15,10 @@ import typer
 from google.protobuf import descriptor_pb2
 
 import farhand
+import farhand.numpy
 import farhand_protos.v1
-from farhand._cli import app, survey
+import farhand_pytest
+from farhand._cli import app, survey, tenants
 from tests.api import names
 from tests.pages import ROOT
 
@@ -32,7 +35,8 @@ Field = descriptor_pb2.FieldDescriptorProto
 
 
 def current():
-    sections = [_python(), _commands(), _variables(), _status(), _metrics(), _protocol()]
+    sections = [_python(), _numpy(farhand.numpy, "farhand.numpy"), _fixtures()]
+    sections += [_commands(), _variables(), _json_keys(), _metrics(), _protocol()]
     return HEADER + "".join("\n" + "\n".join(lines) + "\n" for lines in sections)
 
 
@@ -50,6 +54,18 @@ def _python():
             yield _line(f"{name}.{member.name}", member)
             if member.kind == "settable":
                 yield f"{name}.{member.name} can be set"
+
+
+def _numpy(module, prefix):
+    """Yields only names, since the signatures are NumPy's."""
+    for name in getattr(module, "__all__", ()):
+        yield f"{prefix}.{name}"
+        if inspect.ismodule(value := getattr(module, name)):
+            yield from _numpy(value, f"{prefix}.{name}")
+
+
+def _fixtures():
+    return sorted(f"fixture {name}" for name in vars(farhand_pytest) if name.startswith("farhand_"))
 
 
 def _line(name, entry):
@@ -91,10 +107,15 @@ def _variables():
     return [f"variable {name}" for name in sorted(found - of_flags)]
 
 
-def _status():
-    for path, record in [("tasks", survey.TaskStatus), ("tasks.devices", survey.DeviceStatus)]:
+def _json_keys():
+    for command, path, record in [
+        ("status", "tasks", survey.TaskStatus),
+        ("status", "tasks.devices", survey.DeviceStatus),
+        ("sessions", "sessions", tenants.SessionStatus),
+        ("sessions", "names", tenants.NameStatus),
+    ]:
         for field in dataclasses.fields(record):
-            yield f"key of status --json {path}.{field.name}"
+            yield f"key of {command} --json {path}.{field.name}"
 
 
 def _metrics():
