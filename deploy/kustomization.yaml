@@ -1,4 +1,4 @@
-# Workers, two coordinators and their etcd. docs/cluster.md has the steps.
+# Workers, two coordinators and their etcd. docs/deployment.md has the steps.
 
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

@@ -38,13 +38,14 @@ def token_file(tmp_path):
     return str(tmp_path / "token")
 
 
-def test_every_command_on_the_page_parses():
-    page = ROOT / "docs" / "cluster.md"
-    lines = re.findall(r"^(?:\$ |.* -- )?farhand (.*)", page.read_text(), re.MULTILINE)
-    assert len(lines) > 5
+@pytest.mark.parametrize("name", ["cluster.md", "deployment.md"])
+def test_every_command_on_the_page_parses(name):
+    page = ROOT / "docs" / name
+    lines = re.findall(r"^(?:\$ |.* -- )?farhand ([^&\n]*)", page.read_text(), re.MULTILINE)
+    assert len(lines) > 3
     for line in lines:
-        name, *arguments = shlex.split(line, comments=True)
-        COMMANDS[name].make_context(name, arguments)
+        command, *arguments = shlex.split(line, comments=True)
+        COMMANDS[command].make_context(command, arguments)
     for block in blocks(page, "sh"):
         subprocess.run(["sh", "-n", "-c", block], check=True)
 

@@ -63,7 +63,7 @@ def test_no_probe_is_of_the_kind_that_speaks_no_tls(name):
 
 def make_secrets(folder):
     """Runs the manual's commands for them, and returns the `deploy` folder that they are in."""
-    (steps,) = (b for b in blocks(ROOT / "docs" / "cluster.md", "sh") if "etcd.key" in b)
+    (steps,) = (b for b in blocks(ROOT / "docs" / "deployment.md", "sh") if "etcd.key" in b)
     (folder / "deploy").mkdir(exist_ok=True)
     subprocess.run(["sh", "-ec", steps], cwd=folder, check=True, capture_output=True)
     return folder / "deploy"

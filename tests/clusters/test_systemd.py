@@ -36,7 +36,9 @@ def test_systemd_finds_no_fault(role):
 
 def install(root):
     """Runs the manual's steps on a folder that stands for a host's files."""
-    (steps,) = (block for block in blocks(PAGE, "sh") if "systemctl" in block)
+    (steps,) = (
+        block for block in blocks(PAGE.with_stem("deployment"), "sh") if "systemctl" in block
+    )
     (root / "etc/systemd/system").mkdir(parents=True)
     (root / "token").write_text(TOKEN)
     (root / "deploy").symlink_to(ROOT / "deploy")
