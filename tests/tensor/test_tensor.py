@@ -97,8 +97,8 @@ def test_unknown_types_get_their_turn():
 
     x = fh.ones(2)
     assert x + Other() == "reflected"
-    assert (x == None) is False  # noqa: E711
-    assert (x != "a") is True
+    assert (x == object()) is False
+    assert (x != object()) is True
     for function in operator.mul, operator.isub, operator.lt, divmod:
         with pytest.raises(TypeError, match="support"):
             function(x, None)
