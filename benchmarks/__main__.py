@@ -6,7 +6,7 @@ A part that is run again replaces its saved figures, and the rest stay. For exam
     python -m benchmarks '*@20ms' busy
     python -m benchmarks 'array-*' scaling --rounds 1
     python -m benchmarks array-svd --on mesh dask-array
-    python -m benchmarks --redraw --chart docs/performance.svg
+    python -m benchmarks --redraw --manual
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from benchmarks import report, schedule
+from benchmarks import manual, report, schedule
 from benchmarks.checks import CHECKS
 from benchmarks.network import isolate
 from benchmarks.peers import PEERS
@@ -41,12 +41,12 @@ def _options() -> argparse.Namespace:
     add("patterns", nargs="*", default=["*"], metavar="NAME", help="what to measure; * is wild")
     add("--on", nargs="+", choices=PEERS, default=list(PEERS), help="the systems to measure")
     add("--rounds", type=int, help="how often each system has its turn; by default 3")
-    add("--minutes", type=float, default=30, help="after which the rest is left out")
+    add("--minutes", type=float, default=60, help="after which the rest is left out")
     add("--timeout", type=float, default=90, metavar="SECONDS", help="for each workload")
     add("--quick", action="store_true", help="only try everything out, at tiny sizes")
     add("--redraw", action="store_true", help="measure nothing, and use the saved figures")
     add("--output", type=Path, metavar="FOLDER", help="by default benchmarks/results")
-    add("--chart", type=Path, metavar="FILE", help="where to write the chart as well")
+    add("--manual", action="store_true", help="write the figures into the README and the docs too")
     options = parser.parse_args()
 
     options.names = set()
@@ -90,11 +90,13 @@ def _described(name: str, outcome: Outcome) -> str:
 def _write(options: argparse.Namespace, results: Results) -> None:
     from benchmarks import chart  # only now, so that matplotlib takes no memory during the run
 
-    (options.output / "report.md").write_text(report.markdown(results), "utf-8")
-    for path in filter(None, [options.output / "chart.svg", options.chart]):
-        chart.draw(results, path)
-    tables = report.figures_table, report.arrays_table, report.goals_table
-    print("", *(f"{table(results)}\n" for table in tables), sep="\n")
+    (options.output / "report.md").write_text(text := report.markdown(results), "utf-8")
+    chart.draw(results, options.output / "chart.svg")
+    if options.manual:
+        chart.draw(results, manual.CHART)
+        for page in manual.PAGES:
+            page.write_text(manual.filled(page.read_text("utf-8"), report.tables(results)), "utf-8")
+    print(f"\n{text}")
     print(f"report.md, chart.svg, figures.json and log.txt are in {options.output}")
 
 

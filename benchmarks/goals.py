@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,10 @@ from benchmarks.workloads import STEPS_PER_READ, WORKLOADS
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """A bound on `ours / theirs`, or on `ours` alone. With no bound, it is only reported."""
+    """A bound on `ours / theirs`, or on `ours` alone. With no bound, it is only reported.
+
+    For a speed-up, the figures are times, and the bound is on `theirs / ours`.
+    """
 
     work: str
     ours: float | None
@@ -25,13 +27,16 @@ class Goal:
     against: str = ""
     at_least: float | None = None
     at_most: float | None = None
+    is_speedup: bool = False
 
     @property
     def value(self) -> float | None:
         """What the bound applies to, unless a figure is missing."""
         if not self.against:
             return self.ours
-        return None if self.ours is None or self.theirs is None else self.ours / self.theirs
+        if self.ours is None or self.theirs is None:
+            return None
+        return self.theirs / self.ours if self.is_speedup else self.ours / self.theirs
 
     @property
     def is_met(self) -> bool | None:
@@ -42,26 +47,9 @@ class Goal:
         return None if self.at_most is None else self.value <= self.at_most
 
 
-def goals(results: Results) -> list[Goal]:
-    groups = (
-        _ops,
-        _training,
-        _gpt,
-        _delays,
-        _kernels,
-        _loops,
-        _transforms,
-        _moves,
-        _encryption,
-        _spilling,
-        _recovery,
-        _one_worker,
-        _mesh,
-        _scaling,
-        _many_workers,
-        _services,
-        _agents,
-    )
+def goals(results: Results, *topics: str) -> list[Goal]:
+    """Returns the goals of some topics, or of all."""
+    groups = [group for topic in topics or TOPICS for group in TOPICS[topic]]
     return [goal for group in groups for goal in group(results)]
 
 
@@ -80,7 +68,7 @@ def _ops(results: Results) -> Iterator[Goal]:
     on, off = (results.figure("metrics", key=key) for key in ("on", "off"))
     yield Goal(_title("chain", "metrics on"), on, off, "Metrics off", at_least=0.97)
     yield _versus(results, "trip", "tensorflow", at_most=0.6)
-    yield _versus(results, "trip", "grpcio", at_most=1.5)
+    yield _versus(results, "trip", "grpcio", at_most=1.4)
     for name, bound in ("trip", 5), ("across", None):
         busy, quiet = results.figure("busy", key=name), results.figure(name)
         yield Goal(_title(name, "busy worker"), busy, quiet, "Quiet", at_most=bound)
@@ -94,6 +82,8 @@ def _training(results: Results) -> Iterator[Goal]:
         yield goal
         by_hand = results.figure("updates", key=name)
         yield dataclasses.replace(goal, work=_title(name, "`assign_sub`"), ours=by_hand)
+    eager, local = results.figure("step"), results.figure("traced", "numpy")
+    yield Goal(_title("step"), eager, local, PEERS["numpy"].title, at_least=0.6)
 
 
 def _gpt(results: Results) -> Iterator[Goal]:
@@ -119,7 +109,6 @@ def _delays(results: Results) -> Iterator[Goal]:
             continue
         # No batching can spare a read its round trip.
         allowed = direct and STEPS_PER_READ / (STEPS_PER_READ / direct + workload.delay)
-        yield Goal(_title(name), delayed, direct, "No delay")
         yield Goal(_title(name), delayed, allowed, "No delay but the read's", at_least=0.9)
 
 
@@ -176,9 +165,11 @@ def _moves(results: Results) -> Iterator[Goal]:
         alone = results.figure("moves", key=f"grpc {name}")
         bare = results.figure("put" if name == "put" else "get", "grpcio")
         yield Goal(_title(name, "gRPC alone"), alone, bare, PEERS["grpcio"].title, at_least=0.8)
-        for bulk, path in ("lane", "the lane"), ("grpc", "gRPC"):
-            peak = results.figure("moves", key=f"{bulk} {name} peak")
-            yield Goal(f"Peak memory of {name} over {path} (tensors)", peak, at_most=1.2)
+    for bulk, path in ("lane", "the lane"), ("grpc", "gRPC"):
+        peaks = [results.figure("moves", key=f"{bulk} {n} peak") for n in ("put", "get", "across")]
+        highest = max((peak for peak in peaks if peak is not None), default=None)
+        yield Goal(f"Peak memory of the worst move over {path} (tensors)", highest, at_most=1.2)
+    yield _versus(results, "get-writable", "ray", at_least=1)
     yield _versus(results, "across", "ray", at_least=0.8)
     for pattern in ("in a stream", "there and back"):
         cost = results.figure("copies", key=pattern)
@@ -207,7 +198,7 @@ def _spilling(results: Results) -> Iterator[Goal]:
     ours, dask, client = (results.figure("climate", key=x) for x in ("farhand", "dask", "client"))
     work = "Anomalies and their modes, in xarray, from a Zarr store"
     yield Goal(f"{work} (s)", ours, dask, "xarray on Dask", at_most=1)
-    yield Goal(f"{work}: the client's peak (MB)", client, 300, "300 MB", at_most=1)
+    yield Goal(f"{work}: the client's peak (MB)", client, at_most=300)
 
 
 def _recovery(results: Results) -> Iterator[Goal]:
@@ -217,41 +208,47 @@ def _recovery(results: Results) -> Iterator[Goal]:
     ours, dask = (results.figure("recovery", key=f"{s} put") for s in ("farhand", "dask"))
     yield Goal(_title("put", "with recovery"), ours, dask, "Dask", at_least=1)
     log = results.figure("recovery", key="log")
-    yield Goal("With recovery: the client's log (MiB)", log, 256, "its bound", at_most=1)
+    yield Goal("With recovery: the client's log (MiB)", log, at_most=256)
     ours, dask = (results.figure("pause", key=f"{s} pause") for s in ("farhand", "dask"))
     yield Goal("The pause after a kill late in a long run (s)", ours, dask, "Dask", at_most=0.2)
 
 
 def _speed(
-    results: Results, programs: Sequence[str], ours: str, theirs: str, **bound: float
+    results: Results, programs: Sequence[str], ours: str, theirs: str, at_least: float
 ) -> Goal:
-    """Compares runs a second, as a geometric mean if there are several programs."""
+    """Compares times, as a geometric mean if there are several programs."""
 
-    def rate(peer: str) -> float | None:
+    def seconds(peer: str) -> float | None:
         times = [took for name in programs if (took := results.figure(name_of(name), peer))]
-        return 1 / statistics.geometric_mean(times) if len(times) == len(programs) else None
+        if len(times) < len(programs):
+            return None
+        return statistics.geometric_mean(times) if len(times) > 1 else times[0]
 
-    work = "the ten large programs" if len(programs) > 1 else f"`{programs[0]}`"
-    title = f"{PEERS[ours].title}: {work} (runs/s)"
-    return Goal(title, rate(ours), rate(theirs), PEERS[theirs].title, **bound)
+    work = "the large programs, geometric mean (s)" if len(programs) > 1 else f"`{programs[0]}`"
+    title, against = f"{PEERS[ours].title}: {work}", PEERS[theirs].title
+    return Goal(title, seconds(ours), seconds(theirs), against, at_least, is_speedup=True)
+
+
+def _worst(results: Results, ours: str, theirs: str, at_least: float) -> Goal:
+    """Returns the goal of the large program with the least speed-up."""
+    each = [_speed(results, [name], ours, theirs, at_least) for name in LARGE]
+    worst = min(each, key=lambda goal: goal.value or 0)
+    return dataclasses.replace(worst, work=f"{worst.work}, its worst large program")
 
 
 def _one_worker(results: Results) -> Iterator[Goal]:
     yield _speed(results, LARGE, "worker", "local", at_least=1.6)
-    bounds = {"pricing": 2.5, "stencil": 2} | dict.fromkeys(IN_PLACE, 1.2)
-    for name in (*LARGE, *IN_PLACE):
-        yield _speed(results, [name], "worker", "local", at_least=bounds.get(name, 0.95))
+    yield _worst(results, "worker", "local", at_least=0.95)
+    for name, bound in ({"pricing": 2.5, "stencil": 2} | dict.fromkeys(IN_PLACE, 1.2)).items():
+        yield _speed(results, [name], "worker", "local", at_least=bound)
 
 
 def _mesh(results: Results) -> Iterator[Goal]:
-    yield _speed(results, LARGE, "mesh", "dask-array", at_least=2.5)
-    yield _speed(results, LARGE, "mesh", "dtensor", at_least=1.5)
-    yield _speed(results, LARGE, "mesh", "jax")
-    for name in LARGE:
-        yield _speed(results, [name], "mesh", "dask-array", at_least=1)
-    for name, bound in (dict.fromkeys(LARGE, 1.3) | {"small": 2}).items():
-        ours, one = (results.figure(name_of(name), peer) for peer in ("mesh", "worker"))
-        yield Goal(f"Mesh of two: `{name}` (s)", ours, one, "One worker", at_most=bound)
+    for peer, bound in ("dask-array", 3.5), ("dtensor", 1.5), ("jax", 1):
+        yield _speed(results, LARGE, "mesh", peer, at_least=bound)
+        yield _worst(results, "mesh", peer, at_least=1)
+    yield _worst(results, "mesh", "worker", at_least=1 / 1.3)
+    yield _speed(results, ["small"], "mesh", "worker", at_least=1 / 2)
 
 
 def _scaling(results: Results) -> Iterator[Goal]:
@@ -263,18 +260,18 @@ def _scaling(results: Results) -> Iterator[Goal]:
         yield Goal(
             work, figure(f"{count} add"), figure("plain"), "A plain op", at_most=2 + count / 4
         )
-    few, *others = scaling.TRAFFIC_WORKERS
-    for name, count in itertools.product(("stencil", "product"), others):
-        growth = math.log2(count) / math.log2(few)
-        for key in ("bytes", "messages"):
-            ours, first = (figure(f"{workers} {name} {key}") for workers in (count, few))
-            work = f"A {name} step on {count} workers: {key} from each"
-            yield Goal(work, ours, first, f"On {few}", at_most=growth)
-        work = f"A {name} step on {count} workers: client CPU (µs)"
-        yield Goal(work, figure(f"{count} {name} client"))
+    few, many = scaling.TRAFFIC_WORKERS
+    for name in "stencil", "product":
+        step = f"A {name} step on {many} workers"
+        for key in "bytes", "messages":
+            ours, first = (figure(f"{count} {name} {key}") for count in (many, few))
+            growth = math.log2(many) / math.log2(few)
+            yield Goal(f"{step}: {key} from each", ours, first, f"On {few}", at_most=growth)
+        ours, first = (figure(f"{count} {name} client") for count in (many, few))
+        yield Goal(f"{step}: client CPU (µs)", ours, first, f"On {few}")
 
 
-def _many_workers(results: Results) -> Iterator[Goal]:
+def _collectives(results: Results) -> Iterator[Goal]:
     yield _versus(results, "reduce", "gloo", at_most=0.91)
     yield _versus(results, "reduce-small", "gloo", at_most=1)
     for ranks in (2, 4, 8):
@@ -317,3 +314,20 @@ def _agents(results: Results) -> Iterator[Goal]:
         ]:
             figure = results.figure("agents", key=f"{count} {key}")
             yield Goal(f"{count:,} agents: {work}", figure, at_most=bound)
+
+
+TOPICS = {
+    "array programs": (_one_worker, _mesh),
+    "ops": (_ops, _training),
+    "moves": (_moves, _collectives),
+    "encryption": (_encryption,),
+    "delays": (_delays,),
+    "kernels": (_kernels,),
+    "loops": (_loops,),
+    "training": (_gpt, _transforms),
+    "spilling and recovery": (_spilling, _recovery),
+    "services": (_services,),
+    "growing meshes": (_scaling,),
+    "agents": (_agents,),
+}
+"""The groups of goals in each table."""

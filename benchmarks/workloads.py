@@ -101,6 +101,15 @@ def get(trial: Trial) -> float:
     return _speed(trial, trial.system.full, trial.system.get, lambda array: array[-1])
 
 
+def get_writable(trial: Trial) -> float:
+    """As `get`, and with a copy where that gives a read-only view of shared memory."""
+
+    def owned(handle: Any) -> Any:
+        return np.require(trial.system.get(handle), requirements="W")
+
+    return _speed(trial, trial.system.full, owned, lambda array: array[-1])
+
+
 def across(trial: Trial) -> float:
     return _speed(trial, trial.system.full, trial.system.across, trial.system.last)
 
@@ -204,6 +213,7 @@ _USUAL = {
         Workload("traced", "Step in one call", "steps/s", functools.partial(step, traced=True)),
         Workload("put", "Put 256 MiB", "GB/s", put),
         Workload("get", "Get 256 MiB", "GB/s", get),
+        Workload("get-writable", "Get 256 MiB, writable", "GB/s", get_writable),
         Workload("across", "Across 256 MiB", "GB/s", across),
         Workload("reduce", "All-reduce 64 MiB", "ms", all_reduce),
         Workload("reduce-small", "All-reduce 64 B", "µs", small_all_reduce),
@@ -242,7 +252,13 @@ _ARRAYS = [
     for name, program in PROGRAMS.items()
 ]
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in [*_USUAL.values(), *_KERNELS, *_DELAYED, *_TENFOLD, *_ARRAYS]
+GROUPS = {
+    "array programs": _ARRAYS,
+    "ops and moves": [*_USUAL.values()],
+    "kernels": _KERNELS,
+    "delays": _DELAYED,
+    "ten times the size": _TENFOLD,
 }
+"""The workloads of each table."""
+
+WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}

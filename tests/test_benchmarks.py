@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import report, schedule
+from benchmarks import manual, report, schedule
+from benchmarks.arrays import LARGE, name_of
 from benchmarks.goals import goals
 from benchmarks.peers import PEERS
 from benchmarks.relay import relay
@@ -47,7 +48,7 @@ def test_a_mesh_gets_numpys_checksums(tmp_path):
     done = bench("array-*", "--quick", "--on", "mesh", "--output", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()
     assert "Warning" not in (tmp_path / "log.txt").read_text()
-    assert cells((tmp_path / "report.md").read_text(), "`svd`")[2]
+    assert cells((tmp_path / "report.md").read_text(), "`svd`")[0]
 
 
 @pytest.mark.slow
@@ -94,12 +95,35 @@ def test_the_report_takes_medians_and_each_peers_best_mode(tmp_path):
     results.add("trip", "torch", "RuntimeError: no room")
     results.add("trip", "ray", schedule.TIMED_OUT)
 
-    figures, verdicts = report.figures_table(results), report.goals_table(results)
-    assert cells(figures, "Chain")[:3] == ["**340**", "10", ""]
-    assert cells(figures, "Trip")[:5] == ["**300**", "600", "failed", "", "timed out"]
-    assert cells(verdicts, "Chain")[3:] == ["34", "≥ 35", "**missed**"]
-    assert cells(verdicts, "Trip")[3:] == ["0.5", "≤ 0.6", "met"]
+    tables = report.tables(results)
+    figures, verdicts = tables["ops and moves"], tables["goals for ops"]
+    assert cells(figures, "Chain") == ["**340**", "10", "", ""]
+    assert cells(figures, "Trip") == ["**300**", "600", "failed", "timed out"]
+    assert cells(verdicts, "Chain") == ["", "TensorFlow", "34", "≥ 35", "**missed**"]
+    assert cells(verdicts, "Trip") == ["", "TensorFlow", "0.5", "≤ 0.6", "met"]
     assert "RuntimeError: no room" in report.markdown(results)
+
+
+def test_a_mesh_is_judged_by_its_worst_program(tmp_path):
+    results = Results(tmp_path / "figures.json")
+    for name in LARGE:
+        results.add(name_of(name), "mesh", {"default": 2 if name == "sort" else 0.25})
+        results.add(name_of(name), "dask-array", {"default": 1})
+    verdicts = report.tables(results)["goals for array programs"]
+    assert cells(verdicts, "Mesh of two: `sort`") == ["", "Dask", "0.5", "≥ 1", "**missed**"]
+    assert cells(verdicts, "Mesh of two: the large")[2:] == ["3.25", "≥ 3.5", "**missed**"]
+
+
+def test_every_table_has_one_place_in_the_manual_and_no_old_figure_stays(tmp_path):
+    results = Results(tmp_path / "figures.json")
+    results.add("trip", "farhand", {"default": 12_300})
+    tables, pages = report.tables(results), "".join(p.read_text("utf-8") for p in manual.PAGES)
+    assert sorted(manual.PLACE.findall(pages)) == sorted(tables)
+
+    filled = manual.filled(pages, tables)
+    assert cells(filled, "One op and its read")[1] == cells(filled, "Trip")[0] == "**12,300**"
+    assert "| Chain (ops/s)" not in filled
+    assert manual.PLACE.sub("", filled) == manual.PLACE.sub("", pages)
 
 
 def test_a_rerun_replaces_only_its_own_figures(tmp_path):

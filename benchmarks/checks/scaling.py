@@ -18,7 +18,7 @@ ROW = 256  # floats
 COLUMNS = 16
 
 CPU_WORKERS = (2, 8, 32)
-TRAFFIC_WORKERS = (4, 8, 16, 32)
+TRAFFIC_WORKERS = (4, 32)
 
 
 def measure(effort: Effort) -> dict[str, float]:

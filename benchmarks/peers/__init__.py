@@ -49,7 +49,7 @@ PEERS = {
         "Farhand",
         "farhand",
         "farhand:Farhand",
-        _ALL_BUT_TAPE | _KERNELS | {"step", "fused"},
+        _ALL_BUT_TAPE | _KERNELS | {"step", "fused", "get-writable"},
         relayed=True,
         needs_isolation=False,
     ),
@@ -63,7 +63,7 @@ PEERS = {
     "gloo": Peer("gloo", "torch", "gloo:Gloo", _REDUCTIONS),
     "dask": Peer("Dask", "distributed", "dask:Dask", _ALL_BUT_TAPE, relayed=True),
     "torch": Peer("torch RPC", "torch", "torch_rpc:TorchRpc", _START | _OPS | _MOVES | {"step"}),
-    "ray": Peer("Ray", "ray", "ray:Ray", _ALL_BUT_TAPE, relayed=True),
+    "ray": Peer("Ray", "ray", "ray:Ray", _ALL_BUT_TAPE | {"get-writable"}, relayed=True),
     "local": Peer(
         "NumPy", "numpy", "arrays.system:LocalArrays", _ALL_ARRAYS, needs_isolation=False
     ),
