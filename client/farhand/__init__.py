@@ -181,7 +181,6 @@ from farhand._autodiff.remat import remat
 from farhand._autodiff.tape import GradientTape
 from farhand._base import late as _late
 from farhand._base.hints import missing_attribute as _missing_attribute
-from farhand._base.records import tree_leaves, tree_map
 from farhand._cluster.connect import connect, connect_async
 from farhand._cluster.local_cluster import LocalCluster
 from farhand._cluster.manager import ImmediateExecutionDistributedManager
@@ -203,6 +202,7 @@ from farhand._tensor.operation import Operation, apply_op
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
+from farhand._training.nests import tree_leaves, tree_map
 from farhand_core import dtypes as _dtypes
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.dtypes import bool_ as bool

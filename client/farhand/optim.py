@@ -18,6 +18,7 @@ from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, as_operand
 from farhand._tensor.variable import Variable
 from farhand._training.clipping import clip_by_global_norm, global_norm
+from farhand._training.contingent import existence
 from farhand._training.schedules import cosine_schedule, exponential_schedule, linear_schedule
 from farhand_core.dtypes import FLOATING, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -79,7 +80,7 @@ class _Optimizer(Tunable, abc.ABC):
         }
 
     def apply(self, gradients: Any, variables: Any) -> None:
-        """Takes one step for a variable, or for nested lists, tuples and dicts of them.
+        """Takes one step for a variable, or for a nest of them.
 
         `gradients` has the same form. A gradient of `None` leaves its variable alone.
         """
@@ -95,7 +96,7 @@ class _Optimizer(Tunable, abc.ABC):
         steps: dict[Variable, tuple[list[Operand], Tensor | None]] = {}
         for gradient, variable in pairs:
             if operands := _operands(gradient, variable, self.sparse_as_dense):
-                steps.setdefault(variable, (operands, getattr(gradient, "_condition", None)))
+                steps.setdefault(variable, (operands, existence(gradient, variable._cell)))
         settings = self._settings()
         for variable, ((g, *rows), condition) in steps.items():
             if condition is None:

@@ -46,6 +46,15 @@ LOSSES = {
     "rows of a product": lambda e, w, i, k: (
         lambda xs: repeat(k, lambda j, x: x + square(xs[j]), square(w))
     )(e * 2),
+    "open sizes": lambda e, w, i, k: when(k > 0, lambda: square((e[i] * w)[i > 0])),
+    "open sizes, dense": lambda e, w, i, k: square(w[w > -9]) + when(k > 1, lambda: square(e)),
+    "open sizes before": lambda e, w, i, k: (lambda x: when(k > 0, lambda: square(x)))(e[i[i > 0]]),
+    "open sizes, too few steps": lambda e, w, i, k: repeat(
+        k, lambda j, x: (x[0] + square(x[1]), x[1] * w[w > -9].sum()), (fh.zeros(()), e[0] * 1)
+    )[0],
+    "vmap of a loop": lambda e, w, i, k: fh.vmap(
+        lambda j: repeat(j % 2 * k, lambda n, x: x + square(e[j] * w), fh.zeros(()))
+    )(i).sum(),
     "too few steps": lambda e, w, i, k: repeat(
         k, lambda j, x: (x[0] + square(x[1]), x[1] * w), (fh.zeros(()), e[0] * 1)
     )[0],
@@ -87,6 +96,96 @@ def test_on_any_device(device, name, sparse_as_dense):
     ours = trained(fh.function, LOSSES[name], sparse_as_dense=sparse_as_dense)
     wanted = trained(lambda f: f, LOSSES[name], sparse_as_dense=sparse_as_dense)
     np.testing.assert_allclose(ours, wanted, 1e-9)
+
+
+def each(f):
+    """What code that may meet `None` writes, without `tree_map`."""
+    return lambda gs, ws: [g if g is None else f(g, w) for g, w in zip(gs, ws, strict=True)]
+
+
+def by_norm(gs, ws):
+    norm = fh.sqrt(sum(square(g) for g in gs if g is not None))
+    return each(lambda g, w: g / (1 + norm))(gs, ws)
+
+
+def from_zeros(gs, ws):
+    totals = [fh.zeros_like(w) for w in ws]
+    return [x if g is None else x + g for g, x in zip(gs, totals, strict=True)]
+
+
+def in_place(g, w):
+    g *= 0.5
+    return g
+
+
+CHANGES = {
+    "none": lambda gs, ws: gs,
+    "clip": each(lambda g, w: fh.clip(g, -1, 1)),
+    "decay": each(lambda g, w: g + 0.1 * w),
+    "reshape": each(lambda g, w: fh.sign(g.reshape(-1)).reshape(g.shape)),
+    "in place": each(in_place),
+    "by norm": by_norm,
+    "from zeros": from_zeros,
+    "tree_map": lambda gs, ws: fh.tree_map(lambda g, w: g + w, gs, ws),
+}
+
+
+def trained_in_parts(change, first, second, whole):
+    """Traces the gradients with or without their change, or the whole step, as the wrappers say."""
+    weights = [fh.Variable(x) for x in (START, START, START[0, 0], START[0, 1])]
+    optimizer = fh.optim.Adam(0.1, weight_decay=0.1)
+
+    @first
+    def gradients(i, k):
+        a, b, c, d = weights
+        with fh.GradientTape() as tape:
+            loss = square(b * d) + when(k > 0, lambda: square(a[i] * c))
+        return tape.gradient(loss, weights)
+
+    changed = second(lambda i, k: change(gradients(i, k), weights))
+    step = whole(lambda i, k: optimizer.apply(changed(i, k), weights))
+    for i, k in BATCHES:
+        step(fh.asarray(i), fh.asarray(k))
+    return np.concatenate([x.numpy().ravel() for x in weights])
+
+
+@pytest.mark.parametrize("traced", ["100", "010", "001", "111"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_is_computed_from_an_absent_gradient_moves_nothing(name, traced):
+    wrappers = [fh.function if flag == "1" else lambda f: f for flag in traced]
+    wanted = trained_in_parts(CHANGES[name], *[lambda f: f] * 3)
+    np.testing.assert_allclose(trained_in_parts(CHANGES[name], *wrappers), wanted, 1e-9)
+
+
+def test_an_absent_gradient_is_returned_as_none(device):
+    @fh.function
+    def f(w, k):
+        with fh.GradientTape() as tape:
+            tape.watch(w)
+            loss = when(k > 0, lambda: square(w))
+        g = tape.gradient(loss, w)
+        return (g, None if g is None else g / 2, w if g is None else w - g)
+
+    w, no, yes = fh.ones(2), fh.asarray(0), fh.asarray(1)
+    assert [x.tolist() for x in f(w, yes)] == [[2, 2], [1, 1], [-1, -1]]
+    g, half, stepped = f(w, no)
+    assert g is None and half is None and stepped.tolist() == [1, 1]
+    assert [x.tolist() for x in f.trace(w, no)(w, no)] == [[0, 0], [0, 0], [1, 1]]
+
+
+def test_each_example_has_the_rows_that_it_looked_up():
+    table = fh.Variable(START)
+
+    def rows(i):
+        with fh.GradientTape() as tape:
+            loss = summed(lambda j: square(table[j]), i)
+        g = tape.gradient(loss, table)
+        return g.indices, g
+
+    batch = fh.asarray([[4, 1, 4], [2, 3, 5]])
+    numbers, dense = fh.function(fh.vmap(rows))(batch)
+    assert list(map(set, numbers.tolist())) == [{1, 4}, {2, 3, 5}]
+    np.testing.assert_allclose(dense.numpy(), fh.vmap(rows)(batch)[1].numpy())
 
 
 def test_a_lookup_in_a_loop_can_be_returned_and_differentiated_again():

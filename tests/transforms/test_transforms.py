@@ -235,6 +235,42 @@ def test_dataclasses_are_nests():
         fh.tree_map(np.add, model, inner)
 
 
+def test_a_dataclass_is_trained_traced_and_saved(tmp_path):
+    model = Layer(fh.Variable(W), Layer(fh.Variable(W[0]), fh.Variable(2.0)))
+    optimizer = fh.optim.SGD(0.5)
+
+    @fh.function
+    def step(batch):
+        with fh.GradientTape() as tape:
+            loss = fh.sum(model.w * batch.w) + fh.sum(model.more.w) * len(batch.name)
+        gradients = tape.gradient(loss, model)
+        optimizer.apply(gradients, model)
+        return gradients
+
+    checkpoint = fh.Checkpoint(tmp_path, model)
+    checkpoint.save(1)
+    for scale, name in (1, "a"), (2, "a"), (3, "bc"):
+        found = fh.fetch(step(Layer(fh.ones((4, 4)) * scale, name=name)))
+        close([found.w, found.more.w], [np.full((4, 4), scale), np.full(4, len(name))])
+        assert found.more.more is None and found.name == "first"
+    assert step.trace_count == 2
+    close([model.w, model.more.w], [W - 3, W[0] - 2])
+    checkpoint.restore()
+    close([model.w, model.more.w], [W, W[0]])
+    with pytest.raises(TypeError, match="a list, which is not hashable"):
+        step(Layer(fh.ones((4, 4)), name=[]))
+
+
+def test_a_dataclass_goes_through_branches_and_loops():
+    def halved(x):
+        return fh.cond(x.more > 1, lambda: x, lambda: Layer(x.w / 2, x.more))
+
+    def step(x):
+        return Layer(halved(x).w, x.more + 1)
+
+    close(fh.while_loop(lambda x: x.more < 3, step, Layer(fh.asarray(W), 0)).w, W / 4)
+
+
 def test_a_traced_function_prints_at_each_call(device, capsys):
     @fh.function
     def f(x):

@@ -12,7 +12,7 @@ from farhand._array.data_types import astype
 from farhand._autodiff.functional import jvp, vjp
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.values import as_tensor
-from farhand._base.trees import leaves, with_leaves
+from farhand._base.trees import is_builtin, leaves, with_leaves
 from farhand._tensor.fetch import fetch
 from farhand._tensor.tensor import Tensor
 from farhand_core import dtypes
@@ -65,7 +65,7 @@ def check_gradients(
             "check_gradients: order must be at least 1, and modes must be among 'forward' and "
             f"'reverse'; got order={order} and modes={modes!r}"
         )
-    values = [_widened(leaf) for leaf in leaves(args)]
+    values = [_widened(leaf) for leaf in leaves(args, is_builtin)]
     varied = [index for index, value in enumerate(values) if _is_differentiable(value)]
     if not varied:
         raise InvalidArgumentError("check_gradients: no argument is float or complex")
@@ -74,7 +74,7 @@ def check_gradients(
         current = dict(enumerate(values)) | dict(zip(varied, tensors, strict=True))
         # `f` may write to its arguments.
         own = [Tensor(x.handle) if isinstance(x, Tensor) else x for x in current.values()]
-        return [y for y in leaves(f(*with_leaves(args, own))) if _is_differentiable(y)]
+        return [y for y in leaves(f(*with_leaves(args, own, is_builtin))) if _is_differentiable(y)]
 
     point = [values[index] for index in varied]
     results = flat(*point)

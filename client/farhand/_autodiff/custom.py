@@ -12,7 +12,7 @@ from typing import Any
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, renamed, set_apart
-from farhand._base.trees import leaves, map_leaves
+from farhand._base.trees import is_builtin, leaves, map_leaves
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.recorder import Recorder, record_call, recorders, running_on
 from farhand._runtime.tracing import current_trace
@@ -46,9 +46,11 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
 
     @functools.wraps(f)
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
-        args = map_leaves(lambda x: x.read() if isinstance(x, Variable) else _kept(x), args)
+        args = map_leaves(
+            lambda x: x.read() if isinstance(x, Variable) else _kept(x), args, is_builtin
+        )
         kwargs = {key: _kept(value) for key, value in kwargs.items()}
-        inputs = [x.handle if isinstance(x, Tensor) else None for x in leaves(args)]
+        inputs = [x.handle if isinstance(x, Tensor) else None for x in leaves(args, is_builtin)]
         with _Survey(inputs) as survey:
             returned = f(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):

@@ -43,7 +43,7 @@ class ForwardAccumulator(Differentiator):
     6.0
 
     Args:
-        primals: A tensor or variable, or nested lists, tuples and dicts of them.
+        primals: A tensor or variable, or a nest of them.
         tangents: The direction in which each of them moves, in the same form.
     """
 

@@ -12,7 +12,6 @@ from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, renamed
 from farhand._base.call_sites import stack_level
-from farhand._base.records import closed, opened
 from farhand._base.trees import leaves, map_leaves
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
@@ -54,17 +53,15 @@ def value_and_grad(
             raise InvalidArgumentError(
                 f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments"
             )
-        arguments = list(args)
         primals = {p % len(args): _primals("grad", args[p]) for p in positions}
-        for position, primal in primals.items():
-            arguments[position] = closed(primal)
+        arguments = [primals.get(position, x) for position, x in enumerate(args)]
         sources = tuple(primals[position % len(args)] for position in positions)
         with GradientTape(watch_accessed_variables=False) as tape:
             sources = _snapshot(sources)
             tape.watch(sources)
             result = f(*arguments, **kwargs)
             value = _scalar(_without_aux(result) if has_aux else result)
-        gradients = closed(tape.gradient(value, sources, unconnected_gradients="zero"))
+        gradients = tape.gradient(value, sources, unconnected_gradients="zero")
         return (
             (value, result[1]) if has_aux else value,
             gradients[0] if isinstance(argnums, int) else gradients,
@@ -82,14 +79,15 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     sources = _snapshot(arguments)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(sources)
-        result = _outputs(opened(f(*closed(arguments))))
+        result = _outputs(f(*arguments))
     targets = _snapshot(result)
 
     def pullback(output_gradients: Any) -> tuple[Any, ...]:
-        seeds = opened(output_gradients)
-        return tuple(closed(tape.gradient(targets, sources, seeds, unconnected_gradients="zero")))
+        return tuple(
+            tape.gradient(targets, sources, output_gradients, unconnected_gradients="zero")
+        )
 
-    return closed(result), pullback
+    return result, pullback
 
 
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -100,9 +98,9 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
             "as in jvp(f, (x,), (dx,))"
         )
     arguments = _primals("jvp", primals)
-    with ForwardAccumulator(arguments, opened(tangents)) as accumulator:
-        result = _outputs(opened(f(*closed(arguments))))
-    return closed(result), closed(accumulator.jvp(result, unconnected_gradients="zero"))
+    with ForwardAccumulator(arguments, tangents) as accumulator:
+        result = _outputs(f(*arguments))
+    return result, accumulator.jvp(result, unconnected_gradients="zero")
 
 
 def _primals(caller: str, tree: Any) -> Any:
@@ -116,7 +114,7 @@ def _primals(caller: str, tree: Any) -> Any:
             )
         return tensor if isinstance(tensor, Variable) else renamed(tensor)
 
-    return map_leaves(primal, opened(tree))
+    return map_leaves(primal, tree)
 
 
 def _snapshot(tree: Any) -> Any:

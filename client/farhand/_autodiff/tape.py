@@ -29,7 +29,7 @@ from farhand._runtime.tracing import current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
-from farhand._training.contingent import condition_of, only_if, zeros_if_absent
+from farhand._training.contingent import as_answer, condition_of, only_if, zeros_if_absent
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
@@ -79,7 +79,7 @@ class GradientTape(Differentiator):
         self._answers: set[int] = set()
 
     def watch(self, tensors: Any) -> None:
-        """Follows a tensor or variable, or nested lists, tuples and dicts of them.
+        """Follows a tensor or variable, or a nest of them.
 
         Gradients are with respect to the value that a tensor has now, whatever is written later.
         """
@@ -143,6 +143,9 @@ class GradientTape(Differentiator):
             gradients = [
                 zeros(x._spec, x.device) if g is None else zeros_if_absent(g) for g, x in pairs
             ]
+        if current_trace() is not None:
+            pairs = zip(gradients, wanted, strict=True)
+            gradients = [g if g is None else as_answer(g, x) for g, x in pairs]
         return with_leaves(sources, gradients)
 
     def jacobian(

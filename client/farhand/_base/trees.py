@@ -1,11 +1,13 @@
-"""Nested lists, tuples and dicts, treated as containers of leaves. Only this module walks them."""
+"""Nests: lists, tuples, dicts and dataclasses that hold leaves. Only this module walks them."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 from farhand_core.errors import InvalidArgumentError
 
@@ -15,73 +17,119 @@ MAX_DEPTH = 200
 SEQUENCES = (list, tuple)
 CONTAINERS = (dict, *SEQUENCES)
 
+Opens: TypeAlias = Callable[[Any], bool]
+"""Tells whether a value is a container, and not a leaf."""
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, CONTAINERS) or (
+        hasattr(value, "__dataclass_fields__") and dataclasses.is_dataclass(type(value))
+    )
+
+
+def is_builtin(value: Any) -> bool:
+    """Leaves a dataclass closed, for callers that must pass such an object on as it is."""
+    return isinstance(value, CONTAINERS)
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, SEQUENCES)
+
+
+def keys_of(container: Any) -> Iterable[Any]:
+    """Returns what each item goes by: a key, the name of a field, or else its position."""
+    if isinstance(container, SEQUENCES):
+        return getattr(type(container), "_fields", range(len(container)))
+    return container if isinstance(container, Mapping) else fields_of(container)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Returns the fields of a dataclass that are not static."""
+    fields = dataclasses.fields(record)
+    return {x.name: getattr(record, x.name) for x in fields if not x.metadata.get("static")}
+
+
+def statics_of(record: Any) -> dict[str, Any]:
+    """Returns the other attributes of a dataclass."""
+    declared = {x.name: getattr(record, x.name) for x in dataclasses.fields(record)}
+    nested, every = fields_of(record), getattr(record, "__dict__", {}) | declared
+    return {name: value for name, value in every.items() if name not in nested}
+
+
+def _items(container: Any) -> Iterable[Any]:
+    if isinstance(container, SEQUENCES):
+        return container
+    return (container if isinstance(container, (dict, Mapping)) else fields_of(container)).values()
+
 
 def fold(
     on_leaf: Callable[[Any], Any],
     on_container: Callable[[Any, list[Any]], Any],
     tree: Any,
-    kinds: tuple[type, ...] = CONTAINERS,
+    opens: Opens = is_container,
     depth: int = 0,
 ) -> Any:
     """Reduces a tree from its leaves up, in order.
 
-    `on_container` takes a container, which is of one of the `kinds`, and its items' results.
+    `on_container` takes a container and its items' results.
     """
-    if not isinstance(tree, kinds):
+    if not opens(tree):
         return on_leaf(tree)
     if depth == MAX_DEPTH:
         raise too_deep()
-    container: Any = tree
     results = []
-    for item in container if isinstance(container, SEQUENCES) else container.values():
-        if isinstance(item, kinds):
-            results.append(fold(on_leaf, on_container, item, kinds, depth + 1))
+    for item in _items(tree):
+        if opens(item):
+            results.append(fold(on_leaf, on_container, item, opens, depth + 1))
         else:
             results.append(on_leaf(item))
-    return on_container(container, results)
+    return on_container(tree, results)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, opens: Opens = is_container) -> Any:
     """Returns a tree of the same form, with `function` applied to each leaf in order."""
-    return fold(function, refilled, tree)
+    return fold(function, refilled, tree, opens)
 
 
-def leaves(tree: Any, depth: int = 0) -> list[Any]:
+def leaves(tree: Any, opens: Opens = is_container, depth: int = 0) -> list[Any]:
     """Is a `fold` written out, since every gradient and every update comes this way."""
-    if not isinstance(tree, CONTAINERS):
+    if not opens(tree):
         return [tree]
     if depth == MAX_DEPTH:
         raise too_deep()
     found = []
-    for item in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(item, CONTAINERS):
-            found += leaves(item, depth + 1)
+    for item in _items(tree):
+        if opens(item):
+            found += leaves(item, opens, depth + 1)
         else:
             found.append(item)
     return found
 
 
-def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
+def with_leaves(tree: Any, replacements: Iterable[Any], opens: Opens = is_container) -> Any:
     """Returns a tree of the same form whose leaves are `replacements`, in order."""
-    remaining = iter(replacements)
-    return fold(lambda _: next(remaining), refilled, tree)
+    # Each leaf is only a default for `next`, which saves a Python call.
+    return fold(functools.partial(next, iter(replacements)), refilled, tree, opens)
 
 
 def parts_like(role: str, form: Any, tree: Any, depth: int = 0) -> list[Any]:
     """Returns the parts of `tree` that lie where `form` has leaves, matching dicts by key."""
-    if not isinstance(form, CONTAINERS):
+    if not is_container(form):
         return [tree]
     if depth == MAX_DEPTH:
         raise too_deep()
-    if isinstance(form, dict):
+    if isinstance(form, SEQUENCES):
+        if not isinstance(tree, SEQUENCES) or len(tree) != len(form):
+            raise InvalidArgumentError(f"{role}: expected a list or tuple of {len(form)}")
+    elif isinstance(form, dict):
         if not isinstance(tree, dict) or tree.keys() != form.keys():
             raise InvalidArgumentError(f"{role}: expected a dict with the keys {list(form)}")
-        form, tree = form.values(), [tree[key] for key in form]
-    elif not isinstance(tree, SEQUENCES) or len(tree) != len(form):
-        raise InvalidArgumentError(f"{role}: expected a list or tuple of {len(form)}")
+        tree = [tree[key] for key in form]
+    elif type(tree) is not type(form):
+        raise InvalidArgumentError(f"{role}: expected a {type(form).__name__}")
     found = []
-    for place, part in zip(form, tree, strict=True):
-        found += parts_like(role, place, part, depth + 1)
+    for place, part in zip(_items(form), _items(tree), strict=True):
+        found += parts_like(role, place, part, depth + 1) if is_container(place) else [part]
     return found
 
 
@@ -107,12 +155,20 @@ def leaf_types(data: Any) -> set[type]:
 
 
 def refilled(container: Any, items: list[Any]) -> Any:
+    """Returns a container's like with other items. A dataclass's `__post_init__` doesn't run."""
+    kind: Any = type(container)
+    if isinstance(container, SEQUENCES):
+        return kind(*items) if hasattr(container, "_fields") else kind(items)
     if isinstance(container, dict):
         mapped = copy.copy(container)  # keeps a subclass's own state, such as a default factory
         for key, item in zip(container, items, strict=True):
             mapped[key] = item
         return mapped
-    return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
+    record = object.__new__(kind)
+    fields = zip(fields_of(container), items, strict=True)
+    for name, value in (*statics_of(container).items(), *fields):
+        object.__setattr__(record, name, value)
+    return record
 
 
 def too_deep() -> InvalidArgumentError:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from farhand._base.trees import fold
+from farhand._base.trees import fold, is_builtin
 from farhand._remote.device import RemoteDevice
 from farhand._remote.handles import RemoteHandle
 from farhand._runtime import scope
@@ -50,7 +50,7 @@ class Described:
         self._steps: list[Any] = []  # each container follows its items
         self._meshes: dict[Mesh, int] = {}
         self._count = 0
-        fold(self._add_leaf, self._add_container, tree)
+        fold(self._add_leaf, self._add_container, tree, is_builtin)
         meshes = [
             ([str(x.task) for x in mesh.devices], mesh.axes, mesh._crew.min_shard_bytes)
             for mesh in self._meshes

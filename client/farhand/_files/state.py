@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from farhand import random
-from farhand._base.trees import SEQUENCES, fold
+from farhand._base.trees import fold, is_container, is_sequence, keys_of
 from farhand._cluster import launch
 from farhand._cluster.session import Session
 from farhand._runtime import scope
@@ -130,17 +130,21 @@ def resume(stream: Stream, generator: random.Generator | None = None) -> None:
 
 
 def _leaves(tree: Any) -> list[tuple[tuple[str, ...], tuple[str, ...], Any]]:
-    found: list[Any] = fold(lambda leaf: [((), (), leaf)], _prefixed, tree, (Mapping, *SEQUENCES))
+    found: list[Any] = fold(lambda leaf: [((), (), leaf)], _prefixed, tree, _is_branch)
     return found
+
+
+def _is_branch(value: Any) -> bool:
+    return is_container(value) or isinstance(value, Mapping)
 
 
 def _prefixed(node: Any, branches: list[Any]) -> list[Any]:
     """Puts a container's keys before the names and the positions of the leaves in it."""
-    keys = list(map(str, node if isinstance(node, Mapping) else range(len(node))))
-    fields = getattr(type(node), "_fields", None) if isinstance(node, tuple) else None
+    fields = list(map(str, keys_of(node)))
+    keys = map(str, range(len(node))) if is_sequence(node) else fields
     return [
         ((field, *names), (key, *positions), leaf)
-        for field, key, branch in zip(fields or keys, keys, branches, strict=True)
+        for field, key, branch in zip(fields, keys, branches, strict=True)
         for names, positions, leaf in branch
     ]
 

@@ -29,6 +29,7 @@ from farhand._runtime.recorder import recorders
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable, variable_of
+from farhand._training.contingent import anywhere
 from farhand_core.errors import CancelledError, InvalidArgumentError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.inference import join
@@ -155,7 +156,7 @@ def _drive(
     length: Any = 0
     for number in itertools.count():
         running = condition(number, carried)
-        if not is_true("while_loop", masking.anywhere(running)):
+        if not is_true("while_loop", anywhere(running)):
             break
         if _cancellations(sessions) > cancellations:
             raise CancelledError("the loop was cancelled while it ran")

@@ -14,18 +14,26 @@ from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._base import late
-from farhand._functions.extraction import without_updates
+from farhand._functions.extraction import looked_up, without_updates
 from farhand._functions.replay import Handles, Replay
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply
-from farhand._training.contingent import condition_of, of_rows, only_if, presence, touched_rows
+from farhand._training.contingent import (
+    condition_of,
+    filled,
+    grouped,
+    of_rows,
+    only_if,
+    packed,
+    presence,
+    touched_rows,
+)
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Value
 from farhand_core.graphs.passes import keep_ancestors
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import OPS, RESULT, Attrs
-from farhand_core.ops.rows import TAKE_ROWS
 from farhand_core.ops.views import SELECT
 
 _Seeds: TypeAlias = Mapping[int, Tensor]
@@ -72,14 +80,10 @@ class Derivatives:
             found = dict(zip(positions, self._pull(body, operands, inner, seeds), strict=True))
             doubtful.update(i for i, g in found.items() if g is None or condition_of(g) is not None)
             sparse.update(i for i in tables if isinstance(found[i], SparseGradient))
-            return [
-                *_filled(list(found.values()), [operands[i] for i in inner]),
-                *(presence(g).handle for g in found.values()),
-                *(touched_rows(found[i], rows).handle for i, rows in tables.items()),
-            ]
+            return packed(found, [operands[i] for i in inner], tables)
 
         results = self._replay.branch(predicate, lambda: pull(first), lambda: pull(second))
-        found, has, masks = _grouped(results, positions, positions, tables)
+        found, has, masks = grouped(results, positions, positions, tables)
         found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
         return [only_if(g, has[i] if i in doubtful else None) for i, g in found.items()]
 
@@ -119,7 +123,7 @@ class Derivatives:
         def step_back(_: Operand, state: Handles) -> Handles:
             """Takes a step's number, the gradients, whether each exists, and the touched rows."""
             number = Tensor(state[0]) - 1
-            given, has, masks = _grouped(state[1:], every, every, tables)
+            given, has, masks = grouped(state[1:], every, every, tables)
             carried = [  # any values will do for those that no rule reads
                 initial[i]
                 if i in unkept
@@ -141,7 +145,7 @@ class Derivatives:
             )
             found = dict(zip(every, pulled, strict=True))
             sparse.update(i for i in tables if isinstance(found[i], SparseGradient))
-            terms = _filled(pulled, [self._operands[i] for i in every])
+            terms = filled(pulled, [self._operands[i] for i in every])
             for i, term in zip(every, map(Tensor, terms), strict=True):
                 if i in smooth or 1 + i in begun:
                     given[i], has[i] = term, presence(found[i])
@@ -159,19 +163,14 @@ class Derivatives:
             step_back,
             [length, *(x.handle for x in first)],
         )
-        found, has, masks = _grouped(last, every, every, tables)
+        found, has, masks = grouped(last, every, every, tables)
         found = {i: found[i].astype(self._operands[i].dtype, copy=False) for i in positions}
         found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
         return [only_if(g, has[i]) for i, g in found.items()]
 
     def _tables(self, positions: Sequence[int]) -> dict[int, int]:
         """Returns the number of rows of each operand that may get a sparse gradient."""
-        specs = {
-            node.values[0].spec
-            for body in self._bodies
-            for node in ir.walk(body.nodes)
-            if node.op == TAKE_ROWS.name and node.attrs.get("sparse")
-        }
+        specs = looked_up(self._bodies)
         return {i: x.shape[0] for i in positions if (x := self._operands[i]).spec in specs}
 
     def _loop_forward(self, tangents: dict[int, TensorHandle]) -> Sequence[TensorHandle | None]:
@@ -316,17 +315,6 @@ def _without_idle_values(condition: Graph, step: Graph, unwanted: Collection[int
                 step if not idle or any(x.op == ir.CUSTOM_GRADIENT for x in step.nodes) else pruned
             )
         idle -= used
-
-
-def _grouped(handles: Handles, *keys: Iterable[int]) -> list[dict[int, Tensor]]:
-    """Deals the handles out in order, to a dict for each group of keys."""
-    remaining = iter(handles)
-    return [{key: Tensor(next(remaining)) for key in group} for group in keys]
-
-
-def _filled(gradients: Sequence[Tensor | None], values: Handles) -> Handles:
-    pairs = zip(gradients, values, strict=True)
-    return [(zeros(x.spec) if g is None else g).handle for g, x in pairs]
 
 
 def _smooth(body: Graph) -> list[int]:

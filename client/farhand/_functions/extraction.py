@@ -10,6 +10,8 @@ from farhand_core.errors import InvalidArgumentError, NotFoundError, Unsupported
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.ops.rows import TAKE_ROWS
+from farhand_core.specs import TensorSpec
 
 
 def extract(
@@ -93,3 +95,9 @@ def without_updates(graph: Graph, name: str) -> Graph:
 
     needed = keep_ancestors(graph, lambda node: node.op == ir.CUSTOM_GRADIENT)
     return needed.with_nodes(map(pure, needed.nodes))
+
+
+def looked_up(bodies: Sequence[Graph]) -> set[TensorSpec]:
+    """Returns the specs of the tables that get sparse gradients from some bodies."""
+    nodes = ir.walk(node for body in bodies for node in body.nodes)
+    return {x.values[0].spec for x in nodes if x.op == TAKE_ROWS.name and x.attrs.get("sparse")}

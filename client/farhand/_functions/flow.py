@@ -10,7 +10,7 @@ from farhand._array.creation import asarray
 from farhand._array.data_types import astype, result_type
 from farhand._array.manipulation import reshape
 from farhand._autodiff.values import matching_leaves
-from farhand._base.trees import leaves, map_leaves, with_leaves
+from farhand._base.trees import is_builtin, is_container, leaves, map_leaves, with_leaves
 from farhand._functions import control
 from farhand._functions.function import Function
 from farhand._functions.replay import Handles
@@ -118,7 +118,7 @@ class _Bodies:
     def run(self, f: Callable[..., Any], args: Sequence[Any]) -> Any:
         if current_trace() is None:  # this process drives the loop
             return f(*args)
-        watch = Watch(f, [("an operand", x) for x in leaves(args)])
+        watch = Watch(f, [("an operand", x) for x in leaves(args, is_builtin)])
         result = watch.run(*args)
         # A branch runs at most once for each draw, as the function is then traced at each call.
         label = watch.change() or (watch.draw() if self._name == "while_loop" else None)
@@ -156,7 +156,7 @@ def _handles(role: str, form: Any, tree: Any, like: Handles = ()) -> list[Tensor
     """Returns the tensors of a nest of the given form. A Python number takes after `like`."""
     handles: list[TensorHandle] = []
     for place, leaf in zip(leaves(form), matching_leaves(role, form, tree), strict=True):
-        if (place is None) != (leaf is None) or isinstance(leaf, dict | tuple | list):
+        if (place is None) != (leaf is None) or is_container(leaf):
             raise InvalidArgumentError(f"{role}: the nests differ")
         if leaf is not None:
             dtype = None

@@ -135,9 +135,9 @@ class Function:
         a tensor, and with an input signature no arguments are needed.
         """
         if self._input_signature is not None and not args and not kwargs:
-            return self._find(_GENERAL, self._input_signature, {}).function
+            return self._find(_GENERAL, self._input_signature, {}).public
         key = signature((args, kwargs) if kwargs else args, []), bool(kwargs)
-        return self._find(key, args, kwargs).function
+        return self._find(key, args, kwargs).public
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name

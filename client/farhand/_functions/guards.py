@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farhand._base.trees import leaves
+from farhand._base.trees import is_builtin, leaves
 from farhand._functions.symbols import TracedHandle
 from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import Array
@@ -146,7 +146,7 @@ def is_frozen(array: Any) -> bool:
 def _is_leftover(old: Any, new: Any) -> bool:
     """Tells whether both are only tensors that traces left behind. Using one is an error."""
     before, after = (
-        [x._root._handle if isinstance(x, Tensor) else None for x in leaves(tree)]
+        [x._root._handle if isinstance(x, Tensor) else None for x in leaves(tree, is_builtin)]
         for tree in (old, new)
     )
     return (

@@ -8,8 +8,6 @@ computes twice.
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,15 +15,16 @@ from farhand._autodiff import graph as taped
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, followed_handle
-from farhand._functions.extraction import without_updates
-from farhand._functions.symbols import Builder, NestedOp
+from farhand._functions.extraction import looked_up, without_updates
+from farhand._functions.symbols import HERE, Builder, NestedOp
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
+from farhand._training.contingent import condition_of, grouped, of_rows, only_if, presence
 from farhand_core.errors import UnsupportedError
-from farhand_core.graphs import ir
+from farhand_core.graphs import checks, ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.ops.base.registry import Pullback
 from farhand_core.ops.variables import READ, READ_ROWS
@@ -50,7 +49,6 @@ def defer_gradient(
     if not recording.has_unknown_sizes():
         return None
     seeded = [pair for pair, start in zip(seeded, starts, strict=True) if start in needed]
-    # A variable's gradient is the sum of those of its reads.
     parts = [
         recording.reads_of(source) if isinstance(source, Variable) else recording.value_of(end)
         for source, end in zip(sources, ends, strict=True)
@@ -100,7 +98,7 @@ class _Recording:
 
     def emit(
         self, seeded: Sequence[tuple[TensorHandle, Any]], sources: Sequence[Value]
-    ) -> Sequence[TensorHandle]:
+    ) -> list[Tensor]:
         """Adds the node, and returns the gradient of each source."""
         outputs = (*(self._tracer.capture(handle) for handle, _ in seeded), *sources)
         made = {value for node in self._nodes for value in node.results}
@@ -113,28 +111,46 @@ class _Recording:
         body = without_updates(Graph("taped", parameters, tuple(self._nodes), outputs), "a loop")
         operands: list[Operand] = [self._handles[value] for value in parameters]
         operands += [1 if seed is None else as_tensor(seed).handle for _, seed in seeded]
+        watched = tuple(i for i, value in enumerate(parameters) if value in sources)
+        attrs: dict[str, Any] = {"watched": watched}
+        specs, branches = (
+            looked_up([body]),
+            any(node.op in (ir.COND, ir.WHILE_LOOP) for node in self._nodes),
+        )
+        if specs or branches or any(condition_of(seed) is not None for _, seed in seeded):
+            operands += [presence(1 if seed is None else seed).handle for _, seed in seeded]
+            attrs["tables"] = tuple(i for i, value in enumerate(sources) if value.spec in specs)
         op = NestedOp(
             name=ir.GRADIENT,
-            infer=lambda: tuple(value.spec for value in sources),
+            infer=lambda: tuple(checks.gradient_specs([x.spec for x in sources], attrs)),
             kernel=_deferred_too,
             bodies=(body,),
             vjp=[Pullback(_deferred_too)] * len(operands),
         )
-        watched = tuple(i for i, value in enumerate(parameters) if value in sources)
-        results: Sequence[TensorHandle] = dispatch(op, operands, {"watched": watched})
-        return results
+        results: Sequence[TensorHandle] = dispatch(op, operands, attrs)
+        if "tables" not in attrs:
+            return list(map(Tensor, results))
+        places = range(len(sources))
+        found, has, masks = grouped(results, places, places, attrs["tables"])
+        found |= {i: of_rows(found[i], mask) for i, mask in masks.items()}
+        return [only_if(g, has[i]) for i, g in found.items()]
 
     def total(
-        self, source: Tensor, parts: Sequence[Value], found: dict[Value, TensorHandle]
+        self, source: Tensor, parts: Sequence[Value], found: dict[Value, Tensor]
     ) -> Tensor | None:
-        terms = []
+        """Returns the gradient of a source. That of a variable is the sum of those of its reads."""
+        if not isinstance(source, Variable):
+            return found[parts[0]] if parts else None
+        walk, node = taped.BackwardPass([], ()), taped.Node("watch", source._spec, HERE)
         for value in parts:
-            term = Tensor(found[value])
-            read = self._reads.get(value) if isinstance(source, Variable) else None
-            if read is not None and read.op == READ_ROWS.name:
-                term = SparseGradient(Tensor(self._handles[read.values[1]]), term, source.shape)
-            terms.append(term)
-        return functools.reduce(operator.add, terms) if terms else None
+            term, read = found[value], self._reads[value]
+            if read.op == READ_ROWS.name:
+                rows = SparseGradient(Tensor(self._handles[read.values[1]]), term, source.shape)
+                term = only_if(rows, condition_of(term))
+            walk.add(node, term, read.op)
+        if (total := walk.pending.get(node)) is None:
+            return None
+        return only_if(total.astype(source.dtype, copy=False), walk.conditions.get(node))
 
 
 def _deferred_too(*arguments: Any, **attrs: Any) -> None:

@@ -23,13 +23,6 @@ from farhand_core.ops.views import ASSIGN
 Handles = Sequence[TensorHandle]
 
 
-def anywhere(predicate: TensorHandle) -> Tensor:
-    """Returns whether a condition holds for any example."""
-    while isinstance(predicate, BatchedHandle):
-        predicate = Tensor(predicate.inner).any().handle
-    return Tensor(predicate)
-
-
 def either(
     predicate: TensorHandle, if_true: Callable[[], Handles], if_false: Callable[[], Handles]
 ) -> Handles:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from farhand._autodiff.custom import stop_gradient
-from farhand._base.records import closed, opened
 from farhand._base.trees import map_leaves
 from farhand._runtime.device import Operand
 from farhand._runtime.dispatch import dispatch
@@ -34,5 +33,5 @@ def debug_print(*values: Any) -> None:
         operands.append(stop_gradient(leaf).to_device(LOCAL).handle)
         return _Gap()
 
-    line = " ".join(map(str, closed(map_leaves(emptied, opened(values)))))
+    line = " ".join(map(str, map_leaves(emptied, values)))
     dispatch(DEBUG_PRINT, operands, {"texts": tuple(line.split(repr(_Gap())))}, LOCAL)

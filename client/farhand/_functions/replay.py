@@ -26,6 +26,7 @@ from farhand._runtime.scope import resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import variable_of
+from farhand._training.contingent import only_if, packed
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -111,10 +112,17 @@ class Replay:
                 operands[position] = source.handle
             outputs = list(map(Tensor, self(body, operands)))
         weights = [Tensor(seed) if isinstance(seed, TensorHandle) else None for seed in seeds]
-        gradients = tape.gradient(
-            outputs[: len(seeds)], outputs[len(seeds) :], weights, unconnected_gradients="zero"
+        count = ir.target_count(node)
+        targets, sources = outputs[:count], outputs[count:]
+        if "tables" not in node.attrs:
+            found = tape.gradient(targets, sources, weights, unconnected_gradients="zero")
+            return [gradient.handle for gradient in found]
+        pairs = zip(weights[:count], weights[count:], strict=True)
+        found = tape.gradient(
+            targets, sources, [g if g is None else only_if(g, c) for g, c in pairs]
         )
-        return [gradient.handle for gradient in gradients]
+        tables = {i: len(sources[i]) for i in node.attrs["tables"]}
+        return packed(dict(enumerate(found)), [x.handle for x in sources], tables)
 
     def _custom_gradient(self, node: Node, inputs: list[Any]) -> None:
         attrs = node.attrs

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
@@ -14,20 +15,37 @@ from typing import Any
 
 import numpy as np
 
-from farhand._base.trees import fold, leaves, map_leaves
+from farhand._base.trees import (
+    CONTAINERS,
+    SEQUENCES,
+    fold,
+    is_builtin,
+    is_container,
+    leaves,
+    map_leaves,
+    statics_of,
+)
 from farhand._functions.outside import is_library
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.open_sizes import OpenSize
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
-from farhand_core.errors import InvalidTypeError
+from farhand._training.contingent import Origin, origin_of, returned
+from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.specs import TensorSpec
+
+
+def _opens(value: Any) -> bool:
+    """A dataclass that is hashable has no tensor to pass, or else goes by its identity."""
+    if isinstance(value, CONTAINERS):
+        return True
+    return type(value) is not Tensor and is_container(value) and not _is_hashable(value)
 
 
 def signature(tree: Any, arguments: list[Any]) -> object:
     """Returns what a trace depends on, and appends the tensors and arrays to `arguments`."""
-    return fold(functools.partial(_leaf_key, arguments), _container_key, tree)
+    return fold(functools.partial(_leaf_key, arguments), _container_key, tree, _opens)
 
 
 def _leaf_key(arguments: list[Any], leaf: Any) -> object:
@@ -47,18 +65,26 @@ def _leaf_key(arguments: list[Any], leaf: Any) -> object:
         return leaf
     if isinstance(leaf, OpenSize):
         leaf.refuse()
-    if not _is_hashable(leaf):
+    return _constant_key(leaf)
+
+
+def _constant_key(value: Any) -> object:
+    if not _is_hashable(value):
         raise InvalidTypeError(
-            f"a traced function can't take a {type(leaf).__name__}, which is not hashable. It "
-            "takes tensors, arrays and hashable values, in any nest of lists, tuples and dicts"
+            f"a traced function can't take a {type(value).__name__}, which is not hashable. It "
+            "takes tensors, arrays and hashable values, in any nest of lists, tuples, dicts and "
+            "fields of dataclasses that aren't static"
         )
-    return _exact(leaf)
+    return _exact(value)
 
 
 def _container_key(container: Any, keys: list[object]) -> object:
+    if isinstance(container, SEQUENCES):
+        return type(container), *keys
     if isinstance(container, dict):
         return type(container), *map(_exact, container), *keys
-    return type(container), *keys
+    statics = statics_of(container)
+    return type(container), *statics, *map(_constant_key, statics.values()), *keys
 
 
 def _exact(value: Any) -> object:
@@ -99,13 +125,24 @@ def map_traced(function: Callable[[Any], Any], tree: Any) -> Any:
             return SparseGradient(function(leaf.indices), function(leaf.values), leaf.shape)
         return function(leaf) if is_traced(leaf) else leaf
 
-    return map_leaves(replaced, tree)
+    return map_leaves(replaced, tree, _opens)
 
 
 def traced_leaves(tree: Any) -> list[Any]:
     """Returns what becomes a parameter, in order."""
-    parts = ((x.indices, x.values) if isinstance(x, SparseGradient) else (x,) for x in leaves(tree))
-    return [x for part in parts for x in part if is_traced(x)]
+    found: list[Any] = []
+    map_traced(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
+    return found
+
+
+def constants_of(tree: Any) -> list[Any]:
+    """Returns all else that a nest holds."""
+
+    def gathered(container: Any, parts: list[list[Any]]) -> list[Any]:
+        own = [] if is_builtin(container) else [type(container), *statics_of(container).values()]
+        return [*own, *itertools.chain.from_iterable(parts)]
+
+    return list(fold(lambda x: [] if is_traced(x) else [x], gathered, tree, _opens))
 
 
 def without_twins(arguments: list[Any]) -> tuple[list[Any], tuple[int, ...]]:
@@ -127,20 +164,21 @@ def identifier(name: str) -> str:
 
 
 class _Slot:
-    """The place of a tensor in a `Form`."""
+    """The place of a tensor in a `Form`.
 
-    def __repr__(self) -> str:
-        return "tensor"
+    Attributes:
+        sparse: The shape of a sparse gradient, which takes two handles.
+        origin: The gradients that it comes from, if any, without their condition.
+        is_in_doubt: Whether it has a condition, which takes one of the last handles.
+    """
+
+    def __init__(self, sparse: tuple[int, ...] | None = None, origin: Origin | None = None) -> None:
+        self.sparse = sparse
+        self.origin = origin and origin._replace(condition=None)
+        self.is_in_doubt = origin is not None and origin.condition is not None
 
 
 _SLOT = _Slot()
-
-
-@dataclasses.dataclass(frozen=True)
-class _SparseSlot:
-    """The place of a sparse gradient, which takes two handles."""
-
-    shape: tuple[int, ...]
 
 
 class _Fresh:
@@ -164,7 +202,7 @@ class Form:
     """A nest without its tensors.
 
     Attributes:
-        tree: The nest, with a marker for each tensor.
+        count: The number of its handles. Those after them tell which gradients exist.
     """
 
     def __init__(self, tree: Any, handles: list[TensorHandle], outside: Mapping[int, Any]) -> None:
@@ -172,35 +210,55 @@ class Form:
 
         `outside` has, by id, the objects that were there before the code that made `tree` ran.
         """
+        conditions: list[TensorHandle] = []
+
+        def opens(value: Any) -> bool:
+            if is_builtin(value) or not is_container(value) or id(value) in outside:
+                return is_builtin(value)
+            with contextlib.suppress(InvalidArgumentError):  # it holds itself
+                return any(isinstance(x, Tensor) for x in leaves(value))
+            return False
 
         def emptied(leaf: Any) -> Any:
             if isinstance(leaf, OpenSize):
                 leaf.refuse()
-            if isinstance(leaf, SparseGradient):
-                handles.extend([leaf.indices.handle, leaf.values.handle])
-                return _SparseSlot(leaf.shape)
             if isinstance(leaf, Tensor):
-                handles.append(leaf.handle)
-                return _SLOT
+                return slot(leaf)
             # A view of an array from outside is that array's, whoever made it.
             owner = leaf.base if isinstance(leaf, np.ndarray) else None
             if _is_mutable(leaf) and id(leaf) not in outside and id(owner) not in outside:
                 with contextlib.suppress(Exception):  # what can't be copied is returned as it is
-                    return _Fresh(leaf, outside)
-            return leaf
+                    return _Fresh(leaf, outside).copy
+            return lambda: leaf
 
-        self.tree = map_leaves(emptied, tree)
+        def slot(x: Tensor) -> _Slot:
+            parts = (x.indices, x.values) if isinstance(x, SparseGradient) else (x,)
+            handles.extend([part.handle for part in parts])
+            sparse = x.shape if isinstance(x, SparseGradient) else None
+            if (origin := origin_of(x)) and origin.condition is not None:
+                conditions.append(origin.condition.handle)
+            return _Slot(sparse, origin) if sparse or origin else _SLOT
+
+        self._tree = map_leaves(emptied, tree, opens)
+        self.count = len(handles)
+        handles += conditions
 
     def filled(self, handles: Sequence[TensorHandle]) -> Any:
-        if self.tree is _SLOT:
+        if self._tree is _SLOT:
             return Tensor(handles[0])
-        remaining = iter(handles)
+        tensors = map(Tensor, handles)
+        conditions = map(Tensor, handles[self.count :])
 
-        def fill(leaf: Any) -> Any:
-            if leaf is _SLOT:
-                return Tensor(next(remaining))
-            if type(leaf) is _SparseSlot:
-                return SparseGradient(Tensor(next(remaining)), Tensor(next(remaining)), leaf.shape)
-            return leaf.copy() if type(leaf) is _Fresh else leaf
+        def fill(slot: _Slot | Callable[[], Any]) -> Any:
+            if slot is _SLOT:
+                return next(tensors)
+            if not isinstance(slot, _Slot):
+                return slot()
+            x = next(tensors)
+            if slot.sparse is not None:
+                x = SparseGradient(x, next(tensors), slot.sparse)
+            if (origin := slot.origin) and slot.is_in_doubt:
+                origin = origin._replace(condition=next(conditions))
+            return returned(x, origin) if origin else x
 
-        return map_leaves(fill, self.tree)
+        return map_leaves(fill, self._tree)

@@ -16,7 +16,7 @@ from farhand._functions.definition import Definition, Draw, Setting
 from farhand._functions.guards import is_same
 from farhand._functions.late_gradients import defer_gradient
 from farhand._functions.symbols import HERE, NestedOp, TracedDevice, TracedHandle
-from farhand._runtime import sums
+from farhand._runtime import descent, sums
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
 from farhand._runtime.examples import BatchedHandle
@@ -220,9 +220,6 @@ class Tracer(Recorder, Trace):
         checks.check_node_count(len(self.nodes) + 1)
         inputs = tuple(map(self.value_of, operands))
         results = [self._new(op, spec, device) for spec in specs]
-        origins = self.origins(operands)
-        for result in results:
-            result._origins = origins
         # An op on a variable goes wherever that lives, which is for each call to say.
         follows_variable = op in OPS and any(isinstance(x, Value) and x.is_variable for x in inputs)
         node = Node(
@@ -234,6 +231,10 @@ class Tracer(Recorder, Trace):
             **fields,
         )
         self.nodes.append(node)
+        origins = self.origins(operands)
+        for result in results:
+            result._node, result._origins = node, origins
+        descent.note(op, operands, results)
         return list(results)
 
     def can_write(self, handle: TensorHandle) -> bool:

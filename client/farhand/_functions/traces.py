@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand._base.trees import leaves
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.guards import ATOMS, Guards, Place
-from farhand._functions.signatures import Form, identifier, is_traced, map_traced
+from farhand._functions.signatures import Form, constants_of, identifier, map_traced
 from farhand._functions.tracer import Tracer
 from farhand._functions.watch import Watch, rely_on
 from farhand._runtime import scope
@@ -44,6 +44,7 @@ class Trace(NamedTuple):
     """What one run of the Python function left.
 
     Attributes:
+        public: The function without the results that only tell which gradients exist.
         constants: The arguments that were not traced, whose ids may be in the signature.
         captured: Each captured tensor's handle, with its count of writes.
         obstacle: Why the trace is good for only the call that made it, if that is so.
@@ -52,6 +53,7 @@ class Trace(NamedTuple):
     """
 
     function: GraphFunction
+    public: GraphFunction
     results: Form
     guards: Guards
     constants: list[Any]
@@ -140,8 +142,7 @@ def make_trace(
     `twins`, unless it is empty, has for each tensor the position of the first that is the same.
     """
     tracer = Tracer(name)
-    given = [(label, x) for label, tree in (*args, *kwargs.items()) for x in leaves(tree)]
-    constants = [(label, x) for label, x in given if not is_traced(x)]
+    constants = [(label, x) for label, tree in (*args, *kwargs.items()) for x in constants_of(tree)]
     stand_ins: list[Tensor] = []
 
     def traced(label: str, leaf: Any) -> Any:
@@ -180,4 +181,10 @@ def make_trace(
     owners = [device._owner for device in function._definition.devices.values()]
     session = own if (own := scope.default_session()) in owners else None
     guards = watch.guards()
-    return Trace(function, results, guards, constants, captured, watch.obstacle(), scalars, session)
+    public = function
+    if results.count < len(outputs):
+        graph = function.graph.replace(outputs=function.graph.outputs[: results.count])
+        public = GraphFunction._of(dataclasses.replace(function._definition, graph=graph))
+    return Trace(
+        function, public, results, guards, constants, captured, watch.obstacle(), scalars, session
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand._base.trees import map_leaves
+from farhand._base.trees import is_builtin, map_leaves
 from farhand._cluster import steps
 from farhand._remote.device import RemoteDevice
 from farhand._remote.failures import absorbs_losses
@@ -41,7 +41,7 @@ def frozen(arguments: Any) -> Any:
             return Tensor(leaf.handle)
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    return map_leaves(freeze, arguments)
+    return map_leaves(freeze, arguments, is_builtin)
 
 
 class _Apart(entered):
@@ -75,7 +75,7 @@ class Runner:
         self._stateful.clear()
         try:
             with self._pinned(None):
-                args, kwargs = map_leaves(self._own_value, arguments)
+                args, kwargs = map_leaves(self._own_value, arguments, is_builtin)
             with steps.step(self.device._owner), self._pinned(self._paced):
                 results = function(*args, **kwargs)
             for device, handle in self._latest.items():

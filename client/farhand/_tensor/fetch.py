@@ -16,7 +16,7 @@ from farhand_core.transfer.wire import INLINE_BYTES
 
 
 def fetch(tree: Any, /, *, timeout: float | None = None) -> Any:
-    """Replaces each tensor in nested lists, tuples and dicts with a NumPy array.
+    """Replaces each tensor in nested lists, tuples, dicts and dataclasses with a NumPy array.
 
     All workers are asked at once, with one round trip each. Other leaves stay as they are.
     After `timeout` seconds it raises `DeadlineExceededError`, and the work goes on.

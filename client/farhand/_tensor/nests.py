@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand._base.trees import fold
+from farhand._base.trees import SEQUENCES, fold, is_container, keys_of
 from farhand._tensor.tensor import Tensor
 
 _SHOWN = 6
@@ -18,15 +18,14 @@ _SHOWN = 6
 
 def is_record(value: Any) -> bool:
     """Tells whether `value` is a container whose items have names."""
-    return isinstance(value, dict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+    return hasattr(value, "_fields") if isinstance(value, SEQUENCES) else is_container(value)
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:
     """Returns each leaf with its path, such as "['layers'][0]", in the order of `trees.leaves`."""
 
     def prefixed(node: Any, items: list[Any]) -> list[tuple[str, Any]]:
-        keys = node if isinstance(node, dict) else getattr(node, "_fields", range(len(node)))
-        pairs = zip(_distinct(map(_name, keys)), items, strict=True)
+        pairs = zip(_distinct(map(_name, keys_of(node))), items, strict=True)
         return [(f"[{name}]{path}", leaf) for name, item in pairs for path, leaf in item]
 
     return list(fold(lambda leaf: [("", leaf)], prefixed, tree))

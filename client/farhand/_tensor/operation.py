@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from farhand._base.trees import SEQUENCES, fold
+from farhand._base.trees import fold, is_sequence
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import DeviceLike, resolve
 from farhand._tensor.tensor import Tensor, as_operand
@@ -129,8 +129,8 @@ def _frozen(name: str, value: Any) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, SEQUENCES):
-        return fold(lambda item: _frozen(name, item), lambda _, x: tuple(x), value, SEQUENCES)
+    if is_sequence(value):
+        return fold(lambda item: _frozen(name, item), lambda _, x: tuple(x), value, is_sequence)
     if isinstance(value, np.dtype | type):
         return as_dtype(value)
     raise InvalidTypeError(

@@ -111,12 +111,12 @@ class SparseGradient(ReadOnlyTensor):
             return Tensor(fitted(op, result.handle, self._spec))
         rows = result.values.handle
         rows = fitted(op, rows, TensorSpec(rows.shape, self.dtype))
-        return SparseGradient(result.indices, Tensor(rows), self.shape)._only_if(result._condition)
+        return SparseGradient(result.indices, Tensor(rows), self.shape)
 
     def _scaled(self, op: OpDef, *scalars: Any) -> SparseGradient:
         """Applies `op` where the rows are, which is where their variable will want them."""
         values = dispatch(op, [self._source.values, *map(as_operand, scalars)], {}, self.device)
-        return SparseGradient(self.indices, Tensor(values), self.shape)._only_if(self._condition)
+        return SparseGradient(self.indices, Tensor(values), self.shape)
 
 
 class _Rows:

@@ -10,12 +10,11 @@ from farhand._array.elementwise import maximum
 from farhand._array.manipulation import reshape, stack
 from farhand._array.searching import searchsorted
 from farhand._array.sorting import sort
-from farhand._base.records import tree_leaves, tree_map
 from farhand._runtime import scope
 from farhand._tensor.arguments import to_float
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply, as_tensor
-from farhand._training.contingent import condition_of, only_if
+from farhand._training.nests import tree_leaves, tree_map
 from farhand.linalg import vector_norm
 from farhand_core.dtypes import int64
 from farhand_core.errors import InvalidArgumentError
@@ -57,8 +56,7 @@ def _merged_rows(g: SparseGradient) -> Tensor:
 
 def _scaled(g: Tensor, scale: Tensor) -> Tensor:
     if isinstance(g, SparseGradient):
-        return SparseGradient(g.indices, _scaled(g.values, scale), g.shape)._only_if(g._condition)
+        return SparseGradient(g.indices, _scaled(g.values, scale), g.shape)
     with scope.device(g.device):
         factor = astype(scale.to_device(g.device), accumulator(g.dtype), copy=False)
-        scaled = astype(g * factor, g.dtype, copy=False)
-    return only_if(scaled, condition_of(g))
+        return astype(g * factor, g.dtype, copy=False)

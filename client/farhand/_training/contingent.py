@@ -1,16 +1,31 @@
-"""Gradients of which only a run can tell whether eager code has them, and for which rows."""
+"""Gradients of which only a run can tell whether eager code has them, and for which rows.
+
+A backward pass hands each one on with its condition. The user's code knows nothing of that, so
+there the condition follows the ops, by way of `descent`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from farhand._array import creation
-from farhand._array.searching import nonzero
+from farhand._array.data_types import astype
+from farhand._array.searching import argmax, nonzero, where
+from farhand._base.trees import map_leaves
+from farhand._runtime import composites, descent
+from farhand._runtime.descent import OTHER_DATA, Answer
 from farhand._runtime.device import TensorHandle
-from farhand._runtime.examples import differs
+from farhand._runtime.dispatch import dispatch
+from farhand._runtime.examples import BatchedHandle, differs
+from farhand._runtime.tracing import current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply
-from farhand_core.dtypes import bool_
+from farhand._tensor.variable import Variable
+from farhand_core.dtypes import bool_, int8
+from farhand_core.ops.identities import IDENTITY
 from farhand_core.ops.rows import SPREAD_ROWS, TAKE_ROWS
 
 
@@ -22,21 +37,6 @@ class Contingent(Tensor):
     def __init__(self, handle: TensorHandle, condition: Tensor) -> None:
         super().__init__(handle)
         self._condition = condition
-
-    def __neg__(self) -> Tensor:
-        return only_if(super().__neg__(), self._condition)
-
-    def __mul__(self, other: Any, /) -> Tensor:
-        return self._same_condition(super().__mul__(other))
-
-    def __rmul__(self, other: Any, /) -> Tensor:
-        return self._same_condition(super().__rmul__(other))
-
-    def __truediv__(self, other: Any, /) -> Tensor:
-        return self._same_condition(super().__truediv__(other))
-
-    def _same_condition(self, result: Tensor) -> Tensor:
-        return result if result is NotImplemented else only_if(result, self._condition)
 
 
 def condition_of(gradient: Any) -> Tensor | None:
@@ -53,7 +53,97 @@ def only_if(gradient: Tensor, condition: Tensor | None) -> Tensor:
     return Tensor(gradient.handle) if condition is None else Contingent(gradient.handle, condition)
 
 
-def presence(gradient: Tensor | None) -> Tensor:
+def anywhere(predicate: TensorHandle) -> Tensor:
+    """Returns whether a condition holds for any example of `vmap`."""
+    while isinstance(predicate, BatchedHandle):
+        predicate = Tensor(predicate.inner).any().handle
+    return Tensor(predicate)
+
+
+def _values(gradient: Tensor) -> TensorHandle:
+    if isinstance(gradient, Variable):  # whose `handle` would be a read
+        return gradient._cell
+    return (gradient.values if isinstance(gradient, SparseGradient) else gradient).handle
+
+
+class Origin(NamedTuple):
+    """How a traced value stands to the gradients that it was computed from.
+
+    Attributes:
+        cell: That of the variable which they are for, if there is one.
+        condition: Whether eager code would have any of them, if that is in doubt.
+        is_pure: Whether it comes from gradients alone, as `g / 2` does and `w - g` doesn't.
+    """
+
+    cell: TensorHandle | None
+    condition: Tensor | None
+    is_pure: bool = True
+
+    def given_to(self, value: Tensor) -> Tensor:
+        """Returns a traced value with this origin, whatever it was computed from."""
+        handle = _values(value)
+        condition = None if self.condition is None else anywhere(self.condition.handle).handle
+        answers = [Answer(value._spec.shape, self.cell, condition)]
+        answers += [OTHER_DATA] * (not self.is_pure)
+        if condition is None:  # so it does no harm if other gradients have the same handle
+            descent.mark(handle, *descent.answers_of(handle), *answers)
+            return value
+        descent.mark(handle := dispatch(IDENTITY, [handle], {}, handle.device), *answers)
+        if isinstance(value, SparseGradient):
+            return SparseGradient(value.indices, Tensor(handle), value.shape)
+        return Tensor(handle)
+
+
+def origin_of(value: Tensor, cell: TensorHandle | None = None) -> Origin | None:
+    """`cell` is that of the variable which `value` is to update."""
+    handle = _values(value)
+    if not (answers := descent.behind(handle, value._spec.shape, cell)):
+        return None
+    conditions = dict.fromkeys(x.condition for x in answers)
+    return Origin(
+        answers[0].cell if len({x.cell for x in answers}) == 1 else None,
+        None if None in conditions else functools.reduce(operator.or_, map(Tensor, conditions)),
+        OTHER_DATA not in descent.answers_of(handle),
+    )
+
+
+def as_answer(gradient: Tensor, source: Tensor) -> Tensor:
+    """Returns a gradient as a tape in a trace gives it out."""
+    origin = Origin(source._cell if isinstance(source, Variable) else None, condition_of(gradient))
+    return only_if(origin.given_to(gradient), origin.condition)
+
+
+def existence(gradient: Any, cell: TensorHandle) -> Tensor | None:
+    """Is `condition_of` for a variable's gradient that has been through the user's code."""
+    if current_trace() is None or not isinstance(gradient, Tensor):
+        return condition_of(gradient)
+    return origin.condition if (origin := origin_of(gradient, cell)) else None
+
+
+def standing_for(gradient: Any, result: Any) -> Any:
+    """Returns a nest that was computed from `gradient`, made to exist only if that does."""
+    if not isinstance(gradient, Tensor) or current_trace() is None:
+        if (condition := condition_of(gradient)) is None:
+            return result
+        return map_leaves(lambda x: only_if(x, condition) if isinstance(x, Tensor) else x, result)
+    if (origin := origin_of(gradient)) is None or not origin.is_pure or origin.condition is None:
+        return result
+    return map_leaves(lambda x: origin.given_to(x) if isinstance(x, Tensor) else x, result)
+
+
+def returned(value: Tensor, origin: Origin) -> Tensor | None:
+    """Returns a function's result as eager code would have it. That may wait for its condition."""
+    if current_trace() is not None:
+        return origin.given_to(value)
+    if origin.condition is None:
+        return value
+    condition = anywhere(origin.condition.handle)
+    if not origin.is_pure:  # only an optimiser is sure to mean it as a gradient
+        return only_if(value, condition)
+    return value if any(composites.split(condition)) else None
+
+
+def presence(gradient: object) -> Tensor:
     """Returns whether eager code would have a gradient."""
     condition = condition_of(gradient)
     return creation.asarray(gradient is not None) if condition is None else condition
@@ -68,11 +158,44 @@ def touched_rows(gradient: Tensor | None, count: int) -> Tensor:
 
 
 def of_rows(gradient: Tensor, mask: Tensor) -> Tensor:
-    """Returns the sparse gradient of the rows in a mask. Under `vmap` it may have to stay dense."""
-    if differs(mask.handle):
-        return gradient
+    """Returns the sparse gradient of the rows in a mask. The others must be zero."""
+    if differs(mask.handle):  # all examples have as many numbers, so the first row's is repeated
+        numbers = where(mask, creation.arange(len(mask)), argmax(astype(mask, int8)))
+        return SparseGradient(numbers, gradient, gradient.shape)
     (numbers,) = nonzero(mask)
     return SparseGradient(numbers, apply(TAKE_ROWS, gradient, numbers), gradient.shape)
+
+
+def filled(
+    gradients: Iterable[Tensor | None], values: Sequence[TensorHandle]
+) -> list[TensorHandle]:
+    """Returns the gradients of `values`, with zeros for those that have none."""
+    return [
+        (creation.zeros(x.shape, dtype=x.dtype) if g is None else g).handle
+        for g, x in zip(gradients, values, strict=True)
+    ]
+
+
+def packed(
+    gradients: Mapping[int, Tensor | None],
+    values: Sequence[TensorHandle],
+    tables: Mapping[int, int],
+) -> list[TensorHandle]:
+    """Returns the gradients of `values`, whether each exists, and the touched rows of some.
+
+    `tables` has the number of rows of each of those.
+    """
+    return [
+        *filled(gradients.values(), values),
+        *(presence(g).handle for g in gradients.values()),
+        *(touched_rows(gradients[i], count).handle for i, count in tables.items()),
+    ]
+
+
+def grouped(handles: Iterable[TensorHandle], *keys: Iterable[int]) -> list[dict[int, Tensor]]:
+    """Deals the handles out in order, to a dict for each group of keys."""
+    remaining = iter(handles)
+    return [{key: Tensor(next(remaining)) for key in group} for group in keys]
 
 
 def sparse_if_absent(gradient: Tensor, condition: Tensor | None) -> Tensor:

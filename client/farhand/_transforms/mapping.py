@@ -12,7 +12,6 @@ from farhand._autodiff.functional import vjp
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.values import as_tensor
 from farhand._base.conversion import to_int
-from farhand._base.records import closed, closing, opened
 from farhand._base.trees import leaves, map_leaves, parts_like, with_leaves
 from farhand._runtime.examples import Batch, BatchedHandle
 from farhand._tensor.tensor import Tensor
@@ -41,7 +40,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     @functools.wraps(f)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        return _mapped(closing(f, kwargs), opened(args), opened(in_axes), opened(out_axes))
+        return _mapped(functools.partial(f, **kwargs), args, in_axes, out_axes)
 
     return mapped
 
@@ -80,7 +79,7 @@ def _mapped(f: Callable[..., Any], args: Any, in_axes: Any, out_axes: Any) -> An
             found[place] = Tensor(whole.handle)
         elif batch.owns(handle):
             raise InvalidArgumentError("vmap: out_axes has None for a result that is not shared")
-    return closed(with_leaves(result, found))
+    return with_leaves(result, found)
 
 
 def _axes(role: str, axes: Any, tree: Any) -> list[int | None]:
@@ -119,14 +118,12 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callabl
             arguments = list(args)
             for position, primal in zip(positions, primals, strict=True):
                 arguments[position] = primal
-            form.append(opened(f(*arguments, **kwargs)))
+            form.append(f(*arguments, **kwargs))
             return leaves(form[0])
 
         results, pullback = vjp(flat_results, *(args[position] for position in positions))
         blocks = [_derivatives(pullback, results, place) for place in range(len(results))]
-        return closed(
-            with_leaves(form[0], [x[0] if isinstance(argnums, int) else x for x in blocks])
-        )
+        return with_leaves(form[0], [x[0] if isinstance(argnums, int) else x for x in blocks])
 
     return jacobian_of_f
 
@@ -141,7 +138,7 @@ def _derivatives(pullback: Callable[..., Any], results: list[Tensor], place: int
         return pullback([seed if i == place else zeros_like(x) for i, x in enumerate(results)])
 
     basis = reshape(eye(y.size, dtype=y.dtype, device=y.device), (y.size, *y.shape))
-    return map_leaves(lambda x: reshape(x, y.shape + x.shape[1:]), opened(vmap(row)(basis)))
+    return map_leaves(lambda x: reshape(x, y.shape + x.shape[1:]), vmap(row)(basis))
 
 
 def hessian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:

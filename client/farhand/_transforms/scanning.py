@@ -9,7 +9,6 @@ from typing import Any
 from farhand._array.creation import asarray, zeros
 from farhand._array.manipulation import stack
 from farhand._autodiff.values import as_tensor
-from farhand._base.records import closed, closing, opened
 from farhand._base.trees import leaves, map_leaves, parts_like, with_leaves
 from farhand._functions.flow import while_loop
 from farhand._functions.function import Function
@@ -36,7 +35,7 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[
     """
     if not callable(f):
         raise InvalidTypeError(f"scan: needs a function to call, not a {type(f).__name__}")
-    steps = _Steps(f, opened(init), opened(xs))
+    steps = _Steps(f, init, xs)
     carried = [_own(x) for x in _present(steps.init)]
     if isinstance(current_trace(), Tracer):
         last, ys = steps.as_loop(carried)
@@ -44,7 +43,7 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[
         last, ys = steps.one_by_one(carried)
     else:  # only a trace can tell the shape of what is never computed
         return Function(lambda init, xs: scan(f, init, xs))(init, xs)  # type: ignore[no-any-return]
-    return closed(_filled(steps.init, last)), closed(_filled(steps.form, ys))
+    return _filled(init, last), _filled(steps.form, ys)
 
 
 class _Steps:
@@ -55,7 +54,7 @@ class _Steps:
     """
 
     def __init__(self, f: Callable[..., Any], init: Any, xs: Any) -> None:
-        self._f = closing(f, {})
+        self._f = f
         self._xs = xs
         self._columns = [Tensor(as_tensor(x).handle) for x in _present(xs)]
         lengths = {len(x) if x.ndim else None for x in self._columns}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand._base.trees import leaves, map_leaves
+from farhand._base.trees import is_builtin, leaves, map_leaves
 from farhand._runtime.recorder import require_constants
 from farhand._tensor.downloads import admit
 from farhand._tensor.fetch import fetch
@@ -24,7 +24,7 @@ def in_client(
     The other arrays are read-only, and so is any view of them that `function` returns, so a write
     that would be lost raises instead.
     """
-    given = leaves((args, kwargs))
+    given = leaves((args, kwargs), is_builtin)
     tensors = {id(leaf): leaf for leaf in given if isinstance(leaf, Tensor)}
     if tensors and not (getattr(function, "__module__", "") or "").startswith("numpy.testing"):
         admit(tensors.values(), _name(function))
@@ -37,8 +37,9 @@ def in_client(
 
     def fetched(value: Any) -> Any:
         """A list without tensors stays the same object, since `function` may append to it."""
-        has_tensors = any(id(leaf) in arrays for leaf in leaves(value))
-        return map_leaves(lambda leaf: arrays.get(id(leaf), leaf), value) if has_tensors else value
+        if not any(id(leaf) in arrays for leaf in leaves(value, is_builtin)):
+            return value
+        return map_leaves(lambda leaf: arrays.get(id(leaf), leaf), value, is_builtin)
 
     result = function(*map(fetched, args), **{name: fetched(x) for name, x in kwargs.items()})
     changed = [arrays[key] for key in targets]

@@ -12,7 +12,7 @@ from farhand_core.graphs.inference import as_tuple, covers, infer, join, overlap
 from farhand_core.graphs.ir import Graph, Node, Value, spec_of
 from farhand_core.limits import MAX_GRAPH_DEPTH, MAX_GRAPH_NODES, MAX_OPERANDS
 from farhand_core.ops.base.cells import StatefulOp
-from farhand_core.ops.base.registry import lookup
+from farhand_core.ops.base.registry import Attrs, lookup
 from farhand_core.ops.blocks import MAP_BLOCKS
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -130,7 +130,8 @@ def _result_specs(node: Node) -> Sequence[TensorSpec]:
         case ir.GRADIENT:
             (body,) = node.bodies
             _check_passed(node.inputs[: len(body.parameters)], body)
-            return [value.spec for value in body.outputs[len(node.inputs) - len(body.parameters) :]]
+            sources = body.outputs[ir.target_count(node) :]
+            return gradient_specs([value.spec for value in sources], node.attrs)
         case ir.CUSTOM_GRADIENT:
             _check_passed(node.inputs[node.attrs["operands"] :], node.bodies[0])
             return []
@@ -142,6 +143,14 @@ def _result_specs(node: Node) -> Sequence[TensorSpec]:
     if not isinstance(op, StatefulOp) and any(value.is_variable for value in node.values):
         raise InvalidArgumentError(f"{node.op} can't take a variable; read it first")
     return as_tuple(infer(op, list(map(spec_of, node.inputs)), node.attrs))
+
+
+def gradient_specs(sources: Sequence[TensorSpec], attrs: Attrs) -> list[TensorSpec]:
+    """Returns the specs of a `gradient`'s results."""
+    if "tables" not in attrs:
+        return list(sources)
+    masks = [TensorSpec(sources[i].shape[:1], bool_) for i in attrs["tables"]]
+    return [*sources, *[TensorSpec((), bool_)] * len(sources), *masks]
 
 
 def branch_specs(first: Graph, second: Graph) -> list[TensorSpec]:

@@ -37,6 +37,8 @@ GRADIENT = "gradient"
 
 It takes its body's parameters and then a seed for each target. The body gives the targets and
 then the sources. The attribute `watched` has the positions of the parameters that are sources.
+With the attribute `tables`, the seeds and the gradients are each followed by whether eager code
+would have them. Last comes a mask of the rows that it would have, for the sources in `tables`.
 """
 
 CUSTOM_GRADIENT = "custom_gradient"
@@ -241,6 +243,11 @@ def explained_by(node: Node) -> tuple[Input, ...]:
     if node.op != CUSTOM_GRADIENT:
         return node.results
     return node.inputs[node.attrs["operands"] :][: node.attrs["results"]]
+
+
+def target_count(gradient: Node) -> int:
+    extra = len(gradient.inputs) - len(gradient.bodies[0].parameters)
+    return extra // 2 if "tables" in gradient.attrs else extra
 
 
 def spec_of(x: Input) -> TensorSpec:
