@@ -108,7 +108,7 @@ MALFORMED = {
     "too many axes": (batch(allocate(*[1] * 65)), "LimitExceeded", "64 axes"),
     "too many results": (batch(define("negative", results=1 << 31)), "LimitExceeded", "65536"),
     "cut short": (pb.Batch(number=1, code=[0]), "InvalidArgument", "cut short"),
-    "no such command": (pb.Batch(number=1, code=[0, 5]), "InvalidArgument", "points nowhere"),
+    "no such command": (pb.Batch(number=1, code=[0, 5]), "InvalidArgument", "no command 5"),
     "out of order": (batch(number=3), "InvalidArgument", "message 3"),
     "false acknowledgement": (pb.Batch(acknowledged=5), "InvalidArgument", "never sent"),
     "not protobuf": (b"\xff\xff\xff", "InvalidArgument", "malformed"),

@@ -24,6 +24,7 @@ from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
 
 _LINGER = 0.1  # how long releases and acknowledgements wait for a batch to ride with
+_DEFERENCE = 0.005  # how long a reply that nobody asked for may go unread
 _LINES = 20  # of failed ops, which is as many errors as a worker shows
 
 
@@ -82,6 +83,8 @@ class Attachment:
         self._transfers: set[Transfer] = set()
         self._transfers_end: pb.Failure | None = None
         self._is_dismissed = False
+        self._sent = self._executed = 0  # the latest batches
+        self._departures: SimpleQueue[None] = SimpleQueue()
         self._is_awaited = False  # whether the worker is waiting for an acknowledgement
 
     @property
@@ -164,9 +167,16 @@ class Attachment:
     # The sending thread
 
     def _requests(self, wake: SimpleQueue[None]) -> Iterator[bytes]:
-        """Yields the messages of one connection, which lasts while `wake` is the current one."""
+        for message in self._messages(wake):
+            yield message
+            if self._departures.empty():
+                self._departures.put(None)
+
+    def _messages(self, wake: SimpleQueue[None]) -> Iterator[bytes]:
+        """Yields those of one connection, which lasts while `wake` is the current one."""
         yield pb.Batch(attach=self.attach).SerializeToString()
         sent = acknowledged = 0
+        receipt = pb.Batch()
         told: dict[str, bytes] = {}
         while self.wake is wake and not self._is_dismissed:
             unsent = None if self.is_superseded else self._source.outgoing(sent)
@@ -174,14 +184,15 @@ class Attachment:
                 before, told = told, self._notices.copy()
                 yield from (notice for _, notice in told.items() - before.items())
             if unsent:
-                sent, acknowledged = unsent[0], self._inbox.last
+                self._sent = sent = unsent[0]
+                receipt.acknowledged = acknowledged = self._inbox.last
                 # Protobuf reads two messages in a row as one with the fields of both.
-                yield unsent[1] + pb.Batch(acknowledged=acknowledged).SerializeToString()
+                yield unsent[1] + receipt.SerializeToString()
             elif self._is_awaited or not _is_woken(wake, self._source.patience()):
                 self._is_awaited = False
                 if acknowledged < self._inbox.last:
-                    acknowledged = self._inbox.last
-                    yield pb.Batch(acknowledged=acknowledged).SerializeToString()
+                    receipt.acknowledged = acknowledged = self._inbox.last
+                    yield receipt.SerializeToString()
         if self._is_dismissed:
             yield self._notices.get("lines", b"") + pb.Batch(close=True).SerializeToString()
 
@@ -219,13 +230,25 @@ class Attachment:
         run: Any = self.route.channel.stream_stream(farewell.RUN, None, self._take)
         call = run(self._requests(wake), metadata=self.route.metadata)
         try:
-            for error in filter(None, call):
-                raise error
+            for error in call:
+                if error:
+                    raise error
+                self._defer()
         finally:
             self.wake = SimpleQueue()
             wake.put(None)
             call.cancel()
         self.fail(self._lost("ended the session"))
+
+    def _defer(self) -> None:
+        """Lets the next batch leave before gRPC is asked for its reply, if no other is to come.
+
+        This thread gets the GIL when the program next waits, and so just ahead of the sender.
+        """
+        if not self._departures.empty():
+            self._departures.get()
+        if self._executed >= self._sent > 0 and not self._is_dismissed:
+            background.arrives(self._departures, _DEFERENCE)
 
     def _take(self, message: bytes) -> Exception | Literal[False]:
         """Acts on a reply. Returns what that raised, since gRPC would take it for a cut.
@@ -243,6 +266,7 @@ class Attachment:
         if self._inbox.accept(reply.number):
             if reply.failures:  # first, since the program may end as soon as it hears
                 self._tell_lines(reply.failures[:])
+            self._executed = reply.executed
             self._source.receive(self, reply)
             if reply.HasField("starting"):
                 self._is_awaited = True

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 import operator
+import struct
 from collections.abc import Callable, Iterator
+
+from farhand_core.transfer.wire import COMMAND
 
 
 class Cursor:
@@ -35,6 +38,17 @@ class Cursor:
             if self._code[position] >= 0:
                 return self._code[position]
         return 0
+
+    def flaw(self, error: Exception, commands: int) -> str | None:
+        """Says what is wrong with the words, if it was taking them that raised `error`."""
+        if isinstance(error, struct.error) or (isinstance(error, StopIteration) and self.is_at_end):
+            return "an instruction is cut short"
+        words = self._code[max(self.position - 2, 0) : self.position]
+        if isinstance(error, KeyError) and list(error.args) == words[-1:]:
+            return f"no template has the id {error}"
+        if isinstance(error, IndexError) and words[:-1] == [COMMAND] and words[1] >= commands:
+            return f"the batch has no command {words[1]}"
+        return None
 
     def record(self, read: Callable[[Iterator[int]], object]) -> list[int]:
         """Returns the words that `read` takes."""

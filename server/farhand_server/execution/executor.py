@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -72,6 +71,10 @@ class Executor(Holdings):
         self._cancels_lock = threading.Lock()
         self._aborts_ahead: dict[int, pb.Failure] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._is_running or self._queue)
+
     def begin(self) -> None:
         """Comes before the first batch, on the thread that runs them."""
 
@@ -105,18 +108,18 @@ class Executor(Holdings):
                 if later and backlog.carries_over(cursor, batch):
                     break
                 backlog.open(cursor, batch)
-        except KeyError as error:
-            raise InvalidArgumentError(f"no template has the id {error}") from None
-        except (StopIteration, IndexError, struct.error):
-            raise InvalidArgumentError("an instruction is cut short or points nowhere") from None
+        except Exception as error:
+            if flaw := cursor.flaw(error, len(batch.commands)):
+                raise InvalidArgumentError(flaw) from error
+            raise
         if backlog.ops and not later:
             backlog.flush()
         self._settle_tally()
         self._arrivals.store()
         self._reply.executed = backlog.executed(batch)
+        self.account.seconds = time.thread_time()
         self._is_running = False
         self._flush()
-        self.account.seconds = time.thread_time()
 
     def interlude(self) -> None:
         """Comes before each large op, on the thread that runs them."""
@@ -168,8 +171,8 @@ class Executor(Holdings):
         """Acts on a command that has just arrived, if it is one that can't wait for its turn."""
         match command.WhichOneof("kind"):
             case "fetch":
-                fetch, is_busy = command.fetch, self._is_running or bool(self._queue)
-                self._reads.expect(fetch.request, fetch, is_busy=is_busy)
+                fetch = command.fetch
+                self._reads.expect(fetch.request, fetch, is_busy=not self.is_idle)
             case "export":
                 self._reads.expect(command.export.id, command.export, is_busy=True)
             case "prefetch":

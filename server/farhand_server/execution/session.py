@@ -6,7 +6,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from farhand_core.daemon.sparing import refusals, sparing_logger
 from farhand_core.errors import (
     FailedPreconditionError,
     FarhandError,
+    InternalError,
     LimitExceededError,
     to_proto,
     translate,
@@ -25,12 +25,12 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.sharing_pb2 import Owner
 from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
+from farhand_server.execution.replies import Replies
 from farhand_server.hardware.memory import before_large_ops, charge_to
 
 log = sparing_logger("farhand.sessions", burst=200, per_second=10)
 
-Stream: TypeAlias = "queue.SimpleQueue[pb.Reply | None]"
-"""The replies for one `Run` call. `None` ends the call."""
+_PROMPT_BYTES = 16 << 10  # which a connection with nothing else in flight takes at once
 
 
 class Session:
@@ -62,14 +62,15 @@ class Session:
         self._lock = threading.RLock()
         self._inbox = Inbox()
         self._inbox.last = self.executor.start
-        self._outbox: Outbox[pb.Reply] = Outbox()
+        self._outbox: Outbox[bytes] = Outbox()
         self._batches: queue.SimpleQueue[tuple[pb.Batch, int] | None] = queue.SimpleQueue()
         self._queued_bytes = 0
-        self._stream: Stream | None = None
+        self._stream: Replies | None = None
         self._lease: threading.Timer | None = None
         self._ended = False
-        self._farewell: pb.Reply | None = None
-        threading.Thread(target=self._execute, name="farhand-executor", daemon=True).start()
+        self._farewell = b""
+        self._thread = threading.Thread(target=self._execute, name="farhand-executor", daemon=True)
+        self._thread.start()
 
     def __str__(self) -> str:
         return f"session {self.owner.id} of {self.owner.user or 'someone'} ({self.client})"
@@ -82,21 +83,19 @@ class Session:
     def queued_batches(self) -> int:
         return self._batches.qsize()
 
-    def attach(self) -> Stream:
-        """Returns a stream that replaces any other, starting with the replies that may be lost."""
-        stream: Stream = queue.SimpleQueue()
+    def attach(self, stream: Replies) -> None:
+        """Has a stream replace any other, starting with the replies that may be lost."""
         with self._lock:
             self._let_go()
             self._stream = stream
             self.executor.account.is_attached = True
             for reply in self._outbox.after(0):
-                stream.put(reply)
+                stream.add(reply)
+            stream.hand_over()
             if self._ended:
-                stream.put(self._farewell)
                 self._let_go()
-        return stream
 
-    def detach(self, stream: Stream) -> None:
+    def detach(self, stream: Replies) -> None:
         with self._lock:
             if stream is self._stream:
                 self._let_go()
@@ -128,26 +127,30 @@ class Session:
             if self._ended:
                 return
             self._ended = True
-            self._farewell = pb.Reply(ended=to_proto(error)) if error else None
+            self._farewell = pb.Reply(ended=to_proto(error)).SerializeToString() if error else b""
             self._on_end(self, error)
-            if self._farewell and self._stream:
-                self._stream.put(self._farewell)
             self._let_go()
         self.executor.stop()
         self._batches.put(None)
 
     def reject(self, error: Exception) -> None:
-        """Ends the session over a batch that can't be run."""
+        """Ends the session over a batch that can't be read, or a fault of the worker's own."""
         if self._ended:  # its values may have been taken from under it
             return
-        refusal = translate(error, "malformed batch")
-        refusals.warning("ending a session: %r", str(refusal))
+        if isinstance(error, FarhandError):
+            refusal = translate(error, "malformed batch")
+            refusals.warning("ending a session: %r", str(refusal))
+        else:
+            refusal = InternalError(f"a fault in the worker, whose log has the details: {error!r}")
+            log.error("a fault ends %s", self, exc_info=error)
         self._incidents.note_failure(pb.Failure(error=to_proto(refusal)), self.client, {})
         self.end(refusal)
 
     def _let_go(self) -> None:
         if self._stream:
-            self._stream.put(None)
+            if self._farewell:
+                self._stream.add(self._farewell)
+            self._stream.close()
         if self._lease:
             self._lease.cancel()
         self._stream = self._lease = None
@@ -164,9 +167,15 @@ class Session:
             self._incidents.note_failure(failure, self.client, self._lines)
         with self._lock:
             reply.number = self._outbox.last + 1
-            self._outbox.add(reply)
-            if self._stream:
-                self._stream.put(reply)
+            self._outbox.add(message := reply.SerializeToString())
+            if not (stream := self._stream):
+                return
+            stream.add(message)
+            is_prompt = len(self._outbox) == 1 and len(message) <= _PROMPT_BYTES
+        if is_prompt and self.executor.is_idle and threading.current_thread() is self._thread:
+            stream.write()
+        else:
+            stream.hand_over()
 
     def _begins(self) -> bool:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -14,6 +14,7 @@ from farhand_core.daemon.sparing import refusals
 from farhand_core.errors import InvalidArgumentError, WorkerLostError, to_proto, translate
 from farhand_core.net import traffic
 from farhand_protos.v1 import worker_pb2 as pb
+from farhand_server.execution.replies import Replies
 from farhand_server.execution.session import Session
 from farhand_server.serving.worker import Worker
 
@@ -29,16 +30,20 @@ class RunHandler(grpc.GenericRpcHandler):
         if handler_call_details.method != self._method:
             return None
         call = _Call(self._worker)
-        return grpc.stream_stream_rpc_method_handler(call.replies, call.take, _encode)
+        return grpc.stream_stream_rpc_method_handler(call, call.take, _count)
 
 
 class _Call:
+    # This has gRPC pass a function that sends, as it does to its own health service. A generator
+    # could send from one thread only.
+    experimental_non_blocking = True
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._session: Session | None = None
 
     def take(self, message: bytes) -> bytes | bool:
-        """Queues a batch, and tells whether to read on. The first message is left to `replies`.
+        """Queues a batch, and tells whether to read on. The first message is left to `__call__`.
 
         Doing this as the deserializer, on the thread that got the bytes, spares each batch the
         waking of another. A malformed one gets its answer in a body, so this never raises.
@@ -54,22 +59,30 @@ class _Call:
             return False
         return True
 
-    def replies(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[pb.Reply]:
+    def __call__(
+        self,
+        requests: Iterator[Any],
+        context: grpc.ServicerContext,
+        write: Callable[[bytes | None], object],
+    ) -> None:
+        stream = Replies(write)
         try:
             session = self._worker.open(pb.Batch.FromString(next(requests, b"")).attach)
         except grpc.RpcError:
-            return
+            stream.close()
         except Exception as error:
             if not isinstance(error, WorkerLostError):  # which is news, and no refusal
                 refusals.warning("refused a session from %s: %r", context.peer(), str(error)[:500])
-            yield pb.Reply(ended=to_proto(translate(error)))
-            return
-        self._session, stream = session, session.attach()
-        if not context.add_callback(lambda: session.detach(stream)):
-            session.detach(stream)
-        threading.Thread(target=_read, args=[requests], name="farhand-reader", daemon=True).start()
-        yield pb.Reply(attached=self._worker.describe())
-        yield from iter(stream.get, None)
+            stream.add(pb.Reply(ended=to_proto(translate(error))).SerializeToString())
+            stream.close()
+        else:
+            stream.add(pb.Reply(attached=self._worker.describe()).SerializeToString())
+            self._session = session
+            session.attach(stream)
+            if not context.add_callback(lambda: session.detach(stream)):
+                session.detach(stream)
+            threading.Thread(None, _read, "farhand-reader", [requests], daemon=True).start()
+        stream.serve()
 
 
 def _read(requests: Iterator[bool]) -> None:
@@ -78,7 +91,6 @@ def _read(requests: Iterator[bool]) -> None:
         all(requests)
 
 
-def _encode(reply: pb.Reply) -> bytes:
-    message = reply.SerializeToString()
+def _count(message: bytes) -> bytes:
     traffic.count_sent(len(message))
     return message
