@@ -26,6 +26,7 @@ from farhand_core.daemon import lifetime
 from farhand_core.errors import AbortedError, FarhandError, InvalidArgumentError
 from farhand_core.files import access
 from farhand_core.files.cache import BlockCache, default_budget
+from farhand_core.memory.recycling import RECYCLER
 from farhand_core.memory.sizes import parse_budget, parse_size
 from farhand_core.names import TaskName, check_job
 from farhand_core.net import auth, descriptors, transport
@@ -178,6 +179,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         access.max_chunk_bytes = max(memory_limit // 4, 16 << 20)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     machine.keep_freed_memory()
+    RECYCLER.start(memory_limit // 16)  # uncounted, like kernels' temporaries
     threads = config.threads or max(1, machine.core_count() // shares)
     set_thread_count(threads)
     if not machine.blas_threads_are_set():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+from pickle import PickleBuffer
 from typing import Any
 
 _HUGE_PAGE = 2 << 20
@@ -26,4 +27,4 @@ class Block(mmap.mmap):
 
 def owns_memory(array: Any) -> bool:
     """Tells whether every other user of the array's memory holds a reference to the array."""
-    return array.base is None or type(array.base) is Block
+    return array.base is None or type(array.base) in (Block, PickleBuffer)  # see `recycling`

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import Array, float32, is_half
+from farhand_core.memory import recycling
 from farhand_core.ops.base import blas, threads
 from farhand_core.ops.base.copying import cast, fastest_axis
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term
@@ -43,7 +44,7 @@ def best_kernel(
     """
     scratch = scratch_of(op, operands, results, attrs)
     tensors = (*operands, *results)
-    if not all(x.known for x in tensors) or max(x.size for x in tensors) < 2 * _MIN_PART:
+    if not all(x.known for x in tensors) or sum(x.size for x in tensors) < 2 * _MIN_PART:
         return whole, scratch
     lead = max(range(len(operands)), key=lambda position: operands[position].size)
     is_broad = operands[lead].ndim == 2 and min(operands[lead].shape) > _MAX_SKINNY
@@ -113,6 +114,7 @@ class _Parts:
             self.length // (policy.run if is_inner else 1),
             inside // max(2 * outside, 1),
         )
+        count -= count % 2  # or of two threads, one would do the last part while the other waits
         if count < 2:
             return None
         # With too few parts to go round, BLAS makes better use of the threads.
@@ -158,7 +160,7 @@ class _Cut:
 
     def run(self, *operands: Any) -> Any:
         parts = self._parts
-        outs = [] if parts.vanishes else [np.empty(x.shape, x.dtype) for x in parts.results]
+        outs = [] if parts.vanishes else [recycling.empty(x.shape, x.dtype) for x in parts.results]
 
         def run_part(block: slice) -> Any:
             kernel, specs = self._kernel_for(block.stop - block.start)

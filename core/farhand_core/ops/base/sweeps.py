@@ -18,6 +18,7 @@ import numpy as np
 from numpy import ndarray
 
 from farhand_core.dtypes import Array, DType
+from farhand_core.memory import recycling
 from farhand_core.ops.base import threads
 
 MIN_SIZE = 40_000
@@ -68,8 +69,8 @@ def agreed(orders: set[Order]) -> Order:
 
 def empty(shape: Shape, dtype: DType, order: Order) -> Array:
     if order is None:
-        return np.empty(shape, dtype)
-    return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+        return recycling.empty(shape, dtype)
+    return recycling.empty(_permuted(shape, order), dtype).transpose(np.argsort(order))
 
 
 def copy(x: Any, out: Array) -> Array:

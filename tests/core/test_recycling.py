@@ -1,0 +1,56 @@
+"""Freed results lend their memory to the next ones."""
+
+import numpy as np
+
+import farhand as fh
+from farhand_core.memory.ownership import FIRST, is_writable
+from farhand_core.memory.recycling import Recycler
+from tests.support import W0
+
+SHAPE, DTYPE, NBYTES = (256, 1024), np.dtype("float32"), 1 << 20
+
+
+def recycler_of(capacity):
+    recycler = Recycler(capacity)
+    recycler.empty(SHAPE, DTYPE)
+    assert recycler.nbytes == 0  # the size had not come before
+    return recycler
+
+
+def test_memory_is_reused_only_once_its_last_view_is_gone():
+    recycler = recycler_of(8 * NBYTES)
+    held = [recycler.empty(SHAPE, DTYPE)]
+    address = held[0].ctypes.data
+    assert is_writable(FIRST, held)
+    view = held[0][5:].T[::2]
+    assert not is_writable(FIRST, held)
+    held[0] = recycler.empty(SHAPE, DTYPE)
+    other = recycler.empty(SHAPE, DTYPE)
+    assert address not in (held[0].ctypes.data, other.ctypes.data)
+    del view
+    assert recycler.empty((NBYTES,), np.dtype(bool)).ctypes.data == address
+
+
+def test_what_is_kept_is_bounded_and_expires():
+    recycler = recycler_of(3 * NBYTES)
+    arrays = [recycler.empty(SHAPE, DTYPE) for _ in range(5)]
+    arrays.clear()
+    recycler.age()
+    assert recycler.nbytes == 3 * NBYTES
+    recycler.empty(SHAPE, DTYPE)
+    recycler.age()
+    assert recycler.nbytes == NBYTES
+    recycler.age()
+    assert recycler.nbytes == 0
+
+
+def test_recycled_results_can_be_spilled_and_overwritten(rig):
+    rig.start(1, memory_limit=32 << 20)
+    session = rig.connect()
+    for turn in range(3):
+        base = fh.full(SHAPE, turn, dtype=DTYPE, device=W0)
+        results = [base + index for index in range(48)]
+        results[0] += 100
+        assert [float(x.min()) - turn for x in results] == [100, *range(1, 48)]
+        assert session.stats(W0).spilled_bytes
+        del results
