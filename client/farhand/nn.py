@@ -24,6 +24,7 @@ from farhand_core.ops import activations
 from farhand_core.ops.base.promotion import accumulator, inexact, is_integral
 from farhand_core.ops.base.windows import Padding, Pair
 from farhand_core.ops.convolutions import CONV2D
+from farhand_core.ops.gelu import GELU_TANH
 from farhand_core.ops.pooling import MAX_POOL2D
 from farhand_core.ops.rows import TAKE_ROWS
 
@@ -63,7 +64,7 @@ def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """
     x = _value(x)
     if approximate:
-        return apply(activations.GELU_TANH, x)
+        return apply(GELU_TANH, x)
     return x * apply(activations.NORMAL_CDF, x)
 
 

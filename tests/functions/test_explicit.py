@@ -180,6 +180,12 @@ def test_a_stored_top_k_and_gelu_slope_keep_their_meanings(device):
     assert (positions.tolist(), slopes.tolist()) == ([1, 0], [0.5, 1, 0])
 
 
+def test_stored_gradients_of_softmax_layer_norm_and_gelu_keep_their_meanings(device):
+    sample = graphs.load(SAMPLE.with_name("version_2_pullbacks.function"))
+    found = fh.fetch(list(sample(np.array([50.0, 50, -50, -50]), np.array([4.0, 0, 0, 0]))))
+    np.testing.assert_allclose(found, [[1, -1, 0, 0], [0.04, -0.04, 0, 0], [4, 0, 0, 0]], atol=1e-9)
+
+
 def test_a_stored_histogram_keeps_its_meaning(device):
     """It counts `x` into two equal bins, and its weights into those between 0, 1 and 4."""
     sample = graphs.load(SAMPLE.with_name("version_2_histogram.function"))

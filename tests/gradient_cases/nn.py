@@ -31,6 +31,17 @@ CASES = {
     "gelu_tanh_slope": [
         (op("gelu_tanh_slope"), (np.asarray(2 * normal(shape)),)) for shape in (5, ())
     ],
+    "gelu_tanh_slope_given": [
+        (lambda x: op("gelu_tanh_slope_given")(x, op("gelu_tanh")(x)), (np.array([0, 1.5, -2]),))
+    ],
+    "softmax_pullback": [
+        (op("softmax_pullback", axis=axis), (normal((2, 3)), normal((2, 3))))
+        for axis in ((-1,), (0,))
+    ],
+    "standardize_pullback": [
+        (op("standardize_pullback", axis=axis, epsilon=0.1), (normal((3, 4)), normal((3, 4))))
+        for axis in ((-1,), (0,))
+    ],
     "standardize": [
         (partial(nn.layer_norm, axis=axis, epsilon=0.1), (normal((2, 3, 4)),))
         for axis in (-1, (0, 2))

@@ -16,6 +16,7 @@ from farhand_core.ops import (  # noqa: F401
     folds,
     fourier,
     gathers,
+    gelu,
     histograms,
     identities,
     keys,

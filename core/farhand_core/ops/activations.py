@@ -7,13 +7,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
-from farhand_core.ops.base.broadcasting import Loop, Partial, blockwise, elementwise, with_out
+from farhand_core.ops.base.broadcasting import Loop, blockwise, with_out
 from farhand_core.ops.base.calculus import over, times, widened
+from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import along, subscripts
 from farhand_core.ops.base.libraries import scipy_for
-from farhand_core.ops.base.operands import check_integers
+from farhand_core.ops.base.operands import agreed, check_integers, common_dtype
 from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, require_real
 from farhand_core.ops.base.registry import (
     RESULT,
@@ -24,8 +27,11 @@ from farhand_core.ops.base.registry import (
     define,
 )
 from farhand_core.ops.base.scratch import copies
+from farhand_core.ops.chain import careful_divide, careful_multiply
 from farhand_core.ops.norms import is_in_range, scale_of
 from farhand_core.specs import TensorSpec
+
+_SHORT_ROW = 4096
 
 
 def _float_infer(x: TensorSpec) -> TensorSpec:
@@ -46,11 +52,17 @@ def _in_floats(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _along_axes(kernel: Callable[..., Any]) -> Specialized:
-    """Like `_in_floats`, for a kernel that keeps the shape and mixes elements along `axis`."""
+    """Like `_in_floats`, for a kernel that keeps the shape and mixes elements along `axis`.
 
-    def choose(xp: Namespace, x: TensorSpec, *, axis: tuple[int, ...], **attrs: Any) -> Any:
-        is_ready = x.ndim and not x.weak and x.dtype == accumulator(inexact(x.dtype))
-        return functools.partial(kernel if is_ready else _in_floats(kernel), xp, axis=axis, **attrs)
+    It takes `out`, and its operands all have one dtype.
+    """
+
+    def choose(xp: Namespace, *operands: TensorSpec, **attrs: Any) -> Any:
+        dtype = inexact(common_dtype(*operands))
+        wide, bound = accumulator(dtype), functools.partial(kernel, xp, **attrs)
+        if dtype == wide and all(x.ndim and x.dtype == wide for x in operands):
+            return bound
+        return lambda *xs, out=None: cast(xp, bound(*[cast(xp, x, wide) for x in xs]), dtype)
 
     return Specialized(choose)
 
@@ -108,97 +120,80 @@ NORMAL_CDF = blockwise(
 )
 
 
-# `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, and an exponential takes under half the time of a tanh.
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
-_GELU_FLAT = 30  # from there on, the sigmoid is exactly 0 or 1
-
-
-def _gelu_divisor(xp: Namespace, x: Array, squares: Array) -> Any:
-    """Returns the sigmoid's reciprocal, in the memory of `squares`."""
-    squares *= -_GELU_CUBIC
-    squares -= _GELU_LINEAR
-    squares *= x
-    xp.exp(squares, out=squares)
-    squares += 1
-    return squares
-
-
-def _gelu_tanh(xp: Namespace, spec: TensorSpec) -> Loop:
-    dtype = inexact(spec.dtype)
-    wide = accumulator(dtype)
-
-    def loop(x: Any, out: Any = None) -> Any:
-        x = xp.asarray(x, wide)
-        divisor = _gelu_divisor(xp, x, xp.asarray(x * x))
-        return xp.divide(x, divisor, out=divisor if out is None else out).astype(dtype, copy=False)
-
-    return loop
-
-
-def _gelu_tanh_slope(xp: Namespace, spec: TensorSpec) -> Loop:
-    wide = accumulator(inexact(spec.dtype))
-
-    def loop(x: Any, out: Any = None) -> Any:
-        x = xp.asarray(xp.clip(xp.asarray(x, wide), -_GELU_FLAT, _GELU_FLAT))
-        squares = xp.asarray(x * x)
-        slope = xp.asarray(squares * (3 * _GELU_CUBIC))
-        slope += _GELU_LINEAR
-        slope *= x
-        share = xp.divide(1, _gelu_divisor(xp, x, squares), out=squares)
-        slope *= xp.subtract(1, share, out=x)
-        slope += 1
-        return xp.multiply(slope, share, out=slope if out is None else out)
-
-    return loop
-
-
-def _gelu_tanh_curvature(xp: Namespace, v: Any, out: Any, x: Any) -> Any:
-    x = xp.clip(widened(xp, x), -_GELU_FLAT, _GELU_FLAT)
-    cubic = x * x * _GELU_CUBIC
-    share, rate = xp.apply_op("sigmoid", x * (cubic + _GELU_LINEAR)), 3 * cubic + _GELU_LINEAR
-    bend = 2 * rate + 6 * cubic + x * rate * rate * (1 - 2 * share)
-    return times(xp, v, share * (1 - share) * bend)
-
-
-GELU_TANH_SLOPE = elementwise(
-    "gelu_tanh_slope",
-    Partial(_gelu_tanh_curvature, (0,)),
-    dtype=lambda x: accumulator(_float_infer(x).dtype),
-    loop=_gelu_tanh_slope,
-)
-
-GELU_TANH = elementwise(
-    "gelu_tanh",
-    Partial(lambda xp, v, out, x: times(xp, v, xp.apply_op("gelu_tanh_slope", x)), (0,)),
-    dtype=lambda x: _float_infer(x).dtype,
-    loop=_gelu_tanh,
-)
-
-
 def _softmax_infer(x: TensorSpec, *, axis: tuple[int, ...]) -> TensorSpec:
     axes_of(x.shape, axis)
     return _float_infer(x)
 
 
-def _shifted(xp: Namespace, x: Array, axis: tuple[int, ...]) -> Any:
-    return x - x.max(axis=axis, keepdims=True) if x.size else x
+def _pullback_infer(g: TensorSpec, x: TensorSpec, *, axis: tuple[int, ...]) -> TensorSpec:
+    require_real(g, x)
+    if (shape := agreed(g.shape, x.shape)) is None:
+        raise InvalidArgumentError(f"the gradient has the shape {g.shape}, not {x.shape}")
+    return _softmax_infer(TensorSpec(shape, common_dtype(g, x)), axis=axis)
 
 
-def _softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...]) -> Any:
-    weights = xp.asarray(_shifted(xp, x, axis))
+def _has_short_rows(x: Array, axis: tuple[int, ...]) -> bool:
+    """Tells whether BLAS can add up the rows, as exactly as `sum` and in a third of the time."""
+    is_last = type(x) is np.ndarray and x.ndim > 0 and axis in ((-1,), (x.ndim - 1,))
+    return is_last and x.shape[-1] <= _SHORT_ROW and x.strides[-1] == x.itemsize
+
+
+@functools.cache
+def _ones(dtype: DType) -> Array:
+    return np.ones(_SHORT_ROW, dtype)
+
+
+def _totals(x: Array, axis: tuple[int, ...]) -> Any:
+    if _has_short_rows(x, axis):
+        return np.vecdot(x, _ones(x.dtype)[: x.shape[-1]])[..., None]
+    return x.sum(axis=axis, keepdims=True)
+
+
+def _dots(a: Array, b: Array, axis: tuple[int, ...]) -> Any:
+    if _has_short_rows(a, axis) and _has_short_rows(b, axis):
+        return np.vecdot(a, b)[..., None]
+    return (a * b).sum(axis=axis, keepdims=True)
+
+
+def _shifted(xp: Namespace, x: Array, axis: tuple[int, ...], out: Any = None) -> Any:
+    greatest = x.max(axis=axis, keepdims=True) if x.size else 0
+    return xp.asarray(xp.subtract(x, greatest, out=out))
+
+
+def _softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...], out: Any = None) -> Any:
+    weights = _shifted(xp, x, axis, out)
     xp.exp(weights, out=weights)
-    weights /= weights.sum(axis=axis, keepdims=True)
+    weights /= _totals(weights, axis)
     return weights
 
 
-def _log_softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...]) -> Any:
-    shifted = _shifted(xp, x, axis)
-    return shifted - xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+def _log_softmax(xp: Namespace, x: Array, *, axis: tuple[int, ...], out: Any = None) -> Any:
+    shifted = _shifted(xp, x, axis, out)
+    shifted -= xp.log(_totals(xp.exp(shifted), axis))
+    return shifted
+
+
+def _softmax_pullback(
+    xp: Namespace, g: Array, y: Array, *, axis: tuple[int, ...], out: Any = None
+) -> Any:
+    expected = _dots(g, y, axis)
+    if xp.isfinite(expected).all():
+        out = xp.subtract(g, expected, out=out)
+        out *= y
+        return out
+    multiply = careful_multiply(xp)
+    return multiply(g - _totals(multiply(g, y), axis), y)
 
 
 def _softmax_rule(xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...]) -> Any:
-    return times(xp, g - xp.sum(times(xp, g, out), axis=axis, keepdims=True), out)
+    return xp.apply_op("softmax_pullback", g, out, axis=axis)
+
+
+def _softmax_pullback_by_result(
+    xp: Namespace, h: Any, out: Any, g: Any, y: Any, *, axis: tuple[int, ...]
+) -> Any:
+    of_g, of_h = (xp.sum(times(xp, v, y), axis=axis, keepdims=True) for v in (g, h))
+    return times(xp, h, g - of_g) - times(xp, g, of_h)
 
 
 def _log_softmax_vjp(xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...]) -> Any:
@@ -217,9 +212,23 @@ SOFTMAX = define(
     axes=along("axis"),
     kernel=_along_axes(_softmax),
     scratch=copies(1),
-    cut=Cut(),
+    cut=Cut(fills=True),
     **_symmetric(_softmax_rule),
 )
+
+SOFTMAX_PULLBACK = define(
+    name="softmax_pullback",
+    infer=_pullback_infer,
+    axes=along("axis"),
+    kernel=_along_axes(_softmax_pullback),
+    scratch=copies(3),
+    cut=Cut(fills=True),
+    vjp=[
+        Pullback(lambda xp, h, out, g, y, *, axis: _softmax_rule(xp, h, y, None, axis=axis), (1,)),
+        Pullback(_softmax_pullback_by_result, (0, 1)),
+    ],
+)
+"""`(g - sum(g * y)) * y`: the gradient of a softmax's operand, given its result `y`."""
 
 LOG_SOFTMAX = define(
     name="log_softmax",
@@ -227,37 +236,72 @@ LOG_SOFTMAX = define(
     axes=along("axis"),
     kernel=_along_axes(_log_softmax),
     scratch=copies(2),
-    cut=Cut(),
+    cut=Cut(fills=True),
     vjp=[Pullback(_log_softmax_vjp, (RESULT,))],
     jvp=_log_softmax_jvp,
 )
 
 
-def _moments(x: Array, axis: tuple[int, ...]) -> tuple[Array, Array]:
-    """Returns the deviations from the mean, and the mean of their squares."""
-    totals = x.sum(axis=axis, keepdims=True)
+def _centred(xp: Namespace, x: Array, axis: tuple[int, ...], out: Any = None) -> tuple[Any, int]:
+    """Returns the deviations from the mean, and how many elements share one mean."""
+    totals = _totals(x, axis)
     count = x.size // max(totals.size, 1)
-    centred = x - totals / count
-    return centred, (centred * centred).sum(axis=axis, keepdims=True) / count
+    return xp.asarray(xp.subtract(x, totals / count, out=out)), count
 
 
-def _standardize(xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float) -> Any:
-    centred, variance = _moments(x, axis)
-    if not x.size or is_in_range(variance := variance + epsilon):
-        centred /= xp.sqrt(variance)
-        return centred
+def _standardized(
+    xp: Namespace, x: Array, axis: tuple[int, ...], epsilon: float, out: Any = None
+) -> tuple[Any, Any, Any]:
+    """Returns two arrays whose quotient is the result, and the deviation."""
+    centred, count = _centred(xp, x, axis, out)
+    variance = _dots(centred, centred, axis) / count + epsilon
+    if not x.size or is_in_range(variance):
+        return centred, (deviation := xp.sqrt(variance)), deviation
     scale = scale_of(xp, x, axis)
-    centred, variance = _moments(x / scale, axis)
-    return centred / xp.hypot(xp.sqrt(variance), math.sqrt(epsilon) / scale)
+    centred, count = _centred(xp, x / scale, axis, out)
+    spread, least = xp.sqrt(_dots(centred, centred, axis) / count), math.sqrt(epsilon)
+    return centred, xp.hypot(spread, least / scale), xp.hypot(spread * scale, least)
 
 
-def _standardize_rule(
-    xp: Namespace, g: Any, out: Any, x: Any, *, axis: tuple[int, ...], epsilon: float
+def _standardize(
+    xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float, out: Any = None
+) -> Any:
+    centred, divisor, _ = _standardized(xp, x, axis, epsilon, out)
+    centred /= divisor
+    return centred
+
+
+def _standardize_pullback(
+    xp: Namespace, g: Array, x: Array, *, axis: tuple[int, ...], epsilon: float, out: Any = None
 ) -> Any:
     # Neither a shift of all elements nor a stretch of them changes the result.
-    shift, stretch = (xp.mean(y, axis=axis, keepdims=True) for y in (g, times(xp, g, out)))
-    deviation = xp.apply_op("deviation", x, axis=axis, epsilon=epsilon)
-    return over(xp, g - shift - times(xp, stretch, out), deviation)
+    y, divisor, deviation = _standardized(xp, x, axis, epsilon)
+    y /= divisor
+    out, count = _centred(xp, g, axis, out)
+    stretch = _dots(g, y, axis) / count
+    if xp.isfinite(stretch / deviation).all():
+        y *= stretch
+        out -= y
+        out /= deviation
+        return out
+    multiply = careful_multiply(xp)
+    out -= multiply(_totals(multiply(g, y), axis) / count, y)
+    return careful_divide(xp)(out, deviation)
+
+
+def _standardize_rule(xp: Namespace, g: Any, out: Any, x: Any, **attrs: Any) -> Any:
+    return xp.apply_op("standardize_pullback", g, x, **attrs)
+
+
+def _standardize_pullback_by_operand(
+    xp: Namespace, h: Any, out: Any, g: Any, x: Any, **attrs: Any
+) -> Any:
+    def mean(a: Any, b: Any) -> Any:
+        return xp.mean(times(xp, a, b), axis=attrs["axis"], keepdims=True)
+
+    y, of_h = xp.apply_op("standardize", x, **attrs), _standardize_rule(xp, h, None, x, **attrs)
+    bend = times(xp, mean(h, out), y) + times(xp, mean(g, y), of_h) + times(xp, mean(h, y), out)
+    return over(xp, -bend, xp.apply_op("deviation", x, **attrs))
 
 
 def _deviation_infer(x: TensorSpec, *, axis: tuple[int, ...], epsilon: float) -> TensorSpec:
@@ -267,10 +311,7 @@ def _deviation_infer(x: TensorSpec, *, axis: tuple[int, ...], epsilon: float) ->
 
 
 def _deviation(xp: Namespace, x: Array, *, axis: tuple[int, ...], epsilon: float) -> Any:
-    if is_in_range(variance := _moments(x, axis)[1] + epsilon) or not x.size:
-        return xp.sqrt(variance)
-    scale = scale_of(xp, x, axis)
-    return xp.hypot(xp.sqrt(_moments(x / scale, axis)[1]) * scale, math.sqrt(epsilon))
+    return _standardized(xp, x, axis, epsilon)[2]
 
 
 def _deviation_vjp(xp: Namespace, g: Any, out: Any, x: Any, **attrs: Any) -> Any:
@@ -295,9 +336,23 @@ STANDARDIZE = define(
     axes=along("axis"),
     kernel=_along_axes(_standardize),
     scratch=copies(3),
-    cut=Cut(),
-    **_symmetric(_standardize_rule, reads=(0, RESULT)),
+    cut=Cut(fills=True),
+    **_symmetric(_standardize_rule, reads=(0,)),
 )
+
+STANDARDIZE_PULLBACK = define(
+    name="standardize_pullback",
+    infer=lambda g, x, *, axis, epsilon: _pullback_infer(g, x, axis=axis),
+    axes=along("axis"),
+    kernel=_along_axes(_standardize_pullback),
+    scratch=copies(5),
+    cut=Cut(fills=True),
+    vjp=[
+        Pullback(lambda xp, h, out, g, x, **attrs: _standardize_rule(xp, h, out, x, **attrs), (1,)),
+        Pullback(_standardize_pullback_by_operand, (0, 1, RESULT)),
+    ],
+)
+"""The gradient of `x`, given that of `standardize(x)`."""
 
 
 def _one_hot_infer(labels: TensorSpec, *, classes: int, dtype: DType) -> TensorSpec:
@@ -338,7 +393,7 @@ def _cross_entropy(xp: Namespace, logits: Array, labels: Any) -> Any:
             raise OutOfRangeError(f"the label {extreme} is out of bounds for {classes} classes")
     shifted = _shifted(xp, logits, (-1,))
     chosen = xp.take_along_axis(shifted, labels.astype("int64")[..., None], axis=-1)
-    return xp.log(xp.exp(shifted).sum(axis=-1)) - chosen[..., 0]
+    return (xp.log(_totals(xp.exp(shifted, out=shifted), (-1,))) - chosen)[..., 0]
 
 
 def _excess(xp: Namespace, logits: Any, labels: Any) -> Any:

@@ -56,18 +56,19 @@ QUOTIENT_RULE = (
     Partial(lambda xp, v, out, x, y: over(xp, times(xp, -v, out), y), (1, RESULT)),
 )
 
+
+def careful_multiply(xp: Namespace, *_: TensorSpec) -> Loop:
+    return zero_where(xp, xp.multiply, either_is_zero)
+
+
+def careful_divide(xp: Namespace, *_: TensorSpec) -> Loop:
+    return zero_where(xp, xp.divide, lambda v, x: (v == 0) | xp.isinf(x))
+
+
 CHAIN_MULTIPLY = elementwise(
-    "chain_multiply",
-    *PRODUCT_RULE,
-    ufunc="multiply",
-    loop=lambda xp, v, x: zero_where(xp, xp.multiply, either_is_zero),
+    "chain_multiply", *PRODUCT_RULE, ufunc="multiply", loop=careful_multiply
 )
-CHAIN_DIVIDE = elementwise(
-    "chain_divide",
-    *QUOTIENT_RULE,
-    ufunc="divide",
-    loop=lambda xp, v, x: zero_where(xp, xp.divide, lambda v, x: (v == 0) | xp.isinf(x)),
-)
+CHAIN_DIVIDE = elementwise("chain_divide", *QUOTIENT_RULE, ufunc="divide", loop=careful_divide)
 
 
 def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:

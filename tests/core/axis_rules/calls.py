@@ -118,6 +118,8 @@ def lanes(draw):
     axis, axes = draw.axis(3), draw.axes(3)
     yield call("softmax log_softmax direction", x, axis=axes)
     yield call("standardize deviation", x, axis=axes, epsilon=1e-5)
+    yield call("softmax_pullback", np.cos(x), x, axis=axes)
+    yield call("standardize_pullback", np.cos(x), x, axis=axes, epsilon=1e-5)
     yield call("cumulative_sum cumulative_prod", x, axis=axis, include_initial=draw.flag())
     yield call("accumulate", x, axis=axis, ufunc=draw.pick("maximum", "fmin"))
     yield call("windows", x, axis=axis, size=x.shape[axis] // 2 + 1, step=1)

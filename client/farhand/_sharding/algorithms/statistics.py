@@ -19,6 +19,7 @@ from farhand._sharding.movement import scattered, take
 from farhand._sharding.planning import algorithm
 from farhand_core.dtypes import bool_, int64
 from farhand_core.ops import activations
+from farhand_core.ops.base.operands import common_dtype
 from farhand_core.ops.base.promotion import Axes, accumulator, axes_of, inexact
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.norms import DIRECTION
@@ -103,6 +104,15 @@ def softmax(plan: Builder, op: OpDef, x: Sharded, *, axis: Axes) -> Any:
     return result.astype(inexact(x.dtype))
 
 
+@algorithm(activations.SOFTMAX_PULLBACK)
+def softmax_pullback(plan: Builder, op: OpDef, g: Sharded, y: Sharded, *, axis: Axes) -> Any:
+    if not (axes := _split_axes(y, axis) or _split_axes(g, axis)):
+        return NotImplemented
+    xp, wide = plan.xp, _widened(g)
+    expected = xp.sum(xp.chain_multiply(wide, y), axis=axes, keepdims=True)
+    return xp.chain_multiply(wide - expected, y).astype(inexact(common_dtype(g.spec, y.spec)))
+
+
 @algorithm(activations.CROSS_ENTROPY)
 def cross_entropy(plan: Builder, op: OpDef, logits: Sharded, labels: Any) -> Any:
     if not _split_axes(logits, -1):
@@ -131,6 +141,20 @@ def standardize(plan: Builder, op: OpDef, x: Sharded, *, axis: Axes, epsilon: fl
     if op is activations.DEVIATION:
         return xp.hypot(spread * scale, math.sqrt(epsilon)).astype(inexact(x.dtype))
     return (centred / xp.hypot(spread, math.sqrt(epsilon) / scale)).astype(inexact(x.dtype))
+
+
+@algorithm(activations.STANDARDIZE_PULLBACK)
+def standardize_pullback(plan: Builder, op: OpDef, g: Sharded, x: Sharded, **attrs: Any) -> Any:
+    if not (axes := _split_axes(x, attrs["axis"]) or _split_axes(g, attrs["axis"])):
+        return NotImplemented
+    xp, wide = plan.xp, _widened(g)
+    y = xp.standardize(_widened(x), **attrs)
+    shift, stretch = (
+        xp.mean(v, axis=axes, keepdims=True) for v in (wide, xp.chain_multiply(wide, y))
+    )
+    rest = wide - shift - xp.chain_multiply(stretch, y)
+    result = xp.chain_divide(rest, xp.deviation(_widened(x), **attrs))
+    return result.astype(inexact(common_dtype(g.spec, x.spec)))
 
 
 @algorithm(DIRECTION)
