@@ -107,7 +107,7 @@ def test_the_fragments_are_python(page):
         assert ast.parse(fragment, str(page)).body
 
 
-@each(PAGES)
+@each([*PAGES, ROOT / "CHANGELOG.md"])
 def test_the_links_lead_somewhere(page):
     text = re.sub(r"`[^`\n]*`", "", prose(page))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", text):
