@@ -76,7 +76,7 @@ class Stretch:
             steps.with_early_moves([x for x in group if x in needed], plan.crew.tile_bytes)
             for group in groups
         ]
-        program = plan.finish(outputs, list(_agreed_together(overlapped(groups, wanted))))
+        program = plan.finish(outputs, list(_agreed_together(overlapped(groups, wanted, plan.crew))))
         program.gathered, program.gatherer = max(gathers)
         return program
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from farhand_core.dtypes import Scalar
 from farhand_core.ops.base.registry import Attrs, Effects, OpDef
+from farhand_core.ops.copies import COPY
 from farhand_core.specs import TensorSpec
 
 Word: TypeAlias = tuple[int, int]
@@ -153,6 +154,18 @@ def with_early_moves(steps: Sequence[Step], budget: float) -> list[Step]:
             order.append(step)
             follow(step.results)
     return order
+
+
+def tail(steps: Sequence[Step]) -> Sequence[Step]:
+    """Returns the steps after an op's last move, if they only finish what it has begun."""
+    end = max([n + 1 for n, step in enumerate(steps) if type(step) is Move], default=len(steps))
+    made = {x for step in steps for x in step.results}
+    is_own = all(x in made for step in steps[end:] for x in step.reads)
+    return steps[end:] if is_own and not any(map(has_effect, steps)) else ()
+
+
+def only_rearrange(steps: Sequence[Step]) -> bool:
+    return all(is_view(step) or (type(step) is Run and step.op is COPY) for step in steps)
 
 
 def has_effect(step: Step) -> bool:

@@ -18,13 +18,16 @@ from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
 from farhand._sharding.divisions import Labelled, Work
 from farhand._sharding.layouts import Box, Layout, corner_of, even_edges, whole, with_span
 from farhand._sharding.movement import Want, joined, reshard, take, take_all, waves
-from farhand._sharding.planning import algorithm
+from farhand._sharding.planning import algorithm, generically
 from farhand_core.ops.base.promotion import accumulator
 from farhand_core.ops.base.registry import OpDef, lookup
 from farhand_core.ops.contractions import read_equation
 from farhand_core.ops.matrices import DIAGONAL
 from farhand_core.ops.products import MATMUL_ADJOINT_LEFT, MATMUL_ADJOINT_RIGHT
 from farhand_core.ops.views import PERMUTE_DIMS
+from farhand_core.transfer.wire import INLINE_BYTES
+
+_SHORT = 1024  # times smaller than the matrix
 
 
 def _with_twins(*names: str) -> list[OpDef]:
@@ -70,6 +73,24 @@ def _without_repeats(term: str, x: Any) -> tuple[str, Argument]:
         x = x.plan.apply(DIAGONAL, x.plan.apply(PERMUTE_DIMS, x, axes=(*others, *pair)), offset=0)
         term = "".join([term[axis] for axis in others]) + repeated[0]
     return term, x
+
+
+@algorithm(*_with_twins("matmul"))
+def to_a_short_vector(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any:
+    """Gives every worker the product of a large matrix and a vector, as if it were a new tensor.
+
+    A solver goes on to take several sums of it, each of which would otherwise be an exchange.
+    """
+    specs = list(map(spec_of, operands))
+    spec: Any = op.result_specs(specs, attrs)
+    matrix, crew = max(specs, key=lambda x: x.nbytes), plan.crew
+    if spec.ndim != 1 or crew.is_large(spec) or not crew.is_large(matrix):
+        return NotImplemented
+    if spec.nbytes > min(INLINE_BYTES, matrix.nbytes // _SHORT):
+        return NotImplemented
+    result, gathered = generically(plan, op, *operands, **attrs), plan.gathered
+    result, plan.gathered = reshard(result, crew.replicated(spec)), gathered
+    return result
 
 
 @algorithm(*_PRODUCTS)
