@@ -27,7 +27,7 @@ def train(settings, place):
 
     def step(tokens):
         loss, gradients = fh.value_and_grad(gpt.loss)(weights, tokens)
-        optimizer.apply(fh.optim.clip_by_global_norm(gradients, 1.0)[0], weights)
+        optimizer.apply(fh.optim.clip_by_global_norm(gradients, 1.0, in_place=True)[0], weights)
         return loss
 
     run = step if settings.eager else fh.function(step)

@@ -1,6 +1,7 @@
 """Saving and restoring variables, and what survives a failure on the way."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -141,7 +142,7 @@ def test_a_damaged_or_newer_manifest_is_neither_used_nor_replaced(device, folder
     text = (path := folder / "checkpoint.json").read_text()
     for changed, kind in [
         (text[:-20], CorruptFileError),
-        (text.replace('"step": 5', '"step": 4'), CorruptFileError),
+        (text.replace('"step":5', '"step":4'), CorruptFileError),
         (json.dumps(json.loads(text) | {"version": 3}), NotImplementedError),
     ]:
         path.write_text(changed)
@@ -259,10 +260,25 @@ def test_a_save_leaves_in_the_manifest_the_fields_that_it_does_not_know(folder):
     checkpoint = fh.Checkpoint(folder, fh.Variable(1.0))
     checkpoint.save()
     (entry,) = manifests.decode((path := folder / "checkpoint.json").read_bytes())
+    entry = dataclasses.replace(entry, stored=json.loads(entry.line))
     entry.stored["later"] = entry.stored["variables"]["variable"][0]["later"] = [1]
     path.write_bytes(manifests.encode([entry]))
     checkpoint.save()
     assert json.loads(path.read_bytes())["checkpoints"][0] == entry.stored
+
+
+def test_a_save_parses_only_the_checkpoints_that_are_new(folder, monkeypatch):
+    checkpoint, parsed, parse = fh.Checkpoint(folder, fh.Variable(1.0), keep=None), [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text, **k: parsed.append(text) or parse(text, **k))
+    lengths = []
+    for _ in range(16):
+        parsed.clear()
+        checkpoint.save()
+        lengths.append(sum(map(len, parsed)))
+    assert lengths[-1] < 1.1 * lengths[5]
+    path = folder / "checkpoint.json"
+    path.write_text(json.dumps(parse(path.read_text()), indent=2))
+    assert checkpoint.steps() == list(range(1, 17))
 
 
 def test_more_names_than_fit_in_one_op(session, folder):

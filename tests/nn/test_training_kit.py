@@ -26,6 +26,17 @@ def test_clipping_scales_a_nest_together(wrap, limit):
     np.testing.assert_allclose(float(optim.global_norm(sparse)), np.linalg.norm(sparse.numpy()))
 
 
+@WAYS
+def test_clipping_in_place_scales_each_gradient_once(wrap):
+    def clip(x):
+        g = x * 1
+        return g, optim.clip_by_global_norm([g, g, g[:1], g[1:]], 3**0.5, in_place=True)[0]
+
+    given, (first, second, *views) = wrap(clip)(fh.asarray([3.0, 4.0]))
+    for x in (given, first, second, fh.concat(views)):
+        np.testing.assert_allclose(x.numpy(), [0.6, 0.8])
+
+
 def test_schedules():
     def first(schedule):
         return pytest.approx(list(map(schedule, range(7))))

@@ -14,7 +14,7 @@ import farhand as fh
 from farhand._base.trees import leaves
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-WIDTH, LAYERS, LIMIT = 192, 3, 7_900_000
+WIDTH, LAYERS, LIMIT = 128, 12, 14_200_000
 
 
 def test_the_scripts_differ_in_a_few_lines():
@@ -55,7 +55,7 @@ def test_it_trains_through_a_kill_and_resumes_on_three(tmp_path, monkeypatch, ca
         fh, "LocalCluster", lambda *a, **k: clusters.append(start(*a, **k)) or clusters[-1]
     )
     found = losses(four, "four", 3, "--memory", LIMIT)
-    found += losses(four, "four", 5, "--memory", LIMIT * 4 // 3, "--workers", 3)
+    found += losses(four, "four", 5, "--memory", LIMIT, "--workers", 3)
     assert killed
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert found[-1] < found[0]

@@ -8,6 +8,7 @@ import pytest
 
 import farhand as fh
 from farhand._base.trees import leaves
+from farhand._remote import exchange
 from farhand._sharding.programs import Program
 from farhand._sharding.steps import Move, Run
 from tests.sharding.support import any_mesh, anyhow, check, traffic
@@ -103,18 +104,158 @@ def test_a_traced_step_is_one_call_and_reduces_while_it_goes_on(session, calls):
     assert busy >= 8  # of 12: the last gradient has nothing left to overlap with
 
 
-def test_a_traced_step_takes_no_more_memory_than_an_eager_one():
+def test_an_eager_backward_pass_goes_on_while_it_reduces(session, monkeypatch):
+    mesh, queued, submit = fh.Mesh(session.devices()[:2]), [], exchange.Queues.submit
+
+    def noting(self, shares):
+        shares = list(shares)
+        queued.extend(shares[0] if shares else ())
+        submit(self, shares)
+
+    monkeypatch.setattr(exchange.Queues, "submit", noting)
+    step, x = layers(mesh, 6, 8), mesh.shard(np.ones((64, 8)), "all")
+    step(x)
+    queued.clear()
+    step(x)
+    receives = [place for place, word in enumerate(queued) if word == exchange.RECEIVE][-6:]
+    last_places = {word: place for place, word in enumerate(queued)}
+    uses = [last_places[queued[place + 3]] for place in receives]
+    assert all(use > following for use, following in zip(uses, receives[1:], strict=False))
+
+
+def test_a_gradient_on_its_way_can_be_read_and_moved(session):
+    mesh, other, seen = fh.Mesh(session.devices()[:2]), fh.Mesh(session.devices()[2:]), []
+    ways = [lambda g: g, lambda g: g.to_device(other), lambda g: g[1:] + 0, lambda g: g.T.copy().T]
+
+    @fh.custom_gradient
+    def watched(w):
+        def backward(g):
+            seen.append(ways[len(seen)](g).numpy())
+            return g
+
+        return w, backward
+
+    x, w = mesh.shard(np.ones((6, 3)), "all"), mesh.shard(np.ones((3, 2)))
+    for _ in ways:
+        check(fh.grad(lambda w: fh.sum(x @ watched(w)))(w), np.full((3, 2), 6.0))
+    assert all((g == 6).all() for g in seen)
+
+
+def test_a_traced_step_brings_weights_before_they_are_needed(session, calls):
+    mesh = fh.Mesh(session.devices()[:2])
+    fh.function(layers(mesh, 6, 8, "all"))(mesh.shard(np.ones((64, 8)), "all"))
+    first = next(n for n, x in enumerate(calls[-1]) if type(x) is Run and "matmul" in x.op.name)
+    assert sum(type(x) is Move for x in calls[-1][:first]) >= 12
+
+
+def small_gpt(mesh):
+    weights = GPT["new_weights"](64, 32, 64, 3, place=lambda x: mesh.shard(x, "all"))
+    optimizer = fh.optim.Adam()
+    return lambda x: optimizer.apply(fh.grad(GPT["loss"])(weights, x), weights)
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [
+        (lambda mesh: layers(mesh, 8, 128, "all"), np.ones((1024, 128))),
+        (small_gpt, GPT["batch"](0, 16, 32, 64)),
+    ],
+    ids=["layers", "gpt"],
+)
+def test_a_traced_step_takes_no_more_memory_than_an_eager_one(model, batch):
     peaks = []
     with fh.LocalCluster(2, threads=1) as cluster, fh.connect(cluster) as session:
         mesh = fh.Mesh(session.devices())
-        step, x = layers(mesh, 12, 384, "all"), mesh.shard(np.ones((768, 384)), "all")
-        for run in (fh.function(step), step):
-            run(x)
-            session.sync()
+        step, x = model(mesh), mesh.shard(batch, "all")
+        for run in (step, fh.function(step)):
+            for _ in range(2):
+                run(x)
+                session.sync()
             peaks.append(max(session.stats(device).peak_bytes for device in mesh.devices))
-    share = 384 * 384 * 8 // 2
-    # A worker's weights, state and activations, and room for one layer's temporaries.
-    assert max(peaks) < (12 * (3 + 2) + 16) * share
+    eager, either = peaks
+    assert either <= eager + (128 << 10)  # a weight counts from when it happens to arrive
+
+
+def recurrent(mesh, steps, *layout):
+    rng = np.random.default_rng(0)
+    w, optimizer = fh.Variable(mesh.shard(rng.normal(size=(3, 3)), "all")), fh.optim.Adam(0.1)
+    xs = mesh.shard(rng.normal(size=(steps, 4, 3)), *layout)
+
+    def loss(w):
+        _, ys = fh.scan(lambda h, x: (fh.tanh(h @ w + x), h * 2), xs[0] * 0, xs)
+        return fh.sum(ys**2)
+
+    def step():
+        value, gradient = fh.value_and_grad(loss)(w)
+        optimizer.apply(gradient, w)
+        return value
+
+    return step
+
+
+@pytest.mark.parametrize("layout", [(None, "all"), ("all",)], ids=["batch", "time"])
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_scan_and_its_gradient_are_one_call(mesh, calls, monkeypatch, layout, is_long):
+    if is_long:
+        monkeypatch.setattr("farhand._sharding.stretches.MAX_UNROLLED", 10)
+    eager, traced = recurrent(mesh, 4, *layout), fh.function(recurrent(mesh, 4, *layout))
+    for _ in range(3):
+        expected = float(eager())
+        calls.clear()
+        np.testing.assert_allclose(float(traced()), expected)
+    assert (len(calls) == 1) != is_long
+
+
+def test_a_body_that_values_choose_is_one_call(mesh, calls):
+    def halved(x):
+        def body(x):
+            return fh.cond(fh.sum(x) > 40, lambda: fh.sqrt(x * x) / 4 + 0, lambda: x / 2 + 1 - 1)
+
+        return fh.while_loop(lambda x: fh.max(x) - 1 > 1, body, (x,))
+
+    traced, x = fh.function(halved), mesh.shard(np.full(6, 32.0), "all")
+    traced(x)
+    calls.clear()
+    (result,) = traced(x)
+    assert len(calls) <= 3 + 2 * 2 + 1  # three conditions, and two steps with a branch in each
+    check(result, np.full(6, 2.0))
+
+
+def test_large_lookups_wait_for_nothing_in_a_trace(session, calls):
+    rng = np.random.default_rng(0)
+
+    def f(table, ids, rows):
+        added = table.copy()
+        added[ids] = rows
+        return table[ids], added, fh.grad(lambda t: fh.sum(t[ids] * rows))(table)
+
+    for _ in range(4):
+        mesh = fh.Mesh(session.devices()[: rng.integers(2, 5)], min_shard_bytes=0)
+        table, ids = rng.normal(size=(9, 2)), rng.integers(-9, rng.choice([-7, 9]), size=(3, 4))
+        arrays = table, ids, rng.normal(size=(3, 4, 2))
+        given, traced = [anyhow(mesh, x, rng) for x in arrays], fh.function(f)
+        traced(*given)
+        calls.clear()
+        found = traced(*given)
+        assert len(calls) == 1
+        with fh.device("/job:localhost"):
+            expected = [x.numpy() for x in f(*map(fh.asarray, arrays))]
+        for x, array in zip(found, expected, strict=True):
+            check(x, array, atol=1e-12)
+    with pytest.raises(IndexError):
+        fh.function(lambda t, i: t[i])(given[0], mesh.shard(ids + 18, "all")).numpy()
+
+
+def test_a_solver_exchanges_once_for_each_product(session):
+    mesh, rng = fh.Mesh(session.devices()[:2]), np.random.default_rng(0)
+    matrix, vector = rng.normal(size=(1024, 1024)), rng.normal(size=1024)
+    a, p = (fh.asarray(x, device=mesh) for x in (matrix, vector))
+    with traffic(session) as sent:
+        q = a @ p
+        q = q / fh.sum(q * p) * fh.sum(q * q)
+    assert max(sent.messages) == 1
+    product = matrix @ vector
+    check(q, product / (product @ vector) * (product @ product), rtol=1e-9)
 
 
 def test_what_values_decide_splits_a_function(mesh):

@@ -320,7 +320,7 @@ class BackwardPass:
         found: dict[Node, Tensor] = {}
         while self.needed:
             device = next(reversed(self.needed)).device
-            with running_on(device, interpreter):
+            with running_on(device, interpreter), device._backward_pass:
                 self._run_on(device, found)
         return found
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -34,6 +35,9 @@ class _Read(NamedTuple):
     box: Box
 
 
+_Tiles: TypeAlias = list[tuple[Box, list[_Read]]]
+
+
 class _Value:
     """One tensor as it is stored: whole, or in a grid of shards."""
 
@@ -54,6 +58,34 @@ class _Value:
             (self.parts[number], self.grid.tiles[number].box) for number in self.grid.meeting(box)
         ]
         return [_Read(reader, part, within(overlap(box, own), own)) for part, own in met]
+
+
+class _Loaded:
+    """What has been read. Each part goes once it is joined, or a new layout would take double."""
+
+    def __init__(self, parts: dict[_Read, Tensor], uses: Iterable[_Read]) -> None:
+        self._parts = parts
+        self._uses = collections.Counter(uses)
+
+    def whole(self, device: Device, shares: Sequence[_Tiles]) -> Tensor:
+        made = (
+            Tensor(leaf._from_tiles([(box, self._block(reads).handle) for box, reads in tiles]))
+            for leaf, tiles in zip(composites.leaves(device), shares, strict=True)
+        )
+        value: Tensor = composites.join(device, made)
+        return value.to_device(device)
+
+    def close(self) -> None:
+        """An error's traceback would keep the rest."""
+        self._parts.clear()
+
+    def _block(self, reads: Sequence[_Read], axis: int = 0) -> Tensor:
+        if len(reads) == 1:
+            self._uses.subtract(reads)
+            return self._parts[reads[0]] if self._uses[reads[0]] else self._parts.pop(reads[0])
+        rows = itertools.groupby(reads, lambda each: each.part.offset[axis])
+        first, *others = [self._block(list(row), axis + 1) for _, row in rows]
+        return concat([first, *others], axis=axis) if others else first
 
 
 def write(
@@ -112,7 +144,7 @@ def opened(folder: str, entry: Entry, home: Device) -> Entry:
 
 def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list[Tensor]:
     """Returns each item's value, in its layout, once all have matched their checksums."""
-    sources: dict[Hashable, list[list[tuple[Box, list[_Read]]]]] = {}
+    sources: dict[Hashable, list[_Tiles]] = {}
     # By reader and file. Each inner dict is an ordered set.
     wanted: dict[tuple[Device, str], dict[_Read, None]] = collections.defaultdict(dict)
     for item, values in _matched(entry, items, f"step {entry.step} in {folder!r}"):
@@ -133,30 +165,12 @@ def read(folder: str, entry: Entry, items: Sequence[Item], home: Device) -> list
             loads.append(jobs.load(joined(folder, file), map(_wanted, portion), reader))
             order += portion
     label = f"Restoring step {entry.step} from {folder!r}"
-    loaded = dict(zip(order, itertools.chain(*jobs.run(label, loads)), strict=True))
-    # What has been joined is freed at once, or another layout would take twice the memory.
-    uses = collections.Counter(
+    uses = (
         each for x in items for tiles in sources[x.identity] for _, reads in tiles for each in reads
     )
-
-    def block(reads: Sequence[_Read], axis: int = 0) -> Tensor:
-        if len(reads) == 1:
-            uses.subtract(reads)
-            return loaded[reads[0]] if uses[reads[0]] else loaded.pop(reads[0])
-        rows = itertools.groupby(reads, lambda each: each.part.offset[axis])
-        first, *others = [block(list(row), axis + 1) for _, row in rows]
-        return concat([first, *others], axis=axis) if others else first
-
-    def whole(item: Item) -> Tensor:
-        device = item.variable.device
-        shares = (
-            Tensor(leaf._from_tiles([(box, block(reads).handle) for box, reads in tiles]))
-            for leaf, tiles in zip(composites.leaves(device), sources[item.identity], strict=True)
-        )
-        value: Tensor = composites.join(device, shares)
-        return value.to_device(device)
-
-    return list(map(whole, items))
+    loaded = _Loaded(dict(zip(order, itertools.chain(*jobs.run(label, loads)), strict=True)), uses)
+    with contextlib.closing(loaded):
+        return [loaded.whole(item.variable.device, sources[item.identity]) for item in items]
 
 
 def _shards(x: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from farhand._array.manipulation import concat
 from farhand._base import call_sites
-from farhand._functions.control import replayer
+from farhand._functions.control import branch, loop
+from farhand._functions.replay import Replay
 from farhand._remote.ties import tie
 from farhand._runtime import composites, scope
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -102,7 +104,7 @@ class Launch:
         for stage, op, device, inputs, results, expired in self._steps:
             given = [values[number] for number in inputs]
             if op is None:
-                made = _drive(self._devices, device, stage.graph, given)
+                made = _drive(self._devices, device, stage.graph, given, {})
             else:
                 if self._apart and device in self._apart:
                     _refuse_shares(stage.graph, given, device)
@@ -155,11 +157,26 @@ class _LocalHost:
         return blamed
 
 
+@dataclass(frozen=True)
+class _Driver(Replay):
+    """Leaves some bodies to a device, which has a better way to run them than op by op."""
+
+    bodies: Mapping[Graph, Callable[[Sequence[Operand]], Sequence[TensorHandle]]]
+
+    def __call__(self, graph: Graph, operands: Sequence[Operand]) -> list[TensorHandle]:
+        run = self.bodies.get(graph)
+        return list(run(operands)) if run else super().__call__(graph, operands)
+
+
 def _drive(
-    devices: Mapping[str, Device], here: Device, graph: Graph, operands: Sequence[Operand]
+    devices: Mapping[str, Device],
+    here: Device,
+    graph: Graph,
+    operands: Sequence[Operand],
+    bodies: Mapping[Graph, Any],
 ) -> list[TensorHandle]:
     with scope.device(here):
-        return replayer(devices)(graph, operands)
+        return _Driver(devices, branch, loop, bodies)(graph, operands)
 
 
 def _with_driven_lookups(graph: Graph, plain: Collection[Value], here: str) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import math
 import operator
 import warnings
@@ -139,6 +140,9 @@ class Device(abc.ABC):
     _unwanted_passes: tuple[str, ...] = ()
     """The graph passes that are off for a function that runs here."""
 
+    _backward_pass: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    """Is around a tape's ops here, most of whose results nothing needs for a while."""
+
     _runs_slices = False
     """Whether small slices go through `_read_slice` and `_write_slice`."""
 
@@ -260,7 +264,7 @@ class Device(abc.ABC):
         return True
 
     def _expect(self, op: Any, drive: Any) -> None:  # noqa: B027
-        """Hears of a function's op. `drive(graph, operands)` issues a graph's ops one by one."""
+        """Hears of a function's op, with a `drive` that issues a graph's ops one by one."""
 
     def _forget(self, op: OpDef) -> None:  # noqa: B027
         """Lets go of what is kept for a function that won't be called again."""

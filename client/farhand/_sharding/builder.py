@@ -149,6 +149,7 @@ class Builder:
         gathered: The bytes of the largest sharded tensor that some worker gets whole.
         is_reusable: Whether the plan follows from the signature alone, with no value read.
         may_wait: Whether it may run in stages, to read values.
+        known: The values that it can read without that.
     """
 
     def __init__(self, mesh: Device, forms: Forms, site: int, planner: Planner) -> None:
@@ -159,6 +160,7 @@ class Builder:
         self.gathered = 0
         self.is_reusable = True
         self.may_wait = True
+        self.known: dict[Value, Array] = {}
         self._mesh = mesh
         self._forms = forms
         self._planner = planner
@@ -205,6 +207,8 @@ class Builder:
 
     def read(self, *pieces: Piece) -> list[Array]:
         """Runs the plan so far, and waits for the values of small pieces. Raises their failure."""
+        if pieces and all(x.value in self.known for x in pieces):
+            return [self.known[x.value] for x in pieces]
         self._end_stage()
         waits = [self._devices[x.worker]._download([self._handle(x)]) for x in pieces]
         return [wait()[0] for wait in waits]
@@ -237,6 +241,7 @@ class Builder:
 
     def tensor(self, x: MeshHandle) -> Sharded:
         """Returns a tensor of this mesh, or of another in its session."""
+        x.form.crew.tails.release()
         source = len(self.given)
         self.given.append(x.id)
         is_own = x.form.crew is self.crew
@@ -369,7 +374,13 @@ class Builder:
         last, source = outputs[-1], len(self.given) + len(outputs) - 1
         first_free = source, (max(last.offsets) if type(last) is Form else 0) + KIN
         spent = {x for step in order for x in step.reads if x.holder}.difference(kept)
-        return Program(self._devices, order, outputs, first_free, spent)
+        late = order if steps.only_rearrange(order) else steps.tail(order)
+        nbytes = collections.Counter[int]()
+        for x in {x for step in late for x in step.reads}:
+            nbytes[x.worker] += x.spec.nbytes
+        if len(outputs) > 1 or max(nbytes.values(), default=0) > self.crew.tile_bytes:
+            late = ()
+        return Program(self._devices, order, outputs, first_free, spent, len(late))
 
     def _end_stage(self) -> None:
         """Runs the steps so far. Each piece that the algorithm still has gets a handle."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from farhand._remote.device import RemoteDevice
 from farhand._sharding.grids import Grid, Names
 from farhand._sharding.layouts import Layout, even_edges
+from farhand._sharding.tails import Tails
 from farhand_core.specs import TensorSpec
 
 MIN_SHARD_BYTES = 1 << 20
@@ -33,6 +34,7 @@ class Crew:
         limits = [d._link.info.devices[d._number].memory_limit for d in devices]
         self.tile_bytes = min(filter(None, limits), default=math.inf) / _TILES_TO_A_LIMIT
         self.writers: dict[int, object] = {}
+        self.tails = Tails()
 
     def is_large(self, spec: TensorSpec) -> bool:
         """Tells whether a new tensor is split, as opposed to replicated."""

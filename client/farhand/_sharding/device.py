@@ -17,7 +17,7 @@ from farhand._runtime.device import Device, TensorHandle
 from farhand._sharding import algorithms, transfers  # noqa: F401
 from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.crew import Crew
-from farhand._sharding.functions import Drive, Routine, Stretch
+from farhand._sharding.functions import Drive, Routine
 from farhand._sharding.handles import Forms, MeshHandle
 from farhand._sharding.layouts import Box, Layout, cuts_at, whole
 from farhand._sharding.movement import joined, redistributed, reshard, scattered, take
@@ -25,6 +25,7 @@ from farhand._sharding.planning import planned
 from farhand._sharding.programs import Program
 from farhand._sharding.replicas import Replicas
 from farhand._sharding.steps import Number
+from farhand._sharding.stretches import Stretch
 from farhand_core.dtypes import Array
 from farhand_core.errors import GatherWarning, InvalidArgumentError
 from farhand_core.graphs.program import FunctionOp
@@ -61,6 +62,7 @@ class MeshDevice(Device):
         self._forms = Forms(crew)
         self._replicas = Replicas(crew)
         self._writers = crew.writers
+        self._backward_pass = self._tails = crew.tails
         # By signature: a program, or the places of the numbers that the signature must go on with.
         self._programs: Cache[Program | tuple[int, ...]] = Cache()
         self._routines: dict[OpDef, Routine] = {}
@@ -89,7 +91,8 @@ class MeshDevice(Device):
             program, given = self._plan(key, given[0], op, operands, attrs)
         if program.gathered:
             _warn_of_gather(program.gatherer, program.gathered)
-        result = program.run(self, given, operands[0] if program.overwrites else None)
+        way = self._tails.way_for(program.tail, operands) if self._tails.threads else None
+        result = program.run(self, given, operands[0] if program.overwrites else None, way)
         if program.written:
             result.written = program.written
         if program.may_drift:

@@ -81,6 +81,7 @@ class MeshHandle(TensorHandle):
 
     def tile(self, number: int, worker: int) -> RemoteHandle:
         """Returns one copy of a tile, to be read or filled. It keeps this handle alive."""
+        self.form.crew.tails.release()
         spec = TensorSpec(shape_of(self.layout.tiles[number].box), self.dtype)
         id = self.id + self.layout.slots[number][worker] * KIN
         return RemoteHandle.borrowed(self.form.crew.devices[worker], spec, id, self)

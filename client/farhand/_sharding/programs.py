@@ -13,6 +13,7 @@ from farhand._remote.handles import Claim, RemoteHandle
 from farhand._runtime.device import Device
 from farhand._sharding.handles import Form, MeshHandle
 from farhand._sharding.steps import Agreed, Move, Number, Replace, Run, Step, Value, Word
+from farhand._sharding.tails import Submit, Tail
 from farhand_core.errors import LimitExceededError
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.transfer.wire import COMMAND, INLINE_BYTES, KIN, MAX_KIN, SCALAR_WRITERS
@@ -40,6 +41,7 @@ class Program:
     Args:
         first_free: The id of the first temporary, which derives from that of the last result.
         spent: Values from before, which are released after their last use.
+        late: How many of the last steps may be held back.
 
     Attributes:
         gathered: The bytes of the largest sharded tensor that a worker is to hold whole, or 0.
@@ -49,6 +51,7 @@ class Program:
         written: Its result's, if it is an update of only some tiles.
         overlooked: The places of the operands that have a tile which it never reads.
         size: The number of its words.
+        tail: What may be held back of them.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Program:
         results: Sequence[Form | Plain],
         first_free: Word,
         spent: Collection[Value] = (),
+        late: int = 0,
     ) -> None:
         self.results = results
         self.is_single = True
@@ -67,13 +71,15 @@ class Program:
         self.written: tuple[int, ...] = ()
         self.overlooked: Sequence[int] = ()
         writer = _Writer(devices, first_free)
-        writer.write(steps, spent)
+        starts = writer.write(steps, spent, len(steps) - late)
         self._held = writer.templates, spent  # until the words that name them are queued
         words = {worker: words for worker, words in enumerate(writer.words) if words}
         self.size = sum(map(len, words.values()))
         links = [devices[worker]._link for worker in words]
         can_wait = all(map(_can_wait, steps))
-        self._submit = exchange.Queues(links, can_wait=can_wait).submit
+        queues = exchange.Queues(links, can_wait=can_wait)
+        self._submit = queues.submit
+        self.tail = Tail(queues, [starts[w] for w in words], writer.templates) if late else None
         # A run works out each distinct word once, and each worker's getter picks its own.
         distinct = list(dict.fromkeys(itertools.chain(*words.values())))
         self._constants = [word for word in distinct if isinstance(word, int)]
@@ -88,13 +94,18 @@ class Program:
         self._getters = [operator.itemgetter(*map(places.get, own)) for own in words.values()]
 
     def run(
-        self, mesh: Device, given: list[int], old: MeshHandle | list[RemoteHandle] | None = None
+        self,
+        mesh: Device,
+        given: list[int],
+        old: MeshHandle | list[RemoteHandle] | None = None,
+        way: Submit | None = None,
     ) -> Any:
         """Queues the work on all its workers at once. Returns a handle, or a tuple of them.
 
         Args:
             old: The operand that it `overwrites`, of which only some tiles may stay as they are. A
                 Ctrl-C may leave its tensor with these handles, so they come to name the result.
+            way: What queues the words, if some are to be held back.
         """
         result: Any
         if self.is_single and type(form := self.results[0]) is Form:
@@ -112,7 +123,10 @@ class Program:
             words += map(_add, map(given.__getitem__, self._sources), self._offsets)
         if self._negated:
             words += [-words[place] for place in self._negated]
-        shares: Iterable[Any] = [*map(_call, self._getters, _repeat(words))]
+        shares: Any = [*map(_call, self._getters, _repeat(words))]
+        if way:
+            way(result, shares)
+            return result
         if old is not None:
             _held, renaming = _renaming(old, result)
             shares = itertools.chain(filter(None, renaming), shares)  # in the same call into C
@@ -128,16 +142,21 @@ class _Writer:
         self._source, offset = first_free
         self._offsets = [iter(range(offset, MAX_KIN * KIN, KIN)) for _ in devices]
 
-    def write(self, steps: Sequence[Step], spent: Iterable[Value]) -> None:
+    def write(self, steps: Sequence[Step], spent: Iterable[Value], mark: int) -> list[int]:
+        """Returns how many words each worker has before the step numbered `mark`."""
+        counts: list[int] = []
         passing = {*spent, *(x for step in steps for x in step.results if x.id is None)}
         last_uses = {x: step for step in steps for x in (*step.results, *step.reads)}
-        for step in steps:
+        for number, step in enumerate(steps):
+            if number == mark:
+                counts += map(len, self.words)
             for value in step.results:
                 value.id = value.id or self._new_id(value.worker)
             self._write(step)
             for value in dict.fromkeys((*step.reads, *step.results)):
                 if value in passing and last_uses[value] is step:
                     self.words[value.worker].append(_Negated(_id(value)))
+        return counts
 
     def _new_id(self, worker: int) -> Word:
         if (offset := next(self._offsets[worker], None)) is None:

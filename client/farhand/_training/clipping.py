@@ -28,16 +28,28 @@ def global_norm(gradients: Any, /) -> Tensor:
     return vector_norm(stack(norms)) if norms else as_tensor(0.0)
 
 
-def clip_by_global_norm(gradients: Any, max_norm: float, /) -> tuple[Any, Tensor]:
+def clip_by_global_norm(
+    gradients: Any, max_norm: float, /, *, in_place: bool = False
+) -> tuple[Any, Tensor]:
     """Scales a nest of gradients down together, so that their norm is at most `max_norm`.
 
     It returns them, and their norm from before. It waits for nothing, and keeps sparse ones sparse.
+
+    Args:
+        in_place: Whether the gradients that are given may be overwritten, so that eager code
+            never holds two sets.
     """
     if not 0 < (max_norm := to_float(max_norm, "max_norm")) < math.inf:
         raise InvalidArgumentError(f"max_norm must be above 0 and finite, not {max_norm}")
     norm = global_norm(gradients)
     scale = max_norm / maximum(norm, max_norm)
-    return tree_map(lambda g: _scaled(as_tensor(g), scale), gradients), norm
+    leaves = tree_leaves(gradients) if in_place else []
+    own = {id(g): g for g in leaves if type(g) is Tensor and g.flags.owndata}
+    # The others come first, since they may be views of those.
+    clipped = tree_map(lambda g: g if id(g) in own else _scaled(as_tensor(g), scale), gradients)
+    for g in own.values():
+        g[...] = _scaled(g, scale)
+    return clipped, norm
 
 
 def _norm(g: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import json
 import re
 import secrets
@@ -27,6 +28,10 @@ MAX_BYTES = 256 << 20
 SHARD = re.compile(r"step-\d+-[0-9a-f]{8}-\d+\.safetensors")
 
 _FORMAT = "farhand-checkpoint"
+
+# Each checkpoint has a line to itself, so that only new ones have to be parsed.
+_OPENING, _BETWEEN, _CLOSING = b', "checkpoints": [\n', b",\n", b"\n]}\n"
+_latest: dict[bytes, Entry] = {}  # those of the last manifest that was read
 
 
 class Part(NamedTuple):
@@ -75,16 +80,21 @@ class Entry:
     index: str | None = None
     stored: Any = dataclasses.field(default=None, compare=False, repr=False)
 
-    @property
+    @functools.cached_property
     def files(self) -> set[str]:
         """Those that the manifest itself names."""
         named = {part.file for parts in self.variables.values() for part in parts}
         return {self.index} if self.index else named
 
-    @property
+    @functools.cached_property
     def stems(self) -> set[str]:
         """What the names of all its files start with."""
         return {*map(stem, self.files), *(self.stored["stems"] if self.index else ())}
+
+    @functools.cached_property
+    def line(self) -> bytes:
+        """What the manifest has for it."""
+        return _canonical(self.stored or _as_json(self))
 
     def as_index(self) -> bytes:
         return json.dumps((self.stored or _as_json(self))["variables"]).encode()
@@ -126,15 +136,14 @@ def with_entry(entries: Sequence[Entry], new: Entry) -> list[Entry]:
 
 def encode(entries: Sequence[Entry]) -> bytes:
     """Returns bytes that differ each time, since a bucket tells revisions apart by their hash."""
-    checkpoints = [entry.stored or _as_json(entry) for entry in entries]
+    lines = [entry.line for entry in entries]
     manifest = {
         "format": _FORMAT,
         "version": VERSION,
         "revision": secrets.token_hex(8),
-        "crc32": _checksum(checkpoints),
-        "checkpoints": checkpoints,
+        "crc32": _checksum(lines),
     }
-    data = json.dumps(manifest).encode() + b"\n"
+    data = json.dumps(manifest).encode()[:-1] + _OPENING + _BETWEEN.join(lines) + _CLOSING
     if len(data) > MAX_BYTES:  # it could never be read again
         raise FileError(
             f"the manifest would be over {MAX_BYTES} bytes with {len(entries)} checkpoints. "
@@ -145,34 +154,50 @@ def encode(entries: Sequence[Entry]) -> bytes:
 
 def decode(data: bytes) -> list[Entry]:
     """Returns the checkpoints, oldest first."""
+    global _latest
     try:
-        manifest = json.loads(data)
+        manifest, lines = _taken_apart(data)
         if manifest["format"] != _FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
         if manifest["version"] not in range(1, VERSION + 1):
             raise UnsupportedError(
                 f"it is of version {manifest['version']!r}, and this Farhand reads up to {VERSION}"
             )
-        checkpoints = manifest["checkpoints"]
-        if manifest["crc32"] != _checksum(checkpoints):
+        if manifest["crc32"] != _checksum(lines):
             raise ValueError("it doesn't match its checksum")
         if manifest["version"] == 1:
-            checkpoints = _with_runs(checkpoints)
-        return list(map(_as_entry, checkpoints))
+            return list(map(_as_entry, _with_runs(manifest["checkpoints"])))
+        entries = [_latest.get(line) or _as_entry(json.loads(line)) for line in lines]
+        _latest = dict(zip(lines, entries, strict=True))
+        return entries
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise CorruptFileError(f"it is not a sound manifest: {error}") from None
 
 
+def _taken_apart(data: bytes) -> tuple[Any, list[bytes]]:
+    """Returns a manifest's fields, and the `line` of each checkpoint."""
+    head, _, rest = data.partition(_OPENING)
+    if rest.endswith(_CLOSING):
+        body = rest.removesuffix(_CLOSING)
+        return json.loads(head + b"}"), body.split(_BETWEEN) if body else []
+    manifest = json.loads(data)
+    return manifest, list(map(_canonical, manifest.get("checkpoints", ())))
+
+
 def _with_runs(checkpoints: list[Any]) -> list[Any]:
     """Version 1 names no runs. Those of one model count as one, which kept as many as it has."""
-    runs = [f"{_checksum(sorted(each['variables'])):08x}" for each in checkpoints]
+    runs = [f"{zlib.crc32(_canonical(sorted(each['variables']))):08x}" for each in checkpoints]
     counts = collections.Counter(runs)
     pairs = zip(checkpoints, runs, strict=True)
     return [{**each, "run": run, "keep": counts[run]} for each, run in pairs]
 
 
-def _checksum(value: Any) -> int:
-    return zlib.crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
+def _checksum(lines: Sequence[bytes]) -> int:
+    return zlib.crc32(b"[%b]" % b",".join(lines))
 
 
 def _as_json(entry: Entry) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from farhand._sharding.algorithms.routes import Route
+from farhand._sharding.algorithms.routes import BlindRoute, Route
 from farhand._sharding.algorithms.tiling import (
     axes_moved,
     beside,
@@ -30,6 +30,8 @@ from farhand._sharding.movement import cut, joined, reshard, waves
 from farhand_core.dtypes import bool_, int64
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.specs import TensorSpec
+
+_MAX_BLIND_PAIRS = 1024  # of sources and stops. With more, a wait costs less than their messages
 
 
 class Lookup:
@@ -243,7 +245,9 @@ class Lookup:
                 stop = place if axis == self._axes[0] else stop * len(ends) + place
             return stop
 
-        return Route(map(stops, *self._sources()), len(self._stops))
+        pairs = len(self._stops) * len(self._layout.owners)
+        kind = Route if plan.may_wait or pairs > _MAX_BLIND_PAIRS else BlindRoute
+        return kind(map(stops, *self._sources()), len(self._stops))
 
     def _shown(self, cell: Box, worker: int) -> tuple[list[Piece], Piece]:
         """Returns all the indices counted from a cell's corner, and which of them are inside it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +23,9 @@ class Route:
     """
 
     def __init__(self, stops: Iterable[Piece], count: int) -> None:
-        narrow = as_dtype(np.min_scalar_type(count))  # which is sorted by counting
-        stops = [x.astype(narrow) for x in stops]
-        self._plan = plan = stops[0].plan
-        self._orders = [plan.xp.argsort(x, axis=0, descending=False, stable=True) for x in stops]
-        counts = [plan.xp.bincount(x, length=count) for x in stops]
-        self._edges = [[0, *itertools.accumulate(x.tolist())] for x in plan.read(*counts)]
+        stops = self._sort(stops, count)
+        counts = [self._plan.xp.bincount(x, length=count) for x in stops]
+        self._edges = [[0, *itertools.accumulate(x.tolist())] for x in self._plan.read(*counts)]
 
     def grouped(self, sources: Sequence[Piece]) -> list[Piece]:
         """Puts each source's rows, one for each request, in the order of their stops."""
@@ -53,10 +51,7 @@ class Route:
         self, grouped: Sequence[Piece], sources: Sequence[int], stop: int, worker: int
     ) -> list[Piece]:
         """Moves to `worker` the rows that some sources have for a stop. They keep their order."""
-        return [
-            self._plan.move(rows_of(grouped[n], *self._edges[n][stop : stop + 2]), worker)
-            for n in sources
-        ]
+        return [self._plan.move(self._rows(grouped[n], n, stop), worker) for n in sources]
 
     def answers(
         self,
@@ -77,22 +72,61 @@ class Route:
         for wave in waves((order.worker, source) for source, order in enumerate(self._orders)):
             asked = {
                 (source, stop): [
-                    plan.move(rows_of(x, *span), workers[stop]) for x in grouped[source]
+                    plan.move(self._rows(x, source, stop), workers[stop]) for x in grouped[source]
                 ]
                 for source in wave
-                for stop, span in enumerate(itertools.pairwise(self._edges[source]))
-                if span[0] < span[1]
+                for stop in self._stops_of(source)
             }
             replies: dict[int, list[Piece]] = {source: [] for source in wave}
             for (source, stop), given in asked.items():
                 replies[source].append(plan.move(answer(stop, *given), self._orders[source].worker))
             for source, parts in replies.items():
                 rows, order = end_to_end(parts), self._orders[source]
-                blank = plan.run("full", 0, on=rows.worker, shape=rows.shape, dtype=rows.dtype)
+                shape = (*order.shape, *rows.shape[1:])
+                blank = plan.run("full", 0, on=rows.worker, shape=shape, dtype=rows.dtype)
                 made[source] = plan.xp.scatter(
                     blank, rows, order, path=(), pattern=("index",), accumulate=False
                 )
         return [made[source] for source in sorted(made)]
+
+    def _sort(self, stops: Iterable[Piece], count: int) -> list[Piece]:
+        """Finds the order of each source's requests. Returns `stops` in the narrowest dtype."""
+        narrow = as_dtype(np.min_scalar_type(count))  # which is sorted by counting
+        stops = [x.astype(narrow) for x in stops]
+        self._plan = plan = stops[0].plan
+        self._orders = [plan.xp.argsort(x, axis=0, descending=False, stable=True) for x in stops]
+        return stops
+
+    def _stops_of(self, source: int) -> Iterable[int]:
+        spans = enumerate(itertools.pairwise(self._edges[source]))
+        return [stop for stop, (start, end) in spans if start < end]
+
+    def _rows(self, grouped: Piece, source: int, stop: int) -> Any:
+        return rows_of(grouped, *self._edges[source][stop : stop + 2])
+
+
+class BlindRoute(Route):
+    """For a plan that may not wait. Each source sends to each stop, though it may have nothing."""
+
+    def __init__(self, stops: Iterable[Piece], count: int) -> None:
+        self._stops = self._sort(stops, count)
+        self._count = count
+
+    def grouped(self, sources: Sequence[Piece]) -> list[Piece]:
+        return list(sources)  # masks pick the rows from anywhere
+
+    def count(self, stop: int) -> int:
+        return 0
+
+    def batches(self, stop: int, limit: float) -> list[list[int]]:
+        return [[source] for source in range(len(self._stops))]
+
+    def _stops_of(self, source: int) -> Iterable[int]:
+        return range(self._count)
+
+    def _rows(self, grouped: Piece, source: int, stop: int) -> Any:
+        xp = self._plan.xp
+        return xp.gather(grouped, xp.equal(self._stops[source], stop), pattern=("index",))
 
 
 def rows_of(piece: Piece, start: int, stop: int) -> Piece:
