@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from farhand import random
-from farhand._array import statistics
+from farhand._array import statistics, streams
 from farhand._array.creation import asarray
 from farhand._array.data_types import astype
 from farhand._array.elementwise import isinf, maximum
@@ -244,7 +244,7 @@ def dropout(
     x = _value(x)
     if not training or rate == 0:
         return Tensor(x.handle)  # as in training, a write to the result must not reach `x`
-    kept = random._uniform_like(x, dtypes.float32, seed) >= float(rate)
+    kept = streams.uniform_like(x, dtypes.float32, seed) >= float(rate)
     return where(kept, x * (1 / (1 - float(rate)) if rate < 1 else 0.0), 0)
 
 

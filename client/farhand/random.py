@@ -7,19 +7,15 @@ the process's own stream.
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import math
 import numbers
-import secrets
-import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from farhand._array import draw_parameters as draws
-from farhand._array import sorting
+from farhand._array import sorting, streams
 from farhand._array.creation import asarray
 from farhand._array.data_types import finfo, iinfo
 from farhand._array.elementwise import isfinite, less, log
@@ -30,17 +26,13 @@ from farhand._array.sorting import argsort
 from farhand._array.statistics import cumulative_sum
 from farhand._base.conversion import to_int, to_ints
 from farhand._runtime import scope
-from farhand._runtime.device import Device
 from farhand._runtime.dispatch import dispatch
-from farhand._runtime.recorder import recorders
-from farhand._runtime.scope import DeviceLike, creation_device, current_scope
-from farhand._runtime.tracing import current_trace
+from farhand._runtime.scope import DeviceLike, creation_device
 from farhand._tensor.arguments import TensorLike
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, apply, meeting_place
 from farhand_core import dtypes
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.net import forks
 from farhand_core.ops import random as ops
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.identities import CHECKED
@@ -62,7 +54,7 @@ __all__ = [
 _Shape: TypeAlias = int | Sequence[int]
 
 
-class Generator(Distributions):
+class Generator(streams.Stream, Distributions):
     """A stream of draws. Two streams with one seed give the same tensors, call for call.
 
     Its methods take the arguments of NumPy's `Generator`. The common ones also take `device`.
@@ -71,15 +63,6 @@ class Generator(Distributions):
         seed: A whole number that isn't negative, `None` for one from the operating system, or
             anything else that NumPy's `default_rng` takes.
     """
-
-    def __init__(self, seed: Any = None) -> None:
-        self._key = _key_of(None if seed is None else draws.checked_seed(seed))
-        self._numbers = itertools.count()
-        self._forks = 0
-        if seed is None:
-            _unseeded.add(self)
-        if trace := current_trace():
-            trace.note_generator(self)
 
     def random(
         self,
@@ -199,68 +182,10 @@ class Generator(Distributions):
         return self
 
     def _position(self) -> list[Any]:
-        return _advance(self._stream)
-
-    @property
-    def _state(self) -> tuple[int, int]:
-        """The key, and the number of the next draw."""
-        # Only its repr tells a counter's value without taking it.
-        return self._key, int(repr(self._numbers).removeprefix("count(").removesuffix(")"))
-
-    @_state.setter
-    def _state(self, state: tuple[int, int]) -> None:
-        self._key, self._numbers = state[0], itertools.count(state[1])
-
-    def _next_draw(self) -> list[Any]:
-        """Returns the first two operands of a random op."""
-        return [self._key, next(self._numbers)]
-
-
-class _Masks(NamedTuple):
-    """A stream whose draws differ on each component of a parallel device, as dropout's must.
-
-    Attributes:
-        device: Where the draw is made, or `None` for wherever a traced function is called.
-    """
-
-    stream: Generator | None
-    device: Device | None
-
-
-class _Restart(NamedTuple):
-    """Stands among a traced function's draws for a call of `seed`."""
-
-    seed: int | None
+        return streams.advance(self._stream)
 
 
 _Seed: TypeAlias = int | Generator | None
-_Stream: TypeAlias = Generator | _Masks | _Restart | None
-
-
-def _key_of(seed: int | None) -> int:
-    """Whatever the seed's size, a key of 63 bits fits one word of a batch, or an int64 tensor."""
-    if seed is None:
-        return secrets.randbits(63)
-    return int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8]) >> 1
-
-
-_unseeded: weakref.WeakSet[Generator] = weakref.WeakSet()
-_default = Generator()
-
-
-def _count_fork() -> None:
-    _default._forks += 1
-
-
-def _part_from_parent() -> None:
-    """Gives a forked child numbers of its own. After `seed`, they are the same in every run."""
-    _default._key = _key_of(_default._forks << 64 | _default._key)
-    for generator in _unseeded:
-        generator._key = _key_of(None)
-
-
-forks.before_each_fork(_count_fork)
-forks.in_each_child(_part_from_parent)
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -270,11 +195,7 @@ def default_rng(seed: Any = None) -> Generator:
 
 def seed(seed: int | None = None, /) -> None:
     """Restarts the stream that this process draws from when a call names no seed."""
-    global _default
-    if trace := current_trace():
-        trace.draw(_Restart(None if seed is None else draws.checked_seed(seed)))
-    else:
-        _default = Generator(seed)
+    streams.restart(seed)
 
 
 def uniform(
@@ -394,7 +315,7 @@ def categorical(
         if shape is not None:
             scores = broadcast_to(scores, (*to_ints(shape, "a size"), scores.shape[-1]))
         # The class with the highest logit after Gumbel noise has just the right chance.
-        noise = -log(-log(_uniform_like(scores, dtypes.float64, seed) + math.ulp(0)))
+        noise = -log(-log(streams.uniform_like(scores, dtypes.float64, seed) + math.ulp(0)))
         drawn = (scores + noise).argmax(axis=-1, keepdims=True)
         if top_k is not None:
             drawn = take_along_axis(broadcast_to(classes, scores.shape), drawn)
@@ -412,7 +333,7 @@ def permutation(
     if x.ndim == 0:
         raise InvalidArgumentError("permutation: a tensor without axes has no rows to shuffle")
     with scope.device(creation_device(device or meeting_place(x))):
-        order = Tensor(dispatch(ops.ROW_ORDER, [*_position(seed), x.handle], {}))
+        order = Tensor(dispatch(ops.ROW_ORDER, [*streams.position(seed), x.handle], {}))
         return apply(TAKE_ROWS, x, order)
 
 
@@ -473,56 +394,8 @@ def _draw(
     op: OpDef, shape: _Shape, dtype: Any, device: DeviceLike | None, seed: _Seed, *bounds: int
 ) -> Tensor:
     attrs = {"shape": to_ints(shape, "a size"), "dtype": dtypes.as_dtype(dtype)}
-    drawn = dispatch(op, [*_position(seed), *bounds], attrs, creation_device(device))
+    drawn = dispatch(op, [*streams.position(seed), *bounds], attrs, creation_device(device))
     return Tensor(drawn)._as_array()
-
-
-def _uniform_like(x: Tensor, dtype: dtypes.DType, seed: _Seed) -> Tensor:
-    """Draws beside `x` and in its shape, even where a trace doesn't know that.
-
-    Each component of a parallel device gets other numbers, unless `seed` is an int.
-    """
-    if seed is None or isinstance(seed, Generator):
-        position = _advance(_Masks(seed, _real(current_scope().resolve()) or _real(x.device)))
-    else:
-        position = _position(seed)
-    return Tensor(dispatch(ops.UNIFORM_LIKE, [*position, x.handle], {"dtype": dtype}))
-
-
-def _position(seed: _Seed) -> list[Any]:
-    """Returns the first two operands of a random op."""
-    if seed is None or isinstance(seed, Generator):
-        return _advance(seed)
-    return _next_position(Generator(seed), None)
-
-
-def _advance(stream: _Stream, here: Device | None = None) -> list[Any]:
-    """Returns the position of a stream's next draw. `here` is where a function's call is placed."""
-    position = _next_position(stream, here)
-    for recorder in reversed(recorders()):
-        position[0] = recorder._vary(position[0])
-    return position
-
-
-def _next_position(stream: _Stream, here: Device | None) -> list[Any]:
-    if isinstance(stream, _Masks):
-        stream = _Masks(stream.stream, stream.device or _real(here))
-    if trace := current_trace():
-        return trace.draw(stream)
-    if isinstance(stream, _Restart):
-        seed(stream.seed)
-        return [0, 0]
-    if not isinstance(stream, _Masks):
-        return (stream or _default)._next_draw()
-    key, number = _next_position(stream.stream, None)
-    if stream.device is not None:
-        key = stream.device._deal(map(key.__xor__, itertools.count()))
-    return [key, number]
-
-
-def _real(device: Device | None) -> Device | None:
-    trace = current_trace()
-    return trace.real_device(device) if trace else device
 
 
 if not TYPE_CHECKING:

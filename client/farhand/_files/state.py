@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from farhand import random
+from farhand._array import streams
 from farhand._base.trees import fold, is_container, is_sequence, keys_of
 from farhand._cluster import launch
 from farhand._cluster.session import Session
@@ -119,14 +120,14 @@ def stream_of(generator: random.Generator | None = None) -> Stream:
     session = scope.default_session()
     joined = session._agent.task if isinstance(session, Session) and session._agent else None
     task = joined or launch.own_name(None, heed_slurm=True)[0]
-    return Stream(*(generator or random._default)._state, rank=task.task if task else 0)
+    return Stream(*(generator or streams.default)._state, rank=task.task if task else 0)
 
 
 def resume(stream: Stream, generator: random.Generator | None = None) -> None:
     """Another rank goes on as far into its own stream, or all ranks would then draw the same."""
     own = stream_of(generator)
     key = (stream if stream.rank == own.rank else own).key
-    (generator or random._default)._state = key, stream.draws
+    (generator or streams.default)._state = key, stream.draws
 
 
 def _leaves(tree: Any) -> list[tuple[tuple[str, ...], tuple[str, ...], Any]]:

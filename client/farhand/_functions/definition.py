@@ -12,7 +12,7 @@ from farhand._tensor.variable import variable_of
 from farhand_core.graphs.ir import Graph, Value
 
 if TYPE_CHECKING:
-    from farhand.random import _Stream
+    from farhand._array.streams import Source
 
 
 class Setting(NamedTuple):
@@ -25,7 +25,7 @@ class Setting(NamedTuple):
 class Draw(NamedTuple):
     """The parameters for the position of one random draw."""
 
-    stream: _Stream
+    stream: Source
     key: Value
     number: Value
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from farhand import random
+from farhand._array import streams
 from farhand._array.creation import asarray
 from farhand._array.float_errors import as_one
 from farhand._functions import extraction, saving
@@ -239,7 +239,7 @@ class GraphFunction:
         trace = current_trace() if self._settings else None
         numbers = list(itertools.starmap(trace.setting if trace else getattr, self._settings))
         for stream in self._streams:
-            numbers += random._advance(stream, here)
+            numbers += streams.advance(stream, here)
         return numbers
 
     def _devices(self) -> dict[str, Device]:

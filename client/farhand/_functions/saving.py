@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from farhand import random
+from farhand._array.streams import Masks, Restart, Source, Stream
 from farhand._functions.definition import Definition, Draw
 from farhand._runtime.local import LocalHandle
 from farhand._tensor.tensor import Tensor
@@ -90,14 +90,14 @@ def _large_constants(graph: Graph) -> dict[Value, LocalHandle]:
     return large
 
 
-def _write_draws(streams: Sequence[random._Stream], message: pb.Function) -> None:
-    numbers: dict[random.Generator | None, int] = {None: 0}
+def _write_draws(streams: Sequence[Source], message: pb.Function) -> None:
+    numbers: dict[Stream | None, int] = {None: 0}
     for stream in streams:
         draw = message.draws.add()
-        if isinstance(stream, random._Restart):
+        if isinstance(stream, Restart):
             draw.restart = "" if stream.seed is None else hex(stream.seed)
             continue
-        if isinstance(stream, random._Masks):
+        if isinstance(stream, Masks):
             draw.differs_by_component, stream = True, stream.stream
         if stream is not None and stream not in numbers:
             numbers[stream] = len(numbers)
@@ -106,16 +106,16 @@ def _write_draws(streams: Sequence[random._Stream], message: pb.Function) -> Non
         draw.generator = numbers[stream]
 
 
-def _read_draws(message: pb.Function) -> list[random._Stream]:
-    generators: list[random.Generator | None] = [None]
+def _read_draws(message: pb.Function) -> list[Source]:
+    generators: list[Stream | None] = [None]
     for stored in message.generators:
-        generators.append(restored := random.Generator(0))
+        generators.append(restored := Stream(0))
         restored._state = stored.key, stored.number
 
-    def stream(draw: pb.Draw) -> random._Stream:
+    def stream(draw: pb.Draw) -> Source:
         if draw.HasField("restart"):
-            return random._Restart(int(draw.restart, 16) if draw.restart else None)
+            return Restart(int(draw.restart, 16) if draw.restart else None)
         generator = generators[draw.generator]
-        return random._Masks(generator, None) if draw.differs_by_component else generator
+        return Masks(generator, None) if draw.differs_by_component else generator
 
     return list(map(stream, message.draws))

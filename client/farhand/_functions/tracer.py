@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from farhand import random
+from farhand._array.streams import Masks, Restart, Source, Stream
 from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE
@@ -78,7 +78,7 @@ class Tracer(Recorder, Trace):
         self._recording = True
         self._root: Tracer = parent._root if parent else self
         self._draws: list[Draw] = []
-        self._generators: set[random.Generator] = set()
+        self._generators: set[Stream] = set()
         self._settings: dict[tuple[Setting, float], TracedHandle] = {}  # with the value it had
         self._around: list[Recorder] = []  # those that will see the finished graph
         self._between: list[Recorder] = []  # those between it and its parent
@@ -243,18 +243,18 @@ class Tracer(Recorder, Trace):
         is_own = isinstance(handle, TracedHandle) and handle._tracer is self
         return is_own and self.capture(handle) not in self._read_only
 
-    def note_generator(self, generator: random.Generator) -> None:
+    def note_generator(self, generator: Stream) -> None:
         self._generators.add(generator)
 
-    def draw(self, stream: random._Stream) -> list[Operand]:
-        generator = stream.stream if isinstance(stream, random._Masks) else stream
-        if isinstance(generator, random.Generator) and generator in self._generators:
+    def draw(self, stream: Source) -> list[Operand]:
+        generator = stream.stream if isinstance(stream, Masks) else stream
+        if isinstance(generator, Stream) and generator in self._generators:
             return generator._next_draw()
         if self.parent is None:
             key, number = (self._new(name, ir.INTEGER, HERE) for name in ("key", "draw"))
             self._draws.append(Draw(stream, key._value, number._value))
             return [key, number]
-        if isinstance(stream, random._Restart):
+        if isinstance(stream, Restart):
             raise UnsupportedError(
                 "random.seed can't be called in a traced branch or loop. Call it before, or "
                 "draw from a Generator that is made there"

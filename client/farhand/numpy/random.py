@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, BitGenerator, Philox, SeedSequence
 
-from farhand import random as streams
+from farhand._array import streams
 from farhand._tensor.tensor import Tensor
 from farhand.numpy._operands import require
 from farhand.random import Generator, default_rng
@@ -75,15 +75,15 @@ class _OfTheProcess(RandomState):
 
     @property
     def _state(self) -> tuple[int, int]:
-        return streams._default._state
+        return streams.default._state
 
     @_state.setter
     def _state(self, state: tuple[int, int]) -> None:
-        streams._default._state = state
+        streams.default._state = state
 
     def seed(self, seed: Any = None) -> None:
         """Restarts the stream."""
-        streams.seed(seed)
+        streams.restart(seed)
 
 
 _process = _OfTheProcess()
