@@ -10,6 +10,7 @@ import pytest
 
 import farhand as fh
 from farhand import testing
+from tests import forking
 from tests.faults.rig import Gate, Rig
 from tests.support import PS, W0, W1, wait_until
 
@@ -58,6 +59,20 @@ def _own_settings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _forks():
+    with forking.starting_with(forking.Popen):
+        yield
+    forking.end_origins()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_processes(request):
+    is_marked = request.node.get_closest_marker("fresh_processes")
+    with forking.fresh_processes() if is_marked else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _final_losses(request):
     if request.node.get_closest_marker("final_losses"):
@@ -79,10 +94,10 @@ def _threads():
 
 def _new_children(old_pids):
     """`Process.children` asks every process on the machine, which takes longer than most tests."""
-    children = []
-    for pid in set(psutil.pids()) - old_pids:
+    children, origins = [], {origin.pid for origin in forking.origins.values()}
+    for pid in set(psutil.pids()) - old_pids - origins:
         with contextlib.suppress(psutil.Error):
-            if (process := psutil.Process(pid)).ppid() == os.getpid():
+            if (process := psutil.Process(pid)).ppid() in {os.getpid(), *origins}:
                 children.append(process)
     return children
 
@@ -93,9 +108,10 @@ def farhand_cluster_options():
 
 
 @pytest.fixture(scope="session")
-def cluster(farhand_cluster):
+def cluster(request):
     """Two workers and a ps, shared by all tests. A test that harms a worker starts its own."""
-    return farhand_cluster
+    with forking.fresh_processes():
+        return request.getfixturevalue("farhand_cluster")
 
 
 @pytest.fixture(scope="module")

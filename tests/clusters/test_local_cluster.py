@@ -32,6 +32,7 @@ def test_connect_says_what_it_needs(cluster):
         fh.connect(swapped, token=cluster.token)
 
 
+@pytest.mark.fresh_processes
 @pytest.mark.parametrize("users_own", [None, "3"])
 def test_blas_threads_are_shared_out_unless_the_user_set_them(monkeypatch, users_own):
     for name in BLAS_THREAD_VARIABLES:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,11 +9,14 @@ import textwrap
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from farhand.testing._relay import Relay
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.names import TaskName
 from farhand_core.net.transport import Dialer
+from tests import forking
 from tests.support import free_port, wait_until
 
 TOKEN = "a-token-for-the-tests-of-coordination"
@@ -37,10 +39,10 @@ def task(index, job="w"):
     return TaskName(job, 0, index)
 
 
-class Process(subprocess.Popen):
+class Process(forking.Popen):
     def __init__(self, *arguments):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        super().__init__([sys.executable, "-u", *arguments], text=True, **pipes)
+        super().__init__([sys.executable, *arguments], text=True, **pipes)
 
     def tell(self, line=""):
         print(line, file=self.stdin, flush=True)
@@ -52,7 +54,7 @@ class Process(subprocess.Popen):
 
     def freeze(self):
         self.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+        wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
 
     def thaw(self):
         self.send_signal(signal.SIGCONT)
@@ -64,7 +66,7 @@ class Process(subprocess.Popen):
 
 class CoordinatorProcess(Process):
     def __init__(self, **config):
-        super().__init__("-m", "farhand_coordination")
+        super().__init__("-P", "-m", "farhand_coordination")
         self.config = {"listen": "127.0.0.1:0", "token": TOKEN} | config
         self.tell(json.dumps(self.config))
         self.report = json.loads(self.hear())
@@ -137,7 +139,7 @@ class Harness(contextlib.ExitStack):
     def script(self, target, name, code="input()"):
         """Runs `code` in a new process, in which `agent` has registered as `name`."""
         program = _SCRIPT_START + "print('started')\n" + textwrap.dedent(code)
-        process = self._own(Process("-c", program, getattr(target, "address", target), str(name)))
+        process = self._own(Process("-uc", program, getattr(target, "address", target), str(name)))
         assert process.hear() == "started"
         return process
 

@@ -5,6 +5,7 @@ import gc
 import pytest
 
 import farhand as fh
+from tests import forking
 from tests.conftest import FAILED
 from tests.support import wait_until
 
@@ -13,7 +14,9 @@ PLUGINS = ["tests.faults.plugin", "tests.sharding.plugin"]
 
 @pytest.fixture(scope="session")
 def _four_workers():
-    with fh.LocalCluster(4, threads=1, plugins=PLUGINS) as cluster:
+    with forking.fresh_processes():  # so that no two iterate over a set in the same order
+        cluster = fh.LocalCluster(4, threads=1, plugins=PLUGINS)
+    with cluster:
         yield cluster
 
 
