@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import farhand as fh
-from farhand import testing
 from tests import forking
 from tests.faults.rig import Gate, Rig
+from tests.leaks import FAILED, Census
 from tests.support import PS, W0, W1, wait_until
 
 # Threads that start on first need, and then last as long as the process or a shared session.
@@ -115,28 +115,18 @@ def cluster(request):
 
 
 @pytest.fixture(scope="module")
-def _module_session(cluster):
+def _census(cluster):
     with fh.connect(cluster) as session:
-        session.devices()
-        yield session
+        yield Census(session)
 
 
 @pytest.fixture
-def session(_module_session, request):
+def session(_census, request):
     """The default session. The test fails if it leaves a tensor, or an unread error, behind."""
-    session = _module_session
-    before = _live_tensors(session)
-    yield session
-    fh.set_default_device(None)
-    session.copy_policy = "silent"
-    testing.raise_unread(session)
-    if not request.node.stash.get(FAILED, False) and _live_tensors(session) > before:
-        gc.collect()
-        wait_until(lambda: _live_tensors(session) <= before, 5, explain=lambda: "tensors leaked")
-
-
-def _live_tensors(session):
-    return sum(session.stats(task).live_tensors for task in (W0, W1, PS))
+    with _census.checking(request.node) as session:
+        yield session
+        fh.set_default_device(None)
+        session.copy_policy = "silent"
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -163,12 +153,8 @@ def gate(tmp_path):
     gate.open()
 
 
-FAILED = pytest.StashKey[bool]()
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """Notes a failure, whose traceback keeps the test's tensors alive."""
     if call.excinfo is not None:
         item.stash[FAILED] = True
     return (yield)

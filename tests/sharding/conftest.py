@@ -1,13 +1,10 @@
 """Four workers for all tests of meshes. A test fails if it leaves a tensor or an error behind."""
 
-import gc
-
 import pytest
 
 import farhand as fh
 from tests import forking
-from tests.conftest import FAILED
-from tests.support import wait_until
+from tests.leaks import Census
 
 PLUGINS = ["tests.faults.plugin", "tests.sharding.plugin"]
 
@@ -21,25 +18,9 @@ def _four_workers():
 
 
 @pytest.fixture(scope="module")
-def _mesh_session(_four_workers):
+def _census(_four_workers):
     with fh.connect(_four_workers) as session:
-        session.devices()
-        yield session
-
-
-@pytest.fixture
-def session(_mesh_session, request):
-    session = _mesh_session
-
-    def live():
-        return sum(session.stats(device).live_tensors for device in session.devices())
-
-    before = live()
-    yield session
-    session.sync()
-    if not request.node.stash.get(FAILED, False) and live() > before:
-        gc.collect()
-        wait_until(lambda: live() <= before, 5, explain=lambda: "tensors leaked")
+        yield Census(session)
 
 
 @pytest.fixture
