@@ -29,7 +29,7 @@ _READ_AT_IMPORT = ("GRPC_", "OMP_", "OPENBLAS_", "PYTHON")
 _Fresh = subprocess.Popen
 
 origins = {}
-"""The processes that fork, by their module and the variables that it reads as it loads."""
+"""The processes that fork, by their module and what it settles as it loads."""
 
 _lock = threading.Lock()
 
@@ -93,7 +93,9 @@ def fresh_processes():
 
 
 def _origin(module, variables):
-    key = module, *sorted(x for x in variables.items() if x[0].startswith(_READ_AT_IMPORT))
+    ignored = [x for x in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(x) is signal.SIG_IGN]
+    read = sorted(x for x in variables.items() if x[0].startswith(_READ_AT_IMPORT))
+    key = module, *ignored, *read
     if key not in origins:
         ours, theirs = socket.socketpair()
         with theirs:

@@ -44,6 +44,7 @@ def test_farhand_runs_every_usual_workload(tmp_path):
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
 
 
+@pytest.mark.slow
 def test_a_mesh_gets_numpys_checksums(tmp_path):
     done = bench("array-*", "--quick", "--on", "mesh", "--output", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()

@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_demo_learns_to_read_digits(tmp_path):
     demo = Path(__file__).parent.parent / "examples" / "digits.py"
     result = subprocess.run(

@@ -24,7 +24,7 @@ NAMES = [
     "Ridge",
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
-    "GaussianMixture",
+    pytest.param("GaussianMixture", marks=pytest.mark.slow),
     "softmax",
     "zscore",
 ]

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import farhand as fh
+from tests.marks import in_rounds
 
 opaque = fh.register_op("opaque_to_tapes", lambda x: x, lambda xp, x: x * 2)
 
@@ -183,12 +184,13 @@ def test_a_hessian_is_the_jacobian_of_a_jacobian():
     assert_allclose(outer.jacobian(slopes, x), [[4, 2], [2, 0]])
 
 
-def test_a_chain_of_100_000_ops():
+@in_rounds(10_000, 100_000)
+def test_a_chain_far_longer_than_the_stack(rounds):
     x = y = fh.asarray(1.0)
     with watching(x) as tape, watching(x) as never_asked:
-        for _ in range(100_000):
+        for _ in range(rounds):
             y = y * 1.00001
-    assert_allclose(tape.gradient(y, x), 1.00001**100_000)
+    assert_allclose(tape.gradient(y, x), 1.00001**rounds)
     del never_asked, y
 
 

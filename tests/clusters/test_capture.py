@@ -11,6 +11,8 @@ from tests.clusters.hosts import can_make_namespaces
 from tests.clusters.network import Network
 from tests.support import wait_until
 
+pytestmark = pytest.mark.slow
+
 TOKEN = secrets.token_hex(32)
 MOVES = ["op", "small fetch", "upload", "fetch", "copy", "collective", "ranks' collective"]
 END = "the end of the capture"
@@ -96,7 +98,7 @@ def readable(packets):
     return ["token", *found] if TOKEN.encode() in packets else found
 
 
-@pytest.mark.parametrize("bulk", ["lane", pytest.param("grpc", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bulk", ["lane", "grpc"])
 def test_with_only_a_token_nothing_can_be_read(network, tmp_path, bulk):
     packets = capture(network, tmp_path / "packets", {"FARHAND_BULK": bulk})
     assert len(packets) > 4 << 20

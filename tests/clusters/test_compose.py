@@ -19,6 +19,8 @@ from tests.pages import ROOT
 from tests.support import wait_until
 from tests.test_deploy import DAEMONS, SERVICES, TOKEN
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ["python", "examples/least_squares.py"]
 INSIDE = "client", SERVICES["client"]["environment"]["FARHAND_COORDINATOR"]
 OUTSIDE = Network.MACHINE, "127.0.0.1:7470"

@@ -51,6 +51,7 @@ def task_on(node):
     }
 
 
+@pytest.mark.slow
 def test_the_workers_and_ranks_of_a_slurm_job_reach_each_other(network):
     network.start("n1", ["farhand", "coordinator"], task_on("n1"))
     for node in NODES:
@@ -71,6 +72,7 @@ def test_a_daemon_that_listens_on_such_a_name_says_so(network):
     assert "n1 is 127.0.1.1 here, which only this machine can reach" in network.logs()
 
 
+@pytest.mark.slow
 def test_the_dashboard_sends_the_users_own_token_to_loopback_addresses_only(network):
     network.start("n1", ["farhand", "coordinator", "--dashboard", "127.0.0.1:8000"], {})
     worker = ["farhand", "worker", "--coordinator=127.0.0.1:7470"]

@@ -190,6 +190,7 @@ def test_one_port_leads_to_the_whole_cluster(site, laptop):
     assert laptop.log.read_text() == ""
 
 
+@pytest.mark.slow
 def test_a_dropped_tunnel_is_an_outage_and_a_killed_client_is_not(site, laptop):
     laptop("""
         session = fh.connect("login:7470", ssh="login", recover=False)
@@ -211,6 +212,7 @@ def test_a_dropped_tunnel_is_an_outage_and_a_killed_client_is_not(site, laptop):
     wait_until(lambda: site.sessions() == 0)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_told_from_a_dropped_tunnel(site, laptop):
     """With no coordinator, only the refusal behind the tunnel can keep the session from waiting."""
     laptop("""
@@ -235,6 +237,7 @@ def test_loopback_is_the_hosts_own_and_so_is_its_token(site):
     up.terminate()
 
 
+@pytest.mark.slow
 def test_an_ssh_cluster_ends_with_its_program(site, laptop):
     assert laptop("""
         cluster = fh.SSHCluster(["login", "node-a", "node-a"], dashboard_port=0)

@@ -6,6 +6,7 @@ import pytest
 import farhand as fh
 from farhand import collectives, errors
 from tests.collectives.support import REDUCTIONS, expected, placed, worker
+from tests.marks import slow
 from tests.support import wait_until
 
 LOCAL = "/job:localhost"
@@ -28,7 +29,7 @@ CALLS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["lane", pytest.param("grpc", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["lane", slow("grpc")])
 def _cluster(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FARHAND_BULK", request.param)
@@ -62,7 +63,7 @@ def check(name, arrays, devices, **attrs):
 
 
 @pytest.mark.parametrize("size", SHAPES)
-@pytest.mark.parametrize("count", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("count", [1, 2, 3, 5, slow(8)])
 def test_groups(workers, count, size):
     arrays = list(np.random.default_rng(count).normal(size=(count, *SHAPES[size])))
     for name, attrs in [*CALLS, ("broadcast", {"root": count - 1})]:

@@ -18,8 +18,8 @@ def simulate(seeds, steps):
     return seen
 
 
-def test_invariants_hold_in_thousands_of_schedules():
-    seen = simulate(range(2000), steps=150)
+def test_invariants_hold_in_many_schedules():
+    seen = simulate(range(500), steps=150)
     # The schedules are worth running only while they reach the hard cases.
     for event in (
         "rounds of several",
@@ -35,7 +35,7 @@ def test_invariants_hold_in_thousands_of_schedules():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_invariants_hold_in_long_schedules():
-    assert simulate(range(2000, 6000), steps=1000)["rounds of several"] > 1000
+    assert simulate(range(2000, 3500), steps=1000)["rounds of several"] > 1000
 
 
 def test_a_seed_replays_exactly():

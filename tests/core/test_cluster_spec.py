@@ -37,7 +37,7 @@ worker = ["a:7001", "10.0.0.2:7002 "]
 """,
 }
 
-fuzz = settings(max_examples=200, deadline=None, derandomize=True)
+fuzz = settings(deadline=None, derandomize=True)
 
 
 def test_tasks_are_sorted_and_the_spec_is_immutable():

@@ -9,6 +9,7 @@ from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS
 from tests.core.axis_rules.calls import calls_by_op
 from tests.core.axis_rules.test_axis_rules import specs_of
+from tests.marks import slow
 from tests.oracle import assert_same
 
 SIZE = copying.LARGE + 1234
@@ -142,7 +143,7 @@ def test_partial_sums_of_halves_are_not_rounded():
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "complex128"])
-@pytest.mark.parametrize("shape", [(20011, 7), (17001, 1), (3001, 24)])
+@pytest.mark.parametrize("shape", [(20011, 7), (17001, 1), slow((3001, 24))])
 def test_tall_factors_are_numpys_with_their_signs(shape, dtype, monkeypatch):
     monkeypatch.setattr(tall, "_TASK", 1)
     x = normal(*shape, dtype=dtype) * np.arange(1, shape[1] + 1, dtype="float32")

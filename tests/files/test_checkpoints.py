@@ -335,6 +335,7 @@ def test_variables_that_do_not_fit(folder):
         fh.Checkpoint(folder, fh.Variable(1), keep=0)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
     command = [sys.executable, "-P", HERE / "kill_at_each_step.py", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)

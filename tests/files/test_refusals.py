@@ -13,6 +13,7 @@ import pytest
 import farhand as fh
 from farhand.errors import CorruptFileError, FarhandError, FileError
 from farhand_core.files.folders import Folder
+from tests.marks import in_rounds
 from tests.support import W0
 
 ARRAY = np.arange(24.0).reshape(6, 4)
@@ -103,9 +104,10 @@ def test_a_file_that_is_cut_anywhere_is_named(device, folder, name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", SOUND)
-def test_random_damage_never_gives_an_internal_error(folder, name):
+@in_rounds(100, 500)
+def test_random_damage_never_gives_an_internal_error(folder, name, rounds):
     rng = random.Random(0)
-    for _ in range(500):
+    for _ in range(rounds):
         data = bytearray(SOUND[name])
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.randrange(256)

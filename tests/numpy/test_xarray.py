@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import farhand as fh
+from tests.marks import slow
 from tests.support import W0
 
 rng = np.random.default_rng(0)
@@ -142,7 +143,7 @@ def arrays(convert):
     }
 
 
-@pytest.fixture(params=["worker", "mesh"])
+@pytest.fixture(params=[slow("worker"), "mesh"])
 def given(request, session, monkeypatch):
     monkeypatch.setattr(session, "fetch_policy", "explicit")
     monkeypatch.setattr("farhand._sharding.device.GATHER_BYTES", VALUES.nbytes // 2)

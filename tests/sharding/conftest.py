@@ -9,7 +9,7 @@ from tests.leaks import Census
 PLUGINS = ["tests.faults.plugin", "tests.sharding.plugin"]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _four_workers():
     with forking.fresh_processes():  # so that no two iterate over a set in the same order
         cluster = fh.LocalCluster(4, threads=1, plugins=PLUGINS)

@@ -5,11 +5,12 @@ import pytest
 
 import farhand as fh
 from farhand._sharding.layouts import Layout
+from tests.marks import slow
 from tests.sharding.support import any_mesh, anyhow, check
 
 
 @pytest.mark.filterwarnings("error::farhand.errors.GatherWarning", "ignore::RuntimeWarning")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 8))])
 def test_folds_give_numpys_values(session, seed):
     rng = np.random.default_rng(seed)
     mesh, axis = any_mesh(session, rng), seed % 2

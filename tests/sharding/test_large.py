@@ -48,6 +48,7 @@ def fresh_process():
 @pytest.mark.parametrize(
     "name", ["PCA", "PCA by covariance", "Ridge", "LinearDiscriminantAnalysis"]
 )
+@pytest.mark.slow
 def test_scikit_learn_fits_a_sharded_matrix(_four_workers, fresh_process, name):
     work = fresh_process.submit(fitted_on_both, name, _four_workers.address, _four_workers.token)
     expected, found, to_peers, to_client = work.result()

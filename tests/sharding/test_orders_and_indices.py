@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from tests.marks import in_rounds
 from tests.sharding.support import any_mesh, anyhow, check, traffic
-
-ROUNDS = 8
 
 
 def values(rng, *shape):
@@ -136,8 +135,9 @@ CASES = [moments, scans, sorts, quantiles, sets, searches, counts, reads, writes
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_a_call_gives_what_numpy_does(session, case):
-    for seed in range(ROUNDS * (3 if case in (reads, writes) else 1)):
+@in_rounds(3, 8)
+def test_a_call_gives_what_numpy_does(session, case, rounds):
+    for seed in range(rounds * (3 if case in (reads, writes) else 1)):
         print("seed", seed)
         rng = np.random.default_rng([seed, zlib.crc32(case.__name__.encode())])
         call, *arrays = case(rng, *any_array(rng))

@@ -176,6 +176,7 @@ def test_a_sum_across_shards_fuses_with_the_ops_before_it(rig, gate):
     assert fh.sum(squares) == fh.sum(squares[::-1]) == 4_000_000
 
 
+@pytest.mark.slow
 def test_a_tensor_beyond_the_clusters_memory_is_cut_to_spill(rig, tmp_path):
     rig.start(2, memory_limit=24 << 20, spill_dir=str(tmp_path), spill_limit=1 << 30)
     with fh.Mesh(rig.connect().devices()):

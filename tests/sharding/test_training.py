@@ -11,6 +11,7 @@ from farhand._base.trees import leaves
 from farhand._remote import exchange
 from farhand._sharding.programs import Program
 from farhand._sharding.steps import Move, Run
+from tests.marks import slow
 from tests.sharding.support import any_mesh, anyhow, check, traffic
 
 GPT = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt.py"))
@@ -41,7 +42,9 @@ def train(wrap, place, place_batch):
 
 
 @WAYS
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", ["fully sharded", "both", *map(slow, ["data parallel", "tensor parallel"])]
+)
 def test_one_loop_trains_in_every_layout(grid, name, wrap):
     def place(x):
         kind = 3 if x.ndim == 1 else 0 if x.shape[0] < x.shape[1] else 1 + (x.shape[0] == 16)

@@ -6,6 +6,7 @@ import pytest
 
 import farhand as fh
 from farhand_core.ops.gathers import GATHER
+from tests.marks import in_rounds
 from tests.oracle import (
     assert_same,
     check,
@@ -46,8 +47,9 @@ def random_value(rng, x, key):
 
 
 @pytest.mark.parametrize("random_key", [basic_key, advanced_key])
-def test_reads_match_numpy(random_key):
-    for rng, dtype in random_cases(300):
+@in_rounds(120, 300)
+def test_reads_match_numpy(random_key, rounds):
+    for rng, dtype in random_cases(rounds):
         x = random_array(rng, random_shape(rng), dtype)
         key = random_key(rng, x.shape)
         check(operator.getitem, operator.getitem, x, key)
@@ -55,8 +57,9 @@ def test_reads_match_numpy(random_key):
 
 
 @pytest.mark.parametrize("random_key", [basic_key, advanced_key])
-def test_writes_match_numpy(random_key):
-    for rng, dtype in random_cases(300, seed=1):
+@in_rounds(120, 300)
+def test_writes_match_numpy(random_key, rounds):
+    for rng, dtype in random_cases(rounds, seed=1):
         x = random_array(rng, random_shape(rng), dtype)
         key = random_key(rng, x.shape)
         value = random_value(rng, x, key)

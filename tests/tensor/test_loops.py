@@ -16,6 +16,7 @@ from farhand_core.specs import TensorSpec
 from farhand_core.transfer import wire
 from farhand_server.execution.families import Families
 from farhand_server.execution.readers import reader
+from tests.marks import in_rounds
 from tests.oracle import assert_same, pick
 from tests.support import W0
 
@@ -51,9 +52,10 @@ def random_key(rng, shape):
     return (*key, ...) if rng.random() < 0.2 else tuple(key)
 
 
-def test_slices_of_slices_are_read_and_written_as_in_numpy(device):
+@in_rounds(200, 600)
+def test_slices_of_slices_are_read_and_written_as_in_numpy(device, rounds):
     rng = np.random.default_rng(0)
-    for _ in range(600):
+    for _ in range(rounds):
         theirs = rng.random(rng.integers(1, 7, rng.integers(1, 4)))
         roots = ours, theirs = fh.asarray(theirs), theirs
         first = pick(rng, [lambda x: x, lambda x: x, lambda x: x.T, lambda x: x.reshape(-1)])

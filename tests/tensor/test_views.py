@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from tests.marks import slow
 from tests.oracle import assert_same, pick, random_array, random_axes, random_cases, random_shape
 from tests.random_keys import advanced_key, basic_key
 from tests.support import W0
@@ -61,7 +62,7 @@ def write_to_both(rng, target, source):
             x += 1
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, slow(2), slow(3)])
 def test_random_views_and_writes_match_numpy(seed):
     for number in range(25):
         rng = np.random.default_rng([seed, number])

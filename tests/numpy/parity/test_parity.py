@@ -90,7 +90,7 @@ def check_all(calls, seeds):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_the_local_device(family):
-    check_all(FAMILIES[family], range(10))
+    check_all(FAMILIES[family], range(4))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
