@@ -39,6 +39,14 @@ def test_the_first_block_is_numpys_stream_and_the_next_is_another():
     assert abs(np.corrcoef(drawn)[0, 1]) < 0.01
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_threads_share_a_block_of_uniform_numbers(dtype, monkeypatch):
+    monkeypatch.setattr(random.threads, "count", lambda: 3)
+    monkeypatch.setattr(random.threads, "share_out", lambda run, runs: list(map(run, runs)))
+    drawn = random.UNIFORM.kernel(np, 7, 1, shape=(3, 70_001), dtype=np.dtype(dtype))
+    np.testing.assert_array_equal(drawn, np.random.default_rng([7, 1]).random(drawn.shape, dtype))
+
+
 @pytest.mark.parametrize("start", [(3,), (-1,), (0, 0), ()])
 def test_a_box_must_lie_in_the_whole(start):
     attrs = {"shape": (2,), "dtype": np.dtype("float64"), "whole": (4,), "start": start}

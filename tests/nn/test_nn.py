@@ -220,3 +220,28 @@ def test_approximate_gelu_in_blocks(dtype):
     assert y.dtype == slope.dtype == dtype
     assert fh.allclose(y.astype(float), nn.gelu(x.astype(float)), rtol=0.01, atol=0.001)
     assert [slope[0].item(), slope[-1].item()] == [0, 1]
+
+
+def pullback(layer, x, g):
+    return fh.grad(lambda x: fh.sum(layer(x) * g))(fh.asarray(x)).numpy()
+
+
+def test_the_slope_of_gelu_is_as_exact_from_its_result_as_from_scratch():
+    odd = [0, -0.0, 1e-45, -1e-39, 1e-20, 1e-18, 999, -999, 1e13, -3e38, np.inf, -np.inf, np.nan]
+    x = np.concatenate([np.linspace(-12, 12, 1 << 16), odd]).astype("float32")
+    found = pullback(lambda x: nn.gelu(x, approximate=True), x, np.float32(1))
+    wanted = fh.apply_op("gelu_tanh_slope", fh.asarray(x, dtype=float)).numpy()
+    assert_allclose(found, wanted, rtol=2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("layer", [nn.softmax, nn.layer_norm])
+def test_large_gradients_along_rows_agree_with_double_precision(layer, dtype):
+    x, g = np.random.default_rng(0).standard_normal((2, 4096, 96)).astype(dtype)
+    x[0], g[0] = np.nan, 0  # a row that is masked out
+    found = pullback(layer, x, g)
+    assert found.dtype == dtype and not found[0].any()
+    wanted = np.concatenate(
+        [pullback(layer, x[rows].astype(float), g[rows]) for rows in (slice(9), slice(-9, None))]
+    )
+    assert_allclose([*found[:9], *found[-9:]], wanted, atol=20 * np.finfo(dtype).eps)

@@ -17,7 +17,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 
-_LEAST_BYTES = 128 << 10
+LEAST_BYTES = 128 << 10
 _MOST_BYTES = 32 << 20  # beyond which huge pages make faults cheap
 _CACHE_LINE = 64
 _SECONDS = 1.0
@@ -71,7 +71,7 @@ class Recycler:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Does as `np.empty`."""
         nbytes = math.prod(shape) * dtype.itemsize
-        if not _LEAST_BYTES <= nbytes <= min(self.capacity, _MOST_BYTES):
+        if not LEAST_BYTES <= nbytes <= min(self.capacity, _MOST_BYTES):
             return np.empty(shape, dtype)
         young, old = self._young, self._old
         if nbytes not in young.buffers and nbytes not in old.buffers:

@@ -8,6 +8,7 @@ import numpy as np
 
 from farhand_core.dtypes import DType
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.memory import recycling
 from farhand_core.ops.base import halves
 from farhand_core.ops.base.broadcasting import Loop, blockwise
 from farhand_core.ops.base.copying import LARGE, copy_into
@@ -19,7 +20,7 @@ from farhand_core.specs import TensorSpec
 
 def _copy(xp: Namespace, x: Any) -> Any:
     if type(x) is np.ndarray and x.size >= LARGE // 8:
-        return copy_into(xp.empty(x.shape, x.dtype), x)
+        return copy_into(recycling.empty(x.shape, x.dtype), x)
     return xp.array(x, order="C")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.memory import recycling
 from farhand_core.ops.base import threads
 from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, aligned, along
@@ -74,7 +75,7 @@ def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
         return xp.concatenate(parts, axis=axis, dtype=dtype, casting="unsafe")
     axis %= parts[0].ndim
     edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    out = np.empty(_with_size(parts[0].shape, axis, edges[-1]), dtype)
+    out = recycling.empty(_with_size(parts[0].shape, axis, edges[-1]), dtype)
 
     def join_rows(rows: slice) -> None:
         np.concatenate([part[rows] for part in parts], axis, out=out[rows], casting="unsafe")

@@ -62,7 +62,7 @@ def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]
     # One product over all the rows reads the matrix once, not once for each of the stack.
     def over_all_rows(stack: Any, matrix: Any, out: Any = None) -> Any:
         if not stack.size or not stack.flags.c_contiguous:
-            return stack @ matrix
+            return xp.matmul(stack, matrix, out=out)
         rows = stack.reshape(-1, stack.shape[-1])
         if out is None:
             out = xp.empty((*stack.shape[:-1], matrix.shape[1]), stack.dtype)

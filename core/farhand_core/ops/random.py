@@ -21,6 +21,7 @@ import numpy as np
 from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType, float32, float64, int64, is_bfloat16, is_half
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.memory import recycling
 from farhand_core.ops.base import shuffles, threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
@@ -35,6 +36,9 @@ _Index: TypeAlias = tuple[int, ...]
 
 BLOCK = 1 << 20
 """Elements that come from one generator. The numbers of a seed depend on it."""
+
+_MIN_RUN = 1 << 16
+"""Uniform numbers that are worth a thread."""
 
 _MAX_SHUFFLED = 1 << 20
 """Up to this many numbers, a sample is the start of the permutation with the same seed."""
@@ -122,7 +126,7 @@ def _independent(
         def fill_block(block: int, out: Array) -> None:
             fill(_generator(key, number, block), out, *map(int, rest))
 
-        box = np.empty(shape, dtype)
+        box = recycling.empty(shape, dtype)
         if box.size == 0 or (whole is None and box.size <= BLOCK):
             fill_block(0, box)
         else:
@@ -196,11 +200,28 @@ def _check_integer(dtype: DType) -> None:
 
 def _uniform(generator: Any, out: Array) -> None:
     if out.dtype in (float32, float64):
-        generator.random(dtype=out.dtype, out=out)
+        _in_runs(generator, out.reshape(-1))
     else:
         # Rounding a finer number could give 1, so these are drawn at the dtype's own precision.
         steps = 2 << dtypes.finfo(out.dtype).nmant
         out[...] = generator.integers(steps, size=out.shape, dtype="int16") / float32.type(steps)
+
+
+def _in_runs(generator: Any, out: Array) -> None:
+    """Each float takes its own size in random bytes, so a thread can skip ahead to its run."""
+    count = min(threads.count(), out.size // _MIN_RUN)
+    if count < 2:
+        generator.random(dtype=out.dtype, out=out)
+        return
+    length = out.size // (2 * count) * 2
+
+    def fill(index: int) -> None:
+        bits = np.random.PCG64(generator.bit_generator.seed_seq)
+        bits.advance(index * length * out.itemsize // 8)
+        run = out[index * length :][: length if index < count - 1 else None]
+        np.random.Generator(bits).random(dtype=out.dtype, out=run)
+
+    threads.share_out(fill, range(count))
 
 
 def _normal(generator: Any, out: Array) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, complex64, float32, float64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from farhand_core.memory import recycling
 from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term, Unlabelled, pointwise
 from farhand_core.ops.base.operands import check_assignable, check_python_ints, check_tensor
@@ -213,7 +214,7 @@ def _reshape(xp: Namespace, x: Array, *, shape: tuple[Any, ...]) -> Array:
     try:
         return x.reshape(shape, copy=False)
     except ValueError:
-        out = np.empty(np.broadcast_to(0, x.size).reshape(shape).shape, x.dtype)
+        out = recycling.empty(np.broadcast_to(0, x.size).reshape(shape).shape, x.dtype)
         copy_into(out.reshape(x.shape), x)
         return out
 

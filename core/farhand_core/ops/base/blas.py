@@ -39,10 +39,10 @@ def with_threads(kernel: Callable[..., Any], specs: Iterable[TensorSpec]) -> Cal
     if not _libraries or all(spec.size < _MIN_SIZE for spec in specs):
         return kernel
 
-    def run(*operands: Any) -> Any:
+    def run(*operands: Any, **out: Any) -> Any:
         _count_running(+1)
         try:
-            return kernel(*operands)
+            return kernel(*operands, **out)
         finally:
             _count_running(-1)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from farhand_core.specs import TensorSpec
 
 _MIN_PART = 1 << 18
 """Elements in a part that is cut for the sake of threads. To save memory, a quarter of that."""
+
+_MIN_BLAS_PART = 1 << 21
+"""The same for a product, once each thread has a part."""
 
 _ENOUGH_PARTS = 32
 
@@ -44,7 +47,11 @@ def best_kernel(
     """
     scratch = scratch_of(op, operands, results, attrs)
     tensors = (*operands, *results)
-    if not all(x.known for x in tensors) or sum(x.size for x in tensors) < 2 * _MIN_PART:
+    if not all(x.known for x in tensors):
+        return whole, scratch
+    if op.cut and op.cut.fills and results[0].nbytes >= recycling.LEAST_BYTES:
+        whole = _into_recycled(whole, operands, results[0])
+    if sum(x.size for x in tensors) < 2 * _MIN_PART:
         return whole, scratch
     lead = max(range(len(operands)), key=lambda position: operands[position].size)
     is_broad = operands[lead].ndim == 2 and min(operands[lead].shape) > _MAX_SKINNY
@@ -67,6 +74,12 @@ def best_kernel(
     if len(kernels) == 1:
         return kernels[0], scratch
     return lambda *arrays: kernels[fastest_axis(arrays[lead])](*arrays), scratch
+
+
+def _into_recycled(kernel: _Kernel, operands: Specs, result: TensorSpec) -> _Kernel:
+    if is_half(result.dtype) or any(x.dtype != result.dtype for x in operands):
+        return kernel  # which casts, and so makes its own result
+    return lambda *arrays: kernel(*arrays, out=recycling.empty(result.shape, result.dtype))
 
 
 def scratch_of(op: OpDef, operands: Specs, results: Specs, attrs: Attrs) -> int:
@@ -114,6 +127,9 @@ class _Parts:
             self.length // (policy.run if is_inner else 1),
             inside // max(2 * outside, 1),
         )
+        merit = count
+        if policy.blas and not scratch:  # it works in the cache by itself, and each call costs
+            count = min(count, max(inside // _MIN_BLAS_PART, 2 * -(-threads.count() // 2)))
         count -= count % 2  # or of two threads, one would do the last part while the other waits
         if count < 2:
             return None
@@ -122,7 +138,7 @@ class _Parts:
         # Other sums are cut even for one thread, so that they round alike with any number.
         if not (is_shared or scratch or (self.vanishes and not policy.blas)):
             return None
-        cut = _Cut(self, count, is_shared, (count, self._label != fastest, -outside))
+        cut = _Cut(self, count, is_shared, (merit, self._label != fastest, -outside))
         return cut if cut.scratch <= scratch else None
 
     def signature(self, length: int) -> tuple[list[TensorSpec], list[TensorSpec], Attrs]:
@@ -137,6 +153,14 @@ class _Parts:
         results = list(map(part, self.results, self.in_results))
         own_shape = {"shape": results[0].shape} if "shape" in self._attrs else {}
         return operands, results, {**self._attrs, **own_shape}
+
+    def kernel(self, is_shared: bool, length: int) -> _Kernel:
+        operands, results, attrs = self.signature(length)
+        run = bind(self.op.kernel, np, operands, attrs)
+        run = run if is_shared else blas.with_threads(run, (*operands, *results))
+        if self.widened_bytes(operands):
+            return lambda *pieces: run(*map(_as_spec, pieces, operands))
+        return run
 
     def widened_bytes(self, operands: Specs) -> int:
         pairs = zip(operands, self._operands, strict=True)
@@ -156,17 +180,30 @@ class _Cut:
         total = each * at_once + (made * (count + 2) if parts.vanishes else 0)
         self.scratch = total if total > ALLOWANCE * at_once else 0
         self._fills = is_shared and not parts.vanishes and parts.op.cut and parts.op.cut.fills
-        self._kernel_for = functools.cache(functools.partial(_bound, parts, is_shared))
+
+    @functools.cached_property
+    def _calls(self) -> list[_Call]:
+        """Is worked out once, since Python is slow when a kernel has just emptied the cache."""
+        parts = self._parts
+        kernel_for = functools.cache(functools.partial(parts.kernel, self._is_shared))
+        return [
+            _Call(
+                kernel_for(block.stop - block.start),
+                [_key(axis, block) for axis in parts.in_operands],
+                [_key(axis, block) for axis in parts.in_results],
+                block.start / block.stop,
+            )
+            for block in threads.even_blocks(parts.length, self._count)
+        ]
 
     def run(self, *operands: Any) -> Any:
-        parts = self._parts
+        parts, calls = self._parts, self._calls
         outs = [] if parts.vanishes else [recycling.empty(x.shape, x.dtype) for x in parts.results]
 
-        def run_part(block: slice) -> Any:
-            kernel, specs = self._kernel_for(block.stop - block.start)
-            pieces = map(_piece, operands, parts.in_operands, [block] * len(operands))
-            given = map(_as_spec, pieces, specs)
-            place = _piece(outs[0], parts.in_results[0], block) if self._fills else None
+        def run_part(call: _Call) -> Any:
+            kernel, keys, places, _ = call
+            given = [x if key is None else x[key] for x, key in zip(operands, keys, strict=True)]
+            place = outs[0][places[0]] if self._fills else None
             if place is None or not place.flags.c_contiguous:
                 found = kernel(*given)
             elif (found := kernel(*given, out=place)) is place:
@@ -174,36 +211,38 @@ class _Cut:
             if parts.vanishes:
                 return found
             values = found if isinstance(found, tuple | list) else [found]
-            for out, axis, value in zip(outs, parts.in_results, values, strict=True):
-                _piece(out, axis, block)[...] = value
+            for out, key, value in zip(outs, places, values, strict=True):
+                out[key] = value
             return None
 
-        blocks = threads.even_blocks(parts.length, self._count)
-        found = threads.share_out(run_part, blocks) if self._is_shared else [*map(run_part, blocks)]
+        found = threads.share_out(run_part, calls) if self._is_shared else [*map(run_part, calls)]
         if parts.vanishes:
-            return self._merged(found, blocks)
+            return self._merged(found)
         return outs if len(outs) > 1 else outs[0]
 
-    def _merged(self, found: Sequence[Array], blocks: Sequence[slice]) -> Any:
+    def _merged(self, found: Sequence[Array]) -> Any:
         combine, total = self._parts.combine, found[0]
         assert combine
-        for partial, block in zip(found[1:], blocks[1:], strict=True):
-            total = combine.merge(np, total, partial, block.start / block.stop)
+        for partial, call in zip(found[1:], self._calls[1:], strict=True):
+            total = combine.merge(np, total, partial, call.share)
         return np.asarray(total, self._parts.results[0].dtype)
 
 
-def _bound(parts: _Parts, is_shared: bool, length: int) -> tuple[_Kernel, Specs]:
-    operands, results, attrs = parts.signature(length)
-    kernel = bind(parts.op.kernel, np, operands, attrs)
-    return kernel if is_shared else blas.with_threads(kernel, (*operands, *results)), operands
+class _Call(NamedTuple):
+    """One part, with the keys of its operands and results, and the weight of earlier parts."""
+
+    kernel: _Kernel
+    keys: list[Any]
+    places: list[Any]
+    share: float
 
 
 def _position(label: Hashable, term: Term) -> int | None:
     return term.index(label) if label in term else None
 
 
-def _piece(x: Any, axis: int | None, block: slice) -> Any:
-    return x if axis is None else x[(slice(None),) * axis + (block,)]
+def _key(axis: int | None, block: slice) -> tuple[slice, ...] | None:
+    return None if axis is None else (*[slice(None)] * axis, block)
 
 
 def _as_spec(x: Any, spec: TensorSpec) -> Any:

@@ -7,6 +7,7 @@ so a result is the same to the last bit with any number of threads.
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 import operator
 import queue
@@ -69,10 +70,7 @@ def share_out(run: Callable[[_Block], Any], blocks: Sequence[_Block]) -> list[An
         _start_helpers(threads - 1)
     results: list[Any] = [None] * len(blocks)
     errors: dict[int, BaseException] = {}
-    # Blocks that are taken at the same time lie far apart, or threads would race to fault in
-    # the same huge page of the result.
-    stretch = -(-len(blocks) // threads)
-    waiting = iter(sorted(range(len(blocks)), key=lambda index: index % stretch))
+    waiting = iter(_turns(len(blocks), threads))
 
     def work() -> None:
         for index in waiting:
@@ -93,6 +91,13 @@ def share_out(run: Callable[[_Block], Any], blocks: Sequence[_Block]) -> list[An
         return results
     finally:
         errors.clear()  # their tracebacks lead back here
+
+
+@functools.lru_cache(maxsize=64)
+def _turns(count: int, threads: int) -> list[int]:
+    """Blocks that are taken together lie far apart, or threads would race for one huge page."""
+    stretch = -(-count // threads)
+    return sorted(range(count), key=lambda index: index % stretch)
 
 
 class _Share:
