@@ -71,7 +71,7 @@ def test_single_precision_agrees_with_double_where_squares_leave_its_range(name)
         return np.all(abs(found - expected) <= 2e-3 * abs(expected).max(initial=0))
 
     for (function, args), scale in itertools.product(CASES[name], [1e-24, 1e24]):
-        if name.endswith("divide") and len(args) == 1:
+        if name.endswith(("divide", "log_slope")) and len(args) == 1:
             continue  # on its way, this derivative is out of range itself
         narrow = [
             np.asarray(x * scale, "F" if x.dtype.kind == "c" else "f") if is_float(x) else x
@@ -140,10 +140,26 @@ def test_slopes_hold_from_the_smallest_number_to_infinity(dtype):
     limits = fh.finfo(dtype)
     for number, (function, slope) in enumerate(SLOPES.items()):
         expected = slope(x.numpy().astype(float))
-        exists = (abs(expected) < limits.max) & ~fh.isnan(function(x)).numpy()
+        y = function(x).numpy().astype(float)
+        exists = (abs(expected) < limits.max) & ~np.isnan(y) & ~(np.isinf(y) & (expected == 0))
         for found in slopes(function, x):
             tolerances = 5 * float(limits.eps), float(limits.smallest_normal)
             assert_allclose(found[exists], expected[exists], *tolerances, err_msg=f"{number}")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [fh.log, fh.log1p, fh.log2, fh.log10, fh.sqrt, fh.asinh, fh.acosh, lambda x: x**0.25],
+)
+def test_a_formula_that_overflows_has_no_slope_unless_it_is_masked(function):
+    def formula(x):
+        return function(1 + fh.exp(x))
+
+    x = fh.asarray([1000.0, 1])
+    for found, masked in zip(
+        slopes(formula, x), slopes(lambda x: fh.where(x > 9, x, formula(x)), x), strict=True
+    ):
+        assert np.isnan(found[0]) and masked.tolist() == [1, found[1]] and found[1] > 0
 
 
 @pytest.mark.parametrize("function", [nn.gelu, functools.partial(nn.gelu, approximate=True)])

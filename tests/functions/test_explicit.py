@@ -186,6 +186,12 @@ def test_stored_gradients_of_softmax_layer_norm_and_gelu_keep_their_meanings(dev
     np.testing.assert_allclose(found, [[1, -1, 0, 0], [0.04, -0.04, 0, 0], [4, 0, 0, 0]], atol=1e-9)
 
 
+def test_a_stored_gradient_of_a_logarithm_keeps_its_meaning(device):
+    """It gives the gradient of `log(x[x > 0])` twice: from a branch, and with `where`."""
+    sample = graphs.load(SAMPLE.with_name("version_2_logarithm.function"))
+    np.testing.assert_equal(fh.fetch(sample(np.array([2, -1, np.inf]))), [[0.5, 0, np.nan]] * 2)
+
+
 def test_a_stored_histogram_keeps_its_meaning(device):
     """It counts `x` into two equal bins, and its weights into those between 0, 1 and 4."""
     sample = graphs.load(SAMPLE.with_name("version_2_histogram.function"))

@@ -13,12 +13,16 @@ import farhand as fh
 from farhand_core.graphs import checks, ir
 from farhand_core.ops import blocks
 from farhand_core.specs import TensorSpec
+from tests.files.test_rows import busy
 from tests.sharding.support import anyhow, check
 
 
 @pytest.fixture(scope="module")
-def trusting():
-    with fh.LocalCluster(3, allow_code=True, threads=1, auto_restart=False) as cluster:
+def trusting(tmp_path_factory):
+    root = tmp_path_factory.getbasetemp()
+    with fh.LocalCluster(
+        3, allow_code=True, threads=1, auto_restart=False, data_root=root
+    ) as cluster:
         yield cluster
 
 
@@ -47,6 +51,20 @@ def test_each_block_has_its_rows_and_its_neighbours_edges(devices):
     assert sizes.numpy().tolist() == [12] * 10 + [14] * 10 + [12] * 10
     for device in devices[0], "/job:localhost":
         assert fh.map_blocks(np.sort, fh.asarray([2, 1], device=device)).numpy().tolist() == [1, 2]
+
+
+def test_rows_are_not_read_ahead_of_a_function_that_writes_their_file(trusting, devices, tmp_path):
+    path, device = str(tmp_path / "x.npy"), devices[0]
+    np.save(path, np.zeros(3))
+    fh.io.load(path, rows=[0], device=device).numpy()
+    with busy(trusting, [device]):
+        fh.map_blocks(lambda x: np.save(path, x) or x, fh.ones(3, device=device))
+        rows = fh.io.load(path, rows=[2], device=device)
+        with pytest.raises(TimeoutError):
+            rows.numpy(timeout=0.1)
+    assert rows.tolist() == [1]
+    with busy(trusting, [device]):  # and they are again once it has run
+        assert fh.io.load(path, rows=[1], device=device).tolist() == [1]
 
 
 def test_a_failure_shows_the_workers_traceback(devices):

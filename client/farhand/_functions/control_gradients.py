@@ -31,7 +31,7 @@ from farhand._training.contingent import (
 )
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Value
-from farhand_core.graphs.passes import keep_ancestors
+from farhand_core.graphs.passes import without_idle_values
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import OPS, RESULT, Attrs
 from farhand_core.ops.views import SELECT
@@ -107,7 +107,7 @@ class Derivatives:
         summed = [position for position in positions if position >= count]
         read = _read_by_derivatives(step)
         unkept = tuple(i for i in range(count) if step.parameters[1 + i] not in read)
-        forward = _without_idle_values(condition, step, unkept)
+        forward = without_idle_values(condition, step, unkept)
         length, *stacks = self._replay.loop(
             lambda number, carried: self._replay(condition, [number, *carried, *others])[0],
             lambda number, carried: self._replay(forward, [number, *carried, *others]),
@@ -299,22 +299,6 @@ def _read_by_derivatives(body: Graph) -> set[ir.Input]:
         else:
             read.update(x for i, x in enumerate(node.inputs) if i in positions or not rules[i])
     return read
-
-
-def _without_idle_values(condition: Graph, step: Graph, unwanted: Collection[int]) -> Graph:
-    """Returns a step that leaves alone the unwanted values on which nothing else depends."""
-    carried = step.parameters[1 : 1 + len(step.outputs)]
-    tested = condition.consumers()
-    idle = {i for i in unwanted if not tested[condition.parameters[1 + i]]}
-    while True:
-        outputs = tuple(carried[i] if i in idle else y for i, y in enumerate(step.outputs))
-        pruned = keep_ancestors(step.replace(outputs=outputs), lambda node: False)
-        uses = pruned.consumers()
-        if not (used := {i for i in idle if uses[carried[i]] != [None]}):
-            return (
-                step if not idle or any(x.op == ir.CUSTOM_GRADIENT for x in step.nodes) else pruned
-            )
-        idle -= used
 
 
 def _smooth(body: Graph) -> list[int]:

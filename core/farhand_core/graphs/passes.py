@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,38 @@ from farhand_core.ops.base.registry import OPS, Effects, lookup
 
 def remove_dead_code(graph: Graph) -> Graph:
     """Drops the nodes that neither an output nor an effect depends on."""
-    return keep_ancestors(graph, lambda node: node.has_effects)
+    graph = keep_ancestors(graph, _has_effects)
+    if not any(node.op == ir.WHILE_LOOP for node in graph.nodes):
+        return graph
+    consumers = graph.consumers()
+
+    def pruned(node: Node) -> Node:
+        if node.op != ir.WHILE_LOOP or node.attrs.get("history"):
+            return node
+        condition, step = node.bodies
+        unwanted = [i for i, value in enumerate(node.results) if not consumers[value]]
+        return node.replace(bodies=(condition, without_idle_values(condition, step, unwanted)))
+
+    return graph.with_nodes(map(pruned, graph.nodes))
+
+
+def _has_effects(node: Node) -> bool:
+    return node.has_effects
+
+
+def without_idle_values(condition: Graph, step: Graph, unwanted: Collection[int]) -> Graph:
+    """Returns a loop's step that leaves alone the unwanted values on which nothing else depends."""
+    carried = step.parameters[1 : 1 + len(step.outputs)]
+    tested = condition.consumers()
+    idle = {i for i in unwanted if not tested[condition.parameters[1 + i]]}
+    while idle and not any(node.op == ir.CUSTOM_GRADIENT for node in step.nodes):
+        outputs = tuple(carried[i] if i in idle else y for i, y in enumerate(step.outputs))
+        pruned = keep_ancestors(step.replace(outputs=outputs), _has_effects)
+        uses = pruned.consumers()
+        if not (used := {i for i in idle if uses[carried[i]] != [None]}):
+            return pruned
+        idle -= used
+    return step
 
 
 def keep_ancestors(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:

@@ -21,7 +21,7 @@ from farhand_core.ops.base.cells import Ledger, StatefulOp
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Namespace, Specialized, lookup
-from farhand_core.ops.views import SELECT
+from farhand_core.ops.views import GETITEM, SELECT
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.timeline import NodeTimer, node_timer
 
@@ -97,6 +97,7 @@ class Program:
     def __init__(self, graph: Graph, xp: Namespace, host: Host) -> None:
         self._xp = xp
         self._host = host
+        self._plans: dict[Any, Plan] = {}  # since an unrolled loop repeats a few signatures
         slots = {value: slot for slot, value in enumerate(graph.values())}
         self._count = len(graph.parameters)
         self._initial: list[Any] = [None] * len(slots)
@@ -134,7 +135,7 @@ class Program:
                 raise self._host.blame(error, node) from error.__cause__
             for slot in expired:
                 slots[slot] = None
-        return [slots[slot] for slot in self._outputs]
+        return [*map(slots.__getitem__, self._outputs)]
 
     def _timed(self, timer: NodeTimer) -> Iterator[_Step]:
         """Yields the steps, and times each. A branch or a loop leaves that to its bodies."""
@@ -156,7 +157,9 @@ class Program:
         """`over` has the positions of the inputs that nothing reads afterwards."""
         # A small op runs bare: allocating is quicker than asking who else holds a buffer.
         if _is_small_op(node) or _is_small_view(node):
-            plan = self._plan(node, tuple(map(spec_of, node.inputs)))
+            specs = tuple(map(spec_of, node.inputs))
+            key = node.op, specs, repr(node.attrs), *(value.spec for value in node.results)
+            plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(node, specs))
             if plan.single:
                 return plan.as_step(inputs, results[0])
         return _as_step(self._compile(node, over), inputs, results)
@@ -193,7 +196,7 @@ class Program:
             host.check_cancelled()
             if reuses and plan.can_overwrite(operands):
                 if only_writes:
-                    return list(host.ledger.overwrite(plan.run, operands))
+                    return host.ledger.overwrite(plan.run, operands)
                 with host.ledger.reserved(plan.scratch, operands):
                     return list(map(host.ledger.track, plan.run(operands, True)))
             with host.ledger.reading(plan.needs(operands), plan.reads(operands)):
@@ -225,7 +228,7 @@ class Program:
     def _loop(self, node: Node, condition: Program, step: Program) -> _Run:
         count, keeps_history = len(node.bodies[1].outputs), node.attrs.get("history", False)
         xp, host = self._xp, self._host
-        kept = [i for i in range(count) if i not in node.attrs.get("unkept", ())]
+        kept = [i for i in range(count) if keeps_history and i not in node.attrs.get("unkept", ())]
 
         def stack(rows: list[Any], last: Any) -> Any:
             with host.ledger.reading(sum(row.nbytes for row in rows), rows):
@@ -239,7 +242,7 @@ class Program:
             iteration = 0
             while condition.run([iteration, *carried, *others]).pop():
                 host.check_cancelled()
-                for position in kept if keeps_history else ():
+                for position in kept:
                     history[position].append(host.ledger.track(carried[position]))
                 # Only the step holds what is carried, so that it can work in place.
                 carried = [iteration, *carried, *others]
@@ -255,7 +258,11 @@ class Program:
 
 def _as_step(run: _Run, inputs: list[int], results: list[int]) -> _OnSlots:
     def step(slots: list[Any]) -> None:
-        for slot, value in zip(results, run([slots[slot] for slot in inputs]), strict=True):
+        made = run([*map(slots.__getitem__, inputs)])
+        if len(results) == 1:
+            (slots[results[0]],) = made
+            return
+        for slot, value in zip(results, made, strict=True):
             slots[slot] = value
 
     return step
@@ -276,11 +283,8 @@ def _is_small_op(node: Node) -> bool:
 
 def _is_small_view(node: Node) -> bool:
     """Tells whether a node takes a row, say, which needs no room and looks at no values."""
-    return (
-        node.op == SELECT.name
-        and node.attrs["pattern"] == ("index",)
-        and _is_small(node.results[0].spec)
-    )
+    is_view = node.op in (GETITEM.name, SELECT.name) and not node.attrs.get("copy")
+    return is_view and _is_small(node.results[0].spec) and spec_of(node.inputs[0]).shape is not None
 
 
 def _peak_of_small_values(graph: Graph, expired: dict[Node, list[Value]]) -> int:

@@ -36,6 +36,11 @@ def _self_adjoint(rule: Callable[..., Any], reads: tuple[int, ...] = ()) -> Part
     return Partial(rule, reads, transposed=rule)
 
 
+def _over_unbounded(xp: Namespace, v: Any, divisor: Any) -> Any:
+    """Is `over` for the slope of a function that flattens out, but still grows without bound."""
+    return xp.apply_op("log_slope", v, divisor)
+
+
 _ONE = _self_adjoint(lambda xp, v, *_: v)
 _MINUS_ONE = _self_adjoint(lambda xp, v, *_: -v)
 
@@ -49,6 +54,8 @@ def _pow_by_base(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
         return times(xp, times(xp, v, y), x ** (xp.where((y == 0) & (x == 0), 1, y) - 1))
     if y in (0, 1):
         return times(xp, v, y)
+    if isinstance(y, float) and 0 < y < 1:
+        return _over_unbounded(xp, times(xp, v, y), x ** (1 - y))
     return times(xp, times(xp, v, y), x if y == 2 else x ** (y - 1))
 
 
@@ -90,7 +97,7 @@ RECIPROCAL = elementwise(
     "reciprocal", _from_result(lambda xp, v, out: times(xp, times(xp, -v, out), out))
 )
 SQUARE = elementwise("square", _from_operand(lambda xp, v, x: xp.apply_op("square_slope", v, x)))
-SQRT = elementwise("sqrt", _from_result(lambda xp, v, out: over(xp, v, 2 * out)))
+SQRT = elementwise("sqrt", _from_result(lambda xp, v, out: _over_unbounded(xp, v, 2 * out)))
 HYPOT = elementwise(
     "hypot",
     Partial(lambda xp, v, out, x, y: _hypot_by(xp, v, x, y), (0, 1)),
@@ -120,15 +127,21 @@ EXP = elementwise("exp", _from_result(times))
 EXPM1 = elementwise(
     "expm1", _from_operand(lambda xp, v, x: times(xp, v, xp.exp(x))), loop=loops.expm1
 )
-LOG = elementwise("log", _from_operand(over))
-LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: over(xp, v, 1 + x)))
-LOG2 = elementwise("log2", _from_operand(lambda xp, v, x: over(xp, v / math.log(2), x)))
-LOG10 = elementwise("log10", _from_operand(lambda xp, v, x: over(xp, v / math.log(10), x)))
+LOG = elementwise("log", _from_operand(_over_unbounded))
+LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: _over_unbounded(xp, v, 1 + x)))
+LOG2 = elementwise("log2", _from_operand(lambda xp, v, x: _over_unbounded(xp, v / math.log(2), x)))
+LOG10 = elementwise(
+    "log10", _from_operand(lambda xp, v, x: _over_unbounded(xp, v / math.log(10), x))
+)
 LOGADDEXP = elementwise(
     "logaddexp",
     Partial(lambda xp, v, out, x, y: _share_of_sum(xp, v, x, y), (0, 1)),
     Partial(lambda xp, v, out, x, y: _share_of_sum(xp, v, y, x), (0, 1)),
 )
+
+# `g / x`, but NaN where `x` is infinite. A zero there would pass for a mask, and so hide the
+# infinite slope of whatever overflowed, as in `log1p(exp(1000))`.
+LOG_SLOPE = elementwise("log_slope", *chain.QUOTIENT_RULE, ufunc="divide", loop=loops.log_slope)
 
 # Trigonometric and hyperbolic functions. Their slopes take no square, which would overflow far
 # from 0 and lose digits next to 1.
@@ -143,14 +156,13 @@ def _over_cosine(xp: Namespace, v: Any, x: Any) -> Any:
     return over(xp, v, xp.sqrt(1 - x) * xp.sqrt(1 + x))
 
 
-def _over_hyperbolic_cosine(xp: Namespace, v: Any, x: Any) -> Any:
-    if is_complex(x):
-        return over(xp, v, xp.sqrt(1 + 1j * x) * xp.sqrt(1 - 1j * x))
-    return over(xp, v, xp.hypot(1, x))
+def _hyperbolic_cosine(xp: Namespace, x: Any) -> Any:
+    return xp.sqrt(1 + 1j * x) * xp.sqrt(1 - 1j * x) if is_complex(x) else xp.hypot(1, x)
 
 
 def _atan_tangent(xp: Namespace, v: Any, x: Any) -> Any:
-    return _over_hyperbolic_cosine(xp, _over_hyperbolic_cosine(xp, v, x), x)
+    root = _hyperbolic_cosine(xp, x)
+    return over(xp, over(xp, v, root), root)
 
 
 SIN = elementwise("sin", _from_operand(lambda xp, v, x: times(xp, v, xp.cos(x))))
@@ -170,10 +182,14 @@ COSH = elementwise("cosh", _from_operand(lambda xp, v, x: times(xp, v, xp.sinh(x
 TANH = elementwise(
     "tanh", _from_result(lambda xp, v, out: xp.apply_op("tanh_slope", v, out)), loop=loops.tanh
 )
-ASINH = elementwise("asinh", _from_operand(_over_hyperbolic_cosine), ufunc="arcsinh")
+ASINH = elementwise(
+    "asinh",
+    _from_operand(lambda xp, v, x: _over_unbounded(xp, v, _hyperbolic_cosine(xp, x))),
+    ufunc="arcsinh",
+)
 ACOSH = elementwise(
     "acosh",
-    _from_operand(lambda xp, v, x: over(xp, v, xp.sqrt(x - 1) * xp.sqrt(x + 1))),
+    _from_operand(lambda xp, v, x: _over_unbounded(xp, v, xp.sqrt(x - 1) * xp.sqrt(x + 1))),
     ufunc="arccosh",
 )
 ATANH = elementwise(

@@ -126,6 +126,15 @@ def square_slope(xp: Namespace, v: TensorSpec, x: TensorSpec) -> Loop:
     return zero_where(xp, lambda v, x, out: xp.multiply(v * 2, x, out=out), either_is_zero)
 
 
+def log_slope(xp: Namespace, *_: TensorSpec) -> Loop:
+    def loop(v: Any, x: Any, out: Any = None) -> Any:
+        if (overflows := xp.isinf(x)).any():
+            v = xp.where(overflows, v * x, v)
+        return xp.divide(v, x, out=out)
+
+    return zero_where(xp, loop, lambda v, x: v == 0)
+
+
 def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
     def loop(v: Any, y: Any, out: Any = None) -> Any:
         return xp.multiply(v, 1 - y * y, out=out)

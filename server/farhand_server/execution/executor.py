@@ -84,7 +84,9 @@ class Executor(Holdings):
 
     def expect(self, batch: pb.Batch) -> None:
         """Hears of a batch that has just arrived, and will be run in its turn."""
-        for command in batch.commands[:]:
+        commands = batch.commands[:]
+        self._prefetches.expect(batch, commands)
+        for command in commands:
             self.interrupt(command)
         self._queue.append(batch)
 
@@ -95,6 +97,7 @@ class Executor(Holdings):
         if 0 < 2 * len(batch.commands) < len(batch.code):  # a read may have come with slow ops
             self._reads.hurry()
         self._run(batch, self._queue)
+        self._prefetches.finished_batch = batch.number
 
     def _run(self, batch: pb.Batch, later: Sized) -> None:
         """While there are `later` batches, it may leave some work to be done with theirs."""

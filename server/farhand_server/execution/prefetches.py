@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from farhand_core.dtypes import Array
+from farhand_core.ops.base.registry import OPS, Effects
 from farhand_core.ops.files import LOAD_ROWS
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer import wire
@@ -21,7 +22,13 @@ _MAX_READS = 256
 
 
 class Prefetches:
-    """One thread reads them, in order. If it fails or lacks room, the op reads in its turn."""
+    """One thread reads them, in order. If it fails or lacks room, the op reads in its turn.
+
+    It does so too while a user's own code is in the queue, since that may write the file.
+
+    Attributes:
+        finished_batch: The number of the latest batch that has run.
+    """
 
     def __init__(self, memory: Memory, account: Account, on_finish: Callable[[], None]) -> None:
         self._on_finish = on_finish
@@ -31,10 +38,21 @@ class Prefetches:
         self._reads: dict[int, Future[Array | None]] = {}  # by the id of the op's result
         self._latest = 0  # the highest id that has had its turn
         self._is_closed = False
+        self._foreign: set[int] = set()  # the templates that run such code
+        self._fence = self.finished_batch = 0
+
+    def expect(self, batch: pb.Batch, commands: Iterable[pb.Command]) -> None:
+        """Hears of a batch as it arrives. A number that only looks like an id does no harm."""
+        for command in commands:
+            if command.HasField("define") and _is_foreign(command.define):
+                self._foreign.add(command.define.id)
+        if self._foreign and not self._foreign.isdisjoint(batch.code):
+            self._fence = batch.number
 
     def begin(self, prefetch: pb.Prefetch) -> None:
         with self._lock:
             is_due = prefetch.id % wire.KIN > self._latest and prefetch.id not in self._reads
+            is_due &= self._fence <= self.finished_batch
             if is_due and len(self._reads) < _MAX_READS and not self._is_closed:
                 self._reads[prefetch.id] = self._reader.submit(self._read, prefetch)
                 self._reader.submit(self._on_finish)
@@ -74,6 +92,13 @@ class Prefetches:
         if held + spec.nbytes > min(free, memory.ration or free) * _SHARE_OF_MEMORY:
             return None
         return memory.track(LOAD_ROWS.kernel(np, numbers, **attrs))
+
+
+def _is_foreign(define: pb.Define) -> bool:
+    """A function is not decoded yet, but its bytes spell the name of each of its ops."""
+    if not (graph := define.function):
+        return define.op in OPS and Effects.CUSTOM in OPS[define.op].effects
+    return any(Effects.CUSTOM in op.effects and name.encode() in graph for name, op in OPS.items())
 
 
 def _rows(read: Future[Array | None]) -> Array | None:

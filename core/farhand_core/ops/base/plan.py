@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -119,15 +118,25 @@ class Plan:
 
     def as_step(self, inputs: Sequence[int], result: int) -> Callable[[list[Any]], None]:
         """Returns `run` for an op with one result, as a function that reads and writes slots."""
-        kernel, checked, (spec,) = self.kernel, self._checked, self.results
+        kernel, as_value, checked, (spec,) = (
+            self.kernel,
+            self._as_value,
+            self._checked,
+            self.results,
+        )
         dtype, shape = spec.dtype, spec.shape
-        # With fewer than two positions, `itemgetter` gives no sequence unless it has a slice.
-        only = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
-        fetch = operator.itemgetter(*inputs) if len(inputs) > 1 else operator.itemgetter(only)
+        count, (first, second, *_) = len(inputs), (*inputs, 0, 0)
 
         def step(slots: list[Any]) -> None:
-            array = kernel(*fetch(slots))
-            if type(array) is not ndarray or array.dtype is not dtype or array.shape != shape:
+            if count == 2:  # spelled out, since `*` costs a third of a small kernel
+                array = kernel(slots[first], slots[second])
+            elif count == 1:
+                array = kernel(slots[first])
+            else:
+                array = kernel(*map(slots.__getitem__, inputs))
+            if type(array) is not ndarray:
+                array = as_value(array)
+            if array.dtype is not dtype or array.shape != shape:
                 array = checked(array, spec)
             slots[result] = array
 
