@@ -54,11 +54,11 @@ def test_each_block_has_its_rows_and_its_neighbours_edges(devices):
 
 
 def test_rows_are_not_read_ahead_of_a_function_that_writes_their_file(trusting, devices, tmp_path):
-    path, device = str(tmp_path / "x.npy"), devices[0]
-    np.save(path, np.zeros(3))
+    file, path, device = str(tmp_path / "x.npy"), f"{tmp_path.name}/x.npy", devices[0]
+    np.save(file, np.zeros(3))
     fh.io.load(path, rows=[0], device=device).numpy()
     with busy(trusting, [device]):
-        fh.map_blocks(lambda x: np.save(path, x) or x, fh.ones(3, device=device))
+        fh.map_blocks(lambda x: np.save(file, x) or x, fh.ones(3, device=device))
         rows = fh.io.load(path, rows=[2], device=device)
         with pytest.raises(TimeoutError):
             rows.numpy(timeout=0.1)
