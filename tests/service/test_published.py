@@ -187,6 +187,29 @@ def test_a_version_that_is_dropped_early_takes_no_other_with_it(session, monkeyp
     assert session.open("model") == 1
 
 
+@pytest.mark.parametrize("commits", [0, 1])
+def test_a_client_that_is_killed_leaves_one_whole_version(shared, session, commits):
+    session.publish("pair", [fh.ones((), device=device) for device in session.devices()])
+    client = shared.script(f"""
+        from farhand._cluster import catalogue
+        call, left = catalogue._call, iter(range({commits}, -1, -1))
+        def dying(link, method, request):
+            if method == "Commit" and not next(left):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(link, method, request)
+        catalogue._call = dying
+        session = connect()
+        session.publish("pair", [fh.full((), 2, device=x) for x in (W0, W1)], overwrite=True)
+    """)
+    assert client.wait(30) == -9
+
+    def shares():
+        return [x.is_staged for _, x in catalogue._survey(session._links(), "pair")]
+
+    wait_until(lambda: shares() == [False, False], explain=shares)
+    assert fh.fetch(session.open("pair")) == [1 + commits] * 2
+
+
 def test_a_cancelled_request_leaves_nothing_half_published(shared, session, monkeypatch):
     is_halfway, is_cancelled = threading.Event(), threading.Event()
 

@@ -189,7 +189,10 @@ class _Changed(Exception):
 
 
 def _publish(staging: pb.Staging, described: Described, others: Sequence[Link]) -> None:
-    """Stages on every worker, and so meets any rival. The first of them decides between two."""
+    """Stages on every worker, and so meets any rival. The first of them decides between two.
+
+    The first commit settles it: should this process die, the other workers follow that one.
+    """
     tiles: dict[Link, dict[int, int]] = {device._link: {} for device in described.devices}
     for number, handle in described.tiles:
         tiles[handle.device._link][number] = handle.id
@@ -197,11 +200,16 @@ def _publish(staging: pb.Staging, described: Described, others: Sequence[Link]) 
     if not links:
         raise FailedPreconditionError("publish: no worker is running")
     keepers = {link.info.incarnation for link in tiles or links}
+    first, *rest = [link for link in links if link.info.incarnation in keepers]
 
     def stage(link: Link) -> None:
         for tries_left in reversed(range(_TRIES)):
             request = pb.Staging(session=link.peer.session, tiles=tiles.get(link, {}))
             request.MergeFrom(staging)
+            request.is_bystander = link.info.incarnation not in keepers
+            decider, peer = request.decider, first.peer
+            decider.task, decider.address = peer.task, peer.address
+            decider.incarnation = peer.incarnation
             try:
                 _call(link, "Stage", request)
                 return
@@ -239,7 +247,8 @@ def _publish(staging: pb.Staging, described: Described, others: Sequence[Link]) 
         _ask_all(links, "Remove", pb.Removal(name=name, version=version))
         raise
     # The old version leaves the other workers only once the new one can be found.
-    _on_each(commit, [link for link in links if link.info.incarnation in keepers])
+    _on_each(commit, [first])
+    _on_each(commit, rest)
     _on_each(commit, [link for link in links if link.info.incarnation not in keepers])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from farhand._array.creation import asarray
 from farhand._base.conversion import to_array
-from farhand._files import jobs
+from farhand._files import jobs, sources
 from farhand._remote.device import RemoteDevice
 from farhand._runtime import composites
 from farhand._runtime.device import Device, Operand
@@ -72,6 +72,8 @@ def load_rows(path: str, key: str, stored: TensorSpec, numbers: Any, target: Dev
             made = jobs.start(LOAD_ROWS, device, operands, attrs)
         else:
             made = device._execute(LOAD_ROWS, operands, attrs, False)
+        for reader in device._hosts():
+            sources.note([path], reader)
         if isinstance(host, RemoteDevice):  # it may fail because the file has changed
             host._link.failures.watch(made.id, lambda _: forget(path))
         if not isinstance(numbers, Tensor) and 0 < len(numbers) <= _MAX_PREFETCHED_ROWS:

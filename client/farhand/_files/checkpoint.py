@@ -19,7 +19,7 @@ import numpy as np
 
 from farhand._cluster.session import Session
 from farhand._cluster.steps import between_steps
-from farhand._files import jobs, shards, state
+from farhand._files import jobs, shards, sources, state
 from farhand._files.runs import Run, run_of
 from farhand._files.state import Item
 from farhand._remote.device import RemoteDevice
@@ -111,6 +111,7 @@ class Checkpoint:
                     self._folder, attempt, manifests.with_entry(entries, new), home
                 )
 
+            sources.release(self._folder)  # the save may drop what was restored
             entry = self._commit(write, home)
             self._run.note_save(entry)
         return entry.step

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from farhand._base import background
+from farhand._files import sources
 from farhand._files.progress import showing
 from farhand._remote.device import RemoteDevice
 from farhand._runtime.device import Device, Operand, TensorHandle
@@ -164,6 +165,8 @@ def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:
             except FarhandError as error:
                 errors.append(error)
                 break
+            if job.op is LOAD:
+                sources.note([job.attrs["path"]], job.device)
             results.append(made if isinstance(made, tuple) else (made,))
         for handles in results:
             try:

@@ -11,7 +11,7 @@ import numpy as np
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from farhand._files import jobs
+from farhand._files import jobs, sources
 from farhand._libraries.hooks import UnreadTensor
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
@@ -69,6 +69,8 @@ class Stored:
             nbytes = TensorSpec(tile.shape, self.dtype).nbytes
             work.append(jobs.Job(ops.LOAD_TILE, host, [plan], attrs, nbytes))
         tiles = jobs.run(f"Loading {self.parts[0].key!r}", work)
+        for host in {job.device for job in work}:
+            sources.note(stamps, host)
         # All who have read then saw one version, if it is still the one that was opened.
         witness = composites.leaves(self.device)[0]._hosts()[0]
         now = json.loads(

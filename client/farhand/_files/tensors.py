@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from farhand._array.creation import asarray
 from farhand._base.call_sites import stack_level
-from farhand._files import batches, jobs, joint
+from farhand._files import batches, jobs, joint, sources
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.placement import place_file
@@ -181,6 +181,7 @@ def save(
     keys = tuple(map(_checked_key, named))
     asked = current_scope().resolve() if device is None else resolve(device)
     batches.forget(path)
+    sources.release(path)
     with jobs.outside_scopes("save"):
         held = [x for x in named.values() if isinstance(x, Tensor)]
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)

@@ -115,7 +115,7 @@ class NameReport(_message.Message):
     age_seconds: _builtins.float
     nbytes: _builtins.int
     is_staged: _builtins.bool
-    """It is not committed yet, and goes if its session ends first."""
+    """It is not committed yet, and goes if its session ends before it is committed anywhere."""
     description: _builtins.bytes
     """The rest are details. First, as in Staging."""
     dtype: _builtins.str
@@ -160,7 +160,7 @@ class Names(_message.Message):
     FOUND_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     found: _builtins.bool
-    """For a Removal, whether there was such a thing."""
+    """For a Removal or a Commitment, whether there was such a thing."""
     @_builtins.property
     def names(self) -> _containers.RepeatedCompositeFieldContainer[Global___NameReport]: ...
     @_builtins.property
@@ -206,12 +206,37 @@ class Staging(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Decider(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TASK_FIELD_NUMBER: _builtins.int
+        ADDRESS_FIELD_NUMBER: _builtins.int
+        INCARNATION_FIELD_NUMBER: _builtins.int
+        task: _builtins.str
+        address: _builtins.str
+        incarnation: _builtins.int
+        def __init__(
+            self,
+            *,
+            task: _builtins.str = ...,
+            address: _builtins.str = ...,
+            incarnation: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "task", b"task"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SESSION_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
     OVERWRITE_FIELD_NUMBER: _builtins.int
+    DECIDER_FIELD_NUMBER: _builtins.int
+    IS_BYSTANDER_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     name: _builtins.str
     version: _builtins.int
@@ -219,9 +244,15 @@ class Staging(_message.Message):
     """The client's own account of the whole tree. It doesn't say which worker has which tile."""
     overwrite: _builtins.bool
     """Whether the name may have other versions."""
+    is_bystander: _builtins.bool
+    """As in Commitment, for that case."""
     @_builtins.property
     def tiles(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """The tensor's id for each tile that is here, by the tile's number."""
+
+    @_builtins.property
+    def decider(self) -> Global___Staging.Decider:
+        """The worker that commits first. If the session ends before a Commitment, this one does as that."""
 
     def __init__(
         self,
@@ -232,10 +263,12 @@ class Staging(_message.Message):
         description: _builtins.bytes = ...,
         tiles: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         overwrite: _builtins.bool = ...,
+        decider: Global___Staging.Decider | None = ...,
+        is_bystander: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decider", b"decider"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "overwrite", b"overwrite", "session", b"session", "tiles", b"tiles", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decider", b"decider", "description", b"description", "is_bystander", b"is_bystander", "name", b"name", "overwrite", b"overwrite", "session", b"session", "tiles", b"tiles", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -368,6 +368,7 @@ class Batch(_message.Message):
     CUT_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
     PARTING_FIELD_NUMBER: _builtins.int
+    AGREED_FIELD_NUMBER: _builtins.int
     LINES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1. A batch numbered 0 has no work: it attaches, acknowledges or closes."""
@@ -379,6 +380,8 @@ class Batch(_message.Message):
     """Answers `Reply.stalled` with the failure's origin: the session is to store it, and go on."""
     parting: Global___Parting.ValueType
     """Answers `Reply.must_leave`."""
+    agreed: _builtins.int
+    """The latest `Reply.agreed` of the session's peers. No op up to that id can be cancelled."""
     @_builtins.property
     def code(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Instructions, one after another. The first word of each says what it is:
@@ -420,11 +423,12 @@ class Batch(_message.Message):
         cut: Global___Cut | None = ...,
         proceed: _builtins.int = ...,
         parting: Global___Parting.ValueType = ...,
+        agreed: _builtins.int = ...,
         lines: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "cut", b"cut"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "lines", b"lines", "number", b"number", "parting", b"parting", "proceed", b"proceed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "agreed", b"agreed", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "lines", b"lines", "number", b"number", "parting", b"parting", "proceed", b"proceed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -508,6 +512,8 @@ class Reply(_message.Message):
     STALLED_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
     MUST_LEAVE_FIELD_NUMBER: _builtins.int
+    AGREED_FIELD_NUMBER: _builtins.int
+    NEEDS_DISK_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -515,11 +521,15 @@ class Reply(_message.Message):
     executed: _builtins.int
     """Every batch up to this number has run."""
     reached: _builtins.int
-    """The next six are for a session that has a Replay.
+    """The next eight are for a session that has a Replay.
     The request of the latest command to have run, if its batch is unfinished.
     """
     must_leave: _builtins.bool
     """The client is to cut the session, and go on elsewhere."""
+    agreed: _builtins.int
+    """The id of the latest agreed write that the stream has made here. The first reply always has it."""
+    needs_disk: _builtins.bool
+    """Spilling needs the room that copies take. The client is to do without those here, for now."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Result]: ...
     @_builtins.property
@@ -573,14 +583,18 @@ class Reply(_message.Message):
         stalled: Global___Failure | None = ...,
         starting: Global___Failure | None = ...,
         must_leave: _builtins.bool = ...,
+        agreed: _builtins.int | None = ...,
+        needs_disk: _builtins.bool = ...,
         attached: Global___WorkerInfo | None = ...,
         ended: _common_pb2.Error | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "effort", b"effort", "ended", b"ended", "stalled", b"stalled", "starting", b"starting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_agreed", b"_agreed", "agreed", b"agreed", "attached", b"attached", "effort", b"effort", "ended", b"ended", "stalled", b"stalled", "starting", b"starting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "must_leave", b"must_leave", "number", b"number", "outcomes", b"outcomes", "reached", b"reached", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agreed", b"_agreed", "agreed", b"agreed", "attached", b"attached", "damage", b"damage", "effort", b"effort", "ended", b"ended", "executed", b"executed", "failures", b"failures", "must_leave", b"must_leave", "needs_disk", b"needs_disk", "number", b"number", "outcomes", b"outcomes", "reached", b"reached", "results", b"results", "stalled", b"stalled", "starting", b"starting", "undelivered", b"undelivered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__agreed: _TypeAlias = _typing.Literal["agreed"]  # noqa: Y015
+    _WhichOneofArgType__agreed: _TypeAlias = _typing.Literal["_agreed", b"_agreed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__agreed) -> _WhichOneofReturnType__agreed | None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
 
@@ -2182,17 +2196,21 @@ class Cut(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    IS_FOR_MOVE_FIELD_NUMBER: _builtins.int
     request: _builtins.int
     batch: _builtins.int
+    is_for_move: _builtins.bool
+    """A stream is to move with this copy, which may therefore pass the spill limit."""
     def __init__(
         self,
         *,
         request: _builtins.int = ...,
         batch: _builtins.int = ...,
+        is_for_move: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "is_for_move", b"is_for_move", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

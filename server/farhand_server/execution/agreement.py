@@ -52,6 +52,9 @@ class Runner(Protocol):
     def skip(self, write: Write, operands: list[Any], failed: Failed) -> None:
         """Stores a failure as an op's results, as if the op had met it."""
 
+    def note_agreed(self, id: int) -> None:
+        """Hears that all are making their writes, of which this is a result."""
+
 
 class Agreements:
     """One session's.
@@ -85,6 +88,7 @@ class Agreements:
         origin = next((id for write in writes for id in write.ids), 0)
         verdict = self._poll(site, origin, neighbours[0], filter(None, neighbours[1:]), veto)
         if verdict is None:
+            self._runner.note_agreed(origin)
             for write in deferred:
                 self._commit(write)
         else:

@@ -145,6 +145,9 @@ class Holdings:
         if write.ids:
             self._spread_damage(write.template, operands, failed.failure, write.ids[0])
 
+    def note_agreed(self, id: int) -> None:
+        """Only a session that may be replayed has a use for it."""
+
     def note_update(self, new: int, old: int) -> None:
         if type(self._arrivals.value(new)) is Failed and new in self.values:
             self._arrivals.value(old)

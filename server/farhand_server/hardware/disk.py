@@ -9,7 +9,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +19,8 @@ from farhand_core.memory.disks import has_room, is_in_memory, usual_folder
 from farhand_core.memory.sizes import format_size
 
 _MAPS_PER_FILE = 3  # each splits the mapping that it lies in, and the process needs some too
+_PATIENCE_SECONDS = 5.0  # for clients to give up their copies
+_PAUSE_SECONDS = 0.005
 
 
 class Disk:
@@ -27,11 +30,15 @@ class Disk:
         limit: The most that the files may hold. 0 turns spilling off.
         used: What they hold.
         files: How many there are.
+        copied: What recovery's copies hold. They share the limit, and give way to spilling.
+        reclaim: Asks for that room back.
     """
 
     def __init__(self, folder: str | None = None, limit: int | None = None) -> None:
         self.limit = sys.maxsize if limit is None else limit
-        self.used = self.files = 0
+        self.used = self.files = self.copied = 0
+        self.reclaim: Callable[[], object] = bool
+        self._given_up_until = 0.0
         if folder is not None:
             self.folder = _prepared(os.path.abspath(os.path.expanduser(folder)))
 
@@ -47,6 +54,8 @@ class Disk:
         """Opens a file for `nbytes`, which count until `forget`. Raises `OSError` for no room."""
         if not replaces:
             self._check_limits(nbytes)
+        if self.copied:
+            self._displace_copies(nbytes, 0 if replaces else nbytes)
         self.check_room(nbytes)
         with tempfile.TemporaryFile(prefix="farhand-spill-", dir=self.folder) as file:
             yield file
@@ -64,9 +73,35 @@ class Disk:
                 "--spill-dir can name another",
             )
 
+    def check_share(self, nbytes: int) -> None:
+        """Raises `OSError` if a copy would pass the limit. With spilling off it has none."""
+        if 0 < self.limit < self.used + self.copied + nbytes:
+            raise OSError(
+                errno.EDQUOT,
+                f"a copy of {format_size(nbytes)} doesn't fit in --spill-limit, which is "
+                f"{format_size(self.limit)} with {format_size(self.used + self.copied)} in use",
+            )
+
     def forget(self, nbytes: int) -> None:
         self.used -= nbytes
         self.files -= 1
+
+    def _displace_copies(self, nbytes: int, growth: int) -> None:
+        """Only a client can give up a copy, since it may be in the middle of using it.
+
+        So the limit may be passed for a moment. If the disk itself is full, this waits.
+        """
+
+        def is_full() -> bool:
+            return not has_room(self.folder, nbytes) and has_room(self.folder, nbytes - self.copied)
+
+        if is_full() or self.used + self.copied + growth > self.limit:
+            self.reclaim()
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while time.monotonic() > self._given_up_until and is_full():
+                if time.monotonic() > deadline:
+                    self._given_up_until = deadline + 4 * _PATIENCE_SECONDS
+                time.sleep(_PAUSE_SECONDS)
 
     def _check_limits(self, nbytes: int) -> None:
         if self.used + nbytes > self.limit:

@@ -90,6 +90,9 @@ class RecoverableExecutor(ReplayingExecutor):
             self._is_asked = True
             self._send(pb.Reply(must_leave=True))
 
+    def ask_for_disk(self) -> None:
+        self._send(pb.Reply(needs_disk=True))
+
     def renounce(self) -> Claim | None:
         """Once it runs no more ops, gives up its shared variables, if it has any."""
         cells = self.history.renounce()
@@ -118,6 +121,8 @@ class RecoverableExecutor(ReplayingExecutor):
     def begin(self) -> None:
         """Takes the values of the cut. Raises if they can't be had."""
         history, terms = self.history, self._replay.terms
+        if terms.heard.batch:
+            self._send(pb.Reply(agreed=history.agreed))
         if earlier := self._earlier:
             earlier._closed.wait()
             self._earlier = None
@@ -226,6 +231,8 @@ class RecoverableExecutor(ReplayingExecutor):
         self.history.begin_cut(cut.request)
         snapshots, entries = self._contents.snapshots, self._contents.entries()
         nbytes, began = snapshots.cost(entries), time.perf_counter()
+        if not cut.is_for_move:
+            self.history.vault.check_share(nbytes)
         snapshot, parts = snapshots.save(entries, is_cut=True)
         if nbytes >= _TIMED_BYTES:
             self._slowness = max(1.0, (time.perf_counter() - began) / (nbytes * _SECONDS_PER_BYTE))

@@ -60,6 +60,7 @@ class History:
         records: Of the ops since the last cut that can't simply run again, by first result.
         nbytes: What those take.
         is_kept: Whether a replay may come. If not, nothing is recorded.
+        agreed: The id of the latest agreed write that has been made.
         variables: The shared ones of the stream's task, if this process has them.
     """
 
@@ -67,7 +68,7 @@ class History:
         self.stream = stream
         self.vault = vault
         self.records: dict[int, Record] = {}
-        self.nbytes = 0
+        self.nbytes = self.agreed = 0
         self.is_kept = True
         self.parked: Parked | None = None
         self.variables: Shelf | None = None
@@ -120,7 +121,7 @@ class History:
 
     def keep(self, custody: pb.Custody, dial: Callable[[pb.Peer], Route]) -> None:
         """Raises if a part can't be had."""
-        parts = self.vault.gather(custody.copy, dial)
+        parts = self.vault.gather(custody.copy, dial, is_spare=True)
         self.hold(custody.stream, parts, custody.request, is_all=custody.is_all)
         if not (custody.is_all and custody.stream == self.stream):
             return

@@ -20,12 +20,15 @@ class Replay:
         batch: The one that is running, or else the last.
         is_quiet: Whether the client has had the replies for the work at hand.
         parked: What the last session on this process had, until this one gets there.
+        agreed: The id of the latest write that a peer has made, and that this one must make too.
+        reached: While that lies ahead, the id of the latest op that has come up.
     """
 
     def __init__(self, terms: pb.Replay) -> None:
         self.terms = terms
         self.batch = terms.cut
         self.parked: Parked | None = None
+        self.agreed, self.reached = 0, 1
         self.is_quiet = (terms.heard.batch, terms.heard.request != 0) > (terms.cut + 1, False)
         self._peers = {stream_and_epoch(peer.session)[0]: peer for peer in terms.moved}
         self.plan = functools.lru_cache(maxsize=64)(self._plan)
@@ -34,6 +37,10 @@ class Replay:
     def is_behind(self) -> bool:
         """Tells whether any old op is yet to come."""
         return self.is_quiet or self.parked is not None
+
+    @property
+    def owes_write(self) -> bool:
+        return self.reached <= self.agreed
 
     @property
     def is_careful(self) -> bool:

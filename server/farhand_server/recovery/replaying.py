@@ -85,6 +85,9 @@ class ReplayingExecutor(Executor):
         if not batch.number:
             for command in batch.commands[:]:
                 self.interrupt(command)
+            if batch.agreed:
+                self._replay.agreed = batch.agreed
+                self._reconsider()
         if batch.proceed or self._is_asking:
             with self._news:
                 self._excused = batch.proceed or self._excused
@@ -112,12 +115,20 @@ class ReplayingExecutor(Executor):
             self._is_wary = bool(
                 self._cancels_ahead or self._halt or self._journal.failures or replay.is_careful
             )
-            is_cancelled = self._cancels_ahead and not replay.is_behind
+            is_cancelled = self._cancels_ahead and not (replay.is_behind or replay.owes_write)
             refusal = self._halt or (CANCELLED if is_cancelled else None)
             self._peers.suspend(refusal.failure if refusal else None)
             self.post.suspend(refusal.failure if refusal else None)
 
     # Running
+
+    def _is_owed(self, id: int) -> bool:
+        """Tells whether an op that comes up may lead to a write that a peer has made already."""
+        if (replay := self._replay).owes_write:
+            replay.reached = id % KIN or replay.reached
+            if not replay.owes_write:
+                self._reconsider()
+        return replay.owes_write
 
     def run_command(self, command: pb.Command) -> None:
         replay, kind = self._replay, command.WhichOneof("kind")
@@ -191,7 +202,12 @@ class ReplayingExecutor(Executor):
         if template.is_outward and (done := journal.repeat_effect(template, operands, id)):
             return done
         if not self._replay.is_old(id):
-            if self._cancels_ahead and template.is_cancellable and is_free:
+            if (
+                self._cancels_ahead
+                and template.is_cancellable
+                and is_free
+                and not self._is_owed(id)
+            ):
                 journal.note(pb.Outcome(id=id, failure=CANCELLED.failure))
                 raise Failed(CANCELLED.failure)
             if self._replay.is_careful:
@@ -246,7 +262,8 @@ class ReplayingExecutor(Executor):
     def check_cancelled(self) -> None:
         if not (self._cancels_ahead or self._aborts_ahead):
             return
-        if self._cancels.get(0) or not self._replay.is_old(self._cursor.last_word):
+        id = self._cursor.last_word
+        if self._cancels.get(0) or not (self._replay.is_old(id) or self._is_owed(id)):
             try:
                 super().check_cancelled()
             except Failed as failed:
@@ -258,18 +275,27 @@ class ReplayingExecutor(Executor):
             return self._recalled(id)
         if self._halt:
             return self._halt
-        return None if any(map(self._replay.is_old, ids)) else super()._veto(writes)
+        is_bound = any(map(self._is_owed, ids)) or any(map(self._replay.is_old, ids))
+        return None if is_bound else super()._veto(writes)
+
+    def note_agreed(self, id: int) -> None:
+        self._reply.agreed = self.history.agreed = max(self.history.agreed, id % KIN)
 
     def skip(self, write: Write, operands: list[Any], failed: Failed) -> None:
         if is_halt(failed.failure):
             self._unrun.update(write.ids)
         elif write.ids and not self._journal.recall(write.ids[0]):
             self._journal.note(pb.Outcome(id=write.ids[0], failure=failed.failure))
+            if (parked := self._replay.parked) and self._replay.is_old(write.ids[0]):
+                # It was made here, and can't be elsewhere. So this part must stay failed.
+                self._replay.parked = self.history.parked = parked._replace(image=None)
         super().skip(write, operands, failed)
 
     # What failed before on its way between workers runs all the same, since others count on that.
 
     def _exchange(self, op: str, site: int, operands: list[Any]) -> None:
+        if self._replay.agreed and op != "agree":
+            self._is_owed(operands[-1])
         super()._exchange(op, site, operands)
         if op == "receive" and (id := operands[-1]) in self._journal.failures:
             self._arrivals.value(id)
@@ -278,6 +304,7 @@ class ReplayingExecutor(Executor):
     def _collective(self, command: pb.Collective) -> None:
         if self._replay.terms.moved:
             command.plan = self._replay.plan(command.plan)
+        self._is_owed(command.number)
         super()._collective(command)
         if command.number in self._journal.failures:
             self.values.update(dict.fromkeys(command.ids, self._recalled(command.number)))

@@ -79,6 +79,10 @@ class Vault(Mailbox):
         if nbytes:
             self._disk.check_room(nbytes, _MARGINS)
 
+    def check_share(self, nbytes: int) -> None:
+        """Comes before a copy that the stream can do without."""
+        self._disk.check_share(nbytes)
+
     def write(self, pieces: Sequence[Any]) -> Part:
         """Makes a part of some buffers. Raises `OSError` if the disk has no room for it."""
         id = -1 - secrets.randbits(62)  # a read of a negative id is not counted as a client's
@@ -86,10 +90,14 @@ class Vault(Mailbox):
             file.writelines(pieces)
         return self._adopt(id)
 
-    def gather(self, copy: pb.Copy, dial: Callable[[pb.Peer], Route]) -> dict[int, Part]:
+    def gather(
+        self, copy: pb.Copy, dial: Callable[[pb.Peer], Route], *, is_spare: bool = False
+    ) -> dict[int, Part]:
         """Returns the parts of a copy, having fetched those that were elsewhere."""
         holders = [peer for peer in copy.holders if peer.incarnation != self._incarnation]
         parts = {p.id: self._parts.get(p.id) or self._link(p.id, holders) for p in copy.parts}
+        if is_spare and (nbytes := sum(x.nbytes for x in copy.parts if parts[x.id] is None)):
+            self.check_share(nbytes)
         reasons = []
         for peer in reversed(holders):  # the later, the likelier to be alive
             if missing := [part for part in copy.parts if parts[part.id] is None]:
@@ -146,7 +154,7 @@ class Vault(Mailbox):
         for peer in holders:
             with contextlib.suppress(OSError):
                 os.link(path.parent.parent / str(peer.incarnation) / path.name, path)
-                return self._adopt(id)
+                return self._adopt(id, is_linked=True)
         return None
 
     def _fetch(self, part: pb.Part, peer: pb.Peer, route: Route) -> Part:
@@ -180,16 +188,18 @@ class Vault(Mailbox):
         finally:
             draft.unlink(missing_ok=True)
 
-    def _adopt(self, id: int) -> Part:
+    def _adopt(self, id: int, *, is_linked: bool = False) -> Part:
         with self._opening:
             if (part := self._parts.get(id)) is None:
                 part = self._parts[id] = Part(id, self._path(id))
-                weakref.finalize(part, self._remove, part.path)
+                self._disk.copied += (nbytes := 0 if is_linked else part.nbytes)
+                weakref.finalize(part, self._remove, part.path, nbytes)
             return part
 
-    def _remove(self, path: Path) -> None:
+    def _remove(self, path: Path, nbytes: int) -> None:
         if not self._is_sealed:
             path.unlink(missing_ok=True)
+        self._disk.copied -= nbytes
 
     def _path(self, id: int) -> Path:
         if self._folder is None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,10 +24,14 @@ from farhand_core.errors import (
 )
 from farhand_core.ops.base.shelf import VARIABLE, Item, Share, check_name, shelf
 from farhand_protos.v1 import sharing_pb2 as pb
+from farhand_protos.v1.worker_pb2 import Peer
 from farhand_server.execution.session import log
 from farhand_server.recovery.snapshots import device_of
 from farhand_server.serving.holdings import size_of
 from farhand_server.serving.worker import Worker
+
+_PAUSES = 0.01, 0.03, 0.1, 0.3, 1.0  # while the decider has yet to see its own session end
+_SECONDS = 10.0  # for its answer
 
 
 class Publishing:
@@ -71,9 +76,11 @@ class Publishing:
             share = Share(staging.description, {})
             item = shelf.add(Item(name, version, share, session.owner, session=staging.session))
             item.thing.tiles.update(tiles)  # a worker that stands in for another has two shares
+            if staging.decider.incarnation not in (0, self._worker.incarnation):
+                item.settle = functools.partial(self._settle, staging)
             session.staged.add(name)
         if staging.session not in self._worker.sessions():  # it has ended meanwhile
-            shelf.remove(name, lambda item: item.session == staging.session)
+            shelf.orphan(name, staging.session)
         return pb.Names()
 
     def commit(self, commitment: pb.Commitment) -> pb.Names:
@@ -83,7 +90,7 @@ class Publishing:
             if item or commitment.is_bystander:  # or else nothing would take the old one's place
                 shelf.remove(name, lambda each: VARIABLE < each.version < version)
             if item:
-                item.session = None
+                item.session = item.settle = None
                 if commitment.is_bystander and not item.thing.tiles:
                     shelf.remove(name, lambda each: each is item)
         return pb.Names(found=item is not None)
@@ -100,6 +107,32 @@ class Publishing:
         if found and not version:
             log.info("the name %r was deleted", name)
         return pb.Names(found=found)
+
+    def _settle(self, staging: pb.Staging) -> None:
+        """Does with a staged version what its decider does, since the client may be dead."""
+        name, version, decider = staging.name, staging.version, staging.decider
+        peer = Peer(task=decider.task, address=decider.address, incarnation=decider.incarnation)
+        request = pb.ListRequest(name=name).SerializeToString()
+        with (
+            contextlib.suppress(FarhandError, grpc.RpcError),
+            contextlib.closing(self._worker.dial(peer)) as route,
+        ):
+            ask: Any = route.channel.unary_unary("/farhand.v1.Worker/List")
+            for pause in itertools.chain(_PAUSES, itertools.repeat(_PAUSES[-1])):
+                answer = ask(
+                    request, metadata=route.metadata, wait_for_ready=True, timeout=_SECONDS
+                )
+                fates = [
+                    x.is_staged for x in pb.Names.FromString(answer).names if x.version == version
+                ]
+                if fates == [False]:
+                    self.commit(
+                        pb.Commitment(name=name, version=version, is_bystander=staging.is_bystander)
+                    )
+                if fates != [True]:
+                    break
+                time.sleep(pause)
+        shelf.remove(name, lambda item: item.version == version and item.session is not None)
 
     def _details(self, item: Item) -> pb.NameReport:
         report, thing = outline(item), item.thing

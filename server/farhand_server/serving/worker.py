@@ -25,6 +25,7 @@ from farhand_core.net import descriptors, traffic, versions
 from farhand_core.net.transport import Dialer, check_seconds
 from farhand_core.ops.base import threads
 from farhand_core.ops.base.shelf import shelf
+from farhand_core.transfer.errands import Route
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_protos.v1.sharing_pb2 import Owner
 from farhand_server.execution.executor import Executor
@@ -91,6 +92,7 @@ class Worker:
         self._evicted: collections.deque[str] = collections.deque(maxlen=_EVICTIONS_REMEMBERED)
         self.holdings = Holdings(lambda: self.sessions().values())
         devices[0].memory.rivals = self.holdings.rivals
+        devices[0].memory.disk.reclaim = self._ask_for_disk
         self.opening = threading.Lock()
         self._has_name = threading.Event()
 
@@ -235,6 +237,9 @@ class Worker:
             raise self.lost("has freed this session's tensors: it was closed, or its lease ran out")
         return session
 
+    def dial(self, peer: pb.Peer) -> Route:
+        return Route(peer.task, self._directory.find(peer), self._dialer)
+
     def mailbox(self, session: str, incarnation: int) -> Mailbox:
         if not session and incarnation == self.incarnation:
             return self.vault
@@ -253,6 +258,11 @@ class Worker:
         self.vault.seal(is_needed=not is_for_good)
         for session in list(self._sessions.values()):
             session.end(self.lost("was shut down"))
+
+    def _ask_for_disk(self) -> None:
+        for session in self.sessions().values():
+            if isinstance(session.executor, RecoverableExecutor):
+                session.executor.ask_for_disk()
 
     def _estates(self) -> dict[str, Estate]:
         """Returns those that a new session may use, by task."""
@@ -280,7 +290,7 @@ class Worker:
         self.holdings.share_out_time()
         self._sessions.pop(name, None)
         for staged in session.staged.copy():
-            shelf.remove(staged, lambda item: item.session == name)
+            shelf.orphan(staged, name)
         log.info(
             "%s has ended after %.1f s, with %.1f s of CPU time%s",
             *(session, time.monotonic() - session.opened, session.cpu_seconds),

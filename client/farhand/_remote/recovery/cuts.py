@@ -30,6 +30,7 @@ _MARKS = 256
 class _Record:
     keeper: Stream | None = None
     kept_on: int = 0  # the incarnation of the keeper's host at that time
+    request: int = 0  # of the latest cut, made or not
     failures: int = 0
     not_before: float = 0.0
 
@@ -60,6 +61,8 @@ class Cuts:
         for gone in self._records.keys() - set(streams):
             del self._records[gone]
         self.abandon([x for group in self._running for x in group if not _is_well(x)])
+        if pressed := [stream for stream in streams if stream.log.must_go]:
+            self._give_way(pressed, groups)
         for group in groups:
             if self.is_free(group) and self._is_due(group, len(groups)):
                 # All wait, since another's host may be asked to stop before this one has moved.
@@ -103,6 +106,20 @@ class Cuts:
     def renew(self, stream: Stream) -> None:
         """Notes that a stream has had to change hosts, which leaves it with one copy."""
         stream.log.is_due |= bool(stream.log.copy.parts)
+
+    def _give_way(self, pressed: Sequence[Stream], groups: Sequence[Group]) -> None:
+        """Does without the copies on those streams' hosts, but for any that a move may need."""
+        for group in groups:
+            records = [self._records[x] for x in group]
+            is_there = not group.isdisjoint(pressed) or any(x.keeper in pressed for x in records)
+            is_calm = all(_is_well(x) and not (x.is_leaving or x.log.is_behind) for x in group)
+            if is_there and is_calm and (request := max(x.request for x in records)):
+                self.abandon(list(group))
+                if any(x.log.copy.parts for x in group):
+                    self._forgo(group, f"{pressed[0].task} needs its disk for spilling")
+                self._tidy(group, request, 0)
+        for stream in pressed:
+            stream.log.must_go = False
 
     def _release(self, streams: Collection[Stream]) -> None:
         for stream in streams:
@@ -188,6 +205,8 @@ class Cuts:
                 continue
             self._blocked -= group
             request, mark, futures = asked
+            for stream in group:
+                self._records[stream].request = request
             answers = dict(zip(futures, (yield from results(futures.values())), strict=True))
             for stream, answer in answers.items():
                 if answer.HasField("failure"):
@@ -224,17 +243,20 @@ class Cuts:
         self._has_tries_left(group)
         is_spent = any(x.log.flaw or _is_urgent(x) for x in group)
         if is_spent or self._is_over(group, len(self._streams), 1):
-            if not any(x.log.forgone for x in group):
-                self._world.tell(f"no copy can be made, so a loss would be final for now. {reason}")
-            for stream in group:
-                self._world.forgo(stream, f"no copy could be made. {reason}")
+            self._forgo(group, reason)
+
+    def _forgo(self, group: Group, reason: str) -> None:
+        if not any(x.log.forgone for x in group):
+            self._world.tell(f"no copy can be made, so a loss would be final for now. {reason}")
+        for stream in group:
+            self._world.forgo(stream, f"no copy could be made. {reason}")
 
     def _tidy(self, group: Group, request: int, nbytes: int) -> None:
         """Frees what a failed cut has left, and is in no hurry to write `nbytes` in vain again."""
         earliest = self._now() + _WORK_PER_COPY * nbytes * self._seconds_per_byte
         for stream in group:
             record, log = self._records[stream], stream.log
-            record.not_before = max(record.not_before, earliest)
+            record.not_before, log.is_refused = max(record.not_before, earliest), True
             custody = pb.Custody(
                 request=request, copy=log.copy, is_all=True, is_forgone=bool(log.forgone)
             )

@@ -119,7 +119,8 @@ class Driver:
         def ask(mark: Mapping[Link, int]) -> None:
             if mark.keys() == group:
                 for link, batch in mark.items():
-                    link.ask_for_cut(pb.Cut(request=request, batch=batch), answers[link].set_result)
+                    cut = pb.Cut(request=request, batch=batch, is_for_move=bool(movers))
+                    link.ask_for_cut(cut, answers[link].set_result)
                 for mover in movers:
                     mover.log.gate = mark[mover]
 

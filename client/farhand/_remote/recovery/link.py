@@ -28,6 +28,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 _NEWS_BYTES = 1 << 20  # of growth, after which the guardian has another look at the log
 _LONG_WORDS = BATCH_WORDS // 4  # a batch that is worth a mark
 _VERDICT_SECONDS = 2.0  # by which a link may take longer than a transfer to give up
+_LOOK_SECONDS = 0.005
 
 
 class Guardian(Protocol):
@@ -71,7 +72,9 @@ class RecoverableLink(Link):
         self._reach = reach
         self._epoch = 0
         self._has_started = True  # whether the session has its values
-        self._cohort: Sequence[tuple[Link, Attachment]] = ()  # its sessions must all be there first
+        self._cohort: Sequence[tuple[RecoverableLink, Attachment]] = ()  # all must be there first
+        self._agreed = 0
+        self._briefed: Attachment | None = None  # the latest that has told of `_agreed`
         self._unreported = 0
         self._cut: tuple[int, Callable[[pb.Result], object]] | None = None
 
@@ -92,6 +95,20 @@ class RecoverableLink(Link):
     def hasten_cut(self) -> None:
         self.log.is_due = True
         self._guardian.nudge()
+
+    def note_source(self, path: str) -> None:
+        """Follows the queueing of an op that reads a file."""
+        with self.turn:
+            self.log.sources[path] = self.log.last + 1
+
+    def outgrow(self, is_doomed: Callable[[str], bool]) -> None:
+        """Waits until no replay would read the files that are about to change, if a cut can be."""
+        sources = self.log.sources.copy().items()
+        if batch := max((batch for path, batch in sources if is_doomed(path)), default=0):
+            self.sync()()
+            while self.log.cut < batch and not (self.failure or self.log.is_refused):
+                self.hasten_cut()
+                background.pause(_LOOK_SECONDS)
 
     def interrupt(self, command: pb.Command) -> None:
         """A replay may have much to send first, and so this also goes ahead by itself."""
@@ -189,7 +206,7 @@ class RecoverableLink(Link):
             replay.follows_variables = replay.copy.has_shared and self.task in host.info.wards
         return replay
 
-    def start(self, replay: pb.Replay, cohort: Sequence[Link]) -> None:
+    def start(self, replay: pb.Replay, cohort: Sequence[RecoverableLink]) -> None:
         """Follows `rewind`, once that has been called for all of `cohort`."""
         attachment = self.attachment
         attachment.attach.replay.CopyFrom(replay)
@@ -209,8 +226,10 @@ class RecoverableLink(Link):
                 self._guardian.seal(self)
             self._seal()
         if self._cohort:
-            if not all(link.failure or each.has_answered for link, each in self._cohort):
+            if not all(link.failure or link._briefed is each for link, each in self._cohort):
                 return None
+            if agreed := max(link._agreed for link, _ in self._cohort):
+                self.attachment.notify("agreed", pb.Batch(agreed=agreed))
             self._cohort = ()
         with self.turn:
             return None if self.trouble else self.log.after(sent)
@@ -219,8 +238,6 @@ class RecoverableLink(Link):
         super().answered(attachment)
         if not self._epoch:
             self.needs = attachment.info
-        for link, _ in self._cohort:
-            link.flush()
 
     def receive(self, attachment: Attachment, reply: pb.Reply) -> None:
         with self.turn:
@@ -229,13 +246,19 @@ class RecoverableLink(Link):
             self.log.hear(reply)
             super().receive(attachment, reply)
             self.is_leaving |= reply.must_leave
+            self.log.must_go |= reply.needs_disk
             if reply.HasField("stalled"):
                 self.stall = reply.stalled
+            if reply.HasField("agreed"):
+                self._agreed, self._briefed = max(self._agreed, reply.agreed), attachment
+                for link, _ in self._cohort:
+                    link.flush()
             if self._epoch and not self._has_started and reply.HasField("effort"):
                 self._has_started = True
                 for former in self._attachments[:-1]:
                     former.dismiss()
-        if self.stall or reply.must_leave or reply.outcomes or reply.HasField("effort"):
+        is_pressing = self.stall or reply.must_leave or reply.needs_disk
+        if is_pressing or reply.outcomes or reply.HasField("effort"):
             self._guardian.nudge()
         if self._epoch and self.log.ran < self.log.last:  # the window has moved
             attachment.wake.put(None)

@@ -51,6 +51,9 @@ class Log:
         suspect: The op that the worker was about to start, if it said so.
         forgone: Why it was given up, if it has been since the last cut.
         is_due: Whether a cut has been asked for.
+        is_refused: Whether the last cut has failed.
+        must_go: Whether its host needs the room that copies take.
+        sources: The files that a replay would read again, each with a batch no earlier than that.
         bulk: The bytes of its largest uploads.
         is_kept: Whether batches stay once they have run.
     """
@@ -65,6 +68,8 @@ class Log:
         self.suspect: pb.Failure | None = None
         self.forgone = ""
         self.is_due, self.is_kept = False, True
+        self.is_refused = self.must_go = False
+        self.sources: dict[str, int] = {}
         self.bulk = 0
         self._entries: list[_Entry] = []
         self._end = 0
@@ -157,7 +162,7 @@ class Log:
         """Takes the copy of a cut in place of all that came before."""
         self._drop(cut)
         self.copy, self.forgone, self.effort = copy, "", pb.Effort()
-        self.is_due = False
+        self.is_due = self.is_refused = False
 
     def give_up(self, flaw: str) -> None:
         """Keeps only what has yet to run, from now until `is_kept` is set again."""
@@ -177,6 +182,7 @@ class Log:
                 self._count(upload, -1)
         del self._entries[:count]
         self.cut = number
+        self.sources = {path: batch for path, batch in self.sources.items() if batch > number}
         for id, (batch, data) in list(self._outcomes.items()):
             if batch <= number:
                 del self._outcomes[id]

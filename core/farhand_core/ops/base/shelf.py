@@ -74,6 +74,7 @@ class Item:
     Attributes:
         thing: A variable's `Cell`, or a `Share`.
         session: Until the item is committed, the one that it ends with.
+        settle: If another worker decides, what finds out its fate once that session has ended.
     """
 
     name: str
@@ -82,6 +83,7 @@ class Item:
     owner: Owner = dataclasses.field(default_factory=lambda: _thread.owner)
     since: float = dataclasses.field(default_factory=time.monotonic)
     session: str | None = None
+    settle: Callable[[], object] | None = None
 
 
 class Shelf:
@@ -122,6 +124,13 @@ class Shelf:
             kept = self._names.setdefault(item.name, {}).setdefault(item.version, item)
             self.variable_count += kept is item and item.version == VARIABLE
             return kept
+
+    def orphan(self, name: str, session: str) -> None:
+        """Sees to what a session has staged under a name, now that it has ended."""
+        self.remove(name, lambda item: item.session == session and not item.settle)
+        for item in self.items(name):
+            if item.session == session and item.settle:
+                threading.Thread(target=item.settle, name="farhand-settle", daemon=True).start()
 
     def remove(self, name: str, is_chosen: Callable[[Item], bool]) -> bool:
         """Drops some versions of a name, and tells whether there were any."""
