@@ -13,6 +13,7 @@ from distributed import Client, wait
 
 from benchmarks.arrays import name_of
 from benchmarks.arrays.system import ArraySystem, with_names
+from benchmarks.peers.dask import local_cluster
 
 
 def _fft2(x: Any) -> Any:
@@ -37,13 +38,7 @@ class DaskArrays(ArraySystem):
     xp = with_names(da, astype=lambda x, dtype: x.astype(dtype), fft=with_names(da.fft, fft2=_fft2))
 
     def start(self) -> None:
-        client = Client(
-            n_workers=2,
-            threads_per_worker=1,
-            memory_limit=None,
-            host="127.0.0.1",
-            dashboard_address=None,
-        )
+        client = Client(self.cleanup.enter_context(local_cluster(2)))
         self._client = self.cleanup.enter_context(client)
         self._addresses = sorted(client.nthreads())
 

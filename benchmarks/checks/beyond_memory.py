@@ -1,18 +1,17 @@
 """A matrix of four times a cluster's memory: made, standardised and multiplied by its transpose.
 
-Dask does the same under the same limit. `python -m benchmarks.checks.beyond_memory` runs it alone.
+Dask does the same under the same limit.
 """
 
 from __future__ import annotations
 
 import importlib.util
-import logging
 from typing import Any
 
 import numpy as np
 
 import farhand as fh
-from benchmarks.timing import FULL, Effort, seconds
+from benchmarks.timing import Effort, seconds
 
 WORKERS = 2
 LIMIT = 384 << 20  # for each. Dask counts its own code too, and stalls with much less.
@@ -51,19 +50,15 @@ def _on_farhand(standardise: Any, rows: int) -> float:
 
 def _on_dask(rows: int) -> float:
     import dask.array
-    import distributed
+    from distributed import Client
+
+    from benchmarks.peers.dask import local_cluster
 
     def run(rows: int) -> None:
         chunks = DASK_CHUNK // (8 * COLUMNS), COLUMNS
         _correlate(_in_one_line, dask.array.random.default_rng(0), rows, chunks=chunks)
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
-    with (
-        distributed.LocalCluster(
-            n_workers=WORKERS, threads_per_worker=1, memory_limit=LIMIT, **options
-        ) as cluster,
-        distributed.Client(cluster),
-    ):
+    with local_cluster(WORKERS, LIMIT) as cluster, Client(cluster):
         run(10_000)
         return seconds(run, rows)
 
@@ -74,7 +69,3 @@ def measure(effort: Effort) -> dict[str, float]:
     if importlib.util.find_spec("distributed"):
         figures["dask"] = _on_dask(rows)
     return figures
-
-
-if __name__ == "__main__":
-    print(measure(FULL))

@@ -1,13 +1,12 @@
 """The climate example's analysis of a Zarr store larger than a worker's limit, with xarray.
 
 xarray on Dask does the same under the same limit. Each has a client process of its own, and the
-time is from opening the store to having the maps. `python -m benchmarks.checks.climate` runs it.
+time is from opening the store to having the maps.
 """
 
 from __future__ import annotations
 
 import importlib.util
-import logging
 import multiprocessing
 import re
 import tempfile
@@ -21,7 +20,7 @@ import numpy as np
 import xarray as xr
 
 import farhand as fh
-from benchmarks.timing import FULL, Effort
+from benchmarks.timing import Effort
 from examples import climate_modes as example
 
 
@@ -47,24 +46,16 @@ def _on_farhand(root: str) -> tuple[float, float, Any]:
 
 
 def _on_dask(root: str) -> tuple[float, float, Any]:
-    import distributed
+    from distributed import Client
+
+    from benchmarks.peers.dask import local_cluster
 
     def anomalies() -> Any:
         """Dask at its best. The example's own line would cut each chunk into single months."""
         sst = xr.open_zarr(Path(root, "sst.zarr"), chunks={"time": -1}, consolidated=False).sst
         return sst.map_blocks(example.anomalies, template=sst)
 
-    with (
-        distributed.LocalCluster(
-            n_workers=example.WORKERS,
-            threads_per_worker=1,
-            memory_limit=example.MEMORY_LIMIT,
-            host="127.0.0.1",
-            dashboard_address=None,
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        distributed.Client(cluster),
-    ):
+    with local_cluster(example.WORKERS, example.MEMORY_LIMIT) as cluster, Client(cluster):
         return _analyse(root, anomalies)
 
 
@@ -83,7 +74,3 @@ def measure(effort: Effort) -> dict[str, float]:
             figures["dask"], _, theirs = _apart(_on_dask, root)
             np.testing.assert_allclose(maps, theirs, atol=1e-3)
     return figures
-
-
-if __name__ == "__main__":
-    print(measure(FULL))

@@ -1,22 +1,14 @@
-"""Loops over elements, slices and masks, as scientific NumPy code has them, on one worker.
-
-`python -m benchmarks.checks.loops [PYTHON]` prints them beside NumPy, and beside the Farhand that
-another interpreter has.
-"""
+"""Loops over elements, slices and masks, as scientific NumPy code has them, on one worker."""
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import farhand as fh
-from benchmarks.timing import FULL, Effort, median_seconds
+from benchmarks.timing import Effort, median_seconds
 
 N = 64
 
@@ -192,26 +184,3 @@ def measure(effort: Effort) -> dict[str, float]:
             figures[name] = microseconds(loop, fh.asarray, effort)
             figures[f"{name}, NumPy"] = microseconds(loop, np.array, effort)
     return figures
-
-
-def _measured_by(python: str) -> dict[str, float]:
-    """Has another interpreter run this very file, with its own Farhand."""
-    program = (
-        f"import json, sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
-        "from benchmarks.checks.loops import FULL, measure; print(json.dumps(measure(FULL)))"
-    )
-    output = subprocess.run([python, "-c", program], check=True, stdout=subprocess.PIPE).stdout
-    figures: dict[str, float] = json.loads(output)
-    return figures
-
-
-def main(other: str | None = None) -> None:
-    ours, theirs = measure(FULL), _measured_by(other) if other else None
-    print(f"{'µs':32}{'Farhand':>10}{'NumPy':>10}" + (f"{'Other':>10}{'Gain':>7}" if other else ""))
-    for name in STATEMENTS | KERNELS:
-        row = f"{name:32}{ours[name]:10.1f}{ours[f'{name}, NumPy']:10.1f}"
-        print(row + (f"{theirs[name]:10.1f}{theirs[name] / ours[name]:7.1f}" if theirs else ""))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

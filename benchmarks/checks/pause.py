@@ -1,7 +1,5 @@
 """How long one iterative program pauses, on Farhand and on Dask, when a worker is killed late.
 
-    python -m benchmarks.checks.pause
-
 Both keep each step's array on two workers of one thread, read a number from it, and restart the
 worker that dies.
 """
@@ -9,7 +7,6 @@ worker that dies.
 from __future__ import annotations
 
 import importlib.util
-import logging
 import math
 import os
 import signal
@@ -20,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import farhand as fh
-from benchmarks.timing import FULL, Effort, seconds
+from benchmarks.timing import Effort, seconds
 
 SIDE = 2048
 STEPS = 200
@@ -48,13 +45,11 @@ def on_farhand(side: int, steps: int) -> tuple[dict[str, float], float]:
 
 def on_dask(side: int, steps: int) -> tuple[dict[str, float], float]:
     import dask.array as da
-    from distributed import Client, LocalCluster
+    from distributed import Client
 
-    options = {"n_workers": 2, "threads_per_worker": 1, "silence_logs": logging.CRITICAL}
-    with (
-        LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster,
-        Client(cluster) as client,
-    ):
+    from benchmarks.peers.dask import local_cluster
+
+    with local_cluster(2, "auto") as cluster, Client(cluster) as client:
         line = da.arange(side * 1.0, chunks=side // 2)
         return _run("dask", da, line, client.persist, max(client.run(os.getpid).values()), steps)
 
@@ -75,8 +70,3 @@ def _run(
     os.kill(victim, signal.SIGKILL)
     pause = sum(seconds(step) for _ in range(AFTER)) - AFTER * statistics.median(times)
     return {f"{name} run": sum(times), f"{name} pause": max(pause, 1e-3)}, readings[-1]
-
-
-if __name__ == "__main__":
-    for key, value in measure(FULL).items():
-        print(f"{key}: {value:.2f} s")

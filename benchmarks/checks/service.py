@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import importlib.util
 import json
-import logging
 import subprocess
 import sys
 import time
@@ -135,15 +134,9 @@ def _dask_cluster() -> Iterator[str]:
 
 
 def _be_dask_cluster() -> None:
-    from distributed import LocalCluster
+    from benchmarks.peers.dask import local_cluster
 
-    options = {
-        "n_workers": WORKERS,
-        "threads_per_worker": 1,
-        "memory_limit": None,
-        "silence_logs": logging.CRITICAL,
-    }
-    with LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster:
+    with local_cluster(WORKERS) as cluster:
         print(cluster.scheduler_address, flush=True)
         sys.stdin.read()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -19,19 +20,29 @@ from benchmarks.peers.system import System
 _MOST_PENDING = 64
 
 
+def local_cluster(workers: int, memory_limit: int | str | None = None, **options: Any) -> Any:
+    """Returns workers of one thread. With no memory limit, they neither spill to disk nor pause."""
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        memory_limit=memory_limit,
+        host="127.0.0.1",
+        dashboard_address=None,
+        silence_logs=logging.CRITICAL,
+        **options,
+    )
+
+
 class Dask(System):
     security: bool | None = None
 
     def start(self) -> None:
-        # With no memory limit, a worker neither spills to disk nor pauses.
-        options = {"n_workers": self.workers, "threads_per_worker": 1, "memory_limit": None}
+        workers, options = self.workers, {}
         if self.delay:  # One address can be given, so there is one worker.
             port = free_port()
             relayed = f"tcp://{self.route(f'127.0.0.1:{port}')}"
-            options |= {"n_workers": 1, "worker_port": port, "contact_address": relayed}
-        cluster = LocalCluster(
-            host="127.0.0.1", dashboard_address=None, security=self.security, **options
-        )
+            workers, options = 1, {"worker_port": port, "contact_address": relayed}
+        cluster = local_cluster(workers, security=self.security, **options)
         self.cleanup.enter_context(cluster)
         self._client = self.cleanup.enter_context(Client(cluster, direct_to_workers=True))
         self._addresses = list(self._client.nthreads())
