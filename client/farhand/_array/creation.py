@@ -19,6 +19,7 @@ from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import require_constants
 from farhand._runtime.scope import DeviceLike, creation_device, resolve
 from farhand._runtime.tracing import current_trace
+from farhand._tensor.arguments import as_given
 from farhand._tensor.protocols import DLPACK_CPU
 from farhand._tensor.tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
@@ -158,7 +159,7 @@ def full(
 
 
 def _like(x: Any, fill_value: Any, dtype: Any, device: DeviceLike | None) -> Tensor:
-    x = as_tensor(x) if isinstance(x, Tensor) or holds_tensors(x) else to_array(x)
+    x = as_given(x)
     dtype = x.dtype if dtype is None else as_dtype(dtype)
     if isinstance(x, Tensor):
         if not x._spec.known:
@@ -262,17 +263,22 @@ def eye(
 
 def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
     """Returns a grid of coordinates for each vector. "xy" swaps the first two axes of "ij"."""
+    return tuple(x.copy() for x in grids([as_tensor(x) for x in arrays], indexing))
+
+
+def grids(vectors: list[Tensor], indexing: str, *, sparse: bool = False) -> list[Tensor]:
+    """Is `meshgrid` as views. If `sparse`, they are left to broadcast."""
     if indexing not in ("xy", "ij"):
         raise InvalidArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
-    vectors = [as_tensor(x) for x in arrays]
     axes = list(range(len(vectors)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
+    lines = [
+        reshape(x, [x.size if one == axis else 1 for one in range(len(axes))])
+        for x, axis in zip(vectors, axes, strict=True)
+    ]
     shape = [vectors[axis].size for axis in axes]
-    return tuple(
-        broadcast_to(reshape(vector, (vector.size,) + (1,) * (len(axes) - axis - 1)), shape).copy()
-        for vector, axis in zip(vectors, axes, strict=True)
-    )
+    return lines if sparse else [broadcast_to(x, shape) for x in lines]
 
 
 def diag(x: Any, /, k: int = 0) -> Tensor:

@@ -15,6 +15,7 @@ from farhand._runtime.recorder import obstruct, require_constants
 from farhand._tensor.arguments import (
     TensorLike,
     as_tensors,
+    optional,
     to_float,
 )
 from farhand._tensor.fetch import fetch
@@ -41,7 +42,7 @@ def histogram(
         density: Whether to scale the counts so that the area under them is 1.
         weights: What each value counts for, in the shape of `x`.
     """
-    values, *given = as_tensors(x, *(() if weights is None else (weights,)))
+    values, *given = as_tensors(x, *optional(weights))
     if values.dtype.kind == "c":
         raise InvalidTypeError(f"histogram: needs real numbers, not {values.dtype}")
     if given and given[0].shape != values.shape:
@@ -94,7 +95,7 @@ def cov(
     `y` holds more variables. For N observations the divisor is `N - ddof`, where `ddof` is by
     default 1, or 0 with `bias`. The result has double precision, as NumPy's does.
     """
-    parts = as_tensors(x, *(() if y is None else (y,)))
+    parts = as_tensors(x, *optional(y))
     if any(part.ndim > 2 for part in parts):
         shapes = " and ".join(str(part.shape) for part in parts)
         raise InvalidArgumentError(f"cov: needs vectors or matrices, but got {shapes}")

@@ -20,12 +20,12 @@ from farhand._array.elementwise import add, exp, log, sqrt
 from farhand._array.manipulation import stack
 from farhand._array.searching import take_along_axis, where
 from farhand._array.sorting import argsort
-from farhand._base.conversion import to_array, to_int, to_ints
+from farhand._base.conversion import to_int, to_ints
 from farhand._runtime import scope
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.scope import creation_device
 from farhand._runtime.tracing import current_trace
-from farhand._tensor.arguments import as_tensors
+from farhand._tensor.arguments import as_given, as_tensors
 from farhand._tensor.fetch import confirmed
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import (
@@ -33,8 +33,6 @@ from farhand._tensor.tensor import (
     apply,
     apply_many,
     as_operand,
-    as_tensor,
-    holds_tensors,
     meeting_place,
 )
 from farhand_core.dtypes import as_dtype, float64, int64, uint8
@@ -46,11 +44,7 @@ from farhand_core.specs import SCALAR_SPECS
 
 
 def _given(value: Any) -> Any:
-    if type(value) in SCALAR_SPECS:
-        return value
-    return (
-        as_tensor(value) if isinstance(value, Tensor) or holds_tensors(value) else to_array(value)
-    )
+    return value if type(value) in SCALAR_SPECS else as_given(value)
 
 
 def _checked(value: Any, holds: Any, message: str) -> Any:
@@ -273,14 +267,10 @@ class Distributions(abc.ABC):
             raise InvalidArgumentError(
                 f"a covariance of {cov.shape} doesn't fit a mean of {mean.shape}"
             )
-        if check_valid not in ("warn", "raise", "ignore") or method not in (
-            "svd",
-            "eigh",
-            "cholesky",
-        ):
-            raise InvalidArgumentError(
-                f"check_valid={check_valid!r} or method={method!r} is unknown"
-            )
+        if check_valid not in ("warn", "raise", "ignore"):
+            raise InvalidArgumentError(f"check_valid is warn, raise or ignore, not {check_valid!r}")
+        if method not in ("svd", "eigh", "cholesky"):
+            raise InvalidArgumentError(f"the method is svd, eigh or cholesky, not {method!r}")
         if method == "cholesky":
             factor = confirmed(apply(CHOLESKY, cov, upper=False))
         else:
@@ -300,10 +290,8 @@ class Distributions(abc.ABC):
         alpha = _given(alpha)
         if np.ndim(alpha) != 1:
             raise InvalidArgumentError(f"dirichlet: alpha is a vector, not of {np.shape(alpha)}")
-        alpha, shape = (
-            _checked(alpha, alpha >= 0, "dirichlet: alpha can't be negative"),
-            _vectors(size, len(alpha)),
-        )
+        alpha = _checked(alpha, alpha >= 0, "dirichlet: alpha can't be negative")
+        shape = _vectors(size, len(alpha))
         # As logarithms, since for a small `alpha` the gamma numbers themselves would all be 0.
         logs = log(self.standard_gamma(alpha + 1, shape)) - self.standard_exponential(shape) / alpha
         shares = exp(logs - logs.max(-1, keepdims=True))

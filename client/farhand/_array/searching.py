@@ -9,12 +9,12 @@ import numpy as np
 from farhand._base.conversion import (
     Ints,
     check_storable,
-    to_array,
     to_int,
     to_ints,
     to_optional_int,
 )
-from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor, holds_tensors
+from farhand._tensor.arguments import as_given, optional
+from farhand._tensor.tensor import Tensor, apply, apply_many, as_tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops import searching as ops
 from farhand_core.ops.base.operands import axis_index
@@ -46,7 +46,7 @@ def searchsorted(
     x1: Any, x2: Any, /, side: Literal["left", "right"] = "left", sorter: Any = None
 ) -> Tensor:
     """Returns where each of `x2` belongs in `x1`, which is sorted, or which `sorter` sorts."""
-    return apply(ops.SEARCHSORTED, x1, x2, *(() if sorter is None else (sorter,)), side=side)
+    return apply(ops.SEARCHSORTED, x1, x2, *optional(sorter), side=side)
 
 
 @overload
@@ -102,12 +102,11 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
         if least < 0:
             raise InvalidArgumentError(f"bincount: can't count the negative value {least}")
         length = max(length, int(most) + 1)
-    return apply(ops.BINCOUNT, values, *(() if weights is None else (weights,)), length=length)
+    return apply(ops.BINCOUNT, values, *optional(weights), length=length)
 
 
 def _integers(values: Any) -> Any:
     """Returns a tensor or a NumPy array. An empty list counts as one of integers."""
-    if isinstance(values, Tensor) or holds_tensors(values):
-        return as_tensor(values)
-    array = to_array(values)
-    return array if array.size or isinstance(values, np.ndarray) else array.astype(np.int64)
+    found = as_given(values)
+    is_typed = isinstance(found, Tensor) or isinstance(values, np.ndarray) or found.size
+    return found if is_typed else found.astype(np.int64)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farhand._base.conversion import to_array, to_ints
-from farhand._tensor.tensor import Tensor, as_operand
+from farhand._tensor.tensor import Tensor, as_operand, as_tensor, holds_tensors
 from farhand_core.dtypes import Array, Scalar
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base.promotion import Axes
@@ -34,6 +34,16 @@ def to_float(value: Any, role: str) -> float:
 def scalar_if_0d(x: Tensor) -> Tensor:
     """Returns the last step of a formula, which may be a view or a `where`, as an op's result."""
     return x if x.ndim else Tensor(x.handle)
+
+
+def optional(value: Any) -> tuple[Any, ...]:
+    """Returns an operand that may be left out, as what to unpack among the others."""
+    return () if value is None else (value,)
+
+
+def as_given(x: Any) -> Tensor | Array:
+    """Returns a tensor, or an array for data from this process, which costs no wait to check."""
+    return as_tensor(x) if isinstance(x, Tensor) or holds_tensors(x) else to_array(x)
 
 
 def as_tensors(*values: Any) -> list[Tensor]:

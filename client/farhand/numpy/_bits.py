@@ -9,7 +9,7 @@ import numpy as np
 from farhand._array.manipulation import moveaxis, pad
 from farhand._base.conversion import to_int
 from farhand._tensor.tensor import Tensor
-from farhand.numpy._operands import flat_or_along, require, tensor
+from farhand.numpy._operands import flat_or_along, moved, require, tensor
 from farhand.numpy._routing import numpys
 from farhand_core.dtypes import Array, uint8
 from farhand_core.errors import InvalidTypeError
@@ -31,7 +31,7 @@ def packbits(a: Any, /, axis: int | None = None, bitorder: str = "big") -> Tenso
         raise InvalidTypeError(f"packbits: needs bools or integers, not {x.dtype}")
     bits = _lengthened(moveaxis(x != 0, axis, -1), -x.shape[axis] % 8)
     octets = bits.reshape(*bits.shape[:-1], bits.shape[-1] // 8, 8)
-    return Tensor(moveaxis((octets << _shifts(bitorder)).sum(-1, uint8), -1, axis).handle)
+    return moved((octets << _shifts(bitorder)).sum(-1, uint8), -1, axis)
 
 
 @numpys
@@ -45,4 +45,4 @@ def unpackbits(
     count = length if count is None else to_int(count, "count")
     require(count >= -length, f"unpackbits: can't drop {-count} of {length} bits")
     bits = _lengthened(octets.reshape(*octets.shape[:-2], length), count - length)
-    return Tensor(moveaxis(bits[..., :count], -1, axis).handle)
+    return moved(bits[..., :count], -1, axis)

@@ -11,13 +11,14 @@ import numpy as np
 from farhand._array import creation, elementwise
 from farhand._array.data_types import astype as cast_to
 from farhand._array.data_types import result_type
-from farhand._array.manipulation import broadcast_to, moveaxis, with_axes
+from farhand._array.manipulation import moveaxis, with_axes
 from farhand._array.searching import where
 from farhand._base.conversion import to_int, to_ints
+from farhand._tensor.arguments import as_given, optional
 from farhand._tensor.flat import Flat
 from farhand._tensor.layouts import is_contiguous
 from farhand._tensor.tensor import Tensor
-from farhand.numpy._operands import as_given, cast, checked, counting, lined_up, tensor, tensors
+from farhand.numpy._operands import cast, checked, counting, lined_up, tensor, tensors, with_scalars
 from farhand.numpy._operands import require as need
 from farhand.numpy._routing import LeftToNumPy, implements, numpys
 from farhand_core.dtypes import BUILTIN, float64
@@ -257,9 +258,7 @@ def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> Tens
     """Is `linspace` between bounds that have axes."""
     need(to_int(num, "num") >= 0, f"linspace: can't make {num} points")
     first, last = tensors(start, stop)
-    wide = result_type(
-        *(x if type(x) in SCALAR_SPECS else t for x, t in [(start, first), (stop, last)]), 1.0
-    )
+    wide = result_type(*with_scalars((start, stop), (first, last)), 1.0)
     first, last = cast(first, wide), cast(last, wide)
     step = (last - first) / max(num - bool(endpoint), 1)
     points = lined_up(cast(counting(num, step), wide), 0, step.ndim + 1) * step + first
@@ -293,7 +292,7 @@ def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Tensor:
     first, last = tensors(start, stop)
-    wide = result_type(first, last, float64, *(() if dtype is None else (dtype,)))
+    wide = result_type(first, last, float64, *optional(dtype))
     first, last = cast(first, wide), cast(last, wide)
     # The sequence is turned onto the positive real axis, where it has a logarithm, and back.
     turn = elementwise.sign(first)
@@ -314,17 +313,7 @@ def geomspace(
 def meshgrid(
     *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[Tensor, ...]:
-    need(indexing in ("xy", "ij"), f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
-    axes = list(range(len(xi)))
-    if indexing == "xy":
-        axes[:2] = reversed(axes[:2])
-    vectors = tensors(*xi)
-    grids = [
-        x.reshape([x.size if one == axis else 1 for one in range(len(xi))])
-        for x, axis in zip(vectors, axes, strict=True)
-    ]
-    if not sparse:
-        grids = [broadcast_to(x, [vectors[axis].size for axis in axes]) for x in grids]
+    grids = creation.grids(tensors(*xi), indexing, sparse=sparse)
     return tuple(x.copy() if copy else x for x in grids)
 
 

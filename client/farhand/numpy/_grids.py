@@ -13,9 +13,8 @@ from farhand._array.manipulation import concat, moveaxis, with_axes
 from farhand._tensor.tensor import Tensor
 from farhand.numpy._client import in_client
 from farhand.numpy._creation import meshgrid
-from farhand.numpy._operands import cast, require, tensors
+from farhand.numpy._operands import cast, require, tensors, with_scalars
 from farhand_core.dtypes import NotNumbersError
-from farhand_core.specs import SCALAR_SPECS
 
 
 def _bounds(run: slice) -> tuple[Any, Any, Any]:
@@ -70,9 +69,7 @@ class Joiner:
         require(items, "there is nothing to join")
         items = [_points(x) if isinstance(x, slice) else x for x in items]
         parts = tensors(*items)
-        dtype = result_type(
-            *(x if type(x) in SCALAR_SPECS else part for x, part in zip(items, parts, strict=True))
-        )
+        dtype = result_type(*with_scalars(items, parts))
         for number, part in enumerate(parts):
             own, padded = part.ndim, with_axes(cast(part, dtype), ndmin)
             if 0 < own < ndmin:

@@ -13,10 +13,10 @@ from farhand._array.data_types import result_type
 from farhand._array.manipulation import stack, with_axes
 from farhand._array.quantiles import percentile
 from farhand._base.conversion import to_int
+from farhand._tensor.arguments import as_given, optional
 from farhand._tensor.fetch import fetch
 from farhand._tensor.tensor import Tensor, apply
 from farhand.numpy._operands import (
-    as_given,
     cast,
     checked,
     filled,
@@ -108,15 +108,15 @@ def _bins(x: Tensor, bins: Any, span: Any, weights: Any) -> Any:
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Tensor, Tensor]:
-    x, *given = tensors(a, *(() if weights is None else (weights,)))
+    x, *given = tensors(a, *optional(weights))
     bins = _bins(x, bins, range, weights)
     if not given or given[0].dtype.kind != "c":
         return distributions.histogram(x, bins, range, bool(density), *given)
     real, edges = distributions.histogram(x, bins, range, False, given[0].real)
     counts = from_parts(real, distributions.histogram(x, edges, None, False, given[0].imag)[0])
-    return counts / cast(
-        edges[1:] - edges[:-1], float64
-    ) / counts.sum() if density else counts, edges
+    if density:
+        counts = counts / cast(edges[1:] - edges[:-1], float64) / counts.sum()
+    return counts, edges
 
 
 @numpys
@@ -156,9 +156,7 @@ def histogramdd(
             - (x == limits[-1])
         )
     shape = [len(limits) + 1 for limits in edges]
-    counts = apply(
-        BINCOUNT, slots, *(() if weights is None else (weights,)), length=math.prod(shape)
-    )
+    counts = apply(BINCOUNT, slots, *optional(weights), length=math.prod(shape))
     counts = counts.reshape(shape)[(slice(1, -1),) * len(shape)].astype(float64)
     if density:
         total = counts.sum()

@@ -12,12 +12,11 @@ from farhand._array import creation, manipulation, searching
 from farhand._array.data_types import result_type
 from farhand._array.manipulation import with_axes
 from farhand._base.conversion import to_ints
-from farhand._tensor.arguments import scalar_if_0d
+from farhand._tensor.arguments import as_given, scalar_if_0d
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, meeting_place
 from farhand.numpy._creation import tri
 from farhand.numpy._operands import (
-    as_given,
     cast,
     check_cast,
     checked,
@@ -25,6 +24,7 @@ from farhand.numpy._operands import (
     flat_or_along,
     integers,
     lined_up,
+    placed,
     require,
     target,
     tensor,
@@ -55,9 +55,7 @@ def _operands(*values: Any) -> list[Any]:
 def take(
     a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: Any = "raise"
 ) -> Tensor:
-    x, axis = flat_or_along(
-        tensors(a, indices)[0] if isinstance(indices, Tensor) else tensor(a), axis
-    )
+    x, axis = flat_or_along(placed(a, indices), axis)
     places = _in_range(integers(indices), x.shape[axis], mode)
     return stored("take", searching.take(x, places, axis), out)
 

@@ -12,22 +12,24 @@ from farhand._array.manipulation import broadcast_to, moveaxis, with_axes
 from farhand._array.searching import searchsorted
 from farhand._array.sorting import argsort
 from farhand._base.conversion import to_array
+from farhand._tensor.arguments import as_given
 from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor, meeting_place
 from farhand.numpy._creation import linspace
 from farhand.numpy._operands import (
     along,
-    as_given,
     axis_in,
     cast,
     check_cast,
     counting,
     filled,
     flat_or_along,
+    placed,
     require,
     resized,
     tensor,
     tensors,
+    with_scalars,
 )
 from farhand.numpy._routing import LeftToNumPy, implements, numpys
 from farhand.numpy._shapes import atleast_3d
@@ -36,7 +38,6 @@ from farhand_core.errors import InvalidTypeError, OutOfRangeError
 from farhand_core.ops.base.promotion import is_integral
 from farhand_core.ops.gathers import check_bounds
 from farhand_core.ops.manipulation import PAD_MODES
-from farhand_core.specs import SCALAR_SPECS
 
 _STATISTICS: dict[str, Any] = {
     "maximum": statistics.max,
@@ -85,9 +86,7 @@ def concatenate(
 ) -> Tensor:
     parts: list[Any] = _parts("concatenate", arrays, dtype, casting, out)
     if axis is None and dtype is None and out is None:
-        parts = [
-            x if type(x) in SCALAR_SPECS else part for x, part in zip(arrays, parts, strict=True)
-        ]
+        parts = with_scalars(arrays, parts)
     return stored("concatenate", manipulation.concat(parts, axis), out)
 
 
@@ -186,9 +185,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
 
 @numpys
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
-    x, axis = flat_or_along(
-        tensors(arr, values)[0] if isinstance(values, Tensor) else tensor(arr), axis
-    )
+    x, axis = flat_or_along(placed(arr, values), axis)
     size = x.shape[axis]
     places = _positions("insert", obj, size)
     require(places.ndim < 2, f"insert: the indices are a vector, not of shape {places.shape}")

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from farhand._array.creation import arange, asarray, full
 from farhand._array.manipulation import moveaxis
-from farhand._base.conversion import to_array, to_int
-from farhand._tensor.arguments import as_tensors, to_axes
+from farhand._base.conversion import to_int
+from farhand._tensor.arguments import as_given, as_tensors, to_axes
 from farhand._tensor.fetch import confirmed
-from farhand._tensor.tensor import Tensor, apply, holds_tensors, meeting_place
+from farhand._tensor.tensor import Tensor, apply, meeting_place
 from farhand.numpy._routing import LeftToNumPy
-from farhand_core.dtypes import Array, DType, as_dtype, float16, int64, is_bfloat16
+from farhand_core.dtypes import DType, as_dtype, float16, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.base.promotion import axes_of, inexact
 from farhand_core.ops.identities import CHECKED
 from farhand_core.ops.ufuncs import COMPLEX
+from farhand_core.specs import SCALAR_SPECS
 
 
 def tensor(x: Any) -> Tensor:
@@ -35,16 +37,21 @@ def tensors(*values: Any) -> list[Tensor]:
     return list(map(asarray, values))
 
 
+def placed(x: Any, other: Any) -> Tensor:
+    """Like `tensor`, but data goes to `other`, if that is a tensor."""
+    return tensors(x, other)[0] if isinstance(other, Tensor) else tensor(x)
+
+
+def with_scalars(given: Any, parts: Sequence[Tensor]) -> list[Any]:
+    """Puts back the Python scalars that `parts` were made of, which adapt to the others' dtype."""
+    return [x if type(x) in SCALAR_SPECS else part for x, part in zip(given, parts, strict=True)]
+
+
 def target(x: Any) -> Tensor:
     """Returns what a function is to write to. Only NumPy can write to one of its arrays."""
     if not isinstance(x, Tensor):
         raise LeftToNumPy
     return x
-
-
-def as_given(x: Any) -> Tensor | Array:
-    """Returns a tensor, or an array for data from this process, which costs no wait to check."""
-    return tensor(x) if isinstance(x, Tensor) or holds_tensors(x) else to_array(x)
 
 
 def integers(x: Any, role: str = "indices", kinds: str = "biu") -> Any:
@@ -107,6 +114,11 @@ def resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
 def lined_up(vector: Tensor, axis: int, ndim: int) -> Tensor:
     """Returns a view of `vector` that broadcasts along one of `ndim` axes."""
     return vector[:, *(None,) * (ndim - 1 - axis)]
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """Is `moveaxis` as a formula's last step, whose result must be no view."""
+    return Tensor(moveaxis(x, source, destination).handle)
 
 
 def axes_first(x: Tensor, axis: Any) -> tuple[Tensor, tuple[int, ...]]:

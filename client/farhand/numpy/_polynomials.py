@@ -11,16 +11,17 @@ from farhand._array import creation, elementwise
 from farhand._array.data_types import finfo, result_type
 from farhand._array.manipulation import concat, pad, with_axes
 from farhand._array.sorting import sort
+from farhand._tensor.arguments import as_given, optional
 from farhand._tensor.tensor import Tensor, meeting_place
 from farhand.linalg import eigvals
 from farhand.numpy import linalg
 from farhand.numpy._creation import vander
 from farhand.numpy._operands import (
-    as_given,
     cast,
     counting,
     filled,
     floating,
+    placed,
     require,
     tensor,
     tensors,
@@ -78,7 +79,7 @@ def polyval(p: Any, x: Any) -> Tensor:
     if isinstance(x, np.poly1d):
         raise LeftToNumPy
     terms = as_given(p.coeffs if isinstance(p, np.poly1d) else p)
-    x = tensors(terms, x)[1] if isinstance(terms, Tensor) else tensor(x)
+    x = placed(x, terms)
     value = creation.zeros_like(x)
     for term in terms:
         value = value * x + term
@@ -139,7 +140,7 @@ def roots(p: Any) -> Tensor:
 def polyfit(
     x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False
 ) -> Any:
-    x, y, *weights = (values + 0.0 for values in tensors(x, y, *(() if w is None else (w,))))
+    x, y, *weights = (values + 0.0 for values in tensors(x, y, *optional(w)))
     require(deg >= 0, f"polyfit: the degree can't be {deg}")
     if (
         x.ndim != 1

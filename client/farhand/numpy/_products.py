@@ -13,7 +13,7 @@ from farhand._array.manipulation import moveaxis, with_axes
 from farhand._tensor.arguments import scalar_if_0d
 from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor
-from farhand.numpy._operands import cast, check_cast, require, tensor, tensors
+from farhand.numpy._operands import cast, check_cast, moved, require, tensor, tensors
 from farhand.numpy._routing import numpys
 from farhand.numpy._types import described
 
@@ -90,7 +90,7 @@ def cross(
     sizes = {x.shape[-1], y.shape[-1]}
     require(sizes <= {2, 3}, f"cross: needs vectors of size 2 or 3, not {x.shape} and {y.shape}")
     if 2 not in sizes:
-        return Tensor(moveaxis(linalg.cross(x, y), -1, axisc).handle)
+        return moved(linalg.cross(x, y), -1, axisc)
     upright = (x[..., 0] * y[..., 1] - x[..., 1] * y[..., 0])._as_array()
     if 3 not in sizes:
         return upright

@@ -13,11 +13,10 @@ from farhand._array.data_types import result_type
 from farhand._array.manipulation import concat, pad, with_axes
 from farhand._array.searching import searchsorted, where
 from farhand._array.sorting import argsort
-from farhand._tensor.arguments import scalar_if_0d, to_axes
+from farhand._tensor.arguments import as_given, optional, scalar_if_0d, to_axes
 from farhand._tensor.tensor import Tensor, apply
 from farhand.numpy._math import i0
 from farhand.numpy._operands import (
-    as_given,
     axis_in,
     cast,
     check_cast,
@@ -103,7 +102,7 @@ def _slopes(y: Tensor, axis: int, spacing: Any, order: int) -> Tensor:
 
 @numpys
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
-    y, *points = tensors(y, *(() if x is None else (x,)))
+    y, *points = tensors(y, *optional(x))
     back = axis_in(y, axis) - y.ndim
     if points and points[0].ndim == 1:
         dx = lined_up(statistics.diff(points[0]), back + y.ndim, y.ndim)

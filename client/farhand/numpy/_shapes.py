@@ -14,7 +14,7 @@ from farhand._array.manipulation import with_axes
 from farhand._base.conversion import to_int, to_ints
 from farhand._tensor.layouts import layout
 from farhand._tensor.tensor import Tensor
-from farhand.numpy._operands import axis_in, filled, require, tensor, tensors
+from farhand.numpy._operands import axis_in, filled, placed, require, tensor, tensors
 from farhand.numpy._routing import implements, numpys
 from farhand_core.dtypes import Array
 from farhand_core.numpy_errors import AxisError
@@ -129,9 +129,7 @@ def tile(A: Any, reps: Any) -> Tensor:
 
 @numpys
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
-    return manipulation.repeat(
-        tensors(a, repeats)[0] if isinstance(repeats, Tensor) else tensor(a), repeats, axis
-    )
+    return manipulation.repeat(placed(a, repeats), repeats, axis)
 
 
 @numpys

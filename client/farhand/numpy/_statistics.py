@@ -9,12 +9,11 @@ from farhand._array import distributions, elementwise, statistics
 from farhand._array.data_types import result_type
 from farhand._array.manipulation import broadcast_to, moveaxis, vstack
 from farhand._array.quantiles import quantiles
-from farhand._tensor.arguments import scalar_if_0d, to_axes
+from farhand._tensor.arguments import as_given, optional, scalar_if_0d, to_axes
 from farhand._tensor.fetch import confirmed
 from farhand._tensor.outputs import stored
 from farhand._tensor.tensor import Tensor, apply
 from farhand.numpy._operands import (
-    as_given,
     cast,
     checked,
     filled,
@@ -117,7 +116,7 @@ def cov(
     dtype: Any = None,
 ) -> Tensor:
     require(ddof is None or ddof == int(ddof), f"cov: ddof is an integer, not {ddof}")
-    parts = tensors(m, *(() if y is None else (y,)))
+    parts = tensors(m, *optional(y))
     if fweights is None and aweights is None:
         return cast(distributions.cov(parts[0], y, rowvar, bias, ddof), dtype)
     require(all(x.ndim <= 2 for x in parts), "cov: needs vectors or matrices")

@@ -13,14 +13,13 @@ from farhand._array.searching import searchsorted
 from farhand._array.searching import where as choose
 from farhand._array.sorting import argsort
 from farhand._runtime.checking import is_checking
-from farhand._tensor.arguments import scalar_if_0d, to_axes
+from farhand._tensor.arguments import as_given, scalar_if_0d, to_axes
 from farhand._tensor.indexing import parse
 from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor, apply
 from farhand._tensor.variable import Variable
 from farhand.numpy._client import in_client
 from farhand.numpy._operands import (
-    as_given,
     axes_first,
     axis_in,
     cast,
@@ -29,6 +28,7 @@ from farhand.numpy._operands import (
     filled,
     integers,
     lined_up,
+    moved,
     require,
     target,
     tensor,
@@ -271,7 +271,7 @@ class ufunc:
             running = concat([rows[:1], -rows[1:]]).cumsum(0, dtype)
         else:
             running = scan(self._compute, rows, self._is_associative)
-        return stored(name, Tensor(moveaxis(running, 0, axis).handle), out)
+        return stored(name, moved(running, 0, axis), out)
 
     @_or_numpys
     def reduceat(
@@ -285,11 +285,11 @@ class ufunc:
         if not ((starts >= 0) & (starts < len(rows))).all():
             raise OutOfRangeError(f"{name}: an index is out of bounds for the size {len(rows)}")
         if not len(starts):
-            return stored(name, Tensor(moveaxis(rows[:0], 0, axis).handle), out)
+            return stored(name, moved(rows[:0], 0, axis), out)
         rises = bool((starts[1:] > starts[:-1]).all())
         if rises and self._folds_groups(dtype):
             totals = apply(FOLD_RUNS, rows[int(starts[0]) :], starts - starts[0], ufunc=name)
-            return stored(name, Tensor(moveaxis(totals, 0, axis).handle), out)
+            return stored(name, moved(totals, 0, axis), out)
         lengths = np.diff(starts, append=len(rows)).clip(1)
         if self._is_associative:
             groups = repeat(counting(len(starts), x), lengths)
@@ -305,7 +305,7 @@ class ufunc:
         else:
             runs = zip(starts.tolist(), lengths.tolist(), strict=True)
             totals = stack(fold(self._compute, rows[at : at + n], False) for at, n in runs)
-        return stored(name, Tensor(moveaxis(totals, 0, axis).handle), out)
+        return stored(name, moved(totals, 0, axis), out)
 
     def _folds_groups(self, dtype: DType) -> bool:
         return self.__name__ in GROUP_FOLDS and dtype.kind in "biuf"
