@@ -20,6 +20,7 @@ def unheard(session, worker, write):
     attachment, receive = lost.attachment, lost.receive
     lost.receive = lambda source, reply: source is attachment or receive(source, reply)
     write()
+    lost.sync()  # or its ops would wait for a reply before they leave
     other.sync()()
 
 
