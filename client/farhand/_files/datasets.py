@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import json
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,6 @@ from xarray.core import indexing
 
 from farhand._files import jobs
 from farhand._files.lazy import Fetched, Part, Stored, Unread
-from farhand._runtime import composites
 from farhand._runtime.device import Device
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError
@@ -34,16 +32,13 @@ def opened(
     concat_dim: str | None,
     decoding: dict[str, Any],
 ) -> Any:
-    host = composites.leaves(target)[0]._hosts()[0]
+    host = jobs.first_host(target)
     with jobs.outside_scopes("open_dataset"):
-        matches = json.loads(jobs.ask(ops.MATCH_FILES, host, host._upload(jobs.as_json(paths))))
-        paths = list(itertools.chain(*matches))
+        paths = list(itertools.chain(*jobs.ask_json(ops.MATCH_FILES, host, paths)))
         catalogs = []
         for start in range(0, len(paths), _AT_ONCE):
-            some = host._upload(jobs.as_json(paths[start : start + _AT_ONCE]))
-            catalogs += json.loads(
-                jobs.ask(ops.CATALOG_FILES, host, some, group=group, dropped=dropped)
-            )
+            some = paths[start : start + _AT_ONCE]
+            catalogs += jobs.ask_json(ops.CATALOG_FILES, host, some, group=group, dropped=dropped)
     datasets = [
         _decoded(*pair, target, host, decoding) for pair in zip(paths, catalogs, strict=True)
     ]

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from farhand._base import background
 from farhand._files import sources
 from farhand._files.progress import showing
 from farhand._remote.device import RemoteDevice
+from farhand._runtime import composites
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.local import LOCAL
 from farhand._runtime.scope import Scope, entered
@@ -28,7 +29,7 @@ from farhand_core.errors import FarhandError, InvalidTypeError, UnsupportedError
 from farhand_core.files import access
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.files import LOAD, Stored
+from farhand_core.ops.files import LOAD, SAVE, Stored
 from farhand_core.specs import TensorSpec
 
 T = TypeVar("T")
@@ -69,6 +70,11 @@ def as_json(value: Any) -> Array:
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
+def first_host(target: Device) -> Device:
+    """Returns the device that answers for all of `target` about what is in a file."""
+    return composites.leaves(target)[0]._hosts()[0]
+
+
 def start(op: OpDef, device: Device, operands: Sequence[Operand], attrs: Attrs) -> Any:
     """Starts a file op, with operands that are on `device`."""
     if device._storage() is not device:
@@ -80,6 +86,10 @@ def start(op: OpDef, device: Device, operands: Sequence[Operand], attrs: Attrs) 
 def ask(op: OpDef, device: Device, *operands: Operand, **attrs: Any) -> bytes:
     """Runs an op to its end, and returns its result's bytes."""
     return Tensor(start(op, device, operands, attrs)).numpy().tobytes()
+
+
+def ask_json(op: OpDef, device: Device, question: Any, **attrs: Any) -> Any:
+    return json.loads(ask(op, device, device._upload(as_json(question)), **attrs))
 
 
 def ask_all(
@@ -152,6 +162,12 @@ def load(
         stored.append((key, spec.shape, spec.dtype, tuple(map(len, region)), crc32))
     attrs = {"path": path, "stored": tuple(stored), "is_last": is_last}
     return Job(LOAD, device, positions, attrs, nbytes, ticket or secrets.randbits(62))
+
+
+def save(path: str, handles: Mapping[str, TensorHandle], writer: Device, *, checksums: bool) -> Job:
+    attrs = {"path": path, "keys": tuple(handles), "checksums": checksums}
+    nbytes = sum(handle.spec.nbytes for handle in handles.values())
+    return Job(SAVE, writer, list(handles.values()), attrs, nbytes)
 
 
 def run(label: str, jobs: Sequence[Job]) -> list[list[Tensor]]:

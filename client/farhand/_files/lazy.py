@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -72,10 +71,7 @@ class Stored:
         for host in {job.device for job in work}:
             sources.note(stamps, host)
         # All who have read then saw one version, if it is still the one that was opened.
-        witness = composites.leaves(self.device)[0]._hosts()[0]
-        now = json.loads(
-            jobs.ask(ops.STAMP_FILES, witness, witness._upload(jobs.as_json([*stamps])))
-        )
+        now = jobs.ask_json(ops.STAMP_FILES, jobs.first_host(self.device), [*stamps])
         for (path, stamp), found in zip(stamps.items(), now, strict=True):
             if found != stamp:
                 raise FileError(f"{path!r}: it has changed since it was opened")

@@ -21,7 +21,6 @@ from farhand._tensor.tensor import Tensor
 from farhand_core.errors import CorruptFileError, InvalidArgumentError, NotFoundError
 from farhand_core.files.manifests import INLINE, Entry, Part, shard_name
 from farhand_core.files.roots import joined
-from farhand_core.ops import files as ops
 from farhand_core.specs import TensorSpec
 
 _INDEX_KEY = "variables.json"
@@ -106,9 +105,8 @@ def write(
     for writer, handles in held.items():
         for portion in jobs.portions(handles, str):
             file = shard_name(step, attempt, len(saves))
-            saves[file] = _save(
-                joined(folder, file), {key: handles[key] for key in portion}, writer
-            )
+            own = {key: handles[key] for key in portion}
+            saves[file] = jobs.save(joined(folder, file), own, writer, checksums=True)
     results = jobs.run(f"Saving step {step} in {folder!r}", list(saves.values()))
 
     parts = {}
@@ -128,7 +126,7 @@ def indexed(folder: str, attempt: int, entries: Sequence[Entry], home: Device) -
         if not entry.index:
             file = shard_name(entry.step, attempt, 0)
             index = home._upload(np.frombuffer(entry.as_index(), np.uint8))
-            saves.append(_save(joined(folder, file), {_INDEX_KEY: index}, home))
+            saves.append(jobs.save(joined(folder, file), {_INDEX_KEY: index}, home, checksums=True))
             kept[place] = entry.with_index(file)
     jobs.run(f"Saving in {folder!r}", saves)
     return kept
@@ -177,12 +175,6 @@ def _shards(x: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
     """Returns one copy of each tile, after its offset if there are several."""
     tiles = tiles_of(x.handle)
     return [(corner_of(box) if len(tiles) > 1 else (), Tensor(tiles[box])) for box in tiles]
-
-
-def _save(path: str, handles: Mapping[str, TensorHandle], writer: Device) -> jobs.Job:
-    attrs = {"path": path, "keys": tuple(handles), "checksums": True}
-    nbytes = sum(handle.spec.nbytes for handle in handles.values())
-    return jobs.Job(ops.SAVE, writer, list(handles.values()), attrs, nbytes)
 
 
 def _box_of(part: Part) -> Box:

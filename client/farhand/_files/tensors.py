@@ -76,10 +76,9 @@ def load(
     """
     path, target = jobs.as_path(path), creation_device(device)
     keys = _as_keys(path, keys)
-    if not isinstance(rows, slice | None):
-        with jobs.outside_scopes("load"):
-            return _load_rows(path, keys, batches.as_numbers(rows), target)
     with jobs.outside_scopes("load"):
+        if not isinstance(rows, slice | None):
+            return _load_rows(path, keys, batches.as_numbers(rows), target)
         leaves = composites.leaves(target)
         readers = [(host, secrets.randbits(62)) for leaf in leaves for host in leaf._hosts()]
         # Those who make one tensor together must all read the same version.
@@ -106,7 +105,7 @@ def describe(path: str | os.PathLike[str], *, device: DeviceLike | None = None) 
     """
     path, target = jobs.as_path(path), creation_device(device)
     with jobs.outside_scopes("describe"):
-        specs, others, _ = _listing(path, None, [(composites.leaves(target)[0]._hosts()[0], [])])
+        specs, others, _ = _listing(path, None, [(jobs.first_host(target), [])])
     if "" in others and is_zarr(path):
         raise InvalidTypeError(_left_out(path, others))
     if others:
@@ -178,21 +177,19 @@ def save(
             f"so {path!r} can't take a {type(tensors).__name__}"
         )
     named = tensors if isinstance(tensors, Mapping) else {"": tensors}
-    keys = tuple(map(_checked_key, named))
+    named = {_checked_key(key): value for key, value in named.items()}
     asked = current_scope().resolve() if device is None else resolve(device)
     batches.forget(path)
     sources.release(path)
     with jobs.outside_scopes("save"):
         held = [x for x in named.values() if isinstance(x, Tensor)]
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
-        handles = [asarray(value, device=writer).handle for value in named.values()]
+        handles = {key: asarray(value, device=writer).handle for key, value in named.items()}
         label, first = f"Saving {_shown(path)}", writer._hosts()[0]
         if notes or (first is not writer and handles):
-            joint.save(label, path, dict(zip(keys, handles, strict=True)), first, notes)
-            return
-        attrs = {"path": path, "keys": keys, "checksums": False}
-        nbytes = sum(handle.spec.nbytes for handle in handles)
-        jobs.run(label, [jobs.Job(ops.SAVE, first, handles, attrs, nbytes)])
+            joint.save(label, path, handles, first, notes)
+        else:
+            jobs.run(label, [jobs.save(path, handles, first, checksums=False)])
 
 
 def _datasets() -> Any:
@@ -247,7 +244,7 @@ def _check_all_tensors(
 
 
 def _load_rows(path: str, keys: tuple[str, ...] | None, numbers: Any, target: Device) -> Any:
-    host = composites.leaves(target)[0]._hosts()[0]
+    host = jobs.first_host(target)
     if (specs := batches.remembered(path, keys, host)) is None:
         specs, others, _ = _listing(path, keys, [(host, [])])
         _check_all_tensors(path, specs, others)
