@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.faults.rig import ROOT, slow
+from tests.faults.rig import ROOT
+from tests.marks import slow
 
 
 @pytest.mark.parametrize(

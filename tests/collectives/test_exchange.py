@@ -33,7 +33,7 @@ def _daemons():
 @pytest.fixture
 def four(_daemons):
     with _daemons.borrowed() as rig:
-        session = rig.connect()
+        session = rig.connect_when_empty()
         yield session
         session.sync()
 

@@ -31,7 +31,7 @@ def _lasting(request):
 @pytest.fixture
 def three(_lasting, rig):
     """A session with three workers, for a test that leaves them running."""
-    return rig.connect(_lasting)
+    return rig.connect_when_empty(_lasting)
 
 
 def ones(length, devices=WORKERS):

@@ -3,16 +3,16 @@
 import re
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
 
 import farhand as fh
 from farhand import errors
+from tests.commands import FARHAND
 from tests.faults.rig import ROOT
 
-RUN = [sys.executable, "-m", "farhand", "run"]
+RUN = [*FARHAND, "run"]
 RANKS = ["-n", "3", "-m", "tests.collectives.ranks"]
 
 

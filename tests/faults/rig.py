@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import farhand as fh
 from farhand._cluster import processes
@@ -33,11 +32,6 @@ GRACE = 2.0
 
 def full_name(task):
     return f"/job:worker/replica:0/task:{task}"
-
-
-def slow(value):
-    """Marks one value of a parametrised test as slow."""
-    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def large(mebibytes=8):
@@ -98,6 +92,12 @@ class Rig(contextlib.ExitStack):
         """Returns a session that is dropped, without waiting for its work, with the rig."""
         session = fh.connect(target or self.target, **{"token": TOKEN, **options})
         self.callback(session.__exit__, KeyboardInterrupt)
+        return session
+
+    def connect_when_empty(self, target=None):
+        """Waits too until the workers have let go of all that earlier tests left on them."""
+        session = self.connect(target)
+        wait_until(lambda: not any(session.stats(x).live_bytes for x in session.devices()))
         return session
 
     def script(self, source, **options):

@@ -10,7 +10,8 @@ import pytest
 
 import farhand as fh
 from farhand.errors import DeadlineExceededError, WorkerLostError
-from tests.faults.rig import meanwhile, slow
+from tests.faults.rig import meanwhile
+from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
 

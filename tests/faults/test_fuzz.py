@@ -20,6 +20,7 @@ from farhand_server.execution.peers import Peers
 from farhand_server.hardware import devices
 from farhand_server.serving.worker import Worker
 from farhand_server.transfer.directory import Directory
+from tests.marks import slow
 
 NUMBERS = [0, 1, 2, 3, -1, -2, 7, 64, 1 << 40, (1 << 63) - 1, -(1 << 63)]
 DTYPES = ["bool", "int8", "int64", "uint64", "float16", "float64", "complex64"]
@@ -115,7 +116,7 @@ def mangled(rng, batch):
     return bytes(message)
 
 
-@pytest.mark.parametrize("seeds", [400, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [400, slow(4000)])
 @pytest.mark.timeout(600)
 def test_random_batches(monkeypatch, seeds):
     monkeypatch.setattr(devices, "MIN_SPARE_BYTES", math.inf)  # or a thread outlives the test

@@ -15,7 +15,8 @@ import pytest
 import farhand as fh
 from farhand._runtime import scope
 from farhand_core import mutexes
-from tests.faults.rig import TOKEN, large, slow, within
+from tests.faults.rig import TOKEN, large, within
+from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
 PROMPTLY = 0.5

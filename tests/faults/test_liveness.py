@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from tests.faults.rig import SHORT, large, meanwhile, slow, within
+from tests.faults.rig import SHORT, large, meanwhile, within
+from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
 

@@ -15,7 +15,8 @@ from farhand._remote.probe import probe
 from farhand.errors import UnavailableError, WorkerLostError
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
-from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, slow, within
+from tests.faults.rig import GRACE, SHORT, full_name, large, meanwhile, within
+from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
 pytestmark = pytest.mark.final_losses

@@ -11,7 +11,8 @@ import farhand as fh
 from farhand.errors import DeadlineExceededError, WorkerLostError
 from farhand_coordination.calls import DefaultTimeout
 from tests.chaos.network import Namespaces
-from tests.faults.rig import GRACE, SHORT, large, meanwhile, slow, within
+from tests.faults.rig import GRACE, SHORT, large, meanwhile, within
+from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
 CLIENT = "/job:client/task:0"

@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from tests.faults.rig import TOKEN, slow, within
+from tests.faults.rig import TOKEN, within
+from tests.marks import slow
 from tests.support import W0, wait_until
 
 FORKING = """

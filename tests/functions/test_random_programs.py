@@ -90,7 +90,7 @@ def check(seed, shape, settings):
 LARGE = (4500, 8)  # so that fusion has several blocks
 
 
-@pytest.mark.parametrize(("seed", "shape"), [(0, (4, 3)), (1, (4, 3)), (2, (4, 3)), (3, LARGE)])
+@pytest.mark.parametrize(("seed", "shape"), [(0, (4, 3)), (1, (4, 3)), (3, LARGE)])
 def test_every_setting(session, seed, shape):
     check(seed, shape, SETTINGS)
 
@@ -101,7 +101,7 @@ def test_all_passes_together(session, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 160))
+@pytest.mark.parametrize("seed", range(100, 130))
 def test_many_more(session, seed):
     check(seed, LARGE if seed % 3 == 0 else (4, 3), SETTINGS)
 

@@ -3,8 +3,6 @@
 import logging
 import os
 import signal
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -13,6 +11,7 @@ import pytest
 import farhand as fh
 from farhand._cluster import nurse
 from farhand.errors import WorkerLostError
+from tests.commands import run
 from tests.faults.rig import TOKEN, full_name, large, meanwhile
 from tests.recovery.support import host_of
 from tests.support import W0, W1, wait_until
@@ -87,9 +86,7 @@ def test_drain_leaves_it_all_with_the_others(pair, session):
     session.publish("x", x + 1)
 
     def drain(task):
-        command = [sys.executable, "-m", "farhand", "drain", task, "--coordinator", pair.target]
-        environment = os.environ | {"FARHAND_TOKEN": TOKEN}
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+        return run("drain", task, "--coordinator", pair.target, FARHAND_TOKEN=TOKEN)
 
     done = drain(W0)
     assert done.returncode == 0 and f"{full_name(1)} has the shared" in done.stdout, done

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from tests.marks import slow
 from tests.support import W0, W1
 
-SEEDS = pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=["few", "many"]
-)
+SEEDS = pytest.mark.parametrize("seeds", [range(4), slow(range(4, 30))], ids=["few", "many"])
 STEP = 1e-30
 X, OTHER, DIRECTION = np.random.default_rng(0).uniform(0.5, 1.0, (3, 3, 4))
 

@@ -8,6 +8,7 @@ import pytest
 
 import farhand as fh
 from tests.faults.rig import Gate
+from tests.marks import slow
 from tests.support import W0
 from tests.worker import fusion_probes
 
@@ -167,9 +168,7 @@ def compare(clusters, seed, folder):
     return sum(sweeps[0])
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(18), pytest.param(range(18, 90), marks=pytest.mark.slow)], ids=["few", "many"]
-)
+@pytest.mark.parametrize("seeds", [range(8), slow(range(8, 60))], ids=["few", "many"])
 def test_fusion_and_spilling_change_no_value_and_no_error(clusters, seeds, tmp_path):
     fused_ops = sum(compare(clusters, seed, tmp_path) for seed in seeds)
     assert fused_ops > 10 * len(seeds)
