@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 import farhand as fh
-from farhand._cli import flags
+from farhand._cli.groups import Secret
 from farhand_coordination.machines.coordinator import Coordinator
 from farhand_coordination.machines.instructions import Erase, Save
 from farhand_core.net import versions
@@ -52,11 +52,11 @@ def test_every_command_on_the_page_parses(name):
 
 def test_a_flag_for_the_token_wins_over_a_variable(token_file, monkeypatch):
     with pytest.raises(ValueError, match="not both"):
-        flags.token("from-the-flag", token_file)
+        Secret(token="from-the-flag", token_file=token_file).read()
     monkeypatch.setenv("FARHAND_TOKEN", "from-the-variable")
-    assert flags.token("from-the-variable", token_file) == TOKEN
+    assert Secret(token="from-the-variable", token_file=token_file).read() == TOKEN
     monkeypatch.setenv("FARHAND_TOKEN_FILE", token_file)
-    assert flags.token("from-the-flag", token_file) == "from-the-flag"
+    assert Secret(token="from-the-flag", token_file=token_file).read() == "from-the-flag"
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_bad_token_file_is_named_and_not_shown(tmp_path, content):
     if content is not None:
         (tmp_path / "token").write_bytes(content)
     with pytest.raises(ValueError, match=f"can't use the token in {tmp_path}/token") as caught:
-        flags.token(None, str(tmp_path / "token"))
+        Secret(token=None, token_file=str(tmp_path / "token")).read()
     assert "secret" not in str(caught.value)
 
 

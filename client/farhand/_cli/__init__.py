@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from farhand._cli import daemons, drain, forget, health, keys, run, sessions, status, up
+from farhand._cli.groups import spread
 from farhand_core.daemon.console import report
 from farhand_core.errors import FarhandError
 from farhand_core.net import versions
@@ -18,17 +19,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they can show local variables, and one of those is the token
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(up.up)
-app.command(context_settings=run.SETTINGS)(run.run)
-app.command()(daemons.worker)
-app.command()(daemons.coordinator)
-app.command()(status.status)
-app.command()(sessions.sessions)
-app.command()(health.health)
-app.command()(drain.drain)
-app.command()(forget.forget)
-app.command()(keys.authority)
-app.command()(keys.view_key)
+for command in (
+    *(up.up, run.run, daemons.worker, daemons.coordinator),
+    *(status.status, sessions.sessions, health.health, drain.drain, forget.forget),
+    *(keys.authority, keys.view_key),
+):
+    app.command(context_settings=run.SETTINGS if command is run.run else None)(spread(command))
 
 
 def _show_version(asked: bool) -> None:

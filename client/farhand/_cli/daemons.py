@@ -5,6 +5,7 @@ from typing import Annotated
 
 from farhand._cli import flags, states
 from farhand._cli.flags import flag
+from farhand._cli.groups import Certificates, Guard, Resources
 from farhand._cluster.slurm import core_share, current_job, interface_for, memory_share
 from farhand_core.daemon.console import LogFormat, LogLevel, run_daemon
 from farhand_core.files import cache
@@ -16,6 +17,7 @@ from farhand_server.config import GRACE_SECONDS, WorkerConfig
 
 
 def worker(
+    *,
     job: Annotated[str, flag("job", "NAME", "The job that this task is in.")] = "worker",
     task: Annotated[
         int | None,
@@ -60,21 +62,13 @@ def worker(
         flag("advertise-external-lane-port", "PORT", "The lane's port at --advertise-external."),
     ] = None,
     coordinator: flags.Coordinator = None,
-    memory_limit: flags.MemoryLimit = None,
-    session_memory_limit: flags.SessionMemoryLimit = None,
-    max_lease: flags.MaxLease = None,
-    spill_dir: flags.SpillDir = None,
-    spill_limit: flags.SpillLimit = None,
-    threads: flags.Threads = None,
+    resources: Resources,
     workers_per_host: Annotated[
         int,
         flag(
             "workers-per-host", "N", "Divide the default memory limit and threads by this.", min=1
         ),
     ] = 1,
-    plugins: flags.Plugins = None,
-    allow_code: flags.AllowCode = False,
-    data_root: flags.DataRoot = None,
     cache_size: Annotated[
         str | None,
         flag(
@@ -98,15 +92,7 @@ def worker(
         float, flag("grace", "SECONDS", "How long it may take to hand over its work at SIGTERM.")
     ] = GRACE_SECONDS,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
-    token: flags.Token = None,
-    token_file: flags.TokenFile = None,
-    no_auth: flags.NoAuth = False,
-    no_tls: flags.NoTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_mutual: flags.TlsMutual = False,
-    tls_server_name: flags.TlsServerName = None,
+    guard: Guard,
     metrics: flags.Metrics = None,
     log_level: flags.Level = LogLevel.INFO,
     log_format: flags.Format = LogFormat.TEXT,
@@ -123,8 +109,8 @@ def worker(
         task = slurm.rank if task is None else task
         coordinator = coordinator or slurm.coordinator
         listen = listen or f"{interface_for(coordinator)}:0"
-        threads = core_share() if threads is None else threads
-        memory_limit = memory_limit or str(memory_share())
+        resources.threads = core_share() if resources.threads is None else resources.threads
+        resources.memory_limit = resources.memory_limit or str(memory_share())
     config = WorkerConfig(
         job=job,
         task=task or 0,
@@ -137,19 +123,9 @@ def worker(
         advertise_lane_port=advertise_lane_port,
         advertise_external_lane_port=advertise_external_lane_port,
         coordinator=coordinator,
-        token=flags.token(token, token_file),
-        no_auth=no_auth,
-        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual, no_tls=no_tls),
-        memory_limit=memory_limit,
-        session_memory_limit=session_memory_limit,
-        max_lease=max_lease,
-        spill_dir=spill_dir,
-        spill_limit=spill_limit,
-        threads=threads,
+        **guard.settings(),
+        **resources.settings(),
         workers_per_host=workers_per_host,
-        plugins=flags.modules(plugins),
-        allow_code=allow_code,
-        data_root=data_root,
         cache_size=cache_size,
         cache_block_size=cache_block_size,
         cache_staleness=cache_staleness,
@@ -162,6 +138,7 @@ def worker(
 
 
 def coordinator(
+    *,
     listen: Annotated[
         str | None,
         flag(
@@ -194,15 +171,7 @@ def coordinator(
         flag("cluster-spec", "FILE", "The tasks that wait_for_all_tasks waits for."),
     ] = None,
     heartbeat_timeout: flags.HeartbeatTimeout = DEFAULT_HEARTBEAT_TIMEOUT,
-    token: flags.Token = None,
-    token_file: flags.TokenFile = None,
-    no_auth: flags.NoAuth = False,
-    no_tls: flags.NoTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_mutual: flags.TlsMutual = False,
-    tls_server_name: flags.TlsServerName = None,
+    guard: Guard,
     store_tls_ca: Annotated[
         str | None, flag("store-tls-ca", "FILE", "For etcds://, in place of --tls-ca.")
     ] = None,
@@ -239,12 +208,15 @@ def coordinator(
     listen = listen or (slurm.coordinator_listen() if slurm else flags.COORDINATOR_ADDRESS)
     if not (state_dir or store):
         state_dir = states.default_folder(listen, slurm)
-    store_tls = flags.tls(store_tls_ca, store_tls_cert, store_tls_key, store_tls_server_name)
+    store_tls = Certificates(
+        tls_ca=store_tls_ca,
+        tls_cert=store_tls_cert,
+        tls_key=store_tls_key,
+        tls_server_name=store_tls_server_name,
+    ).choose()
     config = CoordinatorConfig(
         listen=listen,
-        token=flags.token(token, token_file),
-        no_auth=no_auth,
-        tls=flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, mutual=tls_mutual, no_tls=no_tls),
+        **guard.settings(),
         heartbeat_timeout=heartbeat_timeout,
         state_dir=state_dir,
         store=store,
@@ -258,6 +230,6 @@ def coordinator(
         partial(serve, config),
         log_level,
         log_format,
-        no_auth=no_auth,
+        no_auth=config.no_auth,
         tls=config.tls,
     )

@@ -10,9 +10,8 @@ import typer
 from farhand._base import background
 from farhand._cli import flags
 from farhand._cli.flags import flag
-from farhand._cluster.login import dialing
+from farhand._cli.groups import Connection
 from farhand._remote.probe import choose_address, probe
-from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
 from farhand_core.daemon.console import printable, report
 from farhand_core.errors import FarhandError, NotFoundError
@@ -25,22 +24,12 @@ _EXIT_SECONDS = 5.0
 
 
 def drain(
-    tasks: Annotated[
-        list[str], typer.Argument(metavar="TASK...", help="Such as /job:worker/task:3.")
-    ],
+    tasks: flags.Tasks,
     grace: Annotated[
         float, flag("grace", "SECONDS", "How long each may take to hand over what it holds.")
     ] = 600.0,
-    coordinator: flags.Coordinator = None,
-    timeout: flags.Timeout = 3.0,
-    ssh: flags.Ssh = None,
-    token: flags.Token = None,
-    token_file: flags.TokenFile = None,
-    no_tls: flags.NoTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    connection: Connection,
 ) -> None:
     """Stop workers, one after another, without losing what they hold.
 
@@ -53,12 +42,8 @@ def drain(
     """
     names = list(dict.fromkeys(map(TaskName.parse, tasks)))
     transport.check_seconds("--grace", grace)
-    where = coordinator or flags.default_coordinator()
-    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
-    with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
-        with Agent(where, dialer) as agent:
-            agent._start(transport.check_seconds("--timeout", timeout))
-            members = agent.task_states(timeout=timeout)
+    with connection.attach() as (agent, dialer):
+        members = agent.task_states(timeout=connection.timeout)
         for name in names:
             if not (name in members and members[name].alive and members[name].address):
                 raise NotFoundError(f"{name} is not a running worker, so none was stopped")
@@ -75,10 +60,8 @@ def drain(
 def _stop(member: Member, dialer: transport.Dialer, grace: float) -> pb.Handover:
     """Returns once another process could take its place."""
     address = choose_address(member, dialer)
-    request, near = (
-        pb.DrainRequest(incarnation=member.incarnation, grace=grace),
-        dialer.towards(address),
-    )
+    request = pb.DrainRequest(incarnation=member.incarnation, grace=grace)
+    near = dialer.towards(address)
 
     def call() -> pb.Handover:
         with near.channel(address) as channel:

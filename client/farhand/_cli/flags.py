@@ -1,17 +1,11 @@
 """The flags that several commands share, and the rule that gives every flag its variable."""
 
-import os
 from typing import Annotated, Any
 
 import typer
 
 from farhand._cluster import slurm
-from farhand._cluster.connect import locate
-from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import LogFormat, LogLevel
-from farhand_core.errors import InvalidArgumentError
-from farhand_core.net import auth
-from farhand_core.net.tls import TLS, Encryption, choose
 
 COORDINATOR_PORT = 7470
 COORDINATOR_ADDRESS = f"127.0.0.1:{COORDINATOR_PORT}"
@@ -35,6 +29,7 @@ Cluster = Annotated[
         f"then {COORDINATOR_ADDRESS}.",
     ),
 ]
+Tasks = Annotated[list[str], typer.Argument(metavar="TASK...", help="Such as /job:worker/task:3.")]
 Coordinator = Annotated[
     str | None,
     flag("coordinator", "HOST:PORT", "The coordinator, or several joined by commas."),
@@ -150,39 +145,6 @@ TlsServerName = Annotated[
 ]
 
 
-def tls(
-    ca: str | None,
-    cert: str | None,
-    key: str | None,
-    server_name: str | None = None,
-    *,
-    mutual: bool = False,
-    no_tls: bool = False,
-) -> Encryption:
-    """Any one of the flags replaces the token's certificates, so half a setup is an error."""
-    own = TLS(ca=ca, cert=cert, key=key, server_name=server_name, mutual=mutual)
-    return choose(own if ca or cert or key or server_name else None, no_tls=no_tls)
-
-
-def token(text: str | None, file: str | None) -> str | None:
-    """Chooses between `--token` and `--token-file`. Either flag wins over the other's variable."""
-    if not file or (text and file == os.environ.get("FARHAND_TOKEN_FILE")):
-        return text or None
-    if text and text != os.environ.get("FARHAND_TOKEN"):
-        raise InvalidArgumentError("give --token or --token-file, not both")
-    return auth.from_file(file)
-
-
 def default_coordinator() -> str:
     job = slurm.current_job()
     return job.coordinator if job else COORDINATOR_ADDRESS
-
-
-def where(cluster: str | None, coordinator: str | None) -> str | ClusterSpec:
-    if cluster is not None:
-        return locate(cluster)
-    return coordinator or ClusterSpec.from_environment() or default_coordinator()
-
-
-def modules(plugins: list[str] | None) -> list[str]:
-    return " ".join(plugins or ()).replace(",", " ").split()

@@ -6,11 +6,12 @@ import grpc
 import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from farhand._cli import flags
 from farhand._cli.flags import flag
+from farhand._cli.groups import Certificates
 from farhand_core.errors import UnavailableError
-from farhand_core.net import certificates, handshakes, transport
+from farhand_core.net import handshakes, transport
 from farhand_core.net.addresses import Address
+from farhand_core.net.certificates import SERVER_NAME
 from farhand_core.net.tls import Credentials
 
 
@@ -27,11 +28,8 @@ def health(
     timeout: Annotated[
         float, flag("timeout", "SECONDS", "How long to wait for an answer.", min=1)
     ] = 4.0,
-    no_tls: flags.NoTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    certificates: Certificates,
 ) -> None:
     """Exit with 0 if a daemon is healthy, and with 1 if not.
 
@@ -46,7 +44,7 @@ def health(
     if daemon.is_wildcard:
         daemon = daemon._replace(host="127.0.0.1")  # gRPC's "[::]" takes IPv4 too
     transport.check_seconds("--timeout", timeout)
-    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
+    tls = certificates.choose()
     credentials = (
         _as_presented(daemon, timeout) if tls is None else Credentials.of_caller(tls, None)
     )
@@ -59,7 +57,7 @@ def _as_presented(daemon: Address, timeout: float) -> Credentials | None:
         cert = handshakes.certificate_at(daemon, timeout / 2)
     except OSError as error:
         raise UnavailableError(f"can't reach {daemon}: {error.strerror or 'timed out'}") from None
-    return Credentials(cert, server_name=certificates.SERVER_NAME) if cert else None
+    return Credentials(cert, server_name=SERVER_NAME) if cert else None
 
 
 def _check(daemon: Address, credentials: Credentials | None, timeout: float) -> str:

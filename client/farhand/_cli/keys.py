@@ -1,12 +1,13 @@
 """`farhand authority` and `farhand view-key`: what other tools need in place of the token."""
 
 from farhand._cli import flags
+from farhand._cli.groups import Secret
 from farhand_core.errors import AuthenticationError
 from farhand_core.net import auth, certificates
 from farhand_core.net.addresses import Address
 
 
-def authority(token: flags.Token = None, token_file: flags.TokenFile = None) -> None:
+def authority(secret: Secret) -> None:
     """Print the certificate that the cluster's daemons are signed by.
 
     Tools such as grpcurl check daemons against it, under the name "farhand".
@@ -15,21 +16,21 @@ def authority(token: flags.Token = None, token_file: flags.TokenFile = None) -> 
     Example:
       farhand authority
     """
-    print(certificates.authority(_found(flags.token(token, token_file))), end="")
+    print(certificates.authority(_found(secret)), end="")
 
 
-def view_key(token: flags.Token = None, token_file: flags.TokenFile = None) -> None:
+def view_key(secret: Secret) -> None:
     """Print the key that opens the dashboard and metrics, and nothing else.
 
     \b
     Example:
       farhand view-key
     """
-    print(auth.view_key(_found(flags.token(token, token_file))))
+    print(auth.view_key(_found(secret)))
 
 
-def _found(configured: str | None) -> str:
-    token = auth.caller_token(Address.parse(flags.COORDINATOR_ADDRESS), configured)
+def _found(secret: Secret) -> str:
+    token = auth.caller_token(Address.parse(flags.COORDINATOR_ADDRESS), secret.read())
     if token is None:
         raise AuthenticationError("this needs the cluster's token: set FARHAND_TOKEN")
     return token

@@ -9,12 +9,12 @@ import typer
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
+from farhand._cli.groups import Connection
+from farhand._cli.tables import print_table
 from farhand._cli.tenants import Holdings, Workers
-from farhand._cluster.login import dialing
 from farhand_core.daemon.console import printable
 from farhand_core.errors import NotFoundError, UnavailableError
 from farhand_core.memory.sizes import format_size
-from farhand_core.net.transport import check_seconds
 from farhand_protos.v1.sharing_pb2 import Removal
 
 JSON_VERSION = 1
@@ -24,7 +24,6 @@ _FIGURES = ("WORKERS", "MEMORY", "CPU", "AGE")
 
 def sessions(
     cluster: flags.Cluster = None,
-    coordinator: flags.Coordinator = None,
     # These two have no variables, with which a mere listing would destroy something.
     end: Annotated[
         list[str] | None,
@@ -37,15 +36,8 @@ def sessions(
         ),
     ] = None,
     as_json: Annotated[bool, flag("json", None, "Print JSON instead of tables.")] = False,
-    timeout: flags.Timeout = 3.0,
-    ssh: flags.Ssh = None,
-    token: flags.Token = None,
-    token_file: flags.TokenFile = None,
-    no_tls: flags.NoTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    connection: Connection,
 ) -> None:
     """Show who holds what: sessions, published data and shared variables. Or free some of it.
 
@@ -54,10 +46,8 @@ def sessions(
       farhand sessions head:7470
       farhand sessions head:7470 --end 3f9c01ab --delete embeddings
     """
-    where = flags.where(cluster, coordinator)
-    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
-    with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
-        workers = Workers(where, dialer, check_seconds("--timeout", timeout))
+    with connection.dial(where := connection.locate(cluster)) as dialer:
+        workers = Workers(where, dialer, connection.timeout)
         for id in end or ():
             _remove(workers, Removal(session=id), f"the session {id!r}")
         for name in delete or ():
@@ -112,15 +102,7 @@ def _show(holdings: Holdings) -> None:
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, justify="right" if heading in _FIGURES else "left")
-    for row in rows:
-        table.add_row(*(printable(cell) or "-" for cell in row))
-    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+    print_table(headings, _FIGURES, [[*map(printable, row)] for row in rows])
 
 
 def _duration(seconds: float) -> str:

@@ -6,33 +6,26 @@ from typing import Annotated
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
+from farhand._cli.groups import Connection
 from farhand._cli.survey import BUSY, UNREACHABLE, DeviceStatus, TaskStatus, survey
-from farhand._cluster.login import dialing
+from farhand._cli.tables import print_table
 from farhand_coordination.members import TaskState
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.daemon.console import printable
 from farhand_core.errors import UnavailableError
 from farhand_core.memory.sizes import format_size
-from farhand_core.net.transport import check_seconds
 
 JSON_VERSION = 1
 
+_FIGURES = ("MEMORY", "TENSORS", "SESSIONS", "VERSION")
 _COLOURS: dict[str, str] = {TaskState.ALIVE: "green", TaskState.LEFT: "dim", BUSY: "yellow"}
 
 
 def status(
     cluster: flags.Cluster = None,
-    coordinator: flags.Coordinator = None,
     as_json: Annotated[bool, flag("json", None, "Print JSON instead of a table.")] = False,
-    timeout: flags.Timeout = 3.0,
-    ssh: flags.Ssh = None,
-    token: flags.Token = None,
-    token_file: flags.TokenFile = None,
-    no_tls: flags.NoTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    connection: Connection,
 ) -> None:
     """Show a cluster's tasks, their states, devices, memory and versions.
 
@@ -41,10 +34,8 @@ def status(
       farhand status head:7470
       farhand status cluster.json --json
     """
-    where = flags.where(cluster, coordinator)
-    tls = flags.tls(tls_ca, tls_cert, tls_key, tls_server_name, no_tls=no_tls)
-    with dialing(where, flags.token(token, token_file), tls, ssh) as dialer:
-        release, tasks = survey(where, dialer, check_seconds("--timeout", timeout))
+    with connection.dial(where := connection.locate(cluster)) as dialer:
+        release, tasks = survey(where, dialer, connection.timeout)
     if as_json:
         document = {
             "version": JSON_VERSION,
@@ -64,29 +55,21 @@ def status(
 
 
 def _print_table(tasks: list[TaskStatus]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table("TASK", "STATE", "ADDRESS", "DEVICE", box=None, pad_edge=False)
-    for heading in ("MEMORY", "TENSORS", "SESSIONS", "VERSION"):
-        table.add_column(heading, justify="right")
-    for task in tasks:
-        state = f"{task.state}, preempted" if task.preempted else task.state
-        table.add_row(
-            _cell(task.task),
-            Text(state, _COLOURS.get(task.state, "red")),
-            _cell(task.address),
-            "\n".join(_cell(device.name) for device in task.devices) or _cell(None),
-            "\n".join(map(_memory, task.devices)) or _cell(None),
-            _cell(task.live_tensors),
-            _cell(task.sessions),
-            _cell(task.release),
-        )
-    # Wider than any table, since a name that is cut or folded can't be copied or searched for.
-    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+    print_table(("TASK", "STATE", "ADDRESS", "DEVICE", *_FIGURES), _FIGURES, map(_row, tasks))
     if errors := [printable(f"{task.task}: {task.error}") for task in tasks if task.error]:
         print("", *errors, sep="\n")
+
+
+def _row(task: TaskStatus) -> list[str | tuple[str, str]]:
+    state = f"{task.state}, preempted" if task.preempted else task.state
+    return [
+        _cell(task.task),
+        (state, _COLOURS.get(task.state, "red")),
+        _cell(task.address),
+        "\n".join(_cell(device.name) for device in task.devices),
+        "\n".join(map(_memory, task.devices)),
+        *map(_cell, (task.live_tensors, task.sessions, task.release)),
+    ]
 
 
 def _memory(device: DeviceStatus) -> str:

@@ -115,7 +115,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
         self._users: weakref.WeakSet[Session] = weakref.WeakSet()
         self._cleanup = contextlib.ExitStack()
         self._auto_restart = auto_restart
-        self._nurse = Nurse()
+        self._nurse = Nurse[TaskName]()
         host = self._prepare(len(tasks))
         atexit.register(self.close)
         try:
@@ -195,7 +195,7 @@ class ManagedCluster(abc.ABC, Generic[Handle]):
 
     def _stop_all(self, coordinator: Handle) -> None:
         try:
-            self._nurse.dismiss()
+            self._nurse.close()
         finally:
             self._stop([*self._workers.values(), coordinator])
 

@@ -1,4 +1,4 @@
-"""Starts a cluster's workers again when they die."""
+"""Starts a cluster's daemons again when they die."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
+from typing import Generic, TypeVar
 
 from farhand._base import background
 from farhand._cluster.processes import Daemon
 from farhand_core.mutexes import RLock
-from farhand_core.names import TaskName
+
+Name = TypeVar("Name", bound=str)
 
 log = logging.getLogger("farhand.cluster")
 
@@ -25,29 +27,29 @@ WINDOW_SECONDS = 60.0
 _LOOK_SECONDS = 0.05
 
 
-class Nurse:
-    """Leaves alone a worker that has stopped because it was asked to.
+class Nurse(Generic[Name]):
+    """Leaves alone a daemon that has stopped because it was asked to.
 
     Attributes:
-        lock: Held by whoever replaces a worker.
+        lock: Held by whoever replaces one.
     """
 
     def __init__(self) -> None:
         self.lock = RLock()
         self._is_dismissed = threading.Event()
-        self._restarts: collections.defaultdict[TaskName, collections.deque[float]]
+        self._restarts: collections.defaultdict[Name, collections.deque[float]]
         self._restarts = collections.defaultdict(lambda: collections.deque(maxlen=RESTARTS))
         self._seen: set[Daemon] = set()
 
     def watch(
-        self, workers: Callable[[], Mapping[TaskName, Daemon]], revive: Callable[[TaskName], None]
+        self, daemons: Callable[[], Mapping[Name, Daemon]], revive: Callable[[Name], None]
     ) -> None:
         def run() -> None:
             started.put(None)
             while not self._is_dismissed.wait(_LOOK_SECONDS):
                 with self.lock:
-                    self._seen &= set(workers().values())
-                    for task, daemon in workers().items():
+                    self._seen &= set(daemons().values())
+                    for task, daemon in daemons().items():
                         if not (self._is_dismissed.is_set() or daemon.is_running):
                             self._tend(task, daemon, revive)
 
@@ -55,12 +57,12 @@ class Nurse:
         background.spawn(run, "farhand-nurse")
         started.get()
 
-    def dismiss(self) -> None:
-        """No worker starts after this has returned."""
+    def close(self) -> None:
+        """No daemon starts after this has returned."""
         with self.lock:
             self._is_dismissed.set()
 
-    def _tend(self, task: TaskName, daemon: Daemon, revive: Callable[[TaskName], None]) -> None:
+    def _tend(self, task: Name, daemon: Daemon, revive: Callable[[Name], None]) -> None:
         if daemon in self._seen:
             return
         self._seen.add(daemon)
