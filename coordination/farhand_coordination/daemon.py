@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from farhand_coordination.config import CoordinatorConfig
+from farhand_coordination.limits import MAX_MEMBERS
 from farhand_coordination.link import NO_BANDWIDTH_PROBES
 from farhand_coordination.service import Service, Term, TokenCheck, first_of
 from farhand_coordination.stores import Deposed, Store
@@ -29,6 +30,11 @@ from farhand_protos.v1 import coordination_pb2, coordination_pb2_grpc
 SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
 
 _STOP_SECONDS = 1.0
+# Past 1,000 calls that wait to be taken up, gRPC drops some, whose handshakes are then wasted.
+_ROOM_FOR_ALL = [
+    ("grpc.server.max_pending_requests", 2 * MAX_MEMBERS),
+    ("grpc.server.max_pending_requests_hard_limit", 4 * MAX_MEMBERS),
+]
 
 _Health = health_pb2.HealthCheckResponse
 _log = logging.getLogger("farhand.coordinator")
@@ -60,7 +66,7 @@ async def _serve(config: CoordinatorConfig, ready: Callable[[Address], None]) ->
     begin_term = functools.partial(_begin_term, store, heartbeat_timeout, _expected_tasks(config))
 
     service, checks = Service(store), health.aio.HealthServicer()
-    options = [*transport.server_options(heartbeat_timeout), NO_BANDWIDTH_PROBES]
+    options = [*transport.server_options(heartbeat_timeout), NO_BANDWIDTH_PROBES, *_ROOM_FOR_ALL]
     server = grpc.aio.server(interceptors=[TokenCheck(token)], options=options)
     coordination_pb2_grpc.add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -38,9 +38,6 @@ Outbox = SimpleQueue[int | pb.AgentMessage | None]
 
 _log = logging.getLogger("farhand.agent")
 
-_FIRST_PAUSE_SECONDS = 0.02
-_LONGEST_PAUSE_SECONDS = 0.5
-_PAUSE_PER_MEMBER = 0.002  # A large cluster spreads its return over more time.
 _COUNTERS_REMEMBERED = 1000
 
 # gRPC would answer each message with a ping, to size its buffers for bulk data. A coordinator's
@@ -222,17 +219,17 @@ class Link:
     # The link's thread
 
     def _run(self) -> None:
-        pause = _FIRST_PAUSE_SECONDS
+        began, failures = time.monotonic(), 0
         try:
             while self._ended is None:
+                failures += 1
                 for address in self.addresses:
                     if self._ended is None and self._visit(address):
-                        pause = max(_FIRST_PAUSE_SECONDS, _PAUSE_PER_MEMBER * len(self.view))
-                pause = min(pause, self.heartbeat_timeout / 4)
+                        began, failures = time.monotonic(), 0
+                now, timeout = time.monotonic(), self.heartbeat_timeout
+                longest = retry_pause(failures, now - began, len(self.view), timeout)
                 # The jitter keeps a whole cluster from knocking at the same moment.
-                take(self._wake, time.monotonic() + pause * random.uniform(0.5, 1))
-                longest = max(_LONGEST_PAUSE_SECONDS, _PAUSE_PER_MEMBER * len(self.view))
-                pause = min(pause * 1.5, longest)
+                take(self._wake, now + longest * random.uniform(0.5, 1))
         except Exception as error:
             self._end(errors.translate(error))
 
@@ -367,6 +364,17 @@ class Link:
         if self._ended is None and self._problems[address] != problem:
             self._problems[address] = problem
             _log.info("looking for the coordinator: %s", problem)
+
+
+def retry_pause(failures: int, outage: float, members: int, heartbeat_timeout: float) -> float:
+    """Returns the longest wait before the next try, after `outage` seconds without a coordinator.
+
+    A try costs each end a few milliseconds, so a large cluster spreads its tries over more time.
+    The first is in time for a connection that broke, and the rest for a coordinator that restarts.
+    """
+    first = min(max(0.02, 0.002 * members), heartbeat_timeout / 4)
+    longest = max(min(0.5, heartbeat_timeout / 4), 0.005 * members, outage / 8)
+    return min(first * 1.5 ** min(failures, 30), longest, heartbeat_timeout / 2)
 
 
 def take(queue: SimpleQueue[T], deadline: float) -> T | None:

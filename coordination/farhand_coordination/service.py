@@ -50,6 +50,7 @@ class Term:
             heartbeat_timeout=heartbeat_timeout,
             first_version=time.time_ns() // 1000,
             expected=expected,
+            calendar=time.time,
         )
         self._streams = itertools.count()
         self._outboxes: dict[int, asyncio.Queue[pb.CoordinatorMessage | None]] = {}
@@ -147,7 +148,8 @@ class Service:
 
     async def Survey(self, request: object = None, context: object = None) -> pb.CoordinatorInfo:
         if self.term is None or self.term.is_over:
-            return pb.CoordinatorInfo(leading=False, obstacle=str(self._store.obstacle or ""))
+            store = self._store
+            return pb.CoordinatorInfo(obstacle=str(store.obstacle or ""), leader=store.leader)
         return self.term.survey()
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from farhand_coordination.machines import coordinator, keys, roster
+from farhand_coordination.link import retry_pause
+from farhand_coordination.machines import coordinator, keys, pacing, roster
 from farhand_coordination.machines.instructions import Save, Send
 from farhand_protos.v1 import coordination_pb2 as pb
 from tests.coordination.simulation import apply
@@ -17,12 +18,21 @@ class Script:
         self.sent = []
         self._numbers = iter(range(1, 10**6))
         self._machine = coordinator.Coordinator(
-            self.records, 0, heartbeat_timeout=10, first_version=first_version
+            self.records,
+            0,
+            heartbeat_timeout=10,
+            first_version=first_version,
+            calendar=lambda: self.now,
         )
 
-    def hello(self, agent, task=None, joined=0):
+    def hello(self, agent, task=None, joined=0, address="", state=0):
         member = {"task": f"/job:w/task:{agent if task is None else task}", "incarnation": agent}
-        return self.send(agent, hello={"agent": agent, "member": member, "joined": joined})[0]
+        hello = {"agent": agent, "member": member | {"address": address}, "joined": joined}
+        return self.send(agent, hello=hello | {"state": state})[0]
+
+    def events(self):
+        events = self._machine.survey(self.now).events
+        return [(int(x.task[-1]), x.Kind.Name(x.kind), x.time, x.count) for x in events]
 
     def call(self, agent, **fields):
         """Returns the result's error message, "" for success, or `None` if the call waits."""
@@ -111,6 +121,67 @@ def test_a_thousand_joins_take_a_few_messages_each_and_a_departure_is_told_soon(
     script.send(1, leave={})
     script.tick(2)
     assert len(script.sent) == 999
+
+
+def test_what_befalls_a_task_is_kept_with_its_time():
+    script = Script()
+    for agent in (1, 2, 3, 4):
+        script.hello(agent, address="a:1" if agent == 2 else "")
+    script.disconnect(1)
+    script.tick(5)
+    script.send(2, leave={})
+    script.send(4, leave={})  # a script that is done
+    script.tick(7)
+    script.hello(1)
+    script.hello(12, task=2, address="a:1")
+    script.hello(13, task=3)
+    script.tick(8)
+    script.hello(23, task=3)
+    expected = [(1, "LOST", 5, 1), (1, "RETURNED", 7, 1), (2, "LEFT", 5, 1), (2, "RESTARTED", 7, 1)]
+    assert script.events() == Script(script.records).events() == [*expected, (3, "REPLACED", 8, 2)]
+
+
+def restarted_with(count):
+    before = Script(first_version=1)
+    for agent in range(1, count + 1):
+        before.hello(agent)
+    return Script(before.records)
+
+
+def test_nobody_is_lost_while_a_crowd_is_still_returning():
+    script = restarted_with(200)
+    for agent in range(1, 200):
+        script.tick(agent / 5)
+        script.hello(agent, state=1)
+    assert script.events() == []
+    script.tick(50)
+    assert script.events() == [(0, "LOST", 50, 1)]
+
+
+@pytest.mark.parametrize(("flapping", "lost_at"), [(pacing.CROWD - 1, 10), (pacing.CROWD, 70)])
+def test_agents_that_keep_reconnecting_hide_a_death_only_for_so_long(flapping, lost_at):
+    script = restarted_with(30)
+    for now in range(lost_at + 1):
+        assert script.state(30) == "ALIVE"
+        for agent in range(1, flapping + 1):
+            script.disconnect(agent)
+            script.hello(agent, state=1)
+        script.tick(now)
+    assert script.state(30) == "LOST"
+
+
+def test_lasting_churn_is_told_ever_less_often():
+    broadcasts = pacing.Broadcasts()
+    times = [*range(40), 100, 101, 102]
+    told = [now for now in times if broadcasts.take_turn(now, 1000, is_pressing=True)]
+    assert told == [0, 2, 6, 14, 22, 30, 38, 100, 102]
+
+
+@pytest.mark.parametrize("members", [0, 2, 1000, 8192])
+def test_agents_knock_less_as_an_outage_lasts_and_are_still_in_time(members):
+    assert retry_pause(0, 0, members, 10) <= 10 / 4
+    assert retry_pause(5000, 60, members, 10) == 10 / 2
+    assert retry_pause(8, 3, members, 10) == (5 if members >= 1000 else 0.5)
 
 
 def test_receipts_do_not_pile_up_behind_a_call_that_waits():

@@ -19,6 +19,8 @@ from farhand_coordination.stores import Deposed
 from farhand_coordination.stores.sqlite import FILE_NAME, SqliteStore
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
+from farhand_protos.v1.coordination_pb2 import SurveyRequest
+from farhand_protos.v1.coordination_pb2_grpc import CoordinatorStub
 from tests.coordination.harness import TOKEN, Process, state_of, task, wait_until_blocked
 from tests.coordination.simulation import apply
 from tests.support import free_port, make_certificates, wait_until
@@ -144,6 +146,36 @@ def test_state_in_format_1_is_read(harness, tmp_path):
     assert agent.increment("run/step") == 42
 
 
+def test_format_1_becomes_format_2_and_loses_nothing(harness, tmp_path):
+    restore_sample(tmp_path)
+    coordinator = harness.coordinator(state_dir=str(tmp_path))
+    with harness.agent(coordinator) as agent:
+        agent.put("new", 1)
+        before = agent.list(), agent.members()[task(1)]
+    coordinator.end()
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+    agent = harness.agent(harness.restart(coordinator))
+    assert (agent.list(), agent.members()[task(1)]) == before
+
+
+def test_state_in_format_2_is_read(harness, tmp_path):
+    restore_sample(tmp_path, sample=SAMPLE.with_stem("state_format_2"))
+    coordinator = harness.coordinator(state_dir=str(tmp_path), heartbeat_timeout=600)
+    assert harness.agent(coordinator).list() == {"run/step": 41}
+    dialer, address = Dialer(TOKEN), Address.parse(coordinator.address)
+    with dialer.channel(address) as channel:
+        info = CoordinatorStub(channel).Survey(SurveyRequest(), metadata=dialer.metadata(address))
+    assert [(x.task, x.Kind.Name(x.kind), x.time - 1.8e9, x.message) for x in info.events] == [
+        (task(1), "LOST", 5, ""),
+        (task(1), "RETURNED", 7, ""),
+        (task(2), "LEFT", 5, ""),
+        (task(2), "RESTARTED", 7, ""),
+        (task(3), "REPLACED", 7, ""),
+        (task(3), "FAILED", 7, "bad batch"),
+    ]
+
+
 def test_ended_tasks_in_format_1_are_read(harness, tmp_path):
     restore_sample(tmp_path, sample=SAMPLE.with_stem("state_format_1_endings"))
     agent = harness.agent(harness.coordinator(state_dir=str(tmp_path)))
@@ -156,7 +188,10 @@ def test_ended_tasks_in_format_1_are_read(harness, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "text"),
     [
-        ("PRAGMA user_version = 2", "has format 2, and this version of Farhand reads format 1"),
+        (
+            "PRAGMA user_version = 3",
+            "has format 3, and this version of Farhand reads formats up to 2",
+        ),
         ("PRAGMA application_id = 1", "belongs to some other program"),
         ("UPDATE records SET record = x'ff'", "damaged"),
         (None, "file is not a database"),
@@ -216,17 +251,20 @@ def test_etcd_keeps_what_it_is_given_and_fences_a_replaced_leader(harness, tmp_p
 
 
 async def check_etcd_layout(url):
-    """These keys are part of format 1."""
+    """These keys are part of the format, and a store in format 1 is taken over."""
     from farhand_coordination.stores.etcd import EtcdStore, rpc
 
     store = EtcdStore(f"{url}/layout", None, 60)
+    for key, value in (b"/layout/format", b"1"), (b"/layout/state/keys/old", b"kept"):
+        put = rpc.TxnRequest(success=[{"request_put": {"key": key, "value": value}}])
+        await store._etcd.transact(put, 10)
     await store.open()
-    await store.lead()
-    await store.commit([Save((Write("keys/a", b"record"),))])
+    assert await store.lead() == {"keys/old": b"kept"}
+    await store.commit([Save((Write("keys/a", b"record"), Erase.one("keys/old")))])
     reply = await store._etcd.read(rpc.RangeRequest(key=b"/layout/", range_end=b"/layout0"), 10)
     stored = {pair.key: pair.value for pair in reply.kvs}
     assert stored.pop(b"/layout/leader")
-    assert stored == {b"/layout/format": b"1", b"/layout/state/keys/a": b"record"}
+    assert stored == {b"/layout/format": b"2", b"/layout/state/keys/a": b"record"}
     await store.aclose()
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from farhand_coordination import values
 from farhand_coordination.groups import spell_out
 from farhand_coordination.limits import MAX_WAITING_CALLS
-from farhand_coordination.machines import naming, roster
+from farhand_coordination.machines import naming, pacing, roster
 from farhand_coordination.machines.barriers import Barriers
 from farhand_coordination.machines.instructions import (
     CallId,
@@ -29,12 +29,6 @@ from farhand_core.net import versions
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Refusal = pb.CoordinatorMessage.Refusal
-
-# Telling n agents of each of n changes would take n squared messages. The pause between
-# broadcasts grows with the audience instead, which caps them at 1,000 messages a second.
-_PAUSE_PER_AGENT = 0.001
-# News of new tasks alone is less pressing, and comes in floods while a cluster starts.
-_PAUSE_PER_AGENT_FOR_NEWCOMERS = 0.004
 
 _IDENTITY = "identity"
 
@@ -61,6 +55,7 @@ class Coordinator:
             the time in microseconds. It orders incarnations even if nothing was saved, and
             names a state that begins with this term.
         expected: The tasks of the cluster's spec, if it has one.
+        calendar: Gives the seconds since 1970, with which events are stamped.
     """
 
     def __init__(
@@ -71,6 +66,7 @@ class Coordinator:
         heartbeat_timeout: float,
         first_version: int = 0,
         expected: Sequence[TaskName] = (),
+        calendar: Callable[[], float] = float,
     ) -> None:
         self._now = now
         self._heartbeat_timeout = heartbeat_timeout
@@ -84,7 +80,11 @@ class Coordinator:
         self._provisional = True
         self._provisional_until = now + heartbeat_timeout
         self._roster = roster.Roster(
-            records, instruct, first_version=first_version, return_by=self._provisional_until
+            records,
+            instruct,
+            first_version=first_version,
+            return_by=self._provisional_until,
+            calendar=calendar,
         )
         self._keys = Keys(records)
         self._receipts = Receipts(records, instruct, now)
@@ -94,7 +94,8 @@ class Coordinator:
         self._by_task: dict[TaskName, _Peer] = {}
         self._readers: dict[str, set[CallId]] = {}
         self._broadcast_version = self._roster.version
-        self._last_broadcast = -math.inf
+        self._broadcasts = pacing.Broadcasts()
+        self._crowd = pacing.Crowd(heartbeat_timeout)
         self._updates: dict[tuple[int, int], pb.CoordinatorMessage] = {}
 
     def receive(self, stream: int, message: pb.AgentMessage, now: float) -> list[Instruction]:
@@ -126,10 +127,10 @@ class Coordinator:
         return self._drain()
 
     def tick(self, now: float) -> list[Instruction]:
-        self._now = now
-        for task in self._roster.expire(now):
+        self._now, due = now, self._crowd.due(now)
+        for task in self._roster.expire(due):
             self._barriers.task_ended(task)
-        if self._provisional and now >= self._provisional_until:
+        if self._provisional and due >= self._provisional_until:
             self._provisional = False
             self._barriers.hold(False)
             self._updates.clear()
@@ -146,6 +147,7 @@ class Coordinator:
             barriers=self._barriers.survey(now),
             agents=len(self._by_stream),
             keys=len(self._keys),
+            events=self._roster.events(),
         )
 
     # Streams
@@ -180,6 +182,8 @@ class Coordinator:
                 self._refuse(stream, Refusal.INVALID, error)
                 return
 
+        if hello.state:
+            self._crowd.note_return(hello.agent, self._now)
         if outlived:
             self._keys.note_lost(hello.counters)
         outlived |= hello.outlived_a_state
@@ -391,7 +395,7 @@ class Coordinator:
     def _drain(self) -> list[Instruction]:
         """Ends an event: tells everyone of roster changes, if it is time to."""
         if self._broadcast_is_due():
-            self._broadcast_version, self._last_broadcast = self._roster.version, self._now
+            self._broadcast_version = self._roster.version
             for peer in self._by_stream.values():
                 if peer.roster_version < self._roster.version:
                     self._send_changes(peer)
@@ -404,8 +408,7 @@ class Coordinator:
         if self._broadcast_version == self._roster.version:
             return False
         pressing = self._roster.last_revision > self._broadcast_version
-        pause = _PAUSE_PER_AGENT if pressing else _PAUSE_PER_AGENT_FOR_NEWCOMERS
-        return self._now >= self._last_broadcast + pause * len(self._by_stream)
+        return self._broadcasts.take_turn(self._now, len(self._by_stream), is_pressing=pressing)
 
     def _send_changes(self, peer: _Peer) -> None:
         # Most agents are behind by the same changes, and can share one message.

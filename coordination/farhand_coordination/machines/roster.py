@@ -16,9 +16,15 @@ from farhand_protos.v1 import coordination_pb2 as pb
 
 _SECTION = "members/"
 
+Event = pb.TaskEvent
+_ENDINGS = {pb.Member.LOST: Event.LOST, pb.Member.FAILED: Event.FAILED, pb.Member.LEFT: Event.LEFT}
+
 
 class Roster:
-    """The latest incarnation of every task. Each change gets the next `version`, and is saved."""
+    """The latest incarnation of every task. Each change gets the next `version`, and is saved.
+
+    `calendar` gives the time of day, which decides nothing and is only written down.
+    """
 
     def __init__(
         self,
@@ -27,10 +33,12 @@ class Roster:
         *,
         first_version: int,
         return_by: float,
+        calendar: Callable[[], float],
     ) -> None:
         stored = [pb.StoredMember.FromString(record) for _, record in section(records, _SECTION)]
         stored.sort(key=lambda entry: entry.changed)
         self._instruct = instruct
+        self._calendar = calendar
         # In order of last change, so that recent changes are found without a scan.
         self._entries = {TaskName.parse(entry.member.task): entry for entry in stored}
         self._return_by = {task: return_by for task in self._entries if self.is_alive(task)}
@@ -73,6 +81,13 @@ class Roster:
         newest_first = reversed(self._entries.values())
         return [e.member for e in itertools.takewhile(lambda e: e.changed > version, newest_first)]
 
+    def events(self) -> Iterator[pb.TaskEvent]:
+        for entry in self._entries.values():
+            for event in entry.events:
+                named = Event(task=entry.member.task)
+                named.MergeFrom(event)
+                yield named
+
     def is_superseded(self, task: TaskName, incarnation: int, joined: int) -> bool:
         """Tells whether another incarnation has registered since this one first did."""
         entry = self._entries.get(task)
@@ -103,14 +118,23 @@ class Roster:
         """Registers a new incarnation, or welcomes back the current one."""
         self._return_by.pop(task, None)
         entry = pb.StoredMember(member=member, joined=joined or self.version + 1)
-        known = self._entries.get(task)
-        if known is not None and known.member.incarnation == member.incarnation:
-            entry.joined = known.joined
-            entry.member.preempted |= known.member.preempted
-            if known.member.state == pb.Member.FAILED or known.member == entry.member:
-                return
-        elif known is not None and known.member.state == pb.Member.ALIVE:
-            self._instruct(Log(f"{task}: {_process(member)} replaces {_process(known.member)}"))
+        if (known := self._entries.get(task)) is not None:
+            entry.events.extend(known.events)
+            state = known.member.state
+            if known.member.incarnation == member.incarnation:
+                entry.joined = known.joined
+                entry.member.preempted |= known.member.preempted
+                if state == pb.Member.FAILED or known.member == entry.member:
+                    return
+                if state == pb.Member.LOST:
+                    self._note(entry, Event.RETURNED)
+            elif state == pb.Member.ALIVE:
+                self._instruct(Log(f"{task}: {_process(member)} replaces {_process(known.member)}"))
+                self._note(entry, Event.REPLACED)
+            elif member.address:
+                self._note(entry, Event.RESTARTED)
+        if member.state == pb.Member.FAILED:
+            self._note(entry, Event.FAILED, member.error.message)
         self.version = max(self.version, entry.joined - 1)
         self._record(task, entry)
 
@@ -118,9 +142,9 @@ class Roster:
         if self.is_alive(task):
             self._return_by[task] = by
 
-    def expire(self, now: float) -> list[TaskName]:
-        """Marks as lost, and returns, the tasks that didn't come back in time."""
-        overdue = [task for task, deadline in self._return_by.items() if deadline <= now]
+    def expire(self, due: float) -> list[TaskName]:
+        """Marks as lost, and returns, the tasks that should have come back by `due`."""
+        overdue = [task for task, deadline in self._return_by.items() if deadline <= due]
         for task in overdue:
             error = WorkerLostError(f"{task} died or stopped answering", task=str(task))
             self.end(task, pb.Member.LOST, errors.to_proto(error))
@@ -140,6 +164,9 @@ class Roster:
         entry.member.state = state
         if error is not None:
             entry.member.error.CopyFrom(_shortened(error, task))
+        if state != pb.Member.LEFT or entry.member.address:
+            message = entry.member.error.message if state == pb.Member.FAILED else ""
+            self._note(entry, _ENDINGS[state], message)
         self._record(task, entry)
 
     def mark_preempted(self, task: TaskName) -> None:
@@ -147,6 +174,11 @@ class Roster:
         if not entry.member.preempted:
             entry.member.preempted = True
             self._record(task, entry)
+
+    def _note(self, entry: pb.StoredMember, kind: Event.Kind.ValueType, message: str = "") -> None:
+        event = next((x for x in entry.events if x.kind == kind), None) or entry.events.add()
+        event.kind, event.time, event.message = kind, self._calendar(), message
+        event.count += 1
 
     def _record(self, task: TaskName, entry: pb.StoredMember) -> None:
         self.version += 1

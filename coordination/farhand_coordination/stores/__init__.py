@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from farhand_coordination.machines.instructions import Save
 from farhand_core.errors import FailedPreconditionError, FarhandError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 lacks only the tasks' events, so its records stay as they are under the new number."""
 
 
 def check_format(found: str, where: str) -> None:
-    if found != str(FORMAT_VERSION):
+    if found not in ("1", str(FORMAT_VERSION)):
         raise FailedPreconditionError(
-            f"the state in {where} has format {found}, and this version of Farhand reads format "
-            f"{FORMAT_VERSION}; upgrade Farhand, or keep state somewhere else"
+            f"the state in {where} has format {found}, and this version of Farhand reads formats "
+            f"up to {FORMAT_VERSION}; upgrade Farhand, or keep state somewhere else"
         )
 
 
@@ -31,6 +32,9 @@ class Store:
 
     obstacle: FarhandError | None = None
     """Why `lead` can't get on, unless that is only because another coordinator leads."""
+
+    leader = ""
+    """Which other coordinator leads, for people to read."""
 
     async def open(self) -> None:
         """Raises a `FarhandError` if the store can't be used."""

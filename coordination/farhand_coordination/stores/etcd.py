@@ -77,15 +77,20 @@ class EtcdStore(Store):
 
     async def open(self) -> None:
         key = f"{self._prefix}/format".encode()
-        create_or_read = rpc.TxnRequest(
+        write = [{"request_put": {"key": key, "value": str(FORMAT_VERSION).encode()}}]
+        upgrade = rpc.TxnRequest(
+            compare=[rpc.Compare(key=key, target="VALUE", result="EQUAL", value=b"1")],
+            success=write,
+        )
+        settle = rpc.TxnRequest(
             compare=[_created_at(key, 0)],
-            success=[{"request_put": {"key": key, "value": str(FORMAT_VERSION).encode()}}],
-            failure=[{"request_range": {"key": key}}],
+            success=write,
+            failure=[{"request_range": {"key": key}}, {"request_txn": upgrade}],
         )
         deadline = time.monotonic() + _OPEN_SECONDS
         while True:
             try:
-                reply = await self._etcd.transact(create_or_read, self._lease_seconds)
+                reply = await self._etcd.transact(settle, self._lease_seconds)
                 break
             except UnavailableError as error:
                 if isinstance(error, _Full) or time.monotonic() > deadline:
@@ -137,7 +142,9 @@ class EtcdStore(Store):
 
     async def _campaign(self) -> bool:
         timeout = self._lease_seconds
-        if (await self._etcd.read(rpc.RangeRequest(key=self._leader_key), timeout)).kvs:
+        rivals = (await self._etcd.read(rpc.RangeRequest(key=self._leader_key), timeout)).kvs
+        self.leader = rivals[0].value.decode(errors="replace") if rivals else ""
+        if rivals:
             return False
         asked = time.monotonic()
         lease = await self._etcd.grant(self._lease_seconds, timeout)

@@ -24,6 +24,7 @@ _LOCK_WAIT_SECONDS = 2.0
 
 class SqliteStore(Store):
     _database: sqlite3.Connection
+    _format: int
 
     def __init__(self, state_dir: str) -> None:
         self._path = Path(state_dir).expanduser() / FILE_NAME
@@ -70,12 +71,16 @@ class SqliteStore(Store):
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
             raise sqlite3.DatabaseError("the file belongs to some other program")
-        check_format(str(database.execute("PRAGMA user_version").fetchone()[0]), str(self._path))
+        (self._format,) = database.execute("PRAGMA user_version").fetchone()
+        check_format(str(self._format), str(self._path))
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")
         database.execute("PRAGMA fullfsync = ON")  # or macOS leaves a commit in the drive's cache
 
     def _commit(self, saves: Sequence[Save]) -> None:
+        if self._format != FORMAT_VERSION:  # not before, so that damaged state is left alone
+            self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self._format = FORMAT_VERSION
         with self._database as database:
             for save in saves:
                 for change in save.changes:

@@ -1,0 +1,58 @@
+"""Two brakes against collapse: under overload, losses and the news of them must not breed more."""
+
+from __future__ import annotations
+
+import collections
+import math
+
+# Telling n agents of each of n changes would take n squared messages. The pause between
+# broadcasts grows with the audience instead, which caps them at 1,000 messages a second.
+_PAUSE_PER_AGENT = 0.001
+# News of new tasks alone is less pressing, and comes in floods while a cluster starts.
+_SLOWDOWN_FOR_NEWCOMERS = 4
+_MOST_SLOWDOWN = 8
+
+CROWD = 20
+_LONGEST_GRACE = 6  # heartbeat timeouts
+
+
+class Broadcasts:
+    """Spaces them out, and more so the longer that tasks keep ending and returning."""
+
+    def __init__(self) -> None:
+        self._last = self._last_pressing = -math.inf
+        self._slowdown = 1
+
+    def take_turn(self, now: float, audience: int, *, is_pressing: bool) -> bool:
+        """Tells whether one may go now, and if so takes it that it does."""
+        pause = _PAUSE_PER_AGENT * audience
+        if now >= self._last_pressing + 2 * self._slowdown * pause:
+            self._slowdown = 1
+        slowdown = max(self._slowdown, 1 if is_pressing else _SLOWDOWN_FOR_NEWCOMERS)
+        if now < self._last + slowdown * pause:
+            return False
+        self._last = now
+        if is_pressing:
+            self._last_pressing, self._slowdown = now, min(2 * self._slowdown, _MOST_SLOWDOWN)
+        return True
+
+
+class Crowd:
+    """While many agents are coming back, one that is missing may only be waiting its turn."""
+
+    def __init__(self, heartbeat_timeout: float) -> None:
+        self._timeout = heartbeat_timeout
+        self._latest: collections.OrderedDict[int, float] = collections.OrderedDict()
+        self._until = -math.inf
+
+    def note_return(self, agent: int, now: float) -> None:
+        self._latest[agent] = now
+        self._latest.move_to_end(agent)
+        if len(self._latest) == CROWD:
+            _, earliest = self._latest.popitem(last=False)
+            if now - earliest <= self._timeout or now < self._until:
+                self._until = now + self._timeout
+
+    def due(self, now: float) -> float:
+        """Returns the latest deadline that counts as missed."""
+        return now - _LONGEST_GRACE * self._timeout if now < self._until else now
