@@ -56,10 +56,15 @@ async def serving(config: CoordinatorConfig, service: Service) -> AsyncIterator[
 def _figures(info: pb.CoordinatorInfo) -> list[Figure]:
     states = collections.Counter(pb.Member.State.Name(member.state) for member in info.members)
     tasks = {state.value: states[state.name] for state in TaskState}
+    kinds = {number: name.lower() for name, number in pb.TaskEvent.Kind.items() if number}
+    events = dict.fromkeys(kinds.values(), 0)
+    for event in info.events:
+        events[kinds[event.kind]] += event.count
     longest = max((barrier.age_seconds for barrier in info.barriers), default=0)
     return [
         Figure("gauge", "farhand_coordinator_leading", "1, or 0 on standby.", info.leading),
         Figure("gauge", "farhand_coordinator_tasks", "Tasks in each state.", tasks, "state"),
+        Figure("counter", "farhand_coordinator_events_total", "What befell tasks.", events, "kind"),
         Figure("gauge", "farhand_coordinator_agents", "Connected tasks and clients.", info.agents),
         Figure("gauge", "farhand_coordinator_keys", "Keys in the store.", info.keys),
         Figure("gauge", "farhand_coordinator_barriers", "Barriers waited at.", len(info.barriers)),

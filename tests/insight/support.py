@@ -44,5 +44,9 @@ def shown(cluster, pick, **options):
     return wait_until(lambda: pick(state()), 30, explain=state)
 
 
+def rows_of(state, table, *columns):
+    return [tuple(row[column] for column in columns) for row in state[table]]
+
+
 def states(state):
     return {task["task"]: task["state"] for task in state["tasks"]}

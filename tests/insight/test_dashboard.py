@@ -1,6 +1,7 @@
 """What the dashboard's server tells, and to whom. test_page.py looks at it in a browser."""
 
 import concurrent.futures
+import inspect
 import os
 import re
 import signal
@@ -8,10 +9,13 @@ import socket
 import subprocess
 
 import numpy as np
+import psutil
 import pytest
 
 import farhand as fh
+from farhand_coordination.dashboard import rows
 from farhand_core.net import auth
+from farhand_protos.v1.coordination_pb2 import TaskEvent
 from tests.commands import error_of, run
 from tests.faults import plugin as faults
 from tests.insight.support import (
@@ -21,11 +25,12 @@ from tests.insight.support import (
     WORKER_1,
     base_url,
     get,
+    rows_of,
     shown,
     states,
 )
 from tests.pages import ROOT, blocks
-from tests.support import W0, W1, make_certificates
+from tests.support import W0, W1, free_port, make_certificates
 
 
 def test_the_state_is_behind_the_token(watched):
@@ -75,7 +80,7 @@ def test_it_shows_memory_sessions_and_the_largest_tensors(watched):
         session.sync()
         state = shown(watched, lambda s: len(s["tensors"]) == 4 and s)
         held.pop().delete()
-    assert [(t["task"], t["shape"], t["bytes"], t["variable"]) for t in state["tensors"]] == [
+    assert [(*t["tasks"], t["shape"], t["bytes"], t["variable"]) for t in state["tensors"]] == [
         (WORKER_0, [1024, 1024], 8 << 20, False),
         (WORKER_1, [500_000], 4_000_000, True),
         (WORKER_1, [1000], 8000, True),
@@ -101,15 +106,73 @@ def test_it_plots_ops_and_bytes(watched):
         assert shown(watched, work)
 
 
-def test_it_shows_errors_and_counts_repeats(watched):
+def test_views_count_once_and_a_sharded_tensor_is_one_row(watched):
+    columns = "bytes", "shape", "tiles", "view", "tasks"
+    with fh.connect(watched) as session:
+        with fh.Mesh(session.devices()):
+            sharded = fh.ones((1024, 512))
+        whole, parent = fh.ones((512, 512), device=W0), fh.ones(100_000, device=W1)
+        views = [fh.apply_op("alias", x, count=10) for x in (whole, whole, parent)]
+        del parent
+        session.sync()
+        expected = [
+            (4 << 20, [512, 512], 2, False, [WORKER_0, WORKER_1]),
+            (2 << 20, [512, 512], 1, False, [WORKER_0]),
+            (800_000, [10], 1, True, [WORKER_1]),
+        ]
+        state = shown(watched, lambda s: rows_of(s, "tensors", *columns) == expected and s)
+        assert rows_of(state, "sessions", "bytes") == [((6 << 20) + 800_000,)]
+
+        session.publish("table", sharded)
+        state = shown(watched, lambda s: rows_of(s, "published", "bytes") == [(4 << 20,)] and s)
+        assert rows_of(state, "published", "name", "tasks") == [("table", [WORKER_0, WORKER_1])]
+        assert rows_of(state, "tensors", *columns) == expected[1:]
+        session.unpublish("table")
+        del views
+
+
+def test_it_shows_traffic_between_workers_and_spilled_bytes(watched):
+    with fh.connect(watched):
+        held = [fh.full(3 << 20, float(number), device=W0) for number in range(3)]
+
+        def work(state):
+            (held[0][: 1 << 17] + 1).to_device(W1).handle.wait()
+            first = state["tasks"][0]
+            return first.get("spilled", 0) >= 8 << 20 and first["rates"]["to_peers"] > 0
+
+        assert shown(watched, work)
+
+
+def test_errors_have_a_row_for_each_line_and_message(watched):
     with fh.connect(watched):
         x = fh.ones(1, device=W1)
-        for _ in range(50):
-            with pytest.raises(ValueError, match="no good"):
-                (fh.apply_op("complain", x, text="no good") + 1).numpy()
-    (error,) = shown(watched, lambda s: [e for e in s["errors"] if e["count"] == 50])
-    assert (error["task"], error["op"]) == (WORKER_1, "complain")
-    assert "no good" in error["message"]
+        line = inspect.currentframe().f_lineno + 4
+        for step in range(50):
+            texts = "no good", f"nor is step {step}"
+            with pytest.raises(ValueError):
+                (fh.apply_op("complain", x, text=texts[step % 2]) + 1).numpy()
+            with pytest.raises(ValueError):
+                fh.apply_op("complain", x, text="no good").numpy()
+    expected = [(line + 2, 50, "no good"), (line, 25, "nor is step 49"), (line, 25, "no good")]
+
+    def has_all(state):
+        found = rows_of(state, "errors", "line", "count")
+        return found == [(f"{__file__}:{at}", count) for at, count, _ in expected] and state
+
+    for error, (*_, text) in zip(shown(watched, has_all)["errors"], expected, strict=True):
+        assert (error["tasks"], error["op"]) == ([WORKER_1], "complain")
+        assert text in error["message"]
+
+
+def test_events_that_come_together_share_a_row():
+    times = {"a": 100, "b": 101, "c": 200}
+    lost = [TaskEvent(task=x, kind="LOST", time=time, count=1) for x, time in times.items()]
+    found = rows.events([*lost, TaskEvent(task="a", kind="LEFT", time=102, count=2)], [], 0)
+    assert [(x["kind"], x["tasks"], x["time"], x["count"]) for x in found] == [
+        ("lost", ["c"], 200, 1),
+        ("left", ["a"], 102, 2),
+        ("lost", ["b", "a"], 101, 1),
+    ]
 
 
 def test_it_shows_whom_a_barrier_waits_for(watched):
@@ -142,7 +205,7 @@ def test_it_tells_busy_from_frozen_and_follows_a_restart():
             result.numpy()
         until("alive")
         os.kill(cluster.pid(W0), signal.SIGSTOP)
-        assert until("lost")["errors"][0]["kind"] == "WorkerLostError"
+        assert until("lost")["events"][0]["kind"] == "lost"
         cluster.restart(W0)
         assert shown(cluster, lambda state: state["tasks"][0].get("devices"))
 
@@ -163,6 +226,25 @@ def test_up_prints_a_link_that_works(start):
     assert WORKER_0 in get(url + "state", key)[2]
     up.process.terminate()
     assert up.process.wait(20) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.fresh_processes
+def test_up_keeps_its_link_and_restarts_its_coordinator(start):
+    port, links = free_port(), set()
+    for _ in range(2):
+        up = start("up", "--workers", 1, "--port", port)
+        links.add(up.wait_to_print(r"Watch: +(\S+)\n")[1])
+        children = psutil.Process(up.pid).children()
+        next(x for x in children if "farhand_coordination" in x.cmdline()).kill()
+        up.wait_to_print("the coordinator was killed by signal 9.*restarting")
+        with fh.connect(f"127.0.0.1:{port}") as session:
+            session.manager.coordination_agent.wait_for_all_tasks({"worker": 1})
+        children = psutil.Process(up.pid).children()
+        up.process.terminate()
+        assert up.process.wait(20) == 0
+        assert not any(child.is_running() for child in children)
+    assert len(links) == 1
 
 
 def test_an_open_address_needs_a_token():

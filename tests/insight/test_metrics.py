@@ -54,12 +54,14 @@ def test_a_workers_metrics_follow_its_work(daemons, monkeypatch, bulk):
         monkeypatch.setenv("FARHAND_BULK", bulk)
     coordinator, worker = daemons
     before = worker.scrape()
-    with fh.connect(coordinator.address, token=TOKEN):
+    with fh.connect(coordinator.address, token=TOKEN) as session:
         x = fh.asarray(np.ones(4 << 20, np.uint8), device=W0)
         (x[: 1 << 20] + 1).numpy()
         with pytest.raises(MemoryError):
             fh.ones(1 << 30, device=W0).numpy()
+        session.publish("data", x)
         after = worker.scrape()
+        session.unpublish("data")
 
     def rise(name, *labels):
         key = f"farhand_worker_{name}_total", *labels
@@ -69,6 +71,8 @@ def test_a_workers_metrics_follow_its_work(daemons, monkeypatch, bulk):
     assert rise("errors", "OutOfMemoryError") == 1
     assert rise("received_bytes") == pytest.approx(4 << 20, rel=0.01)
     assert rise("sent_bytes") == pytest.approx(1 << 20, rel=0.01)
+    assert rise("peer_bytes") == rise("recoveries") == 0
+    assert after[("farhand_worker_published_bytes",)] == 4 << 20
     assert after["farhand_worker_memory_bytes", "CPU:0"] >= 4 << 20
     assert after["farhand_worker_memory_limit_bytes", "CPU:0"] == 32 << 20
     assert after["farhand_worker_info", WORKER_0] == after[("farhand_worker_sessions",)] == 1
@@ -81,6 +85,7 @@ def test_a_coordinators_metrics_follow_the_cluster(daemons):
         figures = coordinator.scrape()
     assert figures["farhand_coordinator_tasks", "alive"] == 2
     assert figures["farhand_coordinator_tasks", "lost"] == 0
+    assert figures["farhand_coordinator_events_total", "replaced"] == 0
     assert figures[("farhand_coordinator_keys",)] == figures[("farhand_coordinator_leading",)] == 1
 
 

@@ -7,7 +7,7 @@ import collections
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import grpc
@@ -20,12 +20,11 @@ from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2 import WorkerReport
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
-LARGEST_TENSORS = 10
-
+_TENSORS = 30  # more than the page shows, since tiles that are small here may add up
 _BUSY_SECONDS = 2.0
 _RECENT_SAMPLES = 60
 # Going through a worker's tensors holds up its ops, by about this much for each.
-_SECONDS_PER_TENSOR = 1e-6
+_SECONDS_PER_TENSOR = 3e-6
 _CENSUS_SHARE = 0.01
 
 
@@ -35,6 +34,7 @@ class Rates(NamedTuple):
     ops: float = 0.0
     received: float = 0.0
     sent: float = 0.0
+    to_peers: float = 0.0
 
 
 class Watch:
@@ -43,14 +43,15 @@ class Watch:
     Attributes:
         report: Its latest answer.
         answered: When that came.
-        census: Its latest answer with tensors, which it is asked for only while someone looks.
+        census: Its latest answer with tensors, less those freed since. It is asked for one only
+            while someone looks, and has none otherwise.
         problem: Why it can't be asked, if it can't.
     """
 
     def __init__(self, member: Member, dialer: transport.Dialer) -> None:
         self.report: WorkerReport | None = None
         self.answered = 0.0
-        self.census = WorkerReport()
+        self.census: WorkerReport | None = None
         self.problem: str | None = None
         self.recent: collections.deque[Rates] = collections.deque(maxlen=_RECENT_SAMPLES)
         self._member = member
@@ -67,7 +68,10 @@ class Watch:
     def rates(self) -> Rates:
         return self.recent[-1] if self.recent and not (self.problem or self.is_busy) else Rates()
 
-    async def run(self, interval: Callable[[], float], is_viewed: Callable[[], bool]) -> None:
+    async def run(
+        self, interval: Callable[[], float], on_show: Callable[[], Collection[int] | None]
+    ) -> None:
+        """`on_show` gives the ids of the tensors on the page, or `None` if nobody looks."""
         addresses = filter(None, (self._member.address, self._member.external_address))
         for address in itertools.cycle(addresses):
             try:
@@ -79,15 +83,19 @@ class Watch:
                 channel = transport.open_channel(grpc.aio, address, credentials, dialer.options())
                 inspect = functools.partial(WorkerStub(channel).Inspect, metadata=metadata)
                 async with channel:
-                    while await self._ask(inspect, address, is_viewed()):
+                    while await self._ask(inspect, address, on_show()):
                         await asyncio.sleep(interval())
             await asyncio.sleep(interval())
 
-    async def _ask(self, inspect: Any, address: Address, is_viewed: bool) -> bool:
+    async def _ask(self, inspect: Any, address: Address, shown: Collection[int] | None) -> bool:
         """Returns whether it answered. The call needs no deadline, since pings find a dead peer."""
         self._asked = time.monotonic()
-        with_tensors = is_viewed and self._asked >= self._next_census
-        request = InspectRequest(tensors=LARGEST_TENSORS if with_tensors else 0)
+        if shown is None:
+            self.census, request = None, InspectRequest()
+        elif self.census is None or self._asked >= self._next_census:
+            request = InspectRequest(tensors=_TENSORS, ids=shown)
+        else:
+            request = InspectRequest(ids=[tensor.id for tensor in self.census.tensors])
         try:
             report: WorkerReport = await inspect(request)
         except grpc.RpcError as error:
@@ -102,12 +110,17 @@ class Watch:
         if self.report is not None:
             changes = zip(_counters(report), _counters(self.report), strict=True)
             self.recent.append(Rates(*((a - b) / (now - self.answered) for a, b in changes)))
-        if with_tensors:
+        if request.tensors:
             self.census = report
             self._next_census = now + report.info.live_tensors * _SECONDS_PER_TENSOR / _CENSUS_SHARE
+        elif self.census is not None:
+            kept = [x for x in self.census.tensors if x.shared_name or x.id not in report.freed]
+            del self.census.tensors[:]
+            self.census.tensors.extend(kept)
         self.report, self.answered, self.problem = report, now, None
         return True
 
 
-def _counters(report: WorkerReport) -> tuple[int, int, int]:
-    return report.info.ops_executed, report.bytes_received, report.bytes_sent
+def _counters(report: WorkerReport) -> tuple[int, ...]:
+    info = report.info
+    return info.ops_executed, report.bytes_received, report.bytes_sent, info.bytes_to_peers

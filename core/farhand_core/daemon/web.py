@@ -110,7 +110,9 @@ class _Server(socketserver.ThreadingTCPServer):
         if self._token is None:
             return True
         offered = header.encode(errors="replace")
-        secrets = [auth.view_key(self._token), *([self._token] if is_private else [])]
+        key = auth.view_key(self._token)
+        # The dashboard can't tell a key from a token, and so sends the key's own key.
+        secrets = [key, auth.view_key(key), *([self._token] if is_private else [])]
         return any(hmac.compare_digest(offered, f"Bearer {each}".encode()) for each in secrets)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:

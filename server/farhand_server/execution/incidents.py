@@ -38,8 +38,9 @@ class _Latest(Generic[Report]):
 
     def reports(self) -> list[Report]:
         with self._lock:
+            now = time.monotonic()
             for when, report in self._reports.values():
-                report.age_seconds = time.monotonic() - when
+                report.age_seconds = now - when
             return [report for _, report in self._reports.values()]
 
 

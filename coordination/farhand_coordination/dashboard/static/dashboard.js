@@ -3,7 +3,18 @@
 
 const RETRY_SECONDS = 1;
 const PATIENCE_SECONDS = 5;
-const TONES = { alive: "good", busy: "warn", left: "dim" }; // every other state is bad
+const FIRST_TASKS = 16;
+const TONES = { alive: "good", busy: "warn", stopping: "warn" }; // every other state is bad
+const EVENTS = {
+  lost: ["bad", () => "Died or stopped answering."],
+  failed: ["bad", (message) => `Reported an error: ${message}`],
+  left: ["bad", () => "Stopped when asked to, by a signal such as SIGTERM or by farhand drain."],
+  replaced: ["bad", () => "Died or went silent, and a new process took its place at once."],
+  restarted: ["good", () => "A new process has taken the task."],
+  returned: ["good", () => "The process that was lost answers again."],
+  recovered: ["good", (client) => `The work of ${client} was rebuilt there.`],
+  moved: ["warn", (client) => `The work of ${client} has moved to another worker.`],
+};
 
 const byId = (id) => document.getElementById(id);
 const sum = (items, pick) => items.reduce((total, item) => total + (pick(item) ?? 0), 0);
@@ -20,6 +31,11 @@ const count = (value) => scaled(value, 1000, ["", "k", "M", "G"]);
 const size = (bytes) => scaled(bytes, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
 const duration = (seconds) => scaled(Math.max(0, seconds), 60, [" s", " min", " h"]);
 const short = (task) => task.replace(/^\/job:([^/]+)\/replica:0\/task:(\d+)$/, "$1:$2");
+
+function some(tasks, shown, total = tasks.length) {
+  const first = tasks.toSorted((a, b) => a.localeCompare(b, "en", { numeric: true })).slice(0, shown);
+  return first.map(short).join(", ") + (total > first.length ? ` and ${total - first.length} more` : "");
+}
 
 // Elements
 
@@ -39,6 +55,16 @@ function svg(tag, attributes, ...children) {
 
 const span = (className, ...children) => html("span", className, ...children);
 const code = (text) => html("code", "", text);
+const times = (count) => span("dim", count > 1 ? ` ×${count.toLocaleString()}` : "");
+
+// A path may wrap after any slash.
+const path = (text) => html("code", "", ...text.split(/(?<=[/\\])/).flatMap((part) => [part, html("wbr")]));
+
+function ago(time, now) {
+  const element = span("", `${duration(now - time)} ago`);
+  element.title = new Date(Date.now() - 1000 * (now - time)).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  return element;
+}
 
 // Makes `target` hold `wanted`. What hasn't changed stays, so that selected text stays selected.
 function update(target, wanted) {
@@ -54,8 +80,13 @@ function update(target, wanted) {
 
 // Each column is a heading, a function that gives an item's cell, and perhaps a class.
 function table(id, items, whenEmpty, columns, rowClass = () => "") {
-  const row = (item) =>
-    html("tr", rowClass(item), ...columns.map(([, cell, style]) => html("td", style, cell(item) ?? "")));
+  function cell(item, [heading, content, style]) {
+    const element = html("td", style, content(item) ?? "");
+    element.dataset.heading = heading;
+    element.normalize(); // so that an empty one is :empty
+    return element;
+  }
+  const row = (item) => html("tr", rowClass(item), ...columns.map((column) => cell(item, column)));
   const headings = html("tr", "", ...columns.map(([heading, , style]) => html("th", style, heading)));
   const rows = items.length ? items.map(row) : [html("tr", "", html("td", "empty", whenEmpty))];
   update(byId(id), [html("thead", "", ...(items.length ? [headings] : [])), html("tbody", "", ...rows)]);
@@ -115,81 +146,124 @@ function plot(id, { history, now }, series, format, step) {
 
 // The page
 
-const tone = (task) => TONES[task.state] ?? "bad";
+// A script that has left is only finished, but a worker that has left is missing.
+const isDone = (task) => task.state === "left" && !task.address;
+const tone = (task) => TONES[task.state] ?? (isDone(task) ? "dim" : "bad");
+let showsAll = false;
 
 function drawTotals({ tasks, sessions }) {
-  const show = (id, figure, rest = "", style = "") => update(byId(id), [span(style, figure), span("dim", rest)]);
-  const expected = tasks.filter((task) => task.state !== "left");
+  const show = (id, figure, ...rest) => update(byId(id), [figure, ...rest.map((text) => span("dim", text))]);
+  const expected = tasks.filter((task) => !isDone(task));
   const up = expected.filter((task) => tone(task) !== "bad");
+  const spilled = sum(tasks, (task) => task.spilled);
   const devices = tasks.flatMap((task) => task.devices ?? []);
   const down = expected.length - up.length;
-  show("total-tasks", up.length, ` of ${expected.length}`, down ? "bad" : "");
-  show("total-memory", size(sum(devices, (d) => d.used)), ` of ${size(sum(devices, (d) => d.limit))}`);
-  show("total-tensors", sum(tasks, (task) => task.tensors).toLocaleString());
-  show("total-clients", sessions.length);
+  const limit = ` of ${size(sum(devices, (d) => d.limit))} `;
+  show("total-tasks", span(down ? "bad" : "", up.length), ` of ${expected.length}`);
+  show("total-memory", span("", size(sum(devices, (d) => d.used))), limit, spilled ? `+ ${size(spilled)} on disk` : "");
+  show("total-tensors", span("", sum(tasks, (task) => task.tensors).toLocaleString()));
+  show("total-clients", span("", sessions.length));
   document.title = down ? `(${down} down) Farhand` : "Farhand";
 }
 
-function drawTasks({ tasks }) {
-  const state = (task) => span(`pill ${tone(task)}`, task.preempted ? `${task.state}, preempted` : task.state);
-  const memory = ({ task, devices, reason }) =>
-    devices
-      ? html("div", "", ...devices.map((device) => gauge(device, devices.length > 1)))
-      : html("div", "prose bad", reason.replace(`${task} `, ""));
+function drawTasks({ tasks, events, date }) {
+  const pill = (task) => span(`pill ${tone(task)}`, task.preempted ? `${task.state}, preempted` : task.state);
+  const latest = (task, kinds) => events.find((event) => kinds.includes(event.kind) && event.tasks.includes(task.task));
+  const restart = (task) => tone(task) !== "bad" && latest(task, ["replaced", "restarted", "returned"]);
+  function state(task) {
+    const event = restart(task) || latest(task, [task.state]);
+    const verb = !restart(task) ? "" : event.kind === "returned" ? "back " : "restarted ";
+    return span("", pill(task), event ? span(verb ? "warn" : "dim", ` ${verb}`, ago(event.time, date)) : "");
+  }
+  function memory(task) {
+    if (task.devices) return html("div", "", ...task.devices.map((device) => gauge(device, task.devices.length > 1)));
+    const reason = task.state === "left" && task.address ? "stopped when asked to" : task.reason;
+    return reason && html("div", "prose bad", reason.replace(`${task.task} `, ""));
+  }
+  const rate = (key) => ({ rates }) => rates && `${size(rates[key])}/s`;
   const columns = [
-    ["Task", (task) => code(task.task)],
+    ["Task", (task) => code(short(task.task))],
     ["State", state],
-    ["Address", (task) => task.address],
-    ["Memory", memory],
+    ["Address", (task) => task.address, "dim"],
+    ["Memory", memory, "line"],
+    ["On disk", ({ spilled }) => (spilled ? size(spilled) : ""), "right"],
     ["Tensors", (task) => task.tensors?.toLocaleString(), "right"],
-    ["In", ({ rates }) => rates && `${size(rates.received)}/s`, "right"],
-    ["Out", ({ rates }) => rates && `${size(rates.sent)}/s`, "right"],
+    ["In", rate("received"), "right"],
+    ["Out", rate("sent"), "right"],
+    ["To workers", rate("to_peers"), "right"],
     ["Ops/s", ({ rates }) => rates && count(rates.ops), "right"],
-    ["Lately", ({ recent }) => recent && sparkline(recent)],
+    ["Lately", ({ recent }) => recent && sparkline(recent), "extra"],
   ];
   // In a long list, what is wrong must be in sight. Scripts, which have no address, come last.
-  const rank = (task) => (tone(task) === "bad" ? 0 : task.address ? 1 : 2);
-  const sorted = tasks.toSorted((a, b) => rank(a) - rank(b));
+  const isFull = ({ devices, spilled }) => spilled || devices?.some(({ used, limit }) => used > 0.9 * limit);
+  const isOdd = (task) => tasks.length > FIRST_TASKS && (tone(task) === "warn" || restart(task) || isFull(task));
+  const rank = (task) => (tone(task) === "bad" ? 0 : isOdd(task) ? 1 : task.address ? 2 : 3);
+  const sorted = tasks.toSorted((a, b) => rank(a) - rank(b)).slice(0, showsAll ? Infinity : FIRST_TASKS);
   table("tasks", sorted, "No task has joined yet.", columns, (task) => (rank(task) ? "" : "down"));
+  byId("more").hidden = tasks.length <= FIRST_TASKS;
+  byId("more").textContent = showsAll ? `Show only ${FIRST_TASKS}` : `Show all ${tasks.length}`;
 }
 
-function drawLists({ sessions, tensors, barriers, errors, now }) {
-  const client = (session) => span("", session.client, span("warn", session.attached ? "" : " (disconnected)"));
+function drawTrouble({ events, errors, now, date }) {
+  table("events", events, "None so far.", [
+    ["When", (event) => ago(event.time, date)],
+    ["Event", ({ kind, count }) => span("", span(EVENTS[kind][0], kind), times(count))],
+    ["Tasks", (event) => some(event.tasks, 4), "prose"],
+    ["What happened", ({ kind, detail }) => EVENTS[kind][1](detail), "prose wide"],
+  ]);
+
+  const origin = ({ line, client }) => span("", html("div", "", path(line)), html("div", "dim", client));
+  table("errors", errors, "None so far.", [
+    ["When", (error) => ago(error.time, now)],
+    ["Error", (error) => span("", span("bad", error.kind), times(error.count))],
+    ["Op", (error) => code(error.op)],
+    ["Tasks", (error) => some(error.tasks, 2), "prose"],
+    ["Message", (error) => error.message, "prose wide"],
+    ["Called at", origin, "prose line"],
+  ]);
+}
+
+function drawHoldings({ sessions, tensors, published, counting }) {
+  const note = ({ attached, recovering }) => (recovering ? " (recovering)" : attached ? "" : " (disconnected)");
   table("sessions", sessions, "No client is connected.", [
-    ["Client", client, "prose"],
+    ["Client", (session) => span("", session.client, span("warn", note(session))), "prose line"],
     ["Workers", (session) => session.tasks.length, "right"],
     ["Tensors", (session) => session.tensors.toLocaleString(), "right"],
-    ["Size", (session) => size(session.bytes), "right"],
+    ["Size", (session) => (counting && !session.bytes ? "…" : size(session.bytes)), "right"],
     ["Queued", (session) => session.queued, "right"],
     ["Age", (session) => duration(session.age), "right"],
   ]);
 
-  const kind = ({ dtype, shape, variable }) =>
-    span("", code(`${dtype}[${shape.join(", ")}]`), span("dim", variable ? " variable" : ""));
-  table("tensors", tensors, "The workers hold no tensors.", [
-    ["Size", (tensor) => size(tensor.bytes), "right"],
-    ["Tensor", kind],
-    ["Task", (tensor) => short(tensor.task)],
+  const kind = ({ dtype, shape, tiles, variable, view }) =>
+    span(
+      "",
+      span("dim", `${tiles > 1 ? `${tiles} tiles like ` : ""}${view ? "kept by a view, " : ""}`),
+      code(`${dtype}[${shape.join(",\u00a0")}]`),
+      span("dim", variable ? " variable" : ""),
+    );
+  const place = ({ tasks }) => (tasks.length > 1 ? `${tasks.length} workers` : short(tasks[0]));
+  table("tensors", tensors, counting ? "Counting…" : "The workers hold no tensors.", [
+    ["Size", (tensor) => size(tensor.bytes)],
+    ["Tensor", kind, "prose"],
+    ["On", place, "named"],
     ["Held by", (tensor) => (tensor.name ? `shared as ${tensor.name}` : tensor.client), "prose dim"],
   ]);
 
-  const awaited = ({ awaited, missing }) =>
-    awaited.map(short).join(", ") + (missing > awaited.length ? ` and ${missing - awaited.length} more` : "");
-  table("barriers", barriers, "Nobody is waiting.", [
-    ["At", (barrier) => barrier.description, "prose"],
-    ["Arrived", ({ arrived, missing }) => `${arrived} of ${arrived + missing}`, "right"],
-    ["Waiting for", awaited, "prose"],
-    ["For", (barrier) => duration(barrier.age), "right"],
+  table("published", published, counting ? "Counting…" : "Nothing is published.", [
+    ["Size", (data) => size(data.bytes)],
+    ["Name", (data) => data.name, "prose"],
+    ["On", place, "named"],
+    ["By", (data) => data.client, "prose dim"],
+    ["Age", (data) => duration(data.age), "right"],
   ]);
+}
 
-  const heading = (error) => span("", span("bad", error.kind), span("dim", error.count > 1 ? ` ×${error.count}` : ""));
-  table("errors", errors, "None so far.", [
-    ["When", (error) => `${duration(now - error.time)} ago`],
-    ["Task", (error) => short(error.task)],
-    ["Error", heading],
-    ["Op", (error) => code(error.op ?? "")],
-    ["Message", (error) => error.message, "prose"],
-    ["Client", (error) => error.client, "prose dim"],
+function drawBarriers({ barriers }) {
+  table("barriers", barriers, "Nobody is waiting.", [
+    ["At", (barrier) => barrier.description, "prose line"],
+    ["Arrived", ({ arrived, missing }) => `${arrived} of ${arrived + missing}`, "right"],
+    ["Waiting for", ({ awaited, missing }) => some(awaited, Infinity, missing), "prose named"],
+    ["For", (barrier) => duration(barrier.age), "right"],
   ]);
 }
 
@@ -197,58 +271,71 @@ function draw(state) {
   drawTotals(state);
   plot("ops", state, [{ key: "ops", tone: "first", label: "" }], count, 1000);
   const directions = [
-    { key: "received", tone: "first", label: "into workers" },
+    { key: "received", tone: "first", label: "in" },
     { key: "sent", tone: "second", label: "out" },
+    { key: "to_peers", tone: "third", label: "among workers" },
   ];
   plot("bytes", state, directions, size, 1024);
   drawTasks(state);
-  drawLists(state);
+  drawTrouble(state);
+  drawHoldings(state);
+  drawBarriers(state);
 }
 
 // Talking to the coordinator
 
 const main = document.querySelector("main");
-let timer;
+let timer, answered;
 
 function showConnection(style, text) {
   update(byId("connection"), text ? [span(`pill ${style}`, text)] : []);
   main.classList.toggle("stale", style !== "good");
 }
 
-function askForToken(wasRefused) {
+function askForKey(wasRefused) {
   sessionStorage.removeItem("key");
   showConnection("dim", "");
-  main.hidden = true;
+  main.hidden = byId("standby").hidden = true;
   // Anyone on the network could have changed a page that came from another machine in clear.
   byId(isSecureContext ? "login" : "link-only").hidden = false;
-  byId("refusal").textContent = wasRefused ? "That token or link is not this cluster's." : "";
+  byId("refusal").textContent = wasRefused ? "That is not this cluster's." : "";
   byId("token").focus();
+}
+
+function show(state) {
+  answered = new Date();
+  byId("login").hidden = byId("link-only").hidden = true;
+  byId("standby").hidden = state.leading;
+  main.hidden = !state.leading;
+  if (state.leading) {
+    showConnection("good", "Live");
+    return draw(state);
+  }
+  showConnection(state.obstacle ? "bad" : "warn", state.obstacle ? "Can't lead" : "On standby");
+  const leader = state.leader ? `The leader is on ${state.leader}, and its page has the cluster.` : "A leader is being elected.";
+  byId("standby").textContent = state.obstacle || `${leader} This page fills if its coordinator takes over.`;
+  document.title = "(standby) Farhand";
 }
 
 async function poll() {
   const key = sessionStorage.getItem("key");
-  if (key && !/^[!-~]+$/.test(key)) return askForToken(true); // no header could carry it
+  if (key && !/^[!-~]+$/.test(key)) return askForKey(true); // no header could carry it
   let state;
   try {
     const response = await fetch("state", {
       headers: key ? { Authorization: `Bearer ${key}` } : {},
       signal: AbortSignal.timeout(1000 * PATIENCE_SECONDS),
     });
-    if (response.status === 401) return askForToken(Boolean(key));
+    if (response.status === 401) return askForKey(Boolean(key));
     state = await response.json();
   } catch {
-    showConnection("bad", "The coordinator doesn't answer");
+    const since = answered ? `. This is as of ${answered.toLocaleTimeString()}` : "";
+    showConnection("bad", `The coordinator doesn't answer${since}`);
+    document.title = "(no answer) Farhand";
   }
   clearTimeout(timer);
   timer = setTimeout(poll, 1000 * (state?.poll ?? RETRY_SECONDS));
-  if (state) {
-    main.hidden = false;
-    byId("login").hidden = byId("link-only").hidden = true;
-    if (state.leading) showConnection("good", "Live");
-    else if (state.obstacle) showConnection("bad", state.obstacle);
-    else showConnection("warn", "On standby: another coordinator leads");
-    draw(state);
-  }
+  if (state) show(state);
 }
 
 // A browser sends no fragment to any server. Once read, it leaves the address bar too.
@@ -260,7 +347,8 @@ function start() {
   poll();
 }
 
-// The token never leaves the page: even localhost may be a port that is forwarded in clear.
+// The token never leaves the page: even localhost may be a port that is forwarded in clear. A key
+// looks just like a token, so it is treated as one, and the server knows the result of that too.
 async function viewKey(token) {
   const bytes = (text) => new TextEncoder().encode(text);
   const hmac = { name: "HMAC", hash: "SHA-256" };
@@ -271,11 +359,17 @@ async function viewKey(token) {
 
 byId("login").addEventListener("submit", async (event) => {
   event.preventDefault();
-  const token = byId("token").value.trim();
+  const text = byId("token").value.trim();
   byId("token").value = "";
-  if (!token) return;
-  sessionStorage.setItem("key", await viewKey(token));
+  if (!text) return;
+  sessionStorage.setItem("key", text.match(/#key=(\w+)/)?.[1] ?? (await viewKey(text)));
   poll();
 });
+byId("more").addEventListener("click", () => {
+  showsAll = !showsAll;
+  poll();
+});
+// A hidden tab's timers run about once a minute.
+addEventListener("visibilitychange", () => document.hidden || main.hidden || poll());
 addEventListener("hashchange", start);
 start();
