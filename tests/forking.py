@@ -34,6 +34,14 @@ origins = {}
 _lock = threading.Lock()
 
 
+def _network():
+    """A thread may have a network namespace of its own, which only its own children inherit."""
+    return os.path.realpath("/proc/thread-self/ns/net").rpartition("/")[2]
+
+
+_OWN_NETWORK = _network()
+
+
 class Popen(_Fresh):
     """Forks the `_COMMANDS`, and starts anything else as usual."""
 
@@ -45,7 +53,8 @@ class Popen(_Fresh):
 
     def _execute_child(self, args, *others):
         options = self._options
-        if not isinstance(args, list) or args[:4] not in _COMMANDS or "preexec_fn" in options:
+        is_plain = isinstance(args, list) and "preexec_fn" not in options
+        if not (is_plain and args[:4] in _COMMANDS and _network() == _OWN_NETWORK):
             return super()._execute_child(args, *others)
         pipes = others[9:15]
         streams = [n if end < 0 else end for n, end in enumerate([pipes[0], pipes[3], pipes[5]])]
