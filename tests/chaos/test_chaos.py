@@ -6,15 +6,15 @@ import sys
 import pytest
 
 from tests.faults.rig import ROOT
-from tests.marks import slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
         ["--faults=4", "--final=0", "--relays"],
-        slow(["--faults=8", "--final=6"]),
-        slow(["--faults=0", "--final=8", "--relays"]),
+        ["--faults=8", "--final=6"],
+        ["--faults=0", "--final=8", "--relays"],
     ],
 )
 def test_a_short_run(flags):
