@@ -111,7 +111,7 @@ class Recycler:
 def _fresh(nbytes: int) -> PickleBuffer:
     """The wrapper is no array, so NumPy points views at the array that borrows it."""
     memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    return PickleBuffer(memory[-memory.ctypes.data % _CACHE_LINE :][:nbytes])
+    return PickleBuffer(memory[-memory.ctypes.data % _CACHE_LINE :][:nbytes])  # type: ignore[arg-type]
 
 
 RECYCLER = Recycler()

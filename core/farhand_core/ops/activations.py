@@ -11,7 +11,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
-from farhand_core.ops.base.broadcasting import Loop, blockwise, with_out
+from farhand_core.ops.base.broadcasting import Loop, blockwise, by_float32, with_out
 from farhand_core.ops.base.calculus import over, times, widened
 from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import along, subscripts
@@ -76,7 +76,7 @@ def _symmetric(rule: Callable[..., Any], reads: tuple[int, ...] = (RESULT,)) -> 
 
 
 def _float_loop(kernel: Callable[..., Any]) -> Callable[..., Loop]:
-    return lambda xp, x: with_out(functools.partial(_in_floats(kernel), xp))
+    return by_float32(lambda xp, x: with_out(functools.partial(_in_floats(kernel), xp)))
 
 
 def _relu_infer(x: TensorSpec) -> TensorSpec:
@@ -90,7 +90,10 @@ def _relu(xp: Namespace, spec: TensorSpec) -> Loop:
 
 
 RELU = blockwise(
-    "relu", _relu_infer, _relu, **_symmetric(lambda xp, g, out, x: xp.where(out > 0, g, 0))
+    "relu",
+    _relu_infer,
+    by_float32(_relu),
+    **_symmetric(lambda xp, g, out, x: xp.where(out > 0, g, 0)),
 )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import Array, DType, is_half
-from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
+from farhand_core.ops.base.broadcasting import Loop, Partial, by_float32, elementwise
 from farhand_core.ops.base.calculus import times, widened
+from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.promotion import accumulator, inexact, require_real
 from farhand_core.ops.base.registry import RESULT, Namespace
 from farhand_core.specs import TensorSpec
@@ -52,7 +53,7 @@ def _slope(xp: Namespace, spec: TensorSpec) -> Loop:
     wide = accumulator(inexact(spec.dtype))
 
     def loop(x: Any, out: Any = None) -> Any:
-        x = xp.asarray(xp.clip(xp.asarray(x, wide), -_FLAT, _FLAT))
+        x = xp.asarray(xp.clip(cast(xp, x, wide), -_FLAT, _FLAT))
         squares = xp.asarray(x * x)
         slope = xp.asarray(squares * (3 * _CUBIC))
         slope += _LINEAR
@@ -121,5 +122,5 @@ GELU_TANH_SLOPE_GIVEN = elementwise(
 """The same function of `x`. Its second operand is `gelu_tanh(x)`, which saves the exponential."""
 
 GELU_TANH = elementwise(
-    "gelu_tanh", Partial(_times_slope, (0, RESULT)), dtype=_dtype, loop=_gelu_tanh
+    "gelu_tanh", Partial(_times_slope, (0, RESULT)), dtype=_dtype, loop=by_float32(_gelu_tanh)
 )

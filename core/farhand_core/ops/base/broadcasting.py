@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType, float16
+from farhand_core.dtypes import Array, DType, float16, float32
 from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base import sweeps
 from farhand_core.ops.base.calculus import conj, total
@@ -152,6 +152,18 @@ def with_out(function: Callable[..., Any]) -> Loop:
         return function(*operands) if out is None else sweeps.copy(function(*operands), out)
 
     return loop
+
+
+def by_float32(choose: Callable[..., Loop]) -> Callable[..., Loop]:
+    """For a `loop` that keeps the dtype of floats: has it work on much float16 as on float32."""
+
+    def choose_wide(xp: Namespace, *operands: TensorSpec) -> Loop:
+        are_halves = all(x.weak in (int, float) or x.dtype == float16 for x in operands)
+        if xp is not np or not are_halves or max(x.size for x in operands) < sweeps.MIN_SIZE:
+            return choose(xp, *operands)
+        return InFloat32(choose(xp, *[TensorSpec(x.shape, float32) for x in operands]))
+
+    return choose_wide
 
 
 def cost_of(loop: Loop) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -42,6 +43,10 @@ def widened(x: Any) -> Array:
     return assign(np.empty_like(half, float32), half)
 
 
+def has_nan(x: Array) -> bool:
+    return bool(x.view(np.int16).max() > 0x7C00 or x.view(np.uint16).max() > 0xFC00)
+
+
 def _widen(out: Array, x: Array) -> None:
     if x.view(np.int16).max() >= 0x7C00 or x.view(np.uint16).max() >= 0xFC00:  # not all finite
         out[...] = x
@@ -75,14 +80,14 @@ def _narrow(out: Array, x: Array) -> None:
 
 @dataclass(frozen=True)
 class InFloat32:
-    """A ufunc from float16 to float16. It reads all of a block before it writes any."""
+    """A loop from float16 to float16. It reads all of a block before it writes any."""
 
-    ufunc: np.ufunc
+    loop: Callable[..., Any]
 
     @staticmethod
     def suits(loop: Any) -> TypeGuard[np.ufunc]:
         return isinstance(loop, np.ufunc) and loop not in _ON_BITS
 
     def __call__(self, *operands: Any, out: Array | None = None) -> Array:
-        wide = np.asarray(self.ufunc(*map(widened, operands)))
+        wide = np.asarray(self.loop(*map(widened, operands)))
         return assign(np.empty_like(wide, float16) if out is None else out, wide)
