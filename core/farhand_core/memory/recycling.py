@@ -78,7 +78,7 @@ class Recycler:
             young.of_size(nbytes)  # a size that comes only once is not worth keeping
             return np.empty(shape, dtype)
         buffer = young.take(nbytes) or old.take(nbytes) or _fresh(nbytes)
-        array = np.ndarray(shape, dtype, buffer)
+        array = np.ndarray(shape, dtype, buffer)  # type: ignore[arg-type]
         # The oldest reference is called back last, when the memory has ceased to be a spill file's.
         loan = _Loan(array, self._keep)
         loan.buffer, loan.nbytes = buffer, nbytes

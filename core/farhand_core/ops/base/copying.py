@@ -31,6 +31,13 @@ def copy_into(out: Array, x: Any) -> Array:
     if type(out) is not np.ndarray or type(x) is not np.ndarray or out.size < 2 * halves.MIN_SIZE:
         out[...] = x
         return out
+    if (
+        out.size < LARGE
+        and x.dtype == out.dtype
+        and x.strides[-1:] == out.strides[-1:] == (x.itemsize,)
+    ):
+        out[...] = x  # one tile, in the order of both
+        return out
     source = np.broadcast_to(x, out.shape)
     order = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
     target, source = out.transpose(order).squeeze(), source.transpose(order).squeeze()

@@ -14,7 +14,8 @@ from farhand_core.errors import InternalError
 from farhand_core.memory.ownership import FIRST, is_writable
 from farhand_core.ops.base import blas, parts
 from farhand_core.ops.base.cells import UNLIMITED, Ledger, StatefulOp, checked
-from farhand_core.ops.base.registry import Attrs, Namespace, OpDef, bind
+from farhand_core.ops.base.labels import pointwise
+from farhand_core.ops.base.registry import Attrs, Effects, Namespace, OpDef, bind
 from farhand_core.specs import TensorSpec
 
 
@@ -67,7 +68,7 @@ class Plan:
             self._as_value = checked
             attrs = {**attrs, "ledger": ledger}
         self.kernel = bind(op.kernel, xp, operands, attrs)
-        if not op.aliases:
+        if _may_call_blas(op):
             self.kernel = blas.with_threads(self.kernel, (*operands, *self.results))
         if xp is np and op.cut:
             self.kernel, self.scratch = parts.best_kernel(
@@ -151,3 +152,11 @@ class Plan:
                 f"but the shape rule promised {spec.dtype} of shape {spec.shape}"
             )
         return array
+
+
+def _may_call_blas(op: OpDef) -> bool:
+    """Turning its threads on and off takes as long as many a kernel."""
+    is_plain = (
+        op.axes is pointwise or op.in_place or op.effects & (Effects.VARIABLE | Effects.RANDOM)
+    )
+    return not op.aliases and (Effects.CUSTOM in op.effects or not is_plain)
