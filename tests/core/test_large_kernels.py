@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand_core.ops import optimizers
 from farhand_core.ops.base import copying, parts, tall, threads
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS
@@ -171,3 +172,17 @@ def test_tall_factors_of_a_singular_matrix_are_orthonormal():
     u, s, vh = fh.fetch(tuple(fh.linalg.svd(fh.asarray(x), full_matrices=False)))
     np.testing.assert_allclose(u.T @ u, np.eye(8), atol=1e-13)
     np.testing.assert_allclose(u * s @ vh, x, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64"])
+def test_adam_gives_in_blocks_what_it_gives_whole(dtype, monkeypatch):
+    def trained():
+        weights = fh.Variable(normal(7, 5, dtype=dtype))
+        optimizer = fh.optim.Adam(0.1, weight_decay=0.5)
+        for _ in range(3):
+            optimizer.apply(weights * weights, weights)
+        return weights.numpy()
+
+    whole = trained()
+    monkeypatch.setattr(optimizers, "_BLOCK", 8)
+    np.testing.assert_allclose(trained(), whole, rtol=1e-6, strict=True)

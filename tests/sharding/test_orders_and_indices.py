@@ -288,3 +288,12 @@ def test_normalisations_along_a_split_axis_stay_in_range(mesh, size):
         found = fh.apply_op(name, mesh.shard(x, "all"), axis=(0,), **attrs)
         expected = fh.apply_op(name, fh.asarray(x), axis=(0,), **attrs)
         check(found, expected.numpy(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("layouts", [("all", "all"), (None, "all"), ("all", None)])
+def test_so_do_their_gradients(mesh, layouts):
+    arrays = np.random.default_rng(0).random((2, 40, 2), "float32")
+    for name, attrs in {"softmax_pullback": {}, "standardize_pullback": {"epsilon": 0.1}}.items():
+        found = fh.apply_op(name, *map(mesh.shard, arrays, layouts), axis=(0,), **attrs)
+        expected = fh.apply_op(name, *map(fh.asarray, arrays), axis=(0,), **attrs)
+        check(found, expected.numpy(), rtol=1e-4, atol=1e-5)

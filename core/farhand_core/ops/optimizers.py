@@ -10,8 +10,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array, DType, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base import threads
 from farhand_core.ops.base.cells import Cell, checked, locks
 from farhand_core.ops.base.labels import Labels, Specs
 from farhand_core.ops.base.promotion import accumulator, is_integral, real_of
@@ -19,6 +22,8 @@ from farhand_core.ops.base.registry import Namespace, OpDef, Specialized
 from farhand_core.ops.rows import rows_spec, summed_rows, summing_scratch
 from farhand_core.ops.variables import check_fits, update_labels, update_op
 from farhand_core.specs import TensorSpec
+
+_BLOCK = 1 << 17  # elements
 
 
 @functools.cache
@@ -178,17 +183,13 @@ def _adam(
 ) -> None:
     key, g = _touched(xp, cell, g, indices)
     rate, beta_1, beta_2 = float(rate), float(beta_1), float(beta_2)
-    first, second, third, fourth = locks(cell, mean, square, steps)
-    with first, second, third, fourth:
-        weights, means, squares, counter = (c.writable() for c in (cell, mean, square, steps))
-        count = int(counter) + 1
-        # All that is allocated comes before the first write. The rest works in those buffers.
-        m, v = means[key], squares[key]  # views, or else copies of the rows
-        change = xp.asarray((1 - beta_1) * g)
-        spread = xp.asarray((g * g.conj()).real)
-        shrinkage = rate * float(decay) * weights[key] if decay else None
+    shrinkage = rate * float(decay)
+
+    def update(w: Array, m: Array, v: Array, g: Array, change: Array, spare: Array) -> None:
+        xp.multiply(g, 1 - beta_1, change)
         m *= beta_1
         m += change
+        spread = xp.multiply(g, xp.conj(g, spare) if g.dtype.kind == "c" else g, spare).real
         spread *= 1 - beta_2
         v *= beta_2
         v += spread
@@ -196,13 +197,38 @@ def _adam(
         spread += float(epsilon)
         xp.multiply(m, rate / (1 - beta_1**count), change)
         change /= spread
-        if shrinkage is not None:
-            change += shrinkage
-        _descend(xp, weights, key, change)
+        if shrinkage:
+            change += xp.multiply(w, shrinkage, spare)
+        _descend(xp, w, ..., change)
+
+    first, second, third, fourth = locks(cell, mean, square, steps)
+    with first, second, third, fourth:
+        weights, means, squares, counter = (c.writable() for c in (cell, mean, square, steps))
+        count = int(counter) + 1
+        touched = weights[key], means[key], squares[key]  # views, or else copies of the rows
+        _in_blocks(xp, update, *touched, g)
         if key is not ...:
-            means[key], squares[key] = m, v
+            weights[key], means[key], squares[key] = touched
         counter[...] = count
-        del weights, means, squares, counter, m, v  # or the next holder would find them shared
+        del weights, means, squares, counter, touched  # or the next holder would find them shared
+
+
+def _in_blocks(xp: Namespace, update: Callable[..., None], *arrays: Array) -> None:
+    """Runs `update(*arrays, buffer, buffer)` in the cache. It allocates before the first write."""
+    g = arrays[-1]
+    if xp is not np or g.size < 2 * _BLOCK:
+        update(*arrays, xp.empty(g.shape, g.dtype), xp.empty(g.shape, g.dtype))
+        return
+    blocks = threads.even_blocks(len(g), g.size // _BLOCK)
+    shape = 2, -(-len(g) // len(blocks)), *g.shape[1:]
+    idle = [np.empty(shape, g.dtype) for _ in blocks[: threads.count()]]
+
+    def run(block: slice) -> None:
+        buffers = idle.pop()
+        update(*[x[block] for x in arrays], *buffers[:, : block.stop - block.start])
+        idle.append(buffers)
+
+    threads.share_out(run, blocks)
 
 
 def _step(
