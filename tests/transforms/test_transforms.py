@@ -216,6 +216,39 @@ def test_the_gradient_of_a_loop_keeps_no_copies_of_its_outputs():
     close(f(W, XS), fh.grad(loss, (0, 1))(W, XS))
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+@pytest.mark.parametrize("shape", [(4,), (4, 4), (2, 4, 4)])
+@pytest.mark.parametrize("wrap", [fh.asarray, fh.Variable])
+def test_a_matrix_that_a_long_loop_reuses_gets_all_its_terms(wrap, shape, dtype):
+    rng = np.random.default_rng(0)
+    w, xs, v = (rng.normal(size=(*x, 2)) @ [0.2, 0.2j] for x in [(4, 4), (80, *shape), (4, 4)])
+    w, xs, v = (x if dtype is np.complex128 else x.real for x in (w, xs, v))
+
+    def loss(w):
+        h, out = fh.asarray(xs[0]), []
+        for t, x in enumerate(xs):
+            h = fh.tanh((h @ w if t % 3 else w @ h) + x)
+            out.append(h[: 1 + t % 2])
+        return fh.sum(fh.real(fh.concat(out) ** 2)) + fh.sum(fh.real(fh.stack(out[::2], -1) ** 3))
+
+    wanted = fh.jvp(loss, (w,), (v,))[1]
+    close(np.vdot(fh.grad(loss)(wrap(w)).numpy(), v).real, wanted)
+
+
+def test_a_scan_saves_its_results_and_is_sure_of_its_gradients():
+    def gradients(w, h, xs):
+        with fh.GradientTape() as tape:
+            tape.watch([w, h])
+            ys = fh.scan(lambda h, x: (fh.tanh(h @ w + x),) * 2, h, xs)[1]
+        return tape.gradient(ys, [w, h])
+
+    traced, arguments = fh.function(gradients), [fh.asarray(x) for x in (W, XS[0], XS)]
+    close(traced(*arguments), gradients(*arguments))
+    ((_, graph),) = traced.trace(*arguments).parts(*arguments)
+    back = [node for node in graph.nodes if node.op == "while_loop"][-1].bodies[1]
+    assert not {"tanh", "bitwise_or"} & {node.op for node in back.nodes}
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     w: object

@@ -17,14 +17,13 @@ from farhand._autodiff.rules import (
     moved,
     moved_back,
     no_rule_error,
-    pullbacks,
     zeros,
 )
 from farhand._base import late
-from farhand._base.call_sites import as_if_at
+from farhand._base.call_sites import as_if_at, call_site
 from farhand._runtime import scope
 from farhand._runtime.checking import is_checking
-from farhand._runtime.device import Device, Operand
+from farhand._runtime.device import Device
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
@@ -32,14 +31,11 @@ from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._training.contingent import condition_of, only_if, sparse_if_absent
 from farhand_core.errors import UnsupportedError
-from farhand_core.memory.ownership import is_exclusive
 from farhand_core.ops.base.calculus import widened
-from farhand_core.ops.base.registry import OPS, Attrs, OpDef
-from farhand_core.ops.gathers import SCATTER
-from farhand_core.ops.views import ASSIGN, GETITEM, SELECT
+from farhand_core.ops.base.registry import Attrs
+from farhand_core.ops.elementwise import ADD
 
 _next_number = itertools.count().__next__
-_handle_of = operator.attrgetter("_handle")
 _by_number = operator.attrgetter("number")
 
 
@@ -56,6 +52,9 @@ class Node:
     __slots__ = ("device", "edges", "name", "number", "site", "spec")
 
     site: int
+
+    overwrites = False
+    """Whether it would write to its gradient, if nobody else had that."""
 
     def __init__(
         self, name: str, spec: Any, device: Device, edges: Sequence[tuple[Node, Any]] = ()
@@ -132,65 +131,6 @@ class OpNode(Node):
         )
 
 
-class PartOfNode(OpNode):
-    """A slice. Its gradient is added to that of the whole in place, at the cost of its own size."""
-
-    __slots__ = ()
-
-    def pull(self, g: Any, walk: BackwardPass) -> None:
-        ((whole, _),) = self.edges
-        if not walk.can_add_part(whole, g):
-            return super().pull(g, walk)
-        positions = [_operand(x) for x in self.arguments[2:]]
-        if walk.conditions:
-            walk.note_condition(whole, g)
-        total = walk.take_sum(whole)
-        part = add(Tensor(dispatch(OPS[self.name], [total.handle, *positions], self.attrs)), g)
-        attrs = {**self.attrs, "copy": False} if "copy" in self.attrs else self.attrs
-        path = ((self.name, tuple(attrs.items()), len(positions)),)
-        walk.pending[whole] = _written(total, ASSIGN, [part.handle, *positions], {"path": path})
-
-
-class WriteNode(OpNode):
-    """An array after a write. Its gradient, with a part zeroed in place, is that from before."""
-
-    __slots__ = ()
-
-    def pull(self, g: Any, walk: BackwardPass) -> None:
-        (before, rule), *others = self.edges
-        if self.has_guests or before not in walk.needed or rule is not self._rule_of_target():
-            return super().pull(g, walk)
-        for value, rule in others:
-            if value in walk.needed:  # a copy, since a view would keep `g` from being overwritten
-                walk.add(value, rule(late.xp, g, *self.arguments, **self.attrs).copy(), self.name)
-        if not self.attrs.get("accumulate"):
-            g = _written(g, OPS[self.name], [0, *map(_operand, self.arguments[3:])], self.attrs)
-        walk.add(before, g, self.name)
-
-    def _rule_of_target(self) -> Any:
-        pullback = pullbacks(OPS[self.name], len(self.arguments) - 1)[0]
-        return pullback and pullback.rule
-
-
-NODE_KINDS: dict[OpDef, type[OpNode]] = {
-    GETITEM: PartOfNode,
-    SELECT: PartOfNode,
-    ASSIGN: WriteNode,
-    SCATTER: WriteNode,
-}
-
-
-def _operand(argument: Any) -> Operand:
-    operand: Operand = argument.handle if isinstance(argument, Tensor) else argument
-    return operand
-
-
-def _written(target: Tensor, op: OpDef, operands: list[Operand], attrs: Attrs) -> Tensor:
-    """Returns `op(target, *operands)`. The caller alone has `target`, and is done with it."""
-    donate = is_exclusive(_handle_of, target)
-    return Tensor(dispatch(op, [target.handle, *operands], attrs, None, donate))
-
-
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
     """A backward function that takes `None`, not zeros, for a result that has no gradient."""
 
@@ -238,6 +178,7 @@ class BackwardPass:
         needed: The nodes that lie on a path from a source to a target, parents first.
         pending: The sum so far of the gradients of each node that is yet to be visited.
         conditions: For a node that only traced branches and loops lead to, whether any runs.
+        uses: How many of the products that have been visited a node was a factor of.
     """
 
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
@@ -259,7 +200,9 @@ class BackwardPass:
         self.pending: dict[Node, Any] = {}
         self.conditions: dict[Node, Tensor] = {}
         self._condition: Tensor | None = None  # that of the node being visited
-        self._sources = sources
+        self.sources = sources
+        self.uses: dict[Node, int] = {}
+        self._put_off: dict[Node, dict[tuple[Any, Any], list[Any]]] = {}
         self._widened: set[Node] = set()  # those of half precision whose sum so far is float32
 
     def add(self, node: Node, g: Tensor | None, name: str) -> None:
@@ -270,12 +213,27 @@ class BackwardPass:
             g = self._as_term(node, g)
         if (g._handle or g._source).spec is not node.spec:
             g = as_gradient(name, g, node.spec)
-        earlier = self.pending.get(node)
-        if earlier is not None:
-            g = _sum(earlier, g, node.device)
-            if g.dtype != node.spec.dtype:
+        if (earlier := self.pending.get(node)) is not None:
+            first, second = earlier._handle, g._handle
+            if first and second and first.device is second.device and node.spec.dtype.itemsize > 2:
+                g = Tensor(dispatch(ADD, [first, second], {}, first.device))
+            elif (g := _sum(earlier, g, node.device)).dtype != node.spec.dtype:
                 self._widened.add(node)
         self.pending[node] = g
+
+    def put_off(
+        self, node: Node, total: Callable[..., Tensor], kind: Any, term: Any, most: int
+    ) -> None:
+        """Has `total(node, kind, terms)` add up at `most` that many terms for `node`, later."""
+        terms = self._put_off.setdefault(node, {}).setdefault((total, kind), [])
+        terms.append(term)
+        if len(terms) == most:
+            self._catch_up(node)
+
+    def _catch_up(self, node: Node) -> None:
+        self._condition = None
+        for (total, kind), terms in self._put_off.pop(node).items():
+            self.add(node, total(node, kind, terms), node.name)
 
     def _as_term(self, node: Node, g: Tensor) -> Tensor:
         """Returns `g` without its condition. Only terms that exist give a sparse sum its rows."""
@@ -321,17 +279,19 @@ class BackwardPass:
         while self.needed:
             device = next(reversed(self.needed)).device
             with running_on(device, interpreter), device._backward_pass:
-                self._run_on(device, found)
+                as_if_at(call_site(0), self._run_on, device, found)  # spares each op the search
         return found
 
     def _run_on(self, device: Device, found: dict[Node, Tensor]) -> None:
         """Visits nodes, children first, until the next one is on another device."""
-        needed, pending, sources = self.needed, self.pending, self._sources
+        needed, pending, sources, put_off = self.needed, self.pending, self.sources, self._put_off
         while needed:
             node, _ = needed.popitem()
             if node.device is not device:
                 needed[node] = None
                 return
+            if node in put_off:
+                self._catch_up(node)
             g = pending.pop(node, None)
             if g is None:
                 continue
@@ -347,7 +307,7 @@ class BackwardPass:
             self._condition = self.conditions.get(node)
             if node in sources:
                 found[node] = g
-            if type(node) is WriteNode:
+            if node.overwrites:
                 g = Tensor(g.handle)  # so that whoever else has the tensor shows as a holder
             if site := getattr(node, "site", 0):
                 as_if_at(site, node.pull, g, self)

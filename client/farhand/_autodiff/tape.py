@@ -14,6 +14,7 @@ from farhand._array.elementwise import equal
 from farhand._array.manipulation import reshape, stack
 from farhand._autodiff import graph, groups, uneven
 from farhand._autodiff.detours import Differentiator
+from farhand._autodiff.loops import NODE_KINDS
 from farhand._autodiff.rules import DIFFERENTIABLE, MISSING, pullbacks, zeros
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
@@ -348,7 +349,7 @@ class GradientTape(Differentiator):
             arguments[0] = tuple(map(Tensor, result)) if RESULT in reads else specs
             self._follow_parts(node, result)
         elif (spec := result.spec).dtype in DIFFERENTIABLE:
-            kind = graph.NODE_KINDS.get(op, graph.OpNode)
+            kind = NODE_KINDS.get(op, graph.OpNode)
             node = kind(op.name, spec, result.device, edges, arguments, attrs)
             arguments[0] = Tensor(result) if RESULT in reads else spec
             nodes[ref(result, self._forget)] = node

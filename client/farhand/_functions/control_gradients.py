@@ -6,16 +6,18 @@ and costs the same whether or not a tape is on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from farhand._autodiff.forward import ForwardAccumulator
-from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks, zeros
+from farhand._autodiff.rules import DIFFERENTIABLE, zeros
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._base import late
+from farhand._functions import reach
 from farhand._functions.extraction import looked_up, without_updates
 from farhand._functions.replay import Handles, Replay
+from farhand._functions.symbols import TracedHandle
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply
@@ -30,10 +32,10 @@ from farhand._training.contingent import (
     touched_rows,
 )
 from farhand_core.graphs import ir
-from farhand_core.graphs.ir import Graph, Value
+from farhand_core.graphs.ir import Graph
 from farhand_core.graphs.passes import without_idle_values
 from farhand_core.ops.base.calculus import widened
-from farhand_core.ops.base.registry import OPS, RESULT, Attrs
+from farhand_core.ops.base.registry import Attrs
 from farhand_core.ops.views import SELECT
 
 _Seeds: TypeAlias = Mapping[int, Tensor]
@@ -54,7 +56,7 @@ class Derivatives:
     def backward(self, seeds: Sequence[Any], positions: Sequence[int]) -> list[Tensor | None]:
         """A result without a seed is left out, and so is an operand that only leads to such."""
         given = {i: Tensor(seed.handle) for i, seed in enumerate(seeds) if seed is not None}
-        reached = _operands_behind(self._name, self._bodies, self._attrs, given)
+        reached = reach.operands_behind(self._name, self._bodies, self._attrs, given)
         wanted = [position for position in positions if position in reached]
         pull = self._branch_backward if self._name == ir.COND else self._loop_backward
         found = dict(zip(wanted, pull(given, wanted), strict=True)) if wanted else {}
@@ -102,10 +104,10 @@ class Derivatives:
         """Runs the loop again to keep what it carries, and then goes back through that."""
         condition, step = self._pure_bodies()
         count = len(step.outputs)
-        smooth = sorted(i for i in _behind_steps(step, seeds) if i < count)
+        smooth = sorted(i for i in reach.behind_steps(step, seeds) if i < count)
         initial, others = self._operands[:count], self._operands[count:]
         summed = [position for position in positions if position >= count]
-        read = _read_by_derivatives(step)
+        read = reach.read_by_derivatives(step)
         unkept = tuple(i for i in range(count) if step.parameters[1 + i] not in read)
         forward = without_idle_values(condition, step, unkept)
         length, *stacks = self._replay.loop(
@@ -116,20 +118,26 @@ class Derivatives:
             unkept=unkept,
         )
 
+        stacks = [x for i, x in enumerate(stacks) if i not in unkept]
+        runs = reach.surely_runs(condition, self._operands)
+        saved = reach.worth_saving(step, read) if runs else []
         every = [*smooth, *summed]
         tables = self._tables(summed)
         sparse: set[int] = set()
 
+        def before(number: Tensor) -> list[TensorHandle]:
+            """Returns a step's operands. Any values will do for those that no rule reads."""
+            rows = (apply(SELECT, Tensor(x), number, pattern=("index",)).handle for x in stacks)
+            carried = [initial[i] if i in unkept else next(rows) for i in range(count)]
+            return [number.handle, *carried, *others]
+
         def step_back(_: Operand, state: Handles) -> Handles:
-            """Takes a step's number, the gradients, whether each exists, and the touched rows."""
+            """Takes a step's number, the gradients, whether each exists, the touched rows, and
+            the step's saved outputs.
+            """
             number = Tensor(state[0]) - 1
-            given, has, masks = grouped(state[1:], every, every, tables)
-            carried = [  # any values will do for those that no rule reads
-                initial[i]
-                if i in unkept
-                else apply(SELECT, Tensor(stack), number, pattern=("index",)).handle
-                for i, stack in enumerate(stacks)
-            ]
+            given, has, masks, after = grouped(state[1:], every, every, tables, saved)
+            operands = before(number)
             # A sum that the backward pass starts from is added to in place, row by row.
             begun = {
                 1 + i: only_if(given[i], has[i])
@@ -138,10 +146,11 @@ class Derivatives:
             }
             pulled = self._pull(
                 step,
-                [number.handle, *carried, *others],
+                operands,
                 [1 + position for position in every],
                 {i: only_if(given[i], has[i]) for i in smooth},
                 begun,
+                after,
             )
             found = dict(zip(every, pulled, strict=True))
             sparse.update(i for i in tables if isinstance(found[i], SparseGradient))
@@ -152,12 +161,16 @@ class Derivatives:
                 else:
                     given[i], has[i] = given[i] + term, has[i] | presence(found[i])
             rows = [masks[i] | touched_rows(found[i], size) for i, size in tables.items()]
-            return [x.handle for x in (number, *given.values(), *has.values(), *rows)]
+            state = [x.handle for x in (number, *given.values(), *has.values(), *rows)]
+            return [*state, *(operands[1 + i] for i in saved)]
 
         first = [seeds[i] if i in seeds else zeros(self._operands[i].spec) for i in smooth]
         first += [widened(late.xp, zeros(self._operands[i].spec)) for i in summed]
         first += [presence(seeds.get(i)) for i in every]
         first += [touched_rows(None, size) for size in tables.values()]
+        if saved:  # the history has what each step gave, but for the last
+            final = self._replay(forward, before(Tensor(length) - 1))
+            first += [Tensor(final[i]) for i in saved]
         _, *last = self._replay.loop(
             lambda _, state: (Tensor(state[0]) > 0).handle,
             step_back,
@@ -166,7 +179,8 @@ class Derivatives:
         found, has, masks = grouped(last, every, every, tables)
         found = {i: found[i].astype(self._operands[i].dtype, copy=False) for i in positions}
         found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
-        return [only_if(g, has[i]) for i, g in found.items()]
+        sure = reach.surely_behind(step, seeds) if runs else ()
+        return [only_if(g, None if i in sure else has[i]) for i, g in found.items()]
 
     def _tables(self, positions: Sequence[int]) -> dict[int, int]:
         """Returns the number of rows of each operand that may get a sparse gradient."""
@@ -205,10 +219,12 @@ class Derivatives:
         positions: Sequence[int],
         seeds: _Seeds,
         begun: _Seeds | None = None,
+        known: _Seeds | None = None,
     ) -> list[Tensor | None]:
         """Returns the gradients of some of a body's parameters, given those of its outputs.
 
-        `begun` has what to add them to, for any of the parameters.
+        `begun` has what to add them to, for any of the parameters. `known` has the values of some
+        outputs, which the graph then need not compute again.
         """
         sources, run = self._apart(body, operands, positions)
         with GradientTape(watch_accessed_variables=False) as tape:
@@ -217,7 +233,12 @@ class Derivatives:
         begun = begun or {}
         targets = [*(outputs[i] for i in seeds), *(sources[positions.index(i)] for i in begun)]
         weights = [*seeds.values(), *begun.values()]
-        return list(tape.gradient(targets, sources, weights))
+        gradients = list(tape.gradient(targets, sources, weights))
+        for i, value in (known or {}).items():
+            if isinstance(made := outputs[i].handle, TracedHandle):
+                nodes, same = made._tracer.nodes, {made._value: made._tracer.capture(value.handle)}
+                nodes[:] = [node.substitute(same) for node in nodes]
+        return gradients
 
     def _push(
         self, body: Graph, operands: Sequence[Operand], tangents: Mapping[int, TensorHandle]
@@ -241,64 +262,6 @@ class Derivatives:
 
     def _pure_bodies(self) -> list[Graph]:
         return [without_updates(body, self._name) for body in self._bodies]
-
-
-def _operands_behind(
-    name: str, bodies: Sequence[Graph], attrs: Attrs, results: Collection[int]
-) -> set[int]:
-    """Returns the operands of a branch or loop that a gradient can reach from some results."""
-    if name == ir.COND:
-        return {1 + i for body in bodies for i in _parameters_behind(body, results)}
-    return _behind_steps(bodies[1], [i - attrs.get("history", False) for i in results])
-
-
-def _behind_steps(step: Graph, results: Collection[int]) -> set[int]:
-    """Returns what a gradient can reach in any number of iterations, none included."""
-    found = set(results)
-    while True:
-        carried = [i for i in found if i < len(step.outputs)]
-        if (more := {i - 1 for i in _parameters_behind(step, carried)}) <= found:
-            return found
-        found |= more
-
-
-def _parameters_behind(body: Graph, outputs: Collection[int]) -> set[int]:
-    reached: set[ir.Input] = set()
-
-    def reach(inputs: Iterable[ir.Input]) -> None:
-        reached.update(x for x in inputs if isinstance(x, Value) and x.spec.dtype in DIFFERENTIABLE)
-
-    reach(body.outputs[i] for i in outputs)
-    for node in reversed(body.nodes):
-        if not (results := [i for i, x in enumerate(ir.explained_by(node)) if x in reached]):
-            continue
-        if node.op in (ir.COND, ir.WHILE_LOOP):
-            behind = _operands_behind(node.op, node.bodies, node.attrs, results)
-            reach(node.inputs[i] for i in behind)
-        elif node.op in OPS:
-            rules = pullbacks(OPS[node.op], len(node.inputs))
-            reach(x for x, rule in zip(node.inputs, rules, strict=False) if rule is not None)
-        else:
-            reach(node.inputs)
-    return {i for i, value in enumerate(body.parameters) if value in reached}
-
-
-def _read_by_derivatives(body: Graph) -> set[ir.Input]:
-    """Returns the values that a body's backward pass may look at, and all that those come from."""
-    if not all(x.spec.known for x in body.values()):
-        return set(body.values())
-    read: set[ir.Input] = set()
-    for node in reversed(body.nodes):
-        op = OPS.get(node.op)
-        rules = pullbacks(op, len(node.inputs)) if op else []
-        positions = {position for rule in rules if rule for position in rule.reads}
-        # An op that is not linear may fail on other values than its own.
-        is_harmless = op is not None and (op.linear or node.op in ("add", "subtract"))
-        if not is_harmless or RESULT in positions or not read.isdisjoint(node.results):
-            read.update(node.values)
-        else:
-            read.update(x for i, x in enumerate(node.inputs) if i in positions or not rules[i])
-    return read
 
 
 def _smooth(body: Graph) -> list[int]:

@@ -30,6 +30,9 @@ from farhand_core.ops.keys import DERIVE_KEY
 from farhand_core.ops.printing import DEBUG_PRINT
 from farhand_core.ops.variables import READ_ROWS
 
+_PURE = Effects.PURE  # which is far quicker to compare with than flags are to combine
+_STORES = Effects.VARIABLE | Effects.FILE
+
 
 class Batcher(Recorder):
     """The recorders inside it see one example, and those around it see the whole batch."""
@@ -58,7 +61,7 @@ class Batcher(Recorder):
         if op is DERIVE_KEY and type(operands[0]) is Keys and not batch.owns(operands[1]):
             key = self._pass_on(op, [operands[0].inner, operands[1]], attrs, device, False)
             return Keys(batch, key)
-        if op.effects & (Effects.VARIABLE | Effects.FILE) and op not in (READ_ROWS, DEBUG_PRINT):
+        if op.effects is not _PURE and op.effects & _STORES and op not in (READ_ROWS, DEBUG_PRINT):
             raise UnsupportedError(
                 f"vmap: {op.name} would store a value that differs from example to example. "
                 "Return that value, and store it outside"

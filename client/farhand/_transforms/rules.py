@@ -99,7 +99,7 @@ def _by_new_axis(call: Call) -> Results:
     if (found := lifting.find(op, call.specs, call.differs, tuple(attrs.items()))) is None:
         return None
     (pads, places), lifts_attrs = found
-    if lifts_attrs:
+    if lifts_attrs and attrs:
         attrs = lifting.lifted_attrs(op, attrs, call.specs[0], call.results[0], batch.size)
     donate = call.donate and call.differs[0] and is_exclusive(_INNER, call.operands[0])
     pairs = zip(call.operands, pads, strict=True)

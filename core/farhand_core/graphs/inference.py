@@ -27,15 +27,16 @@ _RANDOM_TRIES = 128
 
 Results = TensorSpec | tuple[TensorSpec, ...]
 
-_probed: Cache[Results] = Cache()
+_inferred: Cache[Results] = Cache()
 
 
 def infer(op: OpDef, operands: Sequence[TensorSpec], attrs: Attrs) -> Results:
     """Returns what can be told of the results. Raises if no sizes at all would fit."""
-    if all(spec.known for spec in operands):
-        return op.result_specs(operands, attrs)
     key = op, tuple(operands), tuple(attrs.items())
-    return _probed.get(key) or _probed.add(key, _probe(*key))
+    if (results := _inferred.get(key)) is None:
+        is_known = all(spec.known for spec in operands)
+        results = _inferred.add(key, op.result_specs(operands, attrs) if is_known else _probe(*key))
+    return results
 
 
 def covers(general: TensorSpec, special: TensorSpec) -> bool:

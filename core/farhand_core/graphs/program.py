@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,7 @@ _MAX_PLANS = 64
 
 _Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 _OnSlots: TypeAlias = Callable[[list[Any]], None]  # reads some slots, and fills others
+_Step: TypeAlias = tuple[_OnSlots, list[int], Node]  # with the slots that nothing reads after it
 
 
 class Host(Protocol):
@@ -85,12 +86,6 @@ def function_op(graph: Graph, host: Host, definition: bytes = b"") -> FunctionOp
     )
 
 
-class _Step(NamedTuple):
-    run: _OnSlots
-    expired: list[int]  # the slots that nothing reads after this step
-    node: Node
-
-
 class Program:
     """A graph with its kernels chosen, and a slot for each value until its last use."""
 
@@ -99,7 +94,6 @@ class Program:
         self._host = host
         self._plans: dict[Any, Plan] = {}  # since an unrolled loop repeats a few signatures
         slots = {value: slot for slot, value in enumerate(graph.values())}
-        self._count = len(graph.parameters)
         self._initial: list[Any] = [None] * len(slots)
         self._outputs = [slots[value] for value in graph.outputs]
         self._steps: list[_Step] = []
@@ -112,13 +106,13 @@ class Program:
                 results = [slots[value] for value in node.results]
                 ended = [slots[value] for value in expired[node]]
                 over = [index for index, x in enumerate(node.inputs) if x in expired[node]]
-                self._steps.append(_Step(self._step(node, inputs, results, over), ended, node))
+                self._steps.append((self._step(node, inputs, results, over), ended, node))
+        self._rest = self._initial[len(graph.parameters) :]
         self._small_bytes = _peak_of_small_values(graph, expired)
 
     def run(self, operands: list[Any]) -> list[Any]:
         """Returns the outputs. It empties `operands`, so that each can be freed or reused."""
-        slots = self._initial.copy()
-        slots[: self._count] = operands
+        slots = operands + self._rest
         operands.clear()
         if self._small_bytes <= _SMALL_BYTES:
             return self._run(slots)
@@ -127,20 +121,20 @@ class Program:
 
     def _run(self, slots: list[Any]) -> list[Any]:
         timer = node_timer.get()
-        for run, expired, node in self._steps if timer is None else self._timed(timer):
-            try:
+        try:
+            for run, expired, node in self._steps if timer is None else self._timed(timer):  # noqa: B007
                 run(slots)
-            except Exception as error:
-                slots.clear()  # the traceback would keep them all alive
-                raise self._host.blame(error, node) from error.__cause__
-            for slot in expired:
-                slots[slot] = None
+                for slot in expired:
+                    slots[slot] = None
+        except Exception as error:
+            slots.clear()  # the traceback would keep them all alive
+            raise self._host.blame(error, node) from error.__cause__
         return [*map(slots.__getitem__, self._outputs)]
 
     def _timed(self, timer: NodeTimer) -> Iterator[_Step]:
         """Yields the steps, and times each. A branch or a loop leaves that to its bodies."""
         for step in self._steps:
-            node = step.node
+            *_, node = step
             if node.op in (ir.COND, ir.WHILE_LOOP):
                 yield step
                 continue

@@ -12,9 +12,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import float64
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import over, times
+from farhand_core.ops.base.operands import broadcast
 from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Specialized, bind, register
 from farhand_core.specs import TensorSpec
 
@@ -57,8 +60,24 @@ QUOTIENT_RULE = (
 )
 
 
-def careful_multiply(xp: Namespace, *_: TensorSpec) -> Loop:
-    return zero_where(xp, xp.multiply, either_is_zero)
+def careful_multiply(xp: Namespace, *specs: TensorSpec) -> Loop:
+    loop = zero_where(xp, xp.multiply, either_is_zero)
+    if xp is not np or len(specs) != 2 or not _is_outer(*specs):
+        return loop
+
+    def outer(v: Any, x: Any, out: Any = None) -> Any:
+        """Looks at the factors, which are far smaller. `einsum` is quicker on short rows, too."""
+        if np.isfinite(v).all() and np.isfinite(x).all():
+            return np.einsum("...,...->...", v, x, out=out)
+        return loop(v, x, out)
+
+    return outer
+
+
+def _is_outer(v: TensorSpec, x: TensorSpec) -> bool:
+    if not (v.known and x.known and v.dtype is x.dtype and v.dtype.char in "fd"):
+        return False
+    return math.prod(broadcast(v.shape, x.shape)) >= max(4 * (v.size + x.size), _SMALL)
 
 
 def careful_divide(xp: Namespace, *_: TensorSpec) -> Loop:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -94,12 +95,14 @@ def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
     return out
 
 
-def _concat_vjp(position: int, count: int) -> Pullback:
-    def rule(xp: Namespace, g: Any, out: Any, *parts: Any, axis: int) -> Any:
-        start = sum(part.shape[axis] for part in parts[:position])
-        return g[_along(axis % g.ndim, slice(start, start + parts[position].shape[axis]))]
+def _each_part(rule: Any) -> Any:
+    """Returns the `vjp` of a join, whose rule is told the `position` of a part."""
+    return lambda position, count: Pullback(functools.partial(rule, position=position))
 
-    return Pullback(rule)
+
+def _concat_vjp(xp: Namespace, g: Any, out: Any, *parts: Any, axis: int, position: int) -> Any:
+    start = sum(part.shape[axis] for part in parts[:position])
+    return g[_along(axis % g.ndim, slice(start, start + parts[position].shape[axis]))]
 
 
 CONCAT = define(
@@ -107,7 +110,7 @@ CONCAT = define(
     infer=_concat_infer,
     axes=along("axis"),
     kernel=_concat,
-    vjp=_concat_vjp,
+    vjp=_each_part(_concat_vjp),
     linear=True,
 )
 
@@ -134,8 +137,8 @@ def _stack(xp: Namespace, *parts: Any, axis: int) -> Any:
     return _concat(xp, *[x[new_axis] for x in arrays], axis=axis)
 
 
-def _stack_vjp(position: int, count: int) -> Pullback:
-    return Pullback(lambda xp, g, out, *parts, axis: g[_along(axis % g.ndim, position)])
+def _stack_vjp(xp: Namespace, g: Any, out: Any, *parts: Any, axis: int, position: int) -> Any:
+    return g[_along(axis % g.ndim, position)]
 
 
 STACK = define(
@@ -143,7 +146,7 @@ STACK = define(
     infer=_stack_infer,
     axes=_stack_axes,
     kernel=_stack,
-    vjp=_stack_vjp,
+    vjp=_each_part(_stack_vjp),
     linear=True,
 )
 

@@ -13,7 +13,7 @@ import numpy as np
 from farhand_core.dtypes import bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.numpy_errors import AxisError
-from farhand_core.ops.base.calculus import conj, dot, times, total
+from farhand_core.ops.base.calculus import adjoint, conj, dot, times, total
 from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import SUM, Labels, Specs, Term, along, from_the_end, subscripts
 from farhand_core.ops.base.operands import axis_index, broadcast, common_dtype, differ
@@ -104,6 +104,8 @@ def _matmul_axes(operands: Specs, results: Specs) -> Labels:
 def _matmul_by_left(xp: Namespace, g: Any, out: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return times(xp, g[..., None], conj(xp, b))
+    if a.ndim == 1 and b.ndim == 2:
+        return dot(xp, g, adjoint(xp, b))
     if a.ndim == 1:
         return xp.apply_op("chain_vecdot", b, g[..., None, :], axis=-1)
     return xp.apply_op("matmul_adjoint_right", g, b)
@@ -149,11 +151,11 @@ def _with_adjoint(position: int) -> Specialized:
     def choose(xp: Namespace, *operands: TensorSpec) -> Callable[..., Any]:
         x = operands[position]
         is_plain = x.ndim == 2 and x.dtype.kind != "c"
-        adjoint = operator.attrgetter("T") if is_plain else _adjoint
+        flipped = operator.attrgetter("T") if is_plain else _adjoint
         multiply = _multiply(xp, *operands)
         if position == 0:
-            return in_dtype(xp, lambda a, b, **out: multiply(adjoint(a), b, **out), operands)
-        return in_dtype(xp, lambda a, b, **out: multiply(a, adjoint(b), **out), operands)
+            return in_dtype(xp, lambda a, b, **out: multiply(flipped(a), b, **out), operands)
+        return in_dtype(xp, lambda a, b, **out: multiply(a, flipped(b), **out), operands)
 
     return without_zero_terms(Specialized(choose))
 
