@@ -245,3 +245,20 @@ def test_large_gradients_along_rows_agree_with_double_precision(layer, dtype):
         [pullback(layer, x[rows].astype(float), g[rows]) for rows in (slice(9), slice(-9, None))]
     )
     assert_allclose([*found[:9], *found[-9:]], wanted, atol=20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["relu", "sigmoid", "gelu_tanh", "chain_multiply", "chain_divide"])
+def test_much_float16_gives_what_a_little_does(name):
+    x = np.resize(
+        np.float16([0, -0.0, 1e-7, -0.3, 2.5, -9, 6e4, np.inf, -np.inf, np.nan]), (700, 100)
+    )
+    operands = [x, np.sort(x)] if name.startswith("chain") else [x]
+    found = fh.apply_op(name, *map(fh.asarray, operands))
+    wanted = fh.apply_op(name, *[fh.asarray(each[0]) for each in operands])
+    assert_array_equal(found[-1], wanted, strict=True)
+
+
+def test_a_masked_row_of_much_float16_has_no_part_in_a_gradient():
+    x, g = np.ones((2, 3, 128), "float16")
+    x[0], g[0] = np.nan, 0
+    assert (pullback(lambda w: x @ w, np.ones((128, 128), "float16"), g) == 2).all()

@@ -159,7 +159,11 @@ def _dots(a: Array, b: Array, axis: tuple[int, ...]) -> Any:
 
 
 def _shifted(xp: Namespace, x: Array, axis: tuple[int, ...], out: Any = None) -> Any:
-    greatest = x.max(axis=axis, keepdims=True) if x.size else 0
+    if x.size > _SHORT_ROW and _has_short_rows(x, axis) and x.flags.c_contiguous:
+        starts = np.arange(0, x.size, x.shape[-1])  # `max` pays twice as much for each row
+        greatest = np.maximum.reduceat(x.ravel(), starts).reshape(*x.shape[:-1], 1)
+    else:
+        greatest = x.max(axis=axis, keepdims=True) if x.size else 0
     return xp.asarray(xp.subtract(x, greatest, out=out))
 
 

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from farhand_core.dtypes import float64
-from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
+from farhand_core.dtypes import float16, float64
+from farhand_core.ops.base import halves
+from farhand_core.ops.base.broadcasting import Loop, Partial, by_float32, elementwise
 from farhand_core.ops.base.calculus import over, times
 from farhand_core.ops.base.operands import broadcast
 from farhand_core.ops.base.registry import RESULT, Namespace, OpDef, Specialized, bind, register
@@ -25,6 +26,8 @@ _SMALL = 1 << 16
 
 
 def _has_nan(xp: Namespace, x: Any) -> Any:
+    if x.size > halves.MIN_SIZE and xp is np and x.dtype == float16:
+        return halves.has_nan(x)
     if x.size > _SMALL:
         return xp.isnan(x.min())
     if x.dtype.char not in "fd":
@@ -85,9 +88,11 @@ def careful_divide(xp: Namespace, *_: TensorSpec) -> Loop:
 
 
 CHAIN_MULTIPLY = elementwise(
-    "chain_multiply", *PRODUCT_RULE, ufunc="multiply", loop=careful_multiply
+    "chain_multiply", *PRODUCT_RULE, ufunc="multiply", loop=by_float32(careful_multiply)
 )
-CHAIN_DIVIDE = elementwise("chain_divide", *QUOTIENT_RULE, ufunc="divide", loop=careful_divide)
+CHAIN_DIVIDE = elementwise(
+    "chain_divide", *QUOTIENT_RULE, ufunc="divide", loop=by_float32(careful_divide)
+)
 
 
 def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:

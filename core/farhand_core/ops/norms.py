@@ -35,7 +35,7 @@ def is_in_range(totals: Array) -> Any:
     least, greatest = _sound_range(totals.dtype)
     if totals.size == 1:
         return least <= totals.item() <= greatest
-    return ((totals >= least) & (totals <= greatest)).all()
+    return not totals.size or least <= totals.min() <= totals.max() <= greatest
 
 
 @functools.cache
