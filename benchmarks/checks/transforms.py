@@ -94,20 +94,26 @@ def _torchs(data: list[Any]) -> Works:
     }
 
 
-def _finished(work: Callable[[], Any]) -> None:
-    fh.tree_leaves(work())[-1].handle.wait()
+def _finished(session: fh.Session, work: Callable[[], Any]) -> Any:
+    results = work()
+    session.sync()
+    return results
 
 
 def measure(effort: Effort) -> dict[str, float]:
     """Returns milliseconds, for results that are checked against torch's."""
     data, figures = _data(effort), {}
     theirs = _torchs(data)
-    with fh.LocalCluster(1) as cluster, fh.connect(cluster), fh.device("/job:worker/task:0"):
+    with (
+        fh.LocalCluster(1) as cluster,
+        fh.connect(cluster) as session,
+        fh.device("/job:worker/task:0"),
+    ):
         for name, work in _ours(data).items():
             results = fh.tree_leaves(work())
             for found, wanted in zip(results, theirs.get(WORKS[name], list)(), strict=False):
                 np.testing.assert_allclose(found.numpy(), wanted.numpy(), 1e-2, 1e-2)
-            finished = functools.partial(_finished, work)
+            finished = functools.partial(_finished, session, work)
             figures[name] = 1e3 * median_seconds(finished, effort.budget / 3)
     for name, work in theirs.items():
         figures[name] = 1e3 * median_seconds(work, effort.budget / 3)

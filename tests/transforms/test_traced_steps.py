@@ -173,6 +173,18 @@ def test_an_absent_gradient_is_returned_as_none(device):
     assert [x.tolist() for x in f.trace(w, no)(w, no)] == [[0, 0], [0, 0], [1, 1]]
 
 
+def test_a_norm_is_returned_though_a_gradient_in_it_is_absent():
+    weights = [fh.Variable(2.0), fh.Variable([3.0, 4.0])]
+
+    @fh.function
+    def norm(k):
+        with fh.GradientTape() as tape:
+            loss = when(k > 0, lambda: square(weights[0])) + square(weights[1])
+        return fh.optim.global_norm(tape.gradient(loss, weights))
+
+    assert float(norm(fh.asarray(0))) == 10
+
+
 def test_each_example_has_the_rows_that_it_looked_up():
     table = fh.Variable(START)
 

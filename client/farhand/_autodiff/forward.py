@@ -11,7 +11,7 @@ from farhand._array.creation import ones_like
 from farhand._array.float_errors import as_one
 from farhand._autodiff import groups, rules, uneven
 from farhand._autodiff.detours import Differentiator
-from farhand._autodiff.tape import GradientTape, Unconnected
+from farhand._autodiff.tape import GradientTape, Unconnected, check_unconnected
 from farhand._autodiff.values import followed_handle, matching_leaves, seed_for, tensor_leaves
 from farhand._autodiff.views import follow_views, follow_writes
 from farhand._base import late
@@ -74,10 +74,7 @@ class ForwardAccumulator(Differentiator):
 
         One that doesn't depend on the accumulator's primals gets `None`, or zeros with "zero".
         """
-        if unconnected_gradients not in ("none", "zero"):
-            raise InvalidArgumentError(
-                f"jvp: unconnected_gradients is 'none' or 'zero', not {unconnected_gradients!r}"
-            )
+        check_unconnected("jvp", unconnected_gradients)
         found: list[Tensor | None] = []
         for tensor in tensor_leaves("jvp", primals):
             tangent = self._tangents.get(ref(followed_handle(tensor)))

@@ -45,17 +45,13 @@ def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but the function returns `(f's result, gradient)`."""
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(f)
     def value_and_gradient_of_f(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= position < len(args) for position in positions):
-            raise InvalidArgumentError(
-                f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments"
-            )
-        primals = {p % len(args): _primals("grad", args[p]) for p in positions}
+        positions = positions_of("grad", argnums, len(args))
+        primals = {position: _primals("grad", args[position]) for position in positions}
         arguments = [primals.get(position, x) for position, x in enumerate(args)]
-        sources = tuple(primals[position % len(args)] for position in positions)
+        sources = tuple(map(primals.__getitem__, positions))
         with GradientTape(watch_accessed_variables=False) as tape:
             sources = _snapshot(sources)
             tape.watch(sources)
@@ -101,6 +97,16 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     with ForwardAccumulator(arguments, tangents) as accumulator:
         result = _outputs(f(*arguments))
     return result, accumulator.jvp(result, unconnected_gradients="zero")
+
+
+def positions_of(caller: str, argnums: int | Sequence[int], count: int) -> list[int]:
+    """Returns `argnums`, counted from the first of `count` arguments."""
+    positions = [argnums] if isinstance(argnums, int) else argnums
+    if not all(-count <= position < count for position in positions):
+        raise InvalidArgumentError(
+            f"{caller}: argnums is {argnums}, but the call has {count} positional arguments"
+        )
+    return [position % count for position in positions]
 
 
 def _primals(caller: str, tree: Any) -> Any:

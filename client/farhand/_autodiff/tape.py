@@ -182,10 +182,7 @@ class GradientTape(Differentiator):
             raise FailedPreconditionError(
                 f"{method}: this tape has been used; GradientTape(persistent=True) can be reused"
             )
-        if unconnected not in ("none", "zero"):
-            raise InvalidArgumentError(
-                f"{method}: unconnected_gradients is 'none' or 'zero', not {unconnected!r}"
-            )
+        check_unconnected(method, unconnected)
 
     def _backward(
         self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
@@ -422,6 +419,13 @@ class GradientTape(Differentiator):
             if part.dtype in DIFFERENTIABLE:
                 node = graph.PartNode(whole.name, part.spec, part.device, [(whole, index)])
                 self._nodes[ref(part, self._forget)] = node
+
+
+def check_unconnected(method: str, unconnected: Unconnected) -> None:
+    if unconnected not in ("none", "zero"):
+        raise InvalidArgumentError(
+            f"{method}: unconnected_gradients is 'none' or 'zero', not {unconnected!r}"
+        )
 
 
 def _seed_if_uneven(target: Tensor, seed: Any) -> Any:

@@ -112,6 +112,12 @@ def with_leaves(tree: Any, replacements: Iterable[Any], opens: Opens = is_contai
     return fold(functools.partial(next, iter(replacements)), refilled, tree, opens)
 
 
+def with_present(form: Any, replacements: Iterable[Any]) -> Any:
+    """Is `with_leaves` for the leaves that are not `None`."""
+    remaining = iter(replacements)
+    return map_leaves(lambda leaf: None if leaf is None else next(remaining), form)
+
+
 def parts_like(role: str, form: Any, tree: Any, depth: int = 0) -> list[Any]:
     """Returns the parts of `tree` that lie where `form` has leaves, matching dicts by key."""
     if not is_container(form):

@@ -6,7 +6,7 @@ and costs the same whether or not a tape is on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from farhand._autodiff.forward import ForwardAccumulator
@@ -105,31 +105,14 @@ class Derivatives:
         condition, step = self._pure_bodies()
         count = len(step.outputs)
         smooth = sorted(i for i in reach.behind_steps(step, seeds) if i < count)
-        initial, others = self._operands[:count], self._operands[count:]
         summed = [position for position in positions if position >= count]
         read = reach.read_by_derivatives(step)
-        unkept = tuple(i for i in range(count) if step.parameters[1 + i] not in read)
-        forward = without_idle_values(condition, step, unkept)
-        length, *stacks = self._replay.loop(
-            lambda number, carried: self._replay(condition, [number, *carried, *others])[0],
-            lambda number, carried: self._replay(forward, [number, *carried, *others]),
-            initial,
-            history=True,
-            unkept=unkept,
-        )
-
-        stacks = [x for i, x in enumerate(stacks) if i not in unkept]
+        length, before = self._history(condition, step, read)
         runs = reach.surely_runs(condition, self._operands)
         saved = reach.worth_saving(step, read) if runs else []
         every = [*smooth, *summed]
         tables = self._tables(summed)
         sparse: set[int] = set()
-
-        def before(number: Tensor) -> list[TensorHandle]:
-            """Returns a step's operands. Any values will do for those that no rule reads."""
-            rows = (apply(SELECT, Tensor(x), number, pattern=("index",)).handle for x in stacks)
-            carried = [initial[i] if i in unkept else next(rows) for i in range(count)]
-            return [number.handle, *carried, *others]
 
         def step_back(_: Operand, state: Handles) -> Handles:
             """Takes a step's number, the gradients, whether each exists, the touched rows, and
@@ -169,7 +152,7 @@ class Derivatives:
         first += [presence(seeds.get(i)) for i in every]
         first += [touched_rows(None, size) for size in tables.values()]
         if saved:  # the history has what each step gave, but for the last
-            final = self._replay(forward, before(Tensor(length) - 1))
+            final = self._replay(step, before(Tensor(length) - 1))
             first += [Tensor(final[i]) for i in saved]
         _, *last = self._replay.loop(
             lambda _, state: (Tensor(state[0]) > 0).handle,
@@ -181,6 +164,36 @@ class Derivatives:
         found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
         sure = reach.surely_behind(step, seeds) if runs else ()
         return [only_if(g, None if i in sure else has[i]) for i, g in found.items()]
+
+    def _history(
+        self, condition: Graph, step: Graph, read: Collection[ir.Input]
+    ) -> tuple[TensorHandle, Callable[[Tensor], list[TensorHandle]]]:
+        """Returns the number of steps, and a function from a step's number to its operands.
+
+        Any values will do for those that no rule reads, so these are not kept.
+        """
+        count = len(step.outputs)
+        initial, others = self._operands[:count], self._operands[count:]
+        unkept = tuple(i for i in range(count) if step.parameters[1 + i] not in read)
+        forward = without_idle_values(condition, step, unkept)
+        length, *stacks = self._replay.loop(
+            lambda number, carried: self._replay(condition, [number, *carried, *others])[0],
+            lambda number, carried: self._replay(forward, [number, *carried, *others]),
+            initial,
+            history=True,
+            unkept=unkept,
+        )
+
+        def operands(number: Tensor) -> list[TensorHandle]:
+            carried = [
+                initial[i]
+                if i in unkept
+                else apply(SELECT, Tensor(stack), number, pattern=("index",)).handle
+                for i, stack in enumerate(stacks)
+            ]
+            return [number.handle, *carried, *others]
+
+        return length, operands
 
     def _tables(self, positions: Sequence[int]) -> dict[int, int]:
         """Returns the number of rows of each operand that may get a sparse gradient."""

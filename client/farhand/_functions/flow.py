@@ -10,7 +10,7 @@ from farhand._array.creation import asarray
 from farhand._array.data_types import astype, result_type
 from farhand._array.manipulation import reshape
 from farhand._autodiff.values import matching_leaves
-from farhand._base.trees import is_builtin, is_container, leaves, map_leaves, with_leaves
+from farhand._base.trees import is_builtin, is_container, leaves, map_leaves, with_present
 from farhand._functions import control
 from farhand._functions.function import Function
 from farhand._functions.replay import Handles
@@ -46,7 +46,7 @@ def cond(
 
     predicate = _predicate("cond", pred)
     handles = bodies.trace(control.branch, predicate, lambda: run(true_fn), lambda: run(false_fn))
-    return _filled(forms[0], handles)
+    return with_present(forms[0], map(Tensor, handles))
 
 
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: Any) -> Any:
@@ -81,7 +81,7 @@ def _loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: A
     bodies = _Bodies("while_loop")
 
     def call(f: Callable[..., Any], carried: Handles) -> Any:
-        state = _filled(form, carried)
+        state = with_present(form, map(Tensor, carried))
         return bodies.run(f, state if is_spread else [state])
 
     def step(_: Operand, carried: Handles) -> Handles:
@@ -96,7 +96,7 @@ def _loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], loop_vars: A
         step,
         initial,
     )
-    return _filled(form, handles)
+    return with_present(form, map(Tensor, handles))
 
 
 class _Unsettled(BaseException):
@@ -164,8 +164,3 @@ def _handles(role: str, form: Any, tree: Any, like: Handles = ()) -> list[Tensor
                 dtype = result_type(like[len(handles)].dtype, leaf)
             handles.append(asarray(leaf, dtype=dtype).handle)
     return handles
-
-
-def _filled(form: Any, handles: Handles) -> Any:
-    tensors = map(Tensor, handles)
-    return with_leaves(form, [None if place is None else next(tensors) for place in leaves(form)])

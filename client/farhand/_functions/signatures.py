@@ -130,9 +130,9 @@ def map_traced(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def traced_leaves(tree: Any) -> list[Any]:
     """Returns what becomes a parameter, in order."""
-    found: list[Any] = []
-    map_traced(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
-    return found
+    given = leaves(tree, _opens)
+    parts = ((x.indices, x.values) if isinstance(x, SparseGradient) else (x,) for x in given)
+    return [x for part in parts for x in part if is_traced(x)]
 
 
 def constants_of(tree: Any) -> list[Any]:

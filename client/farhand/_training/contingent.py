@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farhand._array import creation
@@ -72,7 +72,7 @@ class Origin(NamedTuple):
     Attributes:
         cell: That of the variable which they are for, if there is one.
         condition: Whether eager code would have any of them, if that is in doubt.
-        is_pure: Whether it comes from gradients alone, as `g / 2` does and `w - g` doesn't.
+        is_pure: Whether it comes from those alone, as `g / 2` does and `w - g` doesn't.
     """
 
     cell: TensorHandle | None
@@ -103,7 +103,7 @@ def origin_of(value: Tensor, cell: TensorHandle | None = None) -> Origin | None:
     return Origin(
         answers[0].cell if len({x.cell for x in answers}) == 1 else None,
         None if None in conditions else functools.reduce(operator.or_, map(Tensor, conditions)),
-        OTHER_DATA not in descent.answers_of(handle),
+        len(answers) == len(descent.answers_of(handle)),
     )
 
 
@@ -122,13 +122,13 @@ def existence(gradient: Any, cell: TensorHandle) -> Tensor | None:
 
 def standing_for(gradient: Any, result: Any) -> Any:
     """Returns a nest that was computed from `gradient`, made to exist only if that does."""
-    if not isinstance(gradient, Tensor) or current_trace() is None:
-        if (condition := condition_of(gradient)) is None:
-            return result
-        return map_leaves(lambda x: only_if(x, condition) if isinstance(x, Tensor) else x, result)
-    if (origin := origin_of(gradient)) is None or not origin.is_pure or origin.condition is None:
-        return result
-    return map_leaves(lambda x: origin.given_to(x) if isinstance(x, Tensor) else x, result)
+    give: Callable[[Tensor], Tensor] | None = None
+    if isinstance(gradient, Tensor) and current_trace() is not None:
+        if (origin := origin_of(gradient)) and origin.is_pure and origin.condition is not None:
+            give = origin.given_to
+    elif (condition := condition_of(gradient)) is not None:
+        give = functools.partial(only_if, condition=condition)
+    return map_leaves(lambda x: give(x) if isinstance(x, Tensor) else x, result) if give else result
 
 
 def returned(value: Tensor, origin: Origin) -> Tensor | None:

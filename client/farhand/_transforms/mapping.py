@@ -8,7 +8,7 @@ from typing import Any
 
 from farhand._array.creation import eye, zeros_like
 from farhand._array.manipulation import moveaxis, reshape
-from farhand._autodiff.functional import vjp
+from farhand._autodiff.functional import positions_of, vjp
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.values import as_tensor
 from farhand._base.conversion import to_int
@@ -104,14 +104,10 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callabl
     For a result `y` and an argument `x`, they have the shape `y.shape + x.shape`. With nests, each
     leaf of the result becomes a nest like the argument. `argnums` is as in `grad`.
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(f)
     def jacobian_of_f(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= position < len(args) for position in positions):
-            raise InvalidArgumentError(
-                f"jacobian: argnums is {argnums}, but the call has {len(args)} positional arguments"
-            )
+        positions = positions_of("jacobian", argnums, len(args))
         form: list[Any] = []
 
         def flat_results(*primals: Any) -> list[Any]:

@@ -171,6 +171,14 @@ def _reshaped(call: Call) -> Results:
     return call.run(call.given(), {"shape": (call.batch.size, *result.shape)})
 
 
+def _filled(call: Call) -> Results:
+    """The value may have more axes than the result, all of size 1."""
+    (fill,), shape, size = call.operands, call.results[0].shape, call.batch.size
+    padded = ((1,) * len(shape) + fill.shape)[fill.spec.ndim :]
+    value = reshape(Tensor(fill.inner), (size, *padded))
+    return call.run([value.handle], {**call.attrs, "shape": (size, *shape)})
+
+
 def _exchanged(call: Call) -> Results:
     """Only the ranks together know these sizes, so no label can be checked beforehand."""
     attrs = lifting.lifted_attrs(
@@ -369,6 +377,7 @@ _LAST: dict[str, Callable[[Call], Results]] = dict(
     _by_name(
         {
             "matmul chain_matmul": _contraction,
+            "full": _filled,
             "select": _selected,
             "gather": _gathered,
             "assign scatter": _written,

@@ -9,12 +9,13 @@ from typing import Any
 from farhand._array.creation import asarray, zeros
 from farhand._array.manipulation import stack
 from farhand._autodiff.values import as_tensor
-from farhand._base.trees import leaves, map_leaves, parts_like, with_leaves
+from farhand._base.trees import map_leaves, parts_like, with_present
 from farhand._functions.flow import while_loop
 from farhand._functions.function import Function
 from farhand._functions.tracer import Tracer
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
+from farhand._training.nests import tree_leaves
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.specs import TensorSpec
 
@@ -36,14 +37,14 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[
     if not callable(f):
         raise InvalidTypeError(f"scan: needs a function to call, not a {type(f).__name__}")
     steps = _Steps(f, init, xs)
-    carried = [_own(x) for x in _present(steps.init)]
+    carried = [_own(x) for x in tree_leaves(steps.init)]
     if isinstance(current_trace(), Tracer):
         last, ys = steps.as_loop(carried)
     elif steps.length:
         last, ys = steps.one_by_one(carried)
     else:  # only a trace can tell the shape of what is never computed
         return Function(lambda init, xs: scan(f, init, xs))(init, xs)  # type: ignore[no-any-return]
-    return _filled(init, last), _filled(steps.form, ys)
+    return with_present(init, last), with_present(steps.form, ys)
 
 
 class _Steps:
@@ -56,7 +57,7 @@ class _Steps:
     def __init__(self, f: Callable[..., Any], init: Any, xs: Any) -> None:
         self._f = f
         self._xs = xs
-        self._columns = [Tensor(as_tensor(x).handle) for x in _present(xs)]
+        self._columns = [Tensor(as_tensor(x).handle) for x in tree_leaves(xs)]
         lengths = {len(x) if x.ndim else None for x in self._columns}
         if len(lengths) != 1 or None in lengths:
             shapes = [x.shape for x in self._columns]
@@ -96,30 +97,21 @@ class _Steps:
         return [y._spec for y in row]
 
     def _step(self, carried: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        result = self._f(_filled(self.init, carried), _filled(self._xs, row))
+        result = self._f(with_present(self.init, carried), with_present(self._xs, row))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise InvalidTypeError("scan: the function must return a pair, (carry, y)")
         if self.form is ...:
             self.form = map_leaves(lambda y: None if y is None else True, result[1])
-        given = _present(parts_like("scan: the carry must keep its form", self.init, result[0]))
+        given = tree_leaves(parts_like("scan: the carry must keep its form", self.init, result[0]))
         after = list(map(_own, given))
         if (specs := [x._spec for x in after]) != (before := [x._spec for x in carried]):
             raise InvalidArgumentError(
                 f"scan: the carry must keep its shapes and dtypes, but {before} became {specs}"
             )
-        ys = _present(parts_like("scan: each y must have one form", self.form, result[1]))
+        ys = tree_leaves(parts_like("scan: each y must have one form", self.form, result[1]))
         return after, list(map(_own, ys))
 
 
 def _own(value: Any) -> Tensor:
     """Returns a tensor that no later write to `value` reaches."""
     return Tensor((value if isinstance(value, Tensor) else asarray(value)).handle)
-
-
-def _present(tree: Any) -> list[Any]:
-    return [x for x in leaves(tree) if x is not None]
-
-
-def _filled(form: Any, tensors: list[Tensor]) -> Any:
-    remaining = iter(tensors)
-    return with_leaves(form, [None if x is None else next(remaining) for x in leaves(form)])
