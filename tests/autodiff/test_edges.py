@@ -162,6 +162,15 @@ def test_a_formula_that_overflows_has_no_slope_unless_it_is_masked(function):
         assert np.isnan(found[0]) and masked.tolist() == [1, found[1]] and found[1] > 0
 
 
+@pytest.mark.parametrize("edge", [0.5, inf, nan])
+def test_a_large_outer_product_leaves_out_what_is_masked(edge):
+    rng = np.random.default_rng(0)
+    xs, weights = rng.normal(size=(40, 50)), rng.normal(size=60)
+    xs[3, 4], weights[5] = edge, 0
+    each = fh.vmap(fh.grad(lambda w, x: (x @ w) @ weights), (None, 0))(fh.ones((50, 60)), xs)
+    assert_allclose(each, np.where(weights == 0, 0, xs[:, :, None] * weights))
+
+
 @pytest.mark.parametrize("function", [nn.gelu, functools.partial(nn.gelu, approximate=True)])
 def test_gelu_has_the_slopes_of_relu_far_from_zero(function):
     for found in slopes(function, fh.asarray([1e20, -1e20, inf, -inf], fh.float32)):

@@ -190,7 +190,7 @@ class Program:
             host.check_cancelled()
             if reuses and plan.can_overwrite(operands):
                 if only_writes:
-                    return host.ledger.overwrite(plan.run, operands)
+                    return list(host.ledger.overwrite(plan.run, operands))
                 with host.ledger.reserved(plan.scratch, operands):
                     return list(map(host.ledger.track, plan.run(operands, True)))
             with host.ledger.reading(plan.needs(operands), plan.reads(operands)):

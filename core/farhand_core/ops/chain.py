@@ -80,7 +80,9 @@ def careful_multiply(xp: Namespace, *specs: TensorSpec) -> Loop:
 def _is_outer(v: TensorSpec, x: TensorSpec) -> bool:
     if not (v.known and x.known and v.dtype is x.dtype and v.dtype.char in "fd"):
         return False
-    return math.prod(broadcast(v.shape, x.shape)) >= max(4 * (v.size + x.size), _SMALL)
+    return TensorSpec(broadcast(v.shape, x.shape), v.dtype).size >= max(
+        4 * (v.size + x.size), _SMALL
+    )
 
 
 def careful_divide(xp: Namespace, *_: TensorSpec) -> Loop:
