@@ -2,6 +2,9 @@
 
 import contextlib
 import gc
+import hashlib
+import itertools
+import math
 import os
 import threading
 
@@ -33,10 +36,18 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(config, items):
     if config.getoption("on_mesh"):
         calls = [(item, getattr(item, "callspec", None)) for item in items]
         items[:] = [item for item, call in calls if call and call.params.get("device") == "remote"]
+        return
+    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = [case for case in cases if not case.get_closest_marker("slow")]
+        if cases and cases[0].get_closest_marker("sampled"):
+            cases.sort(key=lambda case: hashlib.sha1(case.name.encode()).digest())
+            for case in cases[math.ceil(len(cases) / 3) :]:
+                case.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from types import SimpleNamespace
 
 _IMPORTS = {
     "farhand": ["farhand._cli", "cryptography.x509"],
@@ -104,7 +105,7 @@ def fresh_processes():
 def _origin(module, variables):
     ignored = [x for x in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(x) is signal.SIG_IGN]
     read = sorted(x for x in variables.items() if x[0].startswith(_READ_AT_IMPORT))
-    key = module, *ignored, *read
+    key = repr((module, ignored, read))
     if key not in origins:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -112,6 +113,17 @@ def _origin(module, variables):
             origins[key] = _Fresh(command, env=variables, stdin=theirs, stdout=theirs)
         origins[key].line = ours
     return origins[key]
+
+
+def lines():
+    """Returns the descriptors by which a child that inherits them can `borrow` the origins."""
+    return {key: origin.line.fileno() for key, origin in origins.items()}
+
+
+def borrow(lent):
+    subprocess.Popen = Popen
+    for key, descriptor in lent.items():
+        origins[key] = SimpleNamespace(line=socket.socket(fileno=descriptor))
 
 
 def end_origins():

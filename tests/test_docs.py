@@ -15,14 +15,17 @@ import sys
 
 import pytest
 
+import farhand as fh
+from tests import forking
 from tests.pages import DOCS, FENCE, README, ROOT, blocks, fences, pattern
 
 PAGES = [README, *DOCS]
 
 # Each `print` in the page itself is also noted, with its block and its line.
 RUN_BLOCKS = """
-import io, json, sys
-page, blocks, report = json.load(sys.stdin)
+import io, json, runpy, sys
+page, blocks, report, forking, lines = json.load(sys.stdin)
+runpy.run_path(forking)["borrow"](lines)
 printed = []
 
 def noting_print(*values, **options):
@@ -41,6 +44,12 @@ with open(report, "w") as file:
 VALUE_IN_COMMENT = re.compile(r" *print\(.*\) +# (?:[a-z][\w ]*: )?([-\d\[({/].*?)(?:, [a-z].*)?")
 
 
+@pytest.fixture(scope="module")
+def _origins():
+    """Leaves processes from which the pages' daemons are forked."""
+    fh.LocalCluster(2).close()
+
+
 def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
@@ -51,10 +60,11 @@ def prose(page):
 
 def run(page, folder):
     """Returns a block's number, a line's number and the text, for each call of `print`."""
-    report = folder / "printed.json"
+    report, lines = folder / "printed.json", forking.lines()
     result = subprocess.run(
         [sys.executable, "-c", RUN_BLOCKS],
-        input=json.dumps([str(page), blocks(page, "python"), str(report)]),
+        input=json.dumps([str(page), blocks(page, "python"), str(report), forking.__file__, lines]),
+        pass_fds=list(lines.values()),
         cwd=folder,
         capture_output=True,
         text=True,
@@ -82,6 +92,7 @@ def mismatches(page, printed):
 
 
 @each([page for page in PAGES if blocks(page, "python")])
+@pytest.mark.usefixtures("_origins")
 def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
     found = mismatches(page, run(page, tmp_path))
     if wrong := [

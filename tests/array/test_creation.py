@@ -38,6 +38,7 @@ def test_asarray_takes_any_layout(device, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [None, fh.float64])
+@pytest.mark.sampled
 def test_asarray_makes_no_whole_copy_on_the_client(session, layout, dtype, monkeypatch):
     monkeypatch.setattr("farhand._remote.recovery.uploads.MEMORY_BYTES", 0)  # as if it were larger
     x = LAYOUTS[layout](np.zeros((4096, 4096), np.float32))

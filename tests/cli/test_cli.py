@@ -22,6 +22,7 @@ from farhand_core.net.addresses import Address
 from farhand_server.config import WorkerConfig
 from farhand_server.daemon import _warn_if_hidden
 from tests.commands import Background, error_of, run, status
+from tests.marks import slow
 from tests.pages import ROOT, blocks
 from tests.support import PS, W0, W1, free_port, wait_until
 
@@ -49,10 +50,6 @@ def closed_address():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def flags_of(command):

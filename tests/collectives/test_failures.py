@@ -74,6 +74,7 @@ def test_a_failure_that_nobody_reads_is_raised_once(three):
     assert ballast.size
 
 
+@pytest.mark.sampled
 def test_results_are_freed_as_a_queue_of_collectives_runs(three):
     ranks = ones(8 << 17)
     for _ in range(12):
@@ -112,6 +113,7 @@ def test_a_cancel_that_reaches_one_rank_frees_the_others(three, gate):
     assert_works()
 
 
+@pytest.mark.sampled
 def test_collectives_and_opposing_copies_from_many_threads(three):
     def work(seed):
         rng = random.Random(seed)

@@ -93,6 +93,7 @@ def test_a_cut_is_resumed(rig, bulk):
 
 @pytest.mark.parametrize("direction", ["put", "get"])
 @pytest.mark.parametrize("harm", ["close", "partition"])
+@pytest.mark.sampled
 def test_grpc_takes_over_from_a_lane_that_fails_midway(rig, direction, harm):
     lane = start_with_lane_relay(rig)
     rig.connect(heartbeat_timeout=2 * SHORT)

@@ -64,6 +64,7 @@ def check(name, arrays, devices, **attrs):
 
 @pytest.mark.parametrize("size", SHAPES)
 @pytest.mark.parametrize("count", [1, 2, 3, 5, slow(8)])
+@pytest.mark.sampled
 def test_groups(workers, count, size):
     arrays = list(np.random.default_rng(count).normal(size=(count, *SHAPES[size])))
     for name, attrs in [*CALLS, ("broadcast", {"root": count - 1})]:
@@ -72,6 +73,7 @@ def test_groups(workers, count, size):
 
 @pytest.mark.parametrize("size", SHAPES)
 @pytest.mark.parametrize("places", [(0, 1, 0, 1), (None, 1, 2), (0, None), (None, None), (1, 1)])
+@pytest.mark.sampled
 def test_ranks_that_share_a_worker_or_are_local(workers, places, size):
     devices = [LOCAL if place is None else workers[place] for place in places]
     arrays = list(np.random.default_rng(0).normal(size=(len(places), *SHAPES[size])))
@@ -120,6 +122,7 @@ def test_operands_that_are_views(workers, side):
         ("complex64", "product", (1j, 1j, 2), np.complex64(-2)),
     ],
 )
+@pytest.mark.sampled
 def test_dtypes(workers, length, dtype, op, values, result):
     dtype = getattr(fh, dtype)
     wanted = np.full(length, 258, dtype) if result is None else np.full(length, result)

@@ -311,6 +311,7 @@ def test_it_follows_a_restarted_worker():
         assert parts(parallel.device_ids + plain) == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_example_matches_one_worker_on_the_whole_batch(session):
     from examples.data_parallel import train
 

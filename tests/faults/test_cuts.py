@@ -74,6 +74,7 @@ def test_replies_that_are_cut_short_reach_every_thread(shared):
 
 
 @pytest.mark.parametrize("transfer", ["upload", "copy", "fetch"])
+@pytest.mark.sampled
 def test_a_large_transfer_picks_up_where_it_was_cut(relayed, transfer):
     source, _ = relayed.workers
     session = relayed.connect()

@@ -122,6 +122,7 @@ def start_ending(rig, ending, connect="connect()"):
 
 @pytest.mark.parametrize("times", [1, slow(12)])
 @pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.sampled
 def test_a_script_that_never_closes_ends_promptly_and_silently(shared, name, times):
     observer = shared.connect()
     for _ in range(times):

@@ -56,6 +56,7 @@ def check(ours, theirs):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.sampled
 def test_a_dataset_is_what_xarray_reads(folder, place, name):
     WRITERS[name](weather(), folder / name)
     path, theirs = f"{folder.name}/{name}", xr.open_dataset(folder / name)
@@ -115,6 +116,7 @@ def test_only_what_is_used_is_read(folder, session):
 
 
 @pytest.mark.parametrize(("name", "version"), [("a.nc", 3), ("a.zarr", 2), ("a.zarr", 3)])
+@pytest.mark.sampled
 def test_a_saved_dataset_opens_in_xarray(folder, place, name, version):
     data = weather()
     ours = data.copy(data={k: fh.asarray(x.values, device=place) for k, x in data.items()})

@@ -45,6 +45,7 @@ def assert_same(tensor, array):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled
 def test_every_npy_that_numpy_writes_loads(device, folder, dtype):
     orders = "=" if dtype == "bfloat16" else "<>"
     versions = itertools.cycle([None, (1, 0), (2, 0), (3, 0), None])
@@ -61,6 +62,7 @@ def test_every_npy_that_numpy_writes_loads(device, folder, dtype):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("shape", [(9,), (9, 2, 3), (9, 1500), (3000, 2), (9, 0)])
+@pytest.mark.sampled
 def test_rows_of_a_npy(device, folder, shape, order):
     array = np.array(sample(shape), dtype=">f4", order=order)
     np.save(folder / "x.npy", array)

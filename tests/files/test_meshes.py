@@ -34,6 +34,7 @@ def bytes_read(session):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled
 def test_any_layout_saves_the_file_that_one_device_does(session, folder, seed):
     rng = np.random.default_rng(seed)
     mesh = any_mesh(session, rng)
@@ -48,6 +49,7 @@ def test_any_layout_saves_the_file_that_one_device_does(session, folder, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled
 def test_any_mesh_loads_any_rows(session, folder, seed):
     rng = np.random.default_rng(seed)
     mesh = any_mesh(session, rng)
@@ -150,6 +152,7 @@ def test_workers_that_share_no_storage_are_told_so(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled
 def test_a_checkpoint_restores_onto_any_layout_or_one_device(session, folder, seed):
     rng = np.random.default_rng(seed)
     arrays = [sample(shape, rng) for shape in SHAPES]

@@ -95,6 +95,7 @@ def test_a_slice_of_every_row_is_checked_against_the_crc(folder):
 
 
 @pytest.mark.parametrize("name", SOUND)
+@pytest.mark.sampled
 def test_a_file_that_is_cut_anywhere_is_named(device, folder, name):
     for length in range(0, len(SOUND[name]), 7 if device._is_remote else 1):
         (folder / name).write_bytes(SOUND[name][:length])

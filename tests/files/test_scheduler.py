@@ -170,6 +170,7 @@ def stop_under_a_call(scheduler, cluster, task, submit):
 
 @pytest.mark.final_losses
 @pytest.mark.parametrize("has_coordinator", [True, False])
+@pytest.mark.sampled
 def test_workers_die_and_join_and_then_the_ps_dies(has_coordinator):
     with fh.LocalCluster({"worker": 2, "ps": 1}, auto_restart=False) as cluster:
         target = cluster if has_coordinator else cluster.spec

@@ -116,6 +116,7 @@ def test_fusion_takes_large_chains_and_repeats_no_work():
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "complex128"])
+@pytest.mark.sampled
 def test_a_fused_chain_gives_the_same_bits(device, left, right, dtype):
     def f(x, y):
         z = x * y + x

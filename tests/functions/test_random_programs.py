@@ -96,6 +96,7 @@ def test_every_setting(session, seed, shape):
 
 
 @pytest.mark.parametrize("seed", range(10, 26))
+@pytest.mark.sampled
 def test_all_passes_together(session, seed):
     check(seed, LARGE if seed % 4 == 0 else (4, 3), SETTINGS[:1])
 
@@ -238,6 +239,7 @@ def train(seed, is_traced):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
 )
+@pytest.mark.sampled
 def test_nested_programs_have_their_eager_values_and_gradients(session, seed):
     expected = train(seed, is_traced=False)
     assert np.isfinite(expected).all()

@@ -33,6 +33,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
 @pytest.mark.parametrize("side", [6, 1500], ids=["in the batch", "in chunks"])
+@pytest.mark.sampled
 def test_any_layout_goes_up_across_and_down(session, dtype, side):
     base = np.random.default_rng(0).integers(0, 100, (side, side // 2)).astype(dtype)
     for lay_out in LAYOUTS.values():

@@ -21,6 +21,7 @@ def loss(x, w):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled
 def test_both_modes_and_a_trace(session, seed):
     def all_three(x, w):
         gradients = fh.grad(loss, argnums=(0, 1))
@@ -78,6 +79,7 @@ def train(make, optimizer, wrap):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, fh.function], ids=["eager", "traced"])
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.sampled
 def test_training(mesh, grid, name, wrap):
     make = getattr(fh.optim, name)
     expected = train(fh.asarray, make(0.1), wrap)

@@ -45,6 +45,7 @@ def check_is_level(x):
 
 
 @pytest.mark.parametrize("name", ACTIONS)
+@pytest.mark.sampled
 def test_ctrl_c_at_any_step(mesh, name):
     x = mesh.shard(np.zeros(SIZE), "all")
 

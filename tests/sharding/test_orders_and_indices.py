@@ -168,6 +168,7 @@ def strict(session):
     ],
     ids=["sorted", "two values", "zeros", "nans"],
 )
+@pytest.mark.sampled
 def test_a_sort_is_stable_and_its_shards_are_even(session, strict, x):
     given = fh.asarray(x)
     with traffic(session) as sent:
@@ -254,6 +255,7 @@ def test_a_long_permutation_has_each_number_once_and_no_pattern():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float16", "bfloat16", "complex64"])
+@pytest.mark.sampled
 def test_each_dtype_is_ordered_as_on_one_device(session, mesh, dtype):
     def results(x):
         return fh.sort(x), fh.argsort(x), fh.argmax(x), *fh.unique_all(x), fh.cumulative_sum(x)

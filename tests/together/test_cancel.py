@@ -67,6 +67,7 @@ def test_in_the_middle_of_the_data(lanes, name):
 
 
 @pytest.mark.parametrize("length", [6, 60_000], ids=["small", "large"])
+@pytest.mark.sampled
 def test_at_any_point_of_a_queue_of_collectives(session, length):
     arrays = [rank + np.arange(length) for rank in range(3)]
     ranks = placed(arrays, [W0, W1, PS])

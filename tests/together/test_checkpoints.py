@@ -50,6 +50,7 @@ def test_saving_and_restoring_in_the_devices_block_and_under_a_tape(session, fol
 
 @pytest.mark.parametrize("dtype", [fh.bfloat16, fh.bool, fh.complex64, fh.uint8])
 @pytest.mark.parametrize("shapes", [[(), ()], [(0, 2), (3, 2)]], ids=["scalars", "uneven"])
+@pytest.mark.sampled
 def test_components_keep_their_order_and_their_bits(session, folder, dtype, shapes):
     values = [np.full(shape, rank).astype(dtype) for rank, shape in enumerate(shapes)]
     fh.Checkpoint(folder, [fh.Variable(fh.ParallelDevice(PAIR).pack(values))]).save()

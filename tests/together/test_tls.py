@@ -110,6 +110,7 @@ MOVES = {
 
 
 @pytest.mark.parametrize("move", MOVES)
+@pytest.mark.sampled
 def test_tensors_take_the_lane_and_can_be_read_there_only_without_tls(wire, session, move):
     array = private(MIB)
     x = fh.asarray(array, device=W0)
@@ -120,6 +121,7 @@ def test_tensors_take_the_lane_and_can_be_read_there_only_without_tls(wire, sess
         np.testing.assert_array_equal(result, array)
 
 
+@pytest.mark.sampled
 def test_a_striped_transfer_resumes_on_the_lane_after_each_cut(wire, session):
     array = private(17 * MIB)
     x, cuts = array, []

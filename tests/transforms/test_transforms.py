@@ -87,6 +87,7 @@ def test_vmap_inside_and_around_a_gradient(model, wrap, device):
 
 @eager_and_traced
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.sampled
 def test_on_a_mesh(model, wrap, session):
     mesh = fh.Mesh("/job:worker", min_shard_bytes=0)
     check_both_orders(model, wrap, lambda x: fh.asarray(x, device=mesh))
