@@ -50,10 +50,15 @@ def pytest_collection_modifyitems(config, items):
                 case.add_marker("slow")
 
 
-def pytest_collection_finish():
-    """Spares each `gc.collect()` a walk over all the modules and tests, which never go away."""
-    gc.collect()
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector all walks over the modules and tests, which never go away."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
