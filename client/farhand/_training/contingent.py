@@ -39,9 +39,12 @@ class Contingent(Tensor):
         self._condition = condition
 
 
+_CONDITIONAL = Contingent, SparseGradient
+
+
 def condition_of(gradient: Any) -> Tensor | None:
     """Returns whether eager code would have a gradient, if that is in doubt."""
-    return gradient._condition if isinstance(gradient, Contingent | SparseGradient) else None
+    return gradient._condition if isinstance(gradient, _CONDITIONAL) else None
 
 
 def only_if(gradient: Tensor, condition: Tensor | None) -> Tensor:
