@@ -309,6 +309,8 @@ def _agents(results: Results) -> Iterator[Goal]:
             ("barrier", "median barrier (s)", 1),
             ("slowest", "slowest barrier (s)", None),
             ("join", "all have joined (s)", None),
+            ("settle", "all are back after a restart, overloaded (s)", None),
+            ("evicted by a restart", "evicted meanwhile", 0),
             ("cpu", "idle coordinator (% of a core)", None),
             ("memory", "coordinator (MB)", None),
         ]:

@@ -30,10 +30,12 @@ from farhand_protos.v1 import coordination_pb2, coordination_pb2_grpc
 SERVICE_NAME = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
 
 _STOP_SECONDS = 1.0
-# Past 1,000 calls that wait to be taken up, gRPC drops some, whose handshakes are then wasted.
+# gRPC drops calls that wait to be taken up, past 1,000 or after 30 s. Each then costs a second
+# handshake, just when there is no time for one.
 _ROOM_FOR_ALL = [
     ("grpc.server.max_pending_requests", 2 * MAX_MEMBERS),
     ("grpc.server.max_pending_requests_hard_limit", 4 * MAX_MEMBERS),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
 ]
 
 _Health = health_pb2.HealthCheckResponse

@@ -39,15 +39,22 @@ Outbox = SimpleQueue[int | pb.AgentMessage | None]
 _log = logging.getLogger("farhand.agent")
 
 _COUNTERS_REMEMBERED = 1000
+_HANDSHAKE_MS_PER_RIVAL = 30
 
 # gRPC would answer each message with a ping, to size its buffers for bulk data. A coordinator's
 # messages are few and small, so that doubles the packets for nothing.
 NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Dialer(transport.Dialer):
+    rivals: int = 0  # the agents whose handshakes may be ahead of this one's
+
     def options(self) -> transport.Options:
-        return [*super().options(), NO_BANDWIDTH_PROBES]
+        """A handshake that is given up has cost as much as one that is finished."""
+        options, allowed = dict(super().options()), "grpc.min_reconnect_backoff_ms"
+        options[allowed] = max(int(options[allowed]), _HANDSHAKE_MS_PER_RIVAL * self.rivals)
+        return [*options.items(), NO_BANDWIDTH_PROBES]
 
 
 @dataclasses.dataclass
@@ -270,7 +277,9 @@ class Link:
         self._hello.heartbeat_timeout = self.heartbeat_timeout
         self._hello.counters[:] = self._counters.copy()
         outbox.put(pb.AgentMessage(hello=self._hello))
-        dialer = self._dialer.towards(address)
+        # Among several coordinators, one that is slow to answer may be frozen, and no longer lead.
+        rivals = len(self.view) if len(self.addresses) == 1 else 0
+        dialer = dataclasses.replace(self._dialer, rivals=rivals).towards(address)
         with dialer.channel(address) as channel:
             stream = self._stream = coordination_pb2_grpc.CoordinatorStub(channel).Attach(
                 self._requests(outbox), metadata=dialer.metadata(address)
@@ -373,8 +382,9 @@ def retry_pause(failures: int, outage: float, members: int, heartbeat_timeout: f
     The first is in time for a connection that broke, and the rest for a coordinator that restarts.
     """
     first = min(max(0.02, 0.002 * members), heartbeat_timeout / 4)
-    longest = max(min(0.5, heartbeat_timeout / 4), 0.005 * members, outage / 8)
-    return min(first * 1.5 ** min(failures, 30), longest, heartbeat_timeout / 2)
+    for_few = min(max(0.5, outage / 8), heartbeat_timeout / 4)
+    for_many = min(0.005 * members, heartbeat_timeout / 2)
+    return min(first * 1.5 ** min(failures, 30), max(for_few, for_many))
 
 
 def take(queue: SimpleQueue[T], deadline: float) -> T | None:

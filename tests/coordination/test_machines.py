@@ -151,23 +151,30 @@ def restarted_with(count):
 def test_nobody_is_lost_while_a_crowd_is_still_returning():
     script = restarted_with(200)
     for agent in range(1, 200):
-        script.tick(agent / 5)
+        script.tick(agent / 3)
         script.hello(agent, state=1)
     assert script.events() == []
-    script.tick(50)
-    assert script.events() == [(0, "LOST", 50, 1)]
+    script.tick(77)
+    assert script.events() == [(0, "LOST", 77, 1)]
 
 
-@pytest.mark.parametrize(("flapping", "lost_at"), [(pacing.CROWD - 1, 10), (pacing.CROWD, 70)])
-def test_agents_that_keep_reconnecting_hide_a_death_only_for_so_long(flapping, lost_at):
+def test_agents_that_keep_reconnecting_do_not_hide_a_death():
     script = restarted_with(30)
-    for now in range(lost_at + 1):
+    for now in range(3, 14):
+        script.now = now
         assert script.state(30) == "ALIVE"
-        for agent in range(1, flapping + 1):
+        for agent in range(1, 30):
             script.disconnect(agent)
             script.hello(agent, state=1)
         script.tick(now)
     assert script.state(30) == "LOST"
+
+
+def test_a_trickle_of_returns_is_no_crowd():
+    crowd = pacing.Crowd(10)
+    for agent in range(100):
+        crowd.note_return(agent, 5 * agent)
+        assert not crowd.is_returning(5 * agent)
 
 
 def test_lasting_churn_is_told_ever_less_often():
@@ -180,7 +187,7 @@ def test_lasting_churn_is_told_ever_less_often():
 @pytest.mark.parametrize("members", [0, 2, 1000, 8192])
 def test_agents_knock_less_as_an_outage_lasts_and_are_still_in_time(members):
     assert retry_pause(0, 0, members, 10) <= 10 / 4
-    assert retry_pause(5000, 60, members, 10) == 10 / 2
+    assert retry_pause(5000, 60, members, 10) == (5 if members >= 1000 else 2.5)
     assert retry_pause(8, 3, members, 10) == (5 if members >= 1000 else 0.5)
 
 

@@ -97,6 +97,7 @@ class Coordinator:
         self._broadcasts = pacing.Broadcasts()
         self._crowd = pacing.Crowd(heartbeat_timeout)
         self._updates: dict[tuple[int, int], pb.CoordinatorMessage] = {}
+        self._whole = (-1, True), b""
 
     def receive(self, stream: int, message: pb.AgentMessage, now: float) -> list[Instruction]:
         self._now = now
@@ -127,18 +128,22 @@ class Coordinator:
         return self._drain()
 
     def tick(self, now: float) -> list[Instruction]:
-        self._now, due = now, self._crowd.due(now)
-        for task in self._roster.expire(due):
+        self._now = now
+        if not self._crowd.is_returning(now):
+            self._give_up_on_the_missing()
+        self._barriers.expire(now)
+        self._receipts.expire(now)
+        return self._drain()
+
+    def _give_up_on_the_missing(self) -> None:
+        for task in self._roster.expire(self._now):
             self._barriers.task_ended(task)
-        if self._provisional and due >= self._provisional_until:
+        if self._provisional and self._now >= self._provisional_until:
             self._provisional = False
             self._barriers.hold(False)
             self._updates.clear()
             for peer in self._by_stream.values():
                 self._send_changes(peer)
-        self._barriers.expire(now)
-        self._receipts.expire(now)
-        return self._drain()
 
     def survey(self, now: float) -> pb.CoordinatorInfo:
         return pb.CoordinatorInfo(
@@ -194,13 +199,14 @@ class Coordinator:
         welcome = pb.CoordinatorMessage.Welcome(
             heartbeat_timeout=self._heartbeat_timeout,
             joined=self._roster[task].joined if task else 0,
-            members=self._changes_since(0),
             expected_tasks=self._expected,
             task=str(task or ""),
             state=self._state,
             version=versions.OWN,
         )
-        self._instructions.append(Send(stream, pb.CoordinatorMessage(welcome=welcome)))
+        message = pb.CoordinatorMessage(welcome=welcome)
+        message.welcome.members.MergeFromString(self._everyone())
+        self._instructions.append(Send(stream, message))
 
     def _was_given_in_ignorance(self, task: TaskName) -> bool:
         """Tells whether a worker has just joined under a name whose owner had yet to come back."""
@@ -417,6 +423,12 @@ class Coordinator:
             self._updates[span] = pb.CoordinatorMessage(members=self._changes_since(span[0]))
         self._instructions.append(Send(peer.stream, self._updates[span]))
         peer.roster_version = self._roster.version
+
+    def _everyone(self) -> bytes:
+        """Returns the whole list, which after a restart is the same for all who come back."""
+        if (stamp := (self._roster.version, self._provisional)) != self._whole[0]:
+            self._whole = stamp, self._changes_since(0).SerializeToString()
+        return self._whole[1]
 
     def _changes_since(self, version: int) -> pb.MemberUpdate:
         if version < self._roster.last_removal:  # only the whole list shows what is missing

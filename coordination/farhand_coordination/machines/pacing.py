@@ -13,7 +13,6 @@ _SLOWDOWN_FOR_NEWCOMERS = 4
 _MOST_SLOWDOWN = 8
 
 CROWD = 20
-_LONGEST_GRACE = 6  # heartbeat timeouts
 
 
 class Broadcasts:
@@ -38,21 +37,22 @@ class Broadcasts:
 
 
 class Crowd:
-    """While many agents are coming back, one that is missing may only be waiting its turn."""
+    """While many agents are coming back, one that is missing may only be waiting its turn.
+
+    Each counts once, so those that keep reconnecting can't put off the verdict on the rest.
+    """
 
     def __init__(self, heartbeat_timeout: float) -> None:
         self._timeout = heartbeat_timeout
-        self._latest: collections.OrderedDict[int, float] = collections.OrderedDict()
-        self._until = -math.inf
+        self._agents: set[int] = set()
+        self._times = collections.deque([-math.inf] * CROWD, maxlen=CROWD)
 
     def note_return(self, agent: int, now: float) -> None:
-        self._latest[agent] = now
-        self._latest.move_to_end(agent)
-        if len(self._latest) == CROWD:
-            _, earliest = self._latest.popitem(last=False)
-            if now - earliest <= self._timeout or now < self._until:
-                self._until = now + self._timeout
+        if agent not in self._agents:
+            self._agents.add(agent)
+            self._times.append(now)
 
-    def due(self, now: float) -> float:
-        """Returns the latest deadline that counts as missed."""
-        return now - _LONGEST_GRACE * self._timeout if now < self._until else now
+    def is_returning(self, now: float) -> bool:
+        if now >= self._times[-1] + self._timeout:
+            self._agents.clear()
+        return bool(self._agents) and now < self._times[0] + 2 * self._timeout  # not a trickle

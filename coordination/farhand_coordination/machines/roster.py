@@ -142,9 +142,9 @@ class Roster:
         if self.is_alive(task):
             self._return_by[task] = by
 
-    def expire(self, due: float) -> list[TaskName]:
-        """Marks as lost, and returns, the tasks that should have come back by `due`."""
-        overdue = [task for task, deadline in self._return_by.items() if deadline <= due]
+    def expire(self, now: float) -> list[TaskName]:
+        """Marks as lost, and returns, the tasks that didn't come back in time."""
+        overdue = [task for task, deadline in self._return_by.items() if deadline <= now]
         for task in overdue:
             error = WorkerLostError(f"{task} died or stopped answering", task=str(task))
             self.end(task, pb.Member.LOST, errors.to_proto(error))
