@@ -32,4 +32,4 @@ if __name__ == "__main__":
     workers = [start(number, *cluster) for number in range(int(count))]
     print("started")
     for line in sys.stdin:
-        workers[int(line)][1].close()
+        workers[int(line)][1]._close(patience=60)

@@ -1,13 +1,16 @@
 """Looking at a worker must not disturb it."""
 
+import asyncio
 import concurrent.futures
+import math
 import threading
 
 import farhand as fh
+from farhand_coordination.dashboard.watch import Watch
 from farhand_core.net.transport import Dialer
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
-from tests.support import W0
+from tests.support import W0, wait_until
 
 
 def test_a_census_holds_no_tensor_and_survives_their_coming_and_going(watched):
@@ -39,3 +42,26 @@ def test_a_census_holds_no_tensor_and_survives_their_coming_and_going(watched):
         finally:
             done.set()
         assert looking.result() == 40 << 20
+
+
+def test_a_watch_shows_no_freed_tensor_while_a_census_is_not_due(watched):
+    (task, address), dialer = next(iter(watched.spec.tasks.items())), Dialer(watched.token)
+    with fh.connect(watched) as session, dialer.channel(address) as channel:
+        watch = Watch(session.manager.coordination_agent.members()[task], dialer)
+
+        async def inspect(request):
+            return WorkerStub(channel).Inspect(request, metadata=dialer.metadata(address))
+
+        def sizes(shown=()):
+            assert asyncio.run(watch._ask(inspect, address, shown))
+            return watch.census and [tensor.nbytes for tensor in watch.census.tensors]
+
+        held = [fh.ones(size, device=W0) for size in (300, 200)]
+        session.sync()
+        wait_until(lambda: sizes() == [2400, 1600])
+        watch._next_census = math.inf
+        held[0] = fh.ones(100, device=W0)
+        session.sync()
+        assert sizes() == [1600]
+        assert sizes(shown=None) is None  # so whoever opens the page next sees nothing old
+        assert sizes() == [1600, 800]

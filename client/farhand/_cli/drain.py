@@ -4,13 +4,13 @@ import contextlib
 import time
 from typing import Annotated
 
-import grpc
 import typer
 
 from farhand._base import background
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.groups import Connection
+from farhand._cli.survey import call
 from farhand._remote.probe import choose_address, probe
 from farhand_coordination.members import Member
 from farhand_core.daemon.console import printable, report
@@ -18,7 +18,6 @@ from farhand_core.errors import FarhandError, NotFoundError
 from farhand_core.names import TaskName
 from farhand_core.net import transport
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
 _EXIT_SECONDS = 5.0
 
@@ -61,16 +60,7 @@ def _stop(member: Member, dialer: transport.Dialer, grace: float) -> pb.Handover
     """Returns once another process could take its place."""
     address = choose_address(member, dialer)
     request = pb.DrainRequest(incarnation=member.incarnation, grace=grace)
-    near = dialer.towards(address)
-
-    def call() -> pb.Handover:
-        with near.channel(address) as channel:
-            try:
-                return WorkerStub(channel).Drain(request, metadata=near.metadata(address))
-            except grpc.RpcError as error:
-                raise transport.explain(error, address) from None
-
-    handover = background.start(call)()
+    handover: pb.Handover = background.start(lambda: call(member, dialer, "Drain", request, None))()
     deadline = time.monotonic() + _EXIT_SECONDS
     with contextlib.suppress(FarhandError):
         while probe(address, dialer).incarnation == member.incarnation:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
 
 from farhand._base import background
 from farhand._remote.probe import choose_address, probe
@@ -13,7 +16,8 @@ from farhand_coordination.members import Member
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import DeadlineExceededError, FarhandError, UnavailableError
 from farhand_core.net import versions
-from farhand_core.net.transport import Dialer
+from farhand_core.net.transport import Dialer, explain
+from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
 BUSY = "busy"
 UNREACHABLE = "unreachable"
@@ -66,6 +70,18 @@ def members_of(
     with Agent(cluster, dialer) as agent:
         agent._start(timeout)
         return agent._link.coordinator_version.release, agent.task_states(timeout=timeout).values()
+
+
+def call(member: Member, dialer: Dialer, method: str, request: Any, timeout: float | None) -> Any:
+    """Makes one call to a worker."""
+    address = choose_address(member, dialer)
+    near = dialer.towards(address)
+    with near.channel(address) as channel:
+        send = getattr(WorkerStub(channel), method)
+        try:
+            return send(request, metadata=near.metadata(address), timeout=timeout)
+        except grpc.RpcError as error:
+            raise explain(error, address) from None
 
 
 def _ask(member: Member, dialer: Dialer) -> TaskStatus:

@@ -6,19 +6,14 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-import grpc
-
 from farhand._base import background
-from farhand._cli.survey import members_of
-from farhand._remote.probe import choose_address
-from farhand_coordination.members import Member
+from farhand._cli.survey import call, members_of
 from farhand_core.cluster.spec import ClusterSpec
 from farhand_core.errors import FarhandError, from_proto
 from farhand_core.net import transport
 from farhand_core.ops.base.shelf import VARIABLE
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.sharing_pb2 import Owner, Removal
-from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
 _ANSWER_SECONDS = 10.0
 
@@ -105,7 +100,7 @@ class Workers:
     def _ask_all(self, method: str, request: Any) -> tuple[dict[str, Any], dict[str, str]]:
         waits = {
             str(member.task): background.start(
-                functools.partial(self._ask, member, method, request)
+                functools.partial(call, member, self._dialer, method, request, _ANSWER_SECONDS)
             )
             for member in self._members
         }
@@ -119,16 +114,6 @@ class Workers:
                     raise
                 errors[task] = str(error)
         return answers, errors
-
-    def _ask(self, member: Member, method: str, request: Any) -> Any:
-        address = choose_address(member, self._dialer)
-        dialer = self._dialer.towards(address)
-        with dialer.channel(address) as channel:
-            call = getattr(WorkerStub(channel), method)
-            try:
-                return call(request, metadata=dialer.metadata(address), timeout=_ANSWER_SECONDS)
-            except grpc.RpcError as error:
-                raise transport.explain(error, address) from None
 
 
 def _who(owner: Owner) -> dict[str, Any]:
