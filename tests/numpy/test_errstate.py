@@ -219,3 +219,14 @@ def test_a_mode_that_there_is_not_changes_nothing():
     with pytest.raises(ValueError, match="loudly"):
         np.seterr(over="raise", divide="loudly")
     assert not listeners
+
+
+def test_under_vmap_any_example_counts(place):
+    def softly(row):
+        return np.log(row) * np.std(row) + fh.grad(lambda z: np.sum(np.sqrt(z)))(row + 1)
+
+    with np.errstate(all="raise"):
+        assert fh.vmap(softly)(np.ones((3, 2))).shape == (3, 2)
+        assert fh.vmap(fh.vmap(np.exp))(np.zeros((3, 2))).sum() == 6
+        with pytest.raises(FloatingPointError, match="divide by zero encountered in log"):
+            fh.vmap(softly)(np.array([[1.0, 1], [1, 0]]))

@@ -250,3 +250,11 @@ def test_a_generator_draws_strings_and_can_be_rewound(device):
 def test_bad_parameters(device, call, message):
     with pytest.raises(ValueError, match=message):
         call(np.random.default_rng(0)).numpy()
+
+
+def test_the_members_of_an_archive_are_tensors(device, tmp_path):
+    np.savez(tmp_path / "a.npz", numbers=np.arange(3), names=["a"])
+    with np.load(tmp_path / "a.npz") as archive:
+        found = dict(archive)
+    assert found["numbers"].device is device and found["numbers"].tolist() == [0, 1, 2]
+    assert found["names"].tolist() == ["a"]

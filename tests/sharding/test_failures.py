@@ -108,6 +108,15 @@ def test_later_writes_to_other_shards_are_skipped_too(mesh, numbers, kind, later
         check(x + 0, numbers)
 
 
+def test_in_synchronous_mode_a_failed_write_raises_once(_four_workers):
+    with fh.connect(_four_workers, synchronous=True) as session:
+        x = fh.Mesh(session.devices(), min_shard_bytes=0).shard(np.arange(8), "all")
+        with pytest.raises(IndexError):
+            x[np.array([0, 99])] = 3
+        x[-1] = 0
+        assert x.tolist() == [*range(7), 0]
+
+
 def test_a_kernel_that_fails_on_one_shard_changes_none(mesh, numbers):
     x = mesh.shard(numbers.astype(int), "all")
     x **= mesh.shard(np.where(numbers == 29, -1, 2), "all")

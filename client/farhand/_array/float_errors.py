@@ -22,6 +22,7 @@ from farhand._base import call_sites
 from farhand._base.trees import leaves
 from farhand._runtime.checking import Checker, checker
 from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.examples import BatchedHandle
 from farhand._runtime.recorder import running_on
 from farhand._runtime.scope import Interpreter
 from farhand._runtime.tracing import current_trace
@@ -75,7 +76,8 @@ class _Watch:
         device: Device | None,
         donate: bool,
     ) -> Any:
-        if not _computes(op, attrs) or current_trace():
+        is_mapped = any(isinstance(x, BatchedHandle) for x in operands)  # the batch's op comes next
+        if not _computes(op, attrs) or current_trace() or is_mapped:
             return run(op, operands, attrs, device, donate)
         cell = operands[0] if isinstance(op, StatefulOp) else None
         given = operands if cell is None else [_unchecked(_read, cell), *operands[1:]]
@@ -127,9 +129,13 @@ def as_one(work: Callable[[], _Result], given: Any, name: str = "", site: int = 
 
 
 def _has(test: Callable[[Tensor], Tensor], tree: Any) -> bool:
-    values = (x.handle if isinstance(x, Tensor) else x for x in leaves(tree))
+    values = (_unmapped(x.handle if isinstance(x, Tensor) else x) for x in leaves(tree))
     handles = [x for x in values if isinstance(x, TensorHandle) and not is_integral(x.dtype)]
     return any(_unchecked(lambda x: _holds_somewhere(test(x)), handle) for handle in handles)
+
+
+def _unmapped(value: Any) -> Any:
+    return _unmapped(value.inner) if isinstance(value, BatchedHandle) else value
 
 
 def _current() -> _Watch | None:

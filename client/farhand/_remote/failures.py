@@ -102,6 +102,8 @@ class Failures:
             error.add_note(f"Also failed: {as_error(other)}")
         if len(others) > _LISTED:
             error.add_note(f"So did {len(others) - _LISTED} more.")
+        for about in filter(str.isdecimal, unread):  # other workers may have yet to report them
+            self._count_as_read(about)
         self._mend(unread)
         return error
 

@@ -372,13 +372,25 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
     return columns if increasing else columns[:, ::-1].copy()
 
 
+class _Archive(np.lib.npyio.NpzFile):  # type: ignore[type-arg]
+    """An `.npz` file whose members are uploaded as they are read."""
+
+    def __getitem__(self, key: str) -> Any:
+        return _uploaded(super().__getitem__(key))
+
+
+def _uploaded(found: Any, like: Any = None) -> Any:
+    if type(found) is np.lib.npyio.NpzFile:
+        found.__class__ = _Archive
+    is_numbers = type(found) is np.ndarray and found.dtype.name in BUILTIN
+    return creation.asarray(found, device=_place(None, like)) if is_numbers else found
+
+
 def _reader(name: str) -> Callable[..., Any]:
     """Returns a function that reads as NumPy's does, in this process, and makes a tensor."""
 
     def read(*args: Any, like: Any = None, **kwargs: Any) -> Any:
-        found = getattr(np, name)(*args, **kwargs)
-        is_numbers = type(found) is np.ndarray and found.dtype.name in BUILTIN
-        return creation.asarray(found, device=_place(None, like)) if is_numbers else found
+        return _uploaded(getattr(np, name)(*args, **kwargs), like)
 
     return implements(converts=True)(functools.wraps(getattr(np, name), ["__name__"])(read))
 
