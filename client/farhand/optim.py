@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from farhand._autodiff.values import matching_leaves
 from farhand._base import late
 from farhand._base.trees import leaves, map_leaves
-from farhand._runtime.device import Operand
-from farhand._runtime.dispatch import dispatch
+from farhand._runtime.device import Operand, Update
+from farhand._runtime.dispatch import dispatch_updates
 from farhand._runtime.tracing import Tunable, current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, as_operand
@@ -98,13 +98,16 @@ class _Optimizer(Tunable, abc.ABC):
             if operands := _operands(gradient, variable, self.sparse_as_dense):
                 steps.setdefault(variable, (operands, existence(gradient, variable._cell)))
         settings = self._settings()
+        dense = []
         for variable, ((g, *rows), condition) in steps.items():
-            if condition is None:
-                self._step(variable, g, settings, rows)
-            else:  # in a trace, where eager code would have this gradient only on some branch
-                self._state(variable)
-                step = functools.partial(self._step, variable, g, settings, rows)
-                late.xp.cond(condition, step, lambda: None)
+            update = self._step(variable, g, settings, rows)
+            if condition is not None:  # in a trace, eager code has this gradient on some branches
+                late.xp.cond(condition, functools.partial(dispatch_updates, [update]), lambda: None)
+            elif rows:
+                dispatch_updates([update])
+            else:
+                dense.append(update)
+        dispatch_updates(dense)
 
     def state(self, variables: Any) -> Any:
         """Replaces each variable in a nest with a dict of the variables that hold its state.
@@ -128,7 +131,7 @@ class _Optimizer(Tunable, abc.ABC):
     @abc.abstractmethod
     def _step(
         self, variable: Variable, g: Operand, settings: _Settings, rows: list[Operand]
-    ) -> None: ...
+    ) -> Update: ...
 
 
 class SGD(_Optimizer):
@@ -165,14 +168,13 @@ class SGD(_Optimizer):
 
     def _step(
         self, variable: Variable, g: Operand, settings: _Settings, rows: list[Operand]
-    ) -> None:
+    ) -> Update:
         cell, rate, decay = variable._cell, settings["learning_rate"], settings["weight_decay"]
         if self.momentum:
             velocity = self._state(variable)["velocity"]._cell
             operands = [cell, velocity, g, rate, decay, settings["momentum"], *rows]
-            dispatch(ops.MOMENTUM_STEP, operands, {"nesterov": bool(self.nesterov)}, cell.device)
-        else:
-            dispatch(ops.SGD_STEP, [cell, g, rate, decay, *rows], {}, cell.device)
+            return ops.MOMENTUM_STEP, operands, {"nesterov": bool(self.nesterov)}
+        return ops.SGD_STEP, [cell, g, rate, decay, *rows], {}
 
 
 class Adam(_Optimizer):
@@ -213,11 +215,11 @@ class Adam(_Optimizer):
 
     def _step(
         self, variable: Variable, g: Operand, settings: _Settings, rows: list[Operand]
-    ) -> None:
+    ) -> Update:
         cells = [each._cell for each in (variable, *self._state(variable).values())]
         names = "learning_rate", "weight_decay", "beta_1", "beta_2", "epsilon"
         numbers = [settings[name] for name in names]
-        dispatch(ops.ADAM_STEP, [*cells, g, *numbers, *rows], {}, cells[0].device)
+        return ops.ADAM_STEP, [*cells, g, *numbers, *rows], {}
 
 
 def _setting(name: str, value: float, below: float) -> float:

@@ -126,6 +126,21 @@ def test_an_eager_backward_pass_goes_on_while_it_reduces(session, monkeypatch):
     assert all(use > following for use, following in zip(uses, receives[1:], strict=False))
 
 
+def test_an_eager_step_of_all_variables_is_agreed_once(session):
+    mesh, optimizer = fh.Mesh(session.devices()[:2]), fh.optim.SGD(0.5, 0.9)
+    weights = [fh.Variable(mesh.shard(np.ones(4), "all")) for _ in range(5)]
+    gradients = [mesh.shard(np.full(4, 2.0), "all") for _ in weights]
+    with traffic(session) as sent:
+        optimizer.apply(gradients, weights)
+    assert max(sent.messages) == 1
+    gradients[3] = gradients[3] * mesh.shard(np.ones(2))[mesh.shard(np.array([0, 0, 0, 9]), "all")]
+    optimizer.apply(gradients, weights)
+    with pytest.raises(IndexError):
+        weights[0].numpy()
+    for w in weights:
+        check(w, np.zeros(4))
+
+
 def test_a_gradient_on_its_way_can_be_read_and_moved(session):
     mesh, other, seen = fh.Mesh(session.devices()[:2]), fh.Mesh(session.devices()[2:]), []
     ways = [lambda g: g, lambda g: g.to_device(other), lambda g: g[1:] + 0, lambda g: g.T.copy().T]

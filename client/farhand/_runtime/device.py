@@ -22,6 +22,9 @@ from farhand_core.specs import SCALAR_SPECS, Box, TensorSpec
 
 _Tensor = TypeVar("_Tensor")  # `Tensor` itself lies a layer above
 
+Update: TypeAlias = tuple[OpDef, list[Any], Attrs]
+"""An op that changes the variable whose cell is its first operand."""
+
 
 class TensorHandle:
     """Names one immutable value on one device. The value is freed when its handle is.
@@ -262,6 +265,10 @@ class Device(abc.ABC):
     def _is_sound(self, copy: TensorHandle) -> bool:
         """Tells whether a remembered copy on this device may be used again."""
         return True
+
+    def _execute_together(self, updates: Sequence[Update]) -> bool:
+        """Starts updates that need no wait, if they cost less that way. Tells whether it has."""
+        return False
 
     def _expect(self, op: Any, drive: Any) -> None:  # noqa: B027
         """Hears of a function's op, with a `drive` that issues a graph's ops one by one."""

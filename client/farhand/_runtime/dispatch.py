@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from farhand._runtime import placement
 from farhand._runtime.checking import checker
-from farhand._runtime.device import Device, Operand, TensorHandle
+from farhand._runtime.device import Device, Operand, TensorHandle, Update
 from farhand._runtime.local import LOCAL
 from farhand._runtime.scope import current_scope, default_device, listeners
 from farhand_core.errors import translate
@@ -43,6 +44,14 @@ def dispatch(
             listener._overhear(op, operands, result)
         return result
     return (scope.interpreter or execute)(op, operands, attrs, device, donate)
+
+
+def dispatch_updates(updates: Sequence[Update]) -> None:
+    """Runs each op where its variable is."""
+    may_join = len(updates) > 1 and not listeners and not current_scope().interpreter
+    if not (may_join and updates[0][1][0].device._execute_together(updates)):
+        for op, operands, attrs in updates:
+            dispatch(op, operands, attrs, operands[0].device)
 
 
 def execute(

@@ -13,7 +13,7 @@ from typing import Any
 from farhand._base.call_sites import call_site, stack_level
 from farhand._remote.handles import RemoteHandle
 from farhand._runtime import scope
-from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.device import Device, TensorHandle, Update
 from farhand._sharding import algorithms, transfers  # noqa: F401
 from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.crew import Crew
@@ -25,7 +25,7 @@ from farhand._sharding.planning import planned
 from farhand._sharding.programs import Program
 from farhand._sharding.replicas import Replicas
 from farhand._sharding.steps import Number
-from farhand._sharding.stretches import Stretch
+from farhand._sharding.stretches import Stretch, in_a_row
 from farhand_core.dtypes import Array
 from farhand_core.errors import GatherWarning, InvalidArgumentError
 from farhand_core.graphs.program import FunctionOp
@@ -110,6 +110,14 @@ class MeshDevice(Device):
         if not (hasattr(x, "witness") and self._is_sound(x.witness)):
             x.witness = self._execute(AFTER, [False, x], {}, False)
         return self._execute(AFTER, [result, x.witness], {}, False)
+
+    def _execute_together(self, updates: Sequence[Update]) -> bool:
+        operands = [x for _, own, _ in updates for x in own]
+        if any(isinstance(x, TensorHandle) and x.device is not self for x in operands):
+            return False
+        calls = tuple([(op, len(own), *attrs.items()) for op, own, attrs in updates])
+        self._execute(in_a_row(calls), operands, {}, False)  # type: ignore[arg-type]
+        return True
 
     def _expect(self, op: FunctionOp, drive: Drive) -> None:
         self._routines[op] = Routine(self, op.graph, drive)

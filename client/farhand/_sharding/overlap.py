@@ -17,6 +17,7 @@ import numpy as np
 from farhand._sharding import steps
 from farhand._sharding.crew import Crew
 from farhand._sharding.steps import Move, Run, Step, Value, has_effect, is_view
+from farhand_core.dtypes import Array
 from farhand_core.ops.variables import READ
 
 # These are numbers of ops.
@@ -25,7 +26,7 @@ _MAX_LAG = 32
 _BUNCH = 16  # early moves start at multiples of this, since those in a row share a message
 _FLEETING = 8  # a value that lives no longer may be fused away, and so adds nothing to the peak
 
-_SPARE_BYTES = 16 << 10  # always there, for scalars and biases
+_SPARE_BYTES = 8 << 10  # always there, for scalars and biases
 
 # What runs at one op's place, in this order.
 _TAILS, _SOURCES, _MOVES, _OWN = range(4)
@@ -120,12 +121,12 @@ class _Schedule:
                 self.turns[step] = min(self.turns[step], (start, _SOURCES))
 
 
-def _leading(truths: Sequence[bool]) -> int:
+def _leading(truths: Array) -> int:
     """Returns how many hold before the first that doesn't."""
     return int(np.argmin(np.append(truths, False)))
 
 
-def _room(ops: Sequence[Sequence[Step]], results: Collection[Value], workers: int) -> np.ndarray:
+def _room(ops: Sequence[Sequence[Step]], results: Collection[Value], workers: int) -> Array:
     """Returns, by worker and op, the least by which the plan's values are then below their peak."""
     bases: dict[Value, Value] = {}
     births: dict[Value, int] = collections.defaultdict(int)
@@ -144,4 +145,5 @@ def _room(ops: Sequence[Sequence[Step]], results: Collection[Value], workers: in
         changes[:kinds, x.worker, births[x]] += x.spec.nbytes
         changes[:kinds, x.worker, deaths[x]] -= x.spec.nbytes
     most, least = changes.cumsum(2)
-    return np.maximum(least.max(1, keepdims=True) - most, 0) + _SPARE_BYTES
+    room: Array = np.maximum(least.max(1, keepdims=True) - most, 0) + _SPARE_BYTES
+    return room

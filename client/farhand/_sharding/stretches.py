@@ -7,6 +7,7 @@ is just its body, and a loop of fixed length, such as a `scan` or its gradient, 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from farhand._sharding.steps import Agreed, Number, Step
 from farhand_core.dtypes import Array, Scalar, bool_, int64
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
+from farhand_core.graphs.partition import DONE
 from farhand_core.ops import optimizers
 from farhand_core.ops.base.cells import UNLIMITED
 from farhand_core.ops.base.plan import Plan
@@ -84,6 +86,18 @@ class Stretch:
         program = plan.finish(outputs, list(order))
         program.gathered, program.gatherer = walk.largest_gather
         return program
+
+
+@functools.lru_cache(maxsize=16)
+def in_a_row(calls: tuple[tuple[Any, ...], ...]) -> Stretch:
+    """Returns a stretch of updates, each given as its op, its operand count and its attributes."""
+
+    def values(count: int) -> tuple[Value, ...]:
+        return tuple([Value("", DONE) for _ in range(count)])  # plans go by the operands' specs
+
+    nodes = tuple([Node(op.name, values(n), values(1), dict(attrs)) for op, n, *attrs in calls])
+    parameters = tuple([x for node in nodes for x in node.values])
+    return Stretch(Graph(nodes[0].op, parameters, nodes, ()), {}, ())
 
 
 class _Walk:

@@ -46,7 +46,6 @@ _FIRST_PAUSE = 30.0  # before a lane that was out of reach gets another try; it 
 _MAX_IDLE = 8
 _CUT = (ConnectionResetError, BrokenPipeError)
 
-_SIP_BYTES = 96 << 10  # what a connection that doesn't block takes in at once
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses to send or receive over 2 GiB in one call
 
 
@@ -164,12 +163,15 @@ class Connection:
         """From now on frames go by `queue_frame` and `send_queued`, and come by `take_frames`."""
         self._socket.setblocking(False)
         self._flags = 0
-        self._sip = memoryview(bytearray(_SIP_BYTES))
 
     def queue_frame(self, message: bytes) -> None:
-        frame = _LENGTH.pack(len(message)) + message
-        traffic.count_sent(len(frame))
-        self._unsent += self._tls.encrypt(memoryview(frame)) if self._tls else frame
+        length = _LENGTH.pack(len(message))
+        traffic.count_sent(len(length) + len(message))
+        if self._tls:
+            self._unsent += self._tls.encrypt(memoryview(length + message))
+        else:
+            self._unsent += length
+            self._unsent += message
 
     def send_queued(self) -> bool:
         """Sends as much as the socket takes, and tells whether that was all."""
@@ -177,18 +179,21 @@ class Connection:
             del self._unsent[: self._socket.send(self._unsent)]
         return not self._unsent
 
-    def take_frames(self) -> list[bytes] | None:
-        """Receives once. Returns the frames that are whole by that, or `None` if nothing came."""
+    def take_frames(self, room: memoryview) -> list[bytes] | None:
+        """Receives once, by way of `room`.
+
+        Returns the frames that are whole by that, or `None` if nothing came.
+        """
         unframed, frames = self._unframed, []
         try:
-            unframed += self._sip[: self.receive_some(self._sip)]
+            unframed += room[: self.receive_some(room)]
         except BlockingIOError:
             return None
         while len(unframed) >= _LENGTH.size:
             end = _LENGTH.size + _checked_length(unframed)
             if len(unframed) < end:
                 break
-            frames.append(bytes(unframed[_LENGTH.size : end]))
+            frames.append(memoryview(unframed)[_LENGTH.size : end].tobytes())
             del unframed[:end]
         return frames
 

@@ -40,8 +40,9 @@ class Line:
         """Moves what can move, either way."""
         if self._is_backed_up:
             self._push()
+        room = self._porter.room
         try:
-            while self.is_open and (frames := self._connection.take_frames()) is not None:
+            while self.is_open and (frames := self._connection.take_frames(room)) is not None:
                 self.heard = time.monotonic()
                 for frame in frames:
                     self._on_frame(frame)

@@ -195,7 +195,8 @@ class Post:
             parcel.export = export = self._new_export()
             self._home.exports.offer(export, value)
         elif value is not None:
-            parcel.tensor.CopyFrom(wire.encode_array(value))
+            parcel.tensor.CopyFrom(wire.encode_spec(value))
+            parcel.tensor.data = value.tobytes()
         self._home.exports.count_sent(0 if value is None else value.nbytes, messages=1)
         with self._changed:
             if export:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import mmap
 import selectors
 import socket
 import threading
@@ -10,6 +12,8 @@ import time
 from collections.abc import Callable
 
 from farhand_core.transfer.lane import Connection
+
+_ROOM_BYTES = 1 << 20
 
 
 class Porter:
@@ -36,6 +40,11 @@ class Porter:
         self._selector: selectors.BaseSelector | None = None
         self._next_tick: float | None = None
         self._is_stopped = False
+
+    @functools.cached_property
+    def room(self) -> memoryview:
+        """What callbacks receive into. Each call for more has to win back the GIL."""
+        return memoryview(mmap.mmap(-1, _ROOM_BYTES))  # which takes memory only as it is used
 
     def watch(
         self, connection: Connection, on_ready: Callable[[], None], *, to_write: bool = False
