@@ -158,3 +158,11 @@ def test_a_worker_wakes_blas_threads_only_for_large_ops(monkeypatch):
 def test_the_thread_count_is_at_least_one():
     with pytest.raises(ValueError, match="at least 1, not 0"):
         threads.set_thread_count(0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_a_long_temporary_is_sorted_like_any_other_line(device, dtype):
+    x = np.random.default_rng(0).choice([-2.5, -0.0, 0.0, 1, 7], 1 << 19).astype(dtype)
+    given = fh.asarray(x)
+    assert fh.sort(given.copy()).numpy().tobytes() == np.sort(x, stable=True).tobytes()
+    assert given.numpy().tobytes() == x.tobytes()

@@ -9,6 +9,7 @@ import pytest
 import farhand as fh
 from farhand._base.trees import leaves
 from farhand._remote import exchange
+from farhand._sharding import transfers
 from farhand._sharding.programs import Program
 from farhand._sharding.steps import Move, Run
 from tests.marks import slow
@@ -222,6 +223,20 @@ def test_a_scan_and_its_gradient_are_one_call(mesh, calls, monkeypatch, layout, 
         calls.clear()
         np.testing.assert_allclose(float(traced()), expected)
     assert (len(calls) == 1) != is_long
+
+
+def test_a_long_scan_waits_once_and_leaves_its_operands_alone(mesh, calls, monkeypatch):
+    monkeypatch.setattr("farhand._sharding.stretches.MAX_UNROLLED", 10)
+    reads, download = [], transfers.download
+    monkeypatch.setattr(transfers, "download", lambda x: reads.append(x) or download(x))
+    start, xs = mesh.shard(np.ones(3), "all"), mesh.shard(np.ones((9, 3)), None, "all")
+    traced = fh.function(lambda h, xs: fh.scan(lambda h, x: (h + x, h), h, xs)[1])
+    traced(start, xs)
+    reads.clear(), calls.clear()
+    ys = traced(start, xs)
+    assert len(reads) == 1 and len(calls) < 2 * 9
+    check(ys, np.ones((9, 3)).cumsum(0))
+    check(start, np.ones(3))
 
 
 def test_a_body_that_values_choose_is_one_call(mesh, calls):

@@ -43,6 +43,7 @@ GATHER_BYTES = 1 << 20
 """A smaller tensor is gathered without a warning."""
 
 _RUN_BYTES = 1 << 16  # a write of less to a file is mostly its system call
+_MAX_WEIGHT = 1 << 17  # of a plan in the cache, or two large ones would take turns to be made again
 _OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
 
 _numbers = itertools.count()
@@ -73,6 +74,7 @@ class MeshDevice(Device):
         if (replicas := self._replicas).link.doubt != replicas.doubt:
             replicas.equalize(self._run_as_is)
         written = self._takes_update(operands) if self._writers else None
+        signature: list[Any]
         signature = [op, donate, written, *attrs.items()] if attrs else [op, donate, written]
         given = [call_site(_OWN_FRAMES)]
         for x in operands:
@@ -160,7 +162,7 @@ class MeshDevice(Device):
             if places := places.union(known if isinstance(known, tuple) else ()):
                 self._programs.add(key, order := tuple(places))
                 key = key, order, *map(plan.given.__getitem__, order)
-            self._programs.add(key, program, ENTRY_BYTES + program.size)
+            self._programs.add(key, program, ENTRY_BYTES + min(program.size, _MAX_WEIGHT))
         return program, plan.given
 
     def _run(self, describe: Callable[[Builder], Any]) -> Any:

@@ -11,6 +11,7 @@ import collections
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -121,7 +122,7 @@ class _Schedule:
                 self.turns[step] = min(self.turns[step], (start, _SOURCES))
 
 
-def _leading(truths: Array) -> int:
+def _leading(truths: Any) -> int:
     """Returns how many hold before the first that doesn't."""
     return int(np.argmin(np.append(truths, False)))
 

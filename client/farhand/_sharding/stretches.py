@@ -6,16 +6,14 @@ is just its body, and a loop of fixed length, such as a `scan` or its gradient, 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from farhand._sharding import steps
 from farhand._sharding.builder import Argument, Builder, Sharded, WouldWaitError
+from farhand._sharding.counters import foreseen, worked_out
 from farhand._sharding.overlap import overlapped
 from farhand._sharding.planning import planned
 from farhand._sharding.programs import Program
@@ -25,8 +23,6 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.partition import DONE
 from farhand_core.ops import optimizers
-from farhand_core.ops.base.cells import UNLIMITED
-from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 from farhand_core.ops.creation import FULL
 from farhand_core.ops.manipulation import STACK
@@ -161,13 +157,13 @@ class _Walk:
     def _loop(self, node: Node, operands: list[Any]) -> list[Sharded]:
         condition, step = node.bodies
         rows, others = [operands[: len(step.outputs)]], operands[len(step.outputs) :]
-        most = len(self.groups) + MAX_UNROLLED
-        for number in range(MAX_UNROLLED):
-            given = [self._fixed(number), *rows[-1], *others]
+        most = len(self.groups) + 2 * MAX_UNROLLED  # which loops within it might pass
+        verdicts = foreseen(node, list(map(self._known.get, operands)))
+        is_short = False in itertools.islice(verdicts, MAX_UNROLLED // len([*ir.walk([node])]) + 1)
+        while is_short and len(self.groups) <= most:
+            given = [self._fixed(len(rows) - 1), *rows[-1], *others]
             if not self._truth(self._body(condition, given)[0]):
                 return self._history(node, rows) if node.attrs.get("history") else rows[-1]
-            if len(self.groups) > most:
-                break
             rows.append(self._body(step, given))
         raise WouldWaitError
 
@@ -193,24 +189,11 @@ class _Walk:
         for step in self.groups[-1] if site else ():
             for each in (step, *getattr(step, "runs", ())):
                 each.site = site
-        if not op.effects and all(map(_is_counter, results)):
-            self._work_out(op, operands, attrs, results)
+        specs = [x.spec for x in results]
+        arrays = worked_out(op, list(map(self._known.get, operands)), attrs, specs)
+        for x, array in zip(results, arrays, strict=False):
+            self.note(x, array)
         return results
-
-    def _work_out(
-        self, op: OpDef, operands: list[Any], attrs: Attrs, results: Sequence[Sharded]
-    ) -> None:
-        if all(x in self._known for x in operands):
-            kernel = Plan(op, [x.spec for x in operands], attrs, np, UNLIMITED)
-            with contextlib.suppress(Exception), np.errstate(all="ignore"):  # workers will say
-                arrays = kernel.run([self._known[x] for x in operands])
-                for x, array in zip(results, arrays, strict=True):
-                    self.note(x, np.asarray(array))
-
-
-def _is_counter(x: Sharded) -> bool:
-    """Only whole numbers are sure to be the same here as on the workers."""
-    return x.dtype.kind in "biu" and x.spec.size <= MAX_UNROLLED
 
 
 def _agreed_together(order: Sequence[Step]) -> Iterator[Step]:

@@ -13,7 +13,7 @@ from farhand_core.ops.base.copying import LARGE, cast, copy_into
 from farhand_core.ops.base.labels import ALL, ANY, Labels, Specs, Unlabelled, along, from_the_end
 from farhand_core.ops.base.operands import axis_index, check_tensor
 from farhand_core.ops.base.promotion import accumulator
-from farhand_core.ops.base.registry import RESULT, Cut, Namespace, Pullback, define
+from farhand_core.ops.base.registry import RESULT, Cut, Namespace, Pullback, Specialized, define
 from farhand_core.ops.base.scratch import copies
 from farhand_core.ops.searching import comparable
 from farhand_core.specs import TensorSpec
@@ -41,11 +41,37 @@ def _sort(xp: Namespace, x: Array, *, axis: int, descending: bool, stable: bool)
         _sort_line(values.reshape(-1))
     else:
         values.sort(axis)
+    has_zeros = dtype.kind == "f" and _has_zeros(values, axis)
     if descending:
         values = copy_into(np.empty(x.shape, x.dtype), np.flip(values, axis))
-    if dtype.kind == "f" and np.count_nonzero(values == 0):
+    if has_zeros:
         _restore_zeros(values.swapaxes(axis, -1), x.swapaxes(axis, -1))
     return cast(np, values, x.dtype)
+
+
+def _has_zeros(values: Array, axis: int) -> bool:
+    """Takes values that are sorted along `axis`."""
+    if values.size != values.shape[axis]:
+        return not values.all()
+    line, zero = values.reshape(-1), values.dtype.type(0)
+    return bool(line.searchsorted(zero) < line.searchsorted(zero, "right"))
+
+
+def _sort_in_place(xp: Namespace, x: TensorSpec, *, descending: bool, **_: Any) -> Any:
+    """A long line whose operand is spent, such as what a worker was dealt, needs no copy."""
+
+    def sort(x: Array) -> Array:
+        blocks = np.array_split(x, 8 * x.size // LARGE) if x.dtype.kind == "f" else []
+        signs = [np.signbit(block[block == 0]) for block in blocks]
+        _sort_line(x)
+        start = x.searchsorted(x.dtype.type(0))
+        for own in signs:
+            x[start : start + len(own)] = np.where(own, -0.0, 0.0)
+            start += len(own)
+        return x
+
+    is_plain = x.dtype.kind in "iuf" and x.dtype.itemsize > 2 and not descending
+    return sort if xp is np and is_plain and x.ndim == 1 and x.size >= LARGE else None
 
 
 def _sort_line(values: Array) -> None:
@@ -142,6 +168,7 @@ SORT = define(
     infer=_sort_infer,
     axes=along("axis"),
     kernel=_sort,
+    in_place=Specialized(_sort_in_place),
     scratch=_sort_scratch,
     cut=Cut(run=1),
     vjp=[Pullback(_sort_vjp, reads=(0,))],

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from farhand._sharding.algorithms.paths import NoBox, follow, unfolded
 from farhand._sharding.algorithms.views import as_numbers
-from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded, WouldWaitError, spec_of
 from farhand._sharding.layouts import Box, Shape
 from farhand._sharding.movement import Want, take_all
 from farhand._sharding.planning import algorithm, generically
 from farhand._tensor.layouts import can_reshape, layout, offset
 from farhand_core.ops import views
+from farhand_core.ops.base.labels import WHOLE
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.views import Path
 from farhand_core.specs import TensorSpec
@@ -40,6 +41,11 @@ def assign(
 ) -> Any:
     try:
         steps = _steps(plan, x, positions, path)
+    except WouldWaitError:  # for a position, which needs no look if every tile has it
+        labels: Any = op.axis_labels(list(map(spec_of, (x, value, *positions))), {"path": path})
+        if any(labels.operands[0][axis] is WHOLE for axis in x.layout.cut_axes):
+            raise
+        return NotImplemented
     except IndexError:
         if isinstance(value, Sharded):  # in `x[i] += y` it has failed already, which is one error
             plan.measure(*[piece for _, piece in value.tiles()])
