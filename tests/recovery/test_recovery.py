@@ -134,6 +134,20 @@ def test_effects_happen_once_and_what_was_read_is_not_read_again(pair, session):
     count.delete()
 
 
+def test_an_update_that_has_been_routine_happens_once_to_a_shared_variable(pair, session):
+    own = fh.Variable(0.0, device=W1)
+    for _ in range(3):
+        own.assign_add(1.0)
+    count = fh.Variable(0.0, device=W1, shared_name="tally")
+    for _ in range(3):
+        count.assign_add(1.0)
+    total = count.to_device(W0) + own.to_device(W0)
+    session.sync()
+    pair.workers[0].kill()
+    assert (float(total), float(count), float(own)) == (6, 3, 3)
+    count.delete()
+
+
 def test_what_is_gone_raises_and_takes_nothing_else_with_it(pair, session):
     for name in ("same", "changed"):
         np.save(pair.root / f"{name}.npy", large(1))

@@ -23,7 +23,7 @@ from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.collectives import CollectiveOp, joining
 from farhand_core.ops.outlines import goes_by_outline, leaves_sizes_open, outline
-from farhand_core.ops.slices import SLICE, Bounds
+from farhand_core.ops.slices import MAX_SIZE, SLICE, Bounds
 from farhand_core.ops.variables import CREATE
 from farhand_core.ops.views import Path
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
@@ -130,7 +130,8 @@ class RemoteDevice(LinkedDevice):
         )
         part = RemoteHandle(self, spec)
         code = self._code
-        site = call_site(2) if copy or watch else 0  # a view can't fail
+        # A view can't fail, but a worker knows a statement that it has fused by its first site.
+        site = call_site(2) if copy or watch or spec.size > MAX_SIZE else 0
         code += (template.id, site, x.id, *bounds, part.id)
         if len(code) > self._link.mark:
             self._link.attend()

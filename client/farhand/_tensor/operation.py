@@ -125,6 +125,8 @@ def _run(op: OpDef, inputs: Sequence[Any], attrs: dict[str, Any], device: Device
 
 def _frozen(name: str, value: Any) -> Any:
     """Returns an attribute in the hashable form in which it is cached and sent."""
+    if type(value) is tuple and _PLAIN.issuperset(map(type, value)):
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):

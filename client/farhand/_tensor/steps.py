@@ -139,7 +139,7 @@ class Slice(Step):
 
     def take(self, base: TensorHandle, copy: bool = False) -> TensorHandle:
         device = base.device
-        if device._runs_slices and self.spec.size <= slices.MAX_SIZE:
+        if device._runs_slices and (not copy or self.spec.size <= slices.MAX_SIZE):
             return device._read_slice(base, self.form, self.bounds, self.spec, copy)
         attrs = {**self.attrs, "copy": copy}
         part: TensorHandle = device._execute(self.op, [base, *self.positions], attrs, False)

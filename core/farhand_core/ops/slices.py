@@ -1,4 +1,4 @@
-"""Reads and writes of small slices, whose bounds are all operands.
+"""Views, and reads and writes of small slices, whose bounds are all operands.
 
 `getitem` and `assign` have a slice's length among their attributes, so that a shape rule can tell
 it. In a loop over `x[i, :i]` that would cost more than the work. Devices run these ops in their
@@ -24,7 +24,7 @@ from farhand_core.ops.views import Path, check_scalar_fits, spec_at, steps
 from farhand_core.specs import TensorSpec
 
 MAX_SIZE = 1 << 15
-"""The elements of the largest slice that these ops are used for. Larger ones may be fused."""
+"""The elements of the largest slice that these ops copy or write. A view may have any size."""
 
 _SPELLINGS = {"i": "{}, ", "s": "{}:{}, ", "t": "{}:{}:{}, ", "n": "None, ", ".": ""}
 _BOUNDS = {letter: text.count("{}") for letter, text in _SPELLINGS.items()}

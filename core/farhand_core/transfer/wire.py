@@ -41,8 +41,8 @@ INLINE_BYTES = 256 << 10
 WIDE = -(1 << 63)
 """The word that stands before an int of several words."""
 
-_WORD = struct.Struct("<q")
-_DOUBLE = struct.Struct("<d")
+WORD = struct.Struct("<q")
+DOUBLE = struct.Struct("<d")
 
 
 def topic(failure: pb.Failure) -> str:
@@ -79,11 +79,11 @@ def read_wide_int(words: Iterator[int]) -> int:
 
 
 def _float_words(value: float) -> tuple[int, ...]:
-    return _WORD.unpack(_DOUBLE.pack(value))
+    return WORD.unpack(DOUBLE.pack(value))
 
 
 def _read_float(words: Iterator[int]) -> float:
-    value: float = _DOUBLE.unpack(_WORD.pack(next(words)))[0]
+    value: float = DOUBLE.unpack(WORD.pack(next(words)))[0]
     return value
 
 

@@ -17,10 +17,17 @@ Reader: TypeAlias = Callable[[Iterator[int], dict[int, Any]], tuple[list[Any], S
 """Takes the words and the session's values. Returns the operands and their signature."""
 
 _MAX_SPELLED = 16
-_NAMES = {"UNKNOWN": UNKNOWN, "scalar": wire.SCALAR_READERS, "wide": wire.read_wide_int}
+_NAMES = {
+    "UNKNOWN": UNKNOWN,
+    "scalar": wire.SCALAR_READERS,
+    "wide": wire.read_wide_int,
+    "bits": wire.WORD.pack,
+    "doubles": wire.DOUBLE.unpack,
+}
 _SPELLINGS: dict[int, str] = {
     **{kind: f"scalar[{kind}](words)" for kind in wire.SCALAR_READERS},
     pb.OPERAND_KIND_INT: f"n if (n := next(words)) != {wire.WIDE} else wide(words)",
+    pb.OPERAND_KIND_FLOAT: "doubles(bits(next(words)))[0]",
     pb.OPERAND_KIND_TENSOR: "(x{} := values.get(next(words), UNKNOWN))",
 }
 

@@ -136,7 +136,8 @@ class Routine:
         slots = {id: slot for slot, id in enumerate(firsts)}
         self.length = len(words)
         self.op_count = len(group.made) + len(stretch.views)
-        self._group = group
+        spent = [x for x in group.spent if group.operands[x] not in stretch.views]
+        self._group = group._replace(spent=spent)
         self._find_ids = operator.itemgetter(*firsts.values())
         # Each word is to be found in a table: these same words, the ids, and the ids negated.
         self._words = words
@@ -158,8 +159,10 @@ class Routine:
             if slot in self._operands
         ]
         self._outputs = [slots[id] for id in group.outputs]
-        self._releases = [slots[id] for id in stretch.releases]
-        self._unused = [slots[id] for id in stretch.releases if id not in given]
+        own = {*stretch.views, *group.made} - {*group.outputs}  # nothing outside has seen these
+        self._passing = [slots[id] for id in stretch.releases if id in stretch.views]
+        self._releases = [slots[id] for id in stretch.releases if id not in own]
+        self._unused = [slots[id] for id in stretch.releases if id not in own | given]
 
     def run(
         self, words: list[int], values: dict[int, Any], check: Callable[[], None]
@@ -182,7 +185,11 @@ class Routine:
         operands, outputs = list(map(name, self._operands)), list(map(name, self._outputs))
         group = Group(fused, memory, operands, scalars, spent, written, made, outputs, nbytes)
         origins = {at: (values[ids[source]], offset) for at, source, offset in self._origins}
-        return list(map(name, self._releases)) if group.run(values, check, None, origins) else None
+        if not group.run(values, check, None, origins):
+            return None
+        for slot in self._passing:
+            values.pop(ids[slot], None)
+        return list(map(name, self._releases))
 
     def _fits(self, ids: Sequence[int], values: Mapping[int, Any]) -> bool:
         for slot, layout in self._layouts:

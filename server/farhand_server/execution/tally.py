@@ -17,7 +17,8 @@ class Tally:
     """Counting a buffer and its end takes longer than a small kernel does to make it.
 
     The executor settles up before any other kind of op or a command, and after each batch. So a
-    result has been counted before anything but its id, or a view, can hold it.
+    result has been counted before anything but its id, or a view, can hold it. A variable that
+    takes one counts it itself.
 
     Attributes:
         ids: Those of the results that have yet to be counted, `LENGTH` at most.

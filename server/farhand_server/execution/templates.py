@@ -32,6 +32,7 @@ from farhand_server.values import unwrap
 _MAX_PLANS = 2048
 _MAX_SIGNATURE_ITEMS = 8192  # in all plans of one template
 
+_INWARD = Effects.RANDOM | Effects.VARIABLE
 _INT = pb.OPERAND_KIND_INT
 _EXCHANGES = {
     "send": ([pb.OPERAND_KIND_TENSOR, _INT, _INT], 0),
@@ -129,6 +130,10 @@ class Template:
         op = OPS.get(self.name)
         return not (self.is_view or (isinstance(op, StatefulOp) and op.makes_cell))
 
+    def turn_outward(self) -> None:
+        self.is_outward = True
+        self.shortcuts.clear()
+
     def plan(self, operands: list[Any]) -> Plan:
         """Raises for operands that failed, or don't fit."""
         specs = _specs(operands)
@@ -142,7 +147,7 @@ class Template:
             self.runners.clear()
             self.shortcuts.clear()
         self.runners[signature] = runner
-        if shortcut:
+        if shortcut and not self.is_outward:
             self.shortcuts[signature] = shortcut
         return runner
 
@@ -166,7 +171,8 @@ class Template:
             runner = functools.partial(_run_on_a_part, plan, self.device.memory)
         elif self.donates:  # a small result is checked against the limit once it exists
             runner = lambda operands: plan.run(operands, plan.can_overwrite(operands))  # noqa: E731
-        is_plain = not self.define.function and op.effects in Effects.RANDOM and plan.single
+        is_plain = not self.define.function and op.effects in _INWARD and plan.single
+        is_plain &= not (isinstance(op, StatefulOp) and op.makes_cell)
         is_on_cpu = self.define.device == 0 and self.device.xp is np
         ways = runner, self._shortcut(plan, runner, operands) if is_plain and is_on_cpu else None
         self._families.add(signature, op, attrs, plan, ways)

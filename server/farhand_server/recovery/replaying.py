@@ -184,7 +184,7 @@ class ReplayingExecutor(Executor):
         if not self._has_shared:
             self._has_shared = True
             for template in filter(_has_state, self.templates.values()):
-                template.is_outward = True
+                template.turn_outward()
 
     def _look_ahead(self, operands: list[Any]) -> None:
         if not self._is_wary:

@@ -243,7 +243,8 @@ class Sweep:
         return self._cut(None)
 
     def _cut(self, order: Order) -> tuple[int, list[slice]]:
-        size = _FOLD_SIZE if self.folds else _BLOCK_BYTES // self.itemsize
+        nbytes = _BLOCK_BYTES if self.is_shared or len(self.scratch) < 2 else _BLOCK_BYTES // 2
+        size = _FOLD_SIZE if self.folds else nbytes // self.itemsize
         fewest = 2 if self.is_shared and not self.folds else 1
         return _cut(_permuted(self.shape, order), self._reduced(order), size, fewest)
 
@@ -269,7 +270,7 @@ class _Scratch:
         if buffers and buffers[0].shape == shape:
             return buffers
         buffers.clear()
-        return [np.empty(shape, dtype) for dtype in self._dtypes]
+        return [recycling.empty(shape, dtype) for dtype in self._dtypes]
 
     def give_back(self, buffers: list[Array]) -> None:
         self._idle.append(buffers)
