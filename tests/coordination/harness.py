@@ -1,7 +1,7 @@
 """Real coordinators, agents, scripts and etcd servers, all of which end with the test."""
 
 import contextlib
-import json
+import os
 import signal
 import subprocess
 import sys
@@ -9,17 +9,17 @@ import textwrap
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
+import pytest
 
 from farhand.testing._relay import Relay
 from farhand_coordination.agent import Agent
 from farhand_coordination.members import Member
+from farhand_core.errors import FarhandError
 from farhand_core.names import TaskName
 from farhand_core.net.transport import Dialer
-from tests import forking
+from tests.faults.rig import TOKEN as TOKEN
+from tests.faults.rig import launch
 from tests.support import free_port, wait_until
-
-TOKEN = "a-token-for-the-tests-of-coordination"
 
 _SCRIPT_START = f"""
 import os, signal, sys, time
@@ -39,10 +39,12 @@ def task(index, job="w"):
     return TaskName(job, 0, index)
 
 
-class Process(forking.Popen):
+class Process(subprocess.Popen):
+    """A Python that a test talks to."""
+
     def __init__(self, *arguments):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        super().__init__([sys.executable, *arguments], text=True, **pipes)
+        super().__init__([sys.executable, "-u", *arguments], text=True, **pipes)
 
     def tell(self, line=""):
         print(line, file=self.stdin, flush=True)
@@ -54,7 +56,7 @@ class Process(forking.Popen):
 
     def freeze(self):
         self.send_signal(signal.SIGSTOP)
-        wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
 
     def thaw(self):
         self.send_signal(signal.SIGCONT)
@@ -62,15 +64,6 @@ class Process(forking.Popen):
     def end(self):
         self.kill()
         self.wait()
-
-
-class CoordinatorProcess(Process):
-    def __init__(self, **config):
-        super().__init__("-P", "-m", "farhand_coordination")
-        self.config = {"listen": "127.0.0.1:0", "token": TOKEN} | config
-        self.tell(json.dumps(self.config))
-        self.report = json.loads(self.hear())
-        self.address = self.report.get("address")
 
 
 class Etcd(subprocess.Popen):
@@ -111,13 +104,15 @@ class Harness(contextlib.ExitStack):
         return self._pool.submit(function, *arguments, **options)
 
     def coordinator(self, **config):
-        return self._own(CoordinatorProcess(**config))
+        return self._launch(config).wait()
 
-    def restart(self, coordinator, **changes):
-        coordinator.end()
-        again = self.coordinator(**coordinator.config | {"listen": coordinator.address} | changes)
-        assert again.address, again.report
-        return again
+    def refusal(self, **config):
+        """Returns why a coordinator with these settings doesn't start."""
+        coordinator = self._launch(config)
+        with pytest.raises(FarhandError) as caught:
+            coordinator.wait()
+        assert exit_status(coordinator) == 1
+        return str(caught.value)
 
     def agent(self, target, name=None, *, tls=None, on_superseded=None, timeout=30, **member):
         agent = Agent(
@@ -139,7 +134,7 @@ class Harness(contextlib.ExitStack):
     def script(self, target, name, code="input()"):
         """Runs `code` in a new process, in which `agent` has registered as `name`."""
         program = _SCRIPT_START + "print('started')\n" + textwrap.dedent(code)
-        process = self._own(Process("-uc", program, getattr(target, "address", target), str(name)))
+        process = self._own(Process("-c", program, getattr(target, "address", target), str(name)))
         assert process.hear() == "started"
         return process
 
@@ -155,10 +150,20 @@ class Harness(contextlib.ExitStack):
         wait_until(lambda: all('"true"' in server.status("health") for server in servers))
         return servers
 
+    def _launch(self, config):
+        coordinator = launch("farhand_coordination", config)
+        self.callback(coordinator.kill)
+        return coordinator
+
     def _own(self, process):
         self.enter_context(process)
         self.callback(process.kill)
         return process
+
+
+def exit_status(process):
+    wait_until(lambda: not process.daemon.is_running)
+    return process.daemon.status
 
 
 def wait_until_blocked(*agents):

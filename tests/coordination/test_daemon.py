@@ -1,3 +1,4 @@
+import os
 import signal
 
 import grpc
@@ -12,7 +13,7 @@ from farhand_core.net.tls import TLS
 from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import coordination_pb2 as pb
 from farhand_protos.v1 import coordination_pb2_grpc
-from tests.coordination.harness import TOKEN, task, wait_until_blocked
+from tests.coordination.harness import TOKEN, exit_status, task, wait_until_blocked
 from tests.support import make_certificates
 
 SIGNED = Dialer(TOKEN).metadata(Address("127.0.0.1", 1))
@@ -84,22 +85,21 @@ def test_malformed_messages_get_errors_and_harm_nobody(harness, shared_coordinat
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, "parent gone"])
-def test_it_stops_cleanly_and_silently_with_agents_waiting(harness, coordinator, how):
+def test_it_stops_cleanly_and_silently_with_agents_waiting(capfd, harness, coordinator, how):
     agent = harness.agent(coordinator, task(0))
     harness.background(agent.get, "never")
     wait_until_blocked(agent)
     if how == "parent gone":
-        coordinator.stdin.close()
+        coordinator.daemon._input.close()
     else:
-        coordinator.send_signal(how)
-    assert coordinator.wait(10) == 0
-    assert coordinator.stdout.read() + coordinator.stderr.read() == ""
+        os.kill(coordinator.daemon.pid, how)
+    assert exit_status(coordinator) == 0
+    assert (coordinator.daemon._output.read(), capfd.readouterr().err) == (b"", "")
 
 
-def test_a_taken_port_is_named(harness, shared_coordinator):
-    second = harness.coordinator(listen=shared_coordinator.address)
-    assert shared_coordinator.address in second.report["message"]
-    assert (second.wait(), second.stderr.read()) == (1, "")
+def test_a_taken_port_is_named(harness, shared_coordinator, capfd):
+    assert shared_coordinator.address in harness.refusal(listen=shared_coordinator.address)
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize(
@@ -111,15 +111,13 @@ def test_a_taken_port_is_named(harness, shared_coordinator):
     ],
 )
 def test_a_bad_configuration_is_named(harness, config, text):
-    coordinator = harness.coordinator(**config)
-    assert text in coordinator.report["message"]
-    assert coordinator.wait() == 1
+    assert text in harness.refusal(**config)
 
 
 @pytest.mark.parametrize("mutual", [False, True])
 def test_tls_lets_in_only_those_that_it_should(harness, tmp_path, mutual):
     ours, theirs = (make_certificates(tmp_path / name) for name in ("ours", "theirs"))
-    coordinator = harness.coordinator(tls=vars(ours) | {"mutual": mutual})
+    coordinator = harness.coordinator(tls=TLS(**vars(ours), mutual=mutual))
     agent = harness.agent(
         coordinator, task(0), tls=TLS(**vars(ours)) if mutual else TLS(ca=ours.ca)
     )

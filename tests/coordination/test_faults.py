@@ -125,10 +125,10 @@ def test_a_reply_that_died_with_the_coordinator_is_not_earned_twice(harness, tmp
     ]
     other.barrier("b")
     assert (other.get("n"), other.get("k")) == (1, "v")
-    coordinator.end()
+    coordinator.kill()
     relay.cut()
     relay.drops_replies = False
-    harness.restart(coordinator)
+    coordinator.restart()
     assert [call.result() for call in calls] == [1, None, None]
     assert other.get("n") == 1
 
@@ -140,9 +140,9 @@ def test_a_coordinator_without_state_learns_the_members_again(harness):
     second.report_error("kept")
     before, seen = first.task_states(), []
     first.watch(seen.append)
-    coordinator.end()
+    coordinator.kill()
     dead.end()
-    harness.restart(coordinator)
+    coordinator.restart()
     wait_until(lambda: seen)
     del before[task(2)]
     assert seen == [before]
@@ -263,7 +263,7 @@ def test_a_script_that_never_closes_ends_silently(harness, coordinator, coordina
     if coordinator_is == "frozen":
         coordinator.freeze()
     elif coordinator_is == "dead":
-        coordinator.end()
+        coordinator.kill()
     assert script.communicate("\n", timeout=5) == ("", "")
     assert script.returncode == 0
     if coordinator_is == "running":

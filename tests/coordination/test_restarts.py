@@ -16,7 +16,8 @@ from tests.support import free_port, wait_until
 def test_counters_do_not_start_again_in_silence(harness, coordinator):
     old, idle = harness.agent(coordinator), harness.agent(coordinator)
     assert [old.increment("run/shard") for _ in range(2)] == [1, 2]
-    new = harness.agent(harness.restart(coordinator))
+    coordinator.restart()
+    new = harness.agent(coordinator)
     for agent in (old, old, idle, new):
         with pytest.raises(errors.FailedPreconditionError, match="restarted without its keys"):
             agent.increment("run/shard")
@@ -34,7 +35,7 @@ def test_a_worker_that_comes_back_late_keeps_its_name(harness):
     relay = harness.relay(coordinator)
     old = harness.agent(relay, task(0), incarnation=1, address=Address("127.0.0.1", free_port()))
     relay.target = None
-    harness.restart(coordinator)
+    coordinator.restart()
     harness.agent(coordinator, task(0), incarnation=2, address=Address("127.0.0.1", free_port()))
     relay.target = coordinator.address
     assert old.task_states()[task(0)].incarnation == 1
@@ -71,7 +72,7 @@ def test_a_full_etcd_is_named_and_serves_again_once_it_has_room(harness, tmp_pat
     wait_until(lambda: "is full (NOSPACE)" in (agent._link.outage() or ""))
     with pytest.raises(TimeoutError, match=r"can't lead: etcd at \S+ is full \(NOSPACE\)"):
         agent.put("more", 1, timeout=0.1)
-    assert "NOSPACE" in harness.coordinator(store=store).report["message"]
+    assert "NOSPACE" in harness.refusal(store=store)
     agent.close()
     assert isinstance(filling.exception(), errors.CancelledError)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import signal
 import sqlite3
@@ -21,7 +22,14 @@ from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
 from farhand_protos.v1.coordination_pb2 import SurveyRequest
 from farhand_protos.v1.coordination_pb2_grpc import CoordinatorStub
-from tests.coordination.harness import TOKEN, Process, state_of, task, wait_until_blocked
+from tests.coordination.harness import (
+    TOKEN,
+    Process,
+    exit_status,
+    state_of,
+    task,
+    wait_until_blocked,
+)
 from tests.coordination.simulation import apply
 from tests.support import free_port, make_certificates, wait_until
 
@@ -80,11 +88,11 @@ def test_a_killed_coordinator_comes_back_with_its_keys_members_and_waits(harness
     writer = Writer(harness, third)
     for _ in range(3):
         writer.wait_for_progress()
-        coordinator = harness.restart(coordinator)
-    coordinator.end()
+        coordinator.restart()
+    coordinator.kill()
     doomed.end()
     assert {name: first.members()[name] for name in before} == before
-    harness.restart(coordinator)
+    coordinator.restart()
 
     newcomer = harness.agent(coordinator)
     writer.check(newcomer)
@@ -103,10 +111,10 @@ def restore_sample(folder, *statements, sample=SAMPLE):
 def test_tasks_stored_by_an_earlier_run_neither_count_nor_fail_barriers(harness, tmp_path):
     coordinator = harness.coordinator(state_dir=str(tmp_path), heartbeat_timeout=2)
     old = harness.agents(coordinator, 3)
-    coordinator.end()
+    coordinator.kill()
     for agent in old:
         agent.close()
-    coordinator = harness.restart(coordinator)
+    coordinator.restart()
 
     first = harness.agent(coordinator, task(0))
     with pytest.raises(TimeoutError, match=f"missing: {task(1)}"):
@@ -128,7 +136,8 @@ def test_stored_tasks_count_again_once_they_are_back(harness, tmp_path):
     relay = harness.relay(coordinator)
     harness.agent(relay, task(0))
     relay.target = None
-    observer = harness.agent(harness.restart(coordinator))
+    coordinator.restart()
+    observer = harness.agent(coordinator)
     waiting = harness.background(observer.wait_for_all_tasks)
     with pytest.raises(TimeoutError, match=f"missing: {task(0)}"):
         observer.wait_for_all_tasks(timeout=0.1)
@@ -152,10 +161,11 @@ def test_format_1_becomes_format_2_and_loses_nothing(harness, tmp_path):
     with harness.agent(coordinator) as agent:
         agent.put("new", 1)
         before = agent.list(), agent.members()[task(1)]
-    coordinator.end()
+    coordinator.kill()
     with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (2,)
-    agent = harness.agent(harness.restart(coordinator))
+    coordinator.restart()
+    agent = harness.agent(coordinator)
     assert (agent.list(), agent.members()[task(1)]) == before
 
 
@@ -203,17 +213,14 @@ def test_state_that_cant_be_read_is_refused_and_left_alone(harness, tmp_path, da
     else:
         (tmp_path / FILE_NAME).write_text("notes " * 100)
     before = (tmp_path / FILE_NAME).read_bytes()
-    coordinator = harness.coordinator(state_dir=str(tmp_path))
-    assert text in coordinator.report["message"]
-    assert coordinator.wait() == 1
+    assert text in harness.refusal(state_dir=str(tmp_path))
     header = 100  # It records the journal mode.
     assert (tmp_path / FILE_NAME).read_bytes()[header:] == before[header:]
 
 
 def test_two_coordinators_cant_share_a_folder(harness, tmp_path):
     first = harness.coordinator(state_dir=str(tmp_path))
-    second = harness.coordinator(state_dir=str(tmp_path))
-    assert "another coordinator is using it" in second.report["message"]
+    assert "another coordinator is using it" in harness.refusal(state_dir=str(tmp_path))
     assert harness.agent(first).increment("n") == 1
 
 
@@ -285,8 +292,8 @@ async def check_etcd(url):
 
 
 @needs_etcd
-@pytest.mark.parametrize("fault", ["end", pytest.param("freeze", marks=pytest.mark.slow)])
-def test_agents_fail_over_when_the_leader_of_three_goes(harness, tmp_path, fault):
+@pytest.mark.parametrize("fault", ["kill", pytest.param("freeze", marks=pytest.mark.slow)])
+def test_agents_fail_over_when_the_leader_of_three_goes(harness, tmp_path, fault, capfd):
     store = f"etcd://127.0.0.1:{free_port()},127.0.0.1:{harness.etcd(tmp_path).port}"
     coordinators = [harness.coordinator(store=store, heartbeat_timeout=4) for _ in range(3)]
     target = ",".join(each.address for each in coordinators)
@@ -305,8 +312,9 @@ def test_agents_fail_over_when_the_leader_of_three_goes(harness, tmp_path, fault
     if fault == "freeze":
         old.thaw()
         wait_until(lambda: not leads(old))
-    new.terminate()
-    assert (new.wait(), new.stderr.read()) == (0, "")
+    capfd.readouterr()
+    os.kill(new.daemon.pid, signal.SIGTERM)
+    assert (exit_status(new), capfd.readouterr().err) == (0, "")
     writer.wait_for_progress()
 
     second.barrier("b", tasks=[task(0), task(1)])
@@ -356,4 +364,4 @@ def test_nothing_is_lost_with_the_leader_of_three_etcd_servers(harness, tmp_path
 @pytest.mark.slow
 def test_an_unreachable_etcd_is_named(harness):
     address = f"127.0.0.1:{free_port()}"
-    assert f"etcd at {address}" in harness.coordinator(store=f"etcd://{address}").report["message"]
+    assert f"etcd at {address}" in harness.refusal(store=f"etcd://{address}")
