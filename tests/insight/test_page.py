@@ -146,7 +146,7 @@ def test_a_loss_keeps_its_time_across_a_restart(tmp_path):
         coordinator = dashboard(harness, state_dir=str(tmp_path), heartbeat_timeout=2)
         harness.script(coordinator, task(0)).end()
         (before,) = shown(coordinator, lambda state: state["events"])
-        harness.restart(coordinator)
+        coordinator.restart()
         (after,) = shown(coordinator, lambda state: state["events"])
     assert after == before
 
@@ -174,9 +174,9 @@ def test_a_standby_names_the_leader_and_fills_when_it_takes_over(page, tmp_path)
         shown(first, lambda state: state["events"])
         page.goto(second.dashboard_url)
         expect(page.get_by_role("status")).to_have_text("On standby")
-        expect(page.locator("#standby")).to_contain_text(f"process {first.pid}")
+        expect(page.locator("#standby")).to_contain_text(f"process {first.daemon.pid}")
         expect(page.locator("main")).to_be_hidden()
-        first.terminate()
+        first.stop()
         expect(page.get_by_role("status")).to_have_text("Live")
         expect(page.locator("#events")).to_contain_text("worker:0")
 

@@ -43,9 +43,7 @@ def train(wrap, place, place_batch):
 
 
 @WAYS
-@pytest.mark.parametrize(
-    "name", ["fully sharded", "both", *map(slow, ["data parallel", "tensor parallel"])]
-)
+@pytest.mark.parametrize("name", [name if name == "both" else slow(name) for name in LAYOUTS])
 def test_one_loop_trains_in_every_layout(grid, name, wrap):
     def place(x):
         kind = 3 if x.ndim == 1 else 0 if x.shape[0] < x.shape[1] else 1 + (x.shape[0] == 16)
