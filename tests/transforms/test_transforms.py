@@ -247,7 +247,21 @@ def test_a_scan_saves_its_results_and_is_sure_of_its_gradients():
     close(traced(*arguments), gradients(*arguments))
     ((_, graph),) = traced.trace(*arguments).parts(*arguments)
     back = [node for node in graph.nodes if node.op == "while_loop"][-1].bodies[1]
-    assert not {"tanh", "bitwise_or"} & {node.op for node in back.nodes}
+    assert not {"tanh", "bitwise_or", "assign"} & {node.op for node in back.nodes}
+
+
+@pytest.mark.parametrize("argnums", [0, (0, 1)])
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (-2, 1), (1, 0)])
+def test_a_row_that_a_loop_writes_again_gives_no_gradient(start, step, argnums):
+    def loss(x, out):
+        def body(n, row, out):
+            out[row] = x * (n + 1)
+            return n + 1, row + step, out
+
+        return fh.sum(fh.while_loop(lambda n, *_: n < 3 - start, body, (0, start, out))[2] ** 2)
+
+    slope, arguments = fh.grad(loss, argnums), (fh.ones(2), fh.ones((4, 2)))
+    close(fh.function(slope)(*arguments), slope(*arguments))
 
 
 @dataclasses.dataclass(frozen=True)

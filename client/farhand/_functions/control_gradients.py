@@ -110,6 +110,8 @@ class Derivatives:
         length, before = self._history(condition, step, read)
         runs = reach.surely_runs(condition, self._operands)
         saved = reach.worth_saving(step, read) if runs else []
+        # No other step looks at the gradient of such a row, so that need not be zeroed.
+        standing = reach.written_once(step, self._operands).difference(positions)
         every = [*smooth, *summed]
         tables = self._tables(summed)
         sparse: set[int] = set()
@@ -139,6 +141,8 @@ class Derivatives:
             sparse.update(i for i in tables if isinstance(found[i], SparseGradient))
             terms = filled(pulled, [self._operands[i] for i in every])
             for i, term in zip(every, map(Tensor, terms), strict=True):
+                if i in standing:
+                    continue
                 if i in smooth or 1 + i in begun:
                     given[i], has[i] = term, presence(found[i])
                 else:

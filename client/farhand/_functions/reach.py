@@ -6,10 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 
 from farhand._autodiff.rules import DIFFERENTIABLE, pullbacks
 from farhand._runtime.device import TensorHandle
+from farhand_core.dtypes import Array, int64
 from farhand_core.graphs import ir
-from farhand_core.graphs.ir import Graph, Value
+from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.graphs.passes import fold_constants
 from farhand_core.ops.base.registry import OPS, RESULT, Attrs
+from farhand_core.ops.views import ASSIGN, TO_A_ROW
+from farhand_core.specs import TensorSpec
+
+_COUNTER = TensorSpec((), int64)
 
 
 def operands_behind(
@@ -73,13 +78,37 @@ def read_by_derivatives(body: Graph) -> set[ir.Input]:
 def surely_runs(condition: Graph, operands: Sequence[TensorHandle]) -> bool:
     """Tells whether constants alone say that a loop takes a step, as they do for a `scan`."""
     constants = [
-        node.replace(results=(parameter,))
-        for parameter, x in zip(condition.parameters[1:], operands, strict=True)
-        if (node := getattr(x, "_node", None)) and node.op == ir.CONSTANT
+        Node(ir.CONSTANT, (), (parameter,), constant=value)
+        for parameter, value in zip(condition.parameters[1:], map(_constant, operands), strict=True)
+        if value is not None
     ]
     folded = fold_constants(condition.with_nodes([*constants, *condition.nodes]))
     maker = folded.producers().get(folded.outputs[0])
     return maker is not None and maker.constant is not None and bool(maker.constant)
+
+
+def written_once(step: Graph, operands: Sequence[TensorHandle]) -> set[int]:
+    """Returns the carried values that only take a new row in each step, like a `scan`'s results."""
+    carried = step.parameters[1 : 1 + len(step.outputs)]
+    producers, consumers = step.producers(), step.consumers()
+    updates = [producers.get(y) for y in step.outputs]
+    counters = [
+        x
+        for x, node, first in zip(carried, updates, map(_constant, operands), strict=False)
+        if node and (node.op, *node.inputs) == ("add", x, 1)
+        if x.spec is _COUNTER and first is not None and first >= 0
+    ]
+    return {
+        i
+        for i, (x, node) in enumerate(zip(carried, updates, strict=True))
+        if node and node.op == ASSIGN.name and node.attrs["path"] == TO_A_ROW
+        if node.inputs[0] is x and node.inputs[2] in counters
+        if consumers[x] == [node] and consumers[node.results[0]] == [None]
+    }
+
+
+def _constant(x: TensorHandle) -> Array | None:
+    return getattr(getattr(x, "_node", None), "constant", None)
 
 
 def surely_behind(step: Graph, results: Collection[int]) -> set[int]:

@@ -37,7 +37,7 @@ Pattern: TypeAlias = tuple[Literal["all", "index", "gap"] | tuple[Any, ...] | No
 Path: TypeAlias = tuple[tuple[str, tuple[tuple[str, Any], ...], int], ...]
 
 _ROW: Pattern = ("index",)
-_TO_A_ROW: Path = (("select", (("pattern", _ROW),), 1),)  # as in each step of a traced loop
+TO_A_ROW: Path = (("select", (("pattern", _ROW),), 1),)  # as in each step of a traced loop
 
 _FIXED_ENTRIES = {"all": slice(None), "gap": ..., None: None}
 
@@ -400,7 +400,7 @@ def write_labels(x: TensorSpec, value: TensorSpec, target: Term) -> Labels:
 
 def view_at(xp: Namespace, path: Path, x: Array, positions: Sequence[int]) -> Array:
     """Returns the part of `x` that `path` leads to. It is a view if `x` is C-contiguous."""
-    if path == _TO_A_ROW:
+    if path == TO_A_ROW:
         return x[int(positions[0]), ...]
     for op, operands, attrs in steps(path, positions):
         x = op.kernel(xp, x, *operands, **attrs)
