@@ -9,6 +9,7 @@ import pytest
 
 import farhand as fh
 from tests.faults.rig import SHORT, Rig, large, meanwhile
+from tests.marks import in_rounds
 from tests.support import W0, W1, wait_until
 
 
@@ -38,23 +39,24 @@ def keep_cutting(relay, rng, *, times, most_bytes):
     return cuts
 
 
-def test_each_of_100_000_stateful_ops_runs_once_across_100_cuts(shared):
+@in_rounds(10_000, 50_000)
+def test_each_stateful_op_runs_once_across_many_cuts(shared, rounds):
     relay = shared.relay(shared.workers[0].address)
     session = shared.connect({"worker": [relay.address]})
     rng, name = random.Random(4), uuid.uuid4().hex
-    cuts = set(rng.sample(range(50_000), 100))
+    cuts = set(rng.sample(range(rounds), rounds // 500))
     with fh.device(W0):
         total = fh.asarray(0)
         before = session.stats(W0).ops_executed
-        for turn in range(50_000):
+        for turn in range(rounds):
             count = fh.apply_op("tally", turn, name=name)
             total += count
             if turn in cuts:
                 wait_until(relay.cut)
                 if rng.random() < 0.5:
                     assert int(count) == turn + 1
-    assert int(total) == sum(range(50_001))
-    assert session.stats(W0).ops_executed - before == 100_000
+    assert int(total) == sum(range(rounds + 1))
+    assert session.stats(W0).ops_executed - before == 2 * rounds
     assert relay.connections > 100
     session.sync()
 

@@ -8,6 +8,7 @@ import pytest
 
 import farhand as fh
 from farhand._sharding.layouts import Layout
+from tests.marks import in_rounds
 from tests.sharding.support import any_mesh, anyhow, check
 
 
@@ -193,7 +194,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@pytest.mark.parametrize("rounds", [6, pytest.param(100, marks=pytest.mark.slow)])
+@in_rounds(4, 100)
 def test_a_call_gives_what_numpy_does(session, case, rounds):
     for seed in range(rounds):
         print("seed", seed)

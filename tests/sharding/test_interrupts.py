@@ -80,6 +80,7 @@ def test_nor_does_it_part_the_components_of_a_parallel_tensor(session):
 
 
 @pytest.mark.parametrize(("size", "names"), [(SIZE, ["all"]), (9, ["all"]), (9, [])])
+@pytest.mark.sampled
 def test_a_cancel_among_exchanges_and_writes(session, mesh, size, names):
     x = mesh.shard(np.zeros(size), *names)
     for count in range(1, 9):

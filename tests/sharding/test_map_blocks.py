@@ -113,7 +113,7 @@ def test_no_function_holds_code(tmp_path):
 
 
 def test_code_needs_a_token():
-    command = [sys.executable, "-m", "farhand", "worker", "--allow-code", "--no-auth"]
+    command = [sys.executable, "-P", "-m", "farhand", "worker", "--allow-code", "--no-auth"]
     done = subprocess.run([*command, "--listen", "127.0.0.1:0"], capture_output=True, timeout=60)
     assert done.returncode
     assert b"can't be combined with --no-auth" in done.stderr

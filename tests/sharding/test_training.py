@@ -212,6 +212,7 @@ def recurrent(mesh, steps, *layout):
 
 @pytest.mark.parametrize("layout", [(None, "all"), ("all",)], ids=["batch", "time"])
 @pytest.mark.parametrize("is_long", [False, True])
+@pytest.mark.sampled
 def test_a_scan_and_its_gradient_are_one_call(mesh, calls, monkeypatch, layout, is_long):
     if is_long:
         monkeypatch.setattr("farhand._sharding.stretches.MAX_UNROLLED", 10)
