@@ -57,7 +57,7 @@ def test_each_stateful_op_runs_once_across_many_cuts(shared, rounds):
                     assert int(count) == turn + 1
     assert int(total) == sum(range(rounds + 1))
     assert session.stats(W0).ops_executed - before == 2 * rounds
-    assert relay.connections > 100
+    assert relay.connections > len(cuts)
     session.sync()
 
 

@@ -8,11 +8,11 @@ import pytest
 import farhand as fh
 from farhand._tensor.tensor import apply
 from farhand_core.ops import sliding
+from tests.marks import in_rounds
 from tests.sharding.support import any_mesh, anyhow, check, traffic
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-ROUNDS = 6
 CLOSE = {"rtol": 1e-7, "atol": 1e-9}
 la = fh.linalg
 
@@ -166,8 +166,9 @@ def compare(session, case, seed, wrap):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_a_call_gives_what_one_device_does(session, no_gather, case):
-    for seed in range(ROUNDS):
+@in_rounds(3, 12)
+def test_a_call_gives_what_one_device_does(session, no_gather, case, rounds):
+    for seed in range(rounds):
         compare(session, case, seed, lambda call: call)
 
 
@@ -182,8 +183,7 @@ def test_so_do_its_derivatives(session, no_gather, case):
             fh.jvp(loss, x, x)[1],
         )
 
-    for seed in range(ROUNDS // 6):
-        compare(session, case, 100 + seed, both_modes)
+    compare(session, case, 100, both_modes)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32, np.bool])
