@@ -31,6 +31,13 @@ def test_memory_is_reused_only_once_its_last_view_is_gone():
     assert recycler.empty((NBYTES,), np.dtype(bool)).ctypes.data == address
 
 
+def test_recycled_zeros_are_zeros():
+    recycler = recycler_of(8 * NBYTES)
+    recycler.empty(SHAPE, DTYPE).fill(7)
+    zeros = recycler.zeros(SHAPE, DTYPE)
+    assert recycler.nbytes == 0 and not zeros.any()
+
+
 def test_what_is_kept_is_bounded_and_expires():
     recycler = recycler_of(3 * NBYTES)
     arrays = [recycler.empty(SHAPE, DTYPE) for _ in range(5)]

@@ -19,6 +19,7 @@ from farhand_core.dtypes import Array, DType
 
 LEAST_BYTES = 128 << 10
 _MOST_BYTES = 32 << 20  # beyond which huge pages make faults cheap
+_MOST_ZEROS = 4 << 20  # more come as fresh pages, which cost nothing unless they are touched
 _CACHE_LINE = 64
 _SECONDS = 1.0
 
@@ -85,6 +86,14 @@ class Recycler:
         self._loans[id(loan)] = loan
         return array
 
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        if LEAST_BYTES <= math.prod(shape) * dtype.itemsize <= _MOST_ZEROS:
+            array = self.empty(shape, dtype)
+            if array.base is not None:
+                array.fill(0)
+                return array
+        return np.zeros(shape, dtype)
+
     def age(self) -> None:
         self._old, self._young = self._young, _Generation()
 
@@ -115,4 +124,4 @@ def _fresh(nbytes: int) -> PickleBuffer:
 
 
 RECYCLER = Recycler()
-empty = RECYCLER.empty
+empty, zeros = RECYCLER.empty, RECYCLER.zeros

@@ -10,6 +10,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.memory import recycling
 from farhand_core.ops.base.copying import LARGE, copy_into
 from farhand_core.ops.base.labels import Specs, Unlabelled, pointwise, subscripts
 from farhand_core.ops.base.operands import (
@@ -36,7 +37,7 @@ def _full_infer(fill: TensorSpec, *, shape: tuple[int, ...], dtype: DType) -> Te
 
 def _full(xp: Namespace, fill: Any, *, shape: tuple[int, ...], dtype: DType) -> Any:
     if isinstance(fill, int) and fill == 0:
-        return xp.zeros(shape, dtype=dtype)  # pages that are never touched cost nothing
+        return recycling.zeros(shape, dtype) if xp is np else xp.zeros(shape, dtype=dtype)
     result = xp.empty(shape, dtype=dtype)
     if xp is np and result.size >= LARGE and not isinstance(fill, np.ndarray):
         fill = _full(np, fill, shape=(), dtype=dtype)
