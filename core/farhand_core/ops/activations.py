@@ -159,6 +159,7 @@ def _dots(a: Array, b: Array, axis: tuple[int, ...]) -> Any:
 
 
 def _shifted(xp: Namespace, x: Array, axis: tuple[int, ...], out: Any = None) -> Any:
+    greatest: Any
     if x.size > _SHORT_ROW and _has_short_rows(x, axis) and x.flags.c_contiguous:
         starts = np.arange(0, x.size, x.shape[-1])  # `max` pays twice as much for each row
         greatest = np.maximum.reduceat(x.ravel(), starts).reshape(*x.shape[:-1], 1)
