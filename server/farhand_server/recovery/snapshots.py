@@ -84,7 +84,7 @@ class Snapshots:
                 small.append(data)
                 start += data.nbytes
             else:
-                files[key] = files.get(key) or self._vault.write([data])
+                files[key] = files.get(key) or self._write(owner, data)
                 buffer.part = files[key].id
         _note_published(files)
         parts = {part.id: part for part in files.values()}
@@ -152,6 +152,12 @@ class Snapshots:
                         # It may be an update's result, whose operand has yet to be released.
                         overwritten.add(id(owner))
         return {key: part for key, part in files.items() if key not in overwritten}
+
+    def _write(self, owner: Array, data: Array) -> Part:
+        """What is spilled is checked, and passes through memory a little at a time."""
+        memory = self._devices[0].memory
+        memory.check(owner, 0, data.nbytes)
+        return self._vault.write_stream(memory.streamed(owner, [data.data]), data.nbytes)
 
     def _read(self, buffer: pb.Snapshot.Buffer, data: Array) -> Any:
         """Returns the counted array that is to own a buffer."""

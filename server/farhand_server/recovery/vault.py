@@ -17,7 +17,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -85,8 +85,11 @@ class Vault(Mailbox):
 
     def write(self, pieces: Sequence[Any]) -> Part:
         """Makes a part of some buffers. Raises `OSError` if the disk has no room for it."""
+        return self.write_stream(pieces, sum(memoryview(piece).nbytes for piece in pieces))
+
+    def write_stream(self, pieces: Iterable[Any], nbytes: int) -> Part:
         id = -1 - secrets.randbits(62)  # a read of a negative id is not counted as a client's
-        with self._draft(id, sum(memoryview(piece).nbytes for piece in pieces)) as file:
+        with self._draft(id, nbytes) as file:
             file.writelines(pieces)
         return self._adopt(id)
 
