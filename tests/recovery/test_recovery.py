@@ -76,7 +76,7 @@ def test_a_stream_goes_home_and_survives_the_loss_of_its_stand_in(pair, session,
     pair.workers[0].restart()
     wait_until(lambda: host_of(x) == full_name(0))
     cut(session)
-    assert session.stats(W1).sessions == 1
+    wait_until(lambda: session.stats(W1).sessions == 1)
     pair.workers[1].kill()
     np.testing.assert_array_equal((x + y).numpy(), 2 * large(2) + 2)
 
@@ -245,6 +245,7 @@ def test_with_both_copies_gone_it_says_so(pair, session, monkeypatch):
 def test_logs_and_copies_stay_small_and_go_with_the_session(pair, session, monkeypatch):
     monkeypatch.setattr(cuts, "LOG_BYTES", 2 << 20)
 
+    wait_until(lambda: all(session.stats(task).sessions == 1 for task in (W0, W1)))
     before, largest = copies(pair), 0
     constant, x = fh.asarray(large(4), device=W0), fh.zeros(1 << 14, dtype="int64", device=W0)
     log, in_memory = x.device._link.log, [session.stats(task).live_bytes for task in (W0, W1)]

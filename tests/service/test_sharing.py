@@ -81,7 +81,7 @@ def test_sessions_lists_who_holds_what_and_frees_it(shared, session, gate):
 
     done = sessions("--end", id_of(hog), "--delete", "v", "--delete", "[red]\x1b")
     assert done.returncode == 0, done.stderr
-    assert session.stats(W0).live_bytes < MIB  # though its kernel is still running
+    wait_until(lambda: session.stats(W0).live_bytes < MIB)  # though its kernel is still running
     assert session.published() == []
     for use in stuck.numpy, held[1].numpy, lambda: taking(1):
         with pytest.raises(errors.AbortedError, match="farhand sessions --end"):

@@ -12,6 +12,7 @@ from farhand.errors import CancelledError, WorkerLostError
 from tests.faults.rig import GRACE
 from tests.sharding.plugin import picky
 from tests.sharding.support import check, traffic
+from tests.support import wait_until
 
 
 @pytest.fixture(params=[30, 60_000], ids=["small", "overwritten"])
@@ -184,7 +185,7 @@ def test_a_lost_worker_is_named_and_the_others_go_on(rig):
     del x, result
     with fh.Mesh(devices[::2]):
         assert fh.ones((1000, 1000)).sum() == 1e6
-    assert [session.stats(device).live_bytes for device in devices[::2]] == [0, 0]
+    wait_until(lambda: not any(session.stats(device).live_bytes for device in devices[::2]))
 
 
 def test_threads_that_exchange_at_once_get_their_own_values(mesh):
