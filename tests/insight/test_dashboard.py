@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import farhand as fh
+from farhand._cli.up import _beside
 from farhand_coordination.dashboard import rows
 from farhand_core.net import auth
 from farhand_protos.v1.coordination_pb2 import TaskEvent
@@ -72,21 +73,22 @@ def test_it_serves_its_own_files_and_nothing_more(watched):
 
 
 def test_it_shows_memory_sessions_and_the_largest_tensors(watched):
+    columns = "tasks", "shape", "bytes", "variable", "name"
+    expected = [
+        ([WORKER_0], [1024, 1024], 8 << 20, False, ""),
+        ([WORKER_1], [500_000], 4_000_000, True, ""),
+        ([WORKER_1], [1000], 8000, True, "weights"),
+        ([WORKER_1], [1000], 1000, False, ""),
+    ]
     with fh.connect(watched) as session:
         held = [fh.ones((1024, 1024), device=W0), fh.ones(1000, dtype=fh.int8, device=W1)]
         with fh.device(W1):
             held.append(fh.Variable(fh.zeros(500_000)))
             held.append(fh.Variable(fh.zeros(1000), shared_name="weights"))
         session.sync()
-        state = shown(watched, lambda s: len(s["tensors"]) == 4 and s)
+        # A census may date from any moment above, so only the whole table tells that it is recent.
+        state = shown(watched, lambda s: rows_of(s, "tensors", *columns) == expected and s)
         held.pop().delete()
-    assert [(*t["tasks"], t["shape"], t["bytes"], t["variable"]) for t in state["tensors"]] == [
-        (WORKER_0, [1024, 1024], 8 << 20, False),
-        (WORKER_1, [500_000], 4_000_000, True),
-        (WORKER_1, [1000], 8000, True),
-        (WORKER_1, [1000], 1000, False),
-    ]
-    assert state["tensors"][2]["name"] == "weights"
     assert state["tasks"][0]["devices"] == [{"name": "CPU:0", "used": 8 << 20, "limit": 64 << 20}]
     (client,) = state["sessions"]
     assert f"[{os.getpid()}] on {socket.gethostname()}" in client["client"]
@@ -124,9 +126,9 @@ def test_views_count_once_and_a_sharded_tensor_is_one_row(watched):
         assert rows_of(state, "sessions", "bytes") == [((6 << 20) + 800_000,)]
 
         session.publish("table", sharded)
-        state = shown(watched, lambda s: rows_of(s, "published", "bytes") == [(4 << 20,)] and s)
-        assert rows_of(state, "published", "name", "tasks") == [("table", [WORKER_0, WORKER_1])]
-        assert rows_of(state, "tensors", *columns) == expected[1:]
+        published = [("table", 4 << 20, [WORKER_0, WORKER_1])]
+        shown(watched, lambda s: rows_of(s, "published", "name", "bytes", "tasks") == published)
+        shown(watched, lambda s: rows_of(s, "tensors", *columns) == expected[1:])
         session.unpublish("table")
         del views
 
@@ -230,21 +232,31 @@ def test_up_prints_a_link_that_works(start):
 
 @pytest.mark.slow
 @pytest.mark.fresh_processes
-def test_up_keeps_its_link_and_restarts_its_coordinator(start):
-    port, links = free_port(), set()
+def test_up_keeps_its_link_and_restarts_its_coordinator_with_its_keys(start):
+    port, links = next(filter(_beside, iter(free_port, None))), set()
     for _ in range(2):
         up = start("up", "--workers", 1, "--port", port)
         links.add(up.wait_to_print(r"Watch: +(\S+)\n")[1])
+        with fh.connect(f"127.0.0.1:{port}") as session:
+            session.manager.coordination_agent.put("step", "7")  # the last cluster's is gone
         children = psutil.Process(up.pid).children()
         next(x for x in children if "farhand_coordination" in x.cmdline()).kill()
         up.wait_to_print("the coordinator was killed by signal 9.*restarting")
         with fh.connect(f"127.0.0.1:{port}") as session:
             session.manager.coordination_agent.wait_for_all_tasks({"worker": 1})
+            assert session.manager.coordination_agent.try_get("step") == "7"
         children = psutil.Process(up.pid).children()
         up.process.terminate()
         assert up.process.wait(20) == 0
         assert not any(child.is_running() for child in children)
     assert len(links) == 1
+
+
+def test_up_takes_any_port_for_its_dashboard_if_the_usual_one_is_taken():
+    with socket.create_server(("127.0.0.1", free_port())) as taken:
+        port = taken.getsockname()[1]
+        assert _beside(port - 10) == _beside(0) == _beside(65535) == 0
+    assert _beside(port - 10) == port
 
 
 def test_an_open_address_needs_a_token():

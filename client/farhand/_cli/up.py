@@ -6,12 +6,13 @@ import os
 import queue
 import socket
 import sys
-from typing import Annotated
+import tempfile
+from typing import Annotated, Any
 
 from farhand._cli import flags
 from farhand._cli.flags import flag
 from farhand._cli.groups import Resources, Secret
-from farhand._cluster import nurse
+from farhand._cluster import nurse, processes
 from farhand._cluster.local_cluster import LocalCluster
 from farhand_core.daemon import lifetime
 from farhand_core.net import auth
@@ -57,7 +58,7 @@ def up(
     lifetime.on_stop_signal(lambda: stops.put(None))
     nurse.log.setLevel(logging.INFO)
     nurse.log.addHandler(logging.StreamHandler(sys.stdout))
-    with LocalCluster(
+    with _StandingCluster(
         {"worker": workers, "ps": ps},
         port=port,
         dashboard_port=_beside(port) if dashboard_port is None else dashboard_port,
@@ -68,8 +69,29 @@ def up(
         heartbeat_timeout=heartbeat_timeout,
     ) as cluster:
         print(_welcome(cluster), flush=True)
-        with contextlib.closing(cluster._nurse_coordinator()):
+        with contextlib.closing(cluster.nurse_coordinator()):
             wait_for(stops)
+
+
+class _StandingCluster(LocalCluster):
+    """Its coordinator is restarted too, and so keeps its state in a temporary folder."""
+
+    def nurse_coordinator(self) -> nurse.Nurse[str]:
+        """Returns a nurse that must be closed before the cluster is."""
+
+        def revive(name: str) -> None:
+            daemons[name].kill()
+            self._coordinator = daemons[name] = processes.start_coordinator(self._settings)
+
+        assert self._coordinator is not None
+        own, daemons = nurse.Nurse[str](), {self._coordinator.name: self._coordinator}
+        own.watch(daemons.copy, revive)
+        return own
+
+    def _start_coordinator(self, settings: dict[str, Any]) -> processes.Daemon:
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="farhand-up-"))
+        self._settings = settings | {"state_dir": folder}
+        return super()._start_coordinator(self._settings)
 
 
 def _beside(port: int) -> int:

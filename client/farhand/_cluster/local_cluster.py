@@ -10,7 +10,6 @@ from typing import Any
 
 from farhand._cluster import processes
 from farhand._cluster.managed_cluster import ManagedCluster
-from farhand._cluster.nurse import Nurse, log
 from farhand._cluster.processes import Daemon
 from farhand_core import platforms
 from farhand_core.names import TaskName
@@ -76,21 +75,7 @@ class LocalCluster(ManagedCluster[Daemon]):
         if self.address not in _running:  # or else the port is another's, and this start will fail
             _running.add(self.address)
             self._cleanup.callback(_running.discard, self.address)
-        self._settings = settings
         return processes.start_coordinator(settings)
-
-    def _nurse_coordinator(self) -> Nurse[str]:
-        """Has the coordinator restarted too, until the nurse is closed, which must come first."""
-
-        def revive(name: str) -> None:
-            daemons[name].kill()
-            self._coordinator = daemons[name] = processes.start_coordinator(self._settings)
-            log.warning("%s's keys are lost, but the workers keep what they hold", name)
-
-        assert self._coordinator is not None
-        nurse, daemons = Nurse[str](), {self._coordinator.name: self._coordinator}
-        nurse.watch(daemons.copy, revive)
-        return nurse
 
     def _start_worker(self, task: TaskName, config: WorkerConfig) -> Daemon:
         if address := self._addresses.get(str(task)):
