@@ -1,6 +1,7 @@
 """Ctrl-C and `cancel` on a mesh: a write is whole or absent, and nothing hangs or stays behind."""
 
 import contextlib
+import functools
 import itertools
 import sys
 
@@ -56,6 +57,16 @@ def test_ctrl_c_at_any_step(mesh, name):
     for step in np.random.default_rng(0).permutation(steps_of(action))[:TRIES]:
         interrupt_at(step, action)
         check_is_level(x)
+
+
+@pytest.mark.sampled
+def test_ctrl_c_while_gradients_are_on_their_way(mesh):
+    x, weights = mesh.shard(np.ones((6, 2)), "all"), [mesh.shard(np.eye(2)) for _ in range(3)]
+    gradients = functools.partial(fh.grad(lambda w: fh.sum(x @ w[0] @ w[1] @ w[2])), weights)
+    gradients()
+    for step in np.random.default_rng(0).permutation(steps_of(gradients))[: 3 * TRIES]:
+        interrupt_at(step, gradients)
+        check(sum(gradients()), np.full((2, 2), 18.0))
 
 
 def test_ctrl_c_just_after_a_write_that_only_some_workers_make_in_place(mesh):

@@ -1,6 +1,7 @@
 """Sharded state, and traced steps on a mesh."""
 
 import runpy
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -191,6 +192,25 @@ def test_a_traced_step_takes_no_more_memory_than_an_eager_one(model, batch):
             peaks.append(max(session.stats(device).peak_bytes for device in mesh.devices))
     eager, either = peaks
     assert either <= eager + (128 << 10)  # a weight counts from when it happens to arrive
+
+
+def test_an_eager_backward_pass_frees_each_layer_as_it_goes(session):
+    mesh, held = fh.Mesh(session.devices()[:2]), []
+
+    @fh.custom_gradient
+    def watched(x):
+        return x, lambda g: held.append(sum(x() is not None for x in activations)) or g
+
+    def loss(x, w):
+        x = watched(x)
+        for _ in range(6):
+            x = fh.tanh(x @ w)
+            activations.append(weakref.ref(x.handle))
+        return fh.sum(x)
+
+    activations = []
+    fh.grad(loss)(mesh.shard(np.ones((4, 3)), "all"), mesh.shard(np.eye(3)))
+    assert held[0] <= 1
 
 
 def recurrent(mesh, steps, *layout):

@@ -178,7 +178,8 @@ class BackwardPass:
         needed: The nodes that lie on a path from a source to a target, parents first.
         pending: The sum so far of the gradients of each node that is yet to be visited.
         conditions: For a node that only traced branches and loops lead to, whether any runs.
-        uses: How many of the products that have been visited a node was a factor of.
+        uses: How many of the products that have been visited a node was a factor of. It goes by
+            number, since a node would keep all that it came from.
     """
 
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
@@ -201,7 +202,7 @@ class BackwardPass:
         self.conditions: dict[Node, Tensor] = {}
         self._condition: Tensor | None = None  # that of the node being visited
         self.sources = sources
-        self.uses: dict[Node, int] = {}
+        self.uses: dict[int, int] = {}
         self._put_off: dict[Node, dict[tuple[Any, Any], list[Any]]] = {}
         self._widened: set[Node] = set()  # those of half precision whose sum so far is float32
 

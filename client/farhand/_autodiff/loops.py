@@ -106,7 +106,7 @@ class ProductNode(OpNode):
             if parent not in walk.needed:
                 continue
             matrix = _unread(parent, walk) if parent.name == READ.name else parent
-            uses = walk.uses[matrix] = walk.uses.get(matrix, 0) + 1
+            uses = walk.uses[matrix.number] = walk.uses.get(matrix.number, 0) + 1
             if uses > _FEW and matrix in walk.pending and matrix.device is self.device:
                 other = self.arguments[2 if rule is _BY_LEFT else 1]
                 kind = rule, other._handle.spec
