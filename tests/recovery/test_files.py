@@ -30,6 +30,7 @@ def mesh(pair, session, monkeypatch):
     return fh.Mesh(session.devices(), min_shard_bytes=0)
 
 
+@pytest.mark.slow
 def test_a_change_by_another_program_is_noticed(pair, session, mesh, monkeypatch):
     with mesh:
         loaded = [load() + 1 for load in LOADS.values()]

@@ -11,6 +11,7 @@ import farhand as fh
 from farhand import testing
 from farhand.errors import CancelledError, DeadlineExceededError
 from tests.faults import plugin
+from tests.faults.rig import slow
 from tests.recovery.support import cut, host_of
 from tests.support import W0, W1, make_certificates, wait_until
 
@@ -59,7 +60,7 @@ def stop(cluster, task):
     wait_until(lambda: not cluster._processes[cluster._name(task)].daemon.is_running)
 
 
-@pytest.mark.parametrize("layout", [(), ("all",), (None, "all")])
+@pytest.mark.parametrize("layout", [slow(()), ("all",), slow((None, "all"))])
 def test_vmap_of_a_traced_function_with_sharded_weights(mesh, layout):
     def results(place):
         w = fh.Variable(place(NUMBERS[:6, :4], None, "all"))
@@ -76,6 +77,20 @@ def test_vmap_of_a_traced_function_with_sharded_weights(mesh, layout):
         return losses, tape.gradient(total, w), per_example(xs), fh.vmap(loss, 1)(xs.T)
 
     close(results(mesh.shard), results(lambda x, *layout: fh.asarray(x)))
+
+
+def test_one_example_of_vmap_is_refused_where_a_whole_value_is_needed(session, mesh):
+    fh.io.save("rows.npy", x := mesh.shard(np.ones((3, 2), int), "all"))
+    for use in [
+        lambda row: fh.io.save("row.npy", row),
+        lambda row: fh.io.load("rows.npy", rows=row, device=mesh),
+        lambda row: fh.Checkpoint("row", {"row": row}).save(),
+        lambda row: session.publish("row", row),
+        lambda row: mesh.assemble([row, row]),
+        mesh.shards,
+    ]:
+        with pytest.raises(TypeError, match="a value for each example"):
+            fh.vmap(use)(x)
 
 
 @pytest.mark.parametrize("held", [0, 1])
@@ -157,6 +172,7 @@ def test_a_traced_step_goes_on_through_a_stop_a_return_and_a_kill(cluster, sessi
     close(train(mesh.shard, between), train(lambda x, *layout: fh.asarray(x)))
 
 
+@pytest.mark.slow
 def test_xarray_and_published_shards_outlast_a_kill(cluster, session, mesh):
     xr = pytest.importorskip("xarray")
     data = xr.Dataset({"t": (("day", "place"), NUMBERS)}, {"week": ("day", np.arange(300) // 100)})

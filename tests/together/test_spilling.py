@@ -6,6 +6,7 @@ import pytest
 import farhand as fh
 from farhand import testing
 from farhand._remote.recovery import planner
+from tests.faults.rig import slow
 from tests.recovery.support import cut
 from tests.support import W0, W1, wait_until
 
@@ -43,7 +44,7 @@ def numbers(np):
     return np.reshape(np.arange(ROWS * 1024.0), (ROWS, 1024))
 
 
-@pytest.mark.parametrize("with_cut", [False, True])
+@pytest.mark.parametrize("with_cut", [slow(False), True])
 def test_a_stand_in_holds_several_times_its_memory(cramped, session, with_cut):
     with fh.Mesh(session.devices()):
         x = numbers(fh)

@@ -17,6 +17,7 @@ from farhand._remote.device import RemoteDevice
 from farhand._remote.handles import RemoteHandle
 from farhand._runtime import scope
 from farhand._runtime.device import TensorHandle
+from farhand._runtime.examples import check_readable
 from farhand._sharding.handles import MeshHandle
 from farhand._sharding.layouts import Layout
 from farhand._sharding.mesh import Mesh
@@ -85,6 +86,7 @@ class Described:
             )
 
     def _add_tensor(self, handle: TensorHandle, is_scalar: bool) -> None:
+        check_readable(handle)
         device, first = handle.device, self._count
         if not isinstance(handle, MeshHandle | RemoteHandle):
             raise InvalidArgumentError(

@@ -14,6 +14,7 @@ from farhand._files import jobs, sources
 from farhand._remote.device import RemoteDevice
 from farhand._runtime import composites
 from farhand._runtime.device import Device, Operand
+from farhand._runtime.examples import check_readable
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
@@ -55,7 +56,10 @@ def as_numbers(rows: Any) -> Any:
         raise InvalidTypeError(f"load: rows is a slice or an array of integers, not {given}")
     if numbers.ndim != 1:
         raise InvalidArgumentError(f"load: rows has one axis, not the shape {numbers.shape}")
-    return numbers if isinstance(numbers, Tensor) else to_array(numbers)
+    if not isinstance(numbers, Tensor):
+        return to_array(numbers)
+    check_readable(numbers.handle)
+    return numbers
 
 
 def load_rows(path: str, key: str, stored: TensorSpec, numbers: Any, target: Device) -> Tensor:

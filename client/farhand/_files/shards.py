@@ -16,6 +16,7 @@ from farhand._files.joint import tiles_of
 from farhand._files.state import Item
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.examples import check_readable
 from farhand._sharding.layouts import Box, Layout, corner_of, cuts_at, overlap, volume, within
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import CorruptFileError, InvalidArgumentError, NotFoundError
@@ -94,6 +95,7 @@ def write(
     held: dict[Device, dict[str, TensorHandle]] = collections.defaultdict(dict)
     offsets: dict[str, dict[str, tuple[int, ...]]] = {name: {} for name in values}
     for name, whole in values.items():
+        check_readable(whole.handle)
         shares = list(map(_shards, composites.split(whole)))
         for number, (offset, value) in enumerate(itertools.chain(*shares)):
             key = f"{name}#{number}" if len(shares) > 1 or offset else name

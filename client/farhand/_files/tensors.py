@@ -19,6 +19,7 @@ from farhand._base.call_sites import stack_level
 from farhand._files import batches, jobs, joint, sources
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
+from farhand._runtime.examples import check_readable
 from farhand._runtime.placement import place_file
 from farhand._runtime.scope import DeviceLike, creation_device, current_scope, resolve
 from farhand._tensor.tensor import Tensor
@@ -185,6 +186,8 @@ def save(
         held = [x for x in named.values() if isinstance(x, Tensor)]
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
         handles = {key: asarray(value, device=writer).handle for key, value in named.items()}
+        for handle in handles:
+            check_readable(handle)
         label, first = f"Saving {_shown(path)}", writer._hosts()[0]
         if notes or (first is not writer and handles):
             joint.save(label, path, handles, first, notes)

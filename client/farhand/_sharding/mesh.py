@@ -12,6 +12,7 @@ from farhand._remote.device import RemoteDevice
 from farhand._runtime import scope
 from farhand._runtime.device import Device
 from farhand._runtime.dispatch import dispatch
+from farhand._runtime.examples import check_readable
 from farhand._runtime.recorder import record_call
 from farhand._runtime.scope import Block, Scope, find_device
 from farhand._runtime.tracing import current_trace
@@ -121,6 +122,8 @@ class Mesh(MeshDevice, Block):
             for place, x in enumerate(parts)
         ]  # fmt: skip
         handles: list[Any] = [x.handle for x in tensors]
+        for handle in handles:
+            check_readable(handle)
         try:
             spec: Any = CONCAT.infer(*[x.spec for x in handles], axis=to_int(axis, "the axis"))
         except InvalidArgumentError as error:
@@ -155,6 +158,7 @@ class Mesh(MeshDevice, Block):
         if not isinstance(x, Tensor) or x.device is not self:
             where = x.device if isinstance(x, Tensor) else "no device"
             raise InvalidArgumentError(f"{method}: the value is on {where}, not on {self}")
+        check_readable(x.handle)
         return x.handle  # type: ignore[return-value]
 
     def _boxes(self, x: MeshHandle) -> list[Box]:
