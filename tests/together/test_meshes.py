@@ -11,7 +11,7 @@ import farhand as fh
 from farhand import testing
 from farhand.errors import CancelledError, DeadlineExceededError
 from tests.faults import plugin
-from tests.faults.rig import slow
+from tests.marks import slow
 from tests.recovery.support import cut, host_of
 from tests.support import W0, W1, make_certificates, wait_until
 

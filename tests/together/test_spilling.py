@@ -6,7 +6,7 @@ import pytest
 import farhand as fh
 from farhand import testing
 from farhand._remote.recovery import planner
-from tests.faults.rig import slow
+from tests.marks import slow
 from tests.recovery.support import cut
 from tests.support import W0, W1, wait_until
 

@@ -147,6 +147,9 @@ def test_remembered_copies_give_way(spill_limit):
             (copy,) = scale.handle._copies.values()
             assert [int(fh.max(batch)) for batch in batches] == list(range(10))
             assert int(fh.ones(95 * MIB, dtype=fh.uint8).max()) == 1
+            if spill_limit == 0:  # even the copy that was used last
+                _ballast = fh.ones(80 * MIB, dtype=fh.uint8)
+                assert int(fh.max(batches[1])) + int(fh.ones(8 * MIB, dtype=fh.uint8).max()) == 2
         assert list(scale.handle._copies.values()) == [copy]
         assert session.stats(W0).spilled_bytes == 0
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +86,8 @@ class RemoteDevice(LinkedDevice):
         self._slicings: Cache[Claim] = Cache()
         info = link.info.devices[self._number]
         self._memory_limit = info.memory_limit
-        self._remembered = Remembered(id(self), info.memory_limit, info.spill_limit)
+        ask_room = None if info.spill_limit else functools.partial(_room, link, self._number)
+        self._remembered = Remembered(id(self), info.memory_limit, info.spill_limit, ask_room)
         if 0 < (ration := info.session_memory_limit) < info.memory_limit + info.spill_limit:
             self._remembered = Remembered(id(self), min(ration, info.memory_limit), 0)
 
@@ -401,3 +403,11 @@ def _weight(op: OpDef) -> int | None:
 
 def _targets(op: OpDef, count: int) -> Sequence[int]:
     return op.targets(count) if isinstance(op, StatefulOp) else ()
+
+
+def _room(link: Link, number: int) -> int:
+    """Returns the bytes that a device has free, once it has run what is queued."""
+    if (result := link.sync()()) is None:
+        return 0
+    memory = result.info.devices[number]
+    return memory.memory_limit - memory.live_bytes
