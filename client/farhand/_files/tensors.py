@@ -186,7 +186,7 @@ def save(
         held = [x for x in named.values() if isinstance(x, Tensor)]
         writer = asked or place_file((x.device, x._spec.nbytes) for x in held)
         handles = {key: asarray(value, device=writer).handle for key, value in named.items()}
-        for handle in handles:
+        for handle in handles.values():
             check_readable(handle)
         label, first = f"Saving {_shown(path)}", writer._hosts()[0]
         if notes or (first is not writer and handles):

@@ -372,7 +372,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
     return columns if increasing else columns[:, ::-1].copy()
 
 
-class _Archive(np.lib.npyio.NpzFile):  # type: ignore[type-arg]
+class _Archive(np.lib.npyio.NpzFile):
     """An `.npz` file whose members are uploaded as they are read."""
 
     def __getitem__(self, key: str) -> Any:
