@@ -1,5 +1,8 @@
+import math
+
 import pytest
 
+from farhand._remote.recovery import cuts, planner
 from tests.faults.rig import Rig
 from tests.recovery import plugin
 
@@ -47,3 +50,10 @@ def session(pair):
     session = pair.connect(recover=True)
     session.devices()
     return session
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """For a test of a replay, which slow ops must not cut short. A survivor takes over at once."""
+    monkeypatch.setattr(cuts, "_LEAST_SECONDS", math.inf)
+    monkeypatch.setattr(planner, "_REFUSED_SECONDS", 0)

@@ -6,6 +6,8 @@ import pytest
 import farhand as fh
 from farhand.errors import WorkerLostError
 
+pytestmark = pytest.mark.usefixtures("replayed")
+
 NUMBERS = np.arange(8000.0).reshape(200, 40)
 
 LOADS = {

@@ -54,6 +54,7 @@ def test_a_long_listing_stays_out_of_the_log(pair, session):
     session.sync()
 
 
+@pytest.mark.usefixtures("replayed")
 def test_a_function_that_gives_other_values_is_found_out(pair, session):
     x = fh.ones(4, device=W0)
     pure = fh.map_blocks(lambda block: block * 2, x)

@@ -148,6 +148,7 @@ def test_an_update_that_has_been_routine_happens_once_to_a_shared_variable(pair,
     count.delete()
 
 
+@pytest.mark.usefixtures("replayed")
 def test_what_is_gone_raises_and_takes_nothing_else_with_it(pair, session):
     for name in ("same", "changed"):
         np.save(pair.root / f"{name}.npy", large(1))
@@ -378,6 +379,7 @@ def test_a_scheduled_update_that_waits_for_the_lost_worker_is_made_once(pair, se
     assert float(total) == 1
 
 
+@pytest.mark.usefixtures("replayed")
 def test_rows_that_were_read_ahead_are_checked_when_read_again(pair, session):
     for name in ("rows", "other_rows"):
         np.save(pair.root / f"{name}.npy", np.stack([large(1), large(1) + 1]))

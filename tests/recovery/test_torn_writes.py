@@ -4,13 +4,9 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._remote.recovery import planner
 from farhand.errors import CancelledError, WorkerLostError
 
-
-@pytest.fixture(autouse=True)
-def _no_patience(monkeypatch):
-    monkeypatch.setattr(planner, "_REFUSED_SECONDS", 0)  # for which a survivor is spared
+pytestmark = pytest.mark.usefixtures("replayed")
 
 
 def unheard(session, worker, write):

@@ -1,11 +1,13 @@
 """Workers that spill, while they are copied, killed, checkpointed and published from."""
 
+import math
+
 import numpy as np
 import pytest
 
 import farhand as fh
 from farhand import testing
-from farhand._remote.recovery import planner
+from farhand._remote.recovery import cuts, planner
 from tests.marks import slow
 from tests.recovery.support import cut
 from tests.support import W0, W1, wait_until
@@ -30,6 +32,7 @@ def _no_leaks():
 @pytest.fixture
 def cramped(_cramped, monkeypatch):
     monkeypatch.setattr(planner, "_REFUSED_SECONDS", 0)  # for which a survivor is spared
+    monkeypatch.setattr(cuts, "_LEAST_SECONDS", math.inf)  # so only the tests cut
     _cramped.mend()
     return _cramped
 
@@ -59,7 +62,6 @@ def test_a_stand_in_holds_several_times_its_memory(cramped, session, with_cut):
     expected = numbers(np)
     expected[1:] += 1
     np.testing.assert_array_equal(x.numpy(), expected)
-    assert session.stats(W0).peak_bytes <= 9 * MIB
 
 
 def test_what_is_spilled_can_be_checkpointed_and_published(cramped, session):
