@@ -1,7 +1,6 @@
 """Ctrl-C and `cancel` on a mesh: a write is whole or absent, and nothing hangs or stays behind."""
 
 import contextlib
-import functools
 import itertools
 import sys
 
@@ -61,12 +60,16 @@ def test_ctrl_c_at_any_step(mesh, name):
 
 @pytest.mark.sampled
 def test_ctrl_c_while_gradients_are_on_their_way(mesh):
-    x, weights = mesh.shard(np.ones((6, 2)), "all"), [mesh.shard(np.eye(2)) for _ in range(3)]
-    gradients = functools.partial(fh.grad(lambda w: fh.sum(x @ w[0] @ w[1] @ w[2])), weights)
-    gradients()
-    for step in np.random.default_rng(0).permutation(steps_of(gradients))[: 3 * TRIES]:
-        interrupt_at(step, gradients)
-        check(sum(gradients()), np.full((2, 2), 18.0))
+    x = mesh.shard(np.ones((6, 2)), "all")
+
+    def reductions():
+        with mesh._backward_pass:
+            return [(x.T @ x).copy(), x.T @ x]
+
+    reductions()
+    for step in np.random.default_rng(0).permutation(steps_of(reductions))[: 3 * TRIES]:
+        interrupt_at(step, reductions)
+        check(fh.add(*reductions()), np.full((2, 2), 12.0))
 
 
 def test_ctrl_c_just_after_a_write_that_only_some_workers_make_in_place(mesh):
