@@ -216,3 +216,20 @@ def test_a_folder_in_memory_is_refused_or_passed_over(monkeypatch, tmp_path):
         Disk(f"{__file__}/folder")
     monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
     assert not is_in_memory(Disk().folder)
+
+
+def test_on_a_full_disk_spilling_takes_the_room_of_copies(tmp_path, monkeypatch):
+    disk = Disk(str(tmp_path))
+    disk.copied, disk.reclaim = 80, lambda: setattr(disk, "copied", 0)
+
+    def has_room(folder, nbytes, margins=1):
+        return disk.used + disk.copied + nbytes <= 100
+
+    monkeypatch.setattr("farhand_server.hardware.disk.has_room", has_room)
+    with disk.new_file(20, replaces=False):
+        assert disk.copied
+    with pytest.raises(OSError, match="nearly full"), disk.new_file(90, replaces=False):
+        pass
+    assert disk.copied, "their room would not have been enough"
+    with disk.new_file(50, replaces=False):
+        assert not disk.copied
