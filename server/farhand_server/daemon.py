@@ -81,7 +81,7 @@ def serve(
     worker = _make_worker(config, dialer, directory)
 
     grace = transport.check_seconds("grace", config.grace)
-    succession = Succession(worker, dialer, directory, grace, lambda: outcomes.put(None))
+    succession = Succession(worker, heartbeat_timeout, grace, lambda: outcomes.put(None))
     service = WorkerService(worker, succession)
     server, checks = _make_server(service, token, heartbeat_timeout)
     credentials = Credentials.of_server(config.tls, token)

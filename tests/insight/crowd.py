@@ -15,9 +15,9 @@ from farhand_server.transfer.directory import Directory
 
 def start(number, coordinator, token):
     config = WorkerConfig(task=number, memory_limit="64MiB", threads=1, spill_limit=0)
-    dialer, directory = transport.Dialer(token, heartbeat_timeout=120), Directory()
-    worker = daemon._make_worker(config, dialer, directory)
-    service = WorkerService(worker, Succession(worker, dialer, directory, 1, bool))
+    dialer = transport.Dialer(token, heartbeat_timeout=120)
+    worker = daemon._make_worker(config, dialer, Directory())
+    service = WorkerService(worker, Succession(worker, 120, 1, bool))
     server, _ = daemon._make_server(service, token, 120)
     bound = transport.listen(server, Address("127.0.0.1", 0), Credentials.of_server(None, token))
     server.start()

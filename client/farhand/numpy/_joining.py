@@ -17,7 +17,6 @@ from farhand._tensor.outputs import dtype_of, stored
 from farhand._tensor.tensor import Tensor, meeting_place
 from farhand.numpy._creation import linspace
 from farhand.numpy._operands import (
-    along,
     axis_in,
     cast,
     check_cast,
@@ -26,7 +25,6 @@ from farhand.numpy._operands import (
     flat_or_along,
     placed,
     require,
-    resized,
     tensor,
     tensors,
     with_scalars,
@@ -35,6 +33,7 @@ from farhand.numpy._routing import LeftToNumPy, implements, numpys
 from farhand.numpy._shapes import atleast_3d
 from farhand_core.dtypes import bool_, int64
 from farhand_core.errors import InvalidTypeError, OutOfRangeError
+from farhand_core.ops.base.operands import on_axis, resized
 from farhand_core.ops.base.promotion import is_integral
 from farhand_core.ops.gathers import check_bounds
 from farhand_core.ops.manipulation import PAD_MODES
@@ -167,20 +166,20 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
     if isinstance(obj, slice) and abs((run := range(size)[obj]).step) == 1:
         start, stop = (min(run[0], run[-1]), max(run[0], run[-1]) + 1) if run else (0, 0)
         return manipulation.concat(
-            [x[along(axis, slice(start))], x[along(axis, slice(stop, None))]], axis
+            [x[on_axis(axis, slice(start))], x[on_axis(axis, slice(stop, None))]], axis
         )
     gone = _positions("delete", obj, size)
     if isinstance(gone, Tensor):
         kept = filled(size, True, x, bool_)
         kept[gone] = False
-        return x[along(axis, kept)]
+        return x[on_axis(axis, kept)]
     check_bounds(gone, axis, size)
     gone = np.unique(gone % max(size, 1))
     if len(gone) <= _FEW_RUNS:  # copying a few long runs beats looking up each element
         runs = zip([0, *(gone + 1).tolist()], [*gone.tolist(), size], strict=True)
-        return manipulation.concat([x[along(axis, slice(*run))] for run in runs], axis)
+        return manipulation.concat([x[on_axis(axis, slice(*run))] for run in runs], axis)
     places = counting(size - len(gone), x)
-    return x[along(axis, places + searchsorted(gone - np.arange(len(gone)), places, "right"))]
+    return x[on_axis(axis, places + searchsorted(gone - np.arange(len(gone)), places, "right"))]
 
 
 @numpys
@@ -197,14 +196,14 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
         new = moveaxis(new, 0, axis) if places.ndim == 0 else new
         middle = filled(resized(x.shape, axis, new.shape[axis]), new, x)
         return manipulation.concat(
-            [x[along(axis, slice(at))], middle, x[along(axis, slice(at, None))]], axis
+            [x[on_axis(axis, slice(at))], middle, x[on_axis(axis, slice(at, None))]], axis
         )
     _, places = tensors(x, places + size * (places < 0))
     order = argsort(places)
     olds = counting(size, x)
     result = filled(resized(x.shape, axis, size + len(places)), 0, x)
-    result[along(axis, places + argsort(order))] = new
-    result[along(axis, olds + searchsorted(places[order], olds, "right"))] = x
+    result[on_axis(axis, places + argsort(order))] = new
+    result[on_axis(axis, olds + searchsorted(places[order], olds, "right"))] = x
     return result
 
 

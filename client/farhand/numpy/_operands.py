@@ -102,15 +102,6 @@ def flat_or_along(x: Tensor, axis: Any) -> tuple[Tensor, int]:
     return (x.reshape(-1), 0) if axis is None else (x, axis_in(x, axis))
 
 
-def along(axis: int, entry: Any) -> tuple[Any, ...]:
-    """Returns the key that applies `entry` to one axis."""
-    return (*(slice(None),) * axis, entry)
-
-
-def resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def lined_up(vector: Tensor, axis: int, ndim: int) -> Tensor:
     """Returns a view of `vector` that broadcasts along one of `ndim` axes."""
     return vector[:, *(None,) * (ndim - 1 - axis)]

@@ -25,7 +25,7 @@ from farhand_core.files.layouts import (
     is_whole,
     write_pieces,
 )
-from farhand_core.files.roots import Source, naming
+from farhand_core.files.roots import Source, SourceFile, naming
 from farhand_core.specs import TensorSpec
 
 ONLY_KEY = ""
@@ -70,7 +70,7 @@ class NpzReader:
         self._source = source
         self._begun: dict[str, tuple[Source, Layout]] = {}
         with _zip_errors():
-            self._archive = zipfile.ZipFile(_Stream(source))
+            self._archive = zipfile.ZipFile(SourceFile(source))
         self._members = {
             member.filename.removesuffix(".npy"): member
             for member in self._archive.infolist()
@@ -216,7 +216,7 @@ def _read_header(source: Source) -> Layout:
 def _bzip2(packed: Source) -> Any:
     import bz2  # which Python may be built without
 
-    return bz2.BZ2File(_Stream(packed))
+    return bz2.BZ2File(SourceFile(packed))
 
 
 def _lzma(packed: Source) -> Any:
@@ -226,7 +226,7 @@ def _lzma(packed: Source) -> Any:
     bits = {"lc": settings % 9, "lp": settings // 9 % 5, "pb": settings // 45}
     filters = [{"id": lzma.FILTER_LZMA1, "dict_size": dict_size, **bits}]
     data = Window(packed, _LZMA_HEADER.size, packed.size - _LZMA_HEADER.size)
-    return lzma.LZMAFile(cast(IO[bytes], _Stream(data)), format=lzma.FORMAT_RAW, filters=filters)
+    return lzma.LZMAFile(cast(IO[bytes], SourceFile(data)), format=lzma.FORMAT_RAW, filters=filters)
 
 
 # With these, zipfile inflates all that it has read at once, and a few bytes can make gigabytes.
@@ -245,31 +245,6 @@ def _zip_errors() -> Iterator[None]:
         if isinstance(error.__context__, FarhandError):  # zipfile hides a failure to read
             raise error.__context__ from None
         raise CorruptFileError(f"it is not a sound zip file: {error}") from None
-
-
-class _Stream(io.RawIOBase):
-    """A source as the file that zipfile wants."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._position = 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
-        if position < 0:
-            raise OSError("a position before the start")  # how zipfile learns that a file is small
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._source.size - self._position, 0)
-        count = left if size < 0 else min(size, left)
-        data = self._source.read(self._position, count) if count else b""
-        self._position += count
-        return data
 
 
 class _Sequential(Source):

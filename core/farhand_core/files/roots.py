@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import io
 import posixpath
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from farhand_core import errors
 
@@ -38,6 +39,39 @@ class Source(abc.ABC):
             raise errors.CorruptFileError(
                 f"it is cut short: it needs {end} bytes, and has {self.size}"
             )
+
+
+class SourceFile(io.RawIOBase):
+    """A source as the file object that libraries take."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("a position before the start")  # how zipfile learns that a file is small
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        """Allocates no more than is left, whatever size a damaged file has named."""
+        left = max(self._source.size - self._position, 0)
+        return super().read(left if size < 0 else min(size, left)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")[: max(0, self._source.size - self._position)]
+        if target:
+            self._source.read_into(self._position, target)
+        self._position += len(target)
+        return len(target)
 
 
 class Root(abc.ABC):

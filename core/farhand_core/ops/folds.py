@@ -44,8 +44,7 @@ def _skipping_nan(name: str, ufunc: str) -> OpDef:
     def merge(xp: Namespace, a: Any, b: Any, share: float) -> Any:
         return xp.where(xp.isnan(a) | (b > a if ufunc == "fmax" else b < a), b, a)
 
-    combine = Combine(merge, takes_empty=False)
-    return reduction(name, extreme_dtype, choose, combine, **with_slope(slope))
+    return reduction(name, extreme_dtype, choose, Combine(merge), **with_slope(slope))
 
 
 NANMAX, NANMIN = _skipping_nan("nanmax", "fmax"), _skipping_nan("nanmin", "fmin")

@@ -24,6 +24,7 @@ from farhand_core.ops.base.operands import (
     check_python_ints,
     check_tensor,
     differ,
+    resized,
 )
 from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.ops.views import (
@@ -390,7 +391,7 @@ def _along_infer(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec
         )
     try:
         check_integers(indices, "indices")
-        shape = broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
+        shape = broadcast(resized(x.shape, axis, 1), indices.shape)
     except (TypeError, ValueError) as error:
         raise OutOfRangeError(str(error)) from None
     return TensorSpec(shape, x.dtype)

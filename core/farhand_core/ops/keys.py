@@ -6,16 +6,14 @@ import hashlib
 from typing import Any
 
 from farhand_core.dtypes import int64
-from farhand_core.errors import InvalidTypeError
 from farhand_core.ops.base.labels import Unlabelled
+from farhand_core.ops.base.operands import check_single_integers
 from farhand_core.ops.base.registry import Namespace, define
 from farhand_core.specs import TensorSpec
 
 
 def _infer(key: TensorSpec, number: TensorSpec) -> TensorSpec:
-    for x in (key, number):
-        if x.shape != () or x.dtype.kind not in "iu":
-            raise InvalidTypeError(f"needs an integer, not a {x}")
+    check_single_integers(key, number)
     return TensorSpec((), int64)
 
 

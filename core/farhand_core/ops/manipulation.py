@@ -24,6 +24,8 @@ from farhand_core.ops.base.operands import (
     check_python_ints,
     check_tensor,
     common_dtype,
+    on_axis,
+    resized,
 )
 from farhand_core.ops.base.registry import Cut, Namespace, Pullback, define
 from farhand_core.ops.gathers import scatter_into_zeros
@@ -32,14 +34,6 @@ from farhand_core.specs import TensorSpec
 Widths = tuple[tuple[int, int], ...]
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
-
-
-def _with_size(shape: tuple[Any, ...], axis: int, size: int | None) -> tuple[Any, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def _along(axis: int, entry: Any) -> tuple[Any, ...]:
-    return (*(slice(None),) * axis, entry)
 
 
 def _joined_dtype(parts: tuple[Any, ...]) -> DType:
@@ -57,16 +51,14 @@ def _concat_infer(*parts: TensorSpec, axis: int) -> TensorSpec:
     dtype = _joined_dtype(parts)
     first = parts[0]
     axis = axis_index(axis, first.ndim)
-    shape: Any = _with_size(first.shape, axis, None)
+    shape: Any = resized(first.shape, axis, None)
     for part in parts:
-        if part.ndim != first.ndim or not (
-            shape := agreed(shape, _with_size(part.shape, axis, None))
-        ):
+        if part.ndim != first.ndim or not (shape := agreed(shape, resized(part.shape, axis, None))):
             raise InvalidArgumentError(
                 f"the shapes {first.shape} and {part.shape} may differ only along axis {axis}"
             )
     sizes = [part.shape[axis] for part in parts]
-    return TensorSpec(_with_size(shape, axis, None if None in sizes else sum(sizes)), dtype)
+    return TensorSpec(resized(shape, axis, None if None in sizes else sum(sizes)), dtype)
 
 
 def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
@@ -76,13 +68,13 @@ def _concat(xp: Namespace, *parts: Array, axis: int) -> Any:
         return xp.concatenate(parts, axis=axis, dtype=dtype, casting="unsafe")
     axis %= parts[0].ndim
     edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    out = recycling.empty(_with_size(parts[0].shape, axis, edges[-1]), dtype)
+    out = recycling.empty(resized(parts[0].shape, axis, edges[-1]), dtype)
 
     def join_rows(rows: slice) -> None:
         np.concatenate([part[rows] for part in parts], axis, out=out[rows], casting="unsafe")
 
     def place(index: int) -> None:
-        copy_into(out[_along(axis, slice(edges[index], edges[index + 1]))], parts[index])
+        copy_into(out[on_axis(axis, slice(edges[index], edges[index + 1]))], parts[index])
 
     # By rows, narrow parts are woven together in the cache.
     blocks = size // max(LARGE // 4, len(parts) << 12)
@@ -102,7 +94,7 @@ def _each_part(rule: Any) -> Any:
 
 def _concat_vjp(xp: Namespace, g: Any, out: Any, *parts: Any, axis: int, position: int) -> Any:
     start = sum(part.shape[axis] for part in parts[:position])
-    return g[_along(axis % g.ndim, slice(start, start + parts[position].shape[axis]))]
+    return g[on_axis(axis % g.ndim, slice(start, start + parts[position].shape[axis]))]
 
 
 CONCAT = define(
@@ -133,12 +125,12 @@ def _stack_axes(parts: Specs, results: Specs, *, axis: int) -> Labels:
 
 def _stack(xp: Namespace, *parts: Any, axis: int) -> Any:
     arrays = tuple(xp.asarray(x, dtype=getattr(x, "dtype", type(x))) for x in parts)
-    new_axis = _along(axis % (arrays[0].ndim + 1), None)
+    new_axis = on_axis(axis % (arrays[0].ndim + 1), None)
     return _concat(xp, *[x[new_axis] for x in arrays], axis=axis)
 
 
 def _stack_vjp(xp: Namespace, g: Any, out: Any, *parts: Any, axis: int, position: int) -> Any:
-    return g[_along(axis % g.ndim, position)]
+    return g[on_axis(axis % g.ndim, position)]
 
 
 STACK = define(
@@ -238,7 +230,7 @@ def _repeat_infer(x: TensorSpec, counts: TensorSpec, *, axis: int, total: int) -
         raise InvalidArgumentError(
             f"counts of shape {counts.shape} don't match an axis of size {x.shape[axis]}"
         )
-    return TensorSpec(_with_size(x.shape, axis, operator.index(total)), x.dtype)
+    return TensorSpec(resized(x.shape, axis, operator.index(total)), x.dtype)
 
 
 def _repeat(xp: Namespace, x: Array, counts: Any, *, axis: int, total: int) -> Any:
@@ -261,7 +253,7 @@ def _repeat_vjp(
 def _summed_by_origin(xp: Namespace, g: Any, origins: Any, axis: int, size: int) -> Any:
     """Adds up the slices of `g` along `axis` that are copies of one slice of the operand."""
     pattern: Any = ("all",) * axis + ("index",)
-    return scatter_into_zeros(xp, _with_size(g.shape, axis, size), g, [origins], pattern)
+    return scatter_into_zeros(xp, resized(g.shape, axis, size), g, [origins], pattern)
 
 
 REPEAT = define(
@@ -312,8 +304,8 @@ def _pad(xp: Namespace, x: Array, fill: Any, *, widths: Widths, mode: str) -> An
         return padded
     copy_into(padded[inside], x)  # first, so that all threads fault the pages in
     for axis, span in enumerate(inside):
-        padded[_along(axis, slice(span.start))] = fill
-        padded[_along(axis, slice(span.stop, None))] = fill
+        padded[on_axis(axis, slice(span.start))] = fill
+        padded[on_axis(axis, slice(span.stop, None))] = fill
     return padded
 
 

@@ -26,7 +26,7 @@ from farhand_core.ops.base import shuffles, threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
 from farhand_core.ops.base.labels import Specs, Unlabelled
-from farhand_core.ops.base.operands import agreed, broadcast, common_dtype
+from farhand_core.ops.base.operands import agreed, broadcast, check_single_integers, common_dtype
 from farhand_core.ops.base.promotion import accumulator, require_real
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
 from farhand_core.ops.base.scratch import copies
@@ -58,9 +58,7 @@ def _shape_rule(check_dtype: Callable[[DType], None], integers: int) -> Callable
     def infer(*operands: TensorSpec, shape: _Index, dtype: DType) -> TensorSpec:
         if len(operands) != 2 + integers:
             raise InvalidTypeError(f"takes {2 + integers} operands, not {len(operands)}")
-        for x in operands:
-            if x.shape != () or x.dtype.kind not in "iu":
-                raise InvalidTypeError(f"needs an integer, not a {x}")
+        check_single_integers(*operands)
         result = TensorSpec(map(operator.index, shape), dtype)
         check_dtype(result.dtype)
         return result

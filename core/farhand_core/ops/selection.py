@@ -7,7 +7,7 @@ from typing import Any
 from farhand_core.dtypes import Array, int64, is_half
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.labels import along
-from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.operands import axis_index, resized
 from farhand_core.ops.base.promotion import require_real
 from farhand_core.ops.base.registry import Cut, Namespace, define
 from farhand_core.specs import TensorSpec
@@ -18,7 +18,7 @@ def _infer(x: TensorSpec, *, k: int, axis: int, largest: bool) -> TensorSpec:
     axis = axis_index(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise InvalidArgumentError(f"k must be from 0 to the length {x.shape[axis]}, not {k}")
-    return TensorSpec((*x.shape[:axis], k, *x.shape[axis + 1 :]), int64)
+    return TensorSpec(resized(x.shape, axis, k), int64)
 
 
 def _top_positions(xp: Namespace, x: Array, *, k: int, axis: int, largest: bool) -> Any:

@@ -19,10 +19,8 @@ from farhand_coordination.members import Member
 from farhand_core.errors import FarhandError, UnavailableError, from_proto
 from farhand_core.names import TaskName
 from farhand_core.net import transport
-from farhand_core.net.transport import Dialer
 from farhand_core.ops.base.shelf import Shelf
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.execution.peers import Peers
 from farhand_server.execution.session import Session
 from farhand_server.recovery import estates
 from farhand_server.recovery.estates import Estate
@@ -30,7 +28,6 @@ from farhand_server.recovery.executor import RecoverableExecutor
 from farhand_server.recovery.vault import Part
 from farhand_server.serving.wills import Drawer, Register
 from farhand_server.serving.worker import Worker
-from farhand_server.transfer.directory import Directory
 from farhand_server.values import Failed
 
 log = logging.getLogger("farhand.worker")
@@ -52,16 +49,10 @@ class Succession:
     """
 
     def __init__(
-        self,
-        worker: Worker,
-        dialer: Dialer,
-        directory: Directory,
-        grace: float,
-        stop: Callable[[], object],
+        self, worker: Worker, patience: float, grace: float, stop: Callable[[], object]
     ) -> None:
         self._worker = worker
-        self._dial = Peers(dialer, directory).dial
-        self._patience = dialer.heartbeat_timeout
+        self._patience = patience
         self._grace = grace
         self._stop = stop
         self._register, self._drawer = Register(None), Drawer(worker.vault, "")
@@ -131,7 +122,7 @@ class Succession:
         worker = self._worker
         check = worker.check_staying if may_refuse else bool
         check()
-        will, arrays = estates.unpack(copy, worker.vault, worker.devices, self._dial)
+        will, arrays = estates.unpack(copy, worker.vault, worker.devices, self._worker.dial)
         with worker.opening:
             check()
             if will.home == str(worker.task):
@@ -279,7 +270,7 @@ class Succession:
         ]
 
     def _call(self, peer: pb.Peer, method: str, request: Any, seconds: float) -> None:
-        with contextlib.closing(self._dial(peer)) as route:
+        with contextlib.closing(self._worker.dial(peer)) as route:
             call: Any = route.channel.unary_unary(f"/farhand.v1.Worker/{method}")
             try:
                 answer = call(request.SerializeToString(), metadata=route.metadata, timeout=seconds)

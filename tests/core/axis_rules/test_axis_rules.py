@@ -55,8 +55,8 @@ def run_in_parts(op, operands, attrs, rule, label, bounds, whole):
     parts, lengths = [], []
     for part in itertools.starmap(slice, itertools.pairwise(bounds)):
         length = part.stop - part.start
-        if not length and label not in rule.results[0] and not rule.combine.takes_empty:
-            continue
+        if bounds[-1] and not length and label not in rule.results[0]:
+            continue  # a mesh has an empty part only where the whole is empty
         pieces = [
             cut(x, term, label, part) for x, term in zip(operands, rule.operands, strict=True)
         ]

@@ -15,8 +15,8 @@ import numpy as np
 from farhand_core.errors import CorruptFileError, FarhandError, LimitExceededError
 from farhand_core.files import access
 from farhand_core.files.foreign import inflation, members
-from farhand_core.files.foreign.members import Library, Member, Site, Slices, SourceFile, unreadable
-from farhand_core.files.roots import Source
+from farhand_core.files.foreign.members import Library, Member, Site, Slices, unreadable
+from farhand_core.files.roots import Source, SourceFile
 from farhand_core.files.skeletons import Notes, Skeleton, SparseFile
 from farhand_core.specs import TensorSpec
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import io
 import itertools
 import math
 import posixpath
@@ -118,31 +117,6 @@ class Library(abc.ABC):
             array[places] = block
             advance(block.nbytes)
         return array
-
-
-class SourceFile(io.RawIOBase):
-    """A source as the file object that libraries take."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._source.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")[: max(0, self._source.size - self._position)]
-        if target:
-            self._source.read_into(self._position, target)
-        self._position += len(target)
-        return len(target)
 
 
 def part_of(array: Array, at: Iterable[slice]) -> Array:

@@ -14,8 +14,9 @@ import numpy as np
 from farhand_core.errors import InvalidArgumentError, NotFoundError
 from farhand_core.files.foreign import hdf5, members
 from farhand_core.files.foreign.classic import ClassicReader
-from farhand_core.files.foreign.members import Library, Member, Site, Slices, SourceFile
+from farhand_core.files.foreign.members import Library, Member, Site, Slices
 from farhand_core.files.packing import unpack, unpack_all
+from farhand_core.files.roots import SourceFile
 from farhand_core.files.skeletons import Notes, Skeleton, SparseFile
 from farhand_core.specs import TensorSpec
 

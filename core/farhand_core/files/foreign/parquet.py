@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import CorruptFileError, FileError, InvalidArgumentError
 from farhand_core.files.foreign import members
-from farhand_core.files.foreign.members import Library, Member, Site, Slices, SourceFile, unreadable
+from farhand_core.files.foreign.members import Library, Member, Site, Slices, unreadable
 from farhand_core.files.layouts import Advance, Contents, Region
+from farhand_core.files.roots import SourceFile
 
 NAME = "Parquet"
 

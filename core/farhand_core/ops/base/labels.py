@@ -28,20 +28,18 @@ class Combine(NamedTuple):
     Attributes:
         merge: `merge(xp, first, second, share)`, where `share` is the first part's fraction of the
             two. `xp` may be NumPy, CuPy or `farhand`.
-        takes_empty: Whether an empty part has a result that changes nothing. If not, leave it out.
     """
 
     merge: Callable[[Any, Any, Any, float], Any]
-    takes_empty: bool = True
 
 
 SUM = Combine(lambda xp, a, b, share: a + b)
 PROD = Combine(lambda xp, a, b, share: a * b)
 ANY = Combine(lambda xp, a, b, share: a | b)
 ALL = Combine(lambda xp, a, b, share: a & b)
-MAX = Combine(lambda xp, a, b, share: xp.maximum(a, b), takes_empty=False)
-MIN = Combine(lambda xp, a, b, share: xp.minimum(a, b), takes_empty=False)
-MEAN = Combine(lambda xp, a, b, share: a * share + b * (1 - share), takes_empty=False)
+MAX = Combine(lambda xp, a, b, share: xp.maximum(a, b))
+MIN = Combine(lambda xp, a, b, share: xp.minimum(a, b))
+MEAN = Combine(lambda xp, a, b, share: a * share + b * (1 - share))
 
 
 class Labels(NamedTuple):

@@ -1,4 +1,4 @@
-"""Checks that the shape rules of the ops which rearrange and select values have in common."""
+"""What the ops which rearrange and select values have in common: axes, shapes and checks."""
 
 from __future__ import annotations
 
@@ -29,6 +29,15 @@ def axis_indices(axes: Iterable[int], ndim: int) -> tuple[int, ...]:
     if len(set(indices)) < len(indices):
         raise InvalidArgumentError(f"the axes {axes} name one axis twice")
     return indices
+
+
+def on_axis(axis: int, entry: Any) -> tuple[Any, ...]:
+    """Returns the key that applies `entry` to one axis."""
+    return (*(slice(None),) * axis, entry)
+
+
+def resized(shape: tuple[Any, ...], axis: int, size: int | None) -> tuple[Any, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def differ(first: int | None, second: int | None) -> bool:
@@ -71,6 +80,12 @@ def common_dtype(*operands: TensorSpec) -> DType:
 def check_tensor(x: TensorSpec) -> None:
     if x.weak:
         raise InvalidTypeError(f"needs a tensor, not a {x}")
+
+
+def check_single_integers(*operands: TensorSpec) -> None:
+    for x in operands:
+        if x.shape != () or x.dtype.kind not in "iu":
+            raise InvalidTypeError(f"needs an integer, not a {x}")
 
 
 def check_python_ints(*operands: TensorSpec) -> None:
