@@ -177,6 +177,15 @@ def test_a_trickle_of_returns_is_no_crowd():
         assert not crowd.is_returning(5 * agent)
 
 
+def test_one_return_after_a_crowd_has_settled_is_no_crowd():
+    crowd = pacing.Crowd(10)
+    for agent in range(pacing.CROWD):
+        crowd.note_return(agent, 0)
+    assert [crowd.is_returning(now) for now in (9, 10)] == [True, False]
+    crowd.note_return(0, 11)
+    assert not crowd.is_returning(11)
+
+
 def test_lasting_churn_is_told_ever_less_often():
     broadcasts = pacing.Broadcasts()
     times = [*range(40), 100, 101, 102]

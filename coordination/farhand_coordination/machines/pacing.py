@@ -45,7 +45,7 @@ class Crowd:
     def __init__(self, heartbeat_timeout: float) -> None:
         self._timeout = heartbeat_timeout
         self._agents: set[int] = set()
-        self._times = collections.deque([-math.inf] * CROWD, maxlen=CROWD)
+        self._times = collections.deque[float](maxlen=CROWD)
 
     def note_return(self, agent: int, now: float) -> None:
         if agent not in self._agents:
@@ -53,6 +53,8 @@ class Crowd:
             self._times.append(now)
 
     def is_returning(self, now: float) -> bool:
-        if now >= self._times[-1] + self._timeout:
+        times = self._times
+        if times and now >= times[-1] + self._timeout:
             self._agents.clear()
-        return bool(self._agents) and now < self._times[0] + 2 * self._timeout  # not a trickle
+            times.clear()
+        return len(times) == CROWD and now < times[0] + 2 * self._timeout  # not a trickle
