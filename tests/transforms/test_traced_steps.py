@@ -108,9 +108,12 @@ def by_norm(gs, ws):
     return each(lambda g, w: g / (1 + norm))(gs, ws)
 
 
-def from_zeros(gs, ws):
-    totals = [fh.zeros_like(w) for w in ws]
+def added(gs, totals):
     return [x if g is None else x + g for g, x in zip(gs, totals, strict=True)]
+
+
+def from_zeros(gs, ws):
+    return added(gs, [fh.zeros_like(w) for w in ws])
 
 
 def in_place(g, w):
@@ -121,11 +124,12 @@ def in_place(g, w):
 CHANGES = {
     "none": lambda gs, ws: gs,
     "clip": each(lambda g, w: fh.clip(g, -1, 1)),
-    "decay": each(lambda g, w: g + 0.1 * w),
+    "mask": each(lambda g, w: g * fh.sign(w)),
     "reshape": each(lambda g, w: fh.sign(g.reshape(-1)).reshape(g.shape)),
     "in place": each(in_place),
     "by norm": by_norm,
     "from zeros": from_zeros,
+    "twice from zeros": lambda gs, ws: added(gs, from_zeros(gs, ws)),
     "tree_map": lambda gs, ws: fh.tree_map(lambda g, w: g + w, gs, ws),
 }
 
@@ -155,6 +159,30 @@ def test_what_is_computed_from_an_absent_gradient_moves_nothing(name, traced):
     wrappers = [fh.function if flag == "1" else lambda f: f for flag in traced]
     wanted = trained_in_parts(CHANGES[name], *[lambda f: f] * 3)
     np.testing.assert_allclose(trained_in_parts(CHANGES[name], *wrappers), wanted, 1e-9)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("term", [lambda w: w, lambda w: 0.1 * w])
+def test_a_sum_with_an_absent_gradient_is_refused(device, term, is_whole):
+    """A trace can't tell `None if g is None else x + g` from `x if g is None else x + g`."""
+    w, optimizer = fh.Variable([1.0, 2.0]), fh.optim.SGD(0.25)
+
+    @fh.function
+    def gradients(k):
+        with fh.GradientTape() as tape:
+            loss = when(k > 0, lambda: square(w))
+        return fh.optim.clip_by_global_norm([term(w) + tape.gradient(loss, w)], 100)[0]
+
+    def step(k):
+        optimizer.apply(gradients(k), [w])
+        return w.read()
+
+    step = fh.function(step) if is_whole else step
+    wanted = np.array([1, 2]) * (1 - 0.25 * (2 + term(1)))
+    np.testing.assert_allclose(step(fh.asarray(1)).numpy(), wanted)
+    with pytest.raises(fh.errors.InvalidArgumentError, match="unconnected_gradients='zero'"):
+        step(fh.asarray(0)).numpy()
+    np.testing.assert_allclose(w.numpy(), wanted)
 
 
 def test_an_absent_gradient_is_returned_as_none(device):

@@ -32,7 +32,8 @@ class Answer:
 OTHER_DATA = Answer(None)
 """Stands for any array that is no gradient, such as a weight."""
 
-_STORED = (None, "full", "read_variable")
+OTHER_TERM = Answer(None)
+"""The same in a sum. Without the gradient, eager code may have that term alone, or nothing."""
 
 
 def _traced(handle: Operand) -> Any:
@@ -60,15 +61,21 @@ def note(op: str, operands: Sequence[Operand], results: Sequence[TensorHandle]) 
     arrays = [x for x in numbers if x.spec.shape != ()]
     if not arrays and op in ("multiply", "divide") and all(map(answers_of, numbers)):
         numbers = sorted(numbers, key=lambda x: len(answers_of(x)))[:1]
+    is_sum = op in ("add", "subtract")
     for x in arrays or numbers:
         if answers := answers_of(x):
             found |= answers
-        elif op == "add" and getattr(getattr(x, "_node", None), "op", None) in _STORED:
-            return  # a running total, which is there without any term
         else:
-            found[OTHER_DATA] = None
+            found[OTHER_TERM if is_sum else OTHER_DATA] = None
+    if is_sum and any(map(_is_zeros, numbers)):  # a total, which is there without any term
+        found = {Answer(x.shape, x.cell): None for x in found if x.shape is not None}
     for result in results:
         mark(result, *found)
+
+
+def _is_zeros(handle: TensorHandle) -> bool:
+    node = getattr(_traced(handle), "_node", None)
+    return node is not None and (node.op, *node.inputs) == ("full", 0)
 
 
 def behind(
@@ -78,6 +85,6 @@ def behind(
 
     Of those that it comes from, that is the ones for the variable `cell`, or else of its shape.
     """
-    answers = [x for x in answers_of(handle) if x is not OTHER_DATA]
+    answers = [x for x in answers_of(handle) if x not in (OTHER_DATA, OTHER_TERM)]
     own = [x for x in answers if cell is not None and x.cell is cell]
     return own or [x for x in answers if x.shape == shape]

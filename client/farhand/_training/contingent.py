@@ -16,7 +16,7 @@ from farhand._array.data_types import astype
 from farhand._array.searching import argmax, nonzero, where
 from farhand._base.trees import map_leaves
 from farhand._runtime import composites, descent
-from farhand._runtime.descent import OTHER_DATA, Answer
+from farhand._runtime.descent import OTHER_DATA, OTHER_TERM, Answer
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.examples import BatchedHandle, differs
@@ -25,7 +25,7 @@ from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply
 from farhand._tensor.variable import Variable
 from farhand_core.dtypes import bool_, int8
-from farhand_core.ops.identities import IDENTITY
+from farhand_core.ops.identities import CHECKED, IDENTITY
 from farhand_core.ops.rows import SPREAD_ROWS, TAKE_ROWS
 
 
@@ -39,7 +39,19 @@ class Contingent(Tensor):
         self._condition = condition
 
 
+class _Requirement(Tensor):
+    """The condition of a sum with other data. If it fails, nobody can tell what eager code has."""
+
+    __slots__ = ()
+
+
 _CONDITIONAL = Contingent, SparseGradient
+
+_UNCLEAR = (
+    "a gradient that eager code has as None in this step was added to another array in a trace, "
+    "so it is unclear whether its variable should move. To leave it alone, add with "
+    "fh.tree_map(f, gradients, others). To move it, pass unconnected_gradients='zero' to the tape"
+)
 
 
 def condition_of(gradient: Any) -> Tensor | None:
@@ -76,18 +88,26 @@ class Origin(NamedTuple):
         cell: That of the variable which they are for, if there is one.
         condition: Whether eager code would have any of them, if that is in doubt.
         is_pure: Whether it comes from those alone, as `g / 2` does and `w - g` doesn't.
+        is_sum: Whether other data was added to them.
     """
 
     cell: TensorHandle | None
     condition: Tensor | None
     is_pure: bool = True
+    is_sum: bool = False
+
+    @property
+    def existence(self) -> Tensor | None:
+        if self.condition is None:
+            return None
+        return (_Requirement if self.is_sum else Tensor)(anywhere(self.condition.handle).handle)
 
     def given_to(self, value: Tensor) -> Tensor:
         """Returns a traced value with this origin, whatever it was computed from."""
         handle = _values(value)
         condition = None if self.condition is None else anywhere(self.condition.handle).handle
         answers = [Answer(value._spec.shape, self.cell, condition)]
-        answers += [OTHER_DATA] * (not self.is_pure)
+        answers += [OTHER_DATA] * (not self.is_pure) + [OTHER_TERM] * self.is_sum
         if condition is None:  # so it does no harm if other gradients have the same handle
             descent.mark(handle, *descent.answers_of(handle), *answers)
             return value
@@ -107,6 +127,7 @@ def origin_of(value: Tensor, cell: TensorHandle | None = None) -> Origin | None:
         answers[0].cell if len({x.cell for x in answers}) == 1 else None,
         None if None in conditions else functools.reduce(operator.or_, map(Tensor, conditions)),
         len(answers) == len(descent.answers_of(handle)),
+        OTHER_TERM in descent.answers_of(handle),
     )
 
 
@@ -119,8 +140,12 @@ def as_answer(gradient: Tensor, source: Tensor) -> Tensor:
 def existence(gradient: Any, cell: TensorHandle) -> Tensor | None:
     """Is `condition_of` for a variable's gradient that has been through the user's code."""
     if current_trace() is None or not isinstance(gradient, Tensor):
-        return condition_of(gradient)
-    return origin.condition if (origin := origin_of(gradient, cell)) else None
+        condition = condition_of(gradient)
+    else:
+        condition = origin.existence if (origin := origin_of(gradient, cell)) else None
+    if isinstance(condition, _Requirement):
+        return apply(CHECKED, condition, condition, message=_UNCLEAR)
+    return condition
 
 
 def standing_for(gradient: Any, result: Any) -> Any:
@@ -138,9 +163,8 @@ def returned(value: Tensor, origin: Origin) -> Tensor | None:
     """Returns a function's result as eager code would have it. That may wait for its condition."""
     if current_trace() is not None:
         return origin.given_to(value)
-    if origin.condition is None:
+    if (condition := origin.existence) is None:
         return value
-    condition = anywhere(origin.condition.handle)
     if not origin.is_pure:  # only an optimiser is sure to mean it as a gradient
         return only_if(value, condition)
     return value if any(composites.split(condition)) else None
