@@ -5,6 +5,8 @@ import numpy as np
 import farhand as fh
 from farhand_core.memory.ownership import FIRST, is_writable
 from farhand_core.memory.recycling import Recycler
+from farhand_server.hardware import residence
+from farhand_server.hardware.memory import Memory
 from tests.support import W0
 
 SHAPE, DTYPE, NBYTES = (256, 1024), np.dtype("float32"), 1 << 20
@@ -49,6 +51,16 @@ def test_what_is_kept_is_bounded_and_expires():
     assert recycler.nbytes == NBYTES
     recycler.age()
     assert recycler.nbytes == 0
+
+
+def test_what_is_kept_gives_way_at_the_memory_limit(monkeypatch):
+    monkeypatch.setattr(residence, "RECYCLER", recycler := recycler_of(4 * NBYTES))
+    arrays = [recycler.empty(SHAPE, DTYPE) for _ in range(4)]
+    del arrays
+    memory = Memory(10 * NBYTES)
+    for wanted, left in (6, 4), (7, 3), (10, 0):
+        with memory.reserved(wanted * NBYTES):
+            assert recycler.nbytes == left * NBYTES
 
 
 def test_recycled_results_can_be_spilled_and_overwritten(rig):

@@ -94,6 +94,13 @@ class Recycler:
                 return array
         return np.zeros(shape, dtype)
 
+    def trim(self, room: int) -> None:
+        """Frees buffers until no more than `room` bytes are kept."""
+        for generation in (self._old, self._young) if self.nbytes > room else ():
+            for nbytes in generation.buffers.copy():
+                while self.nbytes > room and generation.take(nbytes):
+                    pass
+
     def age(self) -> None:
         self._old, self._young = self._young, _Generation()
 

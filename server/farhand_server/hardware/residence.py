@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from numpy import ndarray
 
 from farhand_core.dtypes import Array
+from farhand_core.memory.recycling import RECYCLER
 from farhand_core.ops.base.cells import Cell
 from farhand_server.hardware.buffers import Account, LargeBuffer
 from farhand_server.hardware.disk import Disk
@@ -104,6 +105,7 @@ class Residence:
 
     def _count(self, nbytes: int) -> None:
         self.used += nbytes
+        RECYCLER.trim(self.limit - self.used)
         if self.used > self._mark:
             self.peak = max(self.peak, self.used)
             peaks = [peak for key in self._peaks if (peak := key())]
