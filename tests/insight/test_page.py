@@ -146,6 +146,7 @@ def test_a_loss_keeps_its_time_across_a_restart(tmp_path):
         coordinator = dashboard(harness, state_dir=str(tmp_path), heartbeat_timeout=2)
         harness.script(coordinator, task(0)).end()
         (before,) = shown(coordinator, lambda state: state["events"])
+        harness.agent(coordinator).put("k", "v")  # answered once all before it is stored too
         coordinator.restart()
         (after,) = shown(coordinator, lambda state: state["events"])
     assert after == before
