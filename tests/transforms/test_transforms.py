@@ -283,6 +283,16 @@ def test_dataclasses_are_nests():
         fh.tree_map(np.add, model, inner)
 
 
+def test_a_field_without_a_value_is_passed_over():
+    @dataclasses.dataclass
+    class Result:
+        y: object
+        later: object = dataclasses.field(init=False)
+
+    found = fh.fetch(fh.function(lambda x: Result(x + 1))(fh.asarray(1)))
+    assert vars(found) == {"y": 2}
+
+
 def test_a_dataclass_is_trained_traced_and_saved(tmp_path):
     model = Layer(fh.Variable(W), Layer(fh.Variable(W[0]), fh.Variable(2.0)))
     optimizer = fh.optim.SGD(0.5)

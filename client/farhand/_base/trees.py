@@ -45,15 +45,20 @@ def keys_of(container: Any) -> Iterable[Any]:
 
 def fields_of(record: Any) -> dict[str, Any]:
     """Returns the fields of a dataclass that are not static."""
-    fields = dataclasses.fields(record)
+    fields = _set_fields(record)
     return {x.name: getattr(record, x.name) for x in fields if not x.metadata.get("static")}
 
 
 def statics_of(record: Any) -> dict[str, Any]:
     """Returns the other attributes of a dataclass."""
-    declared = {x.name: getattr(record, x.name) for x in dataclasses.fields(record)}
+    declared = {x.name: getattr(record, x.name) for x in _set_fields(record)}
     nested, every = fields_of(record), getattr(record, "__dict__", {}) | declared
     return {name: value for name, value in every.items() if name not in nested}
+
+
+def _set_fields(record: Any) -> list[dataclasses.Field[Any]]:
+    """One that `__init__` leaves out may have no value yet."""
+    return [x for x in dataclasses.fields(record) if hasattr(record, x.name)]
 
 
 def _items(container: Any) -> Iterable[Any]:
