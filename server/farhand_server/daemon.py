@@ -179,7 +179,7 @@ def _make_worker(config: WorkerConfig, dialer: transport.Dialer, directory: Dire
         access.max_chunk_bytes = max(memory_limit // 4, 16 << 20)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     machine.keep_freed_memory()
-    RECYCLER.start(memory_limit // 16)  # uncounted, like kernels' temporaries
+    RECYCLER.start(memory_limit // 16)
     threads = config.threads or max(1, machine.core_count() // shares)
     set_thread_count(threads)
     if not machine.blas_threads_are_set():
