@@ -21,11 +21,12 @@ from tests.support import wait_until
 
 
 @contextlib.contextmanager
-def attached(monkeypatch, write):
+def attached(monkeypatch, write, **terms):
     monkeypatch.setattr(devices, "MIN_SPARE_BYTES", math.inf)  # or a thread outlives the test
     task = TaskName("worker", 0, 0)
     worker = Worker(task, devices.discover(task, 1 << 20)[:1], Dialer(), Directory(), 1)
     attach = pb.Attach(session="one", task=str(task), keep_alive_secs=60, heartbeat_timeout=10)
+    attach.MergeFrom(pb.Attach(**terms))
     session, stream = worker.open(attach), Replies(write)
     session.attach(stream)
     (sender := threading.Thread(target=stream.serve)).start()
@@ -60,6 +61,30 @@ def test_work_goes_on_while_the_client_reads_no_replies(monkeypatch):
             may_read.set()
         replies = [pb.Reply.FromString(written.get()) for _ in range(5)]
     assert [reply.number for reply in replies] == [1, 2, 3, 4, 5]
+
+
+def test_a_prompt_reply_is_all_that_its_thread_writes():
+    written = []
+    stream = Replies(written.append)
+    for message in (b"prompt", b"large", b"behind that"):
+        stream.add(message)
+    stream.write_now(b"prompt")
+    stream.write_now(b"behind that")
+    assert written == [b"prompt"]
+    stream.close()
+    stream.serve()
+    assert written == [b"prompt", b"large", b"behind that", None]
+
+
+def test_spilling_asks_for_the_disk_without_waiting_for_a_session(monkeypatch):
+    """A read that arrives has the session's lock, and may be waiting for the spill to end."""
+    written = queue.SimpleQueue()
+    with attached(monkeypatch, written.put, replay=pb.Replay()) as session:
+        spiller = threading.Thread(target=session.executor._cpu.memory.disk.reclaim)
+        with session._lock:
+            spiller.start()
+            wait_until(lambda: not spiller.is_alive())
+        assert pb.Reply.FromString(written.get()).needs_disk
 
 
 @pytest.mark.parametrize("fault", [KeyError(3), IndexError("mine"), StopIteration()])

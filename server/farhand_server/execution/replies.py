@@ -22,18 +22,26 @@ class Replies:
         self._writing = threading.Lock()
 
     def add(self, message: bytes) -> None:
-        """Must be followed by `hand_over` or `write`."""
+        """Must be followed by `hand_over` or `write_now`."""
         self._unsent.append(message)
 
     def hand_over(self) -> None:
         """Has the waiting thread write what there is."""
         self._news.put(True)
 
-    def write(self) -> None:
-        """Writes on this thread, which is quicker than waking another. It can't be gRPC's own."""
-        with self._writing:
-            while self._unsent:
-                self._write(self._unsent.popleft())
+    def write_now(self, message: bytes) -> None:
+        """Writes on this thread, which is quicker than waking another. It can't be gRPC's own.
+
+        It never waits for any other message, which a client that has stopped may not take.
+        """
+        if self._writing.acquire(blocking=False):
+            try:
+                if self._unsent and self._unsent[0] is message:
+                    self._write(self._unsent.popleft())
+                    return
+            finally:
+                self._writing.release()
+        self.hand_over()
 
     def close(self) -> None:
         self._unsent.append(None)
@@ -41,6 +49,9 @@ class Replies:
 
     def serve(self) -> None:
         """Is the waiting thread, until the call has ended."""
-        while self._news.get():
-            self.write()
-        self.write()
+        is_open = True
+        while is_open:
+            is_open = self._news.get()
+            with self._writing:
+                while self._unsent:
+                    self._write(self._unsent.popleft())

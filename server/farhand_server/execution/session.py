@@ -173,7 +173,7 @@ class Session:
             stream.add(message)
             is_prompt = len(self._outbox) == 1 and len(message) <= _PROMPT_BYTES
         if is_prompt and self.executor.is_idle and threading.current_thread() is self._thread:
-            stream.write()
+            stream.write_now(message)
         else:
             stream.hand_over()
 

@@ -260,9 +260,14 @@ class Worker:
             session.end(self.lost("was shut down"))
 
     def _ask_for_disk(self) -> None:
-        for session in self.sessions().values():
-            if isinstance(session.executor, RecoverableExecutor):
-                session.executor.ask_for_disk()
+        """The caller has the memory's lock, for which a read may be waiting with a session's."""
+
+        def ask() -> None:
+            for session in self.sessions().values():
+                if isinstance(session.executor, RecoverableExecutor):
+                    session.executor.ask_for_disk()
+
+        threading.Thread(target=ask, name="farhand-reclaim", daemon=True).start()
 
     def _estates(self) -> dict[str, Estate]:
         """Returns those that a new session may use, by task."""
