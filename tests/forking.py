@@ -139,7 +139,7 @@ def _serve(module):
     for name in _IMPORTS[module]:
         importlib.import_module(name)
     gc.freeze()
-    signal.signal(signal.SIGCHLD, _reap)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # a handler could miss one, and leave a zombie
     with socket.socket(fileno=os.dup(0)) as line:
         while True:
             descriptors = socket.recv_fds(line, 1, 4)[1] or sys.exit()
@@ -163,12 +163,6 @@ def _serve(module):
         os.setsid()
     os.write(reports, b"%16d" % os.getpid())
     os.close(reports)
-
-
-def _reap(*_):
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
 
 
 def _report_status(child, reports, streams):
