@@ -120,7 +120,6 @@ class SSHCluster(ManagedCluster[Daemon]):
         return self._start(self._head, "farhand_coordination", settings, "the coordinator")
 
     def _start_worker(self, task: TaskName, config: WorkerConfig) -> Daemon:
-
         host = self._hosts.setdefault((task.job, task.task), min(self._logins, key=self._count_on))
         config = dataclasses.replace(config, workers_per_host=self._count_on(host))
         return self._start(host, "farhand_server", dataclasses.asdict(config), str(task))

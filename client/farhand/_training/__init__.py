@@ -1,1 +1,1 @@
-"""What `farhand.optim` offers beside its optimisers."""
+"""What optimisers work with: nests, gradients that may be absent, clipping and schedules."""
