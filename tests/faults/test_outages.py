@@ -46,13 +46,15 @@ def test_a_task_that_is_offline_goes_on_where_it_was(rig, caplog):
             meanwhile(x[:2].numpy),
             meanwhile(lambda: fh.asarray(large(), device=W0).numpy()),
             meanwhile(lambda: fh.ones(2, device=W1).numpy()),  # its first use
-            meanwhile(lambda: agent.increment("count", timeout=DefaultTimeout(SHORT))),
         ]
+        # Noticing takes most of so short a timeout, and a real default is far longer.
+        wait_until(lambda: agent._caller.link.outage() is not None)
+        waits.append(meanwhile(lambda: agent.increment("count", timeout=DefaultTimeout(SHORT))))
         wait_for_pause(caplog)
         wait_until(lambda: not observer.members()[agent.task].alive)
         with pytest.raises(DeadlineExceededError):
             agent.try_get("count", timeout=2 * SHORT)
-        assert not any(wait.done() for wait in waits)
+        assert not [wait.result() for wait in waits if wait.done()]
 
     for wait, wanted in zip(waits, [large() + 1, [0, 1], large(), [1, 1], 1], strict=True):
         np.testing.assert_array_equal(wait.result(20), wanted)
