@@ -32,6 +32,7 @@ def cells(table, work):
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
+@pytest.mark.slow
 def test_farhand_runs_every_usual_workload(tmp_path):
     done = bench(*USUAL, "trip@20ms", "--quick", "--on", "farhand", "--output", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()

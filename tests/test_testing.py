@@ -56,7 +56,8 @@ def run_pytest(folder, source, *arguments):
     ).stdout
 
 
-@pytest.mark.parametrize("number", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 1])
 def test_the_pages_tests_pass(tmp_path, number):
     _, *arguments = blocks(PAGE, "sh")[0].strip().splitlines()[number].partition("#")[0].split()
     output = run_pytest(tmp_path, "".join(blocks(PAGE, "py")), "-p", "xdist.plugin", *arguments)

@@ -172,6 +172,7 @@ def on_the_page(text):
     return code.replace("ada@", "")
 
 
+@pytest.mark.slow
 def test_one_port_leads_to_the_whole_cluster(site, laptop):
     assert "UnavailableError" in laptop(
         f"fh.connect('{site.network.addresses['login']}:7470', timeout=0.3)"

@@ -113,7 +113,7 @@ def test_a_cancel_that_reaches_one_rank_frees_the_others(three, gate):
     assert_works()
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_collectives_and_opposing_copies_from_many_threads(three):
     def work(seed):
         rng = random.Random(seed)

@@ -257,6 +257,7 @@ with fh.connect(sys.argv[1]), fh.device("/job:ps/task:0"):
 """
 
 
+@pytest.mark.slow
 def test_four_processes_add_to_one_variable_exactly(cluster, session, name):
     # The variable is large enough for NumPy to let other threads run while it adds.
     command = [sys.executable, "-c", CLIENT, cluster.address, name]
