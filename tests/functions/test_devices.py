@@ -3,11 +3,13 @@
 import gc
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 
 import farhand as fh
+from farhand._functions import launch
 from farhand.errors import OutOfMemoryError, WorkerLostError
 from tests.support import PS, W0, W1
 
@@ -228,3 +230,24 @@ def test_a_call_lets_go_of_its_arguments_without_the_collector(session, call):
         assert session.stats(W0).live_bytes == before
     finally:
         gc.enable()
+
+
+def test_a_collective_that_nothing_reads_is_freed_before_the_next(session, monkeypatch):
+    made, alive, drive = [], [], launch._drive
+
+    def noting(*arguments):
+        alive.append(sum(x() is not None for x in made))
+        results = drive(*arguments)
+        made.extend(map(weakref.ref, results))
+        return results
+
+    @fh.function
+    def gather_often(x):
+        for _ in range(6):
+            fh.collectives.all_gather(x)
+        return x + 1
+
+    monkeypatch.setattr(launch, "_drive", noting)
+    with fh.ParallelDevice(session.devices()[:2]):
+        gather_often(fh.ones(3))
+    assert len(alive) == 6 and max(alive) <= 1

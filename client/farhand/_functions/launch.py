@@ -91,7 +91,8 @@ class Launch:
         self._shared_waves = {wave for wave, width in widths.items() if width > 1}
         needed = set(self._outputs)
         for step in reversed(self._steps):
-            step.expired.extend({n for n in step.inputs if n >= self._first_result} - needed)
+            own = {n for n in (*step.inputs, *step.results) if n >= self._first_result}
+            step.expired.extend(own - needed)
             needed.update(step.inputs)
 
     def parts(self) -> list[tuple[Device, Graph]]:
