@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand_core.ops.base.registry import OPS
 from tests.support import W0, W1
 
 
@@ -34,6 +35,55 @@ def test_a_read_names_the_op_the_device_and_the_line(session):
         assert isinstance(caught.value, fh.errors.FarhandError)
         assert f"gather on {bad.device}, called at {line}" in str(caught.value)
     del caught
+
+
+def test_a_backward_op_names_the_line_that_asked_for_the_gradient(session):
+    x, beyond = fh.ones(3, device=W0), fh.asarray([7], device=W0)
+    with fh.GradientTape() as tape:
+        tape.watch(x)
+        y = x[beyond]
+    gradient, line = tape.gradient(y, x), inspect.currentframe().f_lineno
+    with pytest.raises(IndexError, match=rf"{__file__}:{line}\b"):
+        gradient.numpy()
+    with pytest.raises(IndexError, match=rf"{__file__}:{line - 1}\b"):
+        y.numpy()
+    bad, later = failing()
+    with pytest.raises(IndexError, match=later):
+        bad.numpy()
+
+
+def test_an_op_in_a_backward_function_names_its_own_line(session):
+    lines = []
+
+    def backward(g):
+        lines.append(inspect.currentframe().f_lineno + 1)
+        return g[beyond]
+
+    x, beyond = fh.ones(1, device=W0), fh.asarray([7], device=W0)
+    same = fh.custom_gradient(lambda x: (x, backward))
+    gradient = fh.grad(lambda x: same(x).sum())(x)
+    with pytest.raises(IndexError, match=rf"{__file__}:{lines[0]}\b"):
+        gradient.numpy()
+
+
+def test_an_op_in_a_custom_ops_rule_names_its_own_line(session, request):
+    lines = []
+
+    def rule(xp, g, out, x):
+        lines.append(inspect.currentframe().f_lineno + 1)
+        return g[fh.asarray([7], device=W0)]
+
+    same = fh.register_op("same_but_here_alone", lambda x: x, lambda xp, x: x, vjp=rule)
+    request.addfinalizer(lambda: OPS.pop(same.__name__))
+    x = fh.ones(1, device=W0)
+    with fh.GradientTape() as tape:
+        tape.watch(x)
+        y = same(x)
+    gradient = tape.gradient(y, x)
+    with pytest.raises(IndexError, match=rf"{__file__}:{lines[0]}\b"):
+        gradient.numpy()
+    with pytest.raises(fh.errors.NotFoundError):  # the worker lacks the op itself
+        y.numpy()
 
 
 @pytest.mark.parametrize("size", [1, 1_000_000])

@@ -44,14 +44,12 @@ class Node:
 
     Attributes:
         number: Higher than that of every parent.
-        site: The line that made it. It is unset unless a profile, a trace or `errstate` was on.
+        site: The line that made it. It is 0 unless a profile, a trace or `errstate` was on.
         spec: The value's spec, or a tuple of them for an op with several results.
         edges: Each parent, with whatever the subclass needs to work out its gradient.
     """
 
     __slots__ = ("device", "edges", "name", "number", "site", "spec")
-
-    site: int
 
     overwrites = False
     """Whether it would write to its gradient, if nobody else had that."""
@@ -64,6 +62,7 @@ class Node:
         self.spec = spec
         self.device = device
         self.edges = edges
+        self.site = 0
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
         """Hands the parents their shares of this value's gradient."""
@@ -107,6 +106,7 @@ class OpNode(Node):
         self.spec = spec
         self.device = device
         self.edges = edges
+        self.site = 0
         self.arguments = arguments
         self.attrs = attrs
         self.has_guests = False
@@ -123,12 +123,8 @@ class OpNode(Node):
 
     def _checked(self, rule: Any, /, *arguments: Any, **attrs: Any) -> Any:
         work = functools.partial(rule, *arguments, **attrs)
-        return as_one(
-            work,
-            (arguments[1], arguments[3:]),
-            f"the derivative of {self.name}",
-            getattr(self, "site", 0),
-        )
+        name = f"the derivative of {self.name}"
+        return as_one(work, (arguments[1], arguments[3:]), name, self.site)
 
 
 class SparingBackward(functools.partial[Sequence[Tensor | None]]):
@@ -154,7 +150,8 @@ class CallNode(Node):
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
         edges = [edge for edge in self.edges if edge[0] in walk.needed]
-        gradients = self.backward(g, [position for _, position in edges])
+        with scope.calling_back():
+            gradients = self.backward(g, [position for _, position in edges])
         for (parent, _), gradient in zip(edges, gradients, strict=True):
             walk.add(parent, gradient, self.name)
 
@@ -280,12 +277,15 @@ class BackwardPass:
         while self.needed:
             device = next(reversed(self.needed)).device
             with running_on(device, interpreter), device._backward_pass:
-                as_if_at(call_site(0), self._run_on, device, found)  # spares each op the search
+                site = call_site(0)
+                as_if_at(site, self._run_on, device, site, found)
         return found
 
-    def _run_on(self, device: Device, found: dict[Node, Tensor]) -> None:
+    def _run_on(self, device: Device, site: int, found: dict[Node, Tensor]) -> None:
         """Visits nodes, children first, until the next one is on another device."""
         needed, pending, sources, put_off = self.needed, self.pending, self.sources, self._put_off
+        own = scope.current_scope()
+        own.site = site  # which spares each op a search of the stack
         while needed:
             node, _ = needed.popitem()
             if node.device is not device:
@@ -310,8 +310,10 @@ class BackwardPass:
                 found[node] = g
             if node.overwrites:
                 g = Tensor(g.handle)  # so that whoever else has the tensor shows as a holder
-            if site := getattr(node, "site", 0):
-                as_if_at(site, node.pull, g, self)
+            if node.site:
+                own.site = node.site
+                as_if_at(node.site, node.pull, g, self)
+                own.site = site
             elif node.edges:
                 node.pull(g, self)
 

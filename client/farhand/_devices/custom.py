@@ -158,7 +158,8 @@ class CustomDevice(Device):
         return None
 
     def _release_gradient(self, gradient: Any, target: Device) -> Any:
-        return self.gradient_from_device(gradient, target)
+        with scope.calling_back():
+            return self.gradient_from_device(gradient, target)
 
     def _upload(self, array: Array) -> TensorHandle:
         return self._copy_in(LOCAL._upload(array))

@@ -13,7 +13,7 @@ from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle, UnsizedHa
 from farhand._remote.link import Link
 from farhand._remote.remembered import Remembered
 from farhand._runtime.device import Device, Operand, TensorHandle, slice_write
-from farhand._runtime.scope import DeviceSource
+from farhand._runtime.scope import DeviceSource, current_scope
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, LimitExceededError, translate
 from farhand_core.limits import MAX_ATTRIBUTE_BYTES, MAX_OPERANDS
@@ -94,7 +94,7 @@ class RemoteDevice(LinkedDevice):
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
         signature = [op, donate, *attrs.items()] if attrs else [op, donate]
-        words = [0, call_site(_OWN_FRAMES)]
+        words = [0, current_scope().site or call_site(_OWN_FRAMES)]
         for x in operands:
             if type(x) is RemoteHandle:
                 signature.append(x.spec)

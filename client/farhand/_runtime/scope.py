@@ -58,9 +58,13 @@ class Scope:
         defers_errors: Whether it is within `deferred_errors`.
         listeners: Those whose blocks surround it, or `None` if its ops are no concern of any.
         block: What made it, and `outer` is the scope that was current then.
+        site: What `call_site` would find for its ops, or 0. The scopes within don't inherit it.
     """
 
-    __slots__ = ("block", "defers_errors", "device", "interpreter", "listeners", "name", "outer")
+    __slots__ = (
+        *("block", "defers_errors", "device", "interpreter", "listeners", "name", "outer"),
+        "site",
+    )
 
     def __init__(
         self, name: DeviceName | None, device: Device | None, interpreter: Interpreter | None
@@ -72,6 +76,7 @@ class Scope:
         self.listeners: list[Listener] | None = []
         self.block: Block | None = None
         self.outer: Scope | None = None
+        self.site = 0
 
     def outside_listeners(self) -> list[Listener]:
         """Returns the listeners whose blocks are open in other threads and coroutines."""
@@ -174,6 +179,12 @@ class entered(Block):
     def _begin(self, scope: Scope) -> None:
         model = self._model
         scope.name, scope.device, scope.interpreter = model.name, model.device, model.interpreter
+
+
+class calling_back(Block):
+    """Is around the user's code that a backward pass calls, whose ops have lines of their own."""
+
+    __slots__ = ()
 
 
 class _Placed(entered):

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from farhand._runtime.scope import calling_back
 from farhand._tensor.operation import apply_op
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -154,7 +155,8 @@ def _guarded_rule(name: str, rule: Rule) -> Rule:
         return Tensor(value.handle) if isinstance(value, Tensor) else value
 
     def guarded(xp: Namespace, *arguments: Any, **attrs: Any) -> Any:
-        result = rule(xp, *own(arguments), **attrs)
+        with calling_back():
+            result = rule(xp, *own(arguments), **attrs)
         if result is None:
             raise InvalidTypeError(f"{name}: a derivative rule returned None instead of a tensor")
         return result
