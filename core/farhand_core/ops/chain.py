@@ -26,14 +26,12 @@ _SMALL = 1 << 16
 
 
 def _has_nan(xp: Namespace, x: Any) -> Any:
+    if x.size <= _SMALL and x.dtype.char in "fd":
+        flat = x.ravel("K")
+        return math.isnan(flat.dot(flat))  # one pass, and no array of flags
     if x.size > halves.MIN_SIZE and xp is np and x.dtype == float16:
         return halves.has_nan(x)
-    if x.size > _SMALL:
-        return xp.isnan(x.min())
-    if x.dtype.char not in "fd":
-        return xp.isnan(x).any()
-    flat = x.ravel("K")
-    return math.isnan(flat.dot(flat))  # one pass, and no array of flags
+    return xp.isnan(x.min()) if x.size > _SMALL else xp.isnan(x).any()
 
 
 def zero_where(xp: Namespace, loop: Loop, is_zero: Callable[..., Any]) -> Loop:

@@ -284,12 +284,13 @@ def _spread_axes(operands: Specs, results: Specs, *, axis: Axes, mean: bool, **_
 def _spread(xp: Namespace, g: TensorSpec, **attrs: Any) -> Callable[[Any], Array]:
     result = _spread_infer(g, **attrs)
     extent = _extent(result.shape, attrs["axis"], attrs["keepdims"])
+    wide, is_large = accumulator(result.dtype), threads.is_large(xp, result)
 
     def kernel(g: Any) -> Any:
         if attrs["mean"]:
-            g = xp.asarray(g, accumulator(result.dtype)) / extent.length
+            g = xp.asarray(g, wide) / extent.length
         kept = xp.asarray(g, result.dtype).reshape(extent.kept)
-        if threads.is_large(xp, result):
+        if is_large:
             return xp.broadcast_to(kept, result.shape)
         # Filling a small array is quicker than `broadcast_to`, and so are the ops that follow.
         out = xp.empty(result.shape, result.dtype)

@@ -36,7 +36,7 @@ class Tally:
     def settle(self) -> int:
         """Counts the results that are still there. Returns how many were made."""
         count = len(self.ids)
-        for value in map(self._values.get, self.ids):
+        for value in map(self._values.get, filter(self._values.__contains__, self.ids)):
             if type(value) is ndarray:
                 self.memory.track(value, is_due=True)
         self.ids.clear()
