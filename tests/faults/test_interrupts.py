@@ -15,6 +15,7 @@ import pytest
 import farhand as fh
 from farhand._runtime import scope
 from farhand_core import mutexes
+from farhand_core.net.transport import Dialer
 from tests.faults.rig import TOKEN, large, within
 from tests.marks import slow
 from tests.support import W0, W1, wait_until
@@ -108,6 +109,22 @@ def test_an_interrupt_at_each_step(shared, name):
     assert step > 5
     check_works(session, x)
     check_holds_only(session, 1)
+
+
+def test_a_session_that_is_interrupted_as_it_is_made_can_be_closed():
+    def make():
+        policies = {"copy_policy": "silent", "fetch_policy": "silent"}
+        fh.Session(None, Dialer(), keep_alive_secs=1, synchronous=False, recover=True, **policies)
+
+    before = len(scope.sessions)
+    for step in itertools.count():
+        was_interrupted = interrupt_at(step, make)
+        for unclosed in scope.sessions[before:]:
+            unclosed.close()
+        assert len(scope.sessions) == before
+        if not was_interrupted:
+            break
+    assert step > 5
 
 
 @contextlib.contextmanager

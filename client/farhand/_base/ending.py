@@ -61,13 +61,15 @@ class _FailsLastFlush:
 
 
 class ExitHandler:
-    """Calls `handle` as the process ends. If that returns false, the exit status is not 0."""
+    """Once armed, calls `handle` as the process ends. If that returns false, the status isn't 0."""
 
     _is_interrupted = False  # one Ctrl-C is enough for all of them
 
     def __init__(self, handle: Callable[[Ending], bool]) -> None:
         self._handle = handle
-        self._finalizer = None
+        self._finalizer: Any = None
+
+    def arm(self) -> None:
         if _is_forked_by_multiprocessing():
             from multiprocessing.util import Finalize
 

@@ -106,8 +106,10 @@ class Session:
             self, agent, dialer, keep_alive_secs, synchronous=synchronous, recover=recover
         )
         self._manager = ImmediateExecutionDistributedManager(self._connections, agent)
-        scope.register(self)
         self._exit_handler = ExitHandler(self._close_at_exit)
+        # Only now is it whole, and so fit to be closed if Ctrl-C comes.
+        scope.register(self)
+        self._exit_handler.arm()
 
     @property
     def manager(self) -> ImmediateExecutionDistributedManager:
