@@ -8,17 +8,21 @@ import shutil
 import stat
 import tempfile
 import threading
+import tracemalloc
+from pickle import PickleBuffer
 
 import numpy as np
 import pytest
 
 from farhand_core.errors import CorruptFileError, InvalidArgumentError, OutOfMemoryError
+from farhand_core.memory.blocks import owns_memory
 from farhand_core.memory.disks import is_in_memory
 from farhand_core.specs import TensorSpec
 from farhand_server.hardware.buffers import Account, LargeBuffer
 from farhand_server.hardware.devices import Device
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.memory import Memory, charge_to
+from farhand_server.hardware.pages import Pages
 from tests.support import wait_until
 
 MIB = 1 << 20
@@ -78,6 +82,27 @@ def test_a_file_is_nameless_private_and_written_again_only_after_a_change(memory
     assert (x[:-9000] == values(0)[:-9000]).all()
     del x
     assert (memory.used, memory.spilled, memory.disk.used) == (0, 0, 0)
+
+
+def test_a_file_is_unmapped_before_the_memory_is_anybody_elses(memory, monkeypatch):
+    held, map_zeros = [], Pages.map_zeros
+
+    def spy(pages):
+        held.append(tracemalloc.get_traced_memory()[0] // MIB)
+        map_zeros(pages)
+
+    monkeypatch.setattr(Pages, "map_zeros", spy)
+    tracemalloc.start()
+    try:
+        for allocate in (np.ones, lambda n: np.ndarray(n, buffer=PickleBuffer(bytearray(8 * n)))):
+            x = memory.track(allocate(4 * MIB // 8))
+            memory.spill()
+            assert owns_memory(x)
+            assert x[1:][1:].base is x
+            del x
+    finally:
+        tracemalloc.stop()
+    assert held == [4, 4]
 
 
 def test_a_view_reads_back_only_what_it_spans(memory):

@@ -18,6 +18,7 @@ from xxhash import xxh3_128_digest
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import CorruptFileError
+from farhand_core.memory.blocks import LastWish
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.pages import Pages
 
@@ -77,6 +78,7 @@ class LargeBuffer(Buffer):
     __slots__ = (
         "_digests",
         "_pages",
+        "_unmapping",
         "absent",
         "account",
         "is_filling",
@@ -101,6 +103,7 @@ class LargeBuffer(Buffer):
         self.absent: set[int] = set()
         self._pages = Pages(0, 0)  # until it has a file
         self._digests: list[bytes] = []  # of the file's chunks
+        self._unmapping: LastWish | None = None
 
     @property
     def can_shrink(self) -> bool:
@@ -131,6 +134,8 @@ class LargeBuffer(Buffer):
                 digests = [self._write(number, file.write) for number in numbers]
                 file.flush()
                 self._pages.map_file(file.fileno())
+            if not self._digests:
+                self._unmap_at_end_of(owner)
             self._digests = digests
         self.absent = set(numbers)
         self.spilled = self._pages.nbytes
@@ -175,10 +180,18 @@ class LargeBuffer(Buffer):
             )
 
     def discard(self, disk: Disk) -> None:
-        """Deletes the file, if there is one. The array's memory is just about to be freed."""
+        """Lets go of the file, if there is one. The array has ended."""
         if self._digests:
-            self._pages.map_zeros()
+            self._unmapping = None
             disk.forget(self._pages.nbytes)
+
+    def _unmap_at_end_of(self, owner: Array) -> None:
+        """The pages must be ordinary memory again before they can be anybody else's."""
+        wish = LastWish(self._pages.map_zeros, owner.base)
+        if owner.base is None:
+            wish.leave_with(owner)
+        else:
+            self._unmapping = wish
 
     def _write(self, number: int, write: Callable[[memoryview], int]) -> bytes:
         chunk = self._chunk(number)
