@@ -121,9 +121,9 @@ def serve(
 
     if not directory.agent:
         arrive(worker.task)
-    server.start()
     try:
         with _metrics(worker, config):
+            server.start()
             threading.Thread(target=announce, name="farhand-announce", daemon=True).start()
             if error := wait_for(outcomes):
                 raise error
