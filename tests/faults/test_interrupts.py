@@ -79,6 +79,8 @@ def interrupt_at(step, action):
     steps, reached = itertools.count(), []
 
     def profile(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "<genexpr>":
+            return  # closing one looks like a call, but Python handles no signal there
         if event in ("call", "c_return") and next(steps) == step:
             reached.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             raise KeyboardInterrupt
