@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 
+import numpy as np
 import pytest
 
 import farhand as fh
@@ -25,9 +26,11 @@ def steps_of(action):
             raise
 
     action()
+    modes = np.geterr()
     for step in itertools.count():
         if not interrupt_at(step, remembered):
             break
+        assert np.geterr() == modes
         yield
     assert step > 5
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from farhand_core.errors import translate
 from farhand_core.memory.caches import Cache
 from farhand_core.names import LOCAL_TASK
 from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.quiet import quietly
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.timeline import OP, Stopwatch, node_timer, timing
@@ -41,11 +41,10 @@ class LocalDevice(Device):
         plan = _plans.get(key) or _plans.add(key, Plan(op, specs, dict(attrs), np))
         values = [x.array if isinstance(x, LocalHandle) else x for x in operands]
         try:
-            with np.errstate(all="ignore"):
-                if watch and op.definition:  # a function's ops are timed in its place
-                    arrays, watch = contextvars.copy_context().run(_run_timed, plan, values), None
-                else:
-                    arrays = plan.run(values, donate and plan.can_overwrite(values))
+            if watch and op.definition:  # a function's ops are timed in its place
+                arrays, watch = quietly(_run_timed, plan, values), None
+            else:
+                arrays = quietly(plan.run, values, donate and plan.can_overwrite(values))
         except Exception as error:
             raise translate(error, op.name) from error
         handles = tuple(map(LocalHandle, arrays, plan.results))

@@ -17,6 +17,7 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.ops.base.cells import UNLIMITED
 from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.quiet import quietly
 from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
@@ -33,8 +34,9 @@ def worked_out(
     """Returns an op's results, or none."""
     if all(map(is_counter, results)) and not op.effects and all(x is not None for x in operands):
         specs = [SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in operands]
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # the workers will say
-            return list(map(np.asarray, Plan(op, specs, attrs, np, UNLIMITED).run(operands)))
+        with contextlib.suppress(Exception):  # the workers will say
+            plan = Plan(op, specs, attrs, np, UNLIMITED)
+            return list(map(np.asarray, quietly(plan.run, operands)))
     return []
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Input, Node, Value, spec_of
 from farhand_core.ops.base.plan import Plan
+from farhand_core.ops.base.quiet import quietly
 from farhand_core.ops.base.registry import OPS, Effects, lookup
 
 
@@ -118,8 +119,7 @@ def _folded(node: Node, known: dict[Value, Any]) -> list[Node] | None:
         return None
     operands = [known[x] if isinstance(x, Value) else x for x in node.inputs]
     try:
-        with np.errstate(all="ignore"):
-            arrays = Plan(op, list(map(spec_of, node.inputs)), node.attrs, np).run(operands)
+        arrays = quietly(Plan(op, list(map(spec_of, node.inputs)), node.attrs, np).run, operands)
     except Exception:
         return None  # it will fail when it runs, and say where
     return [
