@@ -54,7 +54,10 @@ class Cuts:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._running) or any(x.log.is_due or x.is_leaving for x in self._streams)
+        # A held program sends nothing that would bring news, and its cut may wait for a replay.
+        return bool(self._running) or any(
+            x.log.is_due or x.is_leaving or x.is_held for x in self._streams
+        )
 
     def step(self, streams: Sequence[Stream], groups: Sequence[Group]) -> None:
         self._streams = streams

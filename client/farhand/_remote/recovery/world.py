@@ -48,6 +48,7 @@ class Stream(Protocol):
         failure: Why it is over for good, once it is.
         uploads: How many are under way. No cut can fall within one.
         is_leaving: Whether its host has asked it to.
+        is_held: What `hold` was last told.
     """
 
     task: str
@@ -58,6 +59,7 @@ class Stream(Protocol):
     failure: pb.Failure | None
     uploads: int
     is_leaving: bool
+    is_held: bool
 
     @property
     def host(self) -> Host: ...
