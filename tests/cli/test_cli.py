@@ -221,12 +221,14 @@ def test_output_fits_any_encoding():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the figure is for Linux")
+@pytest.mark.fresh_processes
 def test_an_idle_worker_is_small_and_hides_its_token(start):
     worker = start("worker", *ANY_PORT, "--token", "open-sesame-for-the-tests")
     worker.ready()
     process = psutil.Process(worker.pid)
-    # The same worker takes about 9 MB more with Python 3.14 and the libraries built for it.
-    assert process.memory_info().rss <= (70e6 if sys.version_info < (3, 14) else 79e6)
+    # How much of its libraries is resident is up to the page cache: 30 to 42 MB for one worker.
+    memory = process.memory_info()
+    assert memory.rss - memory.shared <= 45e6
     assert process.cmdline()[-3:] == ["farhand", "worker", WORKER_0]
     assert "open-sesame-for-the-tests" not in " ".join(process.cmdline()) + worker.output
 
