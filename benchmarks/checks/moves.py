@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.peers.farhand import Farhand
 from benchmarks.timing import Effort, seconds
 from benchmarks.workloads import MOVE_BYTES
-from farhand_server.hardware.spares import KEEP_SPARE_SECONDS
+from farhand_core.memory.recycling import AGE_SECONDS
 
 REPEATS = 3
 
@@ -41,7 +41,7 @@ def _over(bulk: str, effort: Effort) -> dict[str, float]:
         peaks = dict.fromkeys(moves, 0.0)
         for repeat in range(effort.sized(REPEATS)):
             if repeat:
-                time.sleep(1.1 * KEEP_SPARE_SECONDS)  # until the workers let go of their spares
+                time.sleep(2.2 * AGE_SECONDS)  # until the workers let go of the last buffers
             # A hypervisor may take back pages that lay free that long, and then even `np.ones` is
             # five times slower. The peers repeat at once and never meet that, so this doesn't.
             np.ones(len(moves) * source.size, source.dtype)

@@ -15,14 +15,11 @@ from farhand import errors
 from farhand._remote import moves
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
-from farhand_core.specs import TensorSpec
 from farhand_core.transfer import chunks
 from farhand_core.transfer.errands import Route
 from farhand_core.transfer.lane import Connection, Lane
 from farhand_core.transfer.transfers import Transfer
 from farhand_protos.v1 import worker_pb2 as pb
-from farhand_server.hardware.devices import Device
-from farhand_server.hardware.memory import Memory
 from tests.collectives.support import start_with_lane_relay
 from tests.faults.rig import GRACE, SHORT, TOKEN, full_name, large, meanwhile, within
 from tests.support import W0, W1, free_port, make_certificates, wait_until
@@ -294,19 +291,3 @@ def test_spare_buffers_give_way_and_expire(rig):
     assert float(fh.ones(90 << 17, device=W0)[0]) == 1
     round_trip(large(50))
     wait_until(lambda: resident().rss < idle + 25 * MIB)
-
-
-def test_a_buffer_is_reused_only_when_free_and_by_its_own_session(monkeypatch):
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: None)  # nothing expires
-    device, spec = Device(None, Memory(100 * MIB)), TensorSpec([MIB], "int64")
-    mine, theirs = object(), object()
-    array = device.allocate(spec, mine)
-    array[...] = 7
-    view = array[5:][::2]
-    del array
-    held = device.allocate(spec, mine)
-    assert not held.any()
-    del view
-    assert device.memory.spares.nbytes == spec.nbytes
-    assert not device.allocate(spec, theirs).any()
-    assert (device.allocate(spec, mine) == 7).all()

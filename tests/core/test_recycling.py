@@ -1,11 +1,12 @@
-"""Freed results lend their memory to the next ones."""
+"""Freed results and received buffers lend their memory to the next ones."""
 
 import numpy as np
 
 import farhand as fh
 from farhand_core.memory.ownership import FIRST, is_writable
 from farhand_core.memory.recycling import Recycler
-from farhand_server.hardware import residence
+from farhand_core.specs import TensorSpec
+from farhand_server.hardware.devices import Device
 from farhand_server.hardware.memory import Memory
 from tests.support import W0
 
@@ -53,14 +54,50 @@ def test_what_is_kept_is_bounded_and_expires():
     assert recycler.nbytes == 0
 
 
-def test_what_is_kept_gives_way_at_the_memory_limit(monkeypatch):
-    monkeypatch.setattr(residence, "RECYCLER", recycler := recycler_of(4 * NBYTES))
+def test_what_is_kept_gives_way_at_the_memory_limit():
+    memory = Memory(10 * NBYTES)
+    memory.recycler = recycler = recycler_of(4 * NBYTES)
     arrays = [recycler.empty(SHAPE, DTYPE) for _ in range(4)]
     del arrays
-    memory = Memory(10 * NBYTES)
     for wanted, left in (6, 4), (7, 3), (10, 0):
         with memory.reserved(wanted * NBYTES):
             assert recycler.nbytes == left * NBYTES
+
+
+def device_of(limit):
+    device = Device(None, Memory(limit))
+    device.memory.recycler = recycler_of(8 * NBYTES)
+    return device
+
+
+def test_a_received_buffer_is_reused_only_when_free_and_by_its_own_session():
+    device, spec = device_of(100 << 20), TensorSpec([8 << 20], "int8")
+    recycler, mine, theirs = device.memory.recycler, object(), object()
+    recycler.empty(spec.shape, spec.dtype)
+    recycler.empty(spec.shape, spec.dtype).fill(9)  # a result, which may be anybody's
+    array = device.allocate(spec, mine)
+    assert not array.any()
+    array[...] = 7
+    view = array[5:][::2]
+    del array
+    held = device.allocate(spec, mine)
+    assert not held.any()
+    del view
+    assert recycler.nbytes == 2 * spec.nbytes
+    assert not device.allocate(spec, theirs).any()
+    assert (recycler.empty(spec.shape, spec.dtype) == 9).all()
+    assert (device.allocate(spec, mine) == 7).all()
+
+
+def test_a_received_buffer_gives_way_to_small_tensors_too():
+    device, spec = device_of(16 << 20), TensorSpec([15 << 20], "int8")
+    memory, held = device.memory, []
+    device.allocate(spec, "a session").fill(7)
+    assert device.allocate(spec, "a session").all()
+    assert (memory.used, memory.recycler.nbytes) == (0, spec.nbytes)
+    for _ in range(64):
+        held.append(memory.track(np.empty(32 << 10, "int8")))
+        assert memory.used + memory.recycler.nbytes <= memory.limit
 
 
 def test_recycled_results_can_be_spilled_and_overwritten(rig):

@@ -1,32 +1,14 @@
-"""Memory that can outlive the array which uses it, to be used again by another."""
+"""The bases that an array can have and still be the only way to its memory."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
-import mmap
 from collections.abc import Callable
 from pickle import PickleBuffer
 from typing import Any
 
-_HUGE_PAGE = 2 << 20
 _SET_BASE = 282  # the place of `PyArray_SetBaseObject` in NumPy's C API, which never changes
-
-
-class Block(mmap.mmap):
-    """The base of one array at a time. NumPy points that array's views at it, not at the block."""
-
-    @classmethod
-    def fresh(cls, nbytes: int) -> Block:
-        """Returns zeroed memory of at least that size."""
-        try:
-            block = cls(-1, nbytes + -nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError(f"can't allocate {nbytes} bytes: {error.strerror}") from None
-        with contextlib.suppress(AttributeError, OSError):
-            block.madvise(mmap.MADV_HUGEPAGE)
-        return block
 
 
 class LastWish:
@@ -58,4 +40,4 @@ def owns_memory(array: Any) -> bool:
 
     A `PickleBuffer` is the base of recycled memory.
     """
-    return array.base is None or type(array.base) in (Block, PickleBuffer, LastWish)
+    return array.base is None or type(array.base) in (PickleBuffer, LastWish)

@@ -88,7 +88,7 @@ class Prefetches:
         assert isinstance(spec, TensorSpec)
         held = sum(x.nbytes for x in map(self.finished, list(self._reads)) if x is not None)
         memory = self._memory
-        free = memory.limit - memory.used + memory.spares.nbytes
+        free = memory.limit - memory.used
         if held + spec.nbytes > min(free, memory.ration or free) * _SHARE_OF_MEMORY:
             return None
         return memory.track(LOAD_ROWS.kernel(np, numbers, **attrs))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from farhand_core.dtypes import Array
+from farhand_core.memory.recycling import RECYCLER, Kind, zero_pages
 from farhand_core.names import DeviceName, TaskName
 from farhand_core.ops.base.registry import Namespace
 from farhand_core.specs import TensorSpec
@@ -16,7 +17,8 @@ from farhand_server.hardware import cards
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.memory import Memory
 from farhand_server.hardware.rations import RationedMemory
-from farhand_server.hardware.spares import MIN_SPARE_BYTES
+
+_RECYCLED_BYTES = 4 << 20  # below which the C library keeps freed memory itself
 
 
 class Device:
@@ -33,12 +35,18 @@ class Device:
     def allocate(self, spec: TensorSpec, owner: object) -> Array:
         """Returns an array for a transfer to fill. `owner` stands for the session.
 
-        It stays in memory until `Memory.filled` is told of it.
+        It holds zeros, or old bytes of the same `owner`'s, and stays in memory until
+        `Memory.filled` is told of it.
         """
-        if spec.nbytes >= MIN_SPARE_BYTES and self.xp is np:
-            return self.memory.filling(self.memory.spares.allocate(spec, owner))
+        recycler, kind = self.memory.recycler, Kind(spec.nbytes, owner)
+        buffer = recycler.take(kind)  # first, or making room might free it
         with self.memory.reserved(spec.nbytes):
-            array = self.xp.zeros(spec.shape, spec.dtype)  # never another session's old bytes
+            if spec.nbytes >= _RECYCLED_BYTES and self.xp is np:
+                array = recycler.lend(
+                    kind, buffer or zero_pages(spec.nbytes), spec.shape, spec.dtype
+                )
+            else:
+                array = self.xp.zeros(spec.shape, spec.dtype)
         return self.memory.filling(self.memory.track(array))
 
     def copy_in(self, array: Any) -> Array:
@@ -68,6 +76,7 @@ def discover(
     """Returns the CPU, which spills to `disk` if there is one, and then the cards."""
     make: Callable[..., Memory] = functools.partial(RationedMemory, ration) if ration else Memory
     found = [Device(task.device(), make(memory_limit, disk=disk))]
+    found[0].memory.recycler = RECYCLER
     for index, (xp, limit) in enumerate(cards.discover()):
         memory = make(limit, "use more cards, or raise CUPY_GPU_MEMORY_LIMIT if it is set")
         found.append(Card(task.device("GPU", index), memory, xp))

@@ -21,7 +21,6 @@ from farhand_core.ops.slices import MAX_SIZE
 from farhand_server.hardware.buffers import Account, Buffer, LargeBuffer
 from farhand_server.hardware.disk import Disk
 from farhand_server.hardware.residence import Residence, now
-from farhand_server.hardware.spares import Spares
 
 _LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means sorting
 _AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
@@ -78,7 +77,6 @@ class Memory(Residence):
         self, limit: int, remedy: str = "raise --memory-limit", disk: Disk | None = None
     ) -> None:
         super().__init__(limit, disk or Disk(limit=0))
-        self.spares = Spares(self)
         self.rivals: Callable[[Account, int], str] = lambda account, limit: ""
         self._remedy = remedy
         self._buffers: dict[int, Buffer] = {}
@@ -113,8 +111,7 @@ class Memory(Residence):
 
     def could_hold(self, nbytes: int) -> bool:
         """Tells whether the limits leave that much to this thread, in memory and on disk."""
-        held = self.used - self.spares.nbytes + self.spilled
-        return held + nbytes <= self.limit + self.disk.limit
+        return self.used + self.spilled + nbytes <= self.limit + self.disk.limit
 
     def reserved(self, nbytes: int, operands: Sequence[Any] = ()) -> Reservation:
         """Holds room for what a kernel allocates, and keeps its operands in memory meanwhile.
@@ -237,6 +234,7 @@ class Memory(Residence):
         self.used -= resident
         self.spilled -= buffer.spilled
         self._ended += 1
+        self._mark = min(self._mark, self.limit - self.recycler.nbytes - resident)  # it may be kept
         buffer.account.nbytes -= buffer.nbytes
         self._large.pop(buffer.key, None)
         del self._buffers[buffer.key]
@@ -341,13 +339,11 @@ class Memory(Residence):
         return True
 
     def _take_room(self, nbytes: int) -> None:
-        """Counts `nbytes`, once spares have been dropped and buffers spilled for them."""
+        """Counts `nbytes`, once buffers have been spilled for them."""
         refusal = ""
         while not self._take(nbytes):  # which another session may do first
             excess = self.used + nbytes - self.limit
-            if self.spares.nbytes:
-                self.spares.drop(excess)
-            elif self.disk.limit and not refusal and self._can_spill():
+            if self.disk.limit and not refusal and self._can_spill():
                 refusal = self.spill(max(excess, _LEAST_SHARE * self.limit))
             else:
                 raise self._refusal(nbytes, refusal or "the rest is in use, or in small tensors")
@@ -375,7 +371,7 @@ class Memory(Residence):
                 nbytes = get_within(self._foreseen, _IDLE_SECONDS)
                 while not self._foreseen.empty():
                     nbytes = self._foreseen.get()
-                excess = self.used - self.spares.nbytes + min(nbytes, most) - self.limit
+                excess = self.used + min(nbytes, most) - self.limit
                 if excess > 0:
                     self.spill(max(excess, _LEAST_SHARE * self.limit))
                 for account in {each.account for each in self._reservations.copy()}:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from numpy import ndarray
 
 from farhand_core.dtypes import Array
-from farhand_core.memory.recycling import RECYCLER
+from farhand_core.memory.recycling import Recycler
 from farhand_core.ops.base.cells import Cell
 from farhand_server.hardware.buffers import Account, LargeBuffer
 from farhand_server.hardware.disk import Disk
@@ -43,12 +43,14 @@ class Residence:
         used: The bytes that are in memory, or reserved.
         peak: The most that `used` has been.
         spilled: The bytes that are only on disk.
+        recycler: Has freed buffers. They are not `used`, and go as soon as their room is.
     """
 
     def __init__(self, limit: int, disk: Disk) -> None:
         self.limit = limit
         self.disk = disk
         self.used = self.peak = self.spilled = 0
+        self.recycler = Recycler()
         self._mark = 0  # up to which there is neither a new peak nor a lack of room
         self._peaks: list[weakref.ref[Peak]] = []
         self._large: dict[int, LargeBuffer] = {}  # those that can be spilled, by key
@@ -105,13 +107,14 @@ class Residence:
 
     def _count(self, nbytes: int) -> None:
         self.used += nbytes
-        RECYCLER.trim(self.limit - self.used)
+        self.recycler.trim(self.limit - self.used)
         if self.used > self._mark:
             self.peak = max(self.peak, self.used)
             peaks = [peak for key in self._peaks if (peak := key())]
             for peak in peaks:
                 peak.nbytes = max(peak.nbytes, self.used)
-            self._mark = min(self.peak, self.limit, *(peak.nbytes for peak in peaks))
+            room = self.limit - self.recycler.nbytes
+            self._mark = min(self.peak, room, *(peak.nbytes for peak in peaks))
 
     def _can_spill(self) -> bool:
         return any(not b.pins and b.can_shrink for b in self._large.copy().values())

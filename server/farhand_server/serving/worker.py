@@ -111,7 +111,7 @@ class Worker:
             devices=[
                 pb.DeviceInfo(
                     name=f"{device.name.type}:{device.name.index}",
-                    live_bytes=device.memory.used - device.memory.spares.nbytes,
+                    live_bytes=device.memory.used,
                     memory_limit=device.memory.limit,
                     spilled_bytes=device.memory.spilled,
                     peak_bytes=device.memory.peak,
@@ -217,7 +217,6 @@ class Worker:
         for session in sessions:
             session.end(self._eviction(id))
             session.executor.shed()
-        self.devices[0].memory.spares.drop(math.inf)
         return bool(sessions)
 
     def keep(self, custody: pb.Custody) -> pb.Receipt:
