@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -321,6 +322,25 @@ def test_uploads_outlive_the_arrays_and_the_buffers_that_they_came_in(pair, sess
     pair.workers[0].kill()
     for tensor, expected in tensors:
         assert np.array_equal(tensor.numpy(), expected)
+
+
+@pytest.mark.parametrize("memory", [20 << 20, 0], ids=["in memory", "in a file"])
+def test_an_upload_takes_over_the_room_of_the_last(pair, session, monkeypatch, memory):
+    monkeypatch.setattr(uploads, "MEMORY_BYTES", memory)
+    monkeypatch.setattr(uploads, "_ROOM_SECONDS", 60)
+    monkeypatch.setattr(uploads, "_large", weakref.WeakValueDictionary())
+    monkeypatch.setattr(cuts, "BULK_BYTES", 1 << 20)
+    monkeypatch.setattr(cuts, "_LEAST_SECONDS", 60)
+    first = fh.asarray(large(17), device=W0)
+    session.sync()
+    store, link = weakref.ref(uploads._large[first.handle.id].store), first.device._link
+    assert not link.log.is_due and not link.log.cut
+    second = fh.asarray(large(17)[::-1], device=W0)
+    assert uploads._large[second.handle.id].store is store()
+    assert link.log.bulk == [second.nbytes]
+    pair.workers[0].kill()
+    assert np.array_equal(first.numpy(), large(17))
+    assert np.array_equal(second.numpy(), large(17)[::-1])
 
 
 def test_a_cut_need_not_wait_for_the_end_of_a_long_queue(pair, session, gate, tmp_path):

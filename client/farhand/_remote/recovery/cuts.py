@@ -15,7 +15,7 @@ LOG_BYTES = 64 << 20
 """A session's logs are cut at this size. At three times as much, new work waits."""
 
 BULK_BYTES = 1 << 30
-"""The same for their large uploads."""
+"""The same for their large uploads, not counting the largest."""
 
 _FULL = 3
 _LEAST_SECONDS = 1.0  # of work, so that short programs are never cut
@@ -149,9 +149,10 @@ class Cuts:
 
     def _is_over(self, some: Group | list[Stream], count: int, factor: int) -> bool:
         """Tells whether the logs are too large, with `some` among `count` having a good share."""
-        for size, limit in ((_in_memory, LOG_BYTES), (_bulk, BULK_BYTES)):
+        largest = max([size for x in self._streams for size in x.log.bulk], default=0)
+        for size, limit in (_in_memory, factor * LOG_BYTES), (_bulk, factor * BULK_BYTES + largest):
             total = sum(map(size, self._streams))
-            if total > factor * limit and sum(map(size, some)) >= total / (2 * count):
+            if total > limit and sum(map(size, some)) >= total / (2 * count):
                 return True
         return False
 
@@ -287,7 +288,7 @@ def _in_memory(stream: Stream) -> int:
 
 
 def _bulk(stream: Stream) -> int:
-    return stream.log.bulk
+    return sum(stream.log.bulk)
 
 
 def _new_bytes(stream: Stream, parts: Sequence[pb.Part]) -> int:

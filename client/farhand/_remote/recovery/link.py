@@ -153,7 +153,8 @@ class RecoverableLink(Link):
     # For the guardian
 
     def ask_for_cut(self, cut: pb.Cut, answer: Callable[[pb.Result], object]) -> None:
-        self._cut, self.log.is_kept = (cut.request, answer), True
+        self._cut = cut.request, answer
+        self.log.expect_cut(cut.batch)
         self.attachment.notify("cut", pb.Batch(cut=cut))
 
     def proceed(self) -> None:
@@ -326,9 +327,9 @@ class RecoverableLink(Link):
         for number in sorted(owed):
             for upload in owed[number]:
                 assert isinstance(upload, Kept)
-                if upload.flaw:  # it was done only just after the planner had looked
+                if upload.store is None:  # it was done only just after the planner had looked
                     return attachment.fail(self._lost("is lost"))
-                failure = attachment.move(upload.id, upload.array, Transfer.write)
+                failure = attachment.move(upload.id, upload.store.array, Transfer.write)
                 if failure and not failure.origin:  # as opposed to a tensor that has failed
                     return attachment.fail(from_proto(failure.error))
             with self.turn:

@@ -20,11 +20,12 @@ class Upload:
     Attributes:
         nbytes: Its size, if it is small enough to count as any other part of the log.
         bulk: Its size otherwise.
+        is_going: Whether a cut that would take its place has been asked for.
         flaw: Why it can't be sent again, if it can't.
     """
 
     nbytes = bulk = 0
-    is_done = False
+    is_done = is_going = False
     flaw = ""
 
 
@@ -54,7 +55,7 @@ class Log:
         is_refused: Whether the last cut has failed.
         must_go: Whether its host needs the room that copies take.
         sources: The files that a replay would read again, each with a batch no earlier than that.
-        bulk: The bytes of its largest uploads.
+        bulk: The size of each of its large uploads.
         is_kept: Whether batches stay once they have run.
     """
 
@@ -70,7 +71,7 @@ class Log:
         self.is_due, self.is_kept = False, True
         self.is_refused = self.must_go = False
         self.sources: dict[str, int] = {}
-        self.bulk = 0
+        self.bulk: list[int] = []
         self._entries: list[_Entry] = []
         self._end = 0
         self._outcomes: dict[int, tuple[int, bytes]] = {}  # each with its batch, by id
@@ -104,7 +105,9 @@ class Log:
         self._end += (nbytes := len(data) + _OVERHEAD)
         self.last += 1
         for upload in uploads:
-            self._count(upload, +1)
+            self._other_bytes += upload.nbytes
+            if upload.bulk:
+                self.bulk.append(upload.bulk)
             nbytes += upload.nbytes + upload.bulk
         return nbytes
 
@@ -158,6 +161,12 @@ class Log:
             self.copy.holders.append(host)
         return replay
 
+    def expect_cut(self, cut: int) -> None:
+        self.is_kept = True
+        for entry in self._entries[: cut - self.cut]:
+            for upload in entry.uploads:
+                upload.is_going = True
+
     def start_at(self, cut: int, copy: pb.Copy) -> None:
         """Takes the copy of a cut in place of all that came before."""
         self._drop(cut)
@@ -179,7 +188,9 @@ class Log:
         count = number - self.cut
         for entry in self._entries[:count]:
             for upload in entry.uploads:
-                self._count(upload, -1)
+                self._other_bytes -= upload.nbytes
+                if upload.bulk:
+                    self.bulk.remove(upload.bulk)
         del self._entries[:count]
         self.cut = number
         self.sources = {path: batch for path, batch in self.sources.items() if batch > number}
@@ -187,10 +198,6 @@ class Log:
             if batch <= number:
                 del self._outcomes[id]
                 self._other_bytes -= _weight(data)
-
-    def _count(self, upload: Upload, sign: int) -> None:
-        self._other_bytes += sign * upload.nbytes
-        self.bulk += sign * upload.bulk
 
 
 def _weight(outcome: bytes) -> int:

@@ -1,4 +1,8 @@
-"""This process's own copy of an upload, which it keeps until the next cut."""
+"""This process's own copy of an upload, which it keeps until the next cut.
+
+A large one brings on no cut until the next comes, and by then its tensor may well be gone. The
+next one then takes over its memory or its file, whose pages fill twice as fast as new ones.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from farhand._remote.recovery import cuts
 from farhand._remote.recovery.log import Upload
 from farhand_core.dtypes import Array
 from farhand_core.memory import disks
@@ -26,79 +31,102 @@ _CUT_BYTES = MEMORY_BYTES // 4
 _ROOM_SECONDS = 0.1  # is enough for a cut that has nothing to write
 _LOOK_SECONDS = 0.001
 
-_in_memory: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
+_large: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
+
+
+class _Buffer:
+    def __init__(self, nbytes: int) -> None:
+        self.array: Array = np.empty(nbytes, np.uint8)
+
+    def write(self, array: Array) -> None:
+        np.copyto(self.array.view(array.dtype.newbyteorder("=")).reshape(array.shape), array)
+
+
+class _Spool:
+    """A file with no name. The system keeps it in memory while it can."""
+
+    array: Array
+
+    def __init__(self, nbytes: int) -> None:
+        if not ((folder := disks.usual_folder()) and disks.has_room(folder, nbytes)):
+            raise OSError("no disk has room")
+        self._file = tempfile.TemporaryFile(prefix="farhand-upload-", dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.raw.close).atexit = False
+
+    def write(self, array: Array) -> None:
+        self._file.seek(0)
+        self._file.writelines(chunks.views(array, 0, array.nbytes))
+        self._file.flush()
+        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.array = np.frombuffer(mapping, np.uint8)
 
 
 class Kept(Upload):
-    """The bytes that the tensor `id` is to have. They are there once `fill` has returned.
-
-    A large one brings on no cut until the next comes. By then its tensor may well be gone.
-    """
+    """The bytes that the tensor `id` is to have. They are in `store` once `fill` has returned."""
 
     def __init__(self, id: int, nbytes: int, ask_for_cut: Callable[[], None]) -> None:
         self.id = id
-        self.array: Array = np.empty(0, np.uint8)
+        self.store: _Buffer | _Spool | None = None
         self._ask_for_cut = ask_for_cut
+        self._kind: type[_Buffer | _Spool] = _Buffer
+        self._heirlooms: dict[int, _Buffer | _Spool] = {}
         if nbytes <= _LARGE_BYTES:
             self.nbytes = nbytes
         else:
             self.bulk = nbytes
-            if nbytes <= MEMORY_BYTES:
-                self._find_room()
+            self._kind = _Buffer if nbytes <= MEMORY_BYTES else _Spool
+            self._make_way()
 
     def fill(self, array: Array) -> None:
         """With no room for it anywhere, it does without, and asks for a cut."""
-        if not self.bulk or self.id in _in_memory:
-            with contextlib.suppress(MemoryError):
-                self.array = self._copy(array)
-                return
-        with contextlib.suppress(MemoryError, OSError):
-            if (folder := disks.usual_folder()) and disks.has_room(folder, array.nbytes):
-                self.array = _spooled(array, folder)
+        if self.bulk:
+            self._wait_for_room(lambda other: other.is_going)
+            if self._is_crowded():
+                self._kind = _Spool
+        for kind in dict.fromkeys([self._kind, _Spool]):
+            self._kind = kind
+            with contextlib.suppress(MemoryError, OSError):
+                store = self._inherit() or kind(array.nbytes)
+                store.write(array)
+                self.store = store
                 return
         self.flaw = "this process had no room for a copy of an upload, and no worker had one yet"
         self._ask_for_cut()
 
-    def _find_room(self) -> None:
-        """Takes over the memory of one that goes meanwhile, which halves the time of the copy."""
-        earlier = {kept.id: kept.array for kept in _kept() if kept.array.nbytes == self.bulk}
-        if _make_room(self.bulk):
-            _in_memory[self.id] = self
-            for id in earlier:  # two uploads may be waiting, and then neither takes it
-                if is_exclusive(operator.itemgetter(id), earlier):
-                    self.array = earlier[id]
-                    return
+    def _make_way(self) -> None:
+        """Waits for the cuts that it needs to get their marks, which none can during an upload."""
+        self._heirlooms = {x.id: x.store for x in _kept() if x.store and x.bulk == self.bulk}
+        if self._is_crowded() or (self._kind is _Buffer and self._taken() >= _CUT_BYTES):
+            for ask in [other._ask_for_cut for other in self._others()]:
+                ask()
+        self._wait_for_room(lambda other: other.is_done and not other.is_going)
+        _large[self.id] = self
 
-    def _copy(self, array: Array) -> Array:
-        is_inherited = self.array.nbytes == array.nbytes and self.array.flags.writeable
-        copy = self.array if is_inherited else np.empty(array.nbytes, np.uint8)
-        np.copyto(copy.view(array.dtype.newbyteorder("=")).reshape(array.shape), array)
-        return copy
+    def _wait_for_room(self, is_worth_it: Callable[[Kept], bool]) -> None:
+        deadline = time.monotonic() + _ROOM_SECONDS
+        while self._is_crowded() and any(map(is_worth_it, self._others())):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(_LOOK_SECONDS)
+
+    def _inherit(self) -> _Buffer | _Spool | None:
+        """Takes the store of one that has gone meanwhile, unless another upload has it in sight."""
+        stores, self._heirlooms = self._heirlooms, {}
+        for id in stores:
+            if type(stores[id]) is self._kind and is_exclusive(operator.itemgetter(id), stores):
+                return stores[id]
+        return None
+
+    def _others(self) -> list[Kept]:
+        return [other for other in _kept() if other._kind is self._kind and other is not self]
+
+    def _taken(self) -> int:
+        return sum(other.bulk for other in self._others())
+
+    def _is_crowded(self) -> bool:
+        limit = MEMORY_BYTES if self._kind is _Buffer else cuts.BULK_BYTES
+        return self._taken() + self.bulk > limit
 
 
 def _kept() -> list[Kept]:
-    return [kept for ref in _in_memory.valuerefs() if (kept := ref())]
-
-
-def _held() -> int:
-    return sum(kept.bulk for kept in _kept())
-
-
-def _make_room(nbytes: int) -> bool:
-    if _held() >= min(_CUT_BYTES, MEMORY_BYTES - nbytes + 1):
-        for ask in [kept._ask_for_cut for kept in _kept()]:
-            ask()
-    deadline = time.monotonic() + _ROOM_SECONDS
-    while _held() + nbytes > MEMORY_BYTES:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_LOOK_SECONDS)
-    return True
-
-
-def _spooled(array: Array, folder: str) -> Array:
-    """Returns the bytes in a file with no name. The system keeps them in memory while it can."""
-    with tempfile.TemporaryFile(prefix="farhand-upload-", dir=folder) as file:
-        file.writelines(chunks.views(array, 0, array.nbytes))
-        file.flush()
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return [kept for ref in _large.valuerefs() if (kept := ref())]
