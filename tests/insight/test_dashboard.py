@@ -15,6 +15,7 @@ import pytest
 import farhand as fh
 from farhand._cli.up import _beside
 from farhand_coordination.dashboard import rows
+from farhand_coordination.dashboard.watch import Source, Watch
 from farhand_core.net import auth
 from farhand_protos.v1.coordination_pb2 import TaskEvent
 from tests.commands import error_of, run
@@ -109,7 +110,7 @@ def test_it_plots_ops_and_bytes(watched):
 
 
 def test_views_count_once_and_a_sharded_tensor_is_one_row(watched):
-    columns = "bytes", "shape", "tiles", "view", "tasks"
+    columns = "bytes", "shape", "whole", "tiles", "view", "tasks"
     with fh.connect(watched) as session:
         with fh.Mesh(session.devices()):
             sharded = fh.ones((1024, 512))
@@ -118,9 +119,9 @@ def test_views_count_once_and_a_sharded_tensor_is_one_row(watched):
         del parent
         session.sync()
         expected = [
-            (4 << 20, [512, 512], 2, False, [WORKER_0, WORKER_1]),
-            (2 << 20, [512, 512], 1, False, [WORKER_0]),
-            (800_000, [10], 1, True, [WORKER_1]),
+            (4 << 20, [512, 512], [1024, 512], 2, False, [WORKER_0, WORKER_1]),
+            (2 << 20, [512, 512], None, 1, False, [WORKER_0]),
+            (800_000, [10], None, 1, True, [WORKER_1]),
         ]
         state = shown(watched, lambda s: rows_of(s, "tensors", *columns) == expected and s)
         assert rows_of(state, "sessions", "bytes") == [((6 << 20) + 800_000,)]
@@ -143,6 +144,30 @@ def test_it_shows_traffic_between_workers_and_spilled_bytes(watched):
             return first.get("spilled", 0) >= 8 << 20 and first["rates"]["to_peers"] > 0
 
         assert shown(watched, work)
+
+
+def test_traffic_is_counted_for_each_pair_whichever_way_it_goes():
+    with fh.LocalCluster(2, dashboard_port=0) as cluster, fh.connect(cluster) as session:
+        for size in (10, 1 << 17):  # in a parcel or a note, and then read from the sender
+            fh.ones(size, device=W0).to_device(W1).handle.wait()
+            fh.fetch(fh.collectives.all_reduce([fh.ones(size, device=x) for x in (W0, W1)]))
+        back = 80 + (1 << 20)
+        assert [session.stats(x).bytes_to_peers for x in (W0, W1)] == [2 * back, back]
+        expected = {(WORKER_0, WORKER_1, 2 * back), (WORKER_1, WORKER_0, back)}
+        shown(
+            cluster, lambda x: set(rows_of(x, "traffic", "source", "target", "bytes")) == expected
+        )
+
+
+def test_the_traffic_of_a_crowd_is_ten_rows_with_the_busiest_first():
+    watches = {}
+    for target in range(200):
+        watch = watches[f"w{target}"] = Watch(None, None)
+        watch.sources = [Source(0, 1000 * target + n, f"w{n}") for n in range(10)]
+    watches["w3"].sources[0] = Source(5.0, 5, "w4")
+    first, second, *rest = rows.traffic(watches)
+    assert first == {"rate": 5, "bytes": 5, "source": "w4", "target": "w3"}
+    assert (second["source"], second["target"], len(rest)) == ("w9", "w199", 8)
 
 
 def test_errors_have_a_row_for_each_line_and_message(watched):

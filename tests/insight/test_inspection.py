@@ -10,7 +10,16 @@ from farhand_coordination.dashboard.watch import Watch
 from farhand_core.net.transport import Dialer
 from farhand_protos.v1.insight_pb2 import InspectRequest
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
+from farhand_server.execution.shapes import Shapes
 from tests.support import W0, wait_until
+
+
+def test_the_shapes_of_tensors_that_have_gone_are_forgotten():
+    shapes = Shapes()
+    for first in range(1, 50_000, 1000):
+        shapes.note([word for id in range(first, first + 1000) for word in (id, 2, id, 3)], {7})
+    assert (shapes.by_id[7], shapes.by_id[49_000]) == ((7, 3), (49_000, 3))
+    assert len(shapes.by_id) < 10_000
 
 
 def test_a_census_holds_no_tensor_and_survives_their_coming_and_going(watched):

@@ -36,6 +36,7 @@ class Batches:
     neither another thread nor Ctrl-C can split an instruction.
 
     Attributes:
+        shapes: Gathers `Batch.shapes` in the same way.
         limit: The words that make a batch full.
         company: How many other workers got the latest op too, if it was one that can wait.
             A batch to each costs as much as a hundred ops, so with more, each gets fewer batches.
@@ -45,6 +46,7 @@ class Batches:
 
     def __init__(self) -> None:
         self.code: list[int] = []
+        self.shapes: list[int] = []
         self.limit = BATCH_WORDS
         self.company = 0
         self.lock = Lock()
@@ -153,6 +155,9 @@ class Batches:
             number = self._outbox.last + 1
             batch = pb.Batch(number=number, code=self.code[:count], commands=self._commands)
             del self.code[:count]
+            if self.shapes:
+                batch.shapes.extend(shapes := self.shapes[:])
+                del self.shapes[: len(shapes)]
             sealed = Sealed(batch, batch.SerializeToString(), self._nbytes, self._pins)
             self._outbox.add(sealed)
             self._sealed_at = time.monotonic()

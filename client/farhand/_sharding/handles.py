@@ -17,7 +17,7 @@ from farhand._sharding.layouts import Box, Layout, shape_of
 from farhand._sharding.pictures import Picture
 from farhand_core.memory.caches import ENTRY_BYTES, Cache
 from farhand_core.specs import TensorSpec
-from farhand_core.transfer.wire import KIN
+from farhand_core.transfer.wire import INLINE_BYTES, KIN
 
 _append = list.append
 
@@ -28,9 +28,10 @@ class Form:
     Attributes:
         codes: For each copy of each tile, its worker's queue.
         offsets: For each copy of each tile, its id less the value's.
+        shapes: Where one of its workers is told of the whole shape, if the dashboard may need it.
     """
 
-    __slots__ = ("codes", "crew", "layout", "offsets", "spec")
+    __slots__ = ("codes", "crew", "layout", "offsets", "shapes", "spec")
 
     def __init__(self, crew: Crew, spec: TensorSpec, layout: Layout) -> None:
         self.crew = crew
@@ -39,6 +40,8 @@ class Form:
         copies = [copy for slots in layout.slots for copy in slots.items()]
         self.codes = [crew.devices[worker]._code for worker, _ in copies]
         self.offsets = [slot * KIN for _, slot in copies]
+        is_notable = len(copies) > 1 and spec.nbytes > INLINE_BYTES
+        self.shapes = crew.devices[copies[0][0]]._link.batches.shapes if is_notable else None
 
 
 class Forms:
@@ -74,6 +77,8 @@ class MeshHandle(TensorHandle):
         self._is_snapshot = False
         self.id = id = new_id()
         self.__del__ = MethodType(drain, map(_append, form.codes, map((-id).__sub__, form.offsets)))
+        if form.shapes is not None:
+            form.shapes += (id, form.spec.ndim, *form.spec.shape)
 
     @property
     def layout(self) -> Layout:

@@ -72,6 +72,7 @@ class Monitor:
             "sessions": rows.sessions(answering),
             "counting": any(x.census is None and not x.is_busy for x in answering.values()),
             "tensors": tensors,
+            "traffic": rows.traffic(answering),
             "published": rows.published(answering),
             "barriers": list(map(rows.barrier, info.barriers)),
             "events": rows.events(info.events, witnesses, date - now),

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from farhand_coordination.dashboard.watch import Watch
+from farhand_coordination.dashboard.watch import SOURCES, Watch
 from farhand_protos.v1 import coordination_pb2 as pb
 
 Row: TypeAlias = dict[str, Any]
@@ -98,8 +98,21 @@ def tensors(watches: Mapping[str, Watch]) -> list[Row]:
             owner, client = holders.get(x.session, (task, ""))
             facts = {"id": x.id, "client": client, "name": x.shared_name, "dtype": x.dtype}
             facts |= {"shape": list(x.shape), "variable": x.is_variable, "view": x.is_view}
-            table.add((owner, x.id, x.shared_name), task, facts, bytes=x.nbytes, tiles=x.tiles)
+            key = owner, x.id, x.shared_name
+            row = table.add(key, task, facts | {"whole": None}, bytes=x.nbytes, tiles=x.tiles)
+            row["whole"] = row["whole"] or list(x.whole_shape) or None
     return table.top("bytes", _LARGEST)
+
+
+def traffic(watches: Mapping[str, Watch]) -> list[Row]:
+    """Returns the pairs of workers that pass the most bytes now, or else that have so far."""
+    pairs = [
+        (0 if watch.is_busy else x.rate, x.nbytes, x.task, task)
+        for task, watch in watches.items()
+        for x in watch.sources
+    ]
+    columns = "rate", "bytes", "source", "target"
+    return [dict(zip(columns, pair, strict=True)) for pair in heapq.nlargest(SOURCES, pairs)]
 
 
 def published(watches: Mapping[str, Watch]) -> list[Row]:

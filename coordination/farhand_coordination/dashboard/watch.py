@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import functools
+import heapq
 import itertools
 import time
 from collections.abc import Callable, Collection
@@ -21,6 +22,7 @@ from farhand_protos.v1.worker_pb2 import WorkerReport
 from farhand_protos.v1.worker_pb2_grpc import WorkerStub
 
 _TENSORS = 30  # more than the page shows, since tiles that are small here may add up
+SOURCES = 10
 _BUSY_SECONDS = 2.0
 _RECENT_SAMPLES = 60
 # Going through a worker's tensors holds up its ops, by about this much for each.
@@ -37,6 +39,14 @@ class Rates(NamedTuple):
     to_peers: float = 0.0
 
 
+class Source(NamedTuple):
+    """A worker that has sent tensors to this one: the bytes for each second, and so far."""
+
+    rate: float
+    nbytes: int
+    task: str
+
+
 class Watch:
     """Follows one incarnation of a worker.
 
@@ -45,6 +55,7 @@ class Watch:
         answered: When that came.
         census: Its latest answer with tensors, less those freed since. It is asked for one only
             while someone looks, and has none otherwise.
+        sources: The busiest.
         problem: Why it can't be asked, if it can't.
     """
 
@@ -54,6 +65,7 @@ class Watch:
         self.census: WorkerReport | None = None
         self.problem: str | None = None
         self.recent: collections.deque[Rates] = collections.deque(maxlen=_RECENT_SAMPLES)
+        self.sources: list[Source] = []
         self._member = member
         self._dialer = dialer
         self._asked: float | None = None
@@ -108,8 +120,13 @@ class Watch:
             return False
         now = time.monotonic()
         if self.report is not None:
+            seconds, before = now - self.answered, self.report.bytes_from
             changes = zip(_counters(report), _counters(self.report), strict=True)
-            self.recent.append(Rates(*((a - b) / (now - self.answered) for a, b in changes)))
+            self.recent.append(Rates(*((a - b) / seconds for a, b in changes)))
+            sources = report.bytes_from.items()
+            self.sources = heapq.nlargest(
+                SOURCES, [Source((n - before.get(x, 0)) / seconds, n, x) for x, n in sources if n]
+            )
         if request.tensors:
             self.census = report
             self._next_census = now + report.info.live_tensors * _SECONDS_PER_TENSOR / _CENSUS_SHARE

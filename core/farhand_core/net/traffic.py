@@ -3,6 +3,8 @@
 Any thread may count without a lock: CPython never switches threads within `+=` on two ints.
 """
 
+import collections
+
 sent = 0
 received = 0
 
@@ -11,6 +13,9 @@ to_peers = 0
 
 to_clients = 0
 messages_to_peers = 0
+
+from_peers = collections.defaultdict[str, int](int)
+"""Of tensors alone, by the task that they came from. A sender is not told who reads from it."""
 
 
 def count_sent(nbytes: int) -> None:

@@ -125,6 +125,7 @@ class TensorReport(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
     IS_VIEW_FIELD_NUMBER: _builtins.int
+    WHOLE_SHAPE_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """A `SessionReport.id`. Empty for a variable with a shared name."""
     shared_name: _builtins.str
@@ -141,6 +142,10 @@ class TensorReport(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """That of its largest tile."""
 
+    @_builtins.property
+    def whole_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """That of all its tiles together, on the one worker that has been told. See `Batch.shapes`."""
+
     def __init__(
         self,
         *,
@@ -153,10 +158,11 @@ class TensorReport(_message.Message):
         id: _builtins.int = ...,
         tiles: _builtins.int = ...,
         is_view: _builtins.bool = ...,
+        whole_shape: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "id", b"id", "is_variable", b"is_variable", "is_view", b"is_view", "nbytes", b"nbytes", "session", b"session", "shape", b"shape", "shared_name", b"shared_name", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "id", b"id", "is_variable", b"is_variable", "is_view", b"is_view", "nbytes", b"nbytes", "session", b"session", "shape", b"shape", "shared_name", b"shared_name", "tiles", b"tiles", "whole_shape", b"whole_shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

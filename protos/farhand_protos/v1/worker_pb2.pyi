@@ -234,6 +234,26 @@ Global___FileInfo: _TypeAlias = FileInfo  # noqa: Y015
 class WorkerReport(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class BytesFromEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INFO_FIELD_NUMBER: _builtins.int
     BYTES_SENT_FIELD_NUMBER: _builtins.int
     BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
@@ -243,6 +263,7 @@ class WorkerReport(_message.Message):
     NAMES_FIELD_NUMBER: _builtins.int
     RECOVERIES_FIELD_NUMBER: _builtins.int
     FREED_FIELD_NUMBER: _builtins.int
+    BYTES_FROM_FIELD_NUMBER: _builtins.int
     bytes_sent: _builtins.int
     """Of work and tensors, to and from clients and peers, since the worker started."""
     bytes_received: _builtins.int
@@ -270,6 +291,10 @@ class WorkerReport(_message.Message):
     def freed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those of `InspectRequest.ids` that no session has."""
 
+    @_builtins.property
+    def bytes_from(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Of the tensors that other workers have sent to this one, by their tasks."""
+
     def __init__(
         self,
         *,
@@ -282,10 +307,11 @@ class WorkerReport(_message.Message):
         names: _abc.Iterable[_sharing_pb2.NameReport] | None = ...,
         recoveries: _abc.Iterable[_insight_pb2.RecoveryReport] | None = ...,
         freed: _abc.Iterable[_builtins.int] | None = ...,
+        bytes_from: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "freed", b"freed", "info", b"info", "names", b"names", "recoveries", b"recoveries", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_from", b"bytes_from", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "errors", b"errors", "freed", b"freed", "info", b"info", "names", b"names", "recoveries", b"recoveries", "sessions", b"sessions", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +396,7 @@ class Batch(_message.Message):
     PARTING_FIELD_NUMBER: _builtins.int
     AGREED_FIELD_NUMBER: _builtins.int
     LINES_FIELD_NUMBER: _builtins.int
+    SHAPES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1. A batch numbered 0 has no work: it attaches, acknowledges or closes."""
     acknowledged: _builtins.int
@@ -411,6 +438,12 @@ class Batch(_message.Message):
     def lines(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """"file:line" for the call sites of the latest failures, for the dashboard."""
 
+    @_builtins.property
+    def shapes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Likewise for the dashboard, the whole shapes of large tensors that have a tile here: for
+        each its id, the number of its axes, and their sizes.
+        """
+
     def __init__(
         self,
         *,
@@ -425,10 +458,11 @@ class Batch(_message.Message):
         parting: Global___Parting.ValueType = ...,
         agreed: _builtins.int = ...,
         lines: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        shapes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "cut", b"cut"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "agreed", b"agreed", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "lines", b"lines", "number", b"number", "parting", b"parting", "proceed", b"proceed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "agreed", b"agreed", "attach", b"attach", "close", b"close", "code", b"code", "commands", b"commands", "cut", b"cut", "lines", b"lines", "number", b"number", "parting", b"parting", "proceed", b"proceed", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from farhand_core.dtypes import Array
 from farhand_core.errors import CancelledError, DeadlineExceededError, FarhandError
+from farhand_core.net import traffic
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer import wire
 from farhand_core.transfer.errands import Delivery, Errand, Route
@@ -127,6 +128,7 @@ class Exchange:
         self._conclude(member, failure)
         if failure is not None:
             raise Failed(failure)
+        traffic.from_peers[peer.task] += target.nbytes
 
     # The steps
 
@@ -134,6 +136,8 @@ class Exchange:
         entries = [self._entry(rank, value) for rank, value in inputs.items()]
         for note in self._meet(entries, done=False):
             entries += note.entries
+            nbytes = sum([len(entry.tensor.data) for entry in note.entries])
+            traffic.from_peers[self._call.ranks[note.sender].task] += nbytes
         entries.sort(key=lambda entry: entry.rank)
         pattern, specs, results = self._judge(entries)
         needed = entries if pattern.root is None else [entries[pattern.root]]

@@ -26,6 +26,7 @@ from farhand_protos.v1.sharing_pb2 import Owner
 from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
 from farhand_server.execution.replies import Replies
+from farhand_server.execution.shapes import Shapes
 from farhand_server.hardware.memory import before_large_ops, charge_to
 
 log = sparing_logger("farhand.sessions", burst=200, per_second=10)
@@ -55,6 +56,7 @@ class Session:
         self.opened = time.monotonic()
         self.cpu_seconds = 0.0
         self.staged: set[str] = set()
+        self.shapes = Shapes()
         self._incidents = incidents
         self._lines: Mapping[int, str] = {}  # of the ops that have failed lately, by site
         self._keep_alive_secs = keep_alive_secs
@@ -193,6 +195,8 @@ class Session:
                 return
             with np.errstate(all="ignore"):
                 while (work := self._batches.get()) and not self._ended:
+                    if shapes := work[0].shapes:
+                        self.shapes.note(shapes[:], self.executor.values)
                     self.executor.run(work[0])
                     with self._lock:
                         self._queued_bytes -= work[1]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from farhand_core.errors import InternalError, WorkerLostError
+from farhand_core.net import traffic
 from farhand_core.net.stream import Break
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer import wire
@@ -128,6 +129,7 @@ class Inbox:
             if parcel.HasField("tensor"):
                 array = wire.decode_array(parcel.tensor)
                 nbytes += array.nbytes
+                traffic.from_peers[self.peer.task] += array.nbytes
                 arriving.outcome = self._desk.home.cpu.memory.track(array)
             elif parcel.HasField("failure"):
                 arriving.outcome = arrived(parcel.failure)
@@ -189,6 +191,7 @@ class Inbox:
         if failure := transfer.read():
             return failure
         home.cpu.memory.filled(array)
+        traffic.from_peers[peer.task] += array.nbytes
         return array.transpose(np.argsort(parcel.axes[:])) if parcel.axes else array
 
     # The way to the sender

@@ -35,6 +35,7 @@ class Held:
     largest: Tile
     nbytes: int = 0
     tiles: int = 0
+    whole_shape: tuple[int, ...] = ()
 
 
 def buffers(values: Mapping[int, Any]) -> dict[int, Tile]:
@@ -80,11 +81,12 @@ def of_item(item: Item) -> dict[int, Tile]:
     return of_variable(item.thing) if item.version == VARIABLE else buffers(item.thing.tiles)
 
 
-def tensors(tiles: Collection[Tile]) -> dict[int, Held]:
+def tensors(tiles: Collection[Tile], shapes: Mapping[int, tuple[int, ...]]) -> dict[int, Held]:
     """Puts the tiles of each sharded tensor together, under the id that all its workers know."""
     found: dict[int, Held] = {}
     for tile in tiles:
-        held = found.get(tile.id % KIN) or found.setdefault(tile.id % KIN, Held(tile))
+        id = tile.id % KIN
+        held = found.get(id) or found.setdefault(id, Held(tile, whole_shape=shapes.get(id, ())))
         held.nbytes += tile.nbytes
         held.tiles += 1
         if tile.nbytes > held.largest.nbytes:

@@ -234,13 +234,16 @@ function drawHoldings({ sessions, tensors, published, counting }) {
     ["Age", (session) => duration(session.age), "right"],
   ]);
 
-  const kind = ({ dtype, shape, tiles, variable, view }) =>
-    span(
+  function kind({ dtype, shape, whole, tiles, variable, view }) {
+    const isCut = whole && String(whole) !== String(shape);
+    const count = tiles < 2 || isCut ? "" : `${tiles} ${whole ? "copies of" : "tiles like"} `;
+    return span(
       "",
-      span("dim", `${tiles > 1 ? `${tiles} tiles like ` : ""}${view ? "kept by a view, " : ""}`),
-      code(`${dtype}[${shape.join(",\u00a0")}]`),
-      span("dim", variable ? " variable" : ""),
+      span("dim", `${view ? "kept by a view, " : ""}${count}`),
+      code(`${dtype}[${(whole ?? shape).join(",\u00a0")}]`),
+      span("dim", `${variable ? " variable" : ""}${isCut ? ` in ${tiles}\u00a0tiles` : ""}`),
     );
+  }
   const place = ({ tasks }) => (tasks.length > 1 ? `${tasks.length} workers` : short(tasks[0]));
   table("tensors", tensors, counting ? "Counting…" : "The workers hold no tensors.", [
     ["Size", (tensor) => size(tensor.bytes)],
@@ -255,6 +258,14 @@ function drawHoldings({ sessions, tensors, published, counting }) {
     ["On", place, "named"],
     ["By", (data) => data.client, "prose dim"],
     ["Age", (data) => duration(data.age), "right"],
+  ]);
+}
+
+function drawTraffic({ traffic }) {
+  table("traffic", traffic, "None so far.", [
+    ["From and to", ({ source, target }) => code(`${short(source)} → ${short(target)}`), "prose line"],
+    ["Now", (pair) => `${size(pair.rate)}/s`, "right"],
+    ["So far", (pair) => size(pair.bytes), "right"],
   ]);
 }
 
@@ -279,6 +290,7 @@ function draw(state) {
   drawTasks(state);
   drawTrouble(state);
   drawHoldings(state);
+  drawTraffic(state);
   drawBarriers(state);
 }
 
