@@ -6,6 +6,14 @@ On a worker, a path is relative to its `--data-root`, and no data passes through
 On the local device it is any path or URL, as it would be for NumPy.
 """
 
-from farhand._files.tensors import describe, load, open_dataset, save
+from farhand._files.tensors import (
+    describe,
+    describe_async,
+    load,
+    load_async,
+    open_dataset,
+    save,
+    save_async,
+)
 
-__all__ = ["describe", "load", "open_dataset", "save"]
+__all__ = ["describe", "describe_async", "load", "load_async", "open_dataset", "save", "save_async"]

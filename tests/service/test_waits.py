@@ -62,6 +62,67 @@ def test_many_waits_take_no_threads_and_leave_the_loop_free(session, gate):
     asyncio.run(main())
 
 
+def test_uploads_leave_the_loop_free(session, gate):
+    values, mesh = np.arange(LARGE * 2.0), fh.Mesh(session.devices(), min_shard_bytes=0)
+
+    async def main():
+        gate(fh.ones(1, device=W0))
+        with fh.device(W0):
+            uploads = [fh.asarray_async(values), mesh.shard_async(values, "all")]
+            tasks = list(map(asyncio.create_task, uploads))
+        await asyncio.sleep(0)
+        assert await fh.full((), 5, device=W1) == 5
+        assert not any(task.done() for task in tasks)
+        gate.open()
+        return await asyncio.gather(*tasks)
+
+    plain, sharded = asyncio.run(main())
+    assert plain.device == W0 and mesh.layout(sharded) == ("all",)
+    np.testing.assert_equal(fh.fetch([plain, sharded]), [values, values])
+
+
+def test_file_ops_leave_the_loop_free(session, gate, tmp_path):
+    path = tmp_path / "x.npy"
+
+    async def main():
+        held = gate(fh.arange(3, device=W0))
+        saving = asyncio.create_task(fh.io.save_async(path, held, device="/job:localhost"))
+        await asyncio.sleep(0)
+        assert await fh.full((), 5, device=W1) == 5
+        assert not saving.done()
+        gate.open()
+        await saving
+        assert (await fh.io.describe_async(path)).shape == (3,)
+        with pytest.raises(FileNotFoundError):
+            await fh.io.load_async(tmp_path / "y.npy")
+        return await fh.io.load_async(path)
+
+    assert asyncio.run(main()).tolist() == [0, 1, 2]
+
+
+def test_awaited_checkpoints_are_whole_and_in_order_while_training_goes_on(tmp_path):
+    variables = [fh.Variable(0), fh.Variable(0)]
+    checkpoint = fh.Checkpoint(tmp_path, variables, keep=None)
+
+    async def main():
+        assert await checkpoint.restore_async() is None
+        saves = []
+        with checkpoint._lock:  # as another thread's save would hold it
+            for step in range(4):
+                saves.append(asyncio.create_task(checkpoint.save_async(step)))
+                await asyncio.sleep(0)
+                for variable in variables:
+                    variable.assign_add(1)
+        assert await asyncio.gather(*saves) == checkpoint.steps() == [0, 1, 2, 3]
+        restoring = asyncio.create_task(checkpoint.restore_async(2))
+        while not restoring.done():
+            assert fh.fetch(variables) in ([4, 4], [2, 2])
+            await asyncio.sleep(0.001)
+        assert restoring.result() == 2 and fh.fetch(variables) == [2, 2]
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("size", [1, LARGE])
 def test_reads_time_out_and_can_be_made_again(session, gate, size):
     x = gate(fh.ones(size, device=W0))

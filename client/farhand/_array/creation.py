@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from farhand._array.manipulation import broadcast_to, reshape, stack
-from farhand._base import dlpack
+from farhand._base import background, dlpack
 from farhand._base.conversion import Ints, check_storable, to_array, to_int, to_ints
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.dispatch import dispatch
@@ -24,6 +24,7 @@ from farhand._tensor.protocols import DLPACK_CPU
 from farhand._tensor.tensor import Tensor, apply, as_operand, as_tensor, holds_tensors
 from farhand_core.dtypes import BUILTIN, DType, as_dtype, float64, int64, is_bfloat16
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
+from farhand_core.net.waits import twin
 from farhand_core.ops import creation as ops
 from farhand_core.ops.base.operands import check_castable, common_dtype
 from farhand_core.ops.base.registry import OpDef
@@ -62,6 +63,9 @@ def asarray(
     data = to_array(obj, dtype)
     trace, target = current_trace(), creation_device(device)
     return Tensor(trace.upload(data, target) if trace else target._upload(data))._as_array()
+
+
+asarray_async = twin(asarray, background.on_thread)
 
 
 def array(obj: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:

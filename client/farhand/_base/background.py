@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import contextvars
 import math
 import threading
 import time
@@ -14,7 +15,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from farhand_core.net.waits import Queue, get_within, wait_for
+from farhand._base.call_sites import as_if_at, call_site
+from farhand_core.net.waits import Queue, awaited, get_within, wait_for
 
 Result = TypeVar("Result")
 
@@ -37,6 +39,16 @@ def start(work: Callable[[], Result]) -> Callable[..., Result]:
 
     spawn(run, "farhand-background")
     return wait
+
+
+async def on_thread(work: Callable[[], Result]) -> Result:
+    """Awaits work that computes, or holds locks as it waits. Cancelling ends only the wait.
+
+    The thread has the caller's scopes and line. It is none of the loop's few, which a slow file
+    could take from every other request.
+    """
+    context, site = contextvars.copy_context(), call_site(0)
+    return await awaited(start(lambda: context.run(as_if_at, site, work)))
 
 
 def spawn(work: Callable[[], object], name: str) -> None:

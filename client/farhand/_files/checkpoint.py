@@ -10,13 +10,15 @@ import os
 import posixpath
 import random
 import secrets
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from farhand._base.background import on_thread
 from farhand._cluster.session import Session
 from farhand._cluster.steps import between_steps
 from farhand._files import jobs, shards, sources, state
@@ -40,6 +42,13 @@ _RETRIES = 3
 
 # By folder. A save ends any other that is under way there, so this process's take turns.
 _save_locks: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
+
+
+class _Restore(NamedTuple):
+    step: int
+    devices: list[Device]
+    changes: list[Callable[[], object]]
+    wait: Callable[[], None]  # for the variables' updates
 
 
 class Checkpoint:
@@ -78,6 +87,7 @@ class Checkpoint:
         self._device = None if device is None else resolve(device)
         place = posixpath.normpath(self._folder)
         self._lock = _save_locks.setdefault(place, Lock())
+        self._last_save: threading.Event | None = None  # awaited saves commit in their order
         model = [item.variable for item in state.listed(variables)]
         self._run = run_of(place, model) if model else Run()
 
@@ -96,25 +106,28 @@ class Checkpoint:
                 that step.
             replace: Whether it may replace another run's, too.
         """
-        step = None if step is None else _whole("step", step, least=0)
-        with jobs.outside_scopes("Checkpoint.save"), self._lock:
-            model = self._model()
-            home = self._home(model)
-            values, stream, streams = between_steps(_devices(model), lambda: self._snapshot(model))
-            kind, numbers = state.kind(self._optimizer), state.changed_numbers(self._optimizer)
+        with self._lock:
+            return self._begin_save(step, replace)()
 
-            def write(entries: list[Entry], attempt: int) -> list[Entry]:
-                number, run = self._number(entries, step, replace)
-                parts = shards.write(self._folder, number, attempt, values, home)
-                new = Entry(number, parts, run, self._keep, kind, numbers, stream, streams)
-                return shards.indexed(
-                    self._folder, attempt, manifests.with_entry(entries, new), home
-                )
+    async def save_async(self, step: int | None = None, *, replace: bool = False) -> int:
+        """Does what `save` does, without blocking the event loop.
 
-            sources.release(self._folder)  # the save may drop what was restored
-            entry = self._commit(write, home)
-            self._run.note_save(entry)
-        return entry.step
+        It takes the values as it starts, so other coroutines may go on changing them.
+        """
+        finish = self._begin_save(step, replace)
+        earlier, own = self._last_save, threading.Event()
+        self._last_save = own
+
+        def in_turn() -> int:
+            try:
+                if earlier:
+                    earlier.wait()
+                with self._lock:
+                    return finish()
+            finally:
+                own.set()
+
+        return await on_thread(in_turn)
 
     def restore(self, step: int | None = None) -> int | None:
         """Sets the variables, and returns the step. With no checkpoint yet, it returns `None`.
@@ -125,36 +138,79 @@ class Checkpoint:
         Args:
             step: By default, the one of these variables that was saved last.
         """
-        step = None if step is None else _whole("step", step, least=0)
         with jobs.outside_scopes("Checkpoint.restore"):
-            model = self._model()
-            home = self._home(model)
-            entries = self._find(home)
-            if step is None and not entries:
+            if (found := self._prepare_restore(step)) is None:
                 return None
-            entry, values = self._read(entries, step, model, home)
-            changes: list[Callable[[], object]]
-            changes = [functools.partial(item.assign, value) for item, value in values]
-            changes.append(functools.partial(state.resume_numbers, self._optimizer, entry))
-            for name, generator in state.generators(self._variables).items():
-                if name not in entry.generators:
-                    raise errors.NotFoundError(
-                        f"step {entry.step} in {self._folder!r} has no generator {name!r}"
-                    )
-                changes.append(functools.partial(state.resume, entry.generators[name], generator))
-            items = [item for item, _ in values]
-            if state.is_whole(entry, items):  # or else it only borrows from another run
-                changes.append(functools.partial(self._resume, entry))
 
             def change() -> None:
-                _wait_for(items)  # until a failed update has raised, its variable takes no value
-                _all_or_none(changes, functools.partial(_wait_for, items))
+                found.wait()  # until a failed update has raised, its variable takes no value
+                _all_or_none(found.changes, found.wait)
 
-            between_steps(_devices(model), change)
-        return entry.step
+            between_steps(found.devices, change)
+        return found.step
+
+    async def restore_async(self, step: int | None = None) -> int | None:
+        """Does what `restore` does, without blocking the event loop.
+
+        All the variables change in one turn of the loop, or none does.
+        """
+        with jobs.outside_scopes("Checkpoint.restore"):
+            if (found := await on_thread(lambda: self._prepare_restore(step))) is None:
+                return None
+            await on_thread(found.wait)
+            between_steps(found.devices, lambda: _all_or_none(found.changes, lambda: None))
+            await on_thread(found.wait)
+        return found.step
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(state.listed(self._variables))} variables in {self._folder!r}>"
+
+    def _begin_save(self, step: int | None, replace: bool) -> Callable[[], int]:
+        """Takes the values. Returns a function that saves them."""
+        step = None if step is None else _whole("step", step, least=0)
+        with jobs.outside_scopes("Checkpoint.save"):
+            model = self._model()
+            home = self._home(model)
+            values, stream, streams = between_steps(_devices(model), lambda: self._snapshot(model))
+        kind, numbers = state.kind(self._optimizer), state.changed_numbers(self._optimizer)
+
+        def write(entries: list[Entry], attempt: int) -> list[Entry]:
+            number, run = self._number(entries, step, replace)
+            parts = shards.write(self._folder, number, attempt, values, home)
+            new = Entry(number, parts, run, self._keep, kind, numbers, stream, streams)
+            return shards.indexed(self._folder, attempt, manifests.with_entry(entries, new), home)
+
+        def finish() -> int:
+            with jobs.outside_scopes("Checkpoint.save"):
+                sources.release(self._folder)  # the save may drop what was restored
+                entry = self._commit(write, home)
+            self._run.note_save(entry)
+            return entry.step
+
+        return finish
+
+    def _prepare_restore(self, step: int | None) -> _Restore | None:
+        """Reads the values, and changes nothing."""
+        step = None if step is None else _whole("step", step, least=0)
+        model = self._model()
+        home = self._home(model)
+        entries = self._find(home)
+        if step is None and not entries:
+            return None
+        entry, values = self._read(entries, step, model, home)
+        changes: list[Callable[[], object]]
+        changes = [functools.partial(item.assign, value) for item, value in values]
+        changes.append(functools.partial(state.resume_numbers, self._optimizer, entry))
+        for name, generator in state.generators(self._variables).items():
+            if name not in entry.generators:
+                raise errors.NotFoundError(
+                    f"step {entry.step} in {self._folder!r} has no generator {name!r}"
+                )
+            changes.append(functools.partial(state.resume, entry.generators[name], generator))
+        items = [item for item, _ in values]
+        if state.is_whole(entry, items):  # or else it only borrows from another run
+            changes.append(functools.partial(self._resume, entry))
+        return _Restore(entry.step, _devices(model), changes, functools.partial(_wait_for, items))
 
     def _model(self) -> list[Item]:
         if not (model := state.listed(self._variables)):

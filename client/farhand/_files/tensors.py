@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farhand._array.creation import asarray
+from farhand._base.background import on_thread
 from farhand._base.call_sites import stack_level
 from farhand._files import batches, jobs, joint, sources
 from farhand._runtime import composites
@@ -33,6 +34,7 @@ from farhand_core.errors import (
 )
 from farhand_core.files.formats import LIBRARIES, is_zarr
 from farhand_core.files.roots import split_query, suffix_of
+from farhand_core.net.waits import twin
 from farhand_core.ops import files as ops
 from farhand_core.specs import Box, TensorSpec
 
@@ -193,6 +195,11 @@ def save(
             joint.save(label, path, handles, first, notes)
         else:
             jobs.run(label, [jobs.save(path, handles, first, checksums=False)])
+
+
+load_async = twin(load, on_thread)
+describe_async = twin(describe, on_thread)
+save_async = twin(save, on_thread)
 
 
 def _datasets() -> Any:

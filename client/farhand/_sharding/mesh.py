@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from farhand._array.creation import asarray
 from farhand._array.manipulation import concat
+from farhand._base import background
 from farhand._base.conversion import to_array, to_int
 from farhand._remote.device import RemoteDevice
 from farhand._runtime import scope
@@ -26,6 +27,7 @@ from farhand._sharding.movement import Want, joined, take_all
 from farhand._tensor.tensor import Tensor, holds_tensors
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.names import DeviceName
+from farhand_core.net.waits import twin
 from farhand_core.ops.base.operands import axis_index
 from farhand_core.ops.copies import RESHARD
 from farhand_core.ops.manipulation import CONCAT
@@ -83,6 +85,8 @@ class Mesh(MeshDevice, Block):
         x = asarray(x, device=self)
         names = self._crew.grid.checked(layout, x._spec.shape)
         return Tensor(dispatch(RESHARD, [x.handle], {"names": names}, self))._as_array()
+
+    shard_async = twin(shard, background.on_thread)
 
     def layout(self, x: Tensor, /) -> Names:
         """Returns the mesh axis that each axis of `x` is split over: one, several or `None`."""

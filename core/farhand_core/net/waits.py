@@ -14,7 +14,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
@@ -142,12 +142,13 @@ async def awaited(work: Callable[[], Result]) -> Result:
 
 def twin(
     blocking: Callable[Parameters, Result],
+    way: Callable[[Callable[[], Result]], Awaitable[Result]] = awaited,
 ) -> Callable[Parameters, Coroutine[Any, Any, Result]]:
     """Returns the coroutine function that does what `blocking` does."""
 
     @functools.wraps(blocking)
     async def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return await awaited(functools.partial(blocking, *args, **kwargs))
+        return await way(functools.partial(blocking, *args, **kwargs))
 
     run.__name__ += "_async"
     run.__qualname__ += "_async"
