@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.graphs import ir
@@ -20,7 +21,7 @@ from farhand_core.memory.ownership import is_writable
 from farhand_core.ops.base.cells import Ledger, StatefulOp
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.plan import Plan
-from farhand_core.ops.base.registry import OPS, Namespace, Specialized, lookup
+from farhand_core.ops.base.registry import OPS, Effects, Namespace, Specialized, lookup
 from farhand_core.ops.views import GETITEM, SELECT
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 from farhand_core.timeline import NodeTimer, node_timer
@@ -29,8 +30,13 @@ _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, n
 _MAX_PLANS = 64
 
 _Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
-_OnSlots: TypeAlias = Callable[[list[Any]], None]  # reads some slots, and fills others
-_Step: TypeAlias = tuple[_OnSlots, list[int], Node]  # with the slots that nothing reads after it
+_Work: TypeAlias = tuple[Callable[..., Any], int | None, int | None, int]
+"""A bare kernel, with the slots of its one or two operands and of its result.
+
+Any other work has no such slots, and is a function that reads and fills what it needs of them all.
+"""
+
+_Step: TypeAlias = tuple[*_Work, list[int], Node]  # with the slots that nothing reads after it
 
 
 class Host(Protocol):
@@ -106,7 +112,7 @@ class Program:
                 results = [slots[value] for value in node.results]
                 ended = [slots[value] for value in expired[node]]
                 over = [index for index, x in enumerate(node.inputs) if x in expired[node]]
-                self._steps.append((self._step(node, inputs, results, over), ended, node))
+                self._steps.append((*self._work(node, inputs, results, over), ended, node))
         self._rest = self._initial[len(graph.parameters) :]
         self._small_bytes = _peak_of_small_values(graph, expired)
 
@@ -120,10 +126,19 @@ class Program:
             return self._run(slots)
 
     def _run(self, slots: list[Any]) -> list[Any]:
-        timer = node_timer.get()
+        timer, asarray = node_timer.get(), self._xp.asarray
+        steps = self._steps if timer is None else self._timed(timer)
         try:
-            for run, expired, node in self._steps if timer is None else self._timed(timer):  # noqa: B007
-                run(slots)
+            # No variable may hold a value, or its next update would take it for shared.
+            for run, first, second, result, expired, node in steps:  # noqa: B007
+                if first is None:
+                    run(slots)
+                else:
+                    slots[result] = (
+                        run(slots[first]) if second is None else run(slots[first], slots[second])
+                    )
+                    if type(slots[result]) is not ndarray:  # NumPy's 0-d results are scalars
+                        slots[result] = asarray(slots[result])
                 for slot in expired:
                     slots[slot] = None
         except Exception as error:
@@ -147,16 +162,16 @@ class Program:
         self._initial.append(number)
         return len(self._initial) - 1
 
-    def _step(self, node: Node, inputs: list[int], results: list[int], over: list[int]) -> _OnSlots:
+    def _work(self, node: Node, inputs: list[int], results: list[int], over: list[int]) -> _Work:
         """`over` has the positions of the inputs that nothing reads afterwards."""
         # A small op runs bare: allocating is quicker than asking who else holds a buffer.
         if _is_small_op(node) or _is_small_view(node):
             specs = tuple(map(spec_of, node.inputs))
             key = node.op, specs, repr(node.attrs), *(value.spec for value in node.results)
             plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(node, specs))
-            if plan.single:
-                return plan.as_step(inputs, results[0])
-        return _as_step(self._compile(node, over), inputs, results)
+            if plan.single and inputs and _gives_what_it_says(node):
+                return _bare(plan.kernel, inputs, results[0], self._xp.asarray)
+        return _on_slots(self._compile(node, over), inputs, results)
 
     def _compile(self, node: Node, over: list[int]) -> _Run:
         programs = [Program(body, self._xp, self._host) for body in node.bodies]
@@ -250,7 +265,20 @@ class Program:
         return run
 
 
-def _as_step(run: _Run, inputs: list[int], results: list[int]) -> _OnSlots:
+def _bare(
+    kernel: Callable[..., Any], inputs: list[int], result: int, asarray: Callable[[Any], Any]
+) -> _Work:
+    if len(inputs) <= 2:
+        return kernel, inputs[0], inputs[1] if len(inputs) == 2 else None, result
+    operands = operator.itemgetter(*inputs)
+
+    def step(slots: list[Any]) -> None:
+        slots[result] = asarray(kernel(*operands(slots)))
+
+    return step, None, None, 0
+
+
+def _on_slots(run: _Run, inputs: list[int], results: list[int]) -> _Work:
     def step(slots: list[Any]) -> None:
         made = run([*map(slots.__getitem__, inputs)])
         if len(results) == 1:
@@ -259,7 +287,13 @@ def _as_step(run: _Run, inputs: list[int], results: list[int]) -> _OnSlots:
         for slot, value in zip(results, made, strict=True):
             slots[slot] = value
 
-    return step
+    return step, None, None, 0
+
+
+def _gives_what_it_says(node: Node) -> bool:
+    """Tells whether a result is an array of the promised spec, as a user's kernel's may not be."""
+    op = lookup(node.op)
+    return Effects.CUSTOM not in op.effects and not (isinstance(op, StatefulOp) and op.makes_cell)
 
 
 def _actual_spec(x: Any) -> TensorSpec:

@@ -104,8 +104,8 @@ def without_zero_terms(kernel: Callable[..., Any]) -> Specialized:
         def count(masks: list[Any]) -> Any:
             return kernel(xp, *[mask.astype(float64) for mask in masks], **attrs)
 
-        def mended(*factors: Any, **out: Any) -> Any:
-            result = contract(*factors, **out)
+        def mended(*factors: Any, out: Any = None) -> Any:
+            result = contract(*factors) if out is None else contract(*factors, out=out)
             if not _has_nan(xp, result):
                 return result
             arrays = list(map(xp.asarray, factors))

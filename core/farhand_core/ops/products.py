@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,8 +73,16 @@ def _multiply(xp: Namespace, a: TensorSpec, b: TensorSpec) -> Callable[..., Any]
     has_long_sums = xp is np and max(a.ndim, b.ndim) <= 2 and a.size + b.size >= 1 << 16
     if has_long_sums:
         return _without_gil
-    # On two short vectors, `dot` takes half as long. It treats one element as a scalar.
-    return np.ndarray.dot if xp is np and a.ndim == b.ndim == 1 < a.size else xp.matmul
+    return np.ndarray.dot if xp is np and _suits_dot(a, b) else xp.matmul
+
+
+def _suits_dot(a: TensorSpec, b: TensorSpec) -> bool:
+    """`dot` starts sooner. But it clears its result first, and takes one element for a scalar."""
+    if a.ndim == b.ndim == 1:
+        return a.size > 1
+    if not (a.ndim == b.ndim == 2 and a.known and b.known and common_dtype(a, b).char in "fd"):
+        return False
+    return min(*a.shape, *b.shape) > 1 and a.shape[0] * b.shape[1] < 1 << 15
 
 
 def _without_gil(a: Any, b: Any, out: Any = None) -> Any:
@@ -149,13 +156,18 @@ def _with_adjoint(position: int) -> Specialized:
     """Returns the kernel of a product that takes the adjoint of the operand at `position`."""
 
     def choose(xp: Namespace, *operands: TensorSpec) -> Callable[..., Any]:
-        x = operands[position]
+        x, specs = operands[position], list(operands)
+        specs[position] = _transposed(x)
+        multiply = _multiply(xp, *specs)
         is_plain = x.ndim == 2 and x.dtype.kind != "c"
-        flipped = operator.attrgetter("T") if is_plain else _adjoint
-        multiply = _multiply(xp, *operands)
-        if position == 0:
-            return in_dtype(xp, lambda a, b, **out: multiply(flipped(a), b, **out), operands)
-        return in_dtype(xp, lambda a, b, **out: multiply(a, flipped(b), **out), operands)
+
+        def on_left(a: Any, b: Any, out: Any = None) -> Any:
+            return multiply(a.T if is_plain else _adjoint(a), b, out=out)
+
+        def on_right(a: Any, b: Any, out: Any = None) -> Any:
+            return multiply(a, b.T if is_plain else _adjoint(b), out=out)
+
+        return in_dtype(xp, on_right if position else on_left, operands)
 
     return without_zero_terms(Specialized(choose))
 

@@ -70,9 +70,11 @@ class _ByUfunc(NamedTuple):
     reduce: Callable[..., Any]
     axes: tuple[int, ...]
     dtype: DType
+    divisor: int | None = None  # of a mean
 
     def __call__(self, values: Array) -> Any:
-        return self.reduce(values, self.axes, self.dtype, None, True)
+        result = self.reduce(values, self.axes, self.dtype, None, True)
+        return result if self.divisor is None else result / self.divisor
 
 
 @functools.lru_cache(maxsize=1024)
@@ -138,7 +140,9 @@ def reduction(
             return reduce.then(lambda kept: np.asarray(kept, dtype).squeeze(dropped))
         if isinstance(reduce, _ByUfunc) and reduce.dtype == dtype and not x.weak:
             run, axes = reduce.reduce, extent.axes
-            return lambda values: run(values, axes, dtype, None, keepdims)
+            if (divisor := reduce.divisor) is None:
+                return lambda values: run(values, axes, dtype, None, keepdims)
+            return lambda values: run(values, axes, dtype, None, keepdims) / divisor
 
         def kernel(values: Any) -> Any:
             return xp.asarray(reduce(xp.asarray(values, x.dtype)), dtype).squeeze(dropped)
@@ -326,6 +330,8 @@ def _mean(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Callab
     add_up = _fold("sum", np.add)(xp, x, extent, result)
     if isinstance(add_up, Fold):
         return add_up.then(lambda total: total / extent.length)
+    if isinstance(add_up, _ByUfunc):
+        return add_up._replace(divisor=extent.length)
     return lambda values: add_up(values) / extent.length
 
 

@@ -117,32 +117,6 @@ class Plan:
             return (result,)
         return (self._checked(result, spec),)
 
-    def as_step(self, inputs: Sequence[int], result: int) -> Callable[[list[Any]], None]:
-        """Returns `run` for an op with one result, as a function that reads and writes slots."""
-        kernel, as_value, checked, (spec,) = (
-            self.kernel,
-            self._as_value,
-            self._checked,
-            self.results,
-        )
-        dtype, shape = spec.dtype, spec.shape
-        count, (first, second, *_) = len(inputs), (*inputs, 0, 0)
-
-        def step(slots: list[Any]) -> None:
-            if count == 2:  # spelled out, since `*` costs a third of a small kernel
-                array = kernel(slots[first], slots[second])
-            elif count == 1:
-                array = kernel(slots[first])
-            else:
-                array = kernel(*map(slots.__getitem__, inputs))
-            if type(array) is not ndarray:
-                array = as_value(array)
-            if array.dtype is not dtype or array.shape != shape:
-                array = checked(array, spec)
-            slots[result] = array
-
-        return step
-
     def _checked(self, result: Any, spec: TensorSpec) -> Array:
         array: Array = self._as_value(result)
         fits = self.any_shape or array.shape == spec.shape or spec.admits(array.shape)
