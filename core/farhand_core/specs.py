@@ -99,3 +99,13 @@ _interned: dict[Any, weakref.ref[TensorSpec]] = {}
 SCALAR_SPECS: dict[type, TensorSpec] = {
     kind: _build((), as_dtype(kind), weak=kind) for kind in (bool, int, float, complex)
 }
+
+
+def spec_of(x: Any) -> TensorSpec:
+    """Takes a Python scalar, or whatever stands for a tensor and has a `spec`."""
+    return SCALAR_SPECS.get(type(x)) or x.spec
+
+
+def actual_spec(x: Any) -> TensorSpec:
+    """Takes an operand as a kernel gets it: a Python scalar, an array or a variable's cell."""
+    return SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype)

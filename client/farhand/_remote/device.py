@@ -27,7 +27,7 @@ from farhand_core.ops.outlines import goes_by_outline, leaves_sizes_open, outlin
 from farhand_core.ops.slices import MAX_SIZE, SLICE, Bounds
 from farhand_core.ops.variables import CREATE
 from farhand_core.ops.views import Path
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec, spec_of
 from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
 from farhand_core.transfer import wire
 from farhand_core.transfer.wire import COMMAND, SCALAR_WRITERS
@@ -171,7 +171,7 @@ class RemoteDevice(LinkedDevice):
     def _define_slicing(
         self, key: tuple[Any, ...], op: OpDef, operands: list[Any], attrs: Attrs, donate: bool
     ) -> Claim:
-        specs = [SCALAR_SPECS.get(type(x)) or x.spec for x in operands]
+        specs = list(map(spec_of, operands))
         return self._slicings.add(key, self._template(op, specs, attrs, donate, 1))
 
     def _join_ranks(
@@ -316,9 +316,7 @@ class RemoteDevice(LinkedDevice):
 
     def _download(self, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
         wait = moves.download(self._link, list(map(self._cpu._move_in, handles)))
-        if not timing.observer:
-            return wait
-        return _timed_read(wait, f"{format_size(sum(x.spec.nbytes for x in handles))} from {self}")
+        return self._timed(wait, handles)
 
     def _execute_group(
         self, op: OpDef, ranks: list[Any], attrs: Attrs, results: list[TensorSpec]
@@ -386,14 +384,6 @@ class RemoteDevice(LinkedDevice):
 
     def _forget_loss(self, task: str) -> None:
         self._link.failures.forget_loss(task)
-
-
-def _timed_read(wait: Callable[[], list[Array]], detail: str) -> Callable[[], list[Array]]:
-    def timed() -> list[Array]:
-        with Stopwatch(WAIT, "read", detail):
-            return wait()
-
-    return timed
 
 
 def _weight(op: OpDef) -> int | None:

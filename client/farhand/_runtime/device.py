@@ -13,12 +13,14 @@ from typing import Any, TypeAlias, TypeVar
 from farhand._base.call_sites import stack_level
 from farhand_core.dtypes import Array, DType, Scalar
 from farhand_core.errors import InvalidArgumentError
+from farhand_core.memory.sizes import format_size
 from farhand_core.names import LOCAL_JOB, DeviceName, TaskName
 from farhand_core.net.waits import limited
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.slices import ASSIGN_SLICE, SLICE, UPDATE_SLICE, Bounds
 from farhand_core.ops.views import GETITEM, Path
-from farhand_core.specs import SCALAR_SPECS, Box, TensorSpec
+from farhand_core.specs import Box, TensorSpec, spec_of
+from farhand_core.timeline import WAIT, Stopwatch, timing
 
 _Tensor = TypeVar("_Tensor")  # `Tensor` itself lies a layer above
 
@@ -180,6 +182,20 @@ class Device(abc.ABC):
     def _download(self, handles: Sequence[Any]) -> Callable[[], list[Array]]:
         """Starts reading `handles`. Returns a function that waits for new arrays of them."""
 
+    def _timed(
+        self, wait: Callable[[], list[Array]], handles: Sequence[TensorHandle]
+    ) -> Callable[[], list[Array]]:
+        """Has the wait for a download show in a profile, if one is being taken."""
+        if not timing.observer:
+            return wait
+        detail = f"{format_size(sum([x.spec.nbytes for x in handles]))} from {self}"
+
+        def timed() -> list[Array]:
+            with Stopwatch(WAIT, "read", detail):
+                return wait()
+
+        return timed
+
     def _read_slice(
         self, x: Any, form: str, bounds: Bounds, spec: TensorSpec, copy: bool
     ) -> TensorHandle:
@@ -213,8 +229,7 @@ class Device(abc.ABC):
             self._apply_policy(op, first)
             return self._copy_in(first.device._execute(op, operands, attrs, False))
         # Operands that don't fit should fail before any of them has moved.
-        specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in operands]
-        op.result_specs(specs, attrs)
+        op.result_specs(list(map(spec_of, operands)), attrs)
         moved = [self._bring(op, x) if isinstance(x, TensorHandle) else x for x in operands]
         return self._execute(op, moved, attrs, donate and moved[0] is first)
 

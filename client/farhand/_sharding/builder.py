@@ -27,7 +27,7 @@ from farhand_core.errors import InternalError
 from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.identities import IDENTITY
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 from farhand_core.transfer import wire
 from farhand_core.transfer.wire import INLINE_BYTES, KIN
 
@@ -135,10 +135,6 @@ Argument: TypeAlias = Sharded | Number | Scalar
 Planner: TypeAlias = Callable[["Builder", OpDef, Sequence[Argument], Attrs], Any]
 
 
-def spec_of(x: Argument | Piece) -> TensorSpec:
-    return x.spec if isinstance(x, _Planned | Number) else SCALAR_SPECS[type(x)]
-
-
 class Builder:
     """Collects the steps of one op on a mesh.
 
@@ -237,7 +233,7 @@ class Builder:
             return self.tensor(x)
         first = len(self.given)
         self.given += wire.SCALAR_WRITERS[type(x)](x)
-        return Number(x, SCALAR_SPECS[type(x)], [(i, 0) for i in range(first, len(self.given))])
+        return Number(x, [(i, 0) for i in range(first, len(self.given))])
 
     def tensor(self, x: MeshHandle) -> Sharded:
         """Returns a tensor of this mesh, or of another in its session."""

@@ -19,7 +19,7 @@ from farhand_core.ops.base.cells import UNLIMITED
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.quiet import quietly
 from farhand_core.ops.base.registry import Attrs, OpDef, lookup
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, actual_spec
 
 _MAX_SIZE = 4096
 
@@ -33,9 +33,8 @@ def worked_out(
 ) -> list[Array]:
     """Returns an op's results, or none."""
     if all(map(is_counter, results)) and not op.effects and all(x is not None for x in operands):
-        specs = [SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in operands]
         with contextlib.suppress(Exception):  # the workers will say
-            plan = Plan(op, specs, attrs, np, UNLIMITED)
+            plan = Plan(op, list(map(actual_spec, operands)), attrs, np, UNLIMITED)
             return list(map(np.asarray, quietly(plan.run, operands)))
     return []
 

@@ -36,7 +36,7 @@ from farhand_core.ops.base.registry import Attrs, Effects, OpDef
 from farhand_core.ops.identities import AFTER
 from farhand_core.ops.variables import DELETE
 from farhand_core.specs import TensorSpec
-from farhand_core.timeline import ISSUE, TRANSFER, WAIT, Stopwatch, timing
+from farhand_core.timeline import ISSUE, TRANSFER, Stopwatch, timing
 from farhand_core.transfer.wire import SCALAR_WRITERS
 
 GATHER_BYTES = 1 << 20
@@ -191,16 +191,7 @@ class MeshDevice(Device):
         return handle
 
     def _download(self, handles: Sequence[MeshHandle]) -> Callable[[], list[Array]]:
-        wait = transfers.download(handles)
-        if not timing.observer:
-            return wait
-        detail = f"{format_size(sum([x.spec.nbytes for x in handles]))} from {self}"
-
-        def timed() -> list[Array]:
-            with Stopwatch(WAIT, "read", detail):
-                return wait()
-
-        return timed
+        return self._timed(transfers.download(handles), handles)
 
     def _copy_in(self, handle: TensorHandle) -> TensorHandle:
         copy: TensorHandle

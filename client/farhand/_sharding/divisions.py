@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.layouts import Box, Cuts, Layout, corner_of, even_edges, volume, whole
 from farhand_core.ops.base.labels import WHOLE, Labels, Term
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 from farhand_core.transfer.wire import INLINE_BYTES
 
 _MAX_CELLS = 8  # for each that there would be anyway, to spare operands a copy
@@ -30,6 +30,11 @@ class Labelled(NamedTuple):
         """Returns the part that goes with a cell."""
         pairs = zip(self.axes, self.spec.shape, strict=True)
         return tuple([(0, size) if axis is None else cell[axis] for axis, size in pairs])
+
+    def lacking(self, x: Sharded, division: Layout) -> int:
+        """Returns the bytes of an operand that would have to move."""
+        wants = {(self.box(cell), worker) for cell, owners in division.tiles for worker in owners}
+        return sum([x.layout.missing(*want) for want in wants]) * x.dtype.itemsize
 
 
 class Work:
@@ -133,8 +138,7 @@ class Work:
         cost = 0.0
         for x, role in self._tensors:
             if x.layout.owners != (self._crew.workers,):
-                wants = {(role.box(cell), w) for cell, owners in division.tiles for w in owners}
-                cost += sum([x.layout.missing(*want) for want in wants]) * x.dtype.itemsize
+                cost += role.lacking(x, division)
         terms = math.prod([len(division.borders(axis)) - 1 for axis in self.vanishing])
         given = max([x.spec.nbytes for x, _ in self._tensors], default=-1)
         for spec, _ in self.results:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded
 from farhand._sharding.labelled import by_labels
 from farhand._sharding.layouts import Layout, whole
 from farhand._sharding.movement import Want, redistributed, scattered, take_all
 from farhand_core.ops.base.registry import Attrs, Effects, OpDef
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from farhand._sharding.handles import Form, MeshHandle
 from farhand._sharding.steps import Agreed, Move, Number, Replace, Run, Step, Value, Word
 from farhand._sharding.tails import Submit, Tail
 from farhand_core.errors import LimitExceededError
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 from farhand_core.transfer.wire import COMMAND, INLINE_BYTES, KIN, MAX_KIN, SCALAR_WRITERS
 
 _add, _call, _repeat = operator.add, operator.call, itertools.repeat
@@ -186,7 +186,7 @@ class _Writer:
                 self.words[new.worker] += COMMAND, _Negated(_id(new)), _id(old)
 
     def _run(self, run: Run) -> None:
-        specs = [getattr(x, "spec", None) or SCALAR_SPECS[type(x)] for x in run.operands]
+        specs = list(map(spec_of, run.operands))
         device = self._devices[run.worker]
         template = device._template(run.op, specs, run.attrs, run.donate, len(run.results))
         self.templates.add(template)

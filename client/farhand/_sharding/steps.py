@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from farhand_core.dtypes import Scalar
 from farhand_core.ops.base.registry import Attrs, Effects, OpDef
 from farhand_core.ops.copies import COPY
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 Word: TypeAlias = tuple[int, int]
 """A word that differs from one run of a plan to the next: that run's `given[first] + second`."""
@@ -43,9 +43,9 @@ class Number:
 
     __slots__ = ("_value", "is_read", "spec", "words")
 
-    def __init__(self, value: Scalar, spec: TensorSpec, words: Sequence[Any]) -> None:
+    def __init__(self, value: Scalar, words: Sequence[Any]) -> None:
         self._value = value
-        self.spec = spec
+        self.spec = spec_of(value)
         self.words = words
         self.is_read = False
 

@@ -27,7 +27,6 @@ from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 from farhand_core.ops.creation import FULL
 from farhand_core.ops.manipulation import STACK
 from farhand_core.ops.variables import DELETE
-from farhand_core.specs import SCALAR_SPECS
 from farhand_core.transfer.wire import SCALAR_WRITERS
 
 MAX_UNROLLED = 4096
@@ -139,7 +138,7 @@ class _Walk:
             self._plan.known.update({piece.value: array for _, piece in x})
 
     def _fixed(self, x: Scalar) -> Number:
-        number = Number(x, SCALAR_SPECS[type(x)], list(SCALAR_WRITERS[type(x)](x)))
+        number = Number(x, list(SCALAR_WRITERS[type(x)](x)))
         self._known[number] = x
         return number
 

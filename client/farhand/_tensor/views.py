@@ -34,7 +34,7 @@ from farhand_core.ops.base.operands import agreed
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.copies import ASTYPE, COPY
 from farhand_core.ops.elementwise import POW
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec, spec_of
 
 _DEFERRED = frozenset({ops.GETITEM, ops.PERMUTE_DIMS, ops.RESHAPE, ops.COMPLEX_PART})
 _HANDLE = operator.attrgetter("_handle")
@@ -360,12 +360,8 @@ def check_update(
 
     This comes before the op runs, because by then the target's memory has been given up.
     """
-    specs = map(_spec if target.known else _outline, operands)
+    specs = map(spec_of if target.known else _outline, operands)
     return _check_update(op, (target, *specs), tuple(attrs.items()))
-
-
-def _spec(x: Operand) -> TensorSpec:
-    return x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)]
 
 
 def _outline(x: Operand) -> TensorSpec:

@@ -32,7 +32,7 @@ from farhand_core.ops import gathers, rows, views
 from farhand_core.ops.base.labels import WHOLE
 from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef
 from farhand_core.ops.keys import DERIVE_KEY
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 Results = Sequence[Tensor] | None
 
@@ -55,7 +55,7 @@ class Call:
     mapped: Callable[[], contextlib.AbstractContextManager[Any]]
 
     def __post_init__(self) -> None:
-        self.specs = tuple([SCALAR_SPECS.get(type(x)) or x.spec for x in self.operands])
+        self.specs = tuple(map(spec_of, self.operands))
         self.differs = tuple(map(self.batch.owns, self.operands))
         is_nested = isinstance(self.op, NestedOp)
         self.inferred = self.op.infer() if is_nested else infer(self.op, self.specs, self.attrs)

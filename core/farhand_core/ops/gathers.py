@@ -40,7 +40,7 @@ from farhand_core.ops.views import (
     view_at,
     write_labels,
 )
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, actual_spec
 
 
 def _selected_shape(
@@ -185,7 +185,7 @@ def _index_scratch(operands: Specs, results: Specs, **attrs: Any) -> int:
 
 
 def _selected_bytes(xp: Namespace, x: Array, *indices: Any, pattern: Pattern) -> int:
-    specs = [SCALAR_SPECS.get(type(y)) or TensorSpec(y.shape, y.dtype) for y in (x, *indices)]
+    specs = list(map(actual_spec, (x, *indices)))
     masks = [y for y, spec in zip(indices, specs[1:], strict=True) if spec.dtype.kind == "b"]
     count = max(int(xp.count_nonzero(xp.asarray(mask))) for mask in masks)
     shape = _selected_shape(specs[0], pattern, specs[1:])

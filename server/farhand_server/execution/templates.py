@@ -20,7 +20,7 @@ from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef, lookup
 from farhand_core.ops.files import LOAD_ROWS
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec, actual_spec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.families import Families
@@ -244,9 +244,7 @@ def _overwriting(kernel: Callable[..., Array], memory: Memory | None) -> Shortcu
 
 
 def _specs(operands: list[Any]) -> list[TensorSpec]:
-    return [
-        SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in map(unwrap, operands)
-    ]
+    return [actual_spec(unwrap(x)) for x in operands]
 
 
 def _run_on_a_part(plan: Plan, memory: Memory, operands: list[Any]) -> Sequence[Array]:

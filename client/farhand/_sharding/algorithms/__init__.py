@@ -3,7 +3,6 @@
 from farhand._sharding.algorithms import (  # noqa: F401
     blocks,
     creation,
-    directions,
     draws,
     fourier,
     halos,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded
 from farhand._sharding.layouts import Box, Layout, corner_of, shape_of, whole
 from farhand._sharding.movement import Want, redistributed, take, take_all
 from farhand._sharding.planning import algorithm
@@ -14,6 +14,7 @@ from farhand_core.ops import creation, random
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.copies import RESHARD
 from farhand_core.ops.matrices import ON_DIAGONAL
+from farhand_core.specs import spec_of
 
 
 @algorithm(RESHARD, always=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from farhand._sharding.algorithms.creation import everywhere
 from farhand._sharding.algorithms.tiling import flat, reshaped
-from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.layouts import Box, Layout, cuts_at, shape_of
 from farhand._sharding.movement import reshard
 from farhand._sharding.planning import algorithm
@@ -16,7 +16,7 @@ from farhand_core.dtypes import int64
 from farhand_core.ops import random
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.base.shuffles import MAX_COUNT
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 
 @algorithm(random.PERMUTATION, random.SAMPLE)

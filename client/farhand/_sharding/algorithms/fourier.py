@@ -16,12 +16,11 @@ from farhand._sharding.algorithms.slabs import (
     swapped,
     tiles_in_turn,
 )
-from farhand._sharding.algorithms.tiling import run_of
+from farhand._sharding.algorithms.tiling import run_of, span_on
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.layouts import Box, with_span
 from farhand._sharding.movement import balanced, joined
 from farhand._sharding.planning import algorithm, generically
-from farhand_core.dtypes import int64
 from farhand_core.ops import fourier as ops
 from farhand_core.ops.base.promotion import complex_of
 from farhand_core.ops.base.registry import Attrs, OpDef
@@ -129,7 +128,7 @@ def _by_convolution(x: Sharded, axis: int, *, is_inverse: bool) -> Any:
         return piece * _turns(steps * steps, 2 * length, is_inverse).astype(x.dtype)
 
     def taps(box: Box, worker: int) -> Piece:
-        steps = _range(x.plan, worker, *box[0])
+        steps = span_on(x.plan, worker, *box[0])
         steps = xp.minimum(steps, padded - steps)
         return _turns(steps * steps, 2 * length, not is_inverse).astype(x.dtype)
 
@@ -141,14 +140,10 @@ def _by_convolution(x: Sharded, axis: int, *, is_inverse: bool) -> Any:
     return balanced(signal.map(chirped))
 
 
-def _range(plan: Builder, worker: int, start: int, stop: int) -> Any:
-    return plan.run("arange", start, stop, 1, on=worker, length=stop - start, dtype=int64)
-
-
 def _positions(piece: Piece, box: Box, axis: int) -> Any:
     """Returns the places in the whole along one axis of a tile, shaped to broadcast over it."""
     shape = piece.shape[axis], *[1] * (piece.ndim - axis - 1)
-    return piece.plan.xp.reshape(_range(piece.plan, piece.worker, *box[axis]), shape=shape)
+    return piece.plan.xp.reshape(span_on(piece.plan, piece.worker, *box[axis]), shape=shape)
 
 
 def _turns(steps: Piece, period: int, is_inverse: bool) -> Piece:

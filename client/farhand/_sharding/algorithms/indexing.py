@@ -17,7 +17,7 @@ from farhand._sharding.algorithms.tiling import (
     reshaped,
     zeros,
 )
-from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.movement import reshard
 from farhand._sharding.planning import algorithm, generically
 from farhand_core.dtypes import float64, int64
@@ -29,7 +29,7 @@ from farhand_core.ops.manipulation import REPEAT
 from farhand_core.ops.rows import SPREAD_ROWS, TAKE_ROWS
 from farhand_core.ops.searching import BINCOUNT
 from farhand_core.ops.views import Path, Pattern
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 _ROWS: Pattern = ("index",)
 

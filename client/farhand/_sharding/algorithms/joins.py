@@ -6,15 +6,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
+from farhand._sharding.algorithms.slabs import between
+from farhand._sharding.algorithms.tiling import flat, is_cut_along, reshaped, run_of, zeros
+from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.layouts import Box, Layout, Owners, corner_of, shape_of, whole, with_span
-from farhand._sharding.movement import joined, redistributed, reshard, sliced
+from farhand._sharding.movement import joined, redistributed, reshard
 from farhand._sharding.planning import algorithm
 from farhand_core.ops import manipulation as ops
 from farhand_core.ops.base.registry import OpDef
-from farhand_core.ops.creation import FULL
 from farhand_core.ops.cumulative import DIFF
-from farhand_core.ops.views import BROADCAST_TO, GETITEM, RESHAPE
+from farhand_core.ops.views import BROADCAST_TO, RESHAPE
+from farhand_core.specs import spec_of
 
 
 @algorithm(ops.CONCAT)
@@ -61,18 +63,13 @@ def _without_replicas(layout: Layout, axis: int, everyone: Owners) -> Layout:
     return Layout.of(layout.cuts, owners)
 
 
-def _slab(x: Sharded, axis: int, start: int, stop: int) -> Sharded:
-    return sliced(x, with_span(whole(x.shape), axis, start, stop))
-
-
 @algorithm(ops.ROLL)
 def roll(plan: Builder, op: OpDef, x: Sharded, *shifts: Any, axes: Any) -> Any:
     if not x.spec.size:
         return x
     if axes is None:
-        flat = plan.apply(op, plan.apply(RESHAPE, x, shape=(x.spec.size,)), *shifts, axes=(0,))
-        return plan.apply(RESHAPE, flat, shape=x.shape)
-    if not {axis % x.ndim for axis in axes} & set(x.layout.cut_axes):
+        return reshaped(plan.apply(op, flat(x), *shifts, axes=(0,)), *x.shape)
+    if not is_cut_along(x, [axis % x.ndim for axis in axes]):
         return NotImplemented
     rolled = x
     for axis, shift in zip(axes, shifts, strict=True):
@@ -80,7 +77,7 @@ def roll(plan: Builder, op: OpDef, x: Sharded, *shifts: Any, axes: Any) -> Any:
         size = x.shape[axis]
         if edge := -operator.index(shift) % size:
             rolled = _end_to_end(
-                [_slab(rolled, axis, edge, size), _slab(rolled, axis, 0, edge)], axis
+                [between(rolled, axis, edge, size), between(rolled, axis, 0, edge)], axis
             )
     return reshard(rolled, x.layout)
 
@@ -91,10 +88,9 @@ def diff(plan: Builder, op: OpDef, x: Sharded, *, axis: int, n: int) -> Any:
     if axis not in x.layout.cut_axes:
         return NotImplemented
     if n >= x.shape[axis] or not x.spec.size:
-        spec: Any = op.infer(x.spec, axis=axis, n=n)
-        return plan.apply(FULL, 0, shape=spec.shape, dtype=spec.dtype)
+        return zeros(plan, op.infer(x.spec, axis=axis, n=n))
     for size in range(x.shape[axis], x.shape[axis] - n, -1):
-        pair = _slab(x, axis, 1, size), _slab(x, axis, 0, size - 1)
+        pair = between(x, axis, 1, size), between(x, axis, 0, size - 1)
         x = plan.apply("not_equal" if x.dtype.kind == "b" else "subtract", *pair)
     return x
 
@@ -123,15 +119,15 @@ def pad(plan: Builder, op: OpDef, x: Sharded, fill: Argument, *, widths: Any, mo
 def _border(x: Sharded, fill: Argument, axis: int, width: int, mode: str, is_end: int) -> Any:
     size, shape = x.shape[axis], shape_of(with_span(whole(x.shape), axis, 0, width))
     if mode in ("constant", "edge"):
-        edge = _slab(x, axis, is_end * (size - 1), is_end * (size - 1) + 1)
+        edge = between(x, axis, is_end * (size - 1), is_end * (size - 1) + 1)
         if mode == "constant":
             edge = x.plan.apply("full_like", edge, fill, dtype=x.dtype)
         return x.plan.apply(BROADCAST_TO, edge, shape=shape)
     if mode == "wrap":
-        return _slab(x, axis, 0, width) if is_end else _slab(x, axis, size - width, size)
+        return between(x, axis, 0, width) if is_end else between(x, axis, size - width, size)
     skipped = mode == "reflect"
     first = size - 1 - skipped if is_end else width - 1 + skipped
-    return x.plan.apply(GETITEM, x, first, pattern=(*["all"] * axis, (width, -1)), copy=False)
+    return run_of(x, axis, first, width, -1)
 
 
 @algorithm(ops.TILE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from farhand._sharding.algorithms.tiling import is_cut_along
 from farhand._sharding.builder import Builder, Sharded
 from farhand._sharding.planning import algorithm
 from farhand_core.ops.base.promotion import Axes, accumulator, axes_of, inexact
@@ -16,7 +17,7 @@ from farhand_core.ops.reductions import MEAN, SPREAD, SUM
 def mean(plan: Builder, op: OpDef, x: Sharded, *, axis: Axes = None, keepdims: bool = False) -> Any:
     """Divides once, at the end. A weighted mean of means would round where one device doesn't."""
     axes, dtype = axes_of(x.shape, axis), inexact(x.dtype)
-    if not set(axes) & set(x.layout.cut_axes):
+    if not is_cut_along(x, axes):
         return NotImplemented
     total = plan.apply(SUM, x, axis=axis, keepdims=keepdims, dtype=accumulator(dtype))
     return (total / math.prod([x.shape[each] for each in axes])).astype(dtype)

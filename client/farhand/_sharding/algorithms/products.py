@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from farhand._sharding.algorithms.slabs import in_turn, is_slight, summed
-from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded
 from farhand._sharding.divisions import Labelled, Work
 from farhand._sharding.layouts import Box, Layout, corner_of, even_edges, whole, with_span
 from farhand._sharding.movement import Want, joined, reshard, take, take_all, waves
@@ -25,6 +25,7 @@ from farhand_core.ops.contractions import read_equation
 from farhand_core.ops.matrices import DIAGONAL
 from farhand_core.ops.products import MATMUL_ADJOINT_LEFT, MATMUL_ADJOINT_RIGHT
 from farhand_core.ops.views import PERMUTE_DIMS
+from farhand_core.specs import spec_of
 from farhand_core.transfer.wire import INLINE_BYTES
 
 _SHORT = 1024  # times smaller than the matrix
@@ -148,7 +149,7 @@ def in_panels(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any:
         return NotImplemented
     if any(len(division.borders(axis)) > 2 for axis in work.vanishing):
         return NotImplemented
-    lacking = {n: _lacking(operands[n], work.operands[n], division) for n in movable}
+    lacking = {n: work.operands[n].lacking(operands[n], division) for n in movable}
     if not lacking[moving := max(lacking, key=lacking.__getitem__)]:
         return NotImplemented
 
@@ -162,11 +163,6 @@ def in_panels(plan: Builder, op: OpDef, *operands: Any, **attrs: Any) -> Any:
         totals[key] = totals[key] + term if key in totals else term
     result = joined((box, total.astype(spec.dtype)) for (box, _), total in totals.items())
     return reshard(result, result.layout.coarsened(plan.crew.tile_size(spec)))
-
-
-def _lacking(x: Sharded, role: Labelled, division: Layout) -> int:
-    wants = {(role.box(cell), worker) for cell, owners in division.tiles for worker in owners}
-    return sum(itertools.starmap(x.layout.missing, wants)) * x.dtype.itemsize
 
 
 def _circulated(x: Sharded, role: Labelled, division: Layout) -> Iterator[tuple[Piece, Box]]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from farhand._sharding.algorithms.tiling import end_to_end
+from farhand._sharding.algorithms.tiling import end_to_end, rows_of
 from farhand._sharding.builder import Piece
-from farhand._sharding.movement import cut, waves
+from farhand._sharding.movement import waves
 from farhand_core.dtypes import as_dtype
 
 
@@ -127,7 +127,3 @@ class BlindRoute(Route):
     def _rows(self, grouped: Piece, source: int, stop: int) -> Any:
         xp = self._plan.xp
         return xp.gather(grouped, xp.equal(self._stops[source], stop), pattern=("index",))
-
-
-def rows_of(piece: Piece, start: int, stop: int) -> Piece:
-    return cut(piece, ((start, stop), *[(0, size) for size in piece.shape[1:]]))

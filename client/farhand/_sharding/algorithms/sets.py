@@ -15,7 +15,7 @@ from farhand._sharding.algorithms.tiling import (
     shares,
     zeros,
 )
-from farhand._sharding.builder import Builder, Sharded, spec_of
+from farhand._sharding.builder import Builder, Sharded
 from farhand._sharding.combining import reduce
 from farhand._sharding.layouts import Layout, whole
 from farhand._sharding.movement import Want, reshard, scattered, take_all
@@ -25,7 +25,7 @@ from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.histograms import HISTOGRAM
 from farhand_core.ops.searching import SEARCHSORTED
 from farhand_core.ops.sorting import FIRST_OCCURRENCES, ISIN, UNIQUE
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 
 def _is_large(x: Any) -> bool:

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from farhand._sharding.algorithms.slabs import conjugated, slabs, swapped, tiles_in_turn
+from farhand._sharding.algorithms.tiling import rows_of
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.combining import spread
-from farhand._sharding.layouts import Box, whole, with_span
-from farhand._sharding.movement import cut, joined, scattered, take
+from farhand._sharding.layouts import Box, whole
+from farhand._sharding.movement import joined, scattered, take
 from farhand._sharding.planning import algorithm
 from farhand_core.ops.base.promotion import accumulator, inexact
 from farhand_core.ops.base.registry import OpDef
@@ -81,15 +82,15 @@ class _Tree:
 
     def _expanded(self, factor: Piece | None) -> Iterator[tuple[Box, Piece]]:
         """Goes down the tree. The long products come last, so that no worker waits behind one."""
-        leaves, inner = [], [(self._root, factor)]
+        leaves: list[Any] = []
+        inner = [(self._root, factor)]
         for node, given in inner:
             assert node.q is not None
             mixed = node.q if given is None else node.q @ given
             edges = itertools.accumulate([x.r.shape[0] for x in node.children], initial=0)
             for child, span in zip(node.children, itertools.pairwise(edges), strict=True):
-                rows = cut(mixed, with_span(whole(mixed.shape), 0, *span))
-                part = child, self._plan.move(rows, child.r.worker)
-                inner.append(part) if child.children else leaves.append(part)
+                rows = self._plan.move(rows_of(mixed, *span), child.r.worker)
+                (inner if child.children else leaves).append((child, rows))
         for leaf, rows in leaves:
             yield leaf.box, self._plan.xp.copy(rows) if leaf.q is None else leaf.q @ rows
 

@@ -21,6 +21,7 @@ from farhand._sharding.algorithms.tiling import (
     permuted,
     reshaped,
     run_of,
+    span_on,
 )
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.combining import reduce, spread
@@ -30,7 +31,6 @@ from farhand._sharding.planning import algorithm
 from farhand_core.dtypes import Array, DType, int32, int64
 from farhand_core.ops.base.promotion import Axes, accumulator, axes_of, inexact
 from farhand_core.ops.base.registry import OpDef
-from farhand_core.ops.creation import ARANGE
 from farhand_core.ops.reductions import MEDIAN
 from farhand_core.ops.sorting import ARGSORT, DEAL, SORT
 from farhand_core.specs import TensorSpec
@@ -147,7 +147,7 @@ def _splitters(x: Sharded, target: Layout) -> Any:
         count = min(length, math.ceil(wanted * length / size))
         strides = itertools.count(round(length * _GOLDEN))
         stride = next(each for each in strides if math.gcd(each, length) == 1)
-        steps = plan.run(ARANGE, 0, count, 1, on=piece.worker, length=count, dtype=int64)
+        steps = span_on(plan, piece.worker, 0, count)
         return plan.xp.take_rows(piece, plan.xp.remainder(steps * stride, length))
 
     samples = reduce([sample(piece) for _, piece in x.tiles()], lambda *pair: end_to_end(pair))

@@ -159,11 +159,12 @@ def standardize_pullback(plan: Builder, op: OpDef, g: Sharded, x: Sharded, **att
 
 @algorithm(DIRECTION)
 def direction(plan: Builder, op: OpDef, x: Sharded, *, axis: Axes) -> Any:
+    """Divides by the largest magnitude first, since the length itself may overflow."""
     if not (axes := _split_axes(x, axis)):
         return NotImplemented
     xp, wide = plan.xp, _widened(x)
-    greatest = xp.vector_norm(wide, axis=axes, keepdims=True, ord=math.inf)
-    scaled = wide / xp.where(greatest > 0, greatest, 1)
-    scaled = xp.where(xp.isinf(wide), xp.sign(wide), scaled)
-    length = xp.vector_norm(scaled, axis=axes, keepdims=True)
+    peak = xp.vector_norm(wide, axis=axes, keepdims=True, ord=math.inf)
+    scaled = wide / xp.where(xp.isfinite(peak) & (peak > 0), peak, 1)
+    scaled = xp.where(xp.isinf(peak), xp.sign(wide) * xp.isinf(wide), scaled)
+    length = xp.vector_norm(scaled, axis=axes, keepdims=True, ord=2.0)
     return (scaled / xp.maximum(length, 0.5)).astype(inexact(x.dtype))  # zeros stay zeros

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from farhand._sharding.algorithms.slabs import conjugated, is_slight, slabs, swapped, tiles_in_turn
-from farhand._sharding.algorithms.tiling import end_to_end
+from farhand._sharding.algorithms.tiling import end_to_end, rows_of
 from farhand._sharding.builder import Builder, Piece, Sharded
 from farhand._sharding.combining import reduce, spread
-from farhand._sharding.layouts import Box, Cuts, Layout, cuts_at, even_edges, whole
-from farhand._sharding.movement import cut, joined, redistributed, reshard, scattered
+from farhand._sharding.layouts import Box, Cuts, Layout, cuts_at, even_edges
+from farhand._sharding.movement import joined, redistributed, reshard, scattered
 from farhand._sharding.planning import algorithm, generically
 from farhand_core.dtypes import DType, complex128, float64
 from farhand_core.ops.base.registry import OpDef
@@ -54,10 +54,6 @@ def _reassembled(panels: Sequence[Piece], edges: Cuts, spec: Any) -> Sharded:
     return redistributed(x, x.plan.crew.layout_for(x.spec))
 
 
-def _rows(piece: Piece, start: int, stop: int | None = None) -> Piece:
-    return cut(piece, ((start, piece.shape[0] if stop is None else stop), *whole(piece.shape)[1:]))
-
-
 def _zeros(like: Piece, rows: int) -> Piece:
     shape = rows, like.shape[1]
     return like.plan.run("full", 0, on=like.worker, shape=shape, dtype=like.dtype)  # type: ignore[no-any-return]
@@ -73,7 +69,7 @@ def cholesky(plan: Builder, op: OpDef, a: Sharded, *, upper: bool) -> Any:
     found: dict[int, Piece] = {}  # the rows of each panel so far
 
     def remainder(n: int, start: int, stop: int, left: Piece | None) -> Piece:
-        block = _rows(panels[n], start, stop)
+        block = rows_of(panels[n], start, stop)
         return block if left is None else block - conjugated(swapped(left)) @ found[n]
 
     def extend(n: int, block: Piece) -> None:
@@ -88,8 +84,8 @@ def cholesky(plan: Builder, op: OpDef, a: Sharded, *, upper: bool) -> Any:
         copies = following
         for n in range(done + 1, len(panels)):
             pivot = copies[panels[n].worker]
-            block = remainder(n, start, stop, _rows(pivot, 0, start) if start else None)
-            corner = conjugated(swapped(_rows(pivot, start)))
+            block = remainder(n, start, stop, rows_of(pivot, 0, start) if start else None)
+            corner = conjugated(swapped(rows_of(pivot, start)))
             extend(n, plan.run(SUBSTITUTE, corner, block, has_ones=False))
             if n == done + 1:  # at once, since every other panel waits for it
                 following = finish(n)
@@ -115,7 +111,7 @@ def _eliminate(panels: list[Piece], edges: Cuts) -> list[Piece]:
     def factor(n: int) -> dict[int, tuple[Piece, Piece]]:
         packed, order, own = plan.run(LU_PANEL, panels[n])
         pivots.append(own)
-        tops[n].append(plan.xp.triu(_rows(packed, 0, packed.shape[1]), 0))
+        tops[n].append(plan.xp.triu(rows_of(packed, 0, packed.shape[1]), 0))
         return spread([(packed, order)], [panel.worker for panel in panels[n + 1 :]])
 
     following = factor(0)
@@ -125,10 +121,10 @@ def _eliminate(panels: list[Piece], edges: Cuts) -> list[Piece]:
             packed, order = copies[panels[n].worker]
             rows = plan.run("gather", panels[n], order, pattern=("index",))
             top = plan.run(
-                SUBSTITUTE, _rows(packed, 0, width), _rows(rows, 0, width), has_ones=True
+                SUBSTITUTE, rows_of(packed, 0, width), rows_of(rows, 0, width), has_ones=True
             )
             tops[n].append(top)
-            panels[n] = _rows(rows, width) - _rows(packed, width) @ top
+            panels[n] = rows_of(rows, width) - rows_of(packed, width) @ top
             if n == done + 1 < count:  # at once, since every other panel waits for it
                 following = factor(n)
     panels[:] = map(end_to_end, tops)
@@ -143,15 +139,15 @@ def _substituted(
     steps = list(zip(panels, itertools.pairwise(edges), strict=True))
     solved: list[list[Piece]] = [[] for _ in sides]
     for panel, (start, stop) in steps if is_lower else steps[::-1]:
-        panel, width = _rows(panel, *((start, size) if is_lower else (0, stop))), stop - start
+        panel, width = rows_of(panel, *((start, size) if is_lower else (0, stop))), stop - start
         own, rest = ((0, width), (width, size - start)) if is_lower else ((start, stop), (0, start))
         if len(sides) == 1:
             sides = [plan.move(sides[0], panel.worker)]
         copies = spread([panel], [side.worker for side in sides])
         for n, side in enumerate(sides):
             near = copies[side.worker]
-            solved[n].append(x := plan.run(op, _rows(near, *own), _rows(side, *own)))
-            sides[n] = _rows(side, *rest) - _rows(near, *rest) @ x
+            solved[n].append(x := plan.run(op, rows_of(near, *own), rows_of(side, *own)))
+            sides[n] = rows_of(side, *rest) - rows_of(near, *rest) @ x
     solved = [[plan.move(x, parts[-1].worker) for x in parts] for parts in solved]
     return [end_to_end(parts if is_lower else parts[::-1]) for parts in solved]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from farhand._sharding.builder import Builder, Piece, Sharded
-from farhand._sharding.layouts import Box, Layout, Shape
-from farhand._sharding.movement import Want, joined, take_all
+from farhand._sharding.layouts import Box, Layout, Shape, whole
+from farhand._sharding.movement import Want, cut, joined, take_all
 from farhand_core.dtypes import int64
 from farhand_core.ops.creation import ARANGE, FULL
 from farhand_core.ops.views import GETITEM, PERMUTE_DIMS, RESHAPE
@@ -39,8 +39,8 @@ def beside(x: Sharded, other: Sharded, part: Callable[[Box], Box]) -> dict[Piece
 
 
 def broadcast_box(shape: Shape, box: Box) -> Box:
-    """Returns the box of a tensor of `shape` that broadcasts to `box`."""
-    spans = zip(shape, box[len(box) - len(shape) :], strict=True)
+    """Returns the box of a tensor of `shape` that broadcasts to `box`, or is written over it."""
+    spans = zip(shape, (*[(0, 1)] * len(shape), *box)[len(box) :], strict=True)
     return tuple([(0, 1) if size == 1 else span for size, span in spans])
 
 
@@ -71,6 +71,10 @@ def zeros(plan: Builder, spec: Any) -> Any:
     return plan.apply(FULL, 0, shape=spec.shape, dtype=spec.dtype)
 
 
+def span_on(plan: Builder, worker: int, start: int, stop: int) -> Any:
+    return plan.run(ARANGE, start, stop, 1, on=worker, length=stop - start, dtype=int64)
+
+
 def counting(plan: Builder, length: int) -> Any:
     return plan.apply(ARANGE, 0, length, 1, length=length, dtype=int64)
 
@@ -96,6 +100,10 @@ def axes_moved(x: Any, start: int, count: int, to: int) -> Any:
 def run_of(x: Any, axis: int, start: int, count: int, step: int = 1) -> Any:
     """Returns a slice of a piece or of a whole tensor."""
     return x.plan.call(GETITEM, x, start, pattern=(*["all"] * axis, (count, step)), copy=False)
+
+
+def rows_of(piece: Piece, start: int, stop: int | None = None) -> Piece:
+    return cut(piece, ((start, piece.shape[0] if stop is None else stop), *whole(piece.shape)[1:]))
 
 
 def end_to_end(pieces: Sequence[Piece]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, cast
 from farhand._sharding.algorithms.paths import NoBox
 from farhand._sharding.algorithms.tiling import end_to_end, flat, reshaped, shares
 from farhand._sharding.algorithms.writes import Write, local_writes
-from farhand._sharding.builder import Argument, Builder, Piece, Sharded, spec_of
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded
 from farhand._sharding.divisions import Work
 from farhand._sharding.layouts import Box, Layout, corner_of, shape_of, whole, with_span
 from farhand._sharding.movement import Want, cut, joined, redistributed, reshard, take_all
@@ -21,6 +21,7 @@ from farhand_core.ops import variables as ops
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.gathers import GATHER, SCATTER
 from farhand_core.ops.identities import AFTER
+from farhand_core.specs import spec_of
 
 # For an update that may name rows, the positions of their values and of their numbers.
 _ROWS = {

@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from farhand._sharding.algorithms.paths import follow, unfolded
-from farhand._sharding.builder import Argument, Builder, Sharded, spec_of
+from farhand._sharding.algorithms.tiling import zeros
+from farhand._sharding.builder import Argument, Builder, Sharded
 from farhand._sharding.combining import reduce, spread
-from farhand._sharding.layouts import cuts_at, with_span
-from farhand._sharding.movement import Want, cut, joined, take_all
+from farhand._sharding.movement import cut, joined
 from farhand._sharding.planning import algorithm
 from farhand_core.ops import views
 from farhand_core.ops.base.registry import Attrs, OpDef
-from farhand_core.ops.creation import FULL
 from farhand_core.ops.gathers import checked_position
 from farhand_core.ops.identities import AFTER
 from farhand_core.ops.matrices import DIAGONAL
-from farhand_core.ops.sliding import WINDOWS
+from farhand_core.specs import spec_of
 
 
 @algorithm(views.GETITEM, views.PERMUTE_DIMS, views.COMPLEX_PART, DIAGONAL)
@@ -26,7 +25,7 @@ def view(plan: Builder, op: OpDef, x: Sharded, *positions: Argument, **attrs: An
     """Raises `NoBox` for a reshape that has to move something."""
     spec: Any = op.result_specs([x.spec, *map(spec_of, positions)], attrs)
     if not spec.size:
-        return plan.apply(FULL, 0, shape=spec.shape, dtype=spec.dtype)
+        return zeros(plan, spec)
     parts = []
     for tile, copies in zip(x.layout.tiles, x.copies, strict=True):
         if own := follow(op, tile.box, x.shape, spec.shape, positions, attrs):
@@ -43,24 +42,6 @@ def strided(plan: Builder, op: OpDef, x: Sharded, first: Any, **attrs: Any) -> A
     for step, positions, own in steps:
         x = plan.apply(step, x, *positions, **own)
     return x
-
-
-@algorithm(WINDOWS)
-def windows(plan: Builder, op: OpDef, x: Sharded, *, axis: int, size: int, step: int) -> Any:
-    """The windows that reach over a border make a thin tile, so that no shard is copied."""
-    axis %= x.ndim
-    spec: Any = op.infer(x.spec, axis=axis, size=size, step=step)
-    if axis not in x.layout.cut_axes or not spec.size:
-        return NotImplemented
-    cuts, reach = list(x.layout.cuts), (size - 1) * step
-    cuts[axis] = cuts_at([*cuts[axis], *(edge - reach for edge in cuts[axis])], spec.shape[axis])
-    tiles = x.layout.with_cuts(cuts).tiles
-    places = [(box, worker) for box, owners in tiles for worker in owners]
-    wants = [Want(x, with_span(b, axis, b[axis][0], b[axis][1] + reach), w) for b, w in places]
-    return joined(
-        ((*box, (0, size)), plan.run(op, piece, axis=axis, size=size, step=step))
-        for (box, _), piece in zip(places, take_all(wants), strict=True)
-    )
 
 
 @algorithm(AFTER)

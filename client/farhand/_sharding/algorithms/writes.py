@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from farhand._sharding.algorithms.paths import NoBox, follow, unfolded
+from farhand._sharding.algorithms.tiling import broadcast_box
 from farhand._sharding.algorithms.views import as_numbers
-from farhand._sharding.builder import Argument, Builder, Piece, Sharded, WouldWaitError, spec_of
+from farhand._sharding.builder import Argument, Builder, Piece, Sharded, WouldWaitError
 from farhand._sharding.layouts import Box, Shape
 from farhand._sharding.movement import Want, take_all
 from farhand._sharding.planning import algorithm, generically
@@ -17,7 +18,7 @@ from farhand_core.ops import views
 from farhand_core.ops.base.labels import WHOLE
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.views import Path
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import TensorSpec, spec_of
 
 
 class _Step(NamedTuple):
@@ -102,7 +103,10 @@ def _writes(x: Sharded, value: Argument, steps: Sequence[_Step]) -> dict[Piece, 
     values: Sequence[Any] = [value] * len(found)
     if isinstance(value, Sharded):
         values = take_all(
-            [Want(value, _broadcast(value.shape, box), p.worker) for p, (box, _) in found.items()]
+            [
+                Want(value, broadcast_box(value.shape, box), p.worker)
+                for p, (box, _) in found.items()
+            ]
         )
     writes = {}
     for (piece, (_, own)), part in zip(found.items(), values, strict=True):
@@ -120,12 +124,6 @@ def _reached(box: Box, steps: Sequence[_Step]) -> tuple[Box, list[_Step]] | None
         own.append(step._replace(positions=followed.positions, attrs=followed.attrs))
         box = followed.box
     return box, own
-
-
-def _broadcast(shape: Shape, box: Box) -> Box:
-    """Returns the box of a value that is written over a box of its target."""
-    spans = (*[(0, 1)] * len(shape), *box)[len(box) :]
-    return tuple([(0, 1) if size == 1 else span for size, span in zip(shape, spans, strict=True)])
 
 
 def _path(steps: Sequence[_Step]) -> tuple[Path, list[Any]]:

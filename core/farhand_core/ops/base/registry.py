@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 from farhand_core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, translate
 from farhand_core.ops.base.labels import AxisRule, Labels, Unlabelled
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, actual_spec
 
 Namespace: TypeAlias = Any
 """An array module: NumPy or CuPy for a kernel, `farhand` for a derivative rule."""
@@ -95,8 +95,7 @@ class Specialized:
     choose: Callable[..., Any]
 
     def __call__(self, xp: Namespace, *operands: Any, **attrs: Any) -> Any:
-        specs = [SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype) for x in operands]
-        return self.choose(xp, *specs, **attrs)(*operands)
+        return self.choose(xp, *map(actual_spec, operands), **attrs)(*operands)
 
 
 def bind(
