@@ -163,8 +163,9 @@ def _moves(results: Results) -> Iterator[Goal]:
             fresh = results.figure("moves", key=f"lane {name}")
             yield dataclasses.replace(goal, work=_title(name, "fresh buffer"), ours=fresh)
         alone = results.figure("moves", key=f"grpc {name}")
-        bare = results.figure("put" if name == "put" else "get", "grpcio")
-        yield Goal(_title(name, "gRPC alone"), alone, bare, PEERS["grpcio"].title, at_least=0.8)
+        like, title = "put" if name == "put" else "get", _title(name, "gRPC alone")
+        yield Goal(title, alone, results.figure(like, "grpcio"), "Bare grpcio", at_least=0.8)
+        yield Goal(title, alone, results.figure("moves", key=f"tls {like}"), "Bare grpcio with TLS")
     for bulk, path in ("lane", "the lane"), ("grpc", "gRPC"):
         peaks = [results.figure("moves", key=f"{bulk} {n} peak") for n in ("put", "get", "across")]
         highest = max((peak for peak in peaks if peak is not None), default=None)

@@ -1,6 +1,7 @@
 """Put, get and across into fresh memory, and the peak of memory, over the lane and over gRPC alone.
 
 The workloads of those names repeat at once, so a worker receives into the buffer of the last.
+Farhand's gRPC has TLS, so bare grpcio is measured with that too.
 """
 
 from __future__ import annotations
@@ -14,21 +15,28 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import workloads
+from benchmarks.peers.bare_grpc import BareGrpcWithTLS
 from benchmarks.peers.farhand import Farhand
 from benchmarks.timing import Effort, seconds
-from benchmarks.workloads import MOVE_BYTES
 from farhand_core.memory.recycling import AGE_SECONDS
 
 REPEATS = 3
 
 
 def measure(effort: Effort) -> dict[str, float]:
-    return _over("lane", effort) | _over("grpc", effort)
+    return _over("lane", effort) | _over("grpc", effort) | _bare_with_tls(effort)
+
+
+def _bare_with_tls(effort: Effort) -> dict[str, float]:
+    with BareGrpcWithTLS() as system:
+        trial = workloads.Trial(effort.budget, effort.scale, system)
+        return {f"tls {move.__name__}": move(trial) for move in (workloads.put, workloads.get)}
 
 
 def _over(bulk: str, effort: Effort) -> dict[str, float]:
     os.environ["FARHAND_BULK"] = bulk
-    source = np.ones(effort.sized(MOVE_BYTES // 4), np.float32)
+    source = np.ones(effort.sized(workloads.MOVE_BYTES // 4), np.float32)
     with Farhand() as system:
         x = system.put(source)
         client, (first, second) = os.getpid(), system.pids()

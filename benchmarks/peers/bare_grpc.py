@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import os
 import queue
 import subprocess
 import sys
@@ -16,16 +17,21 @@ import numpy as np
 from benchmarks.peers.system import System
 
 _CHUNK = 1 << 20
+_PEMS = "BARE_GRPC_KEY", "BARE_GRPC_CERT"
 
 
 class BareGrpc(System):
     """Its server holds one array at a time, and a handle is that array's size."""
 
     def start(self) -> None:
-        server = self.launch("-m", __name__, stdout=subprocess.PIPE)
+        self._channel = self.cleanup.enter_context(grpc.insecure_channel(self._launch()))
+
+    def _launch(self, *pems: str) -> str:
+        """Starts the server, and returns its address."""
+        environment = os.environ | dict(zip(_PEMS, pems, strict=False))
+        server = self.launch("-m", __name__, stdout=subprocess.PIPE, env=environment)
         assert server.stdout
-        address = f"127.0.0.1:{int(server.stdout.readline())}"
-        self._channel = self.cleanup.enter_context(grpc.insecure_channel(address))
+        return f"127.0.0.1:{int(server.stdout.readline())}"
 
     def adder(self, x: Any) -> Callable[[int], Any]:
         """Adds nothing: the server echoes a sum that the client has ready."""
@@ -53,6 +59,19 @@ class BareGrpc(System):
 
     def last(self, handle: int) -> float:
         return float(self._channel.unary_unary("/Bare/last")(b""))
+
+
+class BareGrpcWithTLS(BareGrpc):
+    def start(self) -> None:
+        from farhand_core.net import auth, certificates
+
+        authority, cert, key = certificates.identity(auth.new_token())
+        channel = grpc.secure_channel(
+            self._launch(key, cert),
+            grpc.ssl_channel_credentials(authority.encode()),
+            [("grpc.ssl_target_name_override", certificates.SERVER_NAME)],
+        )
+        self._channel = self.cleanup.enter_context(channel)
 
 
 def _send(array: Any) -> Iterator[bytes]:
@@ -91,7 +110,11 @@ def _serve() -> None:
         concurrent.futures.ThreadPoolExecutor(4),
         handlers=[grpc.method_handlers_generic_handler("Bare", methods)],
     )
-    port = server.add_insecure_port("127.0.0.1:0")
+    key, cert = (os.environ.get(name, "").encode() for name in _PEMS)
+    if key:
+        port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, cert)]))
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     print(port, flush=True)
     sys.stdin.read()
