@@ -40,6 +40,7 @@ class Batches:
         limit: The words that make a batch full.
         company: How many other workers got the latest op too, if it was one that can wait.
             A batch to each costs as much as a hundred ops, so with more, each gets fewer batches.
+        effort: The sum of what `Link.note_effort` has heard of the ops that have gathered.
         reached: The latest milestone that the worker has reached.
         on_seal: Hears of each batch, under `lock`.
     """
@@ -48,7 +49,7 @@ class Batches:
         self.code: list[int] = []
         self.shapes: list[int] = []
         self.limit = BATCH_WORDS
-        self.company = 0
+        self.company = self.effort = 0
         self.lock = Lock()
         self.reached = 0
         self.on_seal: Callable[[Sealed], object] = bool
@@ -102,6 +103,11 @@ class Batches:
                 _is_work(sealed.batch.code, sealed.batch.commands)
                 for sealed in self._outbox.after(0)
             )
+
+    @property
+    def is_idle(self) -> bool:
+        """Tells whether the worker has run all that has been sealed."""
+        return not len(self._outbox)
 
     @property
     def is_full(self) -> bool:
@@ -160,7 +166,7 @@ class Batches:
                 del self.shapes[: len(shapes)]
             sealed = Sealed(batch, batch.SerializeToString(), self._nbytes, self._pins)
             self._outbox.add(sealed)
-            self._sealed_at = time.monotonic()
+            self._sealed_at, self.effort = time.monotonic(), 0
             self._sent_words += count
             self._sent_bytes += self._nbytes
             self._commands, self._pins, self._nbytes, self._urgent = [], [], 0, False

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from farhand._base.call_sites import call_site
 from farhand._remote import groups, moves, probe
 from farhand._remote.handles import Claim, LinkedDevice, RemoteHandle, UnsizedHandle
-from farhand._remote.link import Link
+from farhand._remote.link import WORTH_A_BATCH, Link
 from farhand._remote.remembered import Remembered
 from farhand._runtime.device import Device, Operand, TensorHandle, slice_write
 from farhand._runtime.scope import DeviceSource, current_scope
@@ -34,6 +35,7 @@ from farhand_core.transfer.wire import COMMAND, SCALAR_WRITERS
 from farhand_protos.v1 import worker_pb2 as pb
 
 _OWN_FRAMES = 4  # `_execute`, `execute`, `dispatch` and whoever called that
+_LONG_PRODUCT = 1 << 25  # terms, which take a worker about a millisecond
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,6 +48,7 @@ class _Call:
     may_last: bool  # whether its effect may outlast the session
     is_open: bool = False  # whether sizes that values decide are left until someone asks
     room: int = 0  # for which remembered copies must give way
+    effort: int = 0  # as `Link.note_effort` takes it
 
 
 class _Family(NamedTuple):
@@ -93,19 +96,28 @@ class RemoteDevice(LinkedDevice):
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
-        signature = [op, donate, *attrs.items()] if attrs else [op, donate]
-        words = [0, current_scope().site or call_site(_OWN_FRAMES)]
-        for x in operands:
-            if type(x) is RemoteHandle:
-                signature.append(x.spec)
-                words.append(x.id)
-            elif isinstance(x, RemoteHandle):
-                signature.append(x.outline if leaves_sizes_open(op) else x.spec)
-                words.append(x.id)
-            else:
-                signature.append(SCALAR_SPECS[type(x)])
-                words += SCALAR_WRITERS[type(x)](x)
-        key = tuple(signature)
+        site, count = current_scope().site or call_site(_OWN_FRAMES), len(operands)
+        key: tuple[Any, ...]
+        # The two usual forms are spelled out, since the loop is a fifth of all that an op costs.
+        if count == 2 and type(x := operands[0]) is type(y := operands[1]) is RemoteHandle:
+            key, words = (op, donate, x.spec, y.spec), [0, site, x.id, y.id]
+        elif count == 1 and type(x := operands[0]) is RemoteHandle:
+            key, words = (op, donate, x.spec), [0, site, x.id]
+        else:
+            signature, words = [op, donate], [0, site]
+            for x in operands:
+                if type(x) is RemoteHandle:
+                    signature.append(x.spec)
+                    words.append(x.id)
+                elif spec := SCALAR_SPECS.get(type(x)):
+                    signature.append(spec)
+                    words += SCALAR_WRITERS[type(x)](x)
+                else:
+                    signature.append(x.outline if leaves_sizes_open(op) else x.spec)
+                    words.append(x.id)
+            key = tuple(signature)
+        if attrs:
+            key += tuple(attrs.items())
         call = self._calls.get(key) or self._prepare(key, op, operands, attrs, donate)
         words[0] = call.template.id
         if call.only_result is not None:
@@ -200,6 +212,8 @@ class RemoteDevice(LinkedDevice):
             self._link.effects = self._link.batches.milestone()
         if not (call.may_last or call.is_open) or len(self._code) > self._link.mark:
             self._link.attend()
+        if call.effort:
+            self._link.note_effort(call.effort)
         if call.is_open:
             for result in results:
                 result.__class__ = UnsizedHandle
@@ -212,13 +226,13 @@ class RemoteDevice(LinkedDevice):
         self, key: tuple[Any, ...], op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool
     ) -> _Call:
         """Works out a new signature. One that differs from an earlier in sizes alone is quick."""
-        specs = key[len(key) - len(operands) :]
+        specs = key[2 : 2 + len(operands)]
         if not goes_by_outline(op, attrs) or not all(spec.known for spec in specs):
-            call = self._with_room(self._infer(op, specs, attrs, donate), op, donate)
+            call = self._weighed(self._infer(op, specs, attrs, donate), op, specs, donate)
             return self._calls.add(key, call, _weight(op))
         numbers, sizes = outline([spec.shape for spec in specs])
         kinds = [(spec.dtype, spec.weak) for spec in specs]
-        family_key = (*key[: -len(specs)], numbers, *kinds)
+        family_key = (op, donate, *attrs.items(), numbers, *kinds)
         if family := self._families.get(family_key):
             result = TensorSpec([sizes[number] for number in family.shape], family.dtype)
             call = _Call(family.template, result, result, False)
@@ -227,17 +241,25 @@ class RemoteDevice(LinkedDevice):
             if (only := call.only_result) is not None:
                 shape = list(map(sizes.index, only.shape))
                 self._families.add(family_key, _Family(call.template, shape, only.dtype))
-        return self._calls.add(key, self._with_room(call, op, donate), ENTRY_BYTES)
+        return self._calls.add(key, self._weighed(call, op, specs, donate), ENTRY_BYTES)
 
-    def _with_room(self, call: _Call, op: OpDef, donate: bool) -> _Call:
-        """Takes a call that allocates much off the fast path, if copies may be in its way."""
-        if not self._remembered.is_in_use or donate or (op.aliases and not op.definition):
-            return call
-        specs = call.results if isinstance(call.results, tuple) else (call.results,)
-        room = sum(spec.nbytes for spec in specs if spec.known)
-        return (
-            dataclasses.replace(call, only_result=None, room=room) if room > SMALL_BYTES else call
-        )
+    def _weighed(self, call: _Call, op: OpDef, specs: Sequence[TensorSpec], donate: bool) -> _Call:
+        """Takes a call off the fast path if it is long, or if copies may be in its results' way."""
+        results = call.results if isinstance(call.results, tuple) else (call.results,)
+        effort, room = int(bool(op.definition)), 0
+        # An elementwise op may be long too, but a batch that ended there would break up its chain.
+        if (
+            op.cut
+            and op.cut.blas
+            and math.prod(x.size for x in (*specs, *results)) >= _LONG_PRODUCT**2
+        ):
+            effort = WORTH_A_BATCH
+        if self._remembered.is_in_use and not donate and (op.definition or not op.aliases):
+            room = sum(spec.nbytes for spec in results if spec.known)
+        if effort or room > SMALL_BYTES:
+            room = room if room > SMALL_BYTES else 0
+            return dataclasses.replace(call, only_result=None, room=room, effort=effort)
+        return call
 
     def _infer(self, op: OpDef, specs: Sequence[TensorSpec], attrs: Attrs, donate: bool) -> _Call:
         """Runs the shape rule, and defines the template if that is new too."""

@@ -38,6 +38,11 @@ from farhand_protos.v1 import worker_pb2 as pb
 Write: TypeAlias = Callable[[Callable[[Attachment], bool]], pb.Failure | None]
 """Sends a tensor's bytes, until they have reached an attachment that its argument accepts."""
 
+WORTH_A_BATCH = 8
+"""The calls of functions that take this process about as long as one more batch does."""
+
+_TURN_SECONDS = 2e-5
+
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 _new_number = itertools.count(1).__next__
 
@@ -194,6 +199,17 @@ class Link:
                     )
                 self.batches.pace(seconds)
                 self._resumed = time.monotonic()
+
+    def note_effort(self, effort: int) -> None:
+        """Hears of an op that is much work in few words. A function's call counts as 1.
+
+        A busy program lets the sender run only at a full batch, or after milliseconds. An idle
+        worker should not wait for that.
+        """
+        batches = self.batches
+        batches.effort += effort
+        if 0 <= batches.effort - WORTH_A_BATCH < effort and batches.is_idle:
+            time.sleep(_TURN_SECONDS)  # so that the sender gets the GIL
 
     def request(self, id: int, command: pb.Command) -> Callable[..., pb.Result | None]:
         """Sends a command. Returns a function that waits for its result, or the link's end."""
