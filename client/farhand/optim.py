@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import abc
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from farhand._autodiff.values import matching_leaves
-from farhand._base import late
 from farhand._base.trees import leaves, map_leaves
 from farhand._runtime.device import Operand, Update
 from farhand._runtime.dispatch import dispatch_updates
@@ -18,7 +16,6 @@ from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, as_operand
 from farhand._tensor.variable import Variable
 from farhand._training.clipping import clip_by_global_norm, global_norm
-from farhand._training.contingent import existence
 from farhand._training.schedules import cosine_schedule, exponential_schedule, linear_schedule
 from farhand_core.dtypes import FLOATING, int64
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
@@ -93,17 +90,15 @@ class _Optimizer(Tunable, abc.ABC):
         A variable that is listed twice takes one, as a tape gives its whole gradient each time.
         """
         # A mistake in one pair shouldn't leave the model half stepped.
-        steps: dict[Variable, tuple[list[Operand], Tensor | None]] = {}
+        steps: dict[Variable, list[Operand]] = {}
         for gradient, variable in pairs:
             if operands := _operands(gradient, variable, self.sparse_as_dense):
-                steps.setdefault(variable, (operands, existence(gradient, variable._cell)))
+                steps.setdefault(variable, operands)
         settings = self._settings()
         dense = []
-        for variable, ((g, *rows), condition) in steps.items():
+        for variable, (g, *rows) in steps.items():
             update = self._step(variable, g, settings, rows)
-            if condition is not None:  # in a trace, eager code has this gradient on some branches
-                late.xp.cond(condition, functools.partial(dispatch_updates, [update]), lambda: None)
-            elif rows:
+            if rows:
                 dispatch_updates([update])
             else:
                 dense.append(update)

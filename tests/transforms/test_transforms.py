@@ -345,21 +345,6 @@ def test_a_traced_function_prints_at_each_call(device, capsys):
         assert capsys.readouterr().out == "start\n[2 4]\nrow {'sum': 1}\nrow {'sum': 3}\n"
 
 
-def test_a_traced_gradient_knows_whether_its_branch_was_taken():
-    used, idle, always = fh.Variable(2.0), fh.Variable(4.0), fh.Variable(1.0)
-
-    @fh.function
-    def conditions(choice):
-        with fh.GradientTape() as tape:
-            loss = fh.cond(choice, lambda: used * always, lambda: idle * always)
-        *contingent, plain = tape.gradient(loss, [used, idle, always])
-        assert type(plain) is fh.Tensor
-        return [g._condition for g in contingent]
-
-    for choice in True, False:
-        assert list(map(bool, conditions(fh.asarray(choice)))) == [choice, not choice]
-
-
 def test_a_traced_step_leaves_the_weight_of_the_other_branch_alone(device):
     used, idle = fh.Variable(2.0), fh.Variable(4.0)
     optimizer = fh.optim.SGD(0.5, weight_decay=0.25)

@@ -216,5 +216,4 @@ def _transposed(
             if g is not None:
                 targets.append(rules.as_gradient(name, g, tangents[position].spec))
                 seeds.append(Tensor(tangents[position]))
-    pushed: list[Tensor | None] = tape.gradient(targets, stand_ins, seeds)
-    return pushed
+    return tape._backward(targets, stand_ins, seeds)

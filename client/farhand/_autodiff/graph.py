@@ -11,6 +11,7 @@ from typing import Any
 from farhand._array.data_types import astype
 from farhand._array.elementwise import add
 from farhand._array.float_errors import as_one
+from farhand._autodiff.contingent import condition_of, only_if, sparse_if_absent
 from farhand._autodiff.rules import (
     MISSING,
     as_gradient,
@@ -29,7 +30,6 @@ from farhand._runtime.recorder import Backward, running_on
 from farhand._runtime.scope import Interpreter
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
-from farhand._training.contingent import condition_of, only_if, sparse_if_absent
 from farhand_core.errors import UnsupportedError
 from farhand_core.ops.base.calculus import widened
 from farhand_core.ops.base.registry import Attrs
@@ -150,6 +150,8 @@ class CallNode(Node):
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
         edges = [edge for edge in self.edges if edge[0] in walk.needed]
+        if (whole := walk.conditions.get(self)) is not None:  # which each share is given anyway
+            g = [only_if(x, None) if condition_of(x) is whole else x for x in g]
         with scope.calling_back():
             gradients = self.backward(g, [position for _, position in edges])
         for (parent, _), gradient in zip(edges, gradients, strict=True):
@@ -164,7 +166,9 @@ class PartNode(Node):
     def pull(self, g: Any, walk: BackwardPass) -> None:
         ((whole, index),) = self.edges
         if walk.conditions:
-            walk.note_condition(whole, g)
+            condition = walk.note_condition(whole, g)
+            if isinstance(getattr(whole, "backward", None), SparingBackward):
+                g = only_if(g, condition)
         walk.pending.setdefault(whole, [None] * len(whole.spec))[index] = g
 
 

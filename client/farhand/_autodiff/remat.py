@@ -247,4 +247,4 @@ class _Recipe(NamedTuple):
                 else:
                     _run(work)
         targets = [Tensor(values.pop(slot)) for slot in given]
-        return tape.gradient(targets, sources, list(given.values()))
+        return tape._backward(targets, sources, list(given.values()))

@@ -13,6 +13,7 @@ from farhand._array.data_types import astype
 from farhand._array.elementwise import equal
 from farhand._array.manipulation import reshape, stack
 from farhand._autodiff import graph, groups, uneven
+from farhand._autodiff.contingent import condition_of, decided, only_if, zeros_if_absent
 from farhand._autodiff.detours import Differentiator
 from farhand._autodiff.loops import NODE_KINDS
 from farhand._autodiff.rules import DIFFERENTIABLE, MISSING, pullbacks, zeros
@@ -30,7 +31,6 @@ from farhand._runtime.tracing import current_trace
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
-from farhand._training.contingent import as_answer, condition_of, only_if, zeros_if_absent
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import RESULT, Attrs, OpDef
@@ -144,9 +144,8 @@ class GradientTape(Differentiator):
             gradients = [
                 zeros(x._spec, x.device) if g is None else zeros_if_absent(g) for g, x in pairs
             ]
-        if current_trace() is not None:
-            pairs = zip(gradients, wanted, strict=True)
-            gradients = [g if g is None else as_answer(g, x) for g, x in pairs]
+        elif current_trace() is not None:
+            gradients = decided(gradients)
         return with_leaves(sources, gradients)
 
     def jacobian(
@@ -164,6 +163,8 @@ class GradientTape(Differentiator):
             rows = [self._backward([target], wanted, [seed], False) for seed in _basis(target)]
         if not self._persistent:
             self._release()
+        if rows and unconnected_gradients == "none":
+            rows[0] = decided(rows[0])
         jacobians: list[Tensor | None] = []
         for index, source in enumerate(wanted):
             column: list[Any] = [row[index] for row in rows]
@@ -185,8 +186,9 @@ class GradientTape(Differentiator):
         check_unconnected(method, unconnected)
 
     def _backward(
-        self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool
+        self, targets: list[Tensor], sources: list[Tensor], seeds: list[Any], release: bool = True
     ) -> list[Tensor | None]:
+        """Returns the gradients, which in a trace may still have conditions."""
         self._bring_out(targets)
         if (trace := current_trace()) is None:
             return self._walk_back(targets, sources, seeds, release)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from farhand._array import manipulation
 from farhand._array.creation import asarray
+from farhand._autodiff.contingent import anywhere
 from farhand._autodiff.detours import note_writes
 from farhand._autodiff.graph import SparingBackward
 from farhand._autodiff.tape import GradientTape
@@ -29,7 +30,6 @@ from farhand._runtime.recorder import recorders
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable, variable_of
-from farhand._training.contingent import anywhere
 from farhand_core.errors import CancelledError, InvalidArgumentError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.inference import join

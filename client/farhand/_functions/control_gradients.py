@@ -9,6 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from farhand._autodiff.contingent import (
+    condition_of,
+    filled,
+    grouped,
+    of_rows,
+    only_if,
+    packed,
+    presence,
+    touched_rows,
+)
 from farhand._autodiff.forward import ForwardAccumulator
 from farhand._autodiff.rules import DIFFERENTIABLE, zeros
 from farhand._autodiff.tape import GradientTape
@@ -21,16 +31,6 @@ from farhand._functions.symbols import TracedHandle
 from farhand._runtime.device import Operand, TensorHandle
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor, apply
-from farhand._training.contingent import (
-    condition_of,
-    filled,
-    grouped,
-    of_rows,
-    only_if,
-    packed,
-    presence,
-    touched_rows,
-)
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph
 from farhand_core.graphs.passes import without_idle_values
@@ -55,7 +55,8 @@ class Derivatives:
 
     def backward(self, seeds: Sequence[Any], positions: Sequence[int]) -> list[Tensor | None]:
         """A result without a seed is left out, and so is an operand that only leads to such."""
-        given = {i: Tensor(seed.handle) for i, seed in enumerate(seeds) if seed is not None}
+        given = {i: seed for i, seed in enumerate(seeds) if seed is not None}
+        given = {i: only_if(Tensor(g.handle), condition_of(g)) for i, g in given.items()}
         reached = reach.operands_behind(self._name, self._bodies, self._attrs, given)
         wanted = [position for position in positions if position in reached]
         pull = self._branch_backward if self._name == ir.COND else self._loop_backward
@@ -166,8 +167,13 @@ class Derivatives:
         found, has, masks = grouped(last, every, every, tables)
         found = {i: found[i].astype(self._operands[i].dtype, copy=False) for i in positions}
         found |= {i: of_rows(found[i], masks[i]) for i in tables if i in sparse}
-        sure = reach.surely_behind(step, seeds) if runs else ()
-        return [only_if(g, None if i in sure else has[i]) for i, g in found.items()]
+        # Where one step is enough, nobody has to go through the loop to learn of a gradient.
+        certain = [i for i, g in seeds.items() if condition_of(g) is None]
+        sure = reach.surely_behind(step, certain)
+        starts = None if runs else Tensor(self._replay(condition, [0, *self._operands])[0])
+        has |= {i: starts for i in sure if starts is not None and i not in seeds}
+        present = sure if runs else sure.intersection(certain)
+        return [only_if(g, None if i in present else has[i]) for i, g in found.items()]
 
     def _history(
         self, condition: Graph, step: Graph, read: Collection[ir.Input]
@@ -250,7 +256,7 @@ class Derivatives:
         begun = begun or {}
         targets = [*(outputs[i] for i in seeds), *(sources[positions.index(i)] for i in begun)]
         weights = [*seeds.values(), *begun.values()]
-        gradients = list(tape.gradient(targets, sources, weights))
+        gradients = tape._backward(targets, sources, weights)
         for i, value in (known or {}).items():
             if isinstance(made := outputs[i].handle, TracedHandle):
                 nodes, same = made._tracer.nodes, {made._value: made._tracer.capture(value.handle)}

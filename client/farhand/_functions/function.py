@@ -17,6 +17,7 @@ from farhand._autodiff.values import matching_leaves
 from farhand._base.call_sites import stack_level
 from farhand._base.trees import leaves, with_leaves
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
+from farhand._functions.probes import Inquiry, Unanswerable
 from farhand._functions.signatures import (
     identifier,
     map_traced,
@@ -27,8 +28,9 @@ from farhand._functions.signatures import (
 from farhand._functions.traces import Trace, Traces, make_trace
 from farhand._runtime.checking import is_checking
 from farhand._runtime.device import TensorHandle
+from farhand._runtime.recorder import recorders
 from farhand._runtime.scope import default_session
-from farhand._runtime.tracing import current_trace
+from farhand._runtime.tracing import Answer, current_trace
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from farhand_core.graphs.optimizer import check_pass_names
@@ -37,6 +39,7 @@ from farhand_core.specs import TensorSpec
 
 _CALLS_WATCHED = 10
 _TOO_MANY_TRACES = 5
+_MAX_ANSWERS = 32  # each branch can double them, and tracing costs more than an eager call
 _GENERAL = "general"  # the key of the trace for an input signature
 
 
@@ -70,7 +73,9 @@ class Function:
         self._tracing = RLock()
         self._unfinished: set[Hashable] = set()
         self._needs_sizes = False
-        self._is_checked = False
+        self._is_eager = False
+        self._is_inlined = False  # under a tape, `vmap` or another trace
+        self._answers: set[tuple[Answer, ...]] = set()
         self._attribute: str | None = None
         self._calls = 0
         self._traced_at: collections.deque[int] = collections.deque(maxlen=_TOO_MANY_TRACES)
@@ -82,14 +87,16 @@ class Function:
         return self._trace_count
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._is_checked or is_checking()) or current_trace():
+        is_eager = (self._is_eager or is_checking()) and not current_trace()
+        if not is_eager and not (self._is_inlined and recorders()):
             try:
                 return self._call(args, kwargs)
-            except CheckedInTrace:
+            except CheckedInTrace:  # it turns `errstate` on, so each op has to be waited for
                 if current_trace():
                     raise
-                self._is_checked = True
-        # Each op has to be waited for, as `errstate` is on or the function turns it on.
+                self._is_eager = True
+            except Unanswerable:
+                self._stop_asking()
         arguments: list[Argument] = []
         if self._input_signature is None:
             signature((args, kwargs) if kwargs else args, arguments)
@@ -97,6 +104,17 @@ class Function:
             given = self._leaves(self._input_signature, args, kwargs)
             arguments = self._fitted(self._input_signature, given)
         return self._call_eagerly(arguments, args, kwargs)
+
+    def _stop_asking(self) -> None:
+        if recorders():
+            self._is_inlined = True
+            return
+        self._is_eager = True
+        warnings.warn(
+            f"{self._name} runs eagerly, as its branches or loops decide which gradients are None. "
+            "To have it traced, pass unconnected_gradients='zero' to the tape",
+            stacklevel=stack_level(),
+        )
 
     def _fitted(self, specs: tuple[Any, ...], given: list[Any]) -> list[Argument]:
         pairs = enumerate(zip(given, leaves(specs), strict=True))
@@ -110,21 +128,25 @@ class Function:
             if TensorSpec in map(type, arguments):
                 raise InvalidTypeError(f"{self._name}: a TensorSpec has no values; see .trace()")
             distinct, twins = without_twins(arguments)
-            trace = self._find(key, args, kwargs, twins)
+            trace = self._find(key, args, kwargs, twins, inquiry := Inquiry(distinct))
             if trace.scalars:
                 trace.check_scalars(traced_leaves((args, kwargs)))
         else:
             given = self._leaves(self._input_signature, args, kwargs)
             arguments = self._fitted(self._input_signature, given)
             distinct, twins = without_twins(arguments)
-            trace = self._find_for_signature(self._input_signature, arguments, twins)
+            inquiry = Inquiry(distinct)
+            trace = self._find_for_signature(self._input_signature, arguments, twins, inquiry)
             trace.check_scalars(given)
+        if trace.probes and (inquiry.has_guessed or len(self._answers) > _MAX_ANSWERS):
+            self._stop_asking()
         function = trace.function
         if (objection := function._objection(distinct)) is None:
-            return trace.results.filled(function._call(distinct))
-        if trace.obstacle is not None:
+            handles = function._call(inquiry.arguments or distinct, inquiry.drawn)
+            return trace.results.filled(handles)
+        if obstacle := trace.obstacle or (inquiry.drawn and "it has drawn random numbers"):
             raise UnsupportedError(
-                f"{self._name} {objection}. Nor can it run again eagerly, as {trace.obstacle}"
+                f"{self._name} {objection}. Nor can it run again eagerly, as {obstacle}"
             )
         if objection is SUMS_GRADIENTS:
             warnings.warn(f"{self._name} runs eagerly, as it {objection}", stacklevel=stack_level())
@@ -135,9 +157,9 @@ class Function:
         a tensor, and with an input signature no arguments are needed.
         """
         if self._input_signature is not None and not args and not kwargs:
-            return self._find(_GENERAL, self._input_signature, {}).public
+            return self._find(_GENERAL, self._input_signature, {}, (), Inquiry(None)).function
         key = signature((args, kwargs) if kwargs else args, []), bool(kwargs)
-        return self._find(key, args, kwargs).public
+        return self._find(key, args, kwargs, (), Inquiry(None)).function
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -176,11 +198,11 @@ class Function:
     def _call_eagerly(
         self, arguments: list[Argument], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        tensors = (Tensor(x) if isinstance(x, TensorHandle) else asarray(x) for x in arguments)
         if self._input_signature is not None:
+            tensors = (Tensor(x) if isinstance(x, TensorHandle) else asarray(x) for x in arguments)
             return self._f(*with_leaves(self._input_signature, tensors))
-        args, kwargs = map_traced(lambda _: next(tensors), (args, kwargs))
-        return self._f(*args, **kwargs)
+        given = map_traced(lambda x: x if isinstance(x, Tensor) else asarray(x), (args, kwargs))
+        return self._f(*given[0], **given[1])
 
     def _leaves(
         self, specs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -196,18 +218,23 @@ class Function:
         return list(matching_leaves(self._name, specs, args))
 
     def _find_for_signature(
-        self, specs: tuple[Any, ...], arguments: list[Argument], twins: tuple[int, ...]
+        self,
+        specs: tuple[Any, ...],
+        arguments: list[Argument],
+        twins: tuple[int, ...],
+        inquiry: Inquiry,
     ) -> Trace:
         obstacle = None
         if not self._needs_sizes:
             try:
-                return self._find(_GENERAL, specs, {}, twins)
+                return self._find(_GENERAL, specs, {}, twins, inquiry)
             except Exception as error:
-                if all(spec.known for spec in leaves(specs)):
+                if inquiry.unanswered or all(spec.known for spec in leaves(specs)):
                     raise
                 obstacle = f"{type(error).__name__}: {error}"
+                inquiry.answers = ()
         exact = tuple([TensorSpec(x.shape, x.dtype) for x in arguments])
-        trace = self._find(exact, with_leaves(specs, exact), {}, twins)
+        trace = self._find(exact, with_leaves(specs, exact), {}, twins, inquiry)
         if obstacle is not None:
             self._needs_sizes = True
             warnings.warn(
@@ -222,21 +249,32 @@ class Function:
         key: Hashable,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        twins: tuple[int, ...] = (),
+        twins: tuple[int, ...],
+        inquiry: Inquiry,
     ) -> Trace:
+        """Any trace for the answers so far has the next question, and tracing asks all the rest."""
         if twins:
             key = key, twins, None
-        trace = self._traces.find(key) or self._make(key, args, kwargs, twins)
-        if trace.session is not None and trace.is_foreign():
-            key = key, id(default_session())  # which the trace keeps alive
-            return self._traces.find(key) or self._make(key, args, kwargs, twins)
-        return trace
+        while True:
+            trace = self._traces.find(_with_answers(key, inquiry.answers))
+            trace = trace or self._make(key, args, kwargs, twins, inquiry)
+            if trace.session is not None and trace.is_foreign():
+                key = key, id(default_session())  # which the trace keeps alive
+            elif len(inquiry.answers) < len(trace.probes):
+                inquiry.ask(trace.probes[len(inquiry.answers)])
+            else:
+                return trace
 
     def _make(
-        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], twins: tuple[int, ...]
+        self,
+        key: Hashable,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        twins: tuple[int, ...],
+        inquiry: Inquiry,
     ) -> Trace:
         with self._tracing:
-            if trace := self._traces.find(key):
+            if trace := self._traces.find(_with_answers(key, inquiry.answers)):
                 return trace
             if key in self._unfinished:
                 raise InvalidArgumentError(
@@ -248,14 +286,18 @@ class Function:
             named = list(zip(names, args, strict=False))
             try:
                 self._unfinished.add(key)
-                trace = make_trace(self._name, self._f, named, kwargs, twins, self._passes)
+                trace = make_trace(self._name, self._f, named, kwargs, twins, self._passes, inquiry)
             finally:
                 self._unfinished.discard(key)
             # One that uses the values of a trace around it is of no use once that has ended.
             if not trace.function._is_inner:
-                if trace.obstacle is None:
-                    self._traces.add(key, trace)
-                self._warn_if_slow(trace)
+                known = len(self._answers)
+                stages = [inquiry.answers[:n] for n in range(len(inquiry.answers) + 1)]
+                self._answers.update(stages[1:])
+                for answers in stages if trace.obstacle is None else ():
+                    self._traces.add(_with_answers(key, answers), trace)
+                if not known or len(self._answers) == known:
+                    self._warn_if_slow(trace)
             return trace
 
     def _warn_if_slow(self, trace: Trace) -> None:
@@ -281,6 +323,10 @@ class Function:
             return
         self._has_warned = True
         warnings.warn(f"{self._name} {message}", stacklevel=stack_level())
+
+
+def _with_answers(key: Hashable, answers: tuple[Answer, ...]) -> Hashable:
+    return (key, answers, ...) if answers else key
 
 
 class _Bound(dict[Function, Function]):

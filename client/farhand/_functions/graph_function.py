@@ -132,13 +132,13 @@ class GraphFunction:
                 f"{self.name} stops a tape in a branch or loop, so it can't be called under "
                 "another tape or in a trace. Use farhand.stop_gradient there"
             )
-        return tuple(map(Tensor, self._call(checked)))
+        return tuple(map(Tensor, self._call(checked, [])))
 
     def parts(self, *arguments: Any) -> list[tuple[Device, Graph]]:
         """Returns what a call with these arguments would run, in order: the optimised graphs."""
         checked = self._checked(arguments)
         here = self._place(checked)
-        return self._prepare(here, _uploaded(checked, here)).launch.parts()
+        return self._prepare(here, uploaded(checked, here)).launch.parts()
 
     def extract(
         self, inputs: Sequence[str], outputs: Sequence[str], *, name: str | None = None
@@ -209,16 +209,16 @@ class GraphFunction:
         is_packed = [x.device is here if isinstance(x, TensorHandle) else is_scoped for x in given]
         return not all(any(is_packed[i] for i in source) for source in self._sources)
 
-    def _call(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
-        """Runs the function on arguments that fit it."""
+    def _call(self, arguments: Sequence[Argument], drawn: list[Operand]) -> list[TensorHandle]:
+        """Runs the function on arguments that fit it. Its first draws may be `drawn` already."""
         if is_checking():  # a graph has lost which of its ops only mask each other's NaNs
             return as_one(lambda: self._replay(arguments), arguments)
         if recorders():
             return self._replay(arguments)
         here = self._place(arguments)
-        handles = _uploaded(arguments, here)
+        handles = uploaded(arguments, here)
         launch, extras, _ = self._prepare(here, handles)
-        return launch.run([*handles, *self._captures, *self._numbers(here), *extras])
+        return launch.run([*handles, *self._captures, *self._numbers(here, drawn), *extras])
 
     def _replay(self, arguments: Sequence[Argument]) -> list[TensorHandle]:
         """Issues the ops one by one, for a tape or a trace that has to see them."""
@@ -230,17 +230,17 @@ class GraphFunction:
         if trace:
             for source in self._sources:
                 trace.note_source(given[position] for position in source)
-        operands = [*given, *self._numbers(here)]
+        operands = [*given, *self._numbers(here, [])]
         with scope.device(None if not trace and self._is_spread(handles) else here):
             return replayer(self._devices())(self.graph, operands)
 
-    def _numbers(self, here: Device | None) -> list[Operand]:
-        """Returns this call's settings, and the positions of its draws."""
+    def _numbers(self, here: Device | None, drawn: list[Operand]) -> list[Operand]:
+        """Returns this call's settings, and the positions of its draws, which join `drawn`."""
         trace = current_trace() if self._settings else None
         numbers = list(itertools.starmap(trace.setting if trace else getattr, self._settings))
-        for stream in self._streams:
-            numbers += streams.advance(stream, here)
-        return numbers
+        for stream in self._streams[len(drawn) // 2 :]:
+            drawn += streams.advance(stream, here)
+        return numbers + drawn[: 2 * len(self._streams)]
 
     def _devices(self) -> dict[str, Device]:
         devices = {}
@@ -349,7 +349,7 @@ def _as_array(argument: Any, spec: TensorSpec, role: str) -> Array:
         raise errors.InvalidTypeError(f"{role} must fit {spec}: {error}") from None
 
 
-def _uploaded(arguments: Sequence[Argument], device: Device) -> list[TensorHandle]:
+def uploaded(arguments: Sequence[Argument], device: Device) -> list[TensorHandle]:
     return [x if isinstance(x, TensorHandle) else device._upload(x) for x in arguments]
 
 

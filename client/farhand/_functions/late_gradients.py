@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from farhand._autodiff import graph as taped
+from farhand._autodiff.contingent import condition_of, grouped, of_rows, only_if, presence
 from farhand._autodiff.rules import DIFFERENTIABLE
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import as_tensor, followed_handle
@@ -22,7 +23,6 @@ from farhand._runtime.dispatch import dispatch
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
-from farhand._training.contingent import condition_of, grouped, of_rows, only_if, presence
 from farhand_core.errors import UnsupportedError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -113,11 +113,10 @@ class _Recording:
         operands += [1 if seed is None else as_tensor(seed).handle for _, seed in seeded]
         watched = tuple(i for i, value in enumerate(parameters) if value in sources)
         attrs: dict[str, Any] = {"watched": watched}
-        specs, branches = (
-            looked_up([body]),
-            any(node.op in (ir.COND, ir.WHILE_LOOP) for node in self._nodes),
-        )
-        if specs or branches or any(condition_of(seed) is not None for _, seed in seeded):
+        specs = looked_up([body])
+        is_in_doubt = any(map(_may_give_none, self._nodes))
+        is_in_doubt |= any(condition_of(seed) is not None for _, seed in seeded)
+        if specs or is_in_doubt:
             operands += [presence(1 if seed is None else seed).handle for _, seed in seeded]
             attrs["tables"] = tuple(i for i, value in enumerate(sources) if value.spec in specs)
         op = NestedOp(
@@ -133,7 +132,7 @@ class _Recording:
         places = range(len(sources))
         found, has, masks = grouped(results, places, places, attrs["tables"])
         found |= {i: of_rows(found[i], mask) for i, mask in masks.items()}
-        return [only_if(g, has[i]) for i, g in found.items()]
+        return [only_if(g, has[i] if is_in_doubt else None) for i, g in found.items()]
 
     def total(
         self, source: Tensor, parts: Sequence[Value], found: dict[Value, Tensor]
@@ -151,6 +150,12 @@ class _Recording:
         if (total := walk.pending.get(node)) is None:
             return None
         return only_if(total.astype(source.dtype, copy=False), walk.conditions.get(node))
+
+
+def _may_give_none(node: Node) -> bool:
+    if node.op == ir.CUSTOM_GRADIENT:
+        return bool(len(node.attrs["positions"]) < node.attrs["differentiable"])
+    return node.op in (ir.COND, ir.WHILE_LOOP, ir.GRADIENT)
 
 
 def _deferred_too(*arguments: Any, **attrs: Any) -> None:

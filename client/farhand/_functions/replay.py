@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from farhand._array.creation import asarray
 from farhand._array.float_errors import site_in_graph
+from farhand._autodiff.contingent import only_if, packed
 from farhand._autodiff.tape import GradientTape
 from farhand._autodiff.values import renamed
 from farhand._base.call_sites import as_if_at
@@ -26,7 +27,6 @@ from farhand._runtime.scope import resolve
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import variable_of
-from farhand._training.contingent import only_if, packed
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
@@ -118,7 +118,7 @@ class Replay:
             found = tape.gradient(targets, sources, weights, unconnected_gradients="zero")
             return [gradient.handle for gradient in found]
         pairs = zip(weights[:count], weights[count:], strict=True)
-        found = tape.gradient(
+        found = tape._backward(
             targets, sources, [g if g is None else only_if(g, c) for g, c in pairs]
         )
         tables = {i: len(sources[i]) for i in node.attrs["tables"]}

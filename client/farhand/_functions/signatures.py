@@ -31,7 +31,6 @@ from farhand._runtime.open_sizes import OpenSize
 from farhand._tensor.sparse import SparseGradient
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import Variable
-from farhand._training.contingent import Origin, origin_of, returned
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.specs import TensorSpec
 
@@ -164,18 +163,10 @@ def identifier(name: str) -> str:
 
 
 class _Slot:
-    """The place of a tensor in a `Form`.
+    """The place of a tensor in a `Form`. A sparse gradient's has a shape, and two handles."""
 
-    Attributes:
-        sparse: The shape of a sparse gradient, which takes two handles.
-        origin: The gradients that it comes from, if any, without their condition.
-        is_in_doubt: Whether it has a condition, which takes one of the last handles.
-    """
-
-    def __init__(self, sparse: tuple[int, ...] | None = None, origin: Origin | None = None) -> None:
+    def __init__(self, sparse: tuple[int, ...] | None = None) -> None:
         self.sparse = sparse
-        self.origin = origin and origin._replace(condition=None)
-        self.is_in_doubt = origin is not None and origin.condition is not None
 
 
 _SLOT = _Slot()
@@ -199,18 +190,13 @@ def _is_mutable(value: Any) -> bool:
 
 
 class Form:
-    """A nest without its tensors.
-
-    Attributes:
-        count: The number of its handles. Those after them tell which gradients exist.
-    """
+    """A nest without its tensors."""
 
     def __init__(self, tree: Any, handles: list[TensorHandle], outside: Mapping[int, Any]) -> None:
         """Appends the handle of each tensor in `tree` to `handles`.
 
         `outside` has, by id, the objects that were there before the code that made `tree` ran.
         """
-        conditions: list[TensorHandle] = []
 
         def opens(value: Any) -> bool:
             if is_builtin(value) or not is_container(value) or id(value) in outside:
@@ -234,31 +220,19 @@ class Form:
         def slot(x: Tensor) -> _Slot:
             parts = (x.indices, x.values) if isinstance(x, SparseGradient) else (x,)
             handles.extend([part.handle for part in parts])
-            sparse = x.shape if isinstance(x, SparseGradient) else None
-            if (origin := origin_of(x)) and origin.condition is not None:
-                conditions.append(origin.condition.handle)
-            return _Slot(sparse, origin) if sparse or origin else _SLOT
+            return _Slot(x.shape) if isinstance(x, SparseGradient) else _SLOT
 
         self._tree = map_leaves(emptied, tree, opens)
-        self.count = len(handles)
-        handles += conditions
 
     def filled(self, handles: Sequence[TensorHandle]) -> Any:
         if self._tree is _SLOT:
             return Tensor(handles[0])
         tensors = map(Tensor, handles)
-        conditions = map(Tensor, handles[self.count :])
 
         def fill(slot: _Slot | Callable[[], Any]) -> Any:
-            if slot is _SLOT:
-                return next(tensors)
             if not isinstance(slot, _Slot):
                 return slot()
             x = next(tensors)
-            if slot.sparse is not None:
-                x = SparseGradient(x, next(tensors), slot.sparse)
-            if (origin := slot.origin) and slot.is_in_doubt:
-                origin = origin._replace(condition=next(conditions))
-            return returned(x, origin) if origin else x
+            return x if slot.sparse is None else SparseGradient(x, next(tensors), slot.sparse)
 
         return map_leaves(fill, self._tree)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from farhand._runtime.descent import Answer
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.tracing import current_trace
 from farhand_core.dtypes import Array
@@ -39,7 +38,7 @@ class Builder(Protocol):
 class TracedHandle(TensorHandle):
     """Stands for a value that each call of a function will compute anew."""
 
-    __slots__ = ("_answers", "_node", "_origins", "_sum", "_tracer", "_value")
+    __slots__ = ("_node", "_origins", "_sum", "_tracer", "_value")
 
     device: TracedDevice
 
@@ -48,7 +47,6 @@ class TracedHandle(TensorHandle):
         self._tracer = tracer
         self._value = value
         self._node: Node | None = None  # what made it
-        self._answers: dict[Answer, None] = {}
         self._origins = 0  # see `Tracer.origins`
 
     def summarize(self) -> str:

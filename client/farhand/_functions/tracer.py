@@ -16,7 +16,7 @@ from farhand._functions.definition import Definition, Draw, Setting
 from farhand._functions.guards import is_same
 from farhand._functions.late_gradients import defer_gradient
 from farhand._functions.symbols import HERE, NestedOp, TracedDevice, TracedHandle
-from farhand._runtime import descent, sums
+from farhand._runtime import sums
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.dispatch import execute
 from farhand._runtime.examples import BatchedHandle
@@ -24,7 +24,7 @@ from farhand._runtime.local import LOCAL, LocalHandle
 from farhand._runtime.placement import leader
 from farhand._runtime.recorder import Backward, Recorder, recorders
 from farhand._runtime.scope import Scope, entered
-from farhand._runtime.tracing import Trace, Tunable
+from farhand._runtime.tracing import Answer, Trace, Tunable
 from farhand._tensor.tensor import Tensor
 from farhand._tensor.variable import variable_of
 from farhand_core.dtypes import Array
@@ -42,7 +42,7 @@ from farhand_core.ops.keys import DERIVE_KEY
 from farhand_core.specs import SCALAR_SPECS, TensorSpec
 
 # Their tangents are right whatever the sizes turn out to be.
-_SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "to_device", "take_rows", "select"})
+_SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "after", "to_device", "take_rows", "select"})
 
 
 class Tracer(Recorder, Trace):
@@ -57,6 +57,7 @@ class Tracer(Recorder, Trace):
         handles: Kept alive, so that a tape remembers every op until the trace ends.
         site: Stands in for the calling line, while another graph's nodes are copied in.
         iteration: In a loop's body, the number of the iteration.
+        oracle: Does what `decide` promises. It gets `None` for the conditions of a branch or loop.
     """
 
     def __init__(self, name: str, parent: Tracer | None = None) -> None:
@@ -73,6 +74,7 @@ class Tracer(Recorder, Trace):
         self.handles: dict[Value, TracedHandle] = {}
         self.site = 0
         self.iteration: TracedHandle | None = None
+        self.oracle: Callable[[TensorHandle | None], Answer] = _no_answer
         self.has_ended = False
         self.has_unknown_sizes = False
         self._recording = True
@@ -174,7 +176,7 @@ class Tracer(Recorder, Trace):
             graph,
             {value: handle for handle, value in self.captures.items()},
             settings,
-            self._draws,
+            list(self._draws),
             self.devices,
             passes,
             [[value for value in bits if bits[value] & source] for source in self._sources],
@@ -184,7 +186,7 @@ class Tracer(Recorder, Trace):
 
     def close(self) -> None:
         """Lets go of all that was traced, which a handle that has leaked would otherwise keep."""
-        self.has_ended, self._between = True, []
+        self.has_ended, self._between, self.oracle = True, [], _no_answer
         self.handles, self.captures, self.nodes, self._variables = {}, {}, [], []
         self.devices, self._stand_ins, self._bits, self.iteration = {}, {}, {}, None
         self._draws, self._settings, self._around, self._watched = [], {}, [], set()
@@ -234,7 +236,6 @@ class Tracer(Recorder, Trace):
         origins = self.origins(operands)
         for result in results:
             result._node, result._origins = node, origins
-        descent.note(op, operands, results)
         return list(results)
 
     def can_write(self, handle: TensorHandle) -> bool:
@@ -275,6 +276,9 @@ class Tracer(Recorder, Trace):
 
     def real_device(self, device: Device | None) -> Device | None:
         return device._target if isinstance(device, TracedDevice) else device
+
+    def decide(self, conditions: TensorHandle) -> Answer:
+        return self._root.oracle(None if self.parent else conditions)
 
     def defer_gradient(
         self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]
@@ -402,6 +406,10 @@ class Tracer(Recorder, Trace):
         }
         inputs = [*operands, *results, *captures]
         self.emit(ir.CUSTOM_GRADIENT, inputs, [], HERE, attrs=attrs, bodies=(body,))
+
+
+def _no_answer(conditions: TensorHandle | None) -> Answer:
+    return ()
 
 
 def _check_tangents(op: OpDef, operands: list[Operand], results: Sequence[TensorSpec]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,14 +12,16 @@ import numpy as np
 
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.guards import ATOMS, Guards, Place
+from farhand._functions.probes import Inquiry, probe_of
 from farhand._functions.signatures import Form, constants_of, identifier, map_traced
 from farhand._functions.tracer import Tracer
 from farhand._functions.watch import Watch, rely_on
 from farhand._runtime import scope
 from farhand._runtime.device import TensorHandle
 from farhand._runtime.recorder import recorders
+from farhand._runtime.tracing import Answer
 from farhand._tensor.tensor import Tensor
-from farhand_core.errors import InvalidArgumentError
+from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.specs import TensorSpec
 
@@ -44,7 +45,7 @@ class Trace(NamedTuple):
     """What one run of the Python function left.
 
     Attributes:
-        public: The function without the results that only tell which gradients exist.
+        probes: For each answer that it holds for, what computes that, if anything can.
         constants: The arguments that were not traced, whose ids may be in the signature.
         captured: Each captured tensor's handle, with its count of writes.
         obstacle: Why the trace is good for only the call that made it, if that is so.
@@ -53,7 +54,7 @@ class Trace(NamedTuple):
     """
 
     function: GraphFunction
-    public: GraphFunction
+    probes: list[GraphFunction | None]
     results: Form
     guards: Guards
     constants: list[Any]
@@ -136,6 +137,7 @@ def make_trace(
     kwargs: Mapping[str, Any],
     twins: Sequence[int],
     passes: Mapping[str, bool],
+    inquiry: Inquiry,
 ) -> Trace:
     """Runs `f` on stand-ins for its tensors. Each of `args` comes with its parameter's name.
 
@@ -144,6 +146,8 @@ def make_trace(
     tracer = Tracer(name)
     constants = [(label, x) for label, tree in (*args, *kwargs.items()) for x in constants_of(tree)]
     stand_ins: list[Tensor] = []
+    probes: list[GraphFunction | None] = []
+    callers_scope = scope.current_scope()
 
     def traced(label: str, leaf: Any) -> Any:
         if twins and (first := twins[len(stand_ins)]) < len(stand_ins):
@@ -157,6 +161,19 @@ def make_trace(
     def stand_in(label: str, tree: Any) -> Any:
         return map_traced(functools.partial(traced, label), tree)
 
+    def decide(conditions: TensorHandle | None) -> Answer:
+        probe = None
+        if conditions is not None:
+            probe = probe_of(tracer.definition([conditions], passes, watch.leaves_alone))
+        if isinstance(probe, tuple):
+            return probe
+        if len(probes) == len(inquiry.answers):
+            with scope.entered(callers_scope):
+                inquiry.ask(probe, may_abandon=watch.obstacle() is None)
+        probes.append(probe)
+        return inquiry.answers[len(probes) - 1]
+
+    tracer.oracle = decide
     try:
         positional = [stand_in(label, tree) for label, tree in args]
         named = {label: stand_in(label, tree) for label, tree in kwargs.items()}
@@ -164,6 +181,8 @@ def make_trace(
         outputs: list[TensorHandle] = []
         with tracer.active():
             results = Form(watch.run(*positional, **named), outputs, watch.outside.known)
+        if inquiry.unanswered:
+            raise FailedPreconditionError(f"{name} can't be traced past an exception of its tape")
         function = GraphFunction._of(tracer.definition(outputs, passes, watch.leaves_alone))
     except Exception as error:
         if tracer.has_unknown_sizes and re.search("NoneType|OpenSize", str(error)):
@@ -181,10 +200,6 @@ def make_trace(
     owners = [device._owner for device in function._definition.devices.values()]
     session = own if (own := scope.default_session()) in owners else None
     guards = watch.guards()
-    public = function
-    if results.count < len(outputs):
-        graph = function.graph.replace(outputs=function.graph.outputs[: results.count])
-        public = GraphFunction._of(dataclasses.replace(function._definition, graph=graph))
     return Trace(
-        function, public, results, guards, constants, captured, watch.obstacle(), scalars, session
+        function, probes, results, guards, constants, captured, watch.obstacle(), scalars, session
     )

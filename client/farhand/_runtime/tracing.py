@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.scope import current_scope
 from farhand_core.dtypes import Array
+
+Answer: TypeAlias = tuple[bool | None, ...]
+"""Whether each of some conditions holds, or `None` where a parallel device's components differ.
+
+It is empty if nobody could be asked.
+"""
 
 
 class Tunable:
@@ -51,6 +57,10 @@ class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
     @abc.abstractmethod
     def note_source(self, handles: Iterable[TensorHandle]) -> None:
         """Hears that a gradient is taken for a value that is, or comes from, `handles`."""
+
+    @abc.abstractmethod
+    def decide(self, conditions: TensorHandle) -> Answer:
+        """Returns the values of a vector of bools. The trace then serves only calls with those."""
 
     @abc.abstractmethod
     def defer_gradient(

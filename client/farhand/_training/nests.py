@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from farhand._base.trees import leaves, parts_like, with_leaves
-from farhand._training.contingent import standing_for
 
 
 def tree_map(f: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
@@ -19,7 +18,7 @@ def tree_map(f: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
     as it is if it is declared with `metadata={"static": True}`.
     """
     rows = zip(leaves(tree), *(parts_like("tree_map", tree, x) for x in others), strict=True)
-    return with_leaves(tree, [None if x[0] is None else standing_for(x[0], f(*x)) for x in rows])
+    return with_leaves(tree, [None if x[0] is None else f(*x) for x in rows])
 
 
 def tree_leaves(tree: Any, /) -> list[Any]:

@@ -11,7 +11,6 @@ from farhand._array.manipulation import stack
 from farhand._autodiff.values import as_tensor
 from farhand._base.trees import map_leaves, parts_like, with_present
 from farhand._functions.flow import while_loop
-from farhand._functions.function import Function
 from farhand._functions.tracer import Tracer
 from farhand._runtime.tracing import current_trace
 from farhand._tensor.tensor import Tensor
@@ -42,8 +41,8 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[
         last, ys = steps.as_loop(carried)
     elif steps.length:
         last, ys = steps.one_by_one(carried)
-    else:  # only a trace can tell the shape of what is never computed
-        return Function(lambda init, xs: scan(f, init, xs))(init, xs)  # type: ignore[no-any-return]
+    else:
+        last, ys = carried, steps.blank_columns(carried)
     return with_present(init, last), with_present(steps.form, ys)
 
 
@@ -80,21 +79,22 @@ class _Steps:
                 column[number] = y
             return number + 1, carried, ys
 
-        ys = [zeros((self.length, *y.shape), dtype=y.dtype) for y in self._row_specs(carried)]
+        ys = self.blank_columns(carried)
         _, last, ys = while_loop(lambda number, *_: number < self.length, body, (0, carried, ys))
         return last, ys
 
-    def _row_specs(self, carried: list[Tensor]) -> list[TensorSpec]:
-        """Traces one step, and throws it away."""
+    def blank_columns(self, carried: list[Tensor]) -> list[Tensor]:
+        """Traces one step for the shapes of its results, and throws that away."""
         outer = current_trace()
-        assert isinstance(outer, Tracer)
+        assert isinstance(outer, Tracer | None)
         with contextlib.closing(Tracer("step", outer)) as tracer, tracer.active():
             carried = [
                 Tensor(tracer.add_argument(x._spec, "carried", writable=True)) for x in carried
             ]
             specs = [TensorSpec(x._spec.shape[1:], x.dtype) for x in self._columns]
             _, row = self._step(carried, [Tensor(tracer.add_argument(x, "x")) for x in specs])
-        return [y._spec for y in row]
+        device = None if outer else self._columns[0].device
+        return [zeros((self.length, *y._spec.shape), dtype=y.dtype, device=device) for y in row]
 
     def _step(self, carried: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         result = self._f(with_present(self.init, carried), with_present(self._xs, row))

@@ -16,7 +16,7 @@ from farhand_core.ops.base.registry import OPS, Effects, lookup
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    """Drops the nodes that neither an output nor an effect depends on."""
+    """Drops the nodes that no output, effect or check depends on."""
     graph = keep_ancestors(graph, _has_effects)
     if not any(node.op == ir.WHILE_LOOP for node in graph.nodes):
         return graph
@@ -33,7 +33,7 @@ def remove_dead_code(graph: Graph) -> Graph:
 
 
 def _has_effects(node: Node) -> bool:
-    return node.has_effects
+    return node.has_effects or any(x.op == "checked" for x in ir.walk([node]))
 
 
 def without_idle_values(condition: Graph, step: Graph, unwanted: Collection[int]) -> Graph:

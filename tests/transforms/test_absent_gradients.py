@@ -1,0 +1,269 @@
+"""Where a branch or a loop decides that a gradient is `None`, traced code does as eager code."""
+
+import functools
+import itertools
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand_core.graphs import ir
+from tests.transforms.test_traced_steps import repeat, square, when
+
+START = np.random.default_rng(0).normal(size=(4, 3))
+NO, YES = np.int64(0), np.int64(1)
+
+
+def untraced(f):
+    return f
+
+
+class Run:
+    """The state of one random program. `wrap` is put around some of its functions."""
+
+    def __init__(self, wrap):
+        self.wrap = functools.cache(wrap)
+        self.weights = [fh.Variable(row) for row in START]
+        self.count = fh.Variable(0)
+        self.generator = fh.random.Generator(0)
+        self.optimizer = fh.optim.Adam(0.1, weight_decay=0.1)
+
+
+def expression(rng, depth):
+    """Returns a function from the weights and some small counts to a vector."""
+    i, j = rng.randrange(4), rng.randrange(4)
+    if not depth:
+        return rng.choice([lambda ws, ks: fh.sin(ws[i])] * 3 + [lambda ws, ks: fh.ones(3)])
+    a, b = expression(rng, depth - 1), expression(rng, rng.randrange(depth))
+
+    def pair(ws, ks):
+        x, y = fh.cond(ks[i] > 0, lambda: (a(ws, ks), ws[j] * 2), lambda: (ws[i] * 3, b(ws, ks)))
+        return fh.cond(ks[j] > 1, lambda: x, lambda: y)
+
+    def swaps(ws, ks):
+        x, y = repeat(ks[i], lambda _, xs: (fh.sin(xs[1]), xs[0] * ws[j]), (a(ws, ks), b(ws, ks)))
+        return x if j % 2 else fh.cond(ks[j] > 0, lambda: x, lambda: y)
+
+    def recomputed(ws, ks):
+        x, y = fh.remat(lambda: (a(ws, ks), b(ws, ks)))()
+        return fh.cond(ks[i] > 0, lambda: x, lambda: y)
+
+    return rng.choice(
+        [
+            lambda ws, ks: a(ws, ks) * b(ws, ks),
+            lambda ws, ks: fh.cond(ks[i] > 0, lambda: a(ws, ks), lambda: b(ws, ks)),
+            lambda ws, ks: fh.cond(ws[i][0] > 0, lambda: a(ws, ks), lambda: b(ws, ks)),
+            lambda ws, ks: repeat(ks[i], lambda _, x: fh.sin(x) + a(ws, ks), b(ws, ks)),
+            lambda ws, ks: repeat(ks[i], lambda _, x: a(ws, ks), b(ws, ks)),
+            lambda ws, ks: fh.scan(lambda x, k: (x * k + a(ws, ks), None), b(ws, ks), ks[:2])[0],
+            pair,
+            swaps,
+            recomputed,
+        ]
+    )
+
+
+def each(f):
+    return lambda gs, ws: [g if g is None else f(g, w) for g, w in zip(gs, ws, strict=True)]
+
+
+def or_else(f):
+    return lambda gs, ws: [f(w) if g is None else g for g, w in zip(gs, ws, strict=True)]
+
+
+def with_neighbours(gs, ws):
+    terms = [[g for g in pair if g is not None] for pair in itertools.pairwise([*gs, gs[0]])]
+    return [sum(pair) if pair else None for pair in terms]
+
+
+def shared_out(gs, ws):
+    count = len([g for g in gs if isinstance(g, fh.Tensor)])
+    return fh.tree_map(lambda g: g / count - 0.5, gs)
+
+
+CHANGES = [
+    each(lambda g, w: g * (w > 0)),
+    each(lambda g, w: g + 0.1 * w),
+    or_else(fh.zeros_like),
+    or_else(fh.cos),
+    with_neighbours,
+    shared_out,
+    lambda gs, ws: gs[::-1],
+    lambda gs, ws: fh.optim.clip_by_global_norm(gs, 1)[0],
+]
+
+
+def outcome(seed, wrap):
+    rng, run = random.Random(seed), Run(wrap)
+    loss = expression(rng, 2)
+    changes = rng.choices(CHANGES, k=rng.randrange(3))
+    source = rng.choice(["given"] * 3 + ["drawn", "counted"])
+    inner, outer, whole = rng.choice(
+        [[run.wrap if x == "1" else untraced for x in flags] for flags in ("001", "110", "111")]
+    )
+
+    def gradients(ks):
+        if source == "drawn":
+            ks = ks * (fh.random.uniform((4,), seed=run.generator) < 0.7)
+        elif source == "counted":
+            ks = (ks + run.count.assign_add(1)) % 3
+        with fh.GradientTape() as tape:
+            value = loss(run.weights, ks).sum()
+        return tape.gradient(value, run.weights)
+
+    def step(ks):
+        gs = gradients(ks)
+        for change in changes:
+            gs = change(gs, run.weights)
+        run.optimizer.apply(gs, run.weights)
+        if gs[0] is not None:
+            run.count.assign_add(10)
+        return gs
+
+    gradients, changes, step = inner(gradients), list(map(outer, changes)), whole(step)
+    results = [step(np.array(rng.choices([0, 0, 1, 2], k=4))) for _ in range(4)]
+    found = [g for gs in results for g in gs] + [*run.weights, run.count]
+    return [None if x is None else x.numpy() for x in found]
+
+
+@pytest.mark.filterwarnings("ignore:.* runs eagerly", "ignore:.* was traced again")
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 80))]
+)
+def test_a_random_step(seed):
+    ours, wanted = outcome(seed, fh.function), outcome(seed, untraced)
+    assert [x is None for x in ours] == [x is None for x in wanted]
+    for x, y in zip(ours, wanted, strict=True):
+        if x is not None:
+            np.testing.assert_allclose(x, y, 1e-7, 1e-9)
+
+
+def gradient(w, k):
+    with fh.GradientTape() as tape:
+        tape.watch(w)
+        loss = when(k > 0, lambda: square(w))
+    return tape.gradient(loss, w)
+
+
+def or_ones(w, k):
+    return fh.ones_like(w) if (g := gradient(w, k)) is None else g
+
+
+def test_each_answer_has_one_trace(device):
+    f, w = fh.function(or_ones), fh.ones(2)
+    assert [f(w, k).tolist() for k in (NO, YES, YES, NO)] == [[1, 1], [2, 2], [2, 2], [1, 1]]
+    assert f.trace_count == 2
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_returned_gradient_is_none(device, is_open):
+    specs = [fh.TensorSpec((None,), fh.float64), fh.TensorSpec((), fh.int64)]
+    f = fh.function(gradient, specs if is_open else None)
+    assert f(fh.ones(2), NO) is None and f(fh.ones(3), YES).tolist() == [2, 2, 2]
+
+
+def test_so_is_a_jacobian():
+    @fh.function
+    def f(w, k):
+        with fh.GradientTape() as tape:
+            tape.watch(w)
+            y = fh.cond(k > 0, lambda: w * 2, lambda: fh.ones(2))
+        return tape.jacobian(y, w)
+
+    assert f(fh.ones(2), NO) is None and f(fh.ones(2), YES).tolist() == [[2, 0], [0, 2]]
+
+
+def test_the_python_code_runs_once_a_call_where_it_has_effects():
+    calls = [0]
+
+    @fh.function
+    def f(w, k):
+        calls[0] += 1
+        return or_ones(w, k) * calls[0]
+
+    assert [f(fh.ones(1), k).item() for k in (NO, YES, NO)] == [1, 4, 3]
+
+
+def probed_ops(f, *args):
+    f(*args)
+    ((trace, *_), *_) = f._traces._variants.values()
+    return [{node.op for node in ir.walk(probe.graph.nodes)} for probe in trace.probes]
+
+
+def test_only_the_conditions_are_computed_ahead():
+    def f(steps, w, k):
+        with fh.GradientTape() as tape:
+            tape.watch(w)
+            loss = repeat(steps or k, lambda j, x: x + when(j > 0, lambda: fh.sin(w)), 0.0)
+        return tape.gradient(loss, w)
+
+    (ops,) = probed_ops(fh.function(f), None, fh.asarray(1.0), fh.asarray(2))
+    assert "while_loop" in ops and not ops & {"sin", "cos", "multiply"}
+    assert probed_ops(fh.function(f), 2, fh.asarray(1.0), fh.asarray(2)) == []
+
+
+def test_under_a_tape_or_vmap():
+    f, ws = fh.function(or_ones), fh.asarray([[1.0], [3.0]])
+    for k, values, slope in (NO, [[1], [1]], 0), (YES, [[2], [6]], 2):
+        assert fh.vmap(f, (0, None))(ws, k).tolist() == values
+        assert fh.grad(lambda w, k: f(w, k).sum())(ws[0], k).item() == slope
+    assert f(ws[0], NO).item() == 1
+
+
+def test_a_loop_of_steps_runs_eagerly():
+    def total(ks):
+        return fh.scan(lambda w, k: (w + or_ones(w, k), w), fh.ones(()), ks)
+
+    with pytest.warns(UserWarning, match="total runs eagerly"):
+        last, _ = fh.function(total)(fh.asarray([0, 1, 0]))
+    assert last.item() == 7
+    assert total(fh.zeros(0))[1].shape == (0,)
+
+
+def test_a_function_with_very_many_answers_runs_eagerly(monkeypatch):
+    monkeypatch.setattr(sys.modules[fh.function.__module__], "_MAX_ANSWERS", 4)
+
+    @fh.function
+    def f(ks):
+        return [gradient(fh.ones(()), k) is not None for k in ks]
+
+    with pytest.warns(UserWarning, match="f runs eagerly"):
+        for ks in itertools.product([False, True], repeat=3):
+            assert f(np.array(ks)) == list(ks)
+    assert f.trace_count == 3
+
+
+def test_a_graph_alone_fails_where_a_gradient_is_none(device):
+    count = fh.Variable(0)
+
+    def f(w, k):
+        count.assign_add(gradient(w, k) is not None)
+        return count.read()
+
+    graph = fh.function(f).trace(fh.ones(2), NO)
+    assert graph(fh.ones(2), YES)[0].item() == 1
+    with pytest.raises(fh.errors.InvalidArgumentError, match="unconnected_gradients='zero'"):
+        graph(fh.ones(2), NO)[0].item()
+    assert count.item() == 1
+
+
+def test_a_failed_condition_leaves_no_trace():
+    @fh.function
+    def f(w, ks, i):
+        try:
+            return gradient(w, ks[i])
+        except IndexError:
+            return None
+
+    with pytest.raises(fh.errors.FailedPreconditionError, match="past an exception"):
+        f(fh.ones(1), fh.ones(2), np.int64(5))
+    assert f(fh.ones(1), fh.ones(2), YES).item() == 2
+
+
+def test_a_component_has_zeros_if_another_has_the_gradient(session):
+    device = fh.ParallelDevice(session.devices()[:2])
+    f, w = fh.function(gradient), device.pack([[1.0], [1.0]])
+    assert [g.item() for g in device.unpack(f(w, device.pack([0, 1])))] == [0, 2]
+    assert f(w, device.pack([0, 0])) is None
