@@ -101,6 +101,10 @@ SCALAR_SPECS: dict[type, TensorSpec] = {
 }
 
 
+DONE = TensorSpec((0,), as_dtype(bool))
+"""Of a result that says only that its op or stage has run. It passes a failure on."""
+
+
 def spec_of(x: Any) -> TensorSpec:
     """Takes a Python scalar, or whatever stands for a tensor and has a `spec`."""
     return SCALAR_SPECS.get(type(x)) or x.spec

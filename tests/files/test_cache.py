@@ -139,10 +139,8 @@ def test_a_new_signature_drops_the_file_and_signatures_outlast_blocks():
     assert cache.validate("a", 1) and cache.nbytes == 16
     assert not cache.validate("a", 2) and cache.nbytes == 0
     file.read(0, 1)
-    cache.flush()
-    assert cache.nbytes == 0 and not cache.validate("a", 3)
     cache.remove("a")
-    assert not cache.validate("a", 4)
+    assert cache.nbytes == 0 and not cache.validate("a", 3)
 
 
 @pytest.fixture

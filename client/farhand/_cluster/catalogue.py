@@ -73,7 +73,7 @@ class Catalogue:
         check_name(name)
         self._connections.check_open()
         described = Described(tree, self._connections.owner)
-        _wait_for(described.tiles)
+        moves.wait_for_all(handle for _, handle in described.tiles)
         workers = self._settled_workers()
         reports = _survey(workers, name)
         if any(report.version == VARIABLE for _, report in reports):
@@ -279,20 +279,12 @@ def _fill(tiles: Sequence[Tile], name: str, version: int) -> None:
         )
         handle.device._link.submit(worker_pb2.Command(open=command))
     try:
-        _wait_for(tiles)
+        moves.wait_for_all(handle for _, handle in tiles)
     except NotFoundError as error:
         for _, handle in tiles:  # so that no failure among them is left unread
             with contextlib.suppress(NotFoundError):
                 handle.wait()
         raise _Changed(error) from None
-
-
-def _wait_for(tiles: Iterable[Tile]) -> None:
-    handles: dict[Link, list[RemoteHandle]] = {}
-    for _, handle in tiles:
-        handles.setdefault(handle.device._link, []).append(handle)
-    for wait in [moves.ask(link, own, describe_only=True) for link, own in handles.items()]:
-        wait()
 
 
 def _survey(links: Iterable[Link], name: str) -> Reports:

@@ -14,6 +14,7 @@ from farhand._files import jobs, sources
 from farhand._libraries.hooks import UnreadTensor
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
+from farhand._sharding.layouts import places_within
 from farhand._tensor.tensor import Tensor
 from farhand_core.dtypes import DType
 from farhand_core.errors import FileError
@@ -80,7 +81,7 @@ class Stored:
 
     def _reads(self, spans: list[range], stamps: dict[str, int]) -> Iterator[dict[str, Any]]:
         for part in self.parts:
-            box = list(map(_places_within, spans, part.origin, part.shape))
+            box = list(map(places_within, spans, part.origin, part.shape))
             if all(start < stop for start, stop in box):
                 stamps[part.path] = part.stamp
                 own = [span[slice(*ends)] for span, ends in zip(spans, box, strict=True)]
@@ -163,10 +164,3 @@ class Fetched(BackendArray):  # type: ignore[misc]
 
     def _fetch(self, key: Sequence[Any]) -> Any:
         return self._stored.sliced(key).load().numpy().copy()
-
-
-def _places_within(span: range, start: int, size: int) -> tuple[int, int]:
-    """Returns which of the places in `span` have one of `size` positions from `start` on."""
-    ends = (start, start + size) if span.step > 0 else (start + size - 1, start - 1)
-    first, last = (min(len(span), len(range(span.start, end, span.step))) for end in ends)
-    return first, last

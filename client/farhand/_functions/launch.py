@@ -27,6 +27,7 @@ from farhand_core.limits import MAX_FUNCTION_BYTES
 from farhand_core.ops.base.cells import UNLIMITED
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.variables import READ_ROWS
+from farhand_core.specs import DONE
 
 
 class _Step(NamedTuple):
@@ -200,7 +201,7 @@ def _with_driven_lookups(graph: Graph, plain: Collection[Value], here: str) -> G
 def _refuse_shares(graph: Graph, operands: Sequence[Operand], device: Device) -> None:
     """Raises if a stage for an ordinary device is given a value that each component has apart."""
     for value, x in zip(graph.parameters, operands, strict=True):
-        if not isinstance(x, TensorHandle) or x.spec is partition.DONE:
+        if not isinstance(x, TensorHandle) or x.spec is DONE:
             continue
         if not x.device._reaches(device):
             op = next((node.op for node in ir.walk(graph.nodes) if value in node.values), "an op")
@@ -213,7 +214,7 @@ def _refuse_shares(graph: Graph, operands: Sequence[Operand], device: Device) ->
 
 def _passed(handle: TensorHandle, device: Device) -> TensorHandle:
     """Copies one stage's result to the device of another."""
-    if handle.spec is partition.DONE and not handle.device._reaches(device):
+    if handle.spec is DONE and not handle.device._reaches(device):
         # It has no values to differ, so it can leave a composite, with any part's failure.
         with scope.device(device):
             parts = [part.to_device(device) for part in composites.split(Tensor(handle))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,15 @@ def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[A
 def describe(link: Link, handles: Sequence[RemoteHandle]) -> Sequence[pb.TensorData]:
     """Waits for the values to be computed, and returns their shapes and dtypes."""
     return ask(link, handles, describe_only=True)()
+
+
+def wait_for_all(handles: Iterable[RemoteHandle]) -> None:
+    """Asks each of their workers at once. Raises if a value has failed."""
+    by_link: dict[Link, list[RemoteHandle]] = {}
+    for handle in handles:
+        by_link.setdefault(handle.device._link, []).append(handle)
+    for wait in [ask(link, own, describe_only=True) for link, own in by_link.items()]:
+        wait()
 
 
 def copy(source: RemoteHandle, target: RemoteHandle) -> None:

@@ -104,12 +104,8 @@ class MeshHandle(TensorHandle):
         return [(box, self.tile(number, w)) for number, (box, owners) in tiles for w in owners]
 
     def _wait(self) -> None:
-        held: dict[int, list[RemoteHandle]] = {}
-        for number, owners in enumerate(self.layout.owners):
-            for worker in owners:
-                held.setdefault(worker, []).append(self.tile(number, worker))
-        for wait in [moves.ask(x[0].device._link, x, describe_only=True) for x in held.values()]:
-            wait()
+        owners = enumerate(self.layout.owners)
+        moves.wait_for_all([self.tile(number, worker) for number, own in owners for worker in own])
 
     def _updated(self, start: Callable[[], TensorHandle]) -> TensorHandle:
         writers = self.form.crew.writers

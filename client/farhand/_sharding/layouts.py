@@ -52,6 +52,13 @@ def with_span(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], (start, stop), *box[axis + 1 :])
 
 
+def places_within(span: range, start: int, size: int) -> tuple[int, int]:
+    """Returns which of the places in `span` have one of `size` positions from `start` on."""
+    ends = (start, start + size) if span.step > 0 else (start + size - 1, start - 1)
+    first, last = (min(len(span), len(range(span.start, end, span.step))) for end in ends)
+    return first, last
+
+
 def cuts_at(edges: Iterable[int], size: int) -> Cuts:
     return (0, *sorted({edge for edge in edges if 0 < edge < size}), size)
 

@@ -21,12 +21,12 @@ from farhand._sharding.steps import Agreed, Number, Step
 from farhand_core.dtypes import Array, Scalar, bool_, int64
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.graphs.partition import DONE
 from farhand_core.ops import optimizers
 from farhand_core.ops.base.registry import Attrs, OpDef, lookup
 from farhand_core.ops.creation import FULL
 from farhand_core.ops.manipulation import STACK
 from farhand_core.ops.variables import DELETE
+from farhand_core.specs import DONE
 from farhand_core.transfer.wire import SCALAR_WRITERS
 
 MAX_UNROLLED = 4096

@@ -111,12 +111,6 @@ class BlockCache:
             for start in list(self._files.get(file, ())):
                 self._evict(file, start)
 
-    def flush(self) -> None:
-        """Drops every block, and keeps the signatures."""
-        with self._changed:
-            for file in list(self._files):
-                self.remove(file)
-
     def prune(self) -> None:
         """Drops the files that have a stale block."""
         with self._changed:

@@ -17,19 +17,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from farhand_core.dtypes import bool_
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Names, Node, Value
 from farhand_core.ops.base.registry import OPS, Effects
 from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
-from farhand_core.specs import TensorSpec
+from farhand_core.specs import DONE
 
 DRIVEN = "client"
 """In place of a device, for a node that the client has to take through its steps."""
-
-DONE = TensorSpec((0,), bool_)
-"""The empty tensor by which a stage waits for another, and inherits its failure."""
 
 
 @dataclass(frozen=True)

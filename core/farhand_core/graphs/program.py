@@ -23,7 +23,7 @@ from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Effects, Namespace, Specialized, lookup
 from farhand_core.ops.views import GETITEM, SELECT
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import TensorSpec, actual_spec
 from farhand_core.timeline import NodeTimer, node_timer
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
@@ -188,7 +188,7 @@ class Program:
         if all(spec.known for spec in specs):
             return self._planned(node, specs, reuses)
         plan = functools.lru_cache(_MAX_PLANS)(lambda specs: self._planned(node, specs, reuses))
-        return lambda operands: plan(tuple(map(_actual_spec, operands)))(operands)
+        return lambda operands: plan(tuple(map(actual_spec, operands)))(operands)
 
     def _plan(self, node: Node, specs: tuple[TensorSpec, ...]) -> Plan:
         plan = Plan(lookup(node.op), specs, node.attrs, self._xp, self._host.ledger)
@@ -294,10 +294,6 @@ def _gives_what_it_says(node: Node) -> bool:
     """Tells whether a result is an array of the promised spec, as a user's kernel's may not be."""
     op = lookup(node.op)
     return Effects.CUSTOM not in op.effects and not (isinstance(op, StatefulOp) and op.makes_cell)
-
-
-def _actual_spec(x: Any) -> TensorSpec:
-    return SCALAR_SPECS.get(type(x)) or TensorSpec(x.shape, x.dtype)
 
 
 def _is_small(spec: TensorSpec) -> bool:

@@ -17,7 +17,13 @@ from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import along, subscripts
 from farhand_core.ops.base.libraries import scipy_for
 from farhand_core.ops.base.operands import agreed, check_integers, common_dtype
-from farhand_core.ops.base.promotion import accumulator, axes_of, inexact, require_real
+from farhand_core.ops.base.promotion import (
+    accumulator,
+    axes_of,
+    inexact,
+    real_inexact,
+    require_real,
+)
 from farhand_core.ops.base.registry import (
     RESULT,
     Cut,
@@ -35,8 +41,7 @@ _SHORT_ROW = 4096
 
 
 def _float_infer(x: TensorSpec) -> TensorSpec:
-    require_real(x)
-    return TensorSpec(x.shape, inexact(x.dtype))
+    return TensorSpec(x.shape, real_inexact(x))
 
 
 def _in_floats(kernel: Callable[..., Any]) -> Callable[..., Any]:

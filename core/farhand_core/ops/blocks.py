@@ -15,6 +15,7 @@ import numpy as np
 
 from farhand_core.dtypes import DType
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from farhand_core.ops.base.copying import on_host
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.operands import check_tensor
 from farhand_core.ops.base.registry import Effects, Namespace, define
@@ -84,7 +85,7 @@ def _kernel(
         raise FailedPreconditionError(
             f"a function from Python {python} can't run on this worker, which has {PYTHON}"
         )
-    arrays = [np.asarray(x.get() if hasattr(x, "get") else x).view() for x in blocks]
+    arrays = [on_host(x).view() for x in blocks]
     for array in arrays:
         array.flags.writeable = False  # other tensors share its memory
     result = run_foreign(run_foreign(_function, code), *arrays)

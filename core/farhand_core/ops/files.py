@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farhand_core import dtypes
-from farhand_core.dtypes import Array, DType
+from farhand_core.dtypes import DType
 from farhand_core.errors import (
     FarhandError,
     InvalidArgumentError,
@@ -22,10 +22,11 @@ from farhand_core.errors import (
     OutOfRangeError,
 )
 from farhand_core.files.roots import suffix_of
+from farhand_core.ops.base.copying import on_host
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.operands import check_integers, check_tensor
 from farhand_core.ops.base.registry import Effects, Namespace, OpDef, define
-from farhand_core.specs import Box, TensorSpec
+from farhand_core.specs import DONE, Box, TensorSpec
 
 Stored: TypeAlias = tuple[str, tuple[int, ...], DType, tuple[int, ...], int | None]
 """A tensor's key, shape and dtype in a file, how many positions to load along each of its first
@@ -35,7 +36,6 @@ Placed: TypeAlias = tuple[int, tuple[int, ...], Box]
 """The number that `BEGIN_FILE` gave a tensor, its whole shape, and a box of it."""
 
 _BYTES = TensorSpec((None,), dtypes.uint8)
-_DONE = TensorSpec((0,), dtypes.bool_)
 
 
 def holds_one_tensor(path: str) -> bool:
@@ -58,16 +58,12 @@ def _check_ints(*operands: TensorSpec) -> None:
         raise InvalidTypeError("a ticket, an attempt or a row number is a Python int")
 
 
-def _on_host(array: Any) -> Array:
-    return np.asarray(array.get() if hasattr(array, "get") else array)
-
-
 def _as_tensor(xp: Namespace, data: bytes) -> Any:
     return xp.array(np.frombuffer(data, np.uint8))
 
 
 def _parsed(text: Any) -> Any:
-    return json.loads(_on_host(text).tobytes())
+    return json.loads(on_host(text).tobytes())
 
 
 def _describe_infer(*ticket: TensorSpec, path: str, keys: tuple[str, ...] | None) -> TensorSpec:
@@ -157,7 +153,7 @@ def _load_rows(
     from farhand_core.files import tensors
 
     lane = tuple([range(*span) for span in box])
-    return xp.asarray(tensors.load_rows(path, key, TensorSpec(row, dtype), _on_host(numbers), lane))
+    return xp.asarray(tensors.load_rows(path, key, TensorSpec(row, dtype), on_host(numbers), lane))
 
 
 LOAD_ROWS = _file_op("load_rows", _load_rows_infer, _load_rows)
@@ -232,7 +228,7 @@ def _save(
 ) -> Any:
     from farhand_core.files import layouts, tensors
 
-    arrays = dict(zip(keys, map(_on_host, values), strict=True))
+    arrays = dict(zip(keys, map(on_host, values), strict=True))
     sums = [layouts.checksum(array) for array in arrays.values() if checksums]
     tensors.save(path, arrays, ticket)
     return xp.asarray(sums, dtypes.int64)
@@ -281,7 +277,7 @@ def _write_boxes_infer(
             for (start, stop), size, length in spans
         ):
             raise InvalidArgumentError(f"a {value} is not the box {box} of the shape {shape}")
-    return _DONE
+    return DONE
 
 
 def _write_boxes(
@@ -290,9 +286,9 @@ def _write_boxes(
     from farhand_core.files import access, joint
 
     with joint.drafting(path, token) as draft, access.counting(ticket) as advance:
-        for array, (place, shape, box) in zip(map(_on_host, values), boxes, strict=True):
+        for array, (place, shape, box) in zip(map(on_host, values), boxes, strict=True):
             draft.write(place, TensorSpec(shape, array.dtype), box, array, advance)
-    return xp.zeros(_DONE.shape, _DONE.dtype)
+    return xp.zeros(DONE.shape, DONE.dtype)
 
 
 WRITE_BOXES = _file_op("write_boxes", _write_boxes_infer, _write_boxes)
@@ -312,7 +308,7 @@ PUBLISH_FILE = _file_op("publish_file", _draft_infer, _publish_file)
 
 def _discard_infer(token: TensorSpec, *, path: str) -> TensorSpec:
     _draft_infer(token, path=path)
-    return _DONE
+    return DONE
 
 
 def _discard_file(xp: Namespace, token: int, *, path: str) -> Any:
@@ -320,7 +316,7 @@ def _discard_file(xp: Namespace, token: int, *, path: str) -> Any:
 
     with contextlib.suppress(FarhandError), joint.drafting(path, token) as draft:
         draft.discard()
-    return xp.zeros(_DONE.shape, _DONE.dtype)
+    return xp.zeros(DONE.shape, DONE.dtype)
 
 
 DISCARD_FILE = _file_op("discard_file", _discard_infer, _discard_file)
@@ -360,14 +356,14 @@ BEGIN_SAVE = _file_op("begin_checkpoint", _save_step_infer, _begin_save)
 def _commit_infer(attempt: TensorSpec, manifest: TensorSpec, *, folder: str) -> TensorSpec:
     _save_step_infer(attempt, folder=folder)
     check_tensor(manifest)
-    return _DONE
+    return DONE
 
 
 def _commit_save(xp: Namespace, attempt: int, manifest: Any, *, folder: str) -> Any:
     from farhand_core.files import commits
 
-    commits.commit(folder, attempt, _on_host(manifest).tobytes())
-    return xp.zeros(_DONE.shape, _DONE.dtype)
+    commits.commit(folder, attempt, on_host(manifest).tobytes())
+    return xp.zeros(DONE.shape, DONE.dtype)
 
 
 COMMIT_SAVE = _file_op("commit_checkpoint", _commit_infer, _commit_save)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from farhand_core.dtypes import Array, DType, is_half
+from farhand_core.dtypes import Array, is_half
 from farhand_core.ops.base.broadcasting import Loop, Partial, by_float32, elementwise
 from farhand_core.ops.base.calculus import times, widened
 from farhand_core.ops.base.copying import cast
-from farhand_core.ops.base.promotion import accumulator, inexact, require_real
+from farhand_core.ops.base.promotion import accumulator, inexact, real_inexact
 from farhand_core.ops.base.registry import RESULT, Namespace
 from farhand_core.specs import TensorSpec
 
@@ -19,11 +19,6 @@ from farhand_core.specs import TensorSpec
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _FLAT = 30  # from there on, the sigmoid is exactly 0 or 1
-
-
-def _dtype(x: TensorSpec) -> DType:
-    require_real(x)
-    return inexact(x.dtype)
 
 
 def _divisor(xp: Namespace, x: Array, squares: Array) -> Any:
@@ -108,7 +103,7 @@ def _curvature(xp: Namespace, v: Any, out: Any, x: Any, *_: Any) -> Any:
 GELU_TANH_SLOPE = elementwise(
     "gelu_tanh_slope",
     Partial(_curvature, (0,)),
-    dtype=lambda x: accumulator(_dtype(x)),
+    dtype=lambda x: accumulator(real_inexact(x)),
     loop=_slope,
 )
 
@@ -116,11 +111,11 @@ GELU_TANH_SLOPE_GIVEN = elementwise(
     "gelu_tanh_slope_given",
     Partial(_curvature, (0,)),
     None,
-    dtype=lambda x, y: accumulator(_dtype(x)),
+    dtype=lambda x, y: accumulator(real_inexact(x)),
     loop=_slope_given,
 )
 """The same function of `x`. Its second operand is `gelu_tanh(x)`, which saves the exponential."""
 
 GELU_TANH = elementwise(
-    "gelu_tanh", Partial(_times_slope, (0, RESULT)), dtype=_dtype, loop=by_float32(_gelu_tanh)
+    "gelu_tanh", Partial(_times_slope, (0, RESULT)), dtype=real_inexact, loop=by_float32(_gelu_tanh)
 )

@@ -25,6 +25,7 @@ from farhand_core.memory import recycling
 from farhand_core.ops.base import shuffles, threads
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise
 from farhand_core.ops.base.calculus import times
+from farhand_core.ops.base.copying import on_host
 from farhand_core.ops.base.labels import Specs, Unlabelled
 from farhand_core.ops.base.operands import agreed, broadcast, check_single_integers, common_dtype
 from farhand_core.ops.base.promotion import accumulator, require_real
@@ -125,10 +126,7 @@ def _independent(
             fill(_generator(key, number, block), out, *map(int, rest))
 
         box = recycling.empty(shape, dtype)
-        if box.size == 0 or (whole is None and box.size <= BLOCK):
-            fill_block(0, box)
-        else:
-            _fill_box(fill_block, box, whole or shape, start or (0,) * box.ndim)
+        _fill_box(fill_block, box, whole, start)
         return xp.asarray(box)
 
     return _register(name=name, infer=infer, kernel=kernel)
@@ -147,8 +145,13 @@ def _check_box(shape: _Index, whole: _Index | None, start: _Index) -> None:
         raise InvalidArgumentError(f"a box of shape {shape} at {start} is no part of {whole}")
 
 
-def _fill_box(fill: Callable[[int, Array], None], box: Array, whole: _Index, start: _Index) -> None:
+def _fill_box(
+    fill: Callable[[int, Array], None], box: Array, whole: _Index | None, start: _Index
+) -> None:
     """Fills `box` from the blocks that it meets. `fill(block, out)` gives the start of one."""
+    if box.size == 0 or (whole is None and box.size <= BLOCK):
+        return fill(0, box)
+    whole, start = whole or box.shape, start or (0,) * box.ndim
     first = last = 0
     for length, at, size in zip(whole, start, box.shape, strict=True):
         first, last = first * length + at, last * length + at + size - 1
@@ -383,7 +386,7 @@ def _distributed(
 ) -> Any:
     # The bounds of integers include the upper one, so that they fit the dtype.
     options = {"dtype": dtype, "endpoint": True} if distribution == "integers" else {}
-    given = [x.get() if hasattr(x, "get") else x for x in parameters]
+    given = [x if np.isscalar(x) else on_host(x) for x in parameters]
 
     def fill(block: int, out: Array) -> None:
         first = block * BLOCK - sum(start)
@@ -393,10 +396,7 @@ def _distributed(
         out[...] = draw(*values, size=out.size, **options).reshape(out.shape)
 
     box = np.empty(shape, dtype)
-    if box.size == 0 or (whole is None and box.size <= BLOCK):
-        fill(0, box)
-    else:
-        _fill_box(fill, box, whole or shape, start or (0,) * box.ndim)
+    _fill_box(fill, box, whole, start)
     return xp.asarray(box)
 
 

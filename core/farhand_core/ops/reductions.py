@@ -21,8 +21,8 @@ from farhand_core.ops.base.promotion import (
     accumulator,
     axes_of,
     inexact,
+    real_inexact,
     real_of,
-    require_real,
 )
 from farhand_core.ops.base.registry import (
     RESULT,
@@ -379,11 +379,6 @@ def shared_among_ties(xp: Namespace, out: Any, x: Any, extent: Extent) -> Any:
     return chosen / xp.sum(chosen, axis=extent.axes, keepdims=True)
 
 
-def _median_dtype(x: TensorSpec, extent: Extent) -> DType:
-    require_real(x)
-    return inexact(x.dtype)
-
-
 def _median(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Callable[[Array], Any]:
     if x.size == 0:
         return lambda values: xp.full(extent.kept, math.nan)
@@ -427,7 +422,7 @@ MIN = reduction(
 )
 MEDIAN = reduction(
     "median",
-    _median_dtype,
+    lambda x, extent: real_inexact(x),
     _median,
     scratch=_median_scratch,
     cut=Cut(run=1),

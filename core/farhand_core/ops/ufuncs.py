@@ -10,7 +10,7 @@ import numpy as np
 
 from farhand_core.dtypes import DType, int32
 from farhand_core.errors import InvalidArgumentError
-from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise, ufunc_dtype
+from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise, ufunc_dtype, with_out
 from farhand_core.ops.base.calculus import over, times
 from farhand_core.ops.base.labels import MAX, MIN, SUM, WHOLE, Labels, Specs
 from farhand_core.ops.base.libraries import scipy_for
@@ -43,13 +43,6 @@ def _share_of_sum(position: int) -> Partial:
     return Partial(rule, (0, 1))
 
 
-def _into(out: Any, values: Any) -> Any:
-    if out is None:
-        return values
-    out[...] = values
-    return out
-
-
 def _exponent_dtype(x: TensorSpec) -> DType:
     require_real(x)
     return int32
@@ -63,12 +56,12 @@ def _complex_dtype(real: TensorSpec, imaginary: TensorSpec) -> DType:
 def _complex(xp: Namespace, *parts: TensorSpec) -> Loop:
     dtype = _complex_dtype(*parts)
 
-    def loop(real: Any, imaginary: Any, out: Any = None) -> Any:
+    def join(real: Any, imaginary: Any) -> Any:
         values = xp.empty(xp.broadcast(xp.asarray(real), xp.asarray(imaginary)).shape, dtype)
         values.real, values.imag = real, imaginary
-        return _into(out, values)
+        return values
 
-    return loop
+    return with_out(join)
 
 
 def _bessel_dtype(order: TensorSpec, x: TensorSpec) -> DType:
@@ -79,13 +72,13 @@ def _bessel_dtype(order: TensorSpec, x: TensorSpec) -> DType:
 def _bessel(xp: Namespace, *specs: TensorSpec) -> Loop:
     special, dtype = scipy_for(xp, "special"), _bessel_dtype(*specs)
 
-    def loop(order: Any, x: Any, out: Any = None) -> Any:
+    def bessel(order: Any, x: Any) -> Any:
         x = xp.asarray(x, xp.float64)
         is_quick = type(order) is int and order in (0, 1)
         values = (special.i0, special.i1)[order](x) if is_quick else special.iv(order, x)
-        return _into(out, xp.asarray(values, dtype))
+        return xp.asarray(values, dtype)
 
-    return loop
+    return with_out(bessel)
 
 
 def _bessel_slope(xp: Namespace, v: Any, out: Any, order: Any, x: Any) -> Any:
@@ -113,7 +106,7 @@ EXPONENT = elementwise(
     "exponent",
     None,
     dtype=_exponent_dtype,
-    loop=lambda xp, x: lambda x, out=None: _into(out, xp.frexp(x)[1]),
+    loop=lambda xp, x: with_out(lambda x: xp.frexp(x)[1]),
 )
 """The second result of `frexp`. `ldexp` gives the first from it."""
 

@@ -48,7 +48,7 @@ from farhand_core.ops.rows import (
     take_rows,
 )
 from farhand_core.ops.views import Path, Pattern, check_scalar_fits, path_operands, spec_at, view_at
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import DONE, SCALAR_SPECS, TensorSpec
 
 _define = registering(StatefulOp)
 
@@ -164,12 +164,9 @@ READ_ROWS = _define(
 )
 
 
-_DONE = TensorSpec((0,), bool_)
-
-
 @functools.cache
 def _done(xp: Namespace) -> Any:
-    return xp.zeros(_DONE.shape, _DONE.dtype)
+    return xp.zeros(DONE.shape, DONE.dtype)
 
 
 def update_labels(operands: Specs, indices: int | None = None) -> Labels:
@@ -200,7 +197,7 @@ def update_op(
 
     def infer(*operands: TensorSpec, **attrs: Any) -> TensorSpec:
         check(*operands, **attrs)
-        return _DONE
+        return DONE
 
     def choose(xp: Namespace, *specs: TensorSpec, **attrs: Any) -> Callable[..., Any]:
         bound = bind(update, xp, specs, attrs)

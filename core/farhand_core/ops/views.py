@@ -121,12 +121,17 @@ def _getitem(xp: Namespace, x: Array, *positions: int, pattern: Pattern, copy: b
     return view.copy() if copy else view
 
 
-def _getitem_vjp(
-    xp: Namespace, g: Any, out: Any, x: Any, *positions: int, pattern: Pattern, copy: bool
-) -> Any:
-    path = (("getitem", (("pattern", pattern), ("copy", False)), len(positions)),)
-    return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
+def _into_zeros(name: str, **fixed: Any) -> Any:
+    """Returns the reverse rule of a view op: it writes the gradient through that view of zeros."""
 
+    def rule(xp: Namespace, g: Any, out: Any, x: Any, *positions: Any, **attrs: Any) -> Any:
+        path = ((name, tuple((attrs | fixed).items()), len(positions)),)
+        return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
+
+    return rule
+
+
+_GETITEM_VJP = Pullback(_into_zeros("getitem", copy=False))
 
 GETITEM = define(
     name="getitem",
@@ -134,7 +139,7 @@ GETITEM = define(
     axes=_getitem_axes,
     kernel=_getitem,
     aliases=True,
-    vjp=lambda position, count: Pullback(_getitem_vjp) if position == 0 else None,
+    vjp=lambda position, count: None if position else _GETITEM_VJP,
     linear=True,
 )
 
@@ -150,16 +155,6 @@ def _select(xp: Namespace, x: Array, *positions: Any, pattern: Pattern) -> Array
     if pattern == _ROW:
         return x[int(positions[0]), ...]
     return _getitem(xp, x, *map(int, positions), pattern=pattern, copy=False)
-
-
-def _into_zeros(name: str) -> Any:
-    """Returns the reverse rule of a view op: it writes the gradient through that view of zeros."""
-
-    def rule(xp: Namespace, g: Any, out: Any, x: Any, *positions: Any, **attrs: Any) -> Any:
-        path = ((name, tuple(attrs.items()), len(positions)),)
-        return xp.apply_op("assign", xp.zeros(x.shape, dtype=g.dtype), g, *positions, path=path)
-
-    return rule
 
 
 def first_only(rule: Any) -> Any:

@@ -11,6 +11,7 @@ import xxhash
 from farhand_core import errors
 from farhand_core.ops import files
 from farhand_core.ops.base.cells import SMALL_BYTES, Cell
+from farhand_core.ops.base.copying import on_host
 from farhand_core.transfer import chunks, wire
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.templates import Template
@@ -117,7 +118,7 @@ class Journal:
         if template.name in _READS and sum(x.nbytes for x in results) > _INLINE_BYTES:
             outcome = pb.Outcome(id=id, digest=_digest(results))
         else:
-            outcome = pb.Outcome(id=id, tensors=[wire.encode_array(_on_host(x)) for x in results])
+            outcome = pb.Outcome(id=id, tensors=[wire.encode_array(on_host(x)) for x in results])
         if before is None:
             self.note(outcome)
         elif outcome.digest != before.digest:
@@ -190,7 +191,7 @@ class Journal:
                 return self._snapshots.save([Entry((), value)])
             except OSError:
                 pass
-        return np.array(_on_host(value))
+        return np.array(on_host(value))
 
     def _thaw(self, frozen: Any, device: Device) -> Any:
         if isinstance(frozen, Image):
@@ -200,13 +201,9 @@ class Journal:
         return device.memory.track(device.xp.array(frozen))
 
 
-def _on_host(array: Any) -> Any:
-    return array if isinstance(array, np.ndarray) else array.get()
-
-
 def _digest(arrays: Iterable[Any]) -> bytes:
     digest = xxhash.xxh3_128()
-    for array in map(_on_host, arrays):
+    for array in map(on_host, arrays):
         for data in chunks.views(array, 0, array.nbytes):
             digest.update(data)
     return digest.digest()

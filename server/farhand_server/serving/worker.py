@@ -154,10 +154,8 @@ class Worker:
             self._has_name.wait(_NAMING_SECONDS)  # a client may hear of it a moment sooner
         if attach.task != str(self.task):
             raise InvalidArgumentError(f"the worker there is {self.task}, not {attach.task}")
-        if self._directory.agent:
-            self._has_name.wait(
-                _NAMING_SECONDS
-            )  # and then it knows whether it has an estate to fetch
+        if self._directory.agent:  # once named, it knows whether it has an estate to fetch
+            self._has_name.wait(_NAMING_SECONDS)
         self.is_settled.wait()
         owner = _owner(attach)
         with self.opening:

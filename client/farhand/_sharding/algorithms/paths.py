@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from farhand._sharding.algorithms.creation import diagonal_span
-from farhand._sharding.layouts import Box, Shape, shape_of
+from farhand._sharding.layouts import Box, Shape, places_within, shape_of
 from farhand_core.ops import views
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.matrices import DIAGONAL
@@ -64,7 +64,7 @@ def _sliced(box: Box, shape: Shape, positions: Sequence[Any], attrs: Attrs) -> F
                 return None
         else:
             taken = range(size)[views.numpy_key((entry,), list(map(operator.index, position)))[0]]
-            first, last = _span(taken, low, high)
+            first, last = places_within(taken, low, high - low)
             if first >= last:
                 return None
             entry = (last - first, taken.step if last - first > 1 else 1)
@@ -73,13 +73,6 @@ def _sliced(box: Box, shape: Shape, positions: Sequence[Any], attrs: Attrs) -> F
         pattern.append(entry)
         own += position
     return Followed(own, {**attrs, "pattern": tuple(pattern)}, (*view, *(span for span, _ in axes)))
-
-
-def _span(taken: range, low: int, high: int) -> tuple[int, int]:
-    """Returns the places in `taken` of its numbers from `low` up to `high`."""
-    near, far = (low, high) if taken.step > 0 else (high - 1, low - 1)
-    first, last = (len(range(taken.start, edge, taken.step)) for edge in (near, far))
-    return first, min(last, len(taken))
 
 
 def unfolded(

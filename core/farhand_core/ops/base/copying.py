@@ -26,6 +26,11 @@ def cast(xp: Namespace, x: Any, dtype: DType) -> Any:
     return copy_into(np.empty_like(x, dtype), x)
 
 
+def on_host(x: Any) -> Array:
+    """Returns an operand as NumPy's array, which for a card's is a copy."""
+    return np.asarray(x.get() if hasattr(x, "get") else x)
+
+
 def copy_into(out: Array, x: Any) -> Array:
     """Does `out[...] = x`, for an `x` that shares no memory with `out`, and returns `out`."""
     if type(out) is not np.ndarray or type(x) is not np.ndarray or out.size < 2 * halves.MIN_SIZE:

@@ -17,6 +17,7 @@ from farhand_core.memory import recycling
 from farhand_core.ops.base import blas, threads
 from farhand_core.ops.base.copying import cast, fastest_axis
 from farhand_core.ops.base.labels import WHOLE, Labels, Specs, Term
+from farhand_core.ops.base.operands import on_axis, resized
 from farhand_core.ops.base.registry import Attrs, OpDef, bind
 from farhand_core.ops.base.scratch import ALLOWANCE
 from farhand_core.specs import TensorSpec
@@ -145,7 +146,7 @@ class _Parts:
         """Returns the operands, results and attributes of a part. Partial sums are not halves."""
 
         def part(x: TensorSpec, axis: int | None) -> TensorSpec:
-            shape = x.shape if axis is None else (*x.shape[:axis], length, *x.shape[axis + 1 :])
+            shape = x.shape if axis is None else resized(x.shape, axis, length)
             widens = self.vanishes and is_half(x.dtype) and is_half(self.results[0].dtype)
             return x if x.weak else TensorSpec(shape, float32 if widens else x.dtype)
 
@@ -242,7 +243,7 @@ def _position(label: Hashable, term: Term) -> int | None:
 
 
 def _key(axis: int | None, block: slice) -> tuple[slice, ...] | None:
-    return None if axis is None else (*[slice(None)] * axis, block)
+    return None if axis is None else on_axis(axis, block)
 
 
 def _as_spec(x: Any, spec: TensorSpec) -> Any:

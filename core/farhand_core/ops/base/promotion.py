@@ -44,6 +44,12 @@ def require_real(*operands: TensorSpec) -> None:
             raise InvalidTypeError(f"needs real numbers, not {x.dtype}")
 
 
+def real_inexact(x: TensorSpec) -> DType:
+    """The dtype rule of a function of real numbers."""
+    require_real(x)
+    return inexact(x.dtype)
+
+
 def require_tensors(*operands: TensorSpec, ndim: int) -> None:
     for x in operands:
         if x.ndim < ndim:
