@@ -181,6 +181,7 @@ class BackwardPass:
         conditions: For a node that only traced branches and loops lead to, whether any runs.
         uses: How many of the products that have been visited a node was a factor of. It goes by
             number, since a node would keep all that it came from.
+        cuts: From the first slice on, which others make up a whole with each, by number too.
     """
 
     def __init__(self, targets: Sequence[Node], sources: Collection[Node]) -> None:
@@ -204,6 +205,7 @@ class BackwardPass:
         self._condition: Tensor | None = None  # that of the node being visited
         self.sources = sources
         self.uses: dict[int, int] = {}
+        self.cuts: dict[int, Any] | None = None
         self._put_off: dict[Node, dict[tuple[Any, Any], list[Any]]] = {}
         self._widened: set[Node] = set()  # those of half precision whose sum so far is float32
 

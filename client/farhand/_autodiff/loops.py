@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 from farhand._array.elementwise import add
 from farhand._autodiff.graph import BackwardPass, Node, OpNode
-from farhand._autodiff.rules import pullbacks
+from farhand._autodiff.rules import pullbacks, zeros
 from farhand._base import late
 from farhand._runtime.device import Operand
 from farhand._runtime.dispatch import dispatch
 from farhand._tensor.tensor import Tensor, apply
+from farhand_core.limits import MAX_OPERANDS
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.ops.base.cells import SMALL_BYTES
 from farhand_core.ops.base.registry import OPS, Attrs, OpDef
@@ -26,18 +28,23 @@ from farhand_core.specs import TensorSpec
 
 _FEW = 8
 _MAX_TERMS = 64
+_MAX_JOINED_BYTES = 32 << 20  # since a join needs as much again, which adding in place does not
 _BY_LEFT = MATMUL.vjp[0].rule  # type: ignore[index, union-attr]
 
 _handle_of = operator.attrgetter("_handle")
 
 
 class PartOfNode(OpNode):
-    """A slice. Its gradient is added to that of the whole in place, at the cost of its own size."""
+    """A slice. Its gradient joins that of the whole at the cost of its own size."""
 
     __slots__ = ()
 
     def pull(self, g: Any, walk: BackwardPass) -> None:
         ((whole, _),) = self.edges
+        if walk.cuts is None:
+            walk.cuts = _cuts([self, *walk.needed])
+        if (cut := walk.cuts.pop(self.number, None)) and type(g) is Tensor and not walk.conditions:
+            return walk.put_off(whole, _joined, cut, (self.arguments[2], g), len(cut.parts))
         if not walk.can_add_part(whole, g):
             return super().pull(g, walk)
         positions = [_operand(x) for x in self.arguments[2:]]
@@ -48,6 +55,44 @@ class PartOfNode(OpNode):
         attrs = {**self.attrs, "copy": False} if "copy" in self.attrs else self.attrs
         path = ((self.name, tuple(attrs.items()), len(positions)),)
         walk.pending[whole] = _written(total, ASSIGN, [part.handle, *positions], {"path": path})
+
+
+@dataclass(frozen=True, eq=False)
+class _Cut:
+    """The slices that make up a whole, as after `split`. Their gradients are only to be joined."""
+
+    join: OpDef
+    axis: int
+    parts: list[tuple[int, TensorSpec]]  # each with its start, in order
+
+
+def _cuts(nodes: list[Node]) -> dict[int, _Cut]:
+    """Returns the cut that a node is a part of, by its number, for those that are of any."""
+    groups: dict[tuple[Node, OpDef, int], list[Any]] = {}
+    for node in nodes:
+        if type(node) is PartOfNode and node.name == GETITEM.name and len(node.arguments) == 3:
+            whole, pattern = node.edges[0][0], node.attrs["pattern"]
+            (axis, entry), *others = [pair for pair in enumerate(pattern) if pair[1] != "all"]
+            is_plain = not others and node.device is whole.device and whole.spec.known
+            if is_plain and type(node.arguments[2]) is int and (entry == "index" or entry[1] == 1):
+                join = STACK if entry == "index" else CONCAT
+                groups.setdefault((whole, join, axis), []).append(node)
+    cuts: dict[int, _Cut] = {}
+    for (whole, join, axis), group in groups.items():
+        group.sort(key=lambda node: node.arguments[2])
+        parts = [(node.arguments[2], node.spec) for node in group]
+        sizes = [1 if join is STACK else spec.shape[axis] for _, spec in parts]
+        edges = [*(start for start, _ in parts), whole.spec.shape[axis]]
+        fits = whole.spec.nbytes <= _MAX_JOINED_BYTES and len(parts) <= MAX_OPERANDS
+        if fits and all(sizes) and edges == [0, *itertools.accumulate(sizes)]:
+            cuts.update(dict.fromkeys([node.number for node in group], _Cut(join, axis, parts)))
+    return cuts
+
+
+def _joined(whole: Node, cut: _Cut, terms: list[tuple[int, Tensor]]) -> Tensor:
+    found = dict(terms)
+    parts = [found[start] if start in found else zeros(spec) for start, spec in cut.parts]
+    return apply(cut.join, *parts, axis=cut.axis)
 
 
 class WriteNode(OpNode):

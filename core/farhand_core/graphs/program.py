@@ -165,7 +165,7 @@ class Program:
     def _work(self, node: Node, inputs: list[int], results: list[int], over: list[int]) -> _Work:
         """`over` has the positions of the inputs that nothing reads afterwards."""
         # A small op runs bare: allocating is quicker than asking who else holds a buffer.
-        if _is_small_op(node) or _is_small_view(node):
+        if _is_small_op(node) or _is_view(node):
             specs = tuple(map(spec_of, node.inputs))
             key = node.op, specs, repr(node.attrs), *(value.spec for value in node.results)
             plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(node, specs))
@@ -305,10 +305,13 @@ def _is_small_op(node: Node) -> bool:
     return node.op not in ir.STRUCTURAL and all(map(_is_small, specs))
 
 
-def _is_small_view(node: Node) -> bool:
+def _is_view(node: Node) -> bool:
     """Tells whether a node takes a row, say, which needs no room and looks at no values."""
-    is_view = node.op in (GETITEM.name, SELECT.name) and not node.attrs.get("copy")
-    return is_view and _is_small(node.results[0].spec) and spec_of(node.inputs[0]).shape is not None
+    if node.op not in OPS or OPS[node.op].aliases is not True or node.attrs.get("copy"):
+        return False
+    if node.op in (GETITEM.name, SELECT.name):  # whose kernels go by no size
+        return node.results[0].spec.known and spec_of(node.inputs[0]).shape is not None
+    return all(spec_of(x).known for x in (*node.inputs, *node.results))
 
 
 def _peak_of_small_values(graph: Graph, expired: dict[Node, list[Value]]) -> int:

@@ -82,7 +82,7 @@ def _suits_dot(a: TensorSpec, b: TensorSpec) -> bool:
         return a.size > 1
     if not (a.ndim == b.ndim == 2 and a.known and b.known and common_dtype(a, b).char in "fd"):
         return False
-    return min(*a.shape, *b.shape) > 1 and a.shape[0] * b.shape[1] < 1 << 15
+    return bool(min(*a.shape, *b.shape) > 1 and a.shape[0] * b.shape[1] < 1 << 15)
 
 
 def _without_gil(a: Any, b: Any, out: Any = None) -> Any:

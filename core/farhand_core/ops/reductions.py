@@ -326,7 +326,7 @@ def _spreading(*, mean: bool) -> dict[str, Any]:
     return {"vjp": [Pullback(vjp)], "linear": True}
 
 
-def _mean(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Callable[[Array], Array]:
+def _mean(xp: Namespace, x: TensorSpec, extent: Extent, result: DType) -> Any:
     add_up = _fold("sum", np.add)(xp, x, extent, result)
     if isinstance(add_up, Fold):
         return add_up.then(lambda total: total / extent.length)
