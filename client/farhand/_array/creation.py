@@ -14,7 +14,6 @@ import numpy as np
 from farhand._array.manipulation import broadcast_to, reshape, stack
 from farhand._base import background, dlpack
 from farhand._base.conversion import Ints, check_storable, to_array, to_int, to_ints
-from farhand._runtime.device import TensorHandle
 from farhand._runtime.dispatch import dispatch
 from farhand._runtime.recorder import require_constants
 from farhand._runtime.scope import DeviceLike, creation_device, resolve
@@ -30,7 +29,7 @@ from farhand_core.ops.base.operands import check_castable, common_dtype
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.ops.copies import ASTYPE
 from farhand_core.ops.matrices import ON_DIAGONAL
-from farhand_core.specs import SCALAR_SPECS
+from farhand_core.specs import SCALAR_SPECS, spec_of
 
 
 def asarray(
@@ -243,8 +242,7 @@ def linspace(
         x if type(x) in SCALAR_SPECS else asarray(x, device=device).handle for x in (start, stop)
     ]
     if dtype is None:
-        specs = [x.spec if isinstance(x, TensorHandle) else SCALAR_SPECS[type(x)] for x in bounds]
-        dtype = common_dtype(*specs, SCALAR_SPECS[float])
+        dtype = common_dtype(*map(spec_of, bounds), SCALAR_SPECS[float])
     attrs = {"num": to_int(num, "num"), "endpoint": bool(endpoint), "dtype": as_dtype(dtype)}
     return _create(ops.LINSPACE, bounds, device, **attrs)
 

@@ -48,7 +48,8 @@ async def on_thread(work: Callable[[], Result]) -> Result:
     could take from every other request.
     """
     context, site = contextvars.copy_context(), call_site(0)
-    return await awaited(start(lambda: context.run(as_if_at, site, work)))
+    result: Result = await awaited(start(lambda: context.run(as_if_at, site, work)))
+    return result
 
 
 def spawn(work: Callable[[], object], name: str) -> None:

@@ -31,7 +31,7 @@ from farhand_core.dtypes import Array
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError, UnsupportedError
 from farhand_core.graphs import checks, ir
 from farhand_core.graphs.inference import as_tuple, infer
-from farhand_core.graphs.ir import Graph, Input, Names, Node, Value, spec_of
+from farhand_core.graphs.ir import Graph, Input, Names, Node, Value
 from farhand_core.limits import MAX_GRAPH_DEPTH
 from farhand_core.ops import variables
 from farhand_core.ops.base.registry import OPS, Attrs, OpDef
@@ -39,7 +39,7 @@ from farhand_core.ops.collectives import GroupOp
 from farhand_core.ops.copies import TO_DEVICE
 from farhand_core.ops.identities import STOP_GRADIENT
 from farhand_core.ops.keys import DERIVE_KEY
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec, spec_of
 
 # Their tangents are right whatever the sizes turn out to be.
 _SIZE_BLIND = frozenset({ir.WHILE_LOOP, "identity", "after", "to_device", "take_rows", "select"})

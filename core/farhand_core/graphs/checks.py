@@ -9,12 +9,12 @@ from farhand_core.dtypes import bool_, int64
 from farhand_core.errors import InvalidArgumentError, LimitExceededError, translate
 from farhand_core.graphs import ir
 from farhand_core.graphs.inference import as_tuple, covers, infer, join, overlaps
-from farhand_core.graphs.ir import Graph, Node, Value, spec_of
+from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.limits import MAX_GRAPH_DEPTH, MAX_GRAPH_NODES, MAX_OPERANDS
 from farhand_core.ops.base.cells import StatefulOp
 from farhand_core.ops.base.registry import Attrs, lookup
 from farhand_core.ops.blocks import MAP_BLOCKS
-from farhand_core.specs import SCALAR_SPECS, TensorSpec
+from farhand_core.specs import SCALAR_SPECS, TensorSpec, spec_of
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]{0,254}")
 _BODY_COUNTS = {ir.COND: 2, ir.WHILE_LOOP: 2, ir.FUSED: 1, ir.GRADIENT: 1, ir.CUSTOM_GRADIENT: 1}

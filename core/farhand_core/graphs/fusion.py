@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from farhand_core.graphs import ir
 from farhand_core.graphs.fused import MAX_STEPS, Call, Fused, Role, Step, step_of
-from farhand_core.graphs.ir import Graph, Node, Value, spec_of
+from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.ops.base.registry import OPS
+from farhand_core.specs import spec_of
 
 
 def fuse_elementwise(graph: Graph) -> Graph:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from farhand_core.graphs import ir
-from farhand_core.graphs.ir import Graph, Input, Node, Value, spec_of
+from farhand_core.graphs.ir import Graph, Input, Node, Value
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.quiet import quietly
 from farhand_core.ops.base.registry import OPS, Effects, lookup
+from farhand_core.specs import spec_of
 
 
 def remove_dead_code(graph: Graph) -> Graph:

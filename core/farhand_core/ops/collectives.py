@@ -16,9 +16,9 @@ from farhand_core import dtypes
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import FarhandError, InvalidArgumentError, InvalidTypeError
 from farhand_core.hooks import Hook
-from farhand_core.ops.base.calculus import conj, sliced, times
+from farhand_core.ops.base.calculus import conj, times
 from farhand_core.ops.base.labels import Labels, Specs, aligned
-from farhand_core.ops.base.operands import axis_index
+from farhand_core.ops.base.operands import axis_index, on_axis
 from farhand_core.ops.base.registry import Attrs, Effects, Namespace, OpDef, Pullback, register
 from farhand_core.ops.cumulative import product_of_others
 from farhand_core.specs import TensorSpec
@@ -157,7 +157,7 @@ def share(length: int, rank: int, count: int) -> range:
 def cut(array: Array, axis: int, rank: int, count: int) -> Array:
     """Returns a view of a rank's share along an axis."""
     part = share(array.shape[axis], rank, count)
-    return sliced(array, axis, part.start, part.stop)
+    return array[on_axis(axis % array.ndim, slice(part.start, part.stop))]
 
 
 def describe(spec: TensorSpec) -> str:
