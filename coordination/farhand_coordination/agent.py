@@ -264,7 +264,8 @@ class Agent:
             raise errors.InvalidArgumentError(f"{self.task} is not among {spell_out(names)}")
 
         def announce() -> None:
-            self._caller.ask(Call(report_preemption=Call.ReportPreemption()), timeout, "preemption")
+            report = Call(report_preemption=Call.ReportPreemption())
+            self._caller.ask_first(report, timeout, "preemption")
             self._link.register_with(pb.Member(preempted=True))
 
         def highest(step: int) -> int:

@@ -69,17 +69,26 @@ class Caller:
             self.before_telling(math.inf if is_default else deadline)
         if is_default:
             deadline = deadline_after(timeout)
-        began = time.monotonic()
+        began, was_out = time.monotonic(), False
 
         def reprieve() -> float:
-            if timeout is None or not is_default or self.link.outage() is None:
+            nonlocal was_out
+            if timeout is None or not is_default:
                 return 0.0
-            return min(timeout, began + min(longest, self.outage_allowance()) - time.monotonic())
+            is_out = self.link.outage() is not None
+            # An outage may have ended only just now, which left the call no time for its answer.
+            allowance = self.outage_allowance() if is_out else math.inf if was_out else 0.0
+            was_out = is_out
+            return min(timeout, began + min(longest, allowance) - time.monotonic())
 
         result = self.link.call(request, deadline, grace, reprieve)
         if result is None:
             raise self.timed_out(what, timeout, why)
         return result
+
+    def ask_first(self, request: Call, timeout: float | None, what: str) -> pb.CallResult:
+        """Makes the call that precedes a wait. It gets its answer, however short the wait is."""
+        return self.ask(request, timeout, what, grace=_VERDICT_SECONDS)
 
     def meet(self, arrive: Call.Arrive, timeout: float | None, what: str) -> pb.CallResult:
         if timeout is not None:

@@ -36,7 +36,8 @@ class RollCall:
         link, deadline = self._caller.link, deadline_after(timeout)
         group = None if tasks is None else Group.of(_listed(tasks))
         # A coordinator that has restarted says which members it knows only from its store.
-        unseen = self._caller.ask(Call(sync=Call.Sync()), timeout, "wait_for_all_tasks").members
+        sync = Call(sync=Call.Sync())
+        unseen = self._caller.ask_first(sync, timeout, "wait_for_all_tasks").members
         before = link.view.members()
         group = group or Group.of(link.expected_tasks or "/")
         if task := link.task:

@@ -3,15 +3,16 @@
 import contextlib
 import subprocess
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import farhand as fh
 from farhand.errors import DeadlineExceededError, WorkerLostError
-from farhand_coordination.calls import DefaultTimeout
+from farhand_coordination.calls import Caller, DefaultTimeout
 from tests.chaos.network import Namespaces
-from tests.faults.rig import GRACE, SHORT, large, meanwhile, within
+from tests.faults.rig import GRACE, HOUR, SHORT, large, meanwhile, within
 from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
@@ -47,13 +48,13 @@ def test_a_task_that_is_offline_goes_on_where_it_was(rig, caplog):
             meanwhile(lambda: fh.asarray(large(), device=W0).numpy()),
             meanwhile(lambda: fh.ones(2, device=W1).numpy()),  # its first use
         ]
-        # Noticing takes most of so short a timeout, and a real default is far longer.
+        # Noticing takes much of so short a timeout, and a real default is far longer.
         wait_until(lambda: agent._caller.link.outage() is not None)
         waits.append(meanwhile(lambda: agent.increment("count", timeout=DefaultTimeout(SHORT))))
         wait_for_pause(caplog)
         wait_until(lambda: not observer.members()[agent.task].alive)
         with pytest.raises(DeadlineExceededError):
-            agent.try_get("count", timeout=2 * SHORT)
+            agent.try_get("count", timeout=SHORT)
         assert not [wait.result() for wait in waits if wait.done()]
 
     for wait, wanted in zip(waits, [large() + 1, [0, 1], large(), [1, 1], 1], strict=True):
@@ -61,6 +62,19 @@ def test_a_task_that_is_offline_goes_on_where_it_was(rig, caplog):
     agent.barrier("back", timeout=20)
     wait_until(lambda: observer.members()[agent.task].alive)
     assert caplog.text.count("seems to be offline") == caplog.text.count("answers again") == 1
+
+
+def test_a_call_has_time_for_its_answer_though_an_outage_ends_just_as_it_is_due():
+    outages, reprieves = iter(["it is silent", None, None]), []
+
+    def call(request, deadline, grace, reprieve):
+        reprieves.extend(reprieve() for _ in range(3))
+
+    caller = Caller(SimpleNamespace(outage=lambda: next(outages, None), call=call))
+    caller.outage_allowance = lambda: HOUR
+    with pytest.raises(DeadlineExceededError):
+        caller.ask(None, DefaultTimeout(60), "it")
+    assert [max(0, seconds) for seconds in reprieves] == [60, 60, 0]
 
 
 @pytest.mark.final_losses
@@ -120,7 +134,7 @@ def test_what_was_given_up_on_a_worker_is_freed_once_it_answers(rig, who):
     victim.thaw()
     if who == "another":
         other = rig.connect()
-        wait_until(lambda: other.stats(W0).live_bytes == 0, GRACE)
+        wait_until(lambda: other.stats(W0).live_bytes == 0)
     assert fh.ones(8_000_000, device=W0).sum().item() == 8_000_000
 
 
@@ -139,7 +153,7 @@ def test_a_client_that_is_killed_is_freed_long_before_its_lease_ends(shared):
     client.stdout.readline()
     assert observer.stats(W0).live_bytes >= 8 << 20
     client.kill()
-    wait_until(lambda: observer.stats(W0).live_bytes == 0, 10)
+    wait_until(lambda: observer.stats(W0).live_bytes == 0)
 
 
 OUTAGE_SECONDS = 120
