@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import ipaddress
+import itertools
+import os
 import random
 import socket
 from types import SimpleNamespace
@@ -17,13 +19,16 @@ W0 = "/job:worker/task:0"
 W1 = "/job:worker/task:1"
 PS = "/job:ps/task:0"
 
-# These lie below the ports that the system hands out, and each process has an order of its own.
-_ports = iter(random.SystemRandom().sample(range(10_000, 32_768), 2_000))
+# These lie below the ports that the system hands out, and no two of xdist's workers share one.
+# Their order keeps two runs on one machine apart.
+_number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_own = range(10_000 + _number, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_ports = itertools.cycle(random.SystemRandom().sample(_own, len(_own)))
 
 
 def free_port():
     """Returns a port that stays free while other tests run beside this one."""
-    for port in _ports:
+    for port in itertools.islice(_ports, len(_own)):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

@@ -15,6 +15,7 @@ import farhand as fh
 from farhand_core.net import auth
 from farhand_core.net.addresses import Address
 from tests.commands import Background, error_of, run
+from tests.faults.rig import SHORT
 from tests.pages import ROOT, pattern
 from tests.support import W0, W1, wait_until
 
@@ -60,7 +61,7 @@ def closed_address():
 
 
 def test_starting():
-    with fh.LocalCluster(1, heartbeat_timeout=2) as cluster:
+    with fh.LocalCluster(1, heartbeat_timeout=SHORT) as cluster:
         flags = "--task", 0, "--coordinator", cluster.address
         check(
             "A daemon won't start, or stops",
@@ -77,7 +78,7 @@ def test_connecting(cluster, closed_address):
         "I can't connect",
         message(fh.connect),
         message(fh.connect, "localhost"),
-        message(fh.connect, closed_address, timeout=0.3),
+        message(fh.connect, closed_address, timeout=SHORT),
         message(fh.connect, cluster.address),
         message(fh.connect, cluster.address, token=cluster.token, tls=fh.TLS()),
         message(fh.connect, second, token=cluster.token),
@@ -103,7 +104,7 @@ def test_devices(cluster, session):
 
 @pytest.mark.final_losses
 def test_losing_workers(closed_address, tmp_path):
-    cluster = fh.LocalCluster(2, heartbeat_timeout=2, auto_restart=False)
+    cluster = fh.LocalCluster(2, heartbeat_timeout=SHORT, auto_restart=False)
     with cluster, fh.connect(cluster) as session:
         x, y = fh.ones(3, device=W0), fh.ones(3, device=W1)
         session.sync()

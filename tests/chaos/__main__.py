@@ -28,15 +28,14 @@ from farhand.errors import WorkerLostError
 from tests.chaos.network import Loopback, Namespaces
 from tests.chaos.programs import Program
 from tests.chaos.sharded import Sharded
-from tests.faults.rig import TOKEN, full_name, launch, meanwhile
+from tests.faults.rig import SHORT, TOKEN, full_name, launch, meanwhile
 from tests.support import wait_until
 
 WORKERS = 3
 TASKS = [full_name(task) for task in range(WORKERS)]
 PROGRAMS = 2
-HEARTBEAT_TIMEOUT = 1.0
-LEASE = 5.0
-HANG = 30.0  # one step can meet a lost worker several times over, but not this often
+LEASE = 10.0
+HANG = 60.0  # one step can meet a lost worker several times over, but not this often
 
 
 class Cluster:
@@ -46,7 +45,7 @@ class Cluster:
         self.rng = rng
         self.faults = collections.Counter()
         self.fresh = 0  # how many have struck since the last were made good
-        shared = {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
+        shared = {"heartbeat_timeout": SHORT}
         self.coordinator = launch("farhand_coordination", shared | {"listen": f"{network.hub}:0"})
         cleanup.callback(self.coordinator.kill)
         shared |= {"coordinator": self.coordinator.wait().address, "threads": 1}
@@ -112,7 +111,7 @@ class Cluster:
 
     def _linger(self):
         """Lets a fault last, for less than the timeout as often as for more."""
-        time.sleep(self.rng.uniform(0, 2.5 * HEARTBEAT_TIMEOUT))
+        time.sleep(self.rng.uniform(0, 2 * SHORT))
 
 
 def endure(cluster, programs, faults, count, is_whole=lambda: True):

@@ -369,7 +369,7 @@ def test_status_and_health_answer_for_a_frozen_worker():
             wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
             tasks = status(cluster.address, "--token", cluster.token)
             address = tasks[WORKER_0]["address"]
-            assert address in error_of(run("health", address, "--timeout", 1))
+            assert address in error_of(run("health", address, "--timeout", 4))
         finally:
             frozen.resume()
     assert [task["state"] for task in tasks.values()] == ["unreachable", "alive"]
@@ -394,7 +394,7 @@ def test_busy_is_not_dead(start, tmp_path):
     address = worker.ready()
     os.kill(worker.pid, signal.SIGUSR1)
     worker.wait_to_print("holding")
-    assert run("health", address, "--timeout", 1).stdout == f"{address} is busy\n"
+    assert run("health", address, "--timeout", 4).stdout == f"{address} is busy\n"
     assert (
         status(TF_CONFIG=json.dumps({"cluster": {"worker": [address]}}))[WORKER_0]["state"]
         == "busy"

@@ -106,7 +106,7 @@ def test_a_forgotten_worker_is_not_shown_or_waited_for(rig):
     assert result.stdout == f"{WORKER_1} is forgotten\n"
     assert "the cluster has no /job:worker/replica:0/task:9" in error_of(result)
     wait_until(lambda: list(agent.members()) == [WORKER_0])
-    assert list(agent.wait_for_all_tasks(timeout=5)) == [WORKER_0]
+    assert list(agent.wait_for_all_tasks(timeout=20)) == [WORKER_0]
 
 
 def test_forgetting_outlasts_the_coordinator():

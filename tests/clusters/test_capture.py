@@ -69,7 +69,8 @@ def network(tmp_path):
 
 def capture(network, file, variables):
     """Returns every packet between the hosts, from the daemons' start to the clients' end."""
-    options = ["-i", "hub", "-n", "-Z", "root", "-B", "65536", "--immediate-mode", "-U"]
+    # With --immediate-mode each packet would take a large slot, and a stall would overrun them.
+    options = ["-i", "hub", "-n", "-Z", "root", "-B", "65536", "-U"]
     tcpdump = network.start(Network.MACHINE, ["tcpdump", *options, "-w", str(file)], {})
     wait_until(lambda: "listening on hub" in network.logs(), 60, explain=network.logs)
 

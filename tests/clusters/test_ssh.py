@@ -94,7 +94,7 @@ class Site:
         wait_until(lambda: network.logs().count("listening on") == 5, 60, network.logs)
 
     def start(self, host, command, **variables):
-        command = ["farhand", *command.split(), "--heartbeat-timeout", "2"]
+        command = ["farhand", *command.split(), "--heartbeat-timeout", "3"]
         return self.network.start(host, command, {"FARHAND_TOKEN": TOKEN, **variables})
 
     def start_worker(self, task):
@@ -282,7 +282,7 @@ def test_what_goes_wrong_is_named(site, laptop):
         "UnavailableError: can't log in to nobody@login: .*Permission denied",
         laptop("fh.connect('login:7470', ssh='nobody@login')"),
     )
-    assert "Connection refused" in laptop("fh.connect('login:1', ssh='login', timeout=1)")
+    assert "Connection refused" in laptop("fh.connect('login:1', ssh='login', timeout=5)")
     assert "wrong token" in laptop("fh.connect('login:7470', ssh='login', token='x' * 30)")
     hostile = f"python; touch {site.folder}/touched"
     assert "on login exited with status 127" in laptop(

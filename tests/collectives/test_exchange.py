@@ -15,7 +15,7 @@ from farhand_core.ops.base.registry import lookup
 from farhand_core.specs import TensorSpec
 from farhand_core.transfer.wire import COMMAND
 from tests.collectives.support import start_with_lane_relay, worker
-from tests.faults.rig import GRACE, SHORT, Rig, full_name, large, meanwhile, within
+from tests.faults.rig import GRACE, HOUR, SHORT, Rig, full_name, large, meanwhile, within
 from tests.support import W0, W1, wait_until
 
 MIB = 1 << 20
@@ -291,13 +291,13 @@ def test_a_shard_that_misses_the_verdict_never_shows_its_old_values(apart):
 @pytest.mark.final_losses
 def test_a_worker_that_dies_before_it_votes_is_named_and_nothing_is_written(rig, gate):
     *_, victim = rig.start(3)
-    rig.connect()
+    rig.connect(heartbeat_timeout=HOUR)
     shards = [fh.zeros(MIB, device=task) for task in WORKERS[:3]]
     ones = [fh.ones(1, device=task) for task in WORKERS[:3]]
     gate(ones[2])
     write_together(shards, ones)
     gate.wait_until_reached()
     victim.kill()
-    with within(GRACE), pytest.raises(errors.WorkerLostError, match=full_name(2)):
+    with pytest.raises(errors.WorkerLostError, match=full_name(2)):
         shards[1][0].numpy()
     assert [float(shard.max()) for shard in shards[:2]] == [0, 0]

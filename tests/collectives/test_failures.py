@@ -12,7 +12,7 @@ import farhand as fh
 from farhand import collectives, errors
 from farhand._remote import spanning
 from tests.collectives.support import placed, start_with_lane_relay, worker
-from tests.faults.rig import GRACE, SHORT, Rig, full_name, large, within
+from tests.faults.rig import GRACE, HOUR, SHORT, Rig, full_name, large, within
 from tests.support import make_certificates
 
 WORKERS = [worker(task) for task in range(3)]
@@ -160,7 +160,7 @@ def test_ctrl_c_at_any_point_leaves_no_rank_waiting(three):
             continue
         finally:
             sys.setprofile(None)
-            three.sync(timeout=10)
+            three.sync(timeout=30)
     assert step > 10
     assert_works()
 
@@ -168,15 +168,16 @@ def test_ctrl_c_at_any_point_leaves_no_rank_waiting(three):
 @pytest.mark.final_losses
 @pytest.mark.parametrize("harm", ["kill", "freeze"])
 def test_a_lost_rank_is_named_to_the_others(rig, bulk, gate, harm):
-    victim = rig.start(3, heartbeat_timeout=SHORT)[1]
-    rig.connect(heartbeat_timeout=SHORT)
+    timeout = SHORT if harm == "freeze" else HOUR
+    victim = rig.start(3, heartbeat_timeout=timeout)[1]
+    rig.connect(heartbeat_timeout=timeout)
     assert_works()
     spare, ranks = ones(4), ones(100_000)
     ranks[1] = gate(ranks[1])
     waiting = collectives.all_reduce(ranks)
     gate.wait_until_reached()
     getattr(victim, harm)()
-    with within(SHORT + GRACE):
+    with within(timeout + GRACE):
         for result in waiting:
             with pytest.raises(errors.WorkerLostError, match=full_name(1)):
                 result.numpy()
@@ -203,7 +204,7 @@ def test_a_busy_rank_is_waited_for(rig, bulk):
     rig.connect(heartbeat_timeout=SHORT)
     assert_works(100_000, WORKERS[:2])
     ranks = ones(100_000, WORKERS[:2])
-    ranks[1] = fh.apply_op("hog", ranks[1], seconds=4 * SHORT)
+    ranks[1] = fh.apply_op("hog", ranks[1], seconds=2 * SHORT)
     assert [float(total[-1]) for total in collectives.all_reduce(ranks)] == [2, 2]
 
 

@@ -93,7 +93,7 @@ def test_a_cut_is_resumed(rig, bulk):
 @pytest.mark.sampled
 def test_grpc_takes_over_from_a_lane_that_fails_midway(rig, direction, harm):
     lane = start_with_lane_relay(rig)
-    rig.connect(heartbeat_timeout=2 * SHORT)
+    rig.connect(heartbeat_timeout=SHORT)
     array = large(24)
     x = fh.asarray(array, device=W0) if direction == "get" else None
     lane.after(10 * MIB + 3, getattr(lane, harm))

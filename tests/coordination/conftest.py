@@ -3,11 +3,15 @@ import threading
 import pytest
 
 from tests.coordination.harness import Harness
+from tests.faults.rig import GRACE
 from tests.support import wait_until
 
 
 @pytest.fixture
-def harness():
+def harness(monkeypatch):
+    # A goodbye and a timeout's verdict are to arrive, even if the machine stalls meanwhile.
+    monkeypatch.setattr("farhand_coordination.agent._GOODBYE_SECONDS", GRACE)
+    monkeypatch.setattr("farhand_coordination.calls._VERDICT_SECONDS", GRACE)
     before = set(threading.enumerate())
     with Harness() as harness:
         yield harness

@@ -169,7 +169,8 @@ def exit_status(process):
 def wait_until_blocked(*agents):
     """Returns once the coordinator has the call that each agent is making on another thread."""
     for agent in agents:
-        wait_until(lambda agent=agent: agent._link._calls)
+        calls = agent._link._calls
+        wait_until(lambda calls=calls: any(call.sent_through for call in calls.copy().values()))
         agent.task_states()
 
 

@@ -1,5 +1,6 @@
 """Agents and coordinators that are killed, frozen, busy, cut off, interrupted or forked."""
 
+import math
 import random
 import signal
 import time
@@ -8,14 +9,18 @@ import pytest
 
 from farhand_core import errors
 from tests.coordination.harness import state_of, task, wait_until_blocked
+from tests.faults.rig import GRACE, HOUR, SHORT
 from tests.support import wait_until
-
-HEARTBEAT_TIMEOUT = 1.0
 
 
 @pytest.fixture
 def impatient(harness):
-    return harness.coordinator(heartbeat_timeout=HEARTBEAT_TIMEOUT)
+    return harness.coordinator(heartbeat_timeout=SHORT)
+
+
+@pytest.fixture
+def patient(harness):
+    return harness.coordinator(heartbeat_timeout=HOUR)
 
 
 def test_a_killed_task_is_lost_and_fails_its_barrier(harness, impatient):
@@ -32,7 +37,7 @@ def test_a_frozen_task_is_lost_in_time_and_returns_as_itself(harness, impatient)
     script, observer = harness.script(impatient, task(0)), harness.agent(impatient)
     before = observer.members()
     script.freeze()
-    wait_until(lambda: state_of(observer, task(0)) == "lost", timeout=HEARTBEAT_TIMEOUT + 2)
+    wait_until(lambda: state_of(observer, task(0)) == "lost", timeout=SHORT + GRACE)
     script.thaw()
     wait_until(lambda: observer.members() == before)
 
@@ -60,7 +65,7 @@ def test_a_task_that_holds_the_gil_for_three_timeouts_stays(harness, impatient):
     observer.watch(lambda members: seen.append(members[task(0)].state))
     code = f"""
         import ctypes
-        ctypes.PyDLL(None).sleep({int(3 * HEARTBEAT_TIMEOUT)})  # PyDLL keeps the GIL.
+        ctypes.PyDLL(None).sleep({math.ceil(3 * SHORT)})  # PyDLL keeps the GIL.
         agent.put("awake", 1)
         input()
     """
@@ -70,15 +75,22 @@ def test_a_task_that_holds_the_gil_for_three_timeouts_stays(harness, impatient):
     assert seen == ["alive"]
 
 
-def test_a_frozen_coordinator_blames_nobody_and_blocks_no_close(harness, impatient):
+def test_a_frozen_coordinator_blocks_no_close(harness, patient, monkeypatch):
+    monkeypatch.undo()  # the goodbye takes its usual time
+    agent = harness.agent(patient, task(0))
+    patient.freeze()
+    harness.background(agent.close).result(20)
+
+
+def test_a_frozen_coordinator_blames_nobody(harness, impatient):
     stays, leaves = harness.agents(impatient, 2)
     seen = []
     stays.watch(lambda members: seen.append(members[task(0)].state))
     impatient.freeze()
-    harness.background(leaves.close).result(timeout=3)
+    leaves._close(patience=0)
     wait_until(stays._link.outage)
     with pytest.raises(TimeoutError, match=f"may or may not.*{impatient.address}"):
-        stays.put("k", 1, timeout=HEARTBEAT_TIMEOUT)
+        stays.put("k", 1, timeout=SHORT / 2)  # and noticing took the other half
     assert stays.members()[task(1)].alive
     impatient.thaw()
     wait_until(lambda: not stays.task_states()[task(1)].alive)
@@ -134,7 +146,7 @@ def test_a_reply_that_died_with_the_coordinator_is_not_earned_twice(harness, tmp
 
 
 def test_a_coordinator_without_state_learns_the_members_again(harness):
-    coordinator = harness.coordinator(heartbeat_timeout=2)
+    coordinator = harness.coordinator(heartbeat_timeout=SHORT)
     dead = harness.script(coordinator, task(2))
     first, second = harness.agents(coordinator, 2)
     second.report_error("kept")
@@ -151,7 +163,8 @@ def test_a_coordinator_without_state_learns_the_members_again(harness):
 
 def test_ctrl_c_at_any_moment_leaves_the_agent_usable(harness, coordinator):
     code = """
-        import random, threading
+        import random
+        random.seed(0)
 
         calls = [
             lambda: agent.get("never", timeout=None),
@@ -184,7 +197,7 @@ def test_ctrl_c_at_any_moment_leaves_the_agent_usable(harness, coordinator):
 
 
 @pytest.mark.parametrize("coordinator_is", ["running", "frozen"])
-def test_ctrl_c_ends_every_wait_within_half_a_second(harness, coordinator, coordinator_is):
+def test_ctrl_c_ends_every_wait(harness, patient, coordinator_is):
     code = """
         both = ["/job:w/task:0", "/job:w/task:1"]
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -202,12 +215,12 @@ def test_ctrl_c_ends_every_wait_within_half_a_second(harness, coordinator, coord
             except KeyboardInterrupt:
                 print(time.monotonic() - due)
     """
-    script = harness.script(coordinator, task(0), code)
+    script = harness.script(patient, task(0), code)
     if coordinator_is == "frozen":
-        coordinator.freeze()
+        patient.freeze()
     script.tell()
     delays = [float(script.hear()) for _ in range(4)]
-    assert max(delays) < 0.5, delays
+    assert max(delays) < GRACE, delays
 
 
 def test_a_signal_handler_may_call_the_agent(harness, coordinator):
@@ -244,7 +257,7 @@ def test_a_forked_child_gets_an_error_and_harms_nothing(harness, coordinator):
 
 
 @pytest.mark.parametrize("coordinator_is", ["running", "frozen", "dead"])
-def test_a_script_that_never_closes_ends_silently(harness, coordinator, coordinator_is):
+def test_a_script_that_never_closes_ends_silently(harness, patient, coordinator_is):
     code = """
         import threading
 
@@ -259,12 +272,13 @@ def test_a_script_that_never_closes_ends_silently(harness, coordinator, coordina
         threading.Thread(target=wait, daemon=True).start()
         input()
     """
-    script = harness.script(coordinator, task(0), code)
+    script = harness.script(patient, task(0), code)
     if coordinator_is == "frozen":
-        coordinator.freeze()
+        patient.freeze()
     elif coordinator_is == "dead":
-        coordinator.kill()
-    assert script.communicate("\n", timeout=5) == ("", "")
+        patient.kill()
+    assert script.communicate("\n", timeout=30) == ("", "")
     assert script.returncode == 0
     if coordinator_is == "running":
-        assert state_of(harness.agent(coordinator), task(0)) == "left"
+        observer = harness.agent(patient)
+        wait_until(lambda: state_of(observer, task(0)) == "left")

@@ -84,7 +84,7 @@ def test_wait_for_all_tasks_returns_when_the_last_has_joined(harness, coordinato
     with pytest.raises(
         TimeoutError, match=r"missing: /job:w/replica:0/task:1, any task of /job:ps"
     ):
-        observer.wait_for_all_tasks(["/job:w/task:0", "/job:w/task:1", "/job:ps"], timeout=0.2)
+        observer.wait_for_all_tasks(["/job:w/task:0", "/job:w/task:1", "/job:ps"], timeout=1e-6)
     spec = ClusterSpec({"w": ["a:1", "b:1"]})
     waits = [harness.background(observer.wait_for_all_tasks, each) for each in ({"w": 2}, spec)]
     harness.agent(coordinator, task(1))
@@ -96,7 +96,7 @@ def test_wait_for_all_tasks_defaults_to_the_coordinators_spec(harness, tmp_path)
     (tmp_path / "spec.json").write_text('{"w": ["a:1", "b:1"]}')
     agent = harness.agent(harness.coordinator(cluster_spec=str(tmp_path / "spec.json")), task(0))
     with pytest.raises(TimeoutError, match=r"missing: /job:w/replica:0/task:1$"):
-        agent.wait_for_all_tasks(timeout=0.2)
+        agent.wait_for_all_tasks(timeout=1e-6)
     with pytest.raises(TimeoutError, match=r"missing: /job:w/replica:0/task:1$"):
         agent.barrier("start", timeout=0.05)
 

@@ -14,6 +14,7 @@ from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
 from tests.commands import Background, run
 from tests.coordination.harness import TOKEN, state_of, task, wait_until_blocked
+from tests.faults.rig import SHORT
 from tests.support import W0, W1, free_port, wait_until
 
 
@@ -64,7 +65,7 @@ def test_a_worker_that_asks_for_a_live_ones_number_is_refused(coordinator, join,
 
 
 def test_a_worker_that_is_only_cut_off_keeps_its_number(harness, join, served):
-    coordinator = harness.coordinator(heartbeat_timeout=1)
+    coordinator = harness.coordinator(heartbeat_timeout=SHORT)
     relay = harness.relay(coordinator)
     first = join(relay, 0, served)
     observer = cut_off(harness, relay, coordinator)
@@ -102,7 +103,7 @@ def test_a_barrier_waits_for_ranks_that_have_not_joined(harness, coordinator, jo
     for wait in (
         lambda: first.barrier("b", timeout=0.05),
         lambda: first.barrier("b", tasks="/job:w", timeout=0.05),
-        lambda: first.wait_for_all_tasks(timeout=0.5),
+        lambda: first.wait_for_all_tasks(timeout=0.05),
     ):
         with pytest.raises(TimeoutError, match=f"missing: {task(1)}"):
             wait()

@@ -51,7 +51,7 @@ def test_the_step_is_the_one_after_the_furthest_task(harness, coordinator):
 
 
 def test_a_failed_agreement_is_raised_and_names_the_task(harness, coordinator):
-    preemption = harness.agents(coordinator, 2)[0].preemption(signal=None, timeout=0.2)
+    preemption = harness.agents(coordinator, 2)[0].preemption(signal=None, timeout=1e-6)
     preemption.notify()
     with pytest.raises(TimeoutError, match=r"preemption timed out.*task:1"):
         wait_until(lambda: preemption.reached_sync_point(0))

@@ -31,6 +31,7 @@ from tests.coordination.harness import (
     wait_until_blocked,
 )
 from tests.coordination.simulation import apply
+from tests.faults.rig import SHORT
 from tests.support import free_port, make_certificates, wait_until
 
 SAMPLE = Path(__file__).with_name("state_format_1.sql")
@@ -78,7 +79,7 @@ def leader_of(coordinators):
 
 
 def test_a_killed_coordinator_comes_back_with_its_keys_members_and_waits(harness, tmp_path):
-    coordinator = harness.coordinator(state_dir=str(tmp_path / "new"), heartbeat_timeout=2)
+    coordinator = harness.coordinator(state_dir=str(tmp_path / "new"), heartbeat_timeout=SHORT)
     first, second, third = harness.agents(coordinator, 3)
     doomed = harness.script(coordinator, task(0, "doomed"))
     before = first.task_states("/job:w")
@@ -109,7 +110,7 @@ def restore_sample(folder, *statements, sample=SAMPLE):
 
 
 def test_tasks_stored_by_an_earlier_run_neither_count_nor_fail_barriers(harness, tmp_path):
-    coordinator = harness.coordinator(state_dir=str(tmp_path), heartbeat_timeout=2)
+    coordinator = harness.coordinator(state_dir=str(tmp_path), heartbeat_timeout=SHORT)
     old = harness.agents(coordinator, 3)
     coordinator.kill()
     for agent in old:
@@ -118,7 +119,7 @@ def test_tasks_stored_by_an_earlier_run_neither_count_nor_fail_barriers(harness,
 
     first = harness.agent(coordinator, task(0))
     with pytest.raises(TimeoutError, match=f"missing: {task(1)}"):
-        first.wait_for_all_tasks({"w": 2}, timeout=0.3)
+        first.wait_for_all_tasks({"w": 2}, timeout=0.05)
     waiting = harness.background(first.barrier, "start", tasks=[task(0), task(1)])
     wait_until_blocked(first)
     second = harness.agent(coordinator, task(1))

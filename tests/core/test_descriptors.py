@@ -33,7 +33,7 @@ def test_a_client_does_not_blame_the_cluster(cluster):
         fh.ones(1, device=W0).numpy()
         for use in (
             lambda: fh.ones(1, device=W1),
-            lambda: fh.connect(cluster, timeout=0.3),
+            lambda: fh.connect(cluster, timeout=SHORT),
             lambda: fh.connect(cluster.spec, token=cluster.token),
         ):
             with pytest.raises(UnavailableError, match=names(os.getpid())) as caught:  # noqa: SIM117

@@ -2,13 +2,18 @@
 
 import collections
 import ctypes
+import math
 import time
 from pathlib import Path
 
+from farhand_core.net import tls_stream
 from farhand_core.ops.base.registry import Effects, OpDef, register
 from farhand_core.specs import TensorSpec
 
 _tallies = collections.Counter()
+
+# A lane that decrypts slowly gives way to gRPC. Load must not decide the way that bytes take.
+tls_stream._SLOW_RECORD_SECONDS = math.inf
 
 
 def hold_gil(seconds):

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -16,18 +17,22 @@ import farhand as fh
 from farhand._cluster import processes
 from farhand.testing._process import Process
 from farhand.testing._relay import Relay
+from farhand_core.net import waits
 from tests.faults import plugin
-from tests.support import wait_until
+from tests.support import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests-of-faults"
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
 
-SHORT = 1.0
-"""The heartbeat timeout of the tests that have to wait one out."""
+SHORT = 2.5
+"""The heartbeat timeout of the tests that have to wait one out. It outlasts a stall of 2 s."""
 
-GRACE = 2.0
-"""How long a loss may take to show, on top of the heartbeat timeout if it is a silent one."""
+HOUR = 3600.0
+"""A timeout that no test could wait out. So a call that returns has not waited for it."""
+
+GRACE = 5.0
+"""By how much a timeout may be overrun. With `SHORT`, that is still less than the default."""
 
 
 def full_name(task):
@@ -41,7 +46,8 @@ def large(mebibytes=8):
 
 def launch(module, settings, relay=None):
     """Starts a worker or a coordinator, with settings that no `LocalCluster` would give it."""
-    settings = {"listen": "127.0.0.1:0", "token": TOKEN, **settings}
+    # A port of the system's choice could go to another test before a restart takes it again.
+    settings = {"listen": f"127.0.0.1:{free_port()}", "token": TOKEN, **settings}
     if tls := settings.get("tls"):
         settings["tls"] = dataclasses.asdict(tls)
     return Process(lambda now: processes.Daemon(module, now, module, ENVIRONMENT), settings, relay)
@@ -78,7 +84,7 @@ class Rig(contextlib.ExitStack):
         return rig
 
     def relay(self, target=None):
-        return self.enter_context(contextlib.closing(Relay(target)))
+        return self.enter_context(contextlib.closing(Relay(target, f"127.0.0.1:{free_port()}")))
 
     @property
     def spec(self):
@@ -151,6 +157,17 @@ def meanwhile(function, *arguments):
     future = pool.submit(function, *arguments)
     pool.shutdown(wait=False)
     return future
+
+
+def when_blocked(action):
+    """Has another thread do `action` once this one is in one of Farhand's waits."""
+    thread = threading.get_ident()
+
+    def watch():
+        wait_until(lambda: sys._current_frames()[thread].f_code is waits.get_within.__code__)
+        action()
+
+    return meanwhile(watch)
 
 
 @contextlib.contextmanager

@@ -91,16 +91,18 @@ def test_work_after_the_last_update_is_not_waited_for(shared, total, gate):
 def test_ctrl_c_drops_lasting_work(shared, total, gate, when):
     # One long wait would miss a signal that came just before it, or that another thread caught.
     idle = "import time; print(flush=True); [time.sleep(0.01) for _ in iter(int, 1)]"
+    tell = (
+        "import atexit; atexit.register(sys.setprofile, lambda frame, *_: "
+        "frame.f_code.co_name == 'wait_for' and [sys.setprofile(None), print(flush=True)])"
+    )
     ending = {
         "in the program": f"connect(); work(); {idle}",
         "in a block": f"with connect(): work(); {idle}",
-        "during the wait": "import atexit; connect(); work(); atexit.register(print, flush=True)",
+        "during the wait": f"connect(); work(); {tell}",
     }
     client = start(shared, total, gate, UPDATES, ending[when])
     client.stdout.readline()
     client.stdout.readline()  # past the finalizers of `work`, in which Python would swallow it
-    if when == "during the wait":
-        time.sleep(0.5)
     client.send_signal(signal.SIGINT)
     assert client.wait(20) != 0
     assert float(total) == 0

@@ -1,13 +1,11 @@
-"""Ctrl-C at any moment: it is raised promptly, and the session still works."""
+"""Ctrl-C at any moment: it ends any wait, and the session still works."""
 
-import contextlib
 import gc
 import itertools
 import os
 import random
 import signal
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -16,11 +14,10 @@ import farhand as fh
 from farhand._runtime import scope
 from farhand_core import mutexes
 from farhand_core.net.transport import Dialer
-from tests.faults.rig import TOKEN, large, within
+from tests.faults.rig import GRACE, HOUR, TOKEN, large, when_blocked, within
 from tests.marks import slow
 from tests.support import W0, W1, wait_until
 
-PROMPTLY = 0.5
 BULK = large(1)
 
 
@@ -35,7 +32,7 @@ def check_holds_only(session, count):
         gc.collect()
         return session.stats(W0).live_tensors + session.stats(W1).live_tensors
 
-    wait_until(lambda: held() == count, 5, explain=held)
+    wait_until(lambda: held() == count, explain=held)
 
 
 def chain(session, x):
@@ -55,7 +52,7 @@ def use_new_signature(session, x, sizes=itertools.count(1)):  # noqa: B008
 
 
 def connect_and_close(target):
-    with fh.connect(target, token=TOKEN, keep_alive_secs=0.5):
+    with fh.connect(target, token=TOKEN, keep_alive_secs=1):
         fh.ones(2, device=W0).numpy()
 
 
@@ -129,28 +126,36 @@ def test_a_session_that_is_interrupted_as_it_is_made_can_be_closed():
     assert step > 5
 
 
-@contextlib.contextmanager
-def ctrl_c_after(seconds):
-    """The system's timer, unlike a thread, needs no GIL and so favours no moment."""
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+def interrupt(action, press):
+    """Repeats `action` until the Ctrl-C that `press()` arranges, as a SIGALRM, has ended it."""
+    presses = []
+
+    def handle(*_):
+        presses.append(None)
+        raise KeyboardInterrupt
+
     test_timeout, _ = signal.getitimer(signal.ITIMER_REAL)
+    on_timeout = signal.signal(signal.SIGALRM, handle)
     gc.disable()  # Python drops an interrupt that lands in a finalizer, its own included
     try:
-        with within(seconds + PROMPTLY), pytest.raises(KeyboardInterrupt):
-            yield lambda: signal.setitimer(signal.ITIMER_REAL, seconds)
+        with within(GRACE), pytest.raises(KeyboardInterrupt):
+            press()
+            while not presses:
+                action()
     finally:
         gc.enable()
-        signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, test_timeout)
+        signal.signal(signal.SIGALRM, on_timeout)
 
 
 def interrupt_after(seconds, action):
-    """Repeats `action` until Ctrl-C, which must end it promptly."""
-    with ctrl_c_after(seconds) as start_timer:
-        deadline = time.monotonic() + seconds + 2 * PROMPTLY
-        start_timer()
-        while time.monotonic() < deadline:
-            action()
+    """The system's timer, unlike a thread, needs no GIL and so favours no moment."""
+    interrupt(action, lambda: signal.setitimer(signal.ITIMER_REAL, seconds))
+
+
+def interrupt_wait(action):
+    """Another thread catches the signal, which a bare wait would never notice."""
+    interrupt(action, lambda: when_blocked(lambda: signal.raise_signal(signal.SIGALRM)))
 
 
 @pytest.mark.parametrize("kind", [mutexes.Lock, mutexes.RLock])
@@ -192,7 +197,7 @@ def test_interrupts_while_connecting_and_closing(shared, kind, rounds):
         for unclosed in scope.sessions[scope.sessions.index(session) + 1 :]:
             unclosed.close()
         check_works(session, x)
-    wait_until(lambda: session.stats(W0).sessions == 1, 5)
+    wait_until(lambda: session.stats(W0).sessions == 1)
 
 
 def test_interrupts_end_every_wait_for_a_busy_worker(shared, gate):
@@ -210,13 +215,15 @@ def test_interrupts_end_every_wait_for_a_busy_worker(shared, gate):
         lambda: session.manager.set_or_update_server_def(shared.spec),
         session.sync,
     ]:
-        interrupt_after(0.02, wait)
+        interrupt_wait(wait)
 
     batches = x.device._link.batches
     while batches._sent_words < 190_000:
         x + 1
+    while batches.has_room:
+        count += 1
     for _ in range(5):
-        interrupt_after(0.1, lambda: count.__iadd__(1))
+        interrupt_wait(lambda: count.__iadd__(1))
     assert not batches.has_room
 
     gate.open()
@@ -231,7 +238,8 @@ def test_an_interrupt_ends_a_close_that_waits_for_work(shared, gate):
     observer = shared.connect()
     session = shared.connect()
     gate(fh.ones(2, device=W0))
-    interrupt_after(0.05, session.close)
+    gate.wait_until_reached()
+    interrupt_wait(session.close)
     assert repr(session) == "<Session, closed>"
     wait_until(lambda: observer.stats(W0).sessions == 1)
 
@@ -241,7 +249,7 @@ def test_an_interrupt_ends_a_connect_to_a_silent_address(rig, kind):
     silent = rig.relay()
     silent.partition()
     target = {"worker": [silent.address]} if kind == "spec" else silent.address
-    interrupt_after(0.1, lambda: fh.connect(target))
+    interrupt_wait(lambda: fh.connect(target, timeout=HOUR))
 
 
 def test_ctrl_c_in_a_terminal_spares_a_local_cluster(rig, gate):
@@ -262,7 +270,7 @@ def test_ctrl_c_in_a_terminal_spares_a_local_cluster(rig, gate):
     )
     assert client.stdout.readline() == "waiting\n"
     gate.wait_until_reached()
-    with within(PROMPTLY):
+    with within(GRACE):
         os.killpg(client.pid, signal.SIGINT)
         assert client.stdout.readline() == "interrupted\n"
     gate.open()

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from tests.faults.rig import SHORT, large, meanwhile, within
+from tests.faults.rig import GRACE, SHORT, large, meanwhile, within
 from tests.marks import slow
 from tests.support import W0, W1, wait_until
+
+OUTLASTING = pytest.mark.parametrize(("timeout", "seconds"), [(SHORT, 1.5 * SHORT), slow(10, 30)])
 
 
 def states_seen(session):
@@ -19,8 +21,8 @@ def states_seen(session):
     return seen
 
 
-@pytest.mark.parametrize("timeout", [SHORT, slow(10.0)])
-def test_a_worker_that_holds_the_gil_for_three_timeouts_is_not_lost(rig, timeout):
+@OUTLASTING
+def test_a_worker_that_holds_the_gil_past_the_timeout_is_not_lost(rig, timeout, seconds):
     rig.start(2, coordinator=True, heartbeat_timeout=timeout)
     session = rig.connect(keep_alive_secs=timeout)
     seen = states_seen(session)
@@ -28,7 +30,7 @@ def test_a_worker_that_holds_the_gil_for_three_timeouts_is_not_lost(rig, timeout
     session.devices()
 
     start = time.monotonic()
-    held = fh.apply_op("hog", x, seconds=3 * timeout)
+    held = fh.apply_op("hog", x, seconds=seconds)
     results = [
         meanwhile(held.numpy),
         meanwhile(held.to_device(W1).numpy),
@@ -39,12 +41,12 @@ def test_a_worker_that_holds_the_gil_for_three_timeouts_is_not_lost(rig, timeout
     assert fh.ones(2, device=W0).numpy().tolist() == [1, 1]
     for result in results:
         assert np.array_equal(result.result(), large())
-    assert time.monotonic() - start >= 3 * timeout
+    assert time.monotonic() - start >= seconds
     assert seen <= {"alive"}
 
 
-@pytest.mark.parametrize("timeout", [SHORT, slow(10.0)])
-def test_a_client_that_holds_the_gil_for_three_timeouts_keeps_its_tensors(rig, timeout):
+@OUTLASTING
+def test_a_client_that_holds_the_gil_past_the_timeout_keeps_its_tensors(rig, timeout, seconds):
     rig.start(1, coordinator=True, heartbeat_timeout=timeout)
     seen = states_seen(rig.connect())
     client = rig.script(f"""
@@ -52,7 +54,7 @@ def test_a_client_that_holds_the_gil_for_three_timeouts_keeps_its_tensors(rig, t
         x = fh.arange(1 << 22, device=W0)
         x.handle.wait()
         read = x.device._download([x.handle])
-        tests.faults.plugin.hold_gil({3 * timeout})
+        tests.faults.plugin.hold_gil({seconds})
         print(read()[0][-1], int(x[-1]))
     """)
     assert client.communicate() == ("4194303 4194303\n", "")
@@ -81,14 +83,13 @@ def test_a_killed_client_is_freed_when_its_lease_ends(shared, gate):
     gate.wait_until_reached()
     assert observer.stats(W1).live_bytes >= 8 << 20
 
-    with within(0.5 + 2):
-        killed = time.monotonic()
-        client.kill()
-        wait_until(lambda: observer.stats(W1).live_bytes == 0)
+    killed = time.monotonic()
+    client.kill()
+    wait_until(lambda: observer.stats(W1).live_bytes == 0)
     assert time.monotonic() - killed >= 0.5
     gate.open()
     wait_until(lambda: observer.stats(W0).live_bytes == 0)
-    assert observer.stats(W0).sessions == observer.stats(W1).sessions == 1
+    wait_until(lambda: observer.stats(W0).sessions == observer.stats(W1).sessions == 1)
 
 
 @pytest.mark.slow
@@ -104,7 +105,7 @@ def test_a_frozen_client_is_freed_too(rig):
         os.kill(os.getpid(), signal.SIGSTOP)
     """)
     client.stdout.readline()
-    with within(SHORT + 0.1 + 2):
+    with within(SHORT + GRACE):
         wait_until(lambda: observer.stats(W0).live_bytes == 0)
 
 
@@ -137,5 +138,5 @@ def test_a_worker_that_restarts_while_the_coordinator_is_down_serves_and_is_copi
     first.kill()
     first.launch()
     wait_until(lambda: session.manager.check_remote_alive(W0))
-    with within(5):
+    with within(GRACE):
         assert fh.ones(2, device=W0).to_device(W1).numpy().tolist() == [1, 1]

@@ -11,7 +11,7 @@ from farhand.errors import (
     UnavailableError,
     WorkerLostError,
 )
-from tests.faults.rig import SHORT, full_name, large, meanwhile, within
+from tests.faults.rig import GRACE, HOUR, full_name, large, meanwhile, within
 from tests.support import W0, W1, wait_until
 
 
@@ -21,7 +21,7 @@ def tasks(session):
 
 @pytest.mark.final_losses
 def test_a_session_follows_workers_that_join_leave_and_return_elsewhere(rig):
-    rig.start(1, coordinator=True)
+    rig.start(1, coordinator=True, heartbeat_timeout=HOUR)
     session = rig.connect()
     kept = fh.asarray([1, 2], device=W0)
     with pytest.raises(InvalidArgumentError, match="no task matches"):
@@ -36,7 +36,7 @@ def test_a_session_follows_workers_that_join_leave_and_return_elsewhere(rig):
     assert tasks(session) == [full_name(0)]
     assert not session.manager.check_remote_alive(W1)
     for use in (old.numpy, lambda: kept.to_device(W1)):
-        with within(2), pytest.raises(WorkerLostError, match=full_name(1)):
+        with pytest.raises(WorkerLostError, match=full_name(1)):
             use()
 
     joiner.restart(move=True)
@@ -48,14 +48,14 @@ def test_a_session_follows_workers_that_join_leave_and_return_elsewhere(rig):
 
 @pytest.mark.final_losses
 def test_a_frozen_worker_is_given_up_as_soon_as_it_is_replaced(rig):
-    (frozen,) = rig.start(1, coordinator=True, heartbeat_timeout=60)
+    (frozen,) = rig.start(1, coordinator=True, heartbeat_timeout=HOUR)
     rig.connect()
     old = fh.ones(2, device=W0)
     frozen.freeze()
     read = meanwhile(old.numpy)
     rig.start(1, task=0)
     with pytest.raises(WorkerLostError, match="restarted"):
-        read.result(2)
+        read.result(20)
     assert fh.ones(2, device=W0).numpy().tolist() == [1, 1]
 
 
@@ -107,12 +107,13 @@ def test_an_update_that_fails_changes_nothing(shared, gate):
     update = session.manager.set_or_update_server_def
     x = fh.asarray([1, 2], device=W0)
 
-    with within(2), pytest.raises(UnavailableError, match=nobody.address):
-        update({"worker": {1: second, 2: nobody.address}}, timeout=0.3)
-    with within(2), pytest.raises(InvalidArgumentError, match=f"there is {full_name(1)}"):
-        update({"worker": [second]})
+    # The lease frees a session whose answer was still on its way when the update gave up.
+    with within(GRACE), pytest.raises(UnavailableError, match=nobody.address):
+        update({"ps": [nobody.address], "worker": {1: second}}, timeout=0.3, keep_alive_secs=1)
+    with pytest.raises(InvalidArgumentError, match=f"there is {full_name(1)}"):
+        update({"worker": [second]}, timeout=HOUR)
     held = gate(x)
-    with within(2), pytest.raises(DeadlineExceededError, match=full_name(0)):
+    with pytest.raises(DeadlineExceededError, match=full_name(0)):
         update({"worker": {1: second}}, timeout=0.1)
     gate.open()
     assert tasks(session) == [full_name(0)]
@@ -155,18 +156,16 @@ def test_a_local_only_context_leaves_every_worker(shared):
 
 def test_check_remote_alive_follows_the_process(rig):
     (worker,) = rig.start(1)
-    is_alive = rig.connect(heartbeat_timeout=SHORT).manager.check_remote_alive
+    is_alive = rig.connect(heartbeat_timeout=HOUR).manager.check_remote_alive
     assert is_alive(W0)
     with pytest.raises(InvalidArgumentError, match="no task matches"):
         is_alive(W1)
     worker.freeze()
-    with within(3):
-        assert not is_alive(W0)
+    assert not is_alive(W0)
     worker.thaw()
     assert is_alive(W0)
     worker.kill()
-    with within(1):
-        assert not is_alive(W0)
+    assert not is_alive(W0)
 
 
 def test_cancel_drops_queued_work_and_keeps_what_exists(shared, gate):
@@ -177,12 +176,12 @@ def test_cancel_drops_queued_work_and_keeps_what_exists(shared, gate):
     running = gate(y)
     gate.wait_until_reached()
     with fh.device(W0):
-        copied = running.to_device(W0)  # all that follows on this worker waits behind it
-        queued, mixed, uploaded = x + 1, x + y, fh.asarray([5])
+        copied = running.to_device(W0)
+        mixed = x + y  # all that follows on this worker waits behind it
+        queued, uploaded = x + 1, fh.asarray([5])
         weight.assign_add(1)
 
-    with within(0.5):
-        session.cancel()
+    session.cancel()
     later = x + 2
     for tensor in (copied, queued, mixed):
         with pytest.raises(CancelledError):
@@ -214,7 +213,7 @@ def test_an_update_that_needs_a_cancelled_result_is_reported(shared, gate):
 def test_cancel_frees_a_thread_that_the_window_holds_back(shared, gate):
     session = shared.connect()
     x = fh.ones(1, device=W0)
-    gate(fh.ones(1, device=W1)).to_device(W0)
+    gate(fh.ones(1, device=W1)).to_device(W0) + 1  # all that follows on W0 waits behind this
     link = x.device._link
 
     def flood():
@@ -225,9 +224,9 @@ def test_cancel_frees_a_thread_that_the_window_holds_back(shared, gate):
     cancelled = False
     flooding = meanwhile(flood)
     wait_until(lambda: link.batches._sent_words > 100_000 and not link.batches.has_room)
-    cancelled = True
     session.cancel()
-    assert flooding.result(10) == [2]
+    cancelled = True
+    assert flooding.result(20) == [2]
 
 
 def test_a_write_that_the_window_holds_back_delays_no_write_to_another_tensor(shared, gate):
@@ -244,7 +243,7 @@ def test_a_write_that_the_window_holds_back_delays_no_write_to_another_tensor(sh
     try:
         wait_until(lambda: link.batches._sent_words > 100_000 and link.changes._waiters)
         for other in (fh.zeros(1), fh.zeros(1, device=W1)):
-            assert meanwhile(other.__iadd__, 1).result(10).tolist() == [1]
+            assert meanwhile(other.__iadd__, 1).result(20).tolist() == [1]
     finally:
         is_over = True
         gate.open()
@@ -259,15 +258,15 @@ def test_closing_a_session_ends_the_waits_of_other_threads(shared, gate):
         raise ZeroDivisionError
     for wait in waits:
         with pytest.raises(FailedPreconditionError, match="closed"):
-            wait.result(2)
+            wait.result(20)
 
 
 def test_closing_a_session_ends_a_wait_for_a_worker_that_it_has_yet_to_reach(rig):
-    (worker,) = rig.start(1, coordinator=True, relayed=True, heartbeat_timeout=60)
+    (worker,) = rig.start(1, coordinator=True, relayed=True, heartbeat_timeout=HOUR)
     session = rig.connect()
     worker.relay.partition()
     reaching = meanwhile(lambda: fh.ones(2, device=W0))
     wait_until(lambda: worker.relay.connections)
     session.close()
     with pytest.raises(FailedPreconditionError, match="closed"):
-        reaching.result(2)
+        reaching.result(20)

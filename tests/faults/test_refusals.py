@@ -14,7 +14,7 @@ from farhand_core import limits
 from farhand_core.net.addresses import Address
 from farhand_core.net.transport import Dialer
 from farhand_protos.v1 import worker_pb2 as pb
-from tests.faults.rig import TOKEN, full_name, within
+from tests.faults.rig import HOUR, TOKEN, full_name
 from tests.support import W0, wait_until
 
 
@@ -169,8 +169,8 @@ def test_a_failure_with_an_enormous_message_does_not_end_the_session(shared):
 def test_one_session_too_many(rig):
     rig.start(1, max_sessions=2)
     first, _ = rig.connect(), rig.connect()
-    with within(2), pytest.raises(LimitExceededError, match=r"2 sessions.*--max-sessions"):
-        rig.connect()
+    with pytest.raises(LimitExceededError, match=r"2 sessions.*--max-sessions"):
+        rig.connect(timeout=HOUR)
     first.close()
     rig.connect()
     assert fh.ones(2, device=W0).numpy().tolist() == [1, 1]

@@ -12,6 +12,7 @@ import pytest
 import farhand as fh
 import farhand.testing
 from farhand.errors import FailedPreconditionError, WorkerLostError
+from tests.faults.rig import SHORT
 from tests.support import PS, W0, W1, wait_until
 
 
@@ -226,7 +227,7 @@ def test_a_loss_that_only_the_scheduler_has_seen_still_shows_in_the_update_that_
 @pytest.mark.slow
 def test_a_frozen_workers_call_runs_elsewhere_and_a_deadly_call_is_given_up():
     with (
-        fh.LocalCluster(3, heartbeat_timeout=2, auto_restart=False) as cluster,
+        fh.LocalCluster(3, heartbeat_timeout=SHORT, auto_restart=False) as cluster,
         fh.connect(cluster),
     ):
         with with_workers(3) as scheduler:

@@ -1,8 +1,5 @@
 """Workers are killed under programs, which go on with the same values."""
 
-import os
-import signal
-import threading
 import weakref
 
 import numpy as np
@@ -12,7 +9,8 @@ import farhand as fh
 from farhand._remote.recovery import cuts, planner, uploads
 from farhand.errors import CancelledError, OutOfMemoryError, WorkerLostError
 from farhand_core.ops.variables import ASSIGN_ADD
-from tests.faults.rig import SHORT, Gate, full_name, large, meanwhile, within
+from tests.faults.rig import SHORT, Gate, full_name, large, meanwhile
+from tests.faults.test_interrupts import interrupt_wait
 from tests.recovery import plugin
 from tests.recovery.support import copies, cut, host_of
 from tests.support import W0, W1, wait_until
@@ -213,13 +211,8 @@ def test_with_no_worker_it_waits_and_can_be_interrupted_and_cancelled(rig, caplo
     worker.kill()
     wait_until(lambda: "waits for one, for up to 60 s" in caplog.text)
     dropped = x * 2
-    with within(1), pytest.raises(KeyboardInterrupt):
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        rig.callback(signal.signal, signal.SIGINT, handler)
-        threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
-        x.numpy()
-    with within(1):
-        session.cancel()
+    interrupt_wait(x.numpy)
+    session.cancel()
     later = x * 3
     worker.restart()
     assert (int(x[1]), int(later[1])) == (3, 9)

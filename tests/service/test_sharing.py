@@ -12,7 +12,7 @@ from farhand import errors
 from farhand_core.daemon.sparing import Sparing
 from farhand_core.net.auth import new_token
 from tests.commands import Background, error_of, run
-from tests.faults.rig import TOKEN
+from tests.faults.rig import SHORT, TOKEN
 from tests.support import W0, W1, wait_until
 
 MIB = 1 << 20
@@ -94,7 +94,7 @@ def test_sessions_lists_who_holds_what_and_frees_it(shared, session, gate):
 def test_a_worker_caps_leases_and_logs_sessions_and_refusals(rig, tmp_path):
     with Background(tmp_path) as start:
         flags = "--listen", "127.0.0.1:0", "--max-lease", 0.1, "--max-sessions", 1, "--no-tls"
-        worker = start("worker", *flags, "--heartbeat-timeout", 0.4, FARHAND_TOKEN=TOKEN)
+        worker = start("worker", *flags, "--heartbeat-timeout", SHORT, FARHAND_TOKEN=TOKEN)
         spec = {"worker": [worker.ready()]}
         relay = rig.relay(spec["worker"][0])
         session = rig.connect({"worker": [relay.address]}, tls=False, keep_alive_secs=3600)

@@ -163,11 +163,12 @@ def test_cancelling_a_request_ends_its_session_and_no_other(shared, session, gat
 
 
 def test_a_login_that_outlasts_its_cancelled_request_is_closed(monkeypatch):
-    may_log_in, has_logged_out = threading.Event(), threading.Event()
+    is_logging_in, may_log_in, has_logged_out = (threading.Event() for _ in range(3))
     logins = []  # a tunnel's own thread keeps it from being collected
 
     @contextlib.contextmanager
     def slow_login():
+        is_logging_in.set()
         may_log_in.wait()
         yield
         has_logged_out.set()
@@ -176,9 +177,15 @@ def test_a_login_that_outlasts_its_cancelled_request_is_closed(monkeypatch):
         logins.append(slow_login())
         return logins[-1]
 
+    async def main():
+        request = asyncio.create_task(fh.connect_async("127.0.0.1:1", ssh="login"))
+        assert await asyncio.to_thread(is_logging_in.wait, 20)
+        request.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await request
+
     monkeypatch.setattr(sys.modules[fh.connect.__module__], "dialing", dialing)
-    with pytest.raises(TimeoutError):
-        asyncio.run(asyncio.wait_for(fh.connect_async("127.0.0.1:1", ssh="login"), 0.01))
+    asyncio.run(main())
     may_log_in.set()
     assert has_logged_out.wait(20)
 

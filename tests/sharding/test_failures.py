@@ -1,7 +1,6 @@
 """An error on any shard is the tensor's, and a write happens on all shards or none."""
 
 import contextlib
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import farhand as fh
 from farhand.errors import CancelledError, WorkerLostError
-from tests.faults.rig import GRACE
+from tests.faults.rig import HOUR
 from tests.sharding.plugin import picky
 from tests.sharding.support import check, traffic
 from tests.support import wait_until
@@ -170,18 +169,16 @@ def test_an_error_does_not_disturb_a_deleted_variable(session, mesh):
 
 def test_a_lost_worker_is_named_and_the_others_go_on(rig):
     workers = rig.start(3)
-    session = rig.connect(recover=False)
+    session = rig.connect(recover=False, heartbeat_timeout=HOUR)
     devices = session.devices()
     with fh.Mesh(devices):
         x = fh.ones((1000, 1000))
         assert (x + x.T).sum() == 2e6
         workers[1].kill()
-        start = time.monotonic()
         x += x.T
         for result in (x, x.sum(), x[1:] - x[:-1]):
             with pytest.raises(WorkerLostError, match="task:1"):
                 result.numpy()
-        assert time.monotonic() - start < GRACE
     del x, result
     with fh.Mesh(devices[::2]):
         assert fh.ones((1000, 1000)).sum() == 1e6

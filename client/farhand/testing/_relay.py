@@ -19,12 +19,12 @@ class Relay:
         drops_replies: Whether what the target sends is thrown away.
     """
 
-    def __init__(self, target: str | None = None) -> None:
+    def __init__(self, target: str | None = None, address: str = "127.0.0.1:0") -> None:
         self.target = target
         self.connections = 0
         self.moved = 0
         self.drops_replies = False
-        self.address = "127.0.0.1:0"
+        self.address = address
         self._listener: socket.socket | None = None
         self._sockets: set[socket.socket] = set()
         self._flowing = threading.Event()
@@ -82,7 +82,7 @@ class Relay:
             for end in (near, far):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                self._sockets.add(end)
+            self._sockets |= {near, far}  # at once, or a cut could take one and the next the other
             back = _spawn(self._pump, far, near, True)
             self._pump(near, far)
             back.join()
