@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -108,6 +109,20 @@ def test_an_interrupt_at_each_step(shared, name):
     assert step > 5
     check_works(session, x)
     check_holds_only(session, 1)
+
+
+@pytest.mark.parametrize("write", [lambda x: x.__iadd__(1), lambda x: x.__setitem__(slice(1), 1)])
+def test_no_read_goes_ahead_of_a_write_that_was_interrupted(shared, gate, write):
+    shared.connect()
+    write(fh.zeros(2, device=W0))
+    xs, other = [fh.zeros(2, device=W0) for _ in range(200)], fh.zeros(2, device=W0)
+    gate(other)
+    gate.wait_until_reached()
+    count = next(n for n, x in enumerate(xs) if not interrupt_at(n, partial(write, x)))
+    when_blocked(gate.open)
+    early = fh.fetch(xs[:count])
+    np.testing.assert_array_equal(early, fh.stack(xs[:count]).numpy())
+    assert np.any(early)
 
 
 def test_a_session_that_is_interrupted_as_it_is_made_can_be_closed():

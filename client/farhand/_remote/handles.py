@@ -63,6 +63,9 @@ class RemoteHandle(TensorHandle):
             device._code.extend((COMMAND, -new.id, self.id))
         return new
 
+    def _may_be_overwritten(self) -> None:
+        self.device._link.is_unsettled = True
+
     def _wait(self) -> None:
         self.device._describe([self])
 

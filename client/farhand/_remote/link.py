@@ -59,6 +59,7 @@ class Link:
         doubt: A copy to this worker with a lower id may have failed, or been cancelled.
         is_written_off: Whether the program is stopping the worker, and so loses no work with it.
         is_held: Whether new work has to wait, though the worker may have room for it.
+        is_unsettled: Whether a queued write may change a value under its id, after a Ctrl-C.
         effects: The milestone after the latest op whose effect may outlast the session.
         number: What the other workers know this one by.
         peers: Those that it has been introduced to, by number.
@@ -84,7 +85,7 @@ class Link:
         self.mark = 0
         self.failure: pb.Failure | None = None
         self.doubt = 0
-        self.is_written_off = self.is_held = False
+        self.is_written_off = self.is_held = self.is_unsettled = False
         self.effects = 0
         self.number = _new_number()
         self.peers: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()

@@ -58,6 +58,9 @@ def start_read(array: Array, handle: RemoteHandle) -> Callable[[], Array]:
 
 def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
     """Asks for the values. Returns a function that waits for them."""
+    if link.is_unsettled:  # so this read must not go ahead of the queue
+        link.sync()()
+        link.is_unsettled = False
     if len(handles) == 1:
         return _download_group(link, handles)
     waits = [_download_group(link, group) for group in _groups(handles)]

@@ -76,6 +76,9 @@ class TensorHandle:
         """
         return start()
 
+    def _may_be_overwritten(self) -> None:
+        """Hears that a write which it was donated to was interrupted, so it keeps its tensor."""
+
     def _member_specs(self) -> list[TensorSpec]:
         """Returns the spec of the share that each of the device's `_members` has."""
         return [self.spec]

@@ -241,7 +241,11 @@ def write_slice(root: Root, base: Step | None, found: Found, value: Any, op: OpD
         return False
     with _writing(root):
         donate = _give_up(root)
-        root._handle = device._write_slice(root._handle, value, path, form, bounds, op, donate)
+        try:
+            root._handle = device._write_slice(root._handle, value, path, form, bounds, op, donate)
+        except BaseException:
+            root._handle._may_be_overwritten()
+            raise
         if root._view_values:
             root._view_values.clear()
     return True
@@ -302,7 +306,11 @@ def replace(root: Root, op: OpDef, operands: list[Operand], attrs: Attrs) -> Non
         stale = list(root._view_values) if around and root._view_values else ()
         donate = _give_up(root)
         old = root._handle
-        root._handle = updated(old, op, [old, *operands], attrs, old.device, donate)
+        try:
+            root._handle = updated(old, op, [old, *operands], attrs, old.device, donate)
+        except BaseException:
+            old._may_be_overwritten()
+            raise
         if root._view_values:
             root._view_values.clear()
         # A tape has to see these views taken afresh, though it may have ended by their next use.
