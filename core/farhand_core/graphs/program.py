@@ -16,14 +16,14 @@ from farhand_core.graphs import ir
 from farhand_core.graphs.fused import Spoiled
 from farhand_core.graphs.fusion import compile_body
 from farhand_core.graphs.inference import covers
-from farhand_core.graphs.ir import Graph, Node, Value, spec_of
+from farhand_core.graphs.ir import Graph, Node, Value
 from farhand_core.memory.ownership import is_writable
 from farhand_core.ops.base.cells import Ledger, StatefulOp
 from farhand_core.ops.base.labels import Unlabelled
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Effects, Namespace, Specialized, lookup
 from farhand_core.ops.views import GETITEM, SELECT
-from farhand_core.specs import TensorSpec, actual_spec
+from farhand_core.specs import TensorSpec, actual_spec, spec_of
 from farhand_core.timeline import NodeTimer, node_timer
 
 _SMALL_BYTES = 64 << 10  # results up to this size are accounted for together, not one by one
