@@ -96,28 +96,19 @@ class RemoteDevice(LinkedDevice):
 
     def _execute(self, op: OpDef, operands: list[Any], attrs: Attrs, donate: bool) -> Any:
         watch = Stopwatch(ISSUE, op.name) if timing.observer else None
-        site, count = current_scope().site or call_site(_OWN_FRAMES), len(operands)
-        key: tuple[Any, ...]
-        # The two usual forms are spelled out, since the loop is a fifth of all that an op costs.
-        if count == 2 and type(x := operands[0]) is type(y := operands[1]) is RemoteHandle:
-            key, words = (op, donate, x.spec, y.spec), [0, site, x.id, y.id]
-        elif count == 1 and type(x := operands[0]) is RemoteHandle:
-            key, words = (op, donate, x.spec), [0, site, x.id]
-        else:
-            signature, words = [op, donate], [0, site]
-            for x in operands:
-                if type(x) is RemoteHandle:
-                    signature.append(x.spec)
-                    words.append(x.id)
-                elif spec := SCALAR_SPECS.get(type(x)):
-                    signature.append(spec)
-                    words += SCALAR_WRITERS[type(x)](x)
-                else:
-                    signature.append(x.outline if leaves_sizes_open(op) else x.spec)
-                    words.append(x.id)
-            key = tuple(signature)
-        if attrs:
-            key += tuple(attrs.items())
+        signature = [op, donate, *attrs.items()] if attrs else [op, donate]
+        words = [0, current_scope().site or call_site(_OWN_FRAMES)]
+        for x in operands:
+            if type(x) is RemoteHandle:
+                signature.append(x.spec)
+                words.append(x.id)
+            elif isinstance(x, RemoteHandle):
+                signature.append(x.outline if leaves_sizes_open(op) else x.spec)
+                words.append(x.id)
+            else:
+                signature.append(SCALAR_SPECS[type(x)])
+                words += SCALAR_WRITERS[type(x)](x)
+        key = tuple(signature)
         call = self._calls.get(key) or self._prepare(key, op, operands, attrs, donate)
         words[0] = call.template.id
         if call.only_result is not None:
@@ -226,13 +217,13 @@ class RemoteDevice(LinkedDevice):
         self, key: tuple[Any, ...], op: OpDef, operands: list[Operand], attrs: Attrs, donate: bool
     ) -> _Call:
         """Works out a new signature. One that differs from an earlier in sizes alone is quick."""
-        specs = key[2 : 2 + len(operands)]
+        specs = key[len(key) - len(operands) :]
         if not goes_by_outline(op, attrs) or not all(spec.known for spec in specs):
             call = self._weighed(self._infer(op, specs, attrs, donate), op, specs, donate)
             return self._calls.add(key, call, _weight(op))
         numbers, sizes = outline([spec.shape for spec in specs])
         kinds = [(spec.dtype, spec.weak) for spec in specs]
-        family_key = (op, donate, *attrs.items(), numbers, *kinds)
+        family_key = (*key[: -len(specs)], numbers, *kinds)
         if family := self._families.get(family_key):
             result = TensorSpec([sizes[number] for number in family.shape], family.dtype)
             call = _Call(family.template, result, result, False)
