@@ -18,8 +18,6 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
 
-_DATA_TAG = 0x0A  # field 1, length-delimited
-
 
 def split(array: Array, offset: int = 0) -> Iterator[bytes]:
     """Yields serialised chunks of `array` from byte `offset` on, never copying all of it."""
@@ -28,7 +26,7 @@ def split(array: Array, offset: int = 0) -> Iterator[bytes]:
             native = np.ascontiguousarray(block, block.dtype.newbyteorder("="))
             data = bytes_of(native)[offset:]
             traffic.count_sent(len(data))
-            yield b"".join((_header(len(data)), data))
+            yield b"".join((header(len(data)), data))
         offset = max(0, offset - block.nbytes)
 
 
@@ -50,12 +48,21 @@ def views(array: Array, start: int, end: int) -> Iterator[memoryview]:
 def parse(message: bytes) -> memoryview | pb.Chunk:
     """Returns the data in a serialised chunk, without copying it, or else the chunk."""
     traffic.count_received(len(message))
-    if message and message[0] == _DATA_TAG:
+    if message[:1] == header(0)[:1]:
         for start in range(2, 7):
-            if message[:start] == _header(max(0, len(message) - start)):
+            if message[:start] == header(max(0, len(message) - start)):
                 return memoryview(message)[start:]
     chunk = pb.Chunk.FromString(message)
     return memoryview(chunk.data) if chunk.HasField("data") else chunk
+
+
+def header(length: int, field: int = pb.Chunk.DATA_FIELD_NUMBER) -> bytes:
+    """Returns what protobuf puts before that many bytes of a field, numbered up to 15."""
+    start = bytearray([field << 3 | 2])
+    while length > 0x7F:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*start, length])
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -84,11 +91,3 @@ def _blocks(array: Array) -> Iterator[Array]:
         rows = CHUNK_BYTES // row_bytes
         for start in range(0, len(array), rows):
             yield array[start : start + rows]
-
-
-def _header(length: int) -> bytes:
-    header = bytearray([_DATA_TAG])
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length])

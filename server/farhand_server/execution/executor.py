@@ -23,6 +23,7 @@ from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.agreement import Agreements, Write
 from farhand_server.execution.backlog import Backlog, Postponed
 from farhand_server.execution.cursor import Cursor
+from farhand_server.execution.forerunner import Forerunner
 from farhand_server.execution.holdings import Holdings, Host
 from farhand_server.execution.peers import Peers
 from farhand_server.execution.prefetches import Prefetches
@@ -59,6 +60,7 @@ class Executor(Holdings):
         super().__init__(host, peers, send, self._upcoming)
         self._tally = Tally(self.values, self._cpu.memory)
         self._agreements = Agreements(self, self.post, self._arrivals, self._blame)
+        self._forerunner = Forerunner(self.values, self.templates, self._arrivals, self.post)
         self._reads = Reads(self.finished, self._arrivals, self.rendezvous, self._cpu, send)
         self._prefetches = Prefetches(self._cpu.memory, self.account, self._reads.hurry)
         self._is_running = False
@@ -274,7 +276,7 @@ class Executor(Holdings):
         ids = (next(words),) if count == 1 else [next(words) for _ in range(count)]
         if (run := template.runners.get(signature)) is None:
             if template.is_exchange:
-                self._exchange(template.name, site, [*operands, *ids])
+                self._exchange(template, site, [*operands, *ids])
                 return
             signature = self._arrivals.complete(operands) or signature
             run = template.runners.get(signature)
@@ -325,16 +327,18 @@ class Executor(Holdings):
     def _veto(self, writes: Sequence[Write]) -> Failed | None:
         return CANCELLED if self._cancels_ahead else None
 
-    def _exchange(self, op: str, site: int, operands: list[Any]) -> None:
-        if op == "send":
-            self._arrivals.send(site, *operands)
-        elif op == "receive":
+    def _exchange(self, template: Template, site: int, operands: list[Any]) -> None:
+        if template.name == "send":
+            self._forerunner.send(template, site, operands)
+        elif template.name == "receive":
             self._arrivals.receive(site, *operands)
         else:
             writes = [self._read_write() for _ in range(operands[0])]
             self._agreements.run(site, writes, operands[1:], self._veto(writes))
         following = self.templates.get(self._cursor.next_instruction)
         if following is None or not following.is_exchange:  # or they can share a message
+            if not (self._is_wary or self._cpu.memory.spilled) and self.timing.timeline is None:
+                self._forerunner.run_ahead(self._cursor)
             self.post.push()
 
     def _read_write(self) -> Write:

@@ -20,6 +20,7 @@ from farhand_core.ops.base.cells import SMALL_BYTES, StatefulOp
 from farhand_core.ops.base.plan import Plan
 from farhand_core.ops.base.registry import OPS, Attrs, Effects, OpDef, lookup
 from farhand_core.ops.files import LOAD_ROWS
+from farhand_core.ops.variables import READ
 from farhand_core.specs import SCALAR_SPECS, TensorSpec, actual_spec
 from farhand_core.transfer import wire
 from farhand_protos.v1 import worker_pb2 as pb
@@ -59,6 +60,7 @@ class Template:
         targets: The positions of the operands that it changes if they are variables.
         is_outward: Whether its ops may reach outside a session that has to know, for a replay or
             a prefetch.
+        is_read: Whether it gives a variable's value.
         is_exchange: Whether it is "send", "receive" or "agree", which have no kernel.
     """
 
@@ -86,6 +88,7 @@ class Template:
         if self.is_exchange and (define.operands[:], define.results) != _EXCHANGES[define.op]:
             raise InvalidArgumentError(f"template {define.id} has the wrong form for {define.op}")
         self.is_outward = define.op == LOAD_ROWS.name
+        self.is_read = define.op == READ.name and not define.function
         self.name = define.op
         self.targets = define.targets[:]
         self.device = device
@@ -126,9 +129,12 @@ class Template:
 
     @property
     def is_cancellable(self) -> bool:
-        """Making a variable or a view is not: it costs nothing, and would stay unusable."""
+        """Making a variable or a view is not: it costs nothing, and would stay unusable.
+
+        Nor is a read of a variable, whose value may have been sent ahead.
+        """
         op = OPS.get(self.name)
-        return not (self.is_view or (isinstance(op, StatefulOp) and op.makes_cell))
+        return not (self.is_view or self.is_read or (isinstance(op, StatefulOp) and op.makes_cell))
 
     def turn_outward(self) -> None:
         self.is_outward = True

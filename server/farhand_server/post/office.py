@@ -11,9 +11,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array
 from farhand_core.errors import CancelledError, InvalidArgumentError, WorkerLostError
-from farhand_core.transfer import wire
+from farhand_core.transfer import chunks, wire
 from farhand_core.transfer.lane import Connection
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.hardware.memory import before_refusing
@@ -76,6 +78,12 @@ class Post:
                 self._wait()
         self._add(outbox, id, value)
         return receiver.task
+
+    def has_room(self, peer: int) -> bool:
+        """Tells whether a small value could be sent with no wait."""
+        with self._changed:
+            inbox = self._inboxes.get(peer)
+            return inbox is not None and not self._outbox(inbox.peer.session).is_full
 
     def vote(self, peer: int, failure: pb.Failure | None, *, is_cut_off: bool = False) -> None:
         """Sends a failure, or that there is none, at once."""
@@ -180,8 +188,7 @@ class Post:
             return outbox.first_after(pickup)
 
     def _add(self, outbox: Outbox, id: int, value: Any, is_cut_off: bool = False) -> None:
-        message, export = pb.Parcels(), 0
-        parcel = message.parcels.add(number=outbox.last + 1, id=id)
+        parcel, export, small = pb.Parcel(number=outbox.last + 1, id=id), 0, None
         if isinstance(value, Failed):
             parcel.failure.CopyFrom(value.failure)
             parcel.is_cut_off = is_cut_off
@@ -195,14 +202,14 @@ class Post:
             parcel.export = export = self._new_export()
             self._home.exports.offer(export, value)
         elif value is not None:
-            parcel.tensor.CopyFrom(wire.encode_spec(value))
-            parcel.tensor.data = value.tobytes()
+            small = value
+        message = _serialized(parcel, small)
         self._home.exports.count_sent(0 if value is None else value.nbytes, messages=1)
         with self._changed:
             if export:
                 self._exports[export] = value.nbytes
                 self._exported_bytes += value.nbytes
-            outbox.add(message.SerializeToString(), export)
+            outbox.add(message, export)
             self._unpushed.add(outbox)
 
     def _make_way(self) -> bool:
@@ -250,6 +257,18 @@ class Post:
         if self._is_closed or pickup.receiver in self._lost:
             raise WorkerLostError("a session ended while a value was on its way")
         return self._outbox(pickup.receiver)
+
+
+def _serialized(parcel: pb.Parcel, array: Array | None) -> bytes:
+    """Returns a `Parcels` of one, with `array` in it. Protobuf would copy that four times."""
+    start, data = parcel.SerializeToString(), memoryview(b"")
+    if array is not None:
+        data = chunks.bytes_of(np.ascontiguousarray(array))
+        tensor = wire.encode_spec(array).SerializeToString()
+        tensor += chunks.header(len(data), pb.TensorData.DATA_FIELD_NUMBER)
+        start += chunks.header(len(tensor) + len(data), pb.Parcel.TENSOR_FIELD_NUMBER) + tensor
+    length = len(start) + len(data)
+    return b"".join((chunks.header(length, pb.Parcels.PARCELS_FIELD_NUMBER), start, data))
 
 
 def _memory_order(array: Array) -> list[int] | None:

@@ -293,11 +293,11 @@ class ReplayingExecutor(Executor):
 
     # What failed before on its way between workers runs all the same, since others count on that.
 
-    def _exchange(self, op: str, site: int, operands: list[Any]) -> None:
-        if self._replay.agreed and op != "agree":
+    def _exchange(self, template: Template, site: int, operands: list[Any]) -> None:
+        if self._replay.agreed and template.name != "agree":
             self._is_owed(operands[-1])
-        super()._exchange(op, site, operands)
-        if op == "receive" and (id := operands[-1]) in self._journal.failures:
+        super()._exchange(template, site, operands)
+        if template.name == "receive" and (id := operands[-1]) in self._journal.failures:
             self._arrivals.value(id)
             self.values[id] = self._recalled(id)
 
