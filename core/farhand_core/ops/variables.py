@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from farhand_core.dtypes import Array, DType, bool_
 from farhand_core.errors import InvalidArgumentError, InvalidTypeError
 from farhand_core.memory.blocks import owns_memory
@@ -186,12 +188,19 @@ def _of_all_rows(operands: Specs, results: Specs) -> Labels:
     return update_labels(operands)
 
 
+def _unshare(*operands: Any, **attrs: Any) -> None:
+    for x in operands:
+        if type(x) is Cell:
+            x.unshare()
+
+
 def update_op(
     name: str,
     check: Callable[..., None],
     update: Callable[..., None],
     axes: AxisRule | Unlabelled = _of_all_rows,
     scratch: Callable[..., int] | None = None,
+    prepare: Callable[..., None] | None = _unshare,
 ) -> OpDef:
     """Registers an op that changes cells, given a check of its operands' specs."""
 
@@ -210,7 +219,13 @@ def update_op(
         return kernel
 
     return _define(
-        name=name, infer=infer, axes=axes, kernel=Specialized(choose), scratch=scratch, updates=True
+        name=name,
+        infer=infer,
+        axes=axes,
+        kernel=Specialized(choose),
+        scratch=scratch,
+        updates=True,
+        prepare=prepare,
     )
 
 
@@ -230,6 +245,11 @@ def _assign(xp: Namespace, cell: Cell, value: Any) -> None:
             cell.replace(cell.ledger.track(value))
         else:
             cell.writable()[...] = value
+
+
+def _prepare_assign(cell: Cell, value: Any) -> None:
+    if np.shape(value) != cell.shape or not (np.ndim(value) and owns_memory(value)):
+        cell.unshare()
 
 
 def _check_add(cell: TensorSpec, value: TensorSpec) -> None:
@@ -306,6 +326,14 @@ def _apply(
             _assign(xp, cell, result)
 
 
+def _prepare_apply(cell: Cell, *operands: Any, op: str, attrs: object) -> None:
+    if op in _WRITES:
+        cell.unshare()
+    else:
+        with cell.ledger.reserved(cell.read().nbytes):
+            pass
+
+
 def _check_apply_at(
     cell: TensorSpec, value: TensorSpec, *place: TensorSpec, op: str, path: Path, pattern: Pattern
 ) -> None:
@@ -335,7 +363,9 @@ def _apply_at(
         del array, part  # or whoever takes the lock next would find the array shared
 
 
-ASSIGN = update_op("assign_variable", _check_assign, _assign, scratch=_cast_of_value)
+ASSIGN = update_op(
+    "assign_variable", _check_assign, _assign, scratch=_cast_of_value, prepare=_prepare_assign
+)
 ASSIGN_ADD = update_op("assign_add", _check_add, _accumulator("add"), scratch=_cast_of_value)
 ASSIGN_SUB = update_op("assign_sub", _check_add, _accumulator("subtract"), scratch=_cast_of_value)
 SCATTER_ADD = update_op(
@@ -346,10 +376,14 @@ SCATTER_ADD = update_op(
     _scatter_add_scratch,
 )
 DELETE = update_op(
-    "delete_variable", check_tensor, lambda xp, cell: checked(cell).delete(), _WHOLE_CELL
+    "delete_variable",
+    check_tensor,
+    lambda xp, cell: checked(cell).delete(),
+    _WHOLE_CELL,
+    prepare=None,
 )
 
-APPLY = update_op("update_variable", _check_apply, _apply, _BY_INNER_OP)
+APPLY = update_op("update_variable", _check_apply, _apply, _BY_INNER_OP, prepare=_prepare_apply)
 """Sets a variable to `op(variable, *operands, **attrs)` in one step, as in `v *= 2`."""
 
 APPLY_AT = update_op("update_variable_part", _check_apply_at, _apply_at, _BY_INNER_OP)

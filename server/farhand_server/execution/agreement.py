@@ -2,12 +2,13 @@
 
 Each worker rehearses its ops and votes. Votes go up a tree, and the verdict comes down. An op that
 makes a new value simply runs, since the old one is still there to go back to. One that would
-overwrite a large tensor or change a variable is only checked, and runs after the verdict.
+overwrite a large tensor or change a variable is checked and given its memory, and runs after the
+verdict. If another session has taken the room for its temporaries by then, it passes the limit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from farhand_core.errors import InvalidArgumentError, NumericOverflowError
@@ -15,6 +16,7 @@ from farhand_core.ops.base.cells import SMALL_BYTES, Cell
 from farhand_protos.v1 import worker_pb2 as pb
 from farhand_server.execution.arrivals import Arrivals, Blame
 from farhand_server.execution.templates import Template
+from farhand_server.hardware.memory import overdrawing
 from farhand_server.post.office import Post
 from farhand_server.values import Arriving, Failed
 
@@ -77,39 +79,37 @@ class Agreements:
         """`neighbours` are the parent and then the children, with 0 for none."""
         self._post.push()
         self.tentative = {id for write in writes for id in write.ids}
-        deferred = []
-        for write in writes:
-            try:
-                if veto is None and not self._rehearse(write):
-                    deferred.append(write)
-            except Exception as error:
-                origin = next(iter(write.ids), 0)
-                veto = self._blame(error, origin, write.template.name, write.site)
+        deferred: list[tuple[Write, Callable[[], None]]] = []
+        try:
+            for write in writes if veto is None else ():
+                if check_room := self._rehearse(write):
+                    deferred.append((write, check_room))
+            for write, check_room in deferred:  # noqa: B007
+                check_room()  # beside what all the others have taken
+        except Exception as error:
+            veto = self._blame(error, next(iter(write.ids), 0), write.template.name, write.site)
         origin = next((id for write in writes for id in write.ids), 0)
         verdict = self._poll(site, origin, neighbours[0], filter(None, neighbours[1:]), veto)
         if verdict is None:
             self._runner.note_agreed(origin)
-            for write in deferred:
-                self._commit(write)
+            with overdrawing():
+                for write, _ in deferred:
+                    self._commit(write)
         else:
             for write in writes:
                 self._runner.skip(write, self._operands(write), verdict)
         self.tentative = set()
 
-    def _rehearse(self, write: Write) -> bool:
-        """Raises if the op fails or is sure to. Otherwise tells whether it has run."""
+    def _rehearse(self, write: Write) -> Callable[[], None] | None:
+        """Raises if the op fails or is sure to. Unless it has run, returns its check for room."""
         template, operands = write.template, self._operands(write)
         if template.targets or _would_overwrite(template, operands):
-            template.plan(operands)
-            for cell in operands:
-                if type(cell) is Cell:
-                    cell.read()
-            return False
+            return _prepared(template, operands)
         self._runner.run_regardless(write)  # which overwrites nothing while `operands` holds it
         for id in write.ids:
             if isinstance(self._values[id], Failed):
                 raise Failed(self._values[id].failure)
-        return True
+        return None
 
     def _commit(self, write: Write) -> None:
         self._runner.run_regardless(write)
@@ -144,6 +144,22 @@ class Agreements:
         for child in children:
             self._post.vote(child, _failure(verdict), is_cut_off=type(verdict) is Undecided)
         return verdict
+
+
+def _prepared(template: Template, operands: list[Any]) -> Callable[[], None]:
+    """Takes the memory that a write in place would keep. Returns a check for its temporaries."""
+    plan, memory = template.plan(operands), template.device.memory
+    cells = [x for x in operands if type(x) is Cell]
+    can_fit = plan.scratch + sum(cell.read().nbytes for cell in cells) <= memory.limit
+    if plan.prepare:
+        plan.prepare(*operands)
+
+    def check_room() -> None:
+        if plan.scratch or not can_fit:  # spilled variables needn't be read back to be let through
+            with memory.reserved(plan.scratch, () if can_fit else cells):
+                pass
+
+    return check_room
 
 
 def _would_overwrite(template: Template, operands: list[Any]) -> bool:

@@ -37,6 +37,7 @@ NOBODY = Account()
 
 class _Thread(threading.local):
     account = NOBODY
+    may_overdraw = False
     interlude: Callable[[], object] = bool
     reservation: Reservation | None = None
     make_way: Callable[[], bool] | None = None
@@ -58,6 +59,16 @@ def before_large_ops(interlude: Callable[[], object]) -> None:
 def before_refusing(make_way: Callable[[], bool]) -> None:
     """Gives the calling thread a last resort, which tells whether it may have freed anything."""
     this_thread.make_way = make_way
+
+
+@contextlib.contextmanager
+def overdrawing() -> Iterator[None]:
+    """Has the calling thread pass a limit rather than fail, in work for which it has found room."""
+    this_thread.may_overdraw = True
+    try:
+        yield
+    finally:
+        this_thread.may_overdraw = False
 
 
 class Memory(Residence):
@@ -304,7 +315,7 @@ class Memory(Residence):
             if self.disk.limit and time.monotonic() < deadline and self._are_others_busy(ended):
                 return False
             # With the disk full, values must still be readable. The system can reclaim their pages.
-            if self.used + nbytes > self.limit:
+            if self.used + nbytes > self.limit and not this_thread.may_overdraw:
                 raise
             self._count(nbytes + absent)
         try:

@@ -49,7 +49,7 @@ class RationedMemory(Memory):
             return
         if this_thread.make_way:
             this_thread.make_way()
-        if account.total + nbytes > self.ration:
+        if account.total + nbytes > self.ration and not this_thread.may_overdraw:
             raise OutOfMemoryError(
                 f"{format_size(nbytes)} more would pass this session's memory limit: it holds "
                 f"{format_size(account.total)} of {format_size(self.ration)}. Delete tensors, or "

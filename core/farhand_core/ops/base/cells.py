@@ -38,12 +38,15 @@ class StatefulOp(OpDef):
         makes_cell: Whether the result is a cell. The kernel then takes the device's `Ledger`
             as the keyword `ledger`.
         updates: Whether it changes the cells among its operands.
+        prepare: Takes an update's operands and attributes. It does ahead of time what could run
+            out of memory in the kernel, besides its `scratch`, and changes no value.
         is_awaited: Whether the caller sees to its failure, so that its targets need not show it.
     """
 
     effects: Effects = Effects.VARIABLE
     makes_cell: bool = False
     updates: bool = False
+    prepare: Callable[..., None] | None = None
     is_awaited: bool = False
 
     def targets(self, count: int) -> Sequence[int]:
@@ -154,6 +157,13 @@ class Cell:
         if self._is_large:
             self.ledger.hold(self._array)  # it may be newer than the op's reservation
         return self._array
+
+    def unshare(self) -> None:
+        """Makes now any copy that `writable` would. Without one, a spilled array stays on disk."""
+        with self.lock:
+            if self._array is None or not is_writable(_ARRAY, self):
+                with self.ledger.reserved(0, [self]):
+                    self.writable()
 
     def replace(self, array: Array) -> None:
         """Takes an array of the same shape and dtype, which is already counted, without copying."""

@@ -26,6 +26,7 @@ class Plan:
         results: The spec of each result.
         kernel: Takes the operands. `run` checks what it gives.
         in_place: The same, but it overwrites the first operand, if the op can.
+        prepare: That of an update, bound to its attributes.
         always_aliases: Whether the op only makes views, or else sees to its own memory.
         single: Whether the op gives one array, as opposed to a tuple.
         scratch: The memory of the kernel's temporaries, if they are large enough to count.
@@ -43,6 +44,7 @@ class Plan:
         "in_place",
         "kernel",
         "nbytes",
+        "prepare",
         "results",
         "scratch",
         "single",
@@ -64,6 +66,9 @@ class Plan:
         self.any_shape = self.always_aliases and not self.results[0].known
         self._aliases = functools.partial(op.aliases, **attrs) if callable(op.aliases) else None
         self._as_value: Callable[[Any], Any] = xp.asarray
+        self.prepare = None
+        if isinstance(op, StatefulOp) and op.prepare:
+            self.prepare = functools.partial(op.prepare, **attrs)
         if isinstance(op, StatefulOp) and op.makes_cell:
             self._as_value = checked
             attrs = {**attrs, "ledger": ledger}
