@@ -162,6 +162,25 @@ def test_a_formula_that_overflows_has_no_slope_unless_it_is_masked(function):
         assert np.isnan(found[0]) and masked.tolist() == [1, found[1]] and found[1] > 0
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        fh.exp,
+        nn.sigmoid,
+        lambda x: 2**x,
+        lambda x: 1 + fh.expm1(x),
+        lambda x: 1 + fh.tanh(x),
+        lambda x: fh.logaddexp(x, 0),
+        lambda x: nn.softmax(fh.stack([x, 0 * x], axis=1))[:, 0],
+    ],
+)
+def test_a_formula_that_underflows_has_no_gradient_unless_it_is_masked(function):
+    x = fh.asarray([-2000.0, 1])
+    found = fh.grad(lambda x: fh.log(function(x)).sum())(x).numpy()
+    masked = fh.grad(lambda x: fh.where(x < -9, x, fh.log(function(x))).sum())(x)
+    assert np.isnan(found[0]) and masked.tolist() == [1, found[1]] and found[1] > 0
+
+
 @pytest.mark.parametrize("edge", [0.5, inf, nan])
 def test_a_large_outer_product_leaves_out_what_is_masked(edge):
     rng = np.random.default_rng(0)

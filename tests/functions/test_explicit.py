@@ -192,6 +192,12 @@ def test_a_stored_gradient_of_a_logarithm_keeps_its_meaning(device):
     np.testing.assert_equal(fh.fetch(sample(np.array([2, -1, np.inf]))), [[0.5, 0, np.nan]] * 2)
 
 
+def test_a_stored_gradient_of_an_exponential_keeps_its_meaning(device):
+    """It gives the gradient of `log(exp(x))`."""
+    sample = graphs.load(SAMPLE.with_name("version_2_exponential.function"))
+    np.testing.assert_equal(sample(np.array([0.0, -1000]))[0].numpy(), [1, np.nan])
+
+
 def test_a_stored_histogram_keeps_its_meaning(device):
     """It counts `x` into two equal bins, and its weights into those between 0, 1 and 4."""
     sample = graphs.load(SAMPLE.with_name("version_2_histogram.function"))

@@ -116,6 +116,7 @@ CASES = {
     "multiply": binary(fh.multiply) + mixed(fh.multiply) + both(lambda x: x * 2j, (3,)),
     "divide": binary(fh.divide) + mixed(fh.divide),
     "chain_multiply": binary(op("chain_multiply")) + mixed(op("chain_multiply")),
+    "tail_multiply": binary(op("tail_multiply")),
     "log_slope": binary(op("log_slope")),
     "chain_divide": binary(op("chain_divide")) + mixed(op("chain_divide")),
     "remainder": binary(fh.remainder),

@@ -12,7 +12,7 @@ import numpy as np
 from farhand_core.dtypes import Array, DType
 from farhand_core.errors import InvalidArgumentError, OutOfRangeError
 from farhand_core.ops.base.broadcasting import Loop, blockwise, by_float32, with_out
-from farhand_core.ops.base.calculus import over, times, widened
+from farhand_core.ops.base.calculus import over, times, times_tail, widened
 from farhand_core.ops.base.copying import cast
 from farhand_core.ops.base.labels import along, subscripts
 from farhand_core.ops.base.libraries import scipy_for
@@ -33,7 +33,7 @@ from farhand_core.ops.base.registry import (
     define,
 )
 from farhand_core.ops.base.scratch import copies
-from farhand_core.ops.chain import careful_divide, careful_multiply
+from farhand_core.ops.chain import careful_divide, careful_multiply, tail_multiply
 from farhand_core.ops.norms import is_in_range, scale_of
 from farhand_core.specs import TensorSpec
 
@@ -110,7 +110,7 @@ SIGMOID = blockwise(
     "sigmoid",
     _float_infer,
     _float_loop(_sigmoid),
-    **_symmetric(lambda xp, g, out, x: times(xp, g, out * (1 - out))),
+    **_symmetric(lambda xp, g, out, x: times_tail(xp, g, out * (1 - out))),
 )
 
 
@@ -123,7 +123,8 @@ NORMAL_CDF = blockwise(
     _float_infer,
     _float_loop(_normal_cdf),
     **_symmetric(
-        lambda xp, g, out, x: times(xp, g, xp.exp(-0.5 * x * x) / math.sqrt(math.tau)), reads=(0,)
+        lambda xp, g, out, x: times(xp, g, xp.exp(-0.5 * x * x) / math.sqrt(math.tau)),
+        reads=(0,),
     ),
 )
 
@@ -194,7 +195,7 @@ def _softmax_pullback(
         out = xp.subtract(g, expected, out=out)
         out *= y
         return out
-    multiply = careful_multiply(xp)
+    multiply = tail_multiply(xp)
     return multiply(g - _totals(multiply(g, y), axis), y)
 
 

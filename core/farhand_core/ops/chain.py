@@ -2,6 +2,7 @@
 
 What a mask leaves out has a gradient of zero, and what stands still has a tangent of zero. Either
 may meet a slope that is not finite, as in `where(x > 0, sqrt(x), 0)`, and the term is then zero.
+But a slope in the tail of an exponential is not truly zero, so `log(exp(-1000))` gets NaN.
 Each kernel here takes the ordinary product, and looks again only if that holds a NaN.
 """
 
@@ -75,6 +76,10 @@ def careful_multiply(xp: Namespace, *specs: TensorSpec) -> Loop:
     return outer
 
 
+def tail_multiply(xp: Namespace, *_: TensorSpec) -> Loop:
+    return zero_where(xp, xp.multiply, lambda v, slope: v == 0)
+
+
 def _is_outer(v: TensorSpec, x: TensorSpec) -> bool:
     if not (v.known and x.known and v.dtype is x.dtype and v.dtype.char in "fd"):
         return False
@@ -89,6 +94,9 @@ def careful_divide(xp: Namespace, *_: TensorSpec) -> Loop:
 
 CHAIN_MULTIPLY = elementwise(
     "chain_multiply", *PRODUCT_RULE, ufunc="multiply", loop=by_float32(careful_multiply)
+)
+TAIL_MULTIPLY = elementwise(
+    "tail_multiply", *PRODUCT_RULE, ufunc="multiply", loop=by_float32(tail_multiply)
 )
 CHAIN_DIVIDE = elementwise(
     "chain_divide", *QUOTIENT_RULE, ufunc="divide", loop=by_float32(careful_divide)

@@ -14,7 +14,7 @@ from typing import Any
 
 from farhand_core.ops import chain, loops
 from farhand_core.ops.base.broadcasting import Partial, elementwise
-from farhand_core.ops.base.calculus import conj, is_complex, nonzero, over, times
+from farhand_core.ops.base.calculus import conj, is_complex, nonzero, over, times, times_tail
 from farhand_core.ops.base.operands import common_dtype
 from farhand_core.ops.base.promotion import real_of
 from farhand_core.ops.base.registry import RESULT, Namespace, OpDef
@@ -67,7 +67,7 @@ def _pow_by_exponent(xp: Namespace, v: Any, out: Any, x: Any, y: Any) -> Any:
         logarithm = math.nan if x.real < 0 else math.log(x.real or 1)
     else:
         logarithm = cmath.log(x or 1)
-    return times(xp, times(xp, v, out), logarithm)
+    return times(xp, times_tail(xp, v, out), logarithm)
 
 
 def _hypot_by(xp: Namespace, v: Any, side: Any, other: Any) -> Any:
@@ -120,12 +120,12 @@ def _share_of_sum(xp: Namespace, v: Any, mine: Any, other: Any) -> Any:
     # Not `exp(mine - out)`, since a large `out` has lost the digits that matter.
     lead = mine - other
     lead = xp.where(xp.isnan(lead) & (mine == other), 0, lead)
-    return times(xp, v, xp.apply_op("sigmoid", lead))
+    return times_tail(xp, v, xp.apply_op("sigmoid", lead))
 
 
-EXP = elementwise("exp", _from_result(times))
+EXP = elementwise("exp", _from_result(times_tail))
 EXPM1 = elementwise(
-    "expm1", _from_operand(lambda xp, v, x: times(xp, v, xp.exp(x))), loop=loops.expm1
+    "expm1", _from_operand(lambda xp, v, x: times_tail(xp, v, xp.exp(x))), loop=loops.expm1
 )
 LOG = elementwise("log", _from_operand(_over_unbounded))
 LOG1P = elementwise("log1p", _from_operand(lambda xp, v, x: _over_unbounded(xp, v, 1 + x)))

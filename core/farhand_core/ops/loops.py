@@ -146,4 +146,4 @@ def tanh_slope(xp: Namespace, v: TensorSpec, y: TensorSpec) -> Loop:
 
     one = xp.ones((), y.dtype)
     is_plain = v is y and y.ndim and y.dtype.kind == "f"
-    return zero_where(xp, in_one_buffer if is_plain else loop, lambda v, y: (v == 0) | (y * y == 1))
+    return zero_where(xp, in_one_buffer if is_plain else loop, lambda v, y: v == 0)

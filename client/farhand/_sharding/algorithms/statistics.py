@@ -109,8 +109,8 @@ def softmax_pullback(plan: Builder, op: OpDef, g: Sharded, y: Sharded, *, axis: 
     if not (axes := _split_axes(y, axis) or _split_axes(g, axis)):
         return NotImplemented
     xp, wide = plan.xp, _widened(g)
-    expected = xp.sum(xp.chain_multiply(wide, y), axis=axes, keepdims=True)
-    return xp.chain_multiply(wide - expected, y).astype(inexact(common_dtype(g.spec, y.spec)))
+    expected = xp.sum(xp.tail_multiply(wide, y), axis=axes, keepdims=True)
+    return xp.tail_multiply(wide - expected, y).astype(inexact(common_dtype(g.spec, y.spec)))
 
 
 @algorithm(activations.CROSS_ENTROPY)

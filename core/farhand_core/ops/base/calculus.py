@@ -16,6 +16,11 @@ def times(xp: Namespace, v: Any, slope: Any) -> Any:
     return v * slope if _is_harmless(slope) else xp.apply_op("chain_multiply", v, slope)
 
 
+def times_tail(xp: Namespace, v: Any, slope: Any) -> Any:
+    """Is `times` for a slope that only rounding makes 0, and which so outweighs nothing."""
+    return xp.apply_op("tail_multiply", v, slope)
+
+
 def over(xp: Namespace, v: Any, divisor: Any) -> Any:
     """Returns `times(v, 1 / divisor)`, in one step."""
     return v / divisor if _is_harmless(divisor) else xp.apply_op("chain_divide", v, divisor)
