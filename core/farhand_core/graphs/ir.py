@@ -250,10 +250,6 @@ def target_count(gradient: Node) -> int:
     return extra // 2 if "tables" in gradient.attrs else extra
 
 
-def spec_of(x: Input) -> TensorSpec:
-    return x.spec if isinstance(x, Value) else SCALAR_SPECS[type(x)]
-
-
 def _lines(graph: Graph) -> Iterator[str]:
     yield f"def {graph.name}({', '.join(map(_declared, graph.parameters))}):"
     for node in graph.nodes:
