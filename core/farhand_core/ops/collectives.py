@@ -157,7 +157,8 @@ def share(length: int, rank: int, count: int) -> range:
 def cut(array: Array, axis: int, rank: int, count: int) -> Array:
     """Returns a view of a rank's share along an axis."""
     part = share(array.shape[axis], rank, count)
-    return array[on_axis(axis % array.ndim, slice(part.start, part.stop))]
+    piece: Array = array[on_axis(axis % array.ndim, slice(part.start, part.stop))]
+    return piece
 
 
 def describe(spec: TensorSpec) -> str:
