@@ -96,6 +96,11 @@ def _final_losses(request):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    fh.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _no_leaks():
     """Fixtures of a wider scope are set up before this one, so what they start doesn't count."""
     threads, pids = _threads(), set(psutil.pids())

@@ -54,13 +54,13 @@ class Popen(_Fresh):
 
     def _execute_child(self, args, *others):
         options = self._options
-        is_plain = isinstance(args, list) and "preexec_fn" not in options
+        is_plain = isinstance(args, list) and not {"preexec_fn", "pass_fds"} & options.keys()
         if not (is_plain and args[:4] in _COMMANDS and _network() == _OWN_NETWORK):
             return super()._execute_child(args, *others)
         pipes = others[9:15]
         streams = [n if end < 0 else end for n, end in enumerate([pipes[0], pipes[3], pipes[5]])]
         variables = dict(options.get("env") or os.environ)
-        folder = os.path.abspath(options.get("cwd") or ".")
+        folder = os.path.realpath(options.get("cwd") or ".", strict=True)
         request = args[3:], variables, folder, options.get("start_new_session")
         self._reports, theirs = socket.socketpair()
         weakref.finalize(self, self._reports.close)

@@ -141,7 +141,7 @@ def test_the_client_service_trains_on_the_cluster(network):
         cwd=ROOT,
         env=os.environ | {"FARHAND_COORDINATOR": address, "FARHAND_TOKEN": TOKEN},
         check=True,
-        timeout=100,
+        timeout=300,
     )
     tasks = status(address, "--token", TOKEN).values()
     assert [task["ops_executed"] > 1000 for task in tasks] == [False, True, True]

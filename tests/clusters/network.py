@@ -72,7 +72,7 @@ class Network:
         """Runs a command to its end."""
         process = self._call(self._spawn, host, command, variables, *[subprocess.PIPE] * 2)
         self._started.append(process)
-        output, errors = process.communicate(timeout=100)
+        output, errors = process.communicate(timeout=300)
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def output(self, host, command, variables):

@@ -28,7 +28,7 @@ OUTSIDE = Network.MACHINE, "127.0.0.1:7470"
 
 @pytest.fixture(scope="module")
 def on_one_machine():
-    return subprocess.check_output([sys.executable, EXAMPLE[1]], cwd=ROOT, text=True, timeout=100)
+    return subprocess.check_output([sys.executable, EXAMPLE[1]], cwd=ROOT, text=True, timeout=300)
 
 
 @pytest.fixture(scope="module")

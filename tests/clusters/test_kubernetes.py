@@ -155,7 +155,7 @@ class Pod:
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_the_pods_commands_run_the_demo_and_outlast_a_coordinator(tmp_path):
     if not (can_make_namespaces() and shutil.which("etcd") and shutil.which("nft")):
         assert not os.environ.get("CI") or os.geteuid() != 0

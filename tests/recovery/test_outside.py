@@ -14,11 +14,11 @@ from tests.support import W0, wait_until
 def test_a_worker_that_was_given_up_does_not_replace_a_later_save(pair, session, gate):
     x = fh.ones(2, device=W0)
     old = x.device._link.attachment
-    held, sent = gate(x), fh.sum(x).device._link.log
+    held = gate(x)
     gate.wait_until_reached()
-    last = sent.last
     saved = meanwhile(lambda: fh.io.save("latest.npy", held))
-    wait_until(lambda: sent.sent > last and b"latest.npy" in sent._entries[-1].data)
+    wait_until(lambda: x.device._link._waiters)
+    x.numpy()  # which is answered as it arrives, behind the save
     pair.workers[0].freeze()
     old.dismiss, dismiss = lambda: None, old.dismiss  # as if that news were slow to get there
     old.wake, old.error = type(old.wake)(), WorkerLostError("it is silent", task=W0)
