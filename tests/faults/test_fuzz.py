@@ -118,8 +118,7 @@ def mangled(rng, batch):
 
 @pytest.mark.parametrize("seeds", [400, slow(4000)])
 @pytest.mark.timeout(600)
-def test_random_batches(monkeypatch, seeds):
-    monkeypatch.setattr(devices, "MIN_SPARE_BYTES", math.inf)  # or a thread outlives the test
+def test_random_batches(seeds):
     task = TaskName("worker", 0, 0)
     worker = Worker(task, devices.discover(task, 1 << 20)[:1], Dialer(), Directory(), 1)
     ops = [op for _, op in sorted(OPS.items()) if op.infer.__module__.startswith("farhand_core")]

@@ -1,7 +1,6 @@
 """A session on a worker in this process, with a queue in place of its connection."""
 
 import contextlib
-import math
 import queue
 import threading
 
@@ -21,8 +20,7 @@ from tests.support import wait_until
 
 
 @contextlib.contextmanager
-def attached(monkeypatch, write, **terms):
-    monkeypatch.setattr(devices, "MIN_SPARE_BYTES", math.inf)  # or a thread outlives the test
+def attached(write, **terms):
     task = TaskName("worker", 0, 0)
     worker = Worker(task, devices.discover(task, 1 << 20)[:1], Dialer(), Directory(), 1)
     attach = pb.Attach(session="one", task=str(task), keep_alive_secs=60, heartbeat_timeout=10)
@@ -44,7 +42,7 @@ def put_and_fetch(number):
     return pb.Batch(number=number, code=[0, 0, 0, 1], commands=commands)
 
 
-def test_work_goes_on_while_the_client_reads_no_replies(monkeypatch):
+def test_work_goes_on_while_the_client_reads_no_replies():
     written, may_read = queue.SimpleQueue(), threading.Event()
 
     def write(message):
@@ -52,7 +50,7 @@ def test_work_goes_on_while_the_client_reads_no_replies(monkeypatch):
             may_read.wait()
         written.put(message)
 
-    with attached(monkeypatch, write) as session:
+    with attached(write) as session:
         try:
             for number in range(1, 6):
                 session.receive(put_and_fetch(number), 0)
@@ -76,10 +74,10 @@ def test_a_prompt_reply_is_all_that_its_thread_writes():
     assert written == [b"prompt", b"large", b"behind that", None]
 
 
-def test_spilling_asks_for_the_disk_without_waiting_for_a_session(monkeypatch):
+def test_spilling_asks_for_the_disk_without_waiting_for_a_session():
     """A read that arrives has the session's lock, and may be waiting for the spill to end."""
     written = queue.SimpleQueue()
-    with attached(monkeypatch, written.put, replay=pb.Replay()) as session:
+    with attached(written.put, replay=pb.Replay()) as session:
         spiller = threading.Thread(target=session.executor._cpu.memory.disk.reclaim)
         with session._lock:
             spiller.start()
@@ -94,7 +92,7 @@ def test_a_fault_of_the_worker_is_not_blamed_on_the_batch(monkeypatch, caplog, f
 
     monkeypatch.setattr(Executor, "run_command", run_command)
     written = queue.SimpleQueue()
-    with attached(monkeypatch, written.put) as session:
+    with attached(written.put) as session:
         session.receive(put_and_fetch(1), 0)
         error = pb.Reply.FromString(written.get()).ended
     assert error.kind == "InternalError"
