@@ -222,6 +222,32 @@ def test_a_loop_of_steps_runs_eagerly():
     assert total(fh.zeros(0))[1].shape == (0,)
 
 
+def second_order(ws, k):
+    with fh.GradientTape() as tape:
+        tape.watch(ws)
+        product = fh.grad(lambda w: (lambda x: square(w) + when(k > 0, lambda: x))(w * ws[1]))
+        penalty = square(product(ws[0]))
+    return tape.gradient(penalty, ws)
+
+
+def by_example(ws, k):
+    def slope(count):
+        with fh.GradientTape() as tape:
+            tape.watch(ws)
+            y = repeat(count, lambda j, x: ws[0] * 2, ws[1] * 3)
+        return tape.gradient(y, ws)
+
+    return fh.vmap(slope)(fh.stack([k, 2 * k]))
+
+
+@pytest.mark.parametrize("f", [second_order, by_example])
+@pytest.mark.parametrize("k", [NO, YES])
+def test_what_no_condition_can_tell_runs_eagerly(f, k):
+    args = [fh.asarray(2.0), fh.asarray(3.0)], fh.asarray(k)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        np.testing.assert_equal(fh.fetch(fh.function(f)(*args)), fh.fetch(f(*args)))
+
+
 def test_a_function_with_very_many_answers_runs_eagerly(monkeypatch):
     monkeypatch.setattr(sys.modules[fh.function.__module__], "_MAX_ANSWERS", 4)
 

@@ -64,10 +64,18 @@ def anywhere(predicate: TensorHandle) -> Tensor:
     return Tensor(predicate)
 
 
-def decided(gradients: list[Tensor | None]) -> list[Tensor | None]:
-    """Returns gradients as eager code would have them in this call, which may have to be asked."""
+def decided(gradients: list[Tensor | None], has_stand_ins: bool) -> list[Tensor | None]:
+    """Returns gradients as eager code would have them in this call, which may have to be asked.
+
+    The conditions can't tell that if the tape `has_stand_ins`, which are the zeros of an earlier
+    backward pass, or if they differ by example, since eager code then masks where these skip.
+    """
+    if (trace := current_trace()) is None:
+        return gradients
     doubts = {id(x): x for x in map(condition_of, gradients) if x is not None}
-    if not doubts or (trace := current_trace()) is None:
+    if has_stand_ins or any(differs(x.handle) for x in doubts.values()):
+        trace.decide(None)
+    if not doubts:
         return gradients
     conditions = stack([anywhere(x.handle) for x in doubts.values()])
     answer = trace.decide(conditions.handle) or [True] * len(doubts)

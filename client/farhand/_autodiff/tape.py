@@ -68,6 +68,7 @@ class GradientTape(Differentiator):
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
         self._spent = False
+        self._has_stand_ins = False  # see `decided`
         # Each key removes its entry when its handle dies, and a node that has no entry and no
         # children goes too. So work that can no longer reach a target holds no memory.
         self._nodes: dict[ref[TensorHandle], graph.Node] = {}
@@ -112,7 +113,7 @@ class GradientTape(Differentiator):
         """Forgets all that was watched and recorded, as if the tape were new."""
         self._release()
         self._variables.clear()
-        self._spent = False
+        self._spent = self._has_stand_ins = False
         self._recording = self._is_open
 
     def gradient(
@@ -138,6 +139,7 @@ class GradientTape(Differentiator):
         seeds = [None] * len(targets)
         if output_gradients is not None:
             seeds = matching_leaves("output_gradients", target, output_gradients)
+        has_stand_ins = self._has_stand_ins
         gradients = self._backward(targets, wanted, seeds, release=not self._persistent)
         if unconnected_gradients == "zero":
             pairs = zip(gradients, wanted, strict=True)
@@ -145,7 +147,7 @@ class GradientTape(Differentiator):
                 zeros(x._spec, x.device) if g is None else zeros_if_absent(g) for g, x in pairs
             ]
         elif current_trace() is not None:
-            gradients = decided(gradients)
+            gradients = decided(gradients, has_stand_ins)
         return with_leaves(sources, gradients)
 
     def jacobian(
@@ -158,13 +160,13 @@ class GradientTape(Differentiator):
         self._check("jacobian", unconnected_gradients)
         if not isinstance(target, Tensor) or target.dtype.kind == "c":
             raise InvalidTypeError("jacobian: the target must be one tensor, and not complex")
-        wanted = tensor_leaves("jacobian", sources)
+        wanted, has_stand_ins = tensor_leaves("jacobian", sources), self._has_stand_ins
         with contextlib.nullcontext() if self._persistent else self.stop_recording():
             rows = [self._backward([target], wanted, [seed], False) for seed in _basis(target)]
         if not self._persistent:
             self._release()
         if rows and unconnected_gradients == "none":
-            rows[0] = decided(rows[0])
+            rows[0] = decided(rows[0], has_stand_ins)
         jacobians: list[Tensor | None] = []
         for index, source in enumerate(wanted):
             column: list[Any] = [row[index] for row in rows]
@@ -221,6 +223,9 @@ class GradientTape(Differentiator):
         for place, node in enumerate(nodes) if walk.conditions else ():
             if node in walk.conditions and (gradient := gradients[place]) is not None:
                 gradients[place] = only_if(gradient, walk.conditions[node])
+        for tape in recorders() if walk.conditions else ():
+            if isinstance(tape, GradientTape):
+                tape._has_stand_ins = True
         if self._recording:
             self._note_answers(found)
         return gradients

@@ -57,7 +57,7 @@ class Tracer(Recorder, Trace):
         handles: Kept alive, so that a tape remembers every op until the trace ends.
         site: Stands in for the calling line, while another graph's nodes are copied in.
         iteration: In a loop's body, the number of the iteration.
-        oracle: Does what `decide` promises. It gets `None` for the conditions of a branch or loop.
+        oracle: Does what `decide` promises, for the function and all its branches and loops.
     """
 
     def __init__(self, name: str, parent: Tracer | None = None) -> None:
@@ -277,7 +277,7 @@ class Tracer(Recorder, Trace):
     def real_device(self, device: Device | None) -> Device | None:
         return device._target if isinstance(device, TracedDevice) else device
 
-    def decide(self, conditions: TensorHandle) -> Answer:
+    def decide(self, conditions: TensorHandle | None) -> Answer:
         return self._root.oracle(None if self.parent else conditions)
 
     def defer_gradient(

@@ -59,8 +59,11 @@ class Trace:  # not an `abc.ABC`, which would make `isinstance` slow
         """Hears that a gradient is taken for a value that is, or comes from, `handles`."""
 
     @abc.abstractmethod
-    def decide(self, conditions: TensorHandle) -> Answer:
-        """Returns the values of a vector of bools. The trace then serves only calls with those."""
+    def decide(self, conditions: TensorHandle | None) -> Answer:
+        """Returns the values of a vector of bools. The trace then serves only calls with those.
+
+        `None` is for a question that only eager code can answer.
+        """
 
     @abc.abstractmethod
     def defer_gradient(
