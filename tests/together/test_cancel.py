@@ -54,10 +54,9 @@ def test_in_the_middle_of_the_data(lanes, name):
     with daemons.borrowed() as rig:
         session = rig.connect()
         ranks = placed(arrays, PAIR)
-        start = relays[0].moved
         relays[0].after(1 << 20, relays[0].partition)
         results = getattr(collectives, name)(ranks)
-        wait_until(lambda: relays[0].moved >= start + (1 << 20))
+        wait_until(lambda: not relays[0]._flowing.is_set())
         session.cancel()
         relays[0].heal()
         assert_right_or_cancelled(name, arrays, results)
