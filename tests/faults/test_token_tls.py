@@ -11,6 +11,7 @@ import pytest
 from cryptography import x509
 
 import farhand as fh
+from farhand._cli.groups import Certificates
 from farhand.errors import AuthenticationError, InvalidArgumentError
 from farhand_core.net import auth, certificates, tls, tls_stream
 from farhand_core.net.addresses import Address
@@ -112,6 +113,13 @@ def test_certificates_and_clear_exclude_each_other(monkeypatch):
     monkeypatch.setenv("FARHAND_TLS_CA", "ca.pem")
     with pytest.raises(InvalidArgumentError, match="not both"):
         tls.from_environment()
+
+
+@pytest.mark.parametrize(("field", "value"), [("ca", "ca.pem"), ("server_name", "head")])
+def test_a_variable_alone_means_to_connect_what_it_does_to_a_command(monkeypatch, field, value):
+    monkeypatch.setenv(f"FARHAND_TLS_{field.upper()}", value)
+    chosen = Certificates(**{f"tls_{field}": value}).choose()
+    assert tls.from_environment() == chosen == fh.TLS(**{field: value})
 
 
 def test_a_short_token_is_refused(own_token):

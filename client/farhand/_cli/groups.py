@@ -66,10 +66,9 @@ class Certificates:
     tls_server_name: flags.TlsServerName = None
 
     def choose(self, *, mutual: bool = False) -> Encryption:
-        """Any one of the flags replaces the token's certificates, so half a setup is an error."""
         ca, cert, key, name = self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name
         own = TLS(ca=ca, cert=cert, key=key, server_name=name, mutual=mutual)
-        return choose(own if ca or cert or key or name else None, no_tls=self.no_tls)
+        return choose(own, no_tls=self.no_tls)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False)

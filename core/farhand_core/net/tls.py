@@ -60,10 +60,13 @@ def check_tls(tls: object) -> None:
         )
 
 
-def choose(own: TLS | None, *, no_tls: bool) -> Encryption:
-    if own and no_tls:
+def choose(own: TLS, *, no_tls: bool) -> Encryption:
+    """Any one setting replaces the token's certificates, so half a setup is an error."""
+    if own == TLS():
+        return False if no_tls else None
+    if no_tls:
         raise InvalidArgumentError("give certificates or --no-tls (FARHAND_NO_TLS), not both")
-    return False if no_tls else own
+    return own
 
 
 def from_environment() -> Encryption:
@@ -72,7 +75,7 @@ def from_environment() -> Encryption:
         os.environ.get(f"FARHAND_TLS_{name}") or None
         for name in ("CA", "CERT", "KEY", "SERVER_NAME")
     )
-    own = TLS(ca=ca, cert=cert, key=key, server_name=server_name) if ca or cert or key else None
+    own = TLS(ca=ca, cert=cert, key=key, server_name=server_name)
     # Daemons read the same variable, through the flag parser, which takes these for yes.
     switch = os.environ.get("FARHAND_NO_TLS", "").strip().lower()
     return choose(own, no_tls=switch in ("1", "true", "t", "yes", "y", "on"))
