@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand._runtime.dispatch import dispatch
+from farhand_core.ops.elementwise import ADD
 from tests.faults.rig import Rig
 from tests.support import W0, W1
 
@@ -43,3 +45,17 @@ def test_values_and_variables_leave_before_a_wait_and_after_their_updates(sessio
     )
     gate.open()
     np.testing.assert_equal(fh.fetch(rest), [[2, 3, 4], 1])
+
+
+def test_no_send_goes_ahead_of_a_write_that_was_interrupted(session):
+    x, other = fh.zeros(2, device=W0), fh.zeros(2, device=W0)
+
+    def program():
+        other.to_device(W1)
+        dispatch(ADD, [x.handle, 1], {}, x.device, donate=True)  # all that Ctrl-C leaves of `+=`
+        return x.to_device(W1)
+
+    program()
+    with x.device._link.batches.lock:
+        copy = program()
+    assert copy.numpy().tolist() == (x + 0).numpy().tolist() == [2, 2]

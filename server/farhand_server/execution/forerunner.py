@@ -90,3 +90,5 @@ class Forerunner:
                     yield site, read.get(first, operands[0]), *operands[1:]
                 elif template.is_read and type(cell := operands[0]) is Cell:
                     read[results[0]] = None if cell.shared_name else cell.read()
+                elif template.donates:  # after a Ctrl-C, the program may go on using that id
+                    read[first] = None
