@@ -114,7 +114,8 @@ class _Optimizer(Tunable, abc.ABC):
     def _state(self, variable: Variable, *, even_unused: bool = False) -> _State:
         state = self._states.get(variable)
         if not state and (even_unused or self._uses_state()):
-            state = self._states[variable] = self._new_state(variable)
+            # An awaited restore may be asking too, on its own thread.
+            state = self._states.setdefault(variable, self._new_state(variable))
         return state or {}
 
     def _uses_state(self) -> bool:

@@ -10,8 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import farhand as fh
+from farhand._base import background
 from farhand.errors import DeadlineExceededError, InvalidArgumentError
-from tests.faults.rig import TOKEN
+from tests.faults.rig import TOKEN, when_blocked
 from tests.support import W0, W1, wait_until
 
 LARGE = 200_000
@@ -121,6 +122,41 @@ def test_awaited_checkpoints_are_whole_and_in_order_while_training_goes_on(tmp_p
         assert restoring.result() == 2 and fh.fetch(variables) == [2, 2]
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("call", ["save", "restore"])
+def test_a_save_that_nobody_awaits_any_more_keeps_its_turn(tmp_path, monkeypatch, call):
+    variable, go = fh.Variable(1), threading.Event()
+    start = background.start
+    monkeypatch.setattr(background, "start", lambda work: start(lambda: go.wait() and work()))
+
+    async def main():
+        saving = asyncio.create_task(fh.Checkpoint(tmp_path, variable).save_async())
+        await asyncio.sleep(0)
+        saving.cancel()
+
+    asyncio.run(main())
+    monkeypatch.undo()
+    variable.assign(2)
+    checkpoint = fh.Checkpoint(tmp_path, variable)
+    when_blocked(go.set)
+    assert (getattr(checkpoint, call)(), int(variable)) == ((2, 2) if call == "save" else (1, 1))
+
+
+def test_a_restore_and_a_first_step_beside_it_share_the_optimizers_state(tmp_path, monkeypatch):
+    variable, optimizer = fh.Variable(1.0), fh.optim.SGD(1.0, momentum=0.5)
+    optimizer.state(variable)["velocity"].assign(7)
+    fh.Checkpoint(tmp_path, variable, optimizer=optimizer).save()
+    optimizer, seen = fh.optim.SGD(1.0, momentum=0.5), []
+
+    def overtaken(variable):
+        monkeypatch.undo()
+        seen.append(optimizer.state(variable))  # as the other thread's call would
+        return optimizer._new_state(variable)
+
+    monkeypatch.setattr(optimizer, "_new_state", overtaken)
+    asyncio.run(fh.Checkpoint(tmp_path, variable, optimizer=optimizer).restore_async())
+    assert seen[0]["velocity"] == optimizer.state(variable)["velocity"] == 7
 
 
 @pytest.mark.parametrize("size", [1, LARGE])
