@@ -321,15 +321,15 @@ def test_uploads_outlive_the_arrays_and_the_buffers_that_they_came_in(pair, sess
 def test_an_upload_takes_over_the_room_of_the_last(pair, session, monkeypatch, memory):
     monkeypatch.setattr(uploads, "MEMORY_BYTES", memory)
     monkeypatch.setattr(uploads, "_ROOM_SECONDS", 60)
-    monkeypatch.setattr(uploads, "_large", weakref.WeakValueDictionary())
+    monkeypatch.setattr(uploads, "_large", set())
     monkeypatch.setattr(cuts, "BULK_BYTES", 1 << 20)
     monkeypatch.setattr(cuts, "_LEAST_SECONDS", 60)
     first = fh.asarray(large(17), device=W0)
     session.sync()
-    store, link = weakref.ref(uploads._large[first.handle.id].store), first.device._link
+    store, link = weakref.ref(uploads._kept()[0].store), first.device._link
     assert not link.log.is_due and not link.log.cut
     second = fh.asarray(large(17)[::-1], device=W0)
-    assert uploads._large[second.handle.id].store is store()
+    assert [(x.id, x.store) for x in uploads._kept()] == [(second.handle.id, store())]
     assert link.log.bulk == [second.nbytes]
     pair.workers[0].kill()
     assert np.array_equal(first.numpy(), large(17))

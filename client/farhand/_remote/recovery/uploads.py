@@ -21,6 +21,7 @@ from farhand._remote.recovery.log import Upload
 from farhand_core.dtypes import Array
 from farhand_core.memory import disks
 from farhand_core.memory.ownership import is_exclusive
+from farhand_core.net import forks
 from farhand_core.transfer import chunks
 
 MEMORY_BYTES = 256 << 20
@@ -31,7 +32,9 @@ _CUT_BYTES = MEMORY_BYTES // 4
 _ROOM_SECONDS = 0.1  # is enough for a cut that has nothing to write
 _LOOK_SECONDS = 0.001
 
-_large: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
+# No bytecode runs as one goes, so a thread that finds it gone also finds its store let go of.
+_large: set[weakref.ref[Kept]] = set()
+forks.in_each_child(_large.clear)  # a child shares its parent's files, and must inherit none
 
 
 class _Buffer:
@@ -100,7 +103,7 @@ class Kept(Upload):
             for ask in [other._ask_for_cut for other in self._others()]:
                 ask()
         self._wait_for_room(lambda other: other.is_done and not other.is_going)
-        _large[self.id] = self
+        _large.add(weakref.ref(self, _large.discard))
 
     def _wait_for_room(self, is_worth_it: Callable[[Kept], bool]) -> None:
         deadline = time.monotonic() + _ROOM_SECONDS
@@ -129,4 +132,4 @@ class Kept(Upload):
 
 
 def _kept() -> list[Kept]:
-    return [kept for ref in _large.valuerefs() if (kept := ref())]
+    return [kept for ref in _large.copy() if (kept := ref())]
