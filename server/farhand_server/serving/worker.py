@@ -215,6 +215,7 @@ class Worker:
         for session in sessions:
             session.end(self._eviction(id))
             session.executor.shed()
+        self.devices[0].memory.recycler.trim(0)
         return bool(sessions)
 
     def keep(self, custody: pb.Custody) -> pb.Receipt:
