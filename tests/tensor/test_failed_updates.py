@@ -72,6 +72,15 @@ def test_views_and_remembered_copies_come_back_with_their_tensor(session):
     assert (x + large)[0].tolist() == START
 
 
+def test_a_backward_pass_does_not_use_a_copy_of_a_tensor_from_while_it_was_failed(session):
+    weights, x = fh.asarray(START, device=W0), fh.ones((2, 2), device=W1)
+    weights += failed()
+    with fh.device(W1), pytest.raises(IndexError):
+        (x * weights).numpy()
+    (gradient,) = fh.vjp(lambda x: x * 2, x)[1](weights)
+    assert gradient.tolist() == [[2, 4], [6, 8]]
+
+
 def test_a_running_total_keeps_its_last_good_value(session):
     total = fh.ones(3, fh.float32, device=W0).sum()
     total += failed().sum()

@@ -68,7 +68,7 @@ def moved(tensor: Tensor, device: Device) -> Tensor:
     handle = tensor.handle
     # The forward op may have left a copy there, but only a recorded one has derivatives itself.
     copy = handle._copies.get(id(device)) if handle._copies else None
-    if copy is not None and current_scope().interpreter is None:
+    if copy is not None and current_scope().interpreter is None and device._is_sound(copy):
         return Tensor(copy)
     return Tensor(dispatch(TO_DEVICE, [handle], {}, device))
 
