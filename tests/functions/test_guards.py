@@ -8,6 +8,7 @@ import ctypes
 import dataclasses
 import datetime
 import functools
+import importlib.util
 import io
 import itertools
 import logging
@@ -24,7 +25,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
-from farhand._functions import guards
+from farhand._functions import guards, outside
 from farhand.errors import InvalidArgumentError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -471,3 +472,18 @@ def test_an_open_file_and_a_queue_give_their_next_items():
     for read in lambda: int(lines.readline()), lambda: numbers.get():
         f = fh.function(lambda read=read: fh.asarray(read()))
         assert [int(f()), int(f())] == [1, 2]
+
+
+def test_a_module_of_the_users_is_followed_though_it_has_a_standard_ones_name(
+    tmp_path, monkeypatch, request
+):
+    (path := tmp_path / "wave.py").write_text("SPEED = 2\ndef step(x): return x * SPEED")
+    spec = importlib.util.spec_from_file_location("wave", path)
+    spec.loader.exec_module(wave := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, "wave", wave)
+    outside.is_library.cache_clear()
+    request.addfinalizer(outside.is_library.cache_clear)
+    step, x = fh.function(wave.step), fh.asarray(1.0)
+    assert float(step(x)) == 2
+    wave.SPEED = 3
+    assert float(step(x)) == 3

@@ -19,6 +19,7 @@ import farhand_core
 _CLIENT = os.path.dirname(os.path.dirname(__file__))
 _PACKAGES = _CLIENT, *farhand_core.__path__, *farhand_coordination.__path__
 _OWN_FOLDERS = tuple(folder + os.sep for folder in _PACKAGES)
+_PACKAGE_FOLDERS = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _OFFSET_BITS = 24
 _MAX_CODES = 65_536
 _AS_IF = -1  # in place of a base, for the code of `as_if_at`
@@ -91,18 +92,18 @@ def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDERS) or code.co_filename == threading.__file__
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
-    folders += [x for x in sys.path if os.path.basename(x) in ("site-packages", "dist-packages")]
-    return "<frozen ", *(folder + os.sep for folder in folders)
+@functools.lru_cache(maxsize=4096)
+def is_installed(path: str) -> bool:
+    """Tells whether a file came with Python or with a package, and so is not the user's."""
+    folders = [sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")]
+    return path.startswith(("<frozen ", *folders)) or any(x in path for x in _PACKAGE_FOLDERS)
 
 
 def _learn(code: CodeType) -> None:
     number = next(_numbers)
     _codes[number] = code
     base = 0 if is_own(code) else number << _OFFSET_BITS
-    if base and code.co_filename.startswith(_library_folders()):
+    if base and is_installed(code.co_filename):
         base, _library_bases[id(code)] = 0, base
     _bases[id(code)] = base
     if (oldest := _codes.pop(number - _MAX_CODES, None)) is not None:

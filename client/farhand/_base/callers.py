@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
-import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
-from farhand._base.call_sites import is_own
-
-_INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+from farhand._base.call_sites import is_installed, is_own
 
 
 class Callers(NamedTuple):
@@ -34,15 +29,9 @@ def callers() -> Callers:
     while frame is not None:
         if not is_own(code := frame.f_code):
             line = code.co_filename, frame.f_lineno
-            if not _is_installed(code.co_filename):
+            if not is_installed(code.co_filename):
                 return Callers(line, level, functions[::-1])
             functions.append(f"{frame.f_globals.get('__name__')}.{code.co_qualname}")
             nearest = nearest or Callers(line, level, functions[:])
         frame, level = frame.f_back, level + 1
     return nearest or Callers(("", 0), 1, [])
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_installed(path: str) -> bool:
-    is_standard = path.startswith(("<frozen ", sysconfig.get_path("stdlib") + os.sep))
-    return is_standard or any(folder in path for folder in _INSTALLED)

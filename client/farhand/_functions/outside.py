@@ -32,6 +32,7 @@ from typing import Any
 
 import numpy as np
 
+from farhand._base.call_sites import is_installed
 from farhand._functions.guards import ATOMS, Elements, Guard, Items, Place, is_same
 from farhand._functions.paths import EVERY, Item, Path, attributes
 from farhand._functions.symbols import TracedHandle
@@ -40,7 +41,7 @@ from farhand._runtime.tracing import Tunable
 from farhand._tensor.tensor import Tensor
 
 _MISSING: Any = object()
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "grpc"}
+_LIBRARIES = frozenset({"numpy", "ml_dtypes", "grpc"})
 _OWN = frozenset({"farhand", "farhand_core", "farhand_coordination", "farhand_protos"})
 _CONTAINERS = (list, dict, set, collections.deque, types.MappingProxyType)
 _FORM = frozenset({"shape", "ndim", "size", "dtype", "__len__"})
@@ -56,6 +57,9 @@ _WRAPPED = ("__wrapped__", "__self__", "__func__", "fget", "fset", "func", "args
 def is_library(module: object) -> bool:
     """Tells whether a module's code has no state that bears on a result, but for what is known."""
     package = str(module).partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless the user has a `wave.py`, or a folder `code`
+        path = getattr(sys.modules.get(package), "__file__", None) or ""
+        return not path.endswith(".py") or is_installed(path)
     return package in _LIBRARIES or package in _OWN or package.startswith("namedtuple_")
 
 
@@ -81,9 +85,7 @@ class Outside:
         self._followed: set[tuple[int, Path]] = set()
         self._loose: set[str] = set()
         self._owners: dict[str, list[tuple[Any, str]]] = {}  # escaped, by a name not yet loose
-        self._closures: dict[
-            types.CodeType, list[types.FunctionType]
-        ] = {}  # whose code has not run
+        self._closures: dict[types.CodeType, list[types.FunctionType]] = {}  # yet to run
         self._started: set[types.CodeType] = set()
         self._work: list[Callable[[], None]] = []  # in place of recursion, as chains may be long
 
