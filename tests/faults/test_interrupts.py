@@ -233,10 +233,8 @@ def test_interrupts_end_every_wait_for_a_busy_worker(shared, gate):
         interrupt_wait(wait)
 
     batches = x.device._link.batches
-    while batches._sent_words < 190_000:
-        x + 1
     while batches.has_room:
-        count += 1
+        interrupt_after(0.1, lambda: count.__iadd__(1))
     for _ in range(5):
         interrupt_wait(lambda: count.__iadd__(1))
     assert not batches.has_room

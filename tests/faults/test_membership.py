@@ -1,8 +1,11 @@
 """Clusters that change under a session, and sessions that change their cluster."""
 
+import time
+
 import pytest
 
 import farhand as fh
+from farhand._remote.attachment import Attachment
 from farhand.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -259,6 +262,31 @@ def test_closing_a_session_ends_the_waits_of_other_threads(shared, gate):
     for wait in waits:
         with pytest.raises(FailedPreconditionError, match="closed"):
             wait.result(20)
+
+
+def test_closing_frees_a_session_whose_answer_is_still_on_its_way(shared, monkeypatch):
+    observer, session = shared.connect(shared.spec), shared.connect()
+    wait_until(lambda: observer.stats(W0).sessions == 1)
+    receive, messages = Attachment._receive, Attachment._messages
+
+    def late_answer(self, reply):
+        wait_until(lambda: self.has_answered or self._is_dismissed)
+        if self.has_answered:
+            receive(self, reply)
+
+    def late_goodbye(self, wake):
+        for message in messages(self, wake):
+            time.sleep(0.05 * self._is_dismissed)
+            yield message
+
+    monkeypatch.setattr("farhand._remote.connections._GOODBYE_SECONDS", HOUR)
+    monkeypatch.setattr(Attachment, "_receive", late_answer)
+    monkeypatch.setattr(Attachment, "_messages", late_goodbye)
+    reaching = meanwhile(lambda: fh.ones(2, device=session.devices()[0]))
+    wait_until(lambda: observer.stats(W0).sessions == 2)
+    session.close()
+    assert reaching.exception(20)
+    wait_until(lambda: observer.stats(W0).sessions == 1)
 
 
 def test_closing_a_session_ends_a_wait_for_a_worker_that_it_has_yet_to_reach(rig):

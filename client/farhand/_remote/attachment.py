@@ -83,6 +83,7 @@ class Attachment:
         self._transfers: set[Transfer] = set()
         self._transfers_end: pb.Failure | None = None
         self._is_dismissed = False
+        self._is_introduced = False  # so the worker may have the session, answered or not
         self._sent = self._executed = 0  # the latest batches
         self._departures: SimpleQueue[None] = SimpleQueue()
         self._is_awaited = False  # whether the worker is waiting for an acknowledgement
@@ -158,7 +159,7 @@ class Attachment:
     def join(self, deadline: float) -> None:
         """After `dismiss`, gives the worker until `deadline` to take its leave, then hangs up."""
         changes = self._source.changes
-        if self.has_answered and not self.is_given_up:
+        if self._is_introduced and not self.is_given_up:
             with contextlib.suppress(Empty):
                 changes.wait_until(lambda: not self.is_running, deadline)
         self.route.close()
@@ -174,6 +175,7 @@ class Attachment:
 
     def _messages(self, wake: SimpleQueue[None]) -> Iterator[bytes]:
         """Yields those of one connection, which lasts while `wake` is the current one."""
+        self._is_introduced = True
         yield pb.Batch(attach=self.attach).SerializeToString()
         sent = acknowledged = 0
         receipt = pb.Batch()
