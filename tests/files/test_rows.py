@@ -34,13 +34,15 @@ def test_only_the_first_load_waits(place, folder, monkeypatch):
     assert [x.tolist() for x in batches] == [[0, 9], [1, 9], [2, 9]]
 
 
-def test_a_file_that_changes_is_never_misread(place, folder):
+def test_a_file_that_changes_is_never_misread(session, place, folder):
     path = f"{folder.name}/x.npy"
     np.save(path, np.arange(3))
     with pytest.raises(IndexError, match="row 4 is out of bounds for 3 rows"):
         fh.io.load(path, rows=[4], device=place).numpy()
+    session.sync()  # a read doesn't wait for the workers that have only a copy of its values
     np.save(path, np.arange(6))
     assert fh.io.load(path, rows=[4], device=place).tolist() == [4]
+    session.sync()
     np.save(path, np.ones((6, 2)))
     with pytest.raises(fh.errors.FileError, match="it has changed"):
         fh.io.load(path, rows=[4], device=place).numpy()
