@@ -232,7 +232,7 @@ def write_together(targets, values, op="add"):
         write = call.template.id, 0, old.id, y.handle.id, new.id
         plans.append([exchange.AGREE, 0, 1, *neighbours, *write, COMMAND, -new.id, old.id])
         results.append(fh.Tensor(new))
-    exchange.submit(links, plans)
+    exchange.Queues(links).submit(plans)
     targets[:] = results
 
 

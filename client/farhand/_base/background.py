@@ -8,16 +8,18 @@ from __future__ import annotations
 import _thread
 import contextlib
 import contextvars
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from farhand._base.call_sites import as_if_at, call_site
 from farhand_core.net.waits import Queue, awaited, get_within, wait_for
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -39,6 +41,11 @@ def start(work: Callable[[], Result]) -> Callable[..., Result]:
 
     spawn(run, "farhand-background")
     return wait
+
+
+def start_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Callable[[], Result]]:
+    """Starts `work(item)` for all items at once, so that slow ones cost the time of one."""
+    return [start(functools.partial(work, item)) for item in items]
 
 
 async def on_thread(work: Callable[[], Result]) -> Result:

@@ -79,6 +79,11 @@ def describe(site: int) -> str | None:
     return f"{code.co_filename}:{line or code.co_firstlineno}"
 
 
+def called_at(site: int) -> str:
+    """Returns what follows an op's name in an error, which is nothing for a forgotten site."""
+    return f", called at {line}" if (line := describe(site)) else ""
+
+
 def stack_level() -> int:
     """Returns the `stacklevel` with which the caller's warning points at the user's line."""
     frame: FrameType | None = sys._getframe(1)
@@ -92,11 +97,14 @@ def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDERS) or code.co_filename == threading.__file__
 
 
-@functools.lru_cache(maxsize=4096)
 def is_installed(path: str) -> bool:
     """Tells whether a file came with Python or with a package, and so is not the user's."""
-    folders = [sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")]
-    return path.startswith(("<frozen ", *folders)) or any(x in path for x in _PACKAGE_FOLDERS)
+    return path.startswith(_pythons_own()) or any(x in path for x in _PACKAGE_FOLDERS)
+
+
+@functools.cache
+def _pythons_own() -> tuple[str, ...]:
+    return "<frozen ", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
 
 
 def _learn(code: CodeType) -> None:

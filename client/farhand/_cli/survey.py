@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +57,7 @@ def survey(
     It asks all the workers at once, so that any number of frozen ones cost the time of one.
     """
     release, members = members_of(cluster, dialer, timeout)
-    waits = [background.start(functools.partial(_ask, member, dialer)) for member in members]
+    waits = background.start_each(lambda member: _ask(member, dialer), members)
     return release, [wait() for wait in waits]
 
 

@@ -307,7 +307,7 @@ def _ask_all(links: Iterable[Link], method: str, request: Any) -> dict[Link, pb.
 def _on_each(work: Callable[[Link], None], links: Iterable[Link]) -> None:
     """Lets all finish before it raises."""
     errors = []
-    for wait in [background.start(functools.partial(work, link)) for link in links]:
+    for wait in background.start_each(work, links):
         try:
             wait()
         except FarhandError as error:

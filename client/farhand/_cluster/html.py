@@ -25,7 +25,7 @@ def session(connections: Connections) -> str | None:
         return None  # the notebook falls back on `repr`
     members = list(connections.members().values())
     ask = functools.partial(_row, dialer=connections.dialer)
-    waits = [background.start(functools.partial(ask, member)) for member in members[:_SHOWN_TASKS]]
+    waits = background.start_each(ask, members[:_SHOWN_TASKS])
     title = f"Session with {len(members)} worker{'' if len(members) == 1 else 's'}"
     if len(members) > _SHOWN_TASKS:
         title += f", of which the first {_SHOWN_TASKS} are"

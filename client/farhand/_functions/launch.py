@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from farhand._array.manipulation import concat
-from farhand._base import call_sites
+from farhand._base.call_sites import called_at
 from farhand._functions.control import branch, loop
 from farhand._functions.replay import Replay
 from farhand._remote.ties import tie
@@ -154,8 +154,7 @@ class _LocalHost:
         if node.bodies and isinstance(error, FarhandError):
             return error
         blamed = translate(error)
-        line = call_sites.describe(node.site)
-        blamed.args = (f"{blamed}\n  in {node.op}" + (f", called at {line}" if line else ""),)
+        blamed.args = (f"{blamed}\n  in {node.op}{called_at(node.site)}",)
         return blamed
 
 

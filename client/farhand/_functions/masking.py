@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
 from farhand._array.data_types import astype
 from farhand._array.searching import argmax, where
+from farhand._functions.replay import Handles
 from farhand._runtime.device import Device, Operand, TensorHandle
 from farhand._runtime.examples import BatchedHandle
 from farhand._runtime.recorder import Recorder
@@ -19,8 +20,6 @@ from farhand_core.errors import InvalidArgumentError, UnsupportedError
 from farhand_core.ops.base.registry import Attrs, OpDef
 from farhand_core.ops.rows import TAKE_ROWS
 from farhand_core.ops.views import ASSIGN
-
-Handles = Sequence[TensorHandle]
 
 
 def either(

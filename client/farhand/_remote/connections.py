@@ -124,7 +124,8 @@ class Connections:
 
     def _devices_once_back(self, task: TaskName) -> list[RemoteDevice]:
         """With recovery, the first use of a task sits out its restart, as later ones would."""
-        deadline = time.monotonic() + _RESTART_SECONDS * bool(self._driver and self.roster.agent)
+        patience = _RESTART_SECONDS if self._driver and self.roster.agent else 0
+        deadline = time.monotonic() + patience
         while True:
             try:
                 return self.devices(task)
@@ -171,7 +172,7 @@ class Connections:
         away = {task for task, connection in self._live().items() if connection.link.is_away}
         tasks = [task for task, member in self.members().items() if member.alive or task in away]
         devices: list[RemoteDevice] = []
-        for wait in [background.start(functools.partial(self.devices, task)) for task in tasks]:
+        for wait in background.start_each(self.devices, tasks):
             with contextlib.suppress(WorkerLostError):
                 devices += wait()
         return devices
@@ -186,8 +187,7 @@ class Connections:
                 return probe.probe(address, self.dialer).task == str(member.task)
             return False
 
-        waits = [background.start(functools.partial(is_up, member)) for member in absent]
-        return any(wait() for wait in waits)
+        return any(wait() for wait in background.start_each(is_up, absent))
 
     def answers(self, name: DeviceName) -> bool:
         """Tells whether a task's process answers a probe."""
@@ -323,7 +323,7 @@ class Connections:
             _hang_up(links, CancelledError("connecting was abandoned"))
 
         try:
-            for wait in [background.start(functools.partial(open_one, m)) for m in members]:
+            for wait in background.start_each(open_one, members):
                 wait()
         except BaseException:
             abandon()

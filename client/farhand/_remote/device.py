@@ -247,8 +247,8 @@ class RemoteDevice(LinkedDevice):
             effort = WORTH_A_BATCH
         if self._remembered.is_in_use and not donate and (op.definition or not op.aliases):
             room = sum(spec.nbytes for spec in results if spec.known)
-        if effort or room > SMALL_BYTES:
-            room = room if room > SMALL_BYTES else 0
+        room = room if room > SMALL_BYTES else 0
+        if effort or room:
             return dataclasses.replace(call, only_result=None, room=room, effort=effort)
         return call
 
@@ -313,7 +313,7 @@ class RemoteDevice(LinkedDevice):
 
     def _describe(self, handles: Sequence[RemoteHandle]) -> list[TensorSpec]:
         with Stopwatch(WAIT, "result"):
-            return list(map(wire.decode_spec, moves.describe(self._link, handles)))
+            return list(map(wire.decode_spec, moves.ask(self._link, handles, describe_only=True)()))
 
     def _upload(self, array: Array) -> RemoteHandle:
         if not timing.observer:
@@ -324,7 +324,7 @@ class RemoteDevice(LinkedDevice):
     def _put(self, array: Array) -> RemoteHandle:
         self._remembered.make_room(array.nbytes)
         handle = RemoteHandle(self._cpu, TensorSpec(array.shape, array.dtype))
-        moves.upload(array, handle)
+        moves.start_upload(array, handle)()
         return self._move_in(handle)
 
     def _download(self, handles: Sequence[RemoteHandle]) -> Callable[[], list[Array]]:
@@ -356,16 +356,15 @@ class RemoteDevice(LinkedDevice):
         if not isinstance(source := handle.device, RemoteDevice):
             return super()._copy_in(handle)
         watch = Stopwatch(ISSUE, "to_device")
-        if source._owner is self._owner:
-            self._remembered.make_room(handle.spec.nbytes)
         if source._owner is not self._owner:
             copy = super()._copy_in(handle)
-        elif source._link is self._link:
-            copy = self._move_in(handle)
         else:
-            received = RemoteHandle(self._cpu, handle.spec)
-            moves.copy(source._cpu._move_in(handle), received)
-            copy = self._move_in(received)
+            self._remembered.make_room(handle.spec.nbytes)
+            if source._link is not self._link:
+                received = RemoteHandle(self._cpu, handle.spec)
+                moves.copy(source._cpu._move_in(handle), received)
+                handle = received
+            copy = self._move_in(handle)
         watch.stop(copy)
         return copy
 

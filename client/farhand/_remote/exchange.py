@@ -11,21 +11,17 @@ pairs in one order. That is also why no set of waits can form a cycle.
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from farhand._remote import spanning
 from farhand._remote.ids import new_id
 from farhand._remote.link import Link
+from farhand._remote.spanning import acquaint, drain
 from farhand_protos.v1 import worker_pb2 as pb
 
 SEND, RECEIVE, AGREE = new_id(), new_id(), new_id()
 """Templates that have these ids on every worker which has been introduced to another."""
-
-drain = collections.deque[Any](maxlen=0).extend
-"""Runs an iterator to its end. Over C callables, no other thread and no Ctrl-C gets in between."""
 
 _extend = list.extend
 
@@ -47,7 +43,7 @@ class Neighbours(NamedTuple):
 
 def introduce(first: Link, second: Link) -> None:
     """Has two workers know each other by number. Doing so again changes nothing."""
-    spanning.acquaint(first, second)
+    acquaint(first, second)
     for link, other in ((first, second), (second, first)):
         if other.number not in link.peers and link.failure is None:
             if not link.peers:
@@ -95,10 +91,6 @@ class Queues:
         for link, code in self._queues:
             if len(code) > link.mark:
                 link.attend(self._company)
-
-
-def submit(links: Sequence[Link], words: Iterable[Iterable[int]]) -> None:
-    Queues(links).submit(words)
 
 
 def _define(link: Link) -> None:

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 
-from farhand._base import call_sites
+from farhand._base.call_sites import called_at
 from farhand._remote.ids import new_id
 from farhand_core.errors import CancelledError, FarhandError, WorkerLostError, from_proto
 from farhand_core.mutexes import Lock
@@ -132,9 +132,7 @@ class Failures:
 def as_error(failure: pb.Failure) -> FarhandError:
     error = from_proto(failure.error)
     if failure.op:
-        line = call_sites.describe(failure.site)
-        where = f"{failure.op} on {failure.device}" + (f", called at {line}" if line else "")
-        error.args = (f"{error}\n  in {where}",)
+        error.args = (f"{error}\n  in {failure.op} on {failure.device}{called_at(failure.site)}",)
     if failure.update:
         error.args = (f"{error}\n  {_SKIPPED}",)
     return error

@@ -29,13 +29,11 @@ _ID = operator.attrgetter("id")
 _ABANDONED = pb.Failure(error=to_proto(CancelledError("the transfer was abandoned")))
 
 
-def upload(array: Array, target: RemoteHandle) -> None:
-    """Returns once `array` is copied: into the batch if it is small, or else to the worker."""
-    start_upload(array, target)()
-
-
 def start_upload(array: Array, target: RemoteHandle) -> Callable[[], object]:
-    """Returns a function that waits for the upload. Until then, nothing may use either end."""
+    """Copies a small array into the batch, and a large one to the worker.
+
+    Returns a function that waits for that. Until then, nothing may use either end.
+    """
     link = target.device._link
     if array.nbytes <= wire.INLINE_BYTES:
         tensor = wire.encode_array(array.astype(target.dtype, copy=False))
@@ -67,11 +65,6 @@ def download(link: Link, handles: Sequence[RemoteHandle]) -> Callable[[], list[A
     return lambda: [array for wait in waits for array in wait()]
 
 
-def describe(link: Link, handles: Sequence[RemoteHandle]) -> Sequence[pb.TensorData]:
-    """Waits for the values to be computed, and returns their shapes and dtypes."""
-    return ask(link, handles, describe_only=True)()
-
-
 def wait_for_all(handles: Iterable[RemoteHandle]) -> None:
     """Asks each of their workers at once. Raises if a value has failed."""
     by_link: dict[Link, list[RemoteHandle]] = {}
@@ -92,7 +85,7 @@ def copy(source: RemoteHandle, target: RemoteHandle) -> None:
     site = call_site(0)
     send = exchange.SEND, site, source.id, receiver.number, target.id
     receive = exchange.RECEIVE, site, sender.number, target.id
-    exchange.submit((sender, receiver), (send, receive))
+    exchange.Queues((sender, receiver)).submit((send, receive))
 
 
 def _groups(handles: Sequence[RemoteHandle]) -> Iterator[list[RemoteHandle]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from farhand._remote.link import Link
 from farhand_core.mutexes import RLock
@@ -16,6 +16,9 @@ from farhand_protos.v1 import worker_pb2 as pb
 
 lock = RLock()
 """Held while such work is queued, and never while waiting for anything."""
+
+drain = collections.deque[Any](maxlen=0).extend
+"""Runs an iterator to its end. Over C callables, no other thread and no Ctrl-C gets in between."""
 
 Part: TypeAlias = tuple[Link, pb.Command, int]
 """A link, its command, and the bytes that the command counts for."""
@@ -44,14 +47,11 @@ def submit_together(parts: Sequence[Part]) -> None:
 
 
 def _stage(
-    parts: Sequence[Part],
-    codes: list[list[int]],
-    instructions: list[tuple[int, int]],
+    parts: Sequence[Part], codes: list[list[int]], instructions: list[tuple[int, int]]
 ) -> None:
     """Takes each batch's lock in turn. Only nested `with`s let go of them all whatever happens."""
     if len(codes) == len(parts):
-        # This is one call into C, which no signal handler can interrupt.
-        collections.deque(map(list.extend, codes, instructions), maxlen=0)
+        drain(map(list.extend, codes, instructions))
         return
     link, command, nbytes = parts[len(codes)]
     with link.batches.lock:

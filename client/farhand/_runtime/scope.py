@@ -22,7 +22,7 @@ CopyPolicy: TypeAlias = Literal["silent", "warn", "explicit"]
 DeviceLike: TypeAlias = Device | str
 
 Interpreter: TypeAlias = Callable[[OpDef, list[Operand], Attrs, Device | None, bool], Any]
-"""Stands in for `_dispatch.execute`, with the same arguments, and usually ends by calling it.
+"""Stands in for `dispatch.execute`, with the same arguments, and usually ends by calling it.
 
 One that holds on to the first operand must pass `donate` on as false.
 """

@@ -7,9 +7,9 @@ from threading import get_ident
 from types import MethodType
 
 from farhand._remote import moves
-from farhand._remote.exchange import drain
 from farhand._remote.handles import RemoteHandle
 from farhand._remote.ids import new_id
+from farhand._remote.spanning import drain
 from farhand._runtime.device import Device, TensorHandle
 from farhand._sharding.crew import Crew
 from farhand._sharding.grids import Names

@@ -1,1 +1,1 @@
-"""What optimisers work with: nests, gradients that may be absent, clipping and schedules."""
+"""What optimisers work with: nests, clipping and schedules."""

@@ -36,6 +36,7 @@ _MAX_LEAD = 128  # words
 _MAX_SIGHT = 4096
 _MAX_REST = 256
 _MAX_PLANS = 128
+_TURN = operator.attrgetter("turn")
 _HARMLESS = frozenset({"bind", "define", "put"})  # commands that read no tensor, and nobody awaits
 
 
@@ -284,11 +285,7 @@ class Backlog:
         with contextlib.suppress(Exception):  # the last instruction is cut short
             for word in itertools.takewhile(bool, words):
                 if word > 0:
-                    template = self._owner.templates[word]
-                    next(words)
-                    template.read(words, self)  # type: ignore[arg-type]
-                    for _ in range(template.result_count):
-                        next(words)
+                    self._owner.templates[word].pass_over(words, self)
                 elif -word in self.ops and -word not in self._reads:
                     self._released.add(-word)
                     self._opening = None
@@ -361,9 +358,9 @@ class Backlog:
             fits = len(group) < MAX_STEPS and all(awaited)
             if role is Role.MAP:
                 fits = fits and op.shape == first.shape
-            elif not (fits := fits and bool(awaited) and not self._is_blocked(op)):
-                pass
-            elif role is Role.REDUCE:
+            else:
+                fits = fits and bool(awaited) and not self._is_blocked(op)
+            if fits and role is Role.REDUCE:
                 axes = op.step.kernel.axes if axes is None else axes
                 fits = op.step.kernel.axes == axes
             if fits:
@@ -464,6 +461,3 @@ class Backlog:
                 self._owner.release(id)
         if not self._released:
             self._hoards = False
-
-
-_TURN = operator.attrgetter("turn")

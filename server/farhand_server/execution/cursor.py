@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from farhand_core.transfer.wire import COMMAND
 
@@ -49,12 +49,6 @@ class Cursor:
         if isinstance(error, IndexError) and words[:-1] == [COMMAND] and words[1] >= commands:
             return f"the batch has no command {words[1]}"
         return None
-
-    def record(self, read: Callable[[Iterator[int]], object]) -> list[int]:
-        """Returns the words that `read` takes."""
-        start = self.position
-        read(self.words)
-        return self._code[start : self.position]
 
     def releases_ahead(self) -> Iterator[int]:
         """Yields the ids that are released before the next op or command."""

@@ -11,11 +11,7 @@ from typing import Any
 
 from numpy import asarray, ndarray
 
-from farhand_core.errors import (
-    CancelledError,
-    InvalidArgumentError,
-    LimitExceededError,
-)
+from farhand_core.errors import CancelledError, InvalidArgumentError, LimitExceededError
 from farhand_core.limits import MAX_TEMPLATES
 from farhand_core.ops.base.cells import Cell
 from farhand_core.ops.files import LOAD_ROWS
@@ -33,12 +29,7 @@ from farhand_server.execution.tally import LENGTH, Tally
 from farhand_server.execution.templates import Template
 from farhand_server.execution.timing import Runners
 from farhand_server.transfer.rendezvous import Upload
-from farhand_server.values import (
-    Arriving,
-    Failed,
-    detached,
-    unwrap,
-)
+from farhand_server.values import Arriving, Failed, detached, unwrap
 
 _WORDS_AHEAD = 20_000
 CANCELLED = Failed.because(CancelledError("the op was cancelled before it ran"))
@@ -345,14 +336,9 @@ class Executor(Holdings):
         template = self.templates[next(self._cursor.words)]
         if template.is_exchange:
             raise InvalidArgumentError(f"workers can't agree on a {template.name}")
-
-        def read(words: Iterator[int]) -> None:
-            next(words)
-            template.read(words, {})
-            for _ in range(template.result_count):
-                next(words)
-
-        return Write(template, self._cursor.record(read))
+        start = self._cursor.position
+        template.pass_over(self._cursor.words, {})
+        return Write(template, self._cursor.words_from(start))
 
     def _is_spent(self, value: Any) -> bool:
         """Tells whether `value` is among the releases that follow the running op."""

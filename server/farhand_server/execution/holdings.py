@@ -8,10 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from farhand_core.errors import (
-    InvalidArgumentError,
-    NotFoundError,
-)
+from farhand_core.errors import InvalidArgumentError, NotFoundError
 from farhand_core.memory.ownership import is_exclusive
 from farhand_core.ops.base.shelf import VARIABLE, of_variables, shelf
 from farhand_core.transfer import wire
@@ -28,13 +25,7 @@ from farhand_server.hardware.memory import charge_to
 from farhand_server.post.desk import Home
 from farhand_server.post.office import Post
 from farhand_server.transfer.mailbox import Mailbox
-from farhand_server.values import (
-    Failed,
-    FailedInside,
-    arrived,
-    for_peers,
-    unwrap,
-)
+from farhand_server.values import Failed, FailedInside, arrived, for_peers, unwrap
 
 _FAILURES_PER_REPLY = 256
 

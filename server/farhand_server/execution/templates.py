@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -135,6 +135,13 @@ class Template:
         """
         op = OPS.get(self.name)
         return not (self.is_view or self.is_read or (isinstance(op, StatefulOp) and op.makes_cell))
+
+    def pass_over(self, words: Iterator[int], values: Any) -> None:
+        """Takes an instruction's words from its site on, and looks its operands up in `values`."""
+        next(words)
+        self.read(words, values)
+        for _ in range(self.result_count):
+            next(words)
 
     def turn_outward(self) -> None:
         self.is_outward = True

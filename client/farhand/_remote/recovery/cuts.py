@@ -192,7 +192,8 @@ class Cuts:
                 self._world.keep(record.keeper, stream, pb.Custody(request=request, is_all=True))
             record.keeper, record.kept_on = keeper, hosts[stream].incarnation if keeper else 0
             record.not_before = 0.0
-            record.failures *= any(refusals)
+            if not any(refusals):
+                record.failures = 0
         return True
 
     def _save(

@@ -103,10 +103,13 @@ class Driver:
         members = self._cluster.roster.members().values()
         spares = [m for m in members if m.alive and str(m.task) not in linked]
         apart = [m for m in spares if str(m.address).rpartition(":")[0] not in places]
-        is_alone = len({host.peer.incarnation for host in hosts}) == 1
-        worthy = (apart or spares * is_alone) * (len({host.info.machine for host in hosts}) == 1)
-        if not worthy or time.monotonic() < self._next_enlisting:
-            return _settled(None)
+        on_one_machine = len({host.info.machine for host in hosts}) == 1
+        in_one_process = len({host.peer.incarnation for host in hosts}) == 1
+        worthy = apart or (spares if in_one_process else [])
+        if not (on_one_machine and worthy) or time.monotonic() < self._next_enlisting:
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done
         self._next_enlisting = time.monotonic() + _ENLIST_SECONDS
         return self._start(functools.partial(self._cluster.devices, worthy[0].task), None)
 
@@ -210,7 +213,7 @@ class Driver:
         roster = self._cluster.roster
         roster.refresh()
         members = [m for m in roster.members().values() if tasks is None or str(m.task) in tasks]
-        waits = [background.start(functools.partial(self._greet, m)) for m in members if m.alive]
+        waits = background.start_each(self._greet, [m for m in members if m.alive])
         return [host for wait in waits if (host := wait())]
 
     def _greet(self, member: Member) -> Host | None:
@@ -243,9 +246,3 @@ class Driver:
 
         background.spawn(run, "farhand-recovery")
         return future
-
-
-def _settled(outcome: Result) -> Future[Result]:
-    future: Future[Result] = Future()
-    future.set_result(outcome)
-    return future

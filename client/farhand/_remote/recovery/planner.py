@@ -130,7 +130,7 @@ class Planner:
             return
         case.visits[incarnation] = log.last
         if log.ran < log.last:
-            case.strikes = 1 + case.strikes * (case.at == log.heard[0])
+            case.strikes = case.strikes + 1 if case.at == log.heard[0] else 1
             case.at = log.heard[0]
         if log.suspect is not None:
             why = "is lost each time that it runs this op, on any worker"
@@ -259,10 +259,9 @@ class Planner:
             if not stream.trouble:
                 case.visits[stream.host.peer.incarnation] = stream.log.last
             is_careful = case.strikes >= _CAREFUL_STRIKES and case.at == stream.log.heard[0]
-            visited = case.visits.get(host.peer.incarnation, 0)
-            placements[stream] = Placement(
-                host, is_careful * stream.log.last, visited, case.verdict
-            )
+            careful_until = stream.log.last if is_careful else 0
+            visited_until = case.visits.get(host.peer.incarnation, 0)
+            placements[stream] = Placement(host, careful_until, visited_until, case.verdict)
         self.cuts.abandon(list(group))
         if not self._world.rewind(placements):
             return False
