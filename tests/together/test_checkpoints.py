@@ -166,6 +166,14 @@ def test_a_save_holds_no_half_of_a_scheduled_step(session, folder, gate):
     assert fh.fetch(restored) == [1, 1]
 
 
+def test_ctrl_c_at_any_point_of_a_snapshot_holds_no_scheduled_call_back():
+    for step in itertools.count():
+        if not interrupt_at(step, lambda: steps.between_steps([], bool)):
+            break
+        assert not steps._snapshots
+    assert step > 5
+
+
 def test_ctrl_c_at_any_point_of_a_restore_changes_all_variables_or_none(session, folder):
     variables = [fh.Variable(1.0, device=where) for where in (W0, "/job:localhost", W0)]
     checkpoint = fh.Checkpoint(folder, variables)

@@ -12,7 +12,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from queue import Empty
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from farhand._base.background import Changes
 from farhand._runtime.device import Device
@@ -39,7 +39,8 @@ def between_steps(devices: Iterable[Device], snapshot: Callable[[], Result]) -> 
         _changes.wait_until(lambda: not _clash(_steps.copy().values(), [sessions]))
         return snapshot()
     finally:
-        _withdraw(_snapshots, key)
+        del _snapshots[key]  # before any call, at whose start Ctrl-C could leave it there for good
+        _changes.announce()
 
 
 @contextlib.contextmanager
@@ -53,19 +54,19 @@ def step(session: object) -> Iterator[None]:
     try:
         _steps[key] = session
         while not may_start():
-            _withdraw(_steps, key)
+            _withdraw(key)
             with contextlib.suppress(Empty):  # Ctrl-C may keep a snapshot from waking it
                 _changes.wait_until(may_start, time.monotonic() + _LOOK_SECONDS)
             _steps[key] = session
         yield
     finally:
-        _withdraw(_steps, key)
+        _withdraw(key)
 
 
 def _clash(steps: Iterable[object], snapshots: Iterable[set[object]]) -> bool:
     return any(step in each or None in each for each in snapshots for step in steps)
 
 
-def _withdraw(notes: dict[object, Any], key: object) -> None:
-    del notes[key]
+def _withdraw(key: object) -> None:
+    del _steps[key]
     _changes.announce()
