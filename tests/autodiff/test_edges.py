@@ -171,6 +171,8 @@ def test_a_formula_that_overflows_has_no_slope_unless_it_is_masked(function):
         lambda x: 1 + fh.expm1(x),
         lambda x: 1 + fh.tanh(x),
         lambda x: fh.logaddexp(x, 0),
+        lambda x: np.logaddexp2(x, 0),
+        lambda x: np.exp2(x),
         lambda x: nn.softmax(fh.stack([x, 0 * x], axis=1))[:, 0],
     ],
 )

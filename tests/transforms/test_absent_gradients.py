@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -261,18 +262,69 @@ def test_a_function_with_very_many_answers_runs_eagerly(monkeypatch):
     assert f.trace_count == 3
 
 
-def test_a_graph_alone_fails_where_a_gradient_is_none(device):
-    count = fh.Variable(0)
+def descent(optimizer, device=None):
+    """Returns two weights, and a step that lowers the greater."""
+    ws = [fh.Variable(fh.asarray(x, device=device)) for x in (4.0, 3.5)]
 
-    def f(w, k):
-        count.assign_add(gradient(w, k) is not None)
-        return count.read()
+    def step():
+        with fh.GradientTape() as tape:
+            loss = fh.cond(ws[0] > ws[1], lambda: ws[0] * 1, lambda: ws[1] * 1)
+        optimizer.apply(tape.gradient(loss, ws), ws)
+        return loss
 
-    graph = fh.function(f).trace(fh.ones(2), NO)
-    assert graph(fh.ones(2), YES)[0].item() == 1
+    return ws, step
+
+
+def test_a_graph_alone_has_zeros(device, tmp_path):
+    fh.function(gradient).trace(fh.ones(2), NO).save(tmp_path / "f")
+    with fh.graphs.FunctionBuilder("f") as builder:
+        specs = fh.TensorSpec((2,), fh.float64), fh.TensorSpec((), fh.int64)
+        g = gradient(*map(builder.add_parameter, specs))
+    for graph in fh.graphs.load(tmp_path / "f"), builder.finalize(g):
+        assert [graph(fh.ones(2), k)[0].tolist() for k in (NO, YES)] == [[0, 0], [2, 2]]
+    ws, step = descent(fh.optim.SGD(1))
+    graph = fh.function(step).trace()
+    assert [graph()[0].item() for _ in range(3)] == [4, 3.5, 3]
+    assert [w.item() for w in ws] == [2, 2.5]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [fh.optim.Adam(), fh.optim.SGD(1, 0.5), fh.optim.SGD(1, weight_decay=0.1)]
+)
+def test_it_fails_where_zeros_would_move_a_variable(optimizer):
+    ws, step = descent(optimizer)
     with pytest.raises(fh.errors.InvalidArgumentError, match="unconnected_gradients='zero'"):
-        graph(fh.ones(2), NO)[0].item()
-    assert count.item() == 1
+        fh.function(step).trace()()[0].item()
+    assert [w.item() for w in ws] == [4, 3.5]
+
+
+def test_threads_can_share_a_step_that_changes_its_own_condition(session):
+    ws, step = descent(fh.optim.SGD(1), session.devices()[0])
+    step = fh.function(step)
+    with ThreadPoolExecutor(3) as pool:
+        losses = list(pool.map(lambda _: step().item(), range(30)))
+    assert sorted(losses) == [4 - n / 2 for n in reversed(range(30))]
+    assert [w.item() for w in ws] == [-11, -11.5] and step.trace_count == 2
+
+
+@pytest.mark.filterwarnings("ignore:.* runs eagerly")
+@pytest.mark.parametrize("outer", [untraced, fh.function])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_gradient_of_another_functions_gradient(outer, depth):
+    def slope(w, other, k):
+        return fh.grad(lambda w: (lambda x: square(w) + when(k > 0, lambda: x))(w * other))(w)
+
+    def second(ws, k):
+        with fh.GradientTape() as tape:
+            tape.watch(ws)
+            y = slope(*ws, k)
+        return tape.gradient(y, ws)
+
+    for _ in range(depth):
+        slope = fh.function(slope)
+    second, ws = outer(second), [fh.asarray(2.0), fh.asarray(3.0)]
+    found = [[g if g is None else g.item() for g in second(ws, fh.asarray(k))] for k in (0, 1)]
+    assert found == [[2, None], [2, 1]]
 
 
 def test_a_failed_condition_leaves_no_trace():

@@ -36,10 +36,10 @@ class Contingent(Tensor):
 
 _CONDITIONAL = Contingent, SparseGradient
 
-_UNFORESEEN = (
-    "a branch or loop has made other gradients None than in the run that this graph was traced "
-    "for, and the Python code can't be run for this one. Pass unconnected_gradients='zero' to the "
-    "tape, to have zeros for every None"
+UNFORESEEN = (
+    "a branch or loop has made other gradients None than this graph was traced for. Either the "
+    "Python code can't be run for this call, or another thread has just changed a variable that "
+    "decides it. Pass unconnected_gradients='zero' to the tape, to have zeros for every None"
 )
 
 
@@ -81,7 +81,7 @@ def decided(gradients: list[Tensor | None], has_stand_ins: bool) -> list[Tensor 
     answer = trace.decide(conditions.handle) or [True] * len(doubts)
     is_open = creation.asarray([x is None for x in answer])
     holds = (is_open | (conditions == creation.asarray(list(map(bool, answer))))).all()
-    check = apply(CHECKED, holds, holds, message=_UNFORESEEN)
+    check = apply(CHECKED, holds, holds, message=UNFORESEEN)
     absent = {key for key, x in zip(doubts, answer, strict=True) if x is False}
     return [
         None if g is None or id(condition_of(g)) in absent else _after(g, check) for g in gradients

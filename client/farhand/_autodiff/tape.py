@@ -223,12 +223,14 @@ class GradientTape(Differentiator):
         for place, node in enumerate(nodes) if walk.conditions else ():
             if node in walk.conditions and (gradient := gradients[place]) is not None:
                 gradients[place] = only_if(gradient, walk.conditions[node])
-        for tape in recorders() if walk.conditions else ():
-            if isinstance(tape, GradientTape):
-                tape._has_stand_ins = True
+        for recorder in recorders() if walk.conditions else ():
+            recorder._note_stand_ins()
         if self._recording:
             self._note_answers(found)
         return gradients
+
+    def _note_stand_ins(self) -> None:
+        self._has_stand_ins = True
 
     def _note_answers(self, found: dict[graph.Node, Tensor]) -> None:
         for source, gradient in found.items():

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from farhand._array.creation import asarray
 from farhand._functions.graph_function import GraphFunction
+from farhand._functions.probes import standing_alone
 from farhand._functions.signatures import identifier
 from farhand._functions.tracer import Tracer
 from farhand._runtime.scope import Block, Scope
@@ -46,7 +47,7 @@ class FunctionBuilder(Block):
             handles = [asarray(output).handle for output in outputs]
         function = GraphFunction._of(self._tracer.definition(handles, {}))
         self._tracer.close()
-        return function
+        return standing_alone(function)
 
     def __enter__(self) -> Self:
         self._check_open()

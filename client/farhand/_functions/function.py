@@ -17,7 +17,7 @@ from farhand._autodiff.values import matching_leaves
 from farhand._base.call_sites import stack_level
 from farhand._base.trees import leaves, with_leaves
 from farhand._functions.graph_function import SUMS_GRADIENTS, Argument, GraphFunction, fitted
-from farhand._functions.probes import Inquiry, Unanswerable
+from farhand._functions.probes import Inquiry, Unanswerable, standing_alone
 from farhand._functions.signatures import (
     identifier,
     map_traced,
@@ -89,6 +89,7 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_eager = (self._is_eager or is_checking()) and not current_trace()
         if not is_eager and not (self._is_inlined and recorders()):
+            self._calls += 1
             try:
                 return self._call(args, kwargs)
             except CheckedInTrace:  # it turns `errstate` on, so each op has to be waited for
@@ -120,24 +121,31 @@ class Function:
         pairs = enumerate(zip(given, leaves(specs), strict=True))
         return [fitted(x, spec, f"{self._name}: argument {i}") for i, (x, spec) in pairs]
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._calls += 1
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], inquiry: Inquiry | None = None
+    ) -> Any:
         arguments: list[Argument] = []
         if self._input_signature is None:
             key = signature((args, kwargs) if kwargs else args, arguments), bool(kwargs)
             if TensorSpec in map(type, arguments):
                 raise InvalidTypeError(f"{self._name}: a TensorSpec has no values; see .trace()")
             distinct, twins = without_twins(arguments)
-            trace = self._find(key, args, kwargs, twins, inquiry := Inquiry(distinct))
+            trace = self._find(key, args, kwargs, twins, inquiry := inquiry or Inquiry(distinct))
             if trace.scalars:
                 trace.check_scalars(traced_leaves((args, kwargs)))
         else:
             given = self._leaves(self._input_signature, args, kwargs)
             arguments = self._fitted(self._input_signature, given)
             distinct, twins = without_twins(arguments)
-            inquiry = Inquiry(distinct)
+            inquiry = inquiry or Inquiry(distinct)
             trace = self._find_for_signature(self._input_signature, arguments, twins, inquiry)
             trace.check_scalars(given)
+        if trace.turn and trace.obstacle is None and inquiry.has_to_wait():
+            inquiry.answers, inquiry.has_turn = (), True
+            with trace.turn:
+                return self._call(args, kwargs, inquiry)
+        if trace.has_stand_ins and trace.obstacle is None and recorders():
+            raise Unanswerable
         if trace.probes and (inquiry.has_guessed or len(self._answers) > _MAX_ANSWERS):
             self._stop_asking()
         function = trace.function
@@ -157,9 +165,11 @@ class Function:
         a tensor, and with an input signature no arguments are needed.
         """
         if self._input_signature is not None and not args and not kwargs:
-            return self._find(_GENERAL, self._input_signature, {}, (), Inquiry(None)).function
-        key = signature((args, kwargs) if kwargs else args, []), bool(kwargs)
-        return self._find(key, args, kwargs, (), Inquiry(None)).function
+            trace = self._find(_GENERAL, self._input_signature, {}, (), Inquiry(None))
+        else:
+            key = signature((args, kwargs) if kwargs else args, []), bool(kwargs)
+            trace = self._find(key, args, kwargs, (), Inquiry(None))
+        return standing_alone(trace.function)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -260,6 +270,8 @@ class Function:
             trace = trace or self._make(key, args, kwargs, twins, inquiry)
             if trace.session is not None and trace.is_foreign():
                 key = key, id(default_session())  # which the trace keeps alive
+            elif trace.turn and inquiry.has_to_wait():
+                return trace
             elif len(inquiry.answers) < len(trace.probes):
                 inquiry.ask(trace.probes[len(inquiry.answers)])
             else:

@@ -7,8 +7,10 @@ part of its graph that computes the answer. A call runs that first, and so finds
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Collection, Sequence
 
+from farhand._autodiff.contingent import UNFORESEEN
 from farhand._functions.definition import Definition, state_key
 from farhand._functions.graph_function import Argument, GraphFunction, uploaded
 from farhand._runtime import composites, scope
@@ -19,7 +21,13 @@ from farhand._runtime.tracing import Answer
 from farhand._tensor.tensor import Tensor
 from farhand_core.graphs import ir
 from farhand_core.graphs.ir import Graph, Node, Value
-from farhand_core.ops.base.registry import Effects
+from farhand_core.mutexes import RLock
+from farhand_core.ops.base.registry import OPS, Effects
+from farhand_core.ops.collectives import CollectiveOp
+from farhand_core.ops.identities import CHECKED, IDENTITY
+from farhand_core.ops.optimizers import ADAM_STEP, MOMENTUM_STEP
+
+_turns: weakref.WeakKeyDictionary[TensorHandle, RLock] = weakref.WeakKeyDictionary()  # by cell
 
 
 class Unanswerable(BaseException):
@@ -34,15 +42,21 @@ class Inquiry:
         drawn: The positions of the random draws that its probes have taken for it.
         unanswered: How many questions ended in an exception.
         has_guessed: Whether it could neither ask nor be abandoned.
+        has_turn: Whether it holds a lock from `turn_of`.
     """
 
     answers: tuple[Answer, ...] = ()
     unanswered = 0
     has_guessed = False
+    has_turn = False
 
     def __init__(self, arguments: list[Argument] | None) -> None:
         self.arguments = arguments
         self.drawn: list[Operand] = []
+
+    def has_to_wait(self) -> bool:
+        """Tells whether this call, if its trace has a lock, has yet to take that."""
+        return not self.has_turn and self.arguments is not None and not recorders()
 
     def ask(self, probe: GraphFunction | None, *, may_abandon: bool = True) -> None:
         """Adds the next answer. A guess is the empty one, and the graph checks it as it runs."""
@@ -64,6 +78,47 @@ class Inquiry:
 def _read(conditions: TensorHandle) -> Answer:
     shares = [share.tolist() for share in composites.split(Tensor(conditions))]
     return tuple(x[0] if len(set(x)) == 1 else None for x in zip(*shares, strict=True))
+
+
+def turn_of(function: GraphFunction, probes: Sequence[GraphFunction | None]) -> RLock | None:
+    """Returns the lock of the first variable that a function's probes read.
+
+    Without that, one thread's updates could come between another's probe and its launch. But the
+    ranks of a group wait for each other, and so can't take turns.
+    """
+    values = (x for probe in filter(None, probes) for n in probe.graph.nodes for x in n.values)
+    first = next((x for x in values if x.is_variable), None)
+    nodes = ir.walk(function.graph.nodes)
+    if first is None or any(isinstance(OPS.get(node.op), CollectiveOp) for node in nodes):
+        return None
+    return _turns.setdefault(function._definition.captures[first], RLock())
+
+
+def standing_alone(function: GraphFunction) -> GraphFunction:
+    """Returns a function that takes zeros for `None`, since it has no Python code to go back to.
+
+    It still fails instead if it has an optimiser that would move a variable even so.
+    """
+    whole = function._definition
+    nodes = list(ir.walk(whole.graph.nodes))
+    decays = any(getattr(*x) for x in whole.settings.values() if x.name == "weight_decay")
+    coasts = any(node.op in (MOMENTUM_STEP.name, ADAM_STEP.name) for node in nodes)
+    if decays or coasts or not any(map(_checks_answer, nodes)):
+        return function
+    return GraphFunction._of(dataclasses.replace(whole, graph=_unchecked(whole.graph)))
+
+
+def _checks_answer(node: Node) -> bool:
+    return node.op == CHECKED.name and node.attrs["message"] == UNFORESEEN
+
+
+def _unchecked(graph: Graph) -> Graph:
+    return graph.with_nodes(
+        node.replace(op=IDENTITY.name, inputs=node.inputs[:1], attrs={})
+        if _checks_answer(node)
+        else node.replace(bodies=tuple(map(_unchecked, node.bodies)))
+        for node in graph.nodes
+    )
 
 
 def probe_of(whole: Definition) -> GraphFunction | Answer | None:

@@ -57,6 +57,7 @@ class Tracer(Recorder, Trace):
         handles: Kept alive, so that a tape remembers every op until the trace ends.
         site: Stands in for the calling line, while another graph's nodes are copied in.
         iteration: In a loop's body, the number of the iteration.
+        has_stand_ins: Whether zeros stand in for gradients that eager code may not have.
         oracle: Does what `decide` promises, for the function and all its branches and loops.
     """
 
@@ -76,6 +77,7 @@ class Tracer(Recorder, Trace):
         self.iteration: TracedHandle | None = None
         self.oracle: Callable[[TensorHandle | None], Answer] = _no_answer
         self.has_ended = False
+        self.has_stand_ins = False
         self.has_unknown_sizes = False
         self._recording = True
         self._root: Tracer = parent._root if parent else self
@@ -279,6 +281,9 @@ class Tracer(Recorder, Trace):
 
     def decide(self, conditions: TensorHandle | None) -> Answer:
         return self._root.oracle(None if self.parent else conditions)
+
+    def _note_stand_ins(self) -> None:
+        self._root.has_stand_ins = True
 
     def defer_gradient(
         self, tape: GradientTape, targets: list[Tensor], sources: list[Tensor], seeds: list[Any]

@@ -12,7 +12,7 @@ import numpy as np
 
 from farhand._functions.graph_function import GraphFunction
 from farhand._functions.guards import ATOMS, Guards, Place
-from farhand._functions.probes import Inquiry, probe_of
+from farhand._functions.probes import Inquiry, probe_of, turn_of
 from farhand._functions.signatures import Form, constants_of, identifier, map_traced
 from farhand._functions.tracer import Tracer
 from farhand._functions.watch import Watch, rely_on
@@ -22,6 +22,7 @@ from farhand._runtime.recorder import recorders
 from farhand._runtime.tracing import Answer
 from farhand._tensor.tensor import Tensor
 from farhand_core.errors import FailedPreconditionError, InvalidArgumentError
+from farhand_core.mutexes import RLock
 from farhand_core.ops.base.registry import OpDef
 from farhand_core.specs import TensorSpec
 
@@ -46,6 +47,8 @@ class Trace(NamedTuple):
 
     Attributes:
         probes: For each answer that it holds for, what computes that, if anything can.
+        turn: What a call holds from its probes to its launch, if those read a variable.
+        has_stand_ins: Whether a tape around it would follow zeros that eager code doesn't have.
         constants: The arguments that were not traced, whose ids may be in the signature.
         captured: Each captured tensor's handle, with its count of writes.
         obstacle: Why the trace is good for only the call that made it, if that is so.
@@ -55,6 +58,8 @@ class Trace(NamedTuple):
 
     function: GraphFunction
     probes: list[GraphFunction | None]
+    turn: RLock | None
+    has_stand_ins: bool
     results: Form
     guards: Guards
     constants: list[Any]
@@ -199,7 +204,16 @@ def make_trace(
     scalars = [i for i, x in numbers.items() if x.is_taken_for_scalar]
     owners = [device._owner for device in function._definition.devices.values()]
     session = own if (own := scope.default_session()) in owners else None
-    guards = watch.guards()
     return Trace(
-        function, probes, results, guards, constants, captured, watch.obstacle(), scalars, session
+        function,
+        probes,
+        turn_of(function, probes),
+        tracer.has_stand_ins,
+        results,
+        watch.guards(),
+        constants,
+        captured,
+        watch.obstacle(),
+        scalars,
+        session,
     )

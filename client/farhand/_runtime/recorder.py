@@ -64,6 +64,9 @@ class Recorder(Block):  # no `abc.ABC`, which would make `isinstance` slow at ev
     def _note_variable(self, variable: Any) -> None:
         """Hears that `variable` is about to be read."""
 
+    def _note_stand_ins(self) -> None:
+        """Hears that a backward pass has put zeros for gradients that eager code may not have."""
+
     def _reveal(self, handle: TensorHandle) -> None:
         """Stops hiding `handle` from the recorders below, one of which is about to ask for it."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from farhand_core.dtypes import DType, int32
 from farhand_core.errors import InvalidArgumentError
 from farhand_core.ops.base.broadcasting import Loop, Partial, elementwise, ufunc_dtype, with_out
-from farhand_core.ops.base.calculus import over, times
+from farhand_core.ops.base.calculus import over, times, times_tail
 from farhand_core.ops.base.labels import MAX, MIN, SUM, WHOLE, Labels, Specs
 from farhand_core.ops.base.libraries import scipy_for
 from farhand_core.ops.base.operands import agreed, check_integers
@@ -38,7 +38,7 @@ def _share_of_sum(position: int) -> Partial:
     def rule(xp: Namespace, v: Any, out: Any, *operands: Any) -> Any:
         mine, other = operands[position], operands[1 - position]
         lead = xp.where(mine == other, 0, mine - other)
-        return times(xp, v, xp.apply_op("sigmoid", lead * _LOG2))
+        return times_tail(xp, v, xp.apply_op("sigmoid", lead * _LOG2))
 
     return Partial(rule, (0, 1))
 
@@ -87,7 +87,7 @@ def _bessel_slope(xp: Namespace, v: Any, out: Any, order: Any, x: Any) -> Any:
 
 
 CBRT = elementwise("cbrt", Partial(lambda xp, v, out, x: over(xp, v, 3 * out * out), (RESULT,)))
-EXP2 = elementwise("exp2", Partial(lambda xp, v, out, x: times(xp, v * _LOG2, out), (RESULT,)))
+EXP2 = elementwise("exp2", Partial(lambda xp, v, out, x: times_tail(xp, v * _LOG2, out), (RESULT,)))
 LOGADDEXP2 = elementwise("logaddexp2", _share_of_sum(0), _share_of_sum(1))
 FMAX = elementwise("fmax", _if_chosen(0), _if_chosen(1))
 FMIN = elementwise("fmin", _if_chosen(0), _if_chosen(1))
