@@ -124,23 +124,38 @@ def test_awaited_checkpoints_are_whole_and_in_order_while_training_goes_on(tmp_p
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("call", ["save", "restore"])
-def test_a_save_that_nobody_awaits_any_more_keeps_its_turn(tmp_path, monkeypatch, call):
-    variable, go = fh.Variable(1), threading.Event()
-    start = background.start
-    monkeypatch.setattr(background, "start", lambda work: start(lambda: go.wait() and work()))
+def abandon(saving):
+    """Cancels a save whose thread then stands still until this one waits."""
+    go, start = threading.Event(), background.start
 
     async def main():
-        saving = asyncio.create_task(fh.Checkpoint(tmp_path, variable).save_async())
+        task = asyncio.create_task(saving)
         await asyncio.sleep(0)
-        saving.cancel()
+        task.cancel()
 
-    asyncio.run(main())
-    monkeypatch.undo()
-    variable.assign(2)
-    checkpoint = fh.Checkpoint(tmp_path, variable)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(background, "start", lambda work: start(lambda: go.wait() and work()))
+        asyncio.run(main())
     when_blocked(go.set)
+
+
+@pytest.mark.parametrize("call", ["save", "restore"])
+def test_a_checkpoint_that_nobody_awaits_any_more_keeps_its_turn(tmp_path, call):
+    variable = fh.Variable(1)
+    checkpoint = fh.Checkpoint(tmp_path, variable)
+    abandon(fh.Checkpoint(tmp_path, variable).save_async())
+    variable.assign(2)
     assert (getattr(checkpoint, call)(), int(variable)) == ((2, 2) if call == "save" else (1, 1))
+
+
+def test_a_file_that_nobody_awaits_any_more_replaces_no_later_one(tmp_path):
+    path, threads = tmp_path / "x.npy", set(threading.enumerate())
+    abandon(fh.io.save_async(path, fh.asarray(1)))
+    fh.io.save(path, fh.asarray(2))
+    wait_until(
+        lambda: all(x.name != "farhand-background" for x in {*threading.enumerate()} - threads)
+    )
+    assert np.load(path) == 2
 
 
 def test_a_restore_and_a_first_step_beside_it_share_the_optimizers_state(tmp_path, monkeypatch):

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand._base.background import Changes, on_thread
+from farhand._base.background import on_thread
 from farhand._cluster.session import Session
 from farhand._cluster.steps import between_steps
-from farhand._files import jobs, shards, sources, state
+from farhand._files import jobs, shards, sources, state, turns
 from farhand._files.runs import Run, run_of
 from farhand._files.state import Item
 from farhand._remote.device import RemoteDevice
@@ -35,16 +35,12 @@ from farhand_core import errors
 from farhand_core.files import manifests
 from farhand_core.files.manifests import Entry, Stream
 from farhand_core.mutexes import Lock
-from farhand_core.net import forks
 from farhand_core.ops import files as ops
 
 _RETRIES = 3
 
 # By folder. A save ends any other that is under way there, so this process's take turns.
 _save_locks: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
-_under_way: dict[object, str] = {}  # the awaited saves, each with its folder
-_endings = Changes()
-forks.in_each_child(_under_way.clear)
 
 
 class _Restore(NamedTuple):
@@ -88,7 +84,7 @@ class Checkpoint:
         self._variables = variables
         self._optimizer = optimizer
         self._device = None if device is None else resolve(device)
-        self._place = place = posixpath.normpath(self._folder)
+        place = posixpath.normpath(self._folder)
         self._lock = _save_locks.setdefault(place, Lock())
         model = [item.variable for item in state.listed(variables)]
         self._run = run_of(place, model) if model else Run()
@@ -108,7 +104,7 @@ class Checkpoint:
                 that step.
             replace: Whether it may replace another run's, too.
         """
-        _earlier_saves(self._place)()
+        turns.wait(self._folder)
         with self._lock:
             return self._begin_save(step, replace)()
 
@@ -118,26 +114,13 @@ class Checkpoint:
         It takes the values as it starts, so other coroutines may go on changing them.
         """
         finish = self._begin_save(step, replace)
-        wait, key = _earlier_saves(self._place), object()
-
-        def leave() -> None:
-            _under_way.pop(key, None)
-            _endings.announce()
 
         def in_turn() -> int:
-            try:
-                wait()
-                with self._lock:
-                    return finish()
-            finally:
-                leave()
+            turns.wait(self._folder)
+            with self._lock:
+                return finish()
 
-        try:
-            _under_way[key] = self._place
-            return await on_thread(in_turn)
-        except (KeyboardInterrupt, SystemExit):  # the thread may not have started
-            leave()
-            raise
+        return await turns.take(self._folder, in_turn)
 
     def restore(self, step: int | None = None) -> int | None:
         """Sets the variables, and returns the step. With no checkpoint yet, it returns `None`.
@@ -202,7 +185,7 @@ class Checkpoint:
     def _prepare_restore(self, step: int | None) -> _Restore | None:
         """Reads the values, and changes nothing."""
         step = None if step is None else _whole("step", step, least=0)
-        _earlier_saves(self._place)()
+        turns.wait(self._folder)
         model = self._model()
         home = self._home(model)
         entries = self._find(home)
@@ -338,12 +321,6 @@ class Checkpoint:
         self._run.note_restore(entry)
         if entry.random is not None:
             state.resume(entry.random)
-
-
-def _earlier_saves(place: str) -> Callable[[], None]:
-    """Returns a wait for the awaited saves that have taken their values, and not yet ended."""
-    keys = [key for key, folder in _under_way.copy().items() if folder == place]
-    return functools.partial(_endings.wait_until, lambda: _under_way.keys().isdisjoint(keys))
 
 
 def _devices(items: list[Item]) -> list[Device]:

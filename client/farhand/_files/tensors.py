@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from farhand._array.creation import asarray
 from farhand._base.background import on_thread
 from farhand._base.call_sites import stack_level
-from farhand._files import batches, jobs, joint, sources
+from farhand._files import batches, jobs, joint, sources, turns
 from farhand._runtime import composites
 from farhand._runtime.device import Device, TensorHandle
 from farhand._runtime.examples import check_readable
@@ -182,6 +182,7 @@ def save(
     named = tensors if isinstance(tensors, Mapping) else {"": tensors}
     named = {_checked_key(key): value for key, value in named.items()}
     asked = current_scope().resolve() if device is None else resolve(device)
+    turns.wait(path)
     batches.forget(path)
     sources.release(path)
     with jobs.outside_scopes("save"):
@@ -197,9 +198,20 @@ def save(
             jobs.run(label, [jobs.save(path, handles, first, checksums=False)])
 
 
+async def save_async(
+    path: str | os.PathLike[str],
+    tensors: Any,
+    *,
+    device: DeviceLike | None = None,
+    zarr_format: int = 3,
+) -> None:
+    """Awaits `save`. Saves to one path take effect in the order of their calls."""
+    path = jobs.as_path(path)
+    await turns.take(path, lambda: save(path, tensors, device=device, zarr_format=zarr_format))
+
+
 load_async = twin(load, on_thread)
 describe_async = twin(describe, on_thread)
-save_async = twin(save, on_thread)
 
 
 def _datasets() -> Any:
