@@ -1,6 +1,7 @@
 """A worker counts its tensors, frees them, and refuses to pass its limit."""
 
 import concurrent.futures
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import farhand as fh
 from farhand_core.memory.sizes import parse_size
 from farhand_core.names import TaskName
-from farhand_server.hardware import cards, devices
+from farhand_server.hardware import cards, devices, memory
 from farhand_server.hardware.machine import cgroup_limits
 from tests.support import W0, W1, wait_until
 
@@ -30,6 +31,30 @@ def small(small_cluster):
 
 def mebibytes(count, task=W0):
     return fh.ones(count * MIB, dtype=fh.uint8, device=task)
+
+
+@pytest.fixture
+def full():
+    """Gives a memory with no room left, and the list that holds what fills it."""
+    counted = memory.Memory(MIB)
+    return counted, [counted.track(np.ones(MIB, np.uint8))]
+
+
+def test_room_is_not_refused_if_a_send_ends_just_after_it_was_sought(full, monkeypatch):
+    counted, held = full
+    monkeypatch.setattr(memory.this_thread, "make_way", held.clear)  # and finds nothing to wait for
+    with counted.reserved(MIB):
+        assert counted.used == MIB
+
+
+def test_room_is_not_refused_while_a_transfer_has_yet_to_let_go(full, monkeypatch):
+    counted, held = full
+    clock = SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda seconds: held.clear())
+    monkeypatch.setattr(memory, "time", clock)
+    with pytest.raises(MemoryError), counted.reserved(MIB):
+        pass
+    with counted.being_read(), counted.reserved(MIB):
+        assert counted.used == MIB
 
 
 def test_past_the_limit_every_way_in_fails_and_the_worker_lives(small):

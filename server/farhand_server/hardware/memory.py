@@ -25,6 +25,7 @@ from farhand_server.hardware.residence import Residence, now
 _LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means sorting
 _AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
 _PATIENCE_SECONDS = 30.0  # for room that another session's op has for now
+_READER_SECONDS = 3.0  # and for room that a transfer may be about to leave
 _PAUSE_SECONDS = 0.002
 _IDLE_SECONDS = 0.5  # after which the thread that works ahead ends
 
@@ -96,6 +97,7 @@ class Memory(Residence):
         self._arriving: set[int] = set()  # the threads that have a large buffer half recorded
         self._ended = 0  # how many reservations, arrivals and large buffers have
         self._waiting: set[int] = set()  # the threads that want room
+        self._readers = 0  # how many transfers are reading a value
         self._foreseen: SimpleQueue[int] = SimpleQueue()
         self._working_ahead = threading.Lock()
 
@@ -206,6 +208,18 @@ class Memory(Residence):
             if type(x) is ndarray and (x.size <= MAX_SIZE or x.nbytes <= SMALL_BYTES):
                 self.load(x)
 
+    @contextlib.contextmanager
+    def being_read(self) -> Iterator[None]:
+        """Surrounds a transfer's hold on a value, which ends a little after its last byte is out.
+
+        By then the program may have released the value, and asked for its room.
+        """
+        self._readers += 1
+        try:
+            yield
+        finally:
+            self._readers -= 1
+
     def filling(self, array: Array) -> Array:
         """Pins a counted array until it is `filled`."""
         for buffer in self._admit(0, [array]):
@@ -269,12 +283,20 @@ class Memory(Residence):
             try:
                 pins = self._admit_in_turn(nbytes, operands)
             except OutOfMemoryError:
-                if not (this_thread.make_way and this_thread.make_way()):
+                if not self._outwait_transfers(lambda: self.used + nbytes <= self.limit):
                     raise
                 pins = self._admit_in_turn(nbytes, operands)
         if self.spilled and nbytes > SMALL_BYTES and self.used + nbytes > self.limit:
             self._foresee(nbytes)
         return pins
+
+    def _outwait_transfers(self, fits: Callable[[], bool]) -> bool:
+        """Tells whether a refusal may no longer stand. They may also have ended just before."""
+        has_waited = this_thread.make_way is not None and this_thread.make_way()
+        deadline = time.monotonic() + _READER_SECONDS
+        while self._readers and not fits() and time.monotonic() < deadline:
+            time.sleep(_PAUSE_SECONDS)
+        return has_waited or fits()
 
     def _admit_in_turn(self, nbytes: int, operands: Sequence[Any]) -> list[LargeBuffer]:
         me, deadline = threading.get_ident(), time.monotonic() + _PATIENCE_SECONDS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import grpc
@@ -55,7 +56,8 @@ class TransferService:
             case "note":
                 connection.send_frame(self._deliver(request.note).SerializeToString())
             case "read":
-                self._send_stripe(connection, request, patience)
+                with ExitStack() as afterwards:
+                    self._send_stripe(connection, request, patience, afterwards)
             case "write":
                 # The reply waits until this thread has let go of the tensor, whose owner may
                 # then overwrite it in place.
@@ -88,8 +90,15 @@ class TransferService:
     # Over gRPC
 
     def _read(self, transfer: pb.Transfer, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with ExitStack() as afterwards:
+            yield from self._chunks(transfer, context, afterwards)
+
+    def _chunks(
+        self, transfer: pb.Transfer, context: grpc.ServicerContext, afterwards: ExitStack
+    ) -> Iterator[bytes]:
         try:
             value = self._meet(transfer, functools.partial(_wait_for_call, context))
+            afterwards.enter_context(self._memory.being_read())
             if isinstance(value, Upload) or transfer.offset < 0:
                 raise InvalidArgumentError("a read names an export, and an offset of 0 or more")
             self._memory.check(unwrap(value), transfer.offset, value.nbytes)
@@ -120,11 +129,17 @@ class TransferService:
     # Over the lane
 
     def _send_stripe(
-        self, connection: Connection, request: pb.LaneRequest, patience: float
+        self,
+        connection: Connection,
+        request: pb.LaneRequest,
+        patience: float,
+        afterwards: ExitStack,
     ) -> None:
+        """`afterwards` closes once this frame, and so its hold on the value, is gone."""
         start, end = request.read.offset, request.end
         try:
             value = self._meet(request.read, functools.partial(_wait_on_lane, connection, patience))
+            afterwards.enter_context(self._memory.being_read())
             if isinstance(value, Upload):
                 raise InvalidArgumentError("a read names an export")
             _check_range(start, end, request.size, unwrap(value).nbytes)
