@@ -53,7 +53,7 @@ def test_room_is_not_refused_while_a_transfer_has_yet_to_let_go(full, monkeypatc
     monkeypatch.setattr(memory, "time", clock)
     with pytest.raises(MemoryError), counted.reserved(MIB):
         pass
-    with counted.being_read(), counted.reserved(MIB):
+    with counted.in_passing(), counted.reserved(MIB):
         assert counted.used == MIB
 
 

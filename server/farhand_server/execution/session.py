@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 import time
@@ -27,7 +28,7 @@ from farhand_server.execution.executor import Executor
 from farhand_server.execution.incidents import Incidents
 from farhand_server.execution.replies import Replies
 from farhand_server.execution.shapes import Shapes
-from farhand_server.hardware.memory import before_large_ops, charge_to
+from farhand_server.hardware.memory import Memory, before_large_ops, charge_to
 
 log = sparing_logger("farhand.sessions", burst=200, per_second=10)
 
@@ -49,6 +50,7 @@ class Session:
         client: str,
         owner: Owner,
         incidents: Incidents,
+        memory: Memory,
     ) -> None:
         self.executor = make_executor(self._send)
         self.client = client
@@ -58,6 +60,8 @@ class Session:
         self.staged: set[str] = set()
         self.shapes = Shapes()
         self._incidents = incidents
+        self._memory = memory
+        self._until_freed = contextlib.ExitStack()
         self._lines: Mapping[int, str] = {}  # of the ops that have failed lately, by site
         self._keep_alive_secs = keep_alive_secs
         self._on_end = on_end
@@ -129,6 +133,7 @@ class Session:
             if self._ended:
                 return
             self._ended = True
+            self._until_freed.enter_context(self._memory.in_passing())
             self._farewell = pb.Reply(ended=to_proto(error)).SerializeToString() if error else b""
             self._on_end(self, error)
             self._let_go()
@@ -204,4 +209,5 @@ class Session:
             self.reject(error)
         finally:
             self.end()  # even a kernel that raises SystemExit must not leave the client waiting
-            self.executor.close()
+            with self._until_freed:
+                self.executor.close()

@@ -25,7 +25,7 @@ from farhand_server.hardware.residence import Residence, now
 _LEAST_SHARE = 1 / 32  # of the limit is spilled at a time, since choosing means sorting
 _AHEAD_SHARE = 1 / 4  # and at most this is cleared, or read, ahead of need
 _PATIENCE_SECONDS = 30.0  # for room that another session's op has for now
-_READER_SECONDS = 3.0  # and for room that a transfer may be about to leave
+_PASSING_SECONDS = 3.0  # and for room that is held in passing
 _PAUSE_SECONDS = 0.002
 _IDLE_SECONDS = 0.5  # after which the thread that works ahead ends
 
@@ -97,7 +97,7 @@ class Memory(Residence):
         self._arriving: set[int] = set()  # the threads that have a large buffer half recorded
         self._ended = 0  # how many reservations, arrivals and large buffers have
         self._waiting: set[int] = set()  # the threads that want room
-        self._readers = 0  # how many transfers are reading a value
+        self._passing = 0  # how many holds are `in_passing`
         self._foreseen: SimpleQueue[int] = SimpleQueue()
         self._working_ahead = threading.Lock()
 
@@ -209,16 +209,16 @@ class Memory(Residence):
                 self.load(x)
 
     @contextlib.contextmanager
-    def being_read(self) -> Iterator[None]:
-        """Surrounds a transfer's hold on a value, which ends a little after its last byte is out.
+    def in_passing(self) -> Iterator[None]:
+        """Surrounds a hold on values that a program may already take for freed, and ask room for.
 
-        By then the program may have released the value, and asked for its room.
+        A transfer lets go a little after its last byte is out, and a session after it has ended.
         """
-        self._readers += 1
+        self._passing += 1
         try:
             yield
         finally:
-            self._readers -= 1
+            self._passing -= 1
 
     def filling(self, array: Array) -> Array:
         """Pins a counted array until it is `filled`."""
@@ -283,18 +283,18 @@ class Memory(Residence):
             try:
                 pins = self._admit_in_turn(nbytes, operands)
             except OutOfMemoryError:
-                if not self._outwait_transfers(lambda: self.used + nbytes <= self.limit):
+                if not self._outwait_passing_holds(lambda: self.used + nbytes <= self.limit):
                     raise
                 pins = self._admit_in_turn(nbytes, operands)
         if self.spilled and nbytes > SMALL_BYTES and self.used + nbytes > self.limit:
             self._foresee(nbytes)
         return pins
 
-    def _outwait_transfers(self, fits: Callable[[], bool]) -> bool:
+    def _outwait_passing_holds(self, fits: Callable[[], bool]) -> bool:
         """Tells whether a refusal may no longer stand. They may also have ended just before."""
         has_waited = this_thread.make_way is not None and this_thread.make_way()
-        deadline = time.monotonic() + _READER_SECONDS
-        while self._readers and not fits() and time.monotonic() < deadline:
+        deadline = time.monotonic() + _PASSING_SECONDS
+        while self._passing and not fits() and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
         return has_waited or fits()
 

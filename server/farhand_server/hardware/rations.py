@@ -47,7 +47,7 @@ class RationedMemory(Memory):
         account = this_thread.account
         if not nbytes or account is NOBODY or account.total + nbytes <= self.ration:
             return
-        self._outwait_transfers(lambda: account.total + nbytes <= self.ration)
+        self._outwait_passing_holds(lambda: account.total + nbytes <= self.ration)
         if account.total + nbytes > self.ration and not this_thread.may_overdraw:
             raise OutOfMemoryError(
                 f"{format_size(nbytes)} more would pass this session's memory limit: it holds "

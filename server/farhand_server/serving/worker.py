@@ -197,6 +197,7 @@ class Worker:
                 client=printable(attach.client[:_CLIENT_LENGTH]),
                 owner=owner,
                 incidents=self.incidents,
+                memory=self.devices[0].memory,
             )
         if attach.HasField("replay") and stream_and_epoch(name)[1]:
             self.incidents.note_recovery(session.client, attach.replay.home)

@@ -98,7 +98,7 @@ class TransferService:
     ) -> Iterator[bytes]:
         try:
             value = self._meet(transfer, functools.partial(_wait_for_call, context))
-            afterwards.enter_context(self._memory.being_read())
+            afterwards.enter_context(self._memory.in_passing())
             if isinstance(value, Upload) or transfer.offset < 0:
                 raise InvalidArgumentError("a read names an export, and an offset of 0 or more")
             self._memory.check(unwrap(value), transfer.offset, value.nbytes)
@@ -139,7 +139,7 @@ class TransferService:
         start, end = request.read.offset, request.end
         try:
             value = self._meet(request.read, functools.partial(_wait_on_lane, connection, patience))
-            afterwards.enter_context(self._memory.being_read())
+            afterwards.enter_context(self._memory.in_passing())
             if isinstance(value, Upload):
                 raise InvalidArgumentError("a read names an export")
             _check_range(start, end, request.size, unwrap(value).nbytes)
